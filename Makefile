@@ -1,0 +1,43 @@
+# tests/README.md explains these targets. ARGS goes to pytest or to the benchmark.
+PYTHON ?= python3
+PREFIX ?= $(HOME)/.local
+LINTERS := ruff==0.17.8 mypy==1.19.1
+
+VENV := .venv/$(shell $(PYTHON) -c 'import platform; print(platform.python_version())')
+LINT := .venv/lint
+PYTEST := $(VENV)/bin/python -m pytest
+
+.PHONY: test lint install live bench soak
+
+test: $(VENV)/ready
+	$(PYTEST) tests $(ARGS)
+
+lint: $(LINT)/ready
+	$(LINT)/bin/ruff check --config .ci/ruff.toml .
+	for platform in linux darwin win32; do \
+		$(LINT)/bin/mypy --config-file .ci/mypy.ini --strict --platform $$platform acm.py || exit 1; \
+	done
+
+install:
+	mkdir -p "$(PREFIX)/bin"
+	install -m 755 acm.py "$(PREFIX)/bin/acm"
+
+live: $(VENV)/ready
+	cd tests && ../$(VENV)/bin/python -m rig install
+	$(PYTEST) tests/live $(ARGS)
+
+bench: $(VENV)/ready
+	cd tests && ../$(VENV)/bin/python -m bench $(ARGS)
+
+soak: $(VENV)/ready
+	$(PYTEST) tests/soak $(ARGS)
+
+$(VENV)/ready:
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/python -m pip install --quiet --disable-pip-version-check 'pytest>=8,<10'
+	touch $@
+
+$(LINT)/ready: Makefile
+	$(PYTHON) -m venv $(LINT)
+	$(LINT)/bin/python -m pip install --quiet --disable-pip-version-check $(LINTERS)
+	touch $@

@@ -1,0 +1,84 @@
+"""The fixtures that every test shares. tests/README.md is the manual."""
+
+import pytest
+
+from support.cli import Cli
+from support.herdr import Herdr
+from support.mcp import Client
+from support.repos import make_repo
+from support.sandbox import Sandbox
+from support.standin import StandIn
+
+
+@pytest.fixture(scope="session", autouse=True)
+def run_sandbox(tmp_path_factory):
+    """Keeps fixtures of a wider scope than one test away from the real home too."""
+    with Sandbox(tmp_path_factory.mktemp("run")) as entered:
+        yield entered
+
+
+@pytest.fixture
+def sandbox_root(tmp_path_factory):
+    return tmp_path_factory.mktemp("t")  # short, for sockets, and with no word that a search could match
+
+
+@pytest.fixture(autouse=True)
+def sandbox(sandbox_root):
+    with Sandbox(sandbox_root) as entered:
+        yield entered
+
+
+@pytest.fixture
+def tmp_path(sandbox):
+    """An empty folder, inside the sandbox so that processes started there end with the test."""
+    (sandbox.root / "files").mkdir()
+    return sandbox.root / "files"
+
+
+@pytest.fixture
+def home(sandbox):
+    return sandbox.home
+
+
+@pytest.fixture
+def state(sandbox):
+    """acm's default state folder, not yet made."""
+    return sandbox.state
+
+
+@pytest.fixture
+def project(sandbox):
+    """A git repository named trip, on main, with README.md committed."""
+    return make_repo(sandbox.root / "trip")
+
+
+@pytest.fixture
+def acm(project, run_sandbox):
+    """The command line, run in the project."""
+    return Cli(project, cache=run_sandbox.root / "bytecode")
+
+
+@pytest.fixture
+def connect(acm):
+    """connect(agent, chat) starts an MCP server in the project and returns its Client."""
+    clients = []
+
+    def connect(agent=None, chat=None, *, protocol=None, roots=None, opened=True, **cli):
+        clients.append(Client(acm.using(**cli), agent, chat, protocol=protocol, roots=roots, opened=opened))
+        return clients[-1]
+
+    yield connect
+    for client in clients:
+        print(client.discard(), end="")  # pytest shows it when the test has failed
+
+
+@pytest.fixture
+def standin(sandbox):
+    """standin(agent, *steps) puts a stand-in for that agent on PATH."""
+    return lambda agent, *steps, **options: StandIn(sandbox, agent, *steps, **options)
+
+
+@pytest.fixture
+def herdr(sandbox):
+    """A fake herdr on PATH."""
+    return Herdr(sandbox)

@@ -1,0 +1,14 @@
+"""Run the real coding agents against a scripted model (script.py), in a throwaway home with no network.
+
+Each agents/NAME.py supplies one agent:
+
+    PACKAGE                                    its npm package, pinned
+    configure(home, url) -> dict               write its config files; return its variables
+    respond(path, body) -> (status, content type, bytes)    its vendor's wire format
+"""
+
+import os
+from pathlib import Path
+
+# 1.4 GB. Not under /tmp, since homes are made in it too and Codex's sandbox may write to /tmp.
+PREFIX = Path(os.environ.get("RIG_PREFIX") or "/var/tmp/acm-cache/rig").resolve()

@@ -1,0 +1,80 @@
+"""OpenCode 1.x, through an OpenAI-compatible chat provider.
+
+OpenCode retries a 429 five times with backoff, so @limit takes over a minute to end a run.
+"""
+
+import json
+import uuid
+from pathlib import Path
+
+from ..script import Step, next_step
+
+PACKAGE = "opencode-ai@1.19.5"
+QUOTA = {"message": "You exceeded your current quota.", "type": "insufficient_quota", "code": "insufficient_quota"}
+
+
+def configure(home: Path, url: str) -> dict[str, str]:
+    """Write config.json, which OpenCode merges under the opencode.json(c) that users edit."""
+    provider = {
+        "npm": "@ai-sdk/openai-compatible",
+        "options": {"baseURL": f"{url}/v1", "apiKey": "dummy"},
+        "models": {"scripted": {"limit": {"context": 200_000, "output": 8_000}}},
+    }
+    config = {"provider": {"rig": provider}, "enabled_providers": ["rig"], "model": "rig/scripted", "autoupdate": False}
+    folder = home / ".config/opencode"
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
+    return {"OPENCODE_DISABLE_MODELS_FETCH": "1"}  # optional: skips a download that would fail
+
+
+def text(message: dict) -> str:
+    content = message.get("content") or ""
+    return content if isinstance(content, str) else "\n".join(part.get("text", "") for part in content)
+
+
+def decide(body: dict) -> Step:
+    if not body.get("tools"):  # a request for a title or a summary
+        return Step("say", "Scripted chat")
+    messages = body["messages"]
+    turn = max(index for index, message in enumerate(messages) if message["role"] == "user")
+    prompt = text(messages[turn])
+    if prompt.startswith('"') and prompt.endswith('"'):  # `opencode run` quotes a prompt given as an argument
+        prompt = prompt[1:-1].replace('\\"', '"')
+    return next_step(prompt, [text(message) for message in messages[turn:] if message["role"] == "tool"])
+
+
+def todo(item: str) -> dict[str, str]:
+    status = "completed" if item.startswith("x ") else "pending"
+    return {"content": item.removeprefix("x "), "status": status, "priority": "medium"}
+
+
+def tool_call(step: Step, offered: list[str]) -> tuple[str, dict]:
+    head, _, tail = step.rest.partition(" ")
+    if step.verb == "shell":
+        return "bash", {"command": step.rest}
+    if step.verb == "write":
+        return "write", {"filePath": head, "content": tail + "\n"}
+    if step.verb == "plan":
+        return "todowrite", {"todos": [todo(item.strip()) for item in step.rest.split("|")]}
+    names = [name for name in offered if name.endswith(head)]
+    return min(names, key=len, default=head), json.loads(tail or "{}")
+
+
+def stream(delta: dict, finish: str) -> tuple[int, str, bytes]:
+    choice = {"index": 0, "delta": {"role": "assistant", **delta}, "finish_reason": finish}
+    chunk = {"choices": [choice], "usage": {"prompt_tokens": 100, "completion_tokens": 10}}
+    return 200, "text/event-stream", f"data: {json.dumps(chunk)}\n\ndata: [DONE]\n\n".encode()
+
+
+def respond(path: str, body: dict) -> tuple[int, str, bytes]:
+    if not path.endswith("/chat/completions"):
+        return 404, "application/json", b"{}"
+    step = decide(body)
+    if step.verb == "limit":
+        return 429, "application/json", json.dumps({"error": QUOTA}).encode()
+    if step.verb == "say":
+        return stream({"content": step.rest}, "stop")
+    name, arguments = tool_call(step, [tool["function"]["name"] for tool in body["tools"]])
+    function = {"name": name, "arguments": json.dumps(arguments)}
+    call = {"index": 0, "id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function}
+    return stream({"tool_calls": [call]}, "tool_calls")

@@ -1,0 +1,1 @@
+"""What the tests and benchmarks share; tests/README.md is the manual. Nothing here imports pytest."""

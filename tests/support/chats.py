@@ -1,0 +1,308 @@
+"""Write Claude Code and Codex transcripts, with the records and key order of the real ones in tests/samples.
+
+A turn is {"user", "assistant"?, "actions"?, "at"?}, and an action one of:
+
+    {"run": COMMAND, "output"?: TEXT, "exit"?: CODE}
+    {"edit": PATH, "failed"?: True}                   relative to the chat's folder; the file is not touched
+    {"plan": [[TEXT, "completed" | "pending"], ...]}
+    {"call": TOOL, "arguments"?: {}, "output"?: TEXT}  one of acm's own tools
+
+Turns may be a generator: they are written one at a time.
+"""
+
+import json
+import os
+import time
+import uuid
+from datetime import datetime, timezone
+from pathlib import Path
+
+from .samples import claude_slug
+from .sandbox import throwaway_home
+
+ENDINGS = ("done", "limit", "interrupted", "unfinished")
+FILLER = "You are a coding agent. Follow the instructions below. "
+
+
+def new_id():
+    return str(uuid.uuid4())
+
+
+def iso(seconds):
+    return datetime.fromtimestamp(seconds, timezone.utc).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+class Chat:
+    """A transcript at `path`, for the chat `id`. It starts at `at` (epoch seconds; by default an hour ago)."""
+
+    def __init__(self, folder, turns, ending="done", *, id=None, at=None, branch="main", home=None):
+        self.folder, self.id, self.branch = Path(folder), id or new_id(), branch
+        self.clock = time.time() - 3600 if at is None else at
+        self.path = self.locate(Path(home or throwaway_home()))
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        self.path.write_bytes(b"")
+        self.append(self.opening())
+        self.add(turns, ending)
+
+    def add(self, turns, ending="done"):
+        """Append more turns. `ending` is that of the last; the others end well."""
+        assert ending in ENDINGS, ending
+        turns = iter(turns)
+        turn = next(turns, None)
+        while turn is not None:
+            following = next(turns, None)
+            self.clock = turn.get("at", self.clock)
+            self.append(self.turn(turn, "done" if following else ending))
+            turn = following
+
+    def append(self, records):
+        # backslashreplace writes half an emoji as the agents do, as an escape.
+        with self.path.open("a", encoding="utf-8", errors="backslashreplace", newline="") as file:
+            file.writelines(json.dumps(one, ensure_ascii=False, separators=(",", ":")) + "\n" for one in records)
+        os.utime(self.path, (self.clock, self.clock))
+
+    def tick(self):
+        self.clock += 0.01
+        return iso(self.clock)
+
+    def actions(self, turn):
+        for action in turn.get("actions", ()):
+            (kind,) = {"run", "edit", "plan", "call"} & action.keys()
+            yield from getattr(self, kind)(action)
+
+
+class ClaudeChat(Chat):
+    def locate(self, home):
+        return home / ".claude/projects" / claude_slug(self.folder) / f"{self.id}.jsonl"
+
+    def opening(self):
+        self.leaf, self.prompt, self.tasks, self.made = None, None, {}, 0
+        yield {"type": "mode", "mode": "normal", "sessionId": self.id}
+
+    def record(self, head, **tail):
+        """A line that is chained to the one before it."""
+        parent, self.leaf = self.leaf, new_id()
+        place = {"userType": "external", "entrypoint": "cli", "cwd": str(self.folder), "sessionId": self.id}
+        own = {"uuid": self.leaf, "timestamp": self.tick(), **tail}
+        return {"parentUuid": parent, "isSidechain": False, **head, **own, **place} | {
+            "version": "2.1.358",
+            "gitBranch": self.branch,
+        }
+
+    def user(self, content, **tail):
+        message = {"role": "user", "content": content}
+        return self.record({"promptId": self.prompt, "type": "user", "message": message}, **tail)
+
+    def assistant(self, block, stop):
+        message = {"id": f"msg_{uuid.uuid4().hex[:24]}", "type": "message", "role": "assistant"}
+        message |= {"model": "claude-sonnet-5-6", "usage": {"input_tokens": 100, "output_tokens": 20}}
+        message |= {"content": [block], "stop_reason": stop, "stop_details": None}
+        return self.record({"message": message, "requestId": f"req_{uuid.uuid4().hex[:24]}", "type": "assistant"})
+
+    def tool(self, name, arguments, content, details, failed=False):
+        use = f"toolu_{uuid.uuid4().hex[:20]}"
+        yield self.assistant({"type": "tool_use", "id": use, "name": name, "input": arguments}, "tool_use")
+        block = {"tool_use_id": use, "type": "tool_result", "content": content}
+        if failed:
+            block = {"type": "tool_result", "content": content, "is_error": True, "tool_use_id": use}
+            details = f"Error: {content}"
+        yield self.user([block], toolUseResult=details, sourceToolAssistantUUID=self.leaf)
+
+    def run(self, action):
+        output, code = action.get("output", ""), action.get("exit", 0)
+        details = {"stdout": output, "stderr": "", "interrupted": False, "isImage": False}
+        content = f"Exit code {code}\n{output}" if code else output
+        return self.tool("Bash", {"command": action["run"]}, content, details, failed=bool(code))
+
+    def edit(self, action):
+        path, failed = str(self.folder / action["edit"]), action.get("failed", False)
+        arguments = {"replace_all": False, "file_path": path, "old_string": "old", "new_string": "new"}
+        content = "String to replace not found." if failed else f"The file {path} has been updated successfully."
+        return self.tool("Edit", arguments, content, {"filePath": path, "oldString": "old", "newString": "new"}, failed)
+
+    def plan(self, action):
+        wanted = dict(action["plan"])
+        for text in (text for text in wanted if text not in self.tasks):
+            self.made += 1
+            self.tasks[text] = (str(self.made), "pending")
+            task = {"subject": text, "description": text}
+            content = f"Task #{self.made} created successfully: {text}"
+            yield from self.tool("TaskCreate", task, content, {"task": {"id": str(self.made), **task}})
+        for text, (number, before) in self.tasks.items():
+            if (status := wanted.get(text, "deleted")) != before:
+                details = {"success": True, "taskId": number, "statusChange": {"from": before, "to": status}}
+                arguments = {"taskId": number, "status": status}
+                yield from self.tool("TaskUpdate", arguments, f"Updated task #{number} status", details)
+        self.tasks = {text: (self.tasks[text][0], status) for text, status in wanted.items()}
+
+    def call(self, action):
+        content = [{"type": "text", "text": action.get("output", "{}")}]
+        return self.tool(f"mcp__acm__{action['call']}", action.get("arguments", {}), content, content)
+
+    def turn(self, turn, ending):
+        self.prompt = new_id()
+        yield self.user(turn["user"], permissionMode="auto", origin={"kind": "human"}, promptSource="typed")
+        yield from self.actions(turn)
+        if "assistant" in turn or ending == "done":
+            text = {"type": "text", "text": turn.get("assistant", "Done.")}
+            yield self.assistant(text, "end_turn" if ending == "done" else "tool_use")
+        if ending == "limit":
+            yield self.limit()
+        if ending == "interrupted":
+            yield self.user([{"type": "text", "text": "[Request interrupted by user]"}], interruptedMessageId="msg_0")
+        yield {"type": "last-prompt", "lastPrompt": turn["user"][:200], "leafUuid": self.leaf, "sessionId": self.id}
+
+    def limit(self):
+        text = {"type": "text", "text": "You've hit your 5-hour limit · resets 1pm (UTC)"}
+        message = {"id": new_id(), "model": "<synthetic>", "role": "assistant", "stop_reason": "stop_sequence"}
+        return self.record(
+            {"type": "assistant"},
+            message=message | {"type": "message", "content": [text]},
+            apiError="usage_limit_reached",
+            quotaLimits={"status": "rejected", "resetsAt": int(self.clock) + 5 * 3600, "rateLimitType": "five_hour"},
+            error="rate_limit",
+            isApiErrorMessage=True,
+            apiErrorStatus=429,
+        )
+
+
+class CodexChat(Chat):
+    """The paginated layout, in code mode. Like the real thing, it has a 20 KB first line and says all twice."""
+
+    VERSION = "0.177.3"
+    LIMIT = (
+        "You’ve hit your usage limit. Upgrade to Pro (https://chatgpt.com/explore/pro), visit "
+        "https://chatgpt.com/settings/usage to purchase more credits or try again at Jan 1st, 2030 12:00 AM."
+    )
+    ordinal = -1
+
+    def locate(self, home):
+        name = time.strftime("%Y/%m/%d/rollout-%Y-%m-%dT%H-%M-%S", time.gmtime(self.clock))
+        return home / f".codex/sessions/{name}-{self.id}.jsonl"
+
+    def record(self, kind, payload):
+        self.ordinal += 1
+        return {"timestamp": self.tick(), "ordinal": self.ordinal, "type": kind, "payload": payload}
+
+    def event(self, kind, **fields):
+        return self.record("event_msg", {"type": kind, **fields})
+
+    def response(self, kind, **fields):
+        return self.record("response_item", {"type": kind, **fields})
+
+    def item(self, kind, **fields):
+        item = {"type": kind, "id": new_id(), **fields}
+        return self.event("item_completed", thread_id=self.id, turn_id=self.turn_id, item=item)
+
+    def meta(self):
+        meta = {"session_id": self.id, "id": self.id, "timestamp": iso(self.clock), "cwd": str(self.folder)}
+        meta |= {"originator": "codex_exec", "cli_version": self.VERSION, "source": "exec", "thread_source": "user"}
+        meta |= {"model_provider": "rig", "base_instructions": {"text": FILLER * 360}, "history_mode": "paginated"}
+        return meta | {"git": {"commit_hash": "802e96511d15fd2df7d8b1afad5760e8a969e216", "branch": self.branch}}
+
+    def opening(self):
+        yield self.record("session_meta", self.meta())
+        injected = f"<environment_context>\n  <cwd>{self.folder}</cwd>\n  <shell>bash</shell>\n</environment_context>"
+        yield self.response("message", role="user", content=[{"type": "input_text", "text": injected}])
+
+    def asked(self, text):
+        return self.item("UserMessage", content=[{"type": "text", "text": text, "text_elements": []}])
+
+    def answered(self, text, phase):
+        return self.item("AgentMessage", content=[{"type": "Text", "text": text}], phase=phase)
+
+    def tool(self, name, arguments, output, kind=None, /, **fields):
+        call = f"call_{uuid.uuid4().hex[:12]}"
+        code = f"const r = await tools.{name}({json.dumps(arguments, ensure_ascii=False)});\ntext(r?.output ?? r);"
+        yield self.response("custom_tool_call", call_id=call, name="exec", input=code)
+        if kind:
+            yield self.item(kind, **fields)
+        parts = ("Script completed\nWall time 0.0 seconds\nOutput:\n", output)
+        parts = [{"type": "input_text", "text": text} for text in parts]
+        yield self.response("custom_tool_call_output", call_id=call, output=parts)
+
+    def run(self, action):
+        output, code = action.get("output", ""), action.get("exit", 0)
+        item = {"command": ["/bin/bash", "-lc", action["run"]], "cwd": self.folder.as_uri()}
+        item |= {"source": "unified_exec_startup", "status": "failed" if code else "completed"}
+        item |= {"aggregated_output": output, "exit_code": code}
+        return self.tool("exec_command", {"cmd": action["run"]}, output, "CommandExecution", **item)
+
+    @staticmethod
+    def patch(action):
+        path = action["edit"]
+        good = f"Success. Updated the following files:\nM {path}\n"
+        output = f"apply_patch verification failed: {path}" if action.get("failed") else good
+        return f"*** Begin Patch\n*** Update File: {path}\n@@\n-old\n+new\n*** End Patch\n", output
+
+    def edit(self, action):
+        changes = {str(self.folder / action["edit"]): {"type": "update", "unified_diff": "@@\n-old\n+new\n"}}
+        status = "failed" if action.get("failed") else "completed"
+        return self.tool("apply_patch", *self.patch(action), "FileChange", changes=changes, status=status)
+
+    def plan(self, action):
+        steps = [{"step": text, "status": status} for text, status in action["plan"]]
+        return self.tool("update_plan", {"plan": steps}, "Plan updated")
+
+    def call(self, action):
+        arguments, output = action.get("arguments", {}), action.get("output", "{}")
+        item = {"server": "acm", "tool": action["call"], "arguments": arguments, "status": "completed"}
+        item["result"] = {"content": [{"type": "text", "text": output}]}
+        return self.tool(f"mcp__acm__{action['call']}", arguments, output, "McpToolCall", **item)
+
+    def turn(self, turn, ending):
+        self.turn_id, text = new_id(), turn.get("assistant", "Done.")
+        yield self.event("task_started", turn_id=self.turn_id, started_at=int(self.clock))
+        yield self.response("message", role="user", content=[{"type": "input_text", "text": turn["user"]}])
+        yield self.asked(turn["user"])
+        yield from self.actions(turn)
+        if "assistant" in turn or ending == "done":
+            phase = "final_answer" if ending == "done" else "commentary"
+            yield self.answered(text, phase)
+            yield self.response(
+                "message", role="assistant", content=[{"type": "output_text", "text": text}], phase=phase
+            )
+        if ending == "done":
+            yield self.event("task_complete", turn_id=self.turn_id, last_agent_message=text)
+        if ending == "limit":
+            error = {"message": self.LIMIT, "codex_error_info": "usage_limit_exceeded"}
+            yield self.event("task_complete", turn_id=self.turn_id, last_agent_message=None, error=error)
+        if ending == "interrupted":
+            yield self.event("turn_aborted", turn_id=self.turn_id, reason="interrupted")
+
+
+class LegacyCodexChat(CodexChat):
+    """The layout without `history_mode`. Its limit has the error that later versions write in such a file."""
+
+    VERSION = "0.120.0"
+
+    def record(self, kind, payload):
+        return {"timestamp": self.tick(), "type": kind, "payload": payload}
+
+    def meta(self):
+        newer = ("session_id", "thread_source", "history_mode")
+        return {key: value for key, value in super().meta().items() if key not in newer}
+
+    def asked(self, text):
+        return self.event("user_message", message=text, images=[], local_images=[], text_elements=[])
+
+    def answered(self, text, phase):
+        return self.event("agent_message", message=text, phase=phase, memory_citation=None)
+
+    def tool(self, name, arguments, output, kind=None, /, **fields):
+        call = f"call_{uuid.uuid4().hex[:12]}"
+        if name == "apply_patch":
+            yield self.response("custom_tool_call", call_id=call, name=name, input=arguments)
+            if fields["status"] == "completed":
+                output = json.dumps({"output": output, "metadata": {"exit_code": 0}}, separators=(",", ":"))
+            yield self.response("custom_tool_call_output", call_id=call, output=output)
+            return
+        if name == "exec_command":
+            output = f"Wall time: 0.0000 seconds\nProcess exited with code {fields['exit_code']}\nOutput:\n{output}"
+        yield self.response(
+            "function_call", name=name, arguments=json.dumps(arguments, ensure_ascii=False), call_id=call
+        )
+        yield self.response("function_call_output", call_id=call, output=output)
+
+
+FORMS = {"claude": ClaudeChat, "codex": CodexChat, "codex-legacy": LegacyCodexChat}

@@ -1,0 +1,76 @@
+"""acm's command line, as a subprocess."""
+
+import json
+import os
+import subprocess
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Optional
+
+from .sandbox import TESTS, throwaway_home
+
+ACM = TESTS.parent / "acm.py"
+# Runs a script as __main__ from cached bytecode: compiling acm.py afresh would be most of a test's time.
+LOADER = """\
+def load():
+    import sys
+    from importlib.machinery import SourceFileLoader
+    sys.pycache_prefix, *sys.argv = sys.argv[1:]
+    code = SourceFileLoader("__main__", sys.argv[0]).get_code("__main__")
+    sys.pycache_prefix = None
+    globals()["__file__"] = sys.argv[0]
+    return code
+exec(globals().pop("load")())
+"""
+
+
+@dataclass(frozen=True)
+class Cli:
+    cwd: Path
+    cache: Optional[Path] = None  # where bytecode goes; None runs a plain script, as a user would
+    script: Path = ACM
+    env: dict = field(default_factory=dict)  # on top of os.environ; None unsets
+    flags: tuple = ()  # before every command, such as ("--profile", "work")
+    timeout: float = 60
+
+    def using(self, **changes):
+        """A copy with other fields; `env` adds to this one's."""
+        return replace(self, **{**changes, "env": {**self.env, **changes.get("env", {})}})
+
+    def argv(self, *args):
+        loader = ["-I", "-S", "-c", LOADER, self.cache] if self.cache else []
+        return [str(word) for word in ("python3", *loader, self.script, *self.flags, *args)]
+
+    def environment(self):
+        env = {name: str(value) for name, value in {**os.environ, **self.env}.items() if value is not None}
+        throwaway_home(env)
+        return env
+
+    def start(self, *args, **options):
+        """A running Popen, with three binary pipes unless `options` say otherwise."""
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        return subprocess.Popen(self.argv(*args), cwd=self.cwd, env=self.environment(), **{**pipes, **options})
+
+    def run(self, *args, stdin="", code=0):
+        """The CompletedProcess, with text output. It must exit with `code` (None: any) and show no traceback."""
+        data = stdin.encode() if isinstance(stdin, str) else stdin
+        done = subprocess.run(
+            self.argv(*args),
+            cwd=self.cwd,
+            env=self.environment(),
+            input=data,
+            capture_output=True,
+            timeout=self.timeout,
+        )
+        done.args, done.stdout, done.stderr = args, done.stdout.decode(), done.stderr.decode(errors="replace")
+        assert "Traceback (most recent call last)" not in done.stderr, done.stderr
+        assert code in (None, done.returncode), f"exit {done.returncode}, not {code}\n{done.stdout}{done.stderr}"
+        return done
+
+    def __call__(self, *args, **options):
+        """What the command printed."""
+        return self.run(*args, **options).stdout
+
+    def json(self, *args, **options):
+        """The object that the command prints under --json."""
+        return json.loads(self("--json", *args, **options))

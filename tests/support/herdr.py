@@ -1,0 +1,253 @@
+"""A fake herdr 0.8.2, built from its documentation: a server whose panes are real shells on real terminals.
+
+It has `server`, `workspace`, `tab`, `pane` and `session stop`. Anything else, `agent` included, is bad usage.
+"""
+
+import argparse
+import contextlib
+import fcntl
+import json
+import os
+import pty
+import re
+import select
+import socket
+import struct
+import sys
+import termios
+import time
+from pathlib import Path
+
+from .sandbox import until
+
+ESCAPES = re.compile(r"\x1b(?:\[[0-9;?]*[A-Za-z]|\][^\x07]*\x07)|\r")
+
+
+class Herdr:
+    """The test's side."""
+
+    def __init__(self, sandbox):
+        self.folder, self.faults = sandbox.root / "herdr", {}
+        self.folder.mkdir()
+        (self.folder / "calls").touch()
+        (self.folder / "faults").write_text("{}")
+        sandbox.install("herdr", "herdr", self.folder)
+
+    def fail(self, command, how="protocol_mismatch"):
+        """Make commands that start with `command` ("" is all) fail: an error code, "garbage", "hang"; None mends."""
+        self.faults = {key: value for key, value in {**self.faults, command: how}.items() if value}
+        (self.folder / "faults.new").write_text(json.dumps(self.faults))
+        (self.folder / "faults.new").replace(self.folder / "faults")
+
+    def calls(self, command=""):
+        """The arguments of each call so far, less `--session NAME`, that starts with `command`."""
+        logged = map(json.loads, (self.folder / "calls").read_text().splitlines())
+        return [args for args in logged if " ".join(args).startswith(command)]
+
+    def panes(self, session="acm"):
+        """The open panes: pane_id, cwd, label, agent_status and so on."""
+        return ask(self.folder, session, ["pane", "list"]).get("result", {}).get("panes", [])
+
+    def states(self, pane):
+        """What has been reported for a pane, in order."""
+        return [args[args.index("--state") + 1] for args in self.calls("pane report-agent") if pane in args]
+
+    def screen(self, pane):
+        """All that a pane has shown, without escape sequences, even after it has closed."""
+        return screen(self.folder, pane)
+
+    def shows(self, pane, text):
+        until(lambda: text in self.screen(pane))
+
+    def type(self, pane, line, session="acm"):
+        """Type a line and Enter, as the user would."""
+        assert "error" not in ask(self.folder, session, ["pane", "run", pane, line])
+
+
+def screen(folder, pane):
+    return ESCAPES.sub("", (folder / f"{pane}.screen").read_bytes().decode(errors="replace"))
+
+
+def error(code):
+    return {"error": {"code": code, "message": code.replace("_", " ")}}
+
+
+def ask(folder, session, args):
+    with socket.socket(socket.AF_UNIX) as line:
+        try:
+            line.connect(str(folder / f"{session}.sock"))
+            line.sendall(json.dumps(args).encode() + b"\n")
+            return json.loads(line.makefile().readline())
+        except (OSError, ValueError):
+            return error("server_not_running")
+
+
+def main(folder):
+    folder, args, session = Path(folder), sys.argv[1:], "default"
+    if args[:1] == ["--session"]:
+        _, session, *args = args
+    with (folder / "calls").open("a") as log:
+        log.write(json.dumps(args) + "\n")
+    faults = json.loads((folder / "faults").read_text())
+    fault = next((how for command, how in faults.items() if " ".join(args).startswith(command)), None)
+    if fault == "hang":
+        time.sleep(600)
+    if fault:
+        reply = {"text": "<not json>"} if fault == "garbage" else error(fault)
+    elif args == ["--version"]:
+        reply = {"text": "herdr 0.8.2"}
+    elif args == ["server"]:
+        if "result" in ask(folder, session, ["workspace", "list"]):
+            sys.exit("the server is already running")
+        Server(folder, session).serve()
+    else:
+        parse(args)
+        reply = ask(folder, args[2] if args[0] == "session" else session, args)
+    if "error" in reply:
+        sys.exit(json.dumps({"id": "cli", **reply}))
+    if reply:
+        print(reply["text"] if "text" in reply else json.dumps({"id": "cli", **reply}))
+
+
+def parse(args):
+    """The arguments of a known command; bad usage exits 2."""
+    place = ["--cwd", "--label", "--env", "--no-focus"]
+    usage = {
+        "workspace list": [],
+        "workspace create": place,
+        "tab create": ["--workspace", *place],
+        "pane split": ["pane", "--direction", *place],
+        "pane list": ["--workspace"],
+        "pane get": ["pane"],
+        "pane run": ["pane", "line"],
+        "pane report-agent": ["pane", "--source", "--agent", "--state", "--message", "--seq"],
+        "pane release-agent": ["pane", "--source", "--agent"],
+        "pane read": ["pane", "--source", "--lines"],
+        "pane close": ["pane"],
+        "session stop": ["name"],
+    }
+    special = {
+        "--env": {"action": "append", "default": []},
+        "--no-focus": {"action": "store_true"},
+        "--state": {"choices": ["idle", "working", "blocked", "unknown"], "required": True},
+        "--agent": {"required": True},
+        "--lines": {"type": int, "default": 80},
+    }
+    parser, command = argparse.ArgumentParser("herdr", allow_abbrev=False), " ".join(args[:2])
+    if command not in usage:
+        parser.error(f"unknown command: {command}")
+    for name in usage[command]:
+        parser.add_argument(name, **special.get(name, {}))
+    return parser.parse_args(args[2:], argparse.Namespace(method=re.sub("[ -]", "_", command)))
+
+
+class Server:
+    def __init__(self, folder, session):
+        self.folder, self.address = folder, folder / f"{session}.sock"
+        self.panes, self.terminals, self.labels, self.made = {}, {}, {}, 0
+
+    def serve(self):
+        self.address.unlink(missing_ok=True)
+        listener = socket.socket(socket.AF_UNIX)
+        listener.bind(str(self.address))
+        listener.listen(64)
+        while self.address.exists():
+            ready = select.select([listener, *self.terminals.values()], [], [])[0]
+            for pane in [pane for pane, terminal in self.terminals.items() if terminal in ready]:
+                self.drain(pane)
+            if listener in ready:
+                with listener.accept()[0] as line, contextlib.suppress(OSError, ValueError):
+                    reply = self.answer(parse(json.loads(line.makefile().readline())))
+                    line.sendall(json.dumps(reply).encode() + b"\n")
+        sys.exit()
+
+    def answer(self, args):
+        if "pane" in args and args.pane not in self.panes:
+            return error("pane_not_found")
+        if getattr(args, "workspace", None) not in (None, *self.workspaces()):
+            return error("workspace_not_found")
+        return getattr(self, args.method)(args) or {}
+
+    def drain(self, pane):
+        try:
+            shown = os.read(self.terminals[pane], 65536)
+        except OSError:
+            shown = b""
+        with (self.folder / f"{pane}.screen").open("ab") as file:
+            file.write(shown)
+        if not shown:
+            self.close(pane)
+
+    def open(self, workspace, args, tab=None):
+        self.made += 1
+        pane, cwd = f"{workspace}:p{self.made}", args.cwd if os.path.isdir(args.cwd or "") else os.environ["HOME"]
+        env = {name: value for name, value in os.environ.items() if name != "CODEX_THREAD_ID"}
+        env |= dict(pair.split("=", 1) for pair in args.env)
+        env |= {"HERDR_ENV": "1", "HERDR_PANE_ID": pane, "HERDR_SOCKET_PATH": str(self.address)}
+        env |= {"HERDR_BIN_PATH": sys.argv[0], "PS1": "$ "}
+        (self.folder / f"{pane}.screen").write_bytes(b"")
+        pid, terminal = pty.fork()
+        if not pid:
+            fcntl.ioctl(0, termios.TIOCSWINSZ, struct.pack("4H", 40, 120, 0, 0))
+            os.chdir(cwd)
+            os.execve("/bin/sh", ["sh", "-i"], env)
+        os.set_inheritable(terminal, False)
+        self.terminals[pane] = terminal
+        self.panes[pane] = {"pane_id": pane, "workspace_id": workspace, "tab_id": tab or f"{workspace}:t{self.made}"}
+        self.panes[pane] |= {"cwd": cwd, "label": args.label, "agent_status": "unknown"}
+        return {"tab": {"tab_id": self.panes[pane]["tab_id"]}, "root_pane": self.panes[pane]}
+
+    def close(self, pane):
+        os.close(self.terminals.pop(pane))  # hangs up on whatever runs there
+        del self.panes[pane]
+
+    def workspaces(self):
+        names = [pane["workspace_id"] for pane in self.panes.values()]
+        return {name: {"workspace_id": name, "label": self.labels[name]} for name in names}
+
+    def workspace_list(self, args):
+        return result("workspace_list", workspaces=list(self.workspaces().values()))
+
+    def workspace_create(self, args):
+        name = f"w{len(self.labels) + 1}"
+        self.labels[name] = args.label
+        return result("workspace_created", **self.open(name, args), workspace=self.workspaces()[name])
+
+    def tab_create(self, args):
+        workspace = args.workspace or next(iter(self.workspaces()), None)
+        return result("tab_created", **self.open(workspace, args)) if workspace else error("workspace_not_found")
+
+    def pane_split(self, args):
+        beside = self.panes[args.pane]
+        return result("pane_info", pane=self.open(beside["workspace_id"], args, beside["tab_id"])["root_pane"])
+
+    def pane_list(self, args):
+        panes = [pane for pane in self.panes.values() if args.workspace in (None, pane["workspace_id"])]
+        return result("pane_list", panes=panes)
+
+    def pane_get(self, args):
+        return result("pane_info", pane=self.panes[args.pane])
+
+    def pane_run(self, args):
+        os.write(self.terminals[args.pane], args.line.encode() + b"\r")
+
+    def pane_report_agent(self, args):
+        self.panes[args.pane] |= {"agent": args.agent, "agent_status": args.state}
+
+    def pane_release_agent(self, args):
+        self.panes[args.pane] |= {"agent": None, "agent_status": "unknown"}
+
+    def pane_read(self, args):
+        return {"text": "\n".join(screen(self.folder, args.pane).split("\n")[-min(args.lines, 1000) :])}
+
+    def pane_close(self, args):
+        self.close(args.pane)
+        return result("ok")
+
+    def session_stop(self, args):
+        self.address.unlink()
+        return result("ok")
+
+
+def result(kind, **fields):
+    return {"result": {"type": kind, **fields}}

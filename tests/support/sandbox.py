@@ -1,0 +1,139 @@
+"""A throwaway home, an environment built from nothing, and the end of whatever was started in them."""
+
+import contextlib
+import os
+import pwd
+import shutil
+import signal
+import sys
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+TESTS = Path(__file__).resolve().parents[1]
+REAL_HOME = Path(pwd.getpwuid(os.getuid()).pw_dir).resolve()
+SYSTEM_PATH = "/usr/bin:/bin:/usr/sbin:/sbin:/usr/local/bin:/opt/homebrew/bin"
+TOOLS = (
+    *("awk", "basename", "bash", "cat", "chmod", "cp", "cut", "date", "dirname", "echo", "env", "false", "find"),
+    *("git", "grep", "head", "id", "install", "kill", "ln", "ls", "make", "mkdir", "mv", "pgrep", "printf", "ps"),
+    *("readlink", "rm", "sed", "sh", "sleep", "sort", "tail", "tmux", "touch", "tr", "true", "uname", "wc", "which"),
+)
+
+
+def throwaway_home(env=os.environ):
+    """The HOME of `env`. Refuses the real one, and a missing one, since programs then look the real one up."""
+    if not env.get("HOME") or Path(env["HOME"]).resolve() == REAL_HOME:
+        raise RuntimeError("HOME must be a throwaway folder: work inside a Sandbox")
+    return Path(env["HOME"])
+
+
+def until(check, timeout=20):
+    """Poll `check` until it returns something true, and return that."""
+    deadline = time.monotonic() + timeout
+    while not (value := check()):
+        if time.monotonic() > deadline:
+            raise AssertionError(f"still {value!r} after {timeout} s")
+        time.sleep(0.02)
+    return value
+
+
+class Process(NamedTuple):
+    pid: int
+    parent: int
+    command: str
+    cwd: str
+
+
+def process(pid):
+    """The running process `pid`, or None when it is gone or a zombie. Linux only."""
+    folder = Path("/proc", str(pid))
+    try:
+        state, parent = (folder / "stat").read_bytes().rpartition(b")")[2].split()[:2]
+        command = os.fsdecode((folder / "cmdline").read_bytes()).replace("\0", " ").strip()
+        return None if state == b"Z" else Process(pid, int(parent), command, os.readlink(folder / "cwd"))
+    except (OSError, ValueError):
+        return None
+
+
+def pids():
+    return {int(path.name) for path in Path("/proc").glob("[0-9]*")}
+
+
+class Sandbox:
+    """`with Sandbox(empty_folder):` replaces os.environ and the working folder, and restores them after."""
+
+    def __init__(self, root):
+        self.root = Path(root).resolve()
+        self.home, self.bin, self.tmp, self.cwd = (self.root / name for name in ("home", "bin", "tmp", "cwd"))
+        self.state = self.home / ".agent-cowork-memory"
+        for folder in (self.home, self.bin, self.tmp, self.cwd):
+            folder.mkdir()
+        (self.bin / "python3").symlink_to(os.path.realpath(sys.executable))
+        for tool in TOOLS:
+            if found := shutil.which(tool, path=SYSTEM_PATH):
+                (self.bin / tool).symlink_to(found)
+
+    def environment(self):
+        return {
+            "HOME": str(self.home),
+            "PATH": str(self.bin),
+            "SHELL": str(self.bin / "sh"),
+            "TMPDIR": str(self.tmp),
+            "TMUX_TMPDIR": str(self.tmp),
+            "LANG": "C.UTF-8",
+            "TERM": "xterm-256color",
+            "TZ": "UTC",
+            "GIT_CONFIG_NOSYSTEM": "1",
+            "GIT_CEILING_DIRECTORIES": str(self.root),
+            **{f"GIT_{who}_NAME": "acm tests" for who in ("AUTHOR", "COMMITTER")},
+            **{f"GIT_{who}_EMAIL": "tests@example.invalid" for who in ("AUTHOR", "COMMITTER")},
+        }
+
+    def __enter__(self):
+        self._outside, self._older = (dict(os.environ), os.getcwd()), pids()
+        self._move(self.environment(), self.cwd)
+        return self
+
+    def __exit__(self, *_):
+        try:
+            until(lambda: not self.kill_processes())
+        finally:
+            self._move(*self._outside)
+
+    @staticmethod
+    def _move(env, cwd):
+        kept = {name: os.environ[name] for name in os.environ.keys() & {"PYTEST_CURRENT_TEST"}}  # pytest removes it
+        os.environ.clear()
+        os.environ.update(env | kept)
+        os.chdir(cwd)
+
+    def processes(self):
+        """What was started in here and still runs.
+
+        That is any process newer than the sandbox which descends from this one or, being detached, names the
+        sandbox in its command line or works in it; and the descendants of those.
+        """
+        newer = [found for found in map(process, pids() - self._older) if found]
+        mark = f"{self.root}/"
+        ours = {one.pid for one in newer if one.parent == os.getpid() or mark in f"{one.command} {one.cwd}/"}
+        while children := {one.pid for one in newer if one.parent in ours} - ours:
+            ours |= children
+        return [one for one in newer if one.pid in ours]
+
+    def kill_processes(self):
+        found = self.processes()
+        for one in found:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(one.pid, signal.SIGKILL)
+        return found
+
+    def install(self, name, module, *arguments):
+        """Put a program on PATH that calls `main(*arguments)` of a module in this package."""
+        program = self.bin / name
+        program.unlink(missing_ok=True)  # never write through a link to a system tool
+        program.write_text(
+            f"#!{os.path.realpath(sys.executable)} -IS\nimport sys\nsys.path.append({str(TESTS)!r})\n"
+            f"from support.{module} import main\nmain(*{[str(argument) for argument in arguments]!r})\n"
+        )
+        program.chmod(0o755)
+        return program

@@ -1,0 +1,119 @@
+"""A stand-in for an agent's headless run: what a test says that it does, and what it recorded.
+
+A step is a list, [method of worker.Worker, arguments...]; the functions here make them.
+"""
+
+import json
+from types import SimpleNamespace
+
+from .repos import write as write_file
+from .sandbox import until
+
+VERSIONS = {
+    "codex": "codex-cli 0.177.3",
+    "claude": "2.1.358 (Claude Code)",
+    "opencode": "1.19.5",
+    "cursor": "2026.10.22",
+    "gemini": "0.72.0",
+    "copilot": "GitHub Copilot CLI 1.0.102.",
+}
+FLAGS = {
+    "codex": "exec resume --json --approve-for-me --skip-git-repo-check --sandbox --model --config --cd",
+    "claude": "--print --permission-mode --output-format --verbose --session-id --resume --mcp-config --allowedTools",
+    "opencode": "run --format --title --model --session --print-logs --log-level --dir --auto",
+    "cursor": "--print --output-format --auto-review --trust --approve-mcps --workspace --model --resume",
+    "gemini": "--skip-trust --approval-mode --output-format --session-id --resume --policy --model",
+    "copilot": "--output-format --no-ask-user --allow-tool --assisted-approval --session-id --resume --model",
+}
+
+
+class StandIn:
+    """Each run follows the next script; the last one serves every run after it."""
+
+    def __init__(self, sandbox, agent, *steps, when=None, chat=None, version=None, help=None):
+        self.folder = sandbox.root / "standins" / agent
+        self.plan = {"version": version or VERSIONS[agent], "help": help or FLAGS[agent], "scripts": []}
+        self.then(*steps or [say("Done.")], when=when, chat=chat)
+        self.program = sandbox.install("cursor-agent" if agent == "cursor" else agent, "worker", agent, self.folder)
+
+    def then(self, *steps, when=None, chat=None):
+        """Add a script. With `when`, it stands outside the order and serves any run whose stdin holds that text."""
+        self.plan["scripts"].append({"steps": steps, "when": when, "chat": chat})
+        write_file(self.folder / "plan.new", json.dumps(self.plan, default=str)).replace(self.folder / "plan.json")
+        return self
+
+    @property
+    def runs(self):
+        """Every run so far, oldest first: argv, env, cwd, pid, ppid, stdin, chat, ran, grandchildren."""
+        return [SimpleNamespace(**json.loads(path.read_bytes())) for path in sorted(self.folder.glob("run-*.json"))]
+
+    def started(self, count=1):
+        """Wait for the `count`th run to start, and return it."""
+        return until(lambda: self.runs[count - 1 :])[0]
+
+
+def say(text):
+    """An assistant message; the last is the answer."""
+    return ["say", text]
+
+
+def command(line, output="", exit=0):
+    """Report a command, without running it."""
+    return ["command", line, output, exit]
+
+
+def run(line, bare=False):
+    """Really run a shell line, report it, and add {line, output, exit} to `ran`. `bare` keeps only HOME and PATH."""
+    return ["run", line, bare]
+
+
+def edit(path, text="edited\n"):
+    """Write a file and report the edit; with text=None, only claim to."""
+    return ["edit", path, text]
+
+
+def write(path, text="written\n"):
+    """Write a file and report nothing."""
+    return ["write", path, text]
+
+
+def replay(name):
+    """Play the agent's headless sample (done, denied or limit), with its stderr, and exit as it did."""
+    return ["replay", name]
+
+
+def transcript(*turns, ending="done"):
+    """Write this run's chat (Codex and Claude only). A turn's `user` defaults to what came on stdin."""
+    return ["transcript", turns or [{}], ending]
+
+
+def emit(line):
+    """Print a line as it is, or an object as JSON."""
+    return ["emit", line]
+
+
+def stderr(text):
+    return ["stderr", text]
+
+
+def sleep(seconds):
+    return ["sleep", seconds]
+
+
+def wait_for(path):
+    """Stall until a file exists: the way to keep a job running for just as long as the test needs."""
+    return ["wait_for", path]
+
+
+def grandchild(detached=False):
+    """Leave a long sleep running, in a session of its own if `detached`, and add its pid to `grandchildren`."""
+    return ["grandchild", detached]
+
+
+def ignore_sigterm():
+    return ["ignore_sigterm"]
+
+
+def exit(code):
+    """Stop here, with no closing event."""
+    return ["exit", code]
