@@ -16,6 +16,8 @@ HEADLESS = {
     "gemini": "gemini --skip-trust --approval-mode auto_edit -o stream-json",
     "copilot": "copilot --output-format json --no-ask-user --allow-tool write",
 }
+# Copilot CLI has no setting that approves tools, so this stands for the user's yes.
+APPROVAL = {"copilot": ["--allow-tool", "acm"]}
 CHAT_KEYS = ("thread_id", "session_id", "sessionID", "sessionId")
 
 
@@ -100,3 +102,7 @@ class Rig:
             run = Run(agent, status, out.read().decode(), err.read().decode(errors="replace"), self.sent(agent, since))
         assert code in (None, status), f"{agent} exited {status}\n{run.stdout[-3000:]}\n{run.stderr[-3000:]}"
         return run
+
+    def use(self, agent, *script, flags=(), **options):
+        """`run`, for a script that calls acm's tools."""
+        return self.run(agent, *script, flags=[*APPROVAL.get(agent, ()), *flags], **options)
