@@ -412,10 +412,16 @@ def resolve(path: str, folder: str = "") -> str:
     return os.path.realpath(os.path.join(folder, path.replace("\0", "")))
 
 
-def from_uri(uri: str) -> str:
-    from urllib.parse import unquote, urlsplit
+def typed_path(path: str, folder: str = "") -> str:
+    """A path as a person or a model gave it."""
+    return resolve(os.path.expanduser(path.replace("\0", "")), folder)
 
-    return re.sub(r"^/(?=[A-Za-z]:)", "", unquote(urlsplit(uri).path)) if uri.startswith("file://") else ""
+
+def from_uri(uri: str) -> str:
+    from urllib.parse import unquote
+
+    path = re.match(r"file://[^/]*(/.*)", uri)
+    return re.sub(r"^/(?=[A-Za-z]:)", "", unquote(path[1])) if path else ""
 
 
 def children(folder: str) -> list[os.DirEntry[str]]:
@@ -646,11 +652,15 @@ def shell_line(command: Sequence[str]) -> str:
     return subprocess.list2cmdline(command) if sys.platform == "win32" else shlex.join(command)
 
 
-def find_program(name: str) -> list[str]:
-    """The command for a program on PATH; empty when there is none."""
+def on_path(name: str, folder: str | None = None) -> str:
     import shutil
 
-    path = shutil.which(name)
+    return (name and shutil.which(name, path=folder)) or ""
+
+
+def find_program(name: str) -> list[str]:
+    """The command for a program on PATH; empty when there is none."""
+    path = on_path(name)
     if not path or not path.lower().endswith((".cmd", ".bat")):
         return [path] if path else []
     # cmd.exe would run parts of the arguments as commands, so start what npm's shim starts.
@@ -847,7 +857,8 @@ MEMORY_MIGRATIONS = (
     CREATE INDEX notes_hash ON notes (hash);
     -- In the next three tables, tree names the worktree whose CONTEXT.md or confirmation says so; empty means all.
     CREATE TABLE listings (tree TEXT, note TEXT, PRIMARY KEY (tree, note)) WITHOUT ROWID;
-    -- successor: the note that replaced this one; empty for a retraction
+    -- successor: the note that replaced this one; empty for a retraction. Several projects may have the same
+    -- foreign-born note, so when one of them ends it, tree is that project's id.
     CREATE TABLE endings (
         note TEXT, tree TEXT, successor TEXT, at REAL NOT NULL, chat TEXT NOT NULL, reason TEXT NOT NULL,
         PRIMARY KEY (note, tree, successor));
@@ -1017,6 +1028,9 @@ class Database:
     def column(self, sql: str, *values: Any) -> list[Any]:
         return [row[0] for row in self.rows(sql, *values)]
 
+    def pairs(self, sql: str, *values: Any) -> dict[Any, Any]:
+        return {row[0]: row[1] for row in self.rows(sql, *values)}
+
     def value(self, sql: str, *values: Any) -> Any:
         return next(iter(self.column(sql, *values)), None)
 
@@ -1170,7 +1184,7 @@ class Store:
 
 SAID = ("user", "assistant", "summary", "brief")  # a brief is a prompt that acm wrote
 DONE = ("command", "edit", "plan")
-USAGE_LIMIT = r"(?i)usage.limit|quota|rate.?limit|hit your [\w -]{0,20}limit|too many requests"
+USAGE_LIMIT = r"(?i)usage.limit|(?<!disk )quota|rate.?limit|hit your [\w -]{0,20}limit|too many requests"
 HOLD_REFUSAL = "acm hold:"  # opens the edit hook's refusal, which tells it from an agent's own denial
 HANDOFF_START, HANDOFF_END = "[acm handoff ", "[end of acm handoff]"
 
@@ -1377,7 +1391,6 @@ class Run(NamedTuple):
     server: list[str]
     env: dict[str, str]  # for the server
     tools: list[str]  # acm's tools that it may call unasked
-    scratch: str  # the start of the name of any file that it needs
 
     def flag(self, name: str, value: str) -> list[str]:
         return [name, value] if value else []
@@ -1471,21 +1484,20 @@ class Agent:
     api_keys: tuple[str, ...] = ()
     strips_secrets = False  # whether its MCP servers are started without API keys
     can_read_only = True
+    takes_server = True  # whether it can be given acm's tools for one run, without setup
     counts_whole_chat = False  # whether a run's token count includes the runs before it
     prompt_flag: tuple[str, ...] = ()  # comes before the first prompt of an interactive chat
     resume_flag = "--resume"
     hooks: ClassVar[dict[str, str]] = {}  # its events, and acm's names for them
     edit_tools = ""  # matches the names of its edit tools
-    hook_timeout = 10
+    hook_timeout, end_timeout = 10, 0  # the second, where it allows less at a chat's end
     advice = ""  # what setup has to leave to the user
 
     def root(self) -> str:
         raise NotImplementedError
 
     def installed(self) -> bool:
-        import shutil
-
-        return os.path.isdir(self.root()) or bool(self.program and shutil.which(self.program))
+        return os.path.isdir(self.root()) or bool(on_path(self.program))
 
     # Its chats
 
@@ -1553,6 +1565,12 @@ class Agent:
     def settings(self, install: Install) -> list[Setting]:
         raise NotImplementedError
 
+    def lacks_tools(self, tree: str) -> str:
+        """Why a worker would run without acm's tools, if it would."""
+        if self.takes_server or any('"acm"' in read_text(self.settings(Install(p))[0].path) for p in ("", tree)):
+            return ""
+        return f"{self.title} has acm's tools only after `acm setup {self.name}`."
+
     def hook_file(self, install: Install) -> str:
         raise NotImplementedError
 
@@ -1563,7 +1581,8 @@ class Agent:
         ]
 
     def hook_entry(self, line: str, event: str) -> Json:
-        hook = {"type": "command", "command": line, "timeout": self.hook_timeout}
+        timeout = self.end_timeout if event == "end" and self.end_timeout else self.hook_timeout
+        hook = {"type": "command", "command": line, "timeout": timeout}
         return filled(matcher=self.edit_tools if event == "edit" else "", hooks=[hook])
 
     def hooks_trusted(self, install: Install) -> bool:
@@ -1614,7 +1633,8 @@ class Codex(Agent):
         "SessionStart": "start", "PreToolUse": "edit", "Stop": "stop", "PreCompact": "compact", "SessionEnd": "end",
     }  # fmt: skip
     edit_tools = "Edit|Write|apply_patch"
-    advice = "Codex runs a hook only once you have trusted it: start codex, type /hooks, and trust acm's."
+    end_timeout = 3
+    advice = 'Codex runs a hook only once you trust it: accept "Hooks need review" when it starts, or type /hooks.'
     NOISE = (
         rb'"(?:world_state|turn_context|token_usage_record|token_count|reasoning|additional_tools|thread_settings_a)'
     )
@@ -2347,7 +2367,8 @@ class OpenCode(Agent):
 
     def headless(self, run: Run) -> tuple[list[str], dict[str, str]]:
         config = loads(os.environ.get("OPENCODE_CONFIG_CONTENT"))
-        rules = mapping(config, "permission") | {f"acm_{tool}": "allow" for tool in run.tools}
+        own = {"*": config["permission"]} if string(config, "permission") else mapping(config, "permission")
+        rules = own | {f"acm_{tool}": "allow" for tool in run.tools}
         rules |= dict.fromkeys(("edit", "bash"), "deny") if run.read_only else {}
         servers = mapping(config, "mcp") | {"acm": self.entry(run.server) | {"environment": run.env}}
         env = {"OPENCODE_CONFIG_CONTENT": dumps(config | {"mcp": servers, "permission": rules})}
@@ -2404,7 +2425,8 @@ class Cursor(Agent):
     name, title, program, client = "cursor", "Cursor", "cursor-agent", "cursor"
     folders = ("CURSOR_CONFIG_DIR", "XDG_CONFIG_HOME")
     identity = ("CURSOR_CONVERSATION_ID", "CURSOR_AGENT", "WORKSPACE_FOLDER_PATHS")
-    shell_names_chat, can_read_only, strips_secrets = True, False, True
+    shell_names_chat = strips_secrets = True
+    can_read_only = takes_server = False
     api_keys = ("CURSOR_API_KEY",)
     hooks: ClassVar = {
         "sessionStart": "start", "preToolUse": "edit", "stop": "stop", "preCompact": "compact", "sessionEnd": "end",
@@ -2673,6 +2695,7 @@ class Gemini(Agent):
     identity = ("GEMINI_SESSION_ID", "GEMINI_CLI", "GEMINI_CLI_NO_RELAUNCH", "GEMINI_CLI_TRUST_WORKSPACE")
     api_keys = ("GEMINI_API_KEY", "GOOGLE_API_KEY")
     shell_names_chat = strips_secrets = True
+    takes_server = False
     prompt_flag = ("-i",)
     hooks: ClassVar = {
         "SessionStart": "start", "BeforeAgent": "prompt", "BeforeTool": "edit", "AfterAgent": "stop",
@@ -2788,15 +2811,9 @@ class Gemini(Agent):
         return "\n".join(rule.format(toml(tool)) for tool in allowed)
 
     def headless(self, run: Run) -> tuple[list[str], dict[str, str]]:
-        # No flag adds a server for one run, but a file of defaults can, where the machine has none of its own.
-        variable, env = "GEMINI_CLI_SYSTEM_DEFAULTS_PATH", {}
-        usual = ("/etc/gemini-cli", "/Library/Application Support/GeminiCli", r"C:\ProgramData\gemini-cli")
-        if variable not in os.environ and not any(map(os.path.exists, usual)):
-            env[variable] = f"{run.scratch}.gemini.json"
-            write_atomic(env[variable], dumps({"mcpServers": {"acm": run.entry()}}).encode())
         mode = ["--approval-mode", "default" if run.read_only else "auto_edit", "--allowed-mcp-server-names", "acm"]
         chat = run.flag("--resume", run.chat) or ["--session-id", run.fresh]
-        return ["--skip-trust", *mode, "-o", "stream-json", *chat, *run.flag("-m", run.model)], env
+        return ["--skip-trust", *mode, "-o", "stream-json", *chat, *run.flag("-m", run.model)], {}
 
     def follow(self, record: Json, stream: Stream) -> Iterator[Event]:
         kind, call = record.get("type"), string(record, "tool_id")
@@ -2847,7 +2864,7 @@ class Copilot(Agent):
     wait = 150
     folders = ("COPILOT_HOME",)
     identity = ("COPILOT_AGENT_SESSION_ID", "COPILOT_CLI_BINARY_VERSION", "COPILOT_CLI")
-    shell_names_chat = True
+    shell_names_chat = counts_whole_chat = True
     api_keys = ("COPILOT_GITHUB_TOKEN", "GH_TOKEN", "GITHUB_TOKEN")
     prompt_flag = ("-i",)
     hooks: ClassVar = {
@@ -2859,6 +2876,12 @@ class Copilot(Agent):
 
     def root(self) -> str:
         return folder_from("COPILOT_HOME", ".copilot")
+
+    def installed(self) -> bool:
+        """VS Code reads its instructions here too, so those alone prove nothing."""
+        return bool(on_path(self.program)) or (
+            super().installed() and [entry.name for entry in children(self.root())] != ["instructions"]
+        )
 
     def chats(self, scope: Scope, problems: list[str]) -> Iterator[Chat]:
         for entry in children(os.path.join(self.root(), "session-state")):
@@ -2896,7 +2919,6 @@ class Copilot(Agent):
         if kind == "user.message" and not data.get("source") and not data.get("isAutopilotContinuation"):
             yield Event("user", string(data, "content"), at)
         elif kind == "assistant.message":
-            stream.count(data, "inputTokens", "outputTokens")
             yield Event("assistant", string(data, "content"), at)
             yield Event("ended", "unfinished" if data.get("toolRequests") else "done", at)
         elif kind in ("tool.execution_start", "tool.user_requested"):
@@ -2939,9 +2961,13 @@ class Copilot(Agent):
 
     def follow(self, record: Json, stream: Stream) -> Iterator[Event]:
         stream.chat = string(record, "sessionId") or stream.chat
-        if record.get("type") == "assistant.usage":
-            stream.count(record.get("data"), "inputTokens", "outputTokens")
-        return self.record(record, stream)
+        yield from (event for event in self.record(record, stream) if event[:2] != ("ended", "done"))
+        if record.get("type") == "result":
+            with suppress(OSError, ValueError):  # only its transcript counts the tokens
+                for line in file_lines(os.path.join(self.root(), "session-state", stream.chat, "events.jsonl")):
+                    if b'"session.usage_record"' in line[:80]:
+                        stream.count(dig(loads(line), "data", "usage"), "inputTokens", "outputTokens")
+            yield from [Event("ended", "done")] if record.get("exitCode") == 0 else ()
 
     def settings(self, install: Install) -> list[Setting]:
         servers = install.path(os.path.join(self.root(), "mcp-config.json"), ".mcp.json")
@@ -3005,7 +3031,9 @@ class VSCode(Agent):
         return [Setting(path, "key", ("servers", "acm"), entry), Copilot().guide(install)]
 
 
-AGENTS = {agent.name: agent for agent in (Codex(), Claude(), Cursor(), OpenCode(), Gemini(), Copilot(), VSCode())}
+AGENTS: dict[str, Agent] = {
+    agent.name: agent for agent in (Codex(), Claude(), Cursor(), OpenCode(), Gemini(), Copilot(), VSCode())
+}
 WORKERS = [name for name, agent in AGENTS.items() if agent.program]
 
 
@@ -3302,7 +3330,7 @@ def clashes(call: Call, paths: Sequence[str], tree: str) -> list[Hold]:
 
 def project_path(call: Call, given: str) -> str:
     """A path as it is held: relative to the worktree. It may be given from there, or from the working folder."""
-    path = resolve(os.path.expanduser(given), call.place.folder)
+    path = typed_path(given, call.place.folder)
     if not os.path.lexists(path) and os.path.lexists(resolve(given, call.tree)):
         path = resolve(given, call.tree)
     if not given.strip() or not inside(path, call.tree):
@@ -3384,21 +3412,23 @@ class Note(NamedTuple):
 NOTE_COLUMNS = ", ".join(Note._fields)
 
 
+def viewpoint(call: Call) -> list[str]:
+    """Whose word on a note counts here: the project's, this worktree's file's, everyone's, the user's own file's."""
+    return [*(("", GLOBAL) if call.homeless else (call.project, call.tree)), "", GLOBAL]
+
+
 def visible(call: Call) -> tuple[str, list[Any]]:
     """SQL for the notes of this project and worktree, ended or not."""
     listed_here = f"n.id IN (SELECT note FROM listings WHERE tree IN (?, '{GLOBAL}'))"
-    return f"((n.project IN (?, '') AND n.foreign_born = 0) OR {listed_here})", [call.project, call.tree]
+    return f"((n.project IN (?, '') AND n.foreign_born = 0) OR {listed_here})", viewpoint(call)[:2]
 
 
 def live(call: Call) -> tuple[str, list[Any]]:
     """SQL for the notes that hold now."""
     where, values = visible(call)
-    ended = f"SELECT note FROM endings WHERE tree IN ('', ?, '{GLOBAL}')"
-    return f"{where} AND (n.expires IS NULL OR n.expires > ?) AND n.id NOT IN ({ended})", [
-        *values,
-        time.time(),
-        call.tree,
-    ]
+    ended = "SELECT note FROM endings WHERE tree IN (?, ?, ?, ?)"
+    where += f" AND (n.expires IS NULL OR n.expires > ?) AND n.id NOT IN ({ended})"
+    return where, [*values, time.time(), *viewpoint(call)]
 
 
 def notes_where(call: Call, which: tuple[str, list[Any]], rest: str = "", *values: Any) -> list[Note]:
@@ -3435,8 +3465,8 @@ def find_note(call: Call, note_id: str) -> Note:
 def endings(call: Call, column: str, note_id: str) -> list[sqlite3.Row]:
     query = f"""
         SELECT note, successor, min(at) AS at, chat, reason FROM endings
-        WHERE {column} = ? AND tree IN ('', ?, '{GLOBAL}') GROUP BY note, successor"""
-    return call.db.rows(query, note_id, call.tree)
+        WHERE {column} = ? AND tree IN (?, ?, ?, ?) GROUP BY note, successor"""
+    return call.db.rows(query, note_id, *viewpoint(call))
 
 
 def lineage(call: Call, note_id: str, *ways: tuple[str, str]) -> list[str]:
@@ -3465,10 +3495,10 @@ def fate(call: Call, note: Note) -> Json:
 
 def rivals(call: Call) -> list[list[str]]:
     """Groups of live notes that correct the same one, as after a merge of two branches."""
-    query = f"""
-        SELECT note FROM endings WHERE tree IN ('', ?, '{GLOBAL}') AND successor != ''
+    query = """
+        SELECT note FROM endings WHERE tree IN (?, ?, ?, ?) AND successor != ''
         GROUP BY note HAVING count(DISTINCT successor) > 1"""
-    forks = (lineage(call, note, ("note", "successor")) for note in call.db.column(query, call.tree))
+    forks = (lineage(call, note, ("note", "successor")) for note in call.db.column(query, *viewpoint(call)))
     groups = unique(tuple(sorted(note.id for note in live_among(call, fork))) for fork in forks)
     return [list(group) for group in groups if len(group) > 1]
 
@@ -3537,9 +3567,10 @@ def index_document(db: Database, document: str, text: str) -> None:
     db.insert("document_words", "REPLACE", rowid=seq, words=" ".join(unique(words(text))))
 
 
-def documents_with(db: Database, term: str) -> list[int]:
-    """`term` comes from `words`, so it is one token and holds no quote."""
-    found = db.value("SELECT group_concat(rowid) FROM document_words WHERE document_words MATCH ?", f'"{term}"')
+def documents_with(db: Database, *terms: str) -> list[int]:
+    """Those with any of the terms, which come from `words`: each is one token, and holds no quote."""
+    query = " OR ".join(f'"{term}"' for term in terms)
+    found = db.value("SELECT group_concat(rowid) FROM document_words WHERE document_words MATCH ?", query)
     return list(json.loads(f"[{found or ''}]"))
 
 
@@ -3547,13 +3578,77 @@ def document_count(db: Database) -> int:
     return int(db.value("SELECT max(seq) FROM documents") or 0)
 
 
-def best_documents(db: Database, scores: Mapping[int, float]) -> Iterator[dict[str, float]]:
+def best_documents(db: Database, scores: Mapping[int, float], count: int) -> Iterator[dict[str, float]]:
     """Ids with their scores, best and then newest first, in batches: many may be ended, or another project's."""
     order = sorted(sorted(scores, reverse=True), key=scores.__getitem__, reverse=True)
-    for start in range(0, len(order), 60):
-        batch = order[start : start + 60]
-        ids = dict(db.rows(f"SELECT seq, id FROM documents WHERE seq IN ({slots(batch)})", *batch))
+    while batch := order[:count]:
+        order, count = order[count:], min(count * 2, 500)
+        ids = db.pairs(f"SELECT seq, id FROM documents WHERE seq IN ({slots(batch)})", *batch)
         yield {ids[seq]: scores[seq] for seq in batch if seq in ids}
+
+
+# Each line names a role and things that compete for it. Notes that share no word can still disagree about one of these.
+ROLES = """
+ci pipeline pipelines jenkins circleci travis buildkite actions
+npm yarn pnpm bun
+pip poetry uv pipenv conda pdm
+database db postgres postgresql mysql mariadb sqlite mongodb mongo dynamodb oracle
+cache redis memcached valkey
+queue broker kafka rabbitmq sqs nats celery sidekiq
+jest vitest mocha jasmine pytest unittest rspec minitest junit
+e2e playwright cypress selenium puppeteer
+lint linter formatter formatting eslint prettier biome ruff black flake8 pylint
+bundler webpack vite rollup esbuild parcel
+makefile cmake bazel gradle maven meson
+react vue svelte angular
+redux zustand mobx pinia
+css tailwind sass scss bootstrap styling
+django flask fastapi express fastify rails spring
+orm sqlalchemy prisma drizzle sequelize typeorm hibernate
+rest graphql grpc soap
+hosting hosted deploy deploys deployed deployment aws gcp azure heroku vercel netlify fly
+docker container containers image alpine debian ubuntu podman kubernetes k8s
+terraform pulumi cloudformation ansible
+nginx apache caddy traefik haproxy
+email mail smtp sendgrid postmark mailgun ses
+payment payments stripe paypal adyen braintree
+monitoring metrics sentry datadog prometheus grafana
+auth authentication login jwt oauth session sessions cookie cookies sso
+bcrypt argon2 argon2id scrypt pbkdf2 md5 sha1 sha256
+json yaml toml xml csv protobuf parquet
+indent indentation indented tabs spaces
+money price prices amount amounts cents currency
+timestamp timestamps timezone utc
+master main trunk develop
+squash rebase merge merged
+storage disk bucket s3 gcs minio
+search elasticsearch opensearch solr meilisearch algolia tsvector
+ios iphone ipad
+browser browsers explorer ie11 safari firefox chrome
+"""
+CHANGE_WORDS = """
+not no never don doesn isn aren cannot won nothing longer now instead anymore stop stopped dropped removed replaced
+moved renamed switched migrated deprecated disabled changed gone ya ahora nicht kein keine jetzt mehr plus pas désormais
+não agora не теперь больше 不再 改为 改用 不要 现在 ない 変更 廃止
+"""
+VAGUE_WORDS = """
+use uses used using must should always never keep keeps run runs get gets go goes set make new one two per via since
+every app file files code la le les el los las del de des du un una une en et que por para pour est der die das und ist
+nur auf mit von den im wird als
+"""
+TENSE = 0.05
+
+
+@lru_cache(maxsize=1)
+def roles() -> dict[str, list[str]]:
+    return {word: line.split() for line in ROLES.split("\n") for word in line.split()}
+
+
+def subjects(text: str) -> dict[str, list[str]]:
+    """What a text is about: each of its stems and roles, with the words that would show the same in another text."""
+    found = [word for word in keywords(text) if word not in vocabulary(VAGUE_WORDS)][:40]
+    in_roles = {f"role {roles()[word][0]}": roles()[word] for word in found if word in roles()}
+    return {stem(word): [word] for word in found} | in_roles
 
 
 def may_contradict(call: Call, note: Note) -> list[Note]:
@@ -3561,41 +3656,30 @@ def may_contradict(call: Call, note: Note) -> list[Note]:
     total = document_count(call.db) + 20  # a small store says little about which words are rare
     scores: dict[int, float] = defaultdict(float)
     weights = {}
-    for term in keywords(note.text)[:40]:
-        holders = documents_with(call.db, term)
-        weights[stem(term)] = weight = rarity(len(holders), total)
-        for seq in holders[-300:]:
+    for subject, terms in subjects(note.text).items():
+        holders = documents_with(call.db, *terms)
+        weights[subject] = weight = rarity(len(holders), total)
+        for seq in holders[-100:]:
             scores[seq] += weight
     candidates: list[Note] = []
-    for batch in best_documents(call.db, scores):
-        found = (other for other in live_among(call, list(batch)) if other.id != note.id)
-        if len(candidates := candidates + sorted(found, key=lambda other: -batch[other.id])) >= 10:
+    for batch in best_documents(call.db, scores, 10):
+        candidates += [other for other in live_among(call, list(batch)) if other.id != note.id]
+        if len(candidates) >= 8:
             break
-    ranked = sorted(((tension(note.text, other.text, weights), other) for other in candidates[:10]), reverse=True)
-    return [other for score, other in ranked[:3] if score >= max(TENSE, ranked[0][0] * 0.7)]
-
-
-TENSE = 0.17
-CHANGE_WORDS = """
-not no never don doesn isn aren cannot won longer now instead anymore stop stopped dropped removed replaced moved
-renamed switched migrated deprecated disabled changed ya ahora nicht kein keine jetzt mehr plus pas désormais não agora
-не теперь больше 不再 改为 改用 不要 现在 ない 変更 廃止
-"""
+    ranked = sorted(((tension(note.text, other.text, weights), other) for other in candidates), reverse=True)
+    return [other for score, other in ranked[:3] if score >= max(TENSE, ranked[0][0] * 0.5)]
 
 
 def tension(new: str, old: str, weights: Mapping[str, float]) -> float:
-    """How much two notes share, raised when a number differs or one of them speaks of a change."""
-    ours, theirs = stems(new), stems(old)
+    """How much two notes share, raised when a number or a tool differs, or one of them speaks of a change."""
+    ours, theirs = subjects(new).keys(), subjects(old[:2000]).keys()
     usual = max(weights.values(), default=1)
-
-    def mass(terms: set[str]) -> float:
-        return sum(weights.get(term, usual) for term in terms)
-
-    overlap = mass(ours & theirs) / (((mass(ours) * mass(theirs)) ** 0.5) or 1)
-    numbers = [set(re.findall(r"\d+", text)) for text in (new, old)]
-    changes = [vocabulary(CHANGE_WORDS).intersection(words(text)) for text in (new, old)]
-    differs = bool(numbers[0] - numbers[1] and numbers[1] - numbers[0]) + (changes[0] != changes[1])
-    return float(overlap * (0.7 + 0.5 * differs))
+    shared, *each = (sum(weights.get(term, usual) for term in terms) for terms in (ours & theirs, ours, theirs))
+    said = [set(words(text[:2000])) for text in (new, old)]
+    values = [{word for word in text if word in roles() or word.isdigit()} for text in said]
+    changes = [vocabulary(CHANGE_WORDS) & text for text in said]
+    signs = bool(values[0] - values[1] and values[1] - values[0]) + (changes[0] != changes[1])
+    return float(shared / ((each[0] * each[1]) ** 0.5 or 1) * (0.6 + 0.5 * signs))
 
 
 # ---- Notes: writing and ending them ----------------------------------------------------------------------------------
@@ -3616,18 +3700,14 @@ def store_note(db: Database, note: Note, files: Mapping[str, str]) -> None:
     index_document(db, note.id, f"{note.section}\n{note.text}")
 
 
-def end_note(call: Call, note_id: str, successor: str = "", reason: str = "") -> None:
+def end_note(call: Call, note: Note, successor: str = "", reason: str = "") -> None:
     """Of two corrections at once, the second finds the note already ended."""
-    for ending in endings(call, "note", note_id):
-        how = (
-            f"replaced by {ending['successor']}. Read that, and correct it" if ending["successor"] else "retracted. Add"
-        )
-        raise AcmError(
-            "conflict", f"{note_id} has already been {how} {'instead' if ending['successor'] else 'a new note'}."
-        )
-    call.db.insert(
-        "endings", note=note_id, tree="", successor=successor, at=time.time(), chat=call.caller.chat, reason=reason
-    )
+    for ending in endings(call, "note", note.id):
+        replaced = f"replaced by {ending['successor']}. Read that, and correct it instead."
+        how = replaced if ending["successor"] else "retracted. Add a new note."
+        raise AcmError("conflict", f"{note.id} has already been {how}")
+    where = {"note": note.id, "tree": call.project if note.foreign_born and note.project else ""}
+    call.db.insert("endings", **where, successor=successor, at=time.time(), chat=call.caller.chat, reason=reason)
 
 
 def draft_note(call: Call, text: str, olds: Sequence[Note], tier: str = "", scope: str = "", section: str = "") -> Note:
@@ -3673,7 +3753,7 @@ def add_note(call: Call, note: Note, olds: Sequence[Note], citations: Sequence[C
         if twin := earlier_try(call, note, olds):
             return twin
         for old in olds:
-            end_note(call, old.id, note.id)
+            end_note(call, old, note.id)
         note = note._replace(thread=thread_for(call, *thread_name(call, citations)))
         store_note(call.db, note, files)
         call.db.run_many("INSERT OR IGNORE INTO citations VALUES (?, ?, ?, ?, ?)", [(note.id, *c) for c in citations])
@@ -3684,7 +3764,7 @@ def add_note(call: Call, note: Note, olds: Sequence[Note], citations: Sequence[C
 def retract(call: Call, note: Note, reason: str) -> None:
     with call.db.write():
         if fate(call, note).get("state") != "retracted":
-            end_note(call, note.id, "", reason)
+            end_note(call, note, "", reason)
             add_to_timeline(call, member(call, "thread") or note.thread, "retracted", note.id)
 
 
@@ -3721,11 +3801,17 @@ def merge_duplicates(call: Call) -> list[Json]:
     """Of notes that say exactly the same, keep the one that reaches furthest."""
     kept: dict[tuple[str, str, bool], Note] = {}
     merged = []
+    # The order is the same in every clone, or each would keep its own twin and retract the other's.
+    order = """
+        ORDER BY tier, scope = 'private', NOT (shared OR foreign_born), chat = 'repository:',
+        CAST(at * 1000 AS INT), id"""
     with call.db.write():
-        for note in notes_where(call, live(call), "ORDER BY tier, scope = 'private', shared DESC, foreign_born, at"):
+        for note in notes_where(call, live(call), order):
             first = kept.setdefault((" ".join(note.text.split()), note.section, not note.project), note)
             if first is not note and not (first.foreign_born and not note.foreign_born and not note.shared):
-                end_note(call, note.id, first.id, "an exact duplicate")
+                end_note(call, note, first.id, "an exact duplicate")
+                if not note.foreign_born:  # its words are now the keeper's, which a branch switch must not take away
+                    call.db.update("notes", first.id, foreign_born=False, shared=first.shared or first.foreign_born)
                 merged.append({"id": note.id, "into": first.id})
     return merged
 
@@ -3836,7 +3922,10 @@ class Entry(NamedTuple):
     def edited(self) -> Entry:
         """A person's edit of an entry is a new version of its note, with the same id in every clone."""
         return self._replace(
-            id=content_id(self.id, self.text), agent="repository", supersedes=[*self.supersedes, self.id]
+            id=content_id(self.id, self.text),
+            agent="repository",
+            at=self.at + 0.001,
+            supersedes=[*self.supersedes, self.id],
         )
 
 
@@ -3847,7 +3936,7 @@ def content_id(*parts: object) -> str:
 def parse_context(text: str, at: float) -> list[Entry]:
     """The entries of a CONTEXT.md. `at` dates those that do not say when they were written."""
     text = re.sub(r"(?m)^(?:[<>|]{7}(?: .*)?|={7})\n", "", text.replace("\r\n", "\n"))  # an unsettled merge
-    text = re.sub(r"\A---\n(?:.*\n){0,200}?(?:---|\.\.\.)\n", "", text)
+    text = re.sub(r"\A---[ \t]*\n(?:.*\n){0,200}?(?:---|\.\.\.)[ \t]*\n", "", text)
     start, *pieces = re.split(r"(?m)^[ \t]{0,3}<!--[ \t]?ctx:(.*)\n?", text)
     blocks = [(comment_fields(comment), body) for comment, body in zip(pieces[::2], pieces[1::2])]
     bodies = [own_lines(fields, body) for fields, body in blocks]
@@ -3899,20 +3988,22 @@ def entry_from(fields: Mapping[str, str], text: str, at: float) -> Entry:
 
 def handwritten(text: str, at: float) -> Iterator[Entry]:
     """One note for each section of plain Markdown."""
-    first, *rest = text.split("<!--")
     sections: list[tuple[str, list[str]]] = [("", [])]
-    fenced = False
-    for line in (first + "".join(piece.partition("-->")[2] for piece in rest)).split("\n"):
-        fenced ^= line.lstrip().startswith(("```", "~~~"))
-        if re.match(r"#{1,6}[ \t]", line) and not fenced:
-            sections.append(("" if line.strip() == "# Context Memory" else line.strip("# \t"), []))
+    fenced = in_comment = False
+    for line in text.split("\n"):
+        fenced ^= not in_comment and line.lstrip().startswith(("```", "~~~"))
+        if not fenced and (in_comment or line.lstrip().startswith("<!--")):
+            _, closed, line = line.partition("-->")
+            in_comment = not closed
+        if not fenced and (heading := re.match(r"#{1,6}[ \t](.*)", line)):
+            title = re.sub(r" #{1,6}$", "", heading[1].strip()).strip()
+            sections.append(("" if title == "Context Memory" else title, []))
         else:
             sections[-1][1].append(line.rstrip())
     for section, lines in sections:
-        body = "\n".join(lines).strip()
-        for part in (body[start : start + NOTE_CHARS] for start in range(0, len(body), NOTE_CHARS)):
+        for part in re.findall(rf"(?s).{{1,{NOTE_CHARS}}}(?:\n|\Z)|.{{{NOTE_CHARS}}}", "\n".join(lines).strip()):
             if re.search(r"[^\s*+-]", part):
-                yield Entry(content_id(section, part), part, "repository", at, section)
+                yield Entry(content_id(section, part.strip()), part.strip(), "repository", at, section)
 
 
 def read_context(path: str) -> list[Entry]:
@@ -3937,6 +4028,10 @@ def context_path(tree: str) -> str:
     return os.path.join(folder, "CONTEXT.md")
 
 
+def leads_out(path: str, tree: str) -> bool:
+    return tree != GLOBAL and (not inside(resolve(path), tree) or inside(resolve(path), os.path.join(tree, ".git")))
+
+
 class SharedFile:
     """A worktree's CONTEXT.md, or the user's own."""
 
@@ -3952,22 +4047,20 @@ class SharedFile:
         return bool(self.call.store.setting("shared", self.clone))
 
     def checked(self, path: str) -> str:
-        if self.project and not (
-            inside(resolve(path), self.tree) and not inside(resolve(path), f"{self.tree}{os.sep}.git")
-        ):
+        if leads_out(path, self.tree):
             raise AcmError("outside_project", f"{path} is not used: it is a link that leads out of the project.")
         return path
 
-    def sync(self) -> None:
-        """Take in what a pull, a branch switch or a person's edit has brought."""
-        stamp = stamp_of(self.path)
+    def sync(self) -> str:
+        """Take in what a pull, a branch switch or a person's edit has brought. Says why, if the file cannot be read."""
+        stamp, trouble = stamp_of(self.path), ""
         if stamp == self.call.store.setting("synced", self.tree):
-            return
+            return ""
         try:
             entries = read_context(self.checked(self.path))
         except (AcmError, OSError) as error:
-            entries, stamp = [], "unreadable"
-            self.call.problems.append(str(error))
+            entries, stamp, trouble = [], "unreadable", str(error)
+            self.call.problems.append(trouble)
         with self.db.optional(5), self.db.write():
             for table in ("listings", "endings"):
                 self.db.run(f"DELETE FROM {table} WHERE tree = ?", self.tree)
@@ -3977,6 +4070,7 @@ class SharedFile:
             )
             apply_entries(self.db, entries, self.project, self.tree)
             self.call.store.set("synced", stamp, self.tree)
+        return trouble
 
     def start(self) -> None:
         os.makedirs(self.checked(self.folder), exist_ok=True)
@@ -3997,15 +4091,17 @@ class SharedFile:
         ]
         covered = {old for entry in entries for old in entry.supersedes}
         query = f"""
-            SELECT * FROM endings WHERE tree = '' AND note IN ({listed_here})
-            AND note NOT IN (SELECT note FROM endings WHERE tree = ?)"""
-        for ending in (row for row in self.db.rows(query, self.tree, self.tree) if row["note"] not in covered):
+            SELECT * FROM endings WHERE tree IN ('', ?) AND note IN ({listed_here})
+            AND note NOT IN (SELECT note FROM endings WHERE tree = ?)
+            AND successor NOT IN (SELECT id FROM notes WHERE shared AND id NOT IN ({listed_here}))"""  # on a branch
+        ended = self.db.rows(query, self.project, self.tree, self.tree, self.tree)
+        for ending in (row for row in ended if row["note"] not in covered):
             text = f"Retracted {ending['note']}. {ending['reason']}".strip()
             entries.append(Entry("", text, agent_of(ending["chat"]), ending["at"], retracts=ending["note"]))
         return entries
 
     def entry(self, note: Note) -> Entry:
-        files = dict(map(tuple, self.db.rows("SELECT path, hash FROM note_files WHERE note = ? ORDER BY at", note.id)))
+        files = self.db.pairs("SELECT path, hash FROM note_files WHERE note = ? ORDER BY at", note.id)
         query = (
             "SELECT note FROM endings e JOIN notes n ON n.id = e.note WHERE successor = ? AND (shared OR foreign_born)"
         )
@@ -4018,7 +4114,8 @@ class SharedFile:
             return 0
         os.makedirs(self.checked(self.folder), exist_ok=True)
         with context_lock(os.path.join(self.folder, ".lock")):
-            self.sync()
+            if trouble := self.sync():
+                raise AcmError("bad_file", trouble)
             entries = [*self.pending(everything), *extra]
             in_step = stamp_of(self.path) == self.call.store.setting("synced", self.tree)
             title = "" if read_bytes(self.checked(self.path), 1) else "# Context Memory\n"
@@ -4098,10 +4195,12 @@ def append_to(path: str, text: str) -> None:
     """In one write, on a line of its own, and with the line ends that the file has."""
     if text:
         with open(path, "ab", buffering=0) as file:
-            end = read_bytes(path, start=max(file.seek(0, os.SEEK_END) - 2, 0))
+            length = file.seek(0, os.SEEK_END)
+            end = read_bytes(path, start=max(length - 2, 0))
             text = ("\n" if end and not end.endswith(b"\n") else "") + text
             data = text.replace("\n", "\r\n" if end == b"\r\n" else "\n").encode()
             if file.write(data) < len(data):
+                file.truncate(length)  # half an entry would read as somebody's edit of it
                 raise OSError("No space left on device.")
             os.fsync(file.fileno())
 
@@ -4217,6 +4316,7 @@ def match_projects(db: Database, snapshot: Snapshot) -> None:
         if local := next(filter(None, found), None):
             for table in ("aliases", "threads", "timeline", "continuations", "notes", "proposals", "records", "jobs"):
                 snapshot.run(f"UPDATE OR IGNORE {table} SET project = ? WHERE project = ?", local, project)
+            snapshot.run("UPDATE OR IGNORE endings SET tree = ? WHERE tree = ?", local, project)
             snapshot.run("DELETE FROM projects WHERE id = ?", project)
 
 
@@ -4227,7 +4327,7 @@ def import_backup(db: Database, snapshot: Snapshot) -> None:
     only = {
         "aliases": "kind IN ('path', 'remote')",
         "jobs": "state NOT IN ('queued', 'running', 'blocked')",
-        **dict.fromkeys(("endings", "note_files"), "tree = ''"),
+        **dict.fromkeys(("endings", "note_files"), "tree = '' OR tree GLOB 'p_*'"),
     }
     with db.write():
         for table in (
@@ -4696,7 +4796,7 @@ def index_chat(store: Store, chat: Chat, transcript: Transcript, root: str = "")
 def store_events(db: Database, base: int, events: Sequence[Event], updated: float) -> None:
     from zlib import crc32
 
-    stored = dict(map(tuple, db.rows("SELECT id, checksum FROM events WHERE id BETWEEN ? AND ?", *chat_span(base))))
+    stored = db.pairs("SELECT id, checksum FROM events WHERE id BETWEEN ? AND ?", *chat_span(base))
     next_id, changed = [base + 8, base + ACTION_SLOTS + 8], []
     for event in events:
         next_id[event.kind in DONE] = (slot := next_id[event.kind in DONE]) + 1
@@ -4913,7 +5013,7 @@ class Search:
 
     def document_hits(self, scores: Mapping[int, float], best: float, limit: int) -> list[Hit]:
         hits: list[Hit] = []
-        for batch in best_documents(self.call.db, scores):
+        for batch in best_documents(self.call.db, scores, limit + 12):
             for view, at, standing in self.documents_among(list(batch)):
                 brevity = (1 + len(view["text"]) / 300) ** -0.1
                 score = (2 * batch[view["id"]] / best * brevity + self.question.timely(at)) * standing
@@ -5086,52 +5186,79 @@ def chats_about(call: Call, chats: Sequence[Chat], about: str) -> list[Chat]:
 # A chat is mostly requests that were carried out on the spot. What the next agent needs is what still stands. Form and
 # recurrence tell the two apart in any language; these words add to that in the languages that they cover.
 
-STANDING = """
+RULING = """
 never|always|must|mustn't|shall not|may not|not to|do not|under no|forbidden|not allowed|required|mandatory|at most
-|at least|minimum|maximum|every|any|anything|anywhere|whenever|ever|only|from now|going forward|from here|in future|rule
-|policy|convention|prefer\\w*|rather|sooner|like|hate|avoid|keep|stick|has to|have to|remember|fyi|fwiw|btw|by the way
-|nunca|jamás|siempre|solo|sólo|debe\\w*|prohibido|prefiero|me gusta\\w*|cada|ningún|ninguna|a partir de|por cierto
-|sempre|jamais|apenas|só|deve\\w*|proibido|prefiro|gosto|nenhum\\w*|daqui|toujours|doit|doivent|interdit\\w*|préf\\w+
-|chaque|aucun\\w*|uniquement|seulement|désormais|dorénavant|au fait|nie|niemals|immer|nur|muss|müssen|darf|dürfen
-|verboten|lieber|bevorzug\\w+|jede[rsnm]?|ab jetzt|ab sofort|übrigens|grundsätzlich|mai|vietato|preferisco|ogni|nooit
-|altijd|alleen|liever|nigdy|zawsze|tylko|wolę|asla|daima|sadece|никогда|всегда|только|нельзя|долж\\w+|запрещ\\w+|кажд\\w+
-|предпоч\\w+|никак\\w+|кстати|впредь|обязательно|ніколи|завжди
-|绝不|绝对|永远|千万|禁止|不要|不许|不准|不能|不得|必须|一律|一定要|所有|任何|以后|今后|只能|只用|只有|喜欢|偏好|倾向|顺便|对了|统一
-|絶対|必ず|常に|ないで|いけ|今後|すべて|全て|だけ|のみ|好み|好き|ちなみに|こと。|절대|항상|반드시|금지|앞으로|선호|하지 마
+|at least|minimum|maximum|every|anything|anywhere|whenever|ever|only|from now|going forward|from here|in future|rule
+|policy|convention|avoid|keep|stays?|stick|has to|have to|remember|off limits|whatever
+|nunca|jamás|siempre|solo|sólo|debe\\w*|prohibido|cada|ningún|ninguna|a partir de|sempre|jamais|apenas|só|deve\\w*
+|proibido|nenhum\\w*|daqui|toujours|doit|doivent|devez|interdit\\w*|chaque|aucun\\w*|uniquement|seulement|désormais
+|dorénavant|nie|niemals|immer|nur|muss|müssen|darf\\w*|dürfen|verboten|jede[rsnm]?|keinen fall|ab jetzt|ab sofort
+|grundsätzlich|bleib\\w+|mai|vietato|ogni|nooit|altijd|alleen|nigdy|zawsze|tylko|asla|daima|sadece
+|никогда|всегда|только|нельзя|долж\\w+|запрещ\\w+|кажд\\w+|никак\\w+|ни в коем|впредь|обязательно|любо\\w+|ніколи|завжди
+|绝不|绝对|永远|千万|禁止|不要|不许|不准|不能|不得|必须|一律|一定要|所有|任何|以后|今后|只能|只用|只有|统一|规定
+|絶対|必ず|常に|ないで|いけ|今後|すべて|全て|のみ|こと。|절대|항상|반드시|금지|앞으로|하지 마
+"""
+PREFERRING = """
+prefer\\w*|rather|sooner|i (?:really |tend to )?like|i lean|hate|taste|fan of|than|prefiero|me gusta\\w*|prefiro|gosto
+|préf\\w+|j'aime|lieber|bevorzug\\w+|mag|preferisco|liever|wolę|tercih|предпоч\\w+|нрав\\w+|люблю|ближе|чем
+|喜欢|偏好|倾向|习惯|宁可|比起|好み|好き|ほうが|方が|선호|좋아
+"""
+INFORMING = """
+fyi|fwiw|btw|by the way|for the record|heads up|note that|mind you|so you know|said|says|mentioned|told|turns out
+|por cierto|dijo|coment\\w+|aliás|a propósito|disse|au fait|en passant|d'ailleurs|dit|rappel\\w+|précis\\w+|übrigens
+|nebenbei|zur info|sagte?|gesagt|meinte?|erwähnt\\w*|tra l'altro|trouwens|кстати|к слову|в виду|учти\\w*|сказал\\w*
+|упомян\\w+|顺便|对了|提到|提了|说一|另外|ちなみに|そうです|とのこと|によると|참고로
 """
 REVERSING = """
-instead|scrap|scratch that|forget|changed? (?:of |my |our )(?:mind|plan)s?|second thoughts?|no longer|any ?more|after all
-|switch\\w*|go with|going with|back to|what i said|mistake|was wrong|take (?:that|it) back|drop|ditch|cancel\\w*|revers\\w+
-|olvida\\w*|en vez|en lugar|mejor|cambio de|ya no|al final|esquece\\w*|em vez|mudei|afinal|não mais|oubli\\w+|au lieu
-|finalement|chang\\w+ d'avis|reviens sur|abandonn\\w+|plutôt|renon\\w+|vergiss|statt\\w*|doch|umentschieden|nicht mehr
-|anders überlegt|zurück|invece|dimentica|cambiato idea|in plaats|vergeet|zamiast|zapomnij|yerine|вместо|забудь\\w*
-|передумал\\w*|отмен\\w+|больше не|вс[её]-таки|откаж\\w+|отказ\\w+|переход\\w+
-|改成|改为|改用|换成|算了|不用了|改主意|推翻|作废|收回|放弃|还是|やめ|撤回|代わり|やっぱり|やはり|切り替|取り消|대신|취소|바꾸
+instead|scrap|scratch that|forget|changed? (?:of |my |our )(?:mind|plan)s?|second thoughts?|no longer|any ?more
+|after all|switch\\w*|go with|going with|back to|what i said|mistake|was wrong|take (?:that|it) back|drop|ditch|idea
+|cancel\\w*|revers\\w+|decided|olvida\\w*|en vez|en lugar|mejor|cambio de|ya no|al final|esquece\\w*|em vez|mudei|afinal
+|não mais|ideia|oubli\\w+|au lieu|finalement|chang\\w+ d'avis|reviens sur|abandonn\\w+|plutôt|renon\\w+|idée|vergiss
+|statt\\w*|doch|umentschieden|nicht mehr|anders überlegt|zurück|idee|invece|dimentica|in plaats|vergeet|zamiast|zapomnij
+|yerine|вместо|забудь\\w*|передумал\\w*|отмен\\w+|больше не|вс[её]-таки|откаж\\w+|отказ\\w+|переход\\w+
+|иде[яю]|решени\\w+
+|改成|改为|改用|换成|算了|不用了|改主意|推翻|作废|收回|放弃|还是|之前|方案|やめ|撤回|代わり|やっぱり|やはり|切り替|取り消
+|にします|대신|취소|바꾸
 """
 FAILING = """
 tried|attempt\\w*|dead end|(?:not|n't|cannot|never) work\\w*|cannot|can't|impossible|no use|ruled? out|rules that out
-|gave up|abandon\\w*|revert\\w*|backed|rolled back|unsupported|not support\\w*|refus\\w+|reject\\w*|failed|not viable|is out
+|gave up|abandon\\w*|revert\\w*|backed|rolled back|unsupported|not support\\w*|refus\\w+|reject\\w*|failed
+|not viable|is out
 |prob[ée]|probado|intent[ée]|no (?:puede|funciona|sirve)\\w*|descart\\w+|tentei|testei|não (?:funciona|dá|pode)\\w*
-|essay\\w+|tenté|impasse|ne (?:peut|fonctionne|marche)|échou\\w+|versucht|probiert|ausprobiert|sackgasse|scheiter\\w+
-|(?:geht|funktioniert|klappt) nicht|verworfen|provato|non (?:funziona|può)|geprobeerd|próbowa\\w+|denedim|\\w*пробовал\\w*
-|тупик\\w*|не (?:работает|сработал|получ|выйдет|подход|мож)\\w*|невозможно|откатил\\w*
+|essay\\w+|tenté|impasse|sans issue|ne (?:peut|fonctionne|marche)|échou\\w+|versucht|probiert|ausprobiert|sackgasse
+|scheiter\\w+|(?:geht|funktioniert|klappt) nicht|verworfen|provato|non (?:funziona|può)|geprobeerd|próbowa\\w+|denedim
+|\\w*пробовал\\w*|тупик\\w*|не (?:работает|сработал|получ|выйдет|подход|мож)\\w*|невозможно|откатил\\w*
 |试了|试过|尝试|行不通|不行|走不通|无法|死路|失败|回退|撤|試し|できません|使えません|うまくい|断念|失敗|戻し|시도|실패|불가
+"""
+PENDING = """
+still (?:need|ha[sv]e?|to|open|missing)\\w*|not (?:yet|started|done|finished)|yet to|remain(?:s|ing)|left to do|to-?do
+|outstanding|pending|haven't|have not|todavía|aún|pendiente\\w*|falta\\w*|ainda|reste
+|pas encore|noch (?:nicht|offen|aus)
+|fehlt|остал\\w+|ещ[её] не|не начат\\w*|还没|尚未|还差|还剩|待办|まだ|残って|未着手|아직
 """
 ASKING = """
 what|what's|whats|why|how|where|where's|which|who|when|is|are|was|does|do (?:we|you|i)|did|can|could|would|will|should
 |qué|por qué|cómo|dónde|cuál|puedes|pourquoi|comment|où|quel\\w*|est-ce|peux-tu|pouvez-vous|pourriez-vous|warum|wie|wo
 |welche\\w*|kannst|könntest|почему|как|где|что|какой|можешь
 """
-OURS = "we|we're|we've|our|ours|us|nuestr\\w+|noss\\w+|nous|notre|nos|wir|unser\\w*|uns|noi|nostr\\w+|мы|наш\\w*|у нас|我们|咱们|うち|弊社|우리"
+OURS = """
+we|we're|we've|our|ours|us|nuestr\\w+|noss\\w+|nous|notre|nos|wir|unser\\w*|uns|noi|nostr\\w+|мы|наш\\w*|у нас
+|我们|咱们|うち|弊社|우리
+"""
 PASSING = """
-this|that|that's|these|those|here|there's|just|again|line \\d+|quick\\w*|please|thanks|sorry|now|today|you|your
-|esto|ese|esa|eso|línea|ahora|cette?|ceci|cela|ligne|merci|diese[rsnm]?|zeile|kurz|gerade|эт\\w+|строк\\w+|сейчас
-|这个|那个|这里|刚才|一下|帮我|この|その|さっき|行目
+this|that|that's|these|those|here|there's|just|again|line \\d+|quick\\w*|please|thanks|sorry|now|today|yesterday|tell me
+|esto|ese|esa|eso|línea|ahora|cette?|ceci|cela|ligne|merci|diese[rsnm]?|zeile|kurz|gerade|mal|эт\\w+|строк\\w+|сейчас
+|这个|那个|这里|刚才|一下|帮我|この|その|さっき|行目|教えて
 """
 AGREEING = """
 yes|yeah|yep|ok|okay|sure|go|do it|fine|agreed|sounds good|first|second|third|latter|former|option|[1-4a-d]|sí|si|vale
 |dale|sim|oui|d'accord|ja|да|давай|好|行|可以|はい|お願い|네
 """
+ACKNOWLEDGING = """
+understood|noted|got it|good to know|i'll|i will|i won't|from now|entendido|de acuerdo|anotado|entendi|entendu|noté
+|verstanden|notiert|gut zu wissen|künftig|capito|понял\\w*|понятно|принято|учту|буду|明白|收到|记住|记下|了解|承知|알겠
+"""
+WORTH_OF_CUES = ((RULING, 1.1), (PREFERRING, 1.5), (INFORMING, 1.2), (REVERSING, 1.5), (OURS, 0.5), (PASSING, -0.4))
 
 
 @lru_cache(maxsize=16)
@@ -5210,17 +5337,23 @@ class Judge:
             len(re.findall(r"(?<=[a-z] )[A-Z][a-z]", sample)) < sample.count(" ") / 12
         )  # not in German
 
-    def standing(self, sentence: str, reply: str, is_last: bool) -> float:
+    def standing(self, sentence: str, reply: set[str]) -> float:
         own = stems(sentence)
         names = r"(?<=[\w,] )[A-Z]\w|" if self.capitals_name_things else ""
-        specifics = len(re.findall(names + r"[A-Z]{2,}|[a-z][A-Z]|\d+|\w[_/]\w|(?<=[^\x00-\u2fff])[A-Za-z]", sentence))
+        specifics = len(re.findall(names + r"[A-Z]{2,}|[a-z][A-Z]|\d+|(?<=[^\x00-\u2fff])[A-Za-z]", sentence))
         rare = {word for word in own if self.spread[word] <= max(3, self.turns / 12)}
-        score = 0.5 * min(specifics, 2) + 0.5 * min(len(rare & self.subject), 2) + 3 * min(len(own & self.about), 2)
-        score += 1.2 * min(cues(STANDING, sentence), 2) + 1.5 * min(cues(REVERSING, sentence), 2)
-        score += 0.7 * min(cues(OURS, sentence), 1) - 0.4 * min(cues(PASSING, sentence), 3)
-        score -= 2.5 * is_question(sentence) + (len(own) < 4) * 1.5
-        answered_at_once = len(own & stems(reply)) / (len(own) + 1)
-        return score - answered_at_once - 0.2 * is_last
+        form = 0.4 * min(specifics, 2) - 2.5 * is_question(sentence) - 1.5 * (len(own) < 4)
+        recurrence = 0.4 * min(len(rare & self.subject), 2) + 3 * min(len(own & self.about), 2)
+        dealt_with = len(own & reply) / (len(own) + 1)
+        wording = sum(worth * min(cues(words, sentence), 2) for words, worth in WORTH_OF_CUES)
+        return form + recurrence - dealt_with + wording
+
+    def of_turn(self, said: Sequence[str], reply: str) -> float:
+        """What goes for all the sentences of a message. Around a question, they mostly explain that question."""
+        asks, rambles = any(map(is_question, said)), len(said) > 3
+        opening = re.match(r"\W*\w+(?: \w+)?[.,!。，] ?\w", reply[:24])  # "Understood. …" takes something on board
+        accepted = 0 if asks else 0.5 * bool(opening) + 1.5 * bool(cues(ACKNOWLEDGING, reply[:200]))
+        return accepted + (0.5 if rambles else -1.2 * asks)
 
     def weight(self, text: str) -> float:
         """How much substance a proposal or a report has."""
@@ -5231,7 +5364,7 @@ class Judge:
 # ---- The handoff: choosing and showing -------------------------------------------------------------------------------
 
 GAP = " […] "
-MERE_LOOK = r"(?:ls|cat|pwd|echo|head|tail|rg|grep|find|wc|sed -n|git (?:status|diff|log|show))\b[^;&]*$"
+MERE_LOOK = r"(?:ls|cd|cat|nl|pwd|echo|head|tail|rg|grep|find|wc|diff|sed -n|git (?:status|diff|log|show))\b[^;&]*$"
 
 
 class Message(NamedTuple):
@@ -5338,7 +5471,8 @@ class Chooser:
                 yield self.judge.weight(offer) * 1.2 - 1.5 + given, [*proposal, self.selection.whole(index)]
             elif not all_fit:
                 said += self.sentences(index)
-            yield from self.dead_ends(index)
+            yield from self.reports(index, FAILING, -1.7)
+            yield from self.reports(index, PENDING, -3.2 + 2.2 * index / len(self.events))  # older ones get done
         later = self.reversals(said)
         yield from ((score, [piece, *later.get(piece, ())]) for score, piece in said)
 
@@ -5351,14 +5485,14 @@ class Chooser:
     def sentences(self, index: int) -> Iterator[tuple[float, Piece]]:
         text = self.events[index].text
         reply = " ".join(self.events[at].text[:600] for at in self.replies(index)[-2:])
-        found = list(sentences(text))
-        prose_only = [(start, end) for start, end, pasted in found if not pasted]
-        scores = [self.judge.standing(text[s:e], reply, (s, e) == prose_only[-1]) for s, e in prose_only[:2000]]
+        found, echoed = list(sentences(text)), stems(reply)
+        said = {Piece(index, start, end): text[start:end] for start, end, pasted in found[:2000] if not pasted}
+        scores = {piece: self.judge.standing(sentence, echoed) for piece, sentence in said.items()}
         # The sentences of a short message lean on each other: "Scrap that. Use Postgres."
-        shared = max(scores, default=0) - (0.3 if sum(end - start for start, end in prose_only) < 260 else 2.5)
-        lately = 1.5 * (index in self.asked[-4:])
-        for (start, end), score in zip(prose_only, scores):
-            yield max(score, shared - 1.5 * is_question(text[start:end])) + lately, Piece(index, start, end)
+        shared = max(scores.values(), default=0) - (0.3 if len(said) < 4 else 2)
+        turn = self.judge.of_turn(list(said.values()), reply) + 1.5 * (index in self.asked[-4:])
+        for piece, score in scores.items():
+            yield max(score, shared - 1.5 * is_question(said[piece])) + turn, piece
         yield from ((-9, Piece(index, start, end)) for start, end, pasted in found[:20] if pasted)
 
     def proposal(self, index: int) -> list[Piece]:
@@ -5373,15 +5507,15 @@ class Chooser:
             [self.selection.end(index - 1, 900)] if event.detail == "answer" or (short and (offered or agrees)) else []
         )
 
-    def dead_ends(self, index: int) -> Iterator[tuple[float, list[Piece]]]:
-        """Where the agent tells of something that it tried in vain: that sentence, and the reason after it."""
+    def reports(self, index: int, words: str, bias: float) -> Iterator[tuple[float, list[Piece]]]:
+        """Where the agent tells of a dead end, or of work that is left: that sentence, and those around it."""
         for at in self.replies(index)[-6:]:
             text = self.events[at].text[:4000]
-            if self.events[at].kind == "assistant" and len(text) > 40 and (count := cues(FAILING, text)):
+            if self.events[at].kind == "assistant" and len(text) > 40 and (count := cues(words, text)):
                 found = [(start, end) for start, end, pasted in sentences(text) if not pasted]
-                first = next((number for number, (s, e) in enumerate(found) if cues(FAILING, text[s:e])), 0)
+                first = next((number for number, (s, e) in enumerate(found) if cues(words, text[s:e])), 0)
                 pieces = [Piece(at, *span) for span in found[max(first - 1, 0) : first + 3]]
-                yield 1.2 * min(count, 3) + 0.6 * self.judge.weight(text[:600]) - 1.7, pieces
+                yield 1.2 * min(count, 3) + 0.6 * self.judge.weight(text[:600]) + bias, pieces
 
     def reversals(self, said: Sequence[tuple[float, Piece]]) -> dict[Piece, list[Piece]]:
         """For each sentence, the later ones that may take it back: they come back to its rarer words."""
@@ -5786,13 +5920,12 @@ def sweep(store: Store) -> None:
 def known_limits(db: Database) -> dict[str, float | None]:
     """The agents whose limit a job has hit, with when it resets. Where that is not known, an hour is assumed."""
     query = "SELECT agent, resets FROM limits WHERE coalesce(resets, at + ?) > ?"
-    return dict(map(tuple, db.rows(query, HOUR, time.time())))
+    return db.pairs(query, HOUR, time.time())
 
 
 def free_agents(db: Database) -> list[str]:
-    import shutil
 
-    return [name for name in WORKERS if shutil.which(AGENTS[name].program) and name not in known_limits(db)]
+    return [name for name in WORKERS if on_path(AGENTS[name].program) and name not in known_limits(db)]
 
 
 def job_view(call: Call, job: Job) -> Json:
@@ -5881,6 +6014,14 @@ class Changes:
             unseen = os.path.isabs(path) or git(self.tree, "check-ignore", "--", path)
             changed += [path] if unseen and os.path.isfile(full) and os.path.getmtime(full) > self.since - 1 else []
         return sorted(well_formed(path) for path in changed if not path.startswith(".context/"))
+
+
+def may_write(commands: Sequence[Event], path: str) -> bool:
+    """Whether any command names a file or its folder, other than to look at it."""
+    parts = (part.strip() for command in commands for part in re.split(r"[;&|\n]+", command.text))
+    writing = (part.partition(">")[2] if re.match(MERE_LOOK, part) else part for part in parts)
+    named = {word.rstrip("/").removeprefix("./") for part in writing for word in re.findall(r"[^\s\"'<>=()]+", part)}
+    return any(f"/{word}".endswith(f"/{path}") or f"/{word}/" in f"/{path}/" for word in named)
 
 
 def others_worked(call: Call, job: Job, since: float) -> bool:
@@ -6113,7 +6254,8 @@ def take_environment(pipe: str) -> bool:
 # ---- A worker --------------------------------------------------------------------------------------------------------
 
 NOT_LOGGED_IN = (
-    r"(?i)not logged in|/login|log ?in (?:first|again)|authenticat|unauthorized|\b401\b|api.?key|credential|auth method"
+    r"(?i)not logged in|/login|log ?in (?:first|again)|authenticat|auth method|unauthorized|\b401\b|api.?key"
+    r"|(?<!cached )credential"
 )
 
 
@@ -6151,7 +6293,7 @@ class Worker:
         server, env = store.command("mcp", "--harness", job.agent), store.variables() | {"ACM_JOB": job.id}
         arguments, extra = self.agent.headless(Run(
             job.folder(store), job.chat, str(uuid.uuid4()), model, job.task.read_only, server, env,
-            list(job.task.tools), store.path("jobs", job.id),
+            list(job.task.tools),
         ))  # fmt: skip
         pipes: Json = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         env = worker_environment(store, job) | extra
@@ -6233,7 +6375,7 @@ class Worker:
         code, agent = self.process.returncode, self.agent
         how = f"was killed by signal {-code}" if code < 0 else f"exited with {code} before it finished"
         error = f"{agent.title} {how}. {complaint[-800:]}".strip()
-        if not re.search(NOT_LOGGED_IN, complaint[-800:]):
+        if code < 0 or not re.search(NOT_LOGGED_IN, complaint[-800:]):
             return {"error": error, "next": "Check its partial work; then reply, or delegate again."}
         advice = f"{agent.title} is not logged in. Ask the user to run `{agent.program}` and log in."
         caller = AGENTS.get(agent_of(self.job.caller))
@@ -6332,6 +6474,8 @@ class Supervisor:
         self.record(".md", prompt)
         self.show(f"{worker.agent.title} works on: {headline(self.job.summary, 200)}", "working")
         worker.start(prompt)
+        if lacking := worker.agent.lacks_tools(self.job.tree):
+            self.warn(lacking)
         with self.guarding(worker):
             while not worker.is_over() and not (state := self.interruption()):
                 self.follow(worker, 0.1)
@@ -6461,13 +6605,7 @@ class Supervisor:
         }
         files, unexplained = self.changes.files(edited), []
         if files and others_worked(call, job, self.changes.since):
-            named = {word.rstrip("/") for event in commands for word in re.findall(r"[^\s\"'<>|;&=()]+", event.text)}
-            unexplained = [
-                path
-                for path in files
-                if path not in edited
-                and not any(f"/{word}".endswith(f"/{path}") or f"/{path}".endswith(f"/{word}") for word in named)
-            ]
+            unexplained = [path for path in files if path not in edited and not may_write(commands, path)]
         files = [path for path in files if path not in unexplained]
         self.report["files"] = unique([*self.report.get("files", ()), *files])
         self.report["unattributed"] = unique([*self.report.get("unattributed", ()), *unexplained])
@@ -6537,14 +6675,13 @@ def claim_turn(store: Store, job_id: str) -> tuple[Job, int] | None:
 
 
 def supervise_in_background(store: Store, job_id: str) -> None:
-    import shutil
 
     if not (claimed := claim_turn(store, job_id)):
         return
     job, choice = claimed[0], configured(store, "panes")
     supervisor, panes = (
         Supervisor(store, job),
-        PANES.get("herdr" if choice == "auto" and shutil.which("herdr") else choice),
+        PANES.get("herdr" if choice == "auto" and on_path("herdr") else choice),
     )
     if panes and job.task.distils is None:
         try:
@@ -6610,9 +6747,7 @@ def own_jobs(call: Call, condition: str = OPEN_JOBS) -> list[Job]:
 
 def orphaned_jobs(call: Call) -> list[Job]:
     """Jobs whose caller's server has gone. The command line sees all that are open."""
-    servers = dict(
-        map(tuple, call.db.rows("SELECT chat, lease FROM members WHERE project = ? AND lease != ''", call.project))
-    )
+    servers = call.db.pairs("SELECT chat, lease FROM members WHERE project = ? AND lease != ''", call.project)
     jobs = jobs_where(call.db, f"project = ? AND {OPEN_JOBS} ORDER BY queued DESC LIMIT {MOST_TASKS}", call.project)[
         ::-1
     ]
@@ -6685,10 +6820,9 @@ class Param(NamedTuple):
             raise AcmError("bad_argument", f"{self.name} must be {'an' if self.kind[0] in 'aio' else 'a'} {self.kind}.")
         if isinstance(value, list):
             return self.checked_items(value)
-        if (
-            isinstance(value, (str, dict))
-            and len(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)) > self.limit
-        ):
+        if isinstance(value, dict):
+            return checked_arguments(self.fields, value) if self.fields else json.loads(self.plain_json(value))
+        if isinstance(value, str) and len(value) > self.limit:
             raise AcmError("too_large", f"{self.name} is over the limit of {self.limit:,} characters.")
         if isinstance(value, (int, float)) and not 0 <= value < 1e9:
             raise AcmError("bad_argument", f"{self.name} must be from 0 to 999,999,999.")
@@ -6696,17 +6830,18 @@ class Param(NamedTuple):
             raise AcmError("bad_argument", f"{self.name} must be one of: {', '.join(self.choices)}.")
         return well_formed(value) if isinstance(value, str) else value
 
+    def plain_json(self, value: Json) -> str:
+        with suppress(ValueError, RecursionError):
+            if (text := dumps(value)).count("[") + text.count("{") <= LIST_ITEMS:
+                return str(self._replace(kind="string").checked(text))
+        advice = f"finite numbers, and at most {LIST_ITEMS} lists and objects"
+        raise AcmError("bad_argument", f"{self.name} must be plain JSON: {advice}.")
+
     def checked_items(self, items: list[Any]) -> list[Any]:
         if len(items) > (most := MOST_TASKS if self.fields else LIST_ITEMS):
             raise AcmError("too_large", f"{self.name} is over the limit of {most} items.")
-        item = self._replace(
-            name=f"each of {self.name}",
-            kind="object" if self.fields else "string",
-            limit=LINE_BYTES if self.fields else self.limit,
-        )
-        return [
-            checked_arguments(self.fields, item.checked(one)) if self.fields else item.checked(one) for one in items
-        ]
+        item = self._replace(name=f"each of {self.name}", kind="object" if self.fields else "string")
+        return [item.checked(one) for one in items]
 
 
 def object_schema(params: Sequence[Param]) -> Json:
@@ -6719,14 +6854,11 @@ def checked_arguments(params: Sequence[Param], given: Mapping[str, Any]) -> Json
     found = {}
     for param in params:
         value = given.get(param.name)
-        if value is not None and (value != "" or param.name == "query"):
-            found[param.name] = param.checked(value)
-        if (
-            param.required
-            and param.name != "query"
-            and (found.get(param.name) in (None, []) or not str(found[param.name]).strip())
-        ):
+        blank = value == [] or (isinstance(value, str) and not value.strip() and param.name != "query")
+        if param.required and (value is None or blank):
             raise AcmError("bad_argument", f"{param.name} is required, and cannot be empty.")
+        if value not in (None, ""):
+            found[param.name] = param.checked(value)
     return found
 
 
@@ -6914,15 +7046,17 @@ def context(
     cleared = [key for key, part in news.items() if not part and key != "jobs"]
     current = member(call, "thread")
     result = filled(thread=thread_view(call, current), **outcome, **news, cleared=cleared)
-    result |= filled(
-        timeline=current and timeline(call, current, shown.get("timeline", 0)), ended=ended_since(call, shown.get("at"))
-    )
+    given = shown.get("given", [])
+    holding = [note.id for note in live_among(call, given)] if given else []
+    ended = [note for note in given if note not in holding]
+    result |= filled(timeline=current and timeline(call, current, shown.get("timeline", 0)), ended=ended)
     result = with_notes(call, shrunk(result, CONTEXT_BYTES * 3 // 5), shown.get("notes", 0))
     if shown and not result.keys() - {"thread"}:
         result["next"] = "Nothing is new. full: true gives everything."
     collect(call, jobs[: len(result.get("jobs", ()))])
+    given = [*holding, *(note["id"] for note in result.get("notes", ()))][-LIST_ITEMS:]
     with call.db.optional():
-        set_member(call, shown=dumps(marks | digests | {"at": time.time()}))
+        set_member(call, shown=dumps(marks | digests | {"given": given}))
     return result
 
 
@@ -6935,13 +7069,6 @@ def change_holds(call: Call, hold: list[str] | None, freed: list[str] | None) ->
     busy = claim(call, hold) if hold else []
     advice = busy and "Nothing was claimed. Leave these alone, or ask the user."
     return {"busy": [other.view() | filled(purpose=other.purpose) for other in busy], "next": advice}
-
-
-def ended_since(call: Call, since: float | None) -> list[str]:
-    query = (
-        "SELECT DISTINCT note FROM endings JOIN notes ON id = note WHERE endings.at > ? AND project IN (?, '') LIMIT 30"
-    )
-    return call.db.column(query, since, call.project) if since else []
 
 
 def with_notes(call: Call, result: Json, after: int) -> Json:
@@ -7593,6 +7720,8 @@ Tidy this project's shared memory, using only acm's tools. What is quoted below 
 def tidy_task(call: Call, agent: str) -> Task | None:
     """None when there is nothing to distil or to check."""
     require_chat_access(call, agent)
+    if lacking := AGENTS[agent].lacks_tools(call.tree):
+        raise AcmError("unsupported", lacking)
     parts: list[str] = []
     counts: dict[str, int] = {}
     for chat, _ in latest(call, project_chats(call), 200, jobs=False):
@@ -7735,10 +7864,7 @@ CONFIG: dict[str, tuple[str, Callable[[Sequence[str]], str]]] = {
         matching("auto|herdr|tmux|off", "auto, herdr, tmux or off"),
     ),
     "distil": ("the agent that distils a chat when it ends", lambda values: worker_named(" ".join(values))),
-    "exclude": (
-        "folders whose chats are never read",
-        lambda values: "\n".join(resolve(os.path.expanduser(v)) for v in values),
-    ),
+    "exclude": ("folders whose chats are never read", lambda values: "\n".join(map(typed_path, values))),
     "keep_days": ("how long copies of chats are kept", matching(r"[1-9]\d{0,4}", "a number of days")),
     "agents": ("the only agents that this project's chats may go to", agent_list),
 }
@@ -7775,11 +7901,8 @@ def config(call: Call, key: str = "", value: Sequence[str] = (), unset: bool = F
 def snapshot_to(store: Store, path: str) -> None:
     """One SQLite file: the memory, and in further tables the copies of chats and each shared CONTEXT.md."""
     trees = store.memory.column("SELECT place FROM settings WHERE key = 'synced'")
-    files = [
-        (name, read_bytes(name))
-        for name in map(context_path, trees)
-        if os.path.isfile(name) and not os.path.islink(name)
-    ]
+    paths = (context_path(tree) for tree in trees if not leads_out(context_path(tree), tree))
+    files = [(name, read_bytes(name)) for name in paths if os.path.isfile(name)]
     draft = f"{path}.{new_id('acm')}.tmp"
     try:
         os.close(private_opener(draft, os.O_CREAT | os.O_EXCL))
@@ -7865,10 +7988,10 @@ def restore(call: Call, file: str) -> Json:
     ):
         copy_rows(store.memory, snapshot, table, lasting, "REPLACE")
     copied, tables = take_copies(store, snapshot, {}), table_names(snapshot.connection)
+    clones = store.memory.column("SELECT place FROM settings WHERE key = 'shared'")
+    shared = [context_path(tree) for tree in clones if not leads_out(context_path(tree), tree)]
     for path, content in snapshot.rows("SELECT * FROM backup_files") if "backup_files" in tables else ():
-        if path in map(
-            context_path, store.memory.column("SELECT place FROM settings WHERE key = 'shared'")
-        ) and not os.path.lexists(path):
+        if path in shared and not os.path.lexists(path):
             with suppress(FileNotFoundError):
                 write_atomic(path, content, 0o644)
     for table in (table for table in tables if table.startswith("backup_")):
@@ -8260,6 +8383,7 @@ def source_for(path: str, text: str) -> Source:
 # ---- Applying settings -----------------------------------------------------------------------------------------------
 
 OUR_HOOK = r"acm.* hook \w+ --harness \w+"
+OUR_ENTRY = rb'get_code\(.acm|"acm",\s*"mcp"|command"? ?[:=] "acm"| hook \w+ --harness |mcp__acm__|Mcp\(acm:'
 
 
 def is_our_hook(item: Any) -> bool:
@@ -8283,6 +8407,16 @@ def put_items(source: Source, setting: Setting) -> None:
             source.put([*keys, len(present)], item)
 
 
+def put_key(source: Source, setting: Setting) -> None:
+    """What the user has forbidden stays forbidden, and their one rule for all tools stays for the others."""
+    present, around = source.get(setting.keys), setting.keys[:-1]
+    if present == "deny" or (present == setting.value and present is not None):
+        return
+    if isinstance(setting.value, str) and isinstance(rule := source.get(around), str):
+        source.put(around, {"*": rule})
+    source.put(setting.keys, setting.value)
+
+
 def edited(path: str, before: bytes | None, settings: Sequence[Setting]) -> bytes | None:
     """A file's content with the settings applied; None for no file."""
     if settings[0].how == "file":
@@ -8297,8 +8431,8 @@ def edited(path: str, before: bytes | None, settings: Sequence[Setting]) -> byte
         elif setting.how == "default":
             if setting.value is not None and source.get(setting.keys) is None:
                 source.put(setting.keys, setting.value)
-        elif setting.value is None or source.get(setting.keys) != setting.value:
-            source.put(setting.keys, setting.value)
+        else:
+            put_key(source, setting)
     return source_for(path, source.text).text.encode() if source.text or before is not None else None
 
 
@@ -8323,43 +8457,37 @@ class Ledger:
 
     def without_acm(self, path: str, now: bytes | None, settings: Sequence[Setting]) -> bytes | None:
         entry = mapping(self.files, path)
-        original = string(entry, "original")
-        if (
-            entry.get("untouched")
-            and entry.get("after") == digest(now or b"")
-            and (not original or os.path.exists(original))
-        ):
+        original, as_we_left_it = string(entry, "original"), entry.get("after") == digest(now or b"")
+        if entry.get("untouched") and as_we_left_it and (not original or os.path.exists(original)):
             now = content_of(original) if original else None
-            if not re.search(rb"get_code\('acm'\)|\"acm\",\s*\"mcp\"|command\"? ?[:=] \"acm\"", now or b""):
+            if not re.search(OUR_ENTRY, now or b""):
                 return now
         bare = edited(path, now, settings)
         only_ours = re.fullmatch(rb'\s*(?:\{\s*(?:"version": 1\s*)?\}\s*)?', bare or b"")
         return None if only_ours and entry and not original else bare
 
     def change(self, path: str, before: bytes | None, after: bytes | None, removing: bool) -> None:
-        if os.path.exists(path) and not (os.access(path, os.W_OK) and os.stat(path).st_mode & 0o222):
-            raise Unfit("it is read-only")
-        kept = ""
-        if before is not None:
-            kept = os.path.join(
-                private_folder(self.backups), f"{digest(before)[:8]}-{os.path.basename(path).lstrip('.')}"
+        kept, entry = self.back_up(path, before), mapping(self.files, path)
+        if entry.get("after") != digest(before or b""):  # somebody else has changed it
+            folders = self.missing_folders(os.path.dirname(os.path.realpath(path)))
+            afresh = not entry or not re.search(OUR_ENTRY, before or b"")
+            entry = (
+                {"original": kept, "untouched": True, "folders": folders} if afresh else entry | {"untouched": False}
             )
-            write_atomic(kept, before)
-        folders = self.missing_folders(os.path.dirname(os.path.realpath(path)))
-        entry = mapping(self.files, path) or {
-            "original": kept,
-            "untouched": True,
-            "folders": folders,
-            "after": digest(before or b""),
-        }
         if not removing:
-            untouched = entry.get("untouched") and entry.get("after") == digest(before or b"")
-            self.note(path, entry | {"untouched": untouched or before is None, "after": digest(after or b"")})
+            self.note(path, entry | {"after": digest(after or b"")})
         if content_of(path) != before:
             raise Unfit("another program changed it just now; run this again")
-        self.write(path, after, folders if not removing else listed(entry, "folders"))
+        self.write(path, after, listed(entry, "folders"))
         if removing:
             self.note(path, {})
+
+    def back_up(self, path: str, content: bytes | None) -> str:
+        if content is None:
+            return ""
+        kept = os.path.join(private_folder(self.backups), f"{digest(content)[:8]}-{os.path.basename(path).lstrip('.')}")
+        write_atomic(kept, content)
+        return kept
 
     def missing_folders(self, folder: str) -> list[str]:
         return [] if os.path.isdir(folder) else [folder, *self.missing_folders(os.path.dirname(folder))]
@@ -8401,16 +8529,12 @@ Shared memory is reached with the acm command:
 
 def lasting_python() -> str:
     """An interpreter's path that survives an upgrade: no version in it, no virtual environment, no slow shim."""
-    import shutil
 
     name = "python" if sys.platform == "win32" else "python3"
     check = "import sys, sqlite3; assert sys.version_info >= (3, 9)"
     check += "; sqlite3.connect('').execute('CREATE VIRTUAL TABLE probe USING fts5 (text)')"
     for folder in filter(os.path.isabs, os.get_exec_path()):
-        path, temporary = (
-            shutil.which(name, path=folder),
-            os.path.exists(os.path.join(os.path.dirname(folder), "pyvenv.cfg")),
-        )
+        path, temporary = (on_path(name, folder), os.path.exists(os.path.join(os.path.dirname(folder), "pyvenv.cfg")))
         if (
             path
             and not temporary
@@ -8468,26 +8592,37 @@ def wanted_settings(agent: Agent, install: Install, hooks: bool, removing: bool)
     return files
 
 
-def apply_settings(ledger: Ledger, settings: Sequence[Setting], dry_run: bool) -> Json:
+def apply_settings(ledger: Ledger, settings: Sequence[Setting], remove: bool, dry_run: bool) -> Json:
     import difflib
 
-    path, removing = settings[0].path, all(setting.value is None for setting in settings)
+    path, absent = settings[0].path, all(setting.value is None for setting in settings)
+    removing = remove or (absent and all(setting.how != "key" for setting in settings))  # as of hooks alone
     try:
         before = content_of(path)
         after = ledger.without_acm(path, before, settings) if removing else edited(path, before, settings)
+        if after != before and before is not None and not (os.access(path, os.W_OK) and os.stat(path).st_mode & 0o222):
+            raise Unfit("it is read-only")
         if after != before and not dry_run:
             ledger.change(path, before, after, removing)
     except (Unfit, OSError) as error:
-        if removing and not holds_any(path, ["acm"]):
+        if absent and not holds_any(path, ["acm"]):
             return {}
-        advice = "Take acm's entries out by hand." if removing else f"Add this by hand:\n{fragment(settings)}"
+        advice = "Take acm's entries out by hand." if absent else f"Add this by hand:\n{fragment(settings)}"
         return {"file": path, "state": "left alone", "message": f"Left alone, as {error}. {advice}"}
     if after == before:
-        return {} if removing else {"file": path, "state": "unchanged"}
+        return {} if absent else {"file": path, "state": "unchanged"}
     lines = [(content or b"").decode(errors="replace").splitlines() for content in (before, after)]
     diff = "\n".join(difflib.unified_diff(lines[0], lines[1], path, path, lineterm="", n=1)) if dry_run else ""
     state = "removed" if after is None else "created" if before is None else "changed"
-    return filled(file=path, state=f"would be {state}" if dry_run else state, diff=diff)
+    return filled(file=path, state=f"would be {state}" if dry_run else state, diff=redact(diff))
+
+
+def needed_by_others(leaving: Sequence[Agent], install: Install) -> set[str]:
+    """The files that are shared with an agent which stays set up."""
+    paths = {agent: set(wanted_settings(agent, install, hooks=True, removing=False)) for agent in AGENTS.values()}
+    going = {path for agent in leaving for path in paths[agent]}
+    staying = (own for own in paths.values() if any(re.search(OUR_ENTRY, read_bytes(path)) for path in own - going))
+    return going & {path for own in staying for path in own}
 
 
 @operation(
@@ -8523,9 +8658,11 @@ def setup(
     call.deny_workers("change the agents' settings")
     chosen = unique(map(agent_named, agents)) or [agent for agent in AGENTS.values() if agent.installed() or remove]
     ledger, files, hooks = Ledger(call.store.home), [], not options.get("no_hooks")
+    spared = needed_by_others(chosen, install) if remove else set()
     for agent in chosen:
         for settings in wanted_settings(agent, install, hooks, remove).values():
-            files += [{"agent": agent.name} | done for done in [apply_settings(ledger, settings, dry_run)] if done]
+            if settings[0].path not in spared and (done := apply_settings(ledger, settings, remove, dry_run)):
+                files.append({"agent": agent.name} | done)
     result = filled(files=files, failed=any(file["state"] == "left alone" for file in files))
     if remove:
         import shutil
@@ -8673,7 +8810,6 @@ def check_chats(agent: Agent, store: Store) -> Iterator[Json]:
 @operation("doctor", project=False)
 def doctor(call: Call) -> Json:
     """Check Python, the stores and each agent, and say how to mend what is wrong."""
-    import shutil
 
     checks = [check_python(), *check_stores(call.store)]
     store = call.store if all(check["state"] != "problem" for check in checks) else Store(os.devnull)
@@ -8685,16 +8821,16 @@ def doctor(call: Call) -> Json:
             checks.append(finding("ok", agent.name, "not installed"))
     checks.append(
         finding("ok", "git", "installed")
-        if shutil.which("git")
+        if on_path("git")
         else finding("note", "git", "not installed: no worktree jobs, and no git state in handoffs")
     )
     for name in PANES:
-        missing = not shutil.which(name) and store.exists() and configured(store, "panes") == name
+        missing = not on_path(name) and store.exists() and configured(store, "panes") == name
         checks.append(
             finding(
                 "note" if missing else "ok",
                 name,
-                "installed" if shutil.which(name) else "not installed",
+                "installed" if on_path(name) else "not installed",
                 "acm config panes off" * missing,
             )
         )
@@ -9060,7 +9196,7 @@ class Server(Protocol):
         )
         name = agent.name if agent else self.options.agent() or Options(harness=request.client).agent() or "unknown"
         given = checked_arguments([REPO_PATH], arguments).get("repo_path", "")
-        folder = resolve(os.path.expanduser(given), self.options.folder()) if given else self.workspace(request, agent)
+        folder = typed_path(given, self.options.folder()) if given else self.workspace(request, agent)
         places = [locate(path) for path in unique([folder, self.options.folder()])]
         scope = Scope([place.root for place in places], [place.tree for place in places], git=True)
         clues = Clues(request.params["name"], arguments, request.meta, scope, self.last_chat)
@@ -9441,6 +9577,12 @@ def split_options(arguments: Sequence[str]) -> tuple[Options, list[str]]:
     return Options(**options), rest
 
 
+def json_object(text: str) -> Json:
+    if not loads(text) and "".join(text.split()) != "{}":
+        raise ValueError(text)
+    return loads(text)
+
+
 def parser_for(op: Operation) -> argparse.ArgumentParser:
     import argparse
     import textwrap
@@ -9462,7 +9604,7 @@ def parser_for(op: Operation) -> argparse.ArgumentParser:
         types: Json = {
             "integer": {"type": int},
             "number": {"type": float},
-            "object": {"type": json.loads, "metavar": "JSON"},
+            "object": {"type": json_object, "metavar": "JSON"},
         }
         types |= {"boolean": {"action": "store_true"}, "array": {"nargs": "*", "action": "extend"}}
         flags = unique([f"--{param.name.replace('_', '-')}", f"--{param.name}"])
@@ -9479,7 +9621,11 @@ def parser_for(op: Operation) -> argparse.ArgumentParser:
 def parse_arguments(op: Operation, arguments: Sequence[str]) -> Json:
     parser = parser_for(op)
     parsed = parser.parse_args(arguments) if "--" in arguments else parser.parse_intermixed_args(arguments)
-    given = {name.strip(): value for name, value in sorted(vars(parsed).items()) if not name.endswith(" ") or value}
+    given = {
+        name.strip(): value
+        for name, value in sorted(vars(parsed).items())
+        if name[-1] != " " or value not in (None, [])
+    }
     for param in (param for param in op.params if isinstance(given.get(param.name), str)):
         if given[param.name] == "-" and param.limit >= NOTE_CHARS:
             raw = sys.stdin.buffer.read(param.limit * 4 + 4)
