@@ -35,17 +35,33 @@ import re
 import sqlite3
 import sys
 import time
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, namedtuple
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from datetime import datetime, timedelta, timezone
 from functools import cached_property, lru_cache
-from typing import IO, TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
+from itertools import islice
 
+TYPE_CHECKING = False  # importing typing, and building records with it, would be a fifth of every start
 if TYPE_CHECKING:
     import argparse
     import subprocess
     import threading
+    from typing import IO, Any, ClassVar, NamedTuple, NoReturn, TypeVar
+
+    Json = dict[str, Any]
+    T = TypeVar("T")
+else:
+
+    class RecordType(type):
+        """Makes a class statement with annotated fields into a named tuple, as typing.NamedTuple does."""
+
+        def __new__(cls, name, bases, body):
+            fields = body.get("__annotations__", ())
+            record = namedtuple(name, fields, defaults=[body.pop(field) for field in fields if field in body])
+            return type(name, (record,), {**body, "__slots__": ()})
+
+    NamedTuple = type.__new__(RecordType, "NamedTuple", (), {})
 
 # ======================================================================================================================
 # Basics
@@ -62,9 +78,6 @@ LINE_BYTES = 8 * 1024 * 1024  # one JSON-RPC message
 RESULT_BYTES = 16_000  # Copilot drops a result past 20,480
 CONTEXT_BYTES = 8_000
 HOOK_BYTES = 2_000
-
-Json = dict[str, Any]
-T = TypeVar("T")
 
 
 class AcmError(Exception):
@@ -189,6 +202,10 @@ def fitting(items: Iterable[T], room: int) -> list[T]:
 def filled(**keys: Any) -> Json:
     """An object without its empty keys."""
     return {key: value for key, value in keys.items() if value or type(value) is int}
+
+
+def without(result: Json, *keys: str) -> Json:
+    return {key: value for key, value in result.items() if key not in keys}
 
 
 def counted(count: int, noun: str) -> str:
@@ -356,14 +373,21 @@ def keywords(text: str) -> list[str]:
     return [word for word in found if word not in vocabulary(STOP_WORDS) and word not in paired]
 
 
-@lru_cache(maxsize=20_000)
 def stem(word: str) -> str:
     """A rough root. Cutting long words short serves most languages that inflect at the end."""
     return re.sub(r"(?<=\w{3})(?:ing|ed|es|e|s|y)$", "", word)[:6] if word.isalpha() else word
 
 
 def stems(text: str) -> set[str]:
+    if text.isascii() and len(text) < 5000:
+        return set().union(*map(chunk_stems, text.split()))
     return set(map(stem, keywords(text)))
+
+
+@lru_cache(maxsize=20_000)
+def chunk_stems(chunk: str) -> tuple[str, ...]:
+    found = [chunk] if chunk.isalpha() and chunk.islower() else chunk_words(chunk).split()
+    return tuple(stem(word) for word in found if word not in vocabulary(STOP_WORDS))
 
 
 def rarity(holders: int, total: int) -> float:
@@ -451,17 +475,36 @@ def stamp_of(path: str) -> str:
     return ""
 
 
+def settled(reader: Callable[[str], T], path: str) -> T:
+    """What a reader makes of a file or folder, remembered until that changes. Two quick writes can look like one."""
+    with suppress(FileNotFoundError):
+        stat = os.stat(path)
+        if time.time() - stat.st_ctime > 2:
+            found: T = remembered(reader, path, stat.st_ino, stat.st_ctime_ns, stat.st_mtime_ns)
+            return found
+    return reader(path)
+
+
+@lru_cache(maxsize=8192)
+def remembered(reader: Callable[[str], Any], path: str, *_state: int) -> Any:
+    return reader(path)
+
+
+def listing(folder: str) -> tuple[list[str], list[str]]:
+    """A folder's files, and its folders."""
+    found = children(folder)
+    return [entry.path for entry in found if not entry.is_dir()], [entry.path for entry in found if entry.is_dir()]
+
+
 def file_hash(path: str) -> str:
     """The hash of a file's content; empty when it is not a readable file."""
     with suppress(OSError, ValueError):
         if os.path.isfile(path):
-            settled = time.time() - os.path.getctime(path) > 2  # two quick writes can leave the same stamp
-            return (content_hash if settled else content_hash.__wrapped__)(path, stamp_of(path))
+            return settled(content_hash, path)
     return ""
 
 
-@lru_cache(maxsize=4096)
-def content_hash(path: str, _stamp: str) -> str:
+def content_hash(path: str) -> str:
     import hashlib
 
     total = hashlib.sha256()
@@ -1337,7 +1380,7 @@ def file_lines(path: str, end: int | None = None) -> Iterator[bytes]:
 
 def open_transcript(path: str) -> IO[bytes]:
     if not path.endswith(".zst"):
-        return open(path, "rb", buffering=1 << 17)
+        return open(path, "rb", buffering=1 << 16)
     import importlib
 
     try:
@@ -1520,21 +1563,27 @@ class Agent:
             raise ValueError("its messages are in a form that this acm does not know")
         return transcript
 
-    def window(self, chat: Chat, enough: Callable[[Transcript], object], from_end: bool) -> Transcript:
-        """One end of a chat, widened until it shows enough."""
-        span = 8192
-        while self.reads_in_parts(chat) and span * 4 < chat.size:
-            lines = read_bytes(chat.path, span, chat.size - span if from_end else 0).split(b"\n")
-            transcript = Transcript.of(self.parse(lines[1:] if from_end else lines[:-1], chat))
-            if enough(transcript):
-                return transcript
+    def head(self, chat: Chat) -> Transcript:
+        """The start of a chat, as far as its first prompt."""
+        for count in (12, 50, 400) if self.reads_in_parts(chat) else ():
+            if (part := Transcript.of(self.parse(islice(file_lines(chat.path), count), chat))).opening():
+                return part
+        return self.read(chat)
+
+    def tail(self, chat: Chat, enough: Callable[[Transcript], object]) -> Transcript:
+        """The end of a chat, widened until it shows enough."""
+        span = 2048
+        while self.reads_in_parts(chat) and span * 2 < chat.size:
+            lines = read_bytes(chat.path, span, chat.size - span).split(b"\n")
+            if enough(part := Transcript.of(self.parse(lines[1:], chat))):
+                return part
             span *= 4
         return self.read(chat)
 
     def glance(self, chat: Chat) -> Glance:
-        head = self.window(chat, Transcript.opening, from_end=False)
-        whole = not self.reads_in_parts(chat) or chat.size <= 8192 * 4
-        return Glance.of(chat, head, head if whole else self.window(chat, lambda part: part.ended, from_end=True))
+        if not self.reads_in_parts(chat) or chat.size < 32_000:
+            return Glance.of(chat, whole := self.read(chat), whole)
+        return Glance.of(chat, self.head(chat), self.tail(chat, lambda part: part.ended))
 
     # Its calls
 
@@ -1649,11 +1698,9 @@ class Codex(Agent):
     def rollouts(self) -> list[str]:
         found, folders = [], [os.path.join(self.root(), name) for name in ("sessions", "archived_sessions")]
         while folders:
-            for entry in children(folders.pop()):
-                if entry.name.endswith((".jsonl", ".jsonl.zst")):
-                    found.append(entry.path)
-                elif entry.is_dir():
-                    folders.append(entry.path)
+            files, inner = settled(listing, folders.pop())
+            found += [path for path in files if path.endswith((".jsonl", ".jsonl.zst"))]
+            folders += inner
         return found
 
     def chats(self, scope: Scope, problems: list[str]) -> Iterator[Chat]:
@@ -1664,7 +1711,7 @@ class Codex(Agent):
         for path in paths:
             if path not in self.folder_of or scope.owns(self.folder_of[path]):
                 with noting(problems, self.name, path):
-                    head = self.head(path, scope)
+                    head = self.first_line(path, scope)
                     if head and head.form and head.started >= self.heads[live.get(head.id, path)].started:
                         live[head.id] = path
         names = self.names() if live else {}
@@ -1686,7 +1733,7 @@ class Codex(Agent):
         lines = read_bytes(os.path.join(self.root(), "session_index.jsonl")).split(b"\n")
         return {string(record, "id"): string(record, "thread_name") for record in map(loads, filter(None, lines))}
 
-    def head(self, path: str, scope: Scope) -> Rollout | None:
+    def first_line(self, path: str, scope: Scope) -> Rollout | None:
         """None for a file that is another project's, or still empty."""
         if path not in self.heads:
             folder = re.search(rb'"cwd": ?"([^"\\]+)"', read_bytes(path, 1024))
@@ -1724,7 +1771,7 @@ class Codex(Agent):
 
     def events(self, chat: Chat) -> Iterator[Event]:
         parts: list[tuple[str, int | None]] = [(chat.path, None)]
-        while (head := self.head(parts[-1][0], Scope())) and head.base:
+        while (head := self.first_line(parts[-1][0], Scope())) and head.base:
             ending, taken = (f"{head.base}.jsonl", f"{head.base}.jsonl.zst"), dict(parts)
             base = next((path for path in self.rollouts() if path.endswith(ending) and path not in taken), None)
             if not base:
@@ -1954,6 +2001,8 @@ class Claude(Agent):
     hooks: ClassVar = {**Codex.hooks, "StopFailure": "stop"}
     edit_tools = "Edit|Write|MultiEdit|NotebookEdit"
     INJECTED = r"\s*<(?:command-name|command-message|local-command-\w+|bash-\w+|task-notification|agent-message)\b"
+    RESULT = rb'\{"parentUuid":.{0,300}?"content":\[\{"tool_use_id":"\w+","type":"tool_result","content":"'
+    AFTER_RESULT = rb'(?!.{0,16}"is_error":true).{17}(\}\]\},"uuid":"[\w-]+","timestamp":"[\w:.-]+")'
     BLOCKS = r"\s*<(?:ide_opened_file|ide_selection|system-reminder)>"
     OWN_COMMANDS = "add-dir compact config effort export mcp memory model permissions rename resume theme"
     BOOKKEEPING = rb'"type": ?"(?:summary|file-history|queue-operation|[a-z]+-title|last-prompt|mode|permission-mode)'
@@ -1992,7 +2041,7 @@ class Claude(Agent):
         nodes: list[tuple[int, list[Event]]] = []  # the index of its parent, and its events
         index: dict[str, int] = {}
         calls: dict[str, tuple[Json, list[Event]]] = {}
-        for record in (loads(line) for line in lines if not line.startswith(b'{"type":"api-request')):
+        for record in (self.skim(line) for line in lines if not line.startswith(b'{"type":"api-request')):
             if record.get("isSidechain") or not (string(record, "uuid") or "message" in record):
                 continue
             named = string(record, "parentUuid") or string(record, "logicalParentUuid")
@@ -2006,6 +2055,19 @@ class Claude(Agent):
             at, events = nodes[at]
             kept.append(events)
         return self.with_plans(event for events in reversed(kept) for event in events)
+
+    def skim(self, line: bytes) -> Json:
+        """Most of a chat is the output of tools that worked, which is not kept: such a line is parsed without it."""
+        start = re.match(self.RESULT, line) if len(line) > 8000 else None
+        ids = start and re.compile(self.AFTER_RESULT).match(line, line.find(b'}]},"uuid":"', start.end()) - 17)
+        if (
+            start
+            and ids
+            and not re.search(b'"toolDenialKind"|"answers"', line[-3000:])
+            and line.rstrip().endswith(b"}")
+        ):
+            return loads(start[0] + b'"' + ids[1] + b"}") or loads(line)
+        return loads(line)
 
     def record(self, record: Json) -> Iterator[Event]:
         kind, content, at = record.get("type"), dig(record, "message", "content"), epoch(record.get("timestamp"))
@@ -2096,7 +2158,7 @@ class Claude(Agent):
 
     def caller(self, clues: Clues) -> str:
         """The variable goes stale after /clear and is wrong after --continue; the file of Claude's pid does not."""
-        for _, pid in zip(range(4), ancestors()):
+        for pid in islice(ancestors(), 4):
             if chat := string(loads(read_bytes(os.path.join(self.root(), "sessions", f"{pid}.json"))), "sessionId"):
                 return chat
         return os.environ.get("CLAUDE_CODE_SESSION_ID", "")
@@ -3217,7 +3279,7 @@ def add_to_timeline(call: Call, thread: str, kind: str, ref: str = "", text: str
 
 def join_thread(call: Call, thread: str, chat: str = "") -> None:
     if member(call, "thread", chat) != thread:
-        set_member(call, chat, thread=thread, shown="{}")
+        set_member(call, chat, thread=thread, shown=dumps(without(loads(member(call, "shown", chat)), "timeline")))
         add_to_timeline(call, thread, "joined", chat=chat)
 
 
@@ -3538,7 +3600,9 @@ def project_files(place: Place) -> list[str]:
 def mentioned_files(place: Place, text: str) -> dict[str, str]:
     """The files that a text names, by path or by a name that is unique in the project, with their hashes."""
     tokens = re.findall(r"[\w./@+~-]+", text) + re.findall(r"[\w./@+~-]+", text, re.ASCII)
-    tokens += re.findall(r"[`\"']([^`\"'\n]{1,200})[`\"']", text) + [token.strip("`,;:!?") for token in text.split()]
+    tokens += re.findall(r"[`\"']([^`\"'\n]{1,200})[`\"']", text) + [
+        token.strip("`,;:!?").rstrip(".)]*\"'").lstrip("([*\"'") for token in text.split()
+    ]
     found, names = {}, []
     for token in unique(token.rstrip(".") for token in tokens if re.search(r"[./]\w|^[A-Z]{4}|^[A-Z]\w*file", token))[
         :400
@@ -4602,7 +4666,7 @@ def recent_events(chat: Chat, since: float = 0) -> list[Event]:
         return bool(part.opening()) and (not since or part.events[0].at < since)
 
     with noting([], chat.agent, chat.path):
-        return AGENTS[chat.agent].window(chat, enough, from_end=True).events
+        return AGENTS[chat.agent].tail(chat, enough).events
     return []
 
 
@@ -4622,7 +4686,7 @@ def stopped_chats(call: Call, chats: Iterable[Chat]) -> list[tuple[Chat, Glance]
     """The chats that lately ended on a usage limit, and that nobody has continued since."""
     since = time.time() - 2 * DAY
     recent = latest(
-        call, (chat for chat in chats if chat.touched > since and chat.key != call.caller.chat), 12, jobs=False
+        call, (chat for chat in chats if chat.touched > since and chat.key != call.caller.chat), 100, jobs=False
     )
     continued = "SELECT 1 FROM continuations WHERE source = ? AND at >= ?"
     limited = ((chat, seen) for chat, seen in recent if seen.ended == "limit" and seen.updated > since)
@@ -5261,16 +5325,17 @@ understood|noted|got it|good to know|i'll|i will|i won't|from now|entendido|de a
 WORTH_OF_CUES = ((RULING, 1.1), (PREFERRING, 1.5), (INFORMING, 1.2), (REVERSING, 1.5), (OURS, 0.5), (PASSING, -0.4))
 
 
-@lru_cache(maxsize=16)
-def cue(alternatives: str) -> re.Pattern[str]:
+@lru_cache(maxsize=32)
+def cue(alternatives: str, is_ascii: bool = False) -> re.Pattern[str]:
     """Words match whole, except in scripts that have no spaces."""
-    options = alternatives.replace("\n", "").split("|")
+    options = re.findall(r"(?:\([^)]*\)|[^|(])+", alternatives.replace("\n", ""))
+    options = [option for option in options if option[0].isascii() or not is_ascii]
     spaced, unspaced = ([option for option in options if (max(option) < "\u3000") is kind] for kind in (True, False))
-    return re.compile("|".join([rf"\b(?:{'|'.join(spaced)})\b", *unspaced]))
+    return re.compile("|".join([rf"(?<!\w)(?:{'|'.join(spaced)})\b", *([] if is_ascii else unspaced)]))
 
 
 def cues(alternatives: str, text: str) -> int:
-    return len(set(cue(alternatives).findall(text.lower().replace("’", "'"))))
+    return len(set(cue(alternatives, text.isascii()).findall(text.lower().replace("’", "'"))))
 
 
 class Piece(NamedTuple):
@@ -6862,12 +6927,11 @@ def checked_arguments(params: Sequence[Param], given: Mapping[str, Any]) -> Json
     return found
 
 
-Function = Callable[..., Json]
 REPO_PATH = Param("repo_path")
 
 
 class Operation(NamedTuple):
-    function: Function
+    function: Callable[..., Json]
     command: str  # its subcommand, if it has one
     tool: str  # its tool, if it has one
     effect: str  # reads, writes (only to acm's memory) or acts (on the user's files, through another agent)
@@ -6909,10 +6973,10 @@ OPERATIONS: list[Operation] = []
 
 def operation(
     command: str, *params: Param, tool: str = "", effect: str = "writes", project: bool = True
-) -> Callable[[Function], Function]:
+) -> Callable[[Callable[..., Json]], Callable[..., Json]]:
     """Declare a function as a command, a tool or both. Its docstring is what models and people are told."""
 
-    def declare(function: Function) -> Function:
+    def declare(function: Callable[..., Json]) -> Callable[..., Json]:
         OPERATIONS.append(Operation(function, command, tool, effect, params, project))
         return function
 
@@ -7049,8 +7113,11 @@ def context(
     given = shown.get("given", [])
     holding = [note.id for note in live_among(call, given)] if given else []
     ended = [note for note in given if note not in holding]
-    result |= filled(timeline=current and timeline(call, current, shown.get("timeline", 0)), ended=ended)
-    result = with_notes(call, shrunk(result, CONTEXT_BYTES * 3 // 5), shown.get("notes", 0))
+    entries = timeline(call, current, shown.get("timeline", 0), 13) if current else []
+    result |= filled(timeline=entries[-12:], earlier=len(entries) > 12 and f"`read` {current}", ended=ended)
+    result = shrunk(result, CONTEXT_BYTES * 3 // 5)
+    result |= filled(whole="cut" in result and "`read` context gives the lists that were cut.")
+    result = with_notes(call, result, shown.get("notes", 0))
     if shown and not result.keys() - {"thread"}:
         result["next"] = "Nothing is new. full: true gives everything."
     collect(call, jobs[: len(result.get("jobs", ()))])
@@ -7307,10 +7374,10 @@ def read(call: Call, id: str) -> Json:
         views = fitting((note.view() for note in notes[max(first, 1) - 1 :]), RESULT_BYTES - 1800)
         reached = max(first, 1) - 1 + len(views)
         return filled(notes=views, next=f"notes#{reached + 1}" if reached < total else "")
-    readers = {"n_": read_note, "j_": read_job, "r_": read_record, "t_": read_thread}
-    if name[:2] not in readers:
+    readers = {"n_": read_note, "j_": read_job, "r_": read_record, "t_": read_thread, "context": read_context_lists}
+    if not (reader := readers.get(name) or readers.get(name[:2])):
         return read_messages(call, find_chat(call, name), first, last, offset)
-    whole = readers[name[:2]](call, name)
+    whole = reader(call, name)
     text = whole.pop("text", "")
     details = shrunk(whole, RESULT_BYTES // 2 if text else RESULT_BYTES - 1800) if not offset else {"id": name}
     page = prefix_within(text[offset:], RESULT_BYTES - size([details, call.problems]) - 100)
@@ -7360,6 +7427,11 @@ def read_thread(call: Call, thread: str) -> Json:
         raise AcmError("not_found", f"This project has no thread {clip(thread, 60)}. `context` lists the open ones.")
     entries = timeline(call, thread, limit=5000)
     return thread_view(call, thread) | {"text": "\n".join(" ".join(entry.values()) for entry in entries)}
+
+
+def read_context_lists(call: Call, _: str) -> Json:
+    parts = standing_parts(call).items()
+    return {"text": "\n".join(f"{key} {dumps(item)}" for key, items in parts for item in items)}
 
 
 def read_messages(call: Call, chat: Chat, first: int, last: int, offset: int) -> Json:
@@ -8120,8 +8192,6 @@ def still_holding(call: Call, keys: Sequence[str], texts: Sequence[str], trees: 
 
 # ---- Editing JSON, comments and all ----------------------------------------------------------------------------------
 
-Keys = Sequence[Any]  # of names and list positions
-
 
 class Unfit(Exception):
     """Why a settings file has to be left alone."""
@@ -8142,10 +8212,10 @@ class Source:
             raise Unfit(f"it does not parse: line {self.text.count(chr(10), 0, at) + 1} should have {expected}")
         return found.end()
 
-    def get(self, keys: Keys) -> Any:
+    def get(self, keys: Sequence[Any]) -> Any:
         raise NotImplementedError
 
-    def put(self, keys: Keys, value: Any) -> None:
+    def put(self, keys: Sequence[Any], value: Any) -> None:
         """With None, remove what is there."""
         raise NotImplementedError
 
@@ -8203,7 +8273,7 @@ class JsonSource(Source):
         self.after(r"[{\[]", at, "a value")
         return self.members(at)[1] + 1
 
-    def find(self, keys: Keys) -> tuple[int, int]:
+    def find(self, keys: Sequence[Any]) -> tuple[int, int]:
         """Follow keys as far as they lead. Gives the value reached, and how many it took."""
         at = self.root()
         for depth, key in enumerate(keys):
@@ -8213,11 +8283,11 @@ class JsonSource(Source):
             at = found[-1]
         return at, len(keys)
 
-    def get(self, keys: Keys) -> Any:
+    def get(self, keys: Sequence[Any]) -> Any:
         at, depth = self.find(keys)
         return self.value_at(at)[0] if depth == len(keys) and at < len(self.text) else None
 
-    def put(self, keys: Keys, value: Any) -> None:
+    def put(self, keys: Sequence[Any], value: Any) -> None:
         if value is None:
             return self.remove(keys)
         if self.root() == len(self.text):
@@ -8253,7 +8323,7 @@ class JsonSource(Source):
         if members and not members[-1].comma:
             self.splice(members[-1].end, members[-1].end, ",")
 
-    def remove(self, keys: Keys) -> None:
+    def remove(self, keys: Sequence[Any]) -> None:
         """The inverse of `add`. What this leaves empty goes too."""
         if self.find(keys)[1] < len(keys):
             return
@@ -8336,10 +8406,10 @@ class TomlSource(Source):
             at = self.after(self.BLANK, at)
         return at + 1
 
-    def under(self, keys: Keys) -> list[Statement]:
+    def under(self, keys: Sequence[Any]) -> list[Statement]:
         return [statement for statement in self.statements() if statement.path[: len(keys)] == tuple(keys)]
 
-    def get(self, keys: Keys) -> Any:
+    def get(self, keys: Sequence[Any]) -> Any:
         """A table's own keys, each with the strings in its value."""
         table: Json = {}
         for path, _, value, _ in (s for s in self.under(keys) if s.value and len(s.path) == len(keys) + 1):
@@ -8349,14 +8419,14 @@ class TomlSource(Source):
             table[path[-1]] = strings if self.text[value] == "[" else "".join(strings)
         return table or None
 
-    def table(self, keys: Keys, value: Json) -> str:
+    def table(self, keys: Sequence[Any], value: Json) -> str:
         lines = [f"[{'.'.join(keys)}]"]
         for key, item in value.items():
             items = {f"{key}.{name}": part for name, part in item.items()} if isinstance(item, dict) else {key: item}
             lines += [f"{name} = {toml(part)}" for name, part in items.items()]
         return "\n".join(lines) + "\n"
 
-    def put(self, keys: Keys, value: Any) -> None:
+    def put(self, keys: Sequence[Any], value: Any) -> None:
         block, ours = self.table(keys, value) if value else "", self.under(keys)
         if value and any(s.value and s.path == tuple(keys[:1]) for s in self.statements()):
             raise Unfit(f"its {keys[0]} is written inline, and so cannot be added to")
@@ -9332,13 +9402,14 @@ def cut_to(text: str, columns: int) -> str:
 def cell(key: str, value: Any) -> str:
     if isinstance(value, dict):
         return "  ".join(
-            cell(name, item) if isinstance(item, str) else f"{name} {cell(name, item)}" for name, item in value.items()
+            cell(name, item) if isinstance(item, str) else f"{printable(name)} {cell(name, item)}"
+            for name, item in value.items()
         )
     if isinstance(value, list):
         return ", ".join(cell(key, item) for item in value)
-    if key in ("at", "updated", "resets") or (key == "until" and epoch(value) > time.time()):
-        return ago(epoch(value)) if value else ""
-    return f"({key})" if value is True else printable(str(value))
+    if key in ("at", "updated", "resets", "until") and isinstance(value, str) and epoch(value):
+        return ago(epoch(value))
+    return f"({printable(key)})" if value is True else printable(str(value))
 
 
 def table(items: Sequence[Json], columns: str = "") -> list[str]:
@@ -9390,10 +9461,6 @@ def show_any(result: Json) -> list[str]:
         else:
             lines.append(f"{title} {cell(key, value)}")
     return lines
-
-
-def without(result: Json, *keys: str) -> Json:
-    return {key: value for key, value in result.items() if key not in keys}
 
 
 def show_jobs(result: Json) -> list[str]:
@@ -9591,7 +9658,12 @@ def parser_for(op: Operation) -> argparse.ArgumentParser:
         (param.name.upper() + "…" * (param.kind == "array"), param.required) for param in op.params if param.positional
     ]
     shape = " ".join(["%(prog)s", *(name if required else f"[{name}]" for name, required in names), "[OPTIONS]"])
-    parser = argparse.ArgumentParser(
+
+    class Parser(argparse.ArgumentParser):
+        def error(self, message: str) -> NoReturn:
+            raise AcmError("usage", f"{message}. See `acm {op.command} --help`.")
+
+    parser = Parser(
         f"acm {op.command}", shape, textwrap.fill(op.description, 79), COMMON_FLAGS,
         formatter_class=argparse.RawDescriptionHelpFormatter, argument_default=argparse.SUPPRESS, allow_abbrev=False,
     )  # fmt: skip
@@ -9628,13 +9700,8 @@ def parse_arguments(op: Operation, arguments: Sequence[str]) -> Json:
     }
     for param in (param for param in op.params if isinstance(given.get(param.name), str)):
         if given[param.name] == "-" and param.limit >= NOTE_CHARS:
-            raw = sys.stdin.buffer.read(param.limit * 4 + 4)
+            raw = sys.stdin.buffer.read(param.limit * 4 + 8)
             given[param.name] = raw.decode("utf-8-sig", "replace").removesuffix("\n")
-        given[param.name] = (
-            os.fsencode(given[param.name]).decode(errors="replace")
-            if re.search("[\udc80-\udcff]", given[param.name])
-            else given[param.name]
-        )
     return given
 
 
@@ -9718,18 +9785,26 @@ def dispatch(options: Options, arguments: Sequence[str]) -> int:
     return 0
 
 
+def report_failure(error: AcmError, arguments: Sequence[str]) -> int:
+    if "--json" in arguments:
+        print_json({"error": error.code, "message": redact(str(error))})
+    print(f"acm: {printable(redact(str(error)))}", file=sys.stderr)
+    return 0 if arguments[:1] == ["hook"] else 2 if error.code in ("usage", "bad_argument") else 1
+
+
 def main(arguments: Sequence[str]) -> int:
-    for stream in (sys.stdout, sys.stderr):
-        getattr(stream, "reconfigure", dict)(encoding="utf-8", errors="replace")
+    if sys.getfilesystemencoding() != "utf-8":  # whatever the locale, paths and arguments are UTF-8 to the agents
+        os.execv(sys.executable, [sys.executable, "-X", "utf8", *acm_command()[1:], *arguments])
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        setattr(sys, name, getattr(sys, name) or open(os.devnull, mode))  # noqa: SIM115
+        getattr(sys, name).reconfigure(encoding="utf-8", errors="replace")
     try:
-        code = dispatch(*split_options(arguments))
-        sys.stdout.flush()
-        return code
-    except AcmError as error:
-        if "--json" in arguments:
-            print_json({"error": error.code, "message": redact(str(error))})
-        print(f"acm: {printable(redact(str(error)))}", file=sys.stderr)
-        return 0 if arguments[:1] == ["hook"] else 2 if error.code in ("usage", "bad_argument") else 1
+        try:
+            return dispatch(*split_options(arguments))
+        except AcmError as error:
+            return report_failure(error, arguments)
+        finally:
+            sys.stdout.flush()
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains as it exits
         return 0

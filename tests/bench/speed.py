@@ -1,0 +1,155 @@
+"""Speed, as ratios within this run.
+
+F is the time of `python -c "import json, sqlite3, argparse"`. P is the time to json.loads every line of the same
+transcripts. Short times are medians. Memory is the process's peak resident size.
+"""
+
+import json
+import re
+import resource
+import subprocess
+import time
+from contextlib import suppress
+from pathlib import Path
+from statistics import median
+
+from support.sandbox import throwaway_home
+
+from . import corpus
+from .place import server, workplace
+
+OPENING = (
+    b'{"jsonrpc":"2.0","id":0,"method":"initialize","params":{"protocolVersion":"2025-11-25","capabilities":{}}}\n'
+    b'{"jsonrpc":"2.0","id":1,"method":"tools/list"}\n'
+)
+
+
+def timed(work, *arguments, **keywords):
+    start = time.perf_counter()
+    work(*arguments, **keywords)
+    return time.perf_counter() - start
+
+
+def typical(measure, times=15):
+    return median(measure() for _ in range(times))
+
+
+def peak(pid):
+    """In megabytes; 0 once the process has gone."""
+    with suppress(OSError, TypeError):
+        return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) / 1024
+    return 0
+
+
+def parse_all(chats):
+    for chat in chats:
+        with chat.path.open("rb") as file:
+            for line in file:
+                json.loads(line)
+
+
+def time_to_tools(command, project):
+    start = time.perf_counter()
+    with subprocess.Popen(command, cwd=project, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        process.stdin.write(OPENING)
+        process.stdin.flush()
+        process.stdout.readline()
+        assert b'"tools"' in process.stdout.readline()
+        return time.perf_counter() - start
+
+
+class Table:
+    def __init__(self):
+        self.floor = typical(lambda: timed(subprocess.run, ["python3", "-c", "import json, sqlite3, argparse"]), 31)
+        print(f"F = {self.floor * 1000:.1f} ms")
+
+    def row(self, work, seconds, target, megabytes=0, parsing=0):
+        ratio, unit = (seconds / parsing, "P") if parsing else (seconds / self.floor, "F")
+        memory = f"{megabytes:3.0f} MB" if megabytes else ""
+        missed = "missed" if target and ratio > target else ""
+        goal = f"target {target} {unit}" if target else ""
+        print(f"{work:52} {ratio:6.2f} {unit}  {memory:6}  {goal:14} {missed}".rstrip(), flush=True)
+
+
+def starting(table, acm):
+    acm("setup", "claude")
+    entry = json.loads(Path(throwaway_home(), ".claude.json").read_text())["mcpServers"]["acm"]
+    registered = [entry["command"], *entry["args"]]
+    table.row("spawn to tools/list, as registered", typical(lambda: time_to_tools(registered, acm.cwd)), 1.5)
+    plain = acm.using(cache=None).argv("mcp")
+    table.row("spawn to tools/list, as a plain script", typical(lambda: time_to_tools(plain, acm.cwd), 5), 4)
+
+
+def hooks(table, acm):
+    settings = json.loads(Path(throwaway_home(), ".claude/settings.json").read_text())["hooks"]
+    payload = {"session_id": "editor", "cwd": str(acm.cwd), "tool_name": "Edit"}
+
+    def hook(event, path=""):
+        data = json.dumps(payload | {"tool_input": {"file_path": str(acm.cwd / path)}}).encode()
+        line = settings[event][0]["hooks"][0]["command"]
+        return timed(subprocess.run, line, shell=True, input=data, stdout=subprocess.DEVNULL)
+
+    with server(acm) as holder:
+        holder.call("context", hold=["held.py"])
+        table.row("edit hook, a free file", typical(lambda: hook("PreToolUse", "free.py")), 1.5)
+        table.row("edit hook, a held file", typical(lambda: hook("PreToolUse", "held.py")), 1.5)
+        table.row("start hook", typical(lambda: hook("SessionStart")), None)
+
+
+def first_chats(acm):
+    with server(acm) as client:
+        return timed(client.call, "chats")
+
+
+def notes(table, acm, count):
+    writer = corpus.Writer()
+    with server(acm) as client:
+        times = [timed(client.call, "note_add", text=writer.text(15), tier="long") for _ in range(count)]
+        table.row(f"note_add, with {count:,} notes", median(times[-50:]), 0.25, peak(client.process.pid))
+        full = typical(lambda: timed(client.call, "context", full=True))
+        table.row(f"context in full, with {count:,} notes", full, 0.25, peak(client.process.pid))
+        table.row("context, nothing new", typical(lambda: timed(client.call, "context")), 0.25)
+
+
+def resuming(table, acm, chat):
+    acm("config", "keep_days", "1")  # or indexing in the background would be measured too
+    with server(acm) as client:
+        parsing, seconds = timed(parse_all, [chat]), timed(client.call, "resume", chat=chat.id)
+        megabytes = chat.path.stat().st_size / 1e6
+        table.row(f"resume of the {megabytes:,.0f} MB chat", seconds, 1.5, peak(client.process.pid), parsing)
+    acm("config", "keep_days", "--unset")
+
+
+def indexing(table, acm, chats):
+    parsing, before, most = timed(parse_all, chats), resource.getrusage(resource.RUSAGE_CHILDREN), 0
+    with acm.start("index", "--all") as process:
+        while process.poll() is None:
+            most = max(most, peak(process.pid))
+            time.sleep(0.05)
+    assert process.returncode == 0
+    after, megabytes = resource.getrusage(resource.RUSAGE_CHILDREN), sum(c.path.stat().st_size for c in chats) / 1e6
+    used = after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+    table.row(f"index of {len(chats):,} chats, {megabytes:,.0f} MB (CPU time)", used, 6, most, parsing)
+
+
+def searching(table, acm, where, target):
+    with server(acm) as client:
+        for label, query in (("a rare word", corpus.RARE), ("common words", "test file error")):
+            assert client.call("note_search", query=query)["hits"]
+            seconds = typical(lambda query=query: timed(client.call, "note_search", query=query))
+            table.row(f"search for {label}{where}", seconds, target, peak(client.process.pid))
+
+
+def main(options):
+    with workplace() as acm:
+        projects, chats, large = corpus.build(acm.cwd.parent, options.scale)
+        table, usual, busy = Table(), acm.using(cwd=projects[0]), acm.using(cwd=projects[-1])
+        starting(table, usual)
+        usual("status")
+        table.row("chats, a server's first call, nothing indexed", typical(lambda: first_chats(usual), 9), 0.6)
+        notes(table, usual, 1000 * options.scale)
+        hooks(table, usual)
+        resuming(table, busy, large)
+        indexing(table, acm, chats)
+        searching(table, usual, "", 0.5)
+        searching(table, busy, ", beside the large chat", 1)
