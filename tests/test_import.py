@@ -1,0 +1,278 @@
+"""`acm import`: agent-cowork-memory's database, a CONTEXT.md, and another machine's backup."""
+
+import hashlib
+import random
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from support import standin as do
+from support.chats import ClaudeChat
+from support.jobs import Boss
+from support.repos import git, snapshot, write
+from support.sharing import CONTEXT, entry, hook, notes, other_project, remember, texts
+
+OLD_SCHEMA = """
+PRAGMA journal_mode = WAL;
+PRAGMA user_version = 1;
+CREATE TABLE projects (id PRIMARY KEY, root);
+CREATE TABLE threads (id PRIMARY KEY, project_id, name, status, created_at, updated_at);
+CREATE TABLE events (thread_id, at, kind, text);
+CREATE TABLE notes (id PRIMARY KEY, project_id, thread_id, harness, tier, body, created_at, expires_at, replaced_by);
+CREATE TABLE note_files (note_id, path, hash);
+CREATE TABLE jobs (id PRIMARY KEY, project_id, thread_id, kind, task, state, result, started_at, finished_at);
+"""
+MAY, JUNE = "2026-05-01T10:00:00.000Z", "2026-06-01T10:00:00.000Z"
+OLD_NOTES = ["Deploy with [redacted]", "README.md has the title", "The port is 8080"]
+
+
+def insert(db, **tables):
+    for table, rows in tables.items():
+        db.executemany(f"INSERT INTO {table} VALUES ({', '.join('?' * len(rows[0]))})", rows)
+
+
+@pytest.fixture
+def old_path(state):
+    state.mkdir()
+    return state / "acm.sqlite3"
+
+
+@pytest.fixture
+def old(project, old_path):
+    """An open connection to agent-cowork-memory's database, so its rows are still in the log."""
+    with closing(sqlite3.connect(old_path, isolation_level=None)) as db:
+        db.executescript(OLD_SCHEMA)
+        insert(
+            db,
+            projects=[(1, str(project)), (2, str(project.parent / "gone"))],
+            threads=[(1, 1, "Plan the fares", "open", MAY, JUNE), (2, 1, "Set up", "done", MAY, MAY)],
+            events=[(1, MAY, "handoff", "Codex took over")],
+            notes=[
+                (1, 1, 1, "codex", "long", "The port is 80", MAY, None, 2),
+                (2, 1, 1, "claude", "long", "The port is 8080", JUNE, None, None),
+                (3, 1, None, "codex", "long", "README.md has the title", MAY, None, None),
+                (4, 1, 1, "codex", "short", "The build is red", MAY, JUNE, None),
+                (5, 1, 1, None, "long", "Deploy with ghp_" + "a1B2" * 9, MAY, None, None),
+                (6, 2, None, "codex", "long", "Of a folder that is gone", MAY, None, None),
+            ],
+            note_files=[(3, "README.md", hashlib.sha256((project / "README.md").read_bytes()).hexdigest())],
+            jobs=[
+                ("j_0a1b2c3d", 1, 1, "opencode", "Write the tests", "done", "Twelve zebra tests pass", MAY, JUNE),
+                ("j_1a1b2c3d", 1, 1, "codex", "Vanish", "gone", None, MAY, None),
+                ("j_2a1b2c3d", 1, 1, "codex", "Still at it", "running", None, MAY, None),
+            ],
+        )
+        yield db
+
+
+def added(result):
+    return {name: count for name, count in result.items() if count}
+
+
+# agent-cowork-memory
+
+
+def test_old_notes_come_with_their_history_and_staleness(acm, project, old):
+    assert added(acm.json("import")) == {"notes": 6, "threads": 2, "jobs": 2}
+    assert texts(acm) == OLD_NOTES
+    (hit,) = acm.json("search", "port")["hits"]
+    history = [(one["text"], one["by"], one["at"][:10]) for one in acm.json("read", hit["id"])["history"]]
+    assert history == [("The port is 80", "codex", "2026-05-01"), ("The port is 8080", "claude", "2026-06-01")]
+    assert notes(acm, "--stale") == {}
+    write(project / "README.md", "# Tour\n")
+    assert [note["stale"] for note in notes(acm, "--stale").values()] == [["README.md"]]
+    assert texts(other_project(acm, "gone")) == ["Of a folder that is gone"]
+
+
+def test_old_threads_and_finished_jobs_come_too(acm, old):
+    acm("import")
+    (thread,) = acm.json("context")["open_threads"]
+    assert thread["name"] == "Plan the fares"
+    assert "Codex took over" in acm.json("read", thread["id"])["text"]
+    jobs = {job["id"]: job["state"] for job in acm.json("status")["jobs"]}
+    assert jobs == {"j_0a1b2c3d": "done", "j_1a1b2c3d": "failed"}
+    assert [hit["id"] for hit in acm.json("search", "zebra")["hits"]] == ["j_0a1b2c3d"]
+    assert acm.json("read", "j_0a1b2c3d")["text"] == "Twelve zebra tests pass"
+    assert [one["by"] for one in acm.json("log")["entries"]] == ["codex", "opencode"]
+
+
+@pytest.mark.parametrize("running", [True, False])
+def test_a_second_import_adds_nothing_and_the_source_is_untouched(acm, state, old, running):
+    def source():
+        return {path.name: path.read_bytes() for path in state.glob("acm.sqlite3*") if "-shm" not in path.name}
+
+    if not running:
+        old.close()
+    before = source()
+    acm("import")
+    first = acm.json()
+    assert added(acm.json("import")) == {}
+    assert (acm.json(), texts(acm), source()) == (first, OLD_NOTES, before)
+
+
+def test_a_later_import_brings_only_what_is_new(acm, project, old):
+    acm("import")
+    acm("mark", acm.json("search", "deploy")["hits"][0]["id"], "retracted")
+    insert(old, projects=[(n, str(project.parent / f"new-{n}")) for n in range(3, 60)])
+    insert(old, notes=[(7, 1, 1, "codex", "long", "The port is 9000", JUNE, None, None)])
+    old.execute("UPDATE notes SET replaced_by = 7 WHERE id = 2")
+    assert added(acm.json("import")) == {"notes": 1}
+    assert texts(acm) == ["README.md has the title", "The port is 9000"]
+
+
+def test_a_forgotten_note_is_not_imported_again(acm, old):
+    acm("import")
+    acm("forget", acm.json("search", "port")["hits"][0]["id"], "--yes")
+    acm("import")
+    assert texts(acm) == OLD_NOTES[:2]
+
+
+@pytest.mark.parametrize("damage", ["ALTER TABLE jobs RENAME kind TO sort", "ALTER TABLE notes RENAME body TO words"])
+def test_an_old_database_of_another_shape_is_refused_whole(acm, old, damage):
+    old.execute(damage)
+    assert "acm.sqlite3" in acm.run("import", code=1).stderr
+    assert (texts(acm), acm.json("context").get("open_threads")) == ([], None)
+
+
+@pytest.mark.parametrize("command", [("setup",), ("doctor",)])
+def test_setup_and_doctor_mention_an_old_database(acm, standin, old_path, command):
+    standin("codex")
+    assert "acm import" not in acm(*command, code=None)
+    old_path.touch()
+    assert f"acm import {old_path}" in acm(*command, code=None)
+
+
+# CONTEXT.md
+
+MARKDOWN = (
+    "## Style\n- Use tabs\n"
+    + entry("The port is 80", id="n_0123456789ab", agent="codex")
+    + entry("The port is 8080", supersedes="n_0123456789ab", section="Facts")
+)
+
+
+def test_any_context_file_becomes_this_projects_notes_once(acm, project, tmp_path):
+    source = write(tmp_path / "notes.md", MARKDOWN)
+    assert added(acm.json("import", source)) == {"notes": 3}
+    assert added(acm.json("import", source)) == {}
+    assert snapshot(tmp_path) == {"notes.md": MARKDOWN.encode()}
+    source.unlink()
+    assert texts(acm) == ["- Use tabs", "The port is 8080"]
+    assert acm.json("read", "n_0123456789ab")["state"] == "replaced"
+    assert texts(other_project(acm)) == []
+    assert not (project / ".context").exists()
+
+
+def test_importing_the_projects_own_file_keeps_its_notes_when_it_goes(acm, project):
+    file = write(project / CONTEXT, MARKDOWN)
+    before = list(notes(acm))
+    acm("import", CONTEXT)
+    assert list(notes(acm)) == before
+    file.unlink()
+    assert list(notes(acm)) == before
+    assert "Use tabs" in hook(acm, "start")
+
+
+def test_another_projects_file_can_be_imported(acm):
+    other = other_project(acm)
+    other("share")
+    remember(other, "Use tabs")
+    acm("import", other.cwd / CONTEXT)
+    assert texts(acm) == texts(other) == ["Use tabs"]
+
+
+def test_imported_notes_reach_the_shared_file(acm, project, tmp_path):
+    acm("share")
+    acm("import", write(tmp_path / "notes.md", MARKDOWN))
+    assert texts(acm.using(env={"ACM_HOME": tmp_path / "fresh"})) == ["- Use tabs", "The port is 8080"]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [random.Random(0).randbytes(5000), "Tabs".encode("utf-16"), b"Caf\xe9", b"SQLite format 3\0" + b"x" * 5000, None],
+    ids=["binary", "utf-16", "latin-1", "damaged-database", "missing"],
+)
+def test_a_file_that_cannot_be_imported_is_named(acm, tmp_path, content):
+    if content:
+        write(tmp_path / "source", content)
+    assert str(tmp_path / "source") in acm.run("import", tmp_path / "source", code=1).stderr
+    assert texts(acm) == []
+
+
+def test_another_programs_database_is_refused(acm, tmp_path):
+    with closing(sqlite3.connect(tmp_path / "other.db")) as db:
+        db.execute("CREATE TABLE notes (title)")
+    before = snapshot(tmp_path)
+    assert "other.db" in acm.run("import", tmp_path / "other.db", code=1).stderr
+    assert snapshot(tmp_path) == before
+
+
+# Another machine's backup
+
+
+@pytest.fixture
+def laptop(acm, project, tmp_path):
+    """The same repository at another path, with another home and another spelling of its remote."""
+    laptop = other_project(acm, "trip-on-the-laptop").using(env={"HOME": tmp_path})
+    git(project, "remote", "add", "origin", "git@example.invalid:team/trip.git")
+    git(laptop.cwd, "remote", "add", "origin", "https://example.invalid/team/trip")
+    return laptop
+
+
+@pytest.mark.parametrize("known", [True, False], ids=["project-in-use", "new-machine"])
+def test_a_backup_is_mapped_by_git_remote_and_imported_once(acm, laptop, standin, tmp_path, known):
+    standin("codex", do.say("Counted the zebras."))
+    chat = ClaudeChat(laptop.cwd, [{"user": "Mind the zebra crossing"}], home=tmp_path)
+    old = remember(laptop, "The port is 80")
+    new = remember(laptop, "The zebra port is 8080", "--supersedes", old, "--sources", f"{chat.id}#1")
+    record = laptop.json("record", "test", "Tested the zebra", "It passed")["id"]
+    job = Boss(laptop).run("codex")["id"]
+    remember(other_project(laptop), "A zebra of another project")
+    laptop("index")
+    source = laptop.json("backup", "--to", tmp_path / "laptop.sqlite3")["path"]
+    before, ours = (tmp_path / "laptop.sqlite3").read_bytes(), [remember(acm, "Written here")] if known else []
+
+    acm("import", source)
+    assert added(acm.json("import", source)) == {}
+    assert set(notes(acm)) == {new, *ours}
+    assert {hit["id"] for hit in acm.json("search", "zebra")["hits"]} == {new, record, job, f"{chat.id}#1"}
+    note = acm.json("read", new)
+    assert [one["id"] for one in note["history"]] == [old, new]
+    assert note["sources"][0]["text"] == "Mind the zebra crossing"
+    assert acm.json("resume", chat.id)["messages"][0]["text"] == "Mind the zebra crossing"
+    assert [path.read_bytes() == before for path in tmp_path.glob("laptop.sqlite3*")] == [True]
+
+
+def test_backups_can_go_back_and_forth(acm, laptop):
+    def swap():
+        acm("import", laptop.json("backup")["path"])
+        laptop("import", acm.json("backup")["path"])
+
+    port, friday = remember(laptop, "The port is 80"), remember(acm, "Deploy on Fridays")
+    remember(laptop, "I prefer tabs", "--scope", "global")
+    swap()
+    remember(acm, "The port is 8080", "--supersedes", port)
+    laptop("mark", friday, "retracted")
+    swap()
+    assert texts(acm) == texts(laptop) == ["I prefer tabs", "The port is 8080"]
+
+
+def test_a_note_that_came_by_git_and_by_backup_is_one_note_of_ours(acm, project, laptop):
+    laptop("share")
+    note = remember(laptop, "Use tabs")
+    file = write(project / CONTEXT, (laptop.cwd / CONTEXT).read_bytes())
+    assert list(notes(acm)) == [note]
+    acm("import", laptop.json("backup")["path"])
+    assert list(notes(acm)) == [note]
+    file.unlink()
+    assert list(notes(acm)) == [note]
+
+
+def test_a_backup_brings_none_of_its_machines_choices(acm, project, laptop):
+    laptop("share")
+    laptop("config", "distil", "codex")
+    acm("import", laptop.json("backup")["path"])
+    remember(acm, "Use tabs")
+    assert not (project / ".context").exists()
+    assert not acm.json("config", "distil")["settings"][0].get("value")
