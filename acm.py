@@ -269,11 +269,16 @@ SECRET_AFTER = (  # group 1 stays, and the rest of the match goes
     r"(?i)(authorization[\"']?[ \t]{0,3}[:=][ \t]{0,3}[\"']?(?:bearer|basic|token) )[\w.~+/=-]{8,}",
     r"(\b[Bb]earer )(?=[\w.~+/-]{0,60}\d)[\w.~+/=-]{16,}",
     r"([?&](?:key|sig|signature|X-Amz-Signature)=)[\w%.~+/=-]{16,}",
+    r"(\b[A-Z][A-Z\d_]{0,60}_KEY=[\"']?)(?=[\w+/=-]{0,60}\d)[\w+/=-]{16,}",
+    r"(?i)(\bcookie: [^\n]{0,200}?(?:sess|sid|auth|token)\w{0,20}=)[\w%.+/=-]{16,}",
     r"(\bcurl [^\n]{0,200}?(?:-u|--user) [\"']?[\w.@-]{1,80}:)(?!\$)[^\s\"']{4,}",
 )
 ASSIGNMENT = (
     rf"(?i)({SECRET_NAME}(?:_key|_base)?(?:\\?[\"'])?(?:[ \t]{{0,3}}(?::=|=>|[:=])[ \t]{{0,3}}| is |[ ]))"
     r"(?:(\\?[\"'`])([^\"'`\\\n]{1,200})(?=\\?[\"'`])|([^\s\"'`\\,;=][^\s\"'`\\,;]{0,999}))"
+)
+CODE = (  # a call or subscript, an attribute, a numbered variable, a type
+    r"[A-Za-z_][\w.]*[(\[]|(?:[A-Za-z_]\w*(?:\.[A-Za-z_]\w*)+|\w*(?:token|key)\d|[A-Z][a-z]+\d\d?Array)$"
 )
 RANDOM_AFTER_NAME = r"(?i)((?:token|secret|key|password|credential)[^\n]{0,80}?[\s:=\"'`])([\w+/=-]{24,})"
 
@@ -291,7 +296,8 @@ def redact(text: str) -> str:
 
 
 def redact_assignment(match: re.Match[str]) -> str:
-    name, quote, value = match[1], match[2] or "", match[3] or match[4].rstrip(".)]}") or match[4]
+    name, quote = match[1], match[2] or ""
+    value = match[3] or re.split(r"&\w+=", match[4])[0].rstrip(".)]}")
     rest = match[0][len(name + quote + value) :]
     if re.match(r"[$<{\[(*%/~]|\.\.\.|https?://", value) or len(value) < 4:
         return match[0]  # a placeholder, a variable or a path
@@ -302,8 +308,8 @@ def redact_assignment(match: re.Match[str]) -> str:
         secret = opaque and len(value) >= 6 and " " not in value and bool(flag or (password and " is " in name))
     elif quote:
         secret = password or (" " not in value and (len(value) >= 16 or (opaque and len(value) >= 8)))
-    elif re.match(r"[A-Za-z_][\w.]*[(\[]|[A-Za-z_]\w*(?:\.[A-Za-z_]\w*)+$", value):
-        secret = False  # code: a call, a subscript or an attribute
+    elif re.match(CODE, value):
+        secret = False
     else:
         variable = name.isupper() and name.endswith("=") and not value.isdigit()  # as in an environment file
         secret = len(value) >= 6 and (variable or (opaque and (password or not value.isdigit())))
@@ -586,7 +592,7 @@ def connect_read_only(path: str, option: str = "mode=ro") -> sqlite3.Connection:
         connection.execute("PRAGMA schema_version")
     except sqlite3.OperationalError as error:
         connection.close()
-        if "locked" in str(error) or "immutable" in option or os.path.exists(path + "-wal"):
+        if "locked" in str(error) or "immutable" in option or read_bytes(path + "-wal", 1):
             raise
         # WAL mode needs side files, which a read-only folder refuses. With no log, the main file is all there is.
         return connect_read_only(path, "mode=ro&immutable=1")
@@ -1048,7 +1054,9 @@ class Database:
     def is_current(self) -> bool:
         """Whether a connection that was kept open still leads to the file, as this version knows it."""
         same_file = not self.refusal and stamp_of(self.path).partition(":")[0] == self.inode
-        return same_file and self.version() == len(self.migrations)
+        with suppress(AcmError):  # opening it again says what is wrong
+            return same_file and self.version() == len(self.migrations)
+        return False
 
     def failure(self, error: Exception) -> AcmError:
         return storage_error(error, self.path)
@@ -2404,7 +2412,7 @@ class OpenCode(Agent):
             with suppress(sqlite3.Error), closing(connect_read_only(path)) as db:
                 table = "session_v2" if chat else "session"
                 if found := chat or clues.pick(self.running(db, clues)):
-                    return self.top(db, table, found)
+                    return self.root_session(db, table, found)
         return chat
 
     def running(self, db: sqlite3.Connection, clues: Clues) -> Iterator[tuple[float, str]]:
@@ -2415,9 +2423,9 @@ class OpenCode(Agent):
                 part = loads(data) if "running" in str(data) else {}
                 state = dig(part, "state", "status"), dig(part, "state", "input")
                 if part.get("tool") == f"acm_{clues.tool}" and state == ("running", clues.arguments):
-                    yield epoch(at), self.top(db, "session", session)
+                    yield epoch(at), self.root_session(db, "session", session)
 
-    def top(self, db: sqlite3.Connection, table: str, session: str) -> str:
+    def root_session(self, db: sqlite3.Connection, table: str, session: str) -> str:
         """A sub-agent works for the chat that started it."""
         for _ in range(10):
             row = db.execute(f"SELECT parent_id FROM {table} WHERE id = ?", (session,)).fetchone()
@@ -3999,7 +4007,7 @@ def content_id(*parts: object) -> str:
 
 def parse_context(text: str, at: float) -> list[Entry]:
     """The entries of a CONTEXT.md. `at` dates those that do not say when they were written."""
-    text = re.sub(r"(?m)^(?:[<>|]{7}(?: .*)?|={7})\n", "", text.replace("\r\n", "\n"))  # an unsettled merge
+    text = re.sub(r"(?m)^(?:[<>|]{7}(?: .*)?|={7})\n", "", re.sub(r"\r\n?", "\n", text))  # an unsettled merge
     text = re.sub(r"\A---[ \t]*\n(?:.*\n){0,200}?(?:---|\.\.\.)[ \t]*\n", "", text)
     start, *pieces = re.split(r"(?m)^[ \t]{0,3}<!--[ \t]?ctx:(.*)\n?", text)
     blocks = [(comment_fields(comment), body) for comment, body in zip(pieces[::2], pieces[1::2])]
@@ -4147,7 +4155,11 @@ class SharedFile:
     def pending(self, everything: bool) -> list[Entry]:
         """The long notes, and the ends of shared ones, that the file does not have yet."""
         listed_here = "SELECT note FROM listings WHERE tree = ?"
-        unsent = "AND NOT shared AND ? IN (tree, 'global')" if not everything else f"AND id NOT IN ({listed_here})"
+        unsent = (
+            f"AND id NOT IN ({listed_here})"
+            if everything
+            else "AND NOT shared AND (? IN (tree, 'global') OR tree = '')"
+        )
         ours = "AND project = ? AND tier = 'long' AND scope != 'private' AND NOT foreign_born ORDER BY seq"
         entries = [
             self.entry(note)
@@ -4380,7 +4392,8 @@ def match_projects(db: Database, snapshot: Snapshot) -> None:
         if local := next(filter(None, found), None):
             for table in ("aliases", "threads", "timeline", "continuations", "notes", "proposals", "records", "jobs"):
                 snapshot.run(f"UPDATE OR IGNORE {table} SET project = ? WHERE project = ?", local, project)
-            snapshot.run("UPDATE OR IGNORE endings SET tree = ? WHERE tree = ?", local, project)
+            for table, column in (("endings", "tree"), ("settings", "place"), ("members", "project")):
+                snapshot.run(f"UPDATE OR IGNORE {table} SET {column} = ? WHERE {column} = ?", local, project)
             snapshot.run("DELETE FROM projects WHERE id = ?", project)
 
 
@@ -4394,6 +4407,8 @@ def import_backup(db: Database, snapshot: Snapshot) -> None:
         **dict.fromkeys(("endings", "note_files"), "tree = '' OR tree GLOB 'p_*'"),
     }
     with db.write():
+        written_there = snapshot.rows("SELECT id FROM notes WHERE NOT foreign_born")
+        db.run_many("DELETE FROM notes WHERE id = ? AND foreign_born", written_there)  # git brought these first
         for table in (
             "projects",
             "threads",
@@ -4410,12 +4425,43 @@ def import_backup(db: Database, snapshot: Snapshot) -> None:
         index_documents(db)
 
 
+def go_back_to(db: Database, snapshot: Snapshot) -> None:
+    """Replace the memory with a backup's. What runs now, what was forgotten and what is kept from agents all stay."""
+    match_projects(db, snapshot)
+    snapshot.erase(db.rows("SELECT * FROM tombstones"))
+    active = "state IN ('queued', 'running')"
+    lasting = {
+        **dict.fromkeys(("projects", "aliases", "tombstones", "members", "job_chats"), "1"),
+        **dict.fromkeys(("timeline", "continuations", "notes", "endings", "note_files", "marks", "citations"), "0"),
+        **dict.fromkeys(("proposals", "records"), "0"),
+        "settings": "key IN ('backup', 'exclude', 'agents')",
+        "threads": f"id IN (SELECT thread FROM jobs WHERE {active})",
+        "jobs": active,
+    }
+    for table, condition in lasting.items():
+        db.run(f"DELETE FROM {table} WHERE NOT ({condition})")
+        copy_rows(snapshot, db, table)
+    for table in ("listings", "documents", "document_words"):
+        db.run(f"DELETE FROM {table}")
+    db.run("UPDATE settings SET value = 'not yet' WHERE key = 'synced'")
+    db.run("UPDATE members SET shown = '{}', thread = coalesce((SELECT id FROM threads WHERE id = thread), '')")
+    index_documents(db)
+
+
 def import_context(call: Call, path: str) -> None:
     """Make the notes of any CONTEXT.md this project's own."""
     if b"\0" in read_bytes(path, 4096):
         raise AcmError("bad_file", f"{path} is neither UTF-8 Markdown nor a database that acm knows.")
     entries, project = read_context(path), "" if resolve(path) == resolve(context_path(GLOBAL)) else call.project
     with call.db.write():
+        taken = set(call.db.column("SELECT id FROM notes WHERE project != ?", project))
+
+        def own(note: str) -> str:
+            return content_id(project, note) if note in taken else note
+
+        entries = [
+            e._replace(id=own(e.id), supersedes=[*map(own, e.supersedes)], retracts=own(e.retracts)) for e in entries
+        ]
         entries = admit(call.db, entries, project, foreign=False)
         adopt = "UPDATE notes SET foreign_born = 0, shared = 1 WHERE id = ? AND project = ? AND foreign_born"
         call.db.run_many(adopt, [(entry.id, project) for entry in entries])
@@ -4454,7 +4500,7 @@ class OldStore:
 
     def rows(self, table: str) -> list[Json]:
         return (
-            [dict(row) for row in self.source.execute(f"SELECT * FROM {table}")]
+            [dict(row) for row in self.source.execute(f"SELECT * FROM {table} ORDER BY rowid")]
             if table in table_names(self.source)
             else []
         )
@@ -4468,7 +4514,7 @@ class OldStore:
         """The same at every import. An id that already has our form stays."""
         if old is None or re.fullmatch(rf"{prefix}_[0-9a-f]{{6,32}}", str(old)):
             return str(old or "")
-        return f"{prefix}_{digest(f'{min(self.projects.values())}:{old}')[:12]}"
+        return f"{prefix}_{digest(f'{next(iter(self.projects.values()))}:{old}')[:12]}"
 
     def bring_in(self) -> None:
         with self.db.write():
@@ -7362,6 +7408,7 @@ def note_search(call: Call, query: str = "", limit: int = 8, in_: str = "", **wh
     Param("id", "A note, job, record or thread id; CHAT#12; CHAT#10-40; or a `next`.", required=True, positional=True),
     tool="read",
     effect="reads",
+    project=False,
 )
 def read(call: Call, id: str) -> Json:
     """Open in full a note (with its history and sources), a job, a record, or a chat's messages."""
@@ -7369,6 +7416,8 @@ def read(call: Call, id: str) -> Json:
     if not parts:
         raise AcmError("bad_argument", "Give a note, job or record id, or a chat's messages as CHAT#12 or CHAT#10-40.")
     name, first, last, offset = parts[1], int(parts[2] or 0), int(parts[3] or 0), int(parts[4] or 0)
+    if not (call.homeless and name[:2] == "r_"):  # work outside any project is recorded too
+        attend(call)
     if name == "notes":
         notes, total = relevant_notes(call, limit=max(first, 1) + 150)
         views = fitting((note.view() for note in notes[max(first, 1) - 1 :]), RESULT_BYTES - 1800)
@@ -7417,7 +7466,7 @@ def read_job(call: Call, job_id: str) -> Json:
 
 
 def read_record(call: Call, record_id: str) -> Json:
-    for row in call.db.rows("SELECT * FROM records WHERE id = ? AND project IN (?, '')", record_id, call.project):
+    for row in call.db.rows("SELECT * FROM records WHERE id = ? AND project IN (?, '')", record_id, viewpoint(call)[0]):
         return record_view(row, LINE_BYTES) | filled(event_key=row["event_key"], metadata=loads(row["metadata"]))
     raise AcmError("not_found", f"This project has no record {clip(record_id, 60)}. `acm log` lists them.")
 
@@ -7972,6 +8021,8 @@ def config(call: Call, key: str = "", value: Sequence[str] = (), unset: bool = F
 
 def snapshot_to(store: Store, path: str) -> None:
     """One SQLite file: the memory, and in further tables the copies of chats and each shared CONTEXT.md."""
+    if has_copies(store) and store.chats.value("PRAGMA quick_check") != "ok":
+        raise store.chats.failure(sqlite3.DatabaseError("corrupt"))
     trees = store.memory.column("SELECT place FROM settings WHERE key = 'synced'")
     paths = (context_path(tree) for tree in trees if not leads_out(context_path(tree), tree))
     files = [(name, read_bytes(name)) for name in paths if os.path.isfile(name)]
@@ -8002,6 +8053,18 @@ def is_backup(path: str) -> bool:
     return False
 
 
+def save_backup(store: Store, to: str) -> str:
+    path = os.path.abspath(os.path.expanduser(to)) if to else private_folder(store.path("backups"))
+    if os.path.isdir(path):
+        path = os.path.join(path, f"acm-{iso(time.time()).replace(':', '-')}-{os.urandom(2).hex()}.sqlite3")
+    if os.path.exists(path) and not is_backup(path):
+        raise AcmError("conflict", f"{path} exists, and is not a backup. Choose another name.")
+    if not os.path.isdir(os.path.dirname(path)):
+        raise AcmError("not_found", f"There is no folder {os.path.dirname(path)}.")
+    snapshot_to(store, path)
+    return path
+
+
 @operation(
     "backup",
     Param("to", "The file to write. Otherwise a dated one, under backups/ in the state folder."),
@@ -8010,14 +8073,7 @@ def is_backup(path: str) -> bool:
 def backup(call: Call, to: str = "") -> Json:
     """Save the memory, the copies of chats and the shared CONTEXT.md files in one file."""
     call.deny_workers("make backups")
-    path = os.path.abspath(os.path.expanduser(to)) if to else private_folder(call.store.path("backups"))
-    if os.path.isdir(path):
-        path = os.path.join(path, f"acm-{iso(time.time()).replace(':', '-')}-{os.urandom(2).hex()}.sqlite3")
-    if os.path.exists(path) and not is_backup(path):
-        raise AcmError("conflict", f"{path} exists, and is not a backup. Choose another name.")
-    if not os.path.isdir(os.path.dirname(path)):
-        raise AcmError("not_found", f"There is no folder {os.path.dirname(path)}.")
-    snapshot_to(call.store, path)
+    path = save_backup(call.store, to)
     with call.db.optional():
         call.store.set("backup", iso(time.time()), path)  # so that `forget` can name it
     return {"path": path}
@@ -8039,37 +8095,35 @@ def take_copies(store: Store, snapshot: Snapshot, moved: Mapping[str, str]) -> i
     return len(rows)
 
 
+def is_sound(store: Store) -> bool:
+    try:
+        return bool(store.memory.value("PRAGMA quick_check") == "ok")
+    except AcmError as error:
+        if error.code != "corrupt":
+            raise
+        return False
+
+
 @operation("restore", Param("file", "A file from `acm backup`.", required=True, positional=True), project=False)
 def restore(call: Call, file: str) -> Json:
     """Go back to a backup. The present state is saved first, and running servers carry on."""
     call.deny_workers("restore a backup")
     store, snapshot = call.store, Snapshot(os.path.abspath(file))
-    try:
-        previous = backup(call)["path"] if store.memory.value("PRAGMA quick_check") == "ok" else ""
-    except AcmError as error:
-        if error.code != "corrupt":
-            raise
-        previous = ""
-    if not previous:
-        previous = set_aside(store.path("memory.sqlite3"))
-        store.refresh()
-    snapshot.erase(store.memory.rows("SELECT * FROM tombstones"))
-    for table, lasting in (
-        ("jobs", "state IN ('queued', 'running')"),
-        ("settings", "key IN ('backup', 'exclude', 'agents')"),
-    ):
-        copy_rows(store.memory, snapshot, table, lasting, "REPLACE")
-    copied, tables = take_copies(store, snapshot, {}), table_names(snapshot.connection)
-    clones = store.memory.column("SELECT place FROM settings WHERE key = 'shared'")
-    shared = [context_path(tree) for tree in clones if not leads_out(context_path(tree), tree)]
-    for path, content in snapshot.rows("SELECT * FROM backup_files") if "backup_files" in tables else ():
-        if path in shared and not os.path.lexists(path):
-            with suppress(FileNotFoundError):
-                write_atomic(path, content, 0o644)
-    for table in (table for table in tables if table.startswith("backup_")):
-        snapshot.run(f"DROP TABLE {table}")
-    snapshot.scrub("document_words")
-    snapshot.copy_to(store.memory.connection)
+    previous = "" if is_sound(store) else set_aside(store.path("memory.sqlite3"))
+    store.refresh()
+    shared = "SELECT place FROM settings WHERE key = 'shared'"
+    clones = unique([*store.memory.column(shared), *snapshot.column(shared)])
+    with store.memory.write():  # so that nothing is written between the saving and the replacing
+        previous = previous or save_backup(Store(store.home, store.profile), "")
+        go_back_to(store.memory, snapshot)
+    has_files = "backup_files" in table_names(snapshot.connection)
+    files = snapshot.pairs("SELECT * FROM backup_files") if has_files else {}
+    for tree, path in zip(clones, map(context_path, clones)):
+        missing = (tree == GLOBAL or os.path.isdir(tree)) and not os.path.lexists(path) and not leads_out(path, tree)
+        if missing and path in files:
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            write_atomic(path, files[path], 0o644)
+    copied = take_copies(store, snapshot, {})
     return {"notes": snapshot.value("SELECT count(*) FROM notes"), "chats": copied, "previous": previous}
 
 
@@ -8097,6 +8151,8 @@ def import_file(call: Call, file: str = "") -> Json:
             for name, project in snapshot.rows("SELECT name, project FROM aliases WHERE kind = 'path'")
         }
         copied = take_copies(call.store, snapshot, filled(**moved))
+    if not call.homeless:
+        publish(call)
     return {name: db.value(f"SELECT count(*) FROM {rows}") - before[name] for name, rows in counts.items()} | {
         "chats": copied
     }
@@ -9377,7 +9433,7 @@ COLUMNS = {  # for lists whose items fit on a line
     "chats": "agent chat updated ended job first",
     "choose": "agent chat updated ended job first",
     "timeline": "at by kind text",
-    "entries": "at project by type id summary",
+    "entries": "at project by type id summary outcome",
     "jobs": "id agent state at doing|question|error|summary",
 }
 
