@@ -464,7 +464,8 @@ def children(folder: str) -> list[os.DirEntry[str]]:
 def read_bytes(path: str, limit: int = -1, start: int = 0) -> bytes:
     """A file's content; nothing when it is not there."""
     with suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError), open(path, "rb") as file:
-        file.seek(start)
+        if start:
+            file.seek(start)
         return file.read(limit)
     return b""
 
@@ -4041,7 +4042,7 @@ def own_lines(fields: Mapping[str, str], body: str) -> list[str]:
 
 
 def entry_text(lines: Sequence[str]) -> str:
-    return unescape("\n".join(re.sub(r"<!--[0-9a-f]{6}-->$", "", line.rstrip()) for line in lines))
+    return unescape("\n".join(re.sub(r"<!--[0-9a-f]{6}-->", "", line.rstrip()) for line in lines))
 
 
 def entry_from(fields: Mapping[str, str], text: str, at: float) -> Entry:
@@ -5941,6 +5942,9 @@ def queue_jobs(call: Call, summary: str, tasks: Sequence[Task]) -> list[str]:
     with call.db.write():
         if call.db.value("SELECT count(*) FROM jobs WHERE state IN ('queued', 'running')") + len(tasks) > MOST_WAITING:
             raise AcmError("too_large", f"At most {MOST_WAITING} jobs can be queued or running. Wait for some to end.")
+        active = jobs_where(call.db, "project = ? AND state IN ('queued', 'running')", call.project)
+        if tasks[0].distils is not None and any(job.task.distils is not None for job in active):
+            raise AcmError("conflict", "A tidying job is already at work here. `acm watch` shows it.")
         thread = thread_for(call, summary, ids[0])
         for job, task in zip(ids, tasks):
             row = {"id": job, "project": call.project, "thread": thread, "caller": call.caller.chat, "agent": task.to}
@@ -6325,6 +6329,14 @@ class Herdr(Panes):
         pane, said = os.environ.get("HERDR_PANE_ID", ""), ["--message", message.lstrip("- ")] if message else []
         with suppress(AcmError):
             self.ask("pane", "report-agent", pane, "--source", "custom:acm", "--agent", label, "--state", state, *said)
+
+
+def folded(text: str, columns: int) -> str:
+    """Lines of a job's log, broken between words."""
+    import textwrap
+
+    lines = (textwrap.fill(line, max(columns, 20), subsequent_indent=" " * 9) for line in text.split("\n"))
+    return "\n".join(lines)
 
 
 PANES = {panes.program: panes for panes in (Herdr(), Tmux())}
@@ -6768,7 +6780,7 @@ class Supervisor:
         self.record(".log", line)
         if self.panes:
             with suppress(OSError):
-                os.write(1, line.encode())
+                os.write(1, folded(line, os.get_terminal_size(1).columns).encode())
             if state:
                 self.panes.report(state, f"acm-{self.job.agent}", headline(printable(text), 80))
 
@@ -6918,6 +6930,7 @@ class Param(NamedTuple):
     limit: int = FIELD_CHARS
     fields: Sequence[Param] = ()
     cli_only: bool = False
+    hint: str = ""  # for --help alone, where the name tells a model enough
 
     def schema(self) -> Json:
         items = (object_schema(self.fields) if self.fields else {"type": "string"}) if self.kind == "array" else None
@@ -6973,7 +6986,7 @@ def checked_arguments(params: Sequence[Param], given: Mapping[str, Any]) -> Json
     return found
 
 
-REPO_PATH = Param("repo_path")
+REPO_PATH = Param("repo_path")  # errors say when it is needed, which spares a description in every tool
 
 
 class Operation(NamedTuple):
@@ -7123,7 +7136,7 @@ def standing_parts(call: Call) -> Json:
 @operation(
     "context",
     Param("hold", "Files or folders to claim before editing them; [] releases yours.", "array"),
-    Param("thread", "A thread to join, by id; or a name for a new one."),
+    Param("thread", "Id to join, or a new name."),
     Param("done", "Close this chat's thread.", "boolean"),
     Param("full", "Everything, not only what is new.", "boolean"),
     Param("release", "Free these paths, whoever holds them.", "array", cli_only=True),
@@ -7282,12 +7295,12 @@ def distiller_due(call: Call) -> str:
     "note",
     Param("text", "One fact, complete in itself.", required=True, positional=True, limit=NOTE_CHARS),
     Param("tier", "short (default) lasts 7 days; long until replaced.", choices=("short", "long")),
-    Param("supersedes", "Ids of notes that this corrects or merges, comma-separated."),
-    Param("section", "A heading, such as Decisions.", limit=200),
+    Param("supersedes", "Ids of notes it replaces, comma-separated."),
+    Param("section", limit=200, hint="A heading, such as Decisions."),
     Param(
         "scope", "private: never in CONTEXT.md. global: for every project.", choices=("project", "private", "global")
     ),
-    Param("sources", "The messages that it came from, as CHAT#N.", "array"),
+    Param("sources", "Messages it came from, as CHAT#N.", "array"),
     tool="note_add",
 )
 def note_add(call: Call, text: str, supersedes: str = "", sources: Sequence[str] = (), **kind: str) -> Json:
@@ -7309,9 +7322,9 @@ def note_add(call: Call, text: str, supersedes: str = "", sources: Sequence[str]
 
 @operation(
     "mark",
-    Param("id", required=True, positional=True),
+    Param("id", required=True, positional=True, hint="The note."),
     Param("as", required=True, positional=True, choices=("confirmed", "useful", "unhelpful", "retracted")),
-    Param("reason"),
+    Param("reason", hint="Why."),
     tool="note_mark",
 )
 def note_mark(call: Call, id: str, as_: str, reason: str = "") -> Json:
@@ -7372,7 +7385,7 @@ KINDS = ("notes", "jobs", "records", "chats")
     "search",
     Param(
         "query",
-        "Keywords or a question; dates and agent names are understood.",
+        "Keywords, or a question; may name a date or an agent.",
         required=True,
         positional=True,
         limit=NOTE_CHARS,
@@ -7535,10 +7548,10 @@ def index(call: Call, background: bool = False, **where: bool) -> Json:
 
 # ---- Chats -----------------------------------------------------------------------------------------------------------
 
-SOURCE = Param("source", "The agent: " + ", ".join(WORKERS) + ".")
+SOURCE = Param("source", "An agent, such as codex.")
 
 
-@operation("chats", SOURCE, Param("limit", "20 unless given.", "integer"), tool="chats", effect="reads")
+@operation("chats", SOURCE, Param("limit", kind="integer", hint="20 unless given."), tool="chats", effect="reads")
 def chats(call: Call, source: str = "", limit: int = 20) -> Json:
     """List this project's chats in every agent, newest first."""
     require_chat_access(call, call.caller.agent)
@@ -7632,7 +7645,7 @@ def resume_command(call: Call, in_: str = "", out: str = "", from_: str = "", **
     Param("summary", "What was done.", required=True, positional=True, limit=NOTE_CHARS),
     Param("outcome", "What was verified.", required=True, positional=True, limit=NOTE_CHARS),
     Param("event_key", "Makes a retry harmless.", limit=200),
-    Param("metadata", kind="object"),
+    Param("metadata", kind="object", hint="Any further details."),
     tool="record",
     project=False,
 )
@@ -7696,16 +7709,16 @@ def log(call: Call, today: bool = False, since: str = "", agent: str = "", limit
 
 # ---- Delegation ------------------------------------------------------------------------------------------------------
 
-SECONDS = Param("seconds", "How long to wait; 0 returns at once.", "number")
+SECONDS = Param("seconds", "To wait; 0 for not at all.", "number")
 TASK_PARAMS = (
     Param("to", "The agent: " + ", ".join(WORKERS) + ".", required=True, positional=True),
     Param("task", "In the user's words.", required=True, positional=True, limit=TASK_CHARS),
-    Param("done_when", limit=NOTE_CHARS),
+    Param("done_when", limit=NOTE_CHARS, hint="How it can tell that it has finished."),
     Param("context", "What it needs to know from this chat.", limit=TASK_CHARS),
-    Param("model", limit=200),
+    Param("model", limit=200, hint="As that agent names it."),
     Param("fallback", "Agents that take over at a usage limit.", "array"),
     Param("worktree", "Work on a branch of its own.", "boolean"),
-    Param("read_only", kind="boolean"),
+    Param("read_only", kind="boolean", hint="It may look, but not change files."),
     Param("minutes", "Time limit; 15 unless given.", "number"),
 )
 
@@ -7775,9 +7788,9 @@ def delegate_wait(call: Call, seconds: float | None = None) -> Json:
 
 @operation(
     "job",
-    Param("id", required=True, positional=True),
+    Param("id", required=True, positional=True, hint="The job."),
     Param("action", required=True, positional=True, choices=("reply", "cancel", "merge")),
-    Param("text", "The reply.", positional=True, limit=TASK_CHARS),
+    Param("text", positional=True, limit=TASK_CHARS, hint="The reply."),
     SECONDS,
     tool="job",
     effect="acts",
@@ -7889,11 +7902,6 @@ def tidy(call: Call, with_: str = "", seconds: float | None = None) -> Json:
     """Merge duplicate notes, clear old job files, and report notes that are stale or may contradict each other."""
     call.deny_workers("tidy")
     if with_:
-        if any(
-            job.task.distils is not None
-            for job in jobs_where(call.db, "project = ? AND state IN ('queued', 'running')", call.project)
-        ):
-            raise AcmError("conflict", "A tidying job is already at work here. `acm watch` shows it.")
         if not (task := tidy_task(call, worker_named(with_))):
             return {"next": "There is nothing to distil, and no stale note."}
         return jobs_result(call, wait_for(call, queue_jobs(call, "Tidy the project's memory", [task]), seconds))
@@ -9455,6 +9463,13 @@ def cut_to(text: str, columns: int) -> str:
     return kept + "…" * (kept != text)
 
 
+def as_commands(advice: str) -> str:
+    """Advice names tools, for models. People need the commands."""
+    advice = re.sub(r"[Cc]all delegate_wait", "run `acm wait`", advice).replace("note_search", "`acm search`")
+    advice = re.sub(r"`job` (reply|merge)", r"`acm job ID \1`", advice)
+    return re.sub(r"`(read|context|chats)`", r"`acm \1`", advice)
+
+
 def cell(key: str, value: Any) -> str:
     if isinstance(value, dict):
         return "  ".join(
@@ -9465,6 +9480,8 @@ def cell(key: str, value: Any) -> str:
         return ", ".join(cell(key, item) for item in value)
     if key in ("at", "updated", "resets", "until") and isinstance(value, str) and epoch(value):
         return ago(epoch(value))
+    if key in ("next", "advice", "earlier", "whole") and isinstance(value, str):
+        return as_commands(printable(value))
     return f"({printable(key)})" if value is True else printable(str(value))
 
 
@@ -9727,7 +9744,7 @@ def parser_for(op: Operation) -> argparse.ArgumentParser:
         choices = f"One of: {', '.join(param.choices)}." if param.choices else ""
         stdin = "- reads it from stdin." if param.limit >= NOTE_CHARS and param.positional else ""
         text = " ".join(
-            filter(None, [param.help.replace("[] releases", "with none, releases"), choices, stdin])
+            filter(None, [param.help.replace("[] releases", "with none, releases"), param.hint, choices, stdin])
         ).replace("%", "%%")
         types: Json = {
             "integer": {"type": int},
@@ -9844,7 +9861,7 @@ def dispatch(options: Options, arguments: Sequence[str]) -> int:
 def report_failure(error: AcmError, arguments: Sequence[str]) -> int:
     if "--json" in arguments:
         print_json({"error": error.code, "message": redact(str(error))})
-    print(f"acm: {printable(redact(str(error)))}", file=sys.stderr)
+    print(f"acm: {as_commands(printable(redact(str(error))))}", file=sys.stderr)
     return 0 if arguments[:1] == ["hook"] else 2 if error.code in ("usage", "bad_argument") else 1
 
 
