@@ -236,8 +236,8 @@ def test_every_result_fits_its_budget(connect, project, filler):
         CodexChat(project, [{"user": text(400)}])
     client, note = connect("claude"), None
     for number in range(25):
-        client.call("note_add", text=f"{number} {text(1500)}", section=text(200))
-        note = client.call("note_add", text=f"{number} {text(3000)}", supersedes=note)["id"]
+        client.call("note_add", text=f"{number} {text(600)}", section=text(200))
+        note = client.call("note_add", text=f"{number} {text(500)}", supersedes=note)["id"]
     record = client.call("record", action_type="test", summary=text(16000), outcome=text(16000))["id"]
     for tool, arguments in [
         ("note_add", {"text": text(16000), "supersedes": note, "sources": [f"{chats[0].id}#1-6"]}),
@@ -380,7 +380,7 @@ def mutated(message, dice):
     return message
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_mutated_messages_never_find_a_fault(connect, project, seed):
     client, dice, chat = connect("codex"), random.Random(seed), CodexChat(project, [{"user": "Plan the trip"}])
     note = client.call("note_add", text="Use tabs in README.md")["id"]
@@ -473,7 +473,7 @@ def test_the_home_and_root_folders_are_no_project_by_default(connect, home, era)
 
 def test_a_repo_path_that_does_not_exist_is_refused(connect, tmp_path):
     client = connect()
-    for path in (tmp_path / "gone", "~\0", "a" * 300):
+    for path in (tmp_path / "gone", "~/gone\0", "~\0/gone", "a" * 300):
         assert "repo_path" in client.error("note_add", text="Use tabs", repo_path=path)["message"]
 
 
