@@ -1,0 +1,79 @@
+"""A chat that delegates, and the little that tests of jobs have in common."""
+
+import os
+import shlex
+import uuid
+
+from . import standin as do
+from .mcp import Client
+from .sandbox import process, throwaway_home, until
+
+WORKERS = ("codex", "claude", "opencode", "cursor", "gemini", "copilot")
+ACTIVE = ("queued", "running")
+
+
+class Boss(Client):
+    """An MCP client with shorthands for one job at a time. Each gives the job's object."""
+
+    def __init__(self, cli, agent="claude", chat=None, **options):
+        cache = throwaway_home() / ".cache" / "acm"
+        if cli.cache and not cache.exists():  # or each test's first supervisor would compile acm.py afresh
+            cache.parent.mkdir(exist_ok=True)
+            cli.cache.mkdir(exist_ok=True)
+            cache.symlink_to(cli.cache)
+        super().__init__(cli, agent, chat, **options)
+        self.cli = cli
+
+    def delegate(self, *tasks, seconds=None):
+        return self.call("delegate", summary="Plan the trip", tasks=tasks, seconds=seconds)["jobs"]
+
+    def run(self, to, task="Write plan.md", **fields):
+        """Delegate, and wait for the job to end."""
+        return self.delegate({"to": to, "task": task, **fields})[0]
+
+    def start(self, to, task="Write plan.md", **fields):
+        return self.delegate({"to": to, "task": task, **fields}, seconds=0)[0]
+
+    def control(self, job, action, text=None):
+        return self.call("job", id=job["id"], action=action, text=text)["jobs"][0]
+
+    def ended(self, job):
+        """Wait for a job to end."""
+
+        def outcome():
+            jobs = self.call("delegate_wait", seconds=1)["jobs"]
+            return [one for one in jobs if one["id"] == job["id"] and one["state"] not in ACTIVE]
+
+        return until(outcome, 60)[0]
+
+    def status(self, job):
+        """The job as `acm status` has it, which collects nothing."""
+        return next(one for one in self.cli.json("status")["jobs"] if one["id"] == job["id"])
+
+    def timeline(self):
+        return [entry.get("text", "") for entry in self.call("context", full=True)["timeline"]]
+
+
+class Gate:
+    """Holds a stand-in at `gate.step` until `gate.open()`."""
+
+    def __init__(self):
+        self.path = throwaway_home().parent / f"gate-{uuid.uuid4().hex}"
+        self.step = do.wait_for(self.path)
+
+    def open(self):
+        self.path.touch()
+
+
+def runs_acm(cli, *args, bare=False):
+    """A step in which the worker runs acm's command line, under --json."""
+    return do.run(shlex.join(cli.argv("--json", *args)), bare)
+
+
+def all_gone(*pids):
+    until(lambda: not any(map(process, pids)))
+
+
+def nothing_left(sandbox):
+    """Wait until only what the test itself started still runs."""
+    until(lambda: all(one.parent == os.getpid() for one in sandbox.processes()))
