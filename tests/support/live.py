@@ -27,6 +27,12 @@ def call(tool, /, **arguments):
     return f"@call {tool} {json.dumps(named, default=str)}"
 
 
+def job_from(acm, *args, seconds=400):
+    """The one job of a command, once it has ended or needs attention. Real agents can outlast the default wait."""
+    (job,) = acm.using(timeout=seconds + 60).json(*args, "--seconds", seconds, code=None)["jobs"]
+    return job
+
+
 def strings(value):
     if isinstance(value, str):
         yield value

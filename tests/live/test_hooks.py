@@ -1,0 +1,128 @@
+"""Hooks in the real agents: notes arrive unasked, and a held file cannot be edited."""
+
+import shutil
+import time
+from pathlib import Path
+
+import pytest
+
+from support.live import call, job_from
+from support.sandbox import until
+from support.tmux import Tmux
+
+HOOKED = ("codex", "claude", "gemini", "copilot")
+NOTE = "Never book a night bus to 京都"
+
+
+def trust_codex_hooks(project):
+    """Play the user, in Codex's own interface, through /hooks. Gives the page that it shows."""
+    tmux, config, page = Tmux("user"), Path.home() / ".codex/config.toml", ""
+    keys = {
+        "Trust this folder?": "Enter",
+        "Continue without trusting": "Escape",
+        "t trust all": "t",
+        "view and manage lifecycle hooks": "Enter",
+        "Ask Codex to do anything": "/hooks",
+    }
+
+    def respond():
+        """Keys are dropped while a page opens, so go by what is on the screen each time."""
+        nonlocal page
+        screen = tmux("capture-pane", "-p")
+        page = screen if "t trust all" in screen else page
+        tmux("send-keys", next((keys[words] for words in keys if words in screen), "BSpace"))
+        time.sleep(1)  # keys that come faster count as pasted text
+        return "trusted_hash" in config.read_text()
+
+    tmux("new-session", "-d", "-x", 200, "-y", 50, "-c", project, "codex", "--no-daemon")
+    try:
+        until(respond, 180)
+    finally:
+        print(tmux("capture-pane", "-p"))
+        tmux("kill-server")
+    return page
+
+
+@pytest.fixture
+def hooked(acm, project, agent):
+    acm("setup")
+    if agent == "codex":
+        trust_codex_hooks(project)
+
+
+@pytest.fixture
+def holder(connect):
+    """Another live chat, which holds plan.md."""
+    client = connect("claude")
+    client.call("context", thread="Plan the days", hold=["plan.md"])
+    return client
+
+
+def test_codex_runs_hooks_once_trusted(acm, rig, project):
+    def doctors_view():
+        checks = acm.json("doctor")["checks"]
+        return [check["state"] for check in checks if check["subject"] == "codex" and "hooks" in check["text"]]
+
+    assert "/hooks" in acm("setup")
+    acm("note", NOTE, "--tier", "long")
+    assert NOTE not in rig.run("codex", "@say Hello.").sent
+    assert doctors_view() == ["note"]
+
+    page = trust_codex_hooks(project)
+    acm("setup")  # must not void the trust
+    assert NOTE in rig.run("codex", "@say Hello.").sent
+    assert doctors_view() == ["ok"]
+    assert "SessionStart" in page
+    assert "Issues" not in page, page
+
+
+@pytest.mark.parametrize("agent", HOOKED)
+def test_a_note_arrives_unasked_and_a_held_file_is_refused(acm, rig, project, hooked, holder, agent):
+    acm("note", NOTE, "--tier", "long")
+    run = rig.run(agent, "Plan the trip.", "@write hotels.md Ryokan", "@write plan.md Nara")
+    assert rig.sent(agent, len(rig.requests) - 1).count(NOTE) == 1
+    assert (project / "hotels.md").exists()
+    assert not (project / "plan.md").exists()
+    assert f"plan.md is held by claude (chat {holder.chat})" in run.answer
+    assert "Plan the days" in run.answer
+    assert acm.json("resume", run.chat)["files"] == ["hotels.md"]
+    assert acm.json("chats")["chats"][0]["first"].startswith("Plan the trip.")  # the hook's text is not the user's
+
+    acm("context", "--release", "plan.md")
+    rig.use(agent, call("context", hold=["plan.md"]), "@write plan.md Nara")  # nor does its own hold lock it out
+    assert (project / "plan.md").read_text() == "Nara\n"
+
+
+@pytest.mark.parametrize("agent", HOOKED)
+def test_a_refused_edit_does_not_make_a_job_need_approval(acm, project, hooked, holder, agent):
+    script = call("context", hold=["hotels.md"]), "@write hotels.md Ryokan", "@write plan.md Nara"
+    job = job_from(acm, "delegate", agent, "\n".join(["Plan.", *script]))
+    assert (job["state"], job.get("files")) == ("done", ["hotels.md"]), job
+    assert "plan.md is held by claude" in job["result"]
+    assert not (project / "plan.md").exists()
+
+
+def test_a_new_chat_is_offered_the_one_that_hit_its_limit(acm, rig):
+    acm("setup")
+    assert "From acm" not in rig.run("claude", "@say Hello.").sent
+    stopped = rig.run("codex", "Plan the trip.", "@limit", code=1)
+    assert f"Offer to continue it (resume, with chat {stopped.chat})" in rig.run("claude", "@say Hello.").sent
+
+
+def test_claude_gets_the_chats_rules_back_after_compaction(acm, rig):
+    acm("setup")
+    chat = rig.run("claude", f"{NOTE}.", "@say Understood.").chat
+    rig.run("claude", "/compact", resume=chat)
+    sent = rig.run("claude", "@say Hello.", resume=chat).sent
+    assert NOTE in sent.partition("The user said earlier in this chat:")[2][:200]
+
+
+@pytest.mark.parametrize("agent", HOOKED)
+def test_an_agent_carries_on_when_acm_has_been_moved(acm, rig, project, tmp_path, agent):
+    copy = shutil.copy(acm.script, tmp_path)
+    acm.using(script=copy)("setup")
+    if agent == "codex":
+        trust_codex_hooks(project)
+    Path(copy).unlink()
+    assert rig.run(agent, "@write plan.md Nara", "@say Written.").answer == "Written."
+    assert (project / "plan.md").read_text() == "Nara\n"
