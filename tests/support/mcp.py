@@ -1,5 +1,6 @@
 """An MCP client over stdio, which can introduce itself as each real agent does."""
 
+import contextlib
 import itertools
 import json
 import tempfile
@@ -109,7 +110,8 @@ class Client:
                 )
                 self._news.notify_all()
             if asks and "id" in message and message["method"] in self.answers and not self.process.stdin.closed:
-                self.send({"jsonrpc": "2.0", "id": message["id"], "result": self.answers[message["method"]]})
+                with contextlib.suppress(BrokenPipeError):  # killed since it asked
+                    self.send({"jsonrpc": "2.0", "id": message["id"], "result": self.answers[message["method"]]})
         with self._news:
             self._ended = True
             self._news.notify_all()
