@@ -1,0 +1,175 @@
+"""What acm makes of a chat, and small hand-built chats of the agents that support.chats does not write."""
+
+import contextlib
+import itertools
+import json
+import sqlite3
+import time
+
+from .chats import FORMS, iso, new_id
+from .repos import write
+from .samples import SAMPLES, cursor_slug
+from .sandbox import throwaway_home
+
+CURSOR_DONE = {"type": "turn_ended", "status": "success"}
+ROW_NUMBERS = itertools.count(1)
+
+
+def listing(acm, *args):
+    """{chat id: its entry in `chats`}, in order. Nothing may have been unreadable."""
+    result = acm.json("chats", *args)
+    assert "problems" not in result, result["problems"]
+    found = {chat["chat"]: chat for chat in result.get("chats", ())}
+    assert len(found) == len(result.get("chats", ())), "a chat is listed twice"
+    return found
+
+
+def events(acm, chat):
+    """A short chat's events as "role: text", with the project's folder left out of paths."""
+    result = acm.json("read", chat)
+    assert not result.keys() & {"next", "problems"}, result
+    assert [message["n"] for message in result["messages"]] == list(range(1, len(result["messages"]) + 1))
+    return [f"{message['role']}: {message['text']}".replace(f"{acm.cwd}/", "") for message in result["messages"]]
+
+
+def ending(acm, chat):
+    """How a chat ended, on which `chats` and `resume` must agree."""
+    ended = acm.json("resume", chat)["ended"]
+    assert listing(acm)[chat]["ended"] == ended
+    return ended
+
+
+def check_chat(acm, chat, ended, expected):
+    """The chat has these events, and its handoff has all that was said, the edited files and the last plan."""
+    assert events(acm, chat) == expected
+    parts = [event.split(": ", 1) for event in expected]
+    handoff = acm.json("resume", chat)
+    said = [[role, text] for role, text in parts if role in ("user", "assistant", "summary")]
+    assert [[one["role"], one["text"].replace(f"{acm.cwd}/", "")] for one in handoff["messages"]] == said
+    assert sorted(handoff.get("files", ())) == sorted({text for role, text in parts if role == "edit"})
+    steps = [step for plan in [text for role, text in parts if role == "plan"][-1:] for step in plan.split("\n")]
+    assert handoff.get("plan", []) == [{"text": step[4:], "done": step[1] == "x"} for step in steps]
+    assert handoff["ended"] == ended
+    assert "failed" not in handoff
+
+
+def jsonl(records):
+    """The bytes of these lines. Half an emoji is written as the agents write it, as an escape."""
+    return "".join(json.dumps(record, ensure_ascii=False, separators=(",", ":")) + "\n" for record in records).encode(
+        errors="backslashreplace"
+    )
+
+
+def move(source, target):
+    target.parent.mkdir(parents=True, exist_ok=True)
+    return source.rename(target)
+
+
+@contextlib.contextmanager
+def database(path):
+    """A connection that commits and closes."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with contextlib.closing(sqlite3.connect(path)) as db, db:
+        db.execute("PRAGMA synchronous = OFF")
+        yield db
+
+
+def gemini_chat(folder, *records, chat=None, slug="trip"):
+    """Write a chat and return its id. A record with a `type` gets an id, unless it has one, and the time."""
+    chat, top = chat or new_id(), throwaway_home() / ".gemini/tmp" / slug
+    write(top / ".project_root", str(folder))
+    lines = [{"id": new_id(), "timestamp": iso(time.time()), **one} if "type" in one else one for one in records]
+    head = {"sessionId": chat, "startTime": iso(time.time()), "kind": "main"}
+    write(top / f"chats/session-2026-01-05T09-00-{chat[:8]}.jsonl", jsonl([head, *lines]))
+    return chat
+
+
+def copilot_chat(folder, *records, chat=None):
+    """Write a chat from (type, data) or (type, data, more keys), and return its id."""
+    chat = chat or new_id()
+    start = ("session.start", {"sessionId": chat, "context": {"cwd": str(folder)}})
+    lines = (
+        {"type": kind, "data": data, "id": new_id(), "timestamp": iso(time.time()), **dict(*more)}
+        for kind, data, *more in (start, *records)
+    )
+    write(throwaway_home() / f".copilot/session-state/{chat}/events.jsonl", jsonl(lines))
+    return chat
+
+
+def cursor_user(text):
+    return {"role": "user", "message": {"content": [{"type": "text", "text": f"<user_query>\n{text}\n</user_query>"}]}}
+
+
+def cursor_reply(text, *calls):
+    """`calls` are (tool, input)."""
+    uses = [{"type": "tool_use", "name": name, "input": given} for name, given in calls]
+    return {"role": "assistant", "message": {"content": [{"type": "text", "text": text}, *uses]}}
+
+
+def cursor_chat(folder, *records, chat=None, slug=None):
+    """Write a transcript and return its id."""
+    chat, top = chat or new_id(), throwaway_home() / ".cursor/projects" / (slug or cursor_slug(folder))
+    write(top / f"agent-transcripts/{chat}/{chat}.jsonl", jsonl(records))
+    return chat
+
+
+class OpenCodeStore:
+    """A database with the samples' tables, of 1.x or 2.x or both, to add chats to."""
+
+    def __init__(self, *versions):
+        self.path = throwaway_home() / ".local/share/opencode/opencode.db"
+        with database(self.path) as db:
+            db.execute("PRAGMA journal_mode = WAL")
+            for version in versions or [1]:
+                for line in (SAMPLES / "opencode" / ("v2" * (version - 1)) / "opencode.sql").read_bytes().split(b"\n"):
+                    if line.startswith(b"CREATE TABLE"):
+                        db.execute(line.decode().replace("CREATE TABLE", "CREATE TABLE IF NOT EXISTS"))
+
+    def insert(self, table, at, **row):
+        stamp = int((at or time.time()) * 1000)
+        row = {"id": f"{table[:3]}_{next(ROW_NUMBERS):06}", "time_created": stamp, "time_updated": stamp, **row}
+        values = [json.dumps(value) if isinstance(value, dict) else value for value in row.values()]
+        with database(self.path) as db:
+            db.execute(f"INSERT INTO {table} ({', '.join(row)}) VALUES ({', '.join('?' * len(row))})", values)
+        return row["id"]
+
+    def session(self, folder, table="session", at=None, **columns):
+        usual = {"project_id": "p", "slug": "s", "directory": str(folder), "title": "Trip", "version": "1"}
+        return self.insert(table, at, **usual | columns)
+
+    def message(self, session, role, *parts, at=None, **data):
+        """A message of 1.x. A part may be given as its text."""
+        data = {"role": role, "time": {"created": int((at or time.time()) * 1000)}, **data}
+        message = self.insert("message", at, session_id=session, data=data)
+        for part in parts:
+            part = {"type": "text", "text": part} if isinstance(part, str) else part
+            self.insert("part", at, session_id=session, message_id=message, data=part)
+        return message
+
+    def row(self, session, kind, at=None, **data):
+        """A row of 2.x."""
+        data = {"time": {"created": int((at or time.time()) * 1000)}, **data}
+        return self.insert("session_message", at, session_id=session, type=kind, seq=next(ROW_NUMBERS), data=data)
+
+
+def opencode_tool(tool, given, status="completed", **state):
+    return {"type": "tool", "tool": tool, "callID": new_id(), "state": {"status": status, "input": given, **state}}
+
+
+def simple_chat(agent, folder, asked, answer="Done."):
+    """One finished turn in any of the six agents. Returns the chat's id."""
+    if agent in FORMS:
+        return FORMS[agent](folder, [{"user": asked, "assistant": answer}]).id
+    if agent == "gemini":
+        said = {"type": "user", "content": [{"text": asked}]}, {"type": "gemini", "content": answer}
+        return gemini_chat(folder, *said, slug=new_id()[:8])
+    if agent == "copilot":
+        return copilot_chat(folder, ("user.message", {"content": asked}), ("assistant.message", {"content": answer}))
+    if agent == "cursor":
+        reply = cursor_reply(answer, ("Read", {"path": f"{folder}/a.md"}))
+        return cursor_chat(folder, cursor_user(asked), reply, CURSOR_DONE)
+    store = OpenCodeStore()
+    chat = store.session(folder)
+    store.message(chat, "user", asked)
+    store.message(chat, "assistant", answer, finish="stop")
+    return chat
