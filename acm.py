@@ -554,14 +554,17 @@ def write_atomic(path: str, data: bytes, mode: int = 0o600) -> None:
             with suppress(PermissionError):
                 os.chown(draft, before.st_uid, before.st_gid)
         os.replace(draft, path)
+    except OSError as error:
+        error.filename = path  # the draft means nothing to the user
+        raise
     finally:
         remove_file(draft)
 
 
-def take_lease(path: str) -> int:
+def take_lease(path: str, flags: int = 0) -> int:
     """Show that this process lives, until the descriptor is closed. Unlike a pid, this holds across sandboxes."""
     private_folder(os.path.dirname(path))
-    descriptor = private_opener(path, os.O_CREAT | os.O_RDWR)
+    descriptor = private_opener(path, os.O_CREAT | os.O_RDWR | flags)
     if sys.platform != "win32":
         import fcntl
 
@@ -670,7 +673,7 @@ class Scope:
             return bool(folder)
         place = place_of(folder, int(time.time()) // 2)
         if place.git or not self.git:
-            return place.root in self.roots
+            return fold_case(place.root) in map(fold_case, self.roots)
         return any(inside(place.folder, tree) for tree in self.trees)  # a worktree that has been removed
 
 
@@ -788,19 +791,20 @@ def processes(pid: int = 0) -> list[Process]:
     return found
 
 
-def ancestors() -> Iterator[int]:
-    pid = os.getppid()
+def ancestors() -> Iterator[tuple[int, str]]:
+    """This process's parent, that one's, and so on, each with its command line."""
+    pid, has_proc = os.getppid(), os.path.exists("/proc/self/stat")
+    listing = b"" if has_proc else run(["ps", "-axww", "-o", "pid=,ppid=,command="]).stdout
+    rows = re.findall(r"(?m)^ *(\d+) +(\d+) +(.*)", os.fsdecode(listing))
+    table = {int(child): (int(parent), line) for child, parent, line in rows}
     while pid > 1:
-        yield pid
-        pid = next((process.parent for process in processes(pid)), 0)
-
-
-def command_line(pid: int) -> str:
-    if not os.path.exists("/proc/self/stat"):
-        return os.fsdecode(run(["ps", "-ww", "-o", "command=", "-p", str(pid)]).stdout)
-    with suppress(OSError):
-        return read_text(f"/proc/{pid}/cmdline").replace("\0", " ")
-    return ""
+        parent, line = table.pop(pid, (0, ""))
+        with suppress(OSError):
+            if has_proc:
+                parent = next((process.parent for process in processes(pid)), 0)
+                line = read_text(f"/proc/{pid}/cmdline").replace("\0", " ")
+        yield pid, line
+        pid = parent
 
 
 def adopt_orphans() -> None:
@@ -1290,7 +1294,11 @@ class Transcript(NamedTuple):
             if event.kind == "ended":
                 ended, resets = event.text, event.code
             elif event.kind == "undo":
-                turns = [earlier.n - 1 for earlier in events if earlier.kind == "user"]
+                turns = [
+                    earlier.n - 1
+                    for earlier in events
+                    if earlier.kind in ("user", "brief") and earlier.detail != "answer"
+                ]
                 del events[min(turns[-(event.code or 0) :], default=0) if event.code else len(events) :]
                 ended = "done"
             elif event.text.strip():
@@ -1300,7 +1308,9 @@ class Transcript(NamedTuple):
         return cls(events, ended, updated, resets)
 
     def opening(self) -> Event | None:
-        return next((event for event in self.events if event.kind in ("user", "brief")), None)
+        """The first prompt. A pasted handoff says little about the chat, so it counts only when there is no other."""
+        prompts = [event for event in self.events if event.kind in ("user", "brief")]
+        return min(prompts, key=lambda event: event.kind == "brief" and bool(event.detail), default=None)
 
 
 class Glance(NamedTuple):
@@ -1545,6 +1555,9 @@ class Agent:
     hook_timeout, end_timeout = 10, 0  # the second, where it allows less at a chat's end
     advice = ""  # what setup has to leave to the user
 
+    def __init__(self) -> None:
+        self.folder_of: dict[str, str] = {}  # by file, as first lines never change
+
     def root(self) -> str:
         raise NotImplementedError
 
@@ -1564,6 +1577,9 @@ class Agent:
 
     def reads_in_parts(self, chat: Chat) -> bool:
         return chat.path.endswith(".jsonl")
+
+    def title_of(self, chat: Chat) -> str:
+        return chat.title
 
     def read(self, chat: Chat) -> Transcript:
         transcript = Transcript.of(self.events(chat))
@@ -1693,12 +1709,10 @@ class Codex(Agent):
     edit_tools = "Edit|Write|apply_patch"
     end_timeout = 3
     advice = 'Codex runs a hook only once you trust it: accept "Hooks need review" when it starts, or type /hooks.'
-    NOISE = (
-        rb'"(?:world_state|turn_context|token_usage_record|token_count|reasoning|additional_tools|thread_settings_a)'
-    )
+    NOISE = rb'"type": ?"(?:world_state|turn_context|token_usage_record|token_count|reasoning|additional_tools|thread_settings_a)'
 
     def __init__(self) -> None:
-        self.folder_of: dict[str, str] = {}  # by file: first lines never change
+        super().__init__()
         self.heads: dict[str, Rollout] = {}
 
     def root(self) -> str:
@@ -1793,9 +1807,9 @@ class Codex(Agent):
 
     def parse(self, lines: Iterable[bytes], chat: Chat) -> Iterator[Event]:
         calls: dict[str, Json] = {}
-        is_noise = re.compile(self.NOISE).search
+        is_noise, is_output = re.compile(self.NOISE).search, re.compile(rb'"type": ?"\w+_call_output"').search
         for line in lines:
-            if is_noise(line, 0, 125) or (not calls and b'_call_output"' in line[:140]):
+            if is_noise(line, 0, 125) or (not calls and is_output(line, 0, 140)):
                 continue
             record = loads(line)
             kind, payload, at = record.get("type"), mapping(record, "payload"), epoch(record.get("timestamp"))
@@ -2016,9 +2030,6 @@ class Claude(Agent):
     OWN_COMMANDS = "add-dir compact config effort export mcp memory model permissions rename resume theme"
     BOOKKEEPING = rb'"type": ?"(?:summary|file-history|queue-operation|[a-z]+-title|last-prompt|mode|permission-mode)'
 
-    def __init__(self) -> None:
-        self.folder_of: dict[str, str] = {}
-
     def root(self) -> str:
         return folder_from("CLAUDE_CONFIG_DIR", ".claude")
 
@@ -2055,15 +2066,27 @@ class Claude(Agent):
                 continue
             named = string(record, "parentUuid") or string(record, "logicalParentUuid")
             is_root = not named and "parentUuid" in record and record.get("subtype") != "compact_boundary"
-            events = list(self.record(record))
-            self.tools(record, events, calls)
-            nodes.append((-1 if is_root else index.get(named, len(nodes) - 1), events))
-            index[string(record, "uuid") or "-"] = len(nodes) - 1
+            at, message = -1 if is_root else index.get(named, len(nodes) - 1), string(record, "message", "id")
+            if not message or index.get(message) != at:  # the lines of one message stand or fall together
+                nodes.append((at, []))
+                at = len(nodes) - 1
+            index[string(record, "uuid") or "-"] = index[message or "-"] = at
+            nodes[at][1].extend(self.record(record))
+            self.tools(record, nodes[at][1], calls)
         kept, at = [], len(nodes) - 1
         while at >= 0:
             at, events = nodes[at]
             kept.append(events)
         return self.with_plans(event for events in reversed(kept) for event in events)
+
+    def title_of(self, chat: Chat) -> str:
+        """The last one that the user gave, else the last that Claude made up. It repeats them near the file's end."""
+        ends = read_bytes(chat.path, 16_000) + b"\n" + read_bytes(chat.path, 64_000, max(chat.size - 64_000, 0))
+        for kind in ("custom", "ai"):
+            if (at := ends.rfind(f'"{kind}-title"'.encode())) >= 0:
+                line = ends[ends.rfind(b"\n", 0, at) + 1 :].partition(b"\n")[0]
+                return string(loads(line), f"{kind}Title")
+        return ""
 
     def skim(self, line: bytes) -> Json:
         """Most of a chat is the output of tools that worked, which is not kept: such a line is parsed without it."""
@@ -2167,7 +2190,7 @@ class Claude(Agent):
 
     def caller(self, clues: Clues) -> str:
         """The variable goes stale after /clear and is wrong after --continue; the file of Claude's pid does not."""
-        for pid in islice(ancestors(), 4):
+        for pid, _ in islice(ancestors(), 4):
             if chat := string(loads(read_bytes(os.path.join(self.root(), "sessions", f"{pid}.json"))), "sessionId"):
                 return chat
         return os.environ.get("CLAUDE_CODE_SESSION_ID", "")
@@ -2651,7 +2674,11 @@ class Cursor(Agent):
         parts = re.split(r"(?m)^(user|assistant):[ \t]*$", text)
         for role, body in zip(parts[1::2], parts[2::2]):
             calls = [
-                {"type": "tool_use", "name": name, "input": dict(re.findall(r"(?m)^ +(\w+)(?:: |=)(.*)", arguments))}
+                {
+                    "type": "tool_use",
+                    "name": name,
+                    "input": loads(arguments) or dict(re.findall(r"(?m)^ +(\w+)(?:: |=)(.*)", arguments)),
+                }
                 for name, arguments in re.findall(r"(?m)^\[Tool call\] (\w+)((?:\n .*)*)", body)
             ]
             said = (
@@ -2818,8 +2845,7 @@ class Gemini(Agent):
             elif isinstance(dig(record, "$set", "messages"), list):
                 messages = {string(one, "id"): list(self.message(one)) for one in record["$set"]["messages"]}
             elif dig(record, "$patch", "removeIds"):  # the originals, which stay, as the whole chat is wanted
-                for copy in copies:
-                    messages.pop(copy, None)
+                messages |= {copy: [] for copy in copies if copy in messages}  # a rewind may still name one
                 copies = []
             elif key and messages and prose(record.get("content")) == "Got it. Thanks for the additional context!":
                 last = next(reversed(messages))
@@ -2957,17 +2983,20 @@ class Copilot(Agent):
     def chats(self, scope: Scope, problems: list[str]) -> Iterator[Chat]:
         for entry in children(os.path.join(self.root(), "session-state")):
             with noting(problems, self.name, path := os.path.join(entry.path, "events.jsonl")):
-                line = next(file_lines(path), b"") if entry.is_dir() else b""
-                folder = string(loads(line), "data", "context", "cwd")
-                if not folder and line.endswith(b"\n"):
-                    said = re.search(
-                        r"(?m)^cwd: ['\"]?([^'\"\r\n]+)", read_text(os.path.join(entry.path, "workspace.yaml"))
-                    )
-                    if not said or not string(loads(line), "type").startswith("session."):
-                        raise ValueError("its first line is in a form that this acm does not know")
-                    folder = said[1]
-                if scope.owns(folder):
+                if entry.is_dir() and not self.folder_of.get(path):
+                    self.folder_of[path] = self.launch_folder(path)
+                if scope.owns(folder := self.folder_of.get(path, "")):
                     yield file_chat(self.name, entry.name, folder, path)
+
+    def launch_folder(self, path: str) -> str:
+        line = next(file_lines(path), b"")
+        if (folder := string(loads(line), "data", "context", "cwd")) or not line.endswith(b"\n"):
+            return folder
+        workspace = read_text(os.path.join(os.path.dirname(path), "workspace.yaml"))
+        said = re.search(r"(?m)^cwd: ['\"]?([^'\"\r\n]+)", workspace)
+        if not said or not string(loads(line), "type").startswith("session."):
+            raise ValueError("its first line is in a form that this acm does not know")
+        return said[1]
 
     def parse(self, lines: Iterable[bytes], chat: Chat) -> Iterator[Event]:
         stream = Stream()
@@ -3217,6 +3246,11 @@ class Call:
             raise AcmError("not_allowed", f"A job's worker cannot {what}. Say in your answer what is needed.")
 
 
+def may_see_chats(call: Call, agent: str) -> bool:
+    allowed = call.store.setting("agents", call.project)
+    return not allowed or agent in [*allowed.split(","), "cli"]
+
+
 def project_at(db: Database, place: Place) -> str:
     """The id of the project at a place, which is known by its path, its remote, or its git folder if that was moved."""
     aliases = [("path", place.root), ("remote", remote_of(place))]
@@ -3274,9 +3308,15 @@ def live_members(call: Call) -> list[sqlite3.Row]:
     return [row for row in rows if leased(call.store.lease_path(row["lease"]))]
 
 
+def thread_title(call: Call, thread: sqlite3.Row) -> str:
+    """A name that quotes a chat is kept from agents that may not see the chats."""
+    quotes_chat = ":" in (thread["named_after"] or "")
+    return "(not shown)" if quotes_chat and not may_see_chats(call, call.caller.agent) else thread["name"] or ""
+
+
 def thread_view(call: Call, thread: str | None) -> Json:
-    rows = call.db.rows("SELECT id, name, done FROM threads WHERE id = ?", thread)
-    return filled(id=rows[0]["id"], name=rows[0]["name"], done=bool(rows[0]["done"])) if rows else {}
+    rows = call.db.rows("SELECT * FROM threads WHERE id = ?", thread)
+    return filled(id=rows[0]["id"], name=thread_title(call, rows[0]), done=bool(rows[0]["done"])) if rows else {}
 
 
 def add_to_timeline(call: Call, thread: str, kind: str, ref: str = "", text: str = "", chat: str = "") -> None:
@@ -3354,9 +3394,9 @@ def timeline(call: Call, thread: str = "", after: int = 0, limit: int = 12) -> l
 
 
 def open_threads(call: Call) -> list[Json]:
-    query = "SELECT id, name, updated FROM threads WHERE project = ? AND NOT done AND id != ? ORDER BY updated DESC"
+    query = "SELECT * FROM threads WHERE project = ? AND NOT done AND id != ? ORDER BY updated DESC"
     rows = call.db.rows(query + " LIMIT 8", call.project, member(call, "thread") or "")
-    return [{"id": row["id"], "name": row["name"], "updated": iso(row["updated"])} for row in rows]
+    return [{"id": row["id"], "name": thread_title(call, row), "updated": iso(row["updated"])} for row in rows]
 
 
 # ---- Holds -----------------------------------------------------------------------------------------------------------
@@ -3383,13 +3423,17 @@ class Hold(NamedTuple):
 def live_holds(call: Call, tree: str = "") -> list[Hold]:
     """A hold lapses when its chat goes quiet, or when the server that took it dies."""
     query = """
-        SELECT h.tree, h.path, h.chat, coalesce(j.summary, t.name, ''), coalesce(j.id, ''), h.lease FROM holds h
+        SELECT h.tree, h.path, h.chat, h.lease, t.name, t.named_after, j.summary, j.id FROM holds h
         JOIN members m ON m.project = h.project AND m.chat = h.chat LEFT JOIN threads t ON t.id = m.thread
         LEFT JOIN job_chats c ON c.chat = h.chat LEFT JOIN jobs j ON j.id = c.job
         WHERE h.project = ? AND m.seen > ? AND ? IN ('', h.tree) ORDER BY h.path"""
     rows = call.db.rows(query, call.project, time.time() - QUIET, tree)
     alive = {lease: not lease or leased(call.store.lease_path(lease)) for lease in {row["lease"] for row in rows}}
-    return [Hold(*row[:5]) for row in rows if alive[row["lease"]]]
+    return [
+        Hold(row["tree"], row["path"], row["chat"], row["summary"] or thread_title(call, row), row["id"] or "")
+        for row in rows
+        if alive[row["lease"]]
+    ]
 
 
 def clashes(call: Call, paths: Sequence[str], tree: str) -> list[Hold]:
@@ -4285,10 +4329,10 @@ def append_to(path: str, text: str) -> None:
 @contextmanager
 def context_lock(path: str) -> Iterator[None]:
     """openmem's lock: a file made exclusively, and stale after 30 s. One of ours is stale once its holder has died."""
-    deadline = time.monotonic() + 35
+    deadline, holder = time.monotonic() + 35, dumps({"pid": os.getpid(), "timestamp": iso(time.time()), "tool": "acm"})
     while True:
         with suppress(FileExistsError):
-            os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o644))
+            descriptor = take_lease(path, os.O_EXCL)
             break
         with suppress(FileNotFoundError):
             stamp, age = stamp_of(path), time.time() - os.lstat(path).st_mtime
@@ -4298,14 +4342,16 @@ def context_lock(path: str) -> Iterator[None]:
         if time.monotonic() > deadline:
             raise AcmError("busy", f"{path} is held by another program.")
         time.sleep(0.01)
-    descriptor = take_lease(path)
     try:
-        os.write(descriptor, dumps({"pid": os.getpid(), "timestamp": iso(time.time()), "tool": "acm"}).encode())
+        os.write(descriptor, holder.encode())
         yield
     finally:
-        os.ftruncate(descriptor, 0)  # so that nobody takes it for abandoned in the moment before it is removed
-        os.close(descriptor)
-        remove_file(path)
+        try:
+            remove_file(path)  # before the lease ends, or somebody would take the file for abandoned
+            os.close(descriptor)
+        except PermissionError:  # Windows removes no open file
+            os.close(descriptor)
+            remove_file(path)
 
 
 # ---- Erasing, and bringing in other stores ---------------------------------------------------------------------------
@@ -4325,7 +4371,10 @@ def erase_tombstoned(db: Database) -> None:
     ):
         query = f"SELECT x.id, t.at FROM {table} x JOIN tombstones t ON t.key = x.project AND x.{column} <= t.at"
         db.run(f"INSERT OR IGNORE INTO tombstones {query}")
+    quoting = "SELECT j.id, 0 FROM jobs j, tombstones t WHERE instr(j.task, '\"distils\":{') AND instr(j.task, t.key)"
+    db.run(f"INSERT OR IGNORE INTO tombstones {quoting}")  # a tidying job was given notes and chats word for word
     db.run(f"INSERT OR IGNORE INTO tombstones SELECT job, 0 FROM job_chats WHERE chat {dead}")
+    db.run(f"INSERT OR IGNORE INTO tombstones SELECT chat, 0 FROM job_chats WHERE job {dead}")
     for table, condition in {
         "document_words": f"rowid IN (SELECT seq FROM documents WHERE id {dead})",
         **dict.fromkeys(("documents", "notes", "records", "jobs", "threads"), f"id {dead}"),
@@ -4591,11 +4640,6 @@ class OldStore:
 # ---- The project's chats ---------------------------------------------------------------------------------------------
 
 
-def may_see_chats(call: Call, agent: str) -> bool:
-    allowed = call.store.setting("agents", call.project)
-    return not allowed or agent in [*allowed.split(","), "cli"]
-
-
 def require_chat_access(call: Call, agent: str) -> None:
     if not may_see_chats(call, agent):
         allowed = call.store.setting("agents", call.project)
@@ -4607,6 +4651,12 @@ def is_excluded(store: Store) -> Callable[[str], bool]:
     return lambda folder: any(inside(path, out) for out in folders for path in (resolve(folder), locate(folder).root))
 
 
+def is_shunned(store: Store) -> Callable[[str, str], bool]:
+    """Tells from a chat's key and folder whether it was forgotten or is excluded."""
+    forgotten, excluded = set(store.memory.column("SELECT key FROM tombstones")), is_excluded(store)
+    return lambda key, folder: key in forgotten or excluded(folder)
+
+
 def find_chats(store: Store, scope: Scope, problems: list[str], source: str = "") -> list[Chat]:
     """The chats that the agents have, and those that only acm's copy still has, newest first."""
     found = {}
@@ -4616,9 +4666,9 @@ def find_chats(store: Store, scope: Scope, problems: list[str], source: str = ""
         with noting(problems, agent.name, agent.root()):
             for chat in agent.chats(scope, problems):
                 found[chat.key] = chat
-    forgotten, excluded = set(store.memory.column("SELECT key FROM tombstones")), is_excluded(store)
-    chats = (chat for key, chat in found.items() if key not in forgotten and source in ("", chat.agent))
-    return sorted((chat for chat in chats if not excluded(chat.folder)), key=lambda chat: -chat.touched)
+    shunned = is_shunned(store)
+    chats = (chat for key, chat in found.items() if source in ("", chat.agent) and not shunned(key, chat.folder))
+    return sorted(chats, key=lambda chat: -chat.touched)
 
 
 def project_chats(call: Call, source: str = "") -> list[Chat]:
@@ -4628,7 +4678,7 @@ def project_chats(call: Call, source: str = "") -> list[Chat]:
 def find_chat(call: Call, name: str, source: str = "") -> Chat:
     """A chat of the project, by its id or the start of it."""
     agent, _, start = name.strip().rpartition(":")
-    chats = [chat for chat in project_chats(call, agent or source) if chat.id.startswith(start)]
+    chats = [chat for chat in project_chats(call, agent or source) if start and chat.id.startswith(start)]
     chats = [chat for chat in chats if chat.id == start] or chats
     if len(chats) > 1:
         raise AcmError(
@@ -4645,6 +4695,12 @@ def find_chat(call: Call, name: str, source: str = "") -> Chat:
 @lru_cache(maxsize=2048)
 def glance_at_source(chat: Chat) -> Glance:
     return AGENTS[chat.agent].glance(chat)
+
+
+def title_of(chat: Chat) -> str:
+    with suppress(OSError):
+        return headline(redact(AGENTS[chat.agent].title_of(chat) if chat.path else chat.title), 100)
+    return ""
 
 
 def glance(call: Call, chat: Chat) -> Glance | None:
@@ -4679,7 +4735,7 @@ def chat_view(call: Call, chat: Chat, seen: Glance) -> Json:
         updated=iso(seen.updated),
         folder=well_formed(chat.folder),
         thread=thread,
-        title=headline(redact(chat.title), 80),
+        title=title_of(chat),
         first=seen.first,
         job=seen.job,
         ended=seen.ended,
@@ -4724,7 +4780,7 @@ def edits_since(call: Call, chats: Iterable[Chat], since: float, tree: str) -> l
         events = recent_events(chat, since // 300 * 300)
         last_turn = max((event.n for event in events if event.kind == "user"), default=0)
         edits = (e for e in events if e.kind == "edit" and (e.at >= since if e.at else e.n > last_turn))
-        paths = (resolve(well_formed(path), chat.folder) for path in unique(event.text for event in edits))
+        paths = (resolve(redact(path), chat.folder) for path in unique(event.text for event in edits))
         found += [(relative(path, tree), chat) for path in paths if call.tree_of(path) == tree]
     return found
 
@@ -4801,7 +4857,7 @@ def last_words(call: Call) -> list[Citation]:
             with noting([], chat.agent, chat.path):
                 events = [e for e in (read_chat(call, chat).events if whole else recent_events(chat)) if e.kind in SAID]
                 asked = [event for event in events if event.kind == "user"][-1:]
-                return [citation(chat, e if whole else e._replace(n=-e.n)) for e in unique(asked + events[-3:])]
+                return [citation(chat, e if whole else e._replace(n=-e.n)) for e in events if e in asked + events[-3:]]
     return []
 
 
@@ -4879,9 +4935,9 @@ def prune_copies(store: Store) -> None:
     """Drop what the settings no longer allow, and anything that a `forget` did not get to."""
     if has_copies(store):
         drop_copies(store.chats, "updated < ?", keep_since(store))
-        forgotten, excluded = set(store.memory.column("SELECT key FROM tombstones")), is_excluded(store)
+        shunned = is_shunned(store)
         for key, folder in store.chats.rows("SELECT key, folder FROM chats"):
-            if key in forgotten or excluded(folder):
+            if shunned(key, folder):
                 drop_copies(store.chats, "key = ?", key)
 
 
@@ -4900,7 +4956,7 @@ def index_chat(store: Store, chat: Chat, transcript: Transcript, root: str = "")
             "stamp": chat.stamp,
             "branch": place.branch,
         }
-        about = {"updated": seen.updated, "title": redact(chat.title), "first": seen.first, "ended": seen.ended}
+        about = {"updated": seen.updated, "title": title_of(chat), "first": seen.first, "ended": seen.ended}
         db.insert("chats", "REPLACE", **row, **about, job=seen.job, count=len(transcript.events))
 
 
@@ -4957,7 +5013,9 @@ def catch_up(call: Call, scope: Scope, chats: Sequence[Chat]) -> Json:
             if time.monotonic() < deadline:
                 index_one(store, chat, call.problems, scope)
                 waiting.remove(chat)
-    if waiting:
+    if waiting and store.chats.refusal:
+        call.problems.append(f"Some chats were not searched: {store.chats.refusal}")
+    elif waiting:
         index_later(call, *([] if scope.roots else ["--all"]))
     return {"done": len(chats) - len(waiting), "total": len(chats)} if waiting else {}
 
@@ -5068,7 +5126,8 @@ class Search:
 
     def __init__(self, call: Call, scope: Scope, question: Question, kinds: Sequence[str]) -> None:
         self.call, self.scope, self.question, self.kinds = call, scope, question, kinds
-        self.chats = {row["base"]: row for row in copies(call.store, scope)} if "chats" in kinds else {}
+        rows, shunned = copies(call.store, scope) if "chats" in kinds else [], is_shunned(call.store)
+        self.chats = {row["base"]: row for row in rows if not shunned(row["key"], row["folder"])}
         self.ranges = id_ranges(call.store, scope) if self.chats else []
         total = sum(row["count"] for row in self.chats.values())
         said = {term: self.events_with(f"{term}0said") for term in question.terms if question.is_sentence}
@@ -5499,7 +5558,7 @@ class Selection:
             skipped = event.text[reached:start]
             text += (GAP if skipped.strip() else skipped) + event.text[max(start, reached) : end]
             reached = max(reached, end)
-        text = (text + (GAP if event.text[reached:].strip() else "")).strip()
+        text = (text + (GAP if reached < len(event.text.rstrip()) else "")).strip()
         return filled(chat=chat, n=event.n, role=role_of(event), text=text)
 
     def take(self, pieces: Iterable[Piece]) -> bool:
@@ -5566,7 +5625,7 @@ class Chooser:
                 selection.take([selection.start(index, 2000), selection.end(index, 1000)])
         for index in self.asked[:1]:
             selection.take([selection.start(index, 1200)])
-        for kind, room in (("brief", 2000), ("assistant", 1400), ("summary", 2400)):
+        for kind, room in (("brief", 5000), ("assistant", 1400), ("summary", 2400)):
             for index in [index for index, event in enumerate(self.events) if event.kind == kind][-1:]:
                 room = min(room, selection.room - 100)
                 selection.take(
@@ -5603,7 +5662,8 @@ class Chooser:
         # The sentences of a short message lean on each other: "Scrap that. Use Postgres."
         shared = max(scores.values(), default=0) - (0.3 if len(said) < 4 else 2)
         turn = self.judge.of_turn(list(said.values()), reply) + 1.5 * (index in self.asked[-4:])
-        for piece, score in scores.items():
+        best = set(sorted(scores, key=scores.__getitem__)[-150:])  # more of one message would not fit
+        for piece, score in ((piece, score) for piece, score in scores.items() if piece in best):
             yield max(score, shared - 1.5 * is_question(said[piece])) + turn, piece
         yield from ((-9, Piece(index, start, end)) for start, end, pasted in found[:20] if pasted)
 
@@ -5657,19 +5717,37 @@ def chain(call: Call, chat: Chat, transcript: Transcript) -> list[tuple[Chat, Tr
     found, known = [(chat, transcript)], None
     for current, its in found:
         sources = call.db.column("SELECT source FROM continuations WHERE chat = ? ORDER BY at DESC", current.key)
-        for key in sources + [event.detail for event in its.events if event.kind == "brief" and event.detail]:
+        for key in sources + [event.detail for event in its.events if is_pasted_handoff(event)]:
             known = known or {other.key: other for other in project_chats(call)}
             if key in known and len(found) < 12 and all(key != other.key for other, _ in found):
                 with suppress(AcmError):
                     found.append((known[key], read_chat(call, known[key])))
+    for _, its in found:
+        for at, event in enumerate(its.events):
+            if (
+                is_pasted_handoff(event)
+                and event.detail not in (known or ())
+                and not call.store.is_forgotten(event.detail)
+            ):
+                its.events[at] = event._replace(text=unquoted(event.text), detail="")  # all that is left of that chat
     return found[::-1]
+
+
+def is_pasted_handoff(event: Event) -> bool:
+    return event.kind == "brief" and bool(event.detail)
+
+
+def unquoted(markdown: str) -> str:
+    """The user's words in a handoff."""
+    blocks = re.findall(r"(?m)^\*\*user\*\* .*((?:\n>.*)+)", markdown)
+    return "The user said in an earlier chat:" + re.sub(r"(?m)^> ?", "", "".join(blocks)).rstrip()
 
 
 def chain_messages(links: Sequence[tuple[Chat, Transcript]]) -> list[Message]:
     """What was said, once. A handoff that was pasted in gives way to the chat that it came from."""
     messages, earlier = [], set()
     for chat, transcript in links:
-        own = [e for e in transcript.events if e.kind in SAID and not (e.kind == "brief" and e.detail)]
+        own = [event for event in transcript.events if event.kind in SAID and not is_pasted_handoff(event)]
         label = "" if chat is links[-1][0] else chat.id
         messages += [Message(label, safe(e)) for e in own if len(e.text) < 40 or (e.kind, e.text) not in earlier]
         earlier |= {(event.kind, event.text) for event in own}
@@ -5822,7 +5900,7 @@ class Task(NamedTuple):
     minutes: float = 0
     folder: str = "."  # where the caller was, relative to its worktree
     tools: Sequence[str] = ()  # acm's tools that the worker may call unasked
-    reply: str = ""  # what the next turn is told
+    replies: Sequence[str] = ()  # the caller's, so far
     distils: Mapping[str, int] | None = None  # for a tidying job: its chats, and how many events each has
 
 
@@ -5883,13 +5961,12 @@ def find_job(call: Call, job_id: str) -> Job:
     raise AcmError("not_found", f"This project has no job {clip(job_id, 60)}. `acm status` lists them.")
 
 
-def supervised_job() -> tuple[str, str]:
-    """The job whose supervisor this process descends from, and its profile. No environment can hide that."""
-    for pid in ancestors():
-        line = command_line(pid)
-        if found := re.search(r"get_code\('acm'\).* supervise (j_\w+) .*?(?:--profile=(\S+))?\s*$", line):
-            return found[1], found[2] or ""
-    return "", ""
+def supervised_job() -> tuple[str, Store | None]:
+    """The job whose supervisor this process descends from, and its store. No environment can hide that."""
+    pattern = r"get_code\('acm'\).* supervise (j_\w+) (?:--pane \w+ )?--home (.*?)(?: --profile=(\S+))? ?$"
+    for found in filter(None, (re.search(pattern, line) for _, line in ancestors())):
+        return found[1], Store(found[2], found[3] or "")
+    return "", None
 
 
 def as_worker(call: Call, job_id: str) -> None:
@@ -5970,7 +6047,7 @@ def requeue(call: Call, job_id: str, text: str) -> None:
             raise AcmError(
                 "conflict", f"{job.id} has {'been merged' if job.chat else 'no chat to go on with'}. Delegate anew."
             )
-        task = dumps(job.task._replace(reply=redact(text))._asdict())
+        task = dumps(job.task._replace(replies=[*job.task.replies, redact(text)])._asdict())
         call.db.update("jobs", job.id, state="queued", task=task, turn=job.turn + 1, queued=time.time(), finished=None)
         call.db.update(
             "jobs",
@@ -6204,7 +6281,7 @@ def seal_worktree(store: Store, job: Job) -> Json:
 
 def merge(call: Call, job: Job) -> None:
     """Merge in the job's worktree, and only then apply the result here, as uncommitted changes: all or nothing."""
-    if not job.task.worktree or job.state in ACTIVE or "branch" not in job.report:
+    if not job.task.worktree or job.state in ACTIVE:
         why = f"is still {job.state}" if job.state in ACTIVE else "has no worktree: its changes are already in place"
         raise AcmError("conflict", f"{job.id} {why}.")
     open_worktree(call.store, job)
@@ -6553,7 +6630,7 @@ class Supervisor:
         return reason
 
     def work(self) -> str:
-        job, reply = self.job, self.job.task.reply
+        job, reply = self.job, "".join(self.job.task.replies[-1:])
         self.deadline = time.monotonic() + self.minutes() * MINUTE
         if job.task.worktree:
             open_worktree(self.store, job)
@@ -6651,7 +6728,8 @@ class Supervisor:
             self.kin = {
                 pid: birth for pid, birth in found.items() if pid not in (os.getpid(), self.guard and self.guard.pid)
             }
-            report = filled(**self.report | {"result": clip(worker.answer(), 4000)})
+            so_far = unique([*self.report.get("files", ()), *self.edited([*self.events, *worker.events])])
+            report = filled(**self.report | {"result": clip(worker.answer(), 4000), "files": so_far})
             with self.db.optional(2), self.db.write():
                 self.db.update("jobs", self.job.id, chat=self.job.chat, processes=dumps(self.kin), report=dumps(report))
 
@@ -6715,17 +6793,19 @@ class Supervisor:
             add_to_timeline(
                 call, first.thread, "job", first.id, f"{first.agent} hit its usage limit; {successor} continues"
             )
-        replied = first.task.reply and f"\n## The caller has since added\n{first.task.reply}\n"
+        replied = "".join(f"\n## The caller has since added\n{reply}\n" for reply in first.task.replies)
         return f"{brief(self.job.call(self.store), self.job)}{replied}\n{handoff_markdown(story)}\n"
+
+    def edited(self, events: Iterable[Event]) -> list[str]:
+        folder, tree = self.job.folder(self.store), self.job.workplace(self.store)
+        return [relative(resolve(path, folder), tree) for path in unique(e.text for e in events if e.kind == "edit")]
 
     def gather_evidence(self, state: str) -> None:
         if not self.changes:
             return
         job, call, tree = self.job, self.job.call(self.store), self.changes.tree
         commands = [event for event in self.events if event.kind == "command"]
-        edited = {
-            relative(resolve(event.text, job.folder(self.store)), tree) for event in self.events if event.kind == "edit"
-        }
+        edited = set(self.edited(self.events))
         files, unexplained = self.changes.files(edited), []
         if files and others_worked(call, job, self.changes.since):
             unexplained = [path for path in files if path not in edited and not may_write(commands, path)]
@@ -6837,6 +6917,10 @@ def supervise_in_pane(store: Store, job_id: str, panes: Panes) -> None:
 def answered_in_pane(store: Store, supervisor: Supervisor) -> bool:
     import select
 
+    if sys.platform != "win32" and os.isatty(0):
+        import termios
+
+        termios.tcflush(0, termios.TCIFLUSH)  # what was typed before the question is no answer to it
     job, prompt = supervisor.job, "Your answer: "
     still_blocked = "SELECT 1 FROM jobs WHERE id = ? AND turn = ? AND state = 'blocked'"
     while store.memory.rows(still_blocked, job.id, job.turn) and not supervisor.signalled:
@@ -6939,6 +7023,9 @@ class Param(NamedTuple):
         )
 
     def checked(self, value: Any) -> Any:
+        if self.name in ("supersedes", "sources", "fallback"):  # lists of names, which models write either way
+            names = value.replace(",", " ").split() if isinstance(value, str) else value
+            value = names if self.kind == "array" or not listed(value) else ",".join(map(str, names))
         value = int(value) if self.kind == "integer" and isinstance(value, float) and value.is_integer() else value
         if type(value) not in JSON_TYPES[self.kind]:
             raise AcmError("bad_argument", f"{self.name} must be {'an' if self.kind[0] in 'aio' else 'a'} {self.kind}.")
@@ -7455,7 +7542,7 @@ def read_note(call: Call, note_id: str) -> Json:
     sources = [
         {"id": id_of(row["chat"]) + f"#{row['n']}" * (row["n"] > 0), "role": row["role"], "text": row["text"]}
         for row in cited
-        if may_see_chats(call, call.caller.agent)
+        if may_see_chats(call, call.caller.agent) and (note.project or note.tree in call.scope.trees)
     ]
     place = filled(
         tier=note.tier,
@@ -7597,7 +7684,7 @@ def resume(call: Call, source: str = "", chat: str = "", about: str = "", takes_
         raise AcmError("not_found", " ".join([none, *call.problems[:3]]))
     chosen = find_chat(call, chat, source) if chat else found[0][0]
     transcript = read_chat(call, chosen)
-    name = headline(redact(chosen.title)) or Glance.of(chosen, transcript, transcript).first
+    name = title_of(chosen) or Glance.of(chosen, transcript, transcript).first
     with call.db.optional(5), call.db.write():
         take_over(call, chosen.key, name) if takes_over else thread_for(call, name, chosen.key, chosen.key)
     if chosen.path and len(transcript.events) < 1500:  # keep a copy, for when its agent has cleaned it away
@@ -8220,6 +8307,7 @@ def forget(call: Call, target: str, yes: bool = False) -> Json:
     )
     with db.write():
         db.run_many("INSERT OR REPLACE INTO tombstones VALUES (?, ?)", [(key, time.time()) for key in keys])
+        db.run_many("DELETE FROM holds WHERE project = ?", [[key] for key in keys])
         erase_tombstoned(db)
     names = [id_of(key) or key for key in db.column("SELECT key FROM tombstones")]
     tainted = {entry.name.partition(".")[0] for entry in children(store.path("jobs")) if holds_any(entry.path, names)}
@@ -9006,10 +9094,10 @@ class Options(NamedTuple):
 
 
 @lru_cache(maxsize=1)
-def current_job() -> tuple[str, str]:
-    """The job that this process works for, and its profile, where that has to be found out."""
-    job, profile = supervised_job()
-    return job or os.environ.get("ACM_JOB", ""), profile
+def current_job() -> tuple[str, Store | None]:
+    """The job that this process works for, and its store, where the line of descent shows that."""
+    job, store = supervised_job()
+    return job or os.environ.get("ACM_JOB", ""), store
 
 
 def new_call(store: Store, folder: str, caller: Caller, chosen: bool) -> Call:
@@ -9020,8 +9108,10 @@ def new_call(store: Store, folder: str, caller: Caller, chosen: bool) -> Call:
 
 
 def job_store(options: Options) -> Store:
-    store = options.store()
-    return Store(store.home, current_job()[1]) if current_job()[1] else store
+    """A worker that has lost its environment, as Cursor's do, still keeps to its job's store."""
+    store, inherited = options.store(), current_job()[1]
+    elsewhere = inherited and store.home not in (inherited.home, Store().home)
+    return Store(inherited.home, inherited.profile) if inherited and not elsewhere else store
 
 
 def outcome_of(op: Operation, make_call: Callable[[], Call], arguments: Mapping[str, Any]) -> Json:
@@ -9636,23 +9726,33 @@ def show_overview(call: Call) -> Json:
     )
 
 
+def screenful(result: Json) -> list[str]:
+    """Lines that fit the terminal. The timeline's oldest entries give way first."""
+    import shutil
+
+    columns, rows = shutil.get_terminal_size()
+    result = result | {"project": cut_to(result["project"], columns - 10)}
+    result |= filled(problems=[cut_to(problem, columns - 3) for problem in result.get("problems", ())])
+    for key in ("timeline", "chats", "held", "jobs"):
+        excess, items = max(len(show_any(result)) - rows + 1, 0), result.get(key, [])
+        kept = max(len(items) - excess, 2)
+        result |= filled(**{key: items[:kept] if key == "chats" else items[-kept:]})
+    return show_any(result)[: rows - 1]
+
+
 @operation("watch", Param("job", "Follow this job until it ends.", positional=True), project=False)
 def watch(call: Call, job: str = "") -> Json:
     """Keep the project's jobs, holds, chats and timeline on the screen. Ctrl-C leaves."""
-    import shutil
 
     if job:
         return follow_job(call, job)
     shown: list[str] = []
     while True:
-        call = Call(call.store, call.folder, call.caller, chosen=not call.homeless)
-        if (lines := show_any(overview(call))) != shown and sys.stdout.isatty():
-            visible_lines = lines[: shutil.get_terminal_size().lines - 1]
-            print(
-                "\x1b[H" + ("" if shown else "\x1b[2J") + "".join(f"\x1b[2K{line}\n" for line in visible_lines),
-                end="\x1b[J",
-                flush=True,
-            )
+        result = overview(Call(call.store, call.folder, call.caller, chosen=not call.homeless))
+        lines = screenful(result) if sys.stdout.isatty() else show_any(result)
+        if lines != shown and sys.stdout.isatty():
+            to_top, clear_line, clear_below = "\x1b[H", "\x1b[2K", "\x1b[J"
+            print(to_top + "".join(f"{clear_line}{line}\n" for line in lines), end=clear_below, flush=True)
         elif lines != shown:
             print("\n".join(lines), end="\n\n", flush=True)
         shown = lines
