@@ -8,6 +8,7 @@ import sqlite3
 from dataclasses import dataclass
 
 from .cli import Cli
+from .store import sql
 
 # Root may write anything. Without its capabilities it is held to a file's mode, like any other owner.
 UNPRIVILEGED = """\
@@ -67,10 +68,9 @@ def write_lock(path):
         yield
 
 
-def query(path, sql, *values):
+def query(path, statement, *values):
     """The first column of each row that a statement gives. A change is committed."""
-    with contextlib.closing(sqlite3.connect(path, timeout=20)) as db, db:
-        return [row[0] for row in db.execute(sql, values)]
+    return [row[0] for row in sql(path.parent, statement, *values, file=path.name)]
 
 
 def assert_sound(state):
