@@ -114,7 +114,7 @@ def test_a_store_that_others_can_read_is_mended_by_the_fix(acm, tmp_path):
 
 
 @pytest.mark.parametrize(("name", "fix"), [("memory", "acm restore"), ("chats", "acm index --all")])
-def test_a_damaged_store_is_named_and_left_untouched(acm, project, state, name, fix):
+def test_a_damaged_store_is_named_and_kept(acm, project, state, name, fix):
     ClaudeChat(project, [{"user": "Find a hotel", "assistant": "Found one."}])
     acm("setup", "claude")
     acm("note", "Trains leave at nine")
@@ -125,7 +125,7 @@ def test_a_damaged_store_is_named_and_left_untouched(acm, project, state, name, 
     (problem,) = problems(acm)
     assert path.name in problem["text"]
     assert fix in problem["fix"]
-    assert path.read_bytes() == damaged
+    assert damaged in snapshot(state).values()  # the index may be set aside
 
 
 def test_a_changed_transcript_format_is_a_problem(acm, project):
