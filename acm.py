@@ -1246,9 +1246,10 @@ HANDOFF_START, HANDOFF_END = "[acm handoff ", "[end of acm handoff]"
 
 
 class Event(NamedTuple):
-    """One thing in a chat: a kind from SAID or DONE, or one of two signals that are not kept.
+    """One thing in a chat: a kind from SAID or DONE, or a signal that is not kept.
 
-    "ended" gives the state of the turn as its text, and "undo" takes back the last `code` turns.
+    "ended" gives the state of the turn as its text, "undo" takes back the last `code` turns, and "doing" is a command
+    that a worker has started.
     """
 
     kind: str
@@ -1257,6 +1258,9 @@ class Event(NamedTuple):
     code: int | None = None  # a command's exit code; for a usage limit, when it resets
     detail: str = ""  # the tail of a failure; an ending's message; on a brief, the chat that it hands over
     n: int = 0  # its position in the chat, from 1
+
+
+UNKNOWN = Event("unknown", "unknown")  # stands for a record that looks like a message, but is not understood
 
 
 class Chat(NamedTuple):
@@ -1284,15 +1288,18 @@ class Transcript(NamedTuple):
     ended: str = ""  # done, limit, interrupted or unfinished; empty when these events do not show it
     updated: float = 0
     resets: int | None = None
+    unknown: int = 0  # how many records were not understood
 
     @classmethod
     def of(cls, stream: Iterable[Event]) -> Transcript:
         events: list[Event] = []
-        ended, updated, resets = "", 0.0, None
+        ended, updated, resets, unknown = "", 0.0, None, 0
         for event in stream:
             updated = max(updated, event.at)
             if event.kind == "ended":
                 ended, resets = event.text, event.code
+            elif event == UNKNOWN:
+                unknown += 1
             elif event.kind == "undo":
                 turns = [
                     earlier.n - 1
@@ -1305,7 +1312,7 @@ class Transcript(NamedTuple):
                 ended = "unfinished" if event.kind == "user" else ended
                 for part in without_our_words(event) if event.kind == "user" else [event]:
                     events.append(Event(*part[:5], len(events) + 1))
-        return cls(events, ended, updated, resets)
+        return cls(events, ended, updated, resets, unknown)
 
     def opening(self) -> Event | None:
         """The first prompt. A pasted handoff says little about the chat, so it counts only when there is no other."""
@@ -1437,7 +1444,7 @@ class Clues(NamedTuple):
 
     def pick(self, calls: Iterable[tuple[float, str]]) -> str:
         """Of the chats seen making this very call (time, id), the one that it must be."""
-        found = sorted(calls, reverse=True)
+        found = sorted((call for call in calls if call[0] > time.time() - HOUR), reverse=True)  # killed runs leave some
         recent = unique(chat for at, chat in found if found[0][0] - at < 2)
         return recent[0] if len(recent) == 1 else self.last if self.last in recent else ""
 
@@ -1584,7 +1591,9 @@ class Agent:
     def read(self, chat: Chat) -> Transcript:
         transcript = Transcript.of(self.events(chat))
         answers = rb'"(?:role|type)": ?"(?:assistant|gemini)'
-        if not transcript.events and self.reads_in_parts(chat) and re.search(answers, read_bytes(chat.path, 1 << 20)):
+        if not transcript.events and (
+            transcript.unknown or (self.reads_in_parts(chat) and re.search(answers, read_bytes(chat.path, 1 << 20)))
+        ):
             raise ValueError("its messages are in a form that this acm does not know")
         return transcript
 
@@ -1709,7 +1718,7 @@ class Codex(Agent):
     edit_tools = "Edit|Write|apply_patch"
     end_timeout = 3
     advice = 'Codex runs a hook only once you trust it: accept "Hooks need review" when it starts, or type /hooks.'
-    NOISE = rb'"type": ?"(?:world_state|turn_context|token_usage_record|token_count|reasoning|additional_tools|thread_settings_a)'
+    NOISE = rb'"type": ?"(?:world_state|turn_context|token_|reasoning|additional_tools|thread_settings)'
 
     def __init__(self) -> None:
         super().__init__()
@@ -2396,6 +2405,8 @@ class OpenCode(Agent):
                 " " in text and len(text) > 2 and text[0] == text[-1] == '"' and not re.search(r'(?<!\\)"', text[1:-1])
             )
             yield Event("user", text[1:-1].replace('\\"', '"') if quoted else text, at)
+        elif message and "role" not in message:
+            yield UNKNOWN
         elif message.get("summary") is True:
             yield Event("summary", text, at)
         elif message.get("role") == "assistant":
@@ -2692,11 +2703,10 @@ class Cursor(Agent):
         if meta.get("subagentInfo"):
             return
         # The latest root leaves out what was summarised, so go by the order of writing.
-        rows = db.execute("SELECT data FROM blobs WHERE CAST(substr(data, 1, 1) AS TEXT) = '{' ORDER BY rowid")
-        events = list(self.messages(loads(row[0]) for row in rows))
-        if not events and meta.get("blobEncryptionKey"):
-            raise ValueError("it is encrypted")
-        yield from events
+        readable = "SELECT data FROM blobs WHERE CAST(substr(data, 1, 1) AS TEXT) = '{' ORDER BY rowid"
+        events = self.messages(loads(row[0]) for row in db.execute(readable))
+        is_opaque = not db.execute(f"{readable} LIMIT 1").fetchone() and db.execute("SELECT 1 FROM blobs").fetchone()
+        yield from [UNKNOWN] if is_opaque else events
 
     def bubbles(self, db: sqlite3.Connection, chat_id: str) -> Iterator[Event]:
         composer = self.fetch(db, f"composerData:{chat_id}")
@@ -2875,6 +2885,8 @@ class Gemini(Agent):
                 if dig(call, "status") == "success":
                     yield from self.outcome(string(call, "name"), call.get("args"), output, at)
             yield Event("ended", "done" if content and not message.get("toolCalls") else "unfinished", at)
+        elif kind is None and content:
+            yield UNKNOWN
         elif kind == "error":
             yield stopped(prose(content), at)
         elif kind == "info" and "cancelled" in prose(content):
@@ -3232,7 +3244,8 @@ class Call:
     def scope(self) -> Scope:
         aliases = self.db.rows("SELECT kind, name FROM aliases WHERE project = ?", self.project)
         roots = unique([self.place.root, *(name for kind, name in aliases if kind == "path")])
-        trees = [*roots, *worktrees(self.place), *(name for kind, name in aliases if kind == "worktree")]
+        former = (locate(name)._replace(tree=name) for kind, name in aliases if kind == "worktree")
+        trees = [*roots, *worktrees(self.place), *(p.tree for p in former if p.root in roots or not p.git)]
         in_git = bool(self.place.git) or any(kind != "path" for kind, _ in aliases)
         return Scope(roots, unique([*trees, os.path.abspath(self.folder)]), in_git)
 
@@ -5778,7 +5791,7 @@ def state_of_work(call: Call, links: Sequence[tuple[Chat, Transcript]]) -> Json:
     kept = fitting(sorted(steps, key=lambda step: bool(step["done"])), 1800)
     dirty = [well_formed(path) for path in uncommitted(call.tree)] if call.place.git else []
     shown_files, shown_dirty = fitting(files, 1800), fitting(dirty, 700)
-    elsewhere = ", ".join(unique(tree for tree in trees.values() if tree not in ("", call.tree))[:3])
+    elsewhere = ", ".join(unique(tree for tree in trees.values() if tree != call.tree and os.path.isdir(tree))[:3])
     return filled(
         files=shown_files[::-1],
         more_files=len(files) - len(shown_files) or None,
@@ -8470,7 +8483,8 @@ class JsonSource(Source):
         margin = self.margin(members[-1].start) if members else self.margin(start) + self.indent
         new = f"\n{margin}{label}{self.rendered(value, margin)}"
         if not has_lines:
-            new = f" {label}{json.dumps(value, ensure_ascii=False)}" if members else f"{new}\n{self.margin(start)}"
+            inline = f" {label}{json.dumps(value, ensure_ascii=False)}"
+            new = inline if at > start + 1 else f"{new}\n{self.margin(start)}"
         self.splice(at, at, new + "," * bool(members and members[-1].comma))
         if members and not members[-1].comma:
             self.splice(members[-1].end, members[-1].end, ",")
@@ -8485,9 +8499,9 @@ class JsonSource(Source):
         if member.comma:
             self.splice(member.comma, member.comma + 1)
         lead = len(self.text[: member.start].rstrip())
-        alone = "\n" not in self.text[lead : member.start] or re.match(
-            r"[ \t\r]*\n", self.text[member.end : member.end + 200]
-        )
+        before = max([start, *(other.end for other in members if other.start < member.start)])
+        after_comment = "//" in self.text[before:lead].rpartition("\n")[2]  # then the line break has to stay
+        alone = not after_comment or re.match(r"[ \t\r]*\n", self.text[member.end : member.end + 200])
         self.splice(lead if alone else member.start, member.end)
         if not member.comma and len(members) > 1:
             self.splice(members[-2].comma, members[-2].comma + 1)
@@ -8513,15 +8527,18 @@ class Statement(NamedTuple):
 class TomlSource(Source):
     """Enough of TOML to check a file and to replace one table in it."""
 
-    LINE_STRING = r""""(?:[^"\\\n]|\\[btnfre"\\uUx])*"|'[^'\n]*'"""
-    STRING = r'"""(?:[^\\]|\\.)*?"{3,5}|' + r"'''.*?'{3,5}|" + LINE_STRING
-    SCALAR = r"true|false|[+-]?(?:inf|nan)|[+-]?\d[\w:.+-]*(?: \d\d:[\w:.+-]*)?"
+    ESCAPE = r'\\(?:[btnfre"\\]|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8})'
+    LINE_STRING = rf""""(?:[^"\\\n]|{ESCAPE})*"|'[^'\n]*'"""
+    STRING = rf'"""(?:[^\\]|{ESCAPE}|\\[ \t\r]*\n)*?"{{3,5}}|' + r"'''.*?'{3,5}|" + LINE_STRING
+    SCALAR = r"true|false|[+-]?(?:inf|nan)|[+-]?\d(?:[\w:+-]|\.\d)*(?: \d\d:[\w:.+-]*)?"
     NAME = rf"(?:[A-Za-z0-9_-]+|{LINE_STRING})"
     KEY = rf"[ \t]*{NAME}(?:[ \t]*\.[ \t]*{NAME})*[ \t]*"
     BLANK = r"(?:[\s\ufeff]+|#[^\n]*)*"
 
     def __init__(self, text: str) -> None:
         super().__init__(text)
+        if lone := re.search(r"\r(?!\n)", text):
+            self.after(r"\r\n", lone.start(), "no carriage return without a line feed")
         self.statements()
 
     def statements(self) -> list[Statement]:
@@ -8580,8 +8597,10 @@ class TomlSource(Source):
 
     def put(self, keys: Sequence[Any], value: Any) -> None:
         block, ours = self.table(keys, value) if value else "", self.under(keys)
-        if value and any(s.value and s.path == tuple(keys[:1]) for s in self.statements()):
-            raise Unfit(f"its {keys[0]} is written inline, and so cannot be added to")
+        if value and any(
+            (s.value or self.text.startswith("[[", s.start)) and s.path == tuple(keys[:1]) for s in self.statements()
+        ):
+            raise Unfit(f"its {keys[0]} is written inline or as a list, and so cannot be added to")
         if [self.text[s.start : s.end].strip() for s in ours] == block.splitlines():
             return
         place = next((statement for statement in ours if not statement.value and value), None)
@@ -8658,6 +8677,17 @@ def edited(path: str, before: bytes | None, settings: Sequence[Setting]) -> byte
     return source_for(path, source.text).text.encode() if source.text or before is not None else None
 
 
+def with_empty_places(path: str, bare: bytes | None, original: bytes, settings: Sequence[Setting]) -> bytes | None:
+    """Taking our entries out also takes the lists and objects that this empties. Put back those that were there."""
+    if not bare or not path.endswith((".json", ".jsonc")):
+        return bare
+    was, now = JsonSource(original.decode()), JsonSource(bare.decode())
+    for keys in unique(setting.keys[:depth] for setting in settings for depth in range(len(setting.keys), 0, -1)):
+        if was.get(keys) in ({}, []) and now.get(keys) is None:
+            now.put(keys, was.get(keys))
+    return now.text.encode()
+
+
 def fragment(settings: Sequence[Setting]) -> str:
     """The lines to add by hand."""
     return (edited(settings[0].path, None, settings) or b"").decode()
@@ -8684,7 +8714,7 @@ class Ledger:
             now = content_of(original) if original else None
             if not re.search(OUR_ENTRY, now or b""):
                 return now
-        bare = edited(path, now, settings)
+        bare = with_empty_places(path, edited(path, now, settings), read_bytes(original), settings)
         only_ours = re.fullmatch(rb'\s*(?:\{\s*(?:"version": 1\s*)?\}\s*)?', bare or b"")
         return None if only_ours and entry and not original else bare
 
@@ -8957,7 +8987,9 @@ def check_stores(store: Store) -> Iterator[Json]:
 
 def registered_command(agent: Agent, install: Install) -> list[str]:
     setting = agent.settings(install)[0]
-    entry = source_for(setting.path, read_text(setting.path)).get(setting.keys)
+    entry = None
+    with suppress(Unfit, OSError):
+        entry = source_for(setting.path, read_text(setting.path)).get(setting.keys)
     return [
         string(part) for part in listed(entry, "command") or [string(entry, "command"), *listed(entry, "args")] if part
     ]
@@ -8965,13 +8997,17 @@ def registered_command(agent: Agent, install: Install) -> list[str]:
 
 def check_registration(agent: Agent, mine: Install, project: Install | None) -> Iterator[Json]:
     fix = f"acm setup {agent.name}"
-    try:
-        command, shared = registered_command(agent, mine), project and registered_command(agent, project)
-    except (Unfit, OSError) as error:
-        yield finding(
-            "problem", agent.name, f"{agent.settings(mine)[0].path} cannot be used: {error}", f"mend it, then {fix}"
-        )
-        return
+    for path in unique(
+        s.path
+        for s in [*agent.settings(mine), *agent.hook_settings(mine)]
+        if s.path.endswith((".json", ".jsonc", ".toml"))
+    ):
+        try:
+            source_for(path, read_text(path))
+        except (Unfit, OSError) as error:
+            yield finding("problem", agent.name, f"{path} cannot be used: {error}", f"mend it, then {fix}")
+            return
+    command, shared = registered_command(agent, mine), project and registered_command(agent, project)
     if command and "npx" in os.path.basename(command[0]):
         yield finding("problem", agent.name, "its acm entry is still agent-cowork-memory's", fix)
     elif command:
@@ -9415,8 +9451,11 @@ class Server(Protocol):
     def new_call(self, store: Store, request: Request, arguments: Json) -> Call:
         store.refresh()
         agent = next((agent for agent in AGENTS.values() if agent.client in request.client.lower()), None)
+        # Those two name their chat in variables, which any other client that they start would inherit.
         agent = agent or (
-            None if request.client and self.options.agent() == "claude" else AGENTS.get(self.options.agent())
+            None
+            if request.client and self.options.agent() in ("claude", "copilot")
+            else AGENTS.get(self.options.agent())
         )
         name = agent.name if agent else self.options.agent() or Options(harness=request.client).agent() or "unknown"
         given = checked_arguments([REPO_PATH], arguments).get("repo_path", "")
