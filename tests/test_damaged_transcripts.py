@@ -318,9 +318,8 @@ def test_damaged_lines_never_stop_the_following_of_a_worker(module, agent):
 
 @pytest.mark.parametrize("agent", STREAMS)
 def test_a_job_whose_stream_breaks_off_in_garbage_fails(acm, standin, agent):
-    rng = random.Random(2)
-    lines = streams_of(agent)[0].split(b"\n")[:2]
-    garbage = damaged(b"\n".join(lines), rng).decode(errors="replace") + '\n[1]\n{"type":"resu'
+    opening = streams_of(agent)[0].partition(b"\n")[0]
+    garbage = damaged(opening, random.Random(2)).decode(errors="replace") + '\n[1]\n{"type":"resu'
     standin(agent, do.emit(garbage), do.exit(1))
     (job,) = acm.json("delegate", agent, "Plan it", "--seconds", 50, code=None)["jobs"]
     assert job["state"] == "failed"

@@ -204,7 +204,7 @@ def test_parallel_calls_all_count_whichever_finishes_last(acm, chat, order):
         chat.leaf = calls[index]["uuid"]
         chat.append(tools[index])
     chat.append([chat.assistant(text("Both."), "end_turn")])
-    assert events(acm, chat.id) == [ASKED, "edit: a.py", "edit: b.py", "assistant: Both."]
+    assert events(acm, chat.id) == [ASKED, *(f"edit: {'ab'[index]}.py" for index in order), "assistant: Both."]
 
 
 def test_only_edits_that_worked_count(acm, project, chat):
