@@ -439,7 +439,9 @@ def relative(path: str, folder: str) -> str:
 
 
 def resolve(path: str, folder: str = "") -> str:
-    return os.path.realpath(os.path.join(folder, path.replace("\0", "")))
+    """The real path, less any character that no path can hold."""
+    path = path.replace("\0", "") if path.isascii() else re.sub(r"[\0\ud800-\udc7f\udd00-\udfff]", "", path)
+    return os.path.realpath(os.path.join(folder, path))
 
 
 def typed_path(path: str, folder: str = "") -> str:
@@ -1460,6 +1462,7 @@ class Run(NamedTuple):
     server: list[str]
     env: dict[str, str]  # for the server
     tools: list[str]  # acm's tools that it may call unasked
+    scratch: str  # the start of the name of any file that it needs
 
     def flag(self, name: str, value: str) -> list[str]:
         return [name, value] if value else []
@@ -1949,7 +1952,9 @@ class Codex(Agent):
 
     def headless(self, run: Run) -> tuple[list[str], dict[str, str]]:
         entry = self.entry(run.server, run.tools, []) | {"env": run.env, "required": True}
-        mode = ["-s", "read-only"] if run.read_only else ["--approve-for-me"]
+        # A reviewer in the user's settings would let a read-only run out of its sandbox.
+        no_escape = ["-c", 'approval_policy="never"', "-c", 'approvals_reviewer="user"']
+        mode = ["-s", "read-only", *no_escape] if run.read_only else ["--approve-for-me"]
         options = ["--skip-git-repo-check", "-c", f"mcp_servers.acm={toml(entry)}", *run.flag("-m", run.model)]
         return ["exec", "--json", *mode, *options, *run.flag("resume", run.chat), "-"], {}
 
@@ -2157,7 +2162,7 @@ class Claude(Agent):
             if dig(block, "type") == "tool_use":
                 calls[string(block, "id")] = (block, events)
             elif dig(block, "type") == "tool_result" and string(block, "tool_use_id") in calls:
-                call, earlier = calls.pop(block["tool_use_id"])
+                call, earlier = calls.pop(string(block, "tool_use_id"))
                 at, details = epoch(record.get("timestamp")), record.get("toolUseResult")
                 if not record.get("toolDenialKind"):
                     earlier += self.outcome(string(call, "name"), call.get("input"), block, details, at)
@@ -2476,11 +2481,15 @@ class OpenCode(Agent):
         rules = own | {f"acm_{tool}": "allow" for tool in run.tools}
         rules |= dict.fromkeys(("edit", "bash"), "deny") if run.read_only else {}
         servers = mapping(config, "mcp") | {"acm": self.entry(run.server) | {"environment": run.env}}
+        reader = "acm-read-only" * run.read_only  # an agent's own rules outrank the general ones
+        if reader:
+            denied = dict.fromkeys(("edit", "bash", "task"), "deny")
+            config["agent"] = mapping(config, "agent") | {reader: {"mode": "primary", "permission": denied}}
         env = {"OPENCODE_CONFIG_CONTENT": dumps(config | {"mcp": servers, "permission": rules})}
         # 1.x retries a spent limit in silence, but logs it. 2.x would share one server and environment among runs.
         mode = ["--standalone"] if self.major_version() > 1 else ["--print-logs", "--log-level", "ERROR"]
         chat = run.flag("-s", run.chat) or ["--title", "acm job"]
-        return ["run", "--format", "json", *mode, *chat, *run.flag("-m", run.model)], env
+        return ["run", "--format", "json", *mode, *chat, *run.flag("--agent", reader), *run.flag("-m", run.model)], env
 
     def major_version(self) -> int:
         said = re.match(rb"(?:opencode )?v?(\d+)\.", run([*find_program(self.program), "--version"], timeout=60).stdout)
@@ -2921,6 +2930,11 @@ class Gemini(Agent):
 
     def headless(self, run: Run) -> tuple[list[str], dict[str, str]]:
         mode = ["--approval-mode", "default" if run.read_only else "auto_edit", "--allowed-mcp-server-names", "acm"]
+        if run.read_only:  # the user's own policies may allow writes; --policy replaces them, so they are named too
+            writers = toml(["write_file", "replace", "run_shell_command"])
+            rule = f'[[rule]]\ntoolName = {writers}\ndecision = "deny"\npriority = 999\n'
+            write_atomic(f"{run.scratch}.toml", rule.encode())
+            mode += ["--policy", os.path.join(self.root(), "policies"), "--policy", f"{run.scratch}.toml"]
         chat = run.flag("--resume", run.chat) or ["--session-id", run.fresh]
         return ["--skip-trust", *mode, "-o", "stream-json", *chat, *run.flag("-m", run.model)], {}
 
@@ -6506,7 +6520,7 @@ class Worker:
         server, env = store.command("mcp", "--harness", job.agent), store.variables() | {"ACM_JOB": job.id}
         arguments, extra = self.agent.headless(Run(
             job.folder(store), job.chat, str(uuid.uuid4()), model, job.task.read_only, server, env,
-            list(job.task.tools),
+            list(job.task.tools), store.path("jobs", job.id),
         ))  # fmt: skip
         pipes: Json = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         env = worker_environment(store, job) | extra
