@@ -4,7 +4,6 @@ import json
 import re
 import stat
 from dataclasses import dataclass
-from pathlib import Path
 
 import pytest
 
@@ -157,10 +156,7 @@ def server_of(agent, run):
     if agent == "opencode":
         entry = json.loads(run.env["OPENCODE_CONFIG_CONTENT"])["mcp"]["acm"]
         return entry["command"], entry["environment"]
-    if agent == "gemini":
-        config = Path(run.env["GEMINI_CLI_SYSTEM_DEFAULTS_PATH"]).read_text()
-    else:
-        config = after(run, {"claude": "--mcp-config", "copilot": "--additional-mcp-config"}[agent])
+    config = after(run, {"claude": "--mcp-config", "copilot": "--additional-mcp-config"}[agent])
     entry = json.loads(config)["mcpServers"]["acm"]
     return [entry["command"], *entry["args"]], entry["env"]
 
@@ -173,7 +169,7 @@ class Registered(Cli):
         return self.command
 
 
-@pytest.mark.parametrize("agent", [agent for agent in WORKERS if agent != "cursor"])
+@pytest.mark.parametrize("agent", ["codex", "claude", "opencode", "copilot"])  # the others take no server for one run
 def test_a_worker_has_acms_tools_without_setup_and_is_in_its_callers_thread(acm, standin, tmp_path, agent):
     boss = Boss(acm.using(flags=("--home", tmp_path / "a store", "--profile", "work")))
     worker = standin(agent, Gate().step)
