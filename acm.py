@@ -1418,6 +1418,12 @@ def open_transcript(path: str) -> IO[bytes]:
     return file
 
 
+def json_file(path: str) -> Json:
+    if not (found := loads(read_bytes(path))):
+        raise ValueError("it is not a JSON object")
+    return found
+
+
 def file_chat(agent: str, chat_id: str, folder: str, path: str, form: str = "", title: str = "") -> Chat:
     stat = os.stat(path)
     stamp = f"{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns}"
@@ -2354,7 +2360,7 @@ class OpenCode(Agent):
     def file_chats(self, scope: Scope, problems: list[str]) -> Iterator[Chat]:
         for entry in (e for project in children(self.data("storage", "session")) for e in children(project.path)):
             with noting(problems, self.name, entry.path):
-                session = loads(read_bytes(entry.path))
+                session = json_file(entry.path)
                 if scope.owns(string(session, "directory")) and not session.get("parentID"):
                     chat_id, title = entry.name.removesuffix(".json"), string(session, "title")
                     chat = file_chat(self.name, chat_id, session["directory"], entry.path, "files", title)
@@ -2629,6 +2635,9 @@ class Cursor(Agent):
             headers = [loads(row["value"]) | filled(**dict(row)) for row in rows]
         else:
             headers = listed(self.fetch(db, "composer.composerHeaders", "ItemTable"), "allComposers")
+            chats = "SELECT 1 FROM cursorDiskKV WHERE key > 'composerData:' AND key < 'composerData;'"
+            if not headers and "cursorDiskKV" in table_names(db) and db.execute(chats).fetchone():
+                raise ValueError("it has chats, but no list of them that this acm knows")
         for header in (
             h for h in headers if string(h, "composerId") and not h.get("isSubagent") and not h.get("isDraft")
         ):
@@ -2849,9 +2858,8 @@ class Gemini(Agent):
     def events(self, chat: Chat) -> Iterable[Event]:
         if chat.path.endswith(".jsonl"):
             return super().events(chat)
-        return (
-            event for message in listed(loads(read_bytes(chat.path)), "messages") for event in self.message(message)
-        )
+        messages = json_file(chat.path).get("messages")
+        return (event for message in listed(messages) for event in self.message(message))
 
     def parse(self, lines: Iterable[bytes], chat: Chat) -> Iterator[Event]:
         messages: dict[str, list[Event]] = {}  # a message is written again each time that it changes
@@ -3279,7 +3287,10 @@ def may_see_chats(call: Call, agent: str) -> bool:
 
 
 def project_at(db: Database, place: Place) -> str:
-    """The id of the project at a place, which is known by its path, its remote, or its git folder if that was moved."""
+    """The id of the project at a place, which is known by its path, its remote, or its git folder if that was moved.
+
+    A repository with another remote that has taken a project's path is not that project.
+    """
     aliases = [("path", place.root), ("remote", remote_of(place))]
     with suppress(OSError):
         birthmark = os.stat(os.path.join(place.git or os.devnull, "description"))
@@ -3290,15 +3301,24 @@ def project_at(db: Database, place: Place) -> str:
     def owners(wanted: list[tuple[str, str]]) -> list[str | None]:
         return [db.value("SELECT project FROM aliases WHERE kind = ? AND name = ?", *alias) for alias in wanted]
 
-    found = owners(aliases)
-    project = next(filter(None, found), "")
-    if not all(found) or set(owners(linked)) - {project}:
+    def owner() -> str:
+        by_path, *others = owners(aliases)
+        other_remote = "SELECT 1 FROM aliases WHERE project = ? AND kind = 'remote'"
+        usurped = by_path not in others and "remote" in dict(aliases) and db.rows(other_remote, by_path)
+        return next(filter(None, others if usurped else [by_path, *others]), "")
+
+    project, found = owner(), owners(aliases + linked)
+    if not all(found) or {found[0], *found[len(aliases) :]} != {project}:
         with db.optional(PATIENCE if not project else 0.5), db.write():
-            project = next(filter(None, owners(aliases)), new_id("p"))
+            project = owner() or new_id("p")
             db.insert("projects", "IGNORE", id=project, name=well_formed(os.path.basename(place.root)))
             for kind, name in aliases + linked:
                 db.insert(
-                    "aliases", "REPLACE" if kind == "worktree" else "IGNORE", kind=kind, name=name, project=project
+                    "aliases",
+                    "REPLACE" if kind in ("path", "worktree") else "IGNORE",
+                    kind=kind,
+                    name=name,
+                    project=project,
                 )
     return project or "unsaved"
 
@@ -7050,9 +7070,10 @@ class Param(NamedTuple):
         )
 
     def checked(self, value: Any) -> Any:
-        if self.name in ("supersedes", "sources", "fallback"):  # lists of names, which models write either way
-            names = value.replace(",", " ").split() if isinstance(value, str) else value
-            value = names if self.kind == "array" or not listed(value) else ",".join(map(str, names))
+        if self.name in ("sources", "fallback") and isinstance(value, str):  # models write a few names either way
+            value = value.replace(",", " ").split()
+        elif self.name == "supersedes" and isinstance(value, list):
+            value = ",".join(map(str, value))
         value = int(value) if self.kind == "integer" and isinstance(value, float) and value.is_integer() else value
         if type(value) not in JSON_TYPES[self.kind]:
             raise AcmError("bad_argument", f"{self.name} must be {'an' if self.kind[0] in 'aio' else 'a'} {self.kind}.")
@@ -8237,6 +8258,8 @@ def restore(call: Call, file: str) -> Json:
     clones = unique([*store.memory.column(shared), *snapshot.column(shared)])
     with store.memory.write():  # so that nothing is written between the saving and the replacing
         previous = previous or save_backup(Store(store.home, store.profile), "")
+        forgotten = loads(read_bytes(store.path("forgotten.json"))).items()
+        store.memory.run_many("INSERT OR IGNORE INTO tombstones VALUES (?, ?)", forgotten)
         go_back_to(store.memory, snapshot)
     has_files = "backup_files" in table_names(snapshot.connection)
     files = snapshot.pairs("SELECT * FROM backup_files") if has_files else {}
@@ -8336,7 +8359,9 @@ def forget(call: Call, target: str, yes: bool = False) -> Json:
         db.run_many("INSERT OR REPLACE INTO tombstones VALUES (?, ?)", [(key, time.time()) for key in keys])
         db.run_many("DELETE FROM holds WHERE project = ?", [[key] for key in keys])
         erase_tombstoned(db)
-    names = [id_of(key) or key for key in db.column("SELECT key FROM tombstones")]
+    tombstones = db.pairs("SELECT * FROM tombstones")
+    write_atomic(store.path("forgotten.json"), dumps(tombstones).encode())  # for a restore over a damaged store
+    names = [id_of(key) or key for key in tombstones]
     tainted = {entry.name.partition(".")[0] for entry in children(store.path("jobs")) if holds_any(entry.path, names)}
     for entry in (
         entry for entry in children(store.path("jobs")) if entry.name.partition(".")[0] in {*names, *tainted}

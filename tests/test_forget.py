@@ -345,3 +345,12 @@ def test_failover_passes_over_an_agent_that_is_not_named(acm, standin):
     (job,) = acm.json("delegate", "codex", "Work", "--fallback", "gemini,claude")["jobs"]
     assert (job["agent"], job["state"]) == ("claude", "done")
     assert (len(outsider.runs), len(named.runs)) == (0, 1)
+
+
+def test_a_restore_over_a_damaged_store_brings_nothing_forgotten_back(acm, state):
+    kept, doomed = (acm.json("note", text)["id"] for text in ("Use tabs", "The door code is on the fridge"))
+    backup = acm.json("backup")["path"]
+    acm("forget", doomed, "--yes")
+    (state / "memory.sqlite3").write_bytes(b"damaged" * 1000)
+    acm("restore", backup)
+    assert [note["id"] for note in acm.json("notes")["notes"]] == [kept]

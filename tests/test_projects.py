@@ -241,3 +241,13 @@ def test_without_git_on_the_path(acm, project, tmp_path, sandbox):
     assert notes_in(acm, project / "web") == ["Keep web/a.js small"]
     handoff = acm.json("resume")
     assert (handoff["chat"], handoff["files"], handoff["git"]) == (chat.id, ["web/a.js"], {"branch": "main"})
+
+
+def test_a_repository_with_another_remote_does_not_inherit_the_project_whose_path_it_took(acm, project):
+    git(project, "remote", "add", "origin", "https://example.com/team/trip.git")
+    note = acm.json("note", "Amounts are integer cents")["id"]
+    moved = project.rename(project.with_name("moved"))
+    make_repo(project)
+    git(project, "remote", "add", "origin", "https://example.com/team/other.git")
+    assert "notes" not in acm.json("context")
+    assert [one["id"] for one in acm.using(cwd=moved).json("context")["notes"]] == [note]
