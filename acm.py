@@ -11,14 +11,14 @@ others to work. Start with `python3 acm.py setup`. MIT licence.
 The sections stand in this order, and each uses only those above it:
 
     Basics      errors, limits, text, time, secrets, words, files, projects, processes
-    Store       the schema of both SQLite files, connections, transactions, snapshots
+    Store       the schema of both SQLite files, connections, transactions
     Agents      one class for each agent; nothing below knows a vendor's format
-    Memory      projects, threads, notes, holds, records, CONTEXT.md, imports
+    Memory      projects, threads, notes, holds, records, CONTEXT.md, snapshots and imports
     Recall      the chat index, search, the handoff
     Jobs        briefs, the supervisor, worktrees, panes
     Operations  each tool and command, declared once
-    Setup       editing the agents' settings, doctor
-    Front ends  the MCP server, hooks, the command line
+    Setup       editing the agents' settings; the commands setup and doctor
+    Front ends  the MCP server, hooks, the command line and its watch
 
 Two seams carry the design. Every transcript, and every job's live output, becomes the same stream of
 `Event`s. Every `Operation` is declared once, which gives its MCP schema, its checks and its subcommand.
@@ -37,9 +37,10 @@ import sys
 import time
 from collections import Counter, defaultdict, namedtuple
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from datetime import datetime, timedelta, timezone
 from functools import cached_property, lru_cache
+from itertools import count as count_from
 from itertools import islice
 
 TYPE_CHECKING = False  # importing typing, and building records with it, would be a fifth of every start
@@ -76,6 +77,7 @@ FIELD_CHARS = 4_096  # any other argument
 LIST_ITEMS = 200
 LINE_BYTES = 8 * 1024 * 1024  # one JSON-RPC message
 RESULT_BYTES = 16_000  # Copilot drops a result past 20,480
+PAGE_BYTES = RESULT_BYTES - 1_800  # for a list of items, leaving room for `problems` and `next`
 CONTEXT_BYTES = 8_000
 HOOK_BYTES = 2_000
 
@@ -509,7 +511,9 @@ def file_hash(path: str) -> str:
     """The hash of a file's content; empty when it is not a readable file."""
     with suppress(OSError, ValueError):
         if os.path.isfile(path):
-            return settled(content_hash, path)
+            stat = os.stat(path)
+            too_slow = stat.st_size > 20_000_000
+            return digest(f"{stat.st_size}:{stat.st_mtime_ns}") if too_slow else settled(content_hash, path)
     return ""
 
 
@@ -736,10 +740,11 @@ def run(command: Sequence[str], data: bytes = b"", **options: Any) -> subprocess
         return subprocess.CompletedProcess(command, 127, b"", str(error).encode(errors="replace"))
 
 
-def git(folder: str, *arguments: str, must: bool = False, data: bytes = b"", **variables: str) -> str:
+def git(
+    folder: str, *arguments: str, must: bool = False, data: bytes = b"", env: Mapping[str, str] | None = None
+) -> str:
     """What git prints. When it fails that is nothing, or with `must` an error."""
-    env = {name: value for name, value in os.environ.items() if name not in ("GIT_DIR", "GIT_INDEX_FILE")}
-    env |= {"GIT_OPTIONAL_LOCKS": "0", **variables}
+    env = {**without(dict(os.environ), "GIT_DIR", "GIT_INDEX_FILE"), "GIT_OPTIONAL_LOCKS": "0", **(env or {})}
     done = run(["git", "-C", folder, "-c", f"core.hooksPath={os.devnull}", *arguments], data, env=env)
     if done.returncode and must:
         raise AcmError("git", f"git {arguments[0]} failed: {headline(os.fsdecode(done.stderr or done.stdout), 400)}")
@@ -981,7 +986,7 @@ UNWRITABLE = ("read_only", "busy", "disk_full")
 
 def storage_error(error: Exception, path: str) -> AcmError:
     """What a failure of SQLite or the disk means to the user. Python 3.9 gives only SQLite's words for it."""
-    said = str(error).lower()
+    said = (error.strerror if isinstance(error, OSError) and error.strerror else str(error)).lower()
     if re.search("locked|busy", said):
         return AcmError("busy", f"Another process is keeping {path} locked. Nothing was saved; try again.")
     if re.search("full|no space|disk i/o|too large|quota", said):
@@ -1002,6 +1007,7 @@ class Database:
 
     def __init__(self, path: str, migrations: Sequence[str]) -> None:
         self.path, self.migrations, self.patience = path, migrations, PATIENCE
+        self.is_optional = False
         self.refusal: AcmError | None = None
         try:
             self.connection = self.connect()
@@ -1118,19 +1124,20 @@ class Database:
 
     def is_precious(self) -> bool:
         """Whether what is being written has to survive a power cut."""
-        return self.patience == PATIENCE
+        return not self.is_optional
 
     @contextmanager
     def optional(self, patience: float = 0.5) -> Iterator[None]:
         """For bookkeeping that a reader can do without: it is dropped if the file is read-only, full or busy."""
-        before, self.patience = self.patience, patience
+        before = self.patience, self.is_optional
+        self.patience, self.is_optional = patience, True
         try:
             yield
         except AcmError as error:
             if error.code not in UNWRITABLE:
                 raise
         finally:
-            self.patience = before
+            self.patience, self.is_optional = before
 
     def scrub(self, index: str) -> None:
         """Leave no trace of deleted rows in the search index, the free pages or the log."""
@@ -1174,6 +1181,7 @@ class ChatDatabase(Database):
         return False
 
     def failure(self, error: Exception) -> AcmError:
+        """Damage is dealt with on the spot: the file is moved aside, so that the next try starts a new one."""
         failure = super().failure(error)
         if failure.code != "corrupt":
             return failure
@@ -1258,10 +1266,12 @@ class Event(NamedTuple):
     text: str  # the words, the command line, the path, or the plan with "[x] " or "[ ] " before each line
     at: float = 0
     code: int | None = None  # a command's exit code; for a usage limit, when it resets
-    detail: str = ""  # the tail of a failure; an ending's message; on a brief, the chat that it hands over
+    detail: str = ""  # a failure's tail, an ending's message, the chat that a brief hands over, or a mark from below
     n: int = 0  # its position in the chat, from 1
 
 
+ANSWER = "answer"  # marks what the user chose in an agent's question tool
+LAST_WORD = "last"  # marks an ending after which a worker need not be waited for
 UNKNOWN = Event("unknown", "unknown")  # stands for a record that looks like a message, but is not understood
 
 
@@ -1306,7 +1316,7 @@ class Transcript(NamedTuple):
                 turns = [
                     earlier.n - 1
                     for earlier in events
-                    if earlier.kind in ("user", "brief") and earlier.detail != "answer"
+                    if earlier.kind in ("user", "brief") and earlier.detail != ANSWER
                 ]
                 del events[min(turns[-(event.code or 0) :], default=0) if event.code else len(events) :]
                 ended = "done"
@@ -1347,7 +1357,10 @@ def without_our_words(prompt: Event) -> list[Event]:
     start = re.search(re.escape(HANDOFF_START) + r"(\w+:[\w.-]+)\]", text) if HANDOFF_START in text else None
     if not start:
         return [prompt._replace(text=text)]
-    handoff, _, after = text[start.start() :].partition("\n" + HANDOFF_END)
+    handoff, ended, after = text[start.start() :].partition("\n" + HANDOFF_END)
+    if not ended:  # it was pasted in part: what follows its last quotation is the person's
+        length = handoff.find("\n", handoff.rfind("\n>") + 1)
+        handoff, after = (handoff[:length], handoff[length:]) if length > 0 else (handoff, "")
     parts = [prompt._replace(text=text[: start.start()].strip()), Event("brief", handoff, prompt.at, None, start[1])]
     return [part for part in [*parts, *without_our_words(prompt._replace(text=after))] if part.text]
 
@@ -1376,7 +1389,7 @@ def planned(items: Iterable[Any], key: str, at: float) -> Event:
 def answered(question: str, answer: Any, at: float) -> list[Event]:
     """An exchange through an agent's question tool."""
     words = answer if isinstance(answer, str) else ", ".join(filter(None, map(string, listed(answer))))
-    return [Event("assistant", question, at), Event("user", words, at, None, "answer")] if words else []
+    return [Event("assistant", question, at), Event("user", words, at, None, ANSWER)] if words else []
 
 
 def stopped(message: str, at: float = 0, limit: bool = False, resets: int | None = None) -> Event:
@@ -1416,6 +1429,10 @@ def open_transcript(path: str) -> IO[bytes]:
     except ImportError:
         raise ValueError("it is compressed with zstd, which needs Python 3.14 or later") from None
     return file
+
+
+def unknown_form(part: str) -> ValueError:
+    return ValueError(f"this acm does not know the form of {part}")
 
 
 def json_file(path: str) -> Json:
@@ -1559,6 +1576,7 @@ class Agent:
     folders: tuple[str, ...] = ()  # variables that move its files
     identity: tuple[str, ...] = ()  # variables that mark its children; the first names the chat, if any does
     shell_names_chat = False
+    known_by_process = False  # whether it is a server's own process, rather than each call, that tells the chat
     api_keys: tuple[str, ...] = ()
     strips_secrets = False  # whether its MCP servers are started without API keys
     can_read_only = True
@@ -1569,6 +1587,7 @@ class Agent:
     hooks: ClassVar[dict[str, str]] = {}  # its events, and acm's names for them
     edit_tools = ""  # matches the names of its edit tools
     hook_timeout, end_timeout = 10, 0  # the second, where it allows less at a chat's end
+    asks_to_trust_hooks = False
     advice = ""  # what setup has to leave to the user
 
     def __init__(self) -> None:
@@ -1597,13 +1616,19 @@ class Agent:
     def title_of(self, chat: Chat) -> str:
         return chat.title
 
+    def branch_of(self, chat: Chat) -> str:
+        """The branch that a chat began on, where its agent records that."""
+        start = read_bytes(chat.path, 32_000) if self.reads_in_parts(chat) else b""
+        found = re.search(rb'ranch": ?"([^"\\]+)"', start)  # "branch" or "gitBranch"
+        return found[1].decode(errors="replace") if found else ""
+
     def read(self, chat: Chat) -> Transcript:
         transcript = Transcript.of(self.events(chat))
         answers = rb'"(?:role|type)": ?"(?:assistant|gemini)'
         if not transcript.events and (
             transcript.unknown or (self.reads_in_parts(chat) and re.search(answers, read_bytes(chat.path, 1 << 20)))
         ):
-            raise ValueError("its messages are in a form that this acm does not know")
+            raise unknown_form("its messages")
         return transcript
 
     def head(self, chat: Chat) -> Transcript:
@@ -1725,7 +1750,7 @@ class Codex(Agent):
         "SessionStart": "start", "PreToolUse": "edit", "Stop": "stop", "PreCompact": "compact", "SessionEnd": "end",
     }  # fmt: skip
     edit_tools = "Edit|Write|apply_patch"
-    end_timeout = 3
+    end_timeout, asks_to_trust_hooks = 3, True
     advice = 'Codex runs a hook only once you trust it: accept "Hooks need review" when it starts, or type /hooks.'
     NOISE = rb'"type": ?"(?:world_state|turn_context|token_|reasoning|additional_tools|thread_settings)'
 
@@ -1803,7 +1828,7 @@ class Codex(Agent):
         folder = re.search(r'(?:"cwd": ?"|<cwd>|Current working directory: )((?:[^"<\\]|\\[^n])+)', start)
         chat_id = string(record, "id") or os.path.basename(path)[28:64]
         if not folder or not chat_id:
-            raise ValueError("its first line is in a form that this acm does not know")
+            raise unknown_form("its first line")
         form = "bare" if "type" not in record else "paginated" if '"item_completed"' in start else "legacy"
         return Rollout(chat_id, string(loads(f'{{"cwd":"{folder[1]}"}}'), "cwd"), form, started)
 
@@ -2039,13 +2064,13 @@ class Claude(Agent):
         "CLAUDE_CODE_MESSAGING_SOCKET", "CLAUDE_CODE_MESSAGING_TOKEN", "CLAUDE_CODE_SAFE_MODE",
         "CLAUDE_CODE_SKIP_PROMPT_HISTORY",
     )  # fmt: skip
-    shell_names_chat = True
+    shell_names_chat = known_by_process = True
     api_keys = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN")
     hooks: ClassVar = {**Codex.hooks, "StopFailure": "stop"}
     edit_tools = "Edit|Write|MultiEdit|NotebookEdit"
     INJECTED = r"\s*<(?:command-name|command-message|local-command-\w+|bash-\w+|task-notification|agent-message)\b"
     RESULT = rb'\{"parentUuid":.{0,300}?"content":\[\{"tool_use_id":"\w+","type":"tool_result","content":"'
-    AFTER_RESULT = rb'(?!.{0,16}"is_error":true).{17}(\}\]\},"uuid":"[\w-]+","timestamp":"[\w:.-]+")'
+    AFTER_RESULT = rb'\}\]\},"uuid":"[\w-]+","timestamp":"[\w:.-]+"'
     BLOCKS = r"\s*<(?:ide_opened_file|ide_selection|system-reminder)>"
     OWN_COMMANDS = "add-dir compact config effort export mcp memory model permissions rename resume theme"
     BOOKKEEPING = rb'"type": ?"(?:summary|file-history|queue-operation|[a-z]+-title|last-prompt|mode|permission-mode)'
@@ -2073,7 +2098,7 @@ class Claude(Agent):
                 self.folder_of[path] = next(filter(None, folders), "")
             start = b"" if self.folder_of[path] else read_bytes(path, 1 << 16)
             if b"\n" in start.lstrip() and not re.search(self.BOOKKEEPING, start):
-                raise ValueError("its lines are in a form that this acm does not know")
+                raise unknown_form("its lines")
         return self.folder_of[path]
 
     def parse(self, lines: Iterable[bytes], chat: Chat) -> Iterator[Event]:
@@ -2110,16 +2135,13 @@ class Claude(Agent):
 
     def skim(self, line: bytes) -> Json:
         """Most of a chat is the output of tools that worked, which is not kept: such a line is parsed without it."""
-        start = re.match(self.RESULT, line) if len(line) > 8000 else None
-        ids = start and re.compile(self.AFTER_RESULT).match(line, line.find(b'}]},"uuid":"', start.end()) - 17)
-        if (
-            start
-            and ids
-            and not re.search(b'"toolDenialKind"|"answers"', line[-3000:])
-            and line.rstrip().endswith(b"}")
-        ):
-            return loads(start[0] + b'"' + ids[1] + b"}") or loads(line)
-        return loads(line)
+        start = re.match(self.RESULT, line) if len(line) > 8000 and line.endswith((b"}", b"}\n")) else None
+        end = line.find(b'}]},"uuid":"', start.end()) if start else -1
+        ids = re.match(self.AFTER_RESULT, line[end : end + 200]) if end > 0 else None
+        needed = (
+            line.endswith(b'"is_error":true', 0, end) or b'"answers"' in line[-3000:] or b"DenialKind" in line[-3000:]
+        )
+        return (start and ids and not needed and loads(start[0] + b'"' + ids[0] + b"}")) or loads(line)
 
     def record(self, record: Json) -> Iterator[Event]:
         kind, content, at = record.get("type"), dig(record, "message", "content"), epoch(record.get("timestamp"))
@@ -2340,7 +2362,7 @@ class OpenCode(Agent):
             with noting(problems, self.name, path), closing(connect_read_only(path)) as db:
                 tables = table_names(db)
                 if tables and not tables & {"session", "session_v2"}:
-                    raise ValueError("its tables are in a form that this acm does not know")
+                    raise unknown_form("its tables")
                 for sessions, messages in self.TABLES:
                     found += self.sessions(db, sessions, messages, scope, path) if sessions in tables else ()
         # An upgrade copies chats and keeps the old ones: the newer of each wins, and in a tie the later form.
@@ -2588,7 +2610,7 @@ class Cursor(Agent):
             suffix == ".txt" and other.path.endswith(".jsonl")
         ):
             if start.count("\n") > 1 and not re.search(r'"role"|turn_ended|user:', start):
-                raise ValueError("its lines are in a form that this acm does not know")
+                raise unknown_form("its lines")
             return {}
         folder = other.folder or self.folder_for(self.slug(slug), start, scope)
         return {chat_id: file_chat(self.name, chat_id, folder, path, "", other.title)}
@@ -2724,6 +2746,8 @@ class Cursor(Agent):
         readable = "SELECT data FROM blobs WHERE CAST(substr(data, 1, 1) AS TEXT) = '{' ORDER BY rowid"
         events = self.messages(loads(row[0]) for row in db.execute(readable))
         is_opaque = not db.execute(f"{readable} LIMIT 1").fetchone() and db.execute("SELECT 1 FROM blobs").fetchone()
+        if is_opaque and meta.get("blobEncryptionKey"):
+            raise ValueError("it is encrypted")
         yield from [UNKNOWN] if is_opaque else events
 
     def bubbles(self, db: sqlite3.Connection, chat_id: str) -> Iterator[Event]:
@@ -2759,7 +2783,11 @@ class Cursor(Agent):
         elif record.get("type") == "result":
             stream.count(record.get("usage"), "inputTokens", "outputTokens")
             # Some builds never exit, so this is the last word.
-            yield stopped(string(record, "result")) if record.get("is_error") else Event("ended", "done", detail="last")
+            yield (
+                stopped(string(record, "result"))
+                if record.get("is_error")
+                else Event("ended", "done", detail=LAST_WORD)
+            )
         elif record.get("subtype") == "completed":
             for name, call in mapping(record, "tool_call").items():
                 yield from self.follow_call(string(record, "call_id"), name.removesuffix("ToolCall"), call, stream)
@@ -2850,7 +2878,7 @@ class Gemini(Agent):
                     start = read_bytes(path, 2048)
                     named = re.search(rb'"sessionId": ?"([\w-]+)"', start)
                     if not named and b"\n" in start:
-                        raise ValueError("its first line is in a form that this acm does not know")
+                        raise unknown_form("its first line")
                     if named and not re.search(rb'"kind": ?"subagent"', start):
                         found[named[1]] = file_chat(self.name, named[1].decode(), folder, path)
             yield from found.values()
@@ -2995,7 +3023,7 @@ class Copilot(Agent):
     wait = 150
     folders = ("COPILOT_HOME",)
     identity = ("COPILOT_AGENT_SESSION_ID", "COPILOT_CLI_BINARY_VERSION", "COPILOT_CLI")
-    shell_names_chat = counts_whole_chat = True
+    shell_names_chat = known_by_process = counts_whole_chat = True
     api_keys = ("COPILOT_GITHUB_TOKEN", "GH_TOKEN", "GITHUB_TOKEN")
     prompt_flag = ("-i",)
     hooks: ClassVar = {
@@ -3029,7 +3057,7 @@ class Copilot(Agent):
         workspace = read_text(os.path.join(os.path.dirname(path), "workspace.yaml"))
         said = re.search(r"(?m)^cwd: ['\"]?([^'\"\r\n]+)", workspace)
         if not said or not string(loads(line), "type").startswith("session."):
-            raise ValueError("its first line is in a form that this acm does not know")
+            raise unknown_form("its first line")
         return said[1]
 
     def parse(self, lines: Iterable[bytes], chat: Chat) -> Iterator[Event]:
@@ -3230,7 +3258,7 @@ class Call:
         self.homeless = not chosen and is_homeless(folder)
         self.problems: list[str] = []
         self.pause: Callable[[float], object] = time.sleep  # a front end's raises an error once the call is cancelled
-        self.progress: Callable[[str], object] = len
+        self.progress: Callable[[str], object] = lambda message: None
         self.confirm: Callable[[str], bool] = lambda question: False
         self.wait_limit: float | None = None  # how long the caller can be kept; None for as long as it asks
 
@@ -3252,6 +3280,11 @@ class Call:
     @property
     def tree(self) -> str:
         return self.place.tree
+
+    @property
+    def lasting_tree(self) -> str:
+        """The worktree where notes belong: a job's own may never be merged."""
+        return self.place.root if inside(self.tree, resolve(self.store.path("worktrees"))) else self.tree
 
     @cached_property
     def project(self) -> str:
@@ -3309,18 +3342,13 @@ def project_at(db: Database, place: Place) -> str:
 
     project, found = owner(), owners(aliases + linked)
     if not all(found) or {found[0], *found[len(aliases) :]} != {project}:
-        with db.optional(PATIENCE if not project else 0.5), db.write():
+        with db.optional() if project or db.refusal else nullcontext(), db.write():
             project = owner() or new_id("p")
             db.insert("projects", "IGNORE", id=project, name=well_formed(os.path.basename(place.root)))
             for kind, name in aliases + linked:
-                db.insert(
-                    "aliases",
-                    "REPLACE" if kind in ("path", "worktree") else "IGNORE",
-                    kind=kind,
-                    name=name,
-                    project=project,
-                )
-    return project or "unsaved"
+                clash = "REPLACE" if kind in ("path", "worktree") else "IGNORE"
+                db.insert("aliases", clash, kind=kind, name=name, project=project)
+    return project or "unsaved"  # in a store that is only being read
 
 
 # ---- Threads ---------------------------------------------------------------------------------------------------------
@@ -3345,7 +3373,7 @@ def check_in(call: Call) -> None:
     """Any call shows that its chat lives, and so renews its holds, unless those have already lapsed."""
     with call.db.optional(), call.db.write():
         if (member(call, "seen") or 0) < time.time() - QUIET:
-            release(call.db, call.caller.chat, call.project)
+            release_holds(call.db, call.caller.chat, call.project)
         set_member(call, seen=time.time(), tree=call.tree, **filled(lease=call.caller.lease))
 
 
@@ -3404,8 +3432,8 @@ def choose_thread(call: Call, wanted: str) -> None:
 
 def close_thread(call: Call) -> None:
     with call.db.write():
-        release(call.db, call.caller.chat, call.project)
-        if thread := member(call, "thread"):
+        release_holds(call.db, call.caller.chat, call.project)
+        if not call.caller.job and (thread := member(call, "thread")):  # a worker's thread is its caller's to close
             add_to_timeline(call, thread, "done")
 
 
@@ -3522,7 +3550,7 @@ def held_trees(store: Store, path: str) -> list[str]:
     return [tree for tree in trees if locate(os.path.dirname(path)).tree == tree or not locate(tree).git]
 
 
-def release(db: Database, chat: str, project: str = "") -> None:
+def release_holds(db: Database, chat: str, project: str = "") -> None:
     with db.write():
         db.run("DELETE FROM holds WHERE chat = ? AND ? IN ('', project)", chat, project)
 
@@ -3579,15 +3607,15 @@ def viewpoint(call: Call) -> list[str]:
     return [*(("", GLOBAL) if call.homeless else (call.project, call.tree)), "", GLOBAL]
 
 
-def visible(call: Call) -> tuple[str, list[Any]]:
+def visible_sql(call: Call) -> tuple[str, list[Any]]:
     """SQL for the notes of this project and worktree, ended or not."""
     listed_here = f"n.id IN (SELECT note FROM listings WHERE tree IN (?, '{GLOBAL}'))"
     return f"((n.project IN (?, '') AND n.foreign_born = 0) OR {listed_here})", viewpoint(call)[:2]
 
 
-def live(call: Call) -> tuple[str, list[Any]]:
+def live_sql(call: Call) -> tuple[str, list[Any]]:
     """SQL for the notes that hold now."""
-    where, values = visible(call)
+    where, values = visible_sql(call)
     ended = "SELECT note FROM endings WHERE tree IN (?, ?, ?, ?)"
     where += f" AND (n.expires IS NULL OR n.expires > ?) AND n.id NOT IN ({ended})"
     return where, [*values, time.time(), *viewpoint(call)]
@@ -3599,14 +3627,13 @@ def notes_where(call: Call, which: tuple[str, list[Any]], rest: str = "", *value
 
 
 def live_among(call: Call, ids: Sequence[str]) -> list[Note]:
-    where, values = live(call)
-    where = where.replace("n.project", "+n.project").replace("n.id IN", "+n.id IN")  # so that the ids lead the search
-    return notes_where(call, (where, values), f"AND n.id IN ({slots(ids)})", *ids)
+    where, values = live_sql(call)
+    return notes_where(call, (f"({where}) + 0", values), f"AND n.id IN ({slots(ids)})", *ids)  # + 0: go by the ids
 
 
 def relevant_notes(call: Call, after: int = 0, limit: int = 80, only: str = "1") -> tuple[list[Note], int]:
     """The live notes that matter most to this chat, and how many there are in all."""
-    where, values = live(call)
+    where, values = live_sql(call)
     where, values = f"{where} AND n.seq > ? AND {only}", [*values, after]
     nearness = """
         4 * (thread = ?) + 3 * (tier = 'long') + (project = '') + max(-4, min(4, 2 * votes))
@@ -3619,7 +3646,7 @@ def relevant_notes(call: Call, after: int = 0, limit: int = 80, only: str = "1")
 
 
 def find_note(call: Call, note_id: str) -> Note:
-    for note in notes_where(call, visible(call), "AND n.id = ?", note_id):
+    for note in notes_where(call, visible_sql(call), "AND n.id = ?", note_id):
         return note
     raise AcmError("not_found", f"This project has no note {clip(note_id, 60)}. note_search finds notes and their ids.")
 
@@ -3643,7 +3670,7 @@ def lineage(call: Call, note_id: str, *ways: tuple[str, str]) -> list[str]:
 def versions(call: Call, note_id: str) -> list[Json]:
     """Every version of a note, oldest first, with the time when it held."""
     ids = lineage(call, note_id, ("note", "successor"), ("successor", "note"))
-    notes = notes_where(call, visible(call), f"AND id IN ({slots(ids)}) ORDER BY at, seq", *ids)
+    notes = notes_where(call, visible_sql(call), f"AND id IN ({slots(ids)}) ORDER BY at, seq", *ids)
     return [note.view(400) | fate(call, note) for note in notes]
 
 
@@ -3667,7 +3694,7 @@ def rivals(call: Call) -> list[list[str]]:
 
 def stale_notes(call: Call) -> dict[str, list[str]]:
     """The live notes whose files have changed in this worktree, with those files."""
-    where, values = live(call)
+    where, values = live_sql(call)
     query = f"""
         SELECT f.note, f.path, f.hash, max(f.at) FROM notes n JOIN note_files f ON f.note = n.id
         WHERE {where} AND f.tree IN ('', ?) GROUP BY f.note, f.path"""
@@ -3853,7 +3880,7 @@ class Citation(NamedTuple):
     """A message that a note came from. The text is kept, since a rewind can move the position."""
 
     chat: str
-    n: int
+    n: int  # negative when only the order is known
     role: str
     text: str
 
@@ -3885,7 +3912,7 @@ def draft_note(call: Call, text: str, olds: Sequence[Note], tier: str = "", scop
     note = Note(new_id("n"), redact(text), call.caller.chat, time.time(), call.project, tier, scope, redact(section))
     return note._replace(
         project="" if scope == "global" else call.project,
-        tree=call.tree,
+        tree=call.lasting_tree,
         branch=call.place.branch,
         folder=relative(call.place.folder, call.tree),
         expires=note.at + SHORT_LIFE if tier == "short" else None,
@@ -3970,7 +3997,7 @@ def merge_duplicates(call: Call) -> list[Json]:
         ORDER BY tier, scope = 'private', NOT (shared OR foreign_born), chat = 'repository:',
         CAST(at * 1000 AS INT), id"""
     with call.db.write():
-        for note in notes_where(call, live(call), order):
+        for note in notes_where(call, live_sql(call), order):
             first = kept.setdefault((" ".join(note.text.split()), note.section, not note.project), note)
             if first is not note and not (first.foreign_born and not note.foreign_born and not note.shared):
                 end_note(call, note, first.id, "an exact duplicate")
@@ -4255,7 +4282,7 @@ class SharedFile:
         ours = "AND project = ? AND tier = 'long' AND scope != 'private' AND NOT foreign_born ORDER BY seq"
         entries = [
             self.entry(note)
-            for note in notes_where(self.call, live(self.call), f"{unsent} {ours}", self.tree, self.project)
+            for note in notes_where(self.call, live_sql(self.call), f"{unsent} {ours}", self.tree, self.project)
         ]
         covered = {old for entry in entries for old in entry.supersedes}
         query = f"""
@@ -4280,6 +4307,8 @@ class SharedFile:
         """Append what is pending. After a crash on the way an entry is written twice, which reads as once."""
         if not self.is_shared() or not (extra or everything or self.pending(everything)):
             return 0
+        if not everything and not os.path.lexists(self.path):  # made here, it would stand in the way of a checkout
+            raise AcmError("not_found", "This branch does not have the file.")
         os.makedirs(self.checked(self.folder), exist_ok=True)
         with context_lock(os.path.join(self.folder, ".lock")):
             if trouble := self.sync():
@@ -4301,8 +4330,25 @@ def shared_files(call: Call) -> list[SharedFile]:
     return [SharedFile(call), SharedFile(call, is_global=True)]
 
 
+def vouched(call: Call) -> str:
+    """SQL for the notes that may go into a prompt unasked. Anyone can write a CONTEXT.md, until the user shares it."""
+    project, everywhere = (int(file.is_shared()) for file in shared_files(call))
+    return f"(NOT foreign_born OR CASE project WHEN '' THEN {everywhere} ELSE {project} END)"
+
+
+def note_lines(call: Call, notes: Iterable[Note], room: int) -> Iterator[str]:
+    """Notes as a prompt shows them."""
+    stale = stale_notes(call)
+    for note in notes:
+        labels = [note.id, agent_of(note.chat), "from the repository" * note.foreign_born, "stale" * (note.id in stale)]
+        yield f"- {headline(note.text, room)} ({', '.join(filter(None, labels))})"
+
+
 def publish(call: Call, confirmation: Entry | None = None) -> None:
     """A note is safe in the store by now, so trouble with the file is reported rather than raised."""
+    if call.lasting_tree != call.tree:
+        problems, call = call.problems, Call(call.store, call.lasting_tree, call.caller, chosen=True)
+        call.problems = problems
     for file in shared_files(call):
         query = "SELECT 1 FROM listings WHERE tree = ? AND note = ?"
         concerned = confirmation and call.db.rows(query, file.tree, confirmation.confirms)
@@ -4316,7 +4362,7 @@ def admit(db: Database, entries: Iterable[Entry], project: str, foreign: bool) -
     """Store the notes of a file that are new. Gives its entries, less those that were forgotten."""
     admitted, forgotten = [], set(db.column("SELECT key FROM tombstones"))
     for entry in entries:
-        text = redact(entry.text)[: NOTE_CHARS * 2]
+        text = redact(entry.text)
         known = db.value("SELECT text FROM notes WHERE id = ?", entry.id)
         if known not in (None, text, entry.text):  # it claims the id of a note that says something else
             entry = entry.edited()
@@ -4481,11 +4527,10 @@ def match_projects(db: Database, snapshot: Snapshot) -> None:
     """Give a backup's projects the ids that they have here: by git remote, else by path."""
     for project in snapshot.column("SELECT id FROM projects"):
         aliases = snapshot.rows("SELECT kind, name FROM aliases WHERE project = ? ORDER BY kind DESC", project)
-        found = (
-            db.value("SELECT project FROM aliases WHERE kind = ? AND name = ?", *a)
-            for a in aliases
-            if a[0] in ("remote", "path")
-        )
+        owners = dict.fromkeys(("remote", "path"), "SELECT project FROM aliases WHERE kind = ? AND name = ?")
+        if any(kind == "remote" for kind, _ in aliases):  # then a project with another remote is not the same
+            owners["path"] += " AND project NOT IN (SELECT project FROM aliases WHERE kind = 'remote')"
+        found = (db.value(owners[kind], kind, name) for kind, name in aliases if kind in owners)
         if local := next(filter(None, found), None):
             for table in ("aliases", "threads", "timeline", "continuations", "notes", "proposals", "records", "jobs"):
                 snapshot.run(f"UPDATE OR IGNORE {table} SET project = ? WHERE project = ?", local, project)
@@ -4498,7 +4543,15 @@ def import_backup(db: Database, snapshot: Snapshot) -> None:
     match_projects(db, snapshot)
     snapshot.erase(db.rows("SELECT * FROM tombstones"))
     snapshot.run("UPDATE jobs SET collected = 1, processes = '{}'")
+    here = ("notes WHERE NOT foreign_born", "records", "jobs", "threads")  # an import erases nothing of this store's
+    snapshot.run_many(
+        "DELETE FROM tombstones WHERE key = ?", (row for t in here for row in db.rows(f"SELECT id FROM {t}"))
+    )
     only = {
+        **dict.fromkeys(("projects", "threads", "timeline", "continuations", "notes", "marks", "citations"), "1"),
+        **dict.fromkeys(("records", "job_chats"), "1"),
+        "settings": "key IN ('exclude', 'agents')",
+        "tombstones": "key NOT GLOB 'p_*'",
         "aliases": "kind IN ('path', 'remote')",
         "jobs": "state NOT IN ('queued', 'running', 'blocked')",
         **dict.fromkeys(("endings", "note_files"), "tree = '' OR tree GLOB 'p_*'"),
@@ -4506,19 +4559,9 @@ def import_backup(db: Database, snapshot: Snapshot) -> None:
     with db.write():
         written_there = snapshot.rows("SELECT id FROM notes WHERE NOT foreign_born")
         db.run_many("DELETE FROM notes WHERE id = ? AND foreign_born", written_there)  # git brought these first
-        for table in (
-            "projects",
-            "threads",
-            "timeline",
-            "continuations",
-            "notes",
-            "marks",
-            "citations",
-            "records",
-            "job_chats",
-            *only,
-        ):
-            copy_rows(snapshot, db, table, only.get(table, "1"))
+        for table, condition in only.items():
+            copy_rows(snapshot, db, table, condition)
+        erase_tombstoned(db)
         index_documents(db)
 
 
@@ -4750,6 +4793,14 @@ def title_of(chat: Chat) -> str:
     return ""
 
 
+def branch_of(store: Store, chat: Chat) -> str:
+    with suppress(OSError):
+        return (
+            AGENTS[chat.agent].branch_of(chat) if chat.path else (copy_row(store, chat.key) or {"branch": ""})["branch"]
+        )
+    return ""
+
+
 def glance(call: Call, chat: Chat) -> Glance | None:
     """None for a chat that is empty or cannot be read."""
     seen = None
@@ -4781,6 +4832,7 @@ def chat_view(call: Call, chat: Chat, seen: Glance) -> Json:
         chat=chat.id,
         updated=iso(seen.updated),
         folder=well_formed(chat.folder),
+        branch=branch_of(call.store, chat),
         thread=thread,
         title=title_of(chat),
         first=seen.first,
@@ -5001,7 +5053,7 @@ def index_chat(store: Store, chat: Chat, transcript: Transcript, root: str = "")
             "key": chat.key,
             "folder": well_formed(chat.folder),
             "stamp": chat.stamp,
-            "branch": place.branch,
+            "branch": branch_of(store, chat),
         }
         about = {"updated": seen.updated, "title": title_of(chat), "first": seen.first, "ended": seen.ended}
         db.insert("chats", "REPLACE", **row, **about, job=seen.job, count=len(transcript.events))
@@ -5011,9 +5063,9 @@ def store_events(db: Database, base: int, events: Sequence[Event], updated: floa
     from zlib import crc32
 
     stored = db.pairs("SELECT id, checksum FROM events WHERE id BETWEEN ? AND ?", *chat_span(base))
-    next_id, changed = [base + 8, base + ACTION_SLOTS + 8], []
+    message_ids, action_ids, changed = count_from(base + 8), count_from(base + ACTION_SLOTS + 8), []
     for event in events:
-        next_id[event.kind in DONE] = (slot := next_id[event.kind in DONE]) + 1
+        slot = next(action_ids if event.kind in DONE else message_ids)
         checksum = crc32(f"{event.n}{event.kind}{event.code}{event.detail}{event.text}".encode(errors="replace"))
         if stored.get(slot) == checksum:
             del stored[slot]
@@ -5685,7 +5737,7 @@ class Chooser:
         for index in self.asked[:100] + self.asked[100:][-1500:]:
             if proposal := self.proposal(index):
                 offer = self.events[index - 1].text[proposal[0].start :]
-                given = 3 * (self.events[index].detail == "answer")
+                given = 3 * (self.events[index].detail == ANSWER)
                 yield self.judge.weight(offer) * 1.2 - 1.5 + given, [*proposal, self.selection.whole(index)]
             elif not all_fit:
                 said += self.sentences(index)
@@ -5722,9 +5774,7 @@ class Chooser:
         short = size(event.text) < 70 and len(event.text.split()) <= 9 and not is_question(event.text)
         offered = re.search(r"[?？]|か。|(?m:^\W*[2B][.)] )", before.text[-600:])
         agrees = len(event.text.split()) <= 4 and cues(AGREEING, event.text)
-        return (
-            [self.selection.end(index - 1, 900)] if event.detail == "answer" or (short and (offered or agrees)) else []
-        )
+        return [self.selection.end(index - 1, 900)] if event.detail == ANSWER or (short and (offered or agrees)) else []
 
     def reports(self, index: int, words: str, bias: float) -> Iterator[tuple[float, list[Piece]]]:
         """Where the agent tells of a dead end, or of work that is left: that sentence, and those around it."""
@@ -5761,10 +5811,11 @@ class Chooser:
 
 def chain(call: Call, chat: Chat, transcript: Transcript) -> list[tuple[Chat, Transcript]]:
     """A chat, after the chats that it went on from."""
-    found, known = [(chat, transcript)], None
+    found, known, came_back = [(chat, transcript)], None, False
     for current, its in found:
         sources = call.db.column("SELECT source FROM continuations WHERE chat = ? ORDER BY at DESC", current.key)
         for key in sources + [event.detail for event in its.events if is_pasted_handoff(event)]:
+            came_back |= key == chat.key and current is not chat
             known = known or {other.key: other for other in project_chats(call)}
             if key in known and len(found) < 12 and all(key != other.key for other, _ in found):
                 with suppress(AcmError):
@@ -5777,7 +5828,15 @@ def chain(call: Call, chat: Chat, transcript: Transcript) -> list[tuple[Chat, Tr
                 and not call.store.is_forgotten(event.detail)
             ):
                 its.events[at] = event._replace(text=unquoted(event.text), detail="")  # all that is left of that chat
-    return found[::-1]
+    return found[::-1] if not came_back else with_return(found[::-1])
+
+
+def with_return(links: Sequence[tuple[Chat, Transcript]]) -> list[tuple[Chat, Transcript]]:
+    """For work that left a chat and came back to it: that chat's first part comes before the others."""
+    *others, (chat, its) = links
+    left = min((event.at for _, other in others for event in other.events if event.at), default=0)
+    cut = sum(event.at < left for event in its.events)
+    return [(chat, its._replace(events=its.events[:cut])), *others, (chat, its._replace(events=its.events[cut:]))]
 
 
 def is_pasted_handoff(event: Event) -> bool:
@@ -5926,6 +5985,7 @@ def receive_handoff(call: Call, path: str) -> Chat:
 
 ACTIVE = ("queued", "running")
 NEEDS_ATTENTION = ("blocked", "needs_approval", "limited", "failed")
+AFTER_FAILURE = "Check its partial work; then reply, or delegate again."
 MOST_TASKS = 32  # in one call
 MOST_WAITING = 64  # queued and running together
 DEFAULTS = {"max_jobs": "4", "max_depth": "1", "minutes": "15", "panes": "auto"}
@@ -5994,7 +6054,7 @@ def jobs_where(db: Database, condition: str, *values: Any) -> list[Job]:
     jobs = []
     for row in db.rows(f"SELECT {', '.join(Job._fields)} FROM jobs WHERE {condition}", *values):
         parsed = {
-            "task": Task(**loads(row["task"])),
+            "task": Task(**{key: value for key, value in loads(row["task"]).items() if key in Task._fields}),
             "processes": loads(row["processes"]),
             "report": loads(row["report"]),
         }
@@ -6011,7 +6071,9 @@ def find_job(call: Call, job_id: str) -> Job:
 def supervised_job() -> tuple[str, Store | None]:
     """The job whose supervisor this process descends from, and its store. No environment can hide that."""
     pattern = r"get_code\('acm'\).* supervise (j_\w+) (?:--pane \w+ )?--home (.*?)(?: --profile=(\S+))? ?$"
-    for found in filter(None, (re.search(pattern, line) for _, line in ancestors())):
+    # A tmux server keeps the command line that started it, which may name a supervisor further on.
+    lines = (line for _, line in ancestors() if " -" not in line.partition(" -I -S -c ")[0])
+    for found in filter(None, (re.search(pattern, line) for line in lines)):
         return found[1], Store(found[2], found[3] or "")
     return "", None
 
@@ -6053,6 +6115,11 @@ def depth_for(call: Call) -> int:
     return int(depth) + 1
 
 
+def require_room(db: Database, more: int) -> None:
+    if db.value("SELECT count(*) FROM jobs WHERE state IN ('queued', 'running')") + more > MOST_WAITING:
+        raise AcmError("too_large", f"At most {MOST_WAITING} jobs can be queued or running. Wait for some to end.")
+
+
 def queue_jobs(call: Call, summary: str, tasks: Sequence[Task]) -> list[str]:
     depth, ids = depth_for(call), [new_id("j") for _ in tasks]
     for task in tasks:
@@ -6064,8 +6131,7 @@ def queue_jobs(call: Call, summary: str, tasks: Sequence[Task]) -> list[str]:
             raise AcmError("unsupported", "A worktree needs git, and a project that is a git repository.")
     start = working_state(call.tree) if any(task.worktree for task in tasks) else ""
     with call.db.write():
-        if call.db.value("SELECT count(*) FROM jobs WHERE state IN ('queued', 'running')") + len(tasks) > MOST_WAITING:
-            raise AcmError("too_large", f"At most {MOST_WAITING} jobs can be queued or running. Wait for some to end.")
+        require_room(call.db, len(tasks))
         active = jobs_where(call.db, "project = ? AND state IN ('queued', 'running')", call.project)
         if tasks[0].distils is not None and any(job.task.distils is not None for job in active):
             raise AcmError("conflict", "A tidying job is already at work here. `acm watch` shows it.")
@@ -6094,6 +6160,7 @@ def requeue(call: Call, job_id: str, text: str) -> None:
             raise AcmError(
                 "conflict", f"{job.id} has {'been merged' if job.chat else 'no chat to go on with'}. Delegate anew."
             )
+        require_room(call.db, 1)
         task = dumps(job.task._replace(replies=[*job.task.replies, redact(text)])._asdict())
         call.db.update("jobs", job.id, state="queued", task=task, turn=job.turn + 1, queued=time.time(), finished=None)
         call.db.update(
@@ -6148,10 +6215,7 @@ def sweep(store: Store) -> None:
             end_processes({int(pid): birth for pid, birth in job.processes.items()})
         with db.optional(5), db.write():
             for job in jobs_where(db, *same):
-                error = {
-                    "error": "Its supervisor was killed.",
-                    "next": "Check its partial work; then reply, or delegate again.",
-                }
+                error = {"error": "Its supervisor was killed.", "next": AFTER_FAILURE}
                 finish(store, job, "cancelled" if job.cancelled else "failed", job.report | error)
                 remove_file(job.lease(store))
 
@@ -6163,7 +6227,6 @@ def known_limits(db: Database) -> dict[str, float | None]:
 
 
 def free_agents(db: Database) -> list[str]:
-
     return [name for name in WORKERS if on_path(AGENTS[name].program) and name not in known_limits(db)]
 
 
@@ -6171,7 +6234,7 @@ def job_view(call: Call, job: Job) -> Json:
     agent, folder = AGENTS.get(job.agent), job.folder(call.store)
     opens = shell_line([agent.program, agent.resume_flag, job.chat]) if agent and job.chat else ""
     opens = f"{shell_line(['cd', folder])} && {opens}" if opens and folder != call.place.folder else opens
-    report = {key: value for key, value in job.report.items() if key not in ("base", "usage")}
+    report = without(job.report, "base", "usage")
     totals = [sum(column) for column in zip(*mapping(job.report, "usage").values())]
     tokens = dict(zip(("input", "output"), totals)) if any(totals) else {}
     view = filled(id=job.id, agent=job.agent, state=job.state, summary=headline(job.summary, 80))
@@ -6194,12 +6257,9 @@ Another coding agent gave you this task through acm, on its user's behalf. Nobod
 def brief(call: Call, job: Job) -> str:
     task = job.task
     set_member(call, thread=job.thread)
-    nearest = [
-        note for note in relevant_notes(call, limit=200)[0] if not note.foreign_born or SharedFile(call).is_shared()
-    ]
-    wanted = stems(f"{job.summary} {task.task[:4000]}")
+    nearest, wanted = relevant_notes(call, limit=200, only=vouched(call))[0], stems(f"{job.summary} {task.task[:4000]}")
     nearest.sort(key=lambda note: -min(len(wanted & stems(note.text[:600])), 3) - 2 * (note.thread == job.thread))
-    notes = fitting((f"- {note.id} ({agent_of(note.chat)}): {headline(note.text, 500)}" for note in nearest), 4000)
+    notes = fitting(note_lines(call, nearest, 500), 4000)
     parts = {
         "Task": task.task,
         "Done when": task.done_when,
@@ -6234,8 +6294,7 @@ class Changes:
         full = os.path.join(self.tree, path)
         if os.path.islink(full) or not os.path.isfile(full):
             return os.readlink(full) if os.path.islink(full) else ""
-        small = os.path.getsize(full) < 20_000_000
-        return f"{file_hash(full) if small else stamp_of(full)}:{os.stat(full).st_mode & 0o100}"
+        return f"{file_hash(full)}:{os.stat(full).st_mode & 0o100}"
 
     def candidates(self) -> list[str]:
         """The files that may differ from the commit at the start."""
@@ -6289,7 +6348,7 @@ AS_ACM = {
 
 def commit_of(tree: str, content: str, parent: str, message: str) -> str:
     parents = ["-p", parent] if parent else []
-    return git(tree, "commit-tree", "--no-gpg-sign", *parents, "-m", message, content, must=True, data=b"", **AS_ACM)
+    return git(tree, "commit-tree", "--no-gpg-sign", *parents, "-m", message, content, must=True, env=AS_ACM)
 
 
 def working_state(tree: str, parent: str = "", message: str = "acm: uncommitted work") -> str:
@@ -6301,8 +6360,8 @@ def working_state(tree: str, parent: str = "", message: str = "acm: uncommitted 
         index = os.path.join(scratch, "index")
         with suppress(FileNotFoundError):
             shutil.copy2(os.path.join(tree, git(tree, "rev-parse", "--git-path", "index", must=True)), index)
-        git(tree, "add", "--all", must=True, GIT_INDEX_FILE=index)
-        content = git(tree, "write-tree", must=True, GIT_INDEX_FILE=index)
+        git(tree, "add", "--all", must=True, env={"GIT_INDEX_FILE": index})
+        content = git(tree, "write-tree", must=True, env={"GIT_INDEX_FILE": index})
     parent = parent or git(tree, "rev-parse", "--verify", "-q", "HEAD")
     unchanged = parent and git(tree, "rev-parse", f"{parent}^{{tree}}") == content
     return parent if unchanged else commit_of(tree, content, parent, message)
@@ -6327,43 +6386,47 @@ def seal_worktree(store: Store, job: Job) -> Json:
 
 
 def merge(call: Call, job: Job) -> None:
-    """Merge in the job's worktree, and only then apply the result here, as uncommitted changes: all or nothing."""
+    """Bring a job's work in as uncommitted changes: all of it, or nothing."""
     if not job.task.worktree or job.state in ACTIVE:
         why = f"is still {job.state}" if job.state in ACTIVE else "has no worktree: its changes are already in place"
         raise AcmError("conflict", f"{job.id} {why}.")
     open_worktree(call.store, job)
     seal_worktree(call.store, job)
-    path, branch = job.workplace(call.store), f"acm/{job.id}"
-    ours, theirs = working_state(call.tree, job.report["base"]), git(path, "rev-parse", "HEAD", must=True)
-    try:
-        git(path, "checkout", "--quiet", "--detach", ours, must=True)
-        merged = git(
-            path,
-            "merge",
-            "--no-edit",
-            "--no-ff",
-            "--no-gpg-sign",
-            "--no-verify-signatures",
-            theirs,
-            must=False,
-            data=b"",
-            **AS_ACM,
-        )
-        if not merged:
-            files = ", ".join(git_paths(path, "diff", "--name-only", "--diff-filter=U")[:40]) or "its files"
-            raise AcmError(
-                "conflict",
-                f"{job.id} conflicts with this worktree in: {files}. Nothing was changed. Its work is on {branch}.",
-            )
-        patch = git(path, "diff-tree", "--patch", "--binary", ours, "HEAD", must=True)
-        git(call.tree, "apply", "--whitespace=nowarn", must=bool(patch), data=os.fsencode(patch + "\n"))
-    finally:
-        git(path, "checkout", "--quiet", "--force", "-B", branch, theirs)
-    drop_worktree(call.store, job)
-    report = {key: value for key, value in job.report.items() if key not in ("branch", "worktree", "diff", "next")}
+    path = job.workplace(call.store)
+    patch, conflicts = merged_patch(call.tree, job.report["base"], git(path, "rev-parse", "HEAD", must=True))
+    made = (name for name in job.report.get("files", ()) if os.path.isfile(os.path.join(path, name)))
+    ignored = {name: read_bytes(os.path.join(path, name)) for name in made if git(path, "check-ignore", "--", name)}
+    conflicts += [
+        name for name, data in ignored.items() if read_bytes(os.path.join(call.tree, name)) not in (b"", data)
+    ]
+    if conflicts:
+        where = f"{job.id} conflicts with this worktree in: {', '.join(conflicts[:40])}."
+        raise AcmError("conflict", f"{where} Nothing was changed. Its work is in {path}, on acm/{job.id}.")
+    git(call.tree, "apply", "--whitespace=nowarn", must=bool(patch), data=os.fsencode(patch + "\n"))
+    for name, data in ignored.items():  # git carries none of these
+        os.makedirs(os.path.dirname(os.path.join(call.tree, name)), exist_ok=True)
+        write_atomic(os.path.join(call.tree, name), data, os.stat(os.path.join(path, name)).st_mode & 0o777)
+    report = without(job.report, "branch", "worktree", "diff", "next") | {"merged": True}
     with call.db.write():
-        call.db.update("jobs", job.id, report=dumps(report | {"merged": True}))
+        call.db.update("jobs", job.id, report=dumps(report))
         add_to_timeline(call, job.thread, "job", job.id, "merged")
+    drop_worktree(call.store, job)
+
+
+def merged_patch(tree: str, base: str, theirs: str) -> tuple[str, list[str]]:
+    """What merging a commit would change in a worktree, and the conflicts. It is tried in a checkout of its own."""
+    import tempfile
+
+    ours, plainly = working_state(tree, base), ("--no-edit", "--no-ff", "--no-gpg-sign", "--no-verify-signatures")
+    with tempfile.TemporaryDirectory() as scratch:
+        trial = os.path.join(scratch, "trial")
+        git(tree, "worktree", "add", "--quiet", "--detach", trial, ours, must=True)
+        try:
+            if git(trial, "merge", *plainly, theirs, env=AS_ACM):
+                return git(trial, "diff-tree", "--patch", "--binary", ours, "HEAD", must=True), []
+            return "", git_paths(trial, "diff", "--name-only", "--diff-filter=U") or ["its files"]
+        finally:
+            git(tree, "worktree", "remove", "--force", trial)
 
 
 def drop_worktree(store: Store, job: Job) -> None:
@@ -6509,7 +6572,7 @@ NOT_LOGGED_IN = (
 def worker_environment(store: Store, job: Job) -> dict[str, str]:
     """Ours, without what would make the worker pass for its caller."""
     dropped = {"AI_AGENT", "AGENT", *(name for agent in AGENTS.values() for name in agent.identity)}
-    outer = os.environ.get("ACM_JOB", "\0")  # settings that were made for an outer job name it
+    outer = os.environ.get("ACM_JOB") or "\0"  # settings that were made for an outer job name it
     env = {name: value for name, value in os.environ.items() if name not in dropped and outer not in value}
     env = {name: value for name, value in env.items() if not re.fullmatch(PANE_VARIABLES, name)}
     return env | store.variables() | {"ACM_JOB": job.id, "PWD": job.folder(store)}  # OpenCode goes by PWD
@@ -6536,10 +6599,10 @@ class Worker:
             raise AcmError(
                 "not_installed", f"{self.agent.title} is not installed: there is no `{self.agent.program}` on PATH."
             )
-        model = job.task.model if job.agent == job.task.to else ""
+        model, fresh = job.task.model if job.agent == job.task.to else "", str(uuid.uuid4())
         server, env = store.command("mcp", "--harness", job.agent), store.variables() | {"ACM_JOB": job.id}
         arguments, extra = self.agent.headless(Run(
-            job.folder(store), job.chat, str(uuid.uuid4()), model, job.task.read_only, server, env,
+            job.folder(store), job.chat, fresh, model, job.task.read_only, server, env,
             list(job.task.tools), store.path("jobs", job.id),
         ))  # fmt: skip
         pipes: Json = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
@@ -6547,7 +6610,7 @@ class Worker:
         self.process = subprocess.Popen(
             [*program, *arguments], cwd=job.folder(store), env=env, **pipes, **own_session()
         )
-        self.stream.chat = next((b for a, b in zip(arguments, arguments[1:]) if a == "--session-id"), job.chat)
+        self.stream.chat = fresh if fresh in arguments else job.chat
         in_background(self.send, self.process.stdin, prompt)
         outputs = ((self.process.stdout, False), (self.process.stderr, True))
         self.readers = [in_background(self.receive, *output) for output in outputs]
@@ -6582,7 +6645,7 @@ class Worker:
         return self.agent.complaint(text, self.stream)
 
     def is_over(self) -> bool:
-        return self.process.poll() is not None or self.ending.text == "limit" or self.ending.detail == "last"
+        return self.process.poll() is not None or self.ending.text == "limit" or self.ending.detail == LAST_WORD
 
     def is_drained(self) -> bool:
         return not any(reader.is_alive() for reader in self.readers) and self.lines.empty()
@@ -6596,7 +6659,7 @@ class Worker:
         complaint = redact(
             self.ending.detail if self.ending.text != "done" and self.ending.detail else "\n".join(self.noise)
         )
-        finished = self.ending.text == "done" and (not self.process.returncode or self.ending.detail == "last")
+        finished = self.ending.text == "done" and (not self.process.returncode or self.ending.detail == LAST_WORD)
         if self.ending.text == "limit" or (not finished and re.search(USAGE_LIMIT, complaint[-600:])):
             return "limited", {
                 "error": clip(complaint[-600:], 600),
@@ -6623,7 +6686,7 @@ class Worker:
         how = f"was killed by signal {-code}" if code < 0 else f"exited with {code} before it finished"
         error = f"{agent.title} {how}. {complaint[-800:]}".strip()
         if code < 0 or not re.search(NOT_LOGGED_IN, complaint[-800:]):
-            return {"error": error, "next": "Check its partial work; then reply, or delegate again."}
+            return {"error": error, "next": AFTER_FAILURE}
         advice = f"{agent.title} is not logged in. Ask the user to run `{agent.program}` and log in."
         caller = AGENTS.get(agent_of(self.job.caller))
         if caller and caller.strips_secrets and not any(map(os.environ.get, agent.api_keys)):
@@ -6701,10 +6764,7 @@ class Supervisor:
         if self.db.value("SELECT cancelled FROM jobs WHERE id = ?", self.job.id) != 0:
             return "cancelled"
         if self.signalled:
-            self.report |= {
-                "error": "Its supervisor was stopped.",
-                "next": "Check its partial work; then reply, or delegate again.",
-            }
+            self.report |= {"error": "Its supervisor was stopped.", "next": AFTER_FAILURE}
             return "failed"
         if time.monotonic() > self.deadline:
             self.report["denied"] = [
@@ -6746,7 +6806,7 @@ class Supervisor:
             self.save(worker, force=True)
             yield
         finally:
-            if worker.ending.text == "limit" or worker.ending.detail == "last":
+            if worker.ending.text == "limit" or worker.ending.detail == LAST_WORD:
                 with suppress(subprocess.TimeoutExpired):
                     worker.process.wait(2)  # let it finish its transcript
             end_processes(self.kin | {process.pid: process.birth for process in processes(os.getpid())})
@@ -6832,7 +6892,7 @@ class Supervisor:
             call, chat, Transcript([event for event in transcript.events if event.kind != "brief"], "limit")
         )
         self.job = first._replace(agent=successor, chat="")
-        self.report = {key: value for key, value in self.report.items() if key not in ("error", "resets")}
+        self.report = without(self.report, "error", "resets")
         self.warn(f"{first.agent} hit its usage limit, and {successor} took over.")
         with self.db.write():
             self.db.update("jobs", first.id, agent=successor, chat="")
@@ -6925,7 +6985,6 @@ def claim_turn(store: Store, job_id: str) -> tuple[Job, int] | None:
 
 
 def supervise_in_background(store: Store, job_id: str) -> None:
-
     if not (claimed := claim_turn(store, job_id)):
         return
     job, choice = claimed[0], configured(store, "panes")
@@ -7159,7 +7218,7 @@ class Operation(NamedTuple):
             call.store.refresh()
             call.problems.append(str(error))
             result = self.function(call, **arguments)
-        return result | filled(problems=fitting(unique(call.problems), 1500))
+        return result if "problems" in result else result | filled(problems=fitting(unique(call.problems), 1500))
 
 
 OPERATIONS: list[Operation] = []
@@ -7287,7 +7346,8 @@ def context(
 ) -> Json:
     """Call at the start of a task: the project's notes, threads, jobs, and who is editing what. Later calls give only
     what is new."""
-    if thread:
+    if thread and not (call.caller.job and thread == member(call, "thread")):
+        call.deny_workers("leave its caller's thread")
         choose_thread(call, thread)
     outcome = change_holds(call, hold, release)
     if done:
@@ -7308,8 +7368,9 @@ def context(
     holding = [note.id for note in live_among(call, given)] if given else []
     ended = [note for note in given if note not in holding]
     entries = timeline(call, current, shown.get("timeline", 0), 13) if current else []
-    result |= filled(timeline=entries[-12:], earlier=len(entries) > 12 and f"`read` {current}", ended=ended)
-    result = shrunk(result, CONTEXT_BYTES * 3 // 5)
+    newest = fitting(reversed(entries[-12:]), CONTEXT_BYTES // 4)[::-1]
+    result = shrunk(result | filled(ended=ended), CONTEXT_BYTES * 3 // 5 - size(newest))
+    result |= filled(timeline=newest, earlier=len(entries) > len(newest) and f"`read` {current}")
     result |= filled(whole="cut" in result and "`read` context gives the lists that were cut.")
     result = with_notes(call, result, shown.get("notes", 0))
     if shown and not result.keys() - {"thread"}:
@@ -7324,12 +7385,16 @@ def context(
 def change_holds(call: Call, hold: list[str] | None, freed: list[str] | None) -> Json:
     if freed:
         call.deny_workers("free others' holds")
-        return {"released": free(call, freed)}
+    released = free(call, freed) if freed else []
     if [] in (hold, freed):
-        release(call.db, call.caller.chat, call.project)
+        release_holds(call.db, call.caller.chat, call.project)
     busy = claim(call, hold) if hold else []
     advice = busy and "Nothing was claimed. Leave these alone, or ask the user."
-    return {"busy": [other.view() | filled(purpose=other.purpose) for other in busy], "next": advice}
+    return {
+        "busy": [other.view() | filled(purpose=other.purpose) for other in busy],
+        "next": advice,
+        "released": released,
+    }
 
 
 def with_notes(call: Call, result: Json, after: int) -> Json:
@@ -7347,9 +7412,7 @@ def with_notes(call: Call, result: Json, after: int) -> Json:
 
 def welcome(call: Call, compacted: bool) -> str:
     """For a chat that starts, or has just lost its history to compaction. Empty when there is nothing to say."""
-    sweep(call.store)
-    for file in shared_files(call):
-        file.sync()
+    attend(call)
     with call.db.optional():
         set_member(call, shown="{}")
     chats = project_chats(call) if may_see_chats(call, call.caller.agent) else []
@@ -7373,24 +7436,15 @@ def open_work(call: Call, chats: Sequence[Chat]) -> Iterator[str]:
 
 
 def long_notes(call: Call, room: int) -> list[str]:
-    """Anyone can write a CONTEXT.md, so its notes are only counted until the user has shared it."""
-    trusted = "1" if SharedFile(call).is_shared() else "0"
-    trusted_globally = "1" if SharedFile(call, is_global=True).is_shared() else "0"
-    vouched = f"(NOT foreign_born OR CASE project WHEN '' THEN {trusted_globally} ELSE {trusted} END)"
-    notes, total = relevant_notes(call, limit=30, only=f"tier = 'long' AND {vouched}")
-    unvouched, stale = relevant_notes(call, limit=0, only=f"NOT {vouched}")[1], stale_notes(call)
-    labels = {
-        note.id: [agent_of(note.chat), "from the repository" * note.foreign_born, "stale" * (note.id in stale)]
-        for note in notes
-    }
-    lines = fitting(
-        (f"- {headline(note.text, 300)} ({', '.join(filter(None, labels[note.id]))})" for note in notes), room - 180
-    )
-    lines = ["Notes:", *lines] if lines else []
-    lines += [f"{counted(total - len(lines[1:]), 'more note')}: see context."] if total > len(lines[1:]) else []
-    return lines + (
-        [f"CONTEXT.md holds {counted(unvouched, 'note')}, not shown here: see context."] if unvouched else []
-    )
+    notes, total = relevant_notes(call, limit=30, only=f"tier = 'long' AND {vouched(call)}")
+    unvouched = relevant_notes(call, limit=0, only=f"NOT {vouched(call)}")[1]
+    shown = fitting(note_lines(call, notes, 300), room - 180)
+    lines = ["Notes:", *shown] if shown else []
+    if total > len(shown):
+        lines.append(f"{counted(total - len(shown), 'more note')}: see context.")
+    if unvouched:
+        lines.append(f"CONTEXT.md holds {counted(unvouched, 'note')}, not shown here: see context.")
+    return lines
 
 
 def note_compaction(call: Call, certain: bool) -> None:
@@ -7437,10 +7491,13 @@ def distiller_due(call: Call) -> str:
     ),
     Param("sources", "Messages it came from, as CHAT#N.", "array"),
     tool="note_add",
+    project=False,
 )
 def note_add(call: Call, text: str, supersedes: str = "", sources: Sequence[str] = (), **kind: str) -> Json:
     """Save a decision, rule, gotcha or finding for every agent. `check` lists notes that it may contradict: supersede
     any that are now wrong."""
+    call.homeless &= kind.get("scope") != "global"  # that can be said anywhere
+    attend(call)
     olds = [find_note(call, note_id) for note_id in unique(supersedes.replace(",", " ").split())]
     draft = draft_note(call, text, olds, **{"tier": "long"} | kind if call.caller.tidying else kind)
     citations = cite(call, sources) if sources else [] if call.caller.tidying else last_words(call)
@@ -7487,7 +7544,7 @@ def note_mark(call: Call, id: str, as_: str, reason: str = "") -> Json:
 def list_notes(call: Call, stale: bool = False, history: bool = False) -> Json:
     """List the notes, by section."""
     changed, contested = stale_notes(call), {note for group in rivals(call) for note in group}
-    notes = notes_where(call, visible(call) if history else live(call), "ORDER BY section, at")
+    notes = notes_where(call, visible_sql(call) if history else live_sql(call), "ORDER BY section, at")
     views = (
         note.view(3 * NOTE_CHARS * 2)
         | filled(stale=changed.get(note.id), conflict=note.id in contested)
@@ -7543,11 +7600,13 @@ def note_search(call: Call, query: str = "", limit: int = 8, in_: str = "", **wh
         attend(call)
         may_see = may_see_chats(call, call.caller.agent)
     scope, kinds = Scope() if where.get("all") else call.scope, [kind for kind in kinds if may_see or kind != "chats"]
+    if not may_see and in_ in ("", "chats"):
+        call.problems.append("Chats were not searched: they may not go to this agent (`acm config agents`).")
     if "chats" in kinds:
         indexing = catch_up(call, scope, find_chats(call.store, scope, call.problems))
     hits = Search(call, scope, Question.of(query), kinds).hits(min(limit or 8, 50))
-    if size(hits) > RESULT_BYTES - 1800:
-        hits = [hit | {"text": clip(hit["text"], max((RESULT_BYTES - 1800) // len(hits) - 180, 60))} for hit in hits]
+    if size(hits) > PAGE_BYTES:
+        hits = [hit | {"text": clip(hit["text"], max(PAGE_BYTES // len(hits) - 180, 60))} for hit in hits]
     return filled(hits=hits, indexing=indexing)
 
 
@@ -7568,7 +7627,7 @@ def read(call: Call, id: str) -> Json:
         attend(call)
     if name == "notes":
         notes, total = relevant_notes(call, limit=max(first, 1) + 150)
-        views = fitting((note.view() for note in notes[max(first, 1) - 1 :]), RESULT_BYTES - 1800)
+        views = fitting((note.view() for note in notes[max(first, 1) - 1 :]), PAGE_BYTES)
         reached = max(first, 1) - 1 + len(views)
         return filled(notes=views, next=f"notes#{reached + 1}" if reached < total else "")
     readers = {"n_": read_note, "j_": read_job, "r_": read_record, "t_": read_thread, "context": read_context_lists}
@@ -7576,7 +7635,7 @@ def read(call: Call, id: str) -> Json:
         return read_messages(call, find_chat(call, name), first, last, offset)
     whole = reader(call, name)
     text = whole.pop("text", "")
-    details = shrunk(whole, RESULT_BYTES // 2 if text else RESULT_BYTES - 1800) if not offset else {"id": name}
+    details = shrunk(whole, RESULT_BYTES // 2 if text else PAGE_BYTES) if not offset else {"id": name}
     page = prefix_within(text[offset:], RESULT_BYTES - size([details, call.problems]) - 100)
     return details | filled(text=page, next=f"{name}@{offset + len(page)}" if offset + len(page) < len(text) else "")
 
@@ -7615,7 +7674,10 @@ def read_job(call: Call, job_id: str) -> Json:
 
 def read_record(call: Call, record_id: str) -> Json:
     for row in call.db.rows("SELECT * FROM records WHERE id = ? AND project IN (?, '')", record_id, viewpoint(call)[0]):
-        return record_view(row, LINE_BYTES) | filled(event_key=row["event_key"], metadata=loads(row["metadata"]))
+        view = record_view(row, LINE_BYTES) | filled(event_key=row["event_key"])
+        if size(row["metadata"]) > RESULT_BYTES // 3:  # only text comes in pages
+            return view | {"text": f"{view['text']}\n{row['metadata']}"}
+        return view | filled(metadata=loads(row["metadata"]))
     raise AcmError("not_found", f"This project has no record {clip(record_id, 60)}. `acm log` lists them.")
 
 
@@ -7644,13 +7706,13 @@ def read_messages(call: Call, chat: Chat, first: int, last: int, offset: int) ->
     if first > count or not events:
         raise AcmError("not_found", f"That chat has messages 1 to {count}.")
     views = [filled(n=event.n, role=role_of(event), text=full_text(event)) for event in events]
-    if single and size(views) > RESULT_BYTES - 1800:
+    if single and size(views) > PAGE_BYTES:
         views = [view if view["n"] == first else view | {"text": clip(view["text"], 500)} for view in views]
-        views = views if size(views) < RESULT_BYTES - 1800 else [view for view in views if view["n"] == first]
+        views = views if size(views) < PAGE_BYTES else [view for view in views if view["n"] == first]
     views[0]["text"] = views[0]["text"][offset:]
-    page, end = fitting(views, RESULT_BYTES - 1800), min(high, count)
+    page, end = fitting(views, PAGE_BYTES), min(high, count)
     if not page:
-        page = [views[0] | {"text": prefix_within(views[0]["text"], RESULT_BYTES - 2000)}]
+        page = [views[0] | {"text": prefix_within(views[0]["text"], PAGE_BYTES - 200)}]
         following = f"#{page[0]['n']}-{page[0]['n'] if single else end}@{offset + len(page[0]['text'])}"
     else:
         following = f"#{page[-1]['n'] + 1}-{end}" if page[-1]["n"] < end else ""
@@ -7667,10 +7729,11 @@ def index(call: Call, background: bool = False, **where: bool) -> Json:
     """Bring the search index up to date. Searching does this by itself, a little at a time."""
     scope = Scope() if where.get("all") else call.scope
     lease = call.store.lease_path("index-" + ("all" if where.get("all") else call.project))
-    for _ in range(20 if background else 0):
-        time.sleep(0.25 * leased(lease))
-    if background and leased(lease):
-        return {}
+    deadline = time.monotonic() + 5
+    while background and leased(lease):
+        if time.monotonic() > deadline:
+            return {}
+        time.sleep(0.25)
     with open(take_lease(lease), "rb"):
         prune_copies(call.store)
         chats = find_chats(call.store, scope, call.problems)
@@ -7733,8 +7796,11 @@ def resume(call: Call, source: str = "", chat: str = "", about: str = "", takes_
     chosen = find_chat(call, chat, source) if chat else found[0][0]
     transcript = read_chat(call, chosen)
     name = title_of(chosen) or Glance.of(chosen, transcript, transcript).first
+    thread = ""
     with call.db.optional(5), call.db.write():
-        take_over(call, chosen.key, name) if takes_over else thread_for(call, name, chosen.key, chosen.key)
+        thread = take_over(call, chosen.key, name) if takes_over else thread_for(call, name, chosen.key, chosen.key)
+    if takes_over and not thread:
+        call.problems.append("Its thread and holds were not taken over, as acm's store cannot be written just now.")
     if chosen.path and len(transcript.events) < 1500:  # keep a copy, for when its agent has cleaned it away
         with call.store.chats.optional():
             index_chat(call.store, chosen, transcript, call.place.root)
@@ -7766,7 +7832,7 @@ def resume_command(call: Call, in_: str = "", out: str = "", from_: str = "", **
         write_atomic(out, json.dumps(result, ensure_ascii=False, indent=1).encode())
         result["saved"] = os.path.abspath(out)
     if agent and "choose" not in result:
-        release(call.db, call.caller.chat, call.project)
+        release_holds(call.db, call.caller.chat, call.project)
         result["start"] = [*program, *agent.prompt_flag, handoff_markdown(result).replace("\0", "")]
     return result
 
@@ -7876,7 +7942,7 @@ def task_from(call: Call, given: Json) -> Task:
 
 
 def jobs_result(call: Call, jobs: Sequence[Job], delivered: bool = True) -> Json:
-    room = RESULT_BYTES - 1800
+    room = PAGE_BYTES
     views = [job_view(call, job) for job in jobs]
     views = fitting(
         (shrunk(view, max(room // len(views) - 2, 330)) for view in views) if size(views) > room else views, room
@@ -8043,7 +8109,7 @@ def tidy(call: Call, with_: str = "", seconds: float | None = None) -> Json:
     merged = merge_duplicates(call)
     publish(call)
     prune_copies(call.store)
-    notes = notes_where(call, live(call), "ORDER BY at DESC LIMIT 500")
+    notes = notes_where(call, live_sql(call), "ORDER BY at DESC LIMIT 500")
     pairs = {frozenset((note.id, other.id)): (other, note) for note in notes for other in may_contradict(call, note)}
     return filled(
         merged=merged,
@@ -8078,7 +8144,7 @@ def review(call: Call, id: str = "", decision: str = "") -> Json:
             text=row["text"],
             reason=row["reason"],
         )
-        | {"notes": [note.view() for note in notes_where(call, visible(call), "AND instr(?, id)", row["notes"])]}
+        | {"notes": [note.view() for note in notes_where(call, visible_sql(call), "AND instr(?, id)", row["notes"])]}
         for row in rows
     ]
     return filled(
@@ -8109,6 +8175,13 @@ def worker_list(values: Sequence[str]) -> str:
     return ",".join(map(worker_named, agent_list(values).split(",")))
 
 
+def distiller_named(values: Sequence[str]) -> str:
+    agent = AGENTS[worker_named(" ".join(values))]
+    if not agent.can_read_only:
+        raise AcmError("bad_argument", f"{agent.title} has no read-only mode, which tidying needs.")
+    return agent.name
+
+
 def matching(pattern: str, wanted: str) -> Callable[[Sequence[str]], str]:
     def check(values: Sequence[str]) -> str:
         if not re.fullmatch(pattern, " ".join(values), re.ASCII):
@@ -8127,7 +8200,7 @@ CONFIG: dict[str, tuple[str, Callable[[Sequence[str]], str]]] = {
         "auto (herdr if installed), herdr, tmux or off",
         matching("auto|herdr|tmux|off", "auto, herdr, tmux or off"),
     ),
-    "distil": ("the agent that distils a chat when it ends", lambda values: worker_named(" ".join(values))),
+    "distil": ("the agent that distils a chat when it ends", distiller_named),
     "exclude": ("folders whose chats are never read", lambda values: "\n".join(map(typed_path, values))),
     "keep_days": ("how long copies of chats are kept", matching(r"[1-9]\d{0,4}", "a number of days")),
     "agents": ("the only agents that this project's chats may go to", agent_list),
@@ -8305,7 +8378,8 @@ def import_file(call: Call, file: str = "") -> Json:
 
 def doomed(call: Call, target: str) -> tuple[str, list[str]]:
     """What a target is, in words, and the keys that forgetting it leaves tombstones for."""
-    if target == "project" or os.path.isdir(target):
+    is_path = os.sep in target or target == "."
+    if target == "project" or (is_path and os.path.isdir(target) and locate(target).tree == resolve(target)):
         whole = call if target == "project" else Call(call.store, target, call.caller, chosen=True)
         keys = [row["key"] for row in copies(call.store, whole.scope)] + [chat.key for chat in project_chats(whole)]
         return f"all notes, threads, jobs, records and chats of {whole.place.root}", [whole.project, *keys]
@@ -8313,7 +8387,7 @@ def doomed(call: Call, target: str) -> tuple[str, list[str]]:
         return "what is left of it", []
     if target[:2] == "n_":
         note = find_note(call, target)
-        twins = notes_where(call, visible(call), "AND hash = ?", digest(note.text))
+        twins = notes_where(call, visible_sql(call), "AND hash = ?", digest(note.text))
         return f"the note {headline(note.text, 70)!r}", [twin.id for twin in twins]
     if target[:2] in ("j_", "r_"):
         return headline(target), [find_job(call, target).id if target[0] == "j" else read_record(call, target)["id"]]
@@ -8335,7 +8409,7 @@ def holds_any(path: str, needles: Sequence[str]) -> bool:
 
 @operation(
     "forget",
-    Param("target", 'A note, job, record or chat, by id; or "project".', required=True, positional=True),
+    Param("target", 'A note, job, record or chat, by id; or "project" for this one.', required=True, positional=True),
     Param("yes", "Do not ask.", "boolean"),
     project=False,
 )
@@ -8413,8 +8487,12 @@ class Source:
     def after(self, pattern: str, at: int, expected: str = "") -> int:
         found = re.compile(pattern, re.DOTALL).match(self.text, at)
         if not found:
-            raise Unfit(f"it does not parse: line {self.text.count(chr(10), 0, at) + 1} should have {expected}")
+            raise self.fault(at, expected)
         return found.end()
+
+    def fault(self, at: int, expected: str) -> Unfit:
+        line = self.text.count("\n", 0, at) + 1
+        return Unfit(f"it does not parse: line {line} should have {expected}")
 
     def get(self, keys: Sequence[Any]) -> Any:
         raise NotImplementedError
@@ -8577,7 +8655,7 @@ class TomlSource(Source):
     def __init__(self, text: str) -> None:
         super().__init__(text)
         if lone := re.search(r"\r(?!\n)", text):
-            self.after(r"\r\n", lone.start(), "no carriage return without a line feed")
+            raise self.fault(lone.start(), "no carriage return without a line feed")
         self.statements()
 
     def statements(self) -> list[Statement]:
@@ -8594,7 +8672,8 @@ class TomlSource(Source):
             at = self.after(r"[ \t]*(?:#[^\n]*)?(?:\r?\n|\Z)", at, "nothing more")
             table, path = (names, names) if opening else (table, table + names)
             defined = {known for known in defined if known[: len(path)] != path} if opening == 2 else defined
-            self.after("(?!)" * (path in defined), start, f"no second {'.'.join(path)}")
+            if path in defined:
+                raise self.fault(start, f"no second {'.'.join(path)}")
             defined.add(path)
             found.append(Statement(path, start, value, at))
             at = self.after(self.BLANK, at)
@@ -8663,7 +8742,7 @@ def source_for(path: str, text: str) -> Source:
 # ---- Applying settings -----------------------------------------------------------------------------------------------
 
 OUR_HOOK = r"acm.* hook \w+ --harness \w+"
-OUR_ENTRY = rb'get_code\(.acm|"acm",\s*"mcp"|command"? ?[:=] "acm"| hook \w+ --harness |mcp__acm__|Mcp\(acm:'
+OUR_ENTRY = rb'get_code\(.acm|"acm",\s*"mcp"|command"? ?[:=] "acm"| hook \w+ --harness |[_(]acm[_:]'
 
 
 def is_our_hook(item: Any) -> bool:
@@ -8820,7 +8899,6 @@ Shared memory is reached with the acm command:
 
 def lasting_python() -> str:
     """An interpreter's path that survives an upgrade: no version in it, no virtual environment, no slow shim."""
-
     name = "python" if sys.platform == "win32" else "python3"
     check = "import sys, sqlite3; assert sys.version_info >= (3, 9)"
     check += "; sqlite3.connect('').execute('CREATE VIRTUAL TABLE probe USING fts5 (text)')"
@@ -8968,7 +9046,7 @@ def setup(
 def setup_notes(call: Call, agents: Sequence[Agent], install: Install, hooks: bool) -> list[str]:
     if not agents:
         return ["No agent was found. Install one and run this again, or name it: acm setup codex."]
-    notes = [agent.advice for agent in agents if agent.advice and (hooks or "hook only" not in agent.advice)]
+    notes = [agent.advice for agent in agents if agent.advice and (hooks or not agent.asks_to_trust_hooks)]
     notes.append(
         f"acm keeps notes and a redacted copy of your chats in {call.store.folder}. Nothing leaves this machine."
     )
@@ -9097,7 +9175,8 @@ def check_chats(agent: Agent, store: Store) -> Iterator[Json]:
         yield finding(
             "ok" if not problems else "problem",
             agent.name,
-            f"{counted(understood, 'chat')} read, {len(problems)} not understood",
+            f"{counted(understood, 'chat')} read, {len(problems)} not understood"
+            + f" (the newest 500 of {len(found):,})" * (len(found) > 500),
         )
     for problem in problems[:3]:
         fix = "update acm.py; if it is current, the format has changed: please report it" if agent.program else ""
@@ -9107,7 +9186,6 @@ def check_chats(agent: Agent, store: Store) -> Iterator[Json]:
 @operation("doctor", project=False)
 def doctor(call: Call) -> Json:
     """Check Python, the stores and each agent, and say how to mend what is wrong."""
-
     checks = [check_python(), *check_stores(call.store)]
     store = call.store if all(check["state"] != "problem" for check in checks) else Store(os.devnull)
     for agent in AGENTS.values():
@@ -9361,7 +9439,7 @@ class Protocol:
             sys.stdout.buffer.write(well_formed(dumps(message)).encode() + b"\n")
             sys.stdout.buffer.flush()
 
-    def ask(self, request: Request, method: str, seconds: float) -> Json:
+    def ask(self, method: str, seconds: float) -> Json:
         """The client's answer to a request of ours; nothing if it does not come in time."""
         name, deadline = new_id("acm"), time.monotonic() + seconds
         self.replies[name] = None
@@ -9489,13 +9567,7 @@ class Server(Protocol):
 
     def new_call(self, store: Store, request: Request, arguments: Json) -> Call:
         store.refresh()
-        agent = next((agent for agent in AGENTS.values() if agent.client in request.client.lower()), None)
-        # Those two name their chat in variables, which any other client that they start would inherit.
-        agent = agent or (
-            None
-            if request.client and self.options.agent() in ("claude", "copilot")
-            else AGENTS.get(self.options.agent())
-        )
+        agent = self.client_agent(request.client)
         name = agent.name if agent else self.options.agent() or Options(harness=request.client).agent() or "unknown"
         given = checked_arguments([REPO_PATH], arguments).get("repo_path", "")
         folder = typed_path(given, self.options.folder()) if given else self.workspace(request, agent)
@@ -9518,6 +9590,12 @@ class Server(Protocol):
         call.wait_limit = agent.wait if agent else Agent.wait
         return call
 
+    def client_agent(self, client: str) -> Agent | None:
+        """A client's own name outranks --harness, as agents load each other's settings and inherit their variables."""
+        named = next((agent for agent in AGENTS.values() if agent.client in client.lower()), None)
+        assumed = AGENTS.get(self.options.agent())
+        return named or (None if client and assumed and assumed.known_by_process else assumed)
+
     def needs_roots(self, request: Request, arguments: Json) -> bool:
         """Without a handshake, asking means that the client repeats its call: worth it only for want of a project."""
         can_ask = request.stateless and "roots" in request.capabilities and "inputResponses" not in request.params
@@ -9533,7 +9611,7 @@ class Server(Protocol):
             return [from_uri(string(root, "uri")) for root in listed(answer, "roots")]
 
         if self.roots is None and not request.stateless and "roots" in request.capabilities:
-            self.roots = folders(self.ask(request, "roots/list", 5 if is_homeless(here) else 1))
+            self.roots = folders(self.ask("roots/list", 5 if is_homeless(here) else 1))
         roots = folders(dig(request.params, "inputResponses", "roots")) if request.stateless else self.roots or []
         named = [root for root in [*roots, agent.workspace(request.meta) if agent else ""] if os.path.isdir(root)]
         return here if not named or any(inside(resolve(here), resolve(root)) for root in named) else named[0]
@@ -9591,7 +9669,7 @@ def wind_down(call: Call, agent: Agent, event: str) -> None:
         if event == "compact":
             note_compaction(call, certain="prompt" not in agent.hooks.values())
         elif event == "end" and is_identified(call.caller.chat):
-            release(call.db, call.caller.chat)
+            release_holds(call.db, call.caller.chat)
             set_member(call, lease="")
         if event == "end" and (distiller := distiller_due(call)):
             detach(call.store.command("tidy", "--with", distiller, "--seconds", "0", "--repo", call.folder))
@@ -9713,6 +9791,8 @@ def show_jobs(result: Json) -> list[str]:
 
 
 def show_resume(result: Json) -> list[str]:
+    for problem in result.get("problems", ()):  # apart from the handoff, which may be piped
+        print(f"acm: {printable(problem)}", file=sys.stderr)
     if "choose" in result:
         return ["Which chat? Run `acm resume CHAT` with one of these:", *table(result["choose"], COLUMNS["choose"])]
     if "saved" in result:
@@ -9821,7 +9901,6 @@ def screenful(result: Json) -> list[str]:
 @operation("watch", Param("job", "Follow this job until it ends.", positional=True), project=False)
 def watch(call: Call, job: str = "") -> Json:
     """Keep the project's jobs, holds, chats and timeline on the screen. Ctrl-C leaves."""
-
     if job:
         return follow_job(call, job)
     shown: list[str] = []
@@ -9962,8 +10041,7 @@ def shell_caller(options: Options) -> Caller:
     name = options.agent() or (marked[0] if len(marked) == 1 else "cli")
     agent = AGENTS.get(name)
     chat = os.environ.get(agent.identity[0], "") if agent and agent.shell_names_chat else ""
-    if name == "claude":
-        chat = AGENTS[name].caller(Clues("", {}, {}, Scope(), ""))
+    chat = agent.caller(Clues("", {}, {}, Scope(), "")) if agent and agent.known_by_process else chat
     return Caller(f"{name}:{well_formed(chat) or SHELL_CHAT}")
 
 

@@ -18,7 +18,8 @@ def test_an_entry(connect, project):
     at = int(time.time()) - 600
     chat = CodexChat(project, [{"user": "Plan\n  the trip"}, {"user": "More", "at": at}], "limit")
     expected = {"agent": "codex", "chat": chat.id, "updated": iso(at).replace(".000", ""), "folder": str(project)}
-    assert connect("claude").call("chats") == {"chats": [expected | {"first": "Plan the trip", "ended": "limit"}]}
+    rest = {"branch": "main", "first": "Plan the trip", "ended": "limit"}
+    assert connect("claude").call("chats") == {"chats": [expected | rest]}
 
 
 def test_every_agents_chats_come_in_one_list_newest_first(acm, project):

@@ -1,0 +1,155 @@
+"""The two promises: what was written against a release keeps working, and what was stored with one still opens.
+
+Add to the tables here and to stores/, and never take anything away.
+"""
+
+import re
+import shutil
+
+import pytest
+from support.repos import git, write
+from support.sandbox import TESTS
+
+# A star marks what is required.
+TOOLS = {
+    "context": "hold:array thread:string done:boolean full:boolean",
+    "note_add": "*text:string tier:string supersedes:string section:string scope:string sources:array",
+    "note_mark": "*id:string *as:string reason:string",
+    "note_search": "*query:string limit:integer in:string",
+    "read": "*id:string",
+    "chats": "source:string limit:integer",
+    "resume": "source:string chat:string about:string",
+    "record": "*action_type:string *summary:string *outcome:string event_key:string metadata:object",
+    "delegate": "*summary:string *tasks:array seconds:number",
+    "delegate_wait": "seconds:number",
+    "job": "*id:string *action:string text:string seconds:number",
+}
+TASK = (
+    "*to:string *task:string done_when:string context:string model:string fallback:array worktree:boolean"
+    " read_only:boolean minutes:number"
+)
+CHOICES = {
+    ("note_add", "tier"): "short long",
+    ("note_add", "scope"): "project private global",
+    ("note_mark", "as"): "confirmed useful unhelpful retracted",
+    ("note_search", "in"): "notes jobs records chats",
+    ("record", "action_type"): "setup code_change investigation review config_change test deploy blocked note",
+    ("job", "action"): "reply cancel merge",
+}
+COMMANDS = {
+    "setup [AGENTS…]": "--scope --portable --dry-run --print --remove --no-hooks --trust-delegate",
+    "doctor": "",
+    "chats": "--source --limit",
+    "resume [CHAT]": "--source --about --in --out --from",
+    "context": "--hold --thread --done --full --release",
+    "note TEXT": "--tier --supersedes --section --scope --sources",
+    "mark ID AS": "--reason",
+    "notes": "--stale --history",
+    "share": "--global",
+    "search QUERY": "--limit --in --all",
+    "read ID": "",
+    "index": "--all",
+    "record ACTION_TYPE SUMMARY OUTCOME": "--event-key --metadata",
+    "log": "--all --today --since --type --agent --limit",
+    "delegate TO TASK": "--done-when --context --model --fallback --worktree --read-only --minutes --summary --seconds",
+    "wait": "--seconds",
+    "job ID ACTION [TEXT]": "--seconds",
+    "status": "--chat",
+    "tidy": "--with --seconds",
+    "review [ID] [DECISION]": "",
+    "config [KEY] [VALUE…]": "--unset",
+    "backup": "--to",
+    "restore FILE": "",
+    "import [FILE]": "",
+    "forget TARGET": "--yes",
+    "watch [JOB]": "",
+}
+COMMON = "--repo --home --profile --harness --json"
+SETTINGS = "fallback max_jobs max_depth minutes panes distil exclude keep_days agents"
+
+
+def check_schema(schema, pinned):
+    arguments = dict(argument.lstrip("*").split(":") for argument in pinned.split())
+    assert {name: schema["properties"][name]["type"] for name in arguments} == arguments
+    assert set(schema.get("required", ())) <= set(re.findall(r"\*(\w+)", pinned))
+
+
+def test_the_tools_keep_their_arguments(connect):
+    schemas = {name: tool["inputSchema"] for name, tool in connect().tools().items()}
+    for tool, pinned in TOOLS.items():
+        check_schema(schemas[tool], f"{pinned} repo_path:string")
+    check_schema(schemas["delegate"]["properties"]["tasks"]["items"], TASK)
+    for (tool, argument), choices in CHOICES.items():
+        assert set(choices.split()) <= set(schemas[tool]["properties"][argument]["enum"])
+
+
+@pytest.mark.parametrize("usage", COMMANDS)
+def test_the_commands_keep_their_arguments_and_flags(acm, usage):
+    text = acm(usage.split()[0], "--help")
+    assert text.startswith(f"usage: acm {usage} [")
+    assert set(f"{COMMANDS[usage]} {COMMON}".split()) <= set(re.findall(r"(?m)^  (--[\w-]+)", text))
+
+
+def test_the_settings_keep_their_names(acm):
+    assert set(SETTINGS.split()) <= {setting["key"] for setting in acm.json("config")["settings"]}
+
+
+# Stores
+
+CHAT = "11111111-1111-4111-8111-111111111111"
+REQUEST = "Plan three days in 京都. Never book a night bus."
+BUDGET = "The budget is 900 €, as README.md says."
+STORES = sorted((TESTS / "stores").iterdir())
+WAYS = ("open", "restore", "import")
+
+
+@pytest.fixture(params=[(store, way) for store in STORES for way in WAYS], ids=lambda p: f"{p[0].name}-{p[1]}")
+def stored(request, acm, project, state):
+    """A released store, taken up in a clone of its project in each way that a user can."""
+    store, way = request.param
+    git(project, "remote", "add", "origin", "git@example.com:team/trip.git")
+    if way == "open":
+        shutil.copytree(store, state, ignore=lambda _, names: {*names} - {"memory.sqlite3", "chats.sqlite3"})
+    else:
+        acm("status")
+        acm(way, store / "backup.sqlite3")
+    return acm
+
+
+def test_a_released_store_opens_whole(stored, project):
+    notes = {note["text"]: note for note in stored.json("notes", "--history")["notes"]}
+    assert {text: (note.get("state"), note.get("scope"), note["by"]) for text, note in notes.items()} == {
+        "The budget is 800 €.": ("replaced", None, "claude"),
+        BUDGET: (None, None, "claude"),
+        "Trains run all night.": ("retracted", None, "claude"),
+        "Answer in British English.": (None, "global", "claude"),
+        "My passport expires in May.": (None, "private", "claude"),
+    }
+    budget = stored.json("read", notes[BUDGET]["id"])
+    assert (budget["section"], budget.get("stale"), len(budget["history"])) == ("Money", None, 2)
+    assert budget["sources"] == [{"id": f"{CHAT}#1", "role": "user", "text": REQUEST}]
+    assert "claude continued" in stored.json("read", budget["thread"])["text"]
+    write(project / "README.md", "changed")
+    assert stored.json("context")["stale"] == [{"id": budget["id"], "files": ["README.md"]}]
+
+    record, job = stored.json("log")["entries"]
+    assert stored.json("read", record["id"])["metadata"] == {"trains": 3}
+    job = stored.json("read", job["id"])
+    assert (job["state"], job["files"], job["text"]) == ("done", ["packing.md"], "packing.md lists an umbrella.")
+
+    for query, found in (("budget", budget["id"]), ("umbrella", job["id"]), ("timetable", record["id"])):
+        assert stored.json("search", query)["hits"][0]["id"] == found
+    assert stored.json("search", "night bus")["hits"][0]["id"] == f"{CHAT}#1"
+    handoff = stored.json("resume", CHAT)
+    assert [message["text"] for message in handoff["messages"]] == [REQUEST, "Day 1 is Fushimi Inari."]
+    assert (handoff["ended"], handoff["files"]) == ("limit", ["plan.md"])
+    assert handoff["plan"] == [{"text": "Book the ryokan", "done": False}]
+    assert handoff["failed"] == {"command": "make check", "exit": 2, "output": "no dates"}
+
+
+@pytest.mark.parametrize("store", STORES, ids=lambda store: store.name)
+def test_a_released_context_file_reads(acm, project, store):
+    write(project / ".context/CONTEXT.md", (store / "CONTEXT.md").read_bytes())
+    (note,) = acm.json("notes")["notes"]
+    assert (note["text"], note["by"], note["section"]) == (BUDGET, "claude", "Money")
+    assert f"id: {note['id']} " in (store / "CONTEXT.md").read_text(encoding="utf-8")
