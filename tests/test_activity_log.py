@@ -193,3 +193,15 @@ def test_notes_history_gives_the_dates_when_each_version_held(acm, state):
     assert states == {old: "replaced", new: None, short: "expired"}
     assert list(notes(acm)) == [new]
     assert re.search(rf"{old}.*2026-03-01.*2026-04-01.*\n +The port is 80\n", acm("notes", "--history"))
+
+
+def test_reading_a_record_with_the_largest_metadata_stays_in_budget_and_ends(connect):
+    client = connect("codex")
+    name = client.call("record", **TASK, metadata={"a": "😀" * 4050})["id"]
+    pages = []
+    while name and len(pages) < 5:
+        name = client.call("read", id=name).get("next")
+        pages.append(client.text)
+    assert not name
+    assert max(len(page.encode()) for page in pages) <= 16_000
+    assert TASK["outcome"] in "".join(pages) and "😀" in "".join(pages)

@@ -87,3 +87,9 @@ def test_the_ids_shown_to_people_tell_the_chats_apart(acm, project):
     samples.install(project, "codex")
     shown = [word for word in acm("chats").split() if word.startswith("01a2")]
     assert [acm.json("resume", word)["chat"] for word in shown] == list(listing(acm))
+
+
+@pytest.mark.parametrize("form", [ClaudeChat, CodexChat])
+def test_an_entry_has_the_branch_that_its_agent_recorded(acm, project, form):
+    chat = form(project, [{"user": "go"}], branch="feature/trains")
+    assert listing(acm)[chat.id]["branch"] == "feature/trains"

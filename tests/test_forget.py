@@ -354,3 +354,10 @@ def test_a_restore_over_a_damaged_store_brings_nothing_forgotten_back(acm, state
     (state / "memory.sqlite3").write_bytes(b"damaged" * 1000)
     acm("restore", backup)
     assert [note["id"] for note in acm.json("notes")["notes"]] == [kept]
+
+
+def test_the_name_of_a_subfolder_does_not_stand_for_the_project(acm, project):
+    acm("note", TEXT)
+    (project / "db").mkdir()
+    acm.run("forget", "db", "--yes", code=1)
+    assert hits(acm) == [TEXT]

@@ -363,3 +363,31 @@ def test_out_to_a_folder_that_is_not_there_names_the_file(acm, first, tmp_path):
     message = acm.json("resume", "--out", tmp_path / "nowhere/handoff", code=1)["message"]
     assert str(tmp_path / "nowhere") in message
     assert ".tmp" not in message
+
+
+def test_a_full_handoff_keeps_the_last_request_when_other_transcripts_are_unreadable(project, server):
+    rules = (f"Never touch module{n} of the Alpha{n} service, always ask the Beta{n} team first." for n in range(300))
+    chat = ClaudeChat(project, [{"user": text} for text in (*rules, LAST)])
+    for number in range(6):
+        write(chat.path.with_stem(f"{chat.id[:-2]}x{number}"), '{"x":1}\n{"y":2}\n')
+    handoff = server.call("resume", chat=chat.id)
+    assert handoff["problems"] and handoff["omitted"]
+    assert len(server.text.encode()) <= 16_000
+    assert said(handoff)[-1] == LAST
+
+
+def test_work_that_left_a_chat_and_came_back_is_told_in_order(project, connect, resume):
+    words = ["Use Redis for the cache.", "Scrap Redis, use Memcached instead.", "Go on from the other chat."]
+    first = ClaudeChat(project, [{"user": words[0]}])
+    second = CodexChat(project, [{"user": words[1]}], at=first.clock + 100)
+    first.add([{"user": words[2], "at": second.clock + 100}])
+    connect("codex", second.id).call("resume", chat=first.id)
+    connect("claude", first.id).call("resume", chat=second.id)
+    assert said(resume(first)) == words
+
+
+def test_the_users_words_after_a_handoff_pasted_without_its_end_are_kept(acm, project, resume, first):
+    pasted, end, _ = acm("resume", first.id).partition("[end of acm handoff]")
+    assert end
+    words = said(resume(ClaudeChat(project, [{"user": f"{pasted}\n{LAST}"}])))
+    assert words == [GOAL, RULE, LAST]

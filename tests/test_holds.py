@@ -172,3 +172,9 @@ def test_the_user_can_free_any_hold_but_a_model_cannot(codex, claude, acm):
     claude.call("context", release=["a.py"])
     assert acm.json("context", "--release", "src/b.py")["released"] == ["src"]
     assert held(claude) == [("a.py", "codex")]
+
+
+def test_one_command_releases_one_path_and_holds_another(acm):
+    acm("context", "--hold", "a.py", "--hold", "b.py")
+    acm("context", "--release", "a.py", "--hold", "c.py")
+    assert [entry["path"] for entry in acm.json("status")["held"]] == ["b.py", "c.py"]

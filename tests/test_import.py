@@ -276,3 +276,31 @@ def test_a_backup_brings_none_of_its_machines_choices(acm, project, laptop):
     remember(acm, "Use tabs")
     assert not (project / ".context").exists()
     assert not acm.json("config", "distil")["settings"][0].get("value")
+
+
+def test_a_backup_brings_what_was_forgotten_but_erases_no_note_written_here(acm, project, laptop):
+    ours = remember(acm, "Deploy on Fridays")
+    laptop("import", acm.json("backup")["path"])
+    laptop("share")
+    theirs = remember(laptop, "The port is 80")
+    write(project / CONTEXT, (laptop.cwd / CONTEXT).read_bytes())
+    assert set(notes(acm)) == {ours, theirs}
+    for note in (ours, theirs):
+        laptop("forget", note, "--yes")
+    acm("import", laptop.json("backup")["path"])
+    file = project / CONTEXT
+    write(file, file.read_text() + entry("Use tabs"))
+    assert texts(acm) == ["Deploy on Fridays", "Use tabs"]
+
+
+def test_a_backup_does_not_join_projects_at_one_path_whose_remotes_differ(acm, project, tmp_path):
+    elsewhere = acm.using(env={"HOME": tmp_path})
+    git(project, "remote", "add", "origin", "https://example.invalid/team/payroll")
+    remember(elsewhere, "Wages go out on Mondays")
+    backup = elsewhere.json("backup")["path"]
+    git(project, "remote", "set-url", "origin", "https://example.invalid/team/trip")
+    remember(acm, "Deploy on Fridays")
+    acm("import", backup)
+    payroll = other_project(acm)
+    git(payroll.cwd, "remote", "add", "origin", "https://example.invalid/team/payroll")
+    assert (texts(acm), texts(payroll)) == (["Deploy on Fridays"], ["Wages go out on Mondays"])

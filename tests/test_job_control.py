@@ -283,3 +283,23 @@ def test_a_worker_takes_over_its_callers_holds_but_nobody_elses(boss, acm, conne
     assert {hold["path"]: hold.get("job") for hold in taken["held"]} == {"plan.md": job["id"], "packing.md": None}
     assert [hold["agent"] for hold in refused["busy"]] == ["gemini"]
     assert not any("job" in hold for hold in acm.json("status")["held"])
+
+
+def test_a_worker_can_neither_close_nor_leave_its_callers_thread(boss, acm, standin):
+    thread = boss.call("context", thread="Trains")["thread"]
+    worker = standin("codex", runs_acm(acm, "context", "--thread", "Hotels"), runs_acm(acm, "context", "--done"))
+    boss.run("codex")
+    leaving, closing = worker.runs[0].ran
+    assert leaving["exit"] == 1 and "thread" in leaving["output"]
+    assert json.loads(closing["output"])["thread"] == thread
+    assert "done" not in [entry["kind"] for entry in boss.call("context", full=True)["timeline"]]
+    assert [one["name"] for one in acm.json("context")["open_threads"]] == ["Trains"]
+
+
+def test_a_job_whose_stored_task_has_an_unknown_key_still_shows(boss, standin, state):
+    standin("codex", do.say("Written."))
+    job = boss.run("codex")
+    ((task,),) = sql(state, "SELECT task FROM jobs")
+    sql(state, "UPDATE jobs SET task = ?", json.dumps(json.loads(task) | {"of_a_later_version": 1}))
+    assert boss.status(job)["state"] == "done"
+    assert boss.call("read", id=job["id"])["id"] == job["id"]

@@ -264,3 +264,16 @@ def test_no_query_raises_an_error(codex, project):
         assert found(codex, query, in_="notes") in ([], [note]), query
         assert "problems" not in codex.call("note_search", query=query), query
     assert found(codex, 'tabs" OR NOT (', in_="notes") == [note]
+
+
+def test_a_global_note_can_be_added_from_the_home_folder(acm, codex, home):
+    note = acm.using(cwd=home).json("note", "I prefer tabs", "--scope", "global")["id"]
+    assert live(codex) == [note]
+
+
+def test_supersedes_may_be_a_list_and_sources_a_string(codex, project):
+    chat = CodexChat(project, [{"user": "Which day?", "assistant": "Friday is cheapest."}])
+    olds = [add(codex, "Fly on Monday"), add(codex, "Fly on Tuesday")]
+    note = add(codex, "Fly on Friday", supersedes=olds, sources=f"{chat.id}#2")
+    assert live(codex) == [note]
+    assert [source["text"] for source in codex.call("read", id=note)["sources"]] == ["Friday is cheapest."]

@@ -202,3 +202,12 @@ def test_the_older_single_object_under_the_hash_of_the_folder(acm, project, home
     path = f".gemini/tmp/{hashlib.sha256(bytes(project)).hexdigest()}/chats/session-2025-09-01T10-00-old.json"
     write(home / path, json.dumps({"sessionId": "old", "messages": messages}, indent=2))
     check_chat(acm, "old", "done", ["user: go", "assistant: Done."])
+
+
+def test_an_older_single_object_that_is_cut_short_is_named(acm, project, home):
+    chat = gemini_chat(project, user("go"))
+    whole = json.dumps({"sessionId": "old", "messages": [user("Plan it", id="1"), reply("Done.", id="2")]}, indent=2)
+    path = write(home / ".gemini/tmp/trip/chats/session-2025-09-01T10-00-old.json", whole[:-20])
+    result = acm.json("chats")
+    assert [one["chat"] for one in result["chats"]] == [chat]
+    assert [path.name in problem for problem in result["problems"]] == [True]

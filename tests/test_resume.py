@@ -311,3 +311,17 @@ def test_read_refuses_positions_that_are_not_there(claude, project):
     assert "1 to 2" in claude.error("read", id=f"{chat}#3")["message"]
     for place in ("#2-1", "#x", "#-1", "#" + "9" * 30):
         assert claude.error("read", id=chat + place)["error"] in ("not_found", "bad_argument")
+
+
+def test_a_missing_folder_for_out_is_not_taken_for_a_full_disk(acm, project, tmp_path):
+    folder = tmp_path / "missing/fullstack"
+    message = acm.run("resume", worked(project), "--out", folder / "x.json", code=1).stderr
+    assert str(folder) in message
+    assert [word for word in ("space", "disk") if word in message.replace(str(folder), "").lower()] == []
+
+
+def test_the_command_names_unreadable_stores_apart_from_the_handoff(acm, project, home):
+    write(home / ".local/share/opencode/opencode.db", "not a database " * 100)
+    done = acm.run("resume", worked(project))
+    assert "opencode.db" in done.stderr
+    assert "Plan the trip" in done.stdout and "opencode.db" not in done.stdout

@@ -522,3 +522,26 @@ def test_a_link_within_the_project_is_followed(acm, project, file):
     assert file.is_symlink()
     assert "integer cents" in target.read_text()
     assert texts(acm) == ["Amounts are integer cents", "Use tabs"]
+
+
+def test_a_note_on_a_branch_without_the_file_waits_for_a_branch_that_has_it(acm, project, file):
+    git(project, "branch", "old")
+    acm("share")
+    commit(project, {})
+    git(project, "switch", "--quiet", "old")
+    remember(acm, "Amounts are integer cents")
+    assert not file.exists()
+    git(project, "switch", "--quiet", "main")
+    remember(acm, "Deploy on Fridays")
+    assert [file.read_text().count(text) for text in ("Amounts are integer cents", "Deploy on Fridays")] == [1, 1]
+
+
+def test_a_brief_labels_the_notes_that_came_from_the_repository(acm, standin, file):
+    write(file, entry("Amounts are integer cents"))
+    acm("share")
+    remember(acm, "Deploy on Fridays")
+    worker = standin("codex")
+    acm("delegate", "codex", "Write plan.md", "--seconds", "50")
+    brief = worker.runs[0].stdin
+    assert re.search("integer cents.*from the repository", brief)
+    assert re.search("on Fridays(?!.*from the repository)", brief)

@@ -308,3 +308,10 @@ def test_only_an_agent_that_runs_jobs_can_distil(acm, chat, agent):
         done = acm.run(*command, code=None)
         assert done.returncode
         assert "codex" in done.stderr
+
+
+def test_cursor_is_refused_as_the_distiller(acm, standin):
+    standin("cursor")
+    acm("config", "distil", "codex")
+    assert "cursor" in acm.run("config", "distil", "cursor", code=2).stderr.lower()
+    assert acm.json("config", "distil")["settings"][0]["value"] == "codex"
