@@ -124,8 +124,9 @@ def dig(value: Any, *keys: str) -> Any:
 
 
 def string(value: Any, *keys: str) -> str:
-    found = dig(value, *keys)
-    return found if isinstance(found, str) else ""
+    for key in keys:  # as `dig` does, which in this busiest of functions is not worth a call
+        value = value.get(key) if isinstance(value, dict) else None
+    return value if isinstance(value, str) else ""
 
 
 def integer(value: Any, *keys: str) -> int | None:
@@ -146,8 +147,7 @@ def listed(value: Any, *keys: str) -> list[Any]:
 # ---- Text and its size -----------------------------------------------------------------------------------------------
 
 
-def dumps(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":"), allow_nan=False)
+dumps = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), allow_nan=False).encode
 
 
 def toml(value: Any) -> str:
@@ -414,7 +414,8 @@ def user_home() -> str:
 
 def folder_from(variable: str, *default: str) -> str:
     """The folder that an environment variable names, else its usual place in the home folder."""
-    return os.path.expanduser(os.environ.get(variable, "")) or os.path.join(user_home(), *default)
+    moved = os.environ.get(variable)
+    return os.path.expanduser(moved) if moved else os.path.join(user_home(), *default)
 
 
 def app_data(name: str) -> str:
@@ -1253,6 +1254,7 @@ DONE = ("command", "edit", "plan")
 USAGE_LIMIT = r"(?i)usage.limit|(?<!disk )quota|rate.?limit|hit your [\w -]{0,20}limit|too many requests"
 HOLD_REFUSAL = "acm hold:"  # opens the edit hook's refusal, which tells it from an agent's own denial
 HANDOFF_START, HANDOFF_END = "[acm handoff ", "[end of acm handoff]"
+HANDOFF_LINE = r"(?m)^(?:>|- (?:branch|uncommitted:) |With acm's tools, |\S+ messages? cut or left out: ).*"
 
 
 class Event(NamedTuple):
@@ -1358,8 +1360,8 @@ def without_our_words(prompt: Event) -> list[Event]:
     if not start:
         return [prompt._replace(text=text)]
     handoff, ended, after = text[start.start() :].partition("\n" + HANDOFF_END)
-    if not ended:  # it was pasted in part: what follows its last quotation is the person's
-        length = handoff.find("\n", handoff.rfind("\n>") + 1)
+    if not ended:  # it was pasted in part: what follows its last line is the person's
+        length = max((line.end() for line in re.finditer(HANDOFF_LINE, handoff)), default=handoff.find("\n"))
         handoff, after = (handoff[:length], handoff[length:]) if length > 0 else (handoff, "")
     parts = [prompt._replace(text=text[: start.start()].strip()), Event("brief", handoff, prompt.at, None, start[1])]
     return [part for part in [*parts, *without_our_words(prompt._replace(text=after))] if part.text]
@@ -1633,7 +1635,7 @@ class Agent:
 
     def head(self, chat: Chat) -> Transcript:
         """The start of a chat, as far as its first prompt."""
-        for count in (12, 50, 400) if self.reads_in_parts(chat) else ():
+        for count in (4, 12, 50, 400) if self.reads_in_parts(chat) else ():
             if (part := Transcript.of(self.parse(islice(file_lines(chat.path), count), chat))).opening():
                 return part
         return self.read(chat)
@@ -1752,7 +1754,10 @@ class Codex(Agent):
     edit_tools = "Edit|Write|apply_patch"
     end_timeout, asks_to_trust_hooks = 3, True
     advice = 'Codex runs a hook only once you trust it: accept "Hooks need review" when it starts, or type /hooks.'
-    NOISE = rb'"type": ?"(?:world_state|turn_context|token_|reasoning|additional_tools|thread_settings)'
+    NOISE = (
+        rb'"type": ?"(?:session_meta|world_state|turn_context|token_|reasoning|additional_tools|thread_settings'
+        rb'|response_item","payload":\{"type":"message)'
+    )
 
     def __init__(self) -> None:
         super().__init__()
@@ -1774,8 +1779,9 @@ class Codex(Agent):
         if len(paths) - len(self.folder_of) > 50 or any(path.endswith(".zst") for path in paths):
             self.learn_folders()
         live: dict[str, str] = {}
+        elsewhere = {folder for folder in set(self.folder_of.values()) if not scope.owns(folder)}
         for path in paths:
-            if path not in self.folder_of or scope.owns(self.folder_of[path]):
+            if self.folder_of.get(path) not in elsewhere:
                 with noting(problems, self.name, path):
                     head = self.first_line(path, scope)
                     if head and head.form and head.started >= self.heads[live.get(head.id, path)].started:
@@ -3545,8 +3551,9 @@ def claim(call: Call, given: Sequence[str]) -> list[Hold]:
 
 
 def held_trees(store: Store, path: str) -> list[str]:
-    """The worktrees with holds that a path could fall under."""
-    trees = [tree for tree in store.memory.column("SELECT DISTINCT tree FROM holds") if inside(path, tree)]
+    """The worktrees with a hold on this path, live or not."""
+    holds = (Hold(tree, held, "", "", "") for tree, held in store.memory.rows("SELECT tree, path FROM holds"))
+    trees = unique(hold.tree for hold in holds if inside(path, hold.tree) and hold.overlaps(path))
     return [tree for tree in trees if locate(os.path.dirname(path)).tree == tree or not locate(tree).git]
 
 
@@ -3631,7 +3638,7 @@ def live_among(call: Call, ids: Sequence[str]) -> list[Note]:
     return notes_where(call, (f"({where}) + 0", values), f"AND n.id IN ({slots(ids)})", *ids)  # + 0: go by the ids
 
 
-def relevant_notes(call: Call, after: int = 0, limit: int = 80, only: str = "1") -> tuple[list[Note], int]:
+def relevant_notes(call: Call, after: int = 0, limit: int = 60, only: str = "1") -> tuple[list[Note], int]:
     """The live notes that matter most to this chat, and how many there are in all."""
     where, values = live_sql(call)
     where, values = f"{where} AND n.seq > ? AND {only}", [*values, after]
@@ -3639,10 +3646,13 @@ def relevant_notes(call: Call, after: int = 0, limit: int = 80, only: str = "1")
         4 * (thread = ?) + 3 * (tier = 'long') + (project = '') + max(-4, min(4, 2 * votes))
         + (tree = ?) + (branch = ?) + (folder = ? AND folder != '.')"""
     here = [member(call, "thread") or "-", call.tree, call.place.branch, relative(call.place.folder, call.tree)]
-    query = f"SELECT id FROM notes n WHERE {where} ORDER BY {nearness} DESC, at DESC"
-    ids = call.db.column(query, *values, *here)
-    notes = {note.id: note for note in notes_where(call, (f"id IN ({slots(ids[:limit])})", ids[:limit]))}
-    return [notes[note] for note in ids[:limit] if note in notes], len(ids)
+    best = f"SELECT seq FROM notes n WHERE {where} ORDER BY {nearness} DESC, at DESC LIMIT ?"
+    order = call.db.column(best, *values, *here, limit)
+    rows = call.db.rows(f"SELECT seq, {NOTE_COLUMNS} FROM notes WHERE seq IN ({slots(order)})", *order)
+    notes = {row[0]: Note(*row[1:]) for row in rows}
+    counting = f"SELECT count(*) FROM notes n WHERE {where}"
+    total = len(order) if len(order) < limit else call.db.value(counting, *values)
+    return [notes[seq] for seq in order if seq in notes], total
 
 
 def find_note(call: Call, note_id: str) -> Note:
@@ -10096,6 +10106,8 @@ def dispatch(options: Options, arguments: Sequence[str]) -> int:
         print(f"{FOR_AGENTS[name]}\n\n{COMMON_FLAGS}")
     elif name == "hook":
         run_hook(options, rest)
+        sys.stdout.flush()
+        os._exit(0)  # the agent is waiting, and Python's own tidying up takes a tenth of the time
     elif name == "mcp" and not rest:
         Server(options).run()
     elif name == "supervise" and rest[1:2] == ["--pane"]:  # this command and the next are for acm itself to start

@@ -1,7 +1,8 @@
 """Speed, as ratios within this run.
 
-F is the time of `python -c "import json, sqlite3, argparse"`. P is the time to json.loads every line of the same
-transcripts. Short times are medians. Memory is the process's peak resident size.
+F is the time of `python -c "import json, sqlite3, argparse"` in an empty virtual environment, where no installed package
+slows it. P is the time to json.loads every line of the same transcripts. Short times are medians.
+Memory is the process's peak resident size.
 """
 
 import json
@@ -9,6 +10,7 @@ import re
 import resource
 import subprocess
 import time
+import venv
 from contextlib import suppress
 from pathlib import Path
 from statistics import median
@@ -59,8 +61,11 @@ def time_to_tools(command, project):
 
 
 class Table:
-    def __init__(self):
-        self.floor = typical(lambda: timed(subprocess.run, ["python3", "-c", "import json, sqlite3, argparse"]), 31)
+    def __init__(self, scratch):
+        venv.create(scratch, symlinks=True)
+        self.python = scratch / "bin/python"
+        floor = [self.python, "-c", "import json, sqlite3, argparse"]
+        self.floor = typical(lambda: timed(subprocess.run, floor, check=True), 31)
         print(f"F = {self.floor * 1000:.1f} ms")
 
     def row(self, work, seconds, target, megabytes=0, parsing=0):
@@ -76,7 +81,7 @@ def starting(table, acm):
     entry = json.loads(Path(throwaway_home(), ".claude.json").read_text())["mcpServers"]["acm"]
     registered = [entry["command"], *entry["args"]]
     table.row("spawn to tools/list, as registered", typical(lambda: time_to_tools(registered, acm.cwd)), 1.5)
-    plain = acm.using(cache=None).argv("mcp")
+    plain = [table.python, acm.script, "mcp"]
     table.row("spawn to tools/list, as a plain script", typical(lambda: time_to_tools(plain, acm.cwd), 5), 4)
 
 
@@ -143,7 +148,7 @@ def searching(table, acm, where, target):
 def main(options):
     with workplace() as acm:
         projects, chats, large = corpus.build(acm.cwd.parent, options.scale)
-        table, usual, busy = Table(), acm.using(cwd=projects[0]), acm.using(cwd=projects[-1])
+        table, usual, busy = Table(acm.cwd.parent / "venv"), acm.using(cwd=projects[0]), acm.using(cwd=projects[-1])
         starting(table, usual)
         usual("status")
         table.row("chats, a server's first call, nothing indexed", typical(lambda: first_chats(usual), 9), 0.6)
