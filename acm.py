@@ -5936,7 +5936,7 @@ def handoff_markdown(result: Json) -> str:
     endings = {"done": "finished its turn", "limit": "hit its usage limit", "interrupted": "was interrupted"}
     how = endings.get(result["ended"], "stopped in the middle of a turn")
     lines = [f"{HANDOFF_START}{result['from']}:{result['chat']}]", "", f"# Continue this {result['from']} chat", ""]
-    lines += [f"It {how}. Carry on from here; the user's words still apply.", result.get("warning", "")]
+    lines += [f"It {how}. Carry on from here; the user's words still apply. {result.get('warning', '')}".strip()]
     for message in result.get("messages", ()):
         lines += ["", f"**{message['role']}** {message.get('chat', '')}#{message['n']}", quoted(message["text"])]
     failed, state = mapping(result, "failed"), mapping(result, "git")
