@@ -1635,7 +1635,7 @@ class Agent:
 
     def head(self, chat: Chat) -> Transcript:
         """The start of a chat, as far as its first prompt."""
-        for count in (4, 12, 50, 400) if self.reads_in_parts(chat) else ():
+        for count in (12, 50, 400) if self.reads_in_parts(chat) else ():
             if (part := Transcript.of(self.parse(islice(file_lines(chat.path), count), chat))).opening():
                 return part
         return self.read(chat)
@@ -2695,10 +2695,8 @@ class Cursor(Agent):
     def messages(self, messages: Iterable[Json]) -> Iterator[Event]:
         todos: dict[str, Json] = {}
         for message in messages:
-            text, calls = (
-                prose(message.get("content")),
-                [b for b in listed(message, "content") if "tool" in string(b, "type")],
-            )
+            text = prose(message.get("content"))
+            calls = [b for b in listed(message, "content") if "tool" in string(b, "type")]
             if message.get("type") == "turn_ended":
                 error, status = string(message, "error"), message.get("status")
                 ending = (
@@ -3491,10 +3489,8 @@ class Hold(NamedTuple):
     job: str
 
     def overlaps(self, path: str) -> bool:
-        ours, other = (
-            os.path.normpath(os.path.join(self.tree, self.path)),
-            os.path.normpath(os.path.join(self.tree, path)),
-        )
+        ours = os.path.normpath(os.path.join(self.tree, self.path))
+        other = os.path.normpath(os.path.join(self.tree, path))
         return inside(ours, other) or inside(other, ours)
 
     def view(self) -> Json:
@@ -5398,10 +5394,8 @@ class Search:
         return [self.chat_hit(row, scores[row["id"]]) for row in rows if row["kind"] != "brief"]
 
     def chat_hit(self, row: sqlite3.Row, score: float) -> Hit:
-        chat, text = (
-            self.chats[chat_base(row["id"])],
-            full_text(Event(row["kind"], row["text"], 0, row["code"], row["detail"])),
-        )
+        chat = self.chats[chat_base(row["id"])]
+        text = full_text(Event(row["kind"], row["text"], 0, row["code"], row["detail"]))
         # Filler is short, and a long paste matches everything. A question is seldom the answer.
         score *= ((min(len(text), 400) + 30) / 150) ** 0.2 * max(len(text) / 1500, 1) ** -0.2
         score *= 0.9 if text.endswith(("?", "？")) else 1
@@ -6347,6 +6341,39 @@ def others_worked(call: Call, job: Job, since: float) -> bool:
     return bool(set(active) - ours - {job.caller} or edits_since(call, chats, since, job.tree))
 
 
+def edited_files(store: Store, job: Job, events: Iterable[Event]) -> list[str]:
+    paths = unique(event.text for event in events if event.kind == "edit")
+    return [relative(resolve(path, job.folder(store)), job.workplace(store)) for path in paths]
+
+
+def evidence(store: Store, job: Job, changes: Changes, events: Sequence[Event]) -> Json:
+    """What a turn adds to its job's report: the files, the last commands, and flags for what looks wrong."""
+    call, edited = job.call(store), set(edited_files(store, job, events))
+    commands = [event for event in events if event.kind == "command"]
+    files, unexplained = changes.files(edited), []
+    if files and others_worked(call, job, changes.since):
+        unexplained = [path for path in files if path not in edited and not may_write(commands, path)]
+    files = [path for path in files if path not in unexplained]
+    all_files = unique([*job.report.get("files", ()), *files])
+    flags = {
+        "Its last command failed.": commands and commands[-1].code,
+        "It changed nothing.": job.state == "done" and not all_files and not job.task.read_only,
+        "It changed files, though it was read-only.": files and job.task.read_only,
+    }
+    held = [
+        f"It changed {hold.path}, which {agent_of(hold.chat)} holds."
+        for hold in clashes(call, files, changes.tree)
+        if hold.chat != job.caller
+    ]
+    shown = [filled(command=clip(event.text, 200), exit=event.code) for event in commands]
+    return {
+        "files": all_files,
+        "unattributed": unique([*job.report.get("unattributed", ()), *unexplained]),
+        "commands": [*job.report.get("commands", ()), *shown][-5:],
+        "flags": held + [flag for flag, is_raised in flags.items() if is_raised],
+    }
+
+
 # ---- Worktrees -------------------------------------------------------------------------------------------------------
 
 AS_ACM = {
@@ -6528,14 +6555,6 @@ class Herdr(Panes):
             self.ask("pane", "report-agent", pane, "--source", "custom:acm", "--agent", label, "--state", state, *said)
 
 
-def folded(text: str, columns: int) -> str:
-    """Lines of a job's log, broken between words."""
-    import textwrap
-
-    lines = (textwrap.fill(line, max(columns, 20), subsequent_indent=" " * 9) for line in text.split("\n"))
-    return "\n".join(lines)
-
-
 PANES = {panes.program: panes for panes in (Herdr(), Tmux())}
 PANE_VARIABLES = r"HERDR_\w+|TMUX|TMUX_PANE"
 
@@ -6606,9 +6625,7 @@ class Worker:
 
         store, job, program = self.store, self.job, find_program(self.agent.program)
         if not program:
-            raise AcmError(
-                "not_installed", f"{self.agent.title} is not installed: there is no `{self.agent.program}` on PATH."
-            )
+            raise AcmError("not_installed", f"{self.agent.title} is not installed: put `{self.agent.program}` on PATH.")
         model, fresh = job.task.model if job.agent == job.task.to else "", str(uuid.uuid4())
         server, env = store.command("mcp", "--harness", job.agent), store.variables() | {"ACM_JOB": job.id}
         arguments, extra = self.agent.headless(Run(
@@ -6708,11 +6725,48 @@ class Worker:
 # ---- The supervisor --------------------------------------------------------------------------------------------------
 
 
+class JobLog:
+    """A job's story for people: in its files, and in its pane if it has one."""
+
+    MARKS: ClassVar = {"command": "$ ", "doing": "$ ", "edit": "edited ", "plan": "plan:\n"}
+
+    def __init__(self, store: Store, job: Job, panes: Panes | None) -> None:
+        self.store, self.job, self.panes = store, job, panes
+
+    def append(self, suffix: str, text: str) -> None:
+        with suppress(OSError):
+            path = os.path.join(private_folder(self.store.path("jobs")), self.job.id + suffix)
+            with open(path, "ab", opener=private_opener) as file:
+                file.write(text.encode())
+
+    def describe(self, event: Event) -> str:
+        text = relative(event.text, self.job.workplace(self.store)) if event.kind == "edit" else event.text
+        return self.MARKS.get(event.kind, "") + clip(text, 4000) + (f"  (exit {event.code})" if event.code else "")
+
+    def show(self, text: str) -> None:
+        line = time.strftime("%H:%M:%S ") + printable(text).strip().replace("\n", "\n" + " " * 9) + "\n"
+        self.append(".log", line)
+        if self.panes:
+            with suppress(OSError):
+                os.write(1, self.folded(line).encode())
+
+    def folded(self, text: str) -> str:
+        import textwrap
+
+        columns = max(os.get_terminal_size(1).columns, 20) if os.isatty(1) else 120
+        return "\n".join(textwrap.fill(line, columns, subsequent_indent=" " * 9) for line in text.split("\n"))
+
+    def announce(self, agent: str, state: str, text: str) -> None:
+        self.show(text)
+        if self.panes:
+            self.panes.report(state, f"acm-{agent}", headline(printable(text), 80))
+
+
 class Supervisor:
     """The process that sees one turn of one job through, whatever becomes of its caller."""
 
     def __init__(self, store: Store, job: Job, panes: Panes | None = None) -> None:
-        self.store, self.db, self.job, self.panes = store, store.memory, job, panes
+        self.store, self.db, self.job, self.log = store, store.memory, job, JobLog(store, job, panes)
         kept = ("base", "files", "unattributed", "usage", "commands")
         self.report = {key: value for key, value in job.report.items() if key in kept}
         self.report["pane"] = panes.attach if panes else ""
@@ -6735,13 +6789,16 @@ class Supervisor:
             self.warn(f"What changed could not be established: {error}")
         self.conclude(state)
 
-    def wait_for_slot(self) -> str:
+    def is_next(self) -> bool:
         """Each depth has its own slots, or workers that wait for their own jobs could take them all."""
         ahead = "SELECT count(*) FROM jobs WHERE depth = ? AND (state = 'running' OR (state = 'queued' AND queued < ?))"
+        return bool(self.db.value(ahead, self.job.depth, self.job.queued) < int(configured(self.store, "max_jobs")))
+
+    def wait_for_slot(self) -> str:
         while not (reason := self.interruption()):
-            if self.db.value(ahead, self.job.depth, self.job.queued) < int(configured(self.store, "max_jobs")):
+            if self.is_next():
                 with self.db.write():
-                    if self.db.value(ahead, self.job.depth, self.job.queued) < int(configured(self.store, "max_jobs")):
+                    if self.is_next():  # still, now that nobody else can take the slot
                         self.db.update("jobs", self.job.id, state="running", started=time.time())
                         add_to_timeline(self.job.call(self.store), self.job.thread, "job", self.job.id, "started")
                         return ""
@@ -6788,8 +6845,10 @@ class Supervisor:
 
     def attempt(self, prompt: str) -> str:
         worker = Worker(self.store, self.job)
-        self.record(".md", prompt)
-        self.show(f"{worker.agent.title} works on: {headline(self.job.summary, 200)}", "working")
+        self.log.append(".md", prompt)
+        self.log.announce(
+            self.job.agent, "working", f"{worker.agent.title} works on: {headline(self.job.summary, 200)}"
+        )
         worker.start(prompt)
         if lacking := worker.agent.lacks_tools(self.job.tree):
             self.warn(lacking)
@@ -6825,13 +6884,9 @@ class Supervisor:
     def follow(self, worker: Worker, seconds: float) -> None:
         events = list(worker.news(seconds))
         for event in events:
-            marks = {"command": "$ ", "doing": "$ ", "edit": "edited ", "plan": "plan:\n"}
-            text = relative(event.text, self.job.workplace(self.store)) if event.kind == "edit" else event.text
-            self.report["doing"] = headline(marks.get(event.kind, "") + text, 100)
+            self.report["doing"] = headline(self.log.describe(event), 100)
             if event.kind != "doing":
-                self.show(
-                    marks.get(event.kind, "") + clip(text, 4000) + (f"  (exit {event.code})" if event.code else "")
-                )
+                self.log.show(self.log.describe(event))
         if worker.stream.chat != self.job.chat and re.fullmatch(r"\w[\w.-]{0,200}", worker.stream.chat):
             self.job = self.job._replace(chat=worker.stream.chat)
             enrol(self.job.call(self.store), self.job, f"{self.job.agent}:{self.job.chat}")
@@ -6845,7 +6900,9 @@ class Supervisor:
             self.kin = {
                 pid: birth for pid, birth in found.items() if pid not in (os.getpid(), self.guard and self.guard.pid)
             }
-            so_far = unique([*self.report.get("files", ()), *self.edited([*self.events, *worker.events])])
+            so_far = unique(
+                [*self.report.get("files", ()), *edited_files(self.store, self.job, self.events + worker.events)]
+            )
             report = filled(**self.report | {"result": clip(worker.answer(), 4000), "files": so_far})
             with self.db.optional(2), self.db.write():
                 self.db.update("jobs", self.job.id, chat=self.job.chat, processes=dumps(self.kin), report=dumps(report))
@@ -6892,10 +6949,8 @@ class Supervisor:
     def fail_over(self, successor: str) -> str:
         """Make the job another agent's, and give that one's prompt."""
         first, call = self.job, self.job.call(self.store)
-        chat, transcript = (
-            Chat(first.agent, first.chat or first.id, first.folder(self.store), 0, ""),
-            Transcript.of(self.events),
-        )
+        chat = Chat(first.agent, first.chat or first.id, first.folder(self.store), 0, "")
+        transcript = Transcript.of(self.events)
         with suppress(AcmError):
             transcript = read_chat(call, find_chat(call, chat.key))
         story = handoff(
@@ -6913,37 +6968,13 @@ class Supervisor:
         replied = "".join(f"\n## The caller has since added\n{reply}\n" for reply in first.task.replies)
         return f"{brief(self.job.call(self.store), self.job)}{replied}\n{handoff_markdown(story)}\n"
 
-    def edited(self, events: Iterable[Event]) -> list[str]:
-        folder, tree = self.job.folder(self.store), self.job.workplace(self.store)
-        return [relative(resolve(path, folder), tree) for path in unique(e.text for e in events if e.kind == "edit")]
-
     def gather_evidence(self, state: str) -> None:
-        if not self.changes:
-            return
-        job, call, tree = self.job, self.job.call(self.store), self.changes.tree
-        commands = [event for event in self.events if event.kind == "command"]
-        edited = set(self.edited(self.events))
-        files, unexplained = self.changes.files(edited), []
-        if files and others_worked(call, job, self.changes.since):
-            unexplained = [path for path in files if path not in edited and not may_write(commands, path)]
-        files = [path for path in files if path not in unexplained]
-        self.report["files"] = unique([*self.report.get("files", ()), *files])
-        self.report["unattributed"] = unique([*self.report.get("unattributed", ()), *unexplained])
-        ran_now = [filled(command=clip(event.text, 200), exit=event.code) for event in commands]
-        self.report["commands"] = [*self.report.get("commands", ()), *ran_now][-5:]
-        flags = [
-            f"It changed {hold.path}, which {agent_of(hold.chat)} holds."
-            for hold in clashes(call, files, tree)
-            if hold.chat != job.caller
-        ]
-        flags += ["Its last command failed."] if commands and commands[-1].code else []
-        flags += (
-            ["It changed nothing."] if state == "done" and not self.report["files"] and not job.task.read_only else []
-        )
-        flags += ["It changed files, though it was read-only."] if files and job.task.read_only else []
-        self.report["flags"] = flags
-        if job.task.worktree:
-            self.report |= seal_worktree(self.store, job)
+        if self.changes:
+            self.report |= evidence(
+                self.store, self.job._replace(state=state, report=self.report), self.changes, self.events
+            )
+        if self.changes and self.job.task.worktree:
+            self.report |= seal_worktree(self.store, self.job)
             self.report.setdefault("next", "`job` merge brings its changes in.")
 
     def conclude(self, state: str) -> None:
@@ -6957,29 +6988,13 @@ class Supervisor:
                 self.store.set("distilled", str(count), chat)
         details = [self.report.get("error"), *(f"{d['action']}: {d['reason']}" for d in self.report.get("denied", ()))]
         details += [*self.report.get("flags", ()), *(f"changed {path}" for path in self.report.get("files", [])[:20])]
-        self.show(
-            "\n".join([f"{job.id}: {state}", *filter(None, details)]), "blocked" if state == "blocked" else "idle"
-        )
+        story = "\n".join([f"{job.id}: {state}", *filter(None, details)])
+        self.log.announce(job.agent, "blocked" if state == "blocked" else "idle", story)
         finish(self.store, job._replace(chat=id_of(call.caller.chat)), state, self.report)
 
     def warn(self, text: str) -> None:
         self.report["warnings"] = unique([*self.report.get("warnings", ()), redact(text)])
-        self.show(text)
-
-    def record(self, suffix: str, text: str) -> None:
-        with suppress(OSError):
-            path = os.path.join(private_folder(self.store.path("jobs")), self.job.id + suffix)
-            with open(path, "ab", opener=private_opener) as file:
-                file.write(text.encode())
-
-    def show(self, text: str, state: str = "") -> None:
-        line = time.strftime("%H:%M:%S ") + printable(text).strip().replace("\n", "\n" + " " * 9) + "\n"
-        self.record(".log", line)
-        if self.panes:
-            with suppress(OSError):
-                os.write(1, folded(line, os.get_terminal_size(1).columns).encode())
-            if state:
-                self.panes.report(state, f"acm-{self.job.agent}", headline(printable(text), 80))
+        self.log.show(redact(text))
 
 
 def claim_turn(store: Store, job_id: str) -> tuple[Job, int] | None:
@@ -6998,10 +7013,8 @@ def supervise_in_background(store: Store, job_id: str) -> None:
     if not (claimed := claim_turn(store, job_id)):
         return
     job, choice = claimed[0], configured(store, "panes")
-    supervisor, panes = (
-        Supervisor(store, job),
-        PANES.get("herdr" if choice == "auto" and on_path("herdr") else choice),
-    )
+    supervisor = Supervisor(store, job)
+    panes = PANES.get("herdr" if choice == "auto" and on_path("herdr") else choice)
     if panes and job.task.distils is None:
         try:
             return hand_to_pane(store, job, panes)
@@ -7303,10 +7316,8 @@ def surroundings(call: Call) -> Json:
     chats = [chat for chat in find_chats(call.store, call.scope, []) if chat.key != call.caller.chat]
     quiet = Call(call.store, call.folder, call.caller, chosen=True)  # `chats` is where unreadable ones are named
     quiet.project, quiet.scope = call.project, call.scope
-    edits, stopped_on_limit = (
-        edits_since(call, chats, time.time() - 15 * MINUTE, call.tree),
-        stopped_chats(quiet, chats),
-    )
+    edits = edits_since(call, chats, time.time() - 15 * MINUTE, call.tree)
+    stopped_on_limit = stopped_chats(quiet, chats)
     limits = {chat.agent: seen.resets for chat, seen in stopped_on_limit if (seen.resets or 0) > time.time()}
     may_see = may_see_chats(call, call.caller.agent)
     return {
@@ -7652,10 +7663,8 @@ def read(call: Call, id: str) -> Json:
 
 def read_note(call: Call, note_id: str) -> Json:
     note = find_note(call, note_id)
-    history, cited = (
-        versions(call, note.id),
-        call.db.rows("SELECT * FROM citations WHERE note = ? ORDER BY rowid", note.id),
-    )
+    history = versions(call, note.id)
+    cited = call.db.rows("SELECT * FROM citations WHERE note = ? ORDER BY rowid", note.id)
     sources = [
         {"id": id_of(row["chat"]) + f"#{row['n']}" * (row["n"] > 0), "role": row["role"], "text": row["text"]}
         for row in cited
@@ -8428,10 +8437,8 @@ def forget(call: Call, target: str, yes: bool = False) -> Json:
     call.deny_workers("erase anything")
     store, db, (what, keys) = call.store, call.db, doomed(call, target)
     theirs = f"(id IN ({slots(keys)}) OR project IN ({slots(keys)}))"
-    jobs, texts = (
-        jobs_where(db, theirs, *keys, *keys),
-        db.column(f"SELECT text FROM notes WHERE id IN ({slots(keys)})", *keys),
-    )
+    jobs = jobs_where(db, theirs, *keys, *keys)
+    texts = db.column(f"SELECT text FROM notes WHERE id IN ({slots(keys)})", *keys)
     if any(job.state in ACTIVE for job in jobs):
         raise AcmError("conflict", "One of its jobs is still at work. Cancel that first.")
     if not yes and not call.confirm(f"Erase {what}? This cannot be undone."):
@@ -9302,14 +9309,12 @@ CONTINUE_PROMPT = {
         {"name": "about", "description": "What the chat was about", "required": False},
     ],
 }
-PARSE_ERROR, INVALID_REQUEST, UNKNOWN_METHOD, INVALID_PARAMS, INTERNAL_ERROR, UNKNOWN_REVISION = (
-    -32700,
-    -32600,
-    -32601,
-    -32602,
-    -32603,
-    -32022,
-)
+PARSE_ERROR = -32700
+INVALID_REQUEST = -32600
+UNKNOWN_METHOD = -32601
+INVALID_PARAMS = -32602
+INTERNAL_ERROR = -32603
+UNKNOWN_REVISION = -32022
 
 
 class RpcError(Exception):
@@ -9559,10 +9564,8 @@ class Server(Protocol):
             return {"resultType": "input_required", "inputRequests": {"roots": {"method": "roots/list"}}}
         store = self.take_store()
         try:
-            result, failed = (
-                shrunk(outcome_of(op, lambda: self.new_call(store, request, arguments), arguments), RESULT_BYTES),
-                False,
-            )
+            result = shrunk(outcome_of(op, lambda: self.new_call(store, request, arguments), arguments), RESULT_BYTES)
+            failed = False
         except AcmError as error:
             result, failed = {"error": error.code, "message": clip(redact(str(error)), 4000)}, True
         finally:
@@ -9593,10 +9596,8 @@ class Server(Protocol):
         call = new_call(
             store, folder, Caller(f"{name}:{chat or '~' + self.name}", self.name), bool(given or self.options.repo)
         )
-        call.pause, call.progress = (
-            lambda seconds: self.pause(request, seconds),
-            lambda text: self.report(request, text),
-        )
+        call.pause = lambda seconds: self.pause(request, seconds)
+        call.progress = lambda text: self.report(request, text)
         call.wait_limit = agent.wait if agent else Agent.wait
         return call
 

@@ -7,6 +7,7 @@ import re
 import shutil
 
 import pytest
+
 from support.repos import git, write
 from support.sandbox import TESTS
 

@@ -7,16 +7,13 @@ import os
 import random
 import re
 import resource
-import runpy
 import shutil
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import pytest
 
-from support.cli import ACM
 from support.repos import commit, git, write
 from support.sandbox import until
 from support.sharing import CONTEXT, append, entry, notes, remember, replace, texts
@@ -32,11 +29,6 @@ PIECES = (
 
 def arbitrary(rng, most):
     return "".join(rng.choice(PIECES) for _ in range(rng.randint(1, most)))
-
-
-@pytest.fixture(scope="module")
-def module():
-    return SimpleNamespace(**runpy.run_path(str(ACM)))
 
 
 @pytest.fixture

@@ -1,6 +1,5 @@
 """Transcripts and worker streams that are cut short, garbled, huge or in a form that acm does not know."""
 
-import importlib.util
 import json
 import random
 import re
@@ -11,7 +10,6 @@ import pytest
 from support import samples
 from support import standin as do
 from support.chats import ENDINGS, FORMS, ClaudeChat, CodexChat
-from support.cli import ACM
 from support.reading import OpenCodeStore, database, events, jsonl, listing, simple_chat
 from support.repos import snapshot, write
 from support.samples import EVERY, SAMPLES
@@ -244,14 +242,6 @@ def test_reading_changes_none_of_the_agents_files(acm, project, home, tmp_path):
 
 
 # Seeded damage
-
-
-@pytest.fixture(scope="module")
-def module():
-    spec = importlib.util.spec_from_file_location("acm", ACM)
-    loaded = importlib.util.module_from_spec(spec)
-    exec(compile(ACM.read_bytes(), ACM, "exec"), vars(loaded))
-    return loaded
 
 
 def mutated(value, rng, rate):

@@ -1,6 +1,5 @@
 """Settings files as people really keep them: setup changes only acm's entries, and --remove undoes just that."""
 
-import importlib.util
 import json
 import random
 import re
@@ -8,7 +7,6 @@ import shutil
 
 import pytest
 
-from support.cli import ACM
 from support.repos import snapshot, write
 from support.settings import AGENTS, HOOKS, SERVERS, command_of, entry, hooks, parse, parsed, traces
 
@@ -329,14 +327,6 @@ WORDS = [
 ]
 SERVER = {"command": 'it\'s "my" \\ 工具', "args": ["acm", "mcp"]}
 HOOK = {"hooks": [{"type": "command", "command": "acm hook stop --harness claude"}]}
-
-
-@pytest.fixture(scope="module")
-def module():
-    spec = importlib.util.spec_from_file_location("acm", ACM)
-    loaded = importlib.util.module_from_spec(spec)
-    exec(compile(ACM.read_bytes(), ACM, "exec"), vars(loaded))
-    return loaded
 
 
 def some_value(rng, depth=0):
