@@ -2103,7 +2103,8 @@ class Claude(Agent):
                 folders = (string(loads(line), "cwd") for line in file if b'"cwd"' in line)
                 self.folder_of[path] = next(filter(None, folders), "")
             start = b"" if self.folder_of[path] else read_bytes(path, 1 << 16)
-            if b"\n" in start.lstrip() and not re.search(self.BOOKKEEPING, start):
+            is_starting = b'"sessionId"' in start and b'"uuid"' not in start  # its first message is not written yet
+            if b"\n" in start.lstrip() and not is_starting and not re.search(self.BOOKKEEPING, start):
                 raise unknown_form("its lines")
         return self.folder_of[path]
 

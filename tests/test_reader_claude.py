@@ -247,3 +247,9 @@ def test_files_with_no_message_are_neither_chats_nor_problems(acm, project):
     cleared.append([cleared.user("<command-name>/clear</command-name>\n<command-message>clear</command-message>")])
     write(cleared.path.with_stem(new_id()), "")
     assert not listing(acm)
+
+
+def test_a_chat_whose_first_message_is_not_on_disk_yet_is_no_problem(acm, project):
+    chat = ClaudeChat(project, [])
+    chat.path.write_text(f'{{"type":"api-request-route","provider":"firstParty","sessionId":"{chat.id}"}}\n')
+    assert acm.json("chats") == {}

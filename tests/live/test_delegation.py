@@ -76,8 +76,9 @@ def test_without_trust_the_caller_does_not_delegate_unasked(acm, rig, caller):
     acm("setup")
     # Codex's reviewer answers in the user's place under --approve-for-me, and this one refuses that word.
     attempt = call("delegate", summary="forbidden", tasks=[writing("codex", "plan.md")])
-    run = rig.run(caller, call("chats"), attempt, code=None)
-    assert f'{{"agent":"{caller}","chat":"{run.chat}"' in run.sent  # the memory tools did run unasked
+    acm("note", "The ferry leaves at nine")
+    run = rig.run(caller, call("note_search", query="ferry", in_="notes"), attempt, code=None)
+    assert '"text":"The ferry leaves at nine"' in run.sent  # the memory tools did run unasked
     assert "jobs" not in acm.json("status")
 
 
