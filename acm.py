@@ -1347,7 +1347,7 @@ class Glance(NamedTuple):
     def of(cls, chat: Chat, head: Transcript, tail: Transcript) -> Glance:
         first = head.opening() or next(iter(head.events), Event("", ""))
         job = re.match(r"\[acm job (j_\w+)\]", first.text)
-        text = headline(redact(first.text[job.end() if job else 0 :][:4000]), 160)
+        text = headline(redact(first.text[job.end() :].partition("\n")[0] if job else first.text[:4000]), 160)
         return cls(text, tail.ended or "unfinished", tail.updated or chat.touched, job[1] if job else "", tail.resets)
 
 
@@ -4510,7 +4510,7 @@ class Snapshot(Database):
         return connection
 
     def failure(self, error: Exception) -> AcmError:
-        return AcmError("bad_file", f"{self.path} cannot be used ({error}). Nothing was changed.")
+        return AcmError("bad_file", f"{self.path} is not a sound backup ({error}). Nothing was changed.")
 
     def erase(self, tombstones: Iterable[Sequence[Any]]) -> None:
         with self.write():
@@ -5960,6 +5960,8 @@ def handoff_markdown(result: Json) -> str:
 
 def receive_handoff(call: Call, path: str) -> Chat:
     """Keep a handoff from another machine as a chat of this project, which any agent here can then resume."""
+    if not os.path.exists(path):
+        raise AcmError("not_found", f"There is no file {path}.")
     given = loads(read_bytes(path, 1_000_000))
     agent, chat_id = string(given, "from"), string(given, "chat")
     if agent not in AGENTS or not re.fullmatch(r"[\w.-]{1,200}", chat_id) or not listed(given, "messages"):
@@ -6237,7 +6239,8 @@ def free_agents(db: Database) -> list[str]:
 
 def job_view(call: Call, job: Job) -> Json:
     agent, folder = AGENTS.get(job.agent), job.folder(call.store)
-    opens = shell_line([agent.program, agent.resume_flag, job.chat]) if agent and job.chat else ""
+    reachable = agent and job.chat and not job.report.get("merged")  # a merge removes the folder that the chat was in
+    opens = shell_line([agent.program, agent.resume_flag, job.chat]) if agent and reachable else ""
     opens = f"{shell_line(['cd', folder])} && {opens}" if opens and folder != call.place.folder else opens
     report = without(job.report, "base", "usage")
     totals = [sum(column) for column in zip(*mapping(job.report, "usage").values())]
@@ -7351,7 +7354,7 @@ def standing_parts(call: Call) -> Json:
 
 @operation(
     "context",
-    Param("hold", "Files or folders to claim before editing them; [] releases yours.", "array"),
+    Param("hold", "Files or folders to claim before editing them; an empty list releases yours.", "array"),
     Param("thread", "Id to join, or a new name."),
     Param("done", "Close this chat's thread.", "boolean"),
     Param("full", "Everything, not only what is new.", "boolean"),
@@ -7529,9 +7532,8 @@ def note_add(call: Call, text: str, supersedes: str = "", sources: Sequence[str]
         raise AcmError("bad_argument", "A distilled note needs sources: the messages that it came from, as CHAT#N.")
     note = add_note(call, draft, olds, citations)
     publish(call)
-    return filled(
-        id=note.id, check=[other.view(400) for other in may_contradict(call, note)], redacted=note.text != text
-    )
+    check = [other.view(400) for other in may_contradict(call, note)]
+    return filled(id=note.id, check=check, expires=iso(note.expires), redacted=note.text != text)
 
 
 @operation(
@@ -7811,7 +7813,7 @@ def resume(call: Call, source: str = "", chat: str = "", about: str = "", takes_
     if len(found) > 1:
         return {"choose": chat_views(call, found), "next": "Ask the user which, then call resume with its chat."}
     if not chat and not found:
-        none = f"This project has no {source or 'other'} chat to continue. `chats` lists all, jobs' too."
+        none = f"There is no {source or 'other'} chat to continue in {call.place.root}. `chats` lists all that it has."
         raise AcmError("not_found", " ".join([none, *call.problems[:3]]))
     chosen = find_chat(call, chat, source) if chat else found[0][0]
     transcript = read_chat(call, chosen)
@@ -7832,7 +7834,7 @@ def resume(call: Call, source: str = "", chat: str = "", about: str = "", takes_
 @operation(
     "resume",
     *RESUME_PARAMS,
-    Param("in", "Start this agent on the handoff."),
+    Param("in", f"Start this agent on the handoff: {', '.join(WORKERS)}."),
     Param("out", "Save the handoff to this file, for another machine."),
     Param("from", "Take in a handoff that was saved with --out."),
 )
@@ -7844,14 +7846,20 @@ def resume_command(call: Call, in_: str = "", out: str = "", from_: str = "", **
         require_chat_access(call, agent.name)
         if not program:
             raise AcmError("not_installed", f"{agent.title} cannot be started: it has no command on PATH.")
+    if out and os.path.isfile(out) and os.path.getsize(out) and "messages" not in loads(read_bytes(out, 1_000_000)):
+        raise AcmError("conflict", f"{out} exists, and is not a handoff. Choose another name.")
+    if which.get("chat", "").lower() in AGENTS:  # `acm resume codex`
+        which["source"] = which.pop("chat")
     if from_:
         which["chat"] = receive_handoff(call, from_).key
     # A person who only prints a handoff has not continued the chat; an agent that runs this command has.
     result = resume(call, **which, takes_over=bool(agent) or call.caller.agent != "cli")
-    if out and "choose" not in result:
+    if "choose" in result:
+        return result | filled(failed=bool(out or agent))
+    if out:
         write_atomic(out, json.dumps(result, ensure_ascii=False, indent=1).encode())
         result["saved"] = os.path.abspath(out)
-    if agent and "choose" not in result:
+    if agent:
         release_holds(call.db, call.caller.chat, call.project)
         result["start"] = [*program, *agent.prompt_flag, handoff_markdown(result).replace("\0", "")]
     return result
@@ -7930,7 +7938,7 @@ def log(call: Call, today: bool = False, since: str = "", agent: str = "", limit
 
 # ---- Delegation ------------------------------------------------------------------------------------------------------
 
-SECONDS = Param("seconds", "To wait; 0 for not at all.", "number")
+SECONDS = Param("seconds", "To wait; 0 for not at all.", "number", hint="Otherwise to the end on a terminal, else 45.")
 TASK_PARAMS = (
     Param("to", "The agent: " + ", ".join(WORKERS) + ".", required=True, positional=True),
     Param("task", "In the user's words.", required=True, positional=True, limit=TASK_CHARS),
@@ -8375,7 +8383,7 @@ def import_file(call: Call, file: str = "") -> Json:
     call.deny_workers("import")
     path, db = os.path.abspath(file) if file else os.path.join(call.store.home, OLD_DATABASE), call.db
     if not os.path.isfile(path):
-        raise AcmError("not_found", f"There is no file {path}.")
+        raise AcmError("not_found", f"There is no file {path}. Give a backup or a CONTEXT.md to import.")
     counts = {"notes": "notes WHERE NOT foreign_born", "threads": "threads", "jobs": "jobs", "records": "records"}
     before, copied = {name: db.value(f"SELECT count(*) FROM {rows}") for name, rows in counts.items()}, 0
     if read_bytes(path, 15) != b"SQLite format 3":
@@ -8410,7 +8418,8 @@ def doomed(call: Call, target: str) -> tuple[str, list[str]]:
         twins = notes_where(call, visible_sql(call), "AND hash = ?", digest(note.text))
         return f"the note {headline(note.text, 70)!r}", [twin.id for twin in twins]
     if target[:2] in ("j_", "r_"):
-        return headline(target), [find_job(call, target).id if target[0] == "j" else read_record(call, target)["id"]]
+        about = find_job(call, target).summary if target[0] == "j" else read_record(call, target)["text"]
+        return f"{target}, {headline(about, 70)!r}", [target]
     chat = find_chat(call, target)
     return f"acm's copy of the {chat.agent} chat {chat.id}, and what cites it", [chat.key]
 
@@ -8465,7 +8474,9 @@ def forget(call: Call, target: str, yes: bool = False) -> Json:
     if has_copies(store):
         prune_copies(store)
         store.chats.scrub("event_words")
-    return {"forgotten": what if not texts else target} | filled(still_in=still_holding(call, keys, texts, trees))
+    return {"forgotten": target if target[1:2] == "_" else what} | filled(
+        still_in=still_holding(call, keys, texts, trees)
+    )
 
 
 def still_holding(call: Call, keys: Sequence[str], texts: Sequence[str], trees: Sequence[str]) -> list[str]:
@@ -9056,7 +9067,9 @@ def setup(
 
         if not agents and not dry_run and not install.project:
             shutil.rmtree(os.path.join(user_home(), ".cache", "acm"), ignore_errors=True)
-        return result | {"notes": [f"The memory stays in {call.store.home}."]}
+        return result | {
+            "notes": [f"{'' if files else 'There was nothing to remove. '}The memory stays in {call.store.home}."]
+        }
     skipped = [] if agents else [name for name, agent in AGENTS.items() if agent not in chosen]
     return result | filled(skipped=skipped, notes=setup_notes(call, chosen, install, hooks))
 
@@ -9293,7 +9306,11 @@ def outcome_of(op: Operation, make_call: Callable[[], Call], arguments: Mapping[
         raise
     except OSError as error:
         failure = storage_error(error, error.filename or "the file")
-        raise failure if failure.code != "storage" else AcmError("file", str(error)) from None
+        raise (
+            failure
+            if failure.code != "storage"
+            else AcmError("file", f"{error.filename}: {error.strerror}." if error.filename else str(error))
+        ) from None
 
 
 # ---- The MCP server --------------------------------------------------------------------------------------------------
@@ -9721,11 +9738,19 @@ def cut_to(text: str, columns: int) -> str:
     return kept + "…" * (kept != text)
 
 
-def as_commands(advice: str) -> str:
+def as_commands(advice: str, job: str = "ID") -> str:
     """Advice names tools, for models. People need the commands."""
-    advice = re.sub(r"[Cc]all delegate_wait", "run `acm wait`", advice).replace("note_search", "`acm search`")
-    advice = re.sub(r"`job` (reply|merge)", r"`acm job ID \1`", advice)
-    return re.sub(r"`(read|context|chats)`", r"`acm \1`", advice)
+    for pattern, command in {
+        "[Cc]all delegate_wait": "run `acm wait`",
+        "note_search": "`acm search`",
+        "`job` reply": f'`acm job {job} reply "TEXT"`',
+        "`job` merge": f"`acm job {job} merge`",
+        "`(read|context|chats)`": r"`acm \1`",
+        r"as repo_path \(--repo\)": "with --repo, or go there first",
+        "`acm status` lists": "`acm` lists",
+    }.items():
+        advice = re.sub(pattern, command, advice)
+    return advice
 
 
 def cell(key: str, value: Any) -> str:
@@ -9798,7 +9823,10 @@ def show_jobs(result: Json) -> list[str]:
     lines = []
     for job in result.get("jobs", ()):
         lines.append(table([job], "id agent state summary")[0].lstrip())
-        lines += ["  " + line for line in show_any(without(job, "id", "agent", "state", "summary"))]
+        details = without(job, "id", "agent", "state", "summary", "merged", "next")
+        lines += ["  " + line for line in show_any(details)]
+        lines += [f"  Next: {as_commands(job['next'], job['id'])}"] if "next" in job else []
+        lines += ["  Merged, as uncommitted changes. Its branch is gone."] if "merged" in job else []
     return lines + show_any(without(result, "jobs"))
 
 
@@ -9806,7 +9834,10 @@ def show_resume(result: Json) -> list[str]:
     for problem in result.get("problems", ()):  # apart from the handoff, which may be piped
         print(f"acm: {printable(problem)}", file=sys.stderr)
     if "choose" in result:
-        return ["Which chat? Run `acm resume CHAT` with one of these:", *table(result["choose"], COLUMNS["choose"])]
+        return [
+            "Several chats match. Run this again with one of their ids as CHAT:",
+            *table(result["choose"], COLUMNS["choose"]),
+        ]
     if "saved" in result:
         return [f"Saved. On the other machine: acm resume --from {printable(os.path.basename(result['saved']))}"]
     return [printable(handoff_markdown(result))]
@@ -9815,13 +9846,63 @@ def show_resume(result: Json) -> list[str]:
 def show_notes(result: Json) -> list[str]:
     lines = []
     for section in unique(note.get("section", "") for note in result.get("notes", ())):
-        notes = [without(note, "section") for note in result["notes"] if note.get("section", "") == section]
-        dated = [
-            without(note, "at", "until") | {"held": f"{note['at']} to {note['until']}"} if "until" in note else note
-            for note in notes
-        ]
-        lines += [painted(printable(section) or "(no section)", "1"), *cards(dated)]
+        lines.append(painted(printable(section) or "(no section)", "1"))
+        for note in (note for note in result["notes"] if note.get("section", "") == section):
+            if "until" in note:
+                note = without(note, "at", "until") | {"held": f"held {note['at']} to {note['until']}"}
+            if "stale" in note:
+                note = note | {"stale": f"stale: {', '.join(note['stale'])} changed"}
+            lines += cards([without(note, "section")])
     return lines + show_any(without(result, "notes"))
+
+
+def show_saved_note(result: Json) -> list[str]:
+    if "proposal" in result:
+        return show_any(result)
+    life = f" for {SHORT_LIFE // DAY} days (--tier long keeps a note)" if "expires" in result else ""
+    lines = [f"Saved {result['id']}{life}." + " A secret in it was redacted." * ("redacted" in result)]
+    if "check" in result:
+        lines += ["It may contradict these (--supersedes ID replaces one):", *cards(result["check"])]
+    return lines + show_any(without(result, "id", "expires", "redacted", "check"))
+
+
+def show_tidy(result: Json) -> list[str]:
+    if "cleared_files" not in result:
+        return show_jobs(result)
+    lines = [f"Merged {pair['id']} into {pair['into']}." for pair in result.get("merged", ())]
+    lines += [f"Cleared {counted(result['cleared_files'], 'old job file')}."] if result["cleared_files"] else []
+    if "stale" in result:
+        lines += ["Stale, as these files changed (acm mark ID confirmed, if it holds):", *table(result["stale"])]
+    if "check" in result:
+        lines.append("These may contradict each other (acm note TEXT --supersedes ID,ID settles it):")
+        for pair in result["check"]:
+            lines += [
+                *table([{"id": pair["id"], "text": pair["text"]}, {"id": pair["other"], "text": pair["says"]}]),
+                "",
+            ]
+    return lines + show_any(filled(problems=result.get("problems"))) or ["Nothing to tidy."]
+
+
+def show_restore(result: Json) -> list[str]:
+    return [
+        f"Restored {counted(result['notes'], 'note')}, and {counted(result['chats'], 'chat')} that were missing here.",
+        f"The state before is in {printable(result['previous'])}.",
+        *show_any(filled(problems=result.get("problems"))),
+    ]
+
+
+def show_forget(result: Json) -> list[str]:
+    lines = [f"Erased {printable(result['forgotten'])}."]
+    if "still_in" in result:
+        lines += [
+            "The text is still in these, which are yours to delete or edit:",
+            *indented("\n".join(result["still_in"]), 2),
+        ]
+    return lines
+
+
+def show_config(result: Json) -> list[str]:
+    return table([setting | {"value": setting["value"] or "(not set)"} for setting in result["settings"]])
 
 
 def show_review(result: Json) -> list[str]:
@@ -9865,7 +9946,13 @@ def show_doctor(result: Json) -> list[str]:
 
 
 VIEWS: dict[str, Callable[[Json], list[str]]] = {
-    **dict.fromkeys(("delegate", "wait", "job", "tidy"), show_jobs),
+    **dict.fromkeys(("delegate", "wait", "job"), show_jobs),
+    "note": show_saved_note,
+    "mark": lambda result: [f"Marked {result['id']}."] if len(result) == 1 else show_any(result),
+    "tidy": show_tidy,
+    "restore": show_restore,
+    "forget": show_forget,
+    "config": show_config,
     "resume": show_resume,
     "notes": show_notes,
     "review": show_review,
@@ -9955,11 +10042,39 @@ FOR_AGENTS = {
 }
 
 
+SUMMARIES = {  # where the first words that a model is told would not do for a person
+    "context": "Show the project's notes, threads, jobs and holds; claim files",
+    "resume": "Print a chat's handoff, or start another agent on it",
+    "doctor": "Say what is wrong, and how to mend it",
+    "mark": "Confirm, rate or retract a note",
+    "share": "Keep long notes in .context/CONTEXT.md, for git to carry",
+    "search": "Search notes, jobs, records and every agent's past chats",
+    "read": "Open a note, a job, a record or a chat's messages in full",
+    "wait": "Wait for jobs, until all have ended or one needs attention",
+    "job": "Reply to a job, cancel it, or merge its worktree",
+    "tidy": "Merge duplicate notes, and report stale or conflicting ones",
+    "backup": "Save the memory and the copies of chats in one file",
+    "mcp": "Serve the tools over stdio (the agents start this)",
+    "hook": "Answer an agent's hook (the agents start this)",
+}
+PLACEHOLDERS = {  # by argument, or by command and argument
+    **dict.fromkeys(("source", "resume in", "with", "fallback", "delegate to"), "AGENT"),
+    **dict.fromkeys(("out", "from", "backup to"), "FILE"),
+    **dict.fromkeys(("hold", "release"), "PATH"),
+    "search in": "KIND",
+    "action_type": "TYPE",
+}
+
+
+def placeholder(op: Operation, param: Param) -> str:
+    return PLACEHOLDERS.get(f"{op.command} {param.name}") or PLACEHOLDERS.get(param.name) or param.name.upper()
+
+
 def usage() -> str:
     commands = {op.command: re.split(r"(?<=\w)[.:] ", op.description)[0].rstrip(".") for op in OPERATIONS if op.command}
-    commands |= {name: text.split(". ")[0].split(": ")[0] for name, text in FOR_AGENTS.items()}
+    commands |= SUMMARIES
     order = unique(["setup", "doctor", "chats", "resume", *commands])
-    listing = "\n".join(f"  {name:<9} {cut_to(commands[name], 86)}" for name in order)
+    listing = "\n".join(f"  {name:<9} {commands[name]}" for name in order)
     return (
         "usage: acm [COMMAND] [OPTIONS]\n\n"
         "One shared memory for coding agents. Alone, acm shows where the project stands.\n\n"
@@ -9993,17 +10108,17 @@ def json_object(text: str) -> Json:
 
 
 def parser_for(op: Operation) -> argparse.ArgumentParser:
+    """A positional argument can also be given as a flag of its name, as the tool would take it."""
     import argparse
     import textwrap
 
-    names = [
-        (param.name.upper() + "…" * (param.kind == "array"), param.required) for param in op.params if param.positional
-    ]
-    shape = " ".join(["%(prog)s", *(name if required else f"[{name}]" for name, required in names), "[OPTIONS]"])
+    names = [(placeholder(op, p) + "…" * (p.kind == "array"), p.required) for p in op.params if p.positional]
+    shape = " ".join([f"acm {op.command}", *(name if must else f"[{name}]" for name, must in names), "[OPTIONS]"])
 
     class Parser(argparse.ArgumentParser):
         def error(self, message: str) -> NoReturn:
-            raise AcmError("usage", f"{message}. See `acm {op.command} --help`.")
+            quoting = " Text of several words goes in quotes." * bool(re.search(r"arguments: \w", message) and names)
+            raise AcmError("usage", f"{message}.{quoting} Usage: {shape}")
 
     parser = Parser(
         f"acm {op.command}", shape, textwrap.fill(op.description, 79), COMMON_FLAGS,
@@ -10011,37 +10126,29 @@ def parser_for(op: Operation) -> argparse.ArgumentParser:
     )  # fmt: skip
     for param in op.params:
         choices = f"One of: {', '.join(param.choices)}." if param.choices else ""
-        stdin = "- reads it from stdin." if param.limit >= NOTE_CHARS and param.positional else ""
-        text = " ".join(
-            filter(None, [param.help.replace("[] releases", "with none, releases"), param.hint, choices, stdin])
-        ).replace("%", "%%")
-        types: Json = {
-            "integer": {"type": int},
-            "number": {"type": float},
-            "object": {"type": json_object, "metavar": "JSON"},
-        }
-        types |= {"boolean": {"action": "store_true"}, "array": {"nargs": "*", "action": "extend"}}
-        flags = unique([f"--{param.name.replace('_', '-')}", f"--{param.name}"])
-        parser.add_argument(
-            flags[0], dest=param.name, help=argparse.SUPPRESS if param.positional else text, **types.get(param.kind, {})
-        )
+        stdin = "Give - to read it from stdin." if param.limit >= NOTE_CHARS and param.positional else ""
+        text = " ".join(filter(None, [param.help, param.hint, choices, stdin])).replace("%", "%%")
+        kinds: Json = {"integer": {"type": int}, "number": {"type": float}, "array": {"nargs": "*", "action": "extend"}}
+        kinds["object"] = {"type": json_object, "metavar": "JSON"}
+        how = {"metavar": placeholder(op, param), **kinds.get(param.kind, {})}
+        how = {"action": "store_true"} if param.kind == "boolean" else how
+        flag = "--" + param.name.replace("_", "-")
+        parser.add_argument(flag, dest=param.name, help=argparse.SUPPRESS if param.positional else text, **how)
         if param.positional:
-            parser.add_argument(
-                f"{param.name} ", nargs="*" if param.kind == "array" else "?", metavar=param.name.upper(), help=text
-            )
+            count = "*" if param.kind == "array" else "?"
+            parser.add_argument(f"{param.name} ", nargs=count, metavar=placeholder(op, param), help=text)
     return parser
 
 
 def parse_arguments(op: Operation, arguments: Sequence[str]) -> Json:
     parser = parser_for(op)
-    parsed = parser.parse_args(arguments) if "--" in arguments else parser.parse_intermixed_args(arguments)
-    given = {
-        name.strip(): value
-        for name, value in sorted(vars(parsed).items())
-        if name[-1] != " " or value not in (None, [])
-    }
-    for param in (param for param in op.params if isinstance(given.get(param.name), str)):
-        if given[param.name] == "-" and param.limit >= NOTE_CHARS:
+    parsed = vars(parser.parse_args(arguments) if "--" in arguments else parser.parse_intermixed_args(arguments))
+    given = {name: value for name, value in parsed.items() if not name.endswith(" ")}
+    given |= {name.strip(): value for name, value in parsed.items() if name.endswith(" ") and value not in (None, [])}
+    for param in op.params:
+        if param.required and param.name not in given:
+            parser.error(f"{placeholder(op, param)} is required")
+        if given.get(param.name) == "-" and param.limit >= NOTE_CHARS:
             raw = sys.stdin.buffer.read(param.limit * 4 + 8)
             given[param.name] = raw.decode("utf-8-sig", "replace").removesuffix("\n")
     return given
@@ -10071,12 +10178,24 @@ def shell_call(options: Options, waits: bool = False) -> Call:
     return call
 
 
+def picked_chat(chats: Sequence[Json]) -> str:
+    numbered = [chat | {"n": number} for number, chat in enumerate(chats, 1)]
+    print(
+        *table(numbered, "n agent updated ended first"), "Which chat? ", sep="\n", end="", file=sys.stderr, flush=True
+    )
+    answer = sys.stdin.readline().strip()
+    return next((str(chat["chat"]) for chat in numbered if str(chat["n"]) == answer), "")
+
+
 def run_command(options: Options, op: Operation, arguments: Sequence[str]) -> int:
     given = parse_arguments(op, arguments)
     try:
         result = outcome_of(op, lambda: shell_call(options, waits="seconds" in given), given)
     finally:
         print("\r\x1b[K" * sys.stderr.isatty(), end="", file=sys.stderr, flush=True)
+    if "choose" in result and sys.stdin.isatty() and sys.stderr.isatty() and not options.json:
+        chat = picked_chat(result["choose"])
+        return run_command(options, op, [*arguments, "--chat", chat]) if chat else 1
     if start := result.pop("start", None):
         return start_agent(start, locate(options.folder()).folder)
     if options.json or op.command == "status":
@@ -10097,11 +10216,20 @@ def start_agent(command: Sequence[str], folder: str) -> int:
         os.execvpe(command[0], list(command), env)
 
 
+def not_a_command(name: str, commands: Iterable[str]) -> AcmError:
+    import difflib
+
+    guess = "".join(f" Did you mean `acm {near}`?" for near in difflib.get_close_matches(name, commands, 1, 0.7))
+    return AcmError("usage", f"{name[:80]!r} is not a command.{guess} `acm --help` lists them.")
+
+
 def dispatch(options: Options, arguments: Sequence[str]) -> int:
     name, rest = arguments[0] if arguments else "", arguments[1:]
     commands = {op.command: op for op in OPERATIONS if op.command}
     if name == "help" and rest:
         name, rest = rest[0], ["--help"]
+    if name == "watch" and options.json:
+        raise AcmError("usage", "watch has no --json. `acm status` prints JSON.")
     if name in commands:
         return run_command(options, commands[name], rest)
     if name in FOR_AGENTS and {"-h", "--help"} & set(rest):
@@ -10124,7 +10252,7 @@ def dispatch(options: Options, arguments: Sequence[str]) -> int:
         result = outcome_of(Operation(show_overview, "", "", "reads", (), False), lambda: shell_call(options), {})
         print_json(result) if options.json else print("\n".join(show_any(result)))
     else:
-        raise AcmError("usage", f"{' '.join(arguments)[:80]!r} is not a command. `acm --help` lists them.")
+        raise not_a_command(" ".join(arguments) if name in FOR_AGENTS else name, commands)
     return 0
 
 

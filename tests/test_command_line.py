@@ -68,7 +68,7 @@ def test_every_command_has_help(acm, home, command):
     [
         ("frobnicate", 2, "frobnicate"),
         ("--frobnicate", 2, "frobnicate"),
-        ("note", 2, "text"),
+        ("note", 2, "TEXT is required"),
         ("note a b", 2, "unrecognized"),
         ("note a --tier medium", 2, "long"),
         ("note a --colour red", 2, "--colour"),

@@ -50,9 +50,11 @@ COMMANDS = {
     "search QUERY": "--limit --in --all",
     "read ID": "",
     "index": "--all",
-    "record ACTION_TYPE SUMMARY OUTCOME": "--event-key --metadata",
+    "record TYPE SUMMARY OUTCOME": "--event-key --metadata",
     "log": "--all --today --since --type --agent --limit",
-    "delegate TO TASK": "--done-when --context --model --fallback --worktree --read-only --minutes --summary --seconds",
+    "delegate AGENT TASK": (
+        "--done-when --context --model --fallback --worktree --read-only --minutes --summary --seconds"
+    ),
     "wait": "--seconds",
     "job ID ACTION [TEXT]": "--seconds",
     "status": "--chat",

@@ -4,6 +4,7 @@ import json
 import os
 import random
 import stat
+import time
 
 import pytest
 
@@ -391,3 +392,28 @@ def test_the_users_words_after_a_handoff_pasted_without_its_end_are_kept(acm, pr
     assert end
     words = said(resume(ClaudeChat(project, [{"user": f"{pasted}\n{LAST}"}])))
     assert words == [GOAL, RULE, LAST]
+
+
+def test_out_replaces_a_handoff_but_no_other_file(acm, project, tmp_path):
+    CodexChat(project, [{"user": "Plan the trip"}])
+    (tmp_path / "mine.txt").write_text("My own words")
+    assert "not a handoff" in acm.run("resume", "--out", tmp_path / "mine.txt", code=1).stderr
+    assert (tmp_path / "mine.txt").read_text() == "My own words"
+    for _ in range(2):
+        acm("resume", "codex", "--out", tmp_path / "trip.json")
+    assert "Plan the trip" in (tmp_path / "trip.json").read_text()
+
+
+def test_out_fails_while_the_chat_is_not_chosen_and_a_terminal_is_asked(acm, project, tmp_path):
+    CodexChat(project, [{"user": "Plan the trip"}], at=time.time() - 600)
+    CodexChat(project, [{"user": "Pack the bags"}], at=time.time() - 60)
+    out = tmp_path / "trip.json"
+    assert "Several chats" in acm.run("resume", "--out", out, code=1).stdout
+    assert not out.exists()
+    ours, theirs = os.openpty()
+    with acm.start("resume", "--out", out, stdin=theirs, stderr=theirs) as process:
+        os.write(ours, b"2\n")
+        assert process.wait(60) == 0
+    os.close(ours)
+    os.close(theirs)
+    assert "Plan the trip" in out.read_text()
