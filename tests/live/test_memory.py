@@ -44,7 +44,7 @@ def test_a_note_saved_in_one_agent_reaches_the_others(acm, rig):
 )
 def test_a_held_file_is_busy_for_another_agent_and_for_a_second_chat_of_the_same(acm, rig, agent, other):
     running = keep_holding(acm, rig, agent, "plan.md")
-    (first,) = acm.json("chats")["chats"]
+    (first,) = until(lambda: acm.json("chats").get("chats"), 120)  # a transcript can lag behind the calls
 
     second = rig.use(agent, call("context", hold=["plan.md"]))
     assert [(hold["path"], hold["agent"]) for hold in second.result["busy"]] == [("plan.md", agent)]
