@@ -3661,7 +3661,8 @@ def find_note(call: Call, note_id: str) -> Note:
 def endings(call: Call, column: str, note_id: str) -> list[sqlite3.Row]:
     query = f"""
         SELECT note, successor, min(at) AS at, chat, reason FROM endings
-        WHERE {column} = ? AND tree IN (?, ?, ?, ?) GROUP BY note, successor"""
+        WHERE {column} = ? AND tree IN (?, ?, ?, ?) GROUP BY note, successor
+        ORDER BY successor = '', at"""  # a correction that is not shared shows in the file as a retraction
     return call.db.rows(query, note_id, *viewpoint(call))
 
 

@@ -545,3 +545,12 @@ def test_a_brief_labels_the_notes_that_came_from_the_repository(acm, standin, fi
     brief = worker.runs[0].stdin
     assert re.search("integer cents.*from the repository", brief)
     assert re.search("on Fridays(?!.*from the repository)", brief)
+
+
+def test_a_private_correction_of_a_shared_note_stays_a_correction_here(acm, project):
+    acm("share")
+    old = acm.json("note", "The ferry leaves at nine", "--tier", "long")["id"]
+    new = acm.json("note", "The ferry leaves at ten", "--supersedes", old, "--scope", "private")["id"]
+    assert f"retracts: {old}" in (project / ".context/CONTEXT.md").read_text()
+    note = acm.json("read", old)
+    assert (note["state"], note["replaced_by"]) == ("replaced", new)
