@@ -130,7 +130,8 @@ class Chaos:
         assert [(old, stored[old].get("replaced_by")) for old, _ in self.corrections] == self.corrections
         assert set(self.records) <= set(query(memory, "SELECT id FROM records"))
         assert query(memory, "SELECT id FROM notes EXCEPT SELECT id FROM documents") == []
-        assert query(memory, "SELECT successor FROM endings EXCEPT SELECT id FROM notes") == []
+        successors = "SELECT successor FROM endings WHERE successor != ''"  # a retraction has none
+        assert query(memory, f"{successors} EXCEPT SELECT id FROM notes") == []
         assert query(memory, "SELECT count(*) FROM projects") == [1]
         assert "held" not in self.acm.json("status")
         until(lambda: {self.acm.json("read", job)["state"] for job in self.jobs} == {"done"}, 60)
