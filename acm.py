@@ -5817,11 +5817,10 @@ class Chooser:
 
 def chain(call: Call, chat: Chat, transcript: Transcript) -> list[tuple[Chat, Transcript]]:
     """A chat, after the chats that it went on from."""
-    found, known, came_back = [(chat, transcript)], None, False
+    found, known = [(chat, transcript)], None
     for current, its in found:
         sources = call.db.column("SELECT source FROM continuations WHERE chat = ? ORDER BY at DESC", current.key)
         for key in sources + [event.detail for event in its.events if is_pasted_handoff(event)]:
-            came_back |= key == chat.key and current is not chat
             known = known or {other.key: other for other in project_chats(call)}
             if key in known and len(found) < 12 and all(key != other.key for other, _ in found):
                 with suppress(AcmError):
@@ -5834,7 +5833,9 @@ def chain(call: Call, chat: Chat, transcript: Transcript) -> list[tuple[Chat, Tr
                 and not call.store.is_forgotten(event.detail)
             ):
                 its.events[at] = event._replace(text=unquoted(event.text), detail="")  # all that is left of that chat
-    return found[::-1] if not came_back else with_return(found[::-1])
+    links = call.db.column("SELECT source FROM continuations WHERE ? IN (chat, source) ORDER BY at", chat.key)
+    began_here = len(found) > 1 and links[:1] == [chat.key] and len(set(links)) > 1
+    return with_return(found[::-1]) if began_here else found[::-1]
 
 
 def with_return(links: Sequence[tuple[Chat, Transcript]]) -> list[tuple[Chat, Transcript]]:

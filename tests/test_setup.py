@@ -149,8 +149,8 @@ def test_the_command_points_at_the_file_itself_wherever_it_lies(acm, home, proje
     assert str(script) in command_of(entry(home, "claude"))
     assert "resume" in str(start(entry(home, "codex"), project).tools())
 
-    write(script, re.sub(r'(?m)^VERSION = ".*"', 'VERSION = "987.0"', ACM.read_text()))
-    assert "987.0" in str(start(entry(home, "codex"), project).opening)
+    write(script, re.sub(r'(?m)^VERSION = ".*"', 'VERSION = "987.0.1"', ACM.read_text()))
+    assert "987.0.1" in str(start(entry(home, "codex"), project).opening)
 
 
 def test_a_projects_own_modules_do_not_get_into_the_server(acm, cached, home, project):
