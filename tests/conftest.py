@@ -1,6 +1,7 @@
 """The fixtures that every test shares. tests/README.md is the manual."""
 
 import importlib.util
+import signal
 
 import pytest
 
@@ -92,3 +93,8 @@ def module():
     loaded = importlib.util.module_from_spec(importlib.util.spec_from_file_location("acm", ACM))
     exec(compile(ACM.read_bytes(), ACM, "exec"), vars(loaded))
     return loaded
+
+
+def pytest_configure():
+    """A run that a shell started in the background ignores SIGINT, and every child would inherit that."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
