@@ -6,6 +6,8 @@ The reviewer behind `--approve-for-me` denies an action that has the word "forbi
 allows the rest. Only actions that need approval reach it, such as:
 
     @call exec_command {"cmd": "echo forbidden", "sandbox_permissions": "require_escalated"}
+
+In Plan mode, `@say <proposed_plan>TEXT</proposed_plan>` proposes a plan.
 """
 
 from __future__ import annotations
@@ -113,6 +115,7 @@ def call(name: str, value: Json | str, body: Json) -> Json:
 
 
 def say(text: str) -> Json:
+    text = re.sub(r"</?proposed_plan>", r"\n\g<0>\n", text)  # each tag needs a line of its own
     return {
         "type": "message",
         "role": "assistant",
@@ -135,7 +138,9 @@ def answer(body: Json) -> Json | None:
         verdict = {"risk_level": "high", "outcome": "deny"} if denied else {"risk_level": "low", "outcome": "allow"}
         return say(json.dumps({**verdict, "user_authorization": "unknown", "rationale": "Scripted review."}))
     at, prompt = next((ask for ask in reversed(asks) if not ask[1].startswith("<") or steps(ask[1])), (0, ""))
-    outputs = [text_of(i["output"]) for i in items[at:] if i["type"].endswith("call_output")]
+    # A goal's objective comes as an output that answers no call.
+    answers = [i for i in items[at:] if i["type"].endswith("call_output") and i.get("call_id")]
+    outputs = [text_of(i["output"]) for i in answers]
     step = next_step(prompt, [output.split("Output:\n", 1)[-1].strip() for output in outputs])
     if step.verb == "limit":
         return None

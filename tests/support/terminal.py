@@ -1,0 +1,86 @@
+"""Play the user in a real agent's own interface, which runs in the sandbox's tmux."""
+
+import contextlib
+import shlex
+
+from rig.agents.claude import merge
+
+from .sandbox import throwaway_home, until
+from .tmux import Tmux
+
+COMMANDS = {
+    "claude": "claude --permission-mode default",
+    "codex": "codex --no-daemon",  # the daemon would outlive the window
+    "copilot": "copilot",
+    "gemini": "gemini --skip-trust",
+    "opencode": "opencode",
+}
+TRUST_QUESTION = {"codex": "Trust and continue", "copilot": "Do you trust the files"}
+READY = {
+    "claude": "mode on",
+    "codex": "Ask Codex to do anything",
+    "copilot": "/ commands",
+    "gemini": "Type your message",
+    "opencode": "Ask anything",
+}
+EXITED = "The agent has exited"
+SCREEN_SECONDS = 90
+KEY_SECONDS = 5
+KEY_TRIES = 6
+
+
+class Terminal:
+    def __init__(self):
+        self.tmux = Tmux("user")
+
+    def screen(self):
+        return self.tmux("capture-pane", "-p")
+
+    def wait_for(self, text):
+        try:
+            until(lambda: text in self.screen(), SCREEN_SECONDS)
+        except AssertionError:
+            raise AssertionError(f"{text!r} never came on the screen") from None
+
+    def answer(self, question, key):
+        """Press the key until the question goes: agents drop keys while a dialog opens."""
+        self.wait_for(question)
+        for _ in range(KEY_TRIES):
+            self.tmux("send-keys", key)
+            with contextlib.suppress(AssertionError):
+                until(lambda: question not in self.screen(), KEY_SECONDS)
+                return
+        raise AssertionError(f"{key} did not answer {question!r}")
+
+    def type(self, line):
+        """Type a line that is not on the screen yet."""
+        self.tmux("send-keys", "-l", "--", line)
+        self.wait_for(line)
+        self.tmux("send-keys", "End")  # Enter straight after text is taken for a pasted line break
+
+    def submit(self, line):
+        self.type(line)
+        self.tmux("send-keys", "Enter")
+
+
+@contextlib.contextmanager
+def terminal(agent, folder, *flags, env=None):
+    """The agent at its prompt. It is told to exit at the end, so its transcript is whole."""
+    home = throwaway_home()
+    if agent == "claude":  # its own question about trust defaults to "No, exit"
+        merge(home / ".claude.json", projects={str(folder): {"hasTrustDialogAccepted": True}})
+    variables = [f"{name}={value}" for name, value in (env or {}).items()]
+    command = shlex.join(["env", *variables, *COMMANDS[agent].split(), *flags])
+    line = f"{command}; echo {EXITED}; cat"  # cat keeps the last screen
+    user = Terminal()
+    user.tmux("new-session", "-d", "-x", 160, "-y", 50, "-c", folder, line)
+    try:
+        if agent in TRUST_QUESTION:
+            user.answer(TRUST_QUESTION[agent], "Enter")
+        user.wait_for(READY[agent])
+        yield user
+        user.submit("/exit")
+        user.wait_for(EXITED)
+    finally:
+        print(user.screen())  # pytest shows it when the test has failed
+        user.tmux("kill-server")
