@@ -9,7 +9,7 @@ import pytest
 
 from support import samples
 from support import standin as do
-from support.chats import ENDINGS, FORMS, ClaudeChat, CodexChat
+from support.chats import ENDINGS, FORMS, ClaudeChat, CodexChat, iso
 from support.reading import OpenCodeStore, database, events, jsonl, listing, simple_chat
 from support.repos import snapshot, write
 from support.samples import EVERY, SAMPLES
@@ -131,15 +131,16 @@ def test_both_ends_of_a_large_chat_are_found_behind_any_amount_of_noise(acm, pro
         ]
 
     for number, ended in enumerate(ENDINGS * 4):
-        chat = FORMS[form](project, [], at=1_700_000_040 + 600 * number)
+        start = 1_700_000_040 + 600 * number
+        chat = FORMS[form](project, [], at=start)
         chat.append(noise())
         chat.add([{"user": f"Chat {number}", "actions": [{"run": "ls", "output": "é" * 20_000}]}], "limit")
         actions = [{"run": "ls", "output": "é" * rng.choice([1, 4000, 30_000])} for _ in range(rng.randrange(3))]
-        chat.add([{"user": "More", "actions": actions, "at": 1_700_000_040 + 600 * number + 120}], ended)
+        chat.add([{"user": "More", "actions": actions, "at": start + 120}], ended)
         chat.append(noise())
-        expected[chat.id] = (f"Chat {number}", ended, f"2023-11-{14 + (number > 10)}")
-    found = [(chat, (one["first"], one["ended"], one["updated"][:10])) for chat, one in listing(acm).items()]
-    assert found == list(expected.items())[::-1]
+        expected[chat.id] = (f"Chat {number}", ended, iso(start + 120)[:16])
+    found = {chat: (one["first"], one["ended"], one["updated"][:16]) for chat, one in listing(acm).items()}
+    assert found == expected
 
 
 @pytest.mark.parametrize("agent", ["cursor", "gemini", "copilot"])

@@ -7,7 +7,7 @@ import pytest
 
 from support import samples
 from support.chats import ENDINGS, ClaudeChat, new_id
-from support.reading import check_chat, ending, events, listing, move
+from support.reading import check_chat, ending, events, limits_first, listing, move
 from support.repos import make_repo, write
 
 HOTEL, KYOTO = "83ffa71d-456e-4219-baeb-940065070354", "0b6f3b29-86fc-4571-9c31-c8d99b38abb9"
@@ -16,6 +16,10 @@ CHATS = {
         "done",
         [
             "user: Clean up the old photos.",
+            "assistant (to sub-agent): Find old photos: Locate the photo folders",
+            "summary (author sub-agent): They are one folder up.",
+            "attempt: rm -rf ../RISKY-old-photos\ndid not go through: Permission for this action was denied by the "
+            "Claude Code auto mode classifier. Reason: Marked as risky. [elided]",
             "assistant: Deleting ../RISKY-old-photos was blocked. It needs your approval.",
         ],
     ),
@@ -31,6 +35,7 @@ CHATS = {
             "user: Use the JR line only.",
             "assistant: The first JR train leaves at 06:14.",
             "user: Compare every fare.",
+            "command: ls\n(Bash completed with no output)",
             "assistant: The folder is empty.",
             "summary: The user is choosing a hotel in Kyoto and went with Piece Hostel. The first train leaves at "
             "06:14. Comparing fares was interrupted. Nothing is booked.\n\n[elided]",
@@ -54,7 +59,7 @@ CHATS = {
             "user: Plan a 3-day trip to Kyōto (京都) and keep a to-do list.",
             "plan: [x] Check the budget\n[ ] Write plan.md\n[ ] Book the 旅館",
             "assistant: I'll check the budget first.",
-            "command: cat budget.txt",
+            "command: cat budget.txt\n¥90,000",
             "edit: plan.md",
             "assistant: I wrote plan.md: three days within ¥90,000. The 旅館 is not booked yet.",
             "user: Swap Nara for Uji, and remember that.",
@@ -82,10 +87,10 @@ def test_sample(acm, project, name):
     check_chat(acm, name, *CHATS[name])
 
 
-def test_samples_are_listed_newest_first_without_the_sub_agent(acm, project):
+def test_samples_are_listed_limits_first_then_newest_and_without_the_sub_agent(acm, project):
     samples.install(project, "claude")
     found = [(chat["chat"], chat["ended"], f"user: {chat['first']}") for chat in listing(acm).values()]
-    assert found == [(chat, ended, said[0]) for chat, (ended, said) in CHATS.items()]
+    assert found == [(chat, CHATS[chat][0], CHATS[chat][1][0]) for chat in limits_first(CHATS)]
 
 
 def test_the_title_is_the_given_one_or_else_the_generated_one(acm, project):
@@ -98,7 +103,7 @@ def test_claude_config_dir_moves_the_chats(acm, project, home, tmp_path):
     samples.install(project, "claude")
     moved = acm.using(env={"CLAUDE_CONFIG_DIR": move(home / ".claude", tmp_path / "elsewhere")})
     ClaudeChat(project, [{"user": "in the usual place"}])
-    assert list(listing(moved)) == list(CHATS)
+    assert list(listing(moved)) == limits_first(CHATS)
 
 
 @pytest.mark.parametrize("name", ["my.app_v2 x", "旅行 🚆", "l" * 220])
@@ -162,7 +167,12 @@ def test_injected_text_is_not_the_users(acm, chat):
     chat.append(
         [{"type": "queue-operation", "content": "Plan it"}, {"type": "api-request", "message": {"content": "x"}}]
     )
-    assert events(acm, chat.id) == [ASKED]
+    assert events(acm, chat.id) == [
+        ASKED,
+        "command: x\nx",
+        "summary (author peer): From a peer",
+        "summary (author task-notification): From a task",
+    ]
 
 
 def test_what_the_person_typed_stays_whatever_it_looks_like(acm, chat):
@@ -212,7 +222,14 @@ def test_only_edits_that_worked_count(acm, project, chat):
     chat.append(chat.tool("NotebookEdit", {"notebook_path": f"{project}/c.ipynb"}, "Updated", {}))
     chat.append(chat.tool("Read", {"file_path": f"{project}/d.py"}, "text", {}))
     chat.append([next(chat.edit({"edit": "never-answered.py"}))])
-    check_chat(acm, chat.id, "unfinished", [ASKED, "edit: a.py", "edit: c.ipynb"])
+    expected = [
+        ASKED,
+        "edit: a.py",
+        "attempt: edit b.py\ndid not go through: String to replace not found.",
+        "edit: c.ipynb",
+        "attempt: edit never-answered.py\nstarted, but no result was recorded",
+    ]
+    check_chat(acm, chat.id, "unfinished", expected)
 
 
 def test_tasks_are_followed_through_changes_and_deletions(acm, project):

@@ -7,7 +7,7 @@ import pytest
 
 from support import samples
 from support.chats import ENDINGS, CodexChat, LegacyCodexChat, new_id
-from support.reading import check_chat, database, ending, events, jsonl, listing, move
+from support.reading import check_chat, database, ending, events, jsonl, limits_first, listing, move
 from support.repos import write
 
 LAYOUTS = pytest.mark.parametrize("layout", [CodexChat, LegacyCodexChat])
@@ -18,7 +18,7 @@ CHATS = {
         [
             "user: List what to eat in Kyoto.",
             "plan: [x] Check the budget\n[ ] Write food.md",
-            "command: cat budget.md",
+            "command: cat budget.md\nBudget: 900 €",
             "edit: food.md",
             "assistant: food.md starts with 湯豆腐.",
         ],
@@ -44,8 +44,9 @@ CHATS = {
         [
             "user: Plan a three-day trip to 京都 and keep it under budget. Café stops welcome ☕",
             "plan: [x] Read the budget\n[ ] Write plan.md\n[ ] Book the ryokan",
-            "command: cat budget.md",
+            "command: cat budget.md\nBudget: 900 €",
             "edit: plan.md",
+            "call: notes.note_add text=Budget is 900 €\nSaved: Budget is 900 €",
             "assistant: I wrote plan.md with day 1 in 京都. Days 2 and 3 are still open.",
             "user: Add Arashiyama as day 2.",
             "edit: plan.md",
@@ -87,24 +88,24 @@ def test_sample(acm, project, chat):
 
 
 @pytest.mark.parametrize("stores", [["codex"], ["codex", "codex-index"]])
-def test_samples_are_listed_once_each_and_newest_first(acm, project, stores):
+def test_samples_are_listed_once_each_limits_first_then_newest(acm, project, stores):
     samples.install(project, *stores)
     found = [(chat["chat"], chat["ended"], f"user: {chat['first']}") for chat in listing(acm).values()]
-    assert found == [(chat, ended, said[0]) for chat, (ended, said) in CHATS.items()]
+    assert found == [(chat, CHATS[chat][0], CHATS[chat][1][0]) for chat in limits_first(CHATS)]
 
 
 def test_codex_home_moves_the_chats(acm, project, home, tmp_path):
     samples.install(project, "codex")
     moved = acm.using(env={"CODEX_HOME": move(home / ".codex", tmp_path / "elsewhere")})
     CodexChat(project, turns("in the usual place"))
-    assert list(listing(moved)) == list(CHATS)
+    assert list(listing(moved)) == limits_first(CHATS)
 
 
 def test_archived_chats_read_and_still_serve_as_the_start_of_a_later_file(acm, project, home):
     samples.install(project, "codex")
     for path in list(home.glob(".codex/sessions/*/*/*/*.jsonl")):
         move(path, home / ".codex/archived_sessions" / path.name)
-    assert list(listing(acm)) == list(CHATS)
+    assert list(listing(acm)) == limits_first(CHATS)
     assert events(acm, RAIL) == CHATS[RAIL][1]
 
 
@@ -228,7 +229,7 @@ def test_an_error_that_is_no_limit_leaves_the_chat_unfinished(acm, project):
 
 
 @LAYOUTS
-def test_injected_text_is_nobodys_and_the_ides_context_is_cut(acm, project, layout):
+def test_injected_text_is_nobodys_and_the_ides_context_is_the_apps(acm, project, layout):
     chat = layout(project, [{"user": "# Context from my IDE\nOpen: a.py\n\n## My request for Codex:\nFix it"}])
     injected = [
         ("user", "# AGENTS.md instructions for /x"),
@@ -241,7 +242,8 @@ def test_injected_text_is_nobodys_and_the_ides_context_is_cut(acm, project, layo
         chat.response("message", role=role, content=[{"type": "input_text", "text": t}]) for role, t in injected
     )
     chat.append([chat.item("HookPrompt", text="Go on"), chat.record("novel", {"message": "Hi"})])
-    assert events(acm, chat.id) == ["user: Fix it", "assistant: Done."]
+    context = "summary (author the Codex app): # Context from my IDE\nOpen: a.py"
+    assert events(acm, chat.id) == ["user: Fix it", context, "assistant: Done."]
 
 
 @LAYOUTS
@@ -263,7 +265,7 @@ def test_moves_and_deletions_are_edits_and_a_declined_command_did_not_run(acm, p
     changes = {f"{project}/a": {"type": "update", "move_path": f"{project}/b"}, f"{project}/c": {"type": "delete"}}
     chat.append([chat.item("FileChange", changes=changes, status="completed")])
     chat.append([chat.item("CommandExecution", command=["/bin/bash", "-lc", "rm x"], status="declined", exit_code=-1)])
-    assert events(acm, chat.id) == ["user: go", "edit: a", "edit: b", "edit: c"]
+    assert events(acm, chat.id) == ["user: go", "edit: a", "edit: b", "edit: c", "attempt: rm x\nrefused"]
 
 
 @pytest.mark.parametrize("success", [True, False])
@@ -272,7 +274,7 @@ def test_patch_apply_end_reports_an_edit_once(acm, project, success):
     call, output = chat.edit({"edit": "a.py", "failed": not success})
     end = chat.event("patch_apply_end", call_id=call["payload"]["call_id"], success=success, changes={"a.py": {}})
     chat.append([call, end, output])
-    assert events(acm, chat.id) == ["user: go", *["edit: a.py"] * success]
+    assert events(acm, chat.id) == ["user: go", "edit: a.py" if success else "attempt: edit a.py\nfailed"]
 
 
 @pytest.mark.parametrize(

@@ -8,13 +8,14 @@ from support import samples
 from support.reading import check_chat, copilot_chat, ending, events, jsonl, listing, move
 from support.repos import write
 
+SHELL_ENDED = "\n<shellId: 0 completed with exit code 0>"
 CHATS = {
     "b14a852f-e86d-479d-a59a-fe203dc3e387": (
         "limit",
         [
             "user: Write packing.md for Zürich.\n@plan x Check weather | Write packing.md\n@shell echo 12°C\n"
             '@write packing.md Regenjacke ☔\n@call note_add {"text":"Pack for rain ☔"}\n@say packing.md is ready.',
-            "command: echo 12°C",
+            "command: echo 12°C\n12°C" + SHELL_ENDED,
             "edit: packing.md",
             "assistant: packing.md is ready.",
             "user: Add a train list.\n@write trains.md IC 1\n@limit",
@@ -28,14 +29,14 @@ CHATS = {
             "user: Plan a weekend in Zürich and 京都 🚆.\n@plan x Pick dates | Write plan.md | Book trains\n"
             '@shell ls -a\n@write plan.md Day 1: Zürich\n@call note_add {"text":"Budget is 500 €"}\n'
             "@say I wrote plan.md and noted the budget.",
-            "command: ls -a",
+            "command: ls -a\n.\n..\n.git" + SHELL_ENDED,
             "edit: plan.md",
             "assistant: I wrote plan.md and noted the budget.",
             'user: Make it Kraków instead.\n@call edit {"path":"plan.md","old_str":"Zürich","new_str":"Kraków"}\n'
             "@say Day 1 is now Kraków.",
             "edit: plan.md",
             "assistant: Day 1 is now Kraków.",
-            "command: echo typed-shell",
+            "command: echo typed-shell\ntyped-shell",
             "user: Keep the trains. What does @plan.md say?\n@say It says Day 1 is Kraków.",
             "assistant: It says Day 1 is Kraków.",
             "summary: ok",
@@ -119,7 +120,8 @@ def test_only_edits_and_commands_that_happened_count(acm, project):
         *tool("view", {"path": "read"}),
         *tool("apply_patch", "*** Begin Patch\n*** Add File: a\n+x\n*** End Patch"),
     )
-    check_chat(acm, chat, "unfinished", ["user: go", "edit: a"])
+    attempts = ["attempt: edit failed\nNo match", "attempt: rm x\nrefused"]
+    check_chat(acm, chat, "unfinished", ["user: go", *attempts, "edit: a"])
 
 
 def test_a_failed_command(acm, project):

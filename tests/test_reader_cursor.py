@@ -37,7 +37,14 @@ CHATS = {
             "assistant: Day 2 is Sintra. The train is still to book.",
         ],
     ),
-    "499e0d7e-3f2f-45a7-afb4-d114388bcb0a": ("limit", ["user: Price the hotels.", "assistant: Asking a subagent."]),
+    "499e0d7e-3f2f-45a7-afb4-d114388bcb0a": (
+        "limit",
+        [
+            "user: Price the hotels.",
+            "assistant: Asking a subagent.",
+            "assistant (to sub-agent): Hotel prices: List hotel prices.",
+        ],
+    ),
     "149603e6-c035-4636-aa8d-a23f624db945": (
         "done",
         ["user: What does plan.md say about day 1?", "assistant: Day 1 is Belém."],
@@ -52,7 +59,17 @@ CHATS = {
         ],
     ),
 }
-IN_EDITOR = [*(event for event in CHATS[LISBON][1] if event != PLAN), PLAN]  # it keeps only the current plan
+IN_EDITOR = [  # it keeps a command's output, but only the current plan
+    "user: Plan two days in Lisboa, with pastéis.",
+    "assistant: I will look at the folder.",
+    "command: ls\nplan.md",
+    "edit: lisbon.md",
+    "assistant: lisbon.md has both days.",
+    "user: Make day 2 Sintra and remember that.",
+    "edit: lisbon.md",
+    "assistant: Day 2 is Sintra. The train is still to book.",
+    PLAN,
+]
 
 
 @pytest.fixture

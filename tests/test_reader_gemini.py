@@ -16,7 +16,7 @@ CHATS = {
             'user: New topic.\n@call note_add {"text":"after clear"}\n@say Second chat.',
             "assistant: Second chat.",
             "user: One more thing.\n@shell echo started\n@limit",
-            "command: echo started",
+            "command: echo started\nstarted",
         ],
     ),
     "064d9b36-e5be-4b78-8c00-975220982a08": (
@@ -26,7 +26,7 @@ CHATS = {
             '@shell ls -a\n@write plan.md Day 1: Zürich\n@call note_add {"text":"Budget is 500 €"}\n'
             "@say I wrote plan.md and noted the budget.",
             "plan: [x] Pick dates\n[ ] Write plan.md\n[ ] Book trains",
-            "command: ls -a",
+            "command: ls -a\n.  ..  .git",
             "edit: plan.md",
             "assistant: I wrote plan.md and noted the budget.",
             'user: Make it Kraków instead.\n@call replace {"file_path":"plan.md","instruction":"Change the city",'
@@ -39,6 +39,7 @@ CHATS = {
             "user: What is left?\n@say Only the train booking is left.",
             "assistant: Only the train booking is left.",
         ],
+        "summary: Its to-do list, not updated for 3 turns, still had:\n[ ] Write plan.md\n[ ] Book trains",
     ),
     "38b674ce-cef2-4a21-931c-db659c870995": (
         "unfinished",  # headless, the limit leaves no record
@@ -46,7 +47,7 @@ CHATS = {
             "user: Write packing.md for Zürich.\n@plan x Check weather | Write packing.md\n@shell echo 12°C\n"
             '@write packing.md Regenjacke ☔\n@call note_add {"text":"Pack for rain ☔"}\n@say packing.md is ready.',
             "plan: [x] Check weather\n[ ] Write packing.md",
-            "command: echo 12°C",
+            "command: echo 12°C\n12°C",
             "edit: packing.md",
             "assistant: packing.md is ready.",
             "user: Add a train list.\n@write trains.md IC 1\n@limit",

@@ -6,7 +6,17 @@ import time
 import pytest
 
 from support import samples
-from support.reading import OpenCodeStore, check_chat, database, ending, events, listing, move, opencode_tool
+from support.reading import (
+    OpenCodeStore,
+    check_chat,
+    database,
+    ending,
+    events,
+    limits_first,
+    listing,
+    move,
+    opencode_tool,
+)
 from support.repos import write
 
 CHATS = {
@@ -14,6 +24,8 @@ CHATS = {
         "done",
         [
             "user: Work out the budget for the trip.",
+            "assistant (to sub-agent): Find rail fare: Find the rail fare from Tokyo and report it.",
+            "summary (author sub-agent): ¥14,170 each way.",
             "assistant: The rail fare is ¥14,170 each way.",
             "user: Write it down in budget.md, using the plan.",
             "edit: budget.md",
@@ -32,7 +44,7 @@ CHATS = {
             "user: Plan three days in Kyōto (京都) and write it to plan.md.",
             "assistant: I'll check what is here.",
             "plan: [ ] Draft plan.md\n[ ] Book the ryokan",
-            "command: ls -a",
+            "command: ls -a\n.\n..\n.git",
             "edit: plan.md",
             "assistant: I wrote plan.md with three days.",
             'user: Swap Nara for "Uji", and remember that.',
@@ -70,7 +82,7 @@ def test_sample_of_2x(acm, project):
     expected = [
         "user: Plan three days in Kyōto (京都) and write it to plan.md.",
         "assistant: I'll check what is here.",
-        "command: sleep 3; ls -a",
+        "command: sleep 3; ls -a\n.\n..\n.git",
         "edit: plan.md",
         "edit: plan.md",
         "assistant: I wrote plan.md.",
@@ -82,8 +94,9 @@ def test_sample_of_2x(acm, project):
 def test_samples_are_listed_with_their_titles_and_without_the_child(acm, project):
     samples.install(project, "opencode")
     found = listing(acm)
-    assert [(chat, one["ended"]) for chat, one in found.items()] == [(chat, one[0]) for chat, one in CHATS.items()]
-    assert [one["title"] for one in found.values()] == ["Trip budget", "Packing list", "Kyōto trip plan"]
+    assert list(found) == limits_first(CHATS)
+    assert [one["ended"] for one in found.values()] == ["limit", "done", "done"]
+    assert [one["title"] for one in found.values()] == ["Packing list", "Trip budget", "Kyōto trip plan"]
 
 
 @pytest.mark.parametrize(
@@ -98,7 +111,8 @@ def test_samples_are_listed_with_their_titles_and_without_the_child(acm, project
 def test_a_moved_database(acm, project, home, place, env):
     samples.install(project, "opencode")
     move(home / DATA / "opencode.db", home / place)
-    assert list(listing(acm.using(env={name: value.format(home=home) for name, value in env.items()}))) == list(CHATS)
+    moved = acm.using(env={name: value.format(home=home) for name, value in env.items()})
+    assert list(listing(moved)) == limits_first(CHATS)
 
 
 def test_what_is_still_in_the_log_of_a_running_opencode_is_read(acm, project, store):
@@ -150,7 +164,8 @@ def test_only_edits_that_worked_count(acm, project, store, chat):
         {"type": "patch", "files": [f"{project}/somebody-elses"]},
     ]
     store.message(chat, "assistant", *parts)
-    check_chat(acm, chat, "unfinished", ["user: Plan it", "edit: a", "edit: c", "edit: d"])
+    attempts = ["attempt: edit failed\nNot found", "attempt: edit pending\nstarted, but no result was recorded"]
+    check_chat(acm, chat, "unfinished", ["user: Plan it", "edit: a", *attempts, "edit: c", "edit: d"])
 
 
 def test_a_failed_command(acm, store, chat):
@@ -183,12 +198,14 @@ def test_the_rows_of_2x(acm, project, store):
     store.row(chat, "system", text="injected")
     store.row(chat, "synthetic", text="injected")
     store.row(chat, "compaction", summary="We chose Nara.")
-    failed = {"type": "tool", "name": "write", "state": {"status": "error", "input": {"path": "a"}}}
+    state = {"status": "error", "input": {"path": "a"}, "error": {"message": "Read-only"}}
+    failed = {"type": "tool", "name": "write", "state": state}
     content = [{"type": "reasoning", "text": "Hm."}, failed, {"type": "text", "text": "Planned."}]
     store.row(chat, "assistant", content=content, finish="stop")
     store.row(chat, "idle", outcome="succeeded")
     assert list(listing(acm)) == [chat]
-    check_chat(acm, chat, "done", ["user: Plan it", "summary: We chose Nara.", "assistant: Planned."])
+    expected = ["user: Plan it", "summary: We chose Nara.", "attempt: edit a\nRead-only", "assistant: Planned."]
+    check_chat(acm, chat, "done", expected)
 
 
 @pytest.mark.parametrize("newer", ["1.x", "2.x"])

@@ -24,12 +24,35 @@ def listing(acm, *args):
     return found
 
 
+def limits_first(chats):
+    """The ids of {chat id: (its ending, ...)}, given newest first, in the order in which `chats` lists them."""
+    return sorted(chats, key=lambda chat: chats[chat][0] != "limit")
+
+
+def as_line(acm, message):
+    """A message as "role: text", or "role (author teammate): text", with the project's folder left out of paths."""
+    marks = "".join(f" ({key} {message[key]})" for key in ("author", "to", "proposal") if key in message)
+    return f"{message['role']}{marks}: {message['text']}".replace(f"{acm.cwd}/", "")
+
+
 def events(acm, chat):
-    """A short chat's events as "role: text", with the project's folder left out of paths."""
+    """A short chat's events, each as a line."""
     result = acm.json("read", chat)
     assert not result.keys() & {"next", "problems"}, result
     assert [message["n"] for message in result["messages"]] == list(range(1, len(result["messages"]) + 1))
-    return [f"{message['role']}: {message['text']}".replace(f"{acm.cwd}/", "") for message in result["messages"]]
+    return [as_line(acm, message) for message in result["messages"]]
+
+
+def hits(acm, query):
+    """What a search finds in the chats, each hit as a line, in alphabetical order."""
+    result = acm.json("search", query, "--in", "chats")
+    assert not result.keys() & {"indexing", "problems"}, result
+    return sorted(as_line(acm, hit) for hit in result.get("hits", ()))
+
+
+def typed(handoff):
+    """All that a handoff gives as the user's words."""
+    return [message["text"] for message in handoff["messages"] if message["role"] == "user"]
 
 
 def ending(acm, chat):
@@ -39,18 +62,29 @@ def ending(acm, chat):
     return ended
 
 
-def check_chat(acm, chat, ended, expected):
-    """The chat has these events, and its handoff has all that was said, the edited files and the last plan."""
-    assert events(acm, chat) == expected
-    parts = [event.split(": ", 1) for event in expected]
+def check_chat(acm, chat, ended, expected, old_plan=None):
+    """The chat has these events, and its handoff has all that was said, the edited files and the last plan.
+
+    `old_plan` is the message that stands for a plan which the chat has left behind. Returns the handoff.
+    """
+    found = events(acm, chat)
+    assert found == expected, found
+    kinds = [event.split(" ")[0].rstrip(":") for event in expected]
+    edits = {event.removeprefix("edit: ") for event in expected if event.startswith("edit: ")}
+    plans = [event for event in expected if event.startswith("plan: ")]
+    said = [event for event, kind in zip(expected, kinds) if kind in ("user", "assistant", "summary")]
     handoff = acm.json("resume", chat)
-    said = [[role, text] for role, text in parts if role in ("user", "assistant", "summary")]
-    assert [[one["role"], one["text"].replace(f"{acm.cwd}/", "")] for one in handoff["messages"]] == said
-    assert sorted(handoff.get("files", ())) == sorted({text for role, text in parts if role == "edit"})
-    steps = [step for plan in [text for role, text in parts if role == "plan"][-1:] for step in plan.split("\n")]
-    assert handoff.get("plan", []) == [{"text": step[4:], "done": step[1] == "x"} for step in steps]
-    assert handoff["ended"] == ended
-    assert "failed" not in handoff
+    given = [as_line(acm, message) for message in handoff["messages"]]
+    if old_plan:
+        assert old_plan in given, given
+        given.remove(old_plan)
+    steps = plans[-1].removeprefix("plan: ").split("\n") if plans and not old_plan else []
+    assert given == said, given
+    assert sorted(handoff.get("files", ())) == sorted(edits), handoff
+    assert handoff.get("plan", []) == [{"text": step[4:], "done": step[1] == "x"} for step in steps], handoff
+    assert handoff["ended"] == ended, handoff
+    assert "failed" not in handoff, handoff
+    return handoff
 
 
 def jsonl(records):
