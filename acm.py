@@ -14,8 +14,10 @@ The sections stand in this order, and each uses only those above it:
     Store       the schema of both SQLite files, connections, transactions
     Agents      one class for each agent; nothing below knows a vendor's format
     Memory      projects, threads, notes, holds, records, CONTEXT.md, snapshots and imports
-    Recall      the chat index, search, the handoff
+    Chats       finding, listing and reading chats; the archive
+    Handoff     choosing what the next agent needs; writing and reading it as Markdown and as a file
     Jobs        briefs, the supervisor, worktrees, panes
+    Search      one question put to notes, jobs, records and chats
     Operations  each tool and command, declared once
     Setup       editing the agents' settings; the commands setup and doctor
     Front ends  the MCP server, hooks, the command line and its watch
@@ -36,7 +38,7 @@ import sqlite3
 import sys
 import time
 from collections import Counter, defaultdict, namedtuple
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, nullcontext, suppress
 from datetime import datetime, timedelta, timezone
 from functools import cached_property, lru_cache
@@ -117,6 +119,11 @@ def loads(raw: str | bytes | None) -> Json:
     return value if isinstance(value, dict) else {}
 
 
+def json_text(literal: str) -> str:
+    """Return the text that the inside of a JSON string stands for, or "" if it is malformed."""
+    return string(loads(f'{{"text":"{literal}"}}'), "text")
+
+
 def dig(value: Any, *keys: str) -> Any:
     for key in keys:
         value = value.get(key) if isinstance(value, dict) else None
@@ -179,6 +186,11 @@ def prefix_within(text: str, room: int) -> str:
     while text and (taken := size(text) - 2) > room:
         text = text[: len(text) * room // taken]
     return text
+
+
+def suffix_within(text: str, room: int) -> str:
+    """Return the end of `text` that takes at most `room` bytes in a result."""
+    return prefix_within(text[-room:][::-1], room)[::-1]
 
 
 def clip(text: str, room: int) -> str:
@@ -436,6 +448,20 @@ def inside(path: str, folder: str) -> bool:
     return (fold_case(path) + os.sep).startswith(fold_case(folder).rstrip(os.sep) + os.sep)
 
 
+def is_local_path(path: str) -> bool:
+    """Return whether a recorded path is absolute on this system, as `D:\\work` is not on Linux."""
+    if sys.platform == "win32":
+        return bool(re.match(r"[A-Za-z]:[\\/]|\\\\", path))
+    return path.startswith("/")
+
+
+def parents(path: str) -> Iterator[str]:
+    """Yield the folders that hold a path, nearest first."""
+    while os.path.dirname(path) != path:
+        path = os.path.dirname(path)
+        yield path
+
+
 def relative(path: str, folder: str) -> str:
     """A path as seen from a folder that holds it, with forward slashes; otherwise unchanged."""
     return (path[len(folder) :].strip(os.sep).replace(os.sep, "/") or ".") if inside(path, folder) else path
@@ -477,6 +503,20 @@ def read_bytes(path: str, limit: int = -1, start: int = 0) -> bytes:
 
 def read_text(path: str) -> str:
     return read_bytes(path).decode("utf-8-sig", "replace")
+
+
+def find_last(path: str, needle: bytes) -> int:
+    """Return the offset at which some bytes last stand in a file, or -1. It reads from the end."""
+    end = os.path.getsize(path)
+    span = 1 << 14
+    while end > 0:
+        start = max(end - span, 0)
+        found = read_bytes(path, end - start + len(needle), start).rfind(needle)
+        if found >= 0:
+            return start + found
+        end = start
+        span = min(span * 4, 1 << 20)
+    return -1
 
 
 def stamp_of(path: str) -> str:
@@ -627,15 +667,21 @@ class Place(NamedTuple):
     branch: str = ""
 
 
+def git_folder(tree: str) -> str:
+    """Return where git keeps what is one worktree's own, such as HEAD."""
+    own = os.path.join(tree, ".git")
+    if os.path.isfile(own):
+        return resolve(read_text(own).partition("gitdir:")[2].strip(), tree)
+    return own
+
+
 def locate(folder: str) -> Place:
     """Read from git's files, which is many times faster than starting git and works without it."""
     tree = folder = resolve(folder)
     home = os.path.realpath(user_home())
     while tree != home or folder == home:  # a dotfiles repository in the home folder does not swallow all below it
-        own = os.path.join(tree, ".git")
         with suppress(OSError):
-            if os.path.isfile(own):
-                own = resolve(read_text(own).partition("gitdir:")[2].strip(), tree)
+            own = git_folder(tree)
             if os.path.isdir(own) and (head := read_text(os.path.join(own, "HEAD"))):
                 common = read_text(os.path.join(own, "commondir")).strip()
                 shared = resolve(common, own) if common else own
@@ -668,24 +714,60 @@ def remote_of(place: Place) -> str:
     return re.sub(r":(?:\d+/)?", "/", url).rstrip("/").removesuffix(".git").lower()
 
 
+def branch_at(tree: str, moment: float) -> str:
+    """Return the branch that a worktree had last been switched to, or "" if git's log has none."""
+    log = read_text(os.path.join(git_folder(tree), "logs", "HEAD"))
+    # ... dev <dev@example.com> 1798217737 +0000	checkout: moving from main to fix/fares
+    switch = r"> (\d+) \S+\tcheckout: moving from \S+ to (\S+)"
+    for at, target in reversed(re.findall(switch, log)):
+        is_commit = re.fullmatch(r"[0-9a-f]{7,64}|HEAD.*", target)
+        if int(at) <= moment and not is_commit:
+            return str(target)
+    return ""
+
+
 class Scope:
     """The folders whose chats are wanted: those of one project, or with no roots all of them."""
 
-    def __init__(self, roots: Sequence[str] = (), trees: Sequence[str] = (), git: bool = False) -> None:
-        self.roots, self.trees, self.git = roots, trees, git
+    def __init__(
+        self,
+        roots: Sequence[str] = (),
+        trees: Sequence[str] = (),
+        git: bool = False,
+        above: Sequence[str] = (),
+    ) -> None:
+        self.roots = roots
+        self.trees = trees
+        self.git = git
+        self.above = above  # further folders, each without what lies in it
         self.owns = lru_cache(maxsize=None)(self.includes)
 
+    def with_parents(self) -> Scope:
+        """Return this scope and the folders above it, where a chat may have been started."""
+        above = unique(parent for tree in self.trees for parent in parents(tree))
+        return Scope(self.roots, self.trees, self.git, above)
+
     def includes(self, folder: str) -> bool:
-        if not self.roots or not folder or folder in self.roots:
+        if not self.roots or not folder or folder in self.roots or folder in self.above:
             return bool(folder)
-        place = place_of(folder, int(time.time()) // 2)
+        if not is_local_path(folder):
+            return False
+        place = place_of(folder)
         if place.git or not self.git:
             return fold_case(place.root) in map(fold_case, self.roots)
-        return any(inside(place.folder, tree) for tree in self.trees)  # a worktree that has been removed
+        # It may be in a worktree that has been removed.
+        return any(inside(place.folder, tree) for tree in self.trees)
+
+
+def place_of(folder: str) -> Place:
+    """Return where a chat's folder stands. A path of another system is a place of its own."""
+    if not is_local_path(folder):
+        return Place(folder, folder, folder)
+    return recent_place(folder, int(time.time()) // 2)
 
 
 @lru_cache(maxsize=1024)
-def place_of(folder: str, _moment: int) -> Place:
+def recent_place(folder: str, _moment: int) -> Place:
     return locate(folder)
 
 
@@ -1249,12 +1331,30 @@ class Store:
 
 # ---- What every agent is turned into ---------------------------------------------------------------------------------
 
-SAID = ("user", "assistant", "summary", "brief")  # a brief is a prompt that acm wrote
-DONE = ("command", "edit", "plan")
+# Raise this whenever a reader changes what it makes of a transcript, or the archive what it keeps
+# of an event. The archive then reads again every chat whose transcript remains.
+READERS_VERSION = 2
+
+SAID = (
+    "user",  # typed by the person, and nothing else
+    "assistant",
+    "summary",  # stands for what a compaction took away
+    "brief",  # a prompt that acm wrote
+    "proposal",  # a plan that the agent put to the user
+    "errand",  # what the agent sent a sub-agent to do
+    "report",  # from a sub-agent, a teammate, another chat or the agent's own program
+)
+DONE = (
+    "command",
+    "edit",
+    "plan",  # the to-do list
+    "call",  # of an MCP tool that changes something, such as opening a pull request
+    "attempt",  # a command or an edit that was refused, came to nothing, or has no result
+)
 USAGE_LIMIT = r"(?i)usage.limit|(?<!disk )quota|rate.?limit|hit your [\w -]{0,20}limit|too many requests"
 HOLD_REFUSAL = "acm hold:"  # opens the edit hook's refusal, which tells it from an agent's own denial
 HANDOFF_START, HANDOFF_END = "[acm handoff ", "[end of acm handoff]"
-HANDOFF_LINE = r"(?m)^(?:>|- (?:branch|uncommitted:) |With acm's tools, |\S+ messages? cut or left out: ).*"
+HANDOFF_LINE = r"(?m)^(?:>|- (?:branch|uncommitted:|not pushed:) |With acm's tools, |\S+ messages? cut or left out: ).*"
 
 
 class Event(NamedTuple):
@@ -1268,11 +1368,21 @@ class Event(NamedTuple):
     text: str  # the words, the command line, the path, or the plan with "[x] " or "[ ] " before each line
     at: float = 0
     code: int | None = None  # a command's exit code; for a usage limit, when it resets
-    detail: str = ""  # a failure's tail, an ending's message, the chat that a brief hands over, or a mark from below
+    # The end of a command's output, a report's author, what came of a proposal or an attempt, an
+    # ending's message, the chat that a brief hands over, or a mark from below.
+    detail: str = ""
     n: int = 0  # its position in the chat, from 1
 
+    @property
+    def opens_turn(self) -> bool:
+        return self.kind in ("user", "brief") and self.detail != ANSWER
 
-ANSWER = "answer"  # marks what the user chose in an agent's question tool
+
+APPROVED = "approved"
+REFUSED = "refused"
+NO_RESULT = "started, but no result was recorded"
+SUB_AGENT = "sub-agent"
+ANSWER = "answer"  # marks what the user said in an agent's dialog: a question, or a refusal
 LAST_WORD = "last"  # marks an ending after which a worker need not be waited for
 UNKNOWN = Event("unknown", "unknown")  # stands for a record that looks like a message, but is not understood
 
@@ -1289,10 +1399,19 @@ class Chat(NamedTuple):
     form: str = ""  # which of the agent's layouts it has
     title: str = ""
     size: int = 0
+    helpers: tuple[str, ...] = ()  # its sub-agents' transcripts
+    former: str = ""  # the folder where it began, if it has moved
+    headless: bool = False  # a program started it
 
     @property
     def key(self) -> str:
         return f"{self.agent}:{self.id}"
+
+    def renamed(self, event: Event) -> Event:
+        """Return an event, with the path of an edit as it is since the chat's folder was renamed."""
+        if event.kind != "edit" or not inside(event.text, self.former):
+            return event
+        return event._replace(text=os.path.join(self.folder, relative(event.text, self.former)))
 
 
 class Transcript(NamedTuple):
@@ -1315,12 +1434,7 @@ class Transcript(NamedTuple):
             elif event == UNKNOWN:
                 unknown += 1
             elif event.kind == "undo":
-                turns = [
-                    earlier.n - 1
-                    for earlier in events
-                    if earlier.kind in ("user", "brief") and earlier.detail != ANSWER
-                ]
-                del events[min(turns[-(event.code or 0) :], default=0) if event.code else len(events) :]
+                drop_last_turns(events, event.code or 0)
                 ended = "done"
             elif event.text.strip():
                 ended = "unfinished" if event.kind == "user" else ended
@@ -1333,22 +1447,54 @@ class Transcript(NamedTuple):
         prompts = [event for event in self.events if event.kind in ("user", "brief")]
         return min(prompts, key=lambda event: event.kind == "brief" and bool(event.detail), default=None)
 
+    def last_request(self) -> str:
+        """Return the user's last prompt as one redacted line, or "" if there is none."""
+        for event in reversed(self.events):
+            if event.kind == "user" and event.opens_turn:
+                return self.request_line(event)
+        return ""
 
-class Glance(NamedTuple):
-    """What a list of chats shows of one."""
+    def request_line(self, request: Event) -> str:
+        """Return a prompt as one redacted line. "Implement this plan:" comes with the plan's start."""
+        text = request.text[:4000]
+        following = self.events[request.n : request.n + 1]
+        if text.endswith(":") and following and following[0].kind == "proposal":
+            text += " " + following[0].text[:4000]
+        return headline(redact(text), 160)
+
+
+def drop_last_turns(events: list[Event], count: int) -> None:
+    """Remove the last `count` turns, as a rewind does."""
+    if not count:
+        return
+    starts = [index for index, event in enumerate(events) if event.opens_turn]
+    first_dropped = starts[-count:][0] if starts else 0
+    del events[first_dropped:]
+
+
+class ChatSummary(NamedTuple):
+    """What the two ends of a chat say about it."""
 
     first: str
     ended: str
     updated: float
     job: str = ""
     resets: int | None = None
+    headless: bool = False  # a program or another agent opened it
 
     @classmethod
-    def of(cls, chat: Chat, head: Transcript, tail: Transcript) -> Glance:
-        first = head.opening() or next(iter(head.events), Event("", ""))
-        job = re.match(r"\[acm job (j_\w+)\]", first.text)
-        text = headline(redact(first.text[job.end() :].partition("\n")[0] if job else first.text[:4000]), 160)
-        return cls(text, tail.ended or "unfinished", tail.updated or chat.touched, job[1] if job else "", tail.resets)
+    def of(cls, chat: Chat, head: Transcript, tail: Transcript) -> ChatSummary:
+        opening = head.opening()
+        first = opening or next(iter(head.events), Event("", ""))
+        job = re.match(r"\[acm job (j_\w+)\](.*)", first.text)
+        return cls(
+            first=head.request_line(first._replace(text=job[2]) if job else first),
+            ended=tail.ended or "unfinished",
+            updated=tail.updated or chat.touched,
+            job=job[1] if job else "",
+            resets=tail.resets,
+            headless=chat.headless or bool(job) or (not opening and first.kind == "report"),
+        )
 
 
 def without_our_words(prompt: Event) -> list[Event]:
@@ -1374,10 +1520,102 @@ def prose(content: Any) -> str:
     return "\n".join(filter(None, (string(b, "text") for b in listed(content) if dig(b, "type") != "reasoning")))
 
 
+LOOKING = r"""(?x)\s*(?:
+    ls | cd | pwd | tree | find | which | cat | nl | head | tail | wc | rg | grep | sed\ -n | diff
+    | echo | printf | sort | uniq | cut | awk | jq | true | Get-\w+ | Select-\w+
+    | git\ (?:status | diff | log | show | grep | blame | ls-files | rev-parse)
+)(?:\s|$)"""
+PLAN_DRAFT = r"(?:(?:\.claude|\.gemini.+).plans.[^/\\]+|session-state.[\w-]+.plan\.md)$"
+QUOTED = r"\"[^\"]*\"|'[^']*'"
+SHORT_OUTPUT = 800
+OUTPUT_WINDOW = 4000  # wide enough to hold a private key together with its heading
+ACTING_TOOL = (
+    r"(?i)(?<![a-z])(?:create|update|merge|add|delete|remove|close|push|post|send|write|deploy"
+    r"|apply|publish|submit)"
+)
+
+
+def only_looks(command: str) -> bool:
+    """Return whether a command line does nothing but show files, as `cat a.py | head` does."""
+    bare = re.sub(f"{QUOTED}|2>&1|2> ?/dev/null", "", command[:2000])
+    steps = [step for step in re.split(r"[;&|\n]+", bare) if step.strip()]
+    return ">" not in bare and all(re.match(LOOKING, step) for step in steps)
+
+
 def ran(command: str, at: float, code: int | None, output: str = "") -> Event:
-    # Cut at a line's start, so that a secret is not cut away from the name that gives it away.
-    tail = output if len(output) <= 4000 else output[-4000:].partition("\n")[2] or output[-4000:]
-    return Event("command", command, at, code, tail.strip() if code else "")
+    """Return a command with the end of its output. A long listing can be had again, so it goes."""
+    if not code and len(output) > SHORT_OUTPUT and only_looks(command):
+        output = ""
+    elif len(output) > OUTPUT_WINDOW:
+        # Cut at a line's start, so that a secret is not cut away from the name that gives it away.
+        window = output[-OUTPUT_WINDOW:]
+        output = window.partition("\n")[2] or window
+    return Event("command", command, at, code, output.strip())
+
+
+def edit_events(paths: Iterable[str], at: float) -> list[Event]:
+    """Return the events for an edit. An agent's own draft of a plan is no part of the work."""
+    return [Event("edit", path, at) for path in paths if not re.search(PLAN_DRAFT, path)]
+
+
+def called(tool: str, arguments: Any, output: str, at: float) -> list[Event]:
+    """Return the event for an MCP tool's call, if its name says that it changed something."""
+    if not re.search(ACTING_TOOL, tool) or re.match(r"(?:mcp_+)?acm[_.-]", tool):
+        return []
+    given = (f"{key}={value}" for key, value in mapping(arguments).items())
+    return [Event("call", " ".join([tool, *given]), at, None, output[:OUTPUT_WINDOW].strip())]
+
+
+def attempted(arguments: Any, outcome: str, at: float) -> Event:
+    """Return the event for a command or an edit that did not go through."""
+    paths = paths_in(arguments)
+    action = f"edit {', '.join(paths)}" if paths else string(arguments, "command")
+    return Event("attempt", action, at, None, outcome[:OUTPUT_WINDOW])
+
+
+def replied(words: str, at: float) -> Event:
+    """Return the event for what the user typed or chose in one of the agent's dialogs."""
+    return Event("user", words, at, None, ANSWER)
+
+
+def proposed(plan: str, verdict: str, at: float) -> Event:
+    """Return the event for a plan. The verdict is APPROVED, REFUSED, or "" if none is recorded."""
+    return Event("proposal", plan.strip(), at, None, verdict)
+
+
+def drafted(arguments: Any, at: float) -> Event:
+    """Return the signal that a call wrote or changed the file in which a plan is drafted."""
+    old = string(arguments, "old_string") or string(arguments, "oldString")
+    new = string(arguments, "new_string") or string(arguments, "newString")
+    return Event("draft", string(arguments, "content") or new, at, None, old)
+
+
+def with_drafts(events: Iterable[Event]) -> Iterator[Event]:
+    """Yield the events, giving each proposal the text that was last drafted for it."""
+    draft = ""
+    for event in events:
+        if event.kind == "draft":
+            draft = draft.replace(event.detail, event.text, 1) if event.detail else event.text
+        elif event.kind == "proposal":
+            yield event._replace(text=draft.strip())
+        else:
+            yield event
+
+
+def sent_off(arguments: Any, at: float) -> Event:
+    """Return the event for a call that starts a sub-agent."""
+    parts = [string(arguments, key) for key in ("description", "prompt")]
+    return Event("errand", ": ".join(unique(filter(None, parts))), at)
+
+
+def reported(author: str, text: str, at: float) -> Event:
+    return Event("report", text.strip(), at, None, author)
+
+
+def tagged(text: str, tag: str) -> str:
+    """Return what stands between a tag and its last closing tag, or "" if there is no such tag."""
+    inner = text.partition(f"<{tag}>")[2]
+    return (inner.rpartition(f"</{tag}>")[0] if f"</{tag}>" in inner else inner).strip()
 
 
 def planned(items: Iterable[Any], key: str, at: float) -> Event:
@@ -1391,7 +1629,7 @@ def planned(items: Iterable[Any], key: str, at: float) -> Event:
 def answered(question: str, answer: Any, at: float) -> list[Event]:
     """An exchange through an agent's question tool."""
     words = answer if isinstance(answer, str) else ", ".join(filter(None, map(string, listed(answer))))
-    return [Event("assistant", question, at), Event("user", words, at, None, ANSWER)] if words else []
+    return [Event("assistant", question, at), replied(words, at)] if words else []
 
 
 def stopped(message: str, at: float = 0, limit: bool = False, resets: int | None = None) -> Event:
@@ -1443,10 +1681,38 @@ def json_file(path: str) -> Json:
     return found
 
 
-def file_chat(agent: str, chat_id: str, folder: str, path: str, form: str = "", title: str = "") -> Chat:
+def last_value(path: str, key: str, marker: str = "") -> str:
+    """Return a JSON key's last text in a file; with a marker, its first after the last marker."""
+    offset = find_last(path, f'"{marker or key}"'.encode())
+    if offset < 0:
+        return ""
+    text = read_bytes(path, 1 << 13, offset).decode(errors="replace").partition("\n")[0]
+    found = re.search(rf'"{key}": ?"((?:[^"\\]|\\.)*)"', text)
+    return json_text(found[1]) if found else ""
+
+
+def transcripts_under(folder: str) -> list[str]:
+    """Return the JSON-lines files in a folder and in those below it."""
+    files, folders = settled(listing, folder)
+    found = [path for path in files if path.endswith((".jsonl", ".jsonl.zst"))]
+    for inner in folders:
+        found += transcripts_under(inner)
+    return found
+
+
+def file_chat(
+    agent: str, chat_id: str, folder: str, path: str, helpers: Sequence[str] = (), **more: Any
+) -> Chat:
+    """Return a chat that is kept in a file. It changes when its sub-agents' files do."""
     stat = os.stat(path)
     stamp = f"{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns}"
-    return Chat(agent, chat_id, folder, stat.st_mtime, stamp, path, form, title, stat.st_size)
+    touched = stat.st_mtime
+    for helper in helpers:
+        with suppress(FileNotFoundError):
+            touched = max(touched, os.path.getmtime(helper))
+            stamp += f":{os.path.getsize(helper)}"
+    chat = Chat(agent, chat_id, folder, touched, stamp, path, size=stat.st_size, **more)
+    return chat._replace(helpers=tuple(sorted(helpers)))
 
 
 @contextmanager
@@ -1454,9 +1720,12 @@ def noting(problems: list[str], agent: str, path: str) -> Iterator[None]:
     """One store that cannot be read is named, and does not stop the others."""
     try:
         yield
-    except FileNotFoundError:
-        pass  # its agent deleted it a moment ago
     except Exception as error:
+        note_problem(problems, agent, path, error)
+
+
+def note_problem(problems: list[str], agent: str, path: str, error: Exception) -> None:
+    if not isinstance(error, FileNotFoundError):  # its agent deleted it a moment ago
         problems.append(headline(f"{agent}: cannot read {path}: {error}", 400))
 
 
@@ -1508,6 +1777,7 @@ class Stream:
         self.tokens = [0, 0]  # in, out
         self.resets: int | None = None
         self.calls: dict[str, tuple[str, Any]] = {}  # tool calls that await their results
+        self.plans: dict[str, str] = {}  # by the call that proposes them
         self.denials: dict[str, tuple[str, str]] = {}  # by call: the action and the reason
         self.failed_edits: list[str] = []
         self.reasons: list[str] = []  # of denials, where those come apart from the action
@@ -1618,14 +1888,41 @@ class Agent:
     def title_of(self, chat: Chat) -> str:
         return chat.title
 
-    def branch_of(self, chat: Chat) -> str:
-        """The branch that a chat began on, where its agent records that."""
-        start = read_bytes(chat.path, 32_000) if self.reads_in_parts(chat) else b""
-        found = re.search(rb'ranch": ?"([^"\\]+)"', start)  # "branch" or "gitBranch"
+    def last_folder(self, chat: Chat) -> str:
+        """Return the folder where a chat last worked, which may be another worktree."""
+        return chat.folder
+
+    def branch_of(self, chat: Chat, updated: float) -> str:
+        """Return the branch that a chat was last on. Most agents record only the first."""
+        if is_local_path(chat.folder) and (branch := branch_at(place_of(chat.folder).tree, updated)):
+            return branch
+        start = read_bytes(chat.path, 64_000) if chat.path.endswith(".jsonl") else b""
+        found = re.search(rb'"branch": ?"([^"\\]+)"', start)
         return found[1].decode(errors="replace") if found else ""
 
+    def helper_events(self, chat: Chat, path: str) -> Iterable[Event]:
+        """Return the events in the transcript of one of a chat's sub-agents."""
+        return self.parse(file_lines(path), chat)
+
+    def helper_edits(self, chat: Chat, since: float = 0) -> list[Event]:
+        """Return what a chat's sub-agents have edited, oldest first."""
+        edits = []
+        for path in chat.helpers:
+            with suppress(FileNotFoundError):
+                if os.path.getmtime(path) >= since:
+                    edits += [e for e in self.helper_events(chat, path) if e.kind == "edit"]
+        return sorted(edits, key=lambda edit: edit.at)
+
     def read(self, chat: Chat) -> Transcript:
-        transcript = Transcript.of(self.events(chat))
+        """Return a whole chat, with its sub-agents' edits where they fell in time."""
+        events = self.events(chat)
+        if edits := self.helper_edits(chat):
+            import heapq
+
+            events = heapq.merge(events, edits, key=lambda event: event.at)
+        if chat.former and not os.path.exists(chat.former):
+            events = (chat.renamed(event) for event in events)
+        transcript = Transcript.of(events)
         answers = rb'"(?:role|type)": ?"(?:assistant|gemini)'
         if not transcript.events and (
             transcript.unknown or (self.reads_in_parts(chat) and re.search(answers, read_bytes(chat.path, 1 << 20)))
@@ -1634,10 +1931,12 @@ class Agent:
         return transcript
 
     def head(self, chat: Chat) -> Transcript:
-        """The start of a chat, as far as its first prompt."""
-        for count in (12, 50, 400) if self.reads_in_parts(chat) else ():
-            if (part := Transcript.of(self.parse(islice(file_lines(chat.path), count), chat))).opening():
-                return part
+        """Return the start of a chat, as far as its first prompt."""
+        if self.reads_in_parts(chat):
+            for count in (12, 50, 400):
+                part = Transcript.of(self.parse(islice(file_lines(chat.path), count), chat))
+                if part.opening():
+                    return part
         return self.read(chat)
 
     def tail(self, chat: Chat, enough: Callable[[Transcript], object]) -> Transcript:
@@ -1650,10 +1949,12 @@ class Agent:
             span *= 4
         return self.read(chat)
 
-    def glance(self, chat: Chat) -> Glance:
+    def summary(self, chat: Chat) -> ChatSummary:
+        chat = chat._replace(helpers=())
         if not self.reads_in_parts(chat) or chat.size < 32_000:
-            return Glance.of(chat, whole := self.read(chat), whole)
-        return Glance.of(chat, self.head(chat), self.tail(chat, lambda part: part.ended))
+            whole = self.read(chat)
+            return ChatSummary.of(chat, whole, whole)
+        return ChatSummary.of(chat, self.head(chat), self.tail(chat, lambda part: part.ended))
 
     # Its calls
 
@@ -1734,10 +2035,315 @@ class Rollout(NamedTuple):
 
     id: str
     folder: str
-    form: str  # paginated, legacy or bare; empty for a reviewer's or a sub-agent's
+    form: str  # paginated, legacy or bare
     started: float
     base: str = ""  # the file that it goes on from, after a rewind or a fork
     offset: int | None = None
+    is_chat: bool = True  # as against a reviewer's or a sub-agent's file
+    parent: str = ""  # the chat that sent this sub-agent
+    headless: bool = False
+
+
+class CodexReader:
+    """One pass over one of Codex's files.
+
+    The paginated form has an item for most things that happen. In the older forms, a tool's call
+    and its output are rows of their own.
+    """
+
+    NOISE = (
+        rb'"type": ?"(?:session_meta|world_state|turn_context|token_|reasoning|additional_tools'
+        rb'|thread_settings|exec_command_end|response_item","payload":\{"type":"message)'
+    )
+    OUTPUT = rb'"type": ?"\w+_call_output"'
+    # The editor and the desktop app put their own context before this heading.
+    REQUEST_HEADING = r"(?m)^## My request(?: for Codex)?:[ \t]*\r?$"
+    # How the desktop app and the terminal word a plan that the user has accepted.
+    ACCEPTED_PLAN = r"PLEASE IMPLEMENT THIS PLAN:|A previous agent produced the plan below.*"
+    ATTACHED_PLAN = (
+        r"Read the approved plan at (.{1,500}[/\\]attachments[/\\][\w-]+[/\\]approved-plan\.md)"
+        r" and implement it\."
+    )
+    SHELL_TOOLS = ("exec_command", "shell", "shell_command")
+    ERRAND_TOOLS = ("spawn_agent", "send_input", "send_message", "followup_task")
+
+    def __init__(self, form: str) -> None:
+        self.form = form
+        self.calls: dict[str, tuple[Json, float]] = {}  # those that await their output
+        self.running: dict[str, str] = {}  # commands that outlast their call, by session
+        self.reports: set[str] = set()  # a sub-agent's report can arrive in two ways
+        self.goal = ""
+
+    def read(self, lines: Iterable[bytes]) -> Iterator[Event]:
+        is_noise = re.compile(self.NOISE).search
+        is_output = re.compile(self.OUTPUT).search
+        for line in lines:
+            if is_noise(line, 0, 125) and b"<subagent_notification>" not in line[:300]:
+                continue
+            if self.calls or not is_output(line, 0, 140):
+                yield from self.row(loads(line))
+        yield from self.unanswered()
+
+    def row(self, record: Json) -> Iterator[Event]:
+        kind = record.get("type")
+        payload = mapping(record, "payload")
+        at = epoch(record.get("timestamp"))
+        if kind == "event_msg":
+            yield from self.notice(payload, at)
+        elif kind == "compacted":
+            stock, _, summary = string(payload, "message").partition("\n")
+            yield Event("summary", (summary or stock).strip(), at)
+        elif kind == "message" and self.form == "bare":
+            yield from self.bare_message(record)
+        elif kind == "response_item" or self.form == "bare":
+            yield from self.response(payload or record, at)
+
+    def bare_message(self, record: Json) -> Iterator[Event]:
+        text = prose(record.get("content"))
+        injected = re.match(r"<(?:environment_context|user_instructions)>|# AGENTS", text)
+        if record.get("role") == "assistant":
+            yield Event("assistant", text)
+            yield Event("ended", "done")
+        elif record.get("role") == "user" and not injected:
+            yield from self.prompt(text, 0)
+
+    def prompt(self, text: str, at: float) -> Iterator[Event]:
+        """Yield what the user typed, apart from what an app or another chat wrote around it."""
+        self.calls.clear()
+        text = text.strip()
+        heading = re.search(self.REQUEST_HEADING, text)
+        if text.startswith("<codex_delegation>"):
+            sender = tagged(text, "source_thread_id")
+            yield reported(f"chat {sender}", tagged(text, "input"), at)
+        elif accepted := re.match(self.ACCEPTED_PLAN, text):
+            yield Event("user", "Implement this plan:", at)
+            yield proposed(text[accepted.end() :], APPROVED, at)
+        elif plan := self.attached_plan(text):
+            yield Event("user", "Implement this plan:", at)
+            yield proposed(plan, APPROVED, at)
+        elif heading and text.startswith(("#", "<")):
+            yield Event("user", text[heading.end() :], at)
+            yield reported("the Codex app", text[: heading.start()], at)
+        else:
+            yield Event("user", text, at)
+
+    def attached_plan(self, prompt: str) -> str:
+        """Return the plan that a new chat was started on, which only a file of Codex's holds."""
+        named = re.fullmatch(self.ATTACHED_PLAN, prompt)
+        return read_text(named[1]) if named and os.path.isfile(named[1]) else ""
+
+    def notice(self, payload: Json, at: float) -> Iterator[Event]:
+        kind = payload.get("type")
+        if kind == "item_completed":
+            item = mapping(payload, "item")
+            if self.form != "legacy" or item.get("type") == "Plan":
+                yield from self.item(item, at)
+        elif kind == "thread_goal_updated":
+            yield from self.goal_change(payload, at)
+        elif kind == "thread_rolled_back":
+            yield Event("undo", "", at, integer(payload, "num_turns"))
+        elif kind == "turn_aborted":
+            yield from self.unanswered()
+            yield Event("ended", "interrupted", at)
+        elif kind == "error" or (kind == "task_complete" and payload.get("error")):
+            yield self.failure(mapping(payload, "error") or payload, at)
+        elif kind == "task_complete":
+            # At the usage limit, older versions record only that there was no last message.
+            if payload.get("last_agent_message") or self.form == "paginated":
+                yield Event("ended", "done", at)
+        elif self.form != "paginated":
+            yield from self.legacy_notice(payload, at)
+
+    def legacy_notice(self, payload: Json, at: float) -> Iterator[Event]:
+        kind = payload.get("type")
+        if kind == "user_message":
+            yield from self.prompt(string(payload, "message"), at)
+        elif kind == "agent_message":
+            yield Event("assistant", string(payload, "message"), at)
+        elif kind == "patch_apply_end" and payload.get("success"):
+            self.calls.pop(string(payload, "call_id"), None)
+            yield from self.changes(payload, at)
+        elif kind == "mcp_tool_call_end" and dig(payload, "result", "Ok"):
+            yield from self.mcp_call(mapping(payload, "invocation"), payload["result"]["Ok"], at)
+        elif kind == "entered_review_mode":
+            yield Event("user", f"/review {string(payload, 'user_facing_hint')}", at)
+        elif kind == "exited_review_mode":
+            yield Event("ended", "done", at)
+
+    def goal_change(self, payload: Json, at: float) -> Iterator[Event]:
+        """Yield the objective of a /goal, once: it is repeated whenever the goal's state changes."""
+        objective = string(payload, "goal", "objective")
+        is_first = not self.goal and not integer(payload, "goal", "tokensUsed")
+        is_new = is_first or self.goal not in ("", objective)
+        if is_new and not payload.get("turnId"):  # with a turn, it is the model that set it
+            yield Event("user", objective, at)
+        self.goal = objective
+
+    def item(self, item: Json, at: float) -> Iterator[Event]:
+        kind = item.get("type")
+        status = item.get("status")
+        if kind == "UserMessage":
+            yield from self.prompt(prose(item.get("content")), at)
+        elif kind == "AgentMessage":
+            yield Event("assistant", prose(item.get("content")), at)
+        elif kind == "Plan":
+            yield proposed(string(item, "text"), "", at)
+            yield Event("ended", "done", at)
+        elif kind == "EnteredReviewMode":
+            yield Event("user", f"/review {string(item, 'user_facing_hint')}", at)
+        elif kind == "CommandExecution" and status == "declined":
+            yield attempted({"command": self.script(item.get("command"))}, REFUSED, at)
+        elif kind == "CommandExecution":
+            output = string(item, "aggregated_output")
+            yield ran(self.script(item.get("command")), at, integer(item, "exit_code"), output)
+        elif kind == "FileChange" and status == "completed":
+            yield from self.changes(item, at)
+        elif kind == "FileChange":
+            for path in mapping(item, "changes"):
+                yield attempted({"path": path}, REFUSED if status == "declined" else "failed", at)
+        elif kind == "McpToolCall" and status == "completed":
+            yield from self.mcp_call(item, item.get("result"), at)
+
+    def changes(self, item: Json, at: float) -> Iterator[Event]:
+        for path, change in mapping(item, "changes").items():
+            yield Event("edit", path, at)
+            yield Event("edit", string(change, "move_path"), at)
+
+    def mcp_call(self, call: Json, result: Any, at: float) -> list[Event]:
+        tool = f"{string(call, 'server')}.{string(call, 'tool')}"
+        details = mapping(result, "structuredContent")
+        output = json.dumps(details, ensure_ascii=False) if details else prose(dig(result, "content"))
+        return called(tool, call.get("arguments"), output, at)
+
+    def response(self, item: Json, at: float) -> Iterator[Event]:
+        """Yield what has no item: to-dos, questions, sub-agents, and any tool in the older forms."""
+        kind = string(item, "type")
+        name = string(item, "name")
+        call_id = string(item, "call_id")
+        if kind == "message":
+            news = loads(tagged(prose(item.get("content")), "subagent_notification"))
+            yield from self.report(string(news, "status", "completed"), at)
+        elif kind == "agent_message":
+            yield from self.report(prose(item.get("content")).split("\nPayload:", 1)[-1], at)
+        elif kind.endswith("_output") and call_id in self.calls:
+            call, _ = self.calls.pop(call_id)
+            yield from self.outcome(call, prose(item.get("output")), at)
+        elif name == "update_plan":
+            yield planned(listed(loads(string(item, "arguments")), "plan"), "step", at)
+        elif name in self.ERRAND_TOOLS:
+            yield self.errand(loads(string(item, "arguments")), at)
+        elif name:
+            if "tools.update_plan(" in string(item, "input") and name == "exec":
+                yield planned(self.steps(item["input"].rpartition("tools.update_plan(")[2]), "step", at)
+            if self.form != "paginated" or name in ("request_user_input", "wait_agent"):
+                self.calls[call_id] = (item, at)
+
+    def errand(self, arguments: Json, at: float) -> Event:
+        message = string(arguments, "message") or prose(arguments.get("items"))
+        if message.startswith("gAAAA"):  # OpenAI's own service encrypts it
+            message = ""
+        return Event("errand", ": ".join(filter(None, [string(arguments, "task_name"), message])), at)
+
+    def report(self, text: str, at: float) -> Iterator[Event]:
+        if text not in self.reports:
+            self.reports.add(text)
+            yield reported(SUB_AGENT, text, at)
+
+    def outcome(self, call: Json, output: str, at: float) -> Iterator[Event]:
+        name = call["name"]
+        arguments = loads(string(call, "arguments"))
+        command = self.command_of(call)
+        if name == "request_user_input":
+            for question in listed(arguments, "questions"):
+                answer = dig(loads(output), "answers", string(question, "id"), "answers")
+                yield from answered(string(question, "question"), answer, at)
+        elif name in ("wait", "wait_agent"):
+            for status in mapping(loads(output), "status").values():
+                yield from self.report(string(status, "completed"), at)
+        elif name == "apply_patch" or command.startswith("apply_patch"):
+            patch = string(call, "input") or string(arguments, "input")
+            for path in patched(patch or command.replace(" *** ", "\n*** ")):
+                if "Success." in output[:300]:
+                    yield Event("edit", path, at)
+                else:
+                    yield attempted({"path": path}, self.refusal(output) or "failed", at)
+        elif name == "write_stdin":
+            yield from self.later_output(str(arguments.get("session_id")), output, at)
+        elif command and (refusal := self.refusal(output)):
+            yield attempted({"command": command}, refusal, at)
+        elif command:
+            if session := re.search(r"running with session ID (\d+)", output[:300]):
+                self.running[session[1]] = command
+            yield self.command_event(command, output, at)
+
+    def later_output(self, session: str, output: str, at: float) -> Iterator[Event]:
+        """Yield a command again when it ends, after the call that started it."""
+        event = self.command_event(self.running.get(session, ""), output, at)
+        if event.code is not None or event.detail:
+            yield event
+
+    def command_event(self, command: str, output: str, at: float) -> Event:
+        if result := loads(output):
+            code = integer(result, "metadata", "exit_code")
+            return ran(command, at, code, string(result, "output"))
+        heading, _, printed = output.partition("Output:\n")
+        said = re.search(r"(?:exited with code|Exit code:) (-?\d{1,9})", heading[:300])
+        has_heading = "Output:" in output[:300]
+        return ran(command, at, int(said[1]) if said else None, printed if has_heading else output)
+
+    def refusal(self, output: str) -> str:
+        """Return why a call did not go through, or "" if it ran."""
+        if output.startswith("aborted"):
+            return "interrupted by the user"
+        first_lines = output[:400].partition("Output:\n")[0]
+        return REFUSED if re.search("rejected by user|rejected due to", first_lines) else ""
+
+    def unanswered(self) -> Iterator[Event]:
+        for call, at in self.calls.values():
+            yield attempted({"command": self.command_of(call)}, NO_RESULT, at)
+        self.calls.clear()
+
+    def command_of(self, call: Json) -> str:
+        """Return the shell command in a call, or "". In code mode it stands in JavaScript."""
+        if call["name"] == "exec":
+            literal = r"""\bcmd["']?\s*:\s*(["'`])((?:\\.|(?!\1)[^\\])*)\1"""
+            found = re.findall(literal, string(call, "input")[:50_000])
+            return "\n".join(self.javascript_text(text) for _, text in found)
+        arguments = loads(string(call, "arguments")) if call["name"] in self.SHELL_TOOLS else {}
+        return self.script(arguments.get("cmd") or arguments.get("command"))
+
+    def steps(self, script: str) -> list[Json]:
+        """Return the to-dos in a piece of JavaScript, whose strings may be quoted in any way."""
+        pair = r"""\b(step|status)["']?\s*:\s*(["'`])((?:\\.|(?!\2)[^\\])*)\2"""
+        found = re.findall(pair, script[:50_000])
+        steps = [self.javascript_text(text) for key, _, text in found if key == "step"]
+        states = [text for key, _, text in found if key == "status"]
+        return [{"step": step, "status": state} for step, state in zip(steps, states)]
+
+    @staticmethod
+    def javascript_text(literal: str) -> str:
+        return json_text(literal) or literal.replace("\\", "")
+
+    @staticmethod
+    def script(command: Any) -> str:
+        """Return a command without the shell that Codex wraps it in."""
+        parts = [string(part) for part in listed(command)]
+        if parts[-2:-1] in (["-lc"], ["-c"], ["-Command"]):
+            return parts[-1]
+        return string(command) or " ".join(parts)
+
+    @staticmethod
+    def failure(error: Json, at: float) -> Event:
+        """Return the ending for an error, with the time at which a usage limit resets."""
+        message = string(error, "message")
+        resets = None
+        # try again at Jan 1st, 2030 12:00 AM
+        if said := re.search(r"try again at (?:(\w{3} \d+)\w\w(, \d{4}) )?(\d+:\d\d [AP]M)", message):
+            today = time.strftime("%b %d, %Y", time.localtime(at or None))
+            day = said[1] + said[2] if said[1] else today
+            with suppress(ValueError, OverflowError):
+                resets = int(time.mktime(time.strptime(f"{day} {said[3]}", "%b %d, %Y %I:%M %p")))
+        return stopped(message, at, error.get("codex_error_info") == "usage_limit_exceeded", resets)
 
 
 class Codex(Agent):
@@ -1754,10 +2360,7 @@ class Codex(Agent):
     edit_tools = "Edit|Write|apply_patch"
     end_timeout, asks_to_trust_hooks = 3, True
     advice = 'Codex runs a hook only once you trust it: accept "Hooks need review" when it starts, or type /hooks.'
-    NOISE = (
-        rb'"type": ?"(?:session_meta|world_state|turn_context|token_|reasoning|additional_tools|thread_settings'
-        rb'|response_item","payload":\{"type":"message)'
-    )
+    INDEX_LAG = 50  # more files than this outside the index means a Codex that has none
 
     def __init__(self) -> None:
         super().__init__()
@@ -1767,83 +2370,124 @@ class Codex(Agent):
         return folder_from("CODEX_HOME", ".codex")
 
     def rollouts(self) -> list[str]:
-        found, folders = [], [os.path.join(self.root(), name) for name in ("sessions", "archived_sessions")]
-        while folders:
-            files, inner = settled(listing, folders.pop())
-            found += [path for path in files if path.endswith((".jsonl", ".jsonl.zst"))]
-            folders += inner
-        return found
+        archived = transcripts_under(os.path.join(self.root(), "archived_sessions"))
+        return archived + transcripts_under(os.path.join(self.root(), "sessions"))
 
     def chats(self, scope: Scope, problems: list[str]) -> Iterator[Chat]:
-        paths = self.rollouts()
-        if len(paths) - len(self.folder_of) > 50 or any(path.endswith(".zst") for path in paths):
-            self.learn_folders()
-        live: dict[str, str] = {}
-        elsewhere = {folder for folder in set(self.folder_of.values()) if not scope.owns(folder)}
-        for path in paths:
-            if self.folder_of.get(path) not in elsewhere:
-                with noting(problems, self.name, path):
-                    head = self.first_line(path, scope)
-                    if head and head.form and head.started >= self.heads[live.get(head.id, path)].started:
-                        live[head.id] = path
-        names = self.names() if live else {}
-        for chat_id, path in live.items():
+        newest: dict[str, tuple[str, str]] = {}  # a chat's live file, and its folder
+        helpers: dict[str, list[str]] = defaultdict(list)
+        for path, folder in self.rollouts_in(scope, problems):
+            head = self.heads[path]
+            if head.parent:
+                helpers[head.parent].append(path)
+            rival = self.heads[newest[head.id][0]] if head.id in newest else head
+            if head.is_chat and head.started >= rival.started:
+                newest[head.id] = (path, folder)
+        names = self.names() if newest else {}
+        for chat_id, (path, folder) in newest.items():
+            head = self.heads[path]
             with noting(problems, self.name, path):
-                head = self.heads[path]
-                yield file_chat(self.name, chat_id, head.folder, path, head.form, names.get(chat_id, ""))
+                chat = file_chat(self.name, chat_id, folder, path, helpers[chat_id], form=head.form)
+                former = head.folder if head.folder != folder else ""
+                yield chat._replace(title=names.get(chat_id, ""), former=former, headless=head.headless)
 
-    def learn_folders(self) -> None:
-        """Codex's own index saves opening other projects' files. It can lag, so the files have the last word."""
-        for entry in children(self.root()):
+    def rollouts_in(self, scope: Scope, problems: list[str]) -> Iterator[tuple[str, str]]:
+        """Yield a scope's files, each with the folder where it was last used.
+
+        If that folder is gone, a chat belongs where it began.
+        """
+        indexed = self.indexed_folders()
+        folders = {path: indexed.get(self.id_in(path), "") for path in self.rollouts()}
+        follows_moves = list(folders.values()).count("") <= self.INDEX_LAG
+        is_there = lru_cache(maxsize=None)(os.path.isdir)
+        for path, folder in folders.items():
+            try:
+                if not folder and follows_moves and path.endswith(".jsonl"):
+                    folder = last_value(path, "cwd", marker="turn_context")
+                if not scope.owns(folder) and not is_there(folder):
+                    folder = self.first_folder(path)
+                if scope.owns(folder) and self.first_line(path):
+                    yield path, folder
+            except Exception as error:  # as `noting` does, which is too slow for every file
+                note_problem(problems, self.name, path, error)
+
+    def id_in(self, path: str) -> str:
+        """Return the chat's id in a name such as rollout-2026-01-05T09-00-00-ID.jsonl."""
+        return path.rpartition("rollout-")[2][20:56]
+
+    def indexed_folders(self) -> dict[str, str]:
+        """Return each chat's folder by Codex's own index, which saves opening the files."""
+        found = {}
+        for entry in sorted(children(self.root()), key=lambda entry: entry.name):
             if re.fullmatch(r"state_\d+\.sqlite", entry.name):
                 with suppress(sqlite3.Error), closing(connect_read_only(entry.path)) as index:
-                    index.row_factory = None
-                    known = dict(index.execute("SELECT rollout_path, cwd FROM threads WHERE cwd > ''"))
-                    self.folder_of |= known | {f"{path}.zst": folder for path, folder in known.items()}
+                    for chat_id, folder in index.execute("SELECT id, cwd FROM threads"):
+                        found[chat_id] = string(folder).removeprefix("\\\\?\\")
+        return found
 
     def names(self) -> dict[str, str]:
         lines = read_bytes(os.path.join(self.root(), "session_index.jsonl")).split(b"\n")
         return {string(record, "id"): string(record, "thread_name") for record in map(loads, filter(None, lines))}
 
-    def first_line(self, path: str, scope: Scope) -> Rollout | None:
-        """None for a file that is another project's, or still empty."""
+    def first_folder(self, path: str) -> str:
+        """Return the folder where a file was begun, or "" while it is empty."""
+        if not self.folder_of.get(path):
+            quick = re.search(rb'"cwd": ?"([^"\\]+)"', read_bytes(path, 1024))
+            if quick:
+                self.folder_of[path] = quick[1].decode(errors="replace")
+            elif head := self.first_line(path):
+                self.folder_of[path] = head.folder
+        return self.folder_of.get(path, "")
+
+    def first_line(self, path: str) -> Rollout | None:
+        """Return what a file's first line says, or None while that is not written."""
         if path not in self.heads:
-            folder = re.search(rb'"cwd": ?"([^"\\]+)"', read_bytes(path, 1024))
-            if folder and not scope.owns(folder[1].decode(errors="replace")):
-                self.folder_of[path] = folder[1].decode(errors="replace")
-                return None
             line = next(file_lines(path), b"")
             if not line.endswith(b"\n"):
                 return None
             self.heads[path] = self.parse_head(path, loads(line))
-            self.folder_of[path] = self.heads[path].folder
-        return self.heads[path] if scope.owns(self.heads[path].folder) else None
+        return self.heads[path]
 
     def parse_head(self, path: str, record: Json) -> Rollout:
-        meta, started = mapping(record, "payload"), epoch(record.get("timestamp"))
+        meta = mapping(record, "payload")
+        started = epoch(record.get("timestamp"))
         if record.get("type") == "session_meta" and string(meta, "id") and string(meta, "cwd"):
-            hidden = isinstance(meta.get("source"), dict) or meta.get("thread_source") in (
-                "guardian_review",
-                "subagent",
+            source = meta.get("source")
+            is_helper = meta.get("thread_source") in ("guardian_review", "subagent")
+            sender = string(source, "subagent", "thread_spawn", "parent_thread_id")
+            return Rollout(
+                id=meta["id"],
+                folder=meta["cwd"],
+                form=string(meta, "history_mode") or "legacy",
+                started=started,
+                base=string(meta, "history_base", "thread_id"),
+                offset=integer(meta, "history_base", "end_byte_offset"),
+                is_chat=not is_helper and not isinstance(source, dict),
+                parent=sender and (string(meta, "session_id") or sender),  # the root chat's id
+                headless=source == "exec",
             )
-            form = "" if hidden else string(meta, "history_mode") or "legacy"
-            base = string(meta, "history_base", "thread_id"), integer(meta, "history_base", "end_byte_offset")
-            return Rollout(meta["id"], meta["cwd"], form, started, *base)
-        # Without that line (0.25, and files that begin at a compaction) the folder is only named further on.
+        # Without that line (0.25, and files that begin at a compaction) the folder is only named
+        # further on.
         start = read_bytes(path, 1 << 20).decode(errors="replace")
-        folder = re.search(r'(?:"cwd": ?"|<cwd>|Current working directory: )((?:[^"<\\]|\\[^n])+)', start)
-        chat_id = string(record, "id") or os.path.basename(path)[28:64]
+        named = r'(?:"cwd": ?"|<cwd>|Current working directory: )((?:[^"<\\]|\\[^n])+)'
+        folder = re.search(named, start)
+        chat_id = string(record, "id") or self.id_in(path)
         if not folder or not chat_id:
             raise unknown_form("its first line")
-        form = "bare" if "type" not in record else "paginated" if '"item_completed"' in start else "legacy"
-        return Rollout(chat_id, string(loads(f'{{"cwd":"{folder[1]}"}}'), "cwd"), form, started)
+        if "type" not in record:
+            form = "bare"
+        elif '"item_completed"' in start:
+            form = "paginated"
+        else:
+            form = "legacy"
+        return Rollout(chat_id, json_text(folder[1]), form, started)
 
     def reads_in_parts(self, chat: Chat) -> bool:
         return super().reads_in_parts(chat) and not (chat.path in self.heads and self.heads[chat.path].base)
 
     def events(self, chat: Chat) -> Iterator[Event]:
         parts: list[tuple[str, int | None]] = [(chat.path, None)]
-        while (head := self.first_line(parts[-1][0], Scope())) and head.base:
+        while (head := self.first_line(parts[-1][0])) and head.base:
             ending, taken = (f"{head.base}.jsonl", f"{head.base}.jsonl.zst"), dict(parts)
             base = next((path for path in self.rollouts() if path.endswith(ending) and path not in taken), None)
             if not base:
@@ -1855,119 +2499,10 @@ class Codex(Agent):
             yield from self.parse(file_lines(path, end), chat._replace(form=form or chat.form))
 
     def parse(self, lines: Iterable[bytes], chat: Chat) -> Iterator[Event]:
-        calls: dict[str, Json] = {}
-        is_noise, is_output = re.compile(self.NOISE).search, re.compile(rb'"type": ?"\w+_call_output"').search
-        for line in lines:
-            if is_noise(line, 0, 125) or (not calls and is_output(line, 0, 140)):
-                continue
-            record = loads(line)
-            kind, payload, at = record.get("type"), mapping(record, "payload"), epoch(record.get("timestamp"))
-            if kind == "event_msg":
-                yield from self.notice(payload, at, chat.form, calls)
-            elif kind == "compacted":
-                stock, _, summary = string(payload, "message").partition("\n")
-                yield Event("summary", (summary or stock).strip(), at)
-            elif kind == "response_item" or chat.form == "bare":
-                yield from self.tool(payload or record, at, chat.form, calls)
-                if chat.form == "bare" and kind == "message":
-                    yield from self.bare_message(record)
+        return CodexReader(chat.form).read(lines)
 
-    def bare_message(self, record: Json) -> Iterator[Event]:
-        text = prose(record.get("content"))
-        if record.get("role") == "assistant":
-            yield from (Event("assistant", text), Event("ended", "done"))
-        elif record.get("role") == "user" and not re.match(
-            r"<(?:environment_context|user_instructions)>|# AGENTS", text
-        ):
-            yield self.typed(text, 0)
-
-    def typed(self, text: str, at: float) -> Event:
-        return Event("user", text.split("## My request for Codex:\n", 1)[-1], at)  # what comes before is the IDE's
-
-    def notice(self, payload: Json, at: float, form: str, calls: dict[str, Json]) -> Iterator[Event]:
-        kind = payload.get("type")
-        if kind == "item_completed" and form != "legacy":
-            yield from self.item(mapping(payload, "item"), at)
-        elif kind == "user_message" and form != "paginated":
-            yield self.typed(string(payload, "message"), at)
-        elif kind == "agent_message" and form != "paginated":
-            yield Event("assistant", string(payload, "message"), at)
-        elif kind == "patch_apply_end" and form != "paginated":
-            calls.pop(string(payload, "call_id"), None)
-            yield from self.changes(payload, at) if payload.get("success") else ()
-        elif kind == "thread_rolled_back":
-            yield Event("undo", "", at, integer(payload, "num_turns"))
-        elif kind == "turn_aborted":
-            yield Event("ended", "interrupted", at)
-        elif kind == "error" or (kind == "task_complete" and payload.get("error")):
-            yield self.failure(mapping(payload, "error") or payload, at)
-        elif kind == "task_complete" and (payload.get("last_agent_message") or form == "paginated"):
-            yield Event("ended", "done", at)
-
-    def item(self, item: Json, at: float) -> Iterator[Event]:
-        kind = item.get("type")
-        if kind == "UserMessage":
-            yield self.typed(prose(item.get("content")), at)
-        elif kind == "AgentMessage":
-            yield Event("assistant", prose(item.get("content")), at)
-        elif kind == "CommandExecution" and item.get("status") != "declined":
-            output = string(item, "aggregated_output")
-            yield ran(self.script(item.get("command")), at, integer(item, "exit_code"), output)
-        elif kind == "FileChange" and item.get("status") == "completed":
-            yield from self.changes(item, at)
-
-    def changes(self, item: Json, at: float) -> Iterator[Event]:
-        for path, change in mapping(item, "changes").items():
-            yield from (Event("edit", path, at), Event("edit", string(change, "move_path"), at))
-
-    def script(self, command: Any) -> str:
-        """A command without the shell that Codex wraps it in."""
-        parts = [string(part) for part in listed(command)]
-        return string(command) or (parts[-1] if parts[-2:-1] in (["-lc"], ["-c"], ["-Command"]) else " ".join(parts))
-
-    def tool(self, item: Json, at: float, form: str, calls: dict[str, Json]) -> Iterator[Event]:
-        """Plans and questions have no item of their own, and in the older layouts no tool has."""
-        name, call_id = string(item, "name"), string(item, "call_id")
-        if name == "update_plan":
-            yield planned(listed(loads(string(item, "arguments")), "plan"), "step", at)
-        elif name == "exec" and "tools.update_plan(" in string(item, "input"):
-            yield planned(self.steps(item["input"].rpartition("tools.update_plan(")[2]), "step", at)
-        elif name == "request_user_input" or (name and form != "paginated"):
-            calls[call_id] = item
-        elif call_id in calls and string(item, "type").endswith("_output"):
-            yield from self.outcome(calls.pop(call_id), prose(item.get("output")), at)
-
-    def steps(self, script: str) -> list[Json]:
-        """The plan in a piece of JavaScript, whose keys and strings may be quoted in any way."""
-        found = re.findall(r"""\b(step|status)["']?\s*:\s*(["'`])((?:\\.|(?!\2)[^\\])*)\2""", script[:50_000])
-        steps = [
-            string(loads(f'{{"s":"{text}"}}'), "s") or text.replace("\\", "") for key, _, text in found if key == "step"
-        ]
-        states = [text for key, _, text in found if key == "status"]
-        return [{"step": step, "status": state} for step, state in zip(steps, states)]
-
-    def outcome(self, call: Json, output: str, at: float) -> Iterator[Event]:
-        name, arguments, result = call["name"], loads(string(call, "arguments")), loads(output)
-        command = self.script(arguments.get("cmd") or arguments.get("command"))
-        if name == "request_user_input":
-            for question in listed(arguments, "questions"):
-                answer = dig(result, "answers", string(question, "id"), "answers")
-                yield from answered(string(question, "question"), answer, at)
-        elif name == "apply_patch" or command.startswith("apply_patch"):
-            files = patched(string(call, "input") or string(arguments, "input") or command.replace(" *** ", "\n*** "))
-            yield from (Event("edit", path, at) for path in files if "Success." in output[:300])
-        elif name in ("exec_command", "shell", "shell_command"):
-            said = re.search(r"(?:exited with code|Exit code:) (-?\d{1,9})", output[:300])
-            code = integer(result, "metadata", "exit_code") if result else int(said[1]) if said else None
-            yield ran(command, at, code, string(result, "output") or output.split("Output:\n", 1)[-1])
-
-    def failure(self, error: Json, at: float) -> Event:
-        message, resets = string(error, "message"), None
-        if said := re.search(r"try again at (?:(\w{3} \d+)\w\w(, \d{4}) )?(\d+:\d\d [AP]M)", message):
-            day = said[1] + said[2] if said[1] else time.strftime("%b %d, %Y", time.localtime(at or None))
-            with suppress(ValueError, OverflowError):
-                resets = int(time.mktime(time.strptime(f"{day} {said[3]}", "%b %d, %Y %I:%M %p")))
-        return stopped(message, at, error.get("codex_error_info") == "usage_limit_exceeded", resets)
+    def helper_events(self, chat: Chat, path: str) -> Iterator[Event]:
+        return CodexReader(self.heads[path].form).read(file_lines(path))
 
     def caller(self, clues: Clues) -> str:
         turn = clues.meta.get("x-codex-turn-metadata")
@@ -2006,13 +2541,14 @@ class Codex(Agent):
             stream.count(record.get("usage"), "input_tokens", "output_tokens")
             yield Event("ended", "done")
         elif kind == "turn.failed" or (kind == "error" and "usage limit" in string(record, "message")):
-            yield self.failure(mapping(record, "error") or record, 0)
+            yield CodexReader.failure(mapping(record, "error") or record, 0)
 
     def unwrapped(self, line: str) -> str:
         import shlex
 
         with suppress(ValueError):
-            return self.script(shlex.split(line)) if re.match(r"\S+ -l?c ", line) and len(line) < 20_000 else line
+            if re.match(r"\S+ -l?c ", line) and len(line) < 20_000:
+                return CodexReader.script(shlex.split(line))
         return line
 
     def follow_item(self, item: Json, stream: Stream) -> Iterator[Event]:
@@ -2061,6 +2597,382 @@ class Codex(Agent):
 # ---- Claude Code -----------------------------------------------------------------------------------------------------
 
 
+class ToolUse(NamedTuple):
+    """A call in one of Claude's transcripts, while it awaits its result."""
+
+    tool: str
+    arguments: Any
+    at: float
+    events: list[Event]  # those of the turn that made it
+    by_helper: bool
+
+
+class ClaudeReader:
+    """One pass over one of Claude Code's transcripts.
+
+    A rewind leaves the abandoned turns in the file: the next prompt just names an earlier row as
+    its parent. Retries, hooks and parallel results name earlier rows too, and abandon nothing. So
+    every row belongs to the turn in which it was written, and only a prompt's parent is followed.
+    """
+
+    EDIT_TOOLS = ("Edit", "Write", "MultiEdit", "NotebookEdit")
+    AGENT_TOOLS = ("Agent", "Task")
+    # A long result that worked: its start, and what follows its content.
+    RESULT = (
+        rb'\{"parentUuid":.{0,300}?"content":\[\{"tool_use_id":"(\w+)","type":"tool_result",'
+        rb'"content":"'
+    )
+    AFTER_RESULT = rb'\}\]\},"uuid":"[\w-]+","timestamp":"[\w:.-]+"'
+    EDITOR_BLOCK = r"\s*<(?:ide_opened_file|ide_selection|system-reminder)>"
+    # Notices that are written as if the user had typed them.
+    NOTICE = (
+        r'<(?:command-|local-command-|bash-)\w+>|Unknown (?:skill|command|slash command): \S+$'
+        r'|\{"task_id":'
+    )
+    ENVELOPE = r"(?s)<(teammate-message|agent-message|cross-session-message|channel)\b([^>]*)>(.*?)</\1>"
+    PASTE_TAG = r"</?pasted_content\b[^>\n]*>\n?"
+    USER_REFUSAL = r"The user doesn't want to (?:proceed|take this action)"
+    NOT_RUN = r"Permission (?:to use|for this)|<tool_use_error>|PreToolUse:|\[Request interrupted"
+    # Commands that only work Claude itself. Others are known by the output that follows them.
+    OWN_COMMANDS = "add-dir cd clear compact config effort exit export model plan rename resume"
+
+    def __init__(self, has_helper_files: bool = False) -> None:
+        self.has_helper_files = has_helper_files
+        self.turns: list[tuple[int, list[Event]]] = [(-1, [])]  # the turn before it; its events
+        self.turn_of: dict[str, int] = {}  # by a row's uuid
+        self.calls: dict[str, ToolUse] = {}
+        self.early_results: dict[str, tuple[Json, Json]] = {}  # written before their calls
+        self.queued: list[tuple[str, list[Event], list[Event]]] = []  # text, turn, its events
+        self.background: dict[str, str] = {}  # commands, by task
+        self.command: Event | None = None  # the last slash command
+
+    @property
+    def events(self) -> list[Event]:
+        return self.turns[-1][1]
+
+    def read(self, lines: Iterable[bytes]) -> Iterator[Event]:
+        for line in lines:
+            if not line.startswith(b'{"type":"api-request'):
+                self.row(self.skim(line))
+        for call in self.calls.values():
+            if call.events is self.events and not call.by_helper:
+                call.events.extend(self.unfinished(call, NO_RESULT, call.at))
+        kept = []
+        turn = len(self.turns) - 1
+        while turn >= 0:
+            turn, events = self.turns[turn]
+            kept.append(events)
+        return self.with_plans(event for events in reversed(kept) for event in events)
+
+    def skim(self, line: bytes) -> Json:
+        """Parse a row. Most of a chat is files that were shown to the model: those are left out."""
+        if len(line) < 8000 or not line.endswith((b"}", b"}\n")):
+            return loads(line)
+        start = re.match(self.RESULT, line)
+        call = self.calls.get(start[1].decode()) if start else None
+        if not start or not call or self.needs_result(call):
+            return loads(line)
+        end = line.find(b'}]},"uuid":"', start.end())
+        ids = re.match(self.AFTER_RESULT, line[end : end + 200])
+        if not ids or line.endswith(b'"is_error":true', 0, end) or b"DenialKind" in line[-3000:]:
+            return loads(line)
+        return loads(start[0] + b'"' + ids[0] + b"}") or loads(line)
+
+    def needs_result(self, call: ToolUse) -> bool:
+        if call.tool == "Bash":
+            return not only_looks(string(call.arguments, "command"))
+        return call.tool not in ("Read", "Grep", "Glob", *self.EDIT_TOOLS)
+
+    def row(self, record: Json) -> None:
+        kind = record.get("type")
+        uuid = string(record, "uuid")
+        at = epoch(record.get("timestamp"))
+        if uuid in self.turn_of:
+            pass  # a line that was written twice
+        elif record.get("isSidechain"):
+            self.tools(record, at, by_helper=True)
+        elif kind == "progress" and not self.has_helper_files:
+            self.tools(mapping(record, "data", "message"), at, by_helper=True)
+        elif kind == "assistant":
+            self.events.extend(self.reply(record, at))
+            self.tools(record, at)
+        elif kind == "user":
+            self.user_row(record, at)
+        elif kind == "queue-operation":
+            self.queue_row(record, at)
+        elif dig(record, "attachment", "type") == "queued_command":
+            queued = record["attachment"]
+            if queued.get("commandMode") != "bash":
+                self.prompt(self.text_of(queued.get("prompt")), queued, at)
+        elif record.get("subtype") == "local_command":
+            self.command_output(string(record, "content"), at)
+        if uuid:
+            self.turn_of[uuid] = len(self.turns) - 1
+
+    # What was said
+
+    @staticmethod
+    def reply(record: Json, at: float) -> Iterator[Event]:
+        text = prose(dig(record, "message", "content"))
+        if record.get("isApiErrorMessage") or record.get("error"):
+            said = re.search(r"\|(\d{10})$", text)  # Claude AI usage limit reached|1760000000
+            resets = integer(record, "quotaLimits", "resetsAt") or (int(said[1]) if said else None)
+            yield stopped(text, at, record.get("error") == "rate_limit", resets)
+        elif dig(record, "message", "model") != "<synthetic>":
+            finished = text and dig(record, "message", "stop_reason") != "tool_use"
+            yield Event("assistant", text, at)
+            yield Event("ended", "done" if finished else "unfinished", at)
+        elif re.search(USAGE_LIMIT, text):
+            yield stopped(text, at)
+
+    def user_row(self, record: Json, at: float) -> None:
+        content = dig(record, "message", "content")
+        text = self.text_of(content)
+        if any(dig(block, "type") == "tool_result" for block in listed(content)):
+            self.tools(record, at)
+            if "userFeedback" not in record and text not in ("", "Tool loaded."):
+                self.events.extend(self.said(text, record, at))  # typed while allowing the tool
+        elif record.get("isCompactSummary"):
+            summary = text.split("\nSummary:\n", 1)[-1]
+            stock = r"\n(?:If you need specific details|(?:Please c|C)ontinue the conversation from)"
+            self.events.append(Event("summary", re.split(stock, summary)[0].strip(), at))
+        else:
+            if not text.startswith("[Request interrupted"):
+                self.follow_parent(record)
+            self.command_output(text, at)
+            self.prompt(text, record, at)
+
+    def follow_parent(self, record: Json) -> None:
+        """Go back to an earlier turn, if this row names one as its parent."""
+        current = len(self.turns) - 1
+        is_root = "parentUuid" in record and not record["parentUuid"]
+        parent = 0 if is_root else self.turn_of.get(string(record, "parentUuid"), current)
+        if parent != current:
+            self.turns.append((parent, []))
+
+    def text_of(self, content: Any) -> str:
+        blocks = [b for b in listed(content) if not re.match(self.EDITOR_BLOCK, string(b, "text"))]
+        return (string(content) or prose(blocks)).strip()
+
+    def prompt(self, text: str, record: Json, at: float) -> None:
+        """Add a message that reached the model. It takes the place of its copy from the queue."""
+        self.unqueue(text)
+        events = list(self.said(text, record, at))
+        if any(event.opens_turn for event in events):
+            self.turns.append((len(self.turns) - 1, []))
+            self.command = events[0] if text.startswith("<command-name>") else None
+        self.events.extend(events)
+
+    def queue_row(self, record: Json, at: float) -> None:
+        """Keep what is typed mid-turn, which some versions record nowhere else."""
+        text = self.text_of(record.get("content"))
+        operation = record.get("operation")
+        is_command = re.match(r"/[\w:-]+(?:\s|$)", text)  # that gets a row of its own
+        is_waiting = any(text == queued for queued, _, _ in self.queued)  # it can be put back
+        if operation == "enqueue" and text and not is_command and not is_waiting:
+            events = list(self.said(text, {}, at))
+            self.queued.append((text, self.events, events))
+            self.events.extend(events)
+        elif operation == "popAll":  # the user took it back into the editor
+            self.unqueue(text)
+
+    def unqueue(self, text: str) -> None:
+        """Take back the queued messages that a text holds. Several can be sent as one."""
+        for entry in reversed(self.queued):
+            queued, turn, events = entry
+            if f"\n{queued}\n" in f"\n{text}\n":
+                text = text.replace(queued, "", 1)
+                self.queued.remove(entry)
+                for event in events:
+                    turn.remove(event)
+
+    def said(self, text: str, record: Json, at: float) -> Iterator[Event]:
+        """Yield the events of a message in the user's place, each under its true author."""
+        origin = string(record, "origin", "kind")
+        if text.startswith("[Request interrupted by user"):
+            yield Event("ended", "interrupted", at)
+        elif text.startswith("<command-") and "</command-message>" in text:
+            yield from self.slash_command(text, at)
+        elif plan := string(record, "planContent"):  # approved, and carried into a new chat
+            yield Event("user", "Implement the following plan:", at)
+            yield proposed(plan, APPROVED, at)
+            yield replied(text.partition("\nUser feedback on this plan:")[2], at)
+        elif origin == "human" and not record.get("isMeta"):
+            yield Event("user", re.sub(self.PASTE_TAG, "", text), at)
+        elif text.startswith("<task-notification>"):
+            if not record.get("reportPointer") and not dig(record, "origin", "noReportNote"):
+                yield from self.task_notice(text, at)  # otherwise the report came as a message
+        elif messages := list(self.enveloped(text, origin, at)):
+            yield from messages
+        elif record.get("isMeta") or re.match(self.NOTICE, text):
+            return
+        elif origin:
+            yield reported(origin, text, at)
+        else:
+            yield Event("user", re.sub(self.PASTE_TAG, "", text), at)
+
+    def slash_command(self, text: str, at: float) -> Iterator[Event]:
+        name = tagged(text, "command-name")
+        if name.lstrip("/") not in self.OWN_COMMANDS.split():
+            yield Event("user", f"{name} {tagged(text, 'command-args')}".strip(), at)
+
+    def command_output(self, text: str, at: float) -> None:
+        """Deal with the output of a slash command, or of a shell command that the user typed."""
+        if text.startswith("<local-command-std") and self.command in self.events:
+            if "Goal set" not in text[:40]:
+                self.events.remove(self.command)  # it never reached the model
+            self.command = None
+        elif text.startswith("<bash-input>"):
+            self.background["!"] = tagged(text, "bash-input")
+        elif text.startswith("<bash-stdout>"):
+            output = f"{tagged(text, 'bash-stdout')}\n{tagged(text, 'bash-stderr')}"
+            self.events.append(ran(self.background.pop("!", ""), at, None, output))
+
+    def task_notice(self, text: str, at: float) -> Iterator[Event]:
+        """Yield the end of a command or a sub-agent that ran in the background."""
+        summary = tagged(text, "summary")
+        command = self.background.get(tagged(text, "task-id"))
+        code = re.search(r"exit code (\d{1,9})", summary)
+        if command and code:
+            yield ran(command, at, int(code[1]))
+        elif result := tagged(text, "result"):
+            yield reported(SUB_AGENT, result, at)
+        else:
+            yield reported("Claude Code", summary, at)
+
+    def enveloped(self, text: str, origin: str, at: float) -> Iterator[Event]:
+        """Yield the messages of teammates, sub-agents and other chats."""
+        if not origin and not re.match(r"(?:Another Claude .*\n+)?<", text):
+            return
+        for tag, attributes, body in re.findall(self.ENVELOPE, text[:200_000]):
+            sender = re.search(r'(?:teammate_id|from-name|source)="([^"]{1,80})"', attributes)
+            author = {"teammate-message": "teammate", "agent-message": SUB_AGENT}.get(tag, "chat")
+            if sender and author != SUB_AGENT:
+                author += f" {sender[1]}"
+            # Teammates also exchange JSON, most of it about being idle or shutting down.
+            if data := loads(body):
+                body = f"{string(data, 'subject')}\n{string(data, 'description')}"
+            yield reported(author, re.sub(r"^\s*\[Subagent hand-back\].*", "", body), at)
+
+    # What was done
+
+    def tools(self, record: Json, at: float, by_helper: bool = False) -> None:
+        for block in listed(record, "message", "content"):
+            kind = dig(block, "type")
+            call_id = string(block, "id") or string(block, "tool_use_id")
+            if kind == "tool_use":
+                call = ToolUse(string(block, "name"), block.get("input"), at, self.events, by_helper)
+                self.calls[call_id] = call
+                if not by_helper:
+                    self.events.extend(self.errand(call))
+            elif kind == "tool_result":
+                self.early_results[call_id] = (block, record)
+            if call_id in self.calls and call_id in self.early_results:
+                call = self.calls.pop(call_id)
+                events = self.outcome(call, *self.early_results.pop(call_id), at)
+                call.events.extend(e for e in events if e.kind == "edit" or not call.by_helper)
+
+    def errand(self, call: ToolUse) -> Iterator[Event]:
+        if call.tool in self.AGENT_TOOLS:
+            yield sent_off(call.arguments, call.at)
+        elif call.tool == "SendMessage":
+            message = string(call.arguments, "message") or string(call.arguments, "content")
+            yield Event("errand", message, call.at)
+
+    def outcome(self, call: ToolUse, result: Json, record: Json, at: float) -> Iterator[Event]:
+        output = prose(result.get("content"))
+        details = record.get("toolUseResult")
+        failed = bool(result.get("is_error"))
+        if failed and (re.match(self.USER_REFUSAL, output) or record.get("userFeedback")):
+            yield from self.unfinished(call, REFUSED, at)
+            yield replied(string(record, "userFeedback") or self.refusal_words(output), at)
+        elif record.get("toolDenialKind") or (failed and re.match(self.NOT_RUN, output)):
+            yield from self.unfinished(call, self.reason(output), at)
+        elif call.tool == "Bash":
+            yield self.shell_outcome(string(call.arguments, "command"), output, failed, details, at)
+        elif failed:
+            yield from self.unfinished(call, self.reason(output), at)
+        else:
+            yield from self.success(call, output, details, at)
+            yield replied(string(record, "userFeedback"), at)
+
+    def refusal_words(self, output: str) -> str:
+        words = output.partition("the user said:\n")[2].partition("\n\nNote: The user's next")[0]
+        is_stock = words.startswith(("The user wants to clarify", "The user has indicated"))
+        return "" if is_stock else words
+
+    def reason(self, output: str) -> str:
+        first_line = (tagged(output, "tool_use_error") or output).partition("\n")[0]
+        return f"did not go through: {first_line}"
+
+    def unfinished(self, call: ToolUse, outcome: str, at: float) -> Iterator[Event]:
+        if call.tool == "ExitPlanMode":
+            verdict = REFUSED if outcome == REFUSED else ""
+            yield proposed(string(call.arguments, "plan"), verdict, at)
+        elif call.tool == "AskUserQuestion":
+            questions = listed(call.arguments, "questions")
+            yield Event("assistant", "\n".join(string(one, "question") for one in questions), at)
+        elif call.tool in ("Bash", *self.EDIT_TOOLS):
+            yield attempted(call.arguments, outcome, at)
+
+    def shell_outcome(self, command: str, output: str, failed: bool, details: Any, at: float) -> Event:
+        if task := string(details, "backgroundTaskId"):
+            self.background[task] = command
+            return ran(command, at, None, output)
+        said = re.match(r"(?:Error: )?Exit code (\d{1,9})", output) if failed else None
+        if said:
+            return ran(command, at, int(said[1]), output[said.end() :])
+        return ran(command, at, int(failed), output.removeprefix("(Bash completed with no output)"))
+
+    def success(self, call: ToolUse, output: str, details: Any, at: float) -> Iterator[Event]:
+        tool, arguments = call.tool, call.arguments
+        if tool in self.EDIT_TOOLS:
+            yield from edit_events(paths_in(arguments), at)
+        elif tool == "TodoWrite":
+            yield planned(listed(arguments, "todos"), "content", at)
+        elif tool in ("TaskCreate", "TaskUpdate"):
+            number = string(details, "task", "id") or string(arguments, "taskId")
+            change = {key: string(arguments, key) for key in ("subject", "status")}
+            yield Event("task", number, at, None, dumps(change))
+        elif tool == "AskUserQuestion":
+            for question, answer in mapping(details, "answers").items():
+                yield from answered(question, answer, at)
+                if (notes := string(details, "annotations", question, "notes")) != answer:
+                    yield replied(notes, at)
+        elif tool == "ExitPlanMode":  # the user may have edited the plan before approving it
+            yield proposed(string(details, "plan") or string(arguments, "plan"), APPROVED, at)
+        elif tool in self.AGENT_TOOLS:
+            is_over = string(details, "status") in ("completed", "")
+            if is_over and not dig(details, "handbackReport"):  # that one comes as a message
+                yield reported(SUB_AGENT, output.partition("\nagentId: ")[0], at)
+        elif tool == "TaskOutput":
+            task = mapping(details, "task")
+            if command := self.background.get(string(task, "task_id")):
+                yield ran(command, at, integer(task, "exitCode"), string(task, "output"))
+            elif task.get("status") == "completed":
+                yield reported(SUB_AGENT, string(task, "result") or string(task, "output"), at)
+        elif tool.startswith("mcp__"):
+            yield from called(tool, arguments, output, at)
+
+    def with_plans(self, events: Iterable[Event]) -> Iterator[Event]:
+        """Yield the events, with each run of changes to single tasks as the whole to-do list."""
+        tasks: dict[str, Json] = {}
+        changed = None
+        for event in events:
+            if event.kind == "task":
+                task = tasks.setdefault(event.text or str(len(tasks) + 1), {})
+                task.update(filled(**loads(event.detail)))
+                kept = (t for t in tasks.values() if t.get("subject") and t.get("status") != "deleted")
+                changed = planned(kept, "subject", event.at)
+                continue
+            if changed and event.kind != "ended" and event.text:
+                yield changed
+                changed = None
+            yield event
+        if changed:
+            yield changed
+
+
 class Claude(Agent):
     name, title, program, client = "claude", "Claude Code", "claude", "claude-code"
     wait = 110  # at 120 s it moves a call to the background
@@ -2073,63 +2985,81 @@ class Claude(Agent):
     shell_names_chat = known_by_process = True
     api_keys = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN")
     hooks: ClassVar = {**Codex.hooks, "StopFailure": "stop"}
-    edit_tools = "Edit|Write|MultiEdit|NotebookEdit"
-    INJECTED = r"\s*<(?:command-name|command-message|local-command-\w+|bash-\w+|task-notification|agent-message)\b"
-    RESULT = rb'\{"parentUuid":.{0,300}?"content":\[\{"tool_use_id":"\w+","type":"tool_result","content":"'
-    AFTER_RESULT = rb'\}\]\},"uuid":"[\w-]+","timestamp":"[\w:.-]+"'
-    BLOCKS = r"\s*<(?:ide_opened_file|ide_selection|system-reminder)>"
-    OWN_COMMANDS = "add-dir compact config effort export mcp memory model permissions rename resume theme"
+    edit_tools = "|".join(ClaudeReader.EDIT_TOOLS)
     BOOKKEEPING = rb'"type": ?"(?:summary|file-history|queue-operation|[a-z]+-title|last-prompt|mode|permission-mode)'
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.first_rows: dict[str, tuple[str, bool]] = {}
 
     def root(self) -> str:
         return folder_from("CLAUDE_CONFIG_DIR", ".claude")
 
     def chats(self, scope: Scope, problems: list[str]) -> Iterator[Chat]:
-        slugs = tuple(fold_case(self.slug(tree)) for tree in scope.trees) or ("",)
-        for folder in children(os.path.join(self.root(), "projects")):
-            for entry in children(folder.path) if fold_case(folder.name).startswith(slugs) else ():
-                if entry.name.endswith(".jsonl") and not entry.name.startswith("agent-"):
-                    with noting(problems, self.name, entry.path):
-                        if scope.owns(launched := self.launch_folder(entry.path)):
-                            yield file_chat(self.name, entry.name.removesuffix(".jsonl"), launched, entry.path)
+        within = tuple(fold_case(self.slug(tree)) for tree in scope.trees) or ("",)
+        above = [fold_case(self.slug(folder)) for folder in scope.above]
+        for project in children(os.path.join(self.root(), "projects")):
+            if fold_case(project.name).startswith(within) or fold_case(project.name) in above:
+                yield from self.chats_in(project.path, scope, problems)
+
+    def chats_in(self, project: str, scope: Scope, problems: list[str]) -> Iterator[Chat]:
+        files, folders = listing(project)
+        for path in files:
+            name = os.path.basename(path)
+            if not name.endswith(".jsonl") or name.startswith("agent-"):
+                continue
+            with noting(problems, self.name, path):
+                first, headless = self.first_row(path)
+                folder = self.folder_now(path, first, scope)
+                if not scope.owns(folder):
+                    continue
+                helpers = []
+                if path.removesuffix(".jsonl") in folders:
+                    helpers = transcripts_under(os.path.join(path.removesuffix(".jsonl"), "subagents"))
+                chat = file_chat(self.name, name.removesuffix(".jsonl"), folder, path, helpers)
+                yield chat._replace(former=first if first != folder else "", headless=headless)
 
     def slug(self, path: str) -> str:
         return re.sub(r"[^A-Za-z0-9]", lambda match: "--" if ord(match[0]) > 0xFFFF else "-", path)[:200]
 
-    def launch_folder(self, path: str) -> str:
-        """The first cwd: later ones follow the shell."""
-        if not self.folder_of.get(path):
-            with open(path, "rb") as file:
-                folders = (string(loads(line), "cwd") for line in file if b'"cwd"' in line)
-                self.folder_of[path] = next(filter(None, folders), "")
-            start = b"" if self.folder_of[path] else read_bytes(path, 1 << 16)
-            is_starting = b'"sessionId"' in start and b'"uuid"' not in start  # its first message is not written yet
-            if b"\n" in start.lstrip() and not is_starting and not re.search(self.BOOKKEEPING, start):
-                raise unknown_form("its lines")
-        return self.folder_of[path]
+    def first_row(self, path: str) -> tuple[str, bool]:
+        """Return the folder where a chat began, or "" if it has not, and whether a program began it."""
+        if path in self.first_rows:
+            return self.first_rows[path]
+        for line in file_lines(path):
+            record = loads(line) if b'"cwd"' in line else {}
+            if folder := string(record, "cwd"):
+                self.first_rows[path] = (folder, string(record, "entrypoint").startswith("sdk"))
+                return self.first_rows[path]
+        start = read_bytes(path, 1 << 16)
+        is_starting = b'"sessionId"' in start and b'"uuid"' not in start
+        if b"\n" in start.lstrip() and not is_starting and not re.search(self.BOOKKEEPING, start):
+            raise unknown_form("its lines")
+        return "", False
+
+    def folder_now(self, path: str, first: str, scope: Scope) -> str:
+        """Return the folder that a chat is filed under. Later rows' `cwd` only follows the shell.
+
+        After /cd, Claude moves the file. After renaming a folder, people move its chats by hand.
+        """
+        filed_under = fold_case(os.path.basename(os.path.dirname(path))[:200])
+        if not first or fold_case(self.slug(first)) == filed_under:
+            return first
+        last = last_value(path, "cwd")
+        candidates = [last_value(path, "relocatedCwd"), last, *parents(last)]
+        if is_local_path(first) and not os.path.exists(first):
+            candidates += scope.trees
+        return next((one for one in candidates if fold_case(self.slug(one)) == filed_under), first)
 
     def parse(self, lines: Iterable[bytes], chat: Chat) -> Iterator[Event]:
-        """A rewind leaves the abandoned turns in the file, so gather every line's events, then walk back."""
-        nodes: list[tuple[int, list[Event]]] = []  # the index of its parent, and its events
-        index: dict[str, int] = {}
-        calls: dict[str, tuple[Json, list[Event]]] = {}
-        for record in (self.skim(line) for line in lines if not line.startswith(b'{"type":"api-request')):
-            if record.get("isSidechain") or not (string(record, "uuid") or "message" in record):
-                continue
-            named = string(record, "parentUuid") or string(record, "logicalParentUuid")
-            is_root = not named and "parentUuid" in record and record.get("subtype") != "compact_boundary"
-            at, message = -1 if is_root else index.get(named, len(nodes) - 1), string(record, "message", "id")
-            if not message or index.get(message) != at:  # the lines of one message stand or fall together
-                nodes.append((at, []))
-                at = len(nodes) - 1
-            index[string(record, "uuid") or "-"] = index[message or "-"] = at
-            nodes[at][1].extend(self.record(record))
-            self.tools(record, nodes[at][1], calls)
-        kept, at = [], len(nodes) - 1
-        while at >= 0:
-            at, events = nodes[at]
-            kept.append(events)
-        return self.with_plans(event for events in reversed(kept) for event in events)
+        return ClaudeReader(has_helper_files=bool(chat.helpers)).read(lines)
+
+    def last_folder(self, chat: Chat) -> str:
+        return last_value(chat.path, "cwd") or chat.folder
+
+    def branch_of(self, chat: Chat, updated: float) -> str:
+        branch = last_value(chat.path, "gitBranch")
+        return "" if branch == "HEAD" else branch
 
     def title_of(self, chat: Chat) -> str:
         """The last one that the user gave, else the last that Claude made up. It repeats them near the file's end."""
@@ -2139,103 +3069,6 @@ class Claude(Agent):
                 line = ends[ends.rfind(b"\n", 0, at) + 1 :].partition(b"\n")[0]
                 return string(loads(line), f"{kind}Title")
         return ""
-
-    def skim(self, line: bytes) -> Json:
-        """Most of a chat is the output of tools that worked, which is not kept: such a line is parsed without it."""
-        start = re.match(self.RESULT, line) if len(line) > 8000 and line.endswith((b"}", b"}\n")) else None
-        end = line.find(b'}]},"uuid":"', start.end()) if start else -1
-        ids = re.match(self.AFTER_RESULT, line[end : end + 200]) if end > 0 else None
-        needed = (
-            line.endswith(b'"is_error":true', 0, end) or b'"answers"' in line[-3000:] or b"DenialKind" in line[-3000:]
-        )
-        return (start and ids and not needed and loads(start[0] + b'"' + ids[0] + b"}")) or loads(line)
-
-    def record(self, record: Json) -> Iterator[Event]:
-        kind, content, at = record.get("type"), dig(record, "message", "content"), epoch(record.get("timestamp"))
-        if kind == "assistant":
-            yield from self.reply(record, at)
-        elif record.get("isCompactSummary"):
-            summary = prose(content).split("\nSummary:\n", 1)[-1]
-            boilerplate = r"\n(?:If you need specific details from before|(?:Please c|C)ontinue the conversation from)"
-            yield Event("summary", re.split(boilerplate, summary)[0].strip(), at)
-        elif kind == "user" and not record.get("isMeta"):
-            yield from self.typed(content, string(record, "origin", "kind"), at)
-        elif dig(record, "attachment", "type") == "queued_command":
-            queued = record["attachment"]
-            if queued.get("commandMode", "prompt") == "prompt":
-                yield from self.typed(queued.get("prompt"), string(queued, "origin", "kind"), at)
-
-    def reply(self, record: Json, at: float) -> Iterator[Event]:
-        text = prose(dig(record, "message", "content"))
-        if record.get("isApiErrorMessage") or record.get("error"):
-            said = re.search(r"\|(\d{10})$", text)
-            resets = integer(record, "quotaLimits", "resetsAt") or (int(said[1]) if said else None)
-            yield stopped(text, at, record.get("error") == "rate_limit", resets)
-        elif dig(record, "message", "model") != "<synthetic>":
-            finished = text and dig(record, "message", "stop_reason") != "tool_use"
-            yield from (Event("assistant", text, at), Event("ended", "done" if finished else "unfinished", at))
-        elif re.search(USAGE_LIMIT, text):
-            yield stopped(text, at)
-
-    def typed(self, content: Any, origin: str, at: float) -> Iterator[Event]:
-        blocks = [block for block in listed(content) if not re.match(self.BLOCKS, string(block, "text"))]
-        text = string(content) or prose(blocks)
-        if not text or origin not in ("", "human"):
-            return
-        if text.startswith("[Request interrupted by user"):
-            yield Event("ended", "interrupted", at)
-        elif text.startswith(("<command-name>", "<command-message>")) and "</command-message>" in text:
-            name, given = (text.partition(f"<command-{tag}>")[2].partition("</command-")[0] for tag in ("name", "args"))
-            if given.strip() and name.lstrip("/") not in self.OWN_COMMANDS.split():
-                yield Event("user", f"{name} {given}", at)
-        elif origin or not re.match(self.INJECTED, text):
-            yield Event("user", text, at)
-
-    def tools(self, record: Json, events: list[Event], calls: dict[str, tuple[Json, list[Event]]]) -> None:
-        """A result may hang off the chain, so its events join those of the line that made the call."""
-        for block in listed(record, "message", "content"):
-            if dig(block, "type") == "tool_use":
-                calls[string(block, "id")] = (block, events)
-            elif dig(block, "type") == "tool_result" and string(block, "tool_use_id") in calls:
-                call, earlier = calls.pop(string(block, "tool_use_id"))
-                at, details = epoch(record.get("timestamp")), record.get("toolUseResult")
-                if not record.get("toolDenialKind"):
-                    earlier += self.outcome(string(call, "name"), call.get("input"), block, details, at)
-
-    def outcome(self, tool: str, arguments: Any, result: Json, details: Any, at: float) -> Iterator[Event]:
-        if tool == "Bash":
-            output = prose(result.get("content")) if result.get("is_error") else ""
-            said = re.match(r"(?:Error: )?Exit code (\d{1,9})", output)
-            code = int(said[1]) if said else int(bool(result.get("is_error")))
-            yield ran(string(arguments, "command"), at, code, output[said.end() if said else 0 :])
-        elif result.get("is_error"):
-            return
-        elif tool == "TodoWrite":
-            yield planned(listed(arguments, "todos"), "content", at)
-        elif tool in ("TaskCreate", "TaskUpdate"):
-            number = string(details, "task", "id") or string(arguments, "taskId")
-            yield Event("task", number, at, None, dumps({key: string(arguments, key) for key in ("subject", "status")}))
-        elif tool == "AskUserQuestion":
-            for question, answer in mapping(details, "answers").items():
-                yield from answered(question, answer, at)
-        else:
-            yield from (Event("edit", path, at) for path in self.edited_by(tool, arguments))
-
-    def with_plans(self, events: Iterable[Event]) -> Iterator[Event]:
-        """Its tasks come one change at a time: give each run of changes as the whole plan."""
-        tasks: dict[str, Json] = {}
-        changed = None
-        for event in events:
-            if event.kind == "task":
-                tasks.setdefault(event.text or str(len(tasks) + 1), {}).update(filled(**loads(event.detail)))
-                kept = (task for task in tasks.values() if task.get("subject") and task.get("status") != "deleted")
-                changed = planned(kept, "subject", event.at)
-                continue
-            if changed and event.kind != "ended" and event.text:
-                yield changed
-                changed = None
-            yield event
-        yield from [changed] if changed else ()
 
     def caller(self, clues: Clues) -> str:
         """The variable goes stale after /clear and is wrong after --continue; the file of Claude's pid does not."""
@@ -2283,7 +3116,7 @@ class Claude(Agent):
 
     def follow_message(self, record: Json, stream: Stream) -> Iterator[Event]:
         if record["type"] == "assistant" and not record.get("parent_tool_use_id"):
-            yield from (event for event in self.reply(record, 0) if event.kind == "assistant")
+            yield from (event for event in ClaudeReader.reply(record, 0) if event.kind == "assistant")
         for block in listed(record, "message", "content"):
             call = string(block, "id") or string(block, "tool_use_id")
             if dig(block, "type") == "tool_use":
@@ -2294,7 +3127,8 @@ class Claude(Agent):
                 if block.get("is_error") and HOLD_REFUSAL in prose(block.get("content")):
                     stream.denials[call] = (tool, HOLD_REFUSAL)
                 if call not in stream.denials:
-                    yield from self.outcome(tool, arguments, block, None, 0)
+                    events = ClaudeReader().outcome(ToolUse(tool, arguments, 0, [], False), block, {}, 0)
+                    yield from events
 
     def follow_result(self, record: Json, stream: Stream) -> Iterator[Event]:
         stream.count(record.get("usage"), "input_tokens", "output_tokens")
@@ -2392,31 +3226,52 @@ class OpenCode(Agent):
                 session = json_file(entry.path)
                 if scope.owns(string(session, "directory")) and not session.get("parentID"):
                     chat_id, title = entry.name.removesuffix(".json"), string(session, "title")
-                    chat = file_chat(self.name, chat_id, session["directory"], entry.path, "files", title)
+                    chat = file_chat(self.name, chat_id, session["directory"], entry.path, form="files", title=title)
                     yield chat._replace(touched=epoch(dig(session, "time", "updated")))
 
     def events(self, chat: Chat) -> Iterator[Event]:
         if chat.form == "files":
-            undone = string(loads(read_bytes(chat.path)), "revert", "messageID")
-            for message in self.stored("message", chat.id):
-                if string(message, "id") == undone != "":
-                    return
-                yield from self.message(message, self.stored("part", string(message, "id")))
+            yield from with_drafts(self.file_events(chat))
             return
         with closing(connect_read_only(chat.path)) as db:
-            revert = db.execute(f"SELECT revert FROM {chat.form} WHERE id = ?", (chat.id,)).fetchone()
-            undone = string(loads(revert and revert[0]), "messageID")
-            listing = "SELECT id, data, '' FROM message WHERE session_id = ? ORDER BY time_created, id"
-            if chat.form == "session_v2":
-                listing = "SELECT id, data, type FROM session_message WHERE session_id = ? ORDER BY seq"
-            for message_id, data, kind in db.execute(listing, (chat.id,)):
-                if message_id == undone:
-                    return
-                parts = "SELECT data FROM part WHERE message_id = ? ORDER BY id"
-                if kind:
-                    yield from self.row(kind, loads(data))
-                else:
-                    yield from self.message(loads(data), [loads(row[0]) for row in db.execute(parts, (message_id,))])
+            yield from with_drafts(self.session_events(db, chat.form, chat.id))
+
+    def file_events(self, chat: Chat) -> Iterator[Event]:
+        undone = string(loads(read_bytes(chat.path)), "revert", "messageID")
+        for message in self.stored("message", chat.id):
+            if string(message, "id") == undone != "":
+                return
+            yield from self.message(message, self.stored("part", string(message, "id")))
+
+    def helper_edits(self, chat: Chat, since: float = 0) -> list[Event]:
+        """Return its child sessions' edits, and what the user said in refusing one a tool."""
+        if chat.form == "files":
+            return []
+        found = []
+        sessions = [chat.id]
+        with closing(connect_read_only(chat.path)) as db:
+            for session in sessions:
+                children_of = f"SELECT id FROM {chat.form} WHERE parent_id = ?"
+                sessions += [row[0] for row in db.execute(children_of, (session,)) if row[0] not in sessions]
+            for session in sessions[1:]:
+                events = self.session_events(db, chat.form, session)
+                found += [e for e in events if e.kind == "edit" or e.detail == ANSWER]
+        return sorted(found, key=lambda event: event.at)
+
+    def session_events(self, db: sqlite3.Connection, table: str, session: str) -> Iterator[Event]:
+        revert = db.execute(f"SELECT revert FROM {table} WHERE id = ?", (session,)).fetchone()
+        undone = string(loads(revert and revert[0]), "messageID")
+        messages = "SELECT id, data, '' FROM message WHERE session_id = ? ORDER BY time_created, id"
+        if table == "session_v2":
+            messages = "SELECT id, data, type FROM session_message WHERE session_id = ? ORDER BY seq"
+        for message_id, data, kind in db.execute(messages, (session,)):
+            if message_id == undone:
+                return
+            if kind:
+                yield from self.row(kind, loads(data))
+            else:
+                parts = db.execute("SELECT data FROM part WHERE message_id = ? ORDER BY id", (message_id,))
+                yield from self.message(loads(data), [loads(row[0]) for row in parts])
 
     def stored(self, kind: str, owner: str) -> list[Json]:
         paths = sorted(entry.path for entry in children(self.data("storage", kind, owner)))
@@ -2444,7 +3299,12 @@ class OpenCode(Agent):
             quoted = (
                 " " in text and len(text) > 2 and text[0] == text[-1] == '"' and not re.search(r'(?<!\\)"', text[1:-1])
             )
-            yield Event("user", text[1:-1].replace('\\"', '"') if quoted else text, at)
+            if "\nBase directory for this skill: " in text:  # it keeps no more of what was typed
+                skill = text.partition("\nBase directory for this skill: ")[2].partition("\n")[0]
+                yield Event("user", f"/{os.path.basename(skill)}", at)
+                yield reported("the skill", text, at)
+            else:
+                yield Event("user", text[1:-1].replace('\\"', '"') if quoted else text, at)
         elif message and "role" not in message:
             yield UNKNOWN
         elif message.get("summary") is True:
@@ -2455,24 +3315,48 @@ class OpenCode(Agent):
             yield self.failure(message["error"], at) if message.get("error") else ending
 
     def part(self, part: Any, at: float) -> Iterator[Event]:
-        tool, state = string(part, "tool") or string(part, "name"), mapping(part, "state")
-        arguments, details = state.get("input"), mapping(state, "metadata", "metadata") or mapping(state, "metadata")
+        tool = string(part, "tool") or string(part, "name")
+        state = mapping(part, "state")
+        error = string(state, "error") or string(state, "error", "message")
         if dig(part, "type") == "text":
             yield Event("assistant", string(part, "text"), at)
-        elif state.get("status") != "completed":
-            return
-        elif tool in ("bash", "shell"):
+        elif tool in ("task", "subagent"):
+            yield sent_off(state.get("input"), at)
             output = string(state, "output") or prose(state.get("content"))
+            yield reported(SUB_AGENT, tagged(output, "task_result") or output, at)
+        elif tool == "plan_exit":
+            verdicts = {"completed": APPROVED, "error": REFUSED}
+            yield proposed("", verdicts.get(string(state, "status"), ""), at)
+        elif state.get("status") == "completed":
+            yield from self.outcome(tool, state, at)
+        elif state:
+            is_refused = re.match(self.REFUSED, error)
+            if tool in ("bash", "shell") or re.fullmatch(self.edit_tools, tool):
+                yield attempted(state.get("input"), REFUSED if is_refused else error or NO_RESULT, at)
+            if is_refused:
+                yield replied(error.partition("with the following feedback: ")[2], at)
+
+    def outcome(self, tool: str, state: Json, at: float) -> Iterator[Event]:
+        arguments = state.get("input")
+        details = mapping(state, "metadata", "metadata") or mapping(state, "metadata")
+        output = string(state, "output") or prose(state.get("content"))
+        if tool in ("bash", "shell"):
             yield ran(string(arguments, "command"), at, integer(details, "exit"), output)
         elif tool == "todowrite":
             yield planned(listed(arguments, "todos"), "content", at)
         elif tool == "question":
             for question, answer in zip(listed(arguments, "questions"), listed(details, "answers")):
                 yield from answered(string(question, "question"), answer, at)
-        else:
-            files = [string(file, key) for file in listed(details, "files") for key in ("filePath", "movePath")]
-            paths = files if tool == "apply_patch" and any(files) else self.edited_by(tool, arguments)
-            yield from (Event("edit", path, at) for path in paths)
+        elif tool == "apply_patch" and listed(details, "files"):
+            for file in details["files"]:
+                yield from edit_events([string(file, "filePath"), string(file, "movePath")], at)
+        elif paths := self.edited_by(tool, arguments):
+            if re.search(r"opencode.plans.[^/\\]+$", paths[0]):
+                yield drafted(arguments, at)
+            else:
+                yield from edit_events(paths, at)
+        elif "_" in tool:  # SERVER_TOOL
+            yield from called(tool, arguments, output, at)
 
     def failure(self, error: Any, at: float) -> Event:
         if re.search("(?i)abort|interrupt", string(error, "name") + string(error, "type")):
@@ -2596,8 +3480,9 @@ class Cursor(Agent):
             with noting(problems, self.name, path), closing(connect_read_only(path)) as db:
                 found |= {chat.id: chat for chat in self.editor_chats(db, path)}
         slugs = tuple(self.slug(tree) for tree in scope.trees) or ("",)
+        above = [self.slug(folder) for folder in scope.above]
         for project in children(os.path.join(self.root(), "projects")):
-            wanted = self.slug(project.name).startswith(slugs)
+            wanted = self.slug(project.name).startswith(slugs) or self.slug(project.name) in above
             for entry in children(os.path.join(project.path, "agent-transcripts")) if wanted else ():
                 with noting(problems, self.name, entry.path):
                     found |= self.transcript_chat(entry, project.name, found, scope)
@@ -2620,7 +3505,8 @@ class Cursor(Agent):
                 raise unknown_form("its lines")
             return {}
         folder = other.folder or self.folder_for(self.slug(slug), start, scope)
-        return {chat_id: file_chat(self.name, chat_id, folder, path, "", other.title)}
+        helpers = transcripts_under(os.path.join(entry.path, "subagents")) if entry.is_dir() else []
+        return {chat_id: file_chat(self.name, chat_id, folder, path, helpers, title=other.title)}
 
     def folder_for(self, slug: str, transcript: str, scope: Scope) -> str:
         """A transcript records no folder, and slugs collide: go by the paths in it, else by the folders that exist."""
@@ -2653,7 +3539,7 @@ class Cursor(Agent):
                     meta = loads(read_bytes(os.path.join(entry.path, "meta.json")))
                     if entry.is_dir() and not meta.get("isSubagent") and meta.get("hasConversation", True):
                         folder = string(meta, "cwd") or hashed.get(workspace.name, "")
-                        chat = file_chat(self.name, entry.name, folder, path, "blobs", string(meta, "title"))
+                        chat = file_chat(self.name, entry.name, folder, path, form="blobs", title=string(meta, "title"))
                         touched = epoch(meta.get("updatedAtMs")) or chat.touched
                         yield chat._replace(touched=touched, stamp=chat.stamp + stamp_of(path + "-wal"))
 
@@ -2723,6 +3609,10 @@ class Cursor(Agent):
             for todo in listed(arguments, "todos"):
                 todos.setdefault(string(todo, "id") or string(todo, "content"), {}).update(mapping(todo))
             yield planned(todos.values(), "content", 0)
+        elif tool == "Task":
+            yield sent_off(arguments, 0)
+        elif tool == "CreatePlan":
+            yield proposed(string(arguments, "plan"), "", 0)
         else:
             yield from (Event("edit", path) for path in self.edited_by(tool, arguments))
 
@@ -2885,14 +3775,16 @@ class Gemini(Agent):
                     if not named and b"\n" in start:
                         raise unknown_form("its first line")
                     if named and not re.search(rb'"kind": ?"subagent"', start):
-                        found[named[1]] = file_chat(self.name, named[1].decode(), folder, path)
+                        chat_id = named[1].decode()
+                        helpers = transcripts_under(os.path.join(project.path, "chats", chat_id))
+                        found[chat_id] = file_chat(self.name, chat_id, folder, path, helpers)
             yield from found.values()
 
     def events(self, chat: Chat) -> Iterable[Event]:
         if chat.path.endswith(".jsonl"):
             return super().events(chat)
         messages = json_file(chat.path).get("messages")
-        return (event for message in listed(messages) for event in self.message(message))
+        return with_drafts(event for message in listed(messages) for event in self.message(message))
 
     def parse(self, lines: Iterable[bytes], chat: Chat) -> Iterator[Event]:
         messages: dict[str, list[Event]] = {}  # a message is written again each time that it changes
@@ -2914,26 +3806,20 @@ class Gemini(Agent):
             elif key:
                 messages[key] = list(self.message(record))
                 copies += [key] if copies else []
-        return (event for events in messages.values() for event in events)
+        return with_drafts(event for events in messages.values() for event in events)
 
     def message(self, message: Any) -> Iterator[Event]:
-        kind, content, at = dig(message, "type"), dig(message, "content"), epoch(dig(message, "timestamp"))
+        kind = dig(message, "type")
+        content = dig(message, "content")
+        at = epoch(dig(message, "timestamp"))
         if kind == "user":
-            typed = prose(message.get("displayContent") or content).partition(
-                "\n--- Content from referenced files ---"
-            )[0]
-            pieces = typed.split("<hook_context>")
-            typed = pieces[0] + "".join(piece.partition("</hook_context>")[2] for piece in pieces[1:])
-            if not re.match(self.INJECTED, typed):
-                yield Event("summary" if typed.startswith("<state_snapshot>") else "user", typed, at)
+            yield from self.prompt(prose(message.get("displayContent") or content), at)
         elif kind == "gemini":
-            yield Event(
-                "assistant", string(content) or prose([p for p in listed(content) if not dig(p, "thought")]), at
-            )
+            text = string(content) or prose([p for p in listed(content) if not dig(p, "thought")])
+            if not text.startswith("[The previous response was interrupted"):
+                yield Event("assistant", text, at)
             for call in listed(message, "toolCalls"):
-                output = string(next(iter(listed(call, "result")), None), "functionResponse", "response", "output")
-                if dig(call, "status") == "success":
-                    yield from self.outcome(string(call, "name"), call.get("args"), output, at)
+                yield from self.call(mapping(call), at)
             yield Event("ended", "done" if content and not message.get("toolCalls") else "unfinished", at)
         elif kind is None and content:
             yield UNKNOWN
@@ -2941,6 +3827,37 @@ class Gemini(Agent):
             yield stopped(prose(content), at)
         elif kind == "info" and "cancelled" in prose(content):
             yield Event("ended", "interrupted", at)
+
+    def prompt(self, text: str, at: float) -> Iterator[Event]:
+        first, *rest = text.partition("\n--- Content from referenced files ---")[0].split("<hook_context>")
+        typed = first + "".join(piece.partition("</hook_context>")[2] for piece in rest)
+        if typed.startswith(("User steering update:", "User hints:")):  # typed mid-turn
+            yield Event("user", tagged(typed, "user_input"), at)
+        elif typed.startswith("<state_snapshot>"):
+            yield Event("summary", typed, at)
+        elif not re.match(self.INJECTED, typed):
+            yield Event("user", typed, at)
+
+    def call(self, call: Json, at: float) -> Iterator[Event]:
+        tool = string(call, "name")
+        arguments = call.get("args")
+        response = dig(next(iter(listed(call, "result")), None), "functionResponse", "response")
+        output = string(response, "output")
+        written = string(call, "resultDisplay", "filePath")
+        if tool == "invoke_agent":
+            yield sent_off(arguments, at)
+            yield reported(SUB_AGENT, output.split("\nResult:\n", 1)[-1], at)
+        elif tool == "exit_plan_mode":
+            verdict = APPROVED if output.startswith("Plan approved") else REFUSED if output else ""
+            yield proposed("", verdict, at)
+            yield replied(output.partition("User feedback: ")[2].partition("\n\nThe plan is stored")[0], at)
+        elif call.get("status") == "success" and re.search(PLAN_DRAFT, written):
+            yield drafted(arguments, at)
+        elif call.get("status") == "success":
+            yield from self.outcome(tool, arguments, output, at)
+        elif tool == "run_shell_command" or self.edited_by(tool, arguments):
+            is_refused = call.get("status") == "cancelled"
+            yield attempted(arguments, REFUSED if is_refused else string(response, "error") or NO_RESULT, at)
 
     def outcome(self, tool: str, arguments: Any, output: str, at: float) -> Iterator[Event]:
         output = re.sub(r"</?untrusted_context>|(?m:^Process Group PGID: \d+)", "", output).strip()
@@ -2952,8 +3869,10 @@ class Gemini(Agent):
         elif tool == "ask_user":
             for number, question in enumerate(listed(arguments, "questions")):
                 yield from answered(string(question, "question"), dig(loads(output), "answers", str(number)), at)
+        elif tool.startswith("mcp_"):
+            yield from called(tool, arguments, output, at)
         else:
-            yield from (Event("edit", path, at) for path in self.edited_by(tool, arguments))
+            yield from edit_events(self.edited_by(tool, arguments), at)
 
     def caller(self, clues: Clues) -> str:
         """The call is in its chat's file by now, still marked as scheduled."""
@@ -3052,24 +3971,40 @@ class Copilot(Agent):
             with noting(problems, self.name, path := os.path.join(entry.path, "events.jsonl")):
                 if entry.is_dir() and not self.folder_of.get(path):
                     self.folder_of[path] = self.launch_folder(path)
-                if scope.owns(folder := self.folder_of.get(path, "")):
-                    yield file_chat(self.name, entry.name, folder, path)
+                first = self.folder_of.get(path, "")
+                if first and scope.owns(folder := self.folder_now(path, first)):
+                    yield file_chat(self.name, entry.name, folder, path, former=first if first != folder else "")
+
+    def folder_now(self, path: str, first: str) -> str:
+        """Return where /cwd last took a chat. Its workspace file saves searching the transcript."""
+        if self.workspace_folder(path) == first:
+            return first
+        return last_value(path, "cwd", marker="session.context_changed") or first
+
+    def workspace_folder(self, path: str) -> str:
+        workspace = read_text(os.path.join(os.path.dirname(path), "workspace.yaml"))
+        said = re.search(r"(?m)^cwd: ['\"]?([^'\"\r\n]+)", workspace)
+        return said[1] if said else ""
 
     def launch_folder(self, path: str) -> str:
         line = next(file_lines(path), b"")
         if (folder := string(loads(line), "data", "context", "cwd")) or not line.endswith(b"\n"):
             return folder
-        workspace = read_text(os.path.join(os.path.dirname(path), "workspace.yaml"))
-        said = re.search(r"(?m)^cwd: ['\"]?([^'\"\r\n]+)", workspace)
-        if not said or not string(loads(line), "type").startswith("session."):
+        folder = self.workspace_folder(path)
+        if not folder or not string(loads(line), "type").startswith("session."):
             raise unknown_form("its first line")
-        return said[1]
+        return folder
+
+    def branch_of(self, chat: Chat, updated: float) -> str:
+        moved_to = last_value(chat.path, "branch", marker="session.context_changed")
+        return moved_to or super().branch_of(chat, updated)
 
     def parse(self, lines: Iterable[bytes], chat: Chat) -> Iterator[Event]:
         stream = Stream()
         for line in lines:
             if not line.startswith((b'{"type":"system.message"', b'{"type":"model.')):
                 yield from self.record(loads(line), stream)
+        yield from self.unanswered(stream, NO_RESULT, 0)
 
     def events(self, chat: Chat) -> Iterator[Event]:
         yield from super().events(chat)
@@ -3079,10 +4014,13 @@ class Copilot(Agent):
                 yield planned(map(dict, db.execute("SELECT title, status FROM todos ORDER BY rowid")), "title", 0)
 
     def record(self, record: Json, stream: Stream) -> Iterator[Event]:
-        kind, data, at = record.get("type"), mapping(record, "data"), epoch(record.get("timestamp"))
+        """Yield a row's events. Of a sub-agent's, only its edits and the user's words are the chat's."""
+        for event in self.row(string(record, "type"), mapping(record, "data"), epoch(record.get("timestamp")), stream):
+            if not record.get("agentId") or event.kind == "edit" or event.detail == ANSWER:
+                yield event
+
+    def row(self, kind: str, data: Json, at: float, stream: Stream) -> Iterator[Event]:
         call = string(data, "toolCallId")
-        if record.get("agentId"):  # a sub-agent's
-            return
         if kind == "user.message" and not data.get("source") and not data.get("isAutopilotContinuation"):
             yield Event("user", string(data, "content"), at)
         elif kind == "assistant.message":
@@ -3090,6 +4028,10 @@ class Copilot(Agent):
             yield Event("ended", "unfinished" if data.get("toolRequests") else "done", at)
         elif kind in ("tool.execution_start", "tool.user_requested"):
             stream.calls[call] = (string(data, "toolName"), data.get("arguments"))
+            if data.get("toolName") == "task":
+                yield sent_off(data.get("arguments"), at)
+        elif kind == "human_response.recorded" and dig(data, "response", "planContent"):
+            stream.plans[call] = string(data, "response", "planContent")
         elif kind == "tool.execution_complete":
             yield from self.outcome(call, data, at, stream)
         elif kind == "session.compaction_complete":
@@ -3098,19 +4040,42 @@ class Copilot(Agent):
             limit = data.get("statusCode") in (402, 429) or data.get("errorType") in ("quota", "rate_limit")
             yield stopped(string(data, "message"), at, limit)
         elif kind == "abort":
+            yield from self.unanswered(stream, "interrupted by the user", at)
             yield Event("ended", "interrupted", at)
 
+    def unanswered(self, stream: Stream, outcome: str, at: float) -> Iterator[Event]:
+        for tool, arguments in stream.calls.values():
+            if tool == "bash":
+                yield attempted(arguments, outcome, at)
+        stream.calls.clear()
+
     def outcome(self, call: str, data: Json, at: float, stream: Stream) -> Iterator[Event]:
-        (tool, arguments), output = stream.calls.pop(call, ("", None)), string(data, "result", "content")
-        if dig(data, "error", "code") == "denied":
-            stream.deny(call, tool, arguments, string(data, "error", "message"))
+        tool, arguments = stream.calls.pop(call, ("", None))
+        output = string(data, "result", "content")
+        error = string(data, "error", "message")
+        if dig(data, "error", "code") in ("denied", "rejected"):
+            stream.deny(call, tool, arguments, error)
+            yield attempted(arguments, REFUSED, at)
+            yield replied(error.partition("User feedback: ")[2], at)
         elif "shellExecution" in data or (tool == "bash" and data.get("success")):
             yield ran(string(arguments, "command"), at, integer(data, "shellExecution", "exitCode"), output)
+        elif not data.get("success"):
+            if self.edited_by(tool, arguments):
+                yield attempted(arguments, error or "failed", at)
         elif tool == "ask_user" and re.match("User (?:selected|responded): ", output):
             yield from answered(string(arguments, "question"), output.partition(": ")[2], at)
-        elif data.get("success"):
-            paths = [string(edit, "path") for edit in listed(data, "fileEdits")] or self.edited_by(tool, arguments)
-            yield from (Event("edit", path, at) for path in paths)
+        elif tool == "exit_plan_mode":
+            plan = stream.plans.pop(call, "") or string(arguments, "summary")
+            yield proposed(plan, APPROVED if output.startswith("Plan approved") else REFUSED, at)
+            yield replied(output.partition("User feedback:")[2].partition("\n\nPlease update the plan")[0], at)
+        elif tool in ("task", "read_agent"):
+            if not output.startswith("Agent started in background"):
+                yield reported(SUB_AGENT, re.split(r"\n\[Turn \d+\]\n", output)[-1], at)
+        elif "-" in tool:  # SERVER-TOOL
+            yield from called(tool, arguments, output, at)
+        else:
+            paths = [string(edit, "path") for edit in listed(data, "fileEdits")]
+            yield from edit_events(paths or self.edited_by(tool, arguments), at)
 
     def caller(self, clues: Clues) -> str:
         return os.environ.get("COPILOT_AGENT_SESSION_ID", "")
@@ -3455,6 +4420,31 @@ def take_over(call: Call, source: str, name: str) -> str:
                 query = "UPDATE holds SET chat = ?, lease = ? WHERE tree = ? AND path = ?"
                 call.db.run(query, call.caller.chat, call.caller.lease, hold.tree, hold.path)
     return thread
+
+
+def sources_of(call: Call, chat: str) -> list[str]:
+    """Return the chats that a chat has continued, the latest first."""
+    return call.db.column("SELECT source FROM continuations WHERE chat = ? ORDER BY at DESC", chat)
+
+
+def was_continued(call: Call, chat: str, since: float) -> bool:
+    return bool(call.db.rows("SELECT 1 FROM continuations WHERE source = ? AND at >= ?", chat, since))
+
+
+def began_round_trip(call: Call, chat: str) -> bool:
+    """Return whether a chat was continued elsewhere, and only afterwards continued another itself."""
+    query = "SELECT source FROM continuations WHERE ? IN (chat, source) ORDER BY at"
+    sources = call.db.column(query, chat)
+    return sources[:1] == [chat] and len(set(sources)) > 1
+
+
+def chats_beside(call: Call, chat: str) -> list[str]:
+    """Return the chats in a chat's thread that are not a job's, the latest first."""
+    query = """
+        SELECT chat FROM members WHERE project = ? AND thread = ?
+        AND chat NOT IN (SELECT chat FROM job_chats) ORDER BY seen DESC"""
+    thread = member(call, "thread", chat)
+    return call.db.column(query, call.project, thread) if thread else []
 
 
 def timeline(call: Call, thread: str = "", after: int = 0, limit: int = 12) -> list[Json]:
@@ -4732,10 +5722,336 @@ class OldStore:
 
 
 # ======================================================================================================================
-# Recall
+# Chats
 # ======================================================================================================================
 
-# ---- The project's chats ---------------------------------------------------------------------------------------------
+# ---- Events, as they may be stored and shown -------------------------------------------------------------------------
+
+KEPT_COMMAND = 2000
+KEPT_FAILURE = 1200  # of a failed command's output
+KEPT_OUTPUT = 800  # of any other's
+KEPT_CALL = 400  # of a tool call's arguments, and of its result
+
+
+def safe(event: Event) -> Event:
+    """Return an event redacted, and cut to what may be stored or passed on."""
+    if event.kind in ("command", "attempt"):
+        output = redact(printable(event.detail))
+        return event._replace(
+            text=redact(event.text[: KEPT_COMMAND + OUTPUT_WINDOW])[:KEPT_COMMAND],
+            detail=output[-KEPT_FAILURE if event.code else -KEPT_OUTPUT :],
+        )
+    if event.kind == "call":
+        text = redact(event.text[:OUTPUT_WINDOW])
+        return event._replace(text=text[:KEPT_CALL], detail=redact(event.detail)[:KEPT_CALL])
+    return event._replace(text=redact(event.text), detail=well_formed(event.detail))
+
+
+def role_of(event: Event) -> str:
+    """Return who speaks in an event, or for an action its kind."""
+    roles = {"brief": "summary", "report": "summary", "proposal": "assistant", "errand": "assistant"}
+    return roles.get(event.kind, event.kind)
+
+
+def marks_of(event: Event) -> Json:
+    """Return the keys that say what a message is, where its role does not."""
+    if event.kind == "report":
+        return {"author": event.detail}
+    if event.kind == "proposal":
+        return {"proposal": event.detail or "offered"}
+    if event.kind == "errand":
+        return {"to": SUB_AGENT}
+    return {}
+
+
+def full_text(event: Event) -> str:
+    """Return an event's text, with whatever came of it."""
+    if event.kind not in DONE:
+        return event.text
+    exit_line = f"(exit {event.code})" if event.code else ""
+    return "\n".join(filter(None, [event.text, exit_line, event.detail]))
+
+
+# ---- The archive -----------------------------------------------------------------------------------------------------
+
+
+class Copy(NamedTuple):
+    """The archive's row for one chat."""
+
+    base: int
+    key: str
+    folder: str
+    updated: float
+    stamp: str
+    title: str
+    first: str
+    ended: str
+    job: str
+    branch: str
+    length: int  # in events
+
+    def chat(self) -> Chat:
+        """Return the chat as it is once its agent no longer has it."""
+        agent = agent_of(self.key)
+        return Chat(agent, id_of(self.key), self.folder, self.updated, self.stamp, title=self.title)
+
+    def is_outdated(self) -> bool:
+        return not self.stamp.startswith(versioned(""))
+
+
+class Indexed(NamedTuple):
+    """An archived event, with what a search weighs it by."""
+
+    event: Event
+    words: str
+    ends_turn: bool
+
+
+def versioned(stamp: str) -> str:
+    return f"v{READERS_VERSION}:{stamp}"
+
+
+def chat_base(event_id: int) -> int:
+    return event_id >> CHAT_SHIFT << CHAT_SHIFT
+
+
+def chat_span(base: int) -> tuple[int, int]:
+    return base, base + (1 << CHAT_SHIFT) - 1
+
+
+def root_span(root: int) -> tuple[int, int]:
+    return root << ROOT_SHIFT, ((root + 1) << ROOT_SHIFT) - 1
+
+
+def title_of(chat: Chat) -> str:
+    with suppress(OSError):
+        title = AGENTS[chat.agent].title_of(chat) if chat.path else chat.title
+        return headline(redact(title), 100)
+    return ""
+
+
+def is_excluded(store: Store) -> Callable[[str], bool]:
+    """Return a test for whether a folder's chats are to be left alone."""
+    excluded = store.setting("exclude").splitlines()
+
+    def test(folder: str) -> bool:
+        for out in excluded:
+            place = place_of(folder)
+            if inside(place.folder, out) or inside(place.root, out):
+                return True
+        return False
+
+    return test
+
+
+def chat_filter(store: Store) -> Callable[[Chat], bool]:
+    """Return a test that a chat passes unless it was forgotten or is excluded."""
+    forgotten = set(store.memory.column("SELECT key FROM tombstones"))
+    excluded = is_excluded(store)
+    return lambda chat: chat.key not in forgotten and not excluded(chat.folder)
+
+
+class Archive:
+    """The redacted copy of the chats and its search index, in chats.sqlite3."""
+
+    BATCH = 500
+    LONGEST_INDEXED = 2_000_000  # characters of one message
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+
+    @property
+    def db(self) -> Database:
+        return self.store.chats
+
+    def exists(self) -> bool:
+        return os.path.exists(self.store.path("chats.sqlite3"))
+
+    def copies(self, roots: Sequence[str] | None = None) -> list[Copy]:
+        """Return the copies that are filed under these projects' folders, or all of them."""
+        if not self.exists():
+            return []
+        if roots is None:
+            return [Copy(*row) for row in self.db.rows("SELECT * FROM chats")]
+        known = f"SELECT seq FROM roots WHERE path IN ({slots(roots)})"
+        rows = []
+        for root in self.db.column(known, *map(well_formed, roots)):
+            rows += self.db.rows("SELECT * FROM chats WHERE base BETWEEN ? AND ?", *root_span(root))
+        return [Copy(*row) for row in rows]
+
+    def copies_of(self, chats: Sequence[Chat]) -> dict[str, Copy]:
+        """Return the copies that there are of these chats, by key."""
+        found = {}
+        if self.exists():
+            for start in range(0, len(chats), self.BATCH):
+                keys = [chat.key for chat in chats[start : start + self.BATCH]]
+                for row in self.db.rows(f"SELECT * FROM chats WHERE key IN ({slots(keys)})", *keys):
+                    found[row["key"]] = Copy(*row)
+        return found
+
+    def copy_of(self, chat: Chat) -> Copy | None:
+        return self.copies_of([chat]).get(chat.key)
+
+    def events(self, copy: Copy, first: int = 0, last: int = 1 << 30) -> list[Event]:
+        query = """
+            SELECT kind, text, at, code, detail, n FROM events
+            WHERE id BETWEEN ? AND ? AND n BETWEEN ? AND ? ORDER BY n"""
+        return [Event(*row) for row in self.db.rows(query, *chat_span(copy.base), first, last)]
+
+    def transcript(self, copy: Copy) -> Transcript:
+        return Transcript(self.events(copy), copy.ended, copy.updated)
+
+    def last_turn(self, copy: Copy) -> Transcript:
+        query = """
+            SELECT n FROM events WHERE id BETWEEN ? AND ? AND kind = 'user' AND detail = ''
+            ORDER BY id DESC LIMIT 1"""
+        start = self.db.value(query, copy.base, copy.base + ACTION_SLOTS) or 0
+        return Transcript.of(self.events(copy, start, start + 1))
+
+    # Writing
+
+    def keep_since(self) -> float:
+        days = int(self.store.setting("keep_days") or 0)
+        return time.time() - days * DAY if days else 0
+
+    def behind_on(self, chats: Sequence[Chat]) -> list[Chat]:
+        """Return the chats whose transcripts say more than their copies, or are read better now."""
+        stamps = {key: copy.stamp for key, copy in self.copies_of(chats).items()}
+        since = self.keep_since()
+        return [c for c in chats if c.path and c.touched >= since and stamps.get(c.key) != c.stamp]
+
+    def keep(self, chat: Chat, transcript: Transcript, root: str, branch: str) -> None:
+        """Bring the copy of one chat in step with it, filed under a project's folder."""
+        summary = ChatSummary.of(chat, transcript, transcript)
+        with self.db.write():
+            if self.store.is_forgotten(chat.key) or summary.updated < self.keep_since():
+                return
+            base = self.base_for(chat.key, well_formed(root))
+            self.write_events(base, transcript.events, summary.updated)
+            copy = Copy(
+                base=base,
+                key=chat.key,
+                folder=well_formed(chat.folder),
+                updated=summary.updated,
+                stamp=chat.stamp,
+                title=title_of(chat),
+                first=summary.first,
+                ended=summary.ended,
+                job=summary.job,
+                branch=well_formed(branch),
+                length=len(transcript.events),
+            )
+            self.db.run(f"REPLACE INTO chats VALUES ({slots(copy)})", *copy)
+
+    def renew(self, copy: Copy) -> None:
+        """Index an outdated copy again from its own events, which are all that is left of it."""
+        with self.db.write():
+            self.write_events(copy.base, self.events(copy), copy.updated)
+            self.db.run("UPDATE chats SET stamp = ? WHERE base = ?", versioned(copy.stamp), copy.base)
+
+    def base_for(self, key: str, root: str) -> int:
+        """Return the id of a chat's first slot under a root. A copy under another is dropped."""
+        self.db.insert("roots", "IGNORE", path=root)
+        low, high = root_span(self.db.value("SELECT seq FROM roots WHERE path = ?", root))
+        base: int | None = self.db.value("SELECT base FROM chats WHERE key = ?", key)
+        if base and low <= base <= high:
+            return base
+        if base:
+            self.drop(base)
+        last: int = self.db.value("SELECT max(base) FROM chats WHERE base BETWEEN ? AND ?", low, high)
+        return (last or low) + (1 << CHAT_SHIFT)
+
+    def write_events(self, base: int, events: Sequence[Event], updated: float) -> None:
+        """Write the events that differ from the stored ones, and delete those that are gone."""
+        from zlib import crc32
+
+        query = "SELECT id, checksum FROM events WHERE id BETWEEN ? AND ?"
+        stale = self.db.pairs(query, *chat_span(base))
+        message_ids = count_from(base + 8)
+        action_ids = count_from(base + ACTION_SLOTS + 8)
+        changed = []
+        for event in events:
+            slot = next(action_ids if event.kind in DONE else message_ids)
+            content = versioned(f"{event.n}{event.kind}{event.code}{event.detail}{event.text}")
+            checksum = crc32(content.encode(errors="replace"))
+            if stale.get(slot) == checksum:
+                del stale[slot]
+            else:
+                changed.append((slot, checksum, event))
+        self.db.run_many("DELETE FROM event_words WHERE rowid = ?", ([slot] for slot in stale))
+        self.db.run_many("DELETE FROM events WHERE id = ?", ([slot] for slot in stale))
+        changed.sort()  # FTS5 writes a new segment whenever rowids go backwards
+        for start in range(0, len(changed), self.BATCH):
+            self.insert_events(changed[start : start + self.BATCH], updated)
+
+    def insert_events(self, batch: Sequence[tuple[int, int, Event]], updated: float) -> None:
+        rows = []
+        searchable = []
+        for slot, checksum, event in batch:
+            if event.kind == "brief":  # the rest repeats notes and chats, which must stay erasable
+                event = event._replace(text=event.text.partition("\n")[0])
+            kind, text, at, code, detail, n = safe(event)
+            rows.append((slot, n, kind, at or updated, code, checksum, text, detail))
+            if kind != "brief":
+                found_by = f"{text} {detail}" if code or kind == "call" else text
+                searchable.append((slot, " ".join(words(found_by[: self.LONGEST_INDEXED]))))
+        self.db.run_many("INSERT INTO events VALUES (?, ?, ?, ?, ?, ?, ?, ?)", rows)
+        self.db.run_many("INSERT INTO event_words (rowid, words) VALUES (?, ?)", searchable)
+
+    def drop(self, base: int) -> None:
+        with self.db.write():
+            self.db.run("DELETE FROM event_words WHERE rowid BETWEEN ? AND ?", *chat_span(base))
+            self.db.run("DELETE FROM events WHERE id BETWEEN ? AND ?", *chat_span(base))
+            self.db.run("DELETE FROM chats WHERE base = ?", base)
+
+    def drop_expired(self) -> None:
+        if since := self.keep_since():
+            for base in self.db.column("SELECT base FROM chats WHERE updated < ?", since):
+                self.drop(base)
+
+    def prune(self) -> None:
+        """Drop what the settings no longer allow, and anything that a `forget` did not get to."""
+        if self.exists():
+            self.drop_expired()
+            is_allowed = chat_filter(self.store)
+            for copy in self.copies():
+                if not is_allowed(copy.chat()):
+                    self.drop(copy.base)
+
+    # Searching
+
+    def events_with(self, term: str, bases: Collection[int]) -> set[int]:
+        """Return the ids of the events in these chats that hold a word from `words`."""
+        query = """
+            SELECT group_concat(rowid) FROM event_words
+            WHERE event_words MATCH ? AND rowid BETWEEN ? AND ?"""
+        found: list[int] = []
+        for root in {base >> ROOT_SHIFT for base in bases}:
+            ids = self.db.value(query, f'"{term}"', *root_span(root))
+            found += json.loads(f"[{ids or ''}]")
+        return {event for event in found if event >> CHAT_SHIFT << CHAT_SHIFT in bases}
+
+    def messages_between(self, base: int, start: float, end: float) -> dict[int, float]:
+        """Return the ids of a chat's messages from a span of time, with their times."""
+        query = "SELECT id, at FROM events WHERE id BETWEEN ? AND ? AND at BETWEEN ? AND ? LIMIT 2000"
+        return self.db.pairs(query, base, base + ACTION_SLOTS, start, end)
+
+    def indexed(self, ids: Sequence[int]) -> dict[int, Indexed]:
+        query = """
+            SELECT e.id, e.kind, e.text, e.at, e.code, e.detail, e.n, w.words, following.kind
+            FROM events e JOIN event_words w ON w.rowid = e.id
+            LEFT JOIN events following ON following.id = e.id + 1 WHERE e.id IN ({})"""
+        found = {}
+        for start in range(0, len(ids), self.BATCH):
+            batch = ids[start : start + self.BATCH]
+            for event_id, *fields, text, following in self.db.rows(query.format(slots(batch)), *batch):
+                event = Event(*fields)
+                ends_turn = event.kind == "assistant" and following in ("user", None)
+                found[event_id] = Indexed(event, text, ends_turn)
+        return found
+
+
+# ---- Finding and reading chats ---------------------------------------------------------------------------------------
 
 
 def require_chat_access(call: Call, agent: str) -> None:
@@ -4744,133 +6060,24 @@ def require_chat_access(call: Call, agent: str) -> None:
         raise AcmError("not_allowed", f"This project's chats may go only to {allowed} (`acm config agents`).")
 
 
-def is_excluded(store: Store) -> Callable[[str], bool]:
-    folders = store.setting("exclude").splitlines()
-    return lambda folder: any(inside(path, out) for out in folders for path in (resolve(folder), locate(folder).root))
-
-
-def is_shunned(store: Store) -> Callable[[str, str], bool]:
-    """Tells from a chat's key and folder whether it was forgotten or is excluded."""
-    forgotten, excluded = set(store.memory.column("SELECT key FROM tombstones")), is_excluded(store)
-    return lambda key, folder: key in forgotten or excluded(folder)
-
-
-def find_chats(store: Store, scope: Scope, problems: list[str], source: str = "") -> list[Chat]:
-    """The chats that the agents have, and those that only acm's copy still has, newest first."""
-    found = {}
-    for row in copies(store, scope):
-        found[row["key"]] = copied_chat(row)
-    for agent in (agent for agent in AGENTS.values() if source in ("", agent.name)):
-        with noting(problems, agent.name, agent.root()):
-            for chat in agent.chats(scope, problems):
-                found[chat.key] = chat
-    shunned = is_shunned(store)
-    chats = (chat for key, chat in found.items() if source in ("", chat.agent) and not shunned(key, chat.folder))
-    return sorted(chats, key=lambda chat: -chat.touched)
-
-
-def project_chats(call: Call, source: str = "") -> list[Chat]:
-    return find_chats(call.store, call.scope, call.problems, source)
-
-
-def find_chat(call: Call, name: str, source: str = "") -> Chat:
-    """A chat of the project, by its id or the start of it."""
-    agent, _, start = name.strip().rpartition(":")
-    chats = [chat for chat in project_chats(call, agent or source) if start and chat.id.startswith(start)]
-    chats = [chat for chat in chats if chat.id == start] or chats
-    if len(chats) > 1:
-        raise AcmError(
-            "ambiguous", f"Several chats start so: {', '.join(chat.key for chat in chats[:5])}. Give more of the id."
-        )
-    if not chats:
-        raise AcmError(
-            "not_found",
-            " ".join([f"This project has no chat {clip(name, 80)}. `chats` lists them.", *call.problems[:3]]),
-        )
-    return chats[0]
+@lru_cache(maxsize=2048)
+def summary_at_source(chat: Chat) -> ChatSummary:
+    return AGENTS[chat.agent].summary(chat)
 
 
 @lru_cache(maxsize=2048)
-def glance_at_source(chat: Chat) -> Glance:
-    return AGENTS[chat.agent].glance(chat)
+def last_request_at_source(chat: Chat) -> str:
+    return AGENTS[chat.agent].tail(chat._replace(helpers=()), Transcript.last_request).last_request()
 
 
-def title_of(chat: Chat) -> str:
-    with suppress(OSError):
-        return headline(redact(AGENTS[chat.agent].title_of(chat) if chat.path else chat.title), 100)
-    return ""
-
-
-def branch_of(store: Store, chat: Chat) -> str:
-    with suppress(OSError):
-        return (
-            AGENTS[chat.agent].branch_of(chat) if chat.path else (copy_row(store, chat.key) or {"branch": ""})["branch"]
-        )
-    return ""
-
-
-def glance(call: Call, chat: Chat) -> Glance | None:
-    """None for a chat that is empty or cannot be read."""
-    seen = None
-    if chat.path:
-        with noting(call.problems, chat.agent, chat.path):
-            seen = glance_at_source(chat)
-    elif row := copy_row(call.store, chat.key):
-        seen = Glance(row["first"], row["ended"], row["updated"], row["job"])
-    if not seen or not (seen.first or seen.job):
-        return None
-    return seen._replace(job=seen.job or call.db.value("SELECT job FROM job_chats WHERE chat = ?", chat.key) or "")
-
-
-def latest(call: Call, chats: Iterable[Chat], limit: int, jobs: bool = True) -> list[tuple[Chat, Glance]]:
-    """The chats with the latest messages. A file can be touched long after those, so its time is only a bound."""
-    found: list[tuple[Chat, Glance]] = []
-    for chat in chats:
-        if len(found) >= limit and found[limit - 1][1].updated >= chat.touched:
-            break
-        if (seen := glance(call, chat)) and (jobs or not seen.job):
-            found = sorted([*found, (chat, seen)], key=lambda pair: -pair[1].updated)
-    return found[:limit]
-
-
-def chat_view(call: Call, chat: Chat, seen: Glance) -> Json:
-    thread = thread_view(call, member(call, "thread", chat.key))
-    return filled(
-        agent=chat.agent,
-        chat=chat.id,
-        updated=iso(seen.updated),
-        folder=well_formed(chat.folder),
-        branch=branch_of(call.store, chat),
-        thread=thread,
-        title=title_of(chat),
-        first=seen.first,
-        job=seen.job,
-        ended=seen.ended,
-        own=chat.key == call.caller.chat,
-    )
-
-
-def chat_views(call: Call, found: Iterable[tuple[Chat, Glance]]) -> list[Json]:
-    """Those of this worktree come first."""
-    nearest = sorted(found, key=lambda pair: call.tree_of(resolve(pair[0].folder)) != call.tree)
-    return [chat_view(call, *pair) for pair in nearest]
-
-
-def read_chat(call: Call, chat: Chat) -> Transcript:
-    """A whole chat, not yet redacted: from its agent, or from acm's copy when that fails."""
-    problems: list[str] = []
-    if chat.path:
-        with noting(problems, chat.agent, chat.path):
-            return AGENTS[chat.agent].read(chat)
-    if row := copy_row(call.store, chat.key):
-        call.problems += problems
-        return Transcript(copied_events(call.store, row["base"]), row["ended"], row["updated"])
-    raise AcmError("unreadable", "".join(problems) or f"The chat {chat.id} is gone.")
+@lru_cache(maxsize=2048)
+def edits_at_source(chat: Chat) -> frozenset[str]:
+    return frozenset(e.text for e in AGENTS[chat.agent].read(chat).events if e.kind == "edit")
 
 
 @lru_cache(maxsize=32)
 def recent_events(chat: Chat, since: float = 0) -> list[Event]:
-    """At least the last turn, and all that came after a time."""
+    """Return at least a chat's last turn, and all that came after a time."""
 
     def enough(part: Transcript) -> bool:
         return bool(part.opening()) and (not since or part.events[0].at < since)
@@ -4880,67 +6087,330 @@ def recent_events(chat: Chat, since: float = 0) -> list[Event]:
     return []
 
 
+class Chats:
+    """The chats of one project, or of all: those that the agents have, and those that only the
+    archive still has."""
+
+    CATCH_UP_SECONDS = 2
+    TOO_LARGE_TO_WAIT_FOR = 200_000_000
+
+    def __init__(self, store: Store, scope: Scope, problems: list[str]) -> None:
+        self.store = store
+        self.scope = scope
+        self.problems = problems
+        self.archive = Archive(store)
+
+    @classmethod
+    def of(cls, call: Call) -> Chats:
+        return cls(call.store, call.scope, call.problems)
+
+    def find(self, source: str = "", since: float = 0) -> list[Chat]:
+        """Return the chats, or one agent's, that were touched since a time; newest first."""
+        return self.matching(source, lambda chat: chat.touched >= since)
+
+    def with_keys(self, keys: Collection[str]) -> dict[str, Chat]:
+        return {chat.key: chat for chat in self.matching("", lambda chat: chat.key in keys)}
+
+    def named(self, name: str, source: str = "") -> Chat:
+        """Return a chat by its id or the start of it."""
+        agent, _, start = name.strip().rpartition(":")
+        found = self.matching(agent or source, lambda chat: bool(start) and chat.id.startswith(start))
+        found = [chat for chat in found if chat.id == start] or found
+        if len(found) > 1:
+            keys = ", ".join(chat.key for chat in found[:5])
+            raise AcmError("ambiguous", f"Several chats start so: {keys}. Give more of the id.")
+        if not found:
+            missing = f"This project has no chat {clip(name, 80)}. `chats` lists them."
+            raise AcmError("not_found", " ".join([missing, *self.problems[:3]]))
+        return found[0]
+
+    def matching(self, source: str, is_wanted: Callable[[Chat], bool]) -> list[Chat]:
+        wider = self.scope.with_parents()
+        found = self.at_source(wider, source, self.problems)
+        own_copies = self.archive.copies(self.scope.trees if self.scope.roots else None)
+        copies_above = [copy for copy in self.archive.copies(wider.above) if copy.folder in wider.above]
+        left = [c for c in own_copies + copies_above if c.key not in found]
+        for copy in self.mended([c for c in left if source in ("", agent_of(c.key))]):
+            found[copy.key] = copy.chat()
+        is_allowed = chat_filter(self.store)
+        chats = []
+        for chat in found.values():
+            if is_wanted(chat) and is_allowed(chat):
+                is_above = chat.folder in wider.above and not self.scope.owns(chat.folder)
+                if not is_above or self.has_edited_here(chat):
+                    chats.append(chat)
+        return sorted(chats, key=lambda chat: -chat.touched)
+
+    def at_source(self, scope: Scope, source: str, problems: list[str]) -> dict[str, Chat]:
+        found = {}
+        for agent in AGENTS.values():
+            if source in ("", agent.name):
+                with noting(problems, agent.name, agent.root()):
+                    for chat in agent.chats(scope, problems):
+                        found[chat.key] = chat._replace(stamp=versioned(chat.stamp))
+        return found
+
+    def mended(self, copies: Sequence[Copy]) -> Iterator[Copy]:
+        """Yield those of the copies that belong here. An older acm may have misfiled some."""
+        anywhere = self.at_source(Scope(), "", []) if any(map(Copy.is_outdated, copies)) else {}
+        for copy in copies:
+            if not copy.is_outdated():
+                yield copy
+                continue
+            chat = anywhere.get(copy.key)
+            if chat and (chat.folder != copy.folder or not is_local_path(chat.folder)):
+                with self.archive.db.optional():
+                    self.index(chat)
+            else:
+                with self.archive.db.optional():
+                    self.archive.renew(copy)
+                yield self.archive.copy_of(copy.chat()) or copy
+
+    def has_edited_here(self, chat: Chat) -> bool:
+        """Return whether a chat that was started above the project changed a file in it."""
+        edits: Iterable[str] = ()
+        copy = self.archive.copy_of(chat)
+        if copy and copy.stamp == chat.stamp:
+            edits = (event.text for event in self.archive.events(copy) if event.kind == "edit")
+        else:
+            with noting(self.problems, chat.agent, chat.path):
+                edits = edits_at_source(chat) if self.may_name_project(chat) else ()
+        paths = [resolve(path, chat.folder) for path in set(edits)]
+        return any(inside(path, tree) for path in paths for tree in self.scope.trees)
+
+    def may_name_project(self, chat: Chat) -> bool:
+        """Return False if a search of its bytes, which is far quicker than reading it, rules it out."""
+        names = {os.path.basename(tree) for tree in self.scope.trees}
+        if not chat.path.endswith(".jsonl") or not all(map(str.isascii, names)):
+            return True
+        needles = [f"{name}{os.sep}".encode() for name in names]
+        return any(find_last(path, one) >= 0 for path in (chat.path, *chat.helpers) for one in needles)
+
+    # Reading
+
+    def read(self, chat: Chat) -> Transcript:
+        """Return a whole chat, not yet redacted: from its agent, or else from the archive."""
+        problems: list[str] = []
+        if chat.path:
+            with noting(problems, chat.agent, chat.path):
+                return AGENTS[chat.agent].read(chat)
+        if copy := self.archive.copy_of(chat):
+            self.problems += problems
+            return self.archive.transcript(copy)
+        raise AcmError("unreadable", "".join(problems) or f"The chat {chat.id} is gone.")
+
+    def summary(self, chat: Chat) -> ChatSummary | None:
+        """Return None for a chat that is empty or cannot be read."""
+        summary = None
+        if chat.path:
+            with noting(self.problems, chat.agent, chat.path):
+                summary = summary_at_source(chat)
+        elif copy := self.archive.copy_of(chat):
+            summary = ChatSummary(copy.first, copy.ended, copy.updated, copy.job)
+        if not summary or not (summary.first or summary.job):
+            return None
+        job = summary.job or self.store.memory.value("SELECT job FROM job_chats WHERE chat = ?", chat.key) or ""
+        return summary._replace(job=job, headless=summary.headless or bool(job))
+
+    def last_request(self, chat: Chat) -> str:
+        if chat.path:
+            with noting(self.problems, chat.agent, chat.path):
+                return last_request_at_source(chat)
+        copy = self.archive.copy_of(chat)
+        return self.archive.last_turn(copy).last_request() if copy else ""
+
+    def branch_of(self, chat: Chat, updated: float) -> str:
+        if chat.path:
+            with suppress(OSError):
+                return well_formed(AGENTS[chat.agent].branch_of(chat, updated or chat.touched))
+        copy = self.archive.copy_of(chat)
+        return copy.branch if copy else ""
+
+    def last_folder(self, chat: Chat) -> str:
+        with suppress(OSError):
+            if chat.path:
+                return AGENTS[chat.agent].last_folder(chat)
+        return chat.folder
+
+    # Archiving
+
+    def keep(self, chat: Chat, transcript: Transcript) -> None:
+        """Copy a chat into the archive, under the project whose folder it is in."""
+        is_ours = self.scope.roots and self.scope.owns(chat.folder)
+        root = self.scope.roots[0] if is_ours else place_of(chat.folder).root
+        self.archive.keep(chat, transcript, root, self.branch_of(chat, transcript.updated))
+
+    def index(self, chat: Chat) -> None:
+        transcript = None
+        with noting(self.problems, chat.agent, chat.path):
+            transcript = AGENTS[chat.agent].read(chat)
+        if transcript:
+            self.keep(chat, transcript)
+
+    def catch_up(self, call: Call, chats: Sequence[Chat]) -> Json:
+        """Index the newest chats for a moment, and leave the rest to another process.
+
+        Return how far that is, or nothing when all are indexed.
+        """
+        deadline = time.monotonic() + self.CATCH_UP_SECONDS
+        waiting = self.archive.behind_on(chats)
+        with self.archive.db.optional(1):
+            self.archive.drop_expired()
+            for chat in list(waiting):
+                if chat.size < self.TOO_LARGE_TO_WAIT_FOR and time.monotonic() < deadline:
+                    self.index(chat)
+                    waiting.remove(chat)
+        if not waiting:
+            return {}
+        if refusal := self.archive.db.refusal:
+            self.problems.append(f"Some chats were not searched: {refusal}")
+        else:
+            index_later(call, everywhere=not self.scope.roots)
+        return {"done": len(chats) - len(waiting), "total": len(chats)}
+
+
+def index_later(call: Call, everywhere: bool = False) -> None:
+    arguments = ["index", "--background", "--repo", call.folder]
+    if everywhere:
+        arguments.append("--all")
+    if not call.db.refusal:
+        detach(call.store.command(*arguments))
+
+
 def edits_since(call: Call, chats: Iterable[Chat], since: float, tree: str) -> list[tuple[str, Chat]]:
-    """The files in a worktree that chats have edited, whether or not they ever call acm."""
+    """Return the files in a worktree that chats have edited, whether or not they ever call acm."""
     found = []
-    for chat in (chat for chat in chats if chat.touched >= since and chat.path):
-        events = recent_events(chat, since // 300 * 300)
+    for chat in chats:
+        if not chat.path or chat.touched < since:
+            continue
+        events = recent_events(chat._replace(helpers=()), since // 300 * 300)  # so that it is cached
         last_turn = max((event.n for event in events if event.kind == "user"), default=0)
-        edits = (e for e in events if e.kind == "edit" and (e.at >= since if e.at else e.n > last_turn))
-        paths = (resolve(redact(path), chat.folder) for path in unique(event.text for event in edits))
-        found += [(relative(path, tree), chat) for path in paths if call.tree_of(path) == tree]
+        edits = [event for event in events if event.kind == "edit"]
+        edits = [edit for edit in edits if edit.at >= since or (not edit.at and edit.n > last_turn)]
+        with noting([], chat.agent, chat.path):
+            by_helpers = AGENTS[chat.agent].helper_edits(chat, since)
+            edits += [e for e in by_helpers if e.kind == "edit" and (e.at >= since or not e.at)]
+        for given in unique(edit.text for edit in edits):
+            path = resolve(redact(given), chat.folder)
+            if call.tree_of(path) == tree:
+                found.append((relative(path, tree), chat))
     return found
 
 
-def stopped_chats(call: Call, chats: Iterable[Chat]) -> list[tuple[Chat, Glance]]:
-    """The chats that lately ended on a usage limit, and that nobody has continued since."""
-    since = time.time() - 2 * DAY
-    recent = latest(
-        call, (chat for chat in chats if chat.touched > since and chat.key != call.caller.chat), 100, jobs=False
-    )
-    continued = "SELECT 1 FROM continuations WHERE source = ? AND at >= ?"
-    limited = ((chat, seen) for chat, seen in recent if seen.ended == "limit" and seen.updated > since)
-    return [
-        (chat, seen) for chat, seen in limited if not call.db.rows(continued, chat.key, min(seen.updated, chat.touched))
-    ]
+# ---- Lists of chats --------------------------------------------------------------------------------------------------
 
 
-def safe(event: Event) -> Event:
-    """An event as it may be stored or passed on."""
-    if event.kind == "command":
-        return event._replace(
-            text=redact(event.text[:6000])[:2000], detail=event.detail and redact(event.detail)[-1200:]
+class Listed(NamedTuple):
+    chat: Chat
+    summary: ChatSummary
+
+
+class ChatList:
+    """Chooses and shows the chats that someone may want to continue."""
+
+    LIMIT_MATTERS = 14 * DAY  # the longest usage limits last a week
+    HEADLESS_AT_THE_TOP = 3  # a spent limit stops every program's chat too
+
+    def __init__(self, call: Call, chats: Chats | None = None) -> None:
+        self.call = call
+        self.chats = chats or Chats.of(call)
+
+    def listed(self, chats: Iterable[Chat], jobs: bool = True) -> Iterator[Listed]:
+        for chat in chats:
+            summary = self.chats.summary(chat)
+            if summary and (jobs or not summary.job):
+                yield Listed(chat, summary)
+
+    def is_stopped(self, entry: Listed) -> bool:
+        """Return whether a chat ended on a usage limit, and nobody has continued it since."""
+        chat, summary = entry
+        if summary.ended != "limit" or summary.job:
+            return False
+        return not was_continued(self.call, chat.key, min(summary.updated, chat.touched))
+
+    def stopped(self, chats: Iterable[Chat], since: float) -> list[Listed]:
+        """Return the other chats that a usage limit has stopped since a time, newest first."""
+        recent = [c for c in chats if c.touched > since and c.key != self.call.caller.chat]
+        found = [e for e in self.listed(recent) if e.summary.updated > since and self.is_stopped(e)]
+        return sorted(found, key=lambda entry: -entry.summary.updated)
+
+    def best(self, chats: Sequence[Chat], limit: int, jobs: bool = True) -> tuple[list[Listed], int]:
+        """Return up to `limit` of the chats, and how many more there are.
+
+        Those that hit a limit come first, then this worktree's, and otherwise the newest. A chat
+        that a program made gets a place only if no person's needs it.
+        """
+        seen = self.far_enough(chats, limit, jobs)
+        entries = sorted(filter(None, seen), key=lambda entry: -entry.summary.updated)
+        since = entries[0].summary.updated - self.LIMIT_MATTERS if entries else 0
+        stopped = [e for e in entries if e.summary.updated > since and self.is_stopped(e)]
+        first = [entry for entry in stopped if not entry.summary.headless]
+        first += [entry for entry in stopped if entry.summary.headless][: self.HEADLESS_AT_THE_TOP]
+        by_people = [entry for entry in entries if not entry.summary.headless]
+        chosen = unique(first + by_people + entries)[:limit]
+        chosen.sort(key=lambda e: (e not in first, not self.is_here(e.chat), -e.summary.updated))
+        return chosen, len(entries) - len(chosen) + len(chats) - len(seen)
+
+    def far_enough(self, chats: Sequence[Chat], limit: int, jobs: bool) -> list[Listed | None]:
+        """Summarise the chats in turn, until no older one could make the list. None is no entry."""
+        seen: list[Listed | None] = []
+        times: list[float] = []  # of people's chats, newest first
+        for chat in chats:
+            # A file can be touched long after its last message, so that time is only a bound.
+            if len(times) >= limit and chat.touched < min(times[limit - 1], times[0] - self.LIMIT_MATTERS):
+                break
+            entry = next(self.listed([chat], jobs), None)
+            seen.append(entry)
+            if entry and not entry.summary.headless:
+                times = sorted([*times, entry.summary.updated], reverse=True)[:limit]
+        return seen
+
+    def worktree_of(self, chat: Chat) -> str:
+        """Return the project's worktree that a chat last worked in, or "" if it is above them."""
+        last = place_of(self.chats.last_folder(chat)).folder
+        return self.call.tree_of(last) or self.call.tree_of(place_of(chat.folder).folder)
+
+    def is_here(self, chat: Chat) -> bool:
+        return self.worktree_of(chat) in ("", self.call.tree)
+
+    def view(self, entry: Listed) -> Json:
+        chat, summary = entry
+        worktree = self.worktree_of(chat)
+        return filled(
+            agent=chat.agent,
+            chat=chat.id,
+            updated=iso(summary.updated),
+            folder=well_formed(chat.folder),
+            worktree=worktree if worktree != self.call.tree else "",
+            branch=self.chats.branch_of(chat, summary.updated),
+            thread=thread_view(self.call, member(self.call, "thread", chat.key)),
+            title=title_of(chat),
+            first=summary.first,
+            last=self.chats.last_request(chat),
+            job=summary.job,
+            ended=summary.ended,
+            own=chat.key == self.call.caller.chat,
         )
-    return event._replace(text=redact(event.text), detail=well_formed(event.detail))
 
 
-def storable(event: Event) -> Event:
-    """Of a brief only the first line is kept: the rest repeats notes and chats, which must stay erasable."""
-    return safe(event._replace(text=event.text.partition("\n")[0]) if event.kind == "brief" else event)
+# ---- Citing a chat ---------------------------------------------------------------------------------------------------
 
-
-def role_of(event: Event) -> str:
-    return "summary" if event.kind == "brief" else event.kind
-
-
-def full_text(event: Event) -> str:
-    return (
-        f"{event.text}\n(exit {event.code})\n{event.detail}".strip()
-        if event.kind == "command" and event.code
-        else event.text
-    )
+QUICK_TO_READ = 400_000  # bytes
 
 
 def cite(call: Call, references: Sequence[str]) -> list[Citation]:
-    """The messages that references such as CHAT#12 or CHAT#10-14 stand for. "#12" is in the calling chat."""
+    """Return the messages that CHAT#12 or CHAT#10-14 stand for. "#12" is in the calling chat."""
     found: list[Citation] = []
-    read = lru_cache(maxsize=None)(lambda chat: read_chat(call, chat))
+    chats = Chats.of(call)
+    read = lru_cache(maxsize=None)(chats.read)
     for reference in references:
         require_chat_access(call, call.caller.agent)
         named = re.fullmatch(r"(.*)#(\d{1,9})(?:-(\d{1,9}))?", reference.strip())
         if not named:
             raise AcmError("bad_argument", f"A source is a message, written CHAT#N; {clip(reference, 80)!r} is not.")
-        chat, first, last = find_chat(call, named[1] or call.caller.chat), int(named[2]), int(named[3] or named[2])
+        chat = chats.named(named[1] or call.caller.chat)
+        first = int(named[2])
+        last = int(named[3] or named[2])
         events = [event for event in read(chat).events if first <= event.n <= last]
         if not events or events[-1].n != last or not first:
             raise AcmError("not_found", f"There is no message {reference}. note_search and read show positions.")
@@ -4949,517 +6419,34 @@ def cite(call: Call, references: Sequence[str]) -> list[Citation]:
 
 
 def citation(chat: Chat, event: Event) -> Citation:
-    return Citation(
-        chat.key, event.n, role_of(event), clip(full_text(safe(event._replace(text=event.text[:9000]))), 3000)
-    )
+    text = full_text(safe(event._replace(text=event.text[:9000])))
+    return Citation(chat.key, event.n, role_of(event), clip(text, 3000))
 
 
 def last_words(call: Call) -> list[Citation]:
-    """What was said in the calling chat just before this call."""
+    """Return what was said in the calling chat just before this call."""
     if not is_identified(call.caller.chat) or call.caller.agent not in AGENTS:
         return []
-    for chat in find_chats(call.store, call.scope, [], call.caller.agent):
-        if chat.key == call.caller.chat and chat.path:
-            whole = chat.size < 400_000  # only the whole chat gives positions, and a large one is too slow for that
-            with noting([], chat.agent, chat.path):
-                events = [e for e in (read_chat(call, chat).events if whole else recent_events(chat)) if e.kind in SAID]
-                asked = [event for event in events if event.kind == "user"][-1:]
-                return [citation(chat, e if whole else e._replace(n=-e.n)) for e in events if e in asked + events[-3:]]
+    chats = Chats(call.store, call.scope, [])
+    with suppress(AcmError):
+        chat = chats.named(call.caller.chat)
+        if chat.path and chat.size < QUICK_TO_READ:
+            events = chats.read(chat).events
+        else:  # only the whole chat gives positions, so these are marked as not being any
+            events = [event._replace(n=-event.n) for event in recent_events(chat)]
+        said = [event for event in events if event.kind in SAID]
+        request = [event for event in said if event.kind == "user"][-1:]
+        return [citation(chat, event) for event in said if event in request + said[-3:]]
     return []
 
 
-# ---- The index -------------------------------------------------------------------------------------------------------
-
-SPEAKER = r"([^\W\d_]{2,20}): "  # opens a message that passes on somebody's words
-
-
-def has_copies(store: Store) -> bool:
-    return os.path.exists(store.path("chats.sqlite3"))
-
-
-def id_ranges(store: Store, scope: Scope) -> list[tuple[int, int]]:
-    """The ids of a project's chats and events."""
-    if not scope.roots:
-        return [(0, (1 << 63) - 1)]
-    query = f"SELECT seq FROM roots WHERE path IN ({slots(scope.trees)})"
-    return [
-        (seq << ROOT_SHIFT, ((seq + 1) << ROOT_SHIFT) - 1)
-        for seq in store.chats.column(query, *map(well_formed, scope.trees))
-    ]
-
-
-def copies(store: Store, scope: Scope) -> list[sqlite3.Row]:
-    if not has_copies(store):
-        return []
-    query = "SELECT * FROM chats WHERE base BETWEEN ? AND ?"
-    return [row for span in id_ranges(store, scope) for row in store.chats.rows(query, *span)]
-
-
-def copied_chat(row: sqlite3.Row) -> Chat:
-    key = row["key"]
-    return Chat(agent_of(key), id_of(key), row["folder"], row["updated"], row["stamp"], title=row["title"])
-
-
-def copy_row(store: Store, key: str) -> sqlite3.Row | None:
-    return next(iter(store.chats.rows("SELECT * FROM chats WHERE key = ?", key)), None) if has_copies(store) else None
-
-
-def chat_span(base: int) -> tuple[int, int]:
-    return base, base + (1 << CHAT_SHIFT) - 1
-
-
-def copied_events(store: Store, base: int, first: int = 0, last: int = 1 << 30) -> list[Event]:
-    query = (
-        "SELECT kind, text, at, code, detail, n FROM events WHERE id BETWEEN ? AND ? AND n BETWEEN ? AND ? ORDER BY n"
-    )
-    return [Event(*row) for row in store.chats.rows(query, *chat_span(base), first, last)]
-
-
-def base_for(db: Database, key: str, root: str) -> int:
-    db.insert("roots", "IGNORE", path=well_formed(root))
-    low: int = db.value("SELECT seq FROM roots WHERE path = ?", well_formed(root)) << ROOT_SHIFT
-    span = low, low + (1 << ROOT_SHIFT) - 1
-    if base := db.value("SELECT base FROM chats WHERE key = ? AND +base BETWEEN ? AND ?", key, *span):
-        return int(base)
-    drop_copies(db, "key = ?", key)
-    return int(db.value("SELECT max(base) FROM chats WHERE base BETWEEN ? AND ?", *span) or low) + (1 << CHAT_SHIFT)
-
-
-def drop_copies(db: Database, where: str, *values: Any) -> None:
-    for base in db.column(f"SELECT base FROM chats WHERE {where}", *values):
-        with db.write():
-            db.run("DELETE FROM event_words WHERE rowid BETWEEN ? AND ?", *chat_span(base))
-            db.run("DELETE FROM events WHERE id BETWEEN ? AND ?", *chat_span(base))
-            db.run("DELETE FROM chats WHERE base = ?", base)
-
-
-def keep_since(store: Store) -> float:
-    days = int(store.setting("keep_days") or 0)
-    return time.time() - days * DAY if days else 0
-
-
-def prune_copies(store: Store) -> None:
-    """Drop what the settings no longer allow, and anything that a `forget` did not get to."""
-    if has_copies(store):
-        drop_copies(store.chats, "updated < ?", keep_since(store))
-        shunned = is_shunned(store)
-        for key, folder in store.chats.rows("SELECT key, folder FROM chats"):
-            if shunned(key, folder):
-                drop_copies(store.chats, "key = ?", key)
-
-
-def index_chat(store: Store, chat: Chat, transcript: Transcript, root: str = "") -> None:
-    """Bring the copy of one chat in step with it. Only the events that differ are written."""
-    db, seen, place = store.chats, Glance.of(chat, transcript, transcript), place_of(chat.folder, int(time.time()) // 2)
-    with db.write():
-        if store.is_forgotten(chat.key) or seen.updated < keep_since(store):
-            return
-        base = base_for(db, chat.key, root or place.root)
-        store_events(db, base, transcript.events, seen.updated)
-        row = {
-            "base": base,
-            "key": chat.key,
-            "folder": well_formed(chat.folder),
-            "stamp": chat.stamp,
-            "branch": branch_of(store, chat),
-        }
-        about = {"updated": seen.updated, "title": title_of(chat), "first": seen.first, "ended": seen.ended}
-        db.insert("chats", "REPLACE", **row, **about, job=seen.job, count=len(transcript.events))
-
-
-def store_events(db: Database, base: int, events: Sequence[Event], updated: float) -> None:
-    from zlib import crc32
-
-    stored = db.pairs("SELECT id, checksum FROM events WHERE id BETWEEN ? AND ?", *chat_span(base))
-    message_ids, action_ids, changed = count_from(base + 8), count_from(base + ACTION_SLOTS + 8), []
-    for event in events:
-        slot = next(action_ids if event.kind in DONE else message_ids)
-        checksum = crc32(f"{event.n}{event.kind}{event.code}{event.detail}{event.text}".encode(errors="replace"))
-        if stored.get(slot) == checksum:
-            del stored[slot]
-        else:
-            changed.append((slot, checksum, event))
-    db.run_many("DELETE FROM event_words WHERE rowid = ?", ([slot] for slot in stored))
-    db.run_many("DELETE FROM events WHERE id = ?", ([slot] for slot in stored))
-    changed.sort()  # FTS5 writes a new segment whenever rowids go backwards
-    for start in range(0, len(changed), 500):
-        batch = [(slot, checksum, storable(event)) for slot, checksum, event in changed[start : start + 500]]
-        rows = ((slot, e.n, e.kind, e.at or updated, e.code, checksum, e.text, e.detail) for slot, checksum, e in batch)
-        db.run_many("INSERT INTO events VALUES (?, ?, ?, ?, ?, ?, ?, ?)", rows)
-        texts = ((slot, searchable(event)) for slot, _, event in batch if event.kind != "brief")
-        db.run_many("INSERT INTO event_words (rowid, words) VALUES (?, ?)", texts)
-
-
-def searchable(event: Event) -> str:
-    found = words(event.text[:2_000_000] + (f" {event.detail}" if event.kind == "command" else ""))
-    speaker = re.match(SPEAKER, event.text)
-    return " ".join(unique(found + ([f"{found[0]}0said"] if speaker and found else [])))
-
-
-def unindexed(store: Store, scope: Scope, chats: Iterable[Chat]) -> list[Chat]:
-    stamps, since = {row["key"]: row["stamp"] for row in copies(store, scope)}, keep_since(store)
-    return [chat for chat in chats if chat.path and chat.touched >= since and stamps.get(chat.key) != chat.stamp]
-
-
-def index_one(store: Store, chat: Chat, problems: list[str], scope: Scope) -> None:
-    transcript = None
-    with noting(problems, chat.agent, chat.path):
-        transcript = AGENTS[chat.agent].read(chat)
-    if transcript:
-        index_chat(store, chat, transcript, next(iter(scope.roots), ""))
-
-
-def catch_up(call: Call, scope: Scope, chats: Sequence[Chat]) -> Json:
-    """Index the newest chats for two seconds, and leave the rest to another process. Says how far that is."""
-    store, deadline = call.store, time.monotonic() + 2
-    waiting = unindexed(store, scope, chats)
-    with store.chats.optional(1):
-        if keep_since(store):
-            drop_copies(store.chats, "updated < ?", keep_since(store))
-        for chat in [chat for chat in waiting if chat.size < 200_000_000]:
-            if time.monotonic() < deadline:
-                index_one(store, chat, call.problems, scope)
-                waiting.remove(chat)
-    if waiting and store.chats.refusal:
-        call.problems.append(f"Some chats were not searched: {store.chats.refusal}")
-    elif waiting:
-        index_later(call, *([] if scope.roots else ["--all"]))
-    return {"done": len(chats) - len(waiting), "total": len(chats)} if waiting else {}
-
-
-def index_later(call: Call, *arguments: str) -> None:
-    if not call.db.refusal:
-        detach(call.store.command("index", "--background", "--repo", call.folder, *arguments))
-
-
-# ---- Questions -------------------------------------------------------------------------------------------------------
-
-MONTHS = "january february march april may june july august september october november december"
-WEEKDAYS = "monday tuesday wednesday thursday friday saturday sunday"
-MONTH = r"(jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?|sept?(?:ember)?|oct(?:ober)?|nov(?:ember)?|dec(?:ember)?)"  # noqa: E501
-Span = tuple[datetime, datetime]
-
-
-def days_from(start: datetime, count: int = 1) -> Span:
-    return start, start + timedelta(days=count)
-
-
-def calendar_span(year: str | None, month: str, day: str | None) -> Span:
-    """A day or a month; with no year, the last one that has begun."""
-    number = int(month) if month.isdigit() else [name[:3] for name in MONTHS.split()].index(month[:3]) + 1
-    start = datetime(int(year or midnight().year), number, int(day or 1))
-    start = start.replace(year=start.year - 1) if not year and start > midnight() else start
-    return days_from(start) if day else (start, (start + timedelta(days=32)).replace(day=1))
-
-
-def period_span(unit: str, back: int) -> Span:
-    """This day, week, month or year, or one so many before it."""
-    today = midnight()
-    if unit == "day":
-        return days_from(today - timedelta(days=back))
-    if unit == "week":
-        return days_from(today - timedelta(days=today.weekday() + 7 * back), 7)
-    if unit == "year":
-        return datetime(today.year - back, 1, 1), datetime(today.year - back + 1, 1, 1)
-    year, month = divmod(today.year * 12 + today.month - 1 - back, 12)
-    return calendar_span(str(year), str(month + 1), None)
-
-
-def weekday_span(name: str, last: bool) -> Span:
-    back = (midnight().weekday() - WEEKDAYS.split().index(name)) % 7
-    return period_span("day", back or (7 if last else 0))
-
-
-def count_of(word: str) -> int:
-    return int(word) if word.isdigit() else max(["a", "one", "two", "three", "four", "five", "six"].index(word), 1)
-
-
-DATE_FORMS: tuple[tuple[str, Callable[[re.Match[str]], Span]], ...] = (
-    (r"(\d{4})-(\d\d)-(\d\d)", lambda m: calendar_span(m[1], m[2], m[3])),
-    (rf"(\d\d?)(?:st|nd|rd|th)? (?:of )?{MONTH}(?:,? ?(\d{{4}}))?", lambda m: calendar_span(m[3], m[2], m[1])),
-    (rf"{MONTH} (\d\d?)(?:st|nd|rd|th)?(?:,? ?(\d{{4}}))?", lambda m: calendar_span(m[3], m[1], m[2])),
-    (rf"{MONTH},? (\d{{4}})", lambda m: calendar_span(m[2], m[1], None)),
-    (rf"(?:in|during|last|of|from|early|late) {MONTH}", lambda m: calendar_span(None, m[1], None)),
-    (r"(?:in|during|of) (20\d\d)", lambda m: period_span("year", midnight().year - int(m[1]))),
-    (r"today|this (?:morning|afternoon|evening)", lambda m: period_span("day", 0)),
-    (r"yesterday|last night", lambda m: period_span("day", 1)),
-    (r"(this|last) (week|month|year)", lambda m: period_span(m[2], int(m[1] == "last"))),
-    (r"(\d{1,3}|a|one|two|three|four|five|six) (day|week|month)s? ago", lambda m: period_span(m[2], count_of(m[1]))),
-    (rf"(last|on|this) ({WEEKDAYS.replace(' ', '|')})", lambda m: weekday_span(m[2], m[1] == "last")),
-)
-
-
-class Question(NamedTuple):
-    terms: list[str]
-    agents: list[str]
-    span: tuple[float, float] | None
-    is_sentence: bool  # as against a few keywords
-
-    @classmethod
-    def of(cls, text: str) -> Question:
-        span, rest = None, text
-        for pattern, reader in DATE_FORMS if re.search(r"\d| |day", text) else ():
-            if found := re.search(rf"\b(?:{pattern})\b", text.lower()):
-                with suppress(ValueError, OverflowError, OSError):
-                    start, end = reader(found)
-                    span, rest = (start.timestamp(), end.timestamp()), text[: found.start()] + text[found.end() :]
-                    break
-        terms, everything = keywords(rest), unique(words(rest))
-        literal = [word for word in keywords(text) if word not in terms and len(word) > 5 and word.isdigit()]
-        terms = (terms or ([] if span else everything)) + literal
-        is_sentence = bool(vocabulary(STOP_WORDS).intersection(everything)) and len(everything) > 3
-        return cls(terms[:32], [term for term in terms if term in AGENTS], span, is_sentence)
-
-    def timely(self, at: float) -> float:
-        """1 within the time that is asked about, fading just after it: people tell of things a little later."""
-        if not self.span or at < self.span[0]:
-            return 0
-        return 1 if at < self.span[1] else 0.6 * 0.5 ** ((at - self.span[1]) / (4 * DAY))
-
-
-# ---- Search ----------------------------------------------------------------------------------------------------------
-
-NEIGHBOURS = ((0, 1.0), (-1, 0.7), (1, 0.45), (-2, 0.45), (2, 0.35))  # a reply rarely repeats the question's words
-
-
-class Hit(NamedTuple):
-    score: float
-    terms: frozenset[str]
-    view: Json  # with its whole text
-
-
-class Search:
-    """One question, put to a project's notes, jobs, records and chats, or with an empty scope to every project's."""
-
-    def __init__(self, call: Call, scope: Scope, question: Question, kinds: Sequence[str]) -> None:
-        self.call, self.scope, self.question, self.kinds = call, scope, question, kinds
-        rows, shunned = copies(call.store, scope) if "chats" in kinds else [], is_shunned(call.store)
-        self.chats = {row["base"]: row for row in rows if not shunned(row["key"], row["folder"])}
-        self.ranges = id_ranges(call.store, scope) if self.chats else []
-        total = sum(row["count"] for row in self.chats.values())
-        said = {term: self.events_with(f"{term}0said") for term in question.terms if question.is_sentence}
-        self.speakers = {term: ids for term, ids in said.items() if len(ids) > max(total / 20, 4)}
-        terms = [term for term in question.terms if term not in self.speakers] or question.terms
-        self.events = {term: self.events_with(term) for term in terms}
-        self.documents = {term: set(documents_with(call.db, term)) for term in terms}
-        total += document_count(call.db)
-        self.weights = {term: rarity(len(self.events[term]) + len(self.documents[term]), total) for term in terms}
-        self.weights |= {agent: self.weights[agent] * 0.3 for agent in question.agents if agent in self.weights}
-
-    def events_with(self, term: str) -> set[int]:
-        query = "SELECT group_concat(rowid) FROM event_words WHERE event_words MATCH ? AND rowid BETWEEN ? AND ?"
-        found = (self.call.store.chats.value(query, f'"{term}"', *span) for span in self.ranges)
-        return set(json.loads(f"[{','.join(filter(None, found))}]"))
-
-    def hits(self, limit: int) -> list[Json]:
-        matches, written = self.event_matches(), self.document_matches()
-        best = max([*matches.values(), *written.values()], default=0) or 1
-        documents, chatter = self.document_hits(written, best, limit), self.chat_hits(matches, best, limit)
-        if not self.question.span and not self.question.agents:  # a note comes before chatter that says the same
-            notes = [hit for hit in documents if hit.view["kind"] == "note"]
-            chatter = [self.below(notes, hit) for hit in chatter]
-        ranked = sorted(documents + chatter, key=lambda hit: (hit.score, hit.view["at"]), reverse=True)
-        first: dict[object, Hit] = {}
-        for hit in ranked:  # a forked chat repeats the messages before the fork
-            first.setdefault(
-                (hit.view["text"], hit.view["at"], hit.view["by"]) if "role" in hit.view else hit.view["id"], hit
-            )
-        return [hit.view | {"text": snippet(hit.view["text"], self.weights)} for hit in list(first.values())[:limit]]
-
-    def below(self, notes: Sequence[Hit], hit: Hit) -> Hit:
-        ceiling = max((note.score for note in notes if hit.terms and hit.terms <= note.terms), default=None)
-        return hit if ceiling is None or hit.score < ceiling else hit._replace(score=ceiling * (0.99 + hit.score / 1e4))
-
-    def own_matches(self, postings: Mapping[str, set[int]]) -> dict[int, float]:
-        """Rare words choose the candidates; very common ones mostly add to their scores."""
-        scores: dict[int, float] = {}
-        for term in sorted(postings, key=lambda term: len(postings[term])):
-            ids, weight = postings[term], self.weights[term]
-            for found in ids & scores.keys() if len(ids) > 1000 and len(scores) > 300 else ids:
-                scores[found] = scores.get(found, 0) + weight
-        return scores
-
-    # Notes, jobs and records
-
-    def document_matches(self) -> dict[int, float]:
-        scores = self.own_matches(self.documents)
-        for table, column in (("notes", "at"), ("records", "at"), ("jobs", "queued")) if self.question.span else ():
-            query = f"SELECT d.seq FROM {table} x JOIN documents d ON d.id = x.id WHERE x.{column} BETWEEN ? AND ?"
-            scores = dict.fromkeys(self.call.db.column(query, *(self.question.span or ())), 0.0) | scores
-        return scores
-
-    def document_hits(self, scores: Mapping[int, float], best: float, limit: int) -> list[Hit]:
-        hits: list[Hit] = []
-        for batch in best_documents(self.call.db, scores, limit + 12):
-            for view, at, standing in self.documents_among(list(batch)):
-                brevity = (1 + len(view["text"]) / 300) ** -0.1
-                score = (2 * batch[view["id"]] / best * brevity + self.question.timely(at)) * standing
-                seq = self.call.db.value("SELECT seq FROM documents WHERE id = ?", view["id"])
-                terms = frozenset(term for term, holders in self.documents.items() if seq in holders)
-                hits.append(Hit(score * (2 if view["by"] in self.question.agents else 1), terms, view))
-            if len(hits) >= max(limit, 200 if self.question.span else 20):
-                break
-        return hits
-
-    def documents_among(self, ids: Sequence[str]) -> Iterator[tuple[Json, float, float]]:
-        """Those that may be shown, each with its time and its standing."""
-        call, project = self.call, self.call.project if self.scope.roots else ""
-        for note in self.notes_among(ids) if "notes" in self.kinds else ():
-            near = project and (note.tree, note.branch) == (call.tree, call.place.branch)
-            view = note.view() | {"kind": "note", "text": note.text} | self.project_name(note.project)
-            yield view, note.at, 1.3 ** max(-4, min(4, note.votes)) * (1.05 if near else 1)
-        among = f"WHERE id IN ({slots(ids)}) AND ? IN ('', project)"
-        for row in call.db.rows(f"SELECT * FROM records {among}", *ids, project) if "records" in self.kinds else ():
-            yield (
-                record_view(row, 2 * NOTE_CHARS) | {"kind": "record"} | self.project_name(row["project"]),
-                row["at"],
-                0.8,
-            )
-        for row in call.db.rows(f"SELECT * FROM jobs {among}", *ids, project) if "jobs" in self.kinds else ():
-            text = f"{row['summary']} ({row['state']}): {string(loads(row['report']), 'result')}"
-            view = {"id": row["id"], "kind": "job", "by": row["agent"], "at": iso(row["queued"]), "text": text}
-            yield view | self.project_name(row["project"]), row["queued"], 0.8
-
-    def notes_among(self, ids: Sequence[str]) -> list[Note]:
-        if self.scope.roots:
-            return live_among(self.call, ids)
-        anywhere = """
-            (expires IS NULL OR expires > ?) AND id NOT IN (SELECT note FROM endings)
-            AND (NOT foreign_born OR id IN (SELECT note FROM listings))"""
-        return notes_where(self.call, (anywhere, [time.time()]), f"AND id IN ({slots(ids)})", *ids)
-
-    def project_name(self, project: str) -> Json:
-        query = "SELECT name FROM aliases WHERE project = ? AND kind = 'path' ORDER BY rowid DESC"
-        return {} if self.scope.roots else filled(project=self.call.db.value(query, project))
-
-    # Chats
-
-    @cached_property
-    def timely_events(self) -> dict[int, float]:
-        if not self.question.span:
-            return {}
-        start, end = self.question.span
-        query = "SELECT id, at FROM events WHERE id BETWEEN ? AND ? AND at BETWEEN ? AND ? LIMIT 2000"
-        bases = [base for base, row in self.chats.items() if row["updated"] >= start]
-        rows = (
-            row
-            for base in bases
-            for row in self.call.store.chats.rows(query, base, base + ACTION_SLOTS, start, end + 10 * DAY)
-        )
-        return {event: self.question.timely(at) for event, at in rows}
-
-    def event_matches(self) -> dict[int, float]:
-        """For each word, a message takes the best of its own match and its neighbours'."""
-        own, timely = self.own_matches(self.events), self.timely_events
-        named = {base for base, row in self.chats.items() if agent_of(row["key"]) in self.question.agents}
-        seeds = sorted(own, key=own.__getitem__, reverse=True)
-        seeds = (
-            seeds[:120] + [e for e in seeds[120:] if e in timely or chat_base(e) in named][:120]
-            if timely or named
-            else seeds[:120]
-        )
-        steps = (0, 1, -1, 2) if self.question.is_sentence else (0,)
-        candidates = {seed + step for seed in seeds for step in steps if not step or not seed & ACTION_SLOTS}
-        candidates.update(sorted(timely, key=lambda event: -timely[event])[:150])
-        scores = dict.fromkeys(candidates, 0.0)
-        for term, holders in self.events.items():
-            shares: dict[int, float] = {}
-            for step, share in reversed(NEIGHBOURS):
-                shares |= dict.fromkeys(
-                    (event for event in candidates if event + step in holders), share * self.weights[term]
-                )
-            for event, share in shares.items():
-                scores[event] += share
-        return scores
-
-    def chat_scores(self) -> dict[int, float]:
-        """How well each chat matches as a whole, from 0 to 1."""
-        scores: dict[int, float] = defaultdict(float)
-        for holders in self.events.values():
-            counts = Counter([event >> CHAT_SHIFT for event in holders])
-            for chat, count in counts.items():
-                scores[chat << CHAT_SHIFT] += rarity(len(counts), len(self.chats)) * count / (count + 1.2)
-        best = max(scores.values(), default=1)
-        return {base: score / best for base, score in scores.items()}
-
-    def chat_hits(self, matches: Mapping[int, float], best: float, limit: int) -> list[Hit]:
-        whole, scores = self.chat_scores() if len(self.events) > 1 else {}, {}
-        for event, match in matches.items():
-            if row := self.chats.get(chat_base(event)):
-                author = agent_of(row["key"]) in self.question.agents or any(event in s for s in self.speakers.values())
-                score = match / best + 0.45 * whole.get(row["base"], 0) + self.timely_events.get(event, 0)
-                scores[event] = score * (2 if author else 1) * (0.7 if event & ACTION_SLOTS else 1)
-        chosen = sorted(scores, key=scores.__getitem__, reverse=True)[: limit + 40]
-        rows = (
-            self.call.store.chats.rows(f"SELECT * FROM events WHERE id IN ({slots(chosen)})", *chosen) if chosen else []
-        )
-        return [self.chat_hit(row, scores[row["id"]]) for row in rows if row["kind"] != "brief"]
-
-    def chat_hit(self, row: sqlite3.Row, score: float) -> Hit:
-        chat = self.chats[chat_base(row["id"])]
-        text = full_text(Event(row["kind"], row["text"], 0, row["code"], row["detail"]))
-        # Filler is short, and a long paste matches everything. A question is seldom the answer.
-        score *= ((min(len(text), 400) + 30) / 150) ** 0.2 * max(len(text) / 1500, 1) ** -0.2
-        score *= 0.9 if text.endswith(("?", "？")) else 1
-        score *= 0.3 if chat["key"] == self.call.caller.chat and row["at"] > time.time() - 5 * MINUTE else 1
-        score *= 1.03 if self.scope.roots and inside(chat["folder"], self.call.tree) else 1
-        view = {
-            "id": f"{id_of(chat['key'])}#{row['n']}",
-            "kind": "chat",
-            "by": agent_of(chat["key"]),
-            "role": row["kind"],
-        }
-        view |= {"at": iso(row["at"]), "text": text} | filled(project="" if self.scope.roots else chat["folder"])
-        return Hit(score, frozenset(term for term, holders in self.events.items() if row["id"] in holders), view)
-
-
-def chat_base(event: int) -> int:
-    return event >> CHAT_SHIFT << CHAT_SHIFT
-
-
-def snippet(text: str, weights: Mapping[str, float], length: int = 280) -> str:
-    """The part of a text that has most of the words."""
-    if len(text) <= length:
-        return text
-    lowered = text.lower()
-    found = [(at, weight) for term, weight in weights.items() if (at := lowered.find(stem(term))) >= 0]
-    start = max(
-        (at for at, _ in found), key=lambda at: sum(w for p, w in found if at <= p < at + length - 60), default=0
-    )
-    start = 0 if start < 80 else text.find(" ", start - 60, start) + 1 or start - 30
-    return ("…" if start else "") + text[start : start + length] + ("…" if start + length < len(text) else "")
-
-
-def chats_about(call: Call, chats: Sequence[Chat], about: str) -> list[Chat]:
-    """The chats that fit a description such as "the Codex chat about the trip"; all of them when none does."""
-    question = Question.of(about)
-    chats = [chat for chat in chats if chat.agent in question.agents] or chats
-    chats = (
-        [chat for chat, seen in latest(call, chats, 200) if question.timely(seen.updated) == 1] or chats
-        if question.span
-        else chats
-    )
-    terms = [term for term in question.terms if term not in [*AGENTS, "chat", "session", "conversation", "one", "code"]]
-    if len(chats) < 2 or not terms:
-        return list(chats)
-    catch_up(call, call.scope, chats)
-    search = Search(call, call.scope, question._replace(terms=terms), ["chats"])
-    scores: dict[str, float] = defaultdict(float)
-    for term, holders in search.events.items():
-        rows = [search.chats[base] for base in set(map(chat_base, holders)) if base in search.chats]
-        opening = {row["key"] for row in search.chats.values() if stem(term) in stems(f"{row['title']} {row['first']}")}
-        said = {
-            search.chats[chat_base(e)]["key"] for e in holders if not e & ACTION_SLOTS and chat_base(e) in search.chats
-        }
-        for key in said | opening:
-            scores[key] += rarity(len(rows), len(search.chats)) * (2 if key in opening else 1)
-    best = max(scores[chat.key] for chat in chats)
-    return [chat for chat in chats if scores[chat.key] >= best * 0.7]
-
-
-# ---- The handoff: what stands ----------------------------------------------------------------------------------------
-# A chat is mostly requests that were carried out on the spot. What the next agent needs is what still stands. Form and
-# recurrence tell the two apart in any language; these words add to that in the languages that they cover.
+# ======================================================================================================================
+# Handoff
+# ======================================================================================================================
+
+# ---- Cue words -------------------------------------------------------------------------------------------------------
+# Form and recurrence tell a rule from a chore in any language. These words add to that in the
+# languages that they cover. A list stays only while the benchmarks would miss it.
 
 RULING = """
 never|always|must|mustn't|shall not|may not|not to|do not|under no|forbidden|not allowed|required|mandatory|at most
@@ -5484,17 +6471,6 @@ fyi|fwiw|btw|by the way|for the record|heads up|note that|mind you|so you know|s
 |nebenbei|zur info|sagte?|gesagt|meinte?|erwähnt\\w*|tra l'altro|trouwens|кстати|к слову|в виду|учти\\w*|сказал\\w*
 |упомян\\w+|顺便|对了|提到|提了|说一|另外|ちなみに|そうです|とのこと|によると|참고로
 """
-REVERSING = """
-instead|scrap|scratch that|forget|changed? (?:of |my |our )(?:mind|plan)s?|second thoughts?|no longer|any ?more
-|after all|switch\\w*|go with|going with|back to|what i said|mistake|was wrong|take (?:that|it) back|drop|ditch|idea
-|cancel\\w*|revers\\w+|decided|olvida\\w*|en vez|en lugar|mejor|cambio de|ya no|al final|esquece\\w*|em vez|mudei|afinal
-|não mais|ideia|oubli\\w+|au lieu|finalement|chang\\w+ d'avis|reviens sur|abandonn\\w+|plutôt|renon\\w+|idée|vergiss
-|statt\\w*|doch|umentschieden|nicht mehr|anders überlegt|zurück|idee|invece|dimentica|in plaats|vergeet|zamiast|zapomnij
-|yerine|вместо|забудь\\w*|передумал\\w*|отмен\\w+|больше не|вс[её]-таки|откаж\\w+|отказ\\w+|переход\\w+
-|иде[яю]|решени\\w+
-|改成|改为|改用|换成|算了|不用了|改主意|推翻|作废|收回|放弃|还是|之前|方案|やめ|撤回|代わり|やっぱり|やはり|切り替|取り消
-|にします|대신|취소|바꾸
-"""
 FAILING = """
 tried|attempt\\w*|dead end|(?:not|n't|cannot|never) work\\w*|cannot|can't|impossible|no use|ruled? out|rules that out
 |gave up|abandon\\w*|revert\\w*|backed|rolled back|unsupported|not support\\w*|refus\\w+|reject\\w*|failed
@@ -5511,65 +6487,62 @@ still (?:need|ha[sv]e?|to|open|missing)\\w*|not (?:yet|started|done|finished)|ye
 |pas encore|noch (?:nicht|offen|aus)
 |fehlt|остал\\w+|ещ[её] не|не начат\\w*|还没|尚未|还差|还剩|待办|まだ|残って|未着手|아직
 """
-ASKING = """
-what|what's|whats|why|how|where|where's|which|who|when|is|are|was|does|do (?:we|you|i)|did|can|could|would|will|should
-|qué|por qué|cómo|dónde|cuál|puedes|pourquoi|comment|où|quel\\w*|est-ce|peux-tu|pouvez-vous|pourriez-vous|warum|wie|wo
-|welche\\w*|kannst|könntest|почему|как|где|что|какой|можешь
-"""
-OURS = """
-we|we're|we've|our|ours|us|nuestr\\w+|noss\\w+|nous|notre|nos|wir|unser\\w*|uns|noi|nostr\\w+|мы|наш\\w*|у нас
-|我们|咱们|うち|弊社|우리
-"""
 PASSING = """
 this|that|that's|these|those|here|there's|just|again|line \\d+|quick\\w*|please|thanks|sorry|now|today|yesterday|tell me
 |esto|ese|esa|eso|línea|ahora|cette?|ceci|cela|ligne|merci|diese[rsnm]?|zeile|kurz|gerade|mal|эт\\w+|строк\\w+|сейчас
 |这个|那个|这里|刚才|一下|帮我|この|その|さっき|行目|教えて
 """
-AGREEING = """
-yes|yeah|yep|ok|okay|sure|go|do it|fine|agreed|sounds good|first|second|third|latter|former|option|[1-4a-d]|sí|si|vale
-|dale|sim|oui|d'accord|ja|да|давай|好|行|可以|はい|お願い|네
-"""
-ACKNOWLEDGING = """
-understood|noted|got it|good to know|i'll|i will|i won't|from now|entendido|de acuerdo|anotado|entendi|entendu|noté
-|verstanden|notiert|gut zu wissen|künftig|capito|понял\\w*|понятно|принято|учту|буду|明白|收到|记住|记下|了解|承知|알겠
-"""
-WORTH_OF_CUES = ((RULING, 1.1), (PREFERRING, 1.5), (INFORMING, 1.2), (REVERSING, 1.5), (OURS, 0.5), (PASSING, -0.4))
 
 
 @lru_cache(maxsize=32)
 def cue(alternatives: str, is_ascii: bool = False) -> re.Pattern[str]:
-    """Words match whole, except in scripts that have no spaces."""
+    """Return the pattern for a list of cues. They match whole, except in scripts with no spaces."""
     options = re.findall(r"(?:\([^)]*\)|[^|(])+", alternatives.replace("\n", ""))
-    options = [option for option in options if option[0].isascii() or not is_ascii]
-    spaced, unspaced = ([option for option in options if (max(option) < "\u3000") is kind] for kind in (True, False))
-    return re.compile("|".join([rf"(?<!\w)(?:{'|'.join(spaced)})\b", *([] if is_ascii else unspaced)]))
+    spaced = [option for option in options if max(option) < "\u3000"]
+    unspaced = [option for option in options if max(option) >= "\u3000"]
+    if is_ascii:  # a shorter pattern is quicker, both to compile and to run
+        spaced = [option for option in spaced if option[0].isascii()]
+        unspaced = []
+    return re.compile("|".join([rf"(?<!\w)(?:{'|'.join(spaced)})\b", *unspaced]))
 
 
 def cues(alternatives: str, text: str) -> int:
+    """Return how many different cues from a list a text has."""
     return len(set(cue(alternatives, text.isascii()).findall(text.lower().replace("’", "'"))))
 
 
-class Piece(NamedTuple):
-    """A stretch of one message."""
+# ---- Sentences -------------------------------------------------------------------------------------------------------
 
-    message: int  # its index among the handoff's messages
+SENTENCE = r"""(?x)
+    \S .{0,600}? (?: (?<!\b[a-z]\.[a-z]) (?<!\b\d) [.!?] ["')]? (?=\s) | [。！？] | $ )  # not "e.g." or "1."
+    | \S .{0,500} \s  # with no full stop in sight, as far as a space
+    | \S{1,500}
+"""
+MACHINE_LINE = r"""(?x)
+    \W{0,3} \d+ [:/-] \d\d  # 12:00:07 worker started
+    | \s{4} | \t | \s* (?: at\ \S+\ ?\( | File\ " | Traceback | [$>]\  )
+    | \W? (?:WARN|INFO|DEBUG|ERROR) \b
+"""
+
+
+class Sentence(NamedTuple):
     start: int
     end: int
+    is_pasted: bool  # output or code, rather than prose
 
 
-def sentences(text: str) -> Iterator[tuple[int, int, bool]]:
-    """Where each sentence starts and ends, and whether it is pasted output or code."""
-    fenced, shapes = False, Counter(map(line_shape, text.split("\n")))
+def sentences(text: str) -> Iterator[Sentence]:
+    """Yield a text's sentences. A line of output or code counts as one."""
+    fenced = False
+    shapes = Counter(map(line_shape, text.split("\n")))
     for line in re.finditer(r"[^\n]+", text):
         is_fence = line[0].lstrip().startswith("```")
         fenced ^= is_fence
         if fenced or is_fence or is_pasted(line[0], shapes):
-            yield line.start(), line.end(), True
+            yield Sentence(line.start(), line.end(), True)
             continue
-        for found in re.finditer(
-            r"\S.{0,600}?(?:(?<!\b[a-z]\.[a-z])(?<!\b\d)[.!?][\"')]?(?=\s)|[。！？]|$)|\S.{0,500}\s|\S{1,500}", line[0]
-        ):
-            yield line.start() + found.start(), line.start() + found.end(), False
+        for found in re.finditer(SENTENCE, line[0]):
+            yield Sentence(line.start() + found.start(), line.start() + found.end(), False)
 
 
 def line_shape(line: str) -> str:
@@ -5577,102 +6550,157 @@ def line_shape(line: str) -> str:
 
 
 def is_pasted(line: str, shapes: Mapping[str, int]) -> bool:
-    if re.match(r"\s*(?:[-*•]|\d+[.)]) \w", line) and shapes[line_shape(line)] < 8:
+    """Return whether a line looks like output or code, given how often each shape of line comes."""
+    repeats = shapes[line_shape(line)]
+    if re.match(r"\s*(?:[-*•]|\d+[.)]) \S", line) and repeats < 8:  # an item of a list
         return False
     start = line[:300]
     letters = sum(map(str.isalpha, start)) + start.count(" ") * 0.8
-    machine = re.match(
-        r"\W{0,3}\d+[:/-]\d\d|\s{4}|\t|\s*(?:at \S+ ?\(|File \"|Traceback|[$>] )|\W?(?:WARN|INFO|DEBUG|ERROR)\b", start
-    )
-    return bool(
-        machine
-        or shapes[line_shape(line)] > 3
-        or letters < len(start) * 0.65
-        or start.rstrip().endswith(("{", ";", "}"))
-    )
+    is_code = letters < len(start) * 0.65 or start.rstrip().endswith(("{", ";", "}"))
+    return is_code or repeats > 3 or bool(re.match(MACHINE_LINE, start))
 
 
 def is_question(sentence: str) -> bool:
-    if re.search(r"[?？]\W{0,2}$|(?:[吗呢]|[すのん]か|かな|うか)\W?$|^¿", sentence):
-        return True
-    return bool(cue(ASKING).match(sentence.lower())) and not sentence.endswith(".")
+    return bool(re.search(r"[?？]\W{0,2}$|(?:[吗呢]|[すのん]か|かな|うか)\W?$|^¿", sentence))
 
 
 class Judge:
-    """Says how likely a sentence of the user's is to still stand, from the chat around it."""
+    """Says how likely a sentence of the user's is to still stand, from the chat around it.
 
-    def __init__(self, events: Sequence[Event], about: str) -> None:
-        self.about = stems(about)
-        asked = [stems(event.text[:1500]) for event in events if event.kind == "user"]
-        self.turns, self.spread = len(asked), Counter(word for turn in asked for word in turn)
-        work = [event.text[:1500] for event in events if event.kind in ("plan", "summary", "brief")][-3:]
-        work += unique(event.text for event in events if event.kind == "edit")[-200:]
-        self.subject = stems(" ".join(work)).union(*asked[:1], *asked[-1:])
-        sample = " ".join(event.text[:300] for event in events[:400] if event.kind == "user")
-        self.capitals_name_things = (
-            len(re.findall(r"(?<=[a-z] )[A-Z][a-z]", sample)) < sample.count(" ") / 12
-        )  # not in German
+    A chat is mostly requests that were carried out on the spot. A rule is stated rather than
+    asked, names things, and is acknowledged rather than echoed by the reply.
+    """
 
-    def standing(self, sentence: str, reply: set[str]) -> float:
+    CUE_WEIGHTS: ClassVar = {RULING: 1.1, PREFERRING: 1.5, INFORMING: 1.2, PASSING: -0.4}
+    SPECIFIC = 0.4  # for each of up to two names or numbers
+    ON_SUBJECT = 0.4  # for each of up to two rare words that the work itself uses
+    QUESTION = -2.5
+    BESIDE_QUESTION = -1.2  # it mostly explains that question
+    TERSE = -1.5
+    ECHOED = -1.0
+    ACKNOWLEDGED = 0.5
+    RARE = 4  # the number of messages that may hold a rare word
+
+    def __init__(self, events: Sequence[Event]) -> None:
+        prompts = [event.text[:1500] for event in events if event.kind == "user"]
+        asked = [stems(prompt) for prompt in prompts]
+        self.spread = Counter(word for turn in asked for word in turn)
+        self.common = max(self.RARE, len(asked) / 12)
+        overviews = [event.text[:1500] for event in events if event.kind in ("summary", "brief")]
+        files = unique(event.text for event in events if event.kind == "edit")
+        self.subject = stems(" ".join(overviews[-3:] + files[-200:] + prompts[:1] + prompts[-1:]))
+        self.specific = r"[A-Z]{2,}|[a-z][A-Z]|\d+|(?<=[^\x00-\u2fff])[A-Za-z]"
+        sample = " ".join(prompt[:300] for prompt in prompts[:200])
+        if len(re.findall(r"(?<=[a-z] )[A-Z][a-z]", sample)) < sample.count(" ") / 12:
+            self.specific += r"|(?<=[\w,] )[A-Z]\w"  # a capital marks a name, except in German
+
+    def standings(self, said: Sequence[str], reply: str) -> list[float]:
+        """Return a score for each sentence of one message. Around 0 is an ordinary request."""
+        shared = 0.0
+        if any(map(is_question, said)):
+            shared = self.BESIDE_QUESTION if len(said) <= 3 else 0
+        elif re.match(r"\W*\w+(?: \w+)?[.,!。，] ?\w", reply[:24]):  # "Understood. I will …"
+            shared = self.ACKNOWLEDGED
+        echo = stems(reply)
+        return [self.standing(sentence, echo) + shared for sentence in said]
+
+    def standing(self, sentence: str, echo: set[str]) -> float:
         own = stems(sentence)
-        names = r"(?<=[\w,] )[A-Z]\w|" if self.capitals_name_things else ""
-        specifics = len(re.findall(names + r"[A-Z]{2,}|[a-z][A-Z]|\d+|(?<=[^\x00-\u2fff])[A-Za-z]", sentence))
-        rare = {word for word in own if self.spread[word] <= max(3, self.turns / 12)}
-        form = 0.4 * min(specifics, 2) - 2.5 * is_question(sentence) - 1.5 * (len(own) < 4)
-        recurrence = 0.4 * min(len(rare & self.subject), 2) + 3 * min(len(own & self.about), 2)
-        dealt_with = len(own & reply) / (len(own) + 1)
-        wording = sum(worth * min(cues(words, sentence), 2) for words, worth in WORTH_OF_CUES)
-        return form + recurrence - dealt_with + wording
+        on_subject = [word for word in own & self.subject if self.spread[word] < self.common]
+        score = self.ECHOED * len(own & echo) / (len(own) + 1)
+        score += self.SPECIFIC * min(len(re.findall(self.specific, sentence)), 2)
+        score += self.ON_SUBJECT * min(len(on_subject), 2)
+        for words, weight in self.CUE_WEIGHTS.items():
+            score += weight * min(cues(words, sentence), 2)
+        if is_question(sentence):
+            score += self.QUESTION
+        if len(own) < 4:
+            score += self.TERSE
+        return score
 
-    def of_turn(self, said: Sequence[str], reply: str) -> float:
-        """What goes for all the sentences of a message. Around a question, they mostly explain that question."""
-        asks, rambles = any(map(is_question, said)), len(said) > 3
-        opening = re.match(r"\W*\w+(?: \w+)?[.,!。，] ?\w", reply[:24])  # "Understood. …" takes something on board
-        accepted = 0 if asks else 0.5 * bool(opening) + 1.5 * bool(cues(ACKNOWLEDGING, reply[:200]))
-        return accepted + (0.5 if rambles else -1.2 * asks)
-
-    def weight(self, text: str) -> float:
-        """How much substance a proposal or a report has."""
-        own = stems(text)
-        return min(len(own) / 8, 3) + 0.4 * min(len(own & self.subject), 3) + 3 * min(len(own & self.about), 2)
+    def rare_words(self, text: str) -> list[str]:
+        return [word for word in stems(text) if self.spread[word] <= self.RARE]
 
 
-# ---- The handoff: choosing and showing -------------------------------------------------------------------------------
+# ---- The pieces of a handoff -----------------------------------------------------------------------------------------
 
 GAP = " […] "
-MERE_LOOK = r"(?:ls|cd|cat|nl|pwd|echo|head|tail|rg|grep|find|wc|diff|sed -n|git (?:status|diff|log|show))\b[^;&]*$"
 
 
-class Message(NamedTuple):
-    chat: str  # empty for the chat that is handed over; else the id of an earlier one
+class Item(NamedTuple):
+    """An event on a handoff's timeline."""
+
+    chat: str  # empty for the chat that is handed over; else another's id
     event: Event
 
 
+class Piece(NamedTuple):
+    """A stretch of one message, or an action with a stretch of its output."""
+
+    item: int  # its index on the timeline
+    start: int
+    end: int
+
+
 class Selection:
-    """The pieces of a chat's messages that go into a handoff, as they are chosen."""
+    """The pieces that go into a handoff, as they are chosen, and the room that is left."""
 
-    def __init__(self, messages: Sequence[Message], room: int) -> None:
-        self.messages, self.room = messages, room
-        self.chosen: dict[int, set[Piece]] = defaultdict(set)
-        self.costs: dict[int, int] = defaultdict(int)
+    COMMAND_ROOM = 260
 
-    def view(self, index: int, pieces: Iterable[Piece]) -> Json:
-        chat, event = self.messages[index]
-        text, reached = "", 0
-        for _, start, end in sorted(pieces):
-            skipped = event.text[reached:start]
-            text += (GAP if skipped.strip() else skipped) + event.text[max(start, reached) : end]
-            reached = max(reached, end)
-        text = (text + (GAP if reached < len(event.text.rstrip()) else "")).strip()
-        return filled(chat=chat, n=event.n, role=role_of(event), text=text)
+    def __init__(self, timeline: Sequence[Item], room: int) -> None:
+        self.timeline = timeline
+        self.room = room
+        self.chosen: dict[int, set[Piece]] = {}
+        self.costs: dict[int, int] = {}
+        self.redacted: dict[int, Event] = {}
+
+    def event(self, index: int) -> Event:
+        """Return an item redacted. That is done whole, before any cut, and only when it is needed."""
+        if index not in self.redacted:
+            self.redacted[index] = safe(self.timeline[index].event)
+        return self.redacted[index]
+
+    def text(self, index: int) -> str:
+        """Return the text from which an item's pieces are cut."""
+        event = self.event(index)
+        return event.detail if event.kind in DONE else event.text
+
+    def text_of(self, piece: Piece) -> str:
+        return self.text(piece.item)[piece.start : piece.end]
+
+    def whole(self, index: int) -> Piece:
+        return Piece(index, 0, len(self.text(index)))
+
+    def start(self, index: int, room: int) -> Piece:
+        """Return as much of an item's start as takes `room` bytes, ending between two words."""
+        text = self.text(index)
+        end = len(prefix_within(text, room))
+        if end < len(text):
+            end = max(text.rfind(space, end * 3 // 4, end) for space in " \n") + 1 or end
+        return Piece(index, 0, end)
+
+    def end(self, index: int, room: int) -> Piece:
+        """Return as much of an item's end as takes `room` bytes, from a line's or a word's start."""
+        text = self.text(index)
+        start = len(text) - len(suffix_within(text, room))
+        if start:
+            reach = start + (len(text) - start) // 3
+            start = text.find("\n", start, reach) + 1 or text.find(" ", start, reach) + 1 or start
+        return Piece(index, start, len(text))
+
+    def ends(self, index: int, room: int) -> list[Piece]:
+        """Return an item whole if it takes `room` bytes, and otherwise its start and its end."""
+        if self.start(index, room) == self.whole(index):
+            return [self.whole(index)]
+        return [self.start(index, room * 3 // 5), self.end(index, room * 2 // 5)]
 
     def take(self, pieces: Iterable[Piece]) -> bool:
-        """Take all of these, or none if they do not fit."""
+        """Take all of these, or none if they do not fit. Return whether they were taken."""
         wanted: dict[int, set[Piece]] = {}
         for piece in pieces:
-            wanted.setdefault(piece.message, set(self.chosen[piece.message])).add(piece)
+            wanted.setdefault(piece.item, set(self.chosen.get(piece.item, ()))).add(piece)
         costs = {index: size(self.view(index, chosen)) + 1 for index, chosen in wanted.items()}
-        extra = sum(cost - self.costs[index] for index, cost in costs.items())
+        extra = sum(cost - self.costs.get(index, 0) for index, cost in costs.items())
         if extra > self.room:
             return False
         self.room -= extra
@@ -5680,310 +6708,981 @@ class Selection:
         self.costs |= costs
         return True
 
-    def whole(self, index: int) -> Piece:
-        return Piece(index, 0, len(self.messages[index].event.text))
+    def take_within(self, groups: Iterable[Sequence[Piece]], share: int) -> None:
+        """Take groups of pieces in turn, until they have used up a share of the room."""
+        floor = max(self.room - share, 30)
+        for pieces in groups:
+            if self.room < floor:
+                return
+            self.take(pieces)
 
-    def start(self, index: int, room: int) -> Piece:
-        return Piece(index, 0, len(prefix_within(self.messages[index].event.text, room)))
+    def excerpt(self, index: int, pieces: Iterable[Piece]) -> str:
+        """Return the pieces of an item word for word, with a mark wherever words are left out."""
+        whole = self.text(index)
+        text = ""
+        reached = 0
+        for _, start, end in sorted(pieces):
+            skipped = whole[reached:start]
+            text = text.rstrip() + GAP if skipped.strip() else text + skipped
+            text += whole[max(start, reached) : end]
+            reached = max(reached, end)
+        if whole[reached:].strip():
+            text = text.rstrip() + GAP
+        return text.strip()
 
-    def end(self, index: int, room: int) -> Piece:
-        text = self.messages[index].event.text
-        return Piece(index, len(text) - len(prefix_within(text[-room:][::-1], room)), len(text))
+    def view(self, index: int, pieces: Iterable[Piece]) -> Json:
+        event = self.event(index)
+        text = self.excerpt(index, pieces)
+        place = filled(chat=self.timeline[index].chat, n=event.n)
+        if event.kind in SAID:
+            return place | {"role": role_of(event), **marks_of(event), "text": text}
+        action = event.text
+        if size(action) > self.COMMAND_ROOM:  # in `git commit -m "…" && git push`, both ends matter
+            start = prefix_within(action, self.COMMAND_ROOM * 3 // 5)
+            action = start + GAP + suffix_within(action, self.COMMAND_ROOM // 3)
+        if event.kind == "attempt":
+            return place | filled(tried=action, outcome=text)
+        return place | filled(**{event.kind: action}, exit=event.code, output=text)
 
-    def views(self) -> list[Json]:
-        return [self.view(index, pieces) for index, pieces in sorted(self.chosen.items()) if pieces]
+    def views(self, kinds: Sequence[str]) -> list[Json]:
+        chosen = sorted(index for index in self.chosen if self.event(index).kind in kinds)
+        return [self.view(index, self.chosen[index]) for index in chosen]
 
     def omitted(self) -> int:
-        """The messages that are not there in full."""
-        whole = sum(self.view(i, p).get("text") == self.messages[i].event.text.strip() for i, p in self.chosen.items())
-        return len(self.messages) - int(whole)
+        """Return how many messages are not there in full."""
+        said = [index for index, item in enumerate(self.timeline) if item.event.kind in SAID]
+        present = (index for index in said if index in self.chosen)
+        whole = sum(self.excerpt(i, self.chosen[i]) == self.text(i).strip() for i in present)
+        return len(said) - whole
+
+
+# ---- Scoring ---------------------------------------------------------------------------------------------------------
+
+# A command whose effect outlasts the chat, and which must not be done twice.
+MILESTONE = (
+    r"\bgit (?:commit|push|merge|rebase|tag|checkout -b|switch -c)\b"
+    r"|\b(?:gh|glab) (?:pr|mr|issue|release) (?:create|merge|close)\b"
+)
+REFERENCE = r"\b[0-9a-f]{7,10}\b|#\d+|/pull/\d"  # a commit, an issue or a pull request
+
+
+class Candidate(NamedTuple):
+    worth: float
+    pieces: list[Piece]  # they go together or not at all; the first is what it is about
+
+
+class Scorer:
+    """Gives each passage of a chat a worth: by its role, its age, and its place in its message."""
+
+    ROLES: ClassVar = {
+        "answer": 3.0,  # the report that ends a turn
+        "proposal": 2.5,
+        "obstacle": 2.0,  # what the agent said after a command failed
+        "summary": 2.0,
+        "brief": 2.0,
+        "user": 1.5,
+        "commentary": 1.5,
+        "milestone": 1.5,
+        "patter": 0.0,  # "Still running; I will check again."
+        "report": 0.0,
+        "errand": -1.0,
+        "command": -2.0,
+    }
+    # Each of these three is lost in proportion to a logarithm.
+    TURNS_AGO = 0.6
+    EVENTS_AGO = 0.2
+    DEPTH = 0.7  # into its message
+    CLOSING = 1.0  # a message's last passage says what comes next
+    DEAD_END = 3.0
+    LEFT_TO_DO = 2.0
+    REFERENCE = 0.7
+    STANDING = 0.8  # of the Judge's score
+    PASTED = -1.0
+    ABOUT = 3.0  # for each of up to two words that the caller asked about
+
+    SHORT = 300  # characters; a message of this length is not cut up
+    PASSAGE = 120
+    CRUMB = 40
+    OFFER = 300
+    PASTE = 1000
+    ASSENT = 25  # bytes; a shorter reply means nothing without its question
+    MOST_SENTENCES = 2000  # of one message
+    MOST_TURNS = 300  # for the agent's words
+    MOST_PROMPTS = (100, 1500)  # from the start, and from the end
+
+    def __init__(self, selection: Selection, about: str) -> None:
+        self.selection = selection
+        self.events = [item.event for item in selection.timeline]
+        self.judge = Judge(self.events)
+        self.about = stems(about)
+
+    def steer(self, text: str) -> float:
+        return self.ABOUT * min(len(stems(text) & self.about), 2) if self.about else 0
+
+    # The user's words
+
+    def users_words(self) -> list[Candidate]:
+        """Return the user's short messages and the sentences of their long ones, the best first."""
+        prompts = [index for index, event in enumerate(self.events) if event.kind == "user"]
+        first, last = self.MOST_PROMPTS
+        latest = {self.events[index].text: index for index in prompts[:first] + prompts[first:][-last:]}
+        found: list[Candidate] = []
+        for index in sorted(latest.values()):
+            found += self.prompt(index)
+        latest_first = self.with_reversals(found)
+        return sorted(latest_first, key=lambda candidate: -candidate.worth)
+
+    def prompt(self, index: int) -> Iterator[Candidate]:
+        selection = self.selection
+        text = selection.text(index)
+        replies = self.replies(index)
+        found = list(islice(sentences(text), self.MOST_SENTENCES))
+        said = [sentence for sentence in found if not sentence.is_pasted]
+        reply = " ".join(self.events[at].text[:600] for at in replies[-2:])
+        scores = self.judge.standings([text[start:end] for start, end, _ in said], reply)
+        standing = {sentence: self.STANDING * score for sentence, score in zip(said, scores)}
+        base = self.ROLES["user"]
+        if offer := self.offer_before(index):
+            substance = min(len(stems(selection.text_of(offer))) / 8, 3) - 1
+            yield Candidate(base + substance, [offer, selection.whole(index)])
+            if size(text) < self.ASSENT:
+                return
+        if len(text) <= self.SHORT:
+            worth = base + max(standing.values(), default=self.PASTED) + self.steer(text)
+            yield Candidate(worth, [selection.whole(index)])
+            return
+        # A paste that is shown alone reads as work that is still to do.
+        dealt_with = [selection.start(replies[-1], 250)] if replies and len(text) > self.PASTE else []
+        for sentence in found:
+            start, end, _ = sentence
+            depth = self.DEPTH * slowly(min(start, len(text) - end) / 200)
+            worth = base + standing.get(sentence, self.PASTED) - depth + self.steer(text[start:end])
+            if size(text[start:end]) > self.ASSENT:
+                yield Candidate(worth, [Piece(index, start, end), *dealt_with])
+
+    def replies(self, index: int) -> list[int]:
+        found = []
+        for at in range(index + 1, len(self.events)):
+            if self.events[at].kind == "user":
+                break
+            if self.events[at].kind == "assistant":
+                found.append(at)
+        return found
+
+    def offer_before(self, index: int) -> Piece | None:
+        """Return the question or the refused action that a brief reply answers, if it does."""
+        event = self.events[index]
+        before = self.events[index - 1]
+        if not index or before.kind not in ("assistant", "attempt"):
+            return None
+        is_brief = size(event.text) < 70 and len(event.text.split()) <= 9
+        is_offer = re.search(r"[?？]|か。|(?m:^\W*[2B][.)] )", before.text[-600:])
+        if event.detail == ANSWER or (is_brief and is_offer and not is_question(event.text)):
+            return self.selection.end(index - 1, self.OFFER)
+        return None
+
+    def with_reversals(self, candidates: Sequence[Candidate]) -> list[Candidate]:
+        """Return the candidates, the latest first, each likely decision tied to the later words
+        that come back to it, as they may undo it."""
+        holders: dict[str, list[Piece]] = defaultdict(list)
+        tied = []
+        for worth, pieces in reversed(candidates):
+            piece = pieces[0]
+            text = self.selection.text_of(piece)
+            is_users = self.events[piece.item].kind == "user"
+            rare = self.judge.rare_words(text) if is_users and worth > self.ROLES["user"] - 1 else []
+            shared = Counter(other for word in rare for other in holders[word] if other.item != piece.item)
+            enough = 3 if re.search(f"[{UNSPACED}]", text) else 2  # there, words overlap
+            later = [other for other, count in shared.most_common(2) if count >= enough]
+            tied.append(Candidate(worth, pieces + later))
+            for word in rare:
+                holders[word].append(piece)
+        return tied
+
+    # The rest
+
+    def agents_work(self) -> Iterator[Candidate]:
+        """Yield the passages of all but the user's messages, and the commands that did something."""
+        seen = set()
+        turns_ago = 0
+        for index in reversed(range(len(self.events))):
+            event = self.events[index]
+            role = self.role(index) if event[:2] not in seen else ""
+            seen.add(event[:2])
+            if role:
+                age = self.TURNS_AGO * slowly(turns_ago)
+                age += self.EVENTS_AGO * slowly((len(self.events) - index) / 20)
+                yield from self.passages(index, role, age)
+            turns_ago += event.opens_turn
+            if turns_ago > self.MOST_TURNS:
+                return
+
+    def role(self, index: int) -> str:
+        """Return an item's key in ROLES, or "" if it is not worth any room."""
+        event = self.events[index]
+        if event.kind == "call":
+            return "milestone"
+        if event.kind == "command" and not only_looks(event.text):
+            return "milestone" if re.search(MILESTONE, event.text) else "command"
+        if event.kind in (*DONE, "user") or size(event.text[: self.CRUMB]) < self.CRUMB:
+            return ""
+        if event.kind == "proposal" and event.detail == REFUSED:
+            return "report"
+        if event.kind != "assistant":
+            return event.kind
+        if all(after.kind in ("user", "brief", "report") for after in self.events[index + 1 : index + 2]):
+            return "answer"
+        for before in reversed(self.events[max(index - 5, 0) : index]):
+            if before.kind in SAID:
+                break
+            if before.code and not only_looks(before.text):
+                return "obstacle"
+        return "commentary" if size(event.text[: self.PASSAGE]) >= self.PASSAGE else "patter"
+
+    def passages(self, index: int, role: str, age: float) -> Iterator[Candidate]:
+        worth = self.ROLES[role] - age
+        if self.events[index].kind in DONE:
+            yield Candidate(worth, [self.selection.end(index, 200)])
+            return
+        pieces = self.cut_up(index)
+        for piece in pieces:
+            text = self.selection.text_of(piece)
+            own = self.steer(text) - self.DEPTH * slowly(piece.start / 200)
+            if cues(FAILING, text) > (0 if role == "answer" else 1):  # mid-turn, much fails briefly
+                own += self.DEAD_END
+            if cues(PENDING, text) > 1:
+                own += self.LEFT_TO_DO
+            if piece.start and piece == pieces[-1]:
+                own += self.CLOSING
+            if re.search(REFERENCE, text):
+                own += self.REFERENCE
+            yield Candidate(worth + own, [piece])
+
+    def cut_up(self, index: int) -> list[Piece]:
+        """Return a message as runs of whole sentences, each long enough to say something."""
+        text = self.selection.text(index)
+        if len(text) <= self.SHORT:
+            return [self.selection.whole(index)]
+        pieces: list[Piece] = []
+        for start, end, _ in islice(sentences(text), self.MOST_SENTENCES):
+            is_last_crumb = len(text) - start < self.CRUMB
+            if pieces and (pieces[-1].end - pieces[-1].start < self.PASSAGE or is_last_crumb):
+                pieces[-1] = pieces[-1]._replace(end=end)
+            else:
+                pieces.append(Piece(index, start, end))
+        return pieces
+
+
+def slowly(amount: float) -> float:
+    """Return 0 for 0, and for a larger amount a number that grows ever more slowly."""
+    from math import log1p
+
+    return log1p(amount)
+
+
+# ---- Choosing --------------------------------------------------------------------------------------------------------
 
 
 class Chooser:
-    """Fills a handoff with what matters most, word for word."""
+    """Fills a handoff word for word: first by role and recency, then by the Scorer's worth."""
 
-    def __init__(self, messages: Sequence[Message], judge: Judge, room: int) -> None:
-        self.selection, self.judge = Selection(messages, room), judge
-        self.events = [message.event for message in messages]
-        self.asked = [index for index, event in enumerate(self.events) if event.kind == "user"]
+    # Bytes for each part. What one does not use is left for the others.
+    MOMENT = 2400
+    AFTER_ANSWER = 800  # the moment's share when the turn is over
+    LAST_ANSWER = 8000
+    LAST_MESSAGE = 1200
+    MESSAGE = 700
+    LAST_OUTPUT = 600
+    OUTPUT = 300
+    REQUEST = 2500
+    WHOLE_REQUEST = 10_000
+    ANSWERED = 2000
+    LATER_WORDS = 3000
+    GOAL = 1200
+    PLAN = 2000
+    BRIEF = 3000
+    SHORT_MESSAGES = 4500
+    SHORT_PROMPT = 500
+
+    # So many events from the end, a mere look at a file is still shown, and mere patter.
+    LAST_STEPS = 4
+    LAST_WORDS = 12
+
+    def __init__(
+        self, timeline: Sequence[Item], room: int, about: str = "", later: Sequence[Item] = ()
+    ) -> None:
+        """`later` holds the user's words from chats that went on after this one."""
+        self.selection = Selection([*timeline, *later], room)
+        self.scorer = Scorer(self.selection, about)
+        self.events = [item.event for item in timeline]
 
     def choose(self) -> Selection:
-        take, whole = self.selection.take, self.selection.whole
-        little = sum(len(self.events[index].text) for index in self.asked) < self.selection.room
-        all_fit = little and take(map(whole, self.asked))
-        self.take_ends()
-        for _, pieces in sorted(self.candidates(all_fit), key=lambda candidate: -candidate[0]):
-            if self.selection.room > 60:
-                take(pieces)
-        for index in reversed(range(len(self.events))[-200:] if all_fit else ()):
-            take([whole(index)] if self.events[index].kind != "brief" else [])
-        return self.selection
-
-    def take_ends(self) -> None:
-        """The last request, the goal, the last answer and the last summary."""
         selection = self.selection
-        for index in self.asked[-1:]:
-            room = selection.room - 1500
-            if not (
-                len(self.events[index].text) < room and selection.take([selection.whole(index), *self.proposal(index)])
-            ):
-                selection.take([selection.start(index, 2000), selection.end(index, 1000)])
-        for index in self.asked[:1]:
-            selection.take([selection.start(index, 1200)])
-        for kind, room in (("brief", 5000), ("assistant", 1400), ("summary", 2400)):
-            for index in [index for index, event in enumerate(self.events) if event.kind == kind][-1:]:
-                room = min(room, selection.room - 100)
-                selection.take(
-                    [selection.start(index, room * 2 // 3), selection.end(index, room // 3)] if room > 90 else []
-                )
+        self.take_moment()
+        self.take_last_request()
+        self.take_later_words()
+        self.take_goal_and_plan()
+        self.take_all_if_it_fits()
+        users_words = self.scorer.users_words()
+        short = (pieces for _, pieces in users_words if self.is_short_prompt(pieces[0].item))
+        selection.take_within(short, self.SHORT_MESSAGES)
+        self.take_whole_request()
+        rest = sorted([*users_words, *self.scorer.agents_work()], key=lambda one: -one.worth)
+        selection.take_within((pieces for _, pieces in rest), selection.room)
+        return selection
 
-    def candidates(self, all_fit: bool) -> Iterator[tuple[float, list[Piece]]]:
-        """Groups of pieces that go together or not at all, each with its worth."""
-        said: list[tuple[float, Piece]] = []
-        for index in self.asked[:100] + self.asked[100:][-1500:]:
-            if proposal := self.proposal(index):
-                offer = self.events[index - 1].text[proposal[0].start :]
-                given = 3 * (self.events[index].detail == ANSWER)
-                yield self.judge.weight(offer) * 1.2 - 1.5 + given, [*proposal, self.selection.whole(index)]
-            elif not all_fit:
-                said += self.sentences(index)
-            yield from self.reports(index, FAILING, -1.7)
-            yield from self.reports(index, PENDING, -3.2 + 2.2 * index / len(self.events))  # older ones get done
-        later = self.reversals(said)
-        yield from ((score, [piece, *later.get(piece, ())]) for score, piece in said)
+    def last(self, test: Callable[[Event], object], before: int | None = None) -> int | None:
+        """Return the index of the last event that passes a test."""
+        earlier = reversed(range(len(self.events) if before is None else before))
+        return next((index for index in earlier if test(self.events[index])), None)
 
-    def replies(self, index: int) -> range:
-        end = next(
-            (at for at in range(index + 1, len(self.events)) if self.events[at].kind == "user"), len(self.events)
-        )
-        return range(index + 1, end)
+    def take_moment(self) -> None:
+        """Take the last words and the last command, then the open turn from its end backwards."""
+        selection = self.selection
+        said = self.last(lambda event: event.kind in ("assistant", "user"))
+        is_answer = said == len(self.events) - 1
+        if said is not None and self.events[said].kind == "assistant":
+            selection.take(selection.ends(said, self.LAST_ANSWER if is_answer else self.LAST_MESSAGE))
+        command = self.last(lambda event: event.kind == "command" and not only_looks(event.text))
+        if command is not None and command >= self.turn_start():
+            selection.take([selection.end(command, self.LAST_OUTPUT)])
+        is_report = is_answer and len(self.events[-1].text) > self.MESSAGE
+        selection.take_within(self.moment(), self.AFTER_ANSWER if is_report else self.MOMENT)
 
-    def sentences(self, index: int) -> Iterator[tuple[float, Piece]]:
-        text = self.events[index].text
-        reply = " ".join(self.events[at].text[:600] for at in self.replies(index)[-2:])
-        found, echoed = list(sentences(text)), stems(reply)
-        said = {Piece(index, start, end): text[start:end] for start, end, pasted in found[:2000] if not pasted}
-        scores = {piece: self.judge.standing(sentence, echoed) for piece, sentence in said.items()}
-        # The sentences of a short message lean on each other: "Scrap that. Use Postgres."
-        shared = max(scores.values(), default=0) - (0.3 if len(said) < 4 else 2)
-        turn = self.judge.of_turn(list(said.values()), reply) + 1.5 * (index in self.asked[-4:])
-        best = set(sorted(scores, key=scores.__getitem__)[-150:])  # more of one message would not fit
-        for piece, score in ((piece, score) for piece, score in scores.items() if piece in best):
-            yield max(score, shared - 1.5 * is_question(said[piece])) + turn, piece
-        yield from ((-9, Piece(index, start, end)) for start, end, pasted in found[:20] if pasted)
+    def turn_start(self) -> int:
+        """Return where the last stretch of work began. Words that were typed into it do not end it."""
+        has_work = False
+        for index in reversed(range(1, len(self.events))):
+            event = self.events[index]
+            if has_work and event.opens_turn and self.events[index - 1].kind in ("assistant", "proposal"):
+                return index
+            has_work = has_work or event.kind != "user"
+        return 0
 
-    def proposal(self, index: int) -> list[Piece]:
-        """What a bare "yes" or "the second one" answered."""
-        event, before = self.events[index], self.events[index - 1]
-        if not index or before.kind != "assistant":
-            return []
-        short = size(event.text) < 70 and len(event.text.split()) <= 9 and not is_question(event.text)
-        offered = re.search(r"[?？]|か。|(?m:^\W*[2B][.)] )", before.text[-600:])
-        agrees = len(event.text.split()) <= 4 and cues(AGREEING, event.text)
-        return [self.selection.end(index - 1, 900)] if event.detail == ANSWER or (short and (offered or agrees)) else []
+    def moment(self) -> Iterator[list[Piece]]:
+        """Yield the last turn's messages and actions, the latest first, and each action once."""
+        selection = self.selection
+        done_since = set()
+        for index in reversed(range(self.turn_start(), len(self.events))):
+            kind, text = self.events[index][:2]
+            if kind in ("assistant", "report", "errand"):
+                if index >= len(self.events) - self.LAST_WORDS or self.scorer.role(index) not in ("", "patter"):
+                    yield selection.ends(index, self.MESSAGE)
+            elif kind in DONE:
+                is_old_look = kind == "command" and only_looks(text) and index < len(self.events) - self.LAST_STEPS
+                if not is_old_look and text not in done_since:
+                    yield [selection.end(index, self.OUTPUT)]
+                done_since |= {text, f"edit {text}"}  # an edit that worked outdates one that failed
 
-    def reports(self, index: int, words: str, bias: float) -> Iterator[tuple[float, list[Piece]]]:
-        """Where the agent tells of a dead end, or of work that is left: that sentence, and those around it."""
-        for at in self.replies(index)[-6:]:
-            text = self.events[at].text[:4000]
-            if self.events[at].kind == "assistant" and len(text) > 40 and (count := cues(words, text)):
-                found = [(start, end) for start, end, pasted in sentences(text) if not pasted]
-                first = next((number for number, (s, e) in enumerate(found) if cues(words, text[s:e])), 0)
-                pieces = [Piece(at, *span) for span in found[max(first - 1, 0) : first + 3]]
-                yield 1.2 * min(count, 3) + 0.6 * self.judge.weight(text[:600]) + bias, pieces
+    def last_request(self) -> int | None:
+        return self.last(lambda event: event.kind == "user" and event.opens_turn)
 
-    def reversals(self, said: Sequence[tuple[float, Piece]]) -> dict[Piece, list[Piece]]:
-        """For each sentence, the later ones that may take it back: they come back to its rarer words."""
-        texts = {piece: self.events[piece.message].text[piece.start : piece.end] for score, piece in said if score > -1}
-        by_message: dict[int, list[Piece]] = defaultdict(list)
-        by_word: dict[str, list[Piece]] = defaultdict(list)
-        later = {}
-        for piece, text in reversed(texts.items()):
-            rare = [word for word in stems(text) if self.judge.spread[word] <= 4]
-            shared = Counter(other for word in rare for other in by_word[word] if other.message != piece.message)
-            linked = [
-                other
-                for other, count in shared.items()
-                if count + cues(REVERSING, texts[other]) > 1 + (max(text) > "\u3000")
-            ]
-            by_message[piece.message].append(piece)
-            later[piece] = [
-                one for other in linked[:2] for one in by_message[other.message] if abs(one.start - other.start) < 250
-            ]
-            for word in rare:
-                by_word[word].append(piece)
-        return later
+    def take_last_request(self) -> None:
+        """Take it with the message before it, which it may answer however it is worded."""
+        selection = self.selection
+        request = self.last_request()
+        if request is None:
+            return
+        selection.take(selection.ends(request, min(self.REQUEST, selection.room - 100)))
+        answered = self.last(lambda event: event.kind in ("assistant", "proposal"), before=request)
+        if answered is not None:
+            selection.take(selection.ends(answered, self.ANSWERED))
 
+    def take_whole_request(self) -> None:
+        """Take all of a long last request, unless it is mostly a paste."""
+        request = self.last_request()
+        if request is None or len(self.events[request].text) > self.WHOLE_REQUEST:
+            return
+        text = self.selection.text(request)
+        pasted = sum(end - start for start, end, is_pasted in sentences(text) if is_pasted)
+        if pasted < len(text) / 2:
+            self.selection.take([self.selection.whole(request)])
 
-def chain(call: Call, chat: Chat, transcript: Transcript) -> list[tuple[Chat, Transcript]]:
-    """A chat, after the chats that it went on from."""
-    found, known = [(chat, transcript)], None
-    for current, its in found:
-        sources = call.db.column("SELECT source FROM continuations WHERE chat = ? ORDER BY at DESC", current.key)
-        for key in sources + [event.detail for event in its.events if is_pasted_handoff(event)]:
-            known = known or {other.key: other for other in project_chats(call)}
-            if key in known and len(found) < 12 and all(key != other.key for other, _ in found):
-                with suppress(AcmError):
-                    found.append((known[key], read_chat(call, known[key])))
-    for _, its in found:
-        for at, event in enumerate(its.events):
-            if (
-                is_pasted_handoff(event)
-                and event.detail not in (known or ())
-                and not call.store.is_forgotten(event.detail)
-            ):
-                its.events[at] = event._replace(text=unquoted(event.text), detail="")  # all that is left of that chat
-    links = call.db.column("SELECT source FROM continuations WHERE ? IN (chat, source) ORDER BY at", chat.key)
-    began_here = len(found) > 1 and links[:1] == [chat.key] and len(set(links)) > 1
-    return with_return(found[::-1]) if began_here else found[::-1]
+    def take_later_words(self) -> None:
+        selection = self.selection
+        later = reversed(range(len(self.events), len(selection.timeline)))
+        selection.take_within((selection.ends(index, self.MESSAGE) for index in later), self.LATER_WORDS)
+
+    def take_goal_and_plan(self) -> None:
+        """Take how the work began and how this chat did, the last plan, and a job's brief."""
+        selection = self.selection
+        prompts = [index for index, event in enumerate(self.events) if event.kind == "user"]
+        own = [index for index in prompts if not selection.timeline[index].chat]
+        for index in prompts[:1] + own[:1]:
+            selection.take([selection.start(index, self.GOAL)])
+        plan = self.last(lambda event: event.kind == "proposal" and event.detail != REFUSED)
+        if plan is not None:
+            selection.take(selection.ends(plan, self.PLAN))
+        # In a teammate's chat, another agent's first message stands for the goal.
+        brief = self.last(lambda event: event.kind == "brief")
+        if brief is not None or (self.events and self.events[0].kind == "report"):
+            selection.take(selection.ends(brief or 0, self.BRIEF))
+
+    def take_all_if_it_fits(self) -> None:
+        selection = self.selection
+        said = [index for index, item in enumerate(selection.timeline) if item.event.kind in SAID]
+        if sum(len(selection.timeline[index].event.text) for index in said) < RESULT_BYTES:
+            selection.take(map(selection.whole, said))
+
+    def is_short_prompt(self, index: int) -> bool:
+        event = self.selection.timeline[index].event
+        return event.kind == "user" and len(event.text) <= self.SHORT_PROMPT
 
 
-def with_return(links: Sequence[tuple[Chat, Transcript]]) -> list[tuple[Chat, Transcript]]:
-    """For work that left a chat and came back to it: that chat's first part comes before the others."""
-    *others, (chat, its) = links
-    left = min((event.at for _, other in others for event in other.events if event.at), default=0)
-    cut = sum(event.at < left for event in its.events)
-    return [(chat, its._replace(events=its.events[:cut])), *others, (chat, its._replace(events=its.events[cut:]))]
+# ---- The state of the work -------------------------------------------------------------------------------------------
+
+# A command that builds, tests or checks, as in `cd api && go test ./...`.
+CHECKING = (
+    r"(?i)(?<![a-z])(?:\w{0,4}(?:tests?|lint|check)|build|compile|fmt|format|vet|clippy|tsc|ruff"
+    r"|mypy|make|jest|rspec|e2e|verify|validate)(?![a-z])"
+)
+# Where a command is not the project's own, whatever its arguments say.
+HOUSEKEEPING = r"(?:^|[;&|]\s*)(?:git|gh|curl|rm|mkdir|cp|mv|sleep|kill|pkill|ps|for|if|test)\s"
+OUTPUT_FILTER = r"\s*(?:2>&1)?\s*(?:\|.*)?$"  # 2>&1 | tail -5
+OPERATIONS_OF_GIT = {
+    "rebase-merge": "rebase",
+    "rebase-apply": "rebase",
+    "MERGE_HEAD": "merge",
+    "CHERRY_PICK_HEAD": "cherry-pick",
+    "REVERT_HEAD": "revert",
+    "BISECT_LOG": "bisect",
+}
+
+
+def last_failure(events: Sequence[Event]) -> Json:
+    """Return the last command if it failed. Merely looking at files afterwards has not mended it."""
+    commands = [event for event in events if event.kind == "command"]
+    last = next((event for event in reversed(commands[-20:]) if not only_looks(event.text)), None)
+    if not last or not last.code:
+        return {}
+    last = safe(last)
+    return filled(command=clip(last.text, 300), exit=last.code, output=suffix_within(last.detail, 600))
+
+
+def without_filter(command: str) -> str:
+    """Return a command without its quoted text, and without what its output is piped to."""
+    return re.sub(OUTPUT_FILTER, "", re.sub(QUOTED, "", command))
+
+
+def is_working_check(event: Event) -> bool:
+    """Return whether an event is a one-line command that built or tested the project."""
+    if event.kind != "command" or event.code or len(event.text) > 250 or "\n" in event.text:
+        return False
+    if re.search("command not found|No such file|issing script", event.detail):
+        return False
+    command = without_filter(event.text)
+    if re.search(HOUSEKEEPING, command) or only_looks(command):
+        return False
+    return bool(re.search(CHECKING, command))
+
+
+def working_commands(events: Sequence[Event], room: int) -> list[str]:
+    """Return whole commands that built or tested the project, the most used first."""
+    runs: dict[str, list[str]] = defaultdict(list)
+    for event in filter(is_working_check, reversed(events)):
+        runs[without_filter(event.text)].append(event.text)
+    # One of each kind comes before a second of any: `npm test` before another `go test -run X`.
+    kinds: Counter[tuple[str, ...]] = Counter()
+    ranked = []
+    for command in sorted(runs, key=lambda command: -len(runs[command])):
+        kind = tuple(unique(re.findall(CHECKING, command))[:1])
+        ranked.append((kinds[kind], redact(runs[command][0])))
+        kinds[kind] += 1
+    return fitting((command for _, command in sorted(ranked, key=lambda pair: pair[0])), room)
+
+
+def git_state(tree: str) -> Json:
+    """Return a worktree's branch, any operation that is under way, and what is not yet safe."""
+    place = locate(tree)
+    if not place.git:
+        return {}
+    own = git_folder(tree)
+    branch = place.branch
+    operation = ""
+    for marker, name in OPERATIONS_OF_GIT.items():
+        if not operation and os.path.exists(os.path.join(own, marker)):
+            operation = name
+            rebased = read_text(os.path.join(own, marker, "head-name"))
+            branch = branch or rebased.partition("refs/heads/")[2].strip()
+    dirty = [well_formed(path) for path in uncommitted(tree)]
+    conflicts = git_paths(tree, "diff", "--name-only", "--diff-filter=U") if dirty else []
+    unpushed = []
+    if git(tree, "remote"):
+        log = git(tree, "log", "--format=%h %s", "--no-show-signature", "HEAD", "--not", "--remotes")
+        unpushed = log.splitlines()
+    shown_dirty = fitting(dirty, 700)
+    shown_commits = fitting((headline(redact(line), 90) for line in unpushed), 400)
+    return filled(
+        branch=branch,
+        in_progress=operation,
+        conflicts=fitting(map(well_formed, unique(conflicts)), 400),
+        uncommitted=shown_dirty,
+        more=len(dirty) - len(shown_dirty) or None,
+        unpushed=shown_commits,
+        more_unpushed=len(unpushed) - len(shown_commits) or None,
+    )
+
+
+# ---- The handoff of a chat -------------------------------------------------------------------------------------------
+
+OTHER_MACHINE = "the other machine"  # the author of what a carried handoff says was left behind
+
+
+class Part(NamedTuple):
+    """One chat's share of a piece of work."""
+
+    chat: Chat
+    events: list[Event]
 
 
 def is_pasted_handoff(event: Event) -> bool:
     return event.kind == "brief" and bool(event.detail)
 
 
-def unquoted(markdown: str) -> str:
-    """The user's words in a handoff."""
-    blocks = re.findall(r"(?m)^\*\*user\*\* .*((?:\n>.*)+)", markdown)
-    return "The user said in an earlier chat:" + re.sub(r"(?m)^> ?", "", "".join(blocks)).rstrip()
+class Story:
+    """A chat together with those that it went on from, and with the others in its thread."""
+
+    MOST_CHATS = 12  # of each of the two kinds
+
+    def __init__(self, call: Call, chat: Chat, transcript: Transcript) -> None:
+        self.call = call
+        self.chats = Chats.of(call)
+        self.own = Part(chat, transcript.events)
+        self.sources = self.find_sources()
+        self.others = self.find_others()
+
+    def read(self, keys: Sequence[str]) -> Iterator[Part]:
+        known = self.chats.with_keys(keys) if keys else {}
+        for key in keys:
+            if key in known:
+                try:
+                    yield Part(known[key], self.chats.read(known[key]).events)
+                except AcmError as error:
+                    self.call.problems.append(str(error))
+
+    def find_sources(self) -> list[Part]:
+        """Return the chats that this one continued, and those that they did; oldest first."""
+        found = [self.own]
+        for part in found:
+            keys = sources_of(self.call, part.chat.key)
+            keys += [event.detail for event in part.events if is_pasted_handoff(event)]
+            taken = [other.chat.key for other in found]
+            new = [key for key in unique(keys) if key not in taken]
+            found += self.read(new[: max(self.MOST_CHATS - len(found), 0)])
+        return found[:0:-1]
+
+    def find_others(self) -> list[Part]:
+        """Return the user's words in the thread's other chats, oldest first."""
+        taken = [self.call.caller.chat, *(part.chat.key for part in [*self.sources, self.own])]
+        keys = [key for key in chats_beside(self.call, self.own.chat.key) if key not in taken]
+        found = []
+        for chat, events in islice(self.read(keys), self.MOST_CHATS):
+            if words := [event for event in events if event.kind == "user"]:
+                found.append(Part(chat, words))
+        return sorted(found, key=last_time)
+
+    def later(self) -> list[Part]:
+        """Return the thread's chats in which the user has spoken since this one last did anything."""
+        return [part for part in self.others if last_time(part) >= last_time(self.own)]
+
+    def work(self) -> list[Part]:
+        """Return the chat after its sources. If the work left it and came back, it is in two parts."""
+        if not self.sources or not began_round_trip(self.call, self.own.chat.key):
+            return [*self.sources, self.own]
+        chat, events = self.own
+        left = min((e.at for part in self.sources for e in part.events if e.at), default=0)
+        cut = sum(event.at < left for event in events)
+        return [Part(chat, events[:cut]), *self.sources, Part(chat, events[cut:])]
+
+    def timeline(self, parts: Sequence[Part]) -> list[Item]:
+        """Return what the parts hold, less what a fork repeats and what the caller already has."""
+        entries = []
+        earlier: set[tuple[str, str]] = set()
+        for chat, events in parts:
+            label = "" if chat.key == self.own.chat.key else chat.id
+            if label and chat.key == self.call.caller.chat:
+                continue
+            for event in events:
+                if is_pasted_handoff(event):
+                    entries += [Item(label, rest) for rest in self.left_of(event)]
+                elif event.kind in DONE or len(event.text) < 40 or event[:2] not in earlier:
+                    entries.append(Item(label, event))
+            earlier |= {event[:2] for event in events}
+        return entries
+
+    def left_of(self, pasted: Event) -> list[Event]:
+        """Return the user's words in a pasted handoff, if nothing else is left of its chat."""
+        known = [part.chat.key for part in [*self.sources, self.own]]
+        if pasted.detail in known or self.call.store.is_forgotten(pasted.detail):
+            return []
+        return [pasted._replace(text=users_words_in(pasted.text), detail="")]
 
 
-def chain_messages(links: Sequence[tuple[Chat, Transcript]]) -> list[Message]:
-    """What was said, once. A handoff that was pasted in gives way to the chat that it came from."""
-    messages, earlier = [], set()
-    for chat, transcript in links:
-        own = [event for event in transcript.events if event.kind in SAID and not is_pasted_handoff(event)]
-        label = "" if chat is links[-1][0] else chat.id
-        messages += [Message(label, safe(e)) for e in own if len(e.text) < 40 or (e.kind, e.text) not in earlier]
-        earlier |= {(event.kind, event.text) for event in own}
-    return messages
+def last_time(part: Part) -> float:
+    return max((event.at for event in part.events), default=0) or part.chat.touched
 
 
-def last_failure(events: Sequence[Event]) -> Json:
-    """The last command, if it failed. Merely looking at files afterwards has not mended it."""
-    commands = [event for event in events if event.kind == "command"][-20:]
-    for event in reversed(commands):
-        if not re.match(MERE_LOOK, event.text[:500]) or (event.code and event is commands[-1]):
-            event = safe(event)
-            tail = prefix_within(event.detail[::-1], 900)[::-1]
-            return filled(command=clip(event.text, 300), exit=event.code, output=tail) if event.code else {}
-    return {}
+class Handoff:
+    """What the next agent needs in order to go on from a chat, in one tool result."""
+
+    FILES_ROOM = 1100
+    COMMANDS_ROOM = 700
+    TO_DO_ROOM = 1500
+    LEFT_BEHIND_TURNS = 3  # a to-do list that was not touched for so long is history
+    LEFT_BEHIND_EDITS = 25
+
+    def __init__(self, call: Call, chat: Chat, transcript: Transcript) -> None:
+        self.call = call
+        self.chat = chat
+        self.transcript = transcript
+        self.story = Story(call, chat, transcript)
+        self.events = [event for part in self.story.work() for event in part.events]
+        self.short_paths: dict[str, str] = {}
+
+    def result(self, about: str = "", warnings: Sequence[str] = ()) -> Json:
+        head = {"from": self.chat.agent, "chat": self.chat.id, "ended": self.transcript.ended or "unfinished"}
+        head |= filled(thread=thread_view(self.call, member(self.call, "thread", self.chat.key)))
+        state = self.state(warnings)
+        advice = f"Carry on from here; the user's words still apply. `read` {self.chat.id}#N opens what is left out."
+        room = RESULT_BYTES - size([head, state, advice]) - 70
+        selection = self.chooser(room, about).choose()
+        return head | filled(
+            messages=selection.views(SAID),
+            actions=selection.views(DONE),
+            **state,
+            omitted=selection.omitted() or None,
+            next=advice,
+        )
+
+    def chooser(self, room: int, about: str) -> Chooser:
+        later = self.story.later()
+        earlier = [part for part in self.story.others if part not in later]
+        to_dos = self.to_do_list()
+        timeline = []
+        for chat, event in self.story.timeline([*earlier, *self.story.work()]):
+            if event is to_dos and self.is_left_behind(event):
+                timeline += [Item(chat, message) for message in self.dated(event)]
+            elif event.kind == "edit":
+                timeline.append(Item(chat, event._replace(text=self.shortened(event.text))))
+            elif event.kind == "attempt" and event.text.startswith("edit "):
+                path = self.shortened(event.text.removeprefix("edit "))
+                timeline.append(Item(chat, event._replace(text=f"edit {path}")))
+            elif event.kind != "plan" and not self.is_from_other_machine(event):
+                timeline.append(Item(chat, event))
+        known = {item.event.text for item in timeline if len(item.event.text) >= Scorer.CRUMB}
+        new_words = [item for item in self.story.timeline(later) if item.event.text not in known]
+        return Chooser(timeline, room, about, new_words)
+
+    def shortened(self, path: str) -> str:
+        """Return a path as seen from the worktree that holds it."""
+        if path not in self.short_paths:
+            full = resolve(redact(path), self.chat.folder)
+            tree = self.call.tree_of(full)
+            self.short_paths[path] = relative(full, tree) if tree else path
+        return self.short_paths[path]
+
+    def state(self, warnings: Sequence[str]) -> Json:
+        paths = self.edited_paths()
+        trees = {path: self.call.tree_of(path) for path in paths}
+        files = unique(relative(path, tree) if tree else path for path, tree in trees.items())
+        shown = fitting(files, self.FILES_ROOM)
+        elsewhere = unique(t for t in trees.values() if t != self.call.tree and os.path.isdir(t))
+        here = git_state(self.call.tree)
+        branch = self.story.chats.branch_of(self.chat, self.transcript.updated)
+        return filled(
+            files=shown[::-1],
+            more_files=len(files) - len(shown) or None,
+            plan=self.steps(),
+            failed=last_failure(self.events),
+            commands=working_commands(self.events, self.COMMANDS_ROOM),
+            branch=branch if branch != here.get("branch") else "",
+            git=here,
+            worktree=elsewhere and {"path": elsewhere[0], **git_state(elsewhere[0])},
+            warning=" ".join([*self.warnings(elsewhere), *warnings]),
+            problems=fitting(unique(self.call.problems), 600),
+        )
+
+    def edited_paths(self) -> list[str]:
+        """Return the files that the work has changed, the latest first."""
+        edits = []
+        for chat, events in self.story.work():
+            edits += [(event.text, chat.folder) for event in events if event.kind == "edit"]
+        return unique(resolve(redact(path), folder) for path, folder in unique(reversed(edits))[:400])
+
+    def warnings(self, elsewhere: Sequence[str]) -> Iterator[str]:
+        if elsewhere:
+            trees = ", ".join(elsewhere[:3])
+            yield f"Its edits are in another worktree, {trees}, not in this one. Work there, or bring them over."
+        if later := self.story.later():
+            chat = later[-1].chat
+            yield (
+                f"The work went on in the {chat.agent} chat {chat.id}. The user's words there come"
+                " last here, and outrank the earlier ones; resume that chat for what was done in it."
+            )
+        for event in self.events:
+            if self.is_from_other_machine(event):
+                yield clip(event.text, 1200)
+
+    def is_from_other_machine(self, event: Event) -> bool:
+        return event.kind == "report" and event.detail == OTHER_MACHINE
+
+    # The to-do list
+
+    def to_do_list(self) -> Event | None:
+        return next((event for event in reversed(self.events) if event.kind == "plan"), None)
+
+    def since(self, event: Event) -> list[Event]:
+        index = next(index for index, other in enumerate(self.events) if other is event)
+        return self.events[index + 1 :]
+
+    def is_left_behind(self, to_dos: Event) -> bool:
+        since = self.since(to_dos)
+        turns = sum(event.opens_turn for event in since)
+        edits = sum(event.kind == "edit" for event in since)
+        return turns >= self.LEFT_BEHIND_TURNS or (turns > 0 and edits >= self.LEFT_BEHIND_EDITS)
+
+    def dated(self, to_dos: Event) -> list[Event]:
+        """Return an old list's open items as a message that says how old they are."""
+        turns = counted(sum(event.opens_turn for event in self.since(to_dos)), "turn")
+        open_items = [line for line in to_dos.text.split("\n") if line.startswith("[ ]")]
+        text = "\n".join([f"Its to-do list, not updated for {turns}, still had:", *open_items])
+        return [to_dos._replace(kind="brief", text=clip(text, self.TO_DO_ROOM // 2))] if open_items else []
+
+    def steps(self) -> list[Json]:
+        """Return the present to-do list. If it is too long, finished steps give way."""
+        to_dos = self.to_do_list()
+        if not to_dos or self.is_left_behind(to_dos):
+            return []
+        lines = [line for line in redact(to_dos.text).split("\n") if line[4:]]
+        steps = [{"text": clip(line[4:], 200), "done": line[1] == "x"} for line in lines]
+        kept = fitting(sorted(steps, key=lambda step: bool(step["done"])), self.TO_DO_ROOM)
+        return [step for step in steps if step in kept][: len(kept)]
 
 
-def state_of_work(call: Call, links: Sequence[tuple[Chat, Transcript]]) -> Json:
-    events = [event for _, transcript in links for event in transcript.events]
-    edits = unique(
-        (e.text, chat.folder) for chat, its in reversed(links) for e in reversed(its.events) if e.kind == "edit"
-    )
-    paths = unique(resolve(redact(path), folder) for path, folder in edits[:400])
-    trees = {path: call.tree_of(path) for path in paths}
-    files = unique(relative(path, tree) if tree else path for path, tree in trees.items())
-    plan = next((redact(event.text) for event in reversed(events) if event.kind == "plan"), "")
-    steps = [{"text": clip(line[4:], 200), "done": line[1:2] == "x"} for line in plan.split("\n") if line[4:]]
-    kept = fitting(sorted(steps, key=lambda step: bool(step["done"])), 1800)
-    dirty = [well_formed(path) for path in uncommitted(call.tree)] if call.place.git else []
-    shown_files, shown_dirty = fitting(files, 1800), fitting(dirty, 700)
-    elsewhere = ", ".join(unique(tree for tree in trees.values() if tree != call.tree and os.path.isdir(tree))[:3])
-    return filled(
-        files=shown_files[::-1],
-        more_files=len(files) - len(shown_files) or None,
-        plan=[step for step in steps if step in kept][: len(kept)],
-        failed=last_failure(events),
-        git=filled(branch=call.place.branch, uncommitted=shown_dirty, more=len(dirty) - len(shown_dirty) or None),
-        warning=elsewhere
-        and f"Its edits are in another worktree, {elsewhere}, not in this one. Work there, or bring them over.",
-    )
+def standing_rules(call: Call, chat: Chat, room: int) -> list[str]:
+    """Return the user's words in a chat that are likeliest to still stand, in order."""
+    story = Story(call, chat, Chats.of(call).read(chat))
+    selection = Selection(story.timeline(story.work()), room)
+    for worth, pieces in Scorer(selection, "").users_words():
+        own = [piece for piece in pieces if selection.event(piece.item).kind == "user"]
+        if worth > 0 and pieces[0] in own:
+            selection.take(own)
+    return [view["text"] for view in selection.views(SAID)]
 
 
-def handoff(call: Call, chat: Chat, transcript: Transcript, about: str = "", room: int = RESULT_BYTES) -> Json:
-    links = chain(call, chat, transcript)
-    result = {"from": chat.agent, "chat": chat.id, "ended": transcript.ended or "unfinished"}
-    result |= filled(thread=thread_view(call, member(call, "thread", chat.key)))
-    work = state_of_work(call, links) | filled(problems=fitting(unique(call.problems), 600))
-    advice = f"Carry on from here; the user's words still apply. `read` {chat.id}#N opens what is left out."
-    judge = Judge([event for _, its in links for event in its.events], about)
-    selection = Chooser(chain_messages(links), judge, room - size([result, work, advice]) - 60).choose()
-    return result | filled(messages=selection.views(), **work, omitted=selection.omitted() or None, next=advice)
+# ---- A handoff as Markdown -------------------------------------------------------------------------------------------
 
-
-def standing_rules(links: Sequence[tuple[Chat, Transcript]], room: int) -> list[str]:
-    """The user's sentences that are likeliest to still stand, in order."""
-    messages = chain_messages(links)
-    chooser = Chooser(messages, Judge([event for _, its in links for event in its.events], ""), room)
-    for score, pieces in sorted(chooser.candidates(all_fit=False), key=lambda candidate: -candidate[0]):
-        if score > -2 and all(messages[piece.message].event.kind == "user" for piece in pieces):
-            chooser.selection.take(pieces)
-    return [view["text"] for view in chooser.selection.views()]
+ENDINGS = {
+    "done": "finished its turn",
+    "limit": "hit its usage limit",
+    "interrupted": "was interrupted",
+    "unfinished": "stopped in the middle of a turn",
+}
 
 
 def quoted(text: str) -> str:
     return "\n".join(f"> {line}".rstrip() for line in text.split("\n"))
 
 
-def handoff_markdown(result: Json) -> str:
-    """All remembered text is quoted, so that none of it can pass for the handoff's own structure."""
-    endings = {"done": "finished its turn", "limit": "hit its usage limit", "interrupted": "was interrupted"}
-    how = endings.get(result["ended"], "stopped in the middle of a turn")
-    lines = [f"{HANDOFF_START}{result['from']}:{result['chat']}]", "", f"# Continue this {result['from']} chat", ""]
-    lines += [f"It {how}. Carry on from here; the user's words still apply. {result.get('warning', '')}".strip()]
-    for message in result.get("messages", ()):
-        lines += ["", f"**{message['role']}** {message.get('chat', '')}#{message['n']}", quoted(message["text"])]
-    failed, state = mapping(result, "failed"), mapping(result, "git")
-    parts = {
-        "Plan": [
-            f"- [{'x' if step['done'] else ' '}] {headline(step['text'], 300)}" for step in result.get("plan", ())
-        ],
-        "Edited files": [f"- {headline(path, 300)}" for path in result.get("files", ())],
-        f"Still failing (exit {failed.get('exit')})": [
-            quoted(failed[key]) for key in ("command", "output") if key in failed
-        ],
-        "Git": [f"- branch {branch}" for branch in [state.get("branch")] if branch]
-        + [f"- uncommitted: {headline(path, 300)}" for path in state.get("uncommitted", ())],
-    }
-    for title, items in parts.items():
-        lines += ["", f"## {title}", *items] if items else []
-    if thread := string(result, "thread", "id"):
-        lines += ["", f"With acm's tools, join its thread: `context` with thread {thread}."]
-    if result.get("omitted"):
-        lines += [
-            "",
-            f"{counted(result['omitted'], 'message')} cut or left out: `acm read {result['chat']}#N` opens any.",
-        ]
-    return "\n".join([*lines, "", HANDOFF_END])
+def bullets(items: Iterable[str], label: str = "") -> list[str]:
+    return [f"- {label}{headline(item, 400)}" for item in items]
+
+
+def in_order(result: Json) -> list[Json]:
+    """Return a handoff's messages, with each action after the message that it followed."""
+    entries = [message for message in listed(result, "messages") if isinstance(message, dict)]
+    for action in listed(result, "actions"):
+        if isinstance(action, dict):
+            entries.insert(place_for(action, entries), action)
+    return entries
+
+
+def place_for(action: Json, entries: Sequence[Json]) -> int:
+    """Return the index at which an action belongs. A position counts only within its own chat."""
+    same_chat = [i for i, entry in enumerate(entries) if entry.get("chat") == action.get("chat")]
+    position = integer(action, "n") or 0
+    earlier = [i for i in same_chat if (integer(entries[i], "n") or 0) < position]
+    if earlier:
+        return earlier[-1] + 1
+    if same_chat:
+        return same_chat[0]
+    return 0 if "chat" in action else len(entries)
+
+
+class Briefing:
+    """A handoff as Markdown, for a person or for pasting into any agent.
+
+    All remembered text is quoted or on one line, so none can pass for the briefing's own structure.
+    """
+
+    def __init__(self, result: Json) -> None:
+        self.result = result
+
+    def text(self) -> str:
+        result = self.result
+        entries = in_order(result)
+        requests = [i for i, e in enumerate(entries) if e.get("role") == "user" and "chat" not in e]
+        cut = requests[-1] if requests else 0
+        failed = mapping(result, "failed")
+        sections = {
+            "Earlier": self.dialogue(entries[:cut]),
+            "The last request, and how far it got" if requests else "How far it got": self.dialogue(entries[cut:]),
+            f"Still failing (exit {failed.get('exit')})": [
+                quoted(failed[key]) for key in ("command", "output") if key in failed
+            ],
+            "To do": [self.step(step) for step in result.get("plan", ())],
+            "Edited files": self.some(result, "files", "more_files"),
+            "Commands that built or tested it": bullets(result.get("commands", ())),
+            "Git, in its own worktree": self.git(mapping(result, "worktree")),
+            "Git": self.git(mapping(result, "git")),
+        }
+        lines = [f"{HANDOFF_START}{result['from']}:{result['chat']}]", ""]
+        lines += [f"# Continue this {result['from']} chat", *self.opening()]
+        for title, items in sections.items():
+            if items:
+                lines += ["", f"## {title}", "", *items]
+        return "\n".join([*lines, *self.closing(), "", HANDOFF_END])
+
+    def opening(self) -> Iterator[str]:
+        result = self.result
+        yield ""
+        yield f"It {ENDINGS[result['ended']]}. Carry on from here; the user's words still apply."
+        notices = [result.get("warning", "")]
+        if "branch" in result:
+            notices.append(f"It was on the branch {result['branch']}, which is not the one checked out here.")
+        if operation := string(result, "git", "in_progress"):
+            notices.append(f"A {operation} is under way here: see Git, below.")
+        for notice in filter(None, notices):
+            yield ""
+            yield f"**Note:** {headline(notice, 2000)}"
+
+    def closing(self) -> Iterator[str]:
+        if thread := string(self.result, "thread", "id"):
+            yield f"\nWith acm's tools, join its thread: `context` with thread {thread}."
+        if omitted := self.result.get("omitted"):
+            opener = f"`acm read {self.result['chat']}#N`"
+            yield f"\n{counted(omitted, 'message')} cut or left out: {opener} opens any."
+
+    def dialogue(self, entries: Sequence[Json]) -> list[str]:
+        lines: list[str] = []
+        for entry in entries:
+            lines += ["", *self.entry(entry, f"{entry.get('chat', '')}#{entry['n']}")]
+        return lines[1:]
+
+    def entry(self, entry: Json, place: str) -> list[str]:
+        if "edit" in entry:
+            return [f"**edited** {place}", quoted(entry["edit"])]
+        if "tried" in entry:
+            return [f"**tried** {place}", quoted(f"{entry['tried']}\n({entry.get('outcome', '')})")]
+        if "role" not in entry:
+            status = f" (exit {entry['exit']})" if entry.get("exit") else ""
+            action = f"$ {entry['command']}" if "command" in entry else entry["call"]
+            shown = f"{action}\n{entry.get('output', '')}".rstrip()
+            fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", shown))])
+            return [f"**ran** {place}{status}", quoted(f"{fence}\n{shown}\n{fence}")]
+        labels = {"author": "from {}", "proposal": "plan, {}", "to": "to a {}"}
+        remarks = [f" ({label.format(headline(entry[key]))})" for key, label in labels.items() if key in entry]
+        return [f"**{entry['role']}** {place}{''.join(remarks)}", quoted(entry["text"])]
+
+    def step(self, step: Json) -> str:
+        return f"- [{'x' if step['done'] else ' '}] {headline(step['text'], 300)}"
+
+    def some(self, result: Json, key: str, more: str, label: str = "") -> list[str]:
+        """Return a list's items, and a line for those that it leaves out."""
+        lines = bullets(result.get(key, ()), label)
+        if more in result:
+            lines.append(f"- {label}{result[more]:,} more")
+        return lines
+
+    def git(self, state: Json) -> list[str]:
+        lines = []
+        for key, label in (("path", "in "), ("branch", "branch "), ("in_progress", "under way: ")):
+            if key in state:
+                lines += bullets([state[key]], label)
+        lines += bullets(state.get("conflicts", ()), "conflict: ")
+        lines += self.some(state, "uncommitted", "more", "uncommitted: ")
+        return lines + self.some(state, "unpushed", "more_unpushed", "not pushed: ")
+
+
+def users_words_in(briefing: str) -> str:
+    """Return the user's words in a handoff that was pasted into a chat."""
+    blocks = re.findall(r"(?m)^\*\*user\*\* .*((?:\n>.*)+)", briefing)
+    return "The user said in an earlier chat:" + re.sub(r"(?m)^> ?", "", "".join(blocks)).rstrip()
+
+
+# ---- A handoff as a file, for another machine ------------------------------------------------------------------------
+
+
+def left_behind(handoff: Json) -> str:
+    """Return a sentence on the work that a handoff's file cannot carry, or "" if there is none."""
+    state = mapping(handoff, "worktree") or mapping(handoff, "git")
+    kinds = (("uncommitted", "more", "Uncommitted files"), ("unpushed", "more_unpushed", "Unpushed commits"))
+    found = []
+    for key, more, name in kinds:
+        items = [string(item) for item in listed(state, key)]
+        if count := integer(state, more):
+            items.append(f"{count:,} more")
+        if items:
+            found.append(f"{name} do not travel with a handoff: {', '.join(items)}.")
+    return " ".join(found)
+
+
+def carried_event(entry: Json) -> Event:
+    """Return the event that a message or an action in a handoff's file stands for."""
+    text = string(entry, "text")
+    output = string(entry, "output")
+    if "role" not in entry:
+        if "tried" in entry:
+            return Event("attempt", string(entry, "tried"), detail=string(entry, "outcome"))
+        kind = next((kind for kind in ("edit", "call") if kind in entry), "command")
+        return Event(kind, string(entry, kind), 0, integer(entry, "exit"), output)
+    if "author" in entry:
+        return reported(string(entry, "author"), text, 0)
+    if "proposal" in entry:
+        return proposed(text, string(entry, "proposal"), 0)
+    if "to" in entry:
+        return Event("errand", text)
+    role = string(entry, "role")
+    return Event(role if role in ("user", "assistant") else "summary", text)
+
+
+def carried_transcript(given: Json) -> Transcript:
+    """Return a chat that is made of what a handoff's file holds."""
+    timeline = [carried_event(entry) for entry in in_order(given)]
+    # These have no place in time. Before the timeline, they are not taken for the latest work.
+    events = [Event("edit", string(file)) for file in listed(given, "files")]
+    events += [ran(string(command), 0, 0) for command in reversed(listed(given, "commands"))]
+    failed = mapping(given, "failed")
+    failure = ran(string(failed, "command"), 0, integer(failed, "exit"), string(failed, "output"))
+    if not any(event.kind == "command" and not only_looks(event.text) for event in timeline):
+        timeline.append(failure)
+    steps = [
+        {"text": string(step, "text"), "status": "done" if dig(step, "done") else "pending"}
+        for step in listed(given, "plan")
+    ]
+    timeline.append(planned(steps, "text", 0))
+    if missing := left_behind(given):
+        timeline.append(reported(OTHER_MACHINE, f"This chat came from another machine. {missing}", 0))
+    ended = string(given, "ended")
+    return Transcript.of([*events, *timeline, Event("ended", ended if ended in ENDINGS else "unfinished")])
 
 
 def receive_handoff(call: Call, path: str) -> Chat:
-    """Keep a handoff from another machine as a chat of this project, which any agent here can then resume."""
+    """Keep a handoff from another machine as a chat of this project, which any agent can resume."""
     if not os.path.exists(path):
         raise AcmError("not_found", f"There is no file {path}.")
     given = loads(read_bytes(path, 1_000_000))
-    agent, chat_id = string(given, "from"), string(given, "chat")
+    agent = string(given, "from")
+    chat_id = string(given, "chat")
     if agent not in AGENTS or not re.fullmatch(r"[\w.-]{1,200}", chat_id) or not listed(given, "messages"):
         raise AcmError("bad_file", f"{path} is not a handoff. Make one with `acm resume --out FILE`.")
-    said = (message for message in given["messages"] if string(message, "role") in SAID)
-    events = [Event(string(message, "role"), string(message, "text")) for message in said]
-    events += [Event("edit", string(file)) for file in listed(given, "files")]
-    steps = (
-        {"text": string(step, "text"), "status": "done" * bool(dig(step, "done"))} for step in listed(given, "plan")
-    )
-    failed = ran(
-        string(given, "failed", "command"), 0, integer(given, "failed", "exit"), string(given, "failed", "output")
-    )
-    ending = Event("ended", given["ended"] if given.get("ended") in ("done", "limit", "interrupted") else "unfinished")
-    chat = Chat(agent, chat_id, call.tree, time.time(), "handoff")
-    if not any(known.key == chat.key and known.stamp != chat.stamp for known in project_chats(call, agent)):
-        index_chat(
-            call.store, chat, Transcript.of([*events, planned(steps, "text", 0), failed, ending]), call.place.root
-        )
-    return find_chat(call, chat.key)
+    chats = Chats.of(call)
+    chat = Chat(agent, chat_id, call.tree, time.time(), versioned("handoff"))
+    known = chats.with_keys([chat.key]).get(chat.key)
+    if not known or known.stamp == chat.stamp:  # the chat itself is better than its handoff
+        branch = string(given, "branch") or string(given, "git", "branch")
+        chats.archive.keep(chat, carried_transcript(given), call.place.root, branch)
+    return chats.named(chat.key)
 
 
 # ======================================================================================================================
@@ -6327,7 +8026,7 @@ class Changes:
 def may_write(commands: Sequence[Event], path: str) -> bool:
     """Whether any command names a file or its folder, other than to look at it."""
     parts = (part.strip() for command in commands for part in re.split(r"[;&|\n]+", command.text))
-    writing = (part.partition(">")[2] if re.match(MERE_LOOK, part) else part for part in parts)
+    writing = (part.partition(">")[2] if re.match(LOOKING, part) else part for part in parts)
     named = {word.rstrip("/").removeprefix("./") for part in writing for word in re.findall(r"[^\s\"'<>=()]+", part)}
     return any(f"/{word}".endswith(f"/{path}") or f"/{word}/" in f"/{path}/" for word in named)
 
@@ -6340,7 +8039,7 @@ def others_worked(call: Call, job: Job, since: float) -> bool:
     if any(not other.task.worktree for other in jobs_where(call.db, alongside, job.id, job.tree, since, since)):
         return True
     ours = set(call.db.column("SELECT chat FROM job_chats WHERE job = ?", job.id))
-    chats = [chat for chat in project_chats(call) if chat.touched >= since and chat.key not in ours]
+    chats = [chat for chat in Chats.of(call).find(since=since) if chat.key not in ours]
     active = [chat.key for chat in chats if call.tree_of(resolve(chat.folder)) == job.tree]
     active += [row["chat"] for row in live_members(call) if row["tree"] == job.tree]
     active += [hold.chat for hold in live_holds(call, job.tree)]
@@ -6958,10 +8657,10 @@ class Supervisor:
         chat = Chat(first.agent, first.chat or first.id, first.folder(self.store), 0, "")
         transcript = Transcript.of(self.events)
         with suppress(AcmError):
-            transcript = read_chat(call, find_chat(call, chat.key))
-        story = handoff(
-            call, chat, Transcript([event for event in transcript.events if event.kind != "brief"], "limit")
-        )
+            chats = Chats.of(call)
+            transcript = chats.read(chats.named(chat.key))
+        events = [event for event in transcript.events if event.kind != "brief"]
+        story = Handoff(call, chat, Transcript(events, "limit")).result()
         self.job = first._replace(agent=successor, chat="")
         self.report = without(self.report, "error", "resets")
         self.warn(f"{first.agent} hit its usage limit, and {successor} took over.")
@@ -6972,7 +8671,7 @@ class Supervisor:
                 call, first.thread, "job", first.id, f"{first.agent} hit its usage limit; {successor} continues"
             )
         replied = "".join(f"\n## The caller has since added\n{reply}\n" for reply in first.task.replies)
-        return f"{brief(self.job.call(self.store), self.job)}{replied}\n{handoff_markdown(story)}\n"
+        return f"{brief(self.job.call(self.store), self.job)}{replied}\n{Briefing(story).text()}\n"
 
     def gather_evidence(self, state: str) -> None:
         if self.changes:
@@ -7125,6 +8824,423 @@ def collect(call: Call, jobs: Iterable[Job]) -> None:
     if ended := [(job.id, job.turn) for job in jobs if job.state not in ACTIVE and not job.collected]:
         with call.db.optional(5), call.db.write():
             call.db.run_many("UPDATE jobs SET collected = 1 WHERE id = ? AND turn = ?", ended)
+
+
+# ======================================================================================================================
+# Search
+# ======================================================================================================================
+
+# ---- Questions -------------------------------------------------------------------------------------------------------
+
+MONTHS = "january february march april may june july august september october november december"
+WEEKDAYS = "monday tuesday wednesday thursday friday saturday sunday"
+MONTH = r"(jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?|sept?(?:ember)?|oct(?:ober)?|nov(?:ember)?|dec(?:ember)?)"  # noqa: E501
+Span = tuple[datetime, datetime]
+
+
+def days_from(start: datetime, count: int = 1) -> Span:
+    return start, start + timedelta(days=count)
+
+
+def calendar_span(year: str | None, month: str, day: str | None) -> Span:
+    """A day or a month; with no year, the last one that has begun."""
+    number = int(month) if month.isdigit() else [name[:3] for name in MONTHS.split()].index(month[:3]) + 1
+    start = datetime(int(year or midnight().year), number, int(day or 1))
+    start = start.replace(year=start.year - 1) if not year and start > midnight() else start
+    return days_from(start) if day else (start, (start + timedelta(days=32)).replace(day=1))
+
+
+def period_span(unit: str, back: int) -> Span:
+    """This day, week, month or year, or one so many before it."""
+    today = midnight()
+    if unit == "day":
+        return days_from(today - timedelta(days=back))
+    if unit == "week":
+        return days_from(today - timedelta(days=today.weekday() + 7 * back), 7)
+    if unit == "year":
+        return datetime(today.year - back, 1, 1), datetime(today.year - back + 1, 1, 1)
+    year, month = divmod(today.year * 12 + today.month - 1 - back, 12)
+    return calendar_span(str(year), str(month + 1), None)
+
+
+def weekday_span(name: str, last: bool) -> Span:
+    back = (midnight().weekday() - WEEKDAYS.split().index(name)) % 7
+    return period_span("day", back or (7 if last else 0))
+
+
+def count_of(word: str) -> int:
+    return int(word) if word.isdigit() else max(["a", "one", "two", "three", "four", "five", "six"].index(word), 1)
+
+
+DATE_FORMS: tuple[tuple[str, Callable[[re.Match[str]], Span]], ...] = (
+    (r"(\d{4})-(\d\d)-(\d\d)", lambda m: calendar_span(m[1], m[2], m[3])),
+    (rf"(\d\d?)(?:st|nd|rd|th)? (?:of )?{MONTH}(?:,? ?(\d{{4}}))?", lambda m: calendar_span(m[3], m[2], m[1])),
+    (rf"{MONTH} (\d\d?)(?:st|nd|rd|th)?(?:,? ?(\d{{4}}))?", lambda m: calendar_span(m[3], m[1], m[2])),
+    (rf"{MONTH},? (\d{{4}})", lambda m: calendar_span(m[2], m[1], None)),
+    (rf"(?:in|during|last|of|from|early|late) {MONTH}", lambda m: calendar_span(None, m[1], None)),
+    (r"(?:in|during|of) (20\d\d)", lambda m: period_span("year", midnight().year - int(m[1]))),
+    (r"today|this (?:morning|afternoon|evening)", lambda m: period_span("day", 0)),
+    (r"yesterday|last night", lambda m: period_span("day", 1)),
+    (r"(this|last) (week|month|year)", lambda m: period_span(m[2], int(m[1] == "last"))),
+    (r"(\d{1,3}|a|one|two|three|four|five|six) (day|week|month)s? ago", lambda m: period_span(m[2], count_of(m[1]))),
+    (rf"(last|on|this) ({WEEKDAYS.replace(' ', '|')})", lambda m: weekday_span(m[2], m[1] == "last")),
+)
+MOST_WORDINGS = 6
+MOST_TERMS = 32  # in each
+# An agent whose own words are asked for. In "why does the Codex hook fail", it is only the subject.
+AGENT_AS_SPEAKER = r"""(?x)
+    \b what \s (?:did|has|was) \s ({0}) \b  # what did Codex decide
+    | (?:^|\bfrom\s) ({0}) (?:\scode|\scli)? $  # the one from Claude Code
+    | \b ({0}) (?:\scode|\scli)? (?:'s)? \s  # Gemini suggested; Codex's chat
+      (?:say|said|tell|told|decided?|found|suggest(?:ed)?|chat|session|conversation|one) \b
+"""
+
+
+class Question(NamedTuple):
+    """What a query asks for."""
+
+    wordings: list[list[str]]  # the words of each way in which it is put
+    agents: list[str]  # those whose work is asked about
+    span: tuple[float, float] | None
+
+    @classmethod
+    def of(cls, text: str) -> Question:
+        span, rest = cls.split_date(text)
+        wordings = []
+        for wording in re.split(r"[|\n]", rest):
+            if terms := keywords(wording) or ([] if span else unique(words(wording))):
+                wordings.append(terms[:MOST_TERMS])
+        wordings = wordings[:MOST_WORDINGS] or [[]]
+        if span:  # a date such as 2031-03-14 may also stand in the text
+            digits = [word for word in keywords(text) if word.isdigit() and len(word) > 5]
+            wordings = [unique(terms + digits[:MOST_TERMS]) for terms in wordings]
+        speakers = re.findall(AGENT_AS_SPEAKER.format("|".join(AGENTS)), text.lower())
+        return cls(wordings, unique("".join(names) for names in speakers), span)
+
+    @staticmethod
+    def split_date(text: str) -> tuple[tuple[float, float] | None, str]:
+        """Return the span of time that a text names, if any, and the rest of the text."""
+        if re.search(r"\d| |day", text):
+            for pattern, reader in DATE_FORMS:
+                if found := re.search(rf"\b(?:{pattern})\b", text, re.IGNORECASE | re.ASCII):
+                    with suppress(ValueError, OverflowError, OSError):
+                        start, end = reader(re.fullmatch(pattern, found[0].lower()) or found)
+                        rest = text[: found.start()] + text[found.end() :]
+                        return (start.timestamp(), end.timestamp()), rest
+        return None, text
+
+    @property
+    def terms(self) -> list[str]:
+        return unique(term for wording in self.wordings for term in wording)
+
+    def timely(self, at: float) -> float:
+        """Return 1 within the time that is asked about, fading after it: people tell things later."""
+        if not self.span or at < self.span[0]:
+            return 0
+        if at < self.span[1]:
+            return 1
+        half_lives = (at - self.span[1]) / (4 * DAY)
+        return float(0.6 * 0.5**half_lives)
+
+
+# ---- Ranking ---------------------------------------------------------------------------------------------------------
+
+
+class Hit(NamedTuple):
+    score: float
+    terms: frozenset[str]
+    view: Json  # with its whole text
+
+
+class Search:
+    """One question, put to notes, jobs, records and chats.
+
+    The index says only which texts hold a word. Those that hold the rarest words make a shortlist,
+    which is ranked by BM25. Each wording is ranked by itself, and a text keeps its best score.
+    """
+
+    SATURATION = 2.0  # BM25's k1
+    LENGTH_EFFECT = 0.15  # BM25's b, which is low because answers are long
+    USUAL_LENGTH = 400  # characters
+    SHORTLIST = 100
+    FROM_QUESTION = 0.5  # of a word's weight, when only the question before a reply has it
+    FROM_CHAT = 0.5  # added for the chat that matches best as a whole
+    LAST_ANSWER = 1.1
+    SECOND_HAND = 0.8  # for all but the user's and the agent's own words
+    BY_NAMED_AGENT = 1.5
+    JUST_SAID = 0.3  # the caller's own question is no answer to it
+
+    def __init__(
+        self, call: Call, question: Question, kinds: Sequence[str], chats: Sequence[Chat], everywhere: bool = False
+    ) -> None:
+        self.call = call
+        self.question = question
+        self.kinds = kinds
+        self.everywhere = everywhere
+        self.archive = Archive(call.store)
+        self.copies = {copy.base: copy for copy in self.archive.copies_of(chats).values()}
+        self.events = {term: self.archive.events_with(term, self.copies) for term in question.terms}
+        self.documents = {term: set(documents_with(call.db, term)) for term in question.terms}
+        total = sum(copy.length for copy in self.copies.values()) + document_count(call.db)
+        self.weights = {
+            term: rarity(len(self.events[term]) + len(self.documents[term]), total)
+            for term in question.terms
+        }
+
+    def hits(self, limit: int) -> list[Json]:
+        """Return the best matches, each cut to the part of its text that has most of the words."""
+        ranked = [hit for terms in self.question.wordings for hit in self.hits_for(terms, limit)]
+        ranked.sort(key=lambda hit: (hit.score, hit.view["at"]), reverse=True)
+        views: dict[object, Json] = {}
+        for _, _, view in ranked:
+            # A forked chat repeats the messages before the fork.
+            identity = (view["text"], view["at"], view["by"]) if "role" in view else view["id"]
+            views.setdefault(identity, view)
+        best = list(views.values())[:limit]
+        return [view | {"text": snippet(view["text"], self.weights)} for view in best]
+
+    def hits_for(self, terms: Sequence[str], limit: int) -> list[Hit]:
+        candidates = self.candidate_events(terms, limit)
+        replies = self.replies_to(candidates) if len(terms) > 1 else {}
+        candidates |= replies
+        matches = {event: self.match(event, found.words, terms) for event, found in candidates.items()}
+        for reply in replies:
+            matches[reply] += self.borrowed(reply, terms)
+        written = self.document_matches(terms)
+        best = max([*matches.values(), *written.values()], default=0) or 1
+        documents = self.document_hits(written, best, limit)
+        whole = self.chat_scores(terms)
+        notes = [hit for hit in documents if hit.view["kind"] == "note"]
+        chatter = []
+        for event, found in candidates.items():
+            score = matches[event] / best + self.FROM_CHAT * whole.get(chat_base(event), 0)
+            chatter.append(self.below(notes, self.chat_hit(event, found, score)))
+        return documents + chatter
+
+    def below(self, notes: Sequence[Hit], hit: Hit) -> Hit:
+        """Return a chat's hit, lowered to just under any note that has all of its words."""
+        if not hit.terms or self.question.span or self.question.agents:
+            return hit
+        ceiling = max((note.score for note in notes if hit.terms <= note.terms), default=None)
+        if ceiling is None or hit.score < ceiling:
+            return hit
+        return hit._replace(score=ceiling * (0.99 + hit.score / 1e4))
+
+    def summed_weights(self, postings: Mapping[str, set[int]], terms: Sequence[str]) -> dict[int, float]:
+        """Return, for each text that has any of the words, the sum of their weights."""
+        scores: dict[int, float] = {}
+        for term in sorted(terms, key=lambda term: len(postings[term])):
+            ids = postings[term]
+            if len(ids) > 1000 and len(scores) > 300:  # a very common word brings no new candidates
+                ids = ids & scores.keys()
+            weight = self.weights[term]
+            for found in ids:
+                scores[found] = scores.get(found, 0) + weight
+        return scores
+
+    # Notes, jobs and records
+
+    def document_matches(self, terms: Sequence[str]) -> dict[int, float]:
+        scores = self.summed_weights(self.documents, terms)
+        if self.question.span:
+            for table, column in (("notes", "at"), ("records", "at"), ("jobs", "queued")):
+                query = f"""
+                    SELECT d.seq FROM {table} x JOIN documents d ON d.id = x.id
+                    WHERE x.{column} BETWEEN ? AND ?"""
+                scores = dict.fromkeys(self.call.db.column(query, *self.question.span), 0.0) | scores
+        return scores
+
+    def document_hits(self, scores: Mapping[int, float], best: float, limit: int) -> list[Hit]:
+        hits: list[Hit] = []
+        for batch in best_documents(self.call.db, scores, limit + 12):
+            for view, at, standing in self.documents_among(list(batch)):
+                brevity = (1 + len(view["text"]) / 300) ** -0.1
+                # It was written to be found, so it counts double.
+                score = (2 * batch[view["id"]] / best * brevity + self.question.timely(at)) * standing
+                if view["by"] in self.question.agents:
+                    score *= self.BY_NAMED_AGENT
+                seq = self.call.db.value("SELECT seq FROM documents WHERE id = ?", view["id"])
+                terms = frozenset(term for term, holders in self.documents.items() if seq in holders)
+                hits.append(Hit(score, terms, view))
+            if len(hits) >= max(limit, 200 if self.question.span else 20):
+                break
+        return hits
+
+    def documents_among(self, ids: Sequence[str]) -> Iterator[tuple[Json, float, float]]:
+        """Yield those that may be shown, each with its time and its standing."""
+        call = self.call
+        project = "" if self.everywhere else call.project
+        among = f"WHERE id IN ({slots(ids)}) AND ? IN ('', project)"
+        if "notes" in self.kinds:
+            for note in self.notes_among(ids):
+                standing = 1.3 ** max(-4, min(4, note.votes))
+                if project and (note.tree, note.branch) == (call.tree, call.place.branch):
+                    standing *= 1.05
+                view = note.view() | {"kind": "note", "text": note.text}
+                yield view | self.project_name(note.project), note.at, standing
+        if "records" in self.kinds:
+            for row in call.db.rows(f"SELECT * FROM records {among}", *ids, project):
+                view = record_view(row, 2 * NOTE_CHARS) | {"kind": "record"}
+                yield view | self.project_name(row["project"]), row["at"], self.SECOND_HAND
+        if "jobs" in self.kinds:
+            for row in call.db.rows(f"SELECT * FROM jobs {among}", *ids, project):
+                text = f"{row['summary']} ({row['state']}): {string(loads(row['report']), 'result')}"
+                view = {"id": row["id"], "kind": "job", "by": row["agent"], "at": iso(row["queued"])}
+                view["text"] = text
+                yield view | self.project_name(row["project"]), row["queued"], self.SECOND_HAND
+
+    def notes_among(self, ids: Sequence[str]) -> list[Note]:
+        if not self.everywhere:
+            return live_among(self.call, ids)
+        anywhere = """
+            (expires IS NULL OR expires > ?) AND id NOT IN (SELECT note FROM endings)
+            AND (NOT foreign_born OR id IN (SELECT note FROM listings))"""
+        return notes_where(self.call, (anywhere, [time.time()]), f"AND id IN ({slots(ids)})", *ids)
+
+    def project_name(self, project: str) -> Json:
+        query = "SELECT name FROM aliases WHERE project = ? AND kind = 'path' ORDER BY rowid DESC"
+        return filled(project=self.call.db.value(query, project)) if self.everywhere else {}
+
+    # Chats
+
+    def candidate_events(self, terms: Sequence[str], limit: int) -> dict[int, Indexed]:
+        """Return the events that match best, and those of the time that is asked about."""
+        scores = self.summed_weights(self.events, terms)
+        order = sorted(sorted(scores, reverse=True), key=scores.__getitem__, reverse=True)
+        chosen = order[: self.SHORTLIST + limit]
+        if self.question.agents:
+            by_agent = [event for event in order if self.is_by_named_agent(chat_base(event))]
+            chosen += by_agent[: self.SHORTLIST]
+        timely = sorted(self.timely_events, key=lambda event: -self.timely_events[event])
+        chosen += [event for event in order if event in self.timely_events][: self.SHORTLIST]
+        return self.archive.indexed(unique(chosen + timely[: self.SHORTLIST]))
+
+    def replies_to(self, candidates: Mapping[int, Indexed]) -> dict[int, Indexed]:
+        """Return the messages that follow those of the candidates that ask something."""
+        said = {event: found.event for event, found in candidates.items() if found.event.kind in SAID}
+        questions = [event for event, message in said.items() if re.search("[?？]", message.text[-300:])]
+        return self.archive.indexed([question + 1 for question in questions])
+
+    def borrowed(self, reply: int, terms: Sequence[str]) -> float:
+        """Return what a reply gains from the words of its question, which it seldom repeats."""
+        lent = [term for term in terms if reply - 1 in self.events[term] and reply not in self.events[term]]
+        return self.FROM_QUESTION * sum(self.weights[term] for term in lent)
+
+    @cached_property
+    def timely_events(self) -> dict[int, float]:
+        times: dict[int, float] = {}
+        if self.question.span:
+            start, end = self.question.span
+            for base, copy in self.copies.items():
+                if copy.updated >= start:
+                    times |= self.archive.messages_between(base, start, end + 10 * DAY)
+        return {event: self.question.timely(at) for event, at in times.items()}
+
+    def is_by_named_agent(self, base: int) -> bool:
+        return agent_of(self.copies[base].key) in self.question.agents
+
+    def match(self, event: int, text: str, terms: Sequence[str]) -> float:
+        """Return an event's BM25, given its words as they were indexed."""
+        length = 1 - self.LENGTH_EFFECT + self.LENGTH_EFFECT * len(text) / self.USUAL_LENGTH
+        text = f" {text} "
+        score = 0.0
+        for term in terms:
+            if event in self.events[term]:
+                count = max(text.count(f" {self.roots[term]}"), 1)
+                share = count * (1 + self.SATURATION) / (count + self.SATURATION * length)
+                score += self.weights[term] * share
+        return score
+
+    @cached_property
+    def roots(self) -> dict[str, str]:
+        """Return how the forms of each word begin. A short word has to stand whole."""
+        return {term: stem(term) if len(term) > 3 else f"{term} " for term in self.question.terms}
+
+    def chat_scores(self, terms: Sequence[str]) -> dict[int, float]:
+        """Return how well each chat matches as a whole, from 0 to 1."""
+        scores: dict[int, float] = defaultdict(float)
+        for term in terms:
+            counts = Counter([event >> CHAT_SHIFT for event in self.events[term]])
+            weight = rarity(len(counts), len(self.copies))
+            for chat, count in counts.items():
+                scores[chat << CHAT_SHIFT] += weight * count / (count + self.SATURATION)
+        best = max(scores.values(), default=1)
+        return {base: score / best for base, score in scores.items()}
+
+    def chat_hit(self, event_id: int, found: Indexed, score: float) -> Hit:
+        event = found.event
+        copy = self.copies[chat_base(event_id)]
+        score += self.question.timely(event.at)
+        if found.ends_turn:
+            score *= self.LAST_ANSWER
+        elif event.kind not in ("user", "assistant", "proposal"):
+            score *= self.SECOND_HAND
+        if self.is_by_named_agent(copy.base):
+            score *= self.BY_NAMED_AGENT
+        if copy.key == self.call.caller.chat and event.at > time.time() - 5 * MINUTE:
+            score *= self.JUST_SAID
+        view = filled(
+            id=f"{id_of(copy.key)}#{event.n}",
+            kind="chat",
+            by=agent_of(copy.key),
+            role=role_of(event),
+            **marks_of(event),
+            at=iso(event.at),
+            text=full_text(event),
+            project=copy.folder if self.everywhere else "",
+        )
+        terms = frozenset(term for term, holders in self.events.items() if event_id in holders)
+        return Hit(score, terms, view)
+
+
+def snippet(text: str, weights: Mapping[str, float], length: int = 280) -> str:
+    """Return the part of a text that has most of the words."""
+    if len(text) <= length:
+        return text
+    lowered = text.lower()
+    found = [(at, weight) for term, weight in weights.items() if (at := lowered.find(stem(term))) >= 0]
+
+    def weight_from(start: int) -> float:
+        return sum(weight for at, weight in found if start <= at < start + length - 60)
+
+    start = max((at for at, _ in found), key=weight_from, default=0)
+    start = 0 if start < 80 else text.find(" ", start - 60, start) + 1 or start - 30
+    before = "…" if start else ""
+    after = "…" if start + length < len(text) else ""
+    return before + text[start : start + length] + after
+
+
+# ---- Finding a chat by its description -------------------------------------------------------------------------------
+
+NOT_A_SUBJECT = ("chat", "session", "conversation", "one", "code")
+NEARLY_AS_GOOD = 0.7
+
+
+def chats_about(call: Call, entries: Sequence[Listed], about: str) -> list[Chat]:
+    """Return the chats that fit "the Codex chat about the trip"; all of them when none does."""
+    question = Question.of(about)
+    entries = [entry for entry in entries if entry.chat.agent in question.agents] or entries
+    entries = [entry for entry in entries if question.timely(entry.summary.updated) == 1] or entries
+    chats = [entry.chat for entry in entries]
+    terms = [term for term in question.terms if term not in [*question.agents, *NOT_A_SUBJECT]]
+    if len(chats) < 2 or not terms:
+        return chats
+    Chats.of(call).catch_up(call, chats)
+    archive = Archive(call.store)
+    copies = {copy.base: copy for copy in archive.copies_of(chats).values()}
+    openings = {base: stems(f"{copy.title} {copy.first}") for base, copy in copies.items()}
+    scores: dict[str, float] = defaultdict(float)
+    for term in terms:
+        holders = archive.events_with(term, copies)
+        weight = rarity(len(set(map(chat_base, holders))), len(copies))
+        said_in = {chat_base(event) for event in holders if not event & ACTION_SLOTS}
+        for base, copy in copies.items():
+            if stem(term) in openings[base]:
+                scores[copy.key] += 2 * weight
+            elif base in said_in:
+                scores[copy.key] += weight
+    best = max(scores[chat.key] for chat in chats)
+    return [chat for chat in chats if scores[chat.key] >= best * NEARLY_AS_GOOD]
 
 
 # ======================================================================================================================
@@ -7296,6 +9412,8 @@ def shrunk(result: Json, room: int) -> Json:
 
 # ---- context ---------------------------------------------------------------------------------------------------------
 
+LATELY = 2 * DAY  # for how long other chats are told that one hit its usage limit
+
 
 def working(call: Call) -> list[Json]:
     chats = sorted(
@@ -7319,11 +9437,11 @@ def working(call: Call) -> list[Json]:
 
 def surroundings(call: Call) -> Json:
     """What the other chats' transcripts show, whether or not those chats ever call acm."""
-    chats = [chat for chat in find_chats(call.store, call.scope, []) if chat.key != call.caller.chat]
-    quiet = Call(call.store, call.folder, call.caller, chosen=True)  # `chats` is where unreadable ones are named
-    quiet.project, quiet.scope = call.project, call.scope
+    quiet = Chats(call.store, call.scope, [])  # `chats` is where unreadable ones are named
+    since = time.time() - LATELY
+    chats = [chat for chat in quiet.find(since=since) if chat.key != call.caller.chat]
     edits = edits_since(call, chats, time.time() - 15 * MINUTE, call.tree)
-    stopped_on_limit = stopped_chats(quiet, chats)
+    stopped_on_limit = ChatList(call, quiet).stopped(chats, since)
     limits = {chat.agent: seen.resets for chat, seen in stopped_on_limit if (seen.resets or 0) > time.time()}
     may_see = may_see_chats(call, call.caller.agent)
     return {
@@ -7442,9 +9560,10 @@ def welcome(call: Call, compacted: bool) -> str:
     attend(call)
     with call.db.optional():
         set_member(call, shown="{}")
-    chats = project_chats(call) if may_see_chats(call, call.caller.agent) else []
+    may_see = may_see_chats(call, call.caller.agent)
+    chats = Chats.of(call).find(since=time.time() - LATELY) if may_see else []
     own = next((chat for chat in chats if chat.key == call.caller.chat), None) if compacted else None
-    rules = standing_rules(chain(call, own, read_chat(call, own)), 1000) if own else []
+    rules = standing_rules(call, own, 1000) if own else []
     lines = ["The user said earlier in this chat:", *(f"- {headline(rule, 400)}" for rule in rules)] if rules else []
     lines += fitting(open_work(call, [] if compacted or call.caller.job else chats), 700)
     lines += long_notes(call, HOOK_BYTES - 280 - size(lines))
@@ -7453,8 +9572,11 @@ def welcome(call: Call, compacted: bool) -> str:
 
 
 def open_work(call: Call, chats: Sequence[Chat]) -> Iterator[str]:
-    for chat, seen in stopped_chats(call, chats)[:2]:
-        stop = f'A {chat.agent} chat here hit its usage limit {ago(seen.updated)}: "{clip(seen.first, 90)}".'
+    chat_list = ChatList(call)
+    stopped_on_limit = chat_list.stopped(chats, time.time() - LATELY)
+    for chat, seen in sorted(stopped_on_limit, key=lambda entry: not chat_list.is_here(entry.chat))[:2]:
+        where = "here" if chat_list.is_here(chat) else f"in the worktree {chat_list.worktree_of(chat)}"
+        stop = f'A {chat.agent} chat {where} hit its usage limit {ago(seen.updated)}: "{clip(seen.first, 90)}".'
         yield f"{stop} Offer to continue it (resume, with chat {chat.id})."
     for job in jobs_where(call.db, "project = ? AND state IN ('queued', 'running', 'blocked') LIMIT 3", call.project):
         yield f"Job {job.id} ({job.agent}) is {job.state}: {headline(job.summary, 70)}"
@@ -7488,7 +9610,8 @@ def was_compacted(call: Call) -> bool:
     if not (since := call.store.setting("compacting", call.caller.chat)):
         return False
     call.store.set("compacting", "", call.caller.chat)
-    events = read_chat(call, find_chat(call, call.caller.chat)).events
+    chats = Chats.of(call)
+    events = chats.read(chats.named(call.caller.chat)).events
     return any(event.kind == "summary" and event.at > float(since) - 5 for event in events)
 
 
@@ -7603,7 +9726,7 @@ KINDS = ("notes", "jobs", "records", "chats")
     "search",
     Param(
         "query",
-        "Keywords, or a question; may name a date or an agent.",
+        "Keywords or a question; may name a date. It matches words, so give several wordings, parted by |.",
         required=True,
         positional=True,
         limit=NOTE_CHARS,
@@ -7628,9 +9751,12 @@ def note_search(call: Call, query: str = "", limit: int = 8, in_: str = "", **wh
     scope, kinds = Scope() if where.get("all") else call.scope, [kind for kind in kinds if may_see or kind != "chats"]
     if not may_see and in_ in ("", "chats"):
         call.problems.append("Chats were not searched: they may not go to this agent (`acm config agents`).")
+    found = []
     if "chats" in kinds:
-        indexing = catch_up(call, scope, find_chats(call.store, scope, call.problems))
-    hits = Search(call, scope, Question.of(query), kinds).hits(min(limit or 8, 50))
+        chats = Chats(call.store, scope, call.problems)
+        found = chats.find()
+        indexing = chats.catch_up(call, found)
+    hits = Search(call, Question.of(query), kinds, found, everywhere=not scope.roots).hits(min(limit or 8, 50))
     if size(hits) > PAGE_BYTES:
         hits = [hit | {"text": clip(hit["text"], max(PAGE_BYTES // len(hits) - 180, 60))} for hit in hits]
     return filled(hits=hits, indexing=indexing)
@@ -7658,7 +9784,7 @@ def read(call: Call, id: str) -> Json:
         return filled(notes=views, next=f"notes#{reached + 1}" if reached < total else "")
     readers = {"n_": read_note, "j_": read_job, "r_": read_record, "t_": read_thread, "context": read_context_lists}
     if not (reader := readers.get(name) or readers.get(name[:2])):
-        return read_messages(call, find_chat(call, name), first, last, offset)
+        return read_messages(call, Chats.of(call).named(name), first, last, offset)
     whole = reader(call, name)
     text = whole.pop("text", "")
     details = shrunk(whole, RESULT_BYTES // 2 if text else PAGE_BYTES) if not offset else {"id": name}
@@ -7720,16 +9846,18 @@ def read_context_lists(call: Call, _: str) -> Json:
 def read_messages(call: Call, chat: Chat, first: int, last: int, offset: int) -> Json:
     """One message comes with its neighbours; a range comes page by page."""
     require_chat_access(call, call.caller.agent)
-    single, row = first and not last and not offset, copy_row(call.store, chat.key)
+    single = first and not last and not offset
+    chats = Chats.of(call)
+    copy = chats.archive.copy_of(chat)
     low, high = (first - 2, first + 2) if single else (first, last or (first if offset else 1 << 30))
-    if row and row["stamp"] == chat.stamp and not row["job"]:
-        events, count = copied_events(call.store, row["base"], low, min(high, low + 600)), row["count"]
+    if copy and copy.stamp == chat.stamp and not copy.job:
+        events, count = chats.archive.events(copy, low, min(high, low + 600)), copy.length
     else:
-        everything = read_chat(call, chat).events
+        everything = chats.read(chat).events
         events, count = [safe(event) for event in everything[max(low, 1) - 1 : min(high, low + 600)]], len(everything)
     if first > count or not events:
         raise AcmError("not_found", f"That chat has messages 1 to {count}.")
-    views = [filled(n=event.n, role=role_of(event), text=full_text(event)) for event in events]
+    views = [filled(n=event.n, role=role_of(event), **marks_of(event), text=full_text(event)) for event in events]
     if single and size(views) > PAGE_BYTES:
         views = [view if view["n"] == first else view | {"text": clip(view["text"], 500)} for view in views]
         views = views if size(views) < PAGE_BYTES else [view for view in views if view["n"] == first]
@@ -7759,13 +9887,14 @@ def index(call: Call, background: bool = False, **where: bool) -> Json:
             return {}
         time.sleep(0.25)
     with open(take_lease(lease), "rb"):
-        prune_copies(call.store)
-        chats = find_chats(call.store, scope, call.problems)
-        waiting = unindexed(call.store, scope, chats)
+        chats = Chats(call.store, scope, call.problems)
+        chats.archive.prune()
+        found = chats.find()
+        waiting = chats.archive.behind_on(found)
         for number, chat in enumerate(waiting, 1):
-            index_one(call.store, chat, call.problems, scope)
+            chats.index(chat)
             call.progress(f"[{'#' * (30 * number // len(waiting)):.<30}] {number}/{len(waiting)} chats")
-    return {"chats": len(chats), "indexed": len(waiting)}
+    return {"chats": len(found), "indexed": len(waiting)}
 
 
 # ---- Chats -----------------------------------------------------------------------------------------------------------
@@ -7775,27 +9904,37 @@ SOURCE = Param("source", "An agent, such as codex.")
 
 @operation("chats", SOURCE, Param("limit", kind="integer", hint="20 unless given."), tool="chats", effect="reads")
 def chats(call: Call, source: str = "", limit: int = 20) -> Json:
-    """List this project's chats in every agent, newest first."""
+    """List this project's chats in every agent: those stopped by a usage limit, then the newest."""
     require_chat_access(call, call.caller.agent)
     if is_excluded(call.store)(call.tree):
         call.problems.append("This folder's chats are left alone (`acm config exclude`).")
-    found = latest(call, project_chats(call, source and agent_named(source).name), limit or 20)
-    return filled(chats=chat_views(call, found))
+    chat_list = ChatList(call)
+    found = chat_list.chats.find(source and agent_named(source).name)
+    entries, more = chat_list.best(found, limit or 20)
+    return filled(chats=[chat_list.view(entry) for entry in entries], more=more or None)
 
 
-def candidates(call: Call, source: str, about: str) -> list[tuple[Chat, Glance]]:
-    found = [chat for chat in project_chats(call, source) if chat.key != call.caller.chat]
+MOST_CHOICES = 12
+
+
+def resumable(chat_list: ChatList, source: str, about: str) -> tuple[list[Listed], int]:
+    """Return the chats that a request to continue may mean, and how many more there are."""
+    call = chat_list.call
+    found = [chat for chat in chat_list.chats.find(source) if chat.key != call.caller.chat]
     if about:
-        found = chats_about(call, [chat for chat, _ in latest(call, found, 500, jobs=False)], about)
-    pairs = latest(call, found, 12, jobs=False)
-    if call.caller.lease and not is_identified(call.caller.chat) and len(pairs) == 1:
-        chat, seen = pairs[0]  # an open turn in the caller's own agent may well be the caller
-        return (
-            []
-            if (chat.agent, seen.ended) == (call.caller.agent, "unfinished") and seen.updated > time.time() - MINUTE
-            else pairs
-        )
-    return pairs
+        found = chats_about(call, list(chat_list.listed(found[:500], jobs=False)), about)
+    entries, more = chat_list.best(found, MOST_CHOICES, jobs=False)
+    if call.caller.lease and not is_identified(call.caller.chat):
+        here = [entry for entry in entries if chat_list.is_here(entry.chat)] or entries
+        if len(here) == 1 and may_be_caller(call, here[0]):
+            entries.remove(here[0])
+    return entries, more
+
+
+def may_be_caller(call: Call, entry: Listed) -> bool:
+    """Return whether a chat is in the middle of a turn in the caller's own agent."""
+    is_open = entry.summary.ended == "unfinished" and entry.summary.updated > time.time() - MINUTE
+    return is_open and entry.chat.agent == call.caller.agent
 
 
 RESUME_PARAMS = (
@@ -7808,29 +9947,49 @@ RESUME_PARAMS = (
 @operation("", *RESUME_PARAMS, tool="resume")
 def resume(call: Call, source: str = "", chat: str = "", about: str = "", takes_over: bool = True) -> Json:
     """Continue a chat from any agent, as when the user says "continue from Codex": gives their words, the edits, the
-    plan and how it ended. If it returns `choose`, ask the user."""
+    plan and where the work stopped. If it returns `choose`, ask the user."""
     require_chat_access(call, call.caller.agent)
     source = source and agent_named(source).name
-    found = [] if chat else candidates(call, source, about)
-    if len(found) > 1:
-        return {"choose": chat_views(call, found), "next": "Ask the user which, then call resume with its chat."}
-    if not chat and not found:
+    chat_list = ChatList(call)
+    if chat:
+        return hand_over(call, chat_list.chats.named(chat, source), about, takes_over)
+    entries, more = resumable(chat_list, source, about)
+    if not entries:
         none = f"There is no {source or 'other'} chat to continue in {call.place.root}. `chats` lists all that it has."
         raise AcmError("not_found", " ".join([none, *call.problems[:3]]))
-    chosen = find_chat(call, chat, source) if chat else found[0][0]
-    transcript = read_chat(call, chosen)
-    name = title_of(chosen) or Glance.of(chosen, transcript, transcript).first
+    nearest = [entry for entry in entries if chat_list.is_here(entry.chat)] or entries
+    if len(nearest) > 1:
+        advice = "Ask the user which, then call resume with its chat."
+        if more:
+            advice += " `about` finds those that are not listed."
+        return filled(choose=[chat_list.view(entry) for entry in entries], more=more or None, next=advice)
+    passed_over = [e.chat for e in entries if e is not nearest[0] and chat_list.is_stopped(e)]
+    warnings = [
+        f"The {other.agent} chat {other.id}, in {chat_list.worktree_of(other)}, was stopped by a usage limit."
+        for other in passed_over[:2]
+    ]
+    return hand_over(call, nearest[0].chat, about, takes_over, warnings)
+
+
+QUICK_TO_INDEX = 1500  # events
+
+
+def hand_over(call: Call, chat: Chat, about: str, takes_over: bool, warnings: Sequence[str] = ()) -> Json:
+    """Return a chat's handoff, having joined its thread and kept a copy of it."""
+    chats = Chats.of(call)
+    transcript = chats.read(chat)
+    name = title_of(chat) or ChatSummary.of(chat, transcript, transcript).first
     thread = ""
     with call.db.optional(5), call.db.write():
-        thread = take_over(call, chosen.key, name) if takes_over else thread_for(call, name, chosen.key, chosen.key)
+        thread = take_over(call, chat.key, name) if takes_over else thread_for(call, name, chat.key, chat.key)
     if takes_over and not thread:
         call.problems.append("Its thread and holds were not taken over, as acm's store cannot be written just now.")
-    if chosen.path and len(transcript.events) < 1500:  # keep a copy, for when its agent has cleaned it away
-        with call.store.chats.optional():
-            index_chat(call.store, chosen, transcript, call.place.root)
-    elif chosen.path:
+    if chat.path and len(transcript.events) < QUICK_TO_INDEX:  # for when its agent has cleaned it away
+        with chats.archive.db.optional():
+            chats.keep(chat, transcript)
+    elif chat.path:
         index_later(call)
-    return handoff(call, chosen, transcript, about)
+    return Handoff(call, chat, transcript).result(about, warnings)
 
 
 @operation(
@@ -7863,7 +10022,7 @@ def resume_command(call: Call, in_: str = "", out: str = "", from_: str = "", **
         result["saved"] = os.path.abspath(out)
     if agent:
         release_holds(call.db, call.caller.chat, call.project)
-        result["start"] = [*program, *agent.prompt_flag, handoff_markdown(result).replace("\0", "")]
+        result["start"] = [*program, *agent.prompt_flag, Briefing(result).text().replace("\0", "")]
     return result
 
 
@@ -8069,7 +10228,7 @@ def overview(call: Call) -> Json:
     attend(call)
     state, recent = status(call), chats(call, limit=5) if may_see_chats(call, call.caller.agent) else {}
     jobs = [job for job in state.get("jobs", ()) if job["state"] in (*ACTIVE, "blocked") or job in state["jobs"][-5:]]
-    return filled(**state | {"jobs": jobs, "thread": None}, **recent, timeline=timeline(call, limit=8))
+    return filled(**state | {"jobs": jobs, "thread": None}, **without(recent, "more"), timeline=timeline(call, limit=8))
 
 
 # ---- Upkeep ----------------------------------------------------------------------------------------------------------
@@ -8089,13 +10248,15 @@ def tidy_task(call: Call, agent: str) -> Task | None:
         raise AcmError("unsupported", lacking)
     parts: list[str] = []
     counts: dict[str, int] = {}
-    for chat, _ in latest(call, project_chats(call), 200, jobs=False):
-        done, row = int(call.store.setting("distilled", chat.key) or 0), copy_row(call.store, chat.key)
-        if len(counts) < 10 and not (row and (row["stamp"], row["count"]) == (chat.stamp, done)):
-            transcript = read_chat(call, chat)
-            if new := [Message("", safe(event)) for event in transcript.events[done:] if event.kind in SAID]:
+    chats = Chats.of(call)
+    for chat, _ in ChatList(call).listed(chats.find()[:200], jobs=False):
+        done = int(call.store.setting("distilled", chat.key) or 0)
+        copy = chats.archive.copy_of(chat)
+        if len(counts) < 10 and not (copy and (copy.stamp, copy.length) == (chat.stamp, done)):
+            transcript = chats.read(chat)
+            if new := [Item("", event) for event in transcript.events[done:] if event.kind in SAID]:
                 counts[chat.key] = len(transcript.events)
-                views = Chooser(new, Judge(transcript.events, ""), 12_000).choose().views()
+                views = Chooser(new, 12_000).choose().views(SAID)
                 parts += [
                     f"{chat.id}#{view['n']} ({view['role']}):\n    " + view["text"].replace("\n", "\n    ")
                     for view in views
@@ -8138,7 +10299,7 @@ def tidy(call: Call, with_: str = "", seconds: float | None = None) -> Json:
         return jobs_result(call, wait_for(call, queue_jobs(call, "Tidy the project's memory", [task]), seconds))
     merged = merge_duplicates(call)
     publish(call)
-    prune_copies(call.store)
+    Archive(call.store).prune()
     notes = notes_where(call, live_sql(call), "ORDER BY at DESC LIMIT 500")
     pairs = {frozenset((note.id, other.id)): (other, note) for note in notes for other in may_contradict(call, note)}
     return filled(
@@ -8250,8 +10411,8 @@ def config(call: Call, key: str = "", value: Sequence[str] = (), unset: bool = F
         call.deny_workers("change settings")
         unset = unset or (key in ("fallback", "distil") and list(value) in (["off"], ["none"]))
         call.store.set(key, "" if unset else CONFIG[key][1](value), call.project if key == "agents" else "")
-        if key in ("exclude", "keep_days") and has_copies(call.store):
-            prune_copies(call.store)
+        if key in ("exclude", "keep_days") and Archive(call.store).exists():
+            Archive(call.store).prune()
             call.store.chats.scrub("event_words")
     own = {"agents": "" if call.homeless else call.store.setting("agents", call.project)}
     values = {name: own.get(name, configured(call.store, name)) for name in ([key] if key else CONFIG)}
@@ -8267,7 +10428,7 @@ def config(call: Call, key: str = "", value: Sequence[str] = (), unset: bool = F
 
 def snapshot_to(store: Store, path: str) -> None:
     """One SQLite file: the memory, and in further tables the copies of chats and each shared CONTEXT.md."""
-    if has_copies(store) and store.chats.value("PRAGMA quick_check") != "ok":
+    if Archive(store).exists() and store.chats.value("PRAGMA quick_check") != "ok":
         raise store.chats.failure(sqlite3.DatabaseError("corrupt"))
     trees = store.memory.column("SELECT place FROM settings WHERE key = 'synced'")
     paths = (context_path(tree) for tree in trees if not leads_out(context_path(tree), tree))
@@ -8279,7 +10440,7 @@ def snapshot_to(store: Store, path: str) -> None:
             store.memory.copy_to(target)
             target.executescript("PRAGMA journal_mode = DELETE; CREATE TABLE backup_files (path TEXT, content BLOB)")
             target.executemany("INSERT INTO backup_files VALUES (?, ?)", files)
-            if has_copies(store):
+            if Archive(store).exists():
                 target.execute("ATTACH ? AS copies", (store.chats.path,))
                 tables = "".join(
                     f"CREATE TABLE backup_{name} AS SELECT * FROM copies.{name};"
@@ -8329,16 +10490,18 @@ def take_copies(store: Store, snapshot: Snapshot, moved: Mapping[str, str]) -> i
     """Index a backup's copies of chats that are not here."""
     if "backup_chats" not in table_names(snapshot.connection):
         return 0
-    query = f"SELECT c.*, r.path FROM backup_chats c JOIN backup_roots r ON r.seq = c.base >> {ROOT_SHIFT}"
-    rows = [
-        row for row in snapshot.rows(query) if not copy_row(store, row["key"]) and not is_excluded(store)(row["folder"])
-    ]
-    for row in rows:
+    query = f"SELECT r.path, c.* FROM backup_chats c JOIN backup_roots r ON r.seq = c.base >> {ROOT_SHIFT}"
+    archive = Archive(store)
+    taken = 0
+    for root, *fields in snapshot.rows(query):
+        copy = Copy(*fields)
+        if archive.copy_of(copy.chat()) or is_excluded(store)(copy.folder):
+            continue
         query = "SELECT kind, text, at, code, detail, n FROM backup_events WHERE id BETWEEN ? AND ? ORDER BY n"
-        events = [Event(*event) for event in snapshot.rows(query, *chat_span(row["base"]))]
-        transcript = Transcript(events, row["ended"], row["updated"])
-        index_chat(store, copied_chat(row), transcript, moved.get(row["path"], row["path"]))
-    return len(rows)
+        events = [Event(*event) for event in snapshot.rows(query, *chat_span(copy.base))]
+        archive.keep(copy.chat(), Transcript(events, copy.ended, copy.updated), moved.get(root, root), copy.branch)
+        taken += 1
+    return taken
 
 
 def is_sound(store: Store) -> bool:
@@ -8411,7 +10574,8 @@ def doomed(call: Call, target: str) -> tuple[str, list[str]]:
     is_path = os.sep in target or target == "."
     if target == "project" or (is_path and os.path.isdir(target) and locate(target).tree == resolve(target)):
         whole = call if target == "project" else Call(call.store, target, call.caller, chosen=True)
-        keys = [row["key"] for row in copies(call.store, whole.scope)] + [chat.key for chat in project_chats(whole)]
+        keys = [chat.key for chat in Chats.of(whole).find()]
+        keys += [copy.key for copy in Archive(call.store).copies(whole.scope.trees)]
         return f"all notes, threads, jobs, records and chats of {whole.place.root}", [whole.project, *keys]
     if call.store.is_forgotten(target, *(f"{agent}:{target}" for agent in AGENTS)):
         return "what is left of it", []
@@ -8422,7 +10586,7 @@ def doomed(call: Call, target: str) -> tuple[str, list[str]]:
     if target[:2] in ("j_", "r_"):
         about = find_job(call, target).summary if target[0] == "j" else read_record(call, target)["text"]
         return f"{target}, {headline(about, 70)!r}", [target]
-    chat = find_chat(call, target)
+    chat = Chats.of(call).named(target)
     return f"acm's copy of the {chat.agent} chat {chat.id}, and what cites it", [chat.key]
 
 
@@ -8473,8 +10637,8 @@ def forget(call: Call, target: str, yes: bool = False) -> Json:
     for job in (job for job in jobs if job.task.worktree):
         drop_worktree(store, job)
     db.scrub("document_words")
-    if has_copies(store):
-        prune_copies(store)
+    if Archive(store).exists():
+        Archive(store).prune()
         store.chats.scrub("event_words")
     return {"forgotten": target if target[1:2] == "_" else what} | filled(
         still_in=still_holding(call, keys, texts, trees)
@@ -8491,7 +10655,7 @@ def still_holding(call: Call, keys: Sequence[str], texts: Sequence[str], trees: 
     found = [path for path in unique(kept) if holds_any(path, [*keys[:200], *(text[:200] for text in texts)])]
     bases = f"SELECT id >> {CHAT_SHIFT} << {CHAT_SHIFT} FROM events WHERE instr(text, ?)"
     query = f"SELECT key FROM chats WHERE base IN ({bases})"
-    said = [key for text in unique(texts) if has_copies(store) for key in store.chats.column(query, text)]
+    said = [key for text in unique(texts) if Archive(store).exists() for key in store.chats.column(query, text)]
     return [*found, *map(context_path, trees), *(f"the chat {id_of(key)}" for key in said)]
 
 
@@ -9203,7 +11367,7 @@ def check_chats(agent: Agent, store: Store) -> Iterator[Json]:
         found = [chat for chat in agent.chats(Scope(), problems) if not (excluded and excluded(chat.folder))]
     for chat in sorted(found, key=lambda chat: -chat.touched)[:500]:
         with noting(problems, agent.name, chat.path):
-            understood += bool(agent.glance(chat).first)
+            understood += bool(agent.summary(chat).first)
     if agent.program:
         yield finding(
             "ok" if not problems else "problem",
@@ -9715,8 +11879,6 @@ COLOURS = {
     **dict.fromkeys(("failed", "problem", "left alone"), "31"),
 }
 COLUMNS = {  # for lists whose items fit on a line
-    "chats": "agent chat updated ended job first",
-    "choose": "agent chat updated ended job first",
     "timeline": "at by kind text",
     "entries": "at project by type id summary outcome",
     "jobs": "id agent state at doing|question|error|summary",
@@ -9770,7 +11932,7 @@ def cell(key: str, value: Any) -> str:
     return f"({printable(key)})" if value is True else printable(str(value))
 
 
-def table(items: Sequence[Json], columns: str = "") -> list[str]:
+def table(items: Sequence[Json], columns: str = "", margin: int = 2) -> list[str]:
     """Aligned, and on a terminal cut to its width, where chats' ids are shortened too."""
     import shutil
 
@@ -9787,7 +11949,7 @@ def table(items: Sequence[Json], columns: str = "") -> list[str]:
         rows = [[*row[:number], row[number][:length], *row[number + 1 :]] for row in rows]
     widths, lines = [max(width_of(text) for text in column) for column in zip(*rows)], []
     for row in rows:
-        line, used = "", 0
+        line, used = " " * (margin - 2), margin - 2
         for text, width in ((text, width) for text, width in zip(row, widths) if width):
             if used + 3 < room:
                 shown = cut_to(text, room - used - 2)
@@ -9807,11 +11969,37 @@ def cards(items: Sequence[Json]) -> list[str]:
     return [line for head, item in zip(heads, items) for line in [head, *indented(item.get("text", ""))]]
 
 
+def chat_table(chats: Sequence[Json], key: str = "chat") -> list[str]:
+    """Return a line about each chat, and under it how it began and what was asked last."""
+    rows = []
+    for chat in chats:
+        where = chat.get("branch", "")
+        if "worktree" in chat:
+            where += f" in {from_home(chat['worktree']) or chat['worktree']}"
+        rows.append(chat | {"where": where})
+    lines = []
+    for head, chat in zip(table(rows, f"{key} agent updated ended job where"), chats):
+        requests = [{"text": chat.get("first", "")}]
+        if chat.get("last") not in (None, chat.get("first")):
+            requests.append({"text": f"last: {chat['last']}"})
+        lines += [head, *table(requests, margin=4)]
+    return lines
+
+
+def show_chats(result: Json) -> list[str]:
+    lines = show_any(without(result, "more"))
+    if "more" in result:
+        lines.append(f"Not shown: {counted(result['more'], 'more chat')}. --limit lists more.")
+    return lines
+
+
 def show_any(result: Json) -> list[str]:
     lines = []
     for key, value in result.items():
         title = painted(key.replace("_", " ").capitalize() + ":", "1")
-        if isinstance(value, list) and isinstance(value[0], dict):
+        if key == "chats" and isinstance(value, list):
+            lines += [title, *chat_table(value)]
+        elif isinstance(value, list) and isinstance(value[0], dict):
             long_text = key in ("notes", "hits", "messages", "sources", "history", "check") and "says" not in value[0]
             lines += [title, *(cards(value) if long_text else table(value, COLUMNS.get(key, "")))]
         elif key == "problems" or (isinstance(value, str) and "\n" in value):
@@ -9836,13 +12024,14 @@ def show_resume(result: Json) -> list[str]:
     for problem in result.get("problems", ()):  # apart from the handoff, which may be piped
         print(f"acm: {printable(problem)}", file=sys.stderr)
     if "choose" in result:
-        return [
-            "Several chats match. Run this again with one of their ids as CHAT:",
-            *table(result["choose"], COLUMNS["choose"]),
-        ]
+        lines = ["Several chats match. Run this again with one of their ids as CHAT:", *chat_table(result["choose"])]
+        if "more" in result:
+            lines.append(f"Not shown: {counted(result['more'], 'more chat')}. --about narrows them.")
+        return lines
     if "saved" in result:
-        return [f"Saved. On the other machine: acm resume --from {printable(os.path.basename(result['saved']))}"]
-    return [printable(handoff_markdown(result))]
+        saved = f"Saved. On the other machine: acm resume --from {os.path.basename(result['saved'])}"
+        return [printable(line) for line in (saved, left_behind(result)) if line]
+    return [printable(Briefing(result).text())]
 
 
 def show_notes(result: Json) -> list[str]:
@@ -9949,6 +12138,7 @@ def show_doctor(result: Json) -> list[str]:
 
 VIEWS: dict[str, Callable[[Json], list[str]]] = {
     **dict.fromkeys(("delegate", "wait", "job"), show_jobs),
+    "chats": show_chats,
     "note": show_saved_note,
     "mark": lambda result: [f"Marked {result['id']}."] if len(result) == 1 else show_any(result),
     "tidy": show_tidy,
@@ -10182,9 +12372,7 @@ def shell_call(options: Options, waits: bool = False) -> Call:
 
 def picked_chat(chats: Sequence[Json]) -> str:
     numbered = [chat | {"n": number} for number, chat in enumerate(chats, 1)]
-    print(
-        *table(numbered, "n agent updated ended first"), "Which chat? ", sep="\n", end="", file=sys.stderr, flush=True
-    )
+    print(*chat_table(numbered, "n"), "Which chat? ", sep="\n", end="", file=sys.stderr, flush=True)
     answer = sys.stdin.readline().strip()
     return next((str(chat["chat"]) for chat in numbered if str(chat["n"]) == answer), "")
 

@@ -219,7 +219,7 @@ def test_output_is_aligned_and_has_relative_times(acm, project):
         CodexChat(project, [{"user": first}], "limit" if "trip" in first else "interrupted")
     lines = [line for line in acm("chats").splitlines() if "codex" in line]
     assert len(lines) == 2 and all(re.search(r"\b(59m|1h) ago", line) for line in lines)
-    assert len({re.search("Plan|Book", line).start() for line in lines}) == 1
+    assert len({line.index(" main") for line in lines}) == 1
 
 
 def test_colour_is_for_terminals_that_want_it(acm, project):

@@ -11,7 +11,9 @@ from support.cli import ACM
 
 SOURCE = ACM.read_text(encoding="utf-8")
 TREE = ast.parse(SOURCE, feature_version=(3, 9))
-SECTIONS = ["Basics", "Store", "Agents", "Memory", "Recall", "Jobs", "Operations", "Setup", "Front ends"]
+SECTIONS = [
+    "Basics", "Store", "Agents", "Memory", "Chats", "Handoff", "Jobs", "Search", "Operations", "Setup", "Front ends",
+]  # fmt: skip
 
 
 def sections():

@@ -60,7 +60,7 @@ def test_bare_acm_shows_where_the_project_stands(acm, bustle):
     assert re.search(rf"{bustle[0]['id']} +opencode +running .*Comparing the", screen)
     assert re.search(r"claude +blocked .*Which city\?", screen)
     assert re.search(r"budget\.md +claude", screen)
-    assert re.search(r"codex .*ago .*Find a hotel", screen)
+    assert re.search(r"codex .*ago .*\n +Find a hotel", screen)
     assert "Rain is due" in screen
     assert wrapped() == []
 
