@@ -1,15 +1,25 @@
-"""acm's benchmarks: python -m bench [handoff] [search] [check] [speed] [hostile] [--scale N] [--locomo FILE]"""
+"""acm's benchmarks: python -m bench [PART…] [--clones FOLDER] [--labels FILE] [--locomo FILE] [--scale N]"""
 
 import argparse
 
 from support.sandbox import TESTS
 
-from . import contradictions, handoff, hostile, search, speed
+from . import contradictions, handoff, hostile, real_chats, search, speed
+from .place import DATA
 
-PARTS = {"handoff": handoff, "search": search, "check": contradictions, "speed": speed, "hostile": hostile}
+PARTS = {
+    "real": real_chats,
+    "handoff": handoff,
+    "search": search,
+    "check": contradictions,
+    "speed": speed,
+    "hostile": hostile,
+}
 
 parser = argparse.ArgumentParser(prog="python -m bench", description="Measure acm. With no part named, all run.")
 parser.add_argument("parts", nargs="*", metavar="|".join(PARTS))
+parser.add_argument("--clones", help="a folder of clones of the repositories that hold the real chats")
+parser.add_argument("--labels", default=DATA / "real_chats.json", help="the real chats' facts and questions")
 parser.add_argument("--scale", type=int, default=1, help="multiply the speed corpus")
 parser.add_argument("--locomo", default=TESTS.parent.parent / "shared/recall/locomo-dev.json", help="search's data")
 options = parser.parse_args()

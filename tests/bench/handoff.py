@@ -11,7 +11,7 @@ from support.chats import ClaudeChat, CodexChat
 
 from .place import DATA, server, workplace
 
-SETS = ("handoff_first", "handoff_dev", "handoff_heldout")
+SETS = ("handoff_first", "handoff_dev", "handoff_languages")
 SECRET = "ghp_" + "Zq8LmT3vXc91" * 3
 
 
@@ -37,6 +37,12 @@ def turns_of(case, filler):
         yield {key: value for key, value in turn.items() if value is not None}
 
 
+def cases_in(name):
+    """A set's cases, each with its turns."""
+    data = json.loads((DATA / f"{name}.json").read_text(encoding="utf-8"))
+    return [(case, list(turns_of(case, data["filler"]))) for case in data["cases"]]
+
+
 def strings(value):
     if isinstance(value, (dict, list)):
         return "\n".join(map(strings, value.values() if isinstance(value, dict) else value))
@@ -56,8 +62,7 @@ def score(case, text):
 
 def main(_):
     for name in SETS:
-        data = json.loads((DATA / f"{name}.json").read_text(encoding="utf-8"))
-        cases = [(case, list(turns_of(case, data["filler"]))) for case in data["cases"]]
+        cases = cases_in(name)
         texts = {"head and tail": [head_and_tail(turns) for _, turns in cases]}
         with workplace() as acm, server(acm) as client:
             for label, form in (("acm, Claude form", ClaudeChat), ("acm, Codex form", CodexChat)):
@@ -67,4 +72,4 @@ def main(_):
             scores = [score(case, text) for (case, _), text in zip(cases, results)]
             kept, unreversed, secrets = map(sum, zip(*scores))
             facts = sum(len(case["keep"]) for case, _ in cases)
-            print(f"{name:16} {label:17} {kept:2}/{facts} facts, {unreversed} without reversal, {secrets} secrets")
+            print(f"{name:17} {label:17} {kept:2}/{facts} facts, {unreversed} without reversal, {secrets} secrets")
