@@ -1372,6 +1372,7 @@ class Event(NamedTuple):
     # ending's message, the chat that a brief hands over, or a mark from below.
     detail: str = ""
     n: int = 0  # its position in the chat, from 1
+    folder: str = ""  # where a command ran, until `Chat.placed` has made that part of its text
 
     @property
     def opens_turn(self) -> bool:
@@ -1407,11 +1408,24 @@ class Chat(NamedTuple):
     def key(self) -> str:
         return f"{self.agent}:{self.id}"
 
-    def renamed(self, event: Event) -> Event:
-        """Return an event, with the path of an edit as it is since the chat's folder was renamed."""
-        if event.kind != "edit" or not inside(event.text, self.former):
+    def placed(self, event: Event) -> Event:
+        """Return an event as seen from the chat's folder, as that is named now."""
+        if event.kind == "edit":
+            return event._replace(text=self.renamed(event.text)) if self.former else event
+        if event.folder in ("", self.folder) or event.text.startswith("cd /"):
             return event
-        return event._replace(text=os.path.join(self.folder, relative(event.text, self.former)))
+        folder = relative(self.renamed(event.folder), self.folder)
+        if folder == ".":
+            return event
+        import shlex
+
+        return event._replace(text=f"cd {shlex.quote(folder)} && {event.text}")
+
+    def renamed(self, path: str) -> str:
+        """Return a path as it is since the chat's folder was renamed, if it was."""
+        if self.former and inside(path, self.former) and not os.path.exists(self.former):
+            return os.path.normpath(os.path.join(self.folder, relative(path, self.former)))
+        return path
 
 
 class Transcript(NamedTuple):
@@ -1528,6 +1542,7 @@ LOOKING = r"""(?x)\s*(?:
 PLAN_DRAFT = r"(?:(?:\.claude|\.gemini.+).plans.[^/\\]+|session-state.[\w-]+.plan\.md)$"
 QUOTED = r"\"[^\"]*\"|'[^']*'"
 SHORT_OUTPUT = 800
+LEFT_OUT = "[…]"
 OUTPUT_WINDOW = 4000  # wide enough to hold a private key together with its heading
 ACTING_TOOL = (
     r"(?i)(?<![a-z])(?:create|update|merge|add|delete|remove|close|push|post|send|write|deploy"
@@ -1542,15 +1557,15 @@ def only_looks(command: str) -> bool:
     return ">" not in bare and all(re.match(LOOKING, step) for step in steps)
 
 
-def ran(command: str, at: float, code: int | None, output: str = "") -> Event:
+def ran(command: str, at: float, code: int | None, output: str = "", folder: str = "") -> Event:
     """Return a command with the end of its output. A long listing can be had again, so it goes."""
     if not code and len(output) > SHORT_OUTPUT and only_looks(command):
-        output = ""
+        output = LEFT_OUT
     elif len(output) > OUTPUT_WINDOW:
         # Cut at a line's start, so that a secret is not cut away from the name that gives it away.
         window = output[-OUTPUT_WINDOW:]
         output = window.partition("\n")[2] or window
-    return Event("command", command, at, code, output.strip())
+    return Event("command", command, at, code, output.strip(), folder=folder)
 
 
 def edit_events(paths: Iterable[str], at: float) -> list[Event]:
@@ -1920,9 +1935,7 @@ class Agent:
             import heapq
 
             events = heapq.merge(events, edits, key=lambda event: event.at)
-        if chat.former and not os.path.exists(chat.former):
-            events = (chat.renamed(event) for event in events)
-        transcript = Transcript.of(events)
+        transcript = Transcript.of(map(chat.placed, events))
         answers = rb'"(?:role|type)": ?"(?:assistant|gemini)'
         if not transcript.events and (
             transcript.unknown or (self.reads_in_parts(chat) and re.search(answers, read_bytes(chat.path, 1 << 20)))
@@ -2070,7 +2083,7 @@ class CodexReader:
     def __init__(self, form: str) -> None:
         self.form = form
         self.calls: dict[str, tuple[Json, float]] = {}  # those that await their output
-        self.running: dict[str, str] = {}  # commands that outlast their call, by session
+        self.running: dict[str, Event] = {}  # commands that outlast their call, by session
         self.reports: set[str] = set()  # a sub-agent's report can arrive in two ways
         self.goal = ""
 
@@ -2195,7 +2208,8 @@ class CodexReader:
             yield attempted({"command": self.script(item.get("command"))}, REFUSED, at)
         elif kind == "CommandExecution":
             output = string(item, "aggregated_output")
-            yield ran(self.script(item.get("command")), at, integer(item, "exit_code"), output)
+            folder = from_uri(string(item, "cwd")) or string(item, "cwd")
+            yield ran(self.script(item.get("command")), at, integer(item, "exit_code"), output, folder)
         elif kind == "FileChange" and status == "completed":
             yield from self.changes(item, at)
         elif kind == "FileChange":
@@ -2272,15 +2286,17 @@ class CodexReader:
         elif command and (refusal := self.refusal(output)):
             yield attempted({"command": command}, refusal, at)
         elif command:
+            event = self.command_event(command, output, at)._replace(folder=string(arguments, "workdir"))
             if session := re.search(r"running with session ID (\d+)", output[:300]):
-                self.running[session[1]] = command
-            yield self.command_event(command, output, at)
+                self.running[session[1]] = event
+            yield event
 
     def later_output(self, session: str, output: str, at: float) -> Iterator[Event]:
         """Yield a command again when it ends, after the call that started it."""
-        event = self.command_event(self.running.get(session, ""), output, at)
-        if event.code is not None or event.detail:
-            yield event
+        if started := self.running.get(session):
+            event = self.command_event(started.text, output, at)
+            if event.code is not None or event.detail:
+                yield event._replace(folder=started.folder)
 
     def command_event(self, command: str, output: str, at: float) -> Event:
         if result := loads(output):
@@ -2605,6 +2621,7 @@ class ToolUse(NamedTuple):
     at: float
     events: list[Event]  # those of the turn that made it
     by_helper: bool
+    folder: str = ""  # its shell stays wherever the last command left it
 
 
 class ClaudeReader:
@@ -2643,7 +2660,8 @@ class ClaudeReader:
         self.calls: dict[str, ToolUse] = {}
         self.early_results: dict[str, tuple[Json, Json]] = {}  # written before their calls
         self.queued: list[tuple[str, list[Event], list[Event]]] = []  # text, turn, its events
-        self.background: dict[str, str] = {}  # commands, by task
+        self.background: dict[str, Event] = {}  # commands, by task
+        self.typed = ""  # the user's own last shell command
         self.command: Event | None = None  # the last slash command
 
     @property
@@ -2676,7 +2694,7 @@ class ClaudeReader:
         ids = re.match(self.AFTER_RESULT, line[end : end + 200])
         if not ids or line.endswith(b'"is_error":true', 0, end) or b"DenialKind" in line[-3000:]:
             return loads(line)
-        return loads(start[0] + b'"' + ids[0] + b"}") or loads(line)
+        return loads(start[0] + f'{LEFT_OUT}"'.encode() + ids[0] + b"}") or loads(line)
 
     def needs_result(self, call: ToolUse) -> bool:
         if call.tool == "Bash":
@@ -2823,10 +2841,10 @@ class ClaudeReader:
                 self.events.remove(self.command)  # it never reached the model
             self.command = None
         elif text.startswith("<bash-input>"):
-            self.background["!"] = tagged(text, "bash-input")
+            self.typed = tagged(text, "bash-input")
         elif text.startswith("<bash-stdout>"):
             output = f"{tagged(text, 'bash-stdout')}\n{tagged(text, 'bash-stderr')}"
-            self.events.append(ran(self.background.pop("!", ""), at, None, output))
+            self.events.append(ran(self.typed, at, None, output))
 
     def task_notice(self, text: str, at: float) -> Iterator[Event]:
         """Yield the end of a command or a sub-agent that ran in the background."""
@@ -2834,7 +2852,7 @@ class ClaudeReader:
         command = self.background.get(tagged(text, "task-id"))
         code = re.search(r"exit code (\d{1,9})", summary)
         if command and code:
-            yield ran(command, at, int(code[1]))
+            yield ran(command.text, at, int(code[1]), folder=command.folder)
         elif result := tagged(text, "result"):
             yield reported(SUB_AGENT, result, at)
         else:
@@ -2861,7 +2879,8 @@ class ClaudeReader:
             kind = dig(block, "type")
             call_id = string(block, "id") or string(block, "tool_use_id")
             if kind == "tool_use":
-                call = ToolUse(string(block, "name"), block.get("input"), at, self.events, by_helper)
+                tool = string(block, "name")
+                call = ToolUse(tool, block.get("input"), at, self.events, by_helper, string(record, "cwd"))
                 self.calls[call_id] = call
                 if not by_helper:
                     self.events.extend(self.errand(call))
@@ -2889,7 +2908,7 @@ class ClaudeReader:
         elif record.get("toolDenialKind") or (failed and re.match(self.NOT_RUN, output)):
             yield from self.unfinished(call, self.reason(output), at)
         elif call.tool == "Bash":
-            yield self.shell_outcome(string(call.arguments, "command"), output, failed, details, at)
+            yield self.shell_outcome(call, output, failed, details, at)
         elif failed:
             yield from self.unfinished(call, self.reason(output), at)
         else:
@@ -2915,14 +2934,19 @@ class ClaudeReader:
         elif call.tool in ("Bash", *self.EDIT_TOOLS):
             yield attempted(call.arguments, outcome, at)
 
-    def shell_outcome(self, command: str, output: str, failed: bool, details: Any, at: float) -> Event:
-        if task := string(details, "backgroundTaskId"):
-            self.background[task] = command
-            return ran(command, at, None, output)
-        said = re.match(r"(?:Error: )?Exit code (\d{1,9})", output) if failed else None
-        if said:
-            return ran(command, at, int(said[1]), output[said.end() :])
-        return ran(command, at, int(failed), output.removeprefix("(Bash completed with no output)"))
+    def shell_outcome(self, call: ToolUse, output: str, failed: bool, details: Any, at: float) -> Event:
+        code: int | None = int(failed)
+        output = output.removeprefix("(Bash completed with no output)")
+        if failed and (said := re.match(r"(?:Error: )?Exit code (\d{1,9})", output)):
+            code = int(said[1])
+            output = output[said.end() :]
+        elif output.startswith("<persisted-output>"):  # it shows the start, which is no verdict
+            output = tagged(output, "persisted-output").partition("\n")[0]
+        task = string(details, "backgroundTaskId")
+        event = ran(string(call.arguments, "command"), at, None if task else code, output, call.folder)
+        if task:
+            self.background[task] = event
+        return event
 
     def success(self, call: ToolUse, output: str, details: Any, at: float) -> Iterator[Event]:
         tool, arguments = call.tool, call.arguments
@@ -2948,7 +2972,8 @@ class ClaudeReader:
         elif tool == "TaskOutput":
             task = mapping(details, "task")
             if command := self.background.get(string(task, "task_id")):
-                yield ran(command, at, integer(task, "exitCode"), string(task, "output"))
+                code = integer(task, "exitCode")
+                yield ran(command.text, at, code, string(task, "output"), command.folder)
             elif task.get("status") == "completed":
                 yield reported(SUB_AGENT, string(task, "result") or string(task, "output"), at)
         elif tool.startswith("mcp__"):
@@ -3341,7 +3366,8 @@ class OpenCode(Agent):
         details = mapping(state, "metadata", "metadata") or mapping(state, "metadata")
         output = string(state, "output") or prose(state.get("content"))
         if tool in ("bash", "shell"):
-            yield ran(string(arguments, "command"), at, integer(details, "exit"), output)
+            code = integer(details, "exit")
+            yield ran(string(arguments, "command"), at, code, output, string(arguments, "workdir"))
         elif tool == "todowrite":
             yield planned(listed(arguments, "todos"), "content", at)
         elif tool == "question":
@@ -3602,7 +3628,7 @@ class Cursor(Agent):
 
     def call(self, tool: str, arguments: Any, todos: dict[str, Json]) -> Iterator[Event]:
         if tool == "Shell":
-            yield ran(string(arguments, "command"), 0, None)
+            yield ran(string(arguments, "command"), 0, None, folder=string(arguments, "working_directory"))
         elif tool == "TodoWrite":
             if not dig(arguments, "merge"):
                 todos.clear()
@@ -3863,7 +3889,9 @@ class Gemini(Agent):
         output = re.sub(r"</?untrusted_context>|(?m:^Process Group PGID: \d+)", "", output).strip()
         if tool == "run_shell_command":
             said = re.search(r"(?m)^Exit Code: (\d{1,9})", output[-300:])
-            yield ran(string(arguments, "command"), at, int(said[1]) if said else 0, output.removeprefix("Output: "))
+            code = int(said[1]) if said else 0
+            output = output.removeprefix("Output: ")
+            yield ran(string(arguments, "command"), at, code, output, string(arguments, "dir_path"))
         elif tool == "write_todos":
             yield planned(listed(arguments, "todos"), "description", at)
         elif tool == "ask_user":
@@ -5731,12 +5759,13 @@ KEPT_COMMAND = 2000
 KEPT_FAILURE = 1200  # of a failed command's output
 KEPT_OUTPUT = 800  # of any other's
 KEPT_CALL = 400  # of a tool call's arguments, and of its result
+OVERWRITTEN = r"(?m)^.*\r(?=[^\r\n])"  # as by a progress bar
 
 
 def safe(event: Event) -> Event:
     """Return an event redacted, and cut to what may be stored or passed on."""
     if event.kind in ("command", "attempt"):
-        output = redact(printable(event.detail))
+        output = redact(printable(re.sub(OVERWRITTEN, "", event.detail)))
         return event._replace(
             text=redact(event.text[: KEPT_COMMAND + OUTPUT_WINDOW])[:KEPT_COMMAND],
             detail=output[-KEPT_FAILURE if event.code else -KEPT_OUTPUT :],
@@ -5990,7 +6019,7 @@ class Archive:
         for slot, checksum, event in batch:
             if event.kind == "brief":  # the rest repeats notes and chats, which must stay erasable
                 event = event._replace(text=event.text.partition("\n")[0])
-            kind, text, at, code, detail, n = safe(event)
+            kind, text, at, code, detail, n, _ = safe(event)
             rows.append((slot, n, kind, at or updated, code, checksum, text, detail))
             if kind != "brief":
                 found_by = f"{text} {detail}" if code or kind == "call" else text
@@ -6624,7 +6653,7 @@ class Judge:
 
 # ---- The pieces of a handoff -----------------------------------------------------------------------------------------
 
-GAP = " […] "
+GAP = f" {LEFT_OUT} "
 
 
 class Item(NamedTuple):
@@ -6783,8 +6812,8 @@ class Scorer:
         "user": 1.5,
         "commentary": 1.5,
         "milestone": 1.5,
-        "patter": 0.0,  # "Still running; I will check again."
         "report": 0.0,
+        "patter": -1.0,  # "Still running; I will check again."
         "errand": -1.0,
         "command": -2.0,
     }
@@ -7133,11 +7162,18 @@ class Chooser:
 
 # A command that builds, tests or checks, as in `cd api && go test ./...`.
 CHECKING = (
-    r"(?i)(?<![a-z])(?:\w{0,4}(?:tests?|lint|check)|build|compile|fmt|format|vet|clippy|tsc|ruff"
-    r"|mypy|make|jest|rspec|e2e|verify|validate)(?![a-z])"
+    r"(?i)(?<![a-z])(?!latest)(?:\w{0,4}(?:tests?|lint|check)|build|compile|fmt|format|vet|clippy"
+    r"|tsc|ruff|mypy|make|jest|rspec|e2e|verify|validate)(?![a-z])"
 )
 # Where a command is not the project's own, whatever its arguments say.
-HOUSEKEEPING = r"(?:^|[;&|]\s*)(?:git|gh|curl|rm|mkdir|cp|mv|sleep|kill|pkill|ps|for|if|test)\s"
+HOUSEKEEPING = (
+    r"(?:^|[;&|]\s*)(?:git|gh|curl|rm|mkdir|cp|mv|touch|chmod|command|sed|sleep|kill|pkill|ps|for"
+    r"|if|test)\s|--help|--version"
+)
+# A command that is piped to `tail` exits 0 whatever happens, so only its last words tell.
+FAILING_OUTPUT = (
+    r"(?m)not found|No such file|issing script|No tests found|cannot find|ERR_|^(?:error|FAIL|Usage)\b"
+)
 OUTPUT_FILTER = r"\s*(?:2>&1)?\s*(?:\|.*)?$"  # 2>&1 | tail -5
 OPERATIONS_OF_GIT = {
     "rebase-merge": "rebase",
@@ -7151,12 +7187,19 @@ OPERATIONS_OF_GIT = {
 
 def last_failure(events: Sequence[Event]) -> Json:
     """Return the last command if it failed. Merely looking at files afterwards has not mended it."""
-    commands = [event for event in events if event.kind == "command"]
-    last = next((event for event in reversed(commands[-20:]) if not only_looks(event.text)), None)
-    if not last or not last.code:
-        return {}
-    last = safe(last)
-    return filled(command=clip(last.text, 300), exit=last.code, output=suffix_within(last.detail, 600))
+    edited_since = False
+    for event in reversed(events):
+        edited_since = edited_since or event.kind == "edit"
+        if event.kind == "command" and not only_looks(event.text):
+            return failure_view(safe(event), edited_since) if event.code else {}
+    return {}
+
+
+def failure_view(event: Event, edited_since: bool) -> Json:
+    output = suffix_within(event.detail, 600)
+    if output != event.detail:
+        output = GAP.lstrip() + (output.partition("\n")[2] or output)
+    return filled(command=clip(event.text, 300), exit=event.code, output=output, edited_since=edited_since)
 
 
 def without_filter(command: str) -> str:
@@ -7168,12 +7211,12 @@ def is_working_check(event: Event) -> bool:
     """Return whether an event is a one-line command that built or tested the project."""
     if event.kind != "command" or event.code or len(event.text) > 250 or "\n" in event.text:
         return False
-    if re.search("command not found|No such file|issing script", event.detail):
+    if "|" in event.text and re.search(FAILING_OUTPUT, event.detail[-300:]):
         return False
     command = without_filter(event.text)
     if re.search(HOUSEKEEPING, command) or only_looks(command):
         return False
-    return bool(re.search(CHECKING, command))
+    return bool(re.search(CHECKING, re.sub(r"^cd \S*", "", command)))
 
 
 def working_commands(events: Sequence[Event], room: int) -> list[str]:
@@ -7524,10 +7567,11 @@ class Briefing:
         requests = [i for i, e in enumerate(entries) if e.get("role") == "user" and "chat" not in e]
         cut = requests[-1] if requests else 0
         failed = mapping(result, "failed")
+        failing = "Failing before the last edits" if "edited_since" in failed else "Still failing"
         sections = {
             "Earlier": self.dialogue(entries[:cut]),
             "The last request, and how far it got" if requests else "How far it got": self.dialogue(entries[cut:]),
-            f"Still failing (exit {failed.get('exit')})": [
+            f"{failing} (exit {failed.get('exit')})": [
                 quoted(failed[key]) for key in ("command", "output") if key in failed
             ],
             "To do": [self.step(step) for step in result.get("plan", ())],
@@ -8433,7 +8477,17 @@ class Worker:
 class JobLog:
     """A job's story for people: in its files, and in its pane if it has one."""
 
-    MARKS: ClassVar = {"command": "$ ", "doing": "$ ", "edit": "edited ", "plan": "plan:\n"}
+    MARKS: ClassVar = {
+        "command": "$ ",
+        "doing": "$ ",
+        "edit": "edited ",
+        "attempt": "tried ",
+        "call": "called ",
+        "plan": "plan:\n",
+        "proposal": "plan:\n",
+        "errand": "to a sub-agent: ",
+        "report": "from a sub-agent: ",
+    }
 
     def __init__(self, store: Store, job: Job, panes: Panes | None) -> None:
         self.store, self.job, self.panes = store, job, panes

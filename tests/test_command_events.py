@@ -1,0 +1,106 @@
+"""A command is handed on as it ran: in its folder, and with an output that does not pass for another."""
+
+import pytest
+
+from support.chats import ClaudeChat, CodexChat, LegacyCodexChat
+from support.reading import OpenCodeStore, cursor_chat, cursor_reply, cursor_user, gemini_chat, opencode_tool
+
+
+def handoff_of(acm, project, *actions, form=ClaudeChat):
+    return acm.json("resume", form(project, [{"user": "Fix the fares.", "actions": actions}], "limit").id)
+
+
+def in_claude(project, folder):
+    chat = ClaudeChat(project, [{"user": "Fix the fares."}])
+    chat.folder = folder
+    chat.append(chat.run({"run": "go test ./..."}))
+    return chat.id
+
+
+def in_codex(project, folder):
+    chat = CodexChat(project, [{"user": "Fix the fares."}])
+    chat.folder = folder
+    chat.append(chat.run({"run": "go test ./..."}))
+    return chat.id
+
+
+def in_legacy_codex(project, folder):
+    chat = LegacyCodexChat(project, [{"user": "Fix the fares."}])
+    chat.append(chat.tool("exec_command", {"cmd": "go test ./...", "workdir": str(folder)}, "ok", exit_code=0))
+    return chat.id
+
+
+def in_opencode(project, folder):
+    store = OpenCodeStore()
+    chat = store.session(project)
+    store.message(chat, "user", "Fix the fares.")
+    given = {"command": "go test ./...", "workdir": str(folder)}
+    store.message(chat, "assistant", opencode_tool("bash", given, output="ok", metadata={"exit": 0}))
+    return chat
+
+
+def in_gemini(project, folder):
+    given = {"command": "go test ./...", "dir_path": str(folder.relative_to(project))}
+    call = {"name": "run_shell_command", "args": given, "status": "success"}
+    return gemini_chat(project, {"type": "user", "content": "Fix the fares."}, {"type": "gemini", "toolCalls": [call]})
+
+
+def in_cursor(project, folder):
+    call = ("Shell", {"command": "go test ./...", "working_directory": str(folder)})
+    return cursor_chat(project, cursor_user("Fix the fares."), cursor_reply("Testing.", call))
+
+
+@pytest.mark.parametrize("ran", [in_claude, in_codex, in_legacy_codex, in_opencode, in_gemini, in_cursor])
+@pytest.mark.parametrize(("folder", "command"), [("", "go test ./..."), ("fare api", "cd 'fare api' && go test ./...")])
+def test_a_command_comes_with_the_folder_that_it_ran_in(acm, project, ran, folder, command):
+    handoff = acm.json("resume", ran(project, project / folder))
+    assert handoff["actions"][-1]["command"] == command
+    assert handoff["commands"] == [command]
+
+
+@pytest.mark.parametrize("form", [ClaudeChat, CodexChat])
+@pytest.mark.parametrize("lines", [200, 2000])
+def test_a_listing_that_is_not_kept_does_not_pass_for_an_empty_one(acm, project, form, lines):
+    looks = {"run": "git diff", "output": "+fare\n" * lines}, {"run": "git diff --cached"}
+    handoff = handoff_of(acm, project, *looks, form=form)
+    assert [action.get("output") for action in handoff["actions"]] == ["[…]", None]
+
+
+def test_the_start_of_a_saved_output_does_not_pass_for_its_end(acm, project):
+    notice = "Output too large (91KB). Full output saved to: /tmp/results/a.txt"
+    output = f"<persisted-output>\n{notice}\n\nPreview (first 2KB):\nok fares\n...\n</persisted-output>"
+    assert handoff_of(acm, project, {"run": "make test", "output": output})["actions"][0]["output"] == notice
+
+
+def test_a_progress_bar_shows_as_it_was_left(acm, project):
+    output = "fetching\r\n 10%\r 55%\r100%\r\nsaved"
+    handoff = handoff_of(acm, project, {"run": "make assets", "output": output})
+    assert handoff["actions"][0]["output"] == "fetching\n100%\nsaved"
+
+
+@pytest.mark.parametrize(
+    ("command", "output"),
+    [
+        ("npx shadcn@latest add tabs", "Created 1 file"),
+        ("golangci-lint --help", "Flags:"),
+        ("command -v eslint", "/usr/bin/eslint"),
+        ("chmod +x tools/lint", ""),
+        ("cd tests && ./seed.sh", "Seeded"),
+        ("pnpm biome check | tail -3", 'ERR_PNPM_RECURSIVE_EXEC_FIRST_FAIL Command "biome" not found'),
+        ("pnpm test -- --only fares | tail -3", "No tests found, exiting with code 0"),
+    ],
+)
+def test_a_command_that_checked_nothing_is_not_offered_as_a_check(acm, project, command, output):
+    check = {"run": "pnpm test | tail -3", "output": "12 pass\n0 fail"}
+    assert handoff_of(acm, project, {"run": command, "output": output}, check)["commands"] == [check["run"]]
+
+
+def test_a_failure_says_whether_files_were_edited_after_it(acm, project):
+    failure = {"run": "make test", "output": "".join(f"case {n} of the fares\n" for n in range(99)), "exit": 2}
+    before = handoff_of(acm, project, {"edit": "fares.py"}, failure)
+    after = handoff_of(acm, project, failure, {"edit": "fares.py"})
+    assert "edited_since" not in before["failed"]
+    assert after["failed"]["edited_since"] is True
+    assert after["failed"]["output"].startswith("[…] case ")
+    assert "## Still failing (exit 2)" in acm("resume", before["chat"])
+    assert "## Failing before the last edits (exit 2)" in acm("resume", after["chat"])
