@@ -18,17 +18,19 @@ def test_an_entry(connect, project):
     at = int(time.time()) - 600
     chat = CodexChat(project, [{"user": "Plan\n  the trip"}, {"user": "More", "at": at}], "limit")
     expected = {"agent": "codex", "chat": chat.id, "updated": iso(at).replace(".000", ""), "folder": str(project)}
-    rest = {"branch": "main", "first": "Plan the trip", "ended": "limit"}
+    rest = {"branch": "main", "first": "Plan the trip", "last": "More", "ended": "limit"}
     assert connect("claude").call("chats") == {"chats": [expected | rest]}
 
 
-def test_every_agents_chats_come_in_one_list_newest_first(acm, project):
+def test_every_agents_chats_come_in_one_list_those_at_a_limit_first_and_then_the_newest(acm, project):
     samples.install(project)
-    found = list(listing(acm).values())
-    assert len(found) == 20
+    found = list(listing(acm, "--limit", 50).values())
     assert {chat["agent"] for chat in found} == set(EVERY)
-    assert [chat["updated"] for chat in found] == sorted((chat["updated"] for chat in found), reverse=True)
-    assert list(listing(acm, "--limit", 5).values()) == found[:5]
+    order = [(chat["ended"] == "limit", chat["updated"]) for chat in found]
+    assert order == sorted(order, reverse=True)
+    assert len(listing(acm)) == 20
+    stopped = [chat for chat in found if chat["ended"] == "limit"]
+    assert list(listing(acm, "--limit", len(stopped)).values()) == stopped
 
 
 def test_source_takes_an_agents_name_as_people_write_it(connect, project):
@@ -58,7 +60,7 @@ def test_a_running_server_sees_chats_come_change_and_go(connect, project):
     assert [one["ended"] for one in server.call("chats")["chats"]] == ["unfinished"]
     chat.add([{"user": "on"}], "limit")
     ClaudeChat(project, [{"user": "new"}], at=time.time())
-    assert [one["ended"] for one in server.call("chats")["chats"]] == ["done", "limit"]
+    assert [one["ended"] for one in server.call("chats")["chats"]] == ["limit", "done"]
     chat.path.unlink()
     assert [one["first"] for one in server.call("chats")["chats"]] == ["new"]
 

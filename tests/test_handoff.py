@@ -2,43 +2,19 @@
 
 import json
 import os
-import random
 import stat
 import time
+from functools import partial
 
 import pytest
 
 from support import standin as do
 from support.chats import FORMS, ClaudeChat, CodexChat, LegacyCodexChat
+from support.handoffs import GOAL, LAST, RULE, chores, long_chat, resumed, said
 from support.repos import git, make_repo, write
 
-GOAL = "Build the booking service for the ferry company."
-RULE = "Never touch the migrations folder, it belongs to the Oslo team."
-LAST = "Now wire the refund endpoint into the router and run its tests."
-VERBS = ["Rename", "Inline", "Reformat", "Move", "Document", "Simplify", "Split", "Extract"]
-THINGS = ["helper", "loop", "import", "constant", "fixture", "handler", "comment", "branch", "parser", "wrapper"]
 WORK = [{"edit": "src/refund.py"}, {"plan": [["Write it", "completed"], ["Test it", "pending"]]}]
 WORK += [{"run": "make test", "output": "1 failed: test_refund", "exit": 2}]
-
-
-def chores(count, seed=0):
-    """Requests that are carried out on the spot."""
-    rng = random.Random(seed)
-    for _ in range(count):
-        what = f"the {rng.choice(THINGS)} next to the {rng.choice(THINGS)} in the {rng.choice(THINGS)} module"
-        verb = rng.choice(VERBS)
-        asked = f"{verb} {what}, it is a little hard to follow as it is written at the moment."
-        yield {"user": asked, "assistant": f"Done: {verb.lower()} {what}."}
-
-
-def long_chat(*planted, folder):
-    """Far too much to fit, with the planted turns spread through its middle."""
-    middle = [turn for seed, one in enumerate(planted, 1) for turn in [one, *chores(60, seed)]]
-    return ClaudeChat(folder, [{"user": GOAL}, *chores(200), *middle, *chores(100, 99), {"user": LAST}], "limit")
-
-
-def said(handoff, role="user"):
-    return [message["text"] for message in handoff["messages"] if message["role"] == role]
 
 
 @pytest.fixture
@@ -48,13 +24,7 @@ def server(connect):
 
 @pytest.fixture
 def resume(server):
-    def resume(chat, **arguments):
-        handoff = server.call("resume", chat=chat.id, **arguments)
-        assert len(server.text.encode()) <= 16_000
-        assert "cut" not in handoff
-        return handoff
-
-    return resume
+    return partial(resumed, server)
 
 
 # What is kept
@@ -84,7 +54,9 @@ def test_a_failure_stands_until_it_has_been_mended(project, resume, then, failin
 
 
 def test_all_the_users_words_go_when_they_fit(project, resume):
-    turns = [turn | {"assistant": "A long account of the work. " * 200} for turn in chores(90)]
+    requests = dict.fromkeys(turn["user"] for turn in chores(88))  # one that is repeated is kept once
+    turns = [{"user": request, "assistant": "A long account of the work. " * 200} for request in requests]
+    turns += [{"user": RULE}, {"user": LAST}]  # the last two answers outrank the user's older words
     handoff = resume(CodexChat(project, turns))
     assert said(handoff) == [turn["user"] for turn in turns]
     assert said(handoff, "assistant")
@@ -259,7 +231,8 @@ def test_a_jobs_brief_is_never_the_users_words(server, standin):
 
 def test_the_command_prints_markdown(acm, first):
     lines = acm("resume").split("\n")
-    wanted = [f"> {GOAL}", f"> {RULE}", "- [x] Write it", "- [ ] Test it", "- src/refund.py", "> 1 failed: test_refund"]
+    wanted = [f"> {GOAL}", f"> {RULE}", "> src/refund.py", "> $ make test", "> 1 failed: test_refund"]
+    wanted += ["> make test", "> 1 failed: test_refund", "- [x] Write it", "- [ ] Test it", "- src/refund.py"]
     assert [line for line in lines if line in wanted] == wanted
     assert any("usage limit" in line for line in lines)
     assert acm.json("context")["stopped"][0]["chat"] == first.id  # printing it has not continued it

@@ -43,8 +43,8 @@ def test_with_several_the_agent_is_told_to_ask_and_nothing_is_taken_over(claude,
     result = claude.call("resume")
     assert choices(result) == chats
     assert [(one["agent"], one["first"], one["ended"]) for one in result["choose"]] == [
-        ("gemini", "Book hotels", "done"),
         ("codex", "Plan the trip", "limit"),
+        ("gemini", "Book hotels", "done"),
     ]
     assert all(one["updated"] for one in result["choose"])
     assert "ask" in result["next"].lower()
@@ -120,7 +120,7 @@ def test_the_whole_handoff(claude, project):
         write(project / name, "changed\n")
     actions = [{"plan": [["Draft", "completed"], ["Test", "pending"]]}, {"edit": "web/京都 plan.md"}, FAILING]
     turns = [{"user": "Never use buses", "assistant": "Noted."}, {"user": "Plan it", "actions": actions}]
-    chat = CodexChat(project, turns, "limit")
+    chat = CodexChat(project, turns, "limit", branch="feature/trains")
     result = claude.call("resume")
     assert result.pop("thread")["name"] == "Never use buses"
     assert chat.id in result.pop("next")
@@ -132,6 +132,10 @@ def test_the_whole_handoff(claude, project):
             {"n": 1, "role": "user", "text": "Never use buses"},
             {"n": 2, "role": "assistant", "text": "Noted."},
             {"n": 3, "role": "user", "text": "Plan it"},
+        ],
+        "actions": [
+            {"n": 5, "edit": "web/京都 plan.md"},
+            {"n": 6, "command": "make test", "exit": 1, "output": "2 failed"},
         ],
         "files": ["web/京都 plan.md"],
         "plan": [{"text": "Draft", "done": True}, {"text": "Test", "done": False}],

@@ -6,6 +6,10 @@ A turn is {"user", "assistant"?, "actions"?, "at"?}, and an action one of:
     {"edit": PATH, "failed"?: True}                   relative to the chat's folder; the file is not touched
     {"plan": [[TEXT, "completed" | "pending"], ...]}
     {"call": TOOL, "arguments"?: {}, "output"?: TEXT}  one of acm's own tools
+    {"say": TEXT}                                     commentary in the middle of the turn
+    {"propose": PLAN}                                 Claude's user approves it; Codex records no verdict
+
+A ClaudeChat is one that a person opened. A HeadlessClaudeChat, and either Codex form, is one that a program opened.
 
 Turns may be a generator: they are written one at a time.
 """
@@ -67,7 +71,7 @@ class Chat:
 
     def actions(self, turn):
         for action in turn.get("actions", ()):
-            (kind,) = {"run", "edit", "plan", "call"} & action.keys()
+            (kind,) = {"run", "edit", "plan", "call", "say", "propose"} & action.keys()
             yield from getattr(self, kind)(action)
 
 
@@ -139,6 +143,13 @@ class ClaudeChat(Chat):
         content = [{"type": "text", "text": action.get("output", "{}")}]
         return self.tool(f"mcp__acm__{action['call']}", action.get("arguments", {}), content, content)
 
+    def say(self, action):
+        yield self.assistant({"type": "text", "text": action["say"]}, "tool_use")
+
+    def propose(self, action):
+        plan = {"plan": action["propose"]}
+        return self.tool("ExitPlanMode", plan, "User has approved your plan. You can now start coding.", plan)
+
     def turn(self, turn, ending):
         self.prompt = new_id()
         yield self.user(turn["user"], permissionMode="auto", origin={"kind": "human"}, promptSource="typed")
@@ -164,6 +175,13 @@ class ClaudeChat(Chat):
             isApiErrorMessage=True,
             apiErrorStatus=429,
         )
+
+
+class HeadlessClaudeChat(ClaudeChat):
+    """What `claude -p` writes."""
+
+    def record(self, head, **tail):
+        return super().record(head, **tail) | {"entrypoint": "sdk-cli"}
 
 
 class CodexChat(Chat):
@@ -249,6 +267,12 @@ class CodexChat(Chat):
         item = {"server": "acm", "tool": action["call"], "arguments": arguments, "status": "completed"}
         item["result"] = {"content": [{"type": "text", "text": output}]}
         return self.tool(f"mcp__acm__{action['call']}", arguments, output, "McpToolCall", **item)
+
+    def say(self, action):
+        yield self.answered(action["say"], "commentary")
+
+    def propose(self, action):
+        yield self.item("Plan", text=action["propose"])
 
     def turn(self, turn, ending):
         self.turn_id, text = new_id(), turn.get("assistant", "Done.")

@@ -1,0 +1,81 @@
+"""Chats that are too long for one handoff, and ways to look into the handoff that they get."""
+
+import random
+
+from .chats import ClaudeChat
+
+BUDGET = 16_000  # bytes
+GOAL = "Build the booking service for the ferry company."
+RULE = "Never touch the migrations folder, it belongs to the Oslo team."
+LAST = "Now wire the refund endpoint into the router and run its tests."
+VERBS = ["Rename", "Inline", "Reformat", "Move", "Document", "Simplify", "Split", "Extract"]
+THINGS = ["helper", "loop", "import", "constant", "fixture", "handler", "comment", "branch", "parser", "wrapper"]
+PARTS = ["cabin", "berth", "fare", "ticket", "deck", "harbour", "crossing", "timetable", "voucher", "manifest"]
+DEEDS = ["reads", "checks", "stores", "sorts", "prints", "counts", "loads", "merges"]
+
+
+def chores(count, seed=0):
+    """Requests that are carried out on the spot."""
+    rng = random.Random(seed)
+    for _ in range(count):
+        what = f"the {rng.choice(THINGS)} next to the {rng.choice(THINGS)} in the {rng.choice(THINGS)} module"
+        verb = rng.choice(VERBS)
+        asked = f"{verb} {what}, it is a little hard to follow as it is written at the moment."
+        yield {"user": asked, "assistant": f"Done: {verb.lower()} {what}."}
+
+
+def long_chat(*planted, folder):
+    """Far too much to fit, with the planted turns spread through its middle."""
+    middle = [turn for seed, one in enumerate(planted, 1) for turn in [one, *chores(60, seed)]]
+    return ClaudeChat(folder, [{"user": GOAL}, *chores(200), *middle, *chores(100, 99), {"user": LAST}], "limit")
+
+
+def sentence(rng):
+    """An ordinary statement about the work, which is seldom the same twice."""
+    owner, first, second, third = rng.sample(PARTS, 4)
+    return f"The {owner} {rng.choice(THINGS)} {rng.choice(DEEDS)} the {first} before the {second} and the {third}."
+
+
+def prose(length, seed=0):
+    """A paragraph of at least `length` characters."""
+    rng = random.Random(seed)
+    text = sentence(rng)
+    while len(text) < length:
+        text += " " + sentence(rng)
+    return text
+
+
+def reported_chores(count, seed=0):
+    """Chores that each end in a report of their own. Thirty of them fill a handoff."""
+    for number, turn in enumerate(chores(count, seed)):
+        yield turn | {"assistant": prose(500, f"report {seed} {number}")}
+
+
+def busy_work(steps, seed=0):
+    """The actions of a long turn: a remark, a look at a file and an edit, over and over."""
+    for number in range(steps):
+        yield {"say": prose(150, f"remark {seed} {number}")}
+        yield {"run": f"cat src/part{number}.py", "output": "pass"}
+        yield {"edit": f"src/part{number}.py"}
+
+
+def resumed(client, chat, **arguments):
+    """A chat's handoff, which must have fitted in one result without being cut."""
+    handoff = client.call("resume", chat=chat.id, **arguments)
+    assert len(client.text.encode()) <= BUDGET
+    assert "cut" not in handoff
+    return handoff
+
+
+def said(handoff, role="user"):
+    return [message["text"] for message in handoff["messages"] if message["role"] == role]
+
+
+def all_said(handoff):
+    """The text of all the messages, whoever wrote them."""
+    return "\n".join(message["text"] for message in handoff["messages"])
+
+
+def done(handoff):
+    """The actions, without their positions."""
+    return [{key: value for key, value in action.items() if key != "n"} for action in handoff.get("actions", ())]
