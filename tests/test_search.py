@@ -8,7 +8,7 @@ import pytest
 
 from support import samples
 from support import standin as do
-from support.chats import ClaudeChat, CodexChat
+from support.chats import FORMS, ClaudeChat, CodexChat
 from support.faults import assert_sound, query
 from support.repos import git, make_repo
 
@@ -166,6 +166,77 @@ def test_an_agents_name_picks_its_words(search, project):
         form(project, [{"user": "Look at it", "assistant": "I decided to keep the cache in memory."}])
     for agent in ("claude", "codex"):
         assert search(f"what did {agent.title()} decide about the cache?", "by")[0] == agent
+
+
+@pytest.mark.parametrize("asked", ["why does the Codex hook time out?", "codex hook", "Codex"])
+def test_an_agents_name_is_no_filter_when_it_is_the_subject(search, project, asked):
+    answer = "The Codex hook times out because it waits for its input to close."
+    ClaudeChat(project, [{"user": "Look into it", "assistant": answer}])
+    CodexChat(project, [{"user": "Look into it", "assistant": "The commit hook is slow from time to time."}])
+    assert search(asked)[0] == answer
+
+
+def test_another_agents_answer_is_found_when_the_wrong_one_is_named(search, project):
+    answer = "I decided to keep the cache in memory."
+    ClaudeChat(project, [{"user": "Look at it", "assistant": answer}])
+    CodexChat(project, [{"user": "Paint the kiosk"}])
+    assert search("what did Codex decide about the cache?")[0] == answer
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_commands_their_errors_and_edited_files_are_found(search, project, form):
+    actions = [{"run": "alembic upgrade head"}, {"edit": "src/fare_table.py"}]
+    actions += [{"run": "make seed", "output": "No revision named walrus", "exit": 1}]
+    FORMS[form](project, [{"user": "Update the schema", "actions": actions}])
+    assert search("alembic upgrade")[0] == "alembic upgrade head"
+    assert search("walrus")[0] == "make seed\n(exit 1)\nNo revision named walrus"
+    assert search("fare_table.py", "role")[0] == "edit"
+    assert search("who changed the fare table?")[0].endswith("src/fare_table.py")
+
+
+def test_a_command_is_found_among_much_talk_about_its_subject(search, project):
+    talk = [{"user": f"Is deploy {number} done?", "assistant": "That deploy is on staging."} for number in range(150)]
+    command = "flyctl deploy --config staging.toml"
+    ClaudeChat(project, [{"user": "Ship it", "actions": [{"run": command}]}, *talk])
+    assert search("flyctl deploy staging")[0] == command
+
+
+@pytest.mark.parametrize("kind", ["note", "chat"])
+def test_each_of_several_wordings_finds_its_own_answer(server, search, project, kind):
+    answers = ["Sign-in expires after an hour", "The token lifetime is configurable"]
+    mixtures = [f"The {word} sign for the token is {number}" for number, word in enumerate(["red", "blue", "green"])]
+    for text in [*answers, *mixtures]:
+        add(server, text) if kind == "note" else ClaudeChat(project, [{"user": text}])
+    assert sorted(search("sign-in expires | token lifetime")[:2]) == answers
+
+
+def test_a_short_wording_is_not_drowned_by_a_long_one(search, project):
+    ClaudeChat(project, [{"user": "Use the kiosk"}])
+    ClaudeChat(project, [{"user": "The harbour ticket machine jams when printing paper receipts"}])
+    for number in range(10):
+        ClaudeChat(project, [{"user": f"The harbour ticket machine prints receipt {number}"}])
+    ClaudeChat(project, [{"user": f"Paint wall {number}"} for number in range(200)])
+    assert "Use the kiosk" in search("harbour ticket machine that jams printing paper receipts | kiosk")[:3]
+
+
+def test_a_text_that_several_wordings_find_is_given_once(server, search, project):
+    add(server, "The kiosk sells tickets")
+    ClaudeChat(project, [{"user": "Open the ticket kiosk"}])
+    assert sorted(search("kiosk | tickets || xylophone |")) == ["Open the ticket kiosk", "The kiosk sells tickets"]
+
+
+def test_the_model_is_told_that_it_may_give_several_wordings(server):
+    description = server.tools()["note_search"]["inputSchema"]["properties"]["query"]["description"]
+    assert "several wordings" in description
+    assert "|" in description
+
+
+def test_the_answer_that_ends_a_turn_outranks_a_remark_on_the_way(search, project):
+    answer = "The kiosk froze on a stale lock."
+    ClaudeChat(project, [{"user": "Look into it", "assistant": answer}])
+    remark = {"say": "The kiosk froze on a stale font."}
+    ClaudeChat(project, [{"user": "Look into it", "actions": [remark, {"run": "make"}]}], at=time.time() - 600)
+    assert search("why the kiosk froze")[0] == answer
 
 
 def test_a_live_note_outranks_chatter_that_says_the_same(server, search, project):
