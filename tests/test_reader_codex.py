@@ -9,6 +9,7 @@ from support import samples
 from support.chats import ENDINGS, CodexChat, LegacyCodexChat, new_id
 from support.reading import check_chat, database, ending, events, jsonl, limits_first, listing, move
 from support.repos import write
+from support.scenes import amend_first_line
 
 LAYOUTS = pytest.mark.parametrize("layout", [CodexChat, LegacyCodexChat])
 RAIL = "01a2acca-5958-7be0-9549-61de08cf5cf8"
@@ -64,18 +65,10 @@ def exchanges(*words):
     return [line for word in words for line in (f"user: {word}", f"assistant: {word.upper()}")]
 
 
-def with_meta(chat, **keys):
-    first, _, rest = chat.path.read_bytes().partition(b"\n")
-    record = json.loads(first)
-    record["payload"] |= keys
-    write(chat.path, jsonl([record]) + rest)
-    return chat
-
-
 def branch(base, offset, *words, fork=False):
     """The file that a rewind or a fork starts."""
     chat = CodexChat(base.folder, turns(*words), id=None if fork else base.id, at=base.clock + 60)
-    with_meta(chat, history_base={"thread_id": base.path.stem[-36:], "end_byte_offset": offset})
+    amend_first_line(chat, history_base={"thread_id": base.path.stem[-36:], "end_byte_offset": offset})
     if not fork:
         chat.path = chat.path.rename(chat.path.with_name(f"{chat.path.stem}_{new_id()}.jsonl"))
     return chat
@@ -134,7 +127,8 @@ def test_the_last_given_name_is_the_title(acm, project, home):
 @pytest.mark.parametrize("kind", ["guardian_review", "subagent"])
 def test_reviewers_and_sub_agents_are_not_chats(acm, project, kind):
     chat = CodexChat(project, turns("mine"))
-    with_meta(CodexChat(project, turns("theirs")), thread_source=kind, source={"subagent": {}}, session_id=chat.id)
+    theirs = CodexChat(project, turns("theirs"))
+    amend_first_line(theirs, thread_source=kind, source={"subagent": {}}, session_id=chat.id)
     assert list(listing(acm)) == [chat.id]
     assert events(acm, chat.id) == exchanges("mine")
 
@@ -171,7 +165,7 @@ def test_a_fork_whose_start_was_deleted_says_so(acm, project):
 def test_files_that_name_each_other_as_their_start_still_read(acm, project):
     base = CodexChat(project, turns("one"))
     fork = branch(base, 10**6, "two", fork=True)
-    with_meta(base, history_base={"thread_id": fork.id, "end_byte_offset": 10**6})
+    amend_first_line(base, history_base={"thread_id": fork.id, "end_byte_offset": 10**6})
     assert events(acm, fork.id)[-4:] == exchanges("one", "two")
 
 
