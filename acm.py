@@ -1354,7 +1354,11 @@ DONE = (
 USAGE_LIMIT = r"(?i)usage.limit|(?<!disk )quota|rate.?limit|hit your [\w -]{0,20}limit|too many requests"
 HOLD_REFUSAL = "acm hold:"  # opens the edit hook's refusal, which tells it from an agent's own denial
 HANDOFF_START, HANDOFF_END = "[acm handoff ", "[end of acm handoff]"
-HANDOFF_LINE = r"(?m)^(?:>|- (?:branch|uncommitted:|not pushed:) |With acm's tools, |\S+ messages? cut or left out: ).*"
+# Any line of a handoff's Markdown with which a paste of part of it may end.
+HANDOFF_LINE = (
+    r"(?m)^(?:>|- (?:branch|uncommitted:|not pushed:) |With acm's tools, "
+    r"|\S+ messages? cut or left out: ).*"
+)
 
 
 class Event(NamedTuple):
@@ -1469,7 +1473,7 @@ class Transcript(NamedTuple):
         return ""
 
     def request_line(self, request: Event) -> str:
-        """Return a prompt as one redacted line. "Implement this plan:" comes with the plan's start."""
+        """Return a prompt as one redacted line. "Implement this plan:" comes with its plan."""
         text = request.text[:4000]
         following = self.events[request.n : request.n + 1]
         if text.endswith(":") and following and following[0].kind == "proposal":
@@ -1909,7 +1913,8 @@ class Agent:
 
     def branch_of(self, chat: Chat, updated: float) -> str:
         """Return the branch that a chat was last on. Most agents record only the first."""
-        if is_local_path(chat.folder) and (branch := branch_at(place_of(chat.folder).tree, updated)):
+        tree = place_of(chat.folder).tree
+        if is_local_path(tree) and (branch := branch_at(tree, updated)):
             return branch
         start = read_bytes(chat.path, 64_000) if chat.path.endswith(".jsonl") else b""
         found = re.search(rb'"branch": ?"([^"\\]+)"', start)
@@ -2184,7 +2189,7 @@ class CodexReader:
             yield Event("ended", "done", at)
 
     def goal_change(self, payload: Json, at: float) -> Iterator[Event]:
-        """Yield the objective of a /goal, once: it is repeated whenever the goal's state changes."""
+        """Yield the objective of a /goal, once: it is repeated whenever its state changes."""
         objective = string(payload, "goal", "objective")
         is_first = not self.goal and not integer(payload, "goal", "tokensUsed")
         is_new = is_first or self.goal not in ("", objective)
@@ -2209,7 +2214,8 @@ class CodexReader:
         elif kind == "CommandExecution":
             output = string(item, "aggregated_output")
             folder = from_uri(string(item, "cwd")) or string(item, "cwd")
-            yield ran(self.script(item.get("command")), at, integer(item, "exit_code"), output, folder)
+            command = self.script(item.get("command"))
+            yield ran(command, at, integer(item, "exit_code"), output, folder)
         elif kind == "FileChange" and status == "completed":
             yield from self.changes(item, at)
         elif kind == "FileChange":
@@ -2225,12 +2231,13 @@ class CodexReader:
 
     def mcp_call(self, call: Json, result: Any, at: float) -> list[Event]:
         tool = f"{string(call, 'server')}.{string(call, 'tool')}"
-        details = mapping(result, "structuredContent")
-        output = json.dumps(details, ensure_ascii=False) if details else prose(dig(result, "content"))
+        output = prose(dig(result, "content"))
+        if details := mapping(result, "structuredContent"):
+            output = json.dumps(details, ensure_ascii=False)
         return called(tool, call.get("arguments"), output, at)
 
     def response(self, item: Json, at: float) -> Iterator[Event]:
-        """Yield what has no item: to-dos, questions, sub-agents, and any tool in the older forms."""
+        """Yield what has no item: to-dos, questions, sub-agents, and the older forms' tools."""
         kind = string(item, "type")
         name = string(item, "name")
         call_id = string(item, "call_id")
@@ -2248,7 +2255,8 @@ class CodexReader:
             yield self.errand(loads(string(item, "arguments")), at)
         elif name:
             if "tools.update_plan(" in string(item, "input") and name == "exec":
-                yield planned(self.steps(item["input"].rpartition("tools.update_plan(")[2]), "step", at)
+                script = item["input"].rpartition("tools.update_plan(")[2]
+                yield planned(self.steps(script), "step", at)
             if self.form != "paginated" or name in ("request_user_input", "wait_agent"):
                 self.calls[call_id] = (item, at)
 
@@ -2256,7 +2264,7 @@ class CodexReader:
         message = string(arguments, "message") or prose(arguments.get("items"))
         if message.startswith("gAAAA"):  # OpenAI's own service encrypts it
             message = ""
-        return Event("errand", ": ".join(filter(None, [string(arguments, "task_name"), message])), at)
+        return sent_off({"description": string(arguments, "task_name"), "prompt": message}, at)
 
     def report(self, text: str, at: float) -> Iterator[Event]:
         if text not in self.reports:
@@ -2286,7 +2294,8 @@ class CodexReader:
         elif command and (refusal := self.refusal(output)):
             yield attempted({"command": command}, refusal, at)
         elif command:
-            event = self.command_event(command, output, at)._replace(folder=string(arguments, "workdir"))
+            event = self.command_event(command, output, at)
+            event = event._replace(folder=string(arguments, "workdir"))
             if session := re.search(r"running with session ID (\d+)", output[:300]):
                 self.running[session[1]] = event
             yield event
@@ -2354,7 +2363,8 @@ class CodexReader:
         message = string(error, "message")
         resets = None
         # try again at Jan 1st, 2030 12:00 AM
-        if said := re.search(r"try again at (?:(\w{3} \d+)\w\w(, \d{4}) )?(\d+:\d\d [AP]M)", message):
+        reset_time = r"try again at (?:(\w{3} \d+)\w\w(, \d{4}) )?(\d+:\d\d [AP]M)"
+        if said := re.search(reset_time, message):
             today = time.strftime("%b %d, %Y", time.localtime(at or None))
             day = said[1] + said[2] if said[1] else today
             with suppress(ValueError, OverflowError):
@@ -2643,10 +2653,11 @@ class ClaudeReader:
     EDITOR_BLOCK = r"\s*<(?:ide_opened_file|ide_selection|system-reminder)>"
     # Notices that are written as if the user had typed them.
     NOTICE = (
-        r'<(?:command-|local-command-|bash-)\w+>|Unknown (?:skill|command|slash command): \S+$'
+        r"<(?:command-|local-command-|bash-)\w+>|Unknown (?:skill|command|slash command): \S+$"
         r'|\{"task_id":'
     )
-    ENVELOPE = r"(?s)<(teammate-message|agent-message|cross-session-message|channel)\b([^>]*)>(.*?)</\1>"
+    ENVELOPE = r"(?s)<((?:teammate|agent|cross-session)-message|channel)\b([^>]*)>(.*?)</\1>"
+    AFTER_SUMMARY = r"\n(?:If you need specific details|(?:Please c|C)ontinue the conversation)"
     PASTE_TAG = r"</?pasted_content\b[^>\n]*>\n?"
     USER_REFUSAL = r"The user doesn't want to (?:proceed|take this action)"
     NOT_RUN = r"Permission (?:to use|for this)|<tool_use_error>|PreToolUse:|\[Request interrupted"
@@ -2752,8 +2763,8 @@ class ClaudeReader:
                 self.events.extend(self.said(text, record, at))  # typed while allowing the tool
         elif record.get("isCompactSummary"):
             summary = text.split("\nSummary:\n", 1)[-1]
-            stock = r"\n(?:If you need specific details|(?:Please c|C)ontinue the conversation from)"
-            self.events.append(Event("summary", re.split(stock, summary)[0].strip(), at))
+            summary = re.split(self.AFTER_SUMMARY, summary)[0]
+            self.events.append(Event("summary", summary.strip(), at))
         else:
             if not text.startswith("[Request interrupted"):
                 self.follow_parent(record)
@@ -2880,7 +2891,8 @@ class ClaudeReader:
             call_id = string(block, "id") or string(block, "tool_use_id")
             if kind == "tool_use":
                 tool = string(block, "name")
-                call = ToolUse(tool, block.get("input"), at, self.events, by_helper, string(record, "cwd"))
+                folder = string(record, "cwd")
+                call = ToolUse(tool, block.get("input"), at, self.events, by_helper, folder)
                 self.calls[call_id] = call
                 if not by_helper:
                     self.events.extend(self.errand(call))
@@ -2934,18 +2946,20 @@ class ClaudeReader:
         elif call.tool in ("Bash", *self.EDIT_TOOLS):
             yield attempted(call.arguments, outcome, at)
 
-    def shell_outcome(self, call: ToolUse, output: str, failed: bool, details: Any, at: float) -> Event:
-        code: int | None = int(failed)
+    def shell_outcome(
+        self, call: ToolUse, output: str, failed: bool, details: Any, at: float
+    ) -> Event:
+        code = int(failed)
         output = output.removeprefix("(Bash completed with no output)")
         if failed and (said := re.match(r"(?:Error: )?Exit code (\d{1,9})", output)):
             code = int(said[1])
             output = output[said.end() :]
         elif output.startswith("<persisted-output>"):  # it shows the start, which is no verdict
             output = tagged(output, "persisted-output").partition("\n")[0]
-        task = string(details, "backgroundTaskId")
-        event = ran(string(call.arguments, "command"), at, None if task else code, output, call.folder)
-        if task:
+        event = ran(string(call.arguments, "command"), at, code, output, call.folder)
+        if task := string(details, "backgroundTaskId"):
             self.background[task] = event
+            return event._replace(code=None)
         return event
 
     def success(self, call: ToolUse, output: str, details: Any, at: float) -> Iterator[Event]:
@@ -2987,7 +3001,8 @@ class ClaudeReader:
             if event.kind == "task":
                 task = tasks.setdefault(event.text or str(len(tasks) + 1), {})
                 task.update(filled(**loads(event.detail)))
-                kept = (t for t in tasks.values() if t.get("subject") and t.get("status") != "deleted")
+                named = (task for task in tasks.values() if task.get("subject"))
+                kept = (task for task in named if task.get("status") != "deleted")
                 changed = planned(kept, "subject", event.at)
                 continue
             if changed and event.kind != "ended" and event.text:
@@ -3048,7 +3063,7 @@ class Claude(Agent):
         return re.sub(r"[^A-Za-z0-9]", lambda match: "--" if ord(match[0]) > 0xFFFF else "-", path)[:200]
 
     def first_row(self, path: str) -> tuple[str, bool]:
-        """Return the folder where a chat began, or "" if it has not, and whether a program began it."""
+        """Return the folder where a chat began, if it has, and whether a program began it."""
         if path in self.first_rows:
             return self.first_rows[path]
         for line in file_lines(path):
@@ -3876,14 +3891,16 @@ class Gemini(Agent):
         elif tool == "exit_plan_mode":
             verdict = APPROVED if output.startswith("Plan approved") else REFUSED if output else ""
             yield proposed("", verdict, at)
-            yield replied(output.partition("User feedback: ")[2].partition("\n\nThe plan is stored")[0], at)
+            feedback = output.partition("User feedback: ")[2]
+            yield replied(feedback.partition("\n\nThe plan is stored")[0], at)
         elif call.get("status") == "success" and re.search(PLAN_DRAFT, written):
             yield drafted(arguments, at)
         elif call.get("status") == "success":
             yield from self.outcome(tool, arguments, output, at)
         elif tool == "run_shell_command" or self.edited_by(tool, arguments):
             is_refused = call.get("status") == "cancelled"
-            yield attempted(arguments, REFUSED if is_refused else string(response, "error") or NO_RESULT, at)
+            failure = string(response, "error") or NO_RESULT
+            yield attempted(arguments, REFUSED if is_refused else failure, at)
 
     def outcome(self, tool: str, arguments: Any, output: str, at: float) -> Iterator[Event]:
         output = re.sub(r"</?untrusted_context>|(?m:^Process Group PGID: \d+)", "", output).strip()
@@ -4042,8 +4059,9 @@ class Copilot(Agent):
                 yield planned(map(dict, db.execute("SELECT title, status FROM todos ORDER BY rowid")), "title", 0)
 
     def record(self, record: Json, stream: Stream) -> Iterator[Event]:
-        """Yield a row's events. Of a sub-agent's, only its edits and the user's words are the chat's."""
-        for event in self.row(string(record, "type"), mapping(record, "data"), epoch(record.get("timestamp")), stream):
+        """Yield a row's events. Of a sub-agent's, only its edits and the user's words count."""
+        at = epoch(record.get("timestamp"))
+        for event in self.row(string(record, "type"), mapping(record, "data"), at, stream):
             if not record.get("agentId") or event.kind == "edit" or event.detail == ANSWER:
                 yield event
 
@@ -4095,7 +4113,8 @@ class Copilot(Agent):
         elif tool == "exit_plan_mode":
             plan = stream.plans.pop(call, "") or string(arguments, "summary")
             yield proposed(plan, APPROVED if output.startswith("Plan approved") else REFUSED, at)
-            yield replied(output.partition("User feedback:")[2].partition("\n\nPlease update the plan")[0], at)
+            feedback = output.partition("User feedback:")[2]
+            yield replied(feedback.partition("\n\nPlease update the plan")[0], at)
         elif tool in ("task", "read_agent"):
             if not output.startswith("Agent started in background"):
                 yield reported(SUB_AGENT, re.split(r"\n\[Turn \d+\]\n", output)[-1], at)
@@ -4392,6 +4411,11 @@ def thread_view(call: Call, thread: str | None) -> Json:
     return filled(id=rows[0]["id"], name=thread_title(call, rows[0]), done=bool(rows[0]["done"])) if rows else {}
 
 
+def namesake_of(call: Call, thread: str) -> str:
+    """Return the chat or job whose words make a thread's name, or ""."""
+    return call.db.value("SELECT named_after FROM threads WHERE id = ?", thread) or ""
+
+
 def add_to_timeline(call: Call, thread: str, kind: str, ref: str = "", text: str = "", chat: str = "") -> None:
     """New work reopens a thread. What a note, record or job says is looked up when the timeline is shown."""
     row = {"project": call.project, "thread": thread, "at": time.time(), "chat": chat or call.caller.chat}
@@ -4460,7 +4484,7 @@ def was_continued(call: Call, chat: str, since: float) -> bool:
 
 
 def began_round_trip(call: Call, chat: str) -> bool:
-    """Return whether a chat was continued elsewhere, and only afterwards continued another itself."""
+    """Return whether a chat was continued elsewhere, and only then continued another itself."""
     query = "SELECT source FROM continuations WHERE ? IN (chat, source) ORDER BY at"
     sources = call.db.column(query, chat)
     return sources[:1] == [chat] and len(set(sources)) > 1
@@ -5778,8 +5802,11 @@ def safe(event: Event) -> Event:
 
 def role_of(event: Event) -> str:
     """Return who speaks in an event, or for an action its kind."""
-    roles = {"brief": "summary", "report": "summary", "proposal": "assistant", "errand": "assistant"}
-    return roles.get(event.kind, event.kind)
+    if event.kind in ("brief", "report"):
+        return "summary"
+    if event.kind in ("proposal", "errand"):
+        return "assistant"
+    return event.kind
 
 
 def marks_of(event: Event) -> Json:
@@ -5976,7 +6003,8 @@ class Archive:
         """Index an outdated copy again from its own events, which are all that is left of it."""
         with self.db.write():
             self.write_events(copy.base, self.events(copy), copy.updated)
-            self.db.run("UPDATE chats SET stamp = ? WHERE base = ?", versioned(copy.stamp), copy.base)
+            stamp = versioned(copy.stamp)
+            self.db.run("UPDATE chats SET stamp = ? WHERE base = ?", stamp, copy.base)
 
     def base_for(self, key: str, root: str) -> int:
         """Return the id of a chat's first slot under a root. A copy under another is dropped."""
@@ -5987,7 +6015,8 @@ class Archive:
             return base
         if base:
             self.drop(base)
-        last: int = self.db.value("SELECT max(base) FROM chats WHERE base BETWEEN ? AND ?", low, high)
+        query = "SELECT max(base) FROM chats WHERE base BETWEEN ? AND ?"
+        last: int = self.db.value(query, low, high)
         return (last or low) + (1 << CHAT_SHIFT)
 
     def write_events(self, base: int, events: Sequence[Event], updated: float) -> None:
@@ -6062,7 +6091,8 @@ class Archive:
 
     def messages_between(self, base: int, start: float, end: float) -> dict[int, float]:
         """Return the ids of a chat's messages from a span of time, with their times."""
-        query = "SELECT id, at FROM events WHERE id BETWEEN ? AND ? AND at BETWEEN ? AND ? LIMIT 2000"
+        query = """
+            SELECT id, at FROM events WHERE id BETWEEN ? AND ? AND at BETWEEN ? AND ? LIMIT 2000"""
         return self.db.pairs(query, base, base + ACTION_SLOTS, start, end)
 
     def indexed(self, ids: Sequence[int]) -> dict[int, Indexed]:
@@ -6073,7 +6103,8 @@ class Archive:
         found = {}
         for start in range(0, len(ids), self.BATCH):
             batch = ids[start : start + self.BATCH]
-            for event_id, *fields, text, following in self.db.rows(query.format(slots(batch)), *batch):
+            rows = self.db.rows(query.format(slots(batch)), *batch)
+            for event_id, *fields, text, following in rows:
                 event = Event(*fields)
                 ends_turn = event.kind == "assistant" and following in ("user", None)
                 found[event_id] = Indexed(event, text, ends_turn)
@@ -6086,7 +6117,8 @@ class Archive:
 def require_chat_access(call: Call, agent: str) -> None:
     if not may_see_chats(call, agent):
         allowed = call.store.setting("agents", call.project)
-        raise AcmError("not_allowed", f"This project's chats may go only to {allowed} (`acm config agents`).")
+        message = f"This project's chats may go only to {allowed} (`acm config agents`)."
+        raise AcmError("not_allowed", message)
 
 
 @lru_cache(maxsize=2048)
@@ -6096,7 +6128,8 @@ def summary_at_source(chat: Chat) -> ChatSummary:
 
 @lru_cache(maxsize=2048)
 def last_request_at_source(chat: Chat) -> str:
-    return AGENTS[chat.agent].tail(chat._replace(helpers=()), Transcript.last_request).last_request()
+    end = AGENTS[chat.agent].tail(chat._replace(helpers=()), Transcript.last_request)
+    return end.last_request()
 
 
 @lru_cache(maxsize=2048)
@@ -6143,8 +6176,10 @@ class Chats:
     def named(self, name: str, source: str = "") -> Chat:
         """Return a chat by its id or the start of it."""
         agent, _, start = name.strip().rpartition(":")
-        found = self.matching(agent or source, lambda chat: bool(start) and chat.id.startswith(start))
+        found = self.matching(agent or source, lambda chat: chat.id.startswith(start))
         found = [chat for chat in found if chat.id == start] or found
+        if not start:
+            found = []
         if len(found) > 1:
             keys = ", ".join(chat.key for chat in found[:5])
             raise AcmError("ambiguous", f"Several chats start so: {keys}. Give more of the id.")
@@ -6157,7 +6192,7 @@ class Chats:
         wider = self.scope.with_parents()
         found = self.at_source(wider, source, self.problems)
         own_copies = self.archive.copies(self.scope.trees if self.scope.roots else None)
-        copies_above = [copy for copy in self.archive.copies(wider.above) if copy.folder in wider.above]
+        copies_above = [c for c in self.archive.copies(wider.above) if c.folder in wider.above]
         left = [c for c in own_copies + copies_above if c.key not in found]
         for copy in self.mended([c for c in left if source in ("", agent_of(c.key))]):
             found[copy.key] = copy.chat()
@@ -6208,12 +6243,14 @@ class Chats:
         return any(inside(path, tree) for path in paths for tree in self.scope.trees)
 
     def may_name_project(self, chat: Chat) -> bool:
-        """Return False if a search of its bytes, which is far quicker than reading it, rules it out."""
+        """Return False if a search of its bytes, far quicker than reading it, rules it out."""
         names = {os.path.basename(tree) for tree in self.scope.trees}
         if not chat.path.endswith(".jsonl") or not all(map(str.isascii, names)):
             return True
-        needles = [f"{name}{os.sep}".encode() for name in names]
-        return any(find_last(path, one) >= 0 for path in (chat.path, *chat.helpers) for one in needles)
+        for path in (chat.path, *chat.helpers):
+            if any(find_last(path, f"{name}{os.sep}".encode()) >= 0 for name in names):
+                return True
+        return False
 
     # Reading
 
@@ -6238,7 +6275,8 @@ class Chats:
             summary = ChatSummary(copy.first, copy.ended, copy.updated, copy.job)
         if not summary or not (summary.first or summary.job):
             return None
-        job = summary.job or self.store.memory.value("SELECT job FROM job_chats WHERE chat = ?", chat.key) or ""
+        query = "SELECT job FROM job_chats WHERE chat = ?"
+        job = summary.job or self.store.memory.value(query, chat.key) or ""
         return summary._replace(job=job, headless=summary.headless or bool(job))
 
     def last_request(self, chat: Chat) -> str:
@@ -6306,13 +6344,16 @@ def index_later(call: Call, everywhere: bool = False) -> None:
         detach(call.store.command(*arguments))
 
 
-def edits_since(call: Call, chats: Iterable[Chat], since: float, tree: str) -> list[tuple[str, Chat]]:
+def edits_since(
+    call: Call, chats: Iterable[Chat], since: float, tree: str
+) -> list[tuple[str, Chat]]:
     """Return the files in a worktree that chats have edited, whether or not they ever call acm."""
     found = []
     for chat in chats:
         if not chat.path or chat.touched < since:
             continue
-        events = recent_events(chat._replace(helpers=()), since // 300 * 300)  # so that it is cached
+        rounded = since // 300 * 300  # so that it is cached
+        events = recent_events(chat._replace(helpers=()), rounded)
         last_turn = max((event.n for event in events if event.kind == "user"), default=0)
         edits = [event for event in events if event.kind == "edit"]
         edits = [edit for edit in edits if edit.at >= since or (not edit.at and edit.n > last_turn)]
@@ -6363,7 +6404,9 @@ class ChatList:
         found = [e for e in self.listed(recent) if e.summary.updated > since and self.is_stopped(e)]
         return sorted(found, key=lambda entry: -entry.summary.updated)
 
-    def best(self, chats: Sequence[Chat], limit: int, jobs: bool = True) -> tuple[list[Listed], int]:
+    def best(
+        self, chats: Sequence[Chat], limit: int, jobs: bool = True
+    ) -> tuple[list[Listed], int]:
         """Return up to `limit` of the chats, and how many more there are.
 
         Those that hit a limit come first, then this worktree's, and otherwise the newest. A chat
@@ -6386,7 +6429,8 @@ class ChatList:
         times: list[float] = []  # of people's chats, newest first
         for chat in chats:
             # A file can be touched long after its last message, so that time is only a bound.
-            if len(times) >= limit and chat.touched < min(times[limit - 1], times[0] - self.LIMIT_MATTERS):
+            is_full = len(times) >= limit
+            if is_full and chat.touched < min(times[-1], times[0] - self.LIMIT_MATTERS):
                 break
             entry = next(self.listed([chat], jobs), None)
             seen.append(entry)
@@ -6436,13 +6480,15 @@ def cite(call: Call, references: Sequence[str]) -> list[Citation]:
         require_chat_access(call, call.caller.agent)
         named = re.fullmatch(r"(.*)#(\d{1,9})(?:-(\d{1,9}))?", reference.strip())
         if not named:
-            raise AcmError("bad_argument", f"A source is a message, written CHAT#N; {clip(reference, 80)!r} is not.")
+            message = f"A source is a message, written CHAT#N; {clip(reference, 80)!r} is not."
+            raise AcmError("bad_argument", message)
         chat = chats.named(named[1] or call.caller.chat)
         first = int(named[2])
         last = int(named[3] or named[2])
         events = [event for event in read(chat).events if first <= event.n <= last]
         if not events or events[-1].n != last or not first:
-            raise AcmError("not_found", f"There is no message {reference}. note_search and read show positions.")
+            message = f"There is no message {reference}. note_search and read show positions."
+            raise AcmError("not_found", message)
         found += [citation(chat, event) for event in events[:20]]
     return found
 
@@ -6543,7 +6589,10 @@ def cues(alternatives: str, text: str) -> int:
 # ---- Sentences -------------------------------------------------------------------------------------------------------
 
 SENTENCE = r"""(?x)
-    \S .{0,600}? (?: (?<!\b[a-z]\.[a-z]) (?<!\b\d) [.!?] ["')]? (?=\s) | [。！？] | $ )  # not "e.g." or "1."
+    \S .{0,600}? (?:
+        (?<!\b[a-z]\.[a-z]) (?<!\b\d) [.!?] ["')]? (?=\s)  # not "e.g." or "1."
+        | [。！？] | $
+    )
     | \S .{0,500} \s  # with no full stop in sight, as far as a space
     | \S{1,500}
 """
@@ -6684,7 +6733,7 @@ class Selection:
         self.redacted: dict[int, Event] = {}
 
     def event(self, index: int) -> Event:
-        """Return an item redacted. That is done whole, before any cut, and only when it is needed."""
+        """Return an item redacted. That is done whole, before any cut, and only when needed."""
         if index not in self.redacted:
             self.redacted[index] = safe(self.timeline[index].event)
         return self.redacted[index]
@@ -6709,7 +6758,7 @@ class Selection:
         return Piece(index, 0, end)
 
     def end(self, index: int, room: int) -> Piece:
-        """Return as much of an item's end as takes `room` bytes, from a line's or a word's start."""
+        """Return as much of an item's end as takes `room` bytes, from a line or a word on."""
         text = self.text(index)
         start = len(text) - len(suffix_within(text, room))
         if start:
@@ -6854,7 +6903,8 @@ class Scorer:
         """Return the user's short messages and the sentences of their long ones, the best first."""
         prompts = [index for index, event in enumerate(self.events) if event.kind == "user"]
         first, last = self.MOST_PROMPTS
-        latest = {self.events[index].text: index for index in prompts[:first] + prompts[first:][-last:]}
+        weighed = prompts[:first] + prompts[first:][-last:]
+        latest = {self.events[index].text: index for index in weighed}
         found: list[Candidate] = []
         for index in sorted(latest.values()):
             found += self.prompt(index)
@@ -6881,7 +6931,9 @@ class Scorer:
             yield Candidate(worth, [selection.whole(index)])
             return
         # A paste that is shown alone reads as work that is still to do.
-        dealt_with = [selection.start(replies[-1], 250)] if replies and len(text) > self.PASTE else []
+        dealt_with = []
+        if replies and len(text) > self.PASTE:
+            dealt_with.append(selection.start(replies[-1], 250))
         for sentence in found:
             start, end, _ = sentence
             depth = self.DEPTH * slowly(min(start, len(text) - end) / 200)
@@ -6918,9 +6970,12 @@ class Scorer:
         for worth, pieces in reversed(candidates):
             piece = pieces[0]
             text = self.selection.text_of(piece)
-            is_users = self.events[piece.item].kind == "user"
-            rare = self.judge.rare_words(text) if is_users and worth > self.ROLES["user"] - 1 else []
-            shared = Counter(other for word in rare for other in holders[word] if other.item != piece.item)
+            rare = []
+            if self.events[piece.item].kind == "user" and worth > self.ROLES["user"] - 1:
+                rare = self.judge.rare_words(text)
+            shared: Counter[Piece] = Counter()
+            for word in rare:
+                shared.update(other for other in holders[word] if other.item != piece.item)
             enough = 3 if re.search(f"[{UNSPACED}]", text) else 2  # there, words overlap
             later = [other for other, count in shared.most_common(2) if count >= enough]
             tied.append(Candidate(worth, pieces + later))
@@ -6931,7 +6986,7 @@ class Scorer:
     # The rest
 
     def agents_work(self) -> Iterator[Candidate]:
-        """Yield the passages of all but the user's messages, and the commands that did something."""
+        """Yield the passages of all but the user's messages, and commands that did something."""
         seen = set()
         turns_ago = 0
         for index in reversed(range(len(self.events))):
@@ -6959,7 +7014,8 @@ class Scorer:
             return "report"
         if event.kind != "assistant":
             return event.kind
-        if all(after.kind in ("user", "brief", "report") for after in self.events[index + 1 : index + 2]):
+        is_last = index == len(self.events) - 1
+        if is_last or self.events[index + 1].kind in ("user", "brief", "report"):
             return "answer"
         for before in reversed(self.events[max(index - 5, 0) : index]):
             if before.kind in SAID:
@@ -7071,7 +7127,8 @@ class Chooser:
         said = self.last(lambda event: event.kind in ("assistant", "user"))
         is_answer = said == len(self.events) - 1
         if said is not None and self.events[said].kind == "assistant":
-            selection.take(selection.ends(said, self.LAST_ANSWER if is_answer else self.LAST_MESSAGE))
+            room = self.LAST_ANSWER if is_answer else self.LAST_MESSAGE
+            selection.take(selection.ends(said, room))
         command = self.last(lambda event: event.kind == "command" and not only_looks(event.text))
         if command is not None and command >= self.turn_start():
             selection.take([selection.end(command, self.LAST_OUTPUT)])
@@ -7079,11 +7136,12 @@ class Chooser:
         selection.take_within(self.moment(), self.AFTER_ANSWER if is_report else self.MOMENT)
 
     def turn_start(self) -> int:
-        """Return where the last stretch of work began. Words that were typed into it do not end it."""
+        """Return where the last stretch of work began. Words typed into it do not end it."""
         has_work = False
         for index in reversed(range(1, len(self.events))):
             event = self.events[index]
-            if has_work and event.opens_turn and self.events[index - 1].kind in ("assistant", "proposal"):
+            follows_answer = self.events[index - 1].kind in ("assistant", "proposal")
+            if has_work and event.opens_turn and follows_answer:
                 return index
             has_work = has_work or event.kind != "user"
         return 0
@@ -7094,11 +7152,12 @@ class Chooser:
         done_since = set()
         for index in reversed(range(self.turn_start(), len(self.events))):
             kind, text = self.events[index][:2]
+            age = len(self.events) - index
             if kind in ("assistant", "report", "errand"):
-                if index >= len(self.events) - self.LAST_WORDS or self.scorer.role(index) not in ("", "patter"):
+                if age <= self.LAST_WORDS or self.scorer.role(index) not in ("", "patter"):
                     yield selection.ends(index, self.MESSAGE)
             elif kind in DONE:
-                is_old_look = kind == "command" and only_looks(text) and index < len(self.events) - self.LAST_STEPS
+                is_old_look = kind == "command" and age > self.LAST_STEPS and only_looks(text)
                 if not is_old_look and text not in done_since:
                     yield [selection.end(index, self.OUTPUT)]
                 done_since |= {text, f"edit {text}"}  # an edit that worked outdates one that failed
@@ -7130,7 +7189,8 @@ class Chooser:
     def take_later_words(self) -> None:
         selection = self.selection
         later = reversed(range(len(self.events), len(selection.timeline)))
-        selection.take_within((selection.ends(index, self.MESSAGE) for index in later), self.LATER_WORDS)
+        messages = (selection.ends(index, self.MESSAGE) for index in later)
+        selection.take_within(messages, self.LATER_WORDS)
 
     def take_goal_and_plan(self) -> None:
         """Take how the work began and how this chat did, the last plan, and a job's brief."""
@@ -7172,7 +7232,8 @@ HOUSEKEEPING = (
 )
 # A command that is piped to `tail` exits 0 whatever happens, so only its last words tell.
 FAILING_OUTPUT = (
-    r"(?m)not found|No such file|issing script|No tests found|cannot find|ERR_|^(?:error|FAIL|Usage)\b"
+    r"(?m)not found|No such file|issing script|No tests found|cannot find|ERR_"
+    r"|^(?:error|FAIL|Usage)\b"
 )
 OUTPUT_FILTER = r"\s*(?:2>&1)?\s*(?:\|.*)?$"  # 2>&1 | tail -5
 OPERATIONS_OF_GIT = {
@@ -7186,7 +7247,7 @@ OPERATIONS_OF_GIT = {
 
 
 def last_failure(events: Sequence[Event]) -> Json:
-    """Return the last command if it failed. Merely looking at files afterwards has not mended it."""
+    """Return the last command if it failed. Looking at files afterwards has not mended it."""
     edited_since = False
     for event in reversed(events):
         edited_since = edited_since or event.kind == "edit"
@@ -7199,7 +7260,8 @@ def failure_view(event: Event, edited_since: bool) -> Json:
     output = suffix_within(event.detail, 600)
     if output != event.detail:
         output = GAP.lstrip() + (output.partition("\n")[2] or output)
-    return filled(command=clip(event.text, 300), exit=event.code, output=output, edited_since=edited_since)
+    command = clip(event.text, 300)
+    return filled(command=command, exit=event.code, output=output, edited_since=edited_since)
 
 
 def without_filter(command: str) -> str:
@@ -7251,8 +7313,8 @@ def git_state(tree: str) -> Json:
     conflicts = git_paths(tree, "diff", "--name-only", "--diff-filter=U") if dirty else []
     unpushed = []
     if git(tree, "remote"):
-        log = git(tree, "log", "--format=%h %s", "--no-show-signature", "HEAD", "--not", "--remotes")
-        unpushed = log.splitlines()
+        commits = ("HEAD", "--not", "--remotes")
+        unpushed = git(tree, "log", "--format=%h %s", "--no-show-signature", *commits).splitlines()
     shown_dirty = fitting(dirty, 700)
     shown_commits = fitting((headline(redact(line), 90) for line in unpushed), 400)
     return filled(
@@ -7268,6 +7330,7 @@ def git_state(tree: str) -> Json:
 
 # ---- The handoff of a chat -------------------------------------------------------------------------------------------
 
+CARRY_ON = "Carry on from here; the user's words still apply."
 OTHER_MACHINE = "the other machine"  # the author of what a carried handoff says was left behind
 
 
@@ -7325,11 +7388,11 @@ class Story:
         return sorted(found, key=last_time)
 
     def later(self) -> list[Part]:
-        """Return the thread's chats in which the user has spoken since this one last did anything."""
+        """Return the thread's chats in which the user has spoken since this one stopped."""
         return [part for part in self.others if last_time(part) >= last_time(self.own)]
 
     def work(self) -> list[Part]:
-        """Return the chat after its sources. If the work left it and came back, it is in two parts."""
+        """Return the chat after its sources. If the work left it and came back, it is split."""
         if not self.sources or not began_round_trip(self.call, self.own.chat.key):
             return [*self.sources, self.own]
         chat, events = self.own
@@ -7368,6 +7431,7 @@ def last_time(part: Part) -> float:
 class Handoff:
     """What the next agent needs in order to go on from a chat, in one tool result."""
 
+    MOST_FILES = 400
     FILES_ROOM = 1100
     COMMANDS_ROOM = 700
     TO_DO_ROOM = 1500
@@ -7383,10 +7447,11 @@ class Handoff:
         self.short_paths: dict[str, str] = {}
 
     def result(self, about: str = "", warnings: Sequence[str] = ()) -> Json:
-        head = {"from": self.chat.agent, "chat": self.chat.id, "ended": self.transcript.ended or "unfinished"}
-        head |= filled(thread=thread_view(self.call, member(self.call, "thread", self.chat.key)))
+        ended = self.transcript.ended or "unfinished"
+        head = {"from": self.chat.agent, "chat": self.chat.id, "ended": ended}
+        head |= filled(thread=self.thread())
         state = self.state(warnings)
-        advice = f"Carry on from here; the user's words still apply. `read` {self.chat.id}#N opens what is left out."
+        advice = f"{CARRY_ON} `read` {self.chat.id}#N opens what is left out."
         room = RESULT_BYTES - size([head, state, advice]) - 70
         selection = self.chooser(room, about).choose()
         return head | filled(
@@ -7396,6 +7461,14 @@ class Handoff:
             omitted=selection.omitted() or None,
             next=advice,
         )
+
+    def thread(self) -> Json:
+        """Return the chat's thread. A name that quotes the caller would send its words back."""
+        thread = member(self.call, "thread", self.chat.key)
+        view = thread_view(self.call, thread)
+        if view and namesake_of(self.call, thread) == self.call.caller.chat != self.chat.key:
+            view["name"] = "(named after the calling chat)"
+        return view
 
     def chooser(self, room: int, about: str) -> Chooser:
         later = self.story.later()
@@ -7450,18 +7523,19 @@ class Handoff:
         edits = []
         for chat, events in self.story.work():
             edits += [(event.text, chat.folder) for event in events if event.kind == "edit"]
-        return unique(resolve(redact(path), folder) for path, folder in unique(reversed(edits))[:400])
+        latest = unique(reversed(edits))[: self.MOST_FILES]
+        return unique(resolve(redact(path), folder) for path, folder in latest)
 
     def warnings(self, elsewhere: Sequence[str]) -> Iterator[str]:
         if elsewhere:
             trees = ", ".join(elsewhere[:3])
-            yield f"Its edits are in another worktree, {trees}, not in this one. Work there, or bring them over."
+            yield f"Its edits are in another worktree, {trees}, not in this one."
+            yield "Work there, or bring them over."
         if later := self.story.later():
             chat = later[-1].chat
-            yield (
-                f"The work went on in the {chat.agent} chat {chat.id}. The user's words there come"
-                " last here, and outrank the earlier ones; resume that chat for what was done in it."
-            )
+            yield f"The work went on in the {chat.agent} chat {chat.id}."
+            yield "The user's words there come last here, and outrank the earlier ones;"
+            yield "resume that chat for what was done in it."
         for event in self.events:
             if self.is_from_other_machine(event):
                 yield clip(event.text, 1200)
@@ -7488,8 +7562,10 @@ class Handoff:
         """Return an old list's open items as a message that says how old they are."""
         turns = counted(sum(event.opens_turn for event in self.since(to_dos)), "turn")
         open_items = [line for line in to_dos.text.split("\n") if line.startswith("[ ]")]
+        if not open_items:
+            return []
         text = "\n".join([f"Its to-do list, not updated for {turns}, still had:", *open_items])
-        return [to_dos._replace(kind="brief", text=clip(text, self.TO_DO_ROOM // 2))] if open_items else []
+        return [to_dos._replace(kind="brief", text=clip(text, self.TO_DO_ROOM // 2))]
 
     def steps(self) -> list[Json]:
         """Return the present to-do list. If it is too long, finished steps give way."""
@@ -7566,11 +7642,12 @@ class Briefing:
         entries = in_order(result)
         requests = [i for i, e in enumerate(entries) if e.get("role") == "user" and "chat" not in e]
         cut = requests[-1] if requests else 0
+        progress = "The last request, and how far it got" if requests else "How far it got"
         failed = mapping(result, "failed")
         failing = "Failing before the last edits" if "edited_since" in failed else "Still failing"
         sections = {
             "Earlier": self.dialogue(entries[:cut]),
-            "The last request, and how far it got" if requests else "How far it got": self.dialogue(entries[cut:]),
+            progress: self.dialogue(entries[cut:]),
             f"{failing} (exit {failed.get('exit')})": [
                 quoted(failed[key]) for key in ("command", "output") if key in failed
             ],
@@ -7590,10 +7667,10 @@ class Briefing:
     def opening(self) -> Iterator[str]:
         result = self.result
         yield ""
-        yield f"It {ENDINGS[result['ended']]}. Carry on from here; the user's words still apply."
+        yield f"It {ENDINGS[result['ended']]}. {CARRY_ON}"
         notices = [result.get("warning", "")]
-        if "branch" in result:
-            notices.append(f"It was on the branch {result['branch']}, which is not the one checked out here.")
+        if branch := result.get("branch"):
+            notices.append(f"It was on the branch {branch}, which is not the one checked out here.")
         if operation := string(result, "git", "in_progress"):
             notices.append(f"A {operation} is under way here: see Git, below.")
         for notice in filter(None, notices):
@@ -7625,8 +7702,10 @@ class Briefing:
             fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", shown))])
             return [f"**ran** {place}{status}", quoted(f"{fence}\n{shown}\n{fence}")]
         labels = {"author": "from {}", "proposal": "plan, {}", "to": "to a {}"}
-        remarks = [f" ({label.format(headline(entry[key]))})" for key, label in labels.items() if key in entry]
-        return [f"**{entry['role']}** {place}{''.join(remarks)}", quoted(entry["text"])]
+        heading = f"**{entry['role']}** {place}"
+        for key in labels.keys() & entry.keys():
+            heading += f" ({labels[key].format(headline(entry[key]))})"
+        return [heading, quoted(entry["text"])]
 
     def step(self, step: Json) -> str:
         return f"- [{'x' if step['done'] else ' '}] {headline(step['text'], 300)}"
@@ -7660,7 +7739,10 @@ def users_words_in(briefing: str) -> str:
 def left_behind(handoff: Json) -> str:
     """Return a sentence on the work that a handoff's file cannot carry, or "" if there is none."""
     state = mapping(handoff, "worktree") or mapping(handoff, "git")
-    kinds = (("uncommitted", "more", "Uncommitted files"), ("unpushed", "more_unpushed", "Unpushed commits"))
+    kinds = (
+        ("uncommitted", "more", "Uncommitted files"),
+        ("unpushed", "more_unpushed", "Unpushed commits"),
+    )
     found = []
     for key, more, name in kinds:
         items = [string(item) for item in listed(state, key)]
@@ -7706,9 +7788,11 @@ def carried_transcript(given: Json) -> Transcript:
     ]
     timeline.append(planned(steps, "text", 0))
     if missing := left_behind(given):
-        timeline.append(reported(OTHER_MACHINE, f"This chat came from another machine. {missing}", 0))
+        notice = f"This chat came from another machine. {missing}"
+        timeline.append(reported(OTHER_MACHINE, notice, 0))
     ended = string(given, "ended")
-    return Transcript.of([*events, *timeline, Event("ended", ended if ended in ENDINGS else "unfinished")])
+    timeline.append(Event("ended", ended if ended in ENDINGS else "unfinished"))
+    return Transcript.of(events + timeline)
 
 
 def receive_handoff(call: Call, path: str) -> Chat:
@@ -7718,8 +7802,14 @@ def receive_handoff(call: Call, path: str) -> Chat:
     given = loads(read_bytes(path, 1_000_000))
     agent = string(given, "from")
     chat_id = string(given, "chat")
-    if agent not in AGENTS or not re.fullmatch(r"[\w.-]{1,200}", chat_id) or not listed(given, "messages"):
-        raise AcmError("bad_file", f"{path} is not a handoff. Make one with `acm resume --out FILE`.")
+    if (
+        agent not in AGENTS
+        or not re.fullmatch(r"[\w.-]{1,200}", chat_id)
+        or not listed(given, "messages")
+    ):
+        raise AcmError(
+            "bad_file", f"{path} is not a handoff. Make one with `acm resume --out FILE`."
+        )
     chats = Chats.of(call)
     chat = Chat(agent, chat_id, call.tree, time.time(), versioned("handoff"))
     known = chats.with_keys([chat.key]).get(chat.key)
@@ -8888,7 +8978,10 @@ def collect(call: Call, jobs: Iterable[Job]) -> None:
 
 MONTHS = "january february march april may june july august september october november december"
 WEEKDAYS = "monday tuesday wednesday thursday friday saturday sunday"
-MONTH = r"(jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?|sept?(?:ember)?|oct(?:ober)?|nov(?:ember)?|dec(?:ember)?)"  # noqa: E501
+MONTH = (
+    r"(jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?"
+    r"|sept?(?:ember)?|oct(?:ober)?|nov(?:ember)?|dec(?:ember)?)"
+)
 Span = tuple[datetime, datetime]
 
 
@@ -8988,7 +9081,7 @@ class Question(NamedTuple):
         return unique(term for wording in self.wordings for term in wording)
 
     def timely(self, at: float) -> float:
-        """Return 1 within the time that is asked about, fading after it: people tell things later."""
+        """Return 1 within the time asked about, fading after it: people tell things later."""
         if not self.span or at < self.span[0]:
             return 0
         if at < self.span[1]:
@@ -9025,7 +9118,12 @@ class Search:
     JUST_SAID = 0.3  # the caller's own question is no answer to it
 
     def __init__(
-        self, call: Call, question: Question, kinds: Sequence[str], chats: Sequence[Chat], everywhere: bool = False
+        self,
+        call: Call,
+        question: Question,
+        kinds: Sequence[str],
+        chats: Sequence[Chat],
+        everywhere: bool = False,
     ) -> None:
         self.call = call
         self.question = question
@@ -9057,7 +9155,7 @@ class Search:
         candidates = self.candidate_events(terms, limit)
         replies = self.replies_to(candidates) if len(terms) > 1 else {}
         candidates |= replies
-        matches = {event: self.match(event, found.words, terms) for event, found in candidates.items()}
+        matches = {event: self.match(event, candidates[event].words, terms) for event in candidates}
         for reply in replies:
             matches[reply] += self.borrowed(reply, terms)
         written = self.document_matches(terms)
@@ -9080,7 +9178,9 @@ class Search:
             return hit
         return hit._replace(score=ceiling * (0.99 + hit.score / 1e4))
 
-    def summed_weights(self, postings: Mapping[str, set[int]], terms: Sequence[str]) -> dict[int, float]:
+    def summed_weights(
+        self, postings: Mapping[str, set[int]], terms: Sequence[str]
+    ) -> dict[int, float]:
         """Return, for each text that has any of the words, the sum of their weights."""
         scores: dict[int, float] = {}
         for term in sorted(terms, key=lambda term: len(postings[term])):
@@ -9101,7 +9201,8 @@ class Search:
                 query = f"""
                     SELECT d.seq FROM {table} x JOIN documents d ON d.id = x.id
                     WHERE x.{column} BETWEEN ? AND ?"""
-                scores = dict.fromkeys(self.call.db.column(query, *self.question.span), 0.0) | scores
+                for document in self.call.db.column(query, *self.question.span):
+                    scores.setdefault(document, 0)
         return scores
 
     def document_hits(self, scores: Mapping[int, float], best: float, limit: int) -> list[Hit]:
@@ -9109,12 +9210,12 @@ class Search:
         for batch in best_documents(self.call.db, scores, limit + 12):
             for view, at, standing in self.documents_among(list(batch)):
                 brevity = (1 + len(view["text"]) / 300) ** -0.1
-                # It was written to be found, so it counts double.
-                score = (2 * batch[view["id"]] / best * brevity + self.question.timely(at)) * standing
+                match = 2 * batch[view["id"]] / best  # double, as it was written to be found
+                score = (match * brevity + self.question.timely(at)) * standing
                 if view["by"] in self.question.agents:
                     score *= self.BY_NAMED_AGENT
                 seq = self.call.db.value("SELECT seq FROM documents WHERE id = ?", view["id"])
-                terms = frozenset(term for term, holders in self.documents.items() if seq in holders)
+                terms = frozenset(term for term in self.documents if seq in self.documents[term])
                 hits.append(Hit(score, terms, view))
             if len(hits) >= max(limit, 200 if self.question.span else 20):
                 break
@@ -9138,9 +9239,14 @@ class Search:
                 yield view | self.project_name(row["project"]), row["at"], self.SECOND_HAND
         if "jobs" in self.kinds:
             for row in call.db.rows(f"SELECT * FROM jobs {among}", *ids, project):
-                text = f"{row['summary']} ({row['state']}): {string(loads(row['report']), 'result')}"
-                view = {"id": row["id"], "kind": "job", "by": row["agent"], "at": iso(row["queued"])}
-                view["text"] = text
+                result = string(loads(row["report"]), "result")
+                view = {
+                    "id": row["id"],
+                    "kind": "job",
+                    "by": row["agent"],
+                    "at": iso(row["queued"]),
+                    "text": f"{row['summary']} ({row['state']}): {result}",
+                }
                 yield view | self.project_name(row["project"]), row["queued"], self.SECOND_HAND
 
     def notes_among(self, ids: Sequence[str]) -> list[Note]:
@@ -9171,13 +9277,16 @@ class Search:
 
     def replies_to(self, candidates: Mapping[int, Indexed]) -> dict[int, Indexed]:
         """Return the messages that follow those of the candidates that ask something."""
-        said = {event: found.event for event, found in candidates.items() if found.event.kind in SAID}
-        questions = [event for event, message in said.items() if re.search("[?？]", message.text[-300:])]
-        return self.archive.indexed([question + 1 for question in questions])
+        replies = []
+        for event_id, (event, _, _) in candidates.items():
+            if event.kind in SAID and re.search("[?？]", event.text[-300:]):
+                replies.append(event_id + 1)
+        return self.archive.indexed(replies)
 
     def borrowed(self, reply: int, terms: Sequence[str]) -> float:
         """Return what a reply gains from the words of its question, which it seldom repeats."""
-        lent = [term for term in terms if reply - 1 in self.events[term] and reply not in self.events[term]]
+        asked = [term for term in terms if reply - 1 in self.events[term]]
+        lent = [term for term in asked if reply not in self.events[term]]
         return self.FROM_QUESTION * sum(self.weights[term] for term in lent)
 
     @cached_property
@@ -9252,7 +9361,8 @@ def snippet(text: str, weights: Mapping[str, float], length: int = 280) -> str:
     if len(text) <= length:
         return text
     lowered = text.lower()
-    found = [(at, weight) for term, weight in weights.items() if (at := lowered.find(stem(term))) >= 0]
+    places = [(lowered.find(stem(term)), weight) for term, weight in weights.items()]
+    found = [(at, weight) for at, weight in places if at >= 0]
 
     def weight_from(start: int) -> float:
         return sum(weight for at, weight in found if start <= at < start + length - 60)
@@ -9999,7 +10109,9 @@ RESUME_PARAMS = (
 
 
 @operation("", *RESUME_PARAMS, tool="resume")
-def resume(call: Call, source: str = "", chat: str = "", about: str = "", takes_over: bool = True) -> Json:
+def resume(
+    call: Call, source: str = "", chat: str = "", about: str = "", takes_over: bool = True
+) -> Json:
     """Continue a chat from any agent, as when the user says "continue from Codex": gives their words, the edits, the
     plan and where the work stopped. If it returns `choose`, ask the user."""
     require_chat_access(call, call.caller.agent)
@@ -10016,7 +10128,9 @@ def resume(call: Call, source: str = "", chat: str = "", about: str = "", takes_
         advice = "Ask the user which, then call resume with its chat."
         if more:
             advice += " `about` finds those that are not listed."
-        return filled(choose=[chat_list.view(entry) for entry in entries], more=more or None, next=advice)
+        return filled(
+            choose=[chat_list.view(entry) for entry in entries], more=more or None, next=advice
+        )
     passed_over = [e.chat for e in entries if e is not nearest[0] and chat_list.is_stopped(e)]
     warnings = [
         f"The {other.agent} chat {other.id}, in {chat_list.worktree_of(other)}, was stopped by a usage limit."
@@ -10028,17 +10142,27 @@ def resume(call: Call, source: str = "", chat: str = "", about: str = "", takes_
 QUICK_TO_INDEX = 1500  # events
 
 
-def hand_over(call: Call, chat: Chat, about: str, takes_over: bool, warnings: Sequence[str] = ()) -> Json:
+def hand_over(
+    call: Call, chat: Chat, about: str, takes_over: bool, warnings: Sequence[str] = ()
+) -> Json:
     """Return a chat's handoff, having joined its thread and kept a copy of it."""
     chats = Chats.of(call)
     transcript = chats.read(chat)
     name = title_of(chat) or ChatSummary.of(chat, transcript, transcript).first
     thread = ""
     with call.db.optional(5), call.db.write():
-        thread = take_over(call, chat.key, name) if takes_over else thread_for(call, name, chat.key, chat.key)
+        thread = (
+            take_over(call, chat.key, name)
+            if takes_over
+            else thread_for(call, name, chat.key, chat.key)
+        )
     if takes_over and not thread:
-        call.problems.append("Its thread and holds were not taken over, as acm's store cannot be written just now.")
-    if chat.path and len(transcript.events) < QUICK_TO_INDEX:  # for when its agent has cleaned it away
+        call.problems.append(
+            "Its thread and holds were not taken over, as acm's store cannot be written just now."
+        )
+    if (
+        chat.path and len(transcript.events) < QUICK_TO_INDEX
+    ):  # for when its agent has cleaned it away
         with chats.archive.db.optional():
             chats.keep(chat, transcript)
     elif chat.path:
