@@ -155,6 +155,8 @@ def listed(value: Any, *keys: str) -> list[Any]:
 
 
 dumps = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), allow_nan=False).encode
+LEFT_OUT = "[…]"
+GAP = f" {LEFT_OUT} "
 
 
 def toml(value: Any) -> str:
@@ -196,6 +198,13 @@ def suffix_within(text: str, room: int) -> str:
 def clip(text: str, room: int) -> str:
     start = prefix_within(text, room)
     return text if start == text else prefix_within(start, room - 3) + "…"
+
+
+def both_ends(text: str, room: int) -> str:
+    """Return a text within `room` bytes. In `git commit -m "…" && git push`, both ends matter."""
+    if size(text[: room + 1]) <= room:
+        return text
+    return prefix_within(text, room * 3 // 5) + GAP + suffix_within(text, room // 3)
 
 
 def headline(text: str, room: int = 120) -> str:
@@ -1348,7 +1357,7 @@ DONE = (
     "command",
     "edit",
     "plan",  # the to-do list
-    "call",  # of an MCP tool that changes something, such as opening a pull request
+    "call",  # of an MCP tool, or to the web
     "attempt",  # a command or an edit that was refused, came to nothing, or has no result
 )
 USAGE_LIMIT = r"(?i)usage.limit|(?<!disk )quota|rate.?limit|hit your [\w -]{0,20}limit|too many requests"
@@ -1381,6 +1390,11 @@ class Event(NamedTuple):
     @property
     def opens_turn(self) -> bool:
         return self.kind in ("user", "brief") and self.detail != ANSWER
+
+    @property
+    def belongs_to_parent(self) -> bool:
+        """Return whether a sub-agent's event is its chat's too: an edit, or the user's words."""
+        return self.kind == "edit" or (self.kind == "user" and self.detail == ANSWER)
 
 
 APPROVED = "approved"
@@ -1546,12 +1560,11 @@ LOOKING = r"""(?x)\s*(?:
 PLAN_DRAFT = r"(?:(?:\.claude|\.gemini.+).plans.[^/\\]+|session-state.[\w-]+.plan\.md)$"
 QUOTED = r"\"[^\"]*\"|'[^']*'"
 SHORT_OUTPUT = 800
-LEFT_OUT = "[…]"
 OUTPUT_WINDOW = 4000  # wide enough to hold a private key together with its heading
-ACTING_TOOL = (
-    r"(?i)(?<![a-z])(?:create|update|merge|add|delete|remove|close|push|post|send|write|deploy"
-    r"|apply|publish|submit)"
-)
+WEB_TOOL = r"(?i)(?:google_)?web_?(?:fetch|search)$"
+LOOKING_TOOL = r"(?i)(?<![a-z])(?:get|list|read|find|view|query|snapshot|screenshot)|search|fetch"
+# A line in which a test runner or a compiler gives its verdict.
+VERDICT = r"(?m)^(?:[- ]{0,8}FAIL|.{0,80}?\b[1-9]\d{0,5} (?:fail|errors?\b)).{0,120}$"
 
 
 def only_looks(command: str) -> bool:
@@ -1564,12 +1577,23 @@ def only_looks(command: str) -> bool:
 def ran(command: str, at: float, code: int | None, output: str = "", folder: str = "") -> Event:
     """Return a command with the end of its output. A long listing can be had again, so it goes."""
     if not code and len(output) > SHORT_OUTPUT and only_looks(command):
-        output = LEFT_OUT
-    elif len(output) > OUTPUT_WINDOW:
+        return Event("command", command, at, code, LEFT_OUT, folder=folder)
+    end = output
+    if len(output) > OUTPUT_WINDOW:
         # Cut at a line's start, so that a secret is not cut away from the name that gives it away.
         window = output[-OUTPUT_WINDOW:]
-        output = window.partition("\n")[2] or window
-    return Event("command", command, at, code, output.strip(), folder=folder)
+        end = window.partition("\n")[2] or window
+    if code and (verdict := buried_verdict(output)):
+        end = f"{end.rstrip()}\n{LEFT_OUT} Further up: {verdict}"
+    return Event("command", command, at, code, end.strip(), folder=folder)
+
+
+def buried_verdict(output: str) -> str:
+    """Return the last line that says what failed, if noise has pushed it out of the output's end."""
+    verdicts = re.findall(VERDICT, output[-50_000:].partition("\n")[2])
+    if not verdicts or verdicts[-1] in output[-SHORT_OUTPUT // 2 :]:
+        return ""
+    return str(verdicts[-1]).strip()
 
 
 def edit_events(paths: Iterable[str], at: float) -> list[Event]:
@@ -1578,11 +1602,15 @@ def edit_events(paths: Iterable[str], at: float) -> list[Event]:
 
 
 def called(tool: str, arguments: Any, output: str, at: float) -> list[Event]:
-    """Return the event for an MCP tool's call, if its name says that it changed something."""
-    if not re.search(ACTING_TOOL, tool) or re.match(r"(?:mcp_+)?acm[_.-]", tool):
+    """Return the event for a call of an MCP or web tool, but none for acm's own.
+
+    What a tool only looked up can be had again, and may be private, so it is not kept.
+    """
+    if re.match(r"(?:mcp_+)?acm[_.-]", tool):
         return []
     given = (f"{key}={value}" for key, value in mapping(arguments).items())
-    return [Event("call", " ".join([tool, *given]), at, None, output[:OUTPUT_WINDOW].strip())]
+    result = LEFT_OUT if re.search(LOOKING_TOOL, tool) else output[:OUTPUT_WINDOW].strip()
+    return [Event("call", " ".join([tool, *given]), at, None, result)]
 
 
 def attempted(arguments: Any, outcome: str, at: float) -> Event:
@@ -1925,22 +1953,24 @@ class Agent:
         return self.parse(file_lines(path), chat)
 
     def helper_edits(self, chat: Chat, since: float = 0) -> list[Event]:
-        """Return what a chat's sub-agents have edited, oldest first."""
+        """Return its sub-agents' edits, and what the user said to them, oldest first."""
         edits = []
         for path in chat.helpers:
             with suppress(FileNotFoundError):
                 if os.path.getmtime(path) >= since:
-                    edits += [e for e in self.helper_events(chat, path) if e.kind == "edit"]
+                    edits += [e for e in self.helper_events(chat, path) if e.belongs_to_parent]
         return sorted(edits, key=lambda edit: edit.at)
 
-    def read(self, chat: Chat) -> Transcript:
-        """Return a whole chat, with its sub-agents' edits where they fell in time."""
-        events = self.events(chat)
+    def with_helpers(self, chat: Chat) -> Iterable[Event]:
+        """Return a chat's events, with its sub-agents' edits where they fell in time."""
         if edits := self.helper_edits(chat):
             import heapq
 
-            events = heapq.merge(events, edits, key=lambda event: event.at)
-        transcript = Transcript.of(map(chat.placed, events))
+            return heapq.merge(self.events(chat), edits, key=lambda event: event.at)
+        return self.events(chat)
+
+    def read(self, chat: Chat) -> Transcript:
+        transcript = Transcript.of(map(chat.placed, self.with_helpers(chat)))
         answers = rb'"(?:role|type)": ?"(?:assistant|gemini)'
         if not transcript.events and (
             transcript.unknown or (self.reads_in_parts(chat) and re.search(answers, read_bytes(chat.path, 1 << 20)))
@@ -2070,7 +2100,7 @@ class CodexReader:
     """
 
     NOISE = (
-        rb'"type": ?"(?:session_meta|world_state|turn_context|token_|reasoning|additional_tools'
+        rb'"type": ?"(?:session_meta|world_state|token_|reasoning|additional_tools'
         rb'|thread_settings|exec_command_end|response_item","payload":\{"type":"message)'
     )
     OUTPUT = rb'"type": ?"\w+_call_output"'
@@ -2085,12 +2115,14 @@ class CodexReader:
     SHELL_TOOLS = ("exec_command", "shell", "shell_command")
     ERRAND_TOOLS = ("spawn_agent", "send_input", "send_message", "followup_task")
 
-    def __init__(self, form: str) -> None:
+    def __init__(self, form: str, folder: str = "") -> None:
         self.form = form
+        self.folder = folder  # where a patch's paths start; a chat can be resumed elsewhere
         self.calls: dict[str, tuple[Json, float]] = {}  # those that await their output
         self.running: dict[str, Event] = {}  # commands that outlast their call, by session
         self.reports: set[str] = set()  # a sub-agent's report can arrive in two ways
         self.goal = ""
+        self.last_spoke = 0.0
 
     def read(self, lines: Iterable[bytes]) -> Iterator[Event]:
         is_noise = re.compile(self.NOISE).search
@@ -2108,6 +2140,8 @@ class CodexReader:
         at = epoch(record.get("timestamp"))
         if kind == "event_msg":
             yield from self.notice(payload, at)
+        elif kind == "turn_context":
+            self.folder = string(payload, "cwd")
         elif kind == "compacted":
             stock, _, summary = string(payload, "message").partition("\n")
             yield Event("summary", (summary or stock).strip(), at)
@@ -2177,6 +2211,7 @@ class CodexReader:
         if kind == "user_message":
             yield from self.prompt(string(payload, "message"), at)
         elif kind == "agent_message":
+            self.last_spoke = at
             yield Event("assistant", string(payload, "message"), at)
         elif kind == "patch_apply_end" and payload.get("success"):
             self.calls.pop(string(payload, "call_id"), None)
@@ -2249,8 +2284,13 @@ class CodexReader:
         elif kind.endswith("_output") and call_id in self.calls:
             call, _ = self.calls.pop(call_id)
             yield from self.outcome(call, prose(item.get("output")), at)
+        elif kind == "web_search_call":
+            asked = {key: string(item, "action", key) for key in ("query", "url")}
+            yield from called("web_search", filled(**asked), "", at)
         elif name == "update_plan":
-            yield planned(listed(loads(string(item, "arguments")), "plan"), "step", at)
+            arguments = loads(string(item, "arguments"))
+            yield Event("assistant", string(arguments, "explanation"), at)
+            yield planned(listed(arguments, "plan"), "step", at)
         elif name in self.ERRAND_TOOLS:
             yield self.errand(loads(string(item, "arguments")), at)
         elif name:
@@ -2286,7 +2326,7 @@ class CodexReader:
             patch = string(call, "input") or string(arguments, "input")
             for path in patched(patch or command.replace(" *** ", "\n*** ")):
                 if "Success." in output[:300]:
-                    yield Event("edit", path, at)
+                    yield Event("edit", os.path.join(self.folder, path), at)
                 else:
                     yield attempted({"path": path}, self.refusal(output) or "failed", at)
         elif name == "write_stdin":
@@ -2318,14 +2358,19 @@ class CodexReader:
 
     def refusal(self, output: str) -> str:
         """Return why a call did not go through, or "" if it ran."""
+        if output.startswith("{") and dig(loads(output), "metadata", "exit_code") is not None:
+            return ""
         if output.startswith("aborted"):
             return "interrupted by the user"
         first_lines = output[:400].partition("Output:\n")[0]
         return REFUSED if re.search("rejected by user|rejected due to", first_lines) else ""
 
     def unanswered(self) -> Iterator[Event]:
+        """Yield the calls that have no result, unless the agent has spoken since."""
         for call, at in self.calls.values():
-            yield attempted({"command": self.command_of(call)}, NO_RESULT, at)
+            if at >= self.last_spoke:
+                patch = string(call, "input") if call["name"] == "apply_patch" else ""
+                yield attempted({"command": self.command_of(call), "patch": patch}, NO_RESULT, at)
         self.calls.clear()
 
     def command_of(self, call: Json) -> str:
@@ -2412,8 +2457,11 @@ class Codex(Agent):
         names = self.names() if newest else {}
         for chat_id, (path, folder) in newest.items():
             head = self.heads[path]
+            sent = list(helpers[chat_id])
+            for helper in sent:  # in the legacy form, a sub-agent's own sub-agents name only it
+                sent += [own for own in helpers.get(self.heads[helper].id, ()) if own not in sent]
             with noting(problems, self.name, path):
-                chat = file_chat(self.name, chat_id, folder, path, helpers[chat_id], form=head.form)
+                chat = file_chat(self.name, chat_id, folder, path, sent, form=head.form)
                 former = head.folder if head.folder != folder else ""
                 yield chat._replace(title=names.get(chat_id, ""), former=former, headless=head.headless)
 
@@ -2525,7 +2573,7 @@ class Codex(Agent):
             yield from self.parse(file_lines(path, end), chat._replace(form=form or chat.form))
 
     def parse(self, lines: Iterable[bytes], chat: Chat) -> Iterator[Event]:
-        return CodexReader(chat.form).read(lines)
+        return CodexReader(chat.form, chat.former).read(lines)
 
     def helper_events(self, chat: Chat, path: str) -> Iterator[Event]:
         return CodexReader(self.heads[path].form).read(file_lines(path))
@@ -2658,6 +2706,7 @@ class ClaudeReader:
     )
     ENVELOPE = r"(?s)<((?:teammate|agent|cross-session)-message|channel)\b([^>]*)>(.*?)</\1>"
     AFTER_SUMMARY = r"\n(?:If you need specific details|(?:Please c|C)ontinue the conversation)"
+    NO_OUTPUT = "(Bash completed with no output)"
     PASTE_TAG = r"</?pasted_content\b[^>\n]*>\n?"
     USER_REFUSAL = r"The user doesn't want to (?:proceed|take this action)"
     NOT_RUN = r"Permission (?:to use|for this)|<tool_use_error>|PreToolUse:|\[Request interrupted"
@@ -2671,6 +2720,7 @@ class ClaudeReader:
         self.calls: dict[str, ToolUse] = {}
         self.early_results: dict[str, tuple[Json, Json]] = {}  # written before their calls
         self.queued: list[tuple[str, list[Event], list[Event]]] = []  # text, turn, its events
+        self.absorbed: list[str] = []  # of those, what the model has been given mid-turn
         self.background: dict[str, Event] = {}  # commands, by task
         self.typed = ""  # the user's own last shell command
         self.command: Event | None = None  # the last slash command
@@ -2770,6 +2820,9 @@ class ClaudeReader:
                 self.follow_parent(record)
             self.command_output(text, at)
             self.prompt(text, record, at)
+            if not record.get("isMeta"):
+                self.queued = [entry for entry in self.queued if entry[0] not in self.absorbed]
+                self.absorbed = []
 
     def follow_parent(self, record: Json) -> None:
         """Go back to an earlier turn, if this row names one as its parent."""
@@ -2802,6 +2855,8 @@ class ClaudeReader:
             events = list(self.said(text, {}, at))
             self.queued.append((text, self.events, events))
             self.events.extend(events)
+        elif operation == "remove":
+            self.absorbed = [queued for queued, _, _ in self.queued]
         elif operation == "popAll":  # the user took it back into the editor
             self.unqueue(text)
 
@@ -2855,7 +2910,7 @@ class ClaudeReader:
             self.typed = tagged(text, "bash-input")
         elif text.startswith("<bash-stdout>"):
             output = f"{tagged(text, 'bash-stdout')}\n{tagged(text, 'bash-stderr')}"
-            self.events.append(ran(self.typed, at, None, output))
+            self.events.append(ran(self.typed, at, None, output.removeprefix(self.NO_OUTPUT)))
 
     def task_notice(self, text: str, at: float) -> Iterator[Event]:
         """Yield the end of a command or a sub-agent that ran in the background."""
@@ -2863,7 +2918,8 @@ class ClaudeReader:
         command = self.background.get(tagged(text, "task-id"))
         code = re.search(r"exit code (\d{1,9})", summary)
         if command and code:
-            yield ran(command.text, at, int(code[1]), folder=command.folder)
+            notice = "(It was started earlier, and has now ended in the background.)"
+            yield ran(command.text, at, int(code[1]), notice, command.folder)
         elif result := tagged(text, "result"):
             yield reported(SUB_AGENT, result, at)
         else:
@@ -2901,7 +2957,7 @@ class ClaudeReader:
             if call_id in self.calls and call_id in self.early_results:
                 call = self.calls.pop(call_id)
                 events = self.outcome(call, *self.early_results.pop(call_id), at)
-                call.events.extend(e for e in events if e.kind == "edit" or not call.by_helper)
+                call.events.extend(e for e in events if not call.by_helper or e.belongs_to_parent)
 
     def errand(self, call: ToolUse) -> Iterator[Event]:
         if call.tool in self.AGENT_TOOLS:
@@ -2920,7 +2976,7 @@ class ClaudeReader:
         elif record.get("toolDenialKind") or (failed and re.match(self.NOT_RUN, output)):
             yield from self.unfinished(call, self.reason(output), at)
         elif call.tool == "Bash":
-            yield self.shell_outcome(call, output, failed, details, at)
+            yield self.shell_outcome(call, output, failed, record, at)
         elif failed:
             yield from self.unfinished(call, self.reason(output), at)
         else:
@@ -2947,17 +3003,20 @@ class ClaudeReader:
             yield attempted(call.arguments, outcome, at)
 
     def shell_outcome(
-        self, call: ToolUse, output: str, failed: bool, details: Any, at: float
+        self, call: ToolUse, output: str, failed: bool, record: Json, at: float
     ) -> Event:
+        command = string(call.arguments, "command")
+        # A call's row can be out of date about the shell's folder. Its result's says where it ended.
+        folder = call.folder if "cd " in command else string(record, "cwd") or call.folder
         code = int(failed)
-        output = output.removeprefix("(Bash completed with no output)")
+        output = output.removeprefix(self.NO_OUTPUT)
         if failed and (said := re.match(r"(?:Error: )?Exit code (\d{1,9})", output)):
             code = int(said[1])
             output = output[said.end() :]
         elif output.startswith("<persisted-output>"):  # it shows the start, which is no verdict
             output = tagged(output, "persisted-output").partition("\n")[0]
-        event = ran(string(call.arguments, "command"), at, code, output, call.folder)
-        if task := string(details, "backgroundTaskId"):
+        event = ran(command, at, code, output, folder)
+        if task := string(record, "toolUseResult", "backgroundTaskId"):
             self.background[task] = event
             return event._replace(code=None)
         return event
@@ -2990,7 +3049,7 @@ class ClaudeReader:
                 yield ran(command.text, at, code, string(task, "output"), command.folder)
             elif task.get("status") == "completed":
                 yield reported(SUB_AGENT, string(task, "result") or string(task, "output"), at)
-        elif tool.startswith("mcp__"):
+        elif tool.startswith("mcp__") or re.match(WEB_TOOL, tool):
             yield from called(tool, arguments, output, at)
 
     def with_plans(self, events: Iterable[Event]) -> Iterator[Event]:
@@ -3251,14 +3310,17 @@ class OpenCode(Agent):
 
     def sessions(self, db: sqlite3.Connection, table: str, messages: str, scope: Scope, path: str) -> Iterator[Chat]:
         listing = f"SELECT id, directory, title, time_updated, revert FROM {table} WHERE parent_id IS NULL"
+        state = f"""
+            WITH RECURSIVE family (id) AS (
+                SELECT ? UNION SELECT child.id FROM {table} child JOIN family ON child.parent_id = family.id)
+            SELECT count(*), max(time_updated) FROM {messages} WHERE session_id IN family"""
         for chat_id, folder, title, updated, revert in db.execute(listing).fetchall():
             if scope.owns(string(folder)):
-                state = f"SELECT count(*), max(time_updated) FROM {messages} WHERE session_id = ?"
                 count, latest = db.execute(state, (chat_id,)).fetchone()
-                touched, stamp = max(epoch(updated), epoch(latest)), f"{updated}:{count}:{latest}:{revert}"
-                yield from (
-                    [Chat(self.name, chat_id, folder, touched, stamp, path, table, string(title))] if count else ()
-                )
+                touched = max(epoch(updated), epoch(latest))
+                stamp = f"{updated}:{count}:{latest}:{revert}"
+                if count:
+                    yield Chat(self.name, chat_id, folder, touched, stamp, path, table, string(title))
 
     def file_chats(self, scope: Scope, problems: list[str]) -> Iterator[Chat]:
         for entry in (e for project in children(self.data("storage", "session")) for e in children(project.path)):
@@ -3284,7 +3346,6 @@ class OpenCode(Agent):
             yield from self.message(message, self.stored("part", string(message, "id")))
 
     def helper_edits(self, chat: Chat, since: float = 0) -> list[Event]:
-        """Return its child sessions' edits, and what the user said in refusing one a tool."""
         if chat.form == "files":
             return []
         found = []
@@ -3295,7 +3356,7 @@ class OpenCode(Agent):
                 sessions += [row[0] for row in db.execute(children_of, (session,)) if row[0] not in sessions]
             for session in sessions[1:]:
                 events = self.session_events(db, chat.form, session)
-                found += [e for e in events if e.kind == "edit" or e.detail == ANSWER]
+                found += [event for event in events if event.belongs_to_parent]
         return sorted(found, key=lambda event: event.at)
 
     def session_events(self, db: sqlite3.Connection, table: str, session: str) -> Iterator[Event]:
@@ -3396,7 +3457,7 @@ class OpenCode(Agent):
                 yield drafted(arguments, at)
             else:
                 yield from edit_events(paths, at)
-        elif "_" in tool:  # SERVER_TOOL
+        elif "_" in tool or re.match(WEB_TOOL, tool):  # the first is SERVER_TOOL
             yield from called(tool, arguments, output, at)
 
     def failure(self, error: Any, at: float) -> Event:
@@ -3616,6 +3677,28 @@ class Cursor(Agent):
             yield from self.messages(self.text_messages(read_text(chat.path).replace("\r\n", "\n")))
         else:
             yield from super().events(chat)
+
+    def with_helpers(self, chat: Chat) -> Iterator[Event]:
+        """Cursor records no times, so a sub-agent's work follows the errand that it was given."""
+        waiting = [self.helper_work(chat, path) for path in chat.helpers]
+        for event in self.events(chat):
+            yield event
+            if event.kind == "errand":
+                errand = event.text.strip()
+                if sent := next((one for one in waiting if errand.endswith(one[0])), None):
+                    waiting.remove(sent)
+                    yield from sent[1]
+        for _, work in waiting:
+            yield from work
+
+    def helper_work(self, chat: Chat, path: str) -> tuple[str, list[Event]]:
+        """Return what a sub-agent was sent to do, and its edits and its report."""
+        own = Transcript.of(self.helper_events(chat, path))
+        work = [event for event in own.events if event.kind == "edit"]
+        if own.ended == "done" and own.events and own.events[-1].kind == "assistant":
+            work.append(reported(SUB_AGENT, own.events[-1].text, 0))
+        opening = own.opening()
+        return opening.text if opening else "", work
 
     def parse(self, lines: Iterable[bytes], chat: Chat) -> Iterator[Event]:
         return self.messages(record | mapping(record, "message") for record in map(loads, lines))
@@ -3914,7 +3997,7 @@ class Gemini(Agent):
         elif tool == "ask_user":
             for number, question in enumerate(listed(arguments, "questions")):
                 yield from answered(string(question, "question"), dig(loads(output), "answers", str(number)), at)
-        elif tool.startswith("mcp_"):
+        elif tool.startswith("mcp_") or re.match(WEB_TOOL, tool):
             yield from called(tool, arguments, output, at)
         else:
             yield from edit_events(self.edited_by(tool, arguments), at)
@@ -4059,10 +4142,9 @@ class Copilot(Agent):
                 yield planned(map(dict, db.execute("SELECT title, status FROM todos ORDER BY rowid")), "title", 0)
 
     def record(self, record: Json, stream: Stream) -> Iterator[Event]:
-        """Yield a row's events. Of a sub-agent's, only its edits and the user's words count."""
         at = epoch(record.get("timestamp"))
         for event in self.row(string(record, "type"), mapping(record, "data"), at, stream):
-            if not record.get("agentId") or event.kind == "edit" or event.detail == ANSWER:
+            if not record.get("agentId") or event.belongs_to_parent:
                 yield event
 
     def row(self, kind: str, data: Json, at: float, stream: Stream) -> Iterator[Event]:
@@ -4101,10 +4183,13 @@ class Copilot(Agent):
         error = string(data, "error", "message")
         if dig(data, "error", "code") in ("denied", "rejected"):
             stream.deny(call, tool, arguments, error)
-            yield attempted(arguments, REFUSED, at)
+            if tool == "bash" or self.edited_by(tool, arguments):
+                yield attempted(arguments, REFUSED, at)
             yield replied(error.partition("User feedback: ")[2], at)
         elif "shellExecution" in data or (tool == "bash" and data.get("success")):
-            yield ran(string(arguments, "command"), at, integer(data, "shellExecution", "exitCode"), output)
+            code = integer(data, "shellExecution", "exitCode")
+            output = re.sub(r"<shellId: \S+ completed with exit code \d+>$", "", output)
+            yield ran(string(arguments, "command"), at, code, output)
         elif not data.get("success"):
             if self.edited_by(tool, arguments):
                 yield attempted(arguments, error or "failed", at)
@@ -4118,7 +4203,7 @@ class Copilot(Agent):
         elif tool in ("task", "read_agent"):
             if not output.startswith("Agent started in background"):
                 yield reported(SUB_AGENT, re.split(r"\n\[Turn \d+\]\n", output)[-1], at)
-        elif "-" in tool:  # SERVER-TOOL
+        elif "-" in tool or re.match(WEB_TOOL, tool):  # the first is SERVER-TOOL
             yield from called(tool, arguments, output, at)
         else:
             paths = [string(edit, "path") for edit in listed(data, "fileEdits")]
@@ -5781,23 +5866,23 @@ class OldStore:
 
 KEPT_COMMAND = 2000
 KEPT_FAILURE = 1200  # of a failed command's output
-KEPT_OUTPUT = 800  # of any other's
-KEPT_CALL = 400  # of a tool call's arguments, and of its result
+KEPT_OUTPUT = 800  # of any other's, and of a tool's result
 OVERWRITTEN = r"(?m)^.*\r(?=[^\r\n])"  # as by a progress bar
 
 
 def safe(event: Event) -> Event:
     """Return an event redacted, and cut to what may be stored or passed on."""
-    if event.kind in ("command", "attempt"):
-        output = redact(printable(re.sub(OVERWRITTEN, "", event.detail)))
-        return event._replace(
-            text=redact(event.text[: KEPT_COMMAND + OUTPUT_WINDOW])[:KEPT_COMMAND],
-            detail=output[-KEPT_FAILURE if event.code else -KEPT_OUTPUT :],
-        )
-    if event.kind == "call":
-        text = redact(event.text[:OUTPUT_WINDOW])
-        return event._replace(text=text[:KEPT_CALL], detail=redact(event.detail)[:KEPT_CALL])
-    return event._replace(text=redact(event.text), detail=well_formed(event.detail))
+    text = redact(event.text)
+    if event.kind not in ("command", "attempt", "call"):
+        return event._replace(text=text, detail=event.detail and redact(event.detail))
+    output = redact(printable(re.sub(OVERWRITTEN, "", event.detail)))
+    if event.code:
+        output = output[-KEPT_FAILURE:]
+    elif event.kind == "call":  # a result starts with what matters, such as the new item's address
+        output = output[:KEPT_OUTPUT]
+    else:
+        output = output[-KEPT_OUTPUT:]
+    return event._replace(text=both_ends(text, KEPT_COMMAND), detail=output)
 
 
 def role_of(event: Event) -> str:
@@ -5817,6 +5902,8 @@ def marks_of(event: Event) -> Json:
         return {"proposal": event.detail or "offered"}
     if event.kind == "errand":
         return {"to": SUB_AGENT}
+    if event.kind == "user" and not event.opens_turn:
+        return {"in": "dialog"}
     return {}
 
 
@@ -5853,6 +5940,13 @@ class Copy(NamedTuple):
 
     def is_outdated(self) -> bool:
         return not self.stamp.startswith(versioned(""))
+
+    def is_in_doubt(self) -> bool:
+        """Return whether a chat whose transcript is missing may be another project's by now.
+
+        An older acm misfiled some. And no agent cleans away a recent chat, but one can move.
+        """
+        return self.is_outdated() or self.updated > time.time() - 14 * DAY
 
 
 class Indexed(NamedTuple):
@@ -5999,12 +6093,14 @@ class Archive:
             )
             self.db.run(f"REPLACE INTO chats VALUES ({slots(copy)})", *copy)
 
-    def renew(self, copy: Copy) -> None:
-        """Index an outdated copy again from its own events, which are all that is left of it."""
+    def renew(self, copy: Copy, root: str = "") -> None:
+        """Index an outdated copy again from its own events, and file it under a root if given."""
         with self.db.write():
-            self.write_events(copy.base, self.events(copy), copy.updated)
-            stamp = versioned(copy.stamp)
-            self.db.run("UPDATE chats SET stamp = ? WHERE base = ?", stamp, copy.base)
+            events = self.events(copy)
+            base = self.base_for(copy.key, root) if root else copy.base
+            self.write_events(base, events, copy.updated)
+            copy = copy._replace(base=base, stamp=versioned(copy.stamp))
+            self.db.run(f"REPLACE INTO chats VALUES ({slots(copy)})", *copy)
 
     def base_for(self, key: str, root: str) -> int:
         """Return the id of a chat's first slot under a root. A copy under another is dropped."""
@@ -6215,20 +6311,22 @@ class Chats:
         return found
 
     def mended(self, copies: Sequence[Copy]) -> Iterator[Copy]:
-        """Yield those of the copies that belong here. An older acm may have misfiled some."""
-        anywhere = self.at_source(Scope(), "", []) if any(map(Copy.is_outdated, copies)) else {}
+        """Yield those of the copies that belong here, having filed the others where they do."""
+        anywhere = self.at_source(Scope(), "", []) if any(map(Copy.is_in_doubt, copies)) else {}
+        is_allowed = chat_filter(self.store)
         for copy in copies:
-            if not copy.is_outdated():
-                yield copy
-                continue
             chat = anywhere.get(copy.key)
-            if chat and (chat.folder != copy.folder or not is_local_path(chat.folder)):
+            is_foreign = copy.is_outdated() and not is_local_path(copy.folder)
+            if chat and is_allowed(chat) and (is_foreign or chat.folder != copy.folder):
                 with self.archive.db.optional():
                     self.index(chat)
-            else:
+                continue
+            if copy.is_outdated():
                 with self.archive.db.optional():
-                    self.archive.renew(copy)
-                yield self.archive.copy_of(copy.chat()) or copy
+                    self.archive.renew(copy, copy.folder if is_foreign else "")
+                copy = self.archive.copy_of(copy.chat()) or copy
+            if not is_foreign or not self.scope.roots:
+                yield copy
 
     def has_edited_here(self, chat: Chat) -> bool:
         """Return whether a chat that was started above the project changed a file in it."""
@@ -6379,6 +6477,7 @@ class ChatList:
     """Chooses and shows the chats that someone may want to continue."""
 
     LIMIT_MATTERS = 14 * DAY  # the longest usage limits last a week
+    HERE_AT_LEAST = 2  # of this worktree's chats, however busy the others are
     HEADLESS_AT_THE_TOP = 3  # a spent limit stops every program's chat too
 
     def __init__(self, call: Call, chats: Chats | None = None) -> None:
@@ -6419,7 +6518,8 @@ class ChatList:
         first = [entry for entry in stopped if not entry.summary.headless]
         first += [entry for entry in stopped if entry.summary.headless][: self.HEADLESS_AT_THE_TOP]
         by_people = [entry for entry in entries if not entry.summary.headless]
-        chosen = unique(first + by_people + entries)[:limit]
+        here = (entry for entry in unique(by_people + entries) if self.is_here(entry.chat))
+        chosen = unique([*first, *islice(here, self.HERE_AT_LEAST), *by_people, *entries])[:limit]
         chosen.sort(key=lambda e: (e not in first, not self.is_here(e.chat), -e.summary.updated))
         return chosen, len(entries) - len(chosen) + len(chats) - len(seen)
 
@@ -6702,8 +6802,6 @@ class Judge:
 
 # ---- The pieces of a handoff -----------------------------------------------------------------------------------------
 
-GAP = f" {LEFT_OUT} "
-
 
 class Item(NamedTuple):
     """An event on a handoff's timeline."""
@@ -6814,10 +6912,7 @@ class Selection:
         place = filled(chat=self.timeline[index].chat, n=event.n)
         if event.kind in SAID:
             return place | {"role": role_of(event), **marks_of(event), "text": text}
-        action = event.text
-        if size(action) > self.COMMAND_ROOM:  # in `git commit -m "…" && git push`, both ends matter
-            start = prefix_within(action, self.COMMAND_ROOM * 3 // 5)
-            action = start + GAP + suffix_within(action, self.COMMAND_ROOM // 3)
+        action = both_ends(event.text, self.COMMAND_ROOM)
         if event.kind == "attempt":
             return place | filled(tried=action, outcome=text)
         return place | filled(**{event.kind: action}, exit=event.code, output=text)
@@ -6841,7 +6936,17 @@ MILESTONE = (
     r"\bgit (?:commit|push|merge|rebase|tag|checkout -b|switch -c)\b"
     r"|\b(?:gh|glab) (?:pr|mr|issue|release) (?:create|merge|close)\b"
 )
+ACTING_TOOL = (
+    r"(?i)(?<![a-z])(?:create|update|merge|add|delete|remove|close|push|post|send|write|deploy"
+    r"|apply|publish|submit)"
+)
 REFERENCE = r"\b[0-9a-f]{7,10}\b|#\d+|/pull/\d"  # a commit, an issue or a pull request
+
+
+def is_milestone(event: Event) -> bool:
+    if event.kind == "call":
+        return bool(re.search(ACTING_TOOL, event.text.partition(" ")[0]))
+    return event.kind == "command" and bool(re.search(MILESTONE, event.text))
 
 
 class Candidate(NamedTuple):
@@ -6875,6 +6980,7 @@ class Scorer:
     LEFT_TO_DO = 2.0
     REFERENCE = 0.7
     STANDING = 0.8  # of the Judge's score
+    ANSWERED = 2.5  # in one of the agent's dialogs
     PASTED = -1.0
     ABOUT = 3.0  # for each of up to two words that the caller asked about
 
@@ -6923,6 +7029,9 @@ class Scorer:
         base = self.ROLES["user"]
         if offer := self.offer_before(index):
             substance = min(len(stems(selection.text_of(offer))) / 8, 3) - 1
+            if self.events[index].detail == ANSWER and len(text) <= self.SHORT:
+                yield Candidate(base + self.ANSWERED, [selection.whole(index), offer])
+                return
             yield Candidate(base + substance, [offer, selection.whole(index)])
             if size(text) < self.ASSENT:
                 return
@@ -6956,6 +7065,8 @@ class Scorer:
         before = self.events[index - 1]
         if not index or before.kind not in ("assistant", "attempt"):
             return None
+        if re.match(r"1[.)]", event.text) and len(event.text) <= self.SHORT:  # point by point
+            return self.selection.end(index - 1, 3 * self.OFFER)
         is_brief = size(event.text) < 70 and len(event.text.split()) <= 9
         is_offer = re.search(r"[?？]|か。|(?m:^\W*[2B][.)] )", before.text[-600:])
         if event.detail == ANSWER or (is_brief and is_offer and not is_question(event.text)):
@@ -7004,14 +7115,19 @@ class Scorer:
     def role(self, index: int) -> str:
         """Return an item's key in ROLES, or "" if it is not worth any room."""
         event = self.events[index]
-        if event.kind == "call":
+        if is_milestone(event):
             return "milestone"
-        if event.kind == "command" and not only_looks(event.text):
-            return "milestone" if re.search(MILESTONE, event.text) else "command"
+        if event.kind == "call":
+            return "command"
+        if event.kind == "command":  # a look at a log may be all that shows why something failed
+            is_telling = not only_looks(event.text) or re.search("(?i)error|fail", event.detail)
+            return "command" if is_telling else ""
         if event.kind in (*DONE, "user") or size(event.text[: self.CRUMB]) < self.CRUMB:
             return ""
         if event.kind == "proposal" and event.detail == REFUSED:
             return "report"
+        if event.kind == "report" and not index:  # a teammate's chat opens with its task
+            return "proposal"
         if event.kind != "assistant":
             return event.kind
         is_last = index == len(self.events) - 1
@@ -7080,15 +7196,19 @@ class Chooser:
     LAST_OUTPUT = 600
     OUTPUT = 300
     REQUEST = 2500
-    WHOLE_REQUEST = 10_000
+    WHOLE_TASK = 10_000
     ANSWERED = 2000
     LATER_WORDS = 3000
     GOAL = 1200
     PLAN = 2000
     BRIEF = 3000
+    SUMMARY = 1200
+    MILESTONES = 700
     SHORT_MESSAGES = 4500
+    ALL_SHORT_MESSAGES = 8000
     SHORT_PROMPT = 500
 
+    PLAN_TURNS = 3  # after so many more, the work has moved on from a plan
     # So many events from the end, a mere look at a file is still shown, and mere patter.
     LAST_STEPS = 4
     LAST_WORDS = 12
@@ -7108,10 +7228,10 @@ class Chooser:
         self.take_later_words()
         self.take_goal_and_plan()
         self.take_all_if_it_fits()
+        self.take_landmarks()
         users_words = self.scorer.users_words()
-        short = (pieces for _, pieces in users_words if self.is_short_prompt(pieces[0].item))
-        selection.take_within(short, self.SHORT_MESSAGES)
-        self.take_whole_request()
+        self.take_short_messages(users_words)
+        self.take_whole_task()
         rest = sorted([*users_words, *self.scorer.agents_work()], key=lambda one: -one.worth)
         selection.take_within((pieces for _, pieces in rest), selection.room)
         return selection
@@ -7124,9 +7244,9 @@ class Chooser:
     def take_moment(self) -> None:
         """Take the last words and the last command, then the open turn from its end backwards."""
         selection = self.selection
-        said = self.last(lambda event: event.kind in ("assistant", "user"))
+        said = self.last(lambda event: event.kind in ("assistant", "proposal", "user"))
         is_answer = said == len(self.events) - 1
-        if said is not None and self.events[said].kind == "assistant":
+        if said is not None and self.events[said].kind != "user":
             room = self.LAST_ANSWER if is_answer else self.LAST_MESSAGE
             selection.take(selection.ends(said, room))
         command = self.last(lambda event: event.kind == "command" and not only_looks(event.text))
@@ -7176,21 +7296,35 @@ class Chooser:
         if answered is not None:
             selection.take(selection.ends(answered, self.ANSWERED))
 
-    def take_whole_request(self) -> None:
-        """Take all of a long last request, unless it is mostly a paste."""
-        request = self.last_request()
-        if request is None or len(self.events[request].text) > self.WHOLE_REQUEST:
-            return
-        text = self.selection.text(request)
-        pasted = sum(end - start for start, end, is_pasted in sentences(text) if is_pasted)
-        if pasted < len(text) / 2:
-            self.selection.take([self.selection.whole(request)])
+    def take_whole_task(self) -> None:
+        """Take all of a long last request, and of a plan that the last few turns carry out."""
+        task = self.plan()
+        if task is None:
+            task = next((i for i, e in enumerate(self.events) if e.kind in ("user", "report")), None)
+        if task is not None:
+            turns_since = sum(event.opens_turn for event in self.events[task + 1 :])
+            task = task if turns_since <= self.PLAN_TURNS else None
+        for index in (self.last_request(), task):
+            if index is not None and not self.is_bulk(index):
+                self.selection.take([self.selection.whole(index)])
+
+    def is_bulk(self, index: int) -> bool:
+        """Return whether a message is too long to be taken whole, or mostly a paste."""
+        event = self.events[index]
+        if len(event.text) > self.WHOLE_TASK:
+            return True
+        pasted = sum(end - start for start, end, is_pasted in sentences(event.text) if is_pasted)
+        return event.kind == "user" and pasted >= len(event.text) / 2
 
     def take_later_words(self) -> None:
+        """Take what a later chat opened with, and then its messages from the end backwards."""
         selection = self.selection
-        later = reversed(range(len(self.events), len(selection.timeline)))
-        messages = (selection.ends(index, self.MESSAGE) for index in later)
+        later = list(range(len(self.events), len(selection.timeline)))
+        messages = (selection.ends(index, self.MESSAGE) for index in later[:1] + later[::-1])
         selection.take_within(messages, self.LATER_WORDS)
+
+    def plan(self) -> int | None:
+        return self.last(lambda event: event.kind == "proposal" and event.detail != REFUSED)
 
     def take_goal_and_plan(self) -> None:
         """Take how the work began and how this chat did, the last plan, and a job's brief."""
@@ -7199,7 +7333,7 @@ class Chooser:
         own = [index for index in prompts if not selection.timeline[index].chat]
         for index in prompts[:1] + own[:1]:
             selection.take([selection.start(index, self.GOAL)])
-        plan = self.last(lambda event: event.kind == "proposal" and event.detail != REFUSED)
+        plan = self.plan()
         if plan is not None:
             selection.take(selection.ends(plan, self.PLAN))
         # In a teammate's chat, another agent's first message stands for the goal.
@@ -7213,8 +7347,25 @@ class Chooser:
         if sum(len(selection.timeline[index].event.text) for index in said) < RESULT_BYTES:
             selection.take(map(selection.whole, said))
 
-    def is_short_prompt(self, index: int) -> bool:
-        event = self.selection.timeline[index].event
+    def take_landmarks(self) -> None:
+        """Take the last summary, and the latest of what must not be done twice."""
+        selection = self.selection
+        summary = self.last(lambda event: event.kind == "summary")
+        if summary is not None:
+            selection.take(selection.ends(summary, self.SUMMARY))
+        latest_first = reversed(range(len(self.events)))
+        milestones = (index for index in latest_first if is_milestone(self.events[index]))
+        selection.take_within(([selection.end(i, 200)] for i in milestones), self.MILESTONES)
+
+    def take_short_messages(self, users_words: Sequence[Candidate]) -> None:
+        """Take all of the user's short messages if they are few, and otherwise the best."""
+        short = [pieces for _, pieces in users_words if self.is_short_prompt(pieces[0])]
+        needed = sum(size(self.selection.view(pieces[0].item, pieces[:1])) for pieces in short)
+        share = self.ALL_SHORT_MESSAGES if needed <= self.ALL_SHORT_MESSAGES else self.SHORT_MESSAGES
+        self.selection.take_within(short, share)
+
+    def is_short_prompt(self, piece: Piece) -> bool:
+        event = self.selection.timeline[piece.item].event
         return event.kind == "user" and len(event.text) <= self.SHORT_PROMPT
 
 
@@ -7228,7 +7379,7 @@ CHECKING = (
 # Where a command is not the project's own, whatever its arguments say.
 HOUSEKEEPING = (
     r"(?:^|[;&|]\s*)(?:git|gh|curl|rm|mkdir|cp|mv|touch|chmod|command|sed|sleep|kill|pkill|ps|for"
-    r"|if|test)\s|--help|--version"
+    r"|if|test|docker (?:stop|start|restart|rm|logs|ps))\s|--help|--version"
 )
 # A command that is piped to `tail` exits 0 whatever happens, so only its last words tell.
 FAILING_OUTPUT = (
@@ -7260,7 +7411,7 @@ def failure_view(event: Event, edited_since: bool) -> Json:
     output = suffix_within(event.detail, 600)
     if output != event.detail:
         output = GAP.lstrip() + (output.partition("\n")[2] or output)
-    command = clip(event.text, 300)
+    command = both_ends(event.text, 300)
     return filled(command=command, exit=event.code, output=output, edited_since=edited_since)
 
 
@@ -7278,7 +7429,8 @@ def is_working_check(event: Event) -> bool:
     command = without_filter(event.text)
     if re.search(HOUSEKEEPING, command) or only_looks(command):
         return False
-    return bool(re.search(CHECKING, re.sub(r"^cd \S*", "", command)))
+    without_setting = re.sub(r"^cd \S*|\b[A-Z_0-9]+=\S*", "", command)  # as in TEST_TTY=0
+    return bool(re.search(CHECKING, without_setting))
 
 
 def working_commands(events: Sequence[Event], room: int) -> list[str]:
@@ -7485,8 +7637,8 @@ class Handoff:
                 timeline.append(Item(chat, event._replace(text=f"edit {path}")))
             elif event.kind != "plan" and not self.is_from_other_machine(event):
                 timeline.append(Item(chat, event))
-        known = {item.event.text for item in timeline if len(item.event.text) >= Scorer.CRUMB}
-        new_words = [item for item in self.story.timeline(later) if item.event.text not in known]
+        known = {item.event[:3] for item in timeline}  # a fork repeats them, with their times
+        new_words = [item for item in self.story.timeline(later) if item.event[:3] not in known]
         return Chooser(timeline, room, about, new_words)
 
     def shortened(self, path: str) -> str:
@@ -7502,7 +7654,8 @@ class Handoff:
         trees = {path: self.call.tree_of(path) for path in paths}
         files = unique(relative(path, tree) if tree else path for path, tree in trees.items())
         shown = fitting(files, self.FILES_ROOM)
-        elsewhere = unique(t for t in trees.values() if t != self.call.tree and os.path.isdir(t))
+        worked_in = unique([*trees.values(), ChatList(self.call).worktree_of(self.chat)])
+        elsewhere = [tree for tree in worked_in if tree != self.call.tree and os.path.isdir(tree)]
         here = git_state(self.call.tree)
         branch = self.story.chats.branch_of(self.chat, self.transcript.updated)
         return filled(
@@ -7529,8 +7682,8 @@ class Handoff:
     def warnings(self, elsewhere: Sequence[str]) -> Iterator[str]:
         if elsewhere:
             trees = ", ".join(elsewhere[:3])
-            yield f"Its edits are in another worktree, {trees}, not in this one."
-            yield "Work there, or bring them over."
+            yield f"Its work is in another worktree, {trees}, not in this one."
+            yield "Work there, or bring it over."
         if later := self.story.later():
             chat = later[-1].chat
             yield f"The work went on in the {chat.agent} chat {chat.id}."
@@ -7600,7 +7753,7 @@ ENDINGS = {
 
 
 def quoted(text: str) -> str:
-    return "\n".join(f"> {line}".rstrip() for line in text.split("\n"))
+    return "\n".join(f"> {line}".rstrip() for line in text.splitlines())
 
 
 def bullets(items: Iterable[str], label: str = "") -> list[str]:
@@ -7640,17 +7793,17 @@ class Briefing:
     def text(self) -> str:
         result = self.result
         entries = in_order(result)
-        requests = [i for i, e in enumerate(entries) if e.get("role") == "user" and "chat" not in e]
+        typed = [i for i, entry in enumerate(entries) if entry.get("role") == "user"]
+        requests = [i for i in typed if not entries[i].keys() & {"chat", "in"}]
         cut = requests[-1] if requests else 0
         progress = "The last request, and how far it got" if requests else "How far it got"
         failed = mapping(result, "failed")
         failing = "Failing before the last edits" if "edited_since" in failed else "Still failing"
+        failure = f"{failing} (exit {failed.get('exit')})"
         sections = {
             "Earlier": self.dialogue(entries[:cut]),
             progress: self.dialogue(entries[cut:]),
-            f"{failing} (exit {failed.get('exit')})": [
-                quoted(failed[key]) for key in ("command", "output") if key in failed
-            ],
+            failure: [quoted(failed[key]) for key in ("command", "output") if key in failed],
             "To do": [self.step(step) for step in result.get("plan", ())],
             "Edited files": self.some(result, "files", "more_files"),
             "Commands that built or tested it": bullets(result.get("commands", ())),
@@ -7701,7 +7854,7 @@ class Briefing:
             shown = f"{action}\n{entry.get('output', '')}".rstrip()
             fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", shown))])
             return [f"**ran** {place}{status}", quoted(f"{fence}\n{shown}\n{fence}")]
-        labels = {"author": "from {}", "proposal": "plan, {}", "to": "to a {}"}
+        labels = {"author": "from {}", "proposal": "plan, {}", "to": "to a {}", "in": "in a {}"}
         heading = f"**{entry['role']}** {place}"
         for key in labels.keys() & entry.keys():
             heading += f" ({labels[key].format(headline(entry[key]))})"
@@ -7768,6 +7921,8 @@ def carried_event(entry: Json) -> Event:
         return proposed(text, string(entry, "proposal"), 0)
     if "to" in entry:
         return Event("errand", text)
+    if entry.get("role") == "user" and "in" in entry:
+        return replied(text, 0)
     role = string(entry, "role")
     return Event(role if role in ("user", "assistant") else "summary", text)
 
@@ -7780,7 +7935,7 @@ def carried_transcript(given: Json) -> Transcript:
     events += [ran(string(command), 0, 0) for command in reversed(listed(given, "commands"))]
     failed = mapping(given, "failed")
     failure = ran(string(failed, "command"), 0, integer(failed, "exit"), string(failed, "output"))
-    if not any(event.kind == "command" and not only_looks(event.text) for event in timeline):
+    if failed and last_failure(timeline).get("exit") != failure.code:
         timeline.append(failure)
     steps = [
         {"text": string(step, "text"), "status": "done" if dig(step, "done") else "pending"}

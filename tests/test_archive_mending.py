@@ -140,3 +140,9 @@ def test_a_copy_with_no_transcript_is_found_from_the_first_search_on(acm, query,
 def test_a_copy_with_no_transcript_keeps_its_dates(acm):
     assert listing(acm)[CHAT]["updated"] == "2026-12-25T12:05:06Z"
     assert acm.json("search", "Fushimi")["hits"][0]["at"] == "2026-12-25T12:05:06Z"
+
+
+def test_a_copy_from_another_system_leaves_the_project_even_with_no_transcript(acm, state):
+    in_archive(state, "UPDATE chats SET folder = ?", FOREIGN)
+    assert listing(acm) == {}
+    assert [hit["project"] for hit in acm.json("search", "Fushimi", "--all")["hits"]] == [FOREIGN]

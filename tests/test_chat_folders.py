@@ -85,9 +85,16 @@ def test_a_chat_that_moved_after_it_was_archived_leaves_its_first_project(acm, p
     assert hits(in_shed, "arrange") == []
 
 
-@pytest.mark.parametrize(
-    ("agent", "go"), [("claude", cd_in_claude), ("copilot", cwd_in_copilot), ("codex", resume_in_codex)]
-)
+@MOVES
+def test_the_first_project_does_not_offer_its_old_copy_of_a_chat_that_moved(acm, project, shed, home, agent, go):
+    chat, in_shed = scene(agent, shed), acm.using(cwd=shed)
+    in_shed("index")
+    go(chat, project, home)
+    chat.ask("Go on here.")
+    assert listing(in_shed) == {}
+
+
+@MOVES
 def test_edits_made_before_a_move_stay_in_the_folder_that_has_them(acm, project, shed, home, agent, go):
     chat = scene(agent, shed)
     chat.edit("door.md")

@@ -182,6 +182,13 @@ def test_the_only_chat_in_this_worktree_is_taken_without_a_question(acm, project
     assert acm.using(cwd=side).json("resume")["chat"] == there.id
 
 
+def test_the_only_chat_in_this_worktree_is_taken_however_busy_the_others_are(acm, project, side):
+    here = chat_in(project, 2)
+    for _ in range(30):
+        chat_in(side, 1)
+    assert acm.json("resume")["chat"] == here.id
+
+
 def test_a_limit_in_another_worktree_is_mentioned_when_it_is_passed_over(acm, project, side):
     here, stopped = chat_in(project, 2), chat_in(side, 1, "limit")
     handoff = acm.json("resume")

@@ -58,6 +58,14 @@ def test_a_command_comes_with_the_folder_that_it_ran_in(acm, project, ran, folde
     assert handoff["commands"] == [command]
 
 
+@pytest.mark.parametrize(("command", "shown"), [("go vet", "cd api && go vet"), ("cd api && go vet",) * 2])
+def test_claudes_shell_is_where_a_commands_result_says_unless_the_command_moved_it(acm, project, command, shown):
+    chat = ClaudeChat(project, [{"user": "Fix the fares."}])
+    call, result = chat.run({"run": command})
+    chat.append([call, result | {"cwd": str(project / "api")}])
+    assert acm.json("resume", chat.id)["actions"][-1]["command"] == shown
+
+
 @pytest.mark.parametrize("form", [ClaudeChat, CodexChat])
 @pytest.mark.parametrize("lines", [200, 2000])
 def test_a_listing_that_is_not_kept_does_not_pass_for_an_empty_one(acm, project, form, lines):
@@ -70,6 +78,36 @@ def test_the_start_of_a_saved_output_does_not_pass_for_its_end(acm, project):
     notice = "Output too large (91KB). Full output saved to: /tmp/results/a.txt"
     output = f"<persisted-output>\n{notice}\n\nPreview (first 2KB):\nok fares\n...\n</persisted-output>"
     assert handoff_of(acm, project, {"run": "make test", "output": output})["actions"][0]["output"] == notice
+
+
+@pytest.mark.parametrize("verdict", ["Tests: 2 failed, 40 passed", "--- FAIL: TestRefund (0.01s)", "Found 3 errors."])
+def test_a_verdict_that_noise_has_buried_is_brought_along(acm, project, verdict):
+    output = f"running\n{verdict}\n" + "worker closed its connection\n" * 300
+    failed = handoff_of(acm, project, {"run": "make test", "output": output, "exit": 1})["failed"]
+    assert failed["output"].endswith(f"worker closed its connection\n[…] Further up: {verdict}")
+
+
+def test_a_verdict_that_can_be_seen_is_not_repeated(acm, project):
+    output = "running\n2 failed, 40 passed\nmake: *** [test] Error 1"
+    assert handoff_of(acm, project, {"run": "make test", "output": output, "exit": 2})["failed"]["output"] == output
+
+
+def test_a_patch_that_was_cut_off_is_shown_as_having_no_result(acm, project):
+    chat = LegacyCodexChat(project, [{"user": "Fix the fares."}], "unfinished")
+    started, *_ = chat.edit({"edit": "fares.py"})
+    chat.append([started])
+    handoff = acm.json("resume", chat.id)
+    assert handoff["actions"][-1]["tried"] == "edit fares.py"
+    assert "files" not in handoff
+
+
+def test_a_call_that_codex_has_moved_on_from_is_not_shown_as_its_last_step(acm, project):
+    chat = LegacyCodexChat(project, [{"user": "Fix the fares."}], "unfinished")
+    started, *_ = chat.run({"run": "make deploy"})
+    chat.append([started])
+    assert acm.json("resume", chat.id)["actions"][-1]["tried"] == "make deploy"
+    chat.append(chat.say({"say": "Deployed; now the receipts."}))
+    assert "actions" not in acm.json("resume", chat.id)
 
 
 def test_a_progress_bar_shows_as_it_was_left(acm, project):
@@ -85,6 +123,7 @@ def test_a_progress_bar_shows_as_it_was_left(acm, project):
         ("golangci-lint --help", "Flags:"),
         ("command -v eslint", "/usr/bin/eslint"),
         ("chmod +x tools/lint", ""),
+        ("FERRY_TEST_MODE=1 ./ferry list", "3 crossings"),
         ("cd tests && ./seed.sh", "Seeded"),
         ("pnpm biome check | tail -3", 'ERR_PNPM_RECURSIVE_EXEC_FIRST_FAIL Command "biome" not found'),
         ("pnpm test -- --only fares | tail -3", "No tests found, exiting with code 0"),

@@ -111,9 +111,10 @@ def test_the_plan_the_actions_and_the_commands_travel(acm, project, carry):
     assert (there["commands"], there["failed"]) == (here["commands"], here["failed"])
 
 
-def test_a_failure_from_an_earlier_turn_travels(acm, project, carry):
+@pytest.mark.parametrize("turns_since", [2, 60])
+def test_a_failure_from_an_earlier_turn_travels(acm, project, carry, turns_since):
     pushed = {"user": GOAL, "actions": [{"run": "git push"}, FAILING]}
-    chat = ClaudeChat(project, [pushed, *reported_chores(2)])
+    chat = ClaudeChat(project, [pushed, *reported_chores(turns_since)])
     assert carry(chat)["failed"] == acm.json("resume", chat.id)["failed"]
 
 

@@ -51,14 +51,47 @@ def test_a_chat_that_is_one_long_plan_and_its_execution_keeps_the_plan(handoff_o
     assert plan_of(35) in all_said(handoff)
 
 
+def test_a_long_approved_plan_is_whole_while_it_is_being_carried_out(handoff_of):
+    handoff = handoff_of({"user": GOAL, "actions": [{"propose": plan_of(35)}, *busy_work(150)]})
+    assert plans(handoff) == [("approved", plan_of(35))]
+
+
+def test_a_plan_that_opens_a_chat_is_still_whole_after_continue(handoff_of):
+    opening = {"user": plan_of(35), "actions": busy_work(80)}
+    handoff = handoff_of(opening, {"user": "continue", "actions": busy_work(80, 1)})
+    assert said(handoff) == [plan_of(35), "continue"]
+
+
+def test_a_plan_that_awaits_its_verdict_is_whole(project, connect):
+    planning = {"user": "Think it through first.", "actions": [{"propose": plan_of(35)}]}
+    chat = CodexChat(project, [{"user": GOAL}, *reported_chores(60), planning], "unfinished")
+    assert plans(resumed(connect("gemini"), chat)) == [("offered", plan_of(35))]
+
+
+def test_the_task_that_opens_a_teammates_chat_is_whole(project, connect):
+    chat = ClaudeChat(project, [])
+    chat.append([chat.user(f'<teammate-message teammate_id="lead">\n{plan_of(35)}\n</teammate-message>')])
+    chat.append(chat.actions({"actions": busy_work(150)}))
+    assert said(resumed(connect("gemini"), chat), "summary") == [plan_of(35)]
+
+
 # The user's words
 
 
-def test_the_users_short_messages_come_before_the_agents_older_reports(handoff_of):
-    turns = [turn | {"assistant": prose(1400, turn["user"])} for turn in chores(25)]
+@pytest.mark.parametrize("count", [25, 45])
+def test_the_users_short_messages_come_before_the_agents_older_reports(handoff_of, count):
+    turns = [turn | {"assistant": prose(1400, turn["user"])} for turn in chores(count)]
     handoff = handoff_of(*turns)
     assert {turn["user"] for turn in turns} - set(said(handoff)) == set()
     assert handoff["omitted"]
+
+
+def test_a_numbered_reply_comes_with_the_questions_that_it_answers(handoff_of):
+    questions = f"1. Shall children pay half? {prose(250)}\n2. Which port is the default? {prose(250, 1)}"
+    exchange = [{"user": "Ask me what you need.", "assistant": questions}, {"user": "1. yes 2. Bergen"}]
+    handoff = handoff_of({"user": GOAL}, *reported_chores(10), *exchange, *reported_chores(30, 1), {"user": LAST})
+    texts = [message["text"] for message in handoff["messages"]]
+    assert texts[texts.index("1. yes 2. Bergen") - 1] == questions
 
 
 def test_an_old_paste_gets_little_room_and_comes_with_the_reply_that_dealt_with_it(handoff_of):
@@ -111,11 +144,12 @@ def test_recent_reports_come_before_old_ones(handoff_of):
     assert turns[3]["assistant"] not in kept
 
 
-def test_the_last_summary_is_kept(project, connect):
+@pytest.mark.parametrize("turns_since", [3, 30])
+def test_the_last_summary_is_kept(project, connect, turns_since):
     summary = "So far the fares are imported, and the cabins are priced by season. Receipts have not been begun."
     chat = ClaudeChat(project, [{"user": GOAL}, *reported_chores(40)])
     chat.append([chat.user(summary, isCompactSummary=True)])
-    chat.add([*reported_chores(3, 1), {"user": LAST}], "limit")
+    chat.add([*reported_chores(turns_since, 1), {"user": LAST}], "limit")
     assert said(resumed(connect("gemini"), chat), "summary") == [summary]
 
 

@@ -114,8 +114,9 @@ def test_a_command_that_was_run_again_shows_its_latest_output(after_a_long_chat)
     assert [action["output"] for action in done(handoff)] == ["1 failed"]
 
 
-def test_a_long_command_keeps_both_its_ends(after_a_long_chat):
-    command = f'git commit -m "{prose(600)}" && git push origin refunds'
+@pytest.mark.parametrize("length", [600, 9000])
+def test_a_long_command_keeps_both_its_ends(after_a_long_chat, length):
+    command = f'git commit -m "{prose(length)}" && git push origin refunds'
     (shown,) = commands(after_a_long_chat({"user": LAST, "actions": [{"run": command}]}))
     assert shown.startswith("git commit -m")
     assert shown.endswith("&& git push origin refunds")
@@ -126,6 +127,12 @@ def test_a_request_that_got_no_reply_does_not_hide_the_work_before_it(after_a_lo
     handoff = after_a_long_chat({"user": LAST, "actions": [OPEN_IT]}, {"user": "continue"})
     assert said(handoff)[-2:] == [LAST, "continue"]
     assert commands(handoff) == ["gh pr create --fill"]
+
+
+def test_a_pull_request_from_an_earlier_turn_is_still_shown(after_a_long_chat):
+    turns = [{"user": "Open it.", "actions": [OPEN_IT]}, *reported_chores(10, 1)]
+    handoff = after_a_long_chat(*turns, {"user": LAST, "actions": busy_work(50)})
+    assert done(handoff)[0] == {"command": "gh pr create --fill", "exit": 0, "output": PULL_REQUEST}
 
 
 def test_an_actions_position_opens_it(project, connect):

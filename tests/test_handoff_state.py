@@ -65,12 +65,13 @@ def test_a_merge_is_in_progress_until_it_is_committed(project, diverged, handoff
     assert handoff()["git"] == {"branch": "fares"}
 
 
-def test_a_rebase_in_the_chats_own_worktree_is_told_apart_from_this_one(project, diverged, handoff, tmp_path):
+@pytest.mark.parametrize("action", [{"edit": "README.md"}, {"run": "git rebase main", "exit": 1}], ids=["edit", "run"])
+def test_a_rebase_in_the_chats_own_worktree_is_told_apart_from_this_one(project, diverged, handoff, tmp_path, action):
     side = tmp_path / "side"
     git(project, "switch", "--quiet", "main")
     git(project, "worktree", "add", "--quiet", side, "fares")
     run_into_conflict(side, "rebase")
-    result = handoff({"edit": "README.md"}, folder=side, branch="fares")
+    result = handoff(action, folder=side, branch="fares")
     assert result["git"] == {"branch": "main"}
     assert result["worktree"] == {
         "path": str(side),

@@ -73,6 +73,19 @@ def test_a_changed_rule_is_found_early_in_a_long_later_chat(connect, in_thread):
     assert [text for text in words if text in (OLD_RULE, LAST, change)] == [OLD_RULE, LAST, change]
 
 
+def test_what_a_later_chat_opened_with_is_kept_however_it_is_worded(connect, in_thread):
+    chat = in_thread([{"user": GOAL}, {"user": OLD_RULE}, *reported_chores(60), {"user": LAST}], hours_ago=2)
+    in_thread([{"user": "kroner, actually"}, *chores(150, 1)], hours_ago=1)
+    assert "kroner, actually" in said(resumed(connect("claude"), chat))
+
+
+def test_a_rule_that_a_later_chat_restores_in_the_same_words_comes_last(connect, in_thread):
+    rule = "Always keep the fares in euros, whatever the port's own currency is."
+    chat = in_thread([{"user": rule}, {"user": NEW_RULE}], hours_ago=2)
+    in_thread([{"user": rule}], hours_ago=1)
+    assert said(resumed(connect("claude"), chat))[-2:] == [NEW_RULE, rule]
+
+
 def test_another_threads_words_stay_out(connect, in_thread):
     chat = in_thread([{"user": OLD_RULE}], hours_ago=2)
     in_thread([{"user": NEW_RULE}], hours_ago=1, thread="Payroll")
@@ -103,6 +116,13 @@ def test_a_chat_that_takes_the_work_back_is_sent_only_what_happened_elsewhere(pr
     second = ClaudeChat(project, [{"user": NEW_RULE, "assistant": "Converted."}], at=first.clock + 60)
     connect("claude", second.id).call("resume", chat=first.id)
     assert all_said(resumed(connect("codex", first.id), second)) == f"{NEW_RULE}\nConverted."
+
+
+def test_a_chat_is_not_sent_its_own_words_as_the_threads_name(project, connect):
+    first = CodexChat(project, [{"user": OLD_RULE}], "limit")
+    second = ClaudeChat(project, [{"user": NEW_RULE}], at=first.clock + 60)
+    assert connect("claude", second.id).call("resume", chat=first.id)["thread"]["name"] == OLD_RULE
+    assert OLD_RULE not in str(resumed(connect("codex", first.id), second))
 
 
 def test_a_chat_that_asks_for_itself_by_id_gets_its_own_words(project, connect):

@@ -99,7 +99,8 @@ def test_the_end_of_a_command_in_the_background_is_that_commands(acm, claude):
     claude.use("Bash", {"command": "make test"}, "Running in the background.", {"backgroundTaskId": "b1"})
     claude.inject(f"<task-notification>\n<task-id>b1</task-id>\n{summary}\n</task-notification>")
     handoff = acm.json("resume", claude.id)
-    assert handoff["failed"] == {"command": "make test", "exit": 2}
+    ended = "(It was started earlier, and has now ended in the background.)"
+    assert handoff["failed"] == {"command": "make test", "exit": 2, "output": ended}
     assert typed(handoff) == [ASK]
 
 

@@ -35,7 +35,7 @@ CHATS = {
             "user: Use the JR line only.",
             "assistant: The first JR train leaves at 06:14.",
             "user: Compare every fare.",
-            "command: ls\n(Bash completed with no output)",
+            "command: ls",
             "assistant: The folder is empty.",
             "summary: The user is choosing a hotel in Kyoto and went with Piece Hostel. The first train leaves at "
             "06:14. Comparing fares was interrupted. Nothing is booked.\n\n[elided]",

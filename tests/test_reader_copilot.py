@@ -8,14 +8,13 @@ from support import samples
 from support.reading import check_chat, copilot_chat, ending, events, jsonl, listing, move
 from support.repos import write
 
-SHELL_ENDED = "\n<shellId: 0 completed with exit code 0>"
 CHATS = {
     "b14a852f-e86d-479d-a59a-fe203dc3e387": (
         "limit",
         [
             "user: Write packing.md for Zürich.\n@plan x Check weather | Write packing.md\n@shell echo 12°C\n"
             '@write packing.md Regenjacke ☔\n@call note_add {"text":"Pack for rain ☔"}\n@say packing.md is ready.',
-            "command: echo 12°C\n12°C" + SHELL_ENDED,
+            "command: echo 12°C\n12°C",
             "edit: packing.md",
             "assistant: packing.md is ready.",
             "user: Add a train list.\n@write trains.md IC 1\n@limit",
@@ -29,7 +28,7 @@ CHATS = {
             "user: Plan a weekend in Zürich and 京都 🚆.\n@plan x Pick dates | Write plan.md | Book trains\n"
             '@shell ls -a\n@write plan.md Day 1: Zürich\n@call note_add {"text":"Budget is 500 €"}\n'
             "@say I wrote plan.md and noted the budget.",
-            "command: ls -a\n.\n..\n.git" + SHELL_ENDED,
+            "command: ls -a\n.\n..\n.git",
             "edit: plan.md",
             "assistant: I wrote plan.md and noted the budget.",
             'user: Make it Kraków instead.\n@call edit {"path":"plan.md","old_str":"Zürich","new_str":"Kraków"}\n'

@@ -43,6 +43,7 @@ CHATS = {
             "user: Price the hotels.",
             "assistant: Asking a subagent.",
             "assistant (to sub-agent): Hotel prices: List hotel prices.",
+            "summary (author sub-agent): About 90 € a night.",
         ],
     ),
     "149603e6-c035-4636-aa8d-a23f624db945": (

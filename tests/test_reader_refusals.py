@@ -1,5 +1,7 @@
 """A tool that the user refused did not run, and what they typed in refusing it is theirs."""
 
+import json
+
 import pytest
 
 from support.reading import check_chat, events, hits, listing, typed
@@ -34,7 +36,7 @@ def test_words_that_refuse_any_other_tool_are_the_users(acm, project, agent):
     assert typed(acm.json("resume", chat.id)) == [ASK, WORDS]
 
 
-@pytest.mark.parametrize("agent", ["claude", "gemini", "opencode"])
+@pytest.mark.parametrize("agent", ["claude", "copilot", "gemini", "opencode"])
 def test_a_refusal_to_show_a_file_is_not_an_attempt_to_edit_it(acm, project, agent):
     chat = scene(agent, project)
     chat.refuse_reading("diary.md")
@@ -80,6 +82,13 @@ def test_a_command_that_prints_the_words_of_a_refusal_did_run(acm, project, agen
     assert typed(handoff) == [ASK]
 
 
+def test_a_command_that_a_server_rejected_has_failed_in_codexs_oldest_form_of_output(acm, project):
+    chat = scene("codex-legacy", project)
+    output = {"output": "push rejected due to a hook", "metadata": {"exit_code": 1}}
+    chat.use("shell", {"command": ["bash", "-lc", "git push"]}, json.dumps(output))
+    assert events(acm, chat.id) == [ASKED, "command: git push\n(exit 1)\npush rejected due to a hook"]
+
+
 @pytest.mark.parametrize("agent", TAKE_WORDS)
 def test_a_refusals_words_are_not_listed_as_the_last_request(acm, project, agent):
     chat = scene(agent, project)
@@ -89,7 +98,15 @@ def test_a_refusals_words_are_not_listed_as_the_last_request(acm, project, agent
     assert listing(acm)[chat.id]["last"] == "Book the way to Osaka."
 
 
-@pytest.mark.parametrize("agent", ["copilot", "opencode"])
+def test_a_briefing_shows_a_refusals_words_under_the_request_that_led_to_it(acm, project):
+    chat = scene("claude", project)
+    chat.refuse_command("./book", WORDS)
+    progress = acm("resume", chat.id).partition("## The last request, and how far it got")[2]
+    assert f"> {ASK}" in progress
+    assert "**user** #3 (in a dialog)\n> Never book" in progress
+
+
+@pytest.mark.parametrize("agent", ["claude", "copilot", "opencode"])
 def test_words_that_refuse_a_sub_agents_command_are_the_users(acm, project, agent):
     chat = scene(agent, project)
     helper = chat.send_off("Book the cheapest way.")

@@ -80,6 +80,26 @@ def test_a_queued_message_stays_when_a_later_prompt_only_mentions_its_words(acm,
     assert typed(acm.json("resume", claude.id)) == [ASK, "stop", "Find the bus stop"]
 
 
+def test_a_queued_message_stays_when_the_user_says_the_same_turns_later(acm, claude):
+    claude.queue("enqueue", "Commit it.")
+    claude.queue("remove")
+    claude.say("Committed.")
+    claude.ask("Add a hotel.")
+    claude.say("Added.")
+    claude.ask("Commit it.")
+    assert typed(acm.json("resume", claude.id)) == [ASK, "Commit it.", "Add a hotel.", "Commit it."]
+
+
+def test_the_same_words_queued_in_two_turns_were_said_twice(acm, claude):
+    claude.queue("enqueue", "Commit it.")
+    claude.queue("remove")
+    claude.say("Committed.")
+    claude.ask("Add a hotel.")
+    claude.queue("enqueue", "Commit it.")
+    claude.queue("remove")
+    assert typed(acm.json("resume", claude.id)) == [ASK, "Commit it.", "Add a hotel.", "Commit it."]
+
+
 def test_a_queued_command_for_claude_itself_is_no_message(acm, claude):
     claude.queue("enqueue", "/compact")
     claude.queue("enqueue", "/tmp/tickets.pdf has the times.")

@@ -96,3 +96,10 @@ def test_a_secret_in_a_plan_that_opens_a_chat_is_not_listed(acm, project):
     (entry,) = acm.json("chats")["chats"]
     assert entry["first"] == f"Implement this plan: {SHOWN}"
     assert RANDOM not in json.dumps(entry)
+
+
+def test_a_secret_in_the_name_of_a_sender_is_neither_shown_nor_stored(acm, project, state):
+    chat = scene("claude", project)
+    chat.inject(f'<channel source="{TOLD}">\nThe ferry is late.\n</channel>')
+    assert acm.json("resume", chat.id)["messages"][-1]["author"] == f"chat {SHOWN}"
+    assert not holding(state, RANDOM)

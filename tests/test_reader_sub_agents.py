@@ -40,13 +40,13 @@ def test_a_sub_agents_errand_and_edit_are_found_once(acm, project, agent):
     assert hits(acm, "inns") == ["edit: inns.md"]
 
 
-@pytest.mark.parametrize("agent", [agent for agent in AGENTS if agent != "cursor"])
+@pytest.mark.parametrize("agent", AGENTS)
 def test_a_sub_agents_report_is_found_once(acm, project, agent):
     delegating(agent, project)
     assert hits(acm, "ryokan") == [REPORTED]
 
 
-@pytest.mark.parametrize("agent", [agent for agent in AGENTS if agent != "opencode"])
+@pytest.mark.parametrize("agent", AGENTS)
 def test_a_sub_agent_that_is_still_at_work_shows_each_new_edit(acm, project, agent):
     chat = scene(agent, project)
     helper = chat.send_off(ERRAND)
@@ -57,7 +57,7 @@ def test_a_sub_agent_that_is_still_at_work_shows_each_new_edit(acm, project, age
     check_chat(acm, chat.id, "unfinished", [ASKED, SENT, "edit: inns.md", "edit: hostels.md"])
 
 
-@pytest.mark.parametrize("agent", [agent for agent in AGENTS if agent != "cursor"])
+@pytest.mark.parametrize("agent", AGENTS)
 def test_a_sub_agents_edit_stands_in_the_turn_that_sent_it(acm, project, agent):
     chat = delegating(agent, project)
     chat.ask("Thanks.")
@@ -81,7 +81,7 @@ def test_another_chats_sub_agent_is_not_this_chats(acm, project, agent):
     check_chat(acm, scene(agent, project).id, "unfinished", [ASKED])
 
 
-@pytest.mark.parametrize("agent", ["codex", "copilot", "opencode"])
+@pytest.mark.parametrize("agent", ["codex", "codex-legacy", "copilot", "opencode"])
 def test_the_edits_of_a_sub_agents_own_sub_agent_are_the_chats(acm, project, agent):
     chat = scene(agent, project)
     chat.send_off(ERRAND).send_off("Ring the ryokan.").edit("calls.md")

@@ -282,6 +282,9 @@ class CopilotScene:
     def finish(self, call, output, **data):
         self.add("tool.execution_complete", toolCallId=call, success=True, result={"content": output}, **data)
 
+    def use(self, tool, arguments, output):
+        self.finish(self.start(tool, arguments), output)
+
     def edit(self, path):
         self.finish(self.start("create", {"path": str(self.folder / path)}), "Created")
 
@@ -311,7 +314,7 @@ class CopilotScene:
         self.finish(call, "Plan approved! Go on." if approved else f"Plan not approved.{feedback}")
 
     def open_issue(self, title, output):
-        self.finish(self.start("tracker-create_issue", {"title": title}), output)
+        self.use("tracker-create_issue", {"title": title}, output)
 
     def send_off(self, errand):
         helper = CopilotScene(self.folder, self.clock)
