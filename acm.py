@@ -2338,14 +2338,22 @@ class CodexReader:
             event = event._replace(folder=string(arguments, "workdir"))
             if session := re.search(r"running with session ID (\d+)", output[:300]):
                 self.running[session[1]] = event
+                event = self.still_running(event)
             yield event
 
     def later_output(self, session: str, output: str, at: float) -> Iterator[Event]:
         """Yield a command again when it ends, after the call that started it."""
         if started := self.running.get(session):
-            event = self.command_event(started.text, output, at)
-            if event.code is not None or event.detail:
-                yield event._replace(folder=started.folder)
+            event = self.command_event(started.text, output, at)._replace(folder=started.folder)
+            if event.code is not None:
+                yield event
+            elif event.detail:
+                yield self.still_running(event)
+
+    @staticmethod
+    def still_running(command: Event) -> Event:
+        """Return a command marked so that its output so far does not pass for its verdict."""
+        return command._replace(detail=f"{command.detail}\n(It was still running.)".lstrip())
 
     def command_event(self, command: str, output: str, at: float) -> Event:
         if result := loads(output):
@@ -7386,6 +7394,7 @@ FAILING_OUTPUT = (
     r"(?m)not found|No such file|issing script|No tests found|cannot find|ERR_"
     r"|^(?:error|FAIL|Usage)\b"
 )
+MOST_OF_A_KIND = 3  # of commands that test, of those that lint, and so on
 OUTPUT_FILTER = r"\s*(?:2>&1)?\s*(?:\|.*)?$"  # 2>&1 | tail -5
 OPERATIONS_OF_GIT = {
     "rebase-merge": "rebase",
@@ -7434,16 +7443,17 @@ def is_working_check(event: Event) -> bool:
 
 
 def working_commands(events: Sequence[Event], room: int) -> list[str]:
-    """Return whole commands that built or tested the project, the most used first."""
+    """Return whole commands that built or tested the project, the short and much used first."""
     runs: dict[str, list[str]] = defaultdict(list)
     for event in filter(is_working_check, reversed(events)):
         runs[without_filter(event.text)].append(event.text)
     # One of each kind comes before a second of any: `npm test` before another `go test -run X`.
     kinds: Counter[tuple[str, ...]] = Counter()
     ranked = []
-    for command in sorted(runs, key=lambda command: -len(runs[command])):
+    for command in sorted(runs, key=lambda command: len(command) / len(runs[command])):
         kind = tuple(unique(re.findall(CHECKING, command))[:1])
-        ranked.append((kinds[kind], redact(runs[command][0])))
+        if kinds[kind] < MOST_OF_A_KIND:
+            ranked.append((kinds[kind], redact(runs[command][0])))
         kinds[kind] += 1
     return fitting((command for _, command in sorted(ranked, key=lambda pair: pair[0])), room)
 

@@ -4,6 +4,7 @@ import pytest
 
 from support.chats import ClaudeChat, CodexChat, LegacyCodexChat
 from support.reading import OpenCodeStore, cursor_chat, cursor_reply, cursor_user, gemini_chat, opencode_tool
+from support.scenes import scene
 
 
 def handoff_of(acm, project, *actions, form=ClaudeChat):
@@ -90,6 +91,19 @@ def test_a_verdict_that_noise_has_buried_is_brought_along(acm, project, verdict)
 def test_a_verdict_that_can_be_seen_is_not_repeated(acm, project):
     output = "running\n2 failed, 40 passed\nmake: *** [test] Error 1"
     assert handoff_of(acm, project, {"run": "make test", "output": output, "exit": 2})["failed"]["output"] == output
+
+
+def test_the_output_of_a_command_that_is_still_running_does_not_pass_for_its_verdict(acm, project):
+    chat = scene("codex-legacy", project)
+    running = "Process running with session ID 7\nOutput:\n"
+    steps = [
+        ("exec_command", {"cmd": "make test"}, running + "ok fares", "ok fares\n(It was still running.)"),
+        ("write_stdin", {"session_id": 7}, running + "ok cabins", "ok cabins\n(It was still running.)"),
+        ("write_stdin", {"session_id": 7}, "Process exited with code 2\nOutput:\nFAIL refunds", "FAIL refunds"),
+    ]
+    for tool, arguments, output, shown in steps:
+        chat.use(tool, arguments, output)
+        assert acm.json("resume", chat.id)["actions"][-1]["output"] == shown
 
 
 def test_a_patch_that_was_cut_off_is_shown_as_having_no_result(acm, project):

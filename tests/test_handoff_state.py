@@ -155,6 +155,12 @@ def test_a_command_is_given_once_whatever_it_was_piped_to(handoff):
     assert handoff(*runs)["commands"] == ["npm test"]
 
 
+def test_the_whole_suite_comes_before_single_tests_of_which_a_few_are_enough(handoff):
+    singles = [{"run": f"go test ./fares -run TestCabin{number}"} for number in range(9)]
+    commands = handoff({"run": "go test ./..."}, *singles)["commands"]
+    assert commands == ["go test ./...", singles[8]["run"], singles[7]["run"]]
+
+
 def test_many_runs_of_single_tests_do_not_push_out_the_build(handoff):
     runs = [{"run": f"go test ./fares -run TestCabin{number}"} for number in range(60)]
     assert "go build ./..." in handoff({"run": "go build ./..."}, *runs, *runs)["commands"]

@@ -13,7 +13,7 @@ from .speed import timed
 UNITS = (
     *("a", " ", "aB", "a-", "a_", "a.", "1", "\\", '"', "=", "#", "/", "é", "連", "a\n", "? ", "<!--", "&#1"),
     *("token=", "token ", "password: '", "sk-", "eyJaaaaaaaaa.", "://", "://a:", "curl ", "Bearer ", "key "),
-    *("-----BEGIN PRIVATE KEY-----", "QUESTION", "token aA1", "SG."),
+    *("-----BEGIN PRIVATE KEY-----", "QUESTION", "token aA1", "SG.", "\r", "a\r", "1 fail", "| "),
 )
 
 
@@ -22,6 +22,7 @@ def main(_):
     functions = {name: acm[name] for name in ("redact", "words", "printable")}
     functions |= {"sentences": lambda text: list(acm["sentences"](text))}
     functions |= {"parse_context": lambda text: acm["parse_context"](text, 0)}
+    functions |= {"command": lambda text: acm["safe"](acm["ran"](text, 0, 1, text))}
     ordinary = ("token " + corpus.Writer().text(250_000))[:1_000_000]
     for name, function in functions.items():
         usual = timed(function, ordinary)
