@@ -26,13 +26,14 @@ def test_long_chats_keep_their_facts_and_each_decision_its_reversal(connect, pro
 
 
 def published(clones, chat, cut, lines):
-    """Commit a chat to a repository among the clones, and return labels for it."""
-    clone = make_repo(clones / chat.id)
-    commit(clone, {"chat.jsonl": chat.path.read_text()})
+    """Commit a chat to a repository, mirror that among the clones, and return labels for it."""
+    origin = make_repo(clones.parent / chat.id)
+    commit(origin, {"chat.jsonl": chat.path.read_text()})
+    git(clones, "clone", "--quiet", "--mirror", origin)
     return {
         "agent": "claude" if isinstance(chat, ClaudeChat) else "codex",
         "repo": f"someone/{chat.id}",
-        "blob": git(clone, "rev-parse", "HEAD:chat.jsonl").strip(),
+        "blob": git(origin, "rev-parse", "HEAD:chat.jsonl").strip(),
         "cut": cut,
         "lines": lines,
         "facts": [{"regex": "ferry to Naoshima"}, {"regex": "make fares exit 2"}, {"regex": "said after the cut"}],
@@ -41,14 +42,16 @@ def published(clones, chat, cut, lines):
 
 
 def test_the_real_chats_benchmark_scores_chats_from_a_folder_of_clones(project, tmp_path, capsys):
+    clones = tmp_path / "clones"
+    clones.mkdir()
     labels = []
     for form, cut in ((ClaudeChat, "mid"), (CodexChat, "turn")):
         chat = form(project, [{"user": "Book the ferry to Naoshima.", "actions": [{"run": "make fares", "exit": 2}]}])
         lines = chat.path.read_text().count("\n")
         chat.add([{"user": "This was said after the cut."}])
-        labels.append(published(tmp_path, chat, cut, lines))
+        labels.append(published(clones, chat, cut, lines))
     (tmp_path / "labels.json").write_text(json.dumps(labels))
-    real_chats.main(argparse.Namespace(clones=tmp_path, labels=tmp_path / "labels.json"))
+    real_chats.main(argparse.Namespace(clones=clones, labels=tmp_path / "labels.json"))
     assert [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()] == [
         "2 chats",
         "facts kept by acm 66.7% 4 of 6",

@@ -13,7 +13,7 @@ from support.sandbox import throwaway_home
 def find_blob(clones, repo, blob):
     """The bytes of a git object, from a clone of the repository one or two levels below a folder."""
     name = repo.partition("/")[2]
-    for clone in [*Path(clones).glob(f"*{name}"), *Path(clones).glob(f"*{name}/*")]:
+    for clone in [*Path(clones).glob(f"*{name}*"), *Path(clones).glob(f"*{name}/*")]:
         shown = subprocess.run(["git", "-C", clone, "cat-file", "blob", blob], capture_output=True)
         if shown.returncode == 0:
             return shown.stdout
