@@ -1589,7 +1589,7 @@ def ran(command: str, at: float, code: int | None, output: str = "", folder: str
 
 
 def buried_verdict(output: str) -> str:
-    """Return the last line that says what failed, if noise has pushed it out of the output's end."""
+    """Return the last line that says what failed, if noise has pushed it out of sight."""
     verdicts = re.findall(VERDICT, output[-50_000:].partition("\n")[2])
     if not verdicts or verdicts[-1] in output[-SHORT_OUTPUT // 2 :]:
         return ""
@@ -2471,7 +2471,8 @@ class Codex(Agent):
             with noting(problems, self.name, path):
                 chat = file_chat(self.name, chat_id, folder, path, sent, form=head.form)
                 former = head.folder if head.folder != folder else ""
-                yield chat._replace(title=names.get(chat_id, ""), former=former, headless=head.headless)
+                title = names.get(chat_id, "")
+                yield chat._replace(title=title, former=former, headless=head.headless)
 
     def rollouts_in(self, scope: Scope, problems: list[str]) -> Iterator[tuple[str, str]]:
         """Yield a scope's files, each with the folder where it was last used.
@@ -3014,7 +3015,7 @@ class ClaudeReader:
         self, call: ToolUse, output: str, failed: bool, record: Json, at: float
     ) -> Event:
         command = string(call.arguments, "command")
-        # A call's row can be out of date about the shell's folder. Its result's says where it ended.
+        # A call's row can be wrong about the shell's folder. Its result's says where it ended.
         folder = call.folder if "cd " in command else string(record, "cwd") or call.folder
         code = int(failed)
         output = output.removeprefix(self.NO_OUTPUT)
@@ -3121,8 +3122,9 @@ class Claude(Agent):
                 if not scope.owns(folder):
                     continue
                 helpers = []
-                if path.removesuffix(".jsonl") in folders:
-                    helpers = transcripts_under(os.path.join(path.removesuffix(".jsonl"), "subagents"))
+                own_folder = path.removesuffix(".jsonl")
+                if own_folder in folders:
+                    helpers = transcripts_under(os.path.join(own_folder, "subagents"))
                 chat = file_chat(self.name, name.removesuffix(".jsonl"), folder, path, helpers)
                 yield chat._replace(former=first if first != folder else "", headless=headless)
 
@@ -3320,7 +3322,8 @@ class OpenCode(Agent):
         listing = f"SELECT id, directory, title, time_updated, revert FROM {table} WHERE parent_id IS NULL"
         state = f"""
             WITH RECURSIVE family (id) AS (
-                SELECT ? UNION SELECT child.id FROM {table} child JOIN family ON child.parent_id = family.id)
+                SELECT ? UNION
+                SELECT child.id FROM {table} child JOIN family ON child.parent_id = family.id)
             SELECT count(*), max(time_updated) FROM {messages} WHERE session_id IN family"""
         for chat_id, folder, title, updated, revert in db.execute(listing).fetchall():
             if scope.owns(string(folder)):
@@ -7308,7 +7311,8 @@ class Chooser:
         """Take all of a long last request, and of a plan that the last few turns carry out."""
         task = self.plan()
         if task is None:
-            task = next((i for i, e in enumerate(self.events) if e.kind in ("user", "report")), None)
+            told = (i for i, event in enumerate(self.events) if event.kind in ("user", "report"))
+            task = next(told, None)
         if task is not None:
             turns_since = sum(event.opens_turn for event in self.events[task + 1 :])
             task = task if turns_since <= self.PLAN_TURNS else None
@@ -7369,7 +7373,8 @@ class Chooser:
         """Take all of the user's short messages if they are few, and otherwise the best."""
         short = [pieces for _, pieces in users_words if self.is_short_prompt(pieces[0])]
         needed = sum(size(self.selection.view(pieces[0].item, pieces[:1])) for pieces in short)
-        share = self.ALL_SHORT_MESSAGES if needed <= self.ALL_SHORT_MESSAGES else self.SHORT_MESSAGES
+        are_few = needed <= self.ALL_SHORT_MESSAGES
+        share = self.ALL_SHORT_MESSAGES if are_few else self.SHORT_MESSAGES
         self.selection.take_within(short, share)
 
     def is_short_prompt(self, piece: Piece) -> bool:
