@@ -595,6 +595,37 @@ def remove_file(path: str) -> None:
         os.remove(path)
 
 
+def remove_folder(path: str) -> None:
+    import shutil
+
+    shutil.rmtree(path, ignore_errors=True)
+
+
+def remove_empty_folders(path: str, top: str) -> None:
+    """Remove the folders between a path and `top`, as far as they are empty."""
+    for folder in parents(path):
+        if folder == top or not inside(folder, top):
+            return
+        with suppress(OSError):
+            os.rmdir(folder)
+
+
+def copy_permissions(source: str, target: str) -> None:
+    """Give a file another's mode, and its owner if that is allowed."""
+    model = os.stat(source)
+    os.chmod(target, model.st_mode & 0o7777)
+    if sys.platform != "win32":
+        with suppress(PermissionError):
+            os.chown(target, model.st_uid, model.st_gid)
+
+
+def set_executable(path: str, wanted: bool) -> None:
+    """Let those who may read a file run it, or let nobody."""
+    mode = os.stat(path).st_mode & 0o7777
+    if wanted != bool(mode & 0o100):
+        os.chmod(path, mode | (mode & 0o444) >> 2 if wanted else mode & ~0o111)
+
+
 def write_atomic(path: str, data: bytes, mode: int = 0o600) -> None:
     """Replace a file whole or not at all. It keeps its mode and owner, and a symlink stays a symlink."""
     path = os.path.realpath(path)
@@ -604,11 +635,10 @@ def write_atomic(path: str, data: bytes, mode: int = 0o600) -> None:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
-        before = os.stat(path) if os.path.exists(path) else None
-        os.chmod(draft, before.st_mode & 0o7777 if before else mode)
-        if sys.platform != "win32" and before:
-            with suppress(PermissionError):
-                os.chown(draft, before.st_uid, before.st_gid)
+        if os.path.exists(path):
+            copy_permissions(path, draft)
+        else:
+            os.chmod(draft, mode)
         os.replace(draft, path)
     except OSError as error:
         error.filename = path  # the draft means nothing to the user
@@ -640,6 +670,22 @@ def leased(path: str) -> bool:
     except OSError as error:
         return not isinstance(error, FileNotFoundError)
     return False
+
+
+@contextmanager
+def exclusively(path: str, patience: float) -> Iterator[bool]:
+    """Hold a lock that ends with this process, and give whether it was had within some seconds.
+
+    It is SQLite's, which works between threads and on every platform.
+    """
+    private_folder(os.path.dirname(path))
+    with suppress(FileExistsError):
+        os.close(private_opener(path, os.O_CREAT | os.O_EXCL))
+    with closing(sqlite3.connect(path, timeout=patience, isolation_level=None)) as lock:
+        with suppress(sqlite3.OperationalError):
+            lock.execute("PRAGMA journal_mode = OFF")
+            lock.execute("BEGIN EXCLUSIVE")
+        yield lock.in_transaction
 
 
 def connect_read_only(path: str, option: str = "mode=ro") -> sqlite3.Connection:
@@ -832,23 +878,66 @@ def run(command: Sequence[str], data: bytes = b"", **options: Any) -> subprocess
         return subprocess.CompletedProcess(command, 127, b"", str(error).encode(errors="replace"))
 
 
+NUL = "\0"  # parts the paths that git is given, or prints, under -z
+
+
 def git(
-    folder: str, *arguments: str, must: bool = False, data: bytes = b"", env: Mapping[str, str] | None = None
+    folder: str,
+    *arguments: str,
+    must: bool = False,
+    data: bytes = b"",
+    env: Mapping[str, str] | None = None,
+    filters: bool = False,
 ) -> str:
-    """What git prints. When it fails that is nothing, or with `must` an error."""
-    env = {**without(dict(os.environ), "GIT_DIR", "GIT_INDEX_FILE"), "GIT_OPTIONAL_LOCKS": "0", **(env or {})}
-    done = run(["git", "-C", folder, "-c", f"core.hooksPath={os.devnull}", *arguments], data, env=env)
+    """Return what git prints. When it fails that is nothing, or with `must` an error.
+
+    A repository may have come from anyone, so no command that its settings name is run. A job
+    works with the files' true content, and asks for `filters`.
+    """
+    settings = [f"core.hooksPath={os.devnull}", "core.fsmonitor=", "log.showSignature=false"]
+    variables = without(dict(os.environ), "GIT_DIR", "GIT_INDEX_FILE", "GIT_WORK_TREE")
+    variables |= {"GIT_OPTIONAL_LOCKS": "0", **(env or {})}
+    if not filters:
+        variables["GIT_ALLOW_PROTOCOL"] = ""  # a partial clone would fetch what it lacks
+        if arguments[0] in ("status", "diff", "reset"):  # these hash the files
+            variables |= without_filters(folder)
+    options = [part for setting in settings for part in ("-c", setting)]
+    done = run(["git", "-C", folder, *options, *arguments], data, env=variables)
     if done.returncode and must:
-        raise AcmError("git", f"git {arguments[0]} failed: {headline(os.fsdecode(done.stderr or done.stdout), 400)}")
+        complaint = headline(os.fsdecode(done.stderr or done.stdout), 400)
+        raise AcmError("git", f"git {arguments[0]} failed: {complaint}")
     return "" if done.returncode else os.fsdecode(done.stdout).removesuffix("\n")
 
 
+def git_variable(*settings: tuple[str, str]) -> dict[str, str]:
+    """Return the variable through which `git -c` passes settings on, with these added."""
+    words_so_far = [os.environ.get("GIT_CONFIG_PARAMETERS", "")]
+    for pair in settings:
+        key, value = (part.replace("'", "'\\''") for part in pair)
+        # Only git 2.31 and later know the second form, which is the only one for such a key.
+        words_so_far.append(f"'{key}'='{value}'" if "=" in key else f"'{key}={value}'")
+    return filled(GIT_CONFIG_PARAMETERS=" ".join(words_so_far).strip())
+
+
+def without_filters(folder: str) -> dict[str, str]:
+    """Return a variable that turns off the filters that a repository's own settings define."""
+    keys = []
+    for scope in ("--local", "--worktree"):
+        asking = (scope, "--includes", "--name-only", "--get-regexp", r"^filter\.")
+        keys += git_paths(folder, "config", *asking)
+    drivers = unique(key.rpartition(".")[0] for key in keys)
+    parts = ("clean", "process", "required")
+    return git_variable(*((f"{driver}.{part}", "") for driver in drivers for part in parts))
+
+
 def git_paths(folder: str, command: str, *arguments: str) -> list[str]:
-    return [path for path in git(folder, command, "-z", *arguments).split("\0") if path]
+    return [path for path in git(folder, command, "-z", *arguments).split(NUL) if path]
 
 
 def uncommitted(tree: str) -> list[str]:
-    return [line[3:] for line in git_paths(tree, "status", "--porcelain", "--no-renames", "--untracked-files=all")]
+    """Return the changed and untracked files. A submodule's own settings are not trusted either."""
+    options = ("--porcelain", "--no-renames", "--untracked-files=all", "--ignore-submodules=dirty")
+    return [line[3:] for line in git_paths(tree, "status", *options)]
 
 
 def own_session() -> Json:
@@ -4858,12 +4947,15 @@ def project_file_hash(tree: str, path: str) -> str:
     return file_hash(full) if inside(full, tree) else ""
 
 
+BULK_FOLDERS = (".git", ".venv", "node_modules", "__pycache__")  # passed over outside git
+
+
 def project_files(place: Place) -> list[str]:
     if place.git and (files := git_paths(place.tree, "ls-files", "--cached", "--others", "--exclude-standard")):
         return unique(files)
     files = []
     for folder, folders, names in os.walk(place.tree):
-        folders[:] = [name for name in folders if name not in (".git", ".venv", "node_modules", "__pycache__")]
+        folders[:] = [name for name in folders if name not in BULK_FOLDERS]
         files += [relative(os.path.join(folder, name), place.tree) for name in names]
         if len(files) > 20_000:
             break
@@ -5711,11 +5803,16 @@ def import_backup(db: Database, snapshot: Snapshot) -> None:
         index_documents(db)
 
 
-def go_back_to(db: Database, snapshot: Snapshot) -> None:
-    """Replace the memory with a backup's. What runs now, what was forgotten and what is kept from agents all stay."""
+def go_back_to(db: Database, snapshot: Snapshot, unmerged: Collection[str]) -> None:
+    """Replace the memory with a backup's.
+
+    Running and unmerged jobs stay, as do what was forgotten and what is kept from agents.
+    """
     match_projects(db, snapshot)
     snapshot.erase(db.rows("SELECT * FROM tombstones"))
-    active = "state IN ('queued', 'running')"
+    db.run("CREATE TEMP TABLE unmerged (id TEXT)")
+    db.run_many("INSERT INTO unmerged VALUES (?)", [[job] for job in unmerged])
+    active = "state IN ('queued', 'running') OR id IN unmerged"
     lasting = {
         **dict.fromkeys(("projects", "aliases", "tombstones", "members", "job_chats"), "1"),
         **dict.fromkeys(("timeline", "continuations", "notes", "endings", "note_files", "marks", "citations"), "0"),
@@ -5727,6 +5824,7 @@ def go_back_to(db: Database, snapshot: Snapshot) -> None:
     for table, condition in lasting.items():
         db.run(f"DELETE FROM {table} WHERE NOT ({condition})")
         copy_rows(snapshot, db, table)
+    db.run("DROP TABLE unmerged")
     for table in ("listings", "documents", "document_words"):
         db.run(f"DELETE FROM {table}")
     db.run("UPDATE settings SET value = 'not yet' WHERE key = 'synced'")
@@ -7477,11 +7575,11 @@ def git_state(tree: str) -> Json:
             rebased = read_text(os.path.join(own, marker, "head-name"))
             branch = branch or rebased.partition("refs/heads/")[2].strip()
     dirty = [well_formed(path) for path in uncommitted(tree)]
-    conflicts = git_paths(tree, "diff", "--name-only", "--diff-filter=U") if dirty else []
+    conflicts = [line.partition("\t")[2] for line in git_paths(tree, "ls-files", "--unmerged")]
     unpushed = []
     if git(tree, "remote"):
         commits = ("HEAD", "--not", "--remotes")
-        unpushed = git(tree, "log", "--format=%h %s", "--no-show-signature", *commits).splitlines()
+        unpushed = git(tree, "log", "--format=%h %s", *commits).splitlines()
     shown_dirty = fitting(dirty, 700)
     shown_commits = fitting((headline(redact(line), 90) for line in unpushed), 400)
     return filled(
@@ -8141,8 +8239,9 @@ def queue_jobs(call: Call, summary: str, tasks: Sequence[Task]) -> list[str]:
             )
         if task.worktree and not git(call.tree, "rev-parse", "--git-dir"):
             raise AcmError("unsupported", "A worktree needs git, and a project that is a git repository.")
-    start = working_state(call.tree) if any(task.worktree for task in tasks) else ""
-    with call.db.write():
+    apart = [job for job, task in zip(ids, tasks) if task.worktree]
+    start = working_state(call.tree, "acm: uncommitted work") if apart else ""
+    with Worktree.untracked_set_aside(call, apart), call.db.write():
         require_room(call.db, len(tasks))
         active = jobs_where(call.db, "project = ? AND state IN ('queued', 'running')", call.project)
         if tasks[0].distils is not None and any(job.task.distils is not None for job in active):
@@ -8292,39 +8391,159 @@ def question_in(answer: str) -> str:
     return question if choices and not re.fullmatch(r"(?i)\W*(?:none|n/a)\W*", question) else ""
 
 
+# ---- The files of a worktree -----------------------------------------------------------------------------------------
+
+FOLDER = "folder"  # the state of one
+
+
+def files_in(top: str, folder: str = "") -> Iterator[str]:
+    """Yield the files and links below a folder, as git would name them. No .git is among them."""
+    for entry in children(os.path.join(top, folder)):
+        if entry.name == ".git":
+            continue
+        if entry.is_dir(follow_symlinks=False):
+            yield from files_in(top, f"{folder}{entry.name}/")
+        elif entry.is_symlink() or entry.is_file():
+            yield folder + entry.name
+
+
+def folders_of(name: str) -> list[str]:
+    """Return the folders that hold a file, as git would name them, the outermost first."""
+    return [name[:end] for end, letter in enumerate(name) if letter == "/"]
+
+
+def file_state(path: str) -> str:
+    """Return a text that stands for what is at a path and what it holds, or "" if nothing is."""
+    if os.path.islink(path):
+        return f"link:{os.readlink(path)}"
+    if os.path.isfile(path):
+        kind = "program" if os.stat(path).st_mode & 0o100 else "file"
+        return f"{kind}:{content_hash(path)}"
+    if os.path.isdir(path):
+        return FOLDER
+    return "other" if os.path.exists(path) else ""
+
+
+def is_regular(state: str) -> bool:
+    return state.startswith(("file:", "program:"))
+
+
+def nested_repositories(tree: str, names: Iterable[str]) -> list[str]:
+    """Return the submodules and other repositories among the folders of these files."""
+    folders = {folder for name in names for folder in folders_of(name)}
+    return sorted(folder for folder in folders if os.path.exists(os.path.join(tree, folder, ".git")))
+
+
+def ignored_paths(tree: str, nested: Sequence[str]) -> Iterator[str]:
+    """Yield what git ignores in a worktree and in its nested repositories. A folder ends in "/"."""
+    options = ("--porcelain", "--ignored=matching", "--untracked-files=all", "--ignore-submodules")
+    for prefix in ["", *(f"{name}/" for name in nested)]:
+        for line in git_paths(os.path.join(tree, prefix), "status", "--no-renames", *options):
+            if line.startswith("!! "):
+                yield prefix + line[3:]
+
+
+def covering(name: str, paths: Collection[str]) -> str:
+    """Return the one of these paths that is a file or holds it, or ""."""
+    candidates = [*(f"{folder}/" for folder in folders_of(name)), name]
+    return next((path for path in candidates if path in paths), "")
+
+
+def is_cache(tree: str, name: str) -> bool:
+    """Return whether a file is in a folder that its maker has marked as safe to delete."""
+    for folder in folders_of(name):
+        is_tagged = os.path.exists(os.path.join(tree, folder, "CACHEDIR.TAG"))
+        if is_tagged or os.path.basename(folder) == "__pycache__":
+            return True
+    return False
+
+
 # ---- What really changed ---------------------------------------------------------------------------------------------
 
 
+class Changed(NamedTuple):
+    files: list[str]
+    ignored: list[str]  # the files and folders that git ignores, in which something changed
+    is_certain: bool  # that there is nothing else
+
+
 class Changes:
-    """Watches a worktree, so that what a shell command changes counts too, and what is merely claimed does not."""
+    """Watches a worktree, so that what a shell command changes counts too, and what is merely
+    claimed does not.
+
+    git is asked about the files that it tracks or could. The rest are known by size and time.
+    """
+
+    MOST_FILES = 200_000
 
     def __init__(self, tree: str) -> None:
-        self.tree, self.since = tree, time.time()
-        self.head = git(tree, "rev-parse", "--verify", "-q", "HEAD") if locate(tree).git else ""
+        self.tree = tree
+        self.since = time.time()
+        self.head = head_of(tree) if locate(tree).git else ""
+        self.stamps = self.take_stamps()
         self.before = {path: self.state(path) for path in self.candidates()}
+        self.ignored = self.find_ignored(self.stamps or ())
+
+    def take_stamps(self) -> dict[str, tuple[int, int, int]] | None:
+        """Return every file's size, time and mode, or None if not all can be looked at."""
+        stamps = {}
+        try:
+            for name in islice(files_in(self.tree), self.MOST_FILES):
+                with suppress(FileNotFoundError):
+                    found = os.lstat(os.path.join(self.tree, name))
+                    stamps[name] = (found.st_size, found.st_mtime_ns, found.st_mode)
+        except PermissionError:
+            return None
+        return stamps if len(stamps) < self.MOST_FILES else None
+
+    def find_ignored(self, names: Iterable[str]) -> set[str]:
+        if not locate(self.tree).git:
+            return {f"{name}/" for name in BULK_FOLDERS}
+        return set(ignored_paths(self.tree, nested_repositories(self.tree, names)))
 
     def state(self, path: str) -> str:
         full = os.path.join(self.tree, path)
-        if os.path.islink(full) or not os.path.isfile(full):
-            return os.readlink(full) if os.path.islink(full) else ""
+        if os.path.islink(full):
+            return os.readlink(full)
+        if not os.path.isfile(full):
+            return ""
         return f"{file_hash(full)}:{os.stat(full).st_mode & 0o100}"
 
     def candidates(self) -> list[str]:
-        """The files that may differ from the commit at the start."""
+        """Return the files that may differ from the commit at the start."""
         if not self.head:
             return project_files(locate(self.tree))
-        untracked = git_paths(self.tree, "ls-files", "--others", "--exclude-standard")
-        return git_paths(self.tree, "diff", "--name-only", "--no-renames", self.head, "--") + untracked
+        differing = ("--name-only", "--no-renames", "--ignore-submodules=dirty", self.head, "--")
+        names = git(self.tree, "diff", "-z", *differing, filters=True).split(NUL)[:-1]
+        return names + git_paths(self.tree, "ls-files", "--others", "--exclude-standard")
 
-    def files(self, edited: Iterable[str]) -> list[str]:
-        changed = [
-            path for path in unique([*self.before, *self.candidates()]) if self.before.get(path) != self.state(path)
-        ]
-        for path in set(edited) - {*changed, *self.before}:  # git does not see ignored files, or those outside
-            full = os.path.join(self.tree, path)
-            unseen = os.path.isabs(path) or git(self.tree, "check-ignore", "--", path)
-            changed += [path] if unseen and os.path.isfile(full) and os.path.getmtime(full) > self.since - 1 else []
-        return sorted(well_formed(path) for path in changed if not path.startswith(".context/"))
+    def look(self, edited: Collection[str]) -> Changed:
+        """Return what has changed. `edited` holds what the worker's edit tools say they wrote."""
+        judged = {*self.before, *self.candidates()}
+        files = {path for path in judged if self.before.get(path) != self.state(path)}
+        files |= {path for path in edited if path not in judged and self.was_written(path)}
+        stamps = self.take_stamps()
+        if stamps is None or self.stamps is None:
+            return Changed(self.shown(files), [], is_certain=False)
+        touched = {name for name, _ in stamps.items() ^ self.stamps.items()}
+        if not self.head:  # its list of files stops at a limit, and so may have gained others
+            files -= judged - touched
+        flagged = git_paths(self.tree, "ls-files", "-v") if self.head else []
+        judged |= {line[2:] for line in flagged if line.startswith("H ")}
+        ignored = self.ignored | self.find_ignored(stamps)
+        tops = {name: covering(name, ignored) for name in touched - judged - files}
+        files |= {name for name, top in tops.items() if not top}
+        others = {top for name, top in tops.items() if top and not is_cache(self.tree, name)}
+        return Changed(self.shown(files), self.shown(others), is_certain=True)
+
+    def was_written(self, path: str) -> bool:
+        """Return whether a file that git does not see, ignored or outside, has been written."""
+        full = os.path.join(self.tree, path)
+        is_unseen = os.path.isabs(path) or git(self.tree, "check-ignore", "--", path)
+        return bool(is_unseen) and os.path.isfile(full) and os.path.getmtime(full) > self.since - 1
+
+    def shown(self, paths: Iterable[str]) -> list[str]:
+        return sorted(well_formed(path) for path in paths if not path.startswith(".context/"))
 
 
 def may_write(commands: Sequence[Event], path: str) -> bool:
@@ -8359,14 +8578,20 @@ def evidence(store: Store, job: Job, changes: Changes, events: Sequence[Event]) 
     """What a turn adds to its job's report: the files, the last commands, and flags for what looks wrong."""
     call, edited = job.call(store), set(edited_files(store, job, events))
     commands = [event for event in events if event.kind == "command"]
-    files, unexplained = changes.files(edited), []
+    changed = changes.look(edited)
+    files, unexplained = changed.files, []
     if files and others_worked(call, job, changes.since):
         unexplained = [path for path in files if path not in edited and not may_write(commands, path)]
     files = [path for path in files if path not in unexplained]
     all_files = unique([*job.report.get("files", ()), *files])
+    ignored = unique([*job.report.get("ignored_files", ()), *changed.ignored])
+    seems_idle = job.state == "done" and not (all_files or ignored or job.task.read_only)
     flags = {
         "Its last command failed.": commands and commands[-1].code,
-        "It changed nothing.": job.state == "done" and not all_files and not job.task.read_only,
+        "It changed nothing.": seems_idle and changed.is_certain and not unexplained,
+        "No change was seen, but not every file could be watched.": (
+            seems_idle and not changed.is_certain
+        ),
         "It changed files, though it was read-only.": files and job.task.read_only,
     }
     held = [
@@ -8377,107 +8602,592 @@ def evidence(store: Store, job: Job, changes: Changes, events: Sequence[Event]) 
     shown = [filled(command=clip(event.text, 200), exit=event.code) for event in commands]
     return {
         "files": all_files,
+        "ignored_files": ignored,
         "unattributed": unique([*job.report.get("unattributed", ()), *unexplained]),
         "commands": [*job.report.get("commands", ()), *shown][-5:],
         "flags": held + [flag for flag, is_raised in flags.items() if is_raised],
     }
 
 
-# ---- Worktrees -------------------------------------------------------------------------------------------------------
+# ---- A job's worktree ------------------------------------------------------------------------------------------------
 
 AS_ACM = {
-    f"GIT_{role}_{key}": value
-    for role in ("AUTHOR", "COMMITTER")
-    for key, value in (("NAME", "acm"), ("EMAIL", "acm@localhost"))
+    "GIT_AUTHOR_NAME": "acm",
+    "GIT_AUTHOR_EMAIL": "acm@localhost",
+    "GIT_COMMITTER_NAME": "acm",
+    "GIT_COMMITTER_EMAIL": "acm@localhost",
 }
 
 
-def commit_of(tree: str, content: str, parent: str, message: str) -> str:
-    parents = ["-p", parent] if parent else []
-    return git(tree, "commit-tree", "--no-gpg-sign", *parents, "-m", message, content, must=True, env=AS_ACM)
+def head_of(tree: str) -> str:
+    """Return the commit that a worktree is at, or "" before the first."""
+    return git(tree, "rev-parse", "--verify", "--quiet", "HEAD")
 
 
-def working_state(tree: str, parent: str = "", message: str = "acm: uncommitted work") -> str:
-    """A commit of a worktree as it stands, made without touching its index or its branch."""
+def working_state(tree: str, message: str, new_files: Sequence[str] = ()) -> str:
+    """Return a commit of a worktree's tracked files and of these. Its index and branch stay."""
     import shutil
     import tempfile
 
     with tempfile.TemporaryDirectory() as scratch:
-        index = os.path.join(scratch, "index")
+        env = {"GIT_INDEX_FILE": os.path.join(scratch, "index")}
         with suppress(FileNotFoundError):
-            shutil.copy2(os.path.join(tree, git(tree, "rev-parse", "--git-path", "index", must=True)), index)
-        git(tree, "add", "--all", must=True, env={"GIT_INDEX_FILE": index})
-        content = git(tree, "write-tree", must=True, env={"GIT_INDEX_FILE": index})
-    parent = parent or git(tree, "rev-parse", "--verify", "-q", "HEAD")
-    unchanged = parent and git(tree, "rev-parse", f"{parent}^{{tree}}") == content
-    return parent if unchanged else commit_of(tree, content, parent, message)
+            shutil.copy2(os.path.join(git_folder(tree), "index"), env["GIT_INDEX_FILE"])
+        git(tree, "add", "--update", must=True, env=env, filters=True)
+        names = os.fsencode(NUL.join([*new_files, ""]))
+        adding = ("update-index", "--add", "--replace", "-z", "--stdin")
+        git(tree, *adding, data=names, must=True, env=env, filters=True)
+        content = git(tree, "write-tree", must=True, env=env)
+    parent = head_of(tree)
+    if parent and git(tree, "rev-parse", f"{parent}^{{tree}}") == content:
+        return parent
+    parents = ["-p", parent] if parent else []
+    committing = ("commit-tree", "--no-gpg-sign", *parents, "-m", message, content)
+    return git(tree, *committing, must=True, env=AS_ACM)
 
 
-def open_worktree(store: Store, job: Job) -> None:
-    if not os.path.isdir(job.workplace(store)):
-        private_folder(store.path("worktrees"))
-        branch, path = f"acm/{job.id}", job.workplace(store)
-        exists = git(job.tree, "rev-parse", "--verify", "-q", f"refs/heads/{branch}")
-        start = [path, branch] if exists else ["-b", branch, path, job.report["base"]]
-        git(job.tree, "worktree", "add", "--force", "--quiet", *start, must=True)
+def untracked_files(tree: str, *also: str) -> Iterator[str]:
+    """Yield the files that git neither tracks nor ignores, with those of nested repositories."""
+    for name in git_paths(tree, "ls-files", "--others", "--exclude-standard", *also):
+        path = os.path.join(tree, name)
+        if os.path.islink(path) or os.path.isfile(path):
+            yield name
+        elif os.path.isdir(os.path.join(path, ".git")):  # another worktree's .git is a file
+            inner = untracked_files(path, "--cached")
+            yield from (f"{name.rstrip('/')}/{file}" for file in inner)
 
 
-def seal_worktree(store: Store, job: Job) -> Json:
-    """Commit what the job did to its branch, and describe it."""
-    path, base = job.workplace(store), job.report["base"]
-    work = working_state(path, message=headline(job.summary, 70))
-    git(path, "reset", "--quiet", work, must=True)
-    diff = git(path, "diff", "--no-color", "--no-ext-diff", "--stat=90", "--patch", base, work, "--")
-    return {"branch": f"acm/{job.id}", "worktree": path, "diff": clip(redact(diff[:60_000]), 50_000)}
+def copy_files(names: Iterable[str], source: str, target: str) -> None:
+    """Copy files, and links as links, from one folder to the same places in another."""
+    import shutil
+
+    for name in names:
+        copy = os.path.join(target, name)
+        os.makedirs(os.path.dirname(copy), exist_ok=True)
+        remove_file(copy)
+        with suppress(FileNotFoundError):  # it was deleted a moment ago
+            shutil.copy2(os.path.join(source, name), copy, follow_symlinks=False)
 
 
-def merge(call: Call, job: Job) -> None:
-    """Bring a job's work in as uncommitted changes: all of it, or nothing."""
-    if not job.task.worktree or job.state in ACTIVE:
-        why = f"is still {job.state}" if job.state in ACTIVE else "has no worktree: its changes are already in place"
-        raise AcmError("conflict", f"{job.id} {why}.")
-    open_worktree(call.store, job)
-    seal_worktree(call.store, job)
-    path = job.workplace(call.store)
-    patch, conflicts = merged_patch(call.tree, job.report["base"], git(path, "rev-parse", "HEAD", must=True))
-    made = (name for name in job.report.get("files", ()) if os.path.isfile(os.path.join(path, name)))
-    ignored = {name: read_bytes(os.path.join(path, name)) for name in made if git(path, "check-ignore", "--", name)}
-    conflicts += [
-        name for name, data in ignored.items() if read_bytes(os.path.join(call.tree, name)) not in (b"", data)
-    ]
-    if conflicts:
-        where = f"{job.id} conflicts with this worktree in: {', '.join(conflicts[:40])}."
-        raise AcmError("conflict", f"{where} Nothing was changed. Its work is in {path}, on acm/{job.id}.")
-    git(call.tree, "apply", "--whitespace=nowarn", must=bool(patch), data=os.fsencode(patch + "\n"))
-    for name, data in ignored.items():  # git carries none of these
-        os.makedirs(os.path.dirname(os.path.join(call.tree, name)), exist_ok=True)
-        write_atomic(os.path.join(call.tree, name), data, os.stat(os.path.join(path, name)).st_mode & 0o777)
-    report = without(job.report, "branch", "worktree", "diff", "next") | {"merged": True}
-    with call.db.write():
-        call.db.update("jobs", job.id, report=dumps(report))
-        add_to_timeline(call, job.thread, "job", job.id, "merged")
-    drop_worktree(call.store, job)
-
-
-def merged_patch(tree: str, base: str, theirs: str) -> tuple[str, list[str]]:
-    """What merging a commit would change in a worktree, and the conflicts. It is tried in a checkout of its own."""
+def check_out(repository: str, commit: str, folder: str) -> None:
+    """Write a commit's files to a folder as a checkout in that repository does, submodules too."""
     import tempfile
 
-    ours, plainly = working_state(tree, base), ("--no-edit", "--no-ff", "--no-gpg-sign", "--no-verify-signatures")
+    flagged = git_paths(repository, "ls-files", "-t")
+    left_out = {line[2:] for line in flagged if line.startswith("S ")}  # of a sparse checkout
+    names = []
+    for line in git(repository, "ls-tree", "-r", "-z", commit, must=True).split(NUL)[:-1]:
+        details, _, name = line.partition("\t")
+        _, kind, content = details.split()
+        path = os.path.join(repository, name)
+        if kind == "commit" and os.path.exists(os.path.join(path, ".git")):
+            check_out(path, content, os.path.join(folder, name))
+        elif kind == "blob" and (name not in left_out or os.path.lexists(path)):
+            names.append(name)
     with tempfile.TemporaryDirectory() as scratch:
-        trial = os.path.join(scratch, "trial")
-        git(tree, "worktree", "add", "--quiet", "--detach", trial, ours, must=True)
+        env = {"GIT_INDEX_FILE": os.path.join(scratch, "index")}
+        git(repository, "read-tree", commit, must=True, env=env)
+        writing = ("checkout-index", f"--prefix={folder}{os.sep}", "-z", "--stdin")
+        listed_names = os.fsencode(NUL.join([*names, ""]))
+        git(repository, *writing, data=listed_names, must=True, env=env, filters=True)
+
+
+class Worktree:
+    """A job's own checkout, on its own branch.
+
+    It starts from a commit of the user's tracked files. Their untracked files are copied in and
+    hidden from the worker's git, so that no commit holds them.
+    """
+
+    def __init__(self, store: Store, job: Job) -> None:
+        self.job = job
+        self.path = job.workplace(store)
+        self.branch = f"acm/{job.id}"
+        self.aside = f"{self.path}.start"  # jobs of format 1 have none
+        self.untracked = os.path.join(self.aside, "untracked")  # as they were at the start
+        self.opened = os.path.join(self.aside, "opened")  # marks a checkout that is complete
+
+    @staticmethod
+    @contextmanager
+    def untracked_set_aside(call: Call, job_ids: Sequence[str]) -> Iterator[None]:
+        """Copy the caller's untracked files for each job, and keep them if the block succeeds."""
+        folders = [call.store.path("worktrees", f"{job_id}.start") for job_id in job_ids]
+        names = list(untracked_files(call.tree)) if folders else []
         try:
-            if git(trial, "merge", *plainly, theirs, env=AS_ACM):
-                return git(trial, "diff-tree", "--patch", "--binary", ours, "HEAD", must=True), []
-            return "", git_paths(trial, "diff", "--name-only", "--diff-filter=U") or ["its files"]
-        finally:
-            git(tree, "worktree", "remove", "--force", trial)
+            for folder in folders:
+                copy_files(names, call.tree, private_folder(os.path.join(folder, "untracked")))
+            yield
+        except BaseException:
+            for folder in folders:
+                remove_folder(folder)
+            raise
+
+    @cached_property
+    def brought(self) -> list[str]:
+        """The user's untracked files."""
+        return list(files_in(self.untracked))
+
+    def open(self) -> None:
+        """Make the checkout, unless it is there and complete."""
+        is_complete = os.path.exists(self.opened) or not os.path.isdir(self.aside)
+        if os.path.isdir(self.path) and is_complete:
+            if locate(self.path).tree != self.path or not locate(self.path).git:
+                advice = shell_line(["git", "worktree", "repair", self.path])
+                raise AcmError("git", f"{self.path} has lost its repository. Run there: {advice}")
+            return
+        private_folder(self.aside)
+        remove_file(self.opened)
+        remove_folder(self.path)
+        start = ["-b", self.branch, self.path, self.job.report["base"]]
+        if git(self.job.tree, "rev-parse", "--verify", "--quiet", f"refs/heads/{self.branch}"):
+            start = [self.path, self.branch]
+        adding = ("worktree", "add", "--force", "--force", "--quiet", *start)
+        git(self.job.tree, *adding, must=True, filters=True)
+        copy_files(self.brought, self.untracked, self.path)
+        self.write_git_settings()
+        write_atomic(self.opened, b"")
+
+    def write_git_settings(self) -> None:
+        """Write settings under which git ignores the user's untracked files too."""
+        usual = os.path.join(folder_from("XDG_CONFIG_HOME", ".config"), "git", "ignore")
+        users = git(self.path, "config", "--path", "core.excludesFile") or usual
+        escaped = (re.sub(r"[\\*?[ ]", r"\\\g<0>", name) for name in self.brought)
+        patterns = "".join("\n/" + re.sub("[\r\n]", "?", name) for name in escaped)
+        ignore = os.path.join(self.aside, "ignore")
+        write_atomic(ignore, read_bytes(users) + os.fsencode(patterns))
+        settings = os.path.join(self.aside, "config")
+        git(self.path, "config", "--file", settings, "core.excludesFile", ignore, must=True)
+
+    def worker_variables(self) -> dict[str, str]:
+        """Return the variable that gives those settings to git in this worktree alone.
+
+        GIT_CONFIG_KEY_0 would not do: Codex can strip it, as if it were a secret.
+        """
+        condition = f"includeIf.gitdir:**/worktrees/{self.job.id}*.path"
+        return git_variable((condition, os.path.join(self.aside, "config")))
+
+    def seal(self) -> Json:
+        """Commit the job's work to its branch, and return what its report says of it."""
+        work = working_state(self.path, headline(self.job.summary, 70), self.new_files())
+        if git(self.path, "symbolic-ref", "--quiet", "HEAD") == f"refs/heads/{self.branch}":
+            git(self.path, "reset", "--quiet", work, must=True)
+        plainly = ("diff", "--no-color", "--no-ext-diff", "--no-textconv")
+        diff = git(self.path, *plainly, "--stat=90", "--patch", self.job.report["base"], work, "--")
+        for name in self.brought:
+            pair = [os.path.join(folder, name) for folder in (self.untracked, self.path)]
+            if file_state(pair[0]) != file_state(pair[1]) and len(diff) < 60_000:
+                printed = run(["git", *plainly, "--no-index", "--", *pair]).stdout
+                hunks = "".join(os.fsdecode(printed).partition("\n@@")[1:])
+                diff += f"\nUntracked: {name}{hunks}"
+        shown = clip(redact(diff[:60_000].strip("\n")), 50_000)
+        return {"branch": self.branch, "worktree": self.path, "diff": shown}
+
+    def new_files(self) -> list[str]:
+        """Return the files that the job made, less its copies of the user's untracked ones."""
+        names = set(git_paths(self.path, "ls-files", "--others", "--exclude-standard"))
+        names -= set(self.brought)
+        files = [name for name in sorted(names) if not name.endswith("/")]
+        originals = (os.path.join(self.untracked, name) for name in self.brought if files)
+        users = {file_state(path) for path in originals if os.lstat(path).st_size}
+        return [name for name in files if file_state(os.path.join(self.path, name)) not in users]
+
+    def committed_untracked(self) -> list[str]:
+        """Return the user's untracked files that the worker has committed all the same."""
+        commits = ("HEAD", self.branch, f"^{self.job.report['base']}", "--")
+        names = git_paths(self.path, "log", "--format=", "--name-only", "--no-renames", *commits)
+        return sorted(set(self.brought) & set(names))
+
+    def rebuild_start(self, folder: str) -> None:
+        """Write to a folder the files that the job's present ones grew from."""
+        # If the worker went to another branch, the user's uncommitted work is not there to undo.
+        start = git(self.path, "merge-base", self.job.report["base"], "HEAD")
+        if not start:
+            problem = f"{self.job.id} is on a branch that shares no history with yours."
+            raise AcmError("conflict", f"{problem} Nothing was changed. Its work is in {self.path}.")
+        check_out(self.path, start, folder)
+        copy_files(self.brought, self.untracked, folder)
+
+    def stray_commits(self) -> list[str]:
+        """Return the last commits of work that the worker then left, for another branch."""
+        log = git(self.path, "log", "--walk-reflogs", "--format=%H %gs", "HEAD", "--").split("\n")
+        tips = [git(self.path, "rev-parse", "--verify", "--quiet", self.branch)]
+        for move, before in zip(log, log[1:]):
+            if " checkout: " in move and not re.match(r"\w+ (?:checkout: |reset: |$)", before):
+                tips.append(before.partition(" ")[0])
+        known = ("--not", "HEAD", self.job.report["base"])
+        return [tip for tip in unique(tips) if git(self.path, "rev-list", "-1", tip, *known)]
+
+    def has_own_history(self, name: str) -> bool:
+        """Return whether a repository inside the worktree has commits that files do not carry."""
+        nested = os.path.join(self.path, name)
+        recorded = git(self.path, "rev-parse", "--verify", "-q", f"{self.job.report['base']}:{name}")
+        unpushed = git(nested, "rev-list", "-1", "--all", "--not", "--remotes", "--tags")
+        return head_of(nested) != recorded or unpushed not in ("", recorded)
+
+    def remove(self) -> None:
+        git(self.job.tree, "worktree", "remove", "--force", "--force", self.path)
+        git(self.job.tree, "branch", "--delete", "--force", self.branch)
+        remove_folder(self.path)
+        remove_folder(self.aside)
 
 
-def drop_worktree(store: Store, job: Job) -> None:
-    git(job.tree, "worktree", "remove", "--force", job.workplace(store))
-    git(job.tree, "branch", "--delete", "--force", f"acm/{job.id}")
+def unmerged_work(store: Store) -> dict[str, str]:
+    """Return the ids of the jobs whose worktrees are still there, by words that name both."""
+    found = (entry for entry in children(store.path("worktrees")) if "." not in entry.name)
+    return {f"{entry.name} (in {entry.path})": entry.name for entry in found}
+
+
+# ---- Working out a merge ---------------------------------------------------------------------------------------------
+
+
+class Step(NamedTuple):
+    """What a merge does to one of the user's files."""
+
+    path: str
+    before: str  # as `file_state` gives it
+    after: str
+    source: str  # holds the result
+    spare: str  # the start of the names under which the result waits, and the original is kept
+
+    @property
+    def result(self) -> str:
+        return f"{self.spare}.new"
+
+    @property
+    def original(self) -> str:
+        return f"{self.spare}.old"
+
+
+class Comparison:
+    """Compares a job's files and the user's, byte for byte, with those that the job started from.
+
+    Going by the files rather than by git's view of them leaves the user's index alone, and sees
+    what a filter, a submodule or a flag in the index hides.
+    """
+
+    def __init__(self, worktree: Worktree, tree: str, scratch: str) -> None:
+        self.worktree = worktree
+        self.tree = tree
+        self.scratch = scratch
+        self.start = os.path.join(scratch, "start")
+        self.conflicts: list[str] = []
+        worktree.rebuild_start(self.start)
+        self.present = set(files_in(worktree.path))
+        self.former = set(files_in(self.start))
+        self.repositories = nested_repositories(worktree.path, self.present)
+        self.ignored = self.find_ignored()
+        names = (self.present - self.ignored.keys()) | self.former
+        self.changed = {name for name in names if self.theirs(name) != self.base(name)}
+
+    def find_ignored(self) -> dict[str, str]:
+        """Return the new files that git ignores, each with the file or folder that a rule names.
+
+        One that the worker wrote with an edit tool is part of its work like any other.
+        """
+        ignored = set(ignored_paths(self.worktree.path, self.repositories))
+        new = self.present - self.former - set(self.worktree.job.report.get("files", ()))
+        return {name: top for name in new if (top := covering(name, ignored))}
+
+    def base(self, name: str) -> str:
+        return file_state(os.path.join(self.start, name)) if name in self.former else ""
+
+    def theirs(self, name: str) -> str:
+        return file_state(os.path.join(self.worktree.path, name)) if name in self.present else ""
+
+    def ours(self, name: str) -> str:
+        """Return the state of the user's file. A link in a folder's place is not followed."""
+        for folder in folders_of(name):
+            path = os.path.join(self.tree, folder)
+            if os.path.islink(path) or os.path.isfile(path):
+                return "" if self.is_removed(folder) else "blocked"
+        return file_state(os.path.join(self.tree, name))
+
+    def is_removed(self, name: str) -> bool:
+        return name in self.changed and name not in self.present
+
+    def steps(self) -> list[Step]:
+        """Return the steps, removals first, and note the files that conflict."""
+        steps = []
+        for name in sorted(self.changed):
+            ours = self.ours(name)
+            if ours == self.theirs(name):
+                continue
+            source = self.source_of(name, ours)
+            if source is None:
+                self.conflicts.append(well_formed(name))
+            elif (after := file_state(source) if source else "") != ours:
+                path = os.path.join(self.tree, name)
+                steps.append(Step(path, ours, after, source, self.spare_for(name)))
+        return sorted(steps, key=lambda step: bool(step.after))
+
+    def source_of(self, name: str, ours: str) -> str | None:
+        """Return the file that the user's is to become, "" to remove it, or None for a conflict."""
+        base = self.base(name)
+        theirs = os.path.join(self.worktree.path, name) if name in self.present else ""
+        if ours == base:
+            return theirs
+        if ours == FOLDER and not base:
+            inner = files_in(os.path.join(self.tree, name))
+            return theirs if all(self.is_removed(f"{name}/{file}") for file in inner) else None
+        if all(map(is_regular, [ours, base, self.theirs(name) or base])):
+            return self.combined(name)
+        return None
+
+    def combined(self, name: str) -> str | None:
+        """Return a file with both sides' changes, as `source_of` does."""
+        paths = [os.path.join(top, name) for top in (self.tree, self.start, self.worktree.path)]
+        ours, base, theirs = with_same_line_ends([read_bytes(path) for path in paths])
+        if name not in self.present:
+            return "" if ours == base else None
+        result = os.path.join(self.scratch, new_id("merged"))
+        versions = {result: theirs if ours == base else ours}
+        if base not in (ours, theirs) and ours != theirs:
+            versions |= {f"{result}.base": base, f"{result}.theirs": theirs}
+        for path, content in versions.items():
+            write_atomic(path, content)
+        if len(versions) > 1 and run(["git", "merge-file", *versions], cwd=self.scratch).returncode:
+            return None
+        our_bit, base_bit, their_bit = (os.stat(path).st_mode & 0o100 for path in paths)
+        os.chmod(result, 0o600 | (our_bit if their_bit == base_bit else their_bit))
+        return result
+
+    def spare_for(self, name: str) -> str:
+        """Return a new name in the nearest folder that stays, and so on the file's own disk."""
+        nearest = self.tree
+        for folder in folders_of(name):
+            if folder in self.changed or not os.path.isdir(os.path.join(self.tree, folder)):
+                break
+            nearest = os.path.join(self.tree, folder)
+        return os.path.join(nearest, f".{new_id('acm')}")
+
+    def left_over(self) -> list[str]:
+        """Return what would be lost with the worktree, even after the merge."""
+        worktree = self.worktree
+        made = {top for name, top in self.ignored.items() if not is_cache(worktree.path, name)}
+        found = [f"{name}, which git ignores" for name in sorted(made)]
+        for name in filter(worktree.has_own_history, self.repositories):
+            found.append(f"the commits of the repository {name}")
+        for commit in worktree.stray_commits():
+            found.append(f"the commit {commit[:12]}, on a branch that it left")
+        for name in filter(self.is_removed, worktree.brought):
+            found.append(f"your untracked {name}, which it deleted: see {worktree.untracked}")
+        return [well_formed(line) for line in found]
+
+
+def with_same_line_ends(texts: list[bytes]) -> list[bytes]:
+    """Return the user's text, the base and the job's, all with the line ends of the first.
+
+    A checkout may convert them, so the user's own file can differ from it in every line.
+    """
+    ours, base, theirs = texts
+    if (b"\r\n" in ours) == (b"\r\n" in base) or any(b"\0" in text for text in texts):
+        return texts
+    ending = b"\r\n" if b"\r\n" in ours else b"\n"
+    return [ours, re.sub(rb"\r?\n", ending, base), re.sub(rb"\r?\n", ending, theirs)]
+
+
+# ---- Carrying out a merge --------------------------------------------------------------------------------------------
+
+
+class Merge:
+    """Changes the user's files all together or not at all, whenever it is stopped.
+
+    The steps go into a journal, whose name says how far they have got:
+
+        preparing   each result is written beside its file
+        swapping    each original is moved aside, and its result moved in
+        done        the originals are deleted
+
+    `settle` takes back a merge that was not done, and clears up after one that was. The next acm
+    command calls it if this process could not.
+    """
+
+    def __init__(self, store: Store, job_id: str) -> None:
+        self.store = store
+        self.job_id = job_id
+        self.preparing = store.path("merges", f"{job_id}.preparing")
+        self.swapping = store.path("merges", f"{job_id}.swapping")
+        self.done = store.path("merges", f"{job_id}.done")
+
+    def apply(self, steps: Sequence[Step]) -> None:
+        private_folder(os.path.dirname(self.preparing))
+        write_atomic(self.preparing, json.dumps({"steps": steps}).encode())
+        for step in steps:
+            if step.after:
+                self.prepare(step)
+        os.replace(self.preparing, self.swapping)
+        for step in steps:
+            self.swap(step)
+        for step in steps:  # an editor may have had one open
+            self.require(step, step.original, step.before)
+        os.replace(self.swapping, self.done)
+
+    def prepare(self, step: Step) -> None:
+        """Write a result beside its file, with that file's mode and owner."""
+        import shutil
+
+        try:
+            if os.path.islink(step.source):
+                os.symlink(os.readlink(step.source), step.result)
+                return
+            with open(step.result, "xb", opener=private_opener) as result:
+                with open(step.source, "rb") as source:
+                    shutil.copyfileobj(source, result)
+                result.flush()
+                os.fsync(result.fileno())
+            copy_permissions(step.path if is_regular(step.before) else step.source, step.result)
+            set_executable(step.result, step.after.startswith("program:"))
+        except OSError as error:
+            error.filename = step.path  # the spare name means nothing to the user
+            raise
+        self.require(step, step.result, step.after)
+
+    def swap(self, step: Step) -> None:
+        if step.before:
+            with suppress(FileNotFoundError):
+                os.rename(step.path, step.original)
+            self.require(step, step.original, step.before)
+        if step.after:
+            os.makedirs(os.path.dirname(step.path), exist_ok=True)
+            self.require(step, step.path, "")
+            os.rename(step.result, step.path)
+
+    def require(self, step: Step, path: str, state: str) -> None:
+        has_files = state == FOLDER and any(files_in(path))
+        if file_state(path) != state or has_files:
+            raise AcmError("conflict", f"{well_formed(step.path)} changed during the merge.")
+
+    def steps_in(self, journal: str) -> list[Step]:
+        return [Step(*fields) for fields in listed(loads(read_bytes(journal)), "steps")]
+
+    def settle(self) -> list[str]:
+        """Leave the files as before the merge, or as after it. Return what the user must know."""
+        notices = []
+        if os.path.exists(self.swapping):
+            notices = [self.swap_back(step) for step in reversed(self.steps_in(self.swapping))]
+            os.replace(self.swapping, self.preparing)
+        for step in self.steps_in(self.preparing):
+            remove_file(step.result)
+        remove_file(self.preparing)
+        if os.path.exists(self.done):
+            for step in self.steps_in(self.done):
+                self.clear_up(step)
+            mark_merged(self.store, self.job_id)
+            remove_file(self.done)
+        remove_folder(self.store.path("worktrees", f"{self.job_id}.merging"))
+        return list(filter(None, notices))
+
+    def swap_back(self, step: Step) -> str:
+        """Undo as much of a step as was done. Return a notice if the file has changed since."""
+        was_moved_in = step.after and not os.path.lexists(step.result)
+        if was_moved_in and file_state(step.path) == step.after:
+            os.rename(step.path, step.result)
+        if not os.path.lexists(step.original):
+            remove_empty_folders(step.path, os.path.dirname(step.spare))
+            return ""
+        if os.path.lexists(step.path):
+            visible = f"{step.path}.{new_id('before_merge')}"
+            os.rename(step.original, visible)
+            return f"{step.path} changed while it was being merged. Its original is {visible}."
+        os.makedirs(os.path.dirname(step.path), exist_ok=True)
+        os.rename(step.original, step.path)
+        return ""
+
+    def clear_up(self, step: Step) -> None:
+        if step.before == FOLDER:
+            remove_folder(step.original)
+        else:
+            remove_file(step.original)
+        if not step.after:
+            remove_empty_folders(step.path, locate(os.path.dirname(step.spare)).tree)
+
+
+def settle_merges(call: Call) -> None:
+    """Take back or finish any merge whose process was killed."""
+    if not children(call.store.path("merges")):
+        return
+    try:
+        with exclusively(call.store.path("merge.lock"), patience=0) as is_ours:
+            if is_ours:
+                settle_under_lock(call)
+    except (AcmError, OSError) as error:
+        call.problems.append(f"A merge was cut off, and could not be put in order yet: {error}")
+
+
+def settle_under_lock(call: Call) -> None:
+    for journal in children(call.store.path("merges")):
+        job_id = journal.name.partition(".")[0]
+        outcome = "finished" if journal.name.endswith(".done") else "taken back"
+        call.problems += Merge(call.store, job_id).settle()
+        remove_file(journal.path)  # it may be only the draft of one
+        call.problems.append(f"The merge of {job_id} was cut off, and is now {outcome}.")
+
+
+def mark_merged(store: Store, job_id: str) -> None:
+    db = store.memory
+    with db.write():
+        for job in jobs_where(db, "id = ?", job_id):
+            advice = f"Its worktree is still there. `acm forget {job.id}` removes that."
+            report = without(job.report, "diff") | {"merged": True, "next": advice}
+            report["worktree"] = job.workplace(store)
+            db.update("jobs", job.id, report=dumps(report))
+            add_to_timeline(job.call(store), job.thread, "job", job.id, "merged")
+
+
+def merge(call: Call, job_id: str) -> None:
+    """Bring a job's work in as uncommitted changes. Remove its worktree if that holds no more."""
+    with exclusively(call.store.path("merge.lock"), PATIENCE) as is_ours:
+        if not is_ours:
+            raise AcmError("busy", "Another merge is under way. Try again when it has ended.")
+        settle_under_lock(call)
+        job = find_job(call, job_id)
+        if job.report.get("merged"):
+            return
+        if job.state in ACTIVE:
+            raise AcmError("conflict", f"{job.id} is still {job.state}.")
+        if not job.task.worktree:
+            raise AcmError("conflict", f"{job.id} has no worktree: its changes are in place.")
+        worktree = Worktree(call.store, job)
+        worktree.open()
+        kept = bring_in(call, worktree)
+        merged = find_job(call, job_id)
+        if kept or merged.turn != job.turn:
+            report = merged.report | {"kept": fitting(kept, 4000), "branch": worktree.branch}
+        else:
+            worktree.remove()
+            report = without(merged.report, "branch", "worktree", "next")
+        with call.db.write():
+            call.db.update("jobs", job.id, report=dumps(report))
+
+
+def bring_in(call: Call, worktree: Worktree) -> list[str]:
+    """Merge a worktree's files into the caller's. Return what the worktree alone still has."""
+    job = worktree.job
+    untouched = f"Nothing was changed. Its work is in {worktree.path}, on {worktree.branch}."
+    scratch = f"{worktree.path}.merging"
+    applying = Merge(call.store, job.id)
+    try:
+        remove_folder(scratch)
+        comparison = Comparison(worktree, call.tree, private_folder(scratch))
+        steps = comparison.steps()
+        if comparison.conflicts:
+            names = ", ".join(comparison.conflicts[:40])
+            raise AcmError("conflict", f"{job.id} conflicts with this worktree in: {names}.")
+        kept = comparison.left_over()
+        applying.apply(steps)
+    except (AcmError, OSError) as error:
+        code = error.code if isinstance(error, AcmError) else "merge_failed"
+        said = str(error) if isinstance(error, AcmError) else f"The merge failed: {error}."
+        raise AcmError(code, " ".join([said, *applying.settle(), untouched])) from None
+    except KeyboardInterrupt:
+        applying.settle()
+        raise
+    try:
+        applying.settle()
+    except (AcmError, OSError) as error:
+        unfinished = f"Its files are merged, but clearing up failed: {error}"
+        raise AcmError("merge_failed", f"{unfinished} The next acm command tries again.") from None
+    return kept
 
 
 # ---- Panes -----------------------------------------------------------------------------------------------------------
@@ -8613,6 +9323,8 @@ def worker_environment(store: Store, job: Job) -> dict[str, str]:
     outer = os.environ.get("ACM_JOB") or "\0"  # settings that were made for an outer job name it
     env = {name: value for name, value in os.environ.items() if name not in dropped and outer not in value}
     env = {name: value for name, value in env.items() if not re.fullmatch(PANE_VARIABLES, name)}
+    if job.task.worktree:
+        env |= Worktree(store, job).worker_variables()
     return env | store.variables() | {"ACM_JOB": job.id, "PWD": job.folder(store)}  # OpenCode goes by PWD
 
 
@@ -8786,7 +9498,7 @@ class Supervisor:
 
     def __init__(self, store: Store, job: Job, panes: Panes | None = None) -> None:
         self.store, self.db, self.job, self.log = store, store.memory, job, JobLog(store, job, panes)
-        kept = ("base", "files", "unattributed", "usage", "commands")
+        kept = ("base", "files", "ignored_files", "unattributed", "usage", "commands")
         self.report = {key: value for key, value in job.report.items() if key in kept}
         self.report["pane"] = panes.attach if panes else ""
         self.events: list[Event] = []
@@ -8829,7 +9541,7 @@ class Supervisor:
         job, reply = self.job, "".join(self.job.task.replies[-1:])
         self.deadline = time.monotonic() + self.minutes() * MINUTE
         if job.task.worktree:
-            open_worktree(self.store, job)
+            Worktree(self.store, job).open()
         self.changes = Changes(job.workplace(self.store))
         state = self.attempt(
             f"[acm job {job.id}] The caller replies:\n\n{reply}\n" if reply else brief(job.call(self.store), job)
@@ -8993,7 +9705,10 @@ class Supervisor:
                 self.store, self.job._replace(state=state, report=self.report), self.changes, self.events
             )
         if self.changes and self.job.task.worktree:
-            self.report |= seal_worktree(self.store, self.job)
+            worktree = Worktree(self.store, self.job)
+            self.report |= worktree.seal()
+            if exposed := ", ".join(worktree.committed_untracked()[:20]):
+                self.warn(f"It committed your untracked {exposed}. Do not push its branch unseen.")
             self.report.setdefault("next", "`job` merge brings its changes in.")
 
     def conclude(self, state: str) -> None:
@@ -9689,6 +10404,8 @@ class Operation(NamedTuple):
             depth_for(call)  # a worker that may not is refused before any store is made
         if self.needs_project:
             attend(call)
+        else:
+            settle_merges(call)
         try:
             result = self.function(call, **arguments)
         except AcmError as error:
@@ -9721,6 +10438,7 @@ def tool_names(*effects: str) -> list[str]:
 
 def attend(call: Call) -> None:
     """What every call about a project begins with."""
+    settle_merges(call)
     check_in(call)
     sweep(call.store)
     for file in shared_files(call):
@@ -10543,8 +11261,8 @@ def control_job(call: Call, id: str, action: str, text: str = "", seconds: float
         detach(call.store.command("supervise", job.id))
     elif action == "cancel":
         cancel(call, job.id)
-    elif not job.report.get("merged"):
-        merge(call, job)
+    else:
+        merge(call, job.id)
     return jobs_result(call, wait_for(call, [job.id], seconds if action == "reply" else 0))
 
 
@@ -10874,7 +11592,8 @@ def restore(call: Call, file: str) -> Json:
         previous = previous or save_backup(Store(store.home, store.profile), "")
         forgotten = loads(read_bytes(store.path("forgotten.json"))).items()
         store.memory.run_many("INSERT OR IGNORE INTO tombstones VALUES (?, ?)", forgotten)
-        go_back_to(store.memory, snapshot)
+        unmerged = unmerged_work(store)
+        go_back_to(store.memory, snapshot, unmerged.values())
     has_files = "backup_files" in table_names(snapshot.connection)
     files = snapshot.pairs("SELECT * FROM backup_files") if has_files else {}
     for tree, path in zip(clones, map(context_path, clones)):
@@ -10883,7 +11602,8 @@ def restore(call: Call, file: str) -> Json:
             os.makedirs(os.path.dirname(path), exist_ok=True)
             write_atomic(path, files[path], 0o644)
     copied = take_copies(store, snapshot, {})
-    return {"notes": snapshot.value("SELECT count(*) FROM notes"), "chats": copied, "previous": previous}
+    notes = snapshot.value("SELECT count(*) FROM notes")
+    return {"notes": notes, "chats": copied, "previous": previous} | filled(unmerged=list(unmerged))
 
 
 @operation(
@@ -10965,7 +11685,10 @@ def forget(call: Call, target: str, yes: bool = False) -> Json:
     texts = db.column(f"SELECT text FROM notes WHERE id IN ({slots(keys)})", *keys)
     if any(job.state in ACTIVE for job in jobs):
         raise AcmError("conflict", "One of its jobs is still at work. Cancel that first.")
-    if not yes and not call.confirm(f"Erase {what}? This cannot be undone."):
+    erased = {job.id for job in jobs}
+    unmerged = [work for work, job in unmerged_work(store).items() if job in erased]
+    also = f", and the unmerged work of {', '.join(unmerged)}" if unmerged else ""
+    if not yes and not call.confirm(f"Erase {what}{also}? This cannot be undone."):
         raise AcmError("cancelled", "Nothing was erased. --yes skips the question.")
     trees = db.column(
         f"SELECT DISTINCT tree FROM listings WHERE note IN (SELECT id FROM notes WHERE {theirs})", *keys, *keys
@@ -10983,13 +11706,13 @@ def forget(call: Call, target: str, yes: bool = False) -> Json:
     ):
         remove_file(entry.path)
     for job in (job for job in jobs if job.task.worktree):
-        drop_worktree(store, job)
+        Worktree(store, job).remove()
     db.scrub("document_words")
     if Archive(store).exists():
         Archive(store).prune()
         store.chats.scrub("event_words")
     return {"forgotten": target if target[1:2] == "_" else what} | filled(
-        still_in=still_holding(call, keys, texts, trees)
+        still_in=still_holding(call, keys, texts, trees), discarded=unmerged
     )
 
 
@@ -11577,13 +12300,12 @@ def setup(
                 files.append({"agent": agent.name} | done)
     result = filled(files=files, failed=any(file["state"] == "left alone" for file in files))
     if remove:
-        import shutil
-
         if not agents and not dry_run and not install.project:
-            shutil.rmtree(os.path.join(user_home(), ".cache", "acm"), ignore_errors=True)
-        return result | {
-            "notes": [f"{'' if files else 'There was nothing to remove. '}The memory stays in {call.store.home}."]
-        }
+            remove_folder(os.path.join(user_home(), ".cache", "acm"))
+        notes = [] if files else ["There was nothing to remove."]
+        notes.append(f"The memory stays in {call.store.home}.")
+        notes += [f"The unmerged work of {work} stays too." for work in unmerged_work(call.store)]
+        return result | {"notes": notes}
     skipped = [] if agents else [name for name, agent in AGENTS.items() if agent not in chosen]
     return result | filled(skipped=skipped, notes=setup_notes(call, chosen, install, hooks))
 
@@ -12350,7 +13072,7 @@ def show_any(result: Json) -> list[str]:
         elif isinstance(value, list) and isinstance(value[0], dict):
             long_text = key in ("notes", "hits", "messages", "sources", "history", "check") and "says" not in value[0]
             lines += [title, *(cards(value) if long_text else table(value, COLUMNS.get(key, "")))]
-        elif key == "problems" or (isinstance(value, str) and "\n" in value):
+        elif key in ("problems", "kept") or (isinstance(value, str) and "\n" in value):
             lines += [title, *indented(value if isinstance(value, str) else "\n".join(value), 2)]
         else:
             lines.append(f"{title} {cell(key, value)}")
@@ -12364,7 +13086,10 @@ def show_jobs(result: Json) -> list[str]:
         details = without(job, "id", "agent", "state", "summary", "merged", "next")
         lines += ["  " + line for line in show_any(details)]
         lines += [f"  Next: {as_commands(job['next'], job['id'])}"] if "next" in job else []
-        lines += ["  Merged, as uncommitted changes. Its branch is gone."] if "merged" in job else []
+        if "merged" in job and "worktree" in job:
+            lines.append("  Merged, as uncommitted changes, but for what is kept in its worktree.")
+        elif "merged" in job:
+            lines.append("  Merged, as uncommitted changes. Its branch is gone.")
     return lines + show_any(without(result, "jobs"))
 
 
@@ -12426,12 +13151,15 @@ def show_restore(result: Json) -> list[str]:
     return [
         f"Restored {counted(result['notes'], 'note')}, and {counted(result['chats'], 'chat')} that were missing here.",
         f"The state before is in {printable(result['previous'])}.",
+        *(f"The unmerged work of {printable(work)} stays." for work in result.get("unmerged", ())),
         *show_any(filled(problems=result.get("problems"))),
     ]
 
 
 def show_forget(result: Json) -> list[str]:
     lines = [f"Erased {printable(result['forgotten'])}."]
+    for work in result.get("discarded", ()):
+        lines.append(f"The unmerged work of {printable(work)} went with it.")
     if "still_in" in result:
         lines += [
             "The text is still in these, which are yours to delete or edit:",

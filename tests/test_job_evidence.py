@@ -8,8 +8,9 @@ import pytest
 
 from support import standin as do
 from support.chats import ClaudeChat, CodexChat
+from support.faults import UNPRIVILEGED, under
 from support.jobs import WORKERS, Boss, Gate
-from support.repos import commit, git, write
+from support.repos import commit, git, make_repo, write
 from support.sandbox import until
 
 
@@ -170,3 +171,39 @@ def test_the_command_line_shows_the_evidence(acm, standin):
     for part in ("codex", "done", "plan.md", "make", "last command failed", "codex resume"):
         assert part in shown
     assert "\x1b" not in shown
+
+
+@pytest.mark.parametrize("flag", ["--assume-unchanged", "--skip-worktree"])
+def test_an_edit_that_the_index_hides_is_seen(boss, standin, project, flag):
+    git(project, "update-index", flag, "README.md")
+    standin("codex", do.run("echo more >> README.md"))
+    assert boss.run("codex")["files"] == ["README.md"]
+
+
+def test_an_edit_in_a_nested_repository_that_was_already_dirty_is_seen(boss, standin, project):
+    make_repo(project / "vendor", {"lib.c": "one\n"})
+    commit(project, {})
+    write(project / "vendor/lib.c", "the user's\n")
+    standin("codex", do.run("echo worker > vendor/lib.c"))
+    assert boss.run("codex")["files"] == ["vendor/lib.c"]
+
+
+@pytest.mark.parametrize(
+    ("line", "ignored", "flags"),
+    [
+        ("rm -r data", ["data/"], None),
+        ("mkdir __pycache__; touch __pycache__/a.pyc README.md", None, ["It changed nothing."]),
+    ],
+)
+def test_a_change_among_ignored_files_is_not_nothing_unless_it_is_a_cache(boss, standin, project, line, ignored, flags):
+    commit(project, {".gitignore": "data/\n__pycache__/\n", "data/dev.db": "rows\n"})
+    standin("codex", do.run(line))
+    job = boss.run("codex")
+    assert (job.get("ignored_files"), job.get("flags")) == (ignored, flags)
+
+
+def test_a_job_is_not_said_to_be_idle_where_acm_could_not_look(acm, standin, project):
+    (project / "database").mkdir(mode=0)
+    standin("codex")
+    (job,) = under(acm, UNPRIVILEGED).json("delegate", "codex", "Look")["jobs"]
+    assert job["flags"] == ["No change was seen, but not every file could be watched."]

@@ -186,17 +186,6 @@ def test_a_worktree_needs_git_but_no_commit(acm, standin, tmp_path):
     assert (tmp_path / "plan.md").exists()
 
 
-def test_a_merge_that_was_killed_midway_brings_the_work_in_when_retried(boss, acm, standin, sandbox, project, tmp_path):
-    standin("codex", do.edit("plan.md", "Day 1\n"))
-    job = boss.run("codex", worktree=True)
-    killer = f'#!/bin/sh\ncase "$*" in *--no-ff*) kill -KILL $PPID; exit 1;; esac\nexec {sandbox.bin}/git "$@"\n'
-    write(tmp_path / "git", killer).chmod(0o755)
-    acm.using(env={"PATH": f"{tmp_path}:{sandbox.bin}"}).run("job", job["id"], "merge", code=-signal.SIGKILL)
-    assert not (project / "plan.md").exists()
-    assert boss.control(job, "merge")["merged"]
-    assert (project / "plan.md").read_text() == "Day 1\n"
-
-
 def test_an_ignored_file_that_the_job_wrote_is_merged_unless_the_users_differs(boss, standin, project):
     commit(project, {".gitignore": "*.env\n"})
     standin("codex", do.edit("local.env", "theirs\n"), do.edit("plan.md"))

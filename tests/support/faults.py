@@ -61,6 +61,25 @@ sqlite3.connect = traced
 """
 
 
+def at_file_change(count, action, under="", lasting=False):
+    """Run a line of Python just before the `count`th change to a file whose path holds `under`.
+
+    A lasting fault also comes before every later write. The line may use `errno`, `os` and `signal`.
+    """
+    return f"""\
+import errno, os, signal, sys
+seen = []
+def audit(event, arguments):
+    writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
+    changes = writes or event in ("os.rename", "os.remove", "os.mkdir", "os.rmdir", "os.symlink", "os.chmod")
+    if changes and {str(under)!r} in str(arguments[:2]):
+        seen.append(event)
+        if len(seen) == {count} or ({lasting} and writes and len(seen) > {count}):
+            {action}
+sys.addaudithook(audit)
+"""
+
+
 @contextlib.contextmanager
 def write_lock(path):
     with contextlib.closing(sqlite3.connect(path, isolation_level=None, timeout=20)) as db:

@@ -1,0 +1,250 @@
+"""What a merge carries over, and what it keeps and names, where git's own view would miss it."""
+
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from support import standin as do
+from support.merging import delegated, files_of
+from support.repos import commit, git, make_repo, write
+
+LINES = "".join(f"line {number}\n" for number in range(20))
+LOCAL = ("-c", "protocol.file.allow=always")
+
+
+@pytest.fixture(autouse=True)
+def idle_worker(standin):
+    standin("codex")
+
+
+def merged(acm, job):
+    (result,) = acm.json("job", job, "merge")["jobs"]
+    assert result["merged"]
+    return result
+
+
+def assert_kept(acm, job, theirs, words):
+    result = merged(acm, job)
+    assert [words in line for line in result["kept"]] == [True], result
+    assert result["worktree"] == str(theirs)
+    assert theirs.is_dir()
+    assert words in acm("job", job, "merge")
+
+
+@pytest.fixture
+def submodule(project, tmp_path):
+    git(project, *LOCAL, "submodule", "--quiet", "add", make_repo(tmp_path / "library", {"lib.c": LINES}), "vendor")
+    commit(project, {})
+
+
+# What is merged
+
+
+def test_an_edit_in_a_submodule_is_merged_with_the_users(acm, project, submodule):
+    job, theirs = delegated(acm)
+    git(theirs, *LOCAL, "submodule", "--quiet", "update", "--init")
+    write(theirs / "vendor/lib.c", LINES + "the job's\n")
+    write(project / "vendor/lib.c", "the user's\n" + LINES)
+    assert "kept" not in merged(acm, job)
+    assert (project / "vendor/lib.c").read_text() == f"the user's\n{LINES}the job's\n"
+    assert not theirs.exists()
+
+
+def test_a_submodule_that_the_job_never_fetched_is_left_alone(acm, project, submodule):
+    before = files_of(project)
+    assert "kept" not in merged(acm, delegated(acm)[0])
+    assert files_of(project) == before
+
+
+@pytest.mark.parametrize("flag", ["--assume-unchanged", "--skip-worktree"])
+def test_an_edit_that_the_index_hides_is_merged(acm, project, flag):
+    job, theirs = delegated(acm)
+    git(theirs, "update-index", flag, "README.md")
+    write(theirs / "README.md", "hidden\n")
+    merged(acm, job)
+    assert (project / "README.md").read_text() == "hidden\n"
+
+
+def test_what_a_filter_strips_is_kept_on_both_sides(acm, project):
+    git(project, "config", "filter.notebook.clean", "sed /^OUT/d")
+    commit(project, {".gitattributes": "*.nb filter=notebook\n", "fares.nb": LINES})
+    write(project / "fares.nb", LINES + "OUT the user's\n")
+    job, theirs = delegated(acm)
+    write(theirs / "fares.nb", "OUT the job's\n" + LINES)
+    merged(acm, job)
+    assert (project / "fares.nb").read_text() == f"OUT the job's\n{LINES}OUT the user's\n"
+
+
+def test_the_users_line_ends_stay_where_a_checkout_converts_them(acm, project):
+    git(project, "config", "core.autocrlf", "true")
+    commit(project, {"plan.md": LINES, "old.md": LINES})
+    job, theirs = delegated(acm)
+    write(theirs / "plan.md", (theirs / "plan.md").read_bytes() + b"more\r\n")
+    (theirs / "old.md").unlink()
+    merged(acm, job)
+    assert (project / "plan.md").read_bytes() == f"{LINES}more\n".encode()
+    assert not (project / "old.md").exists()
+
+
+def test_a_sparse_checkout_gains_a_new_folder_and_stays_sparse(acm, project):
+    commit(project, {"in/a.md": "a\n", "out/b.md": "b\n"})
+    git(project, "sparse-checkout", "set", "in")
+    job, theirs = delegated(acm)
+    write(theirs / "new/c.md", "c\n")
+    merged(acm, job)
+    assert sorted(files_of(project)) == ["README.md", "in/a.md", "new/c.md"]
+
+
+def test_a_job_sees_and_edits_the_users_nested_repository(acm, project):
+    git(write(project / "scratch/idea.md", "idea\n").parent, "init", "--quiet")
+    job, theirs = delegated(acm)
+    write(theirs / "scratch/idea.md", (theirs / "scratch/idea.md").read_text() + "more\n")
+    assert "kept" not in merged(acm, job)
+    assert (project / "scratch/idea.md").read_text() == "idea\nmore\n"
+
+
+def test_a_worker_that_went_to_another_branch_does_not_undo_uncommitted_work(acm, project):
+    write(project / "README.md", "uncommitted\n")
+    job, theirs = delegated(acm)
+    git(theirs, "switch", "--quiet", "--create", "fresh", "main")
+    commit(theirs, {"plan.md": "Day 1\n"})
+    merged(acm, job)
+    assert [(project / name).read_text() for name in ("README.md", "plan.md")] == ["uncommitted\n", "Day 1\n"]
+
+
+def test_nothing_is_written_through_a_link_in_a_folders_place(acm, project, tmp_path):
+    job, theirs = delegated(acm)
+    write(theirs / "docs/plan.md", "Day 1\n")
+    (project / "docs").symlink_to(tmp_path)
+    assert "docs/plan.md" in acm.json("job", job, "merge", code=1)["message"]
+    assert not (tmp_path / "plan.md").exists()
+
+
+def test_a_job_of_format_1_is_merged(acm, project):
+    """Its first commit holds the user's untracked files, and there is no copy of them."""
+    write(project / "draft.md", LINES)
+    git(project, "add", "draft.md")
+    job, theirs = delegated(acm)
+    git(project, "reset", "--quiet")
+    shutil.rmtree(theirs.with_suffix(".start"))
+    write(theirs / "draft.md", LINES + "the job's\n")
+    merged(acm, job)
+    assert (project / "draft.md").read_text() == LINES + "the job's\n"
+
+
+# What is kept and named
+
+
+def test_ignored_files_that_the_job_made_are_kept_but_caches_are_not_a_reason(acm, project):
+    commit(project, {".gitignore": "build/\n__pycache__/\n.cache/\n"})
+    job, theirs = delegated(acm)
+    for name in ("build/report.html", "src/__pycache__/a.pyc", ".cache/CACHEDIR.TAG", "plan.md"):
+        write(theirs / name, "made\n")
+    assert_kept(acm, job, theirs, "build/")
+    assert sorted(files_of(project)) == [".gitignore", "README.md", "plan.md"]
+
+
+def test_commits_in_a_submodule_are_kept(acm, project, submodule):
+    job, theirs = delegated(acm)
+    git(theirs, *LOCAL, "submodule", "--quiet", "update", "--init")
+    commit(theirs / "vendor", {"lib.c": "mended\n"})
+    assert_kept(acm, job, theirs, "repository vendor")
+    assert (project / "vendor/lib.c").read_text() == "mended\n"
+
+
+def test_a_new_repositorys_files_are_merged_and_its_commits_kept(acm, project):
+    job, theirs = delegated(acm)
+    make_repo(theirs / "web", {"app.js": "app\n"})
+    assert_kept(acm, job, theirs, "repository web")
+    assert (project / "web/app.js").read_text() == "app\n"
+
+
+@pytest.mark.parametrize("where", [(), ("--create", "side"), ("--detach",)], ids=["own", "other", "none"])
+def test_commits_on_a_branch_that_the_worker_left_are_kept(acm, where):
+    job, theirs = delegated(acm)
+    if where:
+        git(theirs, "switch", "--quiet", *where)
+    commit(theirs, {"plan.md": "Day 1\n"})
+    left = git(theirs, "rev-parse", "HEAD")
+    git(theirs, "switch", "--quiet", "--detach", "main")
+    assert_kept(acm, job, theirs, left[:12])
+
+
+def test_an_amended_commit_is_no_reason_to_keep_a_worktree(acm):
+    job, theirs = delegated(acm)
+    commit(theirs, {"plan.md": "Day 1\n"})
+    git(theirs, "commit", "--quiet", "--amend", "--message", "Plan")
+    assert "worktree" not in merged(acm, job)
+
+
+def test_a_copy_is_kept_of_an_untracked_file_that_the_job_deleted(acm, project):
+    write(project / "prod.env", "the only copy\n")
+    job, theirs = delegated(acm)
+    git(theirs, "clean", "--force")
+    (notice,) = merged(acm, job)["kept"]
+    assert not (project / "prod.env").exists()
+    assert Path(notice.partition(": see ")[2], "prod.env").read_text() == "the only copy\n"
+
+
+# The user's untracked files
+
+
+@pytest.mark.parametrize("name", ["prod.env", "a [b]*.env", "#odd "])
+def test_an_untracked_file_enters_no_commit_whatever_the_worker_commits(acm, standin, project, name):
+    secret = git(project, "hash-object", write(project / name, "KEY=made-up\n"))
+    steps = do.run("echo Day 1 > plan.md; git add --all; git commit -qm Plan"), do.run(f"cp './{name}' copy.env")
+    standin("claude", *steps)
+    (job,) = acm.json("delegate", "claude", "Work", "--worktree")["jobs"]
+    assert git(project, "ls-tree", "--name-only", job["branch"]).split() == ["README.md", "plan.md"]
+    assert subprocess.run(["git", "cat-file", "-e", secret], cwd=project).returncode
+
+
+def test_a_worker_that_forces_one_into_a_commit_is_reported(acm, standin, project):
+    write(project / "prod.env", "KEY=made-up\n")
+    standin("claude", do.run("git add --force prod.env; git commit -qm All"))
+    (job,) = acm.json("delegate", "claude", "Work", "--worktree")["jobs"]
+    assert "committed your untracked prod.env" in job["warnings"][0]
+
+
+def test_the_users_own_ignore_rules_still_hold_for_the_worker(acm, standin, home):
+    write(home / ".config/git/ignore", "*.swp")
+    worker = standin("claude", do.run("touch a.swp b.md; git status --porcelain"))
+    acm("delegate", "claude", "Work", "--worktree")
+    assert worker.runs[0].ran[0]["output"].strip() == "?? b.md"
+
+
+def test_an_edit_of_an_untracked_file_is_in_the_jobs_diff(acm, standin, project):
+    write(project / "draft.md", "Day 1\n")
+    standin("claude", do.edit("draft.md", "Day 1\nDay 2\n"))
+    (job,) = acm.json("delegate", "claude", "Work", "--worktree")["jobs"]
+    assert job["files"] == ["draft.md"]
+    assert job["diff"] == "Untracked: draft.md\n@@ -1 +1,2 @@\n Day 1\n+Day 2"
+
+
+# Unmerged work is named
+
+
+def test_a_restore_keeps_and_names_unmerged_work(acm, project):
+    backup = acm.json("backup")["path"]
+    job, theirs = delegated(acm)
+    write(theirs / "plan.md", "Day 1\n")
+    assert f"{job} (in {theirs})" in acm("restore", backup)
+    merged(acm, job)
+    assert (project / "plan.md").exists()
+
+
+def test_removing_acm_names_unmerged_work(acm):
+    job, theirs = delegated(acm)
+    assert f"{job} (in {theirs})" in acm("setup", "--remove")
+
+
+@pytest.mark.parametrize("target", ["job", "project"])
+def test_forget_names_the_unmerged_work_before_it_asks(acm, target):
+    job, theirs = delegated(acm)
+    target = job if target == "job" else target
+    assert str(theirs) in acm.run("forget", target, stdin="n\n", code=1).stderr
+    assert theirs.exists()
+    assert str(theirs) in acm("forget", target, "--yes")
+    assert list(theirs.parent.iterdir()) == []
