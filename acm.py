@@ -92,6 +92,17 @@ class AcmError(Exception):
         self.code = code
 
 
+def described(error: BaseException) -> str:
+    """Return what went wrong. A fault of acm's own is called that, and ACM_DEBUG=1 shows where."""
+    if os.environ.get("ACM_DEBUG"):
+        import traceback
+
+        traceback.print_exception(type(error), error, error.__traceback__)
+    if isinstance(error, (AcmError, OSError)):
+        return str(error)
+    return f"A fault in acm: {error!r}. ACM_DEBUG=1 shows where."
+
+
 def new_id(prefix: str) -> str:
     return f"{prefix}_{os.urandom(6).hex()}"
 
@@ -730,6 +741,14 @@ def git_folder(tree: str) -> str:
     return own
 
 
+def branch_in(head: str, tree: str) -> str:
+    """Return the branch that a HEAD file names. With reftable, only git itself can tell."""
+    branch = head.partition("refs/heads/")[2].strip()
+    if branch == ".invalid":
+        branch = git(tree, "branch", "--show-current")
+    return branch if branch != ".invalid" else ""
+
+
 def locate(folder: str) -> Place:
     """Read from git's files, which is many times faster than starting git and works without it."""
     tree = folder = resolve(folder)
@@ -741,7 +760,7 @@ def locate(folder: str) -> Place:
                 common = read_text(os.path.join(own, "commondir")).strip()
                 shared = resolve(common, own) if common else own
                 root = shared.removesuffix(os.sep + ".git") if common else tree
-                return Place(root, tree, folder, shared, head.partition("refs/heads/")[2].strip())
+                return Place(root, tree, folder, shared, branch_in(head, tree))
         if os.path.dirname(tree) == tree:
             break
         tree = os.path.dirname(tree)
@@ -1059,12 +1078,13 @@ def in_background(work: Callable[..., object], *arguments: Any) -> threading.Thr
 MEMORY_MIGRATIONS = (
     """
     CREATE TABLE projects (id TEXT PRIMARY KEY, name TEXT NOT NULL);
-    -- kind: path (a main worktree or plain folder), worktree, remote, or inode (which follows a moved repository)
+    -- kind: path (a main worktree or plain folder), worktree, remote, or inode (which follows a moved repository).
+    -- Those of kinds tree and commit are an inode's name, a space, and one of its worktrees or an early commit.
     CREATE TABLE aliases (kind TEXT, name TEXT, project TEXT NOT NULL, PRIMARY KEY (kind, name));
     CREATE INDEX aliases_project ON aliases (project);
     -- place: a project's id, a worktree, or empty for all
     CREATE TABLE settings (place TEXT, key TEXT, value TEXT NOT NULL, PRIMARY KEY (place, key));
-    -- key: an id or a chat that is not to come back; for a project, all that it held at that time
+    -- key: an id or a chat that is not to come back; for a project, all that a backup held at that time
     CREATE TABLE tombstones (key TEXT PRIMARY KEY, at REAL NOT NULL);
 
     -- named_after: the chat or job whose words make the name
@@ -1145,6 +1165,9 @@ MEMORY_MIGRATIONS = (
 # neighbouring messages have neighbouring ids. Commands, edits and plans take the upper half of a chat's slots.
 CHAT_SHIFT, ROOT_SHIFT = 23, 45
 ACTION_SLOTS = 1 << (CHAT_SHIFT - 1)
+# What a transcript once had, and has no longer, takes the top quarter, with positions from ABANDONED on.
+ABANDONED_SLOTS = 3 << (CHAT_SHIFT - 2)
+ABANDONED = 900_000_001
 
 CHATS_MIGRATIONS = (
     """
@@ -1162,6 +1185,7 @@ CHATS_MIGRATIONS = (
 )
 
 PATIENCE = 30.0  # seconds that a write waits for another
+NEVER = float("inf")
 UNWRITABLE = ("read_only", "busy", "disk_full")
 
 
@@ -1186,8 +1210,9 @@ def storage_error(error: Exception, path: str) -> AcmError:
 class Database:
     """One SQLite file. Where it cannot be written, it still reads."""
 
-    def __init__(self, path: str, migrations: Sequence[str]) -> None:
+    def __init__(self, path: str, migrations: Sequence[str], deadline: float = NEVER) -> None:
         self.path, self.migrations, self.patience = path, migrations, PATIENCE
+        self.deadline = deadline  # no lock is waited for past this moment
         self.is_optional = False
         self.refusal: AcmError | None = None
         try:
@@ -1204,9 +1229,16 @@ class Database:
         private_folder(os.path.dirname(self.path))
         with suppress(FileExistsError):
             os.close(private_opener(self.path, os.O_CREAT | os.O_EXCL))
-        connection = sqlite3.connect(self.path, timeout=PATIENCE, isolation_level=None, check_same_thread=False)
+        connection = sqlite3.connect(
+            self.path, timeout=self.waiting_time(), isolation_level=None, check_same_thread=False
+        )
         connection.row_factory = sqlite3.Row
         return connection
+
+    def waiting_time(self) -> float:
+        if self.deadline == NEVER:
+            return self.patience
+        return max(min(self.patience, self.deadline - time.monotonic()), 0)
 
     def connect_for_reading(self) -> None:
         if os.path.isfile(self.path) and os.path.getsize(self.path):
@@ -1233,7 +1265,7 @@ class Database:
     def migrate(self) -> None:
         if self.version() == len(self.migrations):
             return
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + self.waiting_time()
         while self.value("PRAGMA journal_mode") != "wal" and time.monotonic() < deadline:
             with self.optional():  # SQLite does not wait for the lock that this needs
                 self.run("PRAGMA journal_mode = WAL")
@@ -1294,7 +1326,7 @@ class Database:
         if self.connection.in_transaction:
             yield
             return
-        self.run(f"PRAGMA busy_timeout = {self.patience * 1000:.0f}")
+        self.run(f"PRAGMA busy_timeout = {self.waiting_time() * 1000:.0f}")
         self.run(f"PRAGMA synchronous = {'FULL' if self.is_precious() else 'NORMAL'}")
         self.run("BEGIN IMMEDIATE")
         try:
@@ -1308,8 +1340,10 @@ class Database:
         return not self.is_optional
 
     @contextmanager
-    def optional(self, patience: float = 0.5) -> Iterator[None]:
-        """For bookkeeping that a reader can do without: it is dropped if the file is read-only, full or busy."""
+    def optional(
+        self, patience: float = 0.5, if_dropped: Callable[[AcmError], object] | None = None
+    ) -> Iterator[None]:
+        """For what a reader can do without: it is dropped if the file is read-only, full or busy."""
         before = self.patience, self.is_optional
         self.patience, self.is_optional = patience, True
         try:
@@ -1317,6 +1351,8 @@ class Database:
         except AcmError as error:
             if error.code not in UNWRITABLE:
                 raise
+            if if_dropped:
+                if_dropped(error)
         finally:
             self.patience, self.is_optional = before
 
@@ -1348,7 +1384,7 @@ def slots(values: Iterable[Any]) -> str:
 
 def set_aside(path: str) -> str:
     """Move a damaged database out of the way, with its log."""
-    kept = f"{path}.corrupt-{int(time.time())}"
+    kept = f"{path}.corrupt-{int(time.time())}-{os.urandom(2).hex()}"
     for suffix in ("-wal", "-shm", ""):
         with suppress(FileNotFoundError):
             os.replace(path + suffix, kept + suffix)
@@ -1356,7 +1392,7 @@ def set_aside(path: str) -> str:
 
 
 class ChatDatabase(Database):
-    """The copy of the chats. Unlike the memory, it can be made again from the transcripts."""
+    """The copy of the chats. What a power cut takes of it, the transcripts still have."""
 
     def is_precious(self) -> bool:
         return False
@@ -1368,7 +1404,12 @@ class ChatDatabase(Database):
             return failure
         with suppress(OSError):
             set_aside(self.path)
-        return AcmError("index_corrupt", f"{self.path} was damaged, and has been set aside. `acm index` rebuilds it.")
+        advice = "The next acm command salvages what it holds."
+        return AcmError("index_corrupt", f"{self.path} was damaged, and has been set aside. {advice}")
+
+
+FAULT_LOG = "faults.log"
+LOGGED_FAULTS = 50
 
 
 class Store:
@@ -1380,6 +1421,7 @@ class Store:
         self.home = os.path.abspath(os.path.expanduser(home or "~/.agent-cowork-memory"))
         self.profile = profile
         self.folder = os.path.join(self.home, "profiles", profile) if profile else self.home
+        self.deadline = NEVER
 
     def path(self, *parts: str) -> str:
         return os.path.join(self.folder, *parts)
@@ -1389,11 +1431,11 @@ class Store:
 
     @cached_property
     def memory(self) -> Database:
-        return Database(self.path("memory.sqlite3"), MEMORY_MIGRATIONS)
+        return Database(self.path("memory.sqlite3"), MEMORY_MIGRATIONS, self.deadline)
 
     @cached_property
     def chats(self) -> Database:
-        return ChatDatabase(self.path("chats.sqlite3"), CHATS_MIGRATIONS)
+        return ChatDatabase(self.path("chats.sqlite3"), CHATS_MIGRATIONS, self.deadline)
 
     def refresh(self) -> None:
         """Let go of a file that was replaced or deleted since it was opened."""
@@ -1418,6 +1460,15 @@ class Store:
     def set(self, key: str, value: str, place: str = "") -> None:
         with self.memory.write():
             self.memory.insert("settings", "REPLACE", place=place, key=key, value=value)
+
+    def log_fault(self, where: str, error: BaseException) -> None:
+        """Note a failure that nobody is there to see, for `doctor`. Only the latest are kept."""
+        line = f"{iso(time.time())} {where}: {headline(printable(redact(described(error))), 400)}"
+        path = self.path(FAULT_LOG)
+        with suppress(OSError):
+            lines = [*read_text(path).splitlines(), line][-LOGGED_FAULTS:]
+            private_folder(self.folder)
+            write_atomic(path, "".join(f"{one}\n" for one in lines).encode())
 
     def is_forgotten(self, *keys: str) -> bool:
         return bool(self.memory.rows(f"SELECT 1 FROM tombstones WHERE key IN ({slots(keys)})", *keys))
@@ -1803,17 +1854,21 @@ def open_transcript(path: str) -> IO[bytes]:
     try:
         file: IO[bytes] = importlib.import_module("compression.zstd").open(path)
     except ImportError:
-        raise ValueError("it is compressed with zstd, which needs Python 3.14 or later") from None
+        raise UnreadableChat("it is compressed with zstd, which needs Python 3.14 or later") from None
     return file
 
 
-def unknown_form(part: str) -> ValueError:
-    return ValueError(f"this acm does not know the form of {part}")
+class UnreadableChat(Exception):
+    """Why a file holds no chat that acm can read."""
+
+
+def unknown_form(part: str) -> UnreadableChat:
+    return UnreadableChat(f"this acm does not know the form of {part}")
 
 
 def json_file(path: str) -> Json:
     if not (found := loads(read_bytes(path))):
-        raise ValueError("it is not a JSON object")
+        raise UnreadableChat("it is not a JSON object")
     return found
 
 
@@ -1861,8 +1916,13 @@ def noting(problems: list[str], agent: str, path: str) -> Iterator[None]:
 
 
 def note_problem(problems: list[str], agent: str, path: str, error: Exception) -> None:
-    if not isinstance(error, FileNotFoundError):  # its agent deleted it a moment ago
+    if isinstance(error, FileNotFoundError):  # its agent deleted it a moment ago
+        return
+    is_the_files = isinstance(error, (OSError, EOFError, UnreadableChat, sqlite3.DatabaseError))
+    if is_the_files or type(error).__name__ == "ZstdError":
         problems.append(headline(f"{agent}: cannot read {path}: {error}", 400))
+    else:
+        problems.append(headline(f"{agent}: {path} was left out. {described(error)}", 400))
 
 
 class Clues(NamedTuple):
@@ -3719,7 +3779,7 @@ class Cursor(Agent):
                 return str(path)
         folders = self.folders_named(slug, os.path.abspath(os.sep))
         if len({locate(folder).root for folder in folders}) > 1 and any(map(scope.owns, folders)):
-            raise ValueError(f"it does not say which of {' and '.join(folders)} it belongs to")
+            raise UnreadableChat(f"it does not say which of {' and '.join(folders)} it belongs to")
         return next(iter(folders + [tree for tree in scope.trees if self.slug(tree) == slug]), "")
 
     def folders_named(self, slug: str, under: str) -> list[str]:
@@ -3754,7 +3814,7 @@ class Cursor(Agent):
             headers = listed(self.fetch(db, "composer.composerHeaders", "ItemTable"), "allComposers")
             chats = "SELECT 1 FROM cursorDiskKV WHERE key > 'composerData:' AND key < 'composerData;'"
             if not headers and "cursorDiskKV" in table_names(db) and db.execute(chats).fetchone():
-                raise ValueError("it has chats, but no list of them that this acm knows")
+                raise UnreadableChat("it has chats, but no list of them that this acm knows")
         for header in (
             h for h in headers if string(h, "composerId") and not h.get("isSubagent") and not h.get("isDraft")
         ):
@@ -3866,7 +3926,7 @@ class Cursor(Agent):
         events = self.messages(loads(row[0]) for row in db.execute(readable))
         is_opaque = not db.execute(f"{readable} LIMIT 1").fetchone() and db.execute("SELECT 1 FROM blobs").fetchone()
         if is_opaque and meta.get("blobEncryptionKey"):
-            raise ValueError("it is encrypted")
+            raise UnreadableChat("it is encrypted")
         yield from [UNKNOWN] if is_opaque else events
 
     def bubbles(self, db: sqlite3.Connection, chat_id: str) -> Iterator[Event]:
@@ -4491,7 +4551,7 @@ class Call:
     @cached_property
     def project(self) -> str:
         if os.path.isdir(self.place.folder):
-            return project_at(self.db, self.place)
+            return Projects(self.db).at(self.place)
         known = "SELECT project FROM aliases WHERE kind IN ('path', 'worktree') AND name = ?"
         if project := self.db.value(known, self.place.folder):
             return str(project)
@@ -4521,36 +4581,224 @@ def may_see_chats(call: Call, agent: str) -> bool:
     return not allowed or agent in [*allowed.split(","), "cli"]
 
 
-def project_at(db: Database, place: Place) -> str:
-    """The id of the project at a place, which is known by its path, its remote, or its git folder if that was moved.
+# ---- Projects --------------------------------------------------------------------------------------------------------
 
-    A repository with another remote that has taken a project's path is not that project.
+
+class Clone(NamedTuple):
+    """A repository as it is now. A plain folder has only a place."""
+
+    place: Place
+    origin: str
+    birthmark: str  # stays with the repository when it is moved, but not when it is copied
+    born: float
+
+    @classmethod
+    def at(cls, place: Place) -> Clone:
+        with suppress(OSError):
+            made = os.stat(os.path.join(place.git or os.devnull, "description"))
+            return cls(place, remote_of(place), f"{made.st_ino}:{made.st_mtime_ns}", made.st_mtime)
+        return cls(place, remote_of(place), "", 0)
+
+    def first_commit(self) -> str:
+        """Return the commit with which its log begins, or "" if it has none yet."""
+        line = read_bytes(os.path.join(self.place.git, "logs", "HEAD"), 200)
+        return "".join(line.decode(errors="replace").split()[1:2])
+
+    def aliases(self) -> list[tuple[str, str]]:
+        """Return what it is known by, apart from its origin."""
+        root = self.place.root
+        trees = worktrees(self.place)
+        found = [("path", root), *(("worktree", tree) for tree in trees if tree != root)]
+        if self.birthmark:
+            found.append(("inode", self.birthmark))
+            found += [("tree", f"{self.birthmark} {tree}") for tree in trees]
+            if commit := self.first_commit():
+                found.append(("commit", f"{self.birthmark} {commit}"))
+        return [(kind, well_formed(name)) for kind, name in found]
+
+
+class Projects:
+    """Says which project a folder is, by the folders' present state.
+
+    Clones are one project for as long as they have the same origin. When they part, each takes
+    what was written in it, and when they meet again, so does what they took.
     """
-    aliases = [("path", place.root), ("remote", remote_of(place))]
-    with suppress(OSError):
-        birthmark = os.stat(os.path.join(place.git or os.devnull, "description"))
-        aliases.append(("inode", f"{birthmark.st_ino}:{birthmark.st_mtime_ns}"))
-    aliases = [alias for alias in aliases if alias[1]]
-    linked = [("worktree", tree) for tree in worktrees(place) if tree != place.root]
 
-    def owners(wanted: list[tuple[str, str]]) -> list[str | None]:
-        return [db.value("SELECT project FROM aliases WHERE kind = ? AND name = ?", *alias) for alias in wanted]
+    TABLES = "notes records jobs threads timeline members continuations holds proposals"
 
-    def owner() -> str:
-        by_path, *others = owners(aliases)
-        other_remote = "SELECT 1 FROM aliases WHERE project = ? AND kind = 'remote'"
-        usurped = by_path not in others and "remote" in dict(aliases) and db.rows(other_remote, by_path)
-        return next(filter(None, others if usurped else [by_path, *others]), "")
+    def __init__(self, db: Database) -> None:
+        self.db = db
 
-    project, found = owner(), owners(aliases + linked)
-    if not all(found) or {found[0], *found[len(aliases) :]} != {project}:
-        with db.optional() if project or db.refusal else nullcontext(), db.write():
-            project = owner() or new_id("p")
-            db.insert("projects", "IGNORE", id=project, name=well_formed(os.path.basename(place.root)))
-            for kind, name in aliases + linked:
-                clash = "REPLACE" if kind in ("path", "worktree") else "IGNORE"
-                db.insert("aliases", clash, kind=kind, name=name, project=project)
-    return project or "unsaved"  # in a store that is only being read
+    def at(self, place: Place) -> str:
+        """Return the id of the project at a place, which is made if there is none."""
+        clone = Clone.at(place)
+        project = self.known(clone)
+        if project and self.is_settled(project, clone):
+            return project
+        may_wait = project or self.db.refusal
+        with self.db.optional() if may_wait else nullcontext(), self.db.write():
+            project = self.register(clone)
+        return project or self.owner("remote", clone.origin) or "unsaved"
+
+    def owner(self, kind: str, name: str) -> str:
+        query = "SELECT project FROM aliases WHERE kind = ? AND name = ?"
+        return self.db.value(query, kind, name) or ""
+
+    def names(self, project: str, kind: str) -> list[str]:
+        query = "SELECT name FROM aliases WHERE project = ? AND kind = ? ORDER BY rowid"
+        return self.db.column(query, project, kind)
+
+    def known(self, clone: Clone) -> str:
+        """Return the project that this very repository was last seen in, or ""."""
+        project = self.owner("inode", clone.birthmark)
+        by_path = self.owner("path", clone.place.root)
+        return project or (by_path if by_path and self.is_same_as_before(clone, by_path) else "")
+
+    def is_same_as_before(self, clone: Clone, project: str) -> bool:
+        """Return whether a repository that is new at a project's path is a copy of the old one."""
+        origins = self.names(project, "remote")
+        if clone.origin and origins:
+            return clone.origin in origins
+        commits = [name.partition(" ")[2] for name in self.names(project, "commit")]
+        if not commits or not clone.place.git or not on_path("git"):
+            return True
+        return any(git(clone.place.tree, "cat-file", "-t", commit) for commit in commits)
+
+    def clones(self, project: str) -> list[Clone]:
+        """Return a project's repositories that are still where they were seen."""
+        places = {path: locate(path) for path in self.names(project, "path")}
+        found = [Clone.at(at) for path, at in places.items() if at.git and at.root == path]
+        return [clone for clone in found if self.known(clone) == project]
+
+    def is_settled(self, project: str, clone: Clone) -> bool:
+        origins = {other.origin or other.place.root for other in self.clones(project)}
+        remotes = self.names(project, "remote")
+        is_named = not clone.place.git or remotes == list(filter(None, [clone.origin]))
+        is_recorded = all(self.owner(*alias) == project for alias in clone.aliases())
+        return len(origins) <= 1 and is_named and is_recorded
+
+    def register(self, clone: Clone) -> str:
+        """Record a repository, bring its project in step with it, and return that."""
+        root = clone.place.root
+        project = self.known(clone)
+        if not project and self.owner("path", root):  # it has taken another's place
+            self.db.run("DELETE FROM settings WHERE place = ?", root)
+            self.db.insert("settings", place=root, key="born", value=str(clone.born))
+        project = project or self.create(clone)
+        for kind, name in clone.aliases():
+            if self.owner(kind, name) != project:
+                self.db.insert("aliases", "REPLACE", kind=kind, name=name, project=project)
+        self.regroup(project, clone)
+        return self.owner("path", root)
+
+    def create(self, clone: Clone) -> str:
+        project = new_id("p")
+        self.db.insert("projects", id=project, name=well_formed(os.path.basename(clone.place.root)))
+        return project
+
+    def regroup(self, project: str, *present: Clone) -> None:
+        """Part a project's clones by their origins, and join each lot to any that has its own."""
+        lots: dict[str, list[Clone]] = defaultdict(list)
+        for clone in [*self.clones(project), *present]:
+            if clone.place.git:
+                lots[clone.origin or clone.place.root].append(clone)
+        if not lots:
+            return
+        # What was written in folders that are gone stays with the lot that has changed least.
+        first_origin = self.names(project, "remote")[:1]
+        staying, *leaving = sorted(lots.values(), key=lambda lot: [lot[0].origin] != first_origin)
+        self.db.run("DELETE FROM aliases WHERE project = ? AND kind = 'remote'", project)
+        origins = {project: staying[0].origin}
+        for lot in leaving:
+            own = self.create(lot[0])
+            for clone in lot:
+                self.hand_over(project, own, self.trees_of(project, clone))
+                self.move_aliases(clone, own)
+            origins[own] = lot[0].origin
+        if leaving:
+            name = well_formed(os.path.basename(staying[0].place.root))
+            self.db.update("projects", project, name=name)
+        for own, origin in origins.items():
+            if origin:
+                self.join_origin(own, origin)
+
+    def move_aliases(self, clone: Clone, to: str) -> None:
+        query = """
+            UPDATE aliases SET project = ?
+            WHERE kind IN ('inode', 'tree', 'commit') AND instr(name || ' ', ?) = 1"""
+        self.db.run(query, to, f"{clone.birthmark} ")
+
+    def join_origin(self, project: str, origin: str) -> None:
+        if other := self.owner("remote", origin):
+            self.regroup(other)  # its clones may have moved on unseen
+        if other := self.owner("remote", origin):
+            self.fuse(project, other)
+        else:
+            self.db.insert("aliases", kind="remote", name=origin, project=project)
+
+    def trees_of(self, project: str, clone: Clone) -> list[str]:
+        """Return every folder that is or was a worktree of one of a project's clones."""
+        return unique([*worktrees(clone.place), *self.seen_trees(project, clone.birthmark)])
+
+    def seen_trees(self, project: str, birthmark: str) -> list[str]:
+        pairs = (name.partition(" ") for name in self.names(project, "tree"))
+        return [tree for mark, _, tree in pairs if mark == birthmark]
+
+    def fuse(self, project: str, into: str) -> None:
+        for table in [*self.TABLES.split(), "aliases"]:
+            self.db.run(f"UPDATE OR IGNORE {table} SET project = ? WHERE project = ?", into, project)
+        clashing = "UPDATE records SET project = ?, event_key = NULL WHERE project = ?"
+        self.db.run(clashing, into, project)
+        self.db.run("DELETE FROM members WHERE project = ?", project)
+        self.copy_choices(project, into)
+        self.db.run("DELETE FROM projects WHERE id = ?", project)
+
+    def copy_choices(self, project: str, to: str) -> None:
+        """Give another project this one's settings, and its endings of a CONTEXT.md's notes."""
+        settings = "SELECT ?, key, value FROM settings WHERE place = ? AND value != ''"
+        self.db.run(f"INSERT OR IGNORE INTO settings {settings}", to, project)
+        ended = "SELECT note, ?, successor, at, chat, reason FROM endings WHERE tree = ?"
+        self.db.run(f"INSERT OR IGNORE INTO endings {ended}", to, project)
+
+    def hand_over(self, project: str, to: str, trees: Sequence[str]) -> None:
+        """Move to another project all that was written in these worktrees."""
+        there = f"IN ({', '.join(f'?{number + 3}' for number in range(len(trees)))})"
+        chats = f"IN (SELECT chat FROM members WHERE project IN (?1, ?2) AND tree {there})"
+        opener = "(SELECT chat FROM timeline WHERE thread = threads.id ORDER BY seq LIMIT 1)"
+        things = " UNION ".join(f"SELECT id, project FROM {t}" for t in ("notes", "records", "jobs"))
+        conditions = {
+            "notes": f"tree {there} OR (foreign_born AND id IN "
+            f"(SELECT note FROM listings WHERE tree {there}))",
+            **dict.fromkeys(("jobs", "holds", "members"), f"tree {there}"),
+            **dict.fromkeys(("records", "continuations"), f"chat {chats}"),
+            "proposals": f"job IN (SELECT id FROM jobs WHERE tree {there})",
+            "threads": f"{opener} {chats}",
+            "aliases": f"kind IN ('path', 'worktree') AND name {there}",
+            "timeline": f"""coalesce(
+                (SELECT project FROM ({things}) WHERE id = ref),
+                (SELECT project FROM threads WHERE id = thread)) = ?1""",
+        }
+        for table, condition in conditions.items():
+            query = f"UPDATE OR IGNORE {table} SET project = ?1 WHERE project = ?2 AND ({condition})"
+            self.db.run(query, to, project, *(trees if table != "timeline" else ()))
+        for table in ("timeline", "members"):  # a thread is in one project only
+            foreign = f"project != (SELECT project FROM threads WHERE id = {table}.thread)"
+            self.db.run(f"UPDATE OR REPLACE {table} SET thread = '' WHERE {foreign}")
+        self.copy_choices(project, to)
+
+    def removed_worktrees(self, folders: Sequence[str]) -> list[str]:
+        """Return the worktrees that are gone, of the repositories in these folders."""
+        query = """
+            SELECT root.name, tree.name FROM aliases root JOIN aliases tree USING (project)
+            WHERE root.kind = 'path' AND tree.kind = 'worktree'"""
+        pairs = self.db.rows(query)
+        trees = [tree for root, tree in pairs if any(inside(root, top) for top in folders)]
+        return [tree for tree in unique(trees) if not os.path.exists(os.path.join(tree, ".git"))]
+
+    def births(self) -> dict[str, float]:
+        """Return the paths where a repository has taken another's place, with when it was made."""
+        born = self.db.pairs("SELECT place, value FROM settings WHERE key = 'born'")
+        return {path: float(at) for path, at in born.items()}
 
 
 # ---- Threads ---------------------------------------------------------------------------------------------------------
@@ -4585,10 +4833,26 @@ def live_members(call: Call) -> list[sqlite3.Row]:
     return [row for row in rows if leased(call.store.lease_path(row["lease"]))]
 
 
+NAMELESS = "(forgotten)"
+
+
 def thread_title(call: Call, thread: sqlite3.Row) -> str:
-    """A name that quotes a chat is kept from agents that may not see the chats."""
-    quotes_chat = ":" in (thread["named_after"] or "")
-    return "(not shown)" if quotes_chat and not may_see_chats(call, call.caller.agent) else thread["name"] or ""
+    """Return a thread's name. One that quotes a chat is kept from agents that may not see chats,
+    and from all once it repeats a note that no longer holds."""
+    name: str = thread["name"] or ""
+    chat = thread["named_after"] or ""
+    if ":" not in chat:
+        return name
+    if not may_see_chats(call, call.caller.agent):
+        return "(not shown)"
+    query = """
+        SELECT n.text, coalesce(successor.text, '') FROM endings e JOIN notes n ON n.id = e.note
+        LEFT JOIN notes successor ON successor.id = e.successor
+        WHERE n.chat = ?1 OR n.id IN (SELECT note FROM citations WHERE chat = ?1)"""
+    for ended, successor in call.db.rows(query, chat):
+        if stems(name) & stems(ended) - stems(successor):
+            return f"({agent_of(chat)} chat {id_of(chat)[:8]})"
+    return name
 
 
 def thread_view(call: Call, thread: str | None) -> Json:
@@ -4984,16 +5248,36 @@ def mentioned_files(place: Place, text: str) -> dict[str, str]:
         matches = [path for path in by_name[name.rpartition("/")[2]] if f"/{path}".endswith(f"/{name}")]
         if len(matches) == 1:
             found[matches[0]] = project_file_hash(place.tree, matches[0])
-    return {path: content for path, content in found.items() if content and not path.startswith(".context/")}
+    storable = (path for path in found if path == well_formed(path) and found[path])
+    return {path: found[path] for path in storable if not path.startswith(".context/")}
 
 
 # ---- Notes: finding them by their words ------------------------------------------------------------------------------
 
 
-def index_document(db: Database, document: str, text: str) -> None:
+DOCUMENT_KINDS = {"n": "note", "j": "job", "r": "record"}  # by the first letter of an id
+
+
+def searchable_text(db: Database, document: str) -> str:
+    """Return the text by which a note, a job or a record is found."""
+    kind = DOCUMENT_KINDS[document[0]]
+    (row,) = db.rows(f"SELECT * FROM {kind}s WHERE id = ?", document)
+    if kind == "note":
+        parts = [row["section"], row["text"]]
+    elif kind == "record":
+        parts = [row["type"], row["summary"], row["outcome"], row["metadata"]]
+    else:
+        report = loads(row["report"])
+        task = string(loads(row["task"]), "task")[:NOTE_CHARS]
+        parts = [row["summary"], task, string(report, "result"), *listed(report, "files")]
+    return redact("\n".join(parts))
+
+
+def index_document(db: Database, document: str) -> None:
     db.insert("documents", "IGNORE", id=document)
     seq = db.value("SELECT seq FROM documents WHERE id = ?", document)
-    db.insert("document_words", "REPLACE", rowid=seq, words=" ".join(unique(words(text))))
+    found = unique(words(searchable_text(db, document)))
+    db.insert("document_words", "REPLACE", rowid=seq, words=" ".join(found))
 
 
 def documents_with(db: Database, *terms: str) -> list[int]:
@@ -5126,7 +5410,7 @@ class Citation(NamedTuple):
 def store_note(db: Database, note: Note, files: Mapping[str, str]) -> None:
     db.insert("notes", **note._asdict(), hash=digest(note.text))
     db.run_many("INSERT INTO note_files VALUES (?, ?, '', ?, ?)", [(note.id, *file, note.at) for file in files.items()])
-    index_document(db, note.id, f"{note.section}\n{note.text}")
+    index_document(db, note.id)
 
 
 def end_note(call: Call, note: Note, successor: str = "", reason: str = "") -> None:
@@ -5288,7 +5572,7 @@ def add_record(call: Call, kind: str, summary: str, outcome: str, event_key: str
         call.db.insert(
             "records", id=record, project=project, chat=call.caller.chat, at=time.time(), event_key=key, **content
         )
-        index_document(call.db, record, "\n".join(content.values()))
+        index_document(call.db, record)
         if project:
             add_to_timeline(call, member(call, "thread") or "", "record", record)
     return record
@@ -5458,7 +5742,13 @@ def context_path(tree: str) -> str:
 
 
 def leads_out(path: str, tree: str) -> bool:
-    return tree != GLOBAL and (not inside(resolve(path), tree) or inside(resolve(path), os.path.join(tree, ".git")))
+    """Return whether a repository's link leads from its .context folder to some other file."""
+    if tree == GLOBAL:
+        return False
+    folder = resolve(".context", tree)
+    is_in_tree = inside(folder, tree) and folder != tree
+    is_in_git = inside(folder, os.path.join(tree, ".git"))
+    return not is_in_tree or is_in_git or not inside(resolve(path), folder)
 
 
 class SharedFile:
@@ -5477,7 +5767,7 @@ class SharedFile:
 
     def checked(self, path: str) -> str:
         if leads_out(path, self.tree):
-            raise AcmError("outside_project", f"{path} is not used: it is a link that leads out of the project.")
+            raise AcmError("outside_project", f"{path} is not used: it is a link that leads out of its folder.")
         return path
 
     def sync(self) -> str:
@@ -5490,7 +5780,7 @@ class SharedFile:
         except (AcmError, OSError) as error:
             entries, stamp, trouble = [], "unreadable", str(error)
             self.call.problems.append(trouble)
-        with self.db.optional(5), self.db.write():
+        with self.db.optional(5, self.not_taken_in), self.db.write():
             for table in ("listings", "endings"):
                 self.db.run(f"DELETE FROM {table} WHERE tree = ?", self.tree)
             entries = admit(self.db, entries, self.project, foreign=True)
@@ -5500,6 +5790,9 @@ class SharedFile:
             apply_entries(self.db, entries, self.project, self.tree)
             self.call.store.set("synced", stamp, self.tree)
         return trouble
+
+    def not_taken_in(self, error: AcmError) -> None:
+        self.call.problems.append(f"{self.path} has changed, and its notes here are out of date: {error}")
 
     def start(self) -> None:
         os.makedirs(self.checked(self.folder), exist_ok=True)
@@ -5693,15 +5986,6 @@ OLD_DATABASE = "acm.sqlite3"  # agent-cowork-memory's
 def erase_tombstoned(db: Database) -> None:
     """Delete all that the tombstones name. What a forgotten note ended stays ended."""
     dead = "IN (SELECT key FROM tombstones)"
-    for table, column in (
-        ("notes", "at"),
-        ("records", "at"),
-        ("jobs", "queued"),
-        ("threads", "updated"),
-        ("proposals", "at"),
-    ):
-        query = f"SELECT x.id, t.at FROM {table} x JOIN tombstones t ON t.key = x.project AND x.{column} <= t.at"
-        db.run(f"INSERT OR IGNORE INTO tombstones {query}")
     quoting = "SELECT j.id, 0 FROM jobs j, tombstones t WHERE instr(j.task, '\"distils\":{') AND instr(j.task, t.key)"
     db.run(f"INSERT OR IGNORE INTO tombstones {quoting}")  # a tidying job was given notes and chats word for word
     db.run(f"INSERT OR IGNORE INTO tombstones SELECT job, 0 FROM job_chats WHERE chat {dead}")
@@ -5718,7 +6002,7 @@ def erase_tombstoned(db: Database) -> None:
         db.run(f"DELETE FROM {table} WHERE {condition}")
     db.run(f"UPDATE endings SET reason = '' WHERE note {dead}")
     db.run(f"UPDATE members SET thread = '' WHERE thread {dead}")
-    db.run(f"UPDATE threads SET name = '(forgotten)', named_after = '' WHERE named_after {dead}")
+    db.run(f"UPDATE threads SET name = '{NAMELESS}', named_after = '' WHERE named_after {dead}")
 
 
 class Snapshot(Database):
@@ -5743,9 +6027,20 @@ class Snapshot(Database):
     def failure(self, error: Exception) -> AcmError:
         return AcmError("bad_file", f"{self.path} is not a sound backup ({error}). Nothing was changed.")
 
-    def erase(self, tombstones: Iterable[Sequence[Any]]) -> None:
+    def erase(self, tombstones: Mapping[str, float]) -> None:
+        """Erase what has been forgotten since this backup was made.
+
+        A project's tombstone stands for all that it held then, some of which only this may know.
+        """
+        since = tombstones.items() - self.pairs("SELECT * FROM tombstones").items()
+        times = dict.fromkeys(("notes", "records", "proposals"), "at")
+        times |= {"jobs": "queued", "threads": "updated"}
         with self.write():
-            self.run_many("INSERT OR REPLACE INTO tombstones VALUES (?, ?)", tombstones)
+            for table, column in times.items():
+                held = f"SELECT id, 0 FROM {table} WHERE project = ? AND {column} <= ?"
+                projects = (tombstone for tombstone in since if tombstone[0].startswith("p_"))
+                self.run_many(f"INSERT OR IGNORE INTO tombstones {held}", projects)
+            self.run_many("INSERT OR REPLACE INTO tombstones VALUES (?, ?)", since)
             erase_tombstoned(self)
 
 
@@ -5762,24 +6057,36 @@ def copy_rows(source: Database, target: Database, table: str, where: str = "1", 
 
 
 def match_projects(db: Database, snapshot: Snapshot) -> None:
-    """Give a backup's projects the ids that they have here: by git remote, else by path."""
+    """Give a backup's projects the ids that they have here, and part those that have parted."""
+    here = Projects(db)
+    there = Projects(snapshot)
     for project in snapshot.column("SELECT id FROM projects"):
-        aliases = snapshot.rows("SELECT kind, name FROM aliases WHERE project = ? ORDER BY kind DESC", project)
-        owners = dict.fromkeys(("remote", "path"), "SELECT project FROM aliases WHERE kind = ? AND name = ?")
-        if any(kind == "remote" for kind, _ in aliases):  # then a project with another remote is not the same
-            owners["path"] += " AND project NOT IN (SELECT project FROM aliases WHERE kind = 'remote')"
-        found = (db.value(owners[kind], kind, name) for kind, name in aliases if kind in owners)
-        if local := next(filter(None, found), None):
-            for table in ("aliases", "threads", "timeline", "continuations", "notes", "proposals", "records", "jobs"):
-                snapshot.run(f"UPDATE OR IGNORE {table} SET project = ? WHERE project = ?", local, project)
-            for table, column in (("endings", "tree"), ("settings", "place"), ("members", "project")):
-                snapshot.run(f"UPDATE OR IGNORE {table} SET {column} = ? WHERE {column} = ?", local, project)
-            snapshot.run("DELETE FROM projects WHERE id = ?", project)
+        local = counterpart(here, there, project)
+        for birthmark in there.names(project, "inode") if local == project else ():
+            owner = here.owner("inode", birthmark)
+            trees = here.seen_trees(owner, birthmark)
+            if owner != local and trees and here.names(local, "inode"):
+                there.hand_over(project, owner, trees)
+        if local != project:
+            there.fuse(project, local)
+
+
+def counterpart(here: Projects, there: Projects, project: str) -> str:
+    """Return the id that a backup's project has here: its own, or by git remote, or by path."""
+    if here.db.rows("SELECT 1 FROM projects WHERE id = ?", project):
+        return project
+    remotes = there.names(project, "remote")
+    owners = [here.owner("remote", remote) for remote in remotes]
+    for path in there.names(project, "path"):
+        owner = here.owner("path", path)
+        if not (remotes and here.names(owner, "remote")):  # with another remote, it is another
+            owners.append(owner)
+    return next(filter(None, owners), project)
 
 
 def import_backup(db: Database, snapshot: Snapshot) -> None:
     match_projects(db, snapshot)
-    snapshot.erase(db.rows("SELECT * FROM tombstones"))
+    snapshot.erase(db.pairs("SELECT * FROM tombstones"))
     snapshot.run("UPDATE jobs SET collected = 1, processes = '{}'")
     here = ("notes WHERE NOT foreign_born", "records", "jobs", "threads")  # an import erases nothing of this store's
     snapshot.run_many(
@@ -5809,7 +6116,7 @@ def go_back_to(db: Database, snapshot: Snapshot, unmerged: Collection[str]) -> N
     Running and unmerged jobs stay, as do what was forgotten and what is kept from agents.
     """
     match_projects(db, snapshot)
-    snapshot.erase(db.rows("SELECT * FROM tombstones"))
+    snapshot.erase(db.pairs("SELECT * FROM tombstones"))
     db.run("CREATE TEMP TABLE unmerged (id TEXT)")
     db.run_many("INSERT INTO unmerged VALUES (?)", [[job] for job in unmerged])
     active = "state IN ('queued', 'running') OR id IN unmerged"
@@ -5817,7 +6124,7 @@ def go_back_to(db: Database, snapshot: Snapshot, unmerged: Collection[str]) -> N
         **dict.fromkeys(("projects", "aliases", "tombstones", "members", "job_chats"), "1"),
         **dict.fromkeys(("timeline", "continuations", "notes", "endings", "note_files", "marks", "citations"), "0"),
         **dict.fromkeys(("proposals", "records"), "0"),
-        "settings": "key IN ('backup', 'exclude', 'agents')",
+        "settings": "key IN ('backup', 'exclude', 'keep_days', 'agents', 'born')",
         "threads": f"id IN (SELECT thread FROM jobs WHERE {active})",
         "jobs": active,
     }
@@ -5866,13 +6173,9 @@ def import_old_store(db: Database, path: str) -> bool:
 
 def index_documents(db: Database) -> None:
     """Index the notes, records and jobs that were brought in."""
-    texts = {"notes": "section, text", "records": "type, summary, outcome, metadata", "jobs": "summary, task, report"}
-    for table, columns in texts.items():
-        for row in db.rows(f"SELECT id, {columns} FROM {table} WHERE id NOT IN (SELECT id FROM documents)"):
-            parts = (
-                [row[1], string(loads(row[2]), "task"), string(loads(row[3]), "result")] if table == "jobs" else row[1:]
-            )
-            index_document(db, row[0], "\n".join(parts))
+    for kind in DOCUMENT_KINDS.values():
+        for document in db.column(f"SELECT id FROM {kind}s WHERE id NOT IN (SELECT id FROM documents)"):
+            index_document(db, document)
 
 
 class OldStore:
@@ -5880,7 +6183,7 @@ class OldStore:
 
     def __init__(self, source: sqlite3.Connection, db: Database) -> None:
         self.source, self.db = source, db
-        self.projects = {row["id"]: project_at(db, locate(row["root"])) for row in self.rows("projects")}
+        self.projects = {row["id"]: Projects(db).at(locate(row["root"])) for row in self.rows("projects")}
 
     def rows(self, table: str) -> list[Json]:
         return (
@@ -5890,9 +6193,13 @@ class OldStore:
         )
 
     def owned(self, table: str) -> Iterator[tuple[Json, str]]:
-        return (
-            (row, self.projects[row["project_id"]]) for row in self.rows(table) if row["project_id"] in self.projects
-        )
+        """Yield a table's rows with their projects, but none from before one was forgotten."""
+        forgotten = self.db.pairs("SELECT * FROM tombstones WHERE key GLOB 'p_*'")
+        for row in self.rows(table):
+            project = self.projects.get(row["project_id"])
+            at = epoch(row.get("created_at") or row.get("started_at") or row.get("updated_at"))
+            if project and at > forgotten.get(project, -1):
+                yield row, project
 
     def id(self, prefix: str, old: object) -> str:
         """The same at every import. An id that already has our form stays."""
@@ -6005,6 +6312,8 @@ def role_of(event: Event) -> str:
 
 def marks_of(event: Event) -> Json:
     """Return the keys that say what a message is, where its role does not."""
+    if event.n >= ABANDONED:
+        return {"abandoned": True, **marks_of(event._replace(n=0))}
     if event.kind == "report":
         return {"author": event.detail}
     if event.kind == "proposal":
@@ -6050,6 +6359,10 @@ class Copy(NamedTuple):
     def is_outdated(self) -> bool:
         return not self.stamp.startswith(versioned(""))
 
+    def is_of(self, chat: Chat) -> bool:
+        """Return whether it was made from a transcript as that is now, by whichever acm."""
+        return versioned(re.sub(r"^v\d+:", "", self.stamp)) == chat.stamp and bool(chat.path)
+
     def is_in_doubt(self) -> bool:
         """Return whether a chat whose transcript is missing may be another project's by now.
 
@@ -6082,6 +6395,34 @@ def root_span(root: int) -> tuple[int, int]:
     return root << ROOT_SHIFT, ((root + 1) << ROOT_SHIFT) - 1
 
 
+def still_worth_keeping(
+    stored: Sequence[Event], present: Sequence[Event], were_misread: bool = False
+) -> list[Event]:
+    """Return those of some stored events that a chat no longer has, in any form.
+
+    An event may have moved or grown. An older reader may also have made another of it, or made
+    one of a row that is none: of its events, only those after or before the chat's count.
+    """
+    stored = [event for event in stored if event.kind not in ("attempt", "brief", "plan")]
+    if not stored:
+        return []
+    texts = {event.text for event in present}
+    stored = [event for event in stored if event.text not in texts]
+    times = {event.at for event in stored}
+    by_time = defaultdict(list)
+    for event in present:
+        if event.at in times or not event.at:
+            by_time[event.at].append(safe(event).text)
+    first = min((event.at for event in present), default=NEVER)
+    last = max((event.at for event in present), default=0)
+    gone = []
+    for event in stored:
+        has_grown = any(text.startswith(event.text) for text in by_time[event.at] + by_time[0])
+        if not has_grown and not (were_misread and first <= event.at <= last):
+            gone.append(event)
+    return gone
+
+
 def title_of(chat: Chat) -> str:
     with suppress(OSError):
         title = AGENTS[chat.agent].title_of(chat) if chat.path else chat.title
@@ -6092,6 +6433,8 @@ def title_of(chat: Chat) -> str:
 def is_excluded(store: Store) -> Callable[[str], bool]:
     """Return a test for whether a folder's chats are to be left alone."""
     excluded = store.setting("exclude").splitlines()
+    if excluded:  # once a worktree has been removed, nothing else tells whose it was
+        excluded += Projects(store.memory).removed_worktrees(excluded)
 
     def test(folder: str) -> bool:
         for out in excluded:
@@ -6115,6 +6458,7 @@ class Archive:
 
     BATCH = 500
     LONGEST_INDEXED = 2_000_000  # characters of one message
+    INDEXING = "INSERT INTO event_words (rowid, words) VALUES (?, ?)"
 
     def __init__(self, store: Store) -> None:
         self.store = store
@@ -6151,11 +6495,17 @@ class Archive:
     def copy_of(self, chat: Chat) -> Copy | None:
         return self.copies_of([chat]).get(chat.key)
 
-    def events(self, copy: Copy, first: int = 0, last: int = 1 << 30) -> list[Event]:
+    def events(self, copy: Copy, first: int = 0, last: int = ABANDONED - 1) -> list[Event]:
         query = """
             SELECT kind, text, at, code, detail, n FROM events
             WHERE id BETWEEN ? AND ? AND n BETWEEN ? AND ? ORDER BY n"""
         return [Event(*row) for row in self.db.rows(query, *chat_span(copy.base), first, last)]
+
+    def abandoned(self, copy: Copy) -> list[Event]:
+        """Return what a chat's transcript once had, and has no longer."""
+        query = "SELECT kind, text, at, code, detail, n FROM events WHERE id BETWEEN ? AND ?"
+        rows = self.db.rows(query, copy.base + ABANDONED_SLOTS, chat_span(copy.base)[1])
+        return [Event(*row) for row in rows]
 
     def transcript(self, copy: Copy) -> Transcript:
         return Transcript(self.events(copy), copy.ended, copy.updated)
@@ -6185,8 +6535,12 @@ class Archive:
         with self.db.write():
             if self.store.is_forgotten(chat.key) or summary.updated < self.keep_since():
                 return
+            before = self.copy_of(chat)
             base = self.base_for(chat.key, well_formed(root))
-            self.write_events(base, transcript.events, summary.updated)
+            replaced = self.write_events(base, transcript.events, summary.updated)
+            if before and not before.is_of(chat):  # else only the reader has changed
+                gone = still_worth_keeping(replaced, transcript.events, before.is_outdated())
+                self.write_abandoned(before._replace(base=base), gone, transcript.events)
             copy = Copy(
                 base=base,
                 key=chat.key,
@@ -6211,25 +6565,47 @@ class Archive:
             copy = copy._replace(base=base, stamp=versioned(copy.stamp))
             self.db.run(f"REPLACE INTO chats VALUES ({slots(copy)})", *copy)
 
+    def take_in(self, copy: Copy, events: Sequence[Event], root: str) -> bool:
+        """Add a copy from another archive, and return whether its chat was new to this one."""
+        if is_excluded(self.store)(copy.folder):
+            return False
+        with self.db.write():
+            is_new = not self.copy_of(copy.chat())
+            if is_new:
+                live = [event for event in events if event.n < ABANDONED]
+                transcript = Transcript(live, copy.ended, copy.updated)
+                self.keep(copy.chat(), transcript, root, copy.branch)
+            own = self.copy_of(copy.chat())
+            if own:
+                present = self.events(own)
+                gone = still_worth_keeping(list(map(safe, events)), present, copy.is_outdated())
+                self.write_abandoned(own, gone, present)
+        return is_new and bool(own)
+
     def base_for(self, key: str, root: str) -> int:
-        """Return the id of a chat's first slot under a root. A copy under another is dropped."""
+        """Return the id of a chat's first slot under a root. A copy under another is moved."""
         self.db.insert("roots", "IGNORE", path=root)
         low, high = root_span(self.db.value("SELECT seq FROM roots WHERE path = ?", root))
         base: int | None = self.db.value("SELECT base FROM chats WHERE key = ?", key)
         if base and low <= base <= high:
             return base
-        if base:
-            self.drop(base)
         query = "SELECT max(base) FROM chats WHERE base BETWEEN ? AND ?"
-        last: int = self.db.value(query, low, high)
-        return (last or low) + (1 << CHAT_SHIFT)
+        new: int = (self.db.value(query, low, high) or low) + (1 << CHAT_SHIFT)
+        if base:
+            moving = "SELECT id + ?, n, kind, at, code, checksum, text, detail FROM events"
+            within = (new - base, *chat_span(base))
+            self.db.run(f"INSERT INTO events {moving} WHERE id BETWEEN ? AND ?", *within)
+            moving = "SELECT rowid + ?, words FROM event_words WHERE rowid BETWEEN ? AND ?"
+            self.db.run_many(self.INDEXING, self.db.rows(moving, *within))
+            self.drop(base)
+        return new
 
-    def write_events(self, base: int, events: Sequence[Event], updated: float) -> None:
-        """Write the events that differ from the stored ones, and delete those that are gone."""
+    def write_events(self, base: int, events: Sequence[Event], updated: float) -> list[Event]:
+        """Write the events that differ from the stored ones. Return the stored ones that went."""
         from zlib import crc32
 
         query = "SELECT id, checksum FROM events WHERE id BETWEEN ? AND ?"
-        stale = self.db.pairs(query, *chat_span(base))
+        stale = self.db.pairs(query, base, base + ABANDONED_SLOTS - 1)
         message_ids = count_from(base + 8)
         action_ids = count_from(base + ACTION_SLOTS + 8)
         changed = []
@@ -6241,11 +6617,29 @@ class Archive:
                 del stale[slot]
             else:
                 changed.append((slot, checksum, event))
-        self.db.run_many("DELETE FROM event_words WHERE rowid = ?", ([slot] for slot in stale))
-        self.db.run_many("DELETE FROM events WHERE id = ?", ([slot] for slot in stale))
+        query = "SELECT kind, text, at, code, detail, n FROM events WHERE id = ?"
+        replaced = [Event(*row) for slot in stale for row in self.db.rows(query, slot)]
+        self.delete_events(stale)
         changed.sort()  # FTS5 writes a new segment whenever rowids go backwards
         for start in range(0, len(changed), self.BATCH):
             self.insert_events(changed[start : start + self.BATCH], updated)
+        return sorted(replaced, key=lambda event: event.n)
+
+    def delete_events(self, ids: Collection[int]) -> None:
+        self.db.run_many("DELETE FROM event_words WHERE rowid = ?", ([slot] for slot in ids))
+        self.db.run_many("DELETE FROM events WHERE id = ?", ([slot] for slot in ids))
+
+    def write_abandoned(self, copy: Copy, gone: Sequence[Event], present: Sequence[Event]) -> None:
+        """Add to a chat's abandoned events, and take out those that it has again."""
+        held = self.abandoned(copy)
+        first_slot = copy.base + ABANDONED_SLOTS - ABANDONED
+        back = set(held) - set(still_worth_keeping(held, present))
+        self.delete_events([first_slot + event.n for event in back])
+        known = {event.text for event in held}
+        new = {event.text: event for event in gone if event.text not in known}
+        numbered = enumerate(new.values(), held[-1].n + 1 if held else ABANDONED)
+        rows = [(first_slot + n, 0, event._replace(n=n)) for n, event in numbered]
+        self.insert_events(rows, copy.updated)
 
     def insert_events(self, batch: Sequence[tuple[int, int, Event]], updated: float) -> None:
         rows = []
@@ -6259,7 +6653,7 @@ class Archive:
                 found_by = f"{text} {detail}" if code or kind == "call" else text
                 searchable.append((slot, " ".join(words(found_by[: self.LONGEST_INDEXED]))))
         self.db.run_many("INSERT INTO events VALUES (?, ?, ?, ?, ?, ?, ?, ?)", rows)
-        self.db.run_many("INSERT INTO event_words (rowid, words) VALUES (?, ?)", searchable)
+        self.db.run_many(self.INDEXING, searchable)
 
     def drop(self, base: int) -> None:
         with self.db.write():
@@ -6314,6 +6708,103 @@ class Archive:
                 ends_turn = event.kind == "assistant" and following in ("user", None)
                 found[event_id] = Indexed(event, text, ends_turn)
         return found
+
+
+# ---- Salvaging a damaged archive -------------------------------------------------------------------------------------
+
+
+class Salvage:
+    """Copies into the archive all that SQLite can still read of one that was set aside."""
+
+    LONGEST_GAP = 5000  # rows in a row that may fail before the rest of a run is given up
+
+    def __init__(self, store: Store, path: str) -> None:
+        self.archive = Archive(store)
+        self.path = path
+        self.report = f"{path}.txt"  # also marks it as done
+
+    @classmethod
+    def all_in(cls, store: Store) -> list[Salvage]:
+        damaged = r"chats\.sqlite3\.corrupt-[\da-f-]+"
+        entries = children(store.folder)
+        return [cls(store, entry.path) for entry in entries if re.fullmatch(damaged, entry.name)]
+
+    def run(self) -> str:
+        """Return what was saved and what was lost, in words."""
+        saved = lost = 0
+        copies: list[Copy] = []
+        with suppress(sqlite3.DatabaseError), closing(open_source(self.path)) as self.source:
+            roots = {row[0]: row[1] for row in self.readable("SELECT seq, path FROM roots")}
+            copies = self.copies(roots)
+            for copy in copies:
+                events = self.events(copy.base)
+                missing = copy.length - sum(event.n < ABANDONED for event in events)
+                root = roots.get(copy.base >> ROOT_SHIFT) or place_of(copy.folder).root
+                if missing:  # so that its transcript, if that remains, is read again
+                    copy = copy._replace(stamp=versioned("salvaged"))
+                if not copy.length:
+                    copy = copy._replace(updated=max((event.at for event in events), default=0))
+                self.archive.take_in(copy, events, root)
+                saved += len(events)
+                lost += max(missing, 0)
+        outcome = "Nothing in it could be read."
+        if copies:
+            outcome = f"{counted(saved, 'message')} of {counted(len(copies), 'chat')} were saved"
+            outcome += f", and {lost:,} could not be read."
+        said = f"The archive of chats was damaged. {outcome}"
+        said += f" Transcripts that remain are read again. The damaged file is {self.path}."
+        write_atomic(self.report, f"{said}\n".encode())
+        return said
+
+    def readable(self, query: str, *values: Any) -> list[sqlite3.Row]:
+        """Return a query's rows, as far as the damage."""
+        rows: list[sqlite3.Row] = []
+        with suppress(sqlite3.DatabaseError):
+            rows.extend(self.source.execute(query, values))
+        return rows
+
+    def copies(self, roots: Mapping[int, str]) -> list[Copy]:
+        """Return the chats that either their table or its index still names."""
+        keys: dict[int, str] = {}
+        for order in ("key", "key DESC", "base", "base DESC"):
+            listing = self.readable(f"SELECT base, key FROM chats ORDER BY {order}")
+            keys |= {row[0]: row[1] for row in listing}
+        found = []
+        for base, key in sorted(keys.items()):
+            folder = roots.get(base >> ROOT_SHIFT, "")
+            bare = (base, key, folder, 0, "", "", "", "", "", "", 0)
+            rows = self.readable("SELECT * FROM chats WHERE base = ?", base)
+            found.append(Copy(*rows[0]) if rows else Copy(*bare)._replace(stamp=versioned("")))
+        return found
+
+    def events(self, base: int) -> list[Event]:
+        """Return a chat's events. Past a bad page, its slots are tried one by one."""
+        query = "SELECT kind, text, at, code, detail, n FROM events WHERE id BETWEEN ? AND ?"
+        found = []
+        bounds = [base, base + ACTION_SLOTS, base + ABANDONED_SLOTS, chat_span(base)[1] + 1]
+        for start, end in zip(bounds, bounds[1:]):
+            try:
+                found += self.source.execute(query, (start, end - 1)).fetchall()
+            except sqlite3.DatabaseError:
+                slot = last_read = start
+                while slot < last_read + self.LONGEST_GAP:
+                    if rows := self.readable(query, slot, slot):
+                        found += rows
+                        last_read = slot
+                    slot += 1
+        events = (Event(*row) for row in found)
+        sound = (event for event in events if isinstance(event.text, str) and event.kind in SAID + DONE)
+        return sorted(sound, key=lambda event: event.n)
+
+
+def salvage_archives(call: Call) -> None:
+    """Salvage any damaged archive that has not been, and tell the caller."""
+    for salvage in Salvage.all_in(call.store):
+        if not os.path.exists(salvage.report):
+            try:
+                call.problems.append(salvage.run())
+            except (AcmError, OSError) as error:
+                call.problems.append(f"{salvage.path} is damaged, and not yet salvaged: {error}")
 
 
 # ---- Finding and reading chats ---------------------------------------------------------------------------------------
@@ -6402,9 +6893,12 @@ class Chats:
         for copy in self.mended([c for c in left if source in ("", agent_of(c.key))]):
             found[copy.key] = copy.chat()
         is_allowed = chat_filter(self.store)
+        births = Projects(self.store.memory).births() if self.scope.roots else {}
         chats = []
         for chat in found.values():
-            if is_wanted(chat) and is_allowed(chat):
+            # The chats of a repository that once had this one's path are not this one's.
+            is_older = births and chat.touched < births.get(place_of(chat.folder).root, 0)
+            if is_wanted(chat) and is_allowed(chat) and not is_older:
                 is_above = chat.folder in wider.above and not self.scope.owns(chat.folder)
                 if not is_above or self.has_edited_here(chat):
                     chats.append(chat)
@@ -8096,6 +8590,7 @@ def receive_handoff(call: Call, path: str) -> Chat:
 ACTIVE = ("queued", "running")
 NEEDS_ATTENTION = ("blocked", "needs_approval", "limited", "failed")
 AFTER_FAILURE = "Check its partial work; then reply, or delegate again."
+UNSAVED = ".unsaved"  # beside a job's lease, while its result cannot be stored
 MOST_TASKS = 32  # in one call
 MOST_WAITING = 64  # queued and running together
 DEFAULTS = {"max_jobs": "4", "max_depth": "1", "minutes": "15", "panes": "auto"}
@@ -8305,11 +8800,7 @@ def finish(store: Store, job: Job, state: str, report: Json) -> None:
         db.update("jobs", job.id, state=state, finished=time.time(), report=dumps(report), processes="{}")
         db.run("DELETE FROM holds WHERE chat IN (SELECT chat FROM job_chats WHERE job = ?)", job.id)
         add_to_timeline(job.call(store), job.thread, "job", job.id, state)
-        index_document(
-            db,
-            job.id,
-            "\n".join([job.summary, job.task.task[:NOTE_CHARS], report.get("result", ""), *report.get("files", ())]),
-        )
+        index_document(db, job.id)
 
 
 def sweep(store: Store) -> None:
@@ -8352,6 +8843,8 @@ def job_view(call: Call, job: Job) -> Json:
     view = filled(id=job.id, agent=job.agent, state=job.state, summary=headline(job.summary, 80))
     if job.state in ACTIVE:
         report = {key: report.get(key) for key in ("doing", "pane", "warnings")}
+        if os.path.exists(job.lease(call.store) + UNSAVED):
+            report["doing"] = "It has ended. Its result waits until the store's disk can be written."
     return view | filled(**report, tokens=tokens, chat=job.chat, open=opens)
 
 
@@ -9511,14 +10004,33 @@ class Supervisor:
         try:
             state = self.wait_for_slot() or self.work()
         except Exception as error:
-            known = isinstance(error, (AcmError, OSError))
-            self.report |= {"error": redact(str(error) if known else repr(error)), "next": self.alternatives()}
+            self.store.log_fault(f"job {self.job.id}", error)
+            self.report |= {"error": redact(described(error)), "next": self.alternatives()}
             state = "failed"
         try:
             self.gather_evidence(state)
         except (AcmError, OSError) as error:
             self.warn(f"What changed could not be established: {error}")
         self.conclude(state)
+
+    def save_outcome(self, state: str) -> None:
+        """Store the result. Only this process has it, so it waits for the store to take it."""
+        marker = self.job.lease(self.store) + UNSAVED
+        while True:
+            try:
+                with self.db.write():
+                    self.db.update("jobs", self.job.id, chat=self.job.chat)
+                    if jobs_where(self.db, "id = ?", self.job.id):
+                        self.enrol_chat()
+                    finish(self.store, self.job, state, self.report)
+                break
+            except AcmError as error:
+                if error.code not in UNWRITABLE or self.signalled:
+                    raise
+            with suppress(OSError):  # an empty file may fit where nothing else does
+                os.close(private_opener(marker, os.O_CREAT))
+            time.sleep(0.5)
+        remove_file(marker)
 
     def is_next(self) -> bool:
         """Each depth has its own slots, or workers that wait for their own jobs could take them all."""
@@ -9620,8 +10132,13 @@ class Supervisor:
                 self.log.show(self.log.describe(event))
         if worker.stream.chat != self.job.chat and re.fullmatch(r"\w[\w.-]{0,200}", worker.stream.chat):
             self.job = self.job._replace(chat=worker.stream.chat)
-            enrol(self.job.call(self.store), self.job, f"{self.job.agent}:{self.job.chat}")
+            with self.db.optional(PATIENCE):
+                self.enrol_chat()
         self.save(worker, force=bool(events))
+
+    def enrol_chat(self) -> None:
+        if self.job.chat:
+            enrol(self.job.call(self.store), self.job, f"{self.job.agent}:{self.job.chat}")
 
     def save(self, worker: Worker, force: bool) -> None:
         """Keep enough in the store for watchers, and for whoever finds this process dead."""
@@ -9651,7 +10168,7 @@ class Supervisor:
         usage[self.job.agent] = [old + new for old, new in zip(before, worker.stream.tokens)]
         for warning in worker.stream.warnings if not self.job.task.read_only else ():
             self.warn(warning)
-        with self.db.write():
+        with self.db.optional(5), self.db.write():
             self.db.update("jobs", self.job.id, chat=self.job.chat)
             if state == "limited":
                 self.db.insert(
@@ -9712,19 +10229,20 @@ class Supervisor:
             self.report.setdefault("next", "`job` merge brings its changes in.")
 
     def conclude(self, state: str) -> None:
-        job, call = self.job, self.job.call(self.store)
+        job = self.job
         if job.task.distils is not None:
             self.report["notes"] = self.db.column(
                 "SELECT id FROM notes JOIN job_chats USING (chat) WHERE job = ?", job.id
             )
             self.report["proposals"] = self.db.column("SELECT id FROM proposals WHERE job = ?", job.id)
             for chat, count in job.task.distils.items() if state == "done" else ():
-                self.store.set("distilled", str(count), chat)
+                with self.db.optional(5):
+                    self.store.set("distilled", str(count), chat)
         details = [self.report.get("error"), *(f"{d['action']}: {d['reason']}" for d in self.report.get("denied", ()))]
         details += [*self.report.get("flags", ()), *(f"changed {path}" for path in self.report.get("files", [])[:20])]
         story = "\n".join([f"{job.id}: {state}", *filter(None, details)])
         self.log.announce(job.agent, "blocked" if state == "blocked" else "idle", story)
-        finish(self.store, job._replace(chat=id_of(call.caller.chat)), state, self.report)
+        self.save_outcome(state)
 
     def warn(self, text: str) -> None:
         self.report["warnings"] = unique([*self.report.get("warnings", ()), redact(text)])
@@ -9999,6 +10517,7 @@ class Search:
     FROM_CHAT = 0.5  # added for the chat that matches best as a whole
     LAST_ANSWER = 1.1
     SECOND_HAND = 0.8  # for all but the user's and the agent's own words
+    ABANDONED = 0.4  # for what its chat no longer has, as after a rewind
     BY_NAMED_AGENT = 1.5
     JUST_SAID = 0.3  # the caller's own question is no answer to it
 
@@ -10223,6 +10742,8 @@ class Search:
             score *= self.LAST_ANSWER
         elif event.kind not in ("user", "assistant", "proposal"):
             score *= self.SECOND_HAND
+        if event.n >= ABANDONED:
+            score *= self.ABANDONED
         if self.is_by_named_agent(copy.base):
             score *= self.BY_NAMED_AGENT
         if copy.key == self.call.caller.chat and event.at > time.time() - 5 * MINUTE:
@@ -10407,12 +10928,13 @@ class Operation(NamedTuple):
         else:
             settle_merges(call)
         try:
+            salvage_archives(call)
             result = self.function(call, **arguments)
         except AcmError as error:
             if error.code != "index_corrupt":
                 raise
             call.store.refresh()
-            call.problems.append(str(error))
+            salvage_archives(call)
             result = self.function(call, **arguments)
         return result if "problems" in result else result | filled(problems=fitting(unique(call.problems), 1500))
 
@@ -10902,7 +11424,10 @@ def read_messages(call: Call, chat: Chat, first: int, last: int, offset: int) ->
     chats = Chats.of(call)
     copy = chats.archive.copy_of(chat)
     low, high = (first - 2, first + 2) if single else (first, last or (first if offset else 1 << 30))
-    if copy and copy.stamp == chat.stamp and not copy.job:
+    if copy and first >= ABANDONED:
+        events = chats.archive.events(copy, max(low, ABANDONED), min(high, low + 600))
+        count = max((event.n for event in chats.archive.abandoned(copy)), default=copy.length)
+    elif copy and copy.stamp == chat.stamp and not copy.job:
         events, count = chats.archive.events(copy, low, min(high, low + 600)), copy.length
     else:
         everything = chats.read(chat).events
@@ -10940,7 +11465,7 @@ def index(call: Call, background: bool = False, **where: bool) -> Json:
         time.sleep(0.25)
     with open(take_lease(lease), "rb"):
         chats = Chats(call.store, scope, call.problems)
-        chats.archive.prune()
+        Eraser(call).enforce_settings(list(chats.at_source(scope, "", []).values()))
         found = chats.find()
         waiting = chats.archive.behind_on(found)
         for number, chat in enumerate(waiting, 1):
@@ -11070,6 +11595,7 @@ def resume_command(call: Call, in_: str = "", out: str = "", from_: str = "", **
     agent = agent_named(in_) if in_ else None
     program = find_program(agent.program) if agent and agent.program else []
     if agent:
+        call.deny_workers("start another agent")
         require_chat_access(call, agent.name)
         if not program:
             raise AcmError("not_installed", f"{agent.title} cannot be started: it has no command on PATH.")
@@ -11365,7 +11891,7 @@ def tidy(call: Call, with_: str = "", seconds: float | None = None) -> Json:
         return jobs_result(call, wait_for(call, queue_jobs(call, "Tidy the project's memory", [task]), seconds))
     merged = merge_duplicates(call)
     publish(call)
-    Archive(call.store).prune()
+    Eraser(call).enforce_settings(Chats.of(call).find())
     notes = notes_where(call, live_sql(call), "ORDER BY at DESC LIMIT 500")
     pairs = {frozenset((note.id, other.id)): (other, note) for note in notes for other in may_contradict(call, note)}
     return filled(
@@ -11473,23 +11999,36 @@ CONFIG: dict[str, tuple[str, Callable[[Sequence[str]], str]]] = {
 )
 def config(call: Call, key: str = "", value: Sequence[str] = (), unset: bool = False) -> Json:
     """Show or change acm's settings."""
+    still_in = []
     if key and (value or unset):
         call.deny_workers("change settings")
         unset = unset or (key in ("fallback", "distil") and list(value) in (["off"], ["none"]))
         call.store.set(key, "" if unset else CONFIG[key][1](value), call.project if key == "agents" else "")
-        if key in ("exclude", "keep_days") and Archive(call.store).exists():
-            Archive(call.store).prune()
-            call.store.chats.scrub("event_words")
+        if key in ("exclude", "keep_days"):
+            still_in = apply_privacy_settings(call)
     own = {"agents": "" if call.homeless else call.store.setting("agents", call.project)}
     values = {name: own.get(name, configured(call.store, name)) for name in ([key] if key else CONFIG)}
-    return {
-        "settings": [
-            {"key": name, "value": now.replace("\n", ", "), "meaning": CONFIG[name][0]} for name, now in values.items()
-        ]
-    }
+    settings = [
+        {"key": name, "value": now.replace("\n", ", "), "meaning": CONFIG[name][0]}
+        for name, now in values.items()
+    ]
+    return filled(settings=settings, still_in=still_in)
 
 
-# ---- Backups, imports and forgetting ---------------------------------------------------------------------------------
+def apply_privacy_settings(call: Call) -> list[str]:
+    """Erase what `exclude` and `keep_days` do not allow, and return the files that still hold it."""
+    chats = list(Chats(call.store, Scope(), []).at_source(Scope(), "", []).values())
+    for folder in call.store.setting("exclude").splitlines():
+        if os.path.isdir(folder):
+            if locate(folder).git:
+                Projects(call.db).at(locate(folder))  # so that its worktrees are known
+        elif not any(inside(chat.folder, folder) for chat in chats):
+            advice = "Give each folder by itself, with no comma or wildcard."
+            call.problems.append(f"exclude: there is no folder {folder}, nor a chat in it. {advice}")
+    return Eraser(call).enforce_settings(chats, thoroughly=True)
+
+
+# ---- Backups and imports ---------------------------------------------------------------------------------------------
 
 
 def snapshot_to(store: Store, path: str) -> None:
@@ -11553,7 +12092,7 @@ def backup(call: Call, to: str = "") -> Json:
 
 
 def take_copies(store: Store, snapshot: Snapshot, moved: Mapping[str, str]) -> int:
-    """Index a backup's copies of chats that are not here."""
+    """Add a backup's copies of chats to the archive, and return how many were not there."""
     if "backup_chats" not in table_names(snapshot.connection):
         return 0
     query = f"SELECT r.path, c.* FROM backup_chats c JOIN backup_roots r ON r.seq = c.base >> {ROOT_SHIFT}"
@@ -11561,13 +12100,16 @@ def take_copies(store: Store, snapshot: Snapshot, moved: Mapping[str, str]) -> i
     taken = 0
     for root, *fields in snapshot.rows(query):
         copy = Copy(*fields)
-        if archive.copy_of(copy.chat()) or is_excluded(store)(copy.folder):
-            continue
         query = "SELECT kind, text, at, code, detail, n FROM backup_events WHERE id BETWEEN ? AND ? ORDER BY n"
         events = [Event(*event) for event in snapshot.rows(query, *chat_span(copy.base))]
-        archive.keep(copy.chat(), Transcript(events, copy.ended, copy.updated), moved.get(root, root), copy.branch)
-        taken += 1
+        taken += archive.take_in(copy, events, moved.get(root, root))
     return taken
+
+
+def enforce_if_set(call: Call) -> None:
+    """A backup may quote chats that the settings no longer allow."""
+    if call.store.setting("exclude") or call.store.setting("keep_days"):
+        apply_privacy_settings(call)
 
 
 def is_sound(store: Store) -> bool:
@@ -11602,6 +12144,7 @@ def restore(call: Call, file: str) -> Json:
             os.makedirs(os.path.dirname(path), exist_ok=True)
             write_atomic(path, files[path], 0o644)
     copied = take_copies(store, snapshot, {})
+    enforce_if_set(call)
     notes = snapshot.value("SELECT count(*) FROM notes")
     return {"notes": notes, "chats": copied, "previous": previous} | filled(unmerged=list(unmerged))
 
@@ -11630,6 +12173,7 @@ def import_file(call: Call, file: str = "") -> Json:
             for name, project in snapshot.rows("SELECT name, project FROM aliases WHERE kind = 'path'")
         }
         copied = take_copies(call.store, snapshot, filled(**moved))
+        enforce_if_set(call)
     if not call.homeless:
         publish(call)
     return {name: db.value(f"SELECT count(*) FROM {rows}") - before[name] for name, rows in counts.items()} | {
@@ -11637,25 +12181,7 @@ def import_file(call: Call, file: str = "") -> Json:
     }
 
 
-def doomed(call: Call, target: str) -> tuple[str, list[str]]:
-    """What a target is, in words, and the keys that forgetting it leaves tombstones for."""
-    is_path = os.sep in target or target == "."
-    if target == "project" or (is_path and os.path.isdir(target) and locate(target).tree == resolve(target)):
-        whole = call if target == "project" else Call(call.store, target, call.caller, chosen=True)
-        keys = [chat.key for chat in Chats.of(whole).find()]
-        keys += [copy.key for copy in Archive(call.store).copies(whole.scope.trees)]
-        return f"all notes, threads, jobs, records and chats of {whole.place.root}", [whole.project, *keys]
-    if call.store.is_forgotten(target, *(f"{agent}:{target}" for agent in AGENTS)):
-        return "what is left of it", []
-    if target[:2] == "n_":
-        note = find_note(call, target)
-        twins = notes_where(call, visible_sql(call), "AND hash = ?", digest(note.text))
-        return f"the note {headline(note.text, 70)!r}", [twin.id for twin in twins]
-    if target[:2] in ("j_", "r_"):
-        about = find_job(call, target).summary if target[0] == "j" else read_record(call, target)["text"]
-        return f"{target}, {headline(about, 70)!r}", [target]
-    chat = Chats.of(call).named(target)
-    return f"acm's copy of the {chat.agent} chat {chat.id}, and what cites it", [chat.key]
+# ---- Erasing ---------------------------------------------------------------------------------------------------------
 
 
 def holds_any(path: str, needles: Sequence[str]) -> bool:
@@ -11670,64 +12196,244 @@ def holds_any(path: str, needles: Sequence[str]) -> bool:
     return False
 
 
+class Target(NamedTuple):
+    """What `forget` is asked to erase."""
+
+    description: str
+    keys: Sequence[str] = ()  # ids and chats, which get tombstones
+    texts: Sequence[str] = ()  # its words, which may stand elsewhere too
+    folders: Sequence[str] = ()
+
+
+class Eraser:
+    """Erases things together with what quotes them, and finds the quotations that it may not."""
+
+    MOST_NAMED = 30
+
+    def __init__(self, call: Call) -> None:
+        self.call = call
+        self.store = call.store
+        self.db = call.db
+        self.archive = Archive(call.store)
+
+    def target(self, name: str) -> Target:
+        call = self.call
+        if name == "project":
+            return self.project(call)
+        is_path = os.sep in name or name == "."
+        if is_path and os.path.isdir(name) and locate(name).tree == resolve(name):
+            return self.project(Call(self.store, name, call.caller, chosen=True))
+        if self.store.is_forgotten(name, *(f"{agent}:{name}" for agent in AGENTS)):
+            return Target("what is left of it")
+        if name.startswith("n_"):
+            text = find_note(call, name).text
+            twins = notes_where(call, visible_sql(call), "AND hash = ?", digest(text))
+            return Target(f"the note {headline(text, 70)!r}", [twin.id for twin in twins], [text])
+        if name.startswith("j_"):
+            text = find_job(call, name).summary
+        elif name.startswith("r_"):
+            text = read_record(call, name)["text"]
+        elif name.startswith("t_"):
+            text = read_thread(call, name)["name"]
+        else:
+            chat = Chats.of(call).named(name)
+            description = f"acm's copy of the {chat.agent} chat {chat.id}, and what cites it"
+            return Target(description, [chat.key])
+        return Target(f"{name}, {headline(text, 70)!r}", [name], [text])
+
+    def project(self, call: Call) -> Target:
+        keys = [call.project, *(chat.key for chat in Chats.of(call).find())]
+        for table in ("notes", "records", "jobs", "threads", "proposals"):
+            keys += self.db.column(f"SELECT id FROM {table} WHERE project = ?", call.project)
+        born = Projects(self.db).births().get(call.place.root, 0)
+        copies = self.archive.copies(call.scope.trees)
+        keys += [copy.key for copy in copies if copy.updated >= born]
+        folders = unique([*call.scope.roots, *filter(call.tree_of, call.scope.trees)])
+        folders = [path for path in folders if path in call.scope.roots or locate(path).tree == path]
+        what = f"all notes, threads, jobs, records and chats of {', '.join(folders)}"
+        return Target(what, unique(keys), folders=folders)
+
+    def jobs(self, target: Target) -> list[Job]:
+        """Return the jobs that go with a target: one goes when its worker's chat does."""
+        keys = set(target.keys)
+        chats = self.db.pairs("SELECT chat, job FROM job_chats")
+        keys |= {job for chat, job in chats.items() if chat in keys}
+        ids = [job for job in self.db.column("SELECT id FROM jobs") if job in keys]
+        return [job for job_id in ids for job in jobs_where(self.db, "id = ?", job_id)]
+
+    def forget(self, target: Target) -> list[str]:
+        """Erase a target for good. Return the places where its words remain."""
+        jobs = self.jobs(target)
+        keys = set(target.keys)
+        notes = [key for key in target.keys if key.startswith("n_")] if target.texts else []
+        sources = unique(chat for note in notes for chat in self.sources_of(note))
+        listings = self.db.rows("SELECT tree, note FROM listings")
+        places = unique(context_path(tree) for tree, note in listings if note in keys)
+        if not target.folders:
+            places += self.written_from(keys)
+        with self.db.write():
+            tombstones = [(key, time.time()) for key in target.keys]
+            self.db.run_many("INSERT OR REPLACE INTO tombstones VALUES (?, ?)", tombstones)
+            self.db.run_many("DELETE FROM holds WHERE project = ?", [[key] for key in target.keys])
+            erase_tombstoned(self.db)
+            for text in target.texts:
+                self.erase_echoes(text, sources)
+        forgotten = self.db.pairs("SELECT * FROM tombstones")
+        # This file serves a restore over a damaged store.
+        write_atomic(self.store.path("forgotten.json"), dumps(forgotten).encode())
+        for job in jobs:
+            if job.task.worktree:
+                Worktree(self.store, job).remove()
+        self.wipe(forgotten)
+        places += [f"the chat {id_of(chat)}" for chat in sources if chat not in forgotten]
+        for text in unique(target.texts):
+            places += islice(self.quoting(text), self.MOST_NAMED)
+        needles = [*target.keys[:200], *(text[:200] for text in target.texts)]
+        return unique([*self.files_holding(needles), *places])
+
+    def sources_of(self, note: str) -> list[str]:
+        """Return the chats in which a note was written, or that it cites."""
+        query = "SELECT chat FROM notes WHERE id = ?1 UNION SELECT chat FROM citations WHERE note = ?1"
+        return [chat for chat in self.db.column(query, note) if is_identified(chat)]
+
+    def written_from(self, chats: Collection[str]) -> list[str]:
+        """Return words for the notes that came from these chats, and so may repeat them."""
+        rows = self.db.rows("SELECT id, chat FROM notes UNION SELECT note, chat FROM citations")
+        return unique(f"the note {note}" for note, chat in rows if chat in chats)[: self.MOST_NAMED]
+
+    def erase_echoes(self, text: str, sources: Collection[str]) -> None:
+        """Erase the citations and the threads' names that repeat a text.
+
+        In a chat that it came from, one word of it is enough, unless the citing note says that too.
+        """
+        wanted = stems(text)
+        query = """
+            SELECT c.rowid, c.chat, c.text, n.text FROM citations c JOIN notes n ON n.id = c.note"""
+        for row, chat, cited, note in self.db.rows(query):
+            shared = wanted & stems(cited)
+            if (chat in sources and shared - stems(note)) or is_most_of(shared, wanted):
+                self.db.run("DELETE FROM citations WHERE rowid = ?", row)
+        for row in self.db.rows("SELECT id, text, reason, citations FROM proposals"):
+            if is_most_of(wanted & stems(" ".join(row[1:])), wanted):
+                self.db.run("DELETE FROM proposals WHERE id = ?", row[0])
+        for thread, name, chat in self.db.rows("SELECT id, name, named_after FROM threads"):
+            shared = wanted & stems(name)
+            if (chat in sources and shared) or is_most_of(shared, wanted):
+                self.db.update("threads", thread, name=NAMELESS, named_after="")
+
+    def quoting(self, text: str) -> Iterator[str]:
+        """Yield words for the notes, jobs, records and chats that have most of a text's words."""
+        terms = keywords(text)[:MOST_TERMS]
+        counts = Counter(seq for term in terms for seq in documents_with(self.db, term))
+        for seq in counts:
+            if counts[seq] >= MOST * len(terms):
+                found = self.db.value("SELECT id FROM documents WHERE seq = ?", seq)
+                yield f"the {DOCUMENT_KINDS[found[0]]} {found}"
+        copies = {copy.base: copy for copy in self.archive.copies()}
+        counts = Counter(event for term in terms for event in self.archive.events_with(term, copies))
+        bases = (chat_base(event) for event in counts if counts[event] >= MOST * len(terms))
+        for base in unique(bases):
+            yield f"the chat {id_of(copies[base].key)}"
+
+    def enforce_settings(self, chats: Sequence[Chat], thoroughly: bool = False) -> list[str]:
+        """Erase what `exclude` and `keep_days` no longer allow, of these chats and the archive's.
+
+        Return the files that still hold some of it. They are looked for only `thoroughly`.
+        """
+        is_out = is_excluded(self.store)
+        since = self.archive.keep_since()
+        if not since and not self.store.setting("exclude"):
+            self.archive.prune()
+            return []
+        known = {chat.key: chat for chat in [*(c.chat() for c in self.archive.copies()), *chats]}
+        keys = {key for key, chat in known.items() if is_out(chat.folder) or chat.touched < since}
+        query = "SELECT c.chat, n.tree, n.at FROM citations c JOIN notes n ON n.id = c.note"
+        for chat, tree, at in self.db.rows(query):
+            if chat not in known and (is_out(tree) or at < since):  # nothing else is left of it
+                keys.add(chat)
+        erased = self.erase_quotations(keys)
+        self.archive.prune()
+        if erased or thoroughly:
+            self.wipe(keys)
+        return self.files_holding(sorted(keys)[:200]) if thoroughly and keys else []
+
+    def erase_quotations(self, chats: Collection[str]) -> bool:
+        """Erase what the memory quotes of these chats. Return whether there was anything."""
+        before = self.db.connection.total_changes
+        keys = [[chat] for chat in chats]
+        nameless = f"UPDATE threads SET name = '{NAMELESS}', named_after = '' WHERE named_after = ?"
+        tidying = """
+            UPDATE jobs SET task = json_set(task, '$.context', '')
+            WHERE instr(json_extract(task, '$.distils'), ?) AND json_extract(task, '$.context') != ''"""
+        with self.db.write():
+            self.db.run_many("DELETE FROM citations WHERE chat = ?", keys)
+            self.db.run_many("UPDATE proposals SET citations = '[]' WHERE instr(citations, ?)", keys)
+            self.db.run_many(nameless, keys)
+            self.db.run_many(tidying, keys)
+        return self.db.connection.total_changes > before
+
+    def wipe(self, keys: Collection[str]) -> None:
+        """Remove the job files that name these, the log of faults, and every trace of old rows."""
+        names = [id_of(key) or key for key in keys]
+        files = children(self.store.path("jobs"))
+        jobs = {file.name.partition(".")[0] for file in files if holds_any(file.path, names)}
+        jobs.update(names)
+        for file in files:
+            if file.name.partition(".")[0] in jobs:
+                remove_file(file.path)
+        remove_file(self.store.path(FAULT_LOG))
+        self.db.scrub("document_words")
+        if self.archive.exists():
+            self.archive.prune()
+            self.store.chats.scrub("event_words")
+
+    def files_holding(self, needles: Sequence[str]) -> list[str]:
+        """Return the backups, damaged stores and jobs' CONTEXT.md files that hold any of these."""
+        paths = [entry.path for entry in children(self.store.path("backups"))]
+        paths += self.db.column("SELECT place FROM settings WHERE key = 'backup'")
+        for entry in children(self.store.folder):
+            if ".corrupt-" in entry.name or entry.name == OLD_DATABASE:
+                paths.append(entry.path)
+        for entry in children(self.store.path("worktrees")):
+            paths += map(context_path, [entry.path, os.path.join(entry.path, "untracked")])
+        return [path for path in unique(paths) if holds_any(path, needles)]
+
+
+MOST = 0.6  # of a text's words, which make another text a quotation of it
+
+
+def is_most_of(shared: Collection[str], whole: Collection[str]) -> bool:
+    return bool(shared) and len(shared) >= MOST * len(whole)
+
+
 @operation(
     "forget",
-    Param("target", 'A note, job, record or chat, by id; or "project" for this one.', required=True, positional=True),
+    Param(
+        "target",
+        'A note, job, record, thread or chat, by id; or "project" for this one.',
+        required=True,
+        positional=True,
+    ),
     Param("yes", "Do not ask.", "boolean"),
     project=False,
 )
 def forget(call: Call, target: str, yes: bool = False) -> Json:
     """Erase something for good: no later index, import, restore or shared file brings it back."""
     call.deny_workers("erase anything")
-    store, db, (what, keys) = call.store, call.db, doomed(call, target)
-    theirs = f"(id IN ({slots(keys)}) OR project IN ({slots(keys)}))"
-    jobs = jobs_where(db, theirs, *keys, *keys)
-    texts = db.column(f"SELECT text FROM notes WHERE id IN ({slots(keys)})", *keys)
-    if any(job.state in ACTIVE for job in jobs):
+    eraser = Eraser(call)
+    found = eraser.target(target)
+    jobs = {job.id: job.state for job in eraser.jobs(found)}
+    if set(jobs.values()) & set(ACTIVE):
         raise AcmError("conflict", "One of its jobs is still at work. Cancel that first.")
-    erased = {job.id for job in jobs}
-    unmerged = [work for work, job in unmerged_work(store).items() if job in erased]
+    unmerged = [work for work, job in unmerged_work(call.store).items() if job in jobs]
     also = f", and the unmerged work of {', '.join(unmerged)}" if unmerged else ""
-    if not yes and not call.confirm(f"Erase {what}{also}? This cannot be undone."):
+    if not yes and not call.confirm(f"Erase {found.description}{also}? This cannot be undone."):
         raise AcmError("cancelled", "Nothing was erased. --yes skips the question.")
-    trees = db.column(
-        f"SELECT DISTINCT tree FROM listings WHERE note IN (SELECT id FROM notes WHERE {theirs})", *keys, *keys
+    return filled(
+        forgotten=target if target[1:2] == "_" else found.description,
+        still_in=eraser.forget(found),
+        discarded=unmerged,
     )
-    with db.write():
-        db.run_many("INSERT OR REPLACE INTO tombstones VALUES (?, ?)", [(key, time.time()) for key in keys])
-        db.run_many("DELETE FROM holds WHERE project = ?", [[key] for key in keys])
-        erase_tombstoned(db)
-    tombstones = db.pairs("SELECT * FROM tombstones")
-    write_atomic(store.path("forgotten.json"), dumps(tombstones).encode())  # for a restore over a damaged store
-    names = [id_of(key) or key for key in tombstones]
-    tainted = {entry.name.partition(".")[0] for entry in children(store.path("jobs")) if holds_any(entry.path, names)}
-    for entry in (
-        entry for entry in children(store.path("jobs")) if entry.name.partition(".")[0] in {*names, *tainted}
-    ):
-        remove_file(entry.path)
-    for job in (job for job in jobs if job.task.worktree):
-        Worktree(store, job).remove()
-    db.scrub("document_words")
-    if Archive(store).exists():
-        Archive(store).prune()
-        store.chats.scrub("event_words")
-    return {"forgotten": target if target[1:2] == "_" else what} | filled(
-        still_in=still_holding(call, keys, texts, trees), discarded=unmerged
-    )
-
-
-def still_holding(call: Call, keys: Sequence[str], texts: Sequence[str], trees: Sequence[str]) -> list[str]:
-    """The backups, shared files and chats where erased text is still to be found."""
-    store = call.store
-    kept = [entry.path for entry in children(store.path("backups"))] + call.db.column(
-        "SELECT place FROM settings WHERE key = 'backup'"
-    )
-    kept += [entry.path for entry in children(store.folder) if ".corrupt-" in entry.name or entry.name == OLD_DATABASE]
-    found = [path for path in unique(kept) if holds_any(path, [*keys[:200], *(text[:200] for text in texts)])]
-    bases = f"SELECT id >> {CHAT_SHIFT} << {CHAT_SHIFT} FROM events WHERE instr(text, ?)"
-    query = f"SELECT key FROM chats WHERE base IN ({bases})"
-    said = [key for text in unique(texts) if Archive(store).exists() for key in store.chats.column(query, text)]
-    return [*found, *map(context_path, trees), *(f"the chat {id_of(key)}" for key in said)]
 
 
 # ======================================================================================================================
@@ -12367,6 +13073,11 @@ def check_stores(store: Store) -> Iterator[Json]:
         if os.name == "posix" and os.path.exists(path) and os.stat(path).st_mode & 0o077:
             yield finding("problem", "store", f"others can read {path}", shell_line(["chmod", mode, path]))
     yield from (finding("note", "store", notice) for notice in old_store_notice(store))
+    for salvage in Salvage.all_in(store):
+        report = read_text(salvage.report).strip() or f"{salvage.path} is damaged."
+        yield finding("note", "store", report, "delete it, once you have what you need of it")
+    for line in read_text(store.path(FAULT_LOG)).splitlines()[-5:]:
+        yield finding("note", "fault", line, shell_line(["rm", store.path(FAULT_LOG)]))
 
 
 def registered_command(agent: Agent, install: Install) -> list[str]:
@@ -12699,7 +13410,7 @@ class Protocol:
             reply = None
         except Exception as error:
             sys.excepthook(type(error), error, error.__traceback__)
-            reply = self.refusal(INTERNAL_ERROR, f"A fault in acm: {headline(redact(repr(error)), 300)}", request.id)
+            reply = self.refusal(INTERNAL_ERROR, headline(redact(described(error)), 400), request.id)
         self.running.pop(request.id, None)
         return None if request.cancelled else reply
 
@@ -12884,6 +13595,8 @@ class Server(Protocol):
 
 # ---- Hooks -----------------------------------------------------------------------------------------------------------
 
+HOOK_PATIENCE = 1.2  # seconds that a hook may spend on locks, in all
+
 
 def run_hook(options: Options, arguments: Sequence[str]) -> None:
     """Whatever goes wrong here, the agent carries on."""
@@ -12894,21 +13607,27 @@ def run_hook(options: Options, arguments: Sequence[str]) -> None:
         if hook and payload and not doubled and (reply := answer_hook(options, agent, event, hook)):
             print(dumps(reply))
     except Exception as error:
-        print(f"acm hook: {printable(str(error) or repr(error))}", file=sys.stderr)
+        print(f"acm hook: {printable(redact(described(error)))}", file=sys.stderr)
+        with suppress(AcmError):
+            options.store().log_fault(f"hook {''.join(arguments[:1])}", error)
 
 
 def answer_hook(options: Options, agent: Agent, event: str, hook: HookCall) -> Json:
     caller, folder = Caller(f"{agent.name}:{hook.chat or SHELL_CHAT}"), hook.folder or options.folder()
+    store = options.store() if event == "edit" else job_store(options)
+    store.deadline = time.monotonic() + HOOK_PATIENCE
     if event == "edit":
-        reason = edit_refusal(options.store(), folder, caller, hook.paths)
+        reason = edit_refusal(store, folder, caller, hook.paths)
         return agent.hook_refusal(reason) if reason else {}
-    call = new_call(job_store(options), folder, caller, chosen=False)
-    if call.homeless or is_excluded(call.store)(folder):
+    call = new_call(store, folder, caller, chosen=False)
+    if call.homeless or not call.project or is_excluded(call.store)(folder):  # that notes worktrees
         return {}
     if event in ("stop", "compact", "end"):
         wind_down(call, agent, event)
     compacted = (event == "start" and hook.source == "compact") or (event == "prompt" and was_compacted(call))
     text = welcome(call, compacted) if event == "start" or compacted else ""
+    for problem in unique(call.problems):
+        store.log_fault(f"hook {event}", AcmError("problem", problem))
     return agent.hook_context(event, text) if text else {}
 
 
@@ -13160,16 +13879,20 @@ def show_forget(result: Json) -> list[str]:
     lines = [f"Erased {printable(result['forgotten'])}."]
     for work in result.get("discarded", ()):
         lines.append(f"The unmerged work of {printable(work)} went with it.")
+    return lines + what_remains(result)
+
+
+def what_remains(result: Json) -> list[str]:
+    lines = []
     if "still_in" in result:
-        lines += [
-            "The text is still in these, which are yours to delete or edit:",
-            *indented("\n".join(result["still_in"]), 2),
-        ]
-    return lines
+        lines.append("The text may still be in these. Delete or edit a file; `acm forget` the rest:")
+        lines += indented("\n".join(result["still_in"]), 2)
+    return lines + show_any(filled(problems=result.get("problems")))
 
 
 def show_config(result: Json) -> list[str]:
-    return table([setting | {"value": setting["value"] or "(not set)"} for setting in result["settings"]])
+    rows = [setting | {"value": setting["value"] or "(not set)"} for setting in result["settings"]]
+    return table(rows) + what_remains(result)
 
 
 def show_review(result: Json) -> list[str]:
@@ -13423,9 +14146,12 @@ def parse_arguments(op: Operation, arguments: Sequence[str]) -> Json:
 
 
 def shell_caller(options: Options) -> Caller:
-    """The agent whose shell this is. Its marks reach agents that it starts, so with several it cannot be told."""
+    """Return the agent whose shell this is, or "cli" for a person's.
+
+    An agent's marks reach the agents that it starts, so with several it cannot be told.
+    """
     marked = [agent.name for agent in AGENTS.values() if any(map(os.environ.get, agent.identity[:2]))]
-    name = options.agent() or (marked[0] if len(marked) == 1 else "cli")
+    name = options.agent() or ("unknown" if len(marked) > 1 else "".join(marked) or "cli")
     agent = AGENTS.get(name)
     chat = os.environ.get(agent.identity[0], "") if agent and agent.shell_names_chat else ""
     chat = agent.caller(Clues("", {}, {}, Scope(), "")) if agent and agent.known_by_process else chat
@@ -13522,11 +14248,26 @@ def dispatch(options: Options, arguments: Sequence[str]) -> int:
     return 0
 
 
-def report_failure(error: AcmError, arguments: Sequence[str]) -> int:
+def is_discarded(stream: IO[str]) -> bool:
+    """Return whether what is written to a stream goes nowhere, as in a detached process."""
+    with suppress(OSError, ValueError):
+        return os.path.samestat(os.fstat(stream.fileno()), os.stat(os.devnull))
+    return False
+
+
+def report_failure(error: Exception, arguments: Sequence[str]) -> int:
+    """Say what went wrong, and return the exit code."""
+    code = error.code if isinstance(error, AcmError) else "internal"
+    message = redact(described(error))
+    if arguments and is_discarded(sys.stderr):
+        with suppress(AcmError):
+            split_options(arguments)[0].store().log_fault(arguments[0], error)
     if "--json" in arguments:
-        print_json({"error": error.code, "message": redact(str(error))})
-    print(f"acm: {as_commands(printable(redact(str(error))))}", file=sys.stderr)
-    return 0 if arguments[:1] == ["hook"] else 2 if error.code in ("usage", "bad_argument") else 1
+        print_json({"error": code, "message": message})
+    print(f"acm: {as_commands(printable(message))}", file=sys.stderr)
+    if arguments[:1] == ["hook"]:
+        return 0
+    return 2 if code in ("usage", "bad_argument") else 1
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -13538,7 +14279,9 @@ def main(arguments: Sequence[str]) -> int:
     try:
         try:
             return dispatch(*split_options(arguments))
-        except AcmError as error:
+        except BrokenPipeError:
+            raise
+        except Exception as error:
             return report_failure(error, arguments)
         finally:
             sys.stdout.flush()

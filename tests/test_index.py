@@ -55,8 +55,8 @@ def test_a_file_that_was_rewritten_is_noticed_though_its_size_and_time_are_the_s
     before = chat.path.stat()
     chat.path.write_bytes(chat.path.read_bytes().replace(b"north", b"south"))
     os.utime(chat.path, ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert found(acm, "kiosk") == ["kiosk east", "kiosk south"]
-    assert found(acm, "north") == []
+    assert found(acm, "south") == ["kiosk south"]
+    assert [hit.get("abandoned") for hit in acm.json("search", "north")["hits"]] == [True]
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -66,7 +66,7 @@ def test_a_file_that_shrank_is_noticed(acm, project, state, form):
     chat.add(turns("kiosk east"))
     acm("index")
     os.truncate(chat.path, size)
-    assert found(acm, "kiosk") == ["kiosk north"]
+    assert [hit.get("abandoned") for hit in acm.json("search", "kiosk")["hits"]] == [None, True]
     assert acm.json("read", f"{chat.id}#3", code=1)["error"] == "not_found"
     assert_sound(state)
 

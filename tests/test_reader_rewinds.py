@@ -105,7 +105,7 @@ def test_a_compaction_abandons_nothing_though_it_has_no_parent(acm, claude):
 
 
 @pytest.mark.parametrize("agent", REWIND)
-def test_a_rewind_takes_its_turns_out_of_the_chat_and_out_of_search(acm, project, agent):
+def test_a_rewind_takes_its_turns_out_of_the_chat_and_search_marks_them(acm, project, agent):
     chat = scene(agent, project)
     finish_first_turn(chat)
     mark = chat.mark()
@@ -117,7 +117,7 @@ def test_a_rewind_takes_its_turns_out_of_the_chat_and_out_of_search(acm, project
     chat.rewind(mark)
     chat.ask("Go to Faro.")
     check_chat(acm, chat.id, "unfinished", [*FIRST_TURN, "user: Go to Faro."])
-    assert hits(acm, "Porto") == []
+    assert [hit["abandoned"] for hit in acm.json("search", "Porto")["hits"]] == [True] * 4
 
 
 @pytest.mark.parametrize("agent", ["codex-legacy", "copilot"])

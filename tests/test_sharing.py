@@ -513,10 +513,9 @@ def test_a_link_that_arrives_after_share_is_not_written_through(acm, project, tm
     assert list(notes(acm)) == [note]
 
 
-def test_a_link_within_the_project_is_followed(acm, project, file):
-    target = write(project / "docs/memory.md", "## Style\nUse tabs\n")
-    file.parent.mkdir()
-    file.symlink_to("../docs/memory.md")
+def test_a_link_within_its_folder_is_followed(acm, project, file):
+    target = write(file.with_name("memory.md"), "## Style\nUse tabs\n")
+    file.symlink_to("memory.md")
     acm("share")
     remember(acm, "Amounts are integer cents")
     assert file.is_symlink()

@@ -1,0 +1,126 @@
+"""The archive may be the only copy: it keeps what a transcript loses, and survives a bad page."""
+
+import random
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from support import standin as do
+from support.chats import FORMS, ClaudeChat
+from support.faults import assert_sound
+from support.reading import listing, move
+from support.repos import make_repo
+from support.samples import claude_slug
+
+PAGE = 4096
+
+
+def marks(acm, query):
+    return [(hit["text"], hit.get("abandoned")) for hit in acm.json("search", query).get("hits", ())]
+
+
+@pytest.fixture(params=FORMS)
+def cut(acm, project, request):
+    """A chat whose second turn was archived, and then lost from its transcript. `whole` is how that was."""
+    chat = FORMS[request.param](project, [{"user": "The ferry is slow"}])
+    start = chat.path.read_bytes()
+    chat.add([{"user": "The dingo ferry is the ferry to take"}])
+    chat.whole = chat.path.read_bytes()
+    acm("index")
+    chat.path.write_bytes(start)
+    acm("index")
+    return chat
+
+
+def test_lost_text_is_found_after_the_rest_and_opens_but_is_not_handed_on(acm, cut):
+    assert marks(acm, "ferry") == [("The ferry is slow", None), ("The dingo ferry is the ferry to take", True)]
+    (hit,) = acm.json("search", "dingo")["hits"]
+    assert acm.json("read", hit["id"])["messages"][0]["text"] == hit["text"]
+    assert "dingo" not in acm("resume", cut.id)
+    cut.path.unlink()
+    assert "dingo" not in acm("resume", cut.id)
+
+
+def test_text_that_comes_back_is_there_once(acm, cut, state):
+    cut.path.write_bytes(cut.whole)
+    assert marks(acm, "dingo") == [("The dingo ferry is the ferry to take", None)]
+    assert_sound(state)
+
+
+def test_lost_text_outlasts_further_turns_and_a_backup(acm, cut, state):
+    cut.add([{"user": "Something else"}])
+    acm("index")
+    backup = acm.json("backup")["path"]
+    for path in state.glob("chats.sqlite3*"):
+        path.unlink()
+    acm("index")
+    acm("restore", backup)
+    assert marks(acm, "dingo") == [("The dingo ferry is the ferry to take", True)]
+
+
+def test_lost_text_moves_with_its_chat(acm, project, home, tmp_path):
+    chat = ClaudeChat(project, [{"user": "Start"}])
+    start = chat.path.read_bytes()
+    chat.add([{"user": "The dingo decision"}])
+    acm("index")
+    shed = make_repo(tmp_path / "shed")
+    chat.path.write_bytes(start.replace(bytes(project), bytes(shed)))
+    move(chat.path, home / ".claude/projects" / claude_slug(shed) / chat.path.name)
+    assert marks(acm.using(cwd=shed), "dingo") == [("The dingo decision", True)]
+
+
+def test_a_message_that_has_grown_is_not_kept_twice(acm, project):
+    chat = ClaudeChat(project, [{"user": "Start", "assistant": "The dingo"}])
+    acm("index")
+    chat.path.write_bytes(chat.path.read_bytes().replace(b"The dingo", b"The dingo decision"))
+    assert marks(acm, "dingo") == [("The dingo decision", None)]
+
+
+@pytest.fixture
+def only_copies(acm, project):
+    """Sixty chats of ten long messages, whose transcripts are gone."""
+    turns = ([{"user": f"quokka{number} " + "words here " * 100, "assistant": "ok"}] * 5 for number in range(60))
+    chats = [ClaudeChat(project, one) for one in turns]
+    acm("index")
+    for chat in chats:
+        chat.path.unlink()
+    return chats
+
+
+def zero_a_leaf(state, table):
+    path = state / "chats.sqlite3"
+    with closing(sqlite3.connect(path)) as db:
+        db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+        (page,) = db.execute("SELECT rootpage FROM sqlite_master WHERE name = ?", [table]).fetchone()
+    data = bytearray(path.read_bytes())
+    while data[(page - 1) * PAGE] in (2, 5):  # an interior page: follow one of its cells
+        start = (page - 1) * PAGE
+        cell = random.Random(page).randrange(int.from_bytes(data[start + 3 : start + 5], "big"))
+        offset = int.from_bytes(data[start + 12 + 2 * cell : start + 14 + 2 * cell], "big")
+        page = int.from_bytes(data[start + offset : start + offset + 4], "big")
+    data[(page - 1) * PAGE : page * PAGE] = bytes(PAGE)
+    path.write_bytes(data)
+
+
+@pytest.mark.parametrize("table", ["events", "chats", "sqlite_autoindex_chats_1", "roots", "event_words_data"])
+def test_one_bad_page_costs_at_most_its_own_rows_and_the_backup_has_the_rest(acm, state, only_copies, table):
+    zero_a_leaf(state, table)
+    result = acm.json("backup")
+    (damaged,) = (path for path in state.glob("chats.sqlite3.corrupt-*") if path.name[-4:] not in (".txt", "-wal", "-shm"))
+    with closing(sqlite3.connect(result["path"])) as backup:
+        (saved,) = backup.execute("SELECT count(*) FROM backup_events").fetchone()
+    assert 600 - saved in (range(1, 9) if table == "events" else [0])
+    for said in (result["problems"][0], acm.run("doctor", code=None).stdout):
+        assert f"{saved} messages of 60 chats were saved, and {600 - saved} could not be read" in said
+        assert str(damaged) in said
+    assert len(listing(acm, "--limit", "99")) == 60
+    assert acm.json("search", "quokka59")["hits"]
+    assert_sound(state)
+
+
+def test_a_job_is_found_by_the_same_words_after_a_restore(acm, standin):
+    standin("codex", do.edit("quokka.md"))
+    (job,) = acm.json("delegate", "codex", "Write the page")["jobs"]
+    acm("restore", acm.json("backup")["path"])
+    assert [hit["id"] for hit in acm.json("search", "quokka", "--in", "jobs")["hits"]] == [job["id"]]
