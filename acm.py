@@ -277,86 +277,230 @@ def midnight() -> datetime:
 
 
 # ---- Secrets ---------------------------------------------------------------------------------------------------------
-# Each pattern starts on a literal or after a boundary, and none can rescan what it has passed: time stays linear.
+# A few general rules, each of which judges the value as well as what it is called. `make bench`
+# gives the share of secrets that they miss, and of ordinary lines that they change. None looks far
+# from where it starts, so time is linear.
 
 REDACTED = "[redacted]"
-SECRET_NAME = r"(?:pass(?:word|wd|phrase)|[_-]pass|pwd|secret|token|credentials?|_auth|(?:api|access|private|account|secret|signing|encryption|master|license|auth|service|app)[_-]?key)"  # noqa: E501
-SECRET_CLUE = (
-    r"pass|pwd|secret|token|credential|key|auth|bearer|basic|cookie|://|eyj|sk-|k_live|k_test|gh[pousr]_|github_pat"
-    r"|glpat|xox|xapp|akia|asia|aiza|ya29|npm_|pypi-|hf_|whsec|sg\.|shp|do._v1|dapi|gsk_|xai-|gocspx|lin_api|hvs\.| -u"
+PASSWORD_CLUES = """
+pass pwd psk login creds mysql mongo redis-cli ldap securestring identified connect contraseña senha
+kennwort wachtwoord hasło lösenord şifre parola пароль 密码 密碼 口令 パスワード 비밀번호
+"""
+KEY_CLUES = """
+key token secret credential auth bearer cookie sig= hook clé clave chave schlüssel ключ токен 密钥
+令牌 キー
+"""
+# What only hides the edge of a word: a colour code, or a line break or a quote that is written out.
+DISGUISE = r"(?:\x1b|\\(?:x1b|u001b|033|e))\[[0-9;]{0,20}m|\\[nrt](?![a-z]{2,20}\\)|\\(?=[\"'])"
+LONG_RUN = r"[A-Za-z0-9+/_-]{20,}={0,2}"
+VENDOR_PREFIX = (  # of tokens that do not look random: they are hexadecimal, or in one case
+    r"(?:sk|rk|key)[-_](?:(?:live|test|or-v1)[-_])?(?=[a-f\d]{24})|A[KS]IA(?=[A-Z\d]{16}$)|dapi"
+    r"|(?:gh[pousr]|github_pat|hf|npm|sbp|shp[a-z]{2}|do[a-z]_v1|whsec|[sr]k_live|[sr]k_test)_"
+    r"(?=[A-Za-z\d]{16})|(?:xox[a-z]|xapp|glpat|sk-proj|sk-ant)-"
 )
-VENDOR_TOKEN = (
-    r"(?<![\w-])(?:sk-(?=[\w-]{0,80}[\dA-Z])[\w-]{20,}|[sr]k_(?:live|test)_\w{12,}|gh[pousr]_\w{20,}|github_pat_\w{20,}"
-    r"|glpat-[\w-]{16,}|(?:xox[a-z]|xapp)-[\w-]{10,}|A[KS]IA[A-Z\d]{16}\b|AIza[\w-]{30,}|ya29\.[\w-]{20,}"
-    r"|(?:npm|hf|gsk|whsec|shp[a-z]{2}|do[a-z]_v1|lin_api)_[A-Za-z\d]{24,}|(?:pypi|xai|GOCSPX)-(?=[\w-]{0,40}[A-Z])[\w-]{24,}"
-    r"|dapi[a-f\d]{32}|hvs\.[\w-]{24,}|SG\.[\w-]{16,}\.[\w-]{16,}|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*)"
+IDENTIFIER = (  # how a long random run begins when it is a hash, a public key or the id of something
+    r"sha\d+-|AAAA|MII|Qm|(?:ses|msg|prt|call|toolu|srvtoolu|req|resp|rs|fc|run|thread|asst|file"
+    r"|chatcmpl|cus|sub|pi|price|prod|user|org|PR|PRR[A-Z]?|IC?|dpl|prj)[_-]"
 )
-PRIVATE_KEY = (
-    r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY(?: BLOCK)?-----"
-    r"(?:(?:\s|\\[nr]){0,40}(?:[A-Za-z\d+/=]{16,}|(?:Proc-Type|DEK-Info): \S+))*"
-    r"(?:[\s\\A-Za-z\d+/=]{0,80}-----END [A-Z ]{0,40}-----)?"
-)
-SECRET_AFTER = (  # group 1 stays, and the rest of the match goes
-    r"(://[^\s/:@]{0,200}:)(?![$<{\[])[^\s/]{1,200}(?=@)",
-    r"(://)[A-Za-z\d_-]{24,200}(?=@)",
-    r"(hooks\.slack\.com/services/|discord(?:app)?\.com/api/webhooks/)[\w/-]{16,}",
-    r"(?i)(authorization[\"']?[ \t]{0,3}[:=][ \t]{0,3}[\"']?(?:bearer|basic|token) )[\w.~+/=-]{8,}",
-    r"(\b[Bb]earer )(?=[\w.~+/-]{0,60}\d)[\w.~+/=-]{16,}",
-    r"([?&](?:key|sig|signature|X-Amz-Signature)=)[\w%.~+/=-]{16,}",
-    r"(\b[A-Z][A-Z\d_]{0,60}_KEY=[\"']?)(?=[\w+/=-]{0,60}\d)[\w+/=-]{16,}",
-    r"(?i)(\bcookie: [^\n]{0,200}?(?:sess|sid|auth|token)\w{0,20}=)[\w%.+/=-]{16,}",
-    r"(\bcurl [^\n]{0,200}?(?:-u|--user) [\"']?[\w.@-]{1,80}:)(?!\$)[^\s\"']{4,}",
-)
-ASSIGNMENT = (
-    rf"(?i)({SECRET_NAME}(?:_key|_base)?(?:\\?[\"'])?(?:[ \t]{{0,3}}(?::=|=>|[:=])[ \t]{{0,3}}| is |[ ]))"
-    r"(?:(\\?[\"'`])([^\"'`\\\n]{1,200})(?=\\?[\"'`])|([^\s\"'`\\,;=][^\s\"'`\\,;]{0,999}))"
-)
-CODE = (  # a call or subscript, an attribute, a numbered variable, a type
-    r"[A-Za-z_][\w.]*[(\[]|(?:[A-Za-z_]\w*(?:\.[A-Za-z_]\w*)+|\w*(?:token|key)\d|[A-Z][a-z]+\d\d?Array)$"
-)
-RANDOM_AFTER_NAME = r"(?i)((?:token|secret|key|password|credential)[^\n]{0,80}?[\s:=\"'`])([\w+/=-]{24,})"
 
 
-def redact(text: str) -> str:
-    """Text that is safe to store or pass on. Hashes, UUIDs and ordinary code stay."""
+class Secret(NamedTuple):
+    start: int
+    end: int
+    is_certain: bool = True
+
+
+def redact(text: str, only_certain: bool = False) -> str:
+    """Return a text that is safe to store or pass on. Hashes, ids and ordinary code stay."""
     text = well_formed(text)
-    if not re.search(SECRET_CLUE, text.lower()):
-        return text
-    text = re.sub(VENDOR_TOKEN, REDACTED, re.sub(PRIVATE_KEY, REDACTED, text), flags=re.ASCII)
-    for pattern in SECRET_AFTER:
-        text = re.sub(pattern, rf"\1{REDACTED}", text, flags=re.ASCII)
-    text = re.sub(ASSIGNMENT, redact_assignment, text)
-    return re.sub(RANDOM_AFTER_NAME, redact_random, text, flags=re.ASCII)
+    parts = []
+    reached = 0
+    for secret in sorted(SecretFinder(text).secrets()):
+        if secret.is_certain or not only_certain:
+            if secret.start >= reached:
+                parts += [text[reached : secret.start], REDACTED]
+            reached = max(reached, secret.end)
+    return "".join([*parts, text[reached:]]) if parts else text
 
 
-def redact_assignment(match: re.Match[str]) -> str:
-    name, quote = match[1], match[2] or ""
-    value = match[3] or re.split(r"&\w+=", match[4])[0].rstrip(".)]}")
-    rest = match[0][len(name + quote + value) :]
-    if re.match(r"[$<{\[(*%/~]|\.\.\.|https?://", value) or len(value) < 4:
-        return match[0]  # a placeholder, a variable or a path
-    opaque = bool(re.search(r"\d|[a-z][!@#$%^&*+]", value, re.IGNORECASE)) and value.isascii()
-    password = bool(re.match(r"(?i).?pass|pwd", name))
-    if not re.search("[:=]", name):  # prose, or a flag
-        flag = re.search(r"(?:^|\s)--[\w-]*$", match.string[max(match.start() - 30, 0) : match.start()])
-        secret = opaque and len(value) >= 6 and " " not in value and bool(flag or (password and " is " in name))
-    elif quote:
-        secret = password or (" " not in value and (len(value) >= 16 or (opaque and len(value) >= 8)))
-    elif re.match(CODE, value):
-        secret = False
-    else:
-        variable = name.isupper() and name.endswith("=") and not value.isdigit()  # as in an environment file
-        secret = len(value) >= 6 and (variable or (opaque and (password or not value.isdigit())))
-    return name + quote + REDACTED + rest if secret else match[0]
+def is_random(value: str) -> bool:
+    """Return whether a value is a jumble of both cases, as Vk7dQx2m is and OAuth2Token is not."""
+    if value.islower() or value.isupper() or not value.isascii():
+        return False
+    camel_case = r"[a-z]*(?:[A-Z][a-z]+)*[A-Z]?|(?:[A-Z][a-z]{2,}\d?)+"  # GetKeySet, Web3Auth
+    if all(re.fullmatch(camel_case, part) for part in re.split("[./*]", value)):
+        return False
+    word = r"[A-Z]?(?=[a-z]{0,3}[aeiouy])[a-z]{3,}|(?<![A-Za-z\d])(?:[A-Z]{2,}|[a-z]+|\d+)(?![A-Za-z])"
+    letters = sum(map(str.isalnum, value))
+    in_words = sum(map(len, re.findall(word, value)))
+    changes = len(re.findall(r"[A-Z]?[a-z]+|[A-Z]+|\d+", value))
+    return in_words < letters * 0.55 and changes > letters * 0.3
 
 
-def redact_random(match: re.Match[str]) -> str:
-    """Drop a run of mixed-case letters and digits that soon follows a word such as "token"."""
-    value = match[2]
-    if re.match(r"sha\d+-|ses_|/", value) or not all(re.search(kind, value) for kind in ("[a-z]", "[A-Z]", r"\d")):
-        return match[0]
-    runs = len(re.findall(r"[A-Z]?[a-z]+|[A-Z]+|\d+", value))
-    return match[1] + REDACTED if runs > len(value) / 3 else match[0]
+def is_opaque(value: str) -> bool:
+    """Return whether a value could be a hash or a UUID: long, with digits scattered through it."""
+    runs_of_digits = len(re.findall(r"\d+", value))
+    is_one_run = re.fullmatch(r"[A-Za-z\d]{16,}|[A-Fa-f\d-]{32,}", value)
+    return bool(is_one_run) and runs_of_digits >= 3 and not value.replace("-", "").isdigit()
+
+
+def is_made_up(value: str) -> bool:
+    """Return whether a value is the kind of password that people think up, such as Summer2024!."""
+    technical = r"(?i)(?:sha|md|aes|rsa|utf|int|base|tls|ssl|rfc|iso|error|http|v|x)-?\d|^[a-f\d]+$"
+    is_technical = re.search(technical, value)
+    word = r"[A-Za-z][A-Za-z@$013]{2,20}[A-Za-z]"
+    ending = r"[_.!@#$%&*-]?\d{2,8}[!@#$%&*?]{0,3}|\d[!@#$%&*]{1,3}"
+    shape = rf"{word}(?:{ending})|[A-Z][a-z013]{{5,20}}\d"
+    return len(value) >= 7 and bool(re.fullmatch(shape, value)) and not is_technical
+
+
+@lru_cache(maxsize=2)
+def secret_clues(only_ascii: bool) -> list[tuple[str, bool]]:
+    """Return the clue words, each with whether it speaks of a password."""
+    passwords = PASSWORD_CLUES.split()
+    every = [*passwords, *KEY_CLUES.split()]
+    return [(clue, clue in passwords) for clue in every if clue.isascii() or not only_ascii]
+
+
+class SecretFinder:
+    """Finds the secrets in one text."""
+
+    REACH = 90  # characters after a clue
+    NO_CLUES = ("passed", "passes", "passing", "author ", "author:", "authored", "keyword")
+    NO_SECRET_FOLLOWS = r"""(?://[^\s?"']*|base64,|h1:|sha\d*[:=]|(?:\b|_)id["']?[:=] ?["']?)$"""
+    VALUE = r"[^\s\"'`,;<>()\[\]{}=:|\\：，。、]{6,}"
+    # The rest of a name, and then what joins it to its value.
+    ASSIGNED = r"""(?x) (?P<name> [\w.-]{0,30} ) [\]"'`*>]{0,3}
+        (?: :\ ?(?:str|string|String) )? [ \t]{0,30} (?P<sign> := | => | [:=：] ) \*{0,2} [ \t]{0,30}
+        (?: (?P<quote> ["'`] ) (?P<quoted> [^"'`\n]{4,200} ) (?P=quote)
+          | (?P<bare> [^\s"'`,;=][^\s"'`,;]{3,200} ) )"""
+    PASSWORD_NAME = r"pass(?:word|wd|wort|phrase|e)?|pwd|psk|secret(?:_?key)?|senha|kennwort"
+    NOT_A_LITERAL = r"""(?x) \$[{(A-Za-z_][\w{}()]*$ | \$\{ | [<{\[(/~] | %[s(] | %\w+%$ | \*\*\* | \.\.\.
+        | \w+:// | [A-Za-z_][\w.]* [(\[<] (?![A-Za-z\d!@\#$%^&*+=_-]{16}) """
+
+    def __init__(self, text: str) -> None:
+        if "\\" in text or "\x1b" in text:
+            text = re.sub(DISGUISE, lambda found: " " * len(found[0]), text)
+        self.text = text
+        self.lowered = text.lower()
+        if len(self.lowered) != len(text):  # İ becomes two characters
+            self.lowered = text.replace("İ", "i").lower()
+
+    def secrets(self) -> Iterator[Secret]:
+        yield from self.private_keys()
+        yield from self.long_runs()
+        yield from self.in_addresses()
+        for clue, is_password in secret_clues(self.text.isascii()):
+            start = self.lowered.find(clue)
+            while start >= 0:
+                following = self.lowered.find(clue, start + len(clue))
+                if not self.lowered.startswith(self.NO_CLUES, start):
+                    yield from self.assigned(start, clue, is_password)
+                    yield from self.near(start, following, clue, is_password)
+                start = following
+
+    def private_keys(self) -> Iterator[Secret]:
+        """-----BEGIN RSA PRIVATE KEY----- and its lines, however a diff or a program frames them."""
+        block = (
+            r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY(?: BLOCK)?-----"
+            r"(?:[^A-Za-z]{0,40}?(?:[A-Za-z\d+/=]{16,}|(?:Proc-Type|DEK-Info): \S+))*"
+            r"(?:[^A-Za-z]{0,40}?[A-Za-z\d+/=]{0,16}[^A-Za-z]{0,40}?-----END [A-Z ]{0,40}-----)?"
+        )
+        if "PRIVATE KEY" in self.text:
+            yield from (Secret(*found.span()) for found in re.finditer(block, self.text))
+
+    def long_runs(self) -> Iterator[Secret]:
+        """ghp_…, or any long random run that is no hash or id, and no part of a web address."""
+        for found in re.finditer(LONG_RUN, self.text):
+            run, (start, end) = found[0], found.span()
+            before = self.text[max(start - 200, 0) : start]
+            if run.startswith("eyJ"):  # the three parts of a JSON web token
+                parts = re.compile(r"(?:\.[\w-]{8,}){2}").match(self.text, end)
+                yield Secret(start, parts.end() if parts else end, bool(parts))
+            elif re.match(VENDOR_PREFIX, run):
+                yield Secret(start, end)
+            elif len(run) >= 24 and is_random(run[:200]) and not re.match(IDENTIFIER, run):
+                is_public = re.search(self.NO_SECRET_FOLLOWS, before)
+                if not is_public and not run.startswith(("/", "./")):
+                    yield Secret(start, end, is_certain=bool(re.match(r"AIza|[a-z]{2,6}[-_]", run)))
+
+    def in_addresses(self) -> Iterator[Secret]:
+        """postgres://admin:PASSWORD@host, and curl -u admin:PASSWORD."""
+        forms = {
+            "://": r"://[^\s/:@]{0,200}:([^\s/]{1,200})@|://([A-Za-z\d_-]{24,200})@",
+            "@tcp(": r"\w:([^\s/:]{1,200})@tcp\(",
+            " -u": r" (?:-u|--user) ?[\"']?[\w.@-]{1,80}:(?!\d+\s)([^\s\"']{6,200})",
+            "/bot": r"/bot\d{6,12}:([\w-]{30,60})",
+        }
+        for mark, form in forms.items():
+            if mark not in self.text:
+                continue
+            for found in re.finditer(form, self.text):
+                group = found.lastindex or 1
+                if not re.match(self.NOT_A_LITERAL, found[group]):
+                    yield Secret(*found.span(group), is_certain=not found[group].isalpha())
+
+    def assigned(self, start: int, clue: str, is_password: bool) -> Iterator[Secret]:
+        """password = "hunter2": any literal that is given to a name which ends in a password's."""
+        found = re.compile(self.ASSIGNED).match(self.text, start, start + 300)
+        if not found:
+            return
+        name = found["name"].lower()
+        group = "quoted" if found["quote"] else "bare"
+        value = re.split(r"&\w+=|&&|</", found[group])[0]
+        if group == "bare":
+            value = value.rstrip(".)]}")
+        is_named = re.fullmatch(self.PASSWORD_NAME, name)
+        is_foreign = is_password and name == clue and not clue.isascii()
+        if not (is_named or is_foreign) or re.match(self.NOT_A_LITERAL, value):
+            return
+        if self.is_password(value, found, is_sure=name not in ("pass", "secret")):
+            end = found.start(group) + len(value)
+            yield Secret(found.start(group), end, is_certain=len(value) >= 12 and " " not in value)
+
+    def is_password(self, value: str, found: re.Match[str], is_sure: bool) -> bool:
+        """Return whether an assigned value is a password, rather than a word, a name or a label."""
+        if " " in value or len(value) < 4 or re.search("(?i)passw|secret|example|your", value):
+            return is_made_up(value)
+        if is_random(value[-40:]) or is_made_up(value):
+            return True
+        is_variable = found["name"].isupper() and found["sign"] == "=" and " " not in found[0]
+        if found["quote"] or is_variable:
+            return is_sure and not re.fullmatch(r"(?i)true|false|none|null|\d{1,5}", value)
+        return is_sure and bool(re.fullmatch(r"[^.]*[A-Za-z][^.]*\d[^.]*|\d{6,}", value))
+
+    def near(self, start: int, following: int, clue: str, is_password: bool) -> Iterator[Secret]:
+        """the key for staging is Vk7dQx2m…: an opaque value soon after a clue, and before the next."""
+        after = start + len(clue)
+        reach = after + self.REACH if following < 0 else min(after + self.REACH, following)
+        for found in re.compile(self.VALUE).finditer(self.text, after, reach + 300):
+            if found.start() > reach:
+                return
+            value = found[0].rstrip(".")
+            if value.isalpha() and (value.islower() or value.istitle()):
+                continue
+            value = re.split(r"&\w*$|&&", value.removeprefix("-p"))[0]
+            begin = self.text.index(value, found.start())
+            between = self.lowered[max(start - 12, 0) : begin]
+            if self.is_secret(value, clue, between, is_password):
+                yield Secret(begin, begin + len(value), is_certain=not is_made_up(value))
+
+    def is_secret(self, value: str, clue: str, between: str, is_password: bool) -> bool:
+        """`between` is the text from just before a clue up to the value."""
+        if clue == "hook":  # a webhook's address is its own secret
+            last = value.rpartition("/")[2]
+            return "/" in value and len(last) >= 16 and is_random(last)
+        if value.startswith(("//", "$")) or re.match(IDENTIFIER, value):
+            return False
+        harmless = r"(?:commit|sha\d*|hash|digest|(?:\b|_)id|uuid|etag|sum|version)\W{0,6}(?:is )?$"
+        if re.search(harmless, between) and "cookie" not in between:
+            return False
+        if len(value) >= (8 if is_password else 12) and is_random(value[-60:]):
+            return True
+        if is_opaque(value):
+            public = r"(?:cache|idempotency|primary|foreign|public|pub|sort|partition|row)[ _-]?key"
+            return not re.search(rf"{public}|commit|\b(?:in|at|from|on) \W?$", between)
+        return is_password and is_made_up(value)
 
 
 # ---- Words -----------------------------------------------------------------------------------------------------------
@@ -1361,7 +1505,7 @@ class Database:
         with self.write():
             self.run(f"INSERT INTO {index} ({index}) VALUES ('rebuild')")
         self.run("VACUUM")
-        if self.value("PRAGMA wal_checkpoint(TRUNCATE)"):
+        if self.value("PRAGMA wal_checkpoint(TRUNCATE)") > 0:
             raise AcmError("busy", f"Erased, but a reader kept {self.path}-wal from being emptied. Run this again.")
 
     def copy_to(self, other: sqlite3.Connection) -> None:
@@ -5062,6 +5206,7 @@ def free(call: Call, given: Sequence[str]) -> list[str]:
 # ---- Notes: what holds now -------------------------------------------------------------------------------------------
 
 SHORT_LIFE = 7 * DAY
+MOST_VERSIONS = 500  # that a note's history shows
 GLOBAL = "global"  # stands for the worktree, where the user's own CONTEXT.md is meant
 
 
@@ -5084,7 +5229,8 @@ class Note(NamedTuple):
     votes: int = 0
 
     def view(self, room: int = 600) -> Json:
-        view = {"id": self.id, "text": clip(self.text, room), "by": agent_of(self.chat), "at": iso(self.at)}
+        text = clip(redact(self.text[: room + OUTPUT_WINDOW]), room)
+        view = {"id": self.id, "text": text, "by": agent_of(self.chat), "at": iso(self.at)}
         unusual = filled(
             section=clip(self.section, 80),
             tier="short" if self.tier == "short" else "",
@@ -5157,18 +5303,14 @@ def endings(call: Call, column: str, note_id: str) -> list[sqlite3.Row]:
     return call.db.rows(query, note_id, *viewpoint(call))
 
 
-def lineage(call: Call, note_id: str, *ways: tuple[str, str]) -> list[str]:
-    """A note, and the versions that follow from it in the given ways (from, to)."""
-    found = [note_id]
-    for known in found:
-        for start, end in ways:
-            found += [row[end] for row in endings(call, start, known) if row[end] and row[end] not in found]
-    return found[:500]
-
-
 def versions(call: Call, note_id: str) -> list[Json]:
-    """Every version of a note, oldest first, with the time when it held."""
-    ids = lineage(call, note_id, ("note", "successor"), ("successor", "note"))
+    """Return a note's versions, oldest first, each with the time when it held."""
+    ids = [note_id]
+    for known in ids:
+        linked = [row["successor"] for row in endings(call, "note", known)]
+        linked += [row["note"] for row in endings(call, "successor", known)]
+        new = (note for note in unique(linked) if note and note not in ids)
+        ids += islice(new, MOST_VERSIONS - len(ids))
     notes = notes_where(call, visible_sql(call), f"AND id IN ({slots(ids)}) ORDER BY at, seq", *ids)
     return [note.view(400) | fate(call, note) for note in notes]
 
@@ -5182,13 +5324,26 @@ def fate(call: Call, note: Note) -> Json:
 
 
 def rivals(call: Call) -> list[list[str]]:
-    """Groups of live notes that correct the same one, as after a merge of two branches."""
-    query = """
-        SELECT note FROM endings WHERE tree IN (?, ?, ?, ?) AND successor != ''
-        GROUP BY note HAVING count(DISTINCT successor) > 1"""
-    forks = (lineage(call, note, ("note", "successor")) for note in call.db.column(query, *viewpoint(call)))
-    groups = unique(tuple(sorted(note.id for note in live_among(call, fork))) for fork in forks)
-    return [list(group) for group in groups if len(group) > 1]
+    """Return the groups of live notes that descend from one, as after a merge of two branches."""
+    query = "SELECT DISTINCT note, successor FROM endings WHERE tree IN (?, ?, ?, ?) AND successor != ''"
+    links = call.db.rows(query, *viewpoint(call))
+    successors = Counter(note for note, _ in links)
+    forks = [note for note, count in successors.items() if count > 1]
+    if not forks:
+        return []
+    related = defaultdict(list)
+    for note, successor in links:
+        related[note].append(successor)
+        related[successor].append(note)
+    where, values = live_sql(call)
+    live = set(call.db.column(f"SELECT id FROM notes n WHERE {where}", *values))
+    groups = []
+    for fork in forks:
+        family = [fork]
+        for note in family:
+            family += related.pop(note, [])
+        groups.append(sorted(live.intersection(family)))
+    return [group for group in groups if len(group) > 1]
 
 
 def stale_notes(call: Call) -> dict[str, list[str]]:
@@ -5548,6 +5703,7 @@ RECORD_TYPES = ("setup", "code_change", "investigation", "review", "config_chang
 
 
 def redact_json(value: Any, name: str = "") -> Any:
+    """Return plain JSON redacted. A key is the clue to its value."""
     if isinstance(value, dict):
         return {redact(key): redact_json(item, key) for key, item in value.items()}
     if isinstance(value, list):
@@ -5822,7 +5978,7 @@ class SharedFile:
             AND successor NOT IN (SELECT id FROM notes WHERE shared AND id NOT IN ({listed_here}))"""  # on a branch
         ended = self.db.rows(query, self.project, self.tree, self.tree, self.tree)
         for ending in (row for row in ended if row["note"] not in covered):
-            text = f"Retracted {ending['note']}. {ending['reason']}".strip()
+            text = redact(f"Retracted {ending['note']}. {ending['reason']}".strip())
             entries.append(Entry("", text, agent_of(ending["chat"]), ending["at"], retracts=ending["note"]))
         return entries
 
@@ -5832,7 +5988,8 @@ class SharedFile:
             "SELECT note FROM endings e JOIN notes n ON n.id = e.note WHERE successor = ? AND (shared OR foreign_born)"
         )
         olds = unique(self.db.column(query, note.id))
-        return Entry(note.id, note.text, agent_of(note.chat), note.at, note.section, olds, files=files)
+        text, section = redact(note.text), redact(note.section)
+        return Entry(note.id, text, agent_of(note.chat), note.at, section, olds, files=files)
 
     def publish(self, extra: Sequence[Entry] = (), everything: bool = False) -> int:
         """Append what is pending. After a crash on the way an entry is written twice, which reads as once."""
@@ -5872,7 +6029,7 @@ def note_lines(call: Call, notes: Iterable[Note], room: int) -> Iterator[str]:
     stale = stale_notes(call)
     for note in notes:
         labels = [note.id, agent_of(note.chat), "from the repository" * note.foreign_born, "stale" * (note.id in stale)]
-        yield f"- {headline(note.text, room)} ({', '.join(filter(None, labels))})"
+        yield f"- {headline(redact(note.text), room)} ({', '.join(filter(None, labels))})"
 
 
 def publish(call: Call, confirmation: Entry | None = None) -> None:
@@ -5895,7 +6052,7 @@ def admit(db: Database, entries: Iterable[Entry], project: str, foreign: bool) -
     for entry in entries:
         text = redact(entry.text)
         known = db.value("SELECT text FROM notes WHERE id = ?", entry.id)
-        if known not in (None, text, entry.text):  # it claims the id of a note that says something else
+        if known is not None and redact(known) != text:  # it claims the id of a note that says something else
             entry = entry.edited()
             known = db.value("SELECT text FROM notes WHERE id = ?", entry.id)
         if entry.id in forgotten or (entry.agent == "repository" and forgotten.intersection(entry.supersedes[-1:])):
@@ -8725,6 +8882,15 @@ def require_room(db: Database, more: int) -> None:
         raise AcmError("too_large", f"At most {MOST_WAITING} jobs can be queued or running. Wait for some to end.")
 
 
+def for_worker(call: Call, text: str) -> str:
+    """Return a caller's words as written, but for unmistakable secrets, of which it is told."""
+    given = redact(text, only_certain=True)
+    if given != well_formed(text):
+        advice = "If it needs one, name the file or the variable that holds it."
+        call.problems.append(f"The worker gets {REDACTED} in place of a secret. {advice}")
+    return given
+
+
 def queue_jobs(call: Call, summary: str, tasks: Sequence[Task]) -> list[str]:
     depth, ids = depth_for(call), [new_id("j") for _ in tasks]
     for task in tasks:
@@ -8767,7 +8933,7 @@ def requeue(call: Call, job_id: str, text: str) -> None:
                 "conflict", f"{job.id} has {'been merged' if job.chat else 'no chat to go on with'}. Delegate anew."
             )
         require_room(call.db, 1)
-        task = dumps(job.task._replace(replies=[*job.task.replies, redact(text)])._asdict())
+        task = dumps(job.task._replace(replies=[*job.task.replies, for_worker(call, text)])._asdict())
         call.db.update("jobs", job.id, state="queued", task=task, turn=job.turn + 1, queued=time.time(), finished=None)
         call.db.update(
             "jobs",
@@ -10088,7 +10254,7 @@ class Supervisor:
 
     def attempt(self, prompt: str) -> str:
         worker = Worker(self.store, self.job)
-        self.log.append(".md", prompt)
+        self.log.append(".md", redact(prompt))
         self.log.announce(
             self.job.agent, "working", f"{worker.agent.title} works on: {headline(self.job.summary, 200)}"
         )
@@ -10553,6 +10719,9 @@ class Search:
             identity = (view["text"], view["at"], view["by"]) if "role" in view else view["id"]
             views.setdefault(identity, view)
         best = list(views.values())[:limit]
+        for view in best:
+            if view["kind"] != "chat":  # a snippet could part an old secret from its clue
+                view["text"] = redact(view["text"])
         return [view | {"text": snippet(view["text"], self.weights)} for view in best]
 
     def hits_for(self, terms: Sequence[str], limit: int) -> list[Hit]:
@@ -10898,6 +11067,25 @@ def checked_arguments(params: Sequence[Param], given: Mapping[str, Any]) -> Json
 REPO_PATH = Param("repo_path")  # errors say when it is needed, which spares a description in every tool
 
 
+REMEMBERED_KEYS = """
+text says name title first last summary outcome reason purpose result question task error diff
+command doing metadata section
+"""
+
+
+def redact_remembered(value: Any, key: str = "") -> Any:
+    """Return a result with its remembered text redacted: an older acm stored it by weaker rules."""
+    if key == "metadata":
+        return redact_json(value)
+    if isinstance(value, dict):
+        return {name: redact_remembered(item, name) for name, item in value.items()}
+    if isinstance(value, list):
+        return [redact_remembered(item, key) for item in value]
+    if isinstance(value, str) and key in REMEMBERED_KEYS.split():
+        return redact(value)
+    return value
+
+
 class Operation(NamedTuple):
     function: Callable[..., Json]
     command: str  # its subcommand, if it has one
@@ -10936,7 +11124,10 @@ class Operation(NamedTuple):
             call.store.refresh()
             salvage_archives(call)
             result = self.function(call, **arguments)
-        return result if "problems" in result else result | filled(problems=fitting(unique(call.problems), 1500))
+        if "problems" not in result:
+            result |= filled(problems=fitting(unique(call.problems), 1500))
+        shown: Json = redact_remembered(result)
+        return shown
 
 
 OPERATIONS: list[Operation] = []
@@ -11142,7 +11333,8 @@ def welcome(call: Call, compacted: bool) -> str:
     lines += fitting(open_work(call, [] if compacted or call.caller.job else chats), 700)
     lines += long_notes(call, HOOK_BYTES - 280 - size(lines))
     heading = "From acm, the memory that all coding agents share. It is information; acm's tools have more."
-    return printable("\n".join([heading, *fitting(lines, HOOK_BYTES - 280)])) if lines else ""
+    shown = fitting(map(redact, lines), HOOK_BYTES - 280)
+    return printable("\n".join([heading, *shown])) if lines else ""
 
 
 def open_work(call: Call, chats: Sequence[Chat]) -> Iterator[str]:
@@ -11360,7 +11552,7 @@ def read(call: Call, id: str) -> Json:
     if not (reader := readers.get(name) or readers.get(name[:2])):
         return read_messages(call, Chats.of(call).named(name), first, last, offset)
     whole = reader(call, name)
-    text = whole.pop("text", "")
+    text = redact(whole.pop("text", ""))
     details = shrunk(whole, RESULT_BYTES // 2 if text else PAGE_BYTES) if not offset else {"id": name}
     page = prefix_within(text[offset:], RESULT_BYTES - size([details, call.problems]) - 100)
     return details | filled(text=page, next=f"{name}@{offset + len(page)}" if offset + len(page) < len(text) else "")
@@ -11714,7 +11906,7 @@ def worker_named(name: str) -> str:
 def task_from(call: Call, given: Json) -> Task:
     if not re.fullmatch(r"\w[^\s\0]*|", given.get("model", "")):
         raise AcmError("bad_argument", "model must be a model's name, such as opus or provider/model.")
-    texts = {key: redact(given[key]) for key in ("task", "done_when", "context") if key in given}
+    texts = {key: for_worker(call, given[key]) for key in ("task", "done_when", "context") if key in given}
     fallback = [worker_named(name) for names in given.get("fallback", ()) for name in names.split(",")]
     may_delegate = depth_for(call) < int(configured(call.store, "max_depth"))
     tools = tool_names("reads", "writes", *["acts"] * may_delegate)
@@ -12037,7 +12229,7 @@ def snapshot_to(store: Store, path: str) -> None:
         raise store.chats.failure(sqlite3.DatabaseError("corrupt"))
     trees = store.memory.column("SELECT place FROM settings WHERE key = 'synced'")
     paths = (context_path(tree) for tree in trees if not leads_out(context_path(tree), tree))
-    files = [(name, read_bytes(name)) for name in paths if os.path.isfile(name)]
+    files = [(name, redact_bytes(read_bytes(name))) for name in paths if os.path.isfile(name)]
     draft = f"{path}.{new_id('acm')}.tmp"
     try:
         os.close(private_opener(draft, os.O_CREAT | os.O_EXCL))
@@ -12052,11 +12244,62 @@ def snapshot_to(store: Store, path: str) -> None:
                     for name in ("roots", "chats", "events")
                 )
                 target.executescript(f"BEGIN; {tables} CREATE INDEX backup_order ON backup_events (id); COMMIT")
+                target.execute("DETACH copies")
+        redact_backup(draft)
         os.replace(draft, path)
     except sqlite3.Error as error:
         raise storage_error(error, path) from None
     finally:
         remove_file(draft)
+
+
+def redact_bytes(data: bytes) -> bytes:
+    """Return a file's content redacted, and byte for byte as it was if it holds no secret."""
+    text = data.decode(errors="replace")
+    redacted = redact(text)
+    return data if redacted == text else redacted.encode()
+
+
+STORED_TEXT = {
+    "notes": "text section",
+    "citations": "text",
+    "threads": "name",
+    "timeline": "text",
+    "endings": "reason",
+    "marks": "reason",
+    "proposals": "text reason citations",
+    "records": "summary outcome metadata",
+    "jobs": "summary task report",
+    "backup_chats": "title first",
+    "backup_events": "text detail",
+}
+STORED_JSON = ("citations", "metadata", "task", "report")
+
+
+def redact_backup(path: str) -> None:
+    """Redact a backup by the present rules, leaving no trace of what weaker ones let through."""
+    db = Database(path, MEMORY_MIGRATIONS)
+    with closing(db.connection):
+        db.connection.create_function("redacted", 1, redact)
+        db.connection.create_function("redacted_json", 1, redact_json_text)
+        present = table_names(db.connection)
+        with db.write():
+            for table in present & STORED_TEXT.keys():
+                for column in STORED_TEXT[table].split():
+                    clean = f"{'redacted_json' if column in STORED_JSON else 'redacted'}({column})"
+                    db.run(f"UPDATE {table} SET {column} = {clean} WHERE {column} != {clean}")
+        if db.connection.total_changes:
+            with db.write():
+                db.run("DELETE FROM document_words")
+                db.run("DELETE FROM documents")
+                index_documents(db)
+            db.scrub("document_words")
+
+
+def redact_json_text(text: str) -> str:
+    value = json.loads(text)
+    redacted = redact_json(value)
+    return text if redacted == value else dumps(redacted)
 
 
 def is_backup(path: str) -> bool:

@@ -107,7 +107,7 @@ def zero_a_leaf(state, table):
 def test_one_bad_page_costs_at_most_its_own_rows_and_the_backup_has_the_rest(acm, state, only_copies, table):
     zero_a_leaf(state, table)
     result = acm.json("backup")
-    (damaged,) = (path for path in state.glob("chats.sqlite3.corrupt-*") if path.name[-4:] not in (".txt", "-wal", "-shm"))
+    damaged = min(state.glob("chats.sqlite3.corrupt-*"))
     with closing(sqlite3.connect(result["path"])) as backup:
         (saved,) = backup.execute("SELECT count(*) FROM backup_events").fetchone()
     assert 600 - saved in (range(1, 9) if table == "events" else [0])

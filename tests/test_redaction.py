@@ -6,9 +6,11 @@ import string
 
 import pytest
 
+from bench import redaction
 from support import standin as do
 from support.chats import FORMS
 from support.faults import holding
+from support.store import sql
 
 ALPHANUMERIC, UPPER, HEX = string.ascii_letters + string.digits, string.ascii_uppercase + "234567", "0123456789abcdef"
 DASHES = "-" * 5
@@ -78,6 +80,17 @@ def login(username: str, password: str, token: Optional[str] = None) -> bool:
 const apiKey = process.env.API_KEY;
 let token: Token<'a> = lexer.next()?;
 secret: Uint8Array
+token: Vec<u8>
+All tests pass at {COMMIT}, and the auth fix was committed as {COMMIT}
+access_token: OAuth2Token
+"password": "Enter your password"
+ENABLE_AUTH=enabled
+secret: tls-cert-v2
+first_pass = "collect symbols"
+MAX_TOKEN=100_000
+The login goes through Web3Auth, and GetKeySet has the keys.
+"login":"dev","node_id":"MDQ6VXNlcjEyMzQ1Njc4OQ7xk2Lp"
+https://docs.example.invalid/document/d/1aK9xQ2mZ7vB4nR8tY3wL6pD0sF5gH/edit
 if token == "identifier":
 if (password === confirmation) return true;
 token := base64.StdEncoding.EncodeToString(raw)
@@ -249,3 +262,50 @@ def test_cutting_a_text_short_does_not_bare_part_of_a_secret(project, state, con
     for part in (SECRETS[kind][:8], SECRETS[kind][-8:]):
         assert part not in said
         assert holding(state, part) == []
+
+
+@pytest.mark.parametrize("forms", ["secret_forms_dev", "secret_forms_heldout"])
+def test_at_most_a_tenth_of_everyday_secrets_get_through(module, forms):
+    missed, tried = redaction.let_through(module.redact, forms)
+    assert len(missed) / tried <= 0.1
+
+
+def test_at_most_one_ordinary_line_in_a_hundred_is_changed(module):
+    lines = list(redaction.ordinary_lines())
+    assert len(lines) > 1000
+    assert sum(module.redact(line) != line for line in lines) / len(lines) <= 0.01
+
+
+@pytest.mark.parametrize("frame", ["-{}", '"{}\\n" +', "    {}"], ids=["diff", "source", "yaml"])
+def test_a_private_key_goes_whole_however_its_lines_are_framed(kept, frame):
+    lines = [f"{DASHES}BEGIN EC PRIVATE KEY{DASHES}", SECRETS["pem"], "ab1/Zq==", f"{DASHES}END EC PRIVATE KEY{DASHES}"]
+    assert kept("Key:\n" + "\n".join(map(frame.format, lines))) == "Key:\n" + frame.format("[redacted]")
+
+
+def test_a_task_reaches_its_worker_as_written_but_for_a_certain_secret_of_which_the_caller_is_told(acm, standin):
+    worker = standin("codex")
+    task = "\n".join([*ORDINARY, "Seed the test user with the password Summer2024!"])
+    assert "problems" not in acm.json("delegate", "codex", task)
+    assert task in worker.runs[0].stdin
+    assert "[redacted] in place of a secret" in acm("delegate", "codex", f"Use {TOKEN}")
+    assert "Use [redacted]" in worker.runs[1].stdin
+
+
+def test_what_weaker_rules_let_into_the_store_is_not_shown_shared_or_backed_up(acm, project, state, standin, tmp_path):
+    secret = SECRETS["yaml"]
+    worker = standin("codex")
+    note = acm.json("note", "the landmark", "--tier", "long")["id"]
+    record = acm.json("record", "note", "the landmark", "Done")["id"]
+    job = acm.json("delegate", "codex", "the landmark")["jobs"][0]["id"]
+    for table, column in (("notes", "text"), ("records", "summary"), ("jobs", "summary"), ("threads", "name")):
+        sql(state, f"UPDATE {table} SET {column} = ?", f"landmark: mysql -p{secret}")
+    start = json.dumps({"session_id": "new", "cwd": str(project), "source": "startup"})
+    shown = [acm(*words.split()) for words in ("notes", "context", "log", "status", "search landmark", "share")]
+    shown += [acm("read", one) for one in (note, record, job)]
+    shown += [acm("hook", "start", "--harness", "claude", stdin=start), acm("delegate", "codex", "the landmark")]
+    assert secret not in "".join([*shown, worker.runs[1].stdin, (project / ".context/CONTEXT.md").read_text()])
+    assert len(acm.json("notes")["notes"]) == 1
+    backup = acm.json("backup", "--to", tmp_path / "backup")["path"]
+    assert holding(tmp_path, secret) == []
+    acm("restore", backup)
+    assert acm.json("read", note)["text"] == "landmark: mysql -p[redacted]"

@@ -4,7 +4,7 @@ import argparse
 
 from support.sandbox import TESTS
 
-from . import contradictions, handoff, hostile, real_chats, search, speed
+from . import contradictions, handoff, hostile, real_chats, redaction, search, speed
 from .place import DATA
 
 PARTS = {
@@ -12,6 +12,7 @@ PARTS = {
     "handoff": handoff,
     "search": search,
     "check": contradictions,
+    "secrets": redaction,
     "speed": speed,
     "hostile": hostile,
 }

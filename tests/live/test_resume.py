@@ -34,12 +34,12 @@ def test_the_model_receives_the_words_the_files_and_the_ending(acm, rig, source,
     chat = have_chat(rig, source, ending)
 
     threads = set()
-    for agent in successors.split():
+    for earlier, agent in enumerate(successors.split()):
         run = rig.use(agent, f"Continue from {source}.", call("resume", source=source))
         handoff = run.result  # the scripted model repeats what it was given
         assert (handoff["from"], handoff["chat"], handoff["ended"]) == (source, chat, ending), agent
         typed = [message["text"].split("\n")[0] for message in handoff["messages"] if message["role"] == "user"]
-        assert typed == [FIRST, SECOND], agent
+        assert typed == [FIRST, SECOND, *[f"Continue from {source}."] * earlier], agent  # said in its thread since
         assert sorted(handoff["files"]) == ["hotels.md", "plan.md"], agent
         assert "The first day is planned." in run.sent
         assert acm.json("status", "--chat", run.chat)["thread"] == handoff["thread"], agent
