@@ -16,7 +16,7 @@ The sections stand in this order, and each uses only those above it:
     Memory      projects, threads, notes, holds, records, CONTEXT.md, snapshots and imports
     Chats       finding, listing and reading chats; the archive
     Handoff     choosing what the next agent needs; writing and reading it as Markdown and as a file
-    Jobs        briefs, the supervisor, worktrees, panes
+    Jobs        briefs, the supervisor, worktrees and merges, panes
     Search      one question put to notes, jobs, records and chats
     Operations  each tool and command, declared once
     Setup       editing the agents' settings; the commands setup and doctor
@@ -4641,6 +4641,7 @@ class Caller(NamedTuple):
     job: str = ""  # the job that it works on
     parent: str = ""  # the chat that delegated that job
     tidying: bool = False
+    may_be: Sequence[str] = ()  # the agents whose marks a shell bears
 
     @property
     def agent(self) -> str:
@@ -4721,8 +4722,16 @@ class Call:
 
 
 def may_see_chats(call: Call, agent: str) -> bool:
-    allowed = call.store.setting("agents", call.project)
-    return not allowed or agent in [*allowed.split(","), "cli"]
+    return is_among(call.caller, agent, call.store.setting("agents", call.project))
+
+
+def is_among(caller: Caller, agent: str, allowed: str) -> bool:
+    """Return whether a value of the setting `agents` lets chats go to an agent.
+
+    A person may see them, but a shell that several agents have marked may be any of those.
+    """
+    agents = caller.may_be if agent == "cli" else [agent]
+    return not allowed or set(agents) <= set(allowed.split(","))
 
 
 # ---- Projects --------------------------------------------------------------------------------------------------------
@@ -11510,7 +11519,7 @@ def note_search(call: Call, query: str = "", limit: int = 8, in_: str = "", **wh
     if where.get("all"):
         call.deny_workers("reach another project")
         restricted = call.db.column("SELECT value FROM settings WHERE key = 'agents' AND value != ''")
-        may_see = all(call.caller.agent in [*allowed.split(","), "cli"] for allowed in restricted)
+        may_see = all(is_among(call.caller, call.caller.agent, allowed) for allowed in restricted)
     else:
         attend(call)
         may_see = may_see_chats(call, call.caller.agent)
@@ -14394,11 +14403,11 @@ def shell_caller(options: Options) -> Caller:
     An agent's marks reach the agents that it starts, so with several it cannot be told.
     """
     marked = [agent.name for agent in AGENTS.values() if any(map(os.environ.get, agent.identity[:2]))]
-    name = options.agent() or ("unknown" if len(marked) > 1 else "".join(marked) or "cli")
+    name = options.agent() or (marked[0] if len(marked) == 1 else "cli")
     agent = AGENTS.get(name)
     chat = os.environ.get(agent.identity[0], "") if agent and agent.shell_names_chat else ""
     chat = agent.caller(Clues("", {}, {}, Scope(), "")) if agent and agent.known_by_process else chat
-    return Caller(f"{name}:{well_formed(chat) or SHELL_CHAT}")
+    return Caller(f"{name}:{well_formed(chat) or SHELL_CHAT}", may_be=marked)
 
 
 def shell_call(options: Options, waits: bool = False) -> Call:

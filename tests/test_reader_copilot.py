@@ -134,13 +134,13 @@ def test_an_answer_to_the_question_tool_is_the_users(acm, project):
     assert events(acm, copilot_chat(project, ASKED, *asked)) == ["user: go", "assistant: Which city?", "user: Nara"]
 
 
-def test_a_rewind_shrinks_the_file_and_the_turn_is_gone(connect, project):
+def test_a_rewind_shrinks_the_file_and_the_turn_is_abandoned(connect, project):
     server = connect("codex")
     chat = copilot_chat(project, ASKED, ANSWERED, ("user.message", {"content": "Visit Porto"}), ANSWERED)
     assert server.call("note_search", query="Porto")["hits"]
     copilot_chat(project, ASKED, ANSWERED, chat=chat)
     assert [message["text"] for message in server.call("read", id=chat)["messages"]] == ["go", "Done."]
-    assert "hits" not in server.call("note_search", query="Porto")
+    assert server.call("note_search", query="Porto")["hits"][0]["abandoned"]
 
 
 @pytest.mark.parametrize("edition", ["Code", "Code - Insiders"])
