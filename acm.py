@@ -298,7 +298,8 @@ VENDOR_PREFIX = (  # of tokens that do not look random: they are hexadecimal, or
     r"|(?:gh[pousr]|github_pat|hf|npm|sbp|shp[a-z]{2}|do[a-z]_v1|whsec|[sr]k_live|[sr]k_test)_"
     r"(?=[A-Za-z\d]{16})|(?:xox[a-z]|xapp|glpat|sk-proj|sk-ant)-"
 )
-IDENTIFIER = (  # how a long random run begins when it is a hash, a public key or the id of something
+# How a long random run begins when it is a hash, a public key or the id of something.
+IDENTIFIER = (
     r"sha\d+-|AAAA|MII|Qm|(?:ses|msg|prt|call|toolu|srvtoolu|req|resp|rs|fc|run|thread|asst|file"
     r"|chatcmpl|cus|sub|pi|price|prod|user|org|PR|PRR[A-Z]?|IC?|dpl|prj)[_-]"
 )
@@ -330,7 +331,8 @@ def is_random(value: str) -> bool:
     camel_case = r"[a-z]*(?:[A-Z][a-z]+)*[A-Z]?|(?:[A-Z][a-z]{2,}\d?)+"  # GetKeySet, Web3Auth
     if all(re.fullmatch(camel_case, part) for part in re.split("[./*]", value)):
         return False
-    word = r"[A-Z]?(?=[a-z]{0,3}[aeiouy])[a-z]{3,}|(?<![A-Za-z\d])(?:[A-Z]{2,}|[a-z]+|\d+)(?![A-Za-z])"
+    word = r"""(?x) [A-Z]? (?=[a-z]{0,3}[aeiouy]) [a-z]{3,}  # one that can be pronounced
+        | (?<![A-Za-z\d]) (?: [A-Z]{2,} | [a-z]+ | \d+ ) (?![A-Za-z])  # one that stands apart"""
     letters = sum(map(str.isalnum, value))
     in_words = sum(map(len, re.findall(word, value)))
     changes = len(re.findall(r"[A-Z]?[a-z]+|[A-Z]+|\d+", value))
@@ -375,8 +377,11 @@ class SecretFinder:
         (?: (?P<quote> ["'`] ) (?P<quoted> [^"'`\n]{4,200} ) (?P=quote)
           | (?P<bare> [^\s"'`,;=][^\s"'`,;]{3,200} ) )"""
     PASSWORD_NAME = r"pass(?:word|wd|wort|phrase|e)?|pwd|psk|secret(?:_?key)?|senha|kennwort"
-    NOT_A_LITERAL = r"""(?x) \$[{(A-Za-z_][\w{}()]*$ | \$\{ | [<{\[(/~] | %[s(] | %\w+%$ | \*\*\* | \.\.\.
-        | \w+:// | [A-Za-z_][\w.]* [(\[<] (?![A-Za-z\d!@\#$%^&*+=_-]{16}) """
+    NOT_A_LITERAL = r"""(?x)
+        \$[{(A-Za-z_][\w{}()]*$ | \$\{ | %\w+%$  # $PASSWORD
+        | [<{\[(] | %[s(] | \*\*\* | \.\.\.  # <your password>
+        | [/~] | \w+://  # a path or an address
+        | [A-Za-z_][\w.]* [(\[<] (?![A-Za-z\d!@\#$%^&*+=_-]{16})  # getpass(), or Vec<u8>"""
 
     def __init__(self, text: str) -> None:
         if "\\" in text or "\x1b" in text:
@@ -400,7 +405,7 @@ class SecretFinder:
                 start = following
 
     def private_keys(self) -> Iterator[Secret]:
-        """-----BEGIN RSA PRIVATE KEY----- and its lines, however a diff or a program frames them."""
+        """Yield each BEGIN RSA PRIVATE KEY block, however a diff or a program frames its lines."""
         block = (
             r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY(?: BLOCK)?-----"
             r"(?:[^A-Za-z]{0,40}?(?:[A-Za-z\d+/=]{16,}|(?:Proc-Type|DEK-Info): \S+))*"
@@ -410,7 +415,7 @@ class SecretFinder:
             yield from (Secret(*found.span()) for found in re.finditer(block, self.text))
 
     def long_runs(self) -> Iterator[Secret]:
-        """ghp_…, or any long random run that is no hash or id, and no part of a web address."""
+        """Yield tokens such as ghp_…, and long random runs that are no hash, id or address."""
         for found in re.finditer(LONG_RUN, self.text):
             run, (start, end) = found[0], found.span()
             before = self.text[max(start - 200, 0) : start]
@@ -425,7 +430,7 @@ class SecretFinder:
                     yield Secret(start, end, is_certain=bool(re.match(r"AIza|[a-z]{2,6}[-_]", run)))
 
     def in_addresses(self) -> Iterator[Secret]:
-        """postgres://admin:PASSWORD@host, and curl -u admin:PASSWORD."""
+        """Yield the passwords in postgres://admin:PASSWORD@host and curl -u admin:PASSWORD."""
         forms = {
             "://": r"://[^\s/:@]{0,200}:([^\s/]{1,200})@|://([A-Za-z\d_-]{24,200})@",
             "@tcp(": r"\w:([^\s/:]{1,200})@tcp\(",
@@ -441,7 +446,7 @@ class SecretFinder:
                     yield Secret(*found.span(group), is_certain=not found[group].isalpha())
 
     def assigned(self, start: int, clue: str, is_password: bool) -> Iterator[Secret]:
-        """password = "hunter2": any literal that is given to a name which ends in a password's."""
+        """Yield any literal that is given to a password's name, as in password = "hunter2"."""
         found = re.compile(self.ASSIGNED).match(self.text, start, start + 300)
         if not found:
             return
@@ -470,7 +475,7 @@ class SecretFinder:
         return is_sure and bool(re.fullmatch(r"[^.]*[A-Za-z][^.]*\d[^.]*|\d{6,}", value))
 
     def near(self, start: int, following: int, clue: str, is_password: bool) -> Iterator[Secret]:
-        """the key for staging is Vk7dQx2m…: an opaque value soon after a clue, and before the next."""
+        """Yield the opaque values between a clue and the next: the key for staging is Vk7dQx2m…"""
         after = start + len(clue)
         reach = after + self.REACH if following < 0 else min(after + self.REACH, following)
         for found in re.compile(self.VALUE).finditer(self.text, after, reach + 300):
@@ -486,7 +491,7 @@ class SecretFinder:
                 yield Secret(begin, begin + len(value), is_certain=not is_made_up(value))
 
     def is_secret(self, value: str, clue: str, between: str, is_password: bool) -> bool:
-        """`between` is the text from just before a clue up to the value."""
+        """Return whether a value near a clue is secret. `between` runs from before the clue to it."""
         if clue == "hook":  # a webhook's address is its own secret
             last = value.rpartition("/")[2]
             return "/" in value and len(last) >= 16 and is_random(last)
@@ -4777,7 +4782,26 @@ class Projects:
     what was written in it, and when they meet again, so does what they took.
     """
 
-    TABLES = "notes records jobs threads timeline members continuations holds proposals"
+    # The tables that name a project, each with what a row of it meets if it was written in one of
+    # `trees`, or by one of the `chats` there. The timeline follows the rest to their `receiver`.
+    WRITTEN_IN_TREES: ClassVar = {
+        "notes": """tree IN trees
+            OR (foreign_born AND id IN (SELECT note FROM listings WHERE tree IN trees))""",
+        "jobs": "tree IN trees",
+        "holds": "tree IN trees",
+        "members": "tree IN trees",
+        "records": "chat IN chats",
+        "continuations": "chat IN chats",
+        "proposals": "job IN (SELECT id FROM jobs WHERE tree IN trees)",
+        "threads": """
+            (SELECT chat FROM timeline WHERE thread = threads.id ORDER BY seq LIMIT 1) IN chats""",
+        "aliases": "kind IN ('path', 'worktree') AND name IN trees",
+        "timeline": """coalesce(
+            (SELECT project FROM notes WHERE id = ref),
+            (SELECT project FROM records WHERE id = ref),
+            (SELECT project FROM jobs WHERE id = ref),
+            (SELECT project FROM threads WHERE id = timeline.thread)) IN receiver""",
+    }
 
     def __init__(self, db: Database) -> None:
         self.db = db
@@ -4898,8 +4922,9 @@ class Projects:
         return [tree for mark, _, tree in pairs if mark == birthmark]
 
     def fuse(self, project: str, into: str) -> None:
-        for table in [*self.TABLES.split(), "aliases"]:
-            self.db.run(f"UPDATE OR IGNORE {table} SET project = ? WHERE project = ?", into, project)
+        for table in self.WRITTEN_IN_TREES:
+            moving = f"UPDATE OR IGNORE {table} SET project = ? WHERE project = ?"
+            self.db.run(moving, into, project)
         clashing = "UPDATE records SET project = ?, event_key = NULL WHERE project = ?"
         self.db.run(clashing, into, project)
         self.db.run("DELETE FROM members WHERE project = ?", project)
@@ -4915,25 +4940,15 @@ class Projects:
 
     def hand_over(self, project: str, to: str, trees: Sequence[str]) -> None:
         """Move to another project all that was written in these worktrees."""
-        there = f"IN ({', '.join(f'?{number + 3}' for number in range(len(trees)))})"
-        chats = f"IN (SELECT chat FROM members WHERE project IN (?1, ?2) AND tree {there})"
-        opener = "(SELECT chat FROM timeline WHERE thread = threads.id ORDER BY seq LIMIT 1)"
-        things = " UNION ".join(f"SELECT id, project FROM {t}" for t in ("notes", "records", "jobs"))
-        conditions = {
-            "notes": f"tree {there} OR (foreign_born AND id IN "
-            f"(SELECT note FROM listings WHERE tree {there}))",
-            **dict.fromkeys(("jobs", "holds", "members"), f"tree {there}"),
-            **dict.fromkeys(("records", "continuations"), f"chat {chats}"),
-            "proposals": f"job IN (SELECT id FROM jobs WHERE tree {there})",
-            "threads": f"{opener} {chats}",
-            "aliases": f"kind IN ('path', 'worktree') AND name {there}",
-            "timeline": f"""coalesce(
-                (SELECT project FROM ({things}) WHERE id = ref),
-                (SELECT project FROM threads WHERE id = thread)) = ?1""",
-        }
-        for table, condition in conditions.items():
-            query = f"UPDATE OR IGNORE {table} SET project = ?1 WHERE project = ?2 AND ({condition})"
-            self.db.run(query, to, project, *(trees if table != "timeline" else ()))
+        given = f"""
+            WITH trees (tree) AS (VALUES {", ".join("(?)" for _ in trees)}),
+            receiver (id) AS (VALUES (?)),
+            chats (chat) AS (
+                SELECT chat FROM members WHERE tree IN trees AND (project = ? OR project IN receiver)
+            )"""
+        for table, condition in self.WRITTEN_IN_TREES.items():
+            moving = f"UPDATE OR IGNORE {table} SET project = ? WHERE project = ? AND ({condition})"
+            self.db.run(f"{given} {moving}", *trees, to, project, to, project)
         for table in ("timeline", "members"):  # a thread is in one project only
             foreign = f"project != (SELECT project FROM threads WHERE id = {table}.thread)"
             self.db.run(f"UPDATE OR REPLACE {table} SET thread = '' WHERE {foreign}")
@@ -5001,8 +5016,8 @@ def thread_title(call: Call, thread: sqlite3.Row) -> str:
     query = """
         SELECT n.text, coalesce(successor.text, '') FROM endings e JOIN notes n ON n.id = e.note
         LEFT JOIN notes successor ON successor.id = e.successor
-        WHERE n.chat = ?1 OR n.id IN (SELECT note FROM citations WHERE chat = ?1)"""
-    for ended, successor in call.db.rows(query, chat):
+        WHERE n.chat = ? OR n.id IN (SELECT note FROM citations WHERE chat = ?)"""
+    for ended, successor in call.db.rows(query, chat, chat):
         if stems(name) & stems(ended) - stems(successor):
             return f"({agent_of(chat)} chat {id_of(chat)[:8]})"
     return name
@@ -12545,8 +12560,8 @@ class Eraser:
 
     def sources_of(self, note: str) -> list[str]:
         """Return the chats in which a note was written, or that it cites."""
-        query = "SELECT chat FROM notes WHERE id = ?1 UNION SELECT chat FROM citations WHERE note = ?1"
-        return [chat for chat in self.db.column(query, note) if is_identified(chat)]
+        query = "SELECT chat FROM notes WHERE id = ? UNION SELECT chat FROM citations WHERE note = ?"
+        return [chat for chat in self.db.column(query, note, note) if is_identified(chat)]
 
     def written_from(self, chats: Collection[str]) -> list[str]:
         """Return words for the notes that came from these chats, and so may repeat them."""
