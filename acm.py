@@ -294,13 +294,13 @@ key token secret credential auth bearer cookie sig= hook clé clave chave schlü
 DISGUISE = r"(?:\x1b|\\(?:x1b|u001b|033|e))\[[0-9;]{0,20}m|\\[nrt](?![a-z]{2,20}\\)|\\(?=[\"'])"
 LONG_RUN = r"[A-Za-z0-9+/_-]{20,}={0,2}"
 VENDOR_PREFIX = (  # of tokens that do not look random: they are hexadecimal, or in one case
-    r"(?:sk|rk|key)[-_](?:(?:live|test|or-v1)[-_])?(?=[a-f\d]{24})|A[KS]IA(?=[A-Z\d]{16}$)|dapi"
+    r"(?:dapi|(?:sk|rk|key)[-_](?:or-v1-)?)(?=[a-f\d]{24})|A[KS]IA(?=[A-Z\d]{16}$)"
     r"|(?:gh[pousr]|github_pat|hf|npm|sbp|shp[a-z]{2}|do[a-z]_v1|whsec|[sr]k_live|[sr]k_test)_"
     r"(?=[A-Za-z\d]{16})|(?:xox[a-z]|xapp|glpat|sk-proj|sk-ant)-"
 )
 # How a long random run begins when it is a hash, a public key or the id of something.
 IDENTIFIER = (
-    r"sha\d+-|AAAA|MII|Qm|(?:ses|msg|prt|call|toolu|srvtoolu|req|resp|rs|fc|run|thread|asst|file"
+    r"sha\d+-|AAAA|Qm|(?:ses|msg|prt|call|toolu|srvtoolu|req|resp|rs|fc|run|thread|asst|file"
     r"|chatcmpl|cus|sub|pi|price|prod|user|org|PR|PRR[A-Z]?|IC?|dpl|prj)[_-]"
 )
 
@@ -368,6 +368,7 @@ class SecretFinder:
     """Finds the secrets in one text."""
 
     REACH = 90  # characters after a clue
+    ADJACENT = r"\w{0,12}\W{0,8}(?:(?:is|basic|bearer|token) )?"  # between a clue and its own value
     NO_CLUES = ("passed", "passes", "passing", "author ", "author:", "authored", "keyword")
     NO_SECRET_FOLLOWS = r"""(?://[^\s?"']*|base64,|h1:|sha\d*[:=]|(?:\b|_)id["']?[:=] ?["']?)$"""
     VALUE = r"[^\s\"'`,;<>()\[\]{}=:|\\：，。、]{6,}"
@@ -394,7 +395,7 @@ class SecretFinder:
     def secrets(self) -> Iterator[Secret]:
         yield from self.private_keys()
         yield from self.long_runs()
-        yield from self.in_addresses()
+        yield from self.by_position()
         for clue, is_password in secret_clues(self.text.isascii()):
             start = self.lowered.find(clue)
             while start >= 0:
@@ -429,12 +430,15 @@ class SecretFinder:
                 if not is_public and not run.startswith(("/", "./")):
                     yield Secret(start, end, is_certain=bool(re.match(r"AIza|[a-z]{2,6}[-_]", run)))
 
-    def in_addresses(self) -> Iterator[Secret]:
-        """Yield the passwords in postgres://admin:PASSWORD@host and curl -u admin:PASSWORD."""
+    def by_position(self) -> Iterator[Secret]:
+        """Yield whatever stands where only a password can, as in postgres://admin:HERE@host."""
         forms = {
-            "://": r"://[^\s/:@]{0,200}:([^\s/]{1,200})@|://([A-Za-z\d_-]{24,200})@",
+            "://": r"://[^\s/:@]{0,200}:(?!\d+/)([^\s\"']{1,200}?)@(?![^\s/]*@)|://([A-Za-z\d_-]{24,200})@",
             "@tcp(": r"\w:([^\s/:]{1,200})@tcp\(",
             " -u": r" (?:-u|--user) ?[\"']?[\w.@-]{1,80}:(?!\d+\s)([^\s\"']{6,200})",
+            "mysql": r"mysql[^\n|;&]{0,120}? -p['\"]?([^\s'\"]{4,200})",
+            "PASSWORD '": r"PASSWORD '([^'\n]{4,200})'",
+            "IDENTIFIED BY '": r"IDENTIFIED BY '([^'\n]{4,200})'",
             "/bot": r"/bot\d{6,12}:([\w-]{30,60})",
         }
         for mark, form in forms.items():
@@ -443,14 +447,15 @@ class SecretFinder:
             for found in re.finditer(form, self.text):
                 group = found.lastindex or 1
                 if not re.match(self.NOT_A_LITERAL, found[group]):
-                    yield Secret(*found.span(group), is_certain=not found[group].isalpha())
+                    is_certain = is_random(found[group]) or is_opaque(found[group])
+                    yield Secret(*found.span(group), is_certain)
 
     def assigned(self, start: int, clue: str, is_password: bool) -> Iterator[Secret]:
         """Yield any literal that is given to a password's name, as in password = "hunter2"."""
         found = re.compile(self.ASSIGNED).match(self.text, start, start + 300)
         if not found:
             return
-        name = found["name"].lower()
+        name = re.sub(r"_(?:prod\w*|dev|test|stag\w+|local|\d+)$", "", found["name"].lower())
         group = "quoted" if found["quote"] else "bare"
         value = re.split(r"&\w+=|&&|</", found[group])[0]
         if group == "bare":
@@ -461,17 +466,19 @@ class SecretFinder:
             return
         if self.is_password(value, found, is_sure=name not in ("pass", "secret")):
             end = found.start(group) + len(value)
-            yield Secret(found.start(group), end, is_certain=len(value) >= 12 and " " not in value)
+            is_certain = len(value) >= 12 and value.isalnum() and not is_made_up(value)
+            yield Secret(found.start(group), end, is_certain)
 
     def is_password(self, value: str, found: re.Match[str], is_sure: bool) -> bool:
         """Return whether an assigned value is a password, rather than a word, a name or a label."""
-        if " " in value or len(value) < 4 or re.search("(?i)passw|secret|example|your", value):
-            return is_made_up(value)
+        is_variable = found["name"].isupper() and bool(re.match(r"\w+=", found[0]))
+        is_label = re.search("(?i)passw|secret|example|your", value) and not re.search(r"\d", value)
+        if len(value) < 4 or is_label or (" " in value and not is_variable):
+            return False
         if is_random(value[-40:]) or is_made_up(value):
             return True
-        is_variable = found["name"].isupper() and found["sign"] == "=" and " " not in found[0]
-        if found["quote"] or is_variable:
-            return is_sure and not re.fullmatch(r"(?i)true|false|none|null|\d{1,5}", value)
+        if is_variable or (found["quote"] and is_sure):
+            return not re.fullmatch(r"(?i)true|false|none|null|\d{1,5}", value)
         return is_sure and bool(re.fullmatch(r"[^.]*[A-Za-z][^.]*\d[^.]*|\d{6,}", value))
 
     def near(self, start: int, following: int, clue: str, is_password: bool) -> Iterator[Secret]:
@@ -487,15 +494,21 @@ class SecretFinder:
             value = re.split(r"&\w*$|&&", value.removeprefix("-p"))[0]
             begin = self.text.index(value, found.start())
             between = self.lowered[max(start - 12, 0) : begin]
+            is_adjacent = re.fullmatch(self.ADJACENT, self.lowered[after:begin]) or clue == "cookie"
+            if re.match(IDENTIFIER, value) and not is_adjacent:
+                continue
+            if is_opaque(value) and not is_random(value) and is_password and not is_adjacent:
+                continue  # fix the login bug: revert 802e9651…
             if self.is_secret(value, clue, between, is_password):
-                yield Secret(begin, begin + len(value), is_certain=not is_made_up(value))
+                is_certain = is_random(value[-60:]) or (is_opaque(value) and bool(is_adjacent))
+                yield Secret(begin, begin + len(value), is_certain)
 
     def is_secret(self, value: str, clue: str, between: str, is_password: bool) -> bool:
         """Return whether a value near a clue is secret. `between` runs from before the clue to it."""
         if clue == "hook":  # a webhook's address is its own secret
             last = value.rpartition("/")[2]
             return "/" in value and len(last) >= 16 and is_random(last)
-        if value.startswith(("//", "$")) or re.match(IDENTIFIER, value):
+        if value.startswith(("//", "$")):
             return False
         harmless = r"(?:commit|sha\d*|hash|digest|(?:\b|_)id|uuid|etag|sum|version)\W{0,6}(?:is )?$"
         if re.search(harmless, between) and "cookie" not in between:
@@ -848,12 +861,18 @@ def exclusively(path: str, patience: float) -> Iterator[bool]:
         yield lock.in_transaction
 
 
-def connect_read_only(path: str, option: str = "mode=ro") -> sqlite3.Connection:
+def connect_unchecked(path: str, option: str = "mode=ro") -> sqlite3.Connection:
+    """Return a connection for reading, which has not yet looked at the file."""
     escaped = re.sub(r"[%?#]", lambda match: f"%{ord(match[0]):02x}", os.path.abspath(path).replace(os.sep, "/"))
     uri = f"file:///{escaped.lstrip('/')}?{option}"
     connection = sqlite3.connect(uri, uri=True, timeout=2, isolation_level=None, check_same_thread=False)
     connection.row_factory = sqlite3.Row
     connection.text_factory = lambda raw: raw.decode(errors="replace")
+    return connection
+
+
+def connect_read_only(path: str, option: str = "mode=ro") -> sqlite3.Connection:
+    connection = connect_unchecked(path, option)
     try:
         connection.execute("PRAGMA schema_version")
     except sqlite3.OperationalError as error:
@@ -1229,6 +1248,7 @@ MEMORY_MIGRATIONS = (
     CREATE TABLE projects (id TEXT PRIMARY KEY, name TEXT NOT NULL);
     -- kind: path (a main worktree or plain folder), worktree, remote, or inode (which follows a moved repository).
     -- Those of kinds tree and commit are an inode's name, a space, and one of its worktrees or an early commit.
+    -- One of kind former is a path that another repository has since taken.
     CREATE TABLE aliases (kind TEXT, name TEXT, project TEXT NOT NULL, PRIMARY KEY (kind, name));
     CREATE INDEX aliases_project ON aliases (project);
     -- place: a project's id, a worktree, or empty for all
@@ -4858,7 +4878,8 @@ class Projects:
         """Record a repository, bring its project in step with it, and return that."""
         root = clone.place.root
         project = self.known(clone)
-        if not project and self.owner("path", root):  # it has taken another's place
+        if not project and (former := self.owner("path", root)):  # it has taken another's place
+            self.db.insert("aliases", "REPLACE", kind="former", name=root, project=former)
             self.db.run("DELETE FROM settings WHERE place = ?", root)
             self.db.insert("settings", place=root, key="born", value=str(clone.born))
         project = project or self.create(clone)
@@ -4955,10 +4976,10 @@ class Projects:
         self.copy_choices(project, to)
 
     def removed_worktrees(self, folders: Sequence[str]) -> list[str]:
-        """Return the worktrees that are gone, of the repositories in these folders."""
+        """Return the removed worktrees and former paths of the repositories in these folders."""
         query = """
             SELECT root.name, tree.name FROM aliases root JOIN aliases tree USING (project)
-            WHERE root.kind = 'path' AND tree.kind = 'worktree'"""
+            WHERE root.kind = 'path' AND tree.kind IN ('path', 'worktree')"""
         pairs = self.db.rows(query)
         trees = [tree for root, tree in pairs if any(inside(root, top) for top in folders)]
         return [tree for tree in unique(trees) if not os.path.exists(os.path.join(tree, ".git"))]
@@ -6914,11 +6935,12 @@ class Salvage:
         """Return what was saved and what was lost, in words."""
         saved = lost = 0
         copies: list[Copy] = []
-        with suppress(sqlite3.DatabaseError), closing(open_source(self.path)) as self.source:
+        with suppress(sqlite3.DatabaseError), closing(connect_unchecked(self.path)) as self.source:
+            self.source.execute("PRAGMA writable_schema = ON")  # or a file cut short is refused
             roots = {row[0]: row[1] for row in self.readable("SELECT seq, path FROM roots")}
             copies = self.copies(roots)
             for copy in copies:
-                events = self.events(copy.base)
+                events = self.events(copy.base, min(copy.length or NEVER, self.LONGEST_GAP) + 8)
                 missing = copy.length - sum(event.n < ABANDONED for event in events)
                 root = roots.get(copy.base >> ROOT_SHIFT) or place_of(copy.folder).root
                 if missing:  # so that its transcript, if that remains, is read again
@@ -6958,7 +6980,7 @@ class Salvage:
             found.append(Copy(*rows[0]) if rows else Copy(*bare)._replace(stamp=versioned("")))
         return found
 
-    def events(self, base: int) -> list[Event]:
+    def events(self, base: int, longest_gap: float) -> list[Event]:
         """Return a chat's events. Past a bad page, its slots are tried one by one."""
         query = "SELECT kind, text, at, code, detail, n FROM events WHERE id BETWEEN ? AND ?"
         found = []
@@ -6968,7 +6990,7 @@ class Salvage:
                 found += self.source.execute(query, (start, end - 1)).fetchall()
             except sqlite3.DatabaseError:
                 slot = last_read = start
-                while slot < last_read + self.LONGEST_GAP:
+                while slot < last_read + longest_gap:
                     if rows := self.readable(query, slot, slot):
                         found += rows
                         last_read = slot
@@ -7033,7 +7055,11 @@ class Chats:
     CATCH_UP_SECONDS = 2
     TOO_LARGE_TO_WAIT_FOR = 200_000_000
 
-    def __init__(self, store: Store, scope: Scope, problems: list[str]) -> None:
+    def __init__(
+        self, store: Store, scope: Scope, problems: list[str], former: Collection[str] = ()
+    ) -> None:
+        """`former` holds those of the scope's roots that another repository has since taken."""
+        self.former = former
         self.store = store
         self.scope = scope
         self.problems = problems
@@ -7041,7 +7067,10 @@ class Chats:
 
     @classmethod
     def of(cls, call: Call) -> Chats:
-        return cls(call.store, call.scope, call.problems)
+        own = call.scope
+        former = set(Projects(call.db).names(call.project, "former")) - set(own.roots)
+        scope = Scope([*own.roots, *former], [*own.trees, *former], own.git) if former else own
+        return cls(call.store, scope, call.problems, former)
 
     def find(self, source: str = "", since: float = 0) -> list[Chat]:
         """Return the chats, or one agent's, that were touched since a time; newest first."""
@@ -7077,13 +7106,19 @@ class Chats:
         births = Projects(self.store.memory).births() if self.scope.roots else {}
         chats = []
         for chat in found.values():
-            # The chats of a repository that once had this one's path are not this one's.
-            is_older = births and chat.touched < births.get(place_of(chat.folder).root, 0)
-            if is_wanted(chat) and is_allowed(chat) and not is_older:
+            if births and self.is_anothers(chat, births):
+                continue
+            if is_wanted(chat) and is_allowed(chat):
                 is_above = chat.folder in wider.above and not self.scope.owns(chat.folder)
                 if not is_above or self.has_edited_here(chat):
                     chats.append(chat)
         return sorted(chats, key=lambda chat: -chat.touched)
+
+    def is_anothers(self, chat: Chat, births: Mapping[str, float]) -> bool:
+        """Return whether a chat is that of a repository that had its folder before or after ours."""
+        root = place_of(chat.folder).root
+        is_older = chat.touched < births.get(root, 0)
+        return is_older != (root in self.former)
 
     def at_source(self, scope: Scope, source: str, problems: list[str]) -> dict[str, Chat]:
         found = {}
@@ -9466,7 +9501,9 @@ class Worktree:
         return {"branch": self.branch, "worktree": self.path, "diff": shown}
 
     def new_files(self) -> list[str]:
-        """Return the files that the job made, less its copies of the user's untracked ones."""
+        """Return the files that the job made, less any that may be the user's untracked ones."""
+        if not all(os.path.lexists(os.path.join(self.path, name)) for name in self.brought):
+            return []  # one may have been renamed, and then edited
         names = set(git_paths(self.path, "ls-files", "--others", "--exclude-standard"))
         names -= set(self.brought)
         files = [name for name in sorted(names) if not name.endswith("/")]
@@ -9500,16 +9537,37 @@ class Worktree:
         known = ("--not", "HEAD", self.job.report["base"])
         return [tip for tip in unique(tips) if git(self.path, "rev-list", "-1", tip, *known)]
 
-    def has_own_history(self, name: str) -> bool:
-        """Return whether a repository inside the worktree has commits that files do not carry."""
-        nested = os.path.join(self.path, name)
-        recorded = git(self.path, "rev-parse", "--verify", "-q", f"{self.job.report['base']}:{name}")
-        unpushed = git(nested, "rev-list", "-1", "--all", "--not", "--remotes", "--tags")
-        return head_of(nested) != recorded or unpushed not in ("", recorded)
+    def inner_history(self) -> Iterator[str]:
+        """Yield the repositories in the worktree that have commits which no remote has.
+
+        A submodule's commits outlast its checkout: they are kept with the worktree's own HEAD.
+        """
+        unpushed = ("rev-list", "-1", "--all", "--reflog", "--not", "--remotes", "--tags")
+        modules = os.path.join(git_folder(self.path), "modules")
+        for top in (self.path, modules):
+            for folder, folders, files in os.walk(top):
+                is_module = top == modules and "HEAD" in files and "objects" in folders
+                if (is_module or ".git" in folders) and git(folder, *unpushed):
+                    yield relative(folder, top)
+                folders[:] = [name for name in folders if name not in (".git", "objects", "logs")]
+
+    def moved_submodules(self) -> list[str]:
+        """Return the submodules that the job added, removed or set to another commit."""
+        options = ("--raw", "--no-renames", "--ignore-submodules=dirty", self.job.report["base"])
+        parts = git_paths(self.path, "diff", *options)
+        staged = git_paths(self.path, "diff", "--cached", *options)
+        changes = zip([*parts, *staged][::2], [*parts, *staged][1::2])
+        return unique(name for modes, name in changes if "160000" in modes[:14])
+
+    def stashes(self) -> list[str]:
+        lines = git(self.path, "stash", "list", "--format=%gd %gs").split("\n")
+        return [line.partition(" ")[0] for line in lines if f" {self.branch}:" in line]
 
     def remove(self) -> None:
-        git(self.job.tree, "worktree", "remove", "--force", "--force", self.path)
-        git(self.job.tree, "branch", "--delete", "--force", self.branch)
+        place = locate(self.path)  # the repository may have moved since the job began
+        repository = place.git if place.tree == self.path and place.git else self.job.tree
+        git(repository, "worktree", "remove", "--force", "--force", self.path)
+        git(repository, "branch", "--delete", "--force", self.branch)
         remove_folder(self.path)
         remove_folder(self.aside)
 
@@ -9648,8 +9706,11 @@ class Comparison:
         worktree = self.worktree
         made = {top for name, top in self.ignored.items() if not is_cache(worktree.path, name)}
         found = [f"{name}, which git ignores" for name in sorted(made)]
-        for name in filter(worktree.has_own_history, self.repositories):
-            found.append(f"the commits of the repository {name}")
+        own_history = list(worktree.inner_history())
+        found += [f"the commits of the repository {name}" for name in own_history]
+        for name in set(worktree.moved_submodules()) - set(own_history):
+            found.append(f"its change to which commit the submodule {name} is at")
+        found += [f"what it stashed, in {stash}" for stash in worktree.stashes()]
         for commit in worktree.stray_commits():
             found.append(f"the commit {commit[:12]}, on a branch that it left")
         for name in filter(self.is_removed, worktree.brought):
@@ -9810,7 +9871,7 @@ def mark_merged(store: Store, job_id: str) -> None:
     db = store.memory
     with db.write():
         for job in jobs_where(db, "id = ?", job_id):
-            advice = f"Its worktree is still there. `acm forget {job.id}` removes that."
+            advice = f"Take what you need of its worktree. Then `acm forget {job.id}` deletes that."
             report = without(job.report, "diff") | {"merged": True, "next": advice}
             report["worktree"] = job.workplace(store)
             db.update("jobs", job.id, report=dumps(report))
@@ -11543,7 +11604,7 @@ def note_search(call: Call, query: str = "", limit: int = 8, in_: str = "", **wh
         call.problems.append("Chats were not searched: they may not go to this agent (`acm config agents`).")
     found = []
     if "chats" in kinds:
-        chats = Chats(call.store, scope, call.problems)
+        chats = Chats.of(call) if scope.roots else Chats(call.store, scope, call.problems)
         found = chats.find()
         indexing = chats.catch_up(call, found)
     hits = Search(call, Question.of(query), kinds, found, everywhere=not scope.roots).hits(min(limit or 8, 50))
@@ -12591,15 +12652,20 @@ class Eraser:
     def quoting(self, text: str) -> Iterator[str]:
         """Yield words for the notes, jobs, records and chats that have most of a text's words."""
         terms = keywords(text)[:MOST_TERMS]
-        counts = Counter(seq for term in terms for seq in documents_with(self.db, term))
-        for seq in counts:
-            if counts[seq] >= MOST * len(terms):
-                found = self.db.value("SELECT id FROM documents WHERE seq = ?", seq)
-                yield f"the {DOCUMENT_KINDS[found[0]]} {found}"
+
+        def quotations(holders: Callable[[str], Iterable[int]]) -> list[int]:
+            counts: Counter[int] = Counter()
+            for term in terms:
+                is_telling = len(term) > 5 and re.search(r"\d", term)  # a code is enough by itself
+                counts.update(dict.fromkeys(holders(term), len(terms) if is_telling else 1))
+            return sorted(found for found in counts if counts[found] >= MOST * len(terms))
+
+        for seq in quotations(lambda term: documents_with(self.db, term)):
+            document = self.db.value("SELECT id FROM documents WHERE seq = ?", seq)
+            yield f"the {DOCUMENT_KINDS[document[0]]} {document}"
         copies = {copy.base: copy for copy in self.archive.copies()}
-        counts = Counter(event for term in terms for event in self.archive.events_with(term, copies))
-        bases = (chat_base(event) for event in counts if counts[event] >= MOST * len(terms))
-        for base in unique(bases):
+        events = quotations(lambda term: self.archive.events_with(term, copies))
+        for base in unique(map(chat_base, events)):
             yield f"the chat {id_of(copies[base].key)}"
 
     def enforce_settings(self, chats: Sequence[Chat], thoroughly: bool = False) -> list[str]:

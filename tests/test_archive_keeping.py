@@ -119,6 +119,13 @@ def test_one_bad_page_costs_at_most_its_own_rows_and_the_backup_has_the_rest(acm
     assert_sound(state)
 
 
+def test_a_file_that_was_cut_short_loses_only_its_end(acm, state, only_copies):
+    path = state / "chats.sqlite3"
+    path.write_bytes(path.read_bytes()[:-PAGE])
+    acm("backup")
+    assert len(listing(acm, "--limit", "99")) >= 59
+
+
 def test_a_job_is_found_by_the_same_words_after_a_restore(acm, standin):
     standin("codex", do.edit("quokka.md"))
     (job,) = acm.json("delegate", "codex", "Write the page")["jobs"]

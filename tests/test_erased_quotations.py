@@ -88,6 +88,21 @@ def test_an_excluded_repositorys_worktree_stays_excluded_once_it_is_removed(acm,
     assert "hits" not in acm.json("search", "ocelot", "--all")
 
 
+def test_an_exclusion_reaches_chats_from_before_the_folder_was_renamed(acm, project, state, tmp_path):
+    ClaudeChat(project, [{"user": "the ocelot terms"}])
+    acm("index")
+    renamed = acm.using(cwd=project.rename(tmp_path / "renamed"))
+    renamed("config", "exclude", ".")
+    assert "hits" not in renamed.json("search", "ocelot")
+    assert holding(state, "ocelot") == []
+
+
+def test_a_note_that_repeats_only_the_code_is_named(acm):
+    other = acm.json("note", "Sam has 48151623")["id"]
+    note = acm.json("note", "For the storage room at the north office, staff use the PIN 48151623")["id"]
+    assert acm.json("forget", note, "--yes")["still_in"] == [f"the note {other}"]
+
+
 @pytest.mark.parametrize("value", ["{0},{0}", "{0}*"], ids=["comma", "wildcard"])
 def test_an_exclusion_that_matches_nothing_is_reported(acm, project, value):
     assert "there is no folder" in acm("config", "exclude", value.format(project))

@@ -154,6 +154,28 @@ def test_commits_in_a_submodule_are_kept(acm, project, submodule):
     assert (project / "vendor/lib.c").read_text() == "mended\n"
 
 
+@pytest.mark.parametrize("then", ["update", "deinit --force vendor"])
+def test_commits_in_a_submodule_are_kept_though_its_checkout_has_left_them(acm, submodule, then):
+    job, theirs = delegated(acm)
+    git(theirs, *LOCAL, "submodule", "--quiet", "update", "--init")
+    commit(theirs / "vendor", {"lib.c": "mended\n"})
+    git(theirs, "submodule", "--quiet", *then.split())
+    assert_kept(acm, job, theirs, "repository vendor")
+
+
+def test_a_submodule_that_was_set_to_another_commit_is_named(acm, submodule):
+    job, theirs = delegated(acm)
+    git(theirs, "update-index", "--cacheinfo", f"160000,{'1' * 40},vendor")
+    assert_kept(acm, job, theirs, "submodule vendor")
+
+
+def test_what_the_worker_stashed_is_named(acm):
+    job, theirs = delegated(acm)
+    write(theirs / "README.md", "set aside\n")
+    git(theirs, "stash", "--quiet")
+    assert_kept(acm, job, theirs, "stash@{0}")
+
+
 def test_a_new_repositorys_files_are_merged_and_its_commits_kept(acm, project):
     job, theirs = delegated(acm)
     make_repo(theirs / "web", {"app.js": "app\n"})
@@ -199,6 +221,15 @@ def test_an_untracked_file_enters_no_commit_whatever_the_worker_commits(acm, sta
     (job,) = acm.json("delegate", "claude", "Work", "--worktree")["jobs"]
     assert git(project, "ls-tree", "--name-only", job["branch"]).split() == ["README.md", "plan.md"]
     assert subprocess.run(["git", "cat-file", "-e", secret], cwd=project).returncode
+
+
+def test_an_untracked_file_that_was_renamed_and_edited_is_not_committed(acm, standin, project):
+    write(project / "diary.txt", "private\n")
+    standin("claude", do.run("mv diary.txt notes.md; echo more >> notes.md"))
+    (job,) = acm.json("delegate", "claude", "Work", "--worktree")["jobs"]
+    assert git(project, "ls-tree", "--name-only", job["branch"]) == "README.md"
+    merged(acm, job["id"])
+    assert (project / "notes.md").read_text() == "private\nmore\n"
 
 
 def test_a_worker_that_forces_one_into_a_commit_is_reported(acm, standin, project):

@@ -153,3 +153,14 @@ def test_a_repository_that_is_put_back_from_a_copy_keeps_its_notes(acm, project,
     shutil.rmtree(project)
     (tmp_path / "copy").rename(project)
     assert notes(acm) == ["Written before"]
+
+
+def test_a_renamed_repository_keeps_its_chats_when_another_takes_its_old_path(acm, project, tmp_path):
+    before = ClaudeChat(project, [{"user": "Said before"}])
+    acm("index")
+    renamed = acm.using(cwd=project.rename(tmp_path / "renamed"))
+    renamed("status")
+    make_repo(project, {"other.md": "Another\n"})
+    since = ClaudeChat(project, [{"user": "Said since"}], at=time.time())
+    assert (list(listing(acm)), list(listing(renamed))) == ([since.id], [before.id])
+    assert [hit["text"] for hit in renamed.json("search", "said")["hits"]] == ["Said before"]

@@ -81,6 +81,8 @@ const apiKey = process.env.API_KEY;
 let token: Token<'a> = lexer.next()?;
 secret: Uint8Array
 token: Vec<u8>
+Fix the login bug: revert {COMMIT}. Then fix login for the tenant {UUID}
+from dapi_client_configuration_loader import load
 All tests pass at {COMMIT}, and the auth fix was committed as {COMMIT}
 access_token: OAuth2Token
 "password": "Enter your password"
@@ -309,3 +311,20 @@ def test_what_weaker_rules_let_into_the_store_is_not_shown_shared_or_backed_up(a
     assert holding(tmp_path, secret) == []
     acm("restore", backup)
     assert acm.json("read", note)["text"] == "landmark: mysql -p[redacted]"
+
+
+@pytest.mark.parametrize(
+    ("form", "secret"),
+    [
+        ("mysql -uroot -p{} shop", "tigerlily"),
+        ("CREATE USER app WITH PASSWORD '{}';", "bluewhale"),
+        ("DB_PASS={}", "tiger-lily-moon"),
+        ("DB_PASSWORD_PROD={}", "redpanda"),
+        ('SMTP_PASSWORD="{}"', "abcd efgh ijkl mnop"),
+        ("DB_PASSWORD={}", "MySecret_pw!9x"),
+        ("API_KEY={}", "prod_" + SECRETS["gitlab"]),
+        ("postgres://app:{}@db/app", "p/9fKx@2vQz"),
+    ],
+)
+def test_a_password_that_does_not_look_like_one_goes_where_only_a_password_can_stand(module, form, secret):
+    assert module.redact(form.format(secret)) == form.format("[redacted]")
