@@ -1117,8 +1117,9 @@ def without_filters(folder: str) -> dict[str, str]:
     return git_variable(*((f"{driver}.{part}", "") for driver in drivers for part in parts))
 
 
-def git_paths(folder: str, command: str, *arguments: str) -> list[str]:
-    return [path for path in git(folder, command, "-z", *arguments).split(NUL) if path]
+def git_paths(folder: str, command: str, *arguments: str, must: bool = False) -> list[str]:
+    printed = git(folder, command, "-z", *arguments, must=must)
+    return [path for path in printed.split(NUL) if path]
 
 
 def uncommitted(tree: str) -> list[str]:
@@ -9156,7 +9157,8 @@ def ignored_paths(tree: str, nested: Sequence[str]) -> Iterator[str]:
     """Yield what git ignores in a worktree and in its nested repositories. A folder ends in "/"."""
     options = ("--porcelain", "--ignored=matching", "--untracked-files=all", "--ignore-submodules")
     for prefix in ["", *(f"{name}/" for name in nested)]:
-        for line in git_paths(os.path.join(tree, prefix), "status", "--no-renames", *options):
+        folder = os.path.join(tree, prefix)
+        for line in git_paths(folder, "status", "--no-renames", *options, must=not prefix):
             if line.startswith("!! "):
                 yield prefix + line[3:]
 
@@ -9217,7 +9219,9 @@ class Changes:
     def find_ignored(self, names: Iterable[str]) -> set[str]:
         if not locate(self.tree).git:
             return {f"{name}/" for name in BULK_FOLDERS}
-        return set(ignored_paths(self.tree, nested_repositories(self.tree, names)))
+        with suppress(AcmError):  # git may be missing
+            return set(ignored_paths(self.tree, nested_repositories(self.tree, names)))
+        return set()
 
     def state(self, path: str) -> str:
         full = os.path.join(self.tree, path)
@@ -9391,7 +9395,7 @@ def check_out(repository: str, commit: str, folder: str) -> None:
     """Write a commit's files to a folder as a checkout in that repository does, submodules too."""
     import tempfile
 
-    flagged = git_paths(repository, "ls-files", "-t")
+    flagged = git_paths(repository, "ls-files", "-t", must=True)
     left_out = {line[2:] for line in flagged if line.startswith("S ")}  # of a sparse checkout
     names = []
     for line in git(repository, "ls-tree", "-r", "-z", commit, must=True).split(NUL)[:-1]:
@@ -9527,15 +9531,19 @@ class Worktree:
         check_out(self.path, start, folder)
         copy_files(self.brought, self.untracked, folder)
 
+    def ask(self, *arguments: str) -> list[str]:
+        """Return the lines that git prints. A failure must not pass for "nothing to keep"."""
+        return git(self.path, *arguments, must=True).splitlines()
+
     def stray_commits(self) -> list[str]:
         """Return the last commits of work that the worker then left, for another branch."""
-        log = git(self.path, "log", "--walk-reflogs", "--format=%H %gs", "HEAD", "--").split("\n")
-        tips = [git(self.path, "rev-parse", "--verify", "--quiet", self.branch)]
+        log = self.ask("log", "--walk-reflogs", "--format=%H %gs", "HEAD", "--")
+        tips = self.ask("for-each-ref", "--format=%(objectname)", f"refs/heads/{self.branch}")
         for move, before in zip(log, log[1:]):
             if " checkout: " in move and not re.match(r"\w+ (?:checkout: |reset: |$)", before):
                 tips.append(before.partition(" ")[0])
         known = ("--not", "HEAD", self.job.report["base"])
-        return [tip for tip in unique(tips) if git(self.path, "rev-list", "-1", tip, *known)]
+        return [tip for tip in unique(tips) if self.ask("rev-list", "-1", tip, *known)]
 
     def inner_history(self) -> Iterator[str]:
         """Yield the repositories in the worktree that have commits which no remote has.
@@ -9547,20 +9555,20 @@ class Worktree:
         for top in (self.path, modules):
             for folder, folders, files in os.walk(top):
                 is_module = top == modules and "HEAD" in files and "objects" in folders
-                if (is_module or ".git" in folders) and git(folder, *unpushed):
+                if (is_module or ".git" in folders) and git(folder, *unpushed, must=True):
                     yield relative(folder, top)
                 folders[:] = [name for name in folders if name not in (".git", "objects", "logs")]
 
     def moved_submodules(self) -> list[str]:
         """Return the submodules that the job added, removed or set to another commit."""
         options = ("--raw", "--no-renames", "--ignore-submodules=dirty", self.job.report["base"])
-        parts = git_paths(self.path, "diff", *options)
-        staged = git_paths(self.path, "diff", "--cached", *options)
-        changes = zip([*parts, *staged][::2], [*parts, *staged][1::2])
+        parts = git_paths(self.path, "diff", *options, must=True)
+        parts += git_paths(self.path, "diff", "--cached", *options, must=True)
+        changes = zip(parts[::2], parts[1::2])
         return unique(name for modes, name in changes if "160000" in modes[:14])
 
     def stashes(self) -> list[str]:
-        lines = git(self.path, "stash", "list", "--format=%gd %gs").split("\n")
+        lines = self.ask("stash", "list", "--format=%gd %gs")
         return [line.partition(" ")[0] for line in lines if f" {self.branch}:" in line]
 
     def remove(self) -> None:

@@ -125,6 +125,16 @@ def test_a_change_of_kind_is_whole_at_whatever_step_it_is_killed(acm, standin, p
     assert files_of(project) == after
 
 
+@pytest.mark.parametrize("command", ["status", "log", "rev-list", "stash"])
+def test_a_git_that_fails_is_not_taken_to_have_found_nothing(acm, project, job, sandbox, tmp_path, command):
+    failing = f'#!/bin/sh\ncase " $* " in *" {command} "*) exit 1;; esac\nexec {sandbox.bin}/git "$@"\n'
+    write(tmp_path / "git", failing).chmod(0o755)
+    before = files_of(project)
+    refusal = acm.using(env={"PATH": f"{tmp_path}:{sandbox.bin}"}).json("job", job, "merge", code=1)
+    assert f"git {command} failed" in refusal["message"]
+    assert files_of(project) == before
+
+
 def test_a_checkout_that_was_cut_off_is_not_taken_for_deletions(acm, standin, project):
     standin("codex")
     job, theirs = delegated(acm)
