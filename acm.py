@@ -4778,10 +4778,11 @@ class Clone(NamedTuple):
             return cls(place, remote_of(place), f"{made.st_ino}:{made.st_mtime_ns}", made.st_mtime)
         return cls(place, remote_of(place), "", 0)
 
-    def first_commit(self) -> str:
-        """Return the commit with which its log begins, or "" if it has none yet."""
-        line = read_bytes(os.path.join(self.place.git, "logs", "HEAD"), 200)
-        return "".join(line.decode(errors="replace").split()[1:2])
+    def first_logged(self) -> tuple[str, float]:
+        """Return the commit with which its log begins, and when; ("", NEVER) before the first."""
+        log = read_bytes(os.path.join(self.place.git, "logs", "HEAD"), 500).decode(errors="replace")
+        entry = re.match(r"\w+ (\w+) .*?> (\d+) ", log)
+        return (entry[1], int(entry[2]) + 1) if entry else ("", NEVER)  # it drops the fraction
 
     def aliases(self) -> list[tuple[str, str]]:
         """Return what it is known by, apart from its origin."""
@@ -4791,7 +4792,8 @@ class Clone(NamedTuple):
         if self.birthmark:
             found.append(("inode", self.birthmark))
             found += [("tree", f"{self.birthmark} {tree}") for tree in trees]
-            if commit := self.first_commit():
+            commit, _ = self.first_logged()
+            if commit:
                 found.append(("commit", f"{self.birthmark} {commit}"))
         return [(kind, well_formed(name)) for kind, name in found]
 
@@ -4857,10 +4859,22 @@ class Projects:
         origins = self.names(project, "remote")
         if clone.origin and origins:
             return clone.origin in origins
-        commits = [name.partition(" ")[2] for name in self.names(project, "commit")]
-        if not commits or not clone.place.git or not on_path("git"):
+        if not clone.birthmark or not self.names(project, "inode"):  # one of them is a plain folder
             return True
-        return any(git(clone.place.tree, "cat-file", "-t", commit) for commit in commits)
+        commits = [name.partition(" ")[2] for name in self.names(project, "commit")]
+        if commits and on_path("git"):
+            return any(git(clone.place.tree, "cat-file", "-t", commit) for commit in commits)
+        _, first_used = clone.first_logged()
+        return min(clone.born, first_used) <= self.last_used(project)
+
+    def last_used(self, project: str) -> float:
+        """Return when something was last written in a project; NEVER if nothing ever was."""
+        query = """
+            SELECT max(at) FROM (
+                SELECT at, project FROM notes UNION ALL SELECT at, project FROM timeline
+                UNION ALL SELECT seen, project FROM members
+            ) WHERE project = ?"""
+        return self.db.value(query, project) or NEVER
 
     def clones(self, project: str) -> list[Clone]:
         """Return a project's repositories that are still where they were seen."""
@@ -6916,10 +6930,80 @@ class Archive:
 # ---- Salvaging a damaged archive -------------------------------------------------------------------------------------
 
 
-class Salvage:
-    """Copies into the archive all that SQLite can still read of one that was set aside."""
+class LoosePages:
+    """Reads the rows of a damaged SQLite file page by page, so that a bad page hides no other.
 
-    LONGEST_GAP = 5000  # rows in a row that may fail before the rest of a run is given up
+    The file, which must be a copy, is given a new first page. That declares a single table, and
+    each leaf is put in turn where the table begins, for SQLite to decode.
+    See https://sqlite.org/fileformat.html for the offsets.
+    """
+
+    COLUMNS = 11  # as many as the widest table has; a narrower one's rows end in NULLs
+    TABLE_LEAF = 13
+    PAGE_COUNT_AT = 28
+    FREE_LIST_AT = 32
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self.file = file
+        model = f"{file.name}.model"
+        with closing(sqlite3.connect(model)) as db:
+            db.execute(f"CREATE TABLE page ({', '.join(f'c{n}' for n in range(self.COLUMNS))})")
+            self.size: int = db.execute("PRAGMA page_size").fetchone()[0]
+        self.first_page = bytearray(read_bytes(model, self.size))
+        self.first_page[self.PAGE_COUNT_AT : self.PAGE_COUNT_AT + 4] = bytes(4)  # go by the file
+
+    def read(self, number: int) -> bytes:
+        self.file.seek((number - 1) * self.size)
+        return self.file.read(self.size)
+
+    def free_pages(self) -> set[int]:
+        """Return the pages that are not in use, which may still hold rows that were deleted."""
+        import struct
+
+        first = self.read(1)
+        if not first.startswith(b"SQLite format 3"):
+            return set()
+        free: set[int] = set()
+        with suppress(struct.error):
+            (trunk,) = struct.unpack_from(">I", first, self.FREE_LIST_AT)
+            while trunk and trunk not in free:
+                free.add(trunk)
+                page = self.read(trunk)
+                trunk, count = struct.unpack_from(">II", page)
+                free.update(struct.unpack_from(f">{count}I", page, 8))
+        return free
+
+    def rows(self) -> Iterator[tuple[Any, ...]]:
+        """Yield every table's rows, each with its rowid in place of its first column."""
+        free = self.free_pages()
+        for number in range(2, os.path.getsize(self.file.name) // self.size + 1):
+            page = self.read(number)
+            if page[0] == self.TABLE_LEAF and number not in free:
+                self.file.seek(0)
+                self.file.write(self.first_page + page)
+                self.file.flush()
+                yield from self.rows_in_place()
+
+    def rows_in_place(self) -> Iterator[tuple[Any, ...]]:
+        with closing(connect_unchecked(self.file.name, "immutable=1")) as db:
+            for (rowid,) in readable(db, "SELECT rowid FROM page"):
+                # One at a time, as a long row goes on in other pages, which may be the bad ones.
+                for row in readable(db, "SELECT * FROM page WHERE rowid = ?", rowid):
+                    yield (rowid, *row[1:])
+
+
+def readable(db: sqlite3.Connection, query: str, *values: Any) -> list[sqlite3.Row]:
+    """Return a query's rows, as far as any damage."""
+    rows: list[sqlite3.Row] = []
+    with suppress(sqlite3.DatabaseError):
+        rows.extend(db.execute(query, values))
+    return rows
+
+
+class Salvage:
+    """Copies into the archive all that can still be read of one that was set aside."""
+
+    TABLES_BY_WIDTH: ClassVar = {2: "roots", 8: "events", 11: "chats"}
 
     def __init__(self, store: Store, path: str) -> None:
         self.archive = Archive(store)
@@ -6934,71 +7018,64 @@ class Salvage:
 
     def run(self) -> str:
         """Return what was saved and what was lost, in words."""
-        saved = lost = 0
-        copies: list[Copy] = []
-        with suppress(sqlite3.DatabaseError), closing(connect_unchecked(self.path)) as self.source:
-            self.source.execute("PRAGMA writable_schema = ON")  # or a file cut short is refused
-            roots = {row[0]: row[1] for row in self.readable("SELECT seq, path FROM roots")}
-            copies = self.copies(roots)
-            for copy in copies:
-                events = self.events(copy.base, min(copy.length or NEVER, self.LONGEST_GAP) + 8)
-                missing = copy.length - sum(event.n < ABANDONED for event in events)
-                root = roots.get(copy.base >> ROOT_SHIFT) or place_of(copy.folder).root
-                if missing:  # so that its transcript, if that remains, is read again
-                    copy = copy._replace(stamp=versioned("salvaged"))
-                if not copy.length:
-                    copy = copy._replace(updated=max((event.at for event in events), default=0))
-                self.archive.take_in(copy, events, root)
-                saved += len(events)
-                lost += max(missing, 0)
-        outcome = "Nothing in it could be read."
-        if copies:
-            outcome = f"{counted(saved, 'message')} of {counted(len(copies), 'chat')} were saved"
-            outcome += f", and {lost:,} could not be read."
+        import tempfile
+
+        with tempfile.TemporaryDirectory() as scratch:
+            rescued = Store(scratch)
+            with closing(rescued.chats.connection), rescued.chats.write():
+                self.rescue(rescued.chats, os.path.join(scratch, "damaged"))
+                outcome = self.take_in(Archive(rescued))
         said = f"The archive of chats was damaged. {outcome}"
         said += f" Transcripts that remain are read again. The damaged file is {self.path}."
         write_atomic(self.report, f"{said}\n".encode())
         return said
 
-    def readable(self, query: str, *values: Any) -> list[sqlite3.Row]:
-        """Return a query's rows, as far as the damage."""
-        rows: list[sqlite3.Row] = []
-        with suppress(sqlite3.DatabaseError):
-            rows.extend(self.source.execute(query, values))
-        return rows
+    def rescue(self, sound: Database, spare: str) -> None:
+        """Fill an empty archive with the rows that remain. `spare` is a path to work in."""
+        import shutil
 
-    def copies(self, roots: Mapping[int, str]) -> list[Copy]:
-        """Return the chats that either their table or its index still names."""
-        keys: dict[int, str] = {}
-        for order in ("key", "key DESC", "base", "base DESC"):
-            listing = self.readable(f"SELECT base, key FROM chats ORDER BY {order}")
-            keys |= {row[0]: row[1] for row in listing}
-        found = []
-        for base, key in sorted(keys.items()):
-            folder = roots.get(base >> ROOT_SHIFT, "")
-            bare = (base, key, folder, 0, "", "", "", "", "", "", 0)
-            rows = self.readable("SELECT * FROM chats WHERE base = ?", base)
-            found.append(Copy(*rows[0]) if rows else Copy(*bare)._replace(stamp=versioned("")))
-        return found
+        for suffix in ("", "-wal"):
+            with suppress(FileNotFoundError):
+                shutil.copyfile(self.path + suffix, spare + suffix)
+        with closing(connect_unchecked(spare, "mode=rwc")) as db:
+            readable(db, "PRAGMA writable_schema = ON")  # or a file cut short is refused
+            readable(db, "PRAGMA wal_checkpoint")
+            indexed = readable(db, "SELECT base, key FROM chats ORDER BY key")
+            indexed += readable(db, "SELECT base, key FROM chats ORDER BY key DESC")
+        with open(spare, "r+b") as file:
+            for row in LoosePages(file).rows():
+                width = max(place for place, value in enumerate(row, 1) if value is not None)
+                table = self.TABLES_BY_WIDTH.get(width)
+                is_path = isinstance(row[1], str) and row[0] < 1 << CHAT_SHIFT
+                if table and (table != "roots" or is_path):  # the search index is as narrow
+                    values = row[:width]
+                    sound.run(f"INSERT OR IGNORE INTO {table} VALUES ({slots(values)})", *values)
+        for base, key in indexed:  # a chat whose own row is lost
+            folder = sound.value("SELECT path FROM roots WHERE seq = ?", base >> ROOT_SHIFT)
+            bare = Copy(base, key, folder, 0, versioned(""), "", "", "", "", "", 0)
+            sound.run(f"INSERT OR IGNORE INTO chats VALUES ({slots(bare)})", *bare)
 
-    def events(self, base: int, longest_gap: float) -> list[Event]:
-        """Return a chat's events. Past a bad page, its slots are tried one by one."""
-        query = "SELECT kind, text, at, code, detail, n FROM events WHERE id BETWEEN ? AND ?"
-        found = []
-        bounds = [base, base + ACTION_SLOTS, base + ABANDONED_SLOTS, chat_span(base)[1] + 1]
-        for start, end in zip(bounds, bounds[1:]):
-            try:
-                found += self.source.execute(query, (start, end - 1)).fetchall()
-            except sqlite3.DatabaseError:
-                slot = last_read = start
-                while slot < last_read + longest_gap:
-                    if rows := self.readable(query, slot, slot):
-                        found += rows
-                        last_read = slot
-                    slot += 1
-        events = (Event(*row) for row in found)
-        sound = (event for event in events if isinstance(event.text, str) and event.kind in SAID + DONE)
-        return sorted(sound, key=lambda event: event.n)
+    def take_in(self, rescued: Archive) -> str:
+        """Add the rescued chats to the archive. Return how much that was, in words."""
+        roots = rescued.db.pairs("SELECT seq, path FROM roots")
+        copies = rescued.copies()
+        saved = lost = 0
+        for copy in copies:
+            events = [*rescued.events(copy), *rescued.abandoned(copy)]
+            events = [e for e in events if isinstance(e.text, str) and e.kind in SAID + DONE]
+            missing = copy.length - sum(event.n < ABANDONED for event in events)
+            root = roots.get(copy.base >> ROOT_SHIFT) or place_of(copy.folder).root
+            if missing:  # so that its transcript, if that remains, is read again
+                copy = copy._replace(stamp=versioned("salvaged"))
+            if not copy.length:
+                copy = copy._replace(updated=max((event.at for event in events), default=0))
+            self.archive.take_in(copy, events, root)
+            saved += len(events)
+            lost += max(missing, 0)
+        if not copies:
+            return "No chat in it could be read."
+        outcome = f"{counted(saved, 'message')} of {counted(len(copies), 'chat')} were saved"
+        return f"{outcome}, and {lost:,} could not be read."
 
 
 def salvage_archives(call: Call) -> None:

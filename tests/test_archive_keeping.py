@@ -119,6 +119,57 @@ def test_one_bad_page_costs_at_most_its_own_rows_and_the_backup_has_the_rest(acm
     assert_sound(state)
 
 
+def overwrite(state, page, content):
+    with (state / "chats.sqlite3").open("r+b") as file:
+        file.seek((page - 1) * PAGE)
+        file.write(content)
+
+
+def salvaged(acm, state):
+    """The texts in a backup that is made of a damaged archive."""
+    path = acm.json("backup")["path"]
+    assert list(state.glob("chats.sqlite3.corrupt-*"))
+    with closing(sqlite3.connect(path)) as backup:
+        return [text for (text,) in backup.execute("SELECT text FROM backup_events")]
+
+
+def root_page(state, table):
+    with closing(sqlite3.connect(state / "chats.sqlite3")) as db:
+        db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+        return dict(db.execute("SELECT name, rootpage FROM sqlite_master UNION SELECT 'schema', 1"))[table]
+
+
+@pytest.mark.parametrize("content", [bytes(PAGE), random.Random(1).randbytes(PAGE)], ids=["zeroes", "noise"])
+@pytest.mark.parametrize("table", ["schema", "events", "chats"])
+def test_a_bad_page_that_leads_to_others_hides_none_of_them(acm, state, only_copies, table, content):
+    overwrite(state, root_page(state, table), content)
+    assert len(salvaged(acm, state)) == 600
+    assert len(listing(acm, "--limit", "99")) == 60
+    assert_sound(state)
+
+
+def test_a_message_of_many_pages_is_salvaged_whole(acm, state, project):
+    long = " ".join(f"word{number}" for number in range(9000))
+    chat = ClaudeChat(project, [{"user": long}])
+    acm("index")
+    chat.path.unlink()
+    overwrite(state, root_page(state, "schema"), bytes(PAGE))
+    assert salvaged(acm, state) == [long, "Done."]
+
+
+def test_what_is_only_in_the_log_is_salvaged_and_what_was_deleted_is_not(acm, state, only_copies):
+    page = root_page(state, "sqlite_autoindex_roots_1")
+    with closing(sqlite3.connect(state / "chats.sqlite3", isolation_level=None)) as db:
+        db.execute("PRAGMA secure_delete = OFF")  # SQLite's default, though not Debian's
+        db.execute("DELETE FROM events WHERE text NOT LIKE 'quokka7 %'")
+        db.execute("UPDATE events SET text = 'changed'")
+        kept = {suffix: (state / f"chats.sqlite3{suffix}").read_bytes() for suffix in ("", "-wal")}
+    for suffix, content in kept.items():
+        (state / f"chats.sqlite3{suffix}").write_bytes(content)
+    overwrite(state, page, bytes(PAGE))
+    assert salvaged(acm, state) == ["changed"] * 5
+
+
 def test_a_file_that_was_cut_short_loses_only_its_end(acm, state, only_copies):
     path = state / "chats.sqlite3"
     path.write_bytes(path.read_bytes()[:-PAGE])

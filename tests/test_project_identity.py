@@ -135,8 +135,17 @@ def test_forget_names_every_folder_of_the_project_before_it_asks(clones, tmp_pat
     assert [name for name in ("anna", "bert", "side") if str(tmp_path / name) not in question] == []
 
 
-def test_a_new_repository_at_a_deleted_ones_path_starts_afresh(acm, project):
+@pytest.fixture(params=["by a commit", "by its inode alone"])
+def noted(request, acm, state):
+    """A repository with a note. The first release knew no commit of it."""
+    if request.param == "by its inode alone":
+        time.sleep(1)  # git logs in whole seconds
     acm("note", "Written before", "--tier", "long")
+    if request.param == "by its inode alone":
+        sql(state, "DELETE FROM aliases WHERE kind IN ('tree', 'commit')")
+
+
+def test_a_new_repository_at_a_deleted_ones_path_starts_afresh(acm, project, noted):
     ClaudeChat(project, [{"user": "Said before"}])
     shutil.rmtree(project)
     make_repo(project, {"other.md": "Another\n"})
@@ -147,8 +156,7 @@ def test_a_new_repository_at_a_deleted_ones_path_starts_afresh(acm, project):
     assert len(acm.json("search", "before", "--all")["hits"]) == 2
 
 
-def test_a_repository_that_is_put_back_from_a_copy_keeps_its_notes(acm, project, tmp_path):
-    acm("note", "Written before")
+def test_a_repository_that_is_put_back_from_a_copy_keeps_its_notes(acm, project, tmp_path, noted):
     shutil.copytree(project, tmp_path / "copy", copy_function=shutil.copy)
     shutil.rmtree(project)
     (tmp_path / "copy").rename(project)
