@@ -43,7 +43,7 @@ from contextlib import closing, contextmanager, nullcontext, suppress
 from datetime import datetime, timedelta, timezone
 from functools import cached_property, lru_cache
 from itertools import count as count_from
-from itertools import islice
+from itertools import islice, permutations, product
 
 TYPE_CHECKING = False  # importing typing, and building records with it, would be a fifth of every start
 if TYPE_CHECKING:
@@ -283,7 +283,7 @@ def midnight() -> datetime:
 
 REDACTED = "[redacted]"
 PASSWORD_CLUES = """
-pass pwd psk login creds mysql mongo redis-cli ldap securestring identified connect contraseña senha
+pass pw psk login creds mysql mongo redis-cli ldap securestring identified connect contraseña senha
 kennwort wachtwoord hasło lösenord şifre parola пароль 密码 密碼 口令 パスワード 비밀번호
 """
 KEY_CLUES = """
@@ -369,15 +369,16 @@ class SecretFinder:
 
     REACH = 90  # characters after a clue
     ADJACENT = r"\w{0,12}\W{0,8}(?:(?:is|basic|bearer|token) )?"  # between a clue and its own value
+    NAMING = r" (?:as|is) (?:the|my|our|your) (?:\w+ ){0,2}$"  # between a value and its later clue
     NO_CLUES = ("passed", "passes", "passing", "author ", "author:", "authored", "keyword")
-    NO_SECRET_FOLLOWS = r"""(?://[^\s?"']*|base64,|h1:|sha\d*[:=]|(?:\b|_)id["']?[:=] ?["']?)$"""
+    NO_SECRET_FOLLOWS = r"""(?://[^\s?"']*|base64,|h1:|(?i:sha)\d*[:=]|(?:\b|_)id["']?[:=] ?["']?)$"""
     VALUE = r"[^\s\"'`,;<>()\[\]{}=:|\\：，。、]{6,}"
     # The rest of a name, and then what joins it to its value.
     ASSIGNED = r"""(?x) (?P<name> [\w.-]{0,30} ) [\]"'`*>]{0,3}
         (?: :\ ?(?:str|string|String) )? [ \t]{0,30} (?P<sign> := | => | [:=：] ) \*{0,2} [ \t]{0,30}
         (?: (?P<quote> ["'`] ) (?P<quoted> [^"'`\n]{4,200} ) (?P=quote)
           | (?P<bare> [^\s"'`,;=][^\s"'`,;]{3,200} ) )"""
-    PASSWORD_NAME = r"pass(?:word|wd|wort|phrase|e)?|pwd|psk|secret(?:_?key)?|senha|kennwort"
+    PASSWORD_NAME = r"pass(?:word|wd|wort|phrase|e)?|pwd?|psk|secret(?:_?key)?|senha|kennwort"
     NOT_A_LITERAL = r"""(?x)
         \$[{(A-Za-z_][\w{}()]*$ | \$\{ | %\w+%$  # $PASSWORD
         | [<{\[(] | %[s(] | \*\*\* | \.\.\.  # <your password>
@@ -403,6 +404,7 @@ class SecretFinder:
                 if not self.lowered.startswith(self.NO_CLUES, start):
                     yield from self.assigned(start, clue, is_password)
                     yield from self.near(start, following, clue, is_password)
+                    yield from self.named_afterwards(start, clue, is_password)
                 start = following
 
     def private_keys(self) -> Iterator[Secret]:
@@ -423,8 +425,8 @@ class SecretFinder:
             if run.startswith("eyJ"):  # the three parts of a JSON web token
                 parts = re.compile(r"(?:\.[\w-]{8,}){2}").match(self.text, end)
                 yield Secret(start, parts.end() if parts else end, bool(parts))
-            elif re.match(VENDOR_PREFIX, run):
-                yield Secret(start, end)
+            elif token := re.search(rf"(?<![^/])(?:{VENDOR_PREFIX})", run):  # or in a path
+                yield Secret(start + token.start(), end)
             elif len(run) >= 24 and is_random(run[:200]) and not re.match(IDENTIFIER, run):
                 is_public = re.search(self.NO_SECRET_FOLLOWS, before)
                 if not is_public and not run.startswith(("/", "./")):
@@ -503,6 +505,16 @@ class SecretFinder:
                 is_certain = is_random(value[-60:]) or (is_opaque(value) and bool(is_adjacent))
                 yield Secret(begin, begin + len(value), is_certain)
 
+    def named_afterwards(self, start: int, clue: str, is_password: bool) -> Iterator[Secret]:
+        """Yield an opaque value that comes before its clue: use Vk7dQx2m as the admin password."""
+        naming = re.compile(self.NAMING).search(self.lowered, max(start - 30, 0), start)
+        if not naming:
+            return
+        last_word = re.compile(rf"({self.VALUE})[\"'`]?$")
+        found = last_word.search(self.text, max(naming.start() - self.REACH, 0), naming.start())
+        if found and self.is_secret(found[1], clue, "", is_password):
+            yield Secret(*found.span(1), is_certain=is_random(found[1][-60:]))
+
     def is_secret(self, value: str, clue: str, between: str, is_password: bool) -> bool:
         """Return whether a value near a clue is secret. `between` runs from before the clue to it."""
         if clue == "hook":  # a webhook's address is its own secret
@@ -510,8 +522,8 @@ class SecretFinder:
             return "/" in value and len(last) >= 16 and is_random(last)
         if value.startswith(("//", "$")):
             return False
-        harmless = r"(?:commit|sha\d*|hash|digest|(?:\b|_)id|uuid|etag|sum|version)\W{0,6}(?:is )?$"
-        if re.search(harmless, between) and "cookie" not in between:
+        harmless = r"commit|sha\d*|h1|hash|digest|(?:\b|_)id|uuid|etag|sum|version"
+        if re.search(rf"(?:{harmless})\W{{0,6}}(?:is )?$", between) and "cookie" not in between:
             return False
         if len(value) >= (8 if is_password else 12) and is_random(value[-60:]):
             return True
@@ -584,6 +596,13 @@ def stems(text: str) -> set[str]:
     if text.isascii() and len(text) < 5000:
         return set().union(*map(chunk_stems, text.split()))
     return set(map(stem, keywords(text)))
+
+
+MOST = 0.6  # of a text's words, which make another text a quotation of it
+
+
+def is_most_of(shared: Collection[str], whole: Collection[str]) -> bool:
+    return bool(shared) and len(shared) >= MOST * len(whole)
 
 
 @lru_cache(maxsize=20_000)
@@ -4763,6 +4782,15 @@ def is_among(caller: Caller, agent: str, allowed: str) -> bool:
 # ---- Projects --------------------------------------------------------------------------------------------------------
 
 
+def made_at(tree: str) -> float:
+    """Return when a repository or a linked worktree was made, or a plain folder last changed."""
+    marker = os.path.join(tree, ".git")
+    for path in (os.path.join(marker, "description"), marker, tree):
+        with suppress(OSError):
+            return os.path.getmtime(path)
+    return 0
+
+
 class Clone(NamedTuple):
     """A repository as it is now. A plain folder has only a place."""
 
@@ -4838,6 +4866,9 @@ class Projects:
         may_wait = project or self.db.refusal
         with self.db.optional() if may_wait else nullcontext(), self.db.write():
             project = self.register(clone)
+            for stranger in self.strangers(project):
+                self.register(stranger)
+            project = self.owner("path", place.root)
         return project or self.owner("remote", clone.origin) or "unsaved"
 
     def owner(self, kind: str, name: str) -> str:
@@ -4855,12 +4886,14 @@ class Projects:
         return project or (by_path if by_path and self.is_same_as_before(clone, by_path) else "")
 
     def is_same_as_before(self, clone: Clone, project: str) -> bool:
-        """Return whether a repository that is new at a project's path is a copy of the old one."""
+        """Return whether what is new at a project's path is a copy of what was there."""
         origins = self.names(project, "remote")
         if clone.origin and origins:
             return clone.origin in origins
-        if not clone.birthmark or not self.names(project, "inode"):  # one of them is a plain folder
+        if not self.names(project, "inode"):  # a plain folder may become a repository
             return True
+        if not clone.place.git:
+            return False
         commits = [name.partition(" ")[2] for name in self.names(project, "commit")]
         if commits and on_path("git"):
             return any(git(clone.place.tree, "cat-file", "-t", commit) for commit in commits)
@@ -4876,33 +4909,52 @@ class Projects:
             ) WHERE project = ?"""
         return self.db.value(query, project) or NEVER
 
+    def at_paths(self, project: str) -> list[Clone]:
+        places = {path: locate(path) for path in self.names(project, "path")}
+        return [Clone.at(at) for path, at in places.items() if at.git and at.root == path]
+
     def clones(self, project: str) -> list[Clone]:
         """Return a project's repositories that are still where they were seen."""
-        places = {path: locate(path) for path in self.names(project, "path")}
-        found = [Clone.at(at) for path, at in places.items() if at.git and at.root == path]
-        return [clone for clone in found if self.known(clone) == project]
+        return [clone for clone in self.at_paths(project) if self.known(clone) == project]
+
+    def strangers(self, project: str) -> list[Clone]:
+        """Return the other repositories that now stand where a project's did."""
+        return [clone for clone in self.at_paths(project) if self.known(clone) != project]
 
     def is_settled(self, project: str, clone: Clone) -> bool:
-        origins = {other.origin or other.place.root for other in self.clones(project)}
+        present = self.at_paths(project)
+        origins = {other.origin or other.place.root for other in present}
         remotes = self.names(project, "remote")
         is_named = not clone.place.git or remotes == list(filter(None, [clone.origin]))
         is_recorded = all(self.owner(*alias) == project for alias in clone.aliases())
-        return len(origins) <= 1 and is_named and is_recorded
+        are_ours = all(self.known(other) == project for other in present)
+        return len(origins) <= 1 and is_named and is_recorded and are_ours
 
     def register(self, clone: Clone) -> str:
         """Record a repository, bring its project in step with it, and return that."""
-        root = clone.place.root
-        project = self.known(clone)
-        if not project and (former := self.owner("path", root)):  # it has taken another's place
-            self.db.insert("aliases", "REPLACE", kind="former", name=root, project=former)
-            self.db.run("DELETE FROM settings WHERE place = ?", root)
-            self.db.insert("settings", place=root, key="born", value=str(clone.born))
-        project = project or self.create(clone)
+        project = self.known(clone) or self.create(clone)
+        for tree in worktrees(clone.place):
+            if locate(tree).git == clone.place.git:  # git also lists those that were deleted
+                self.note_takeover(well_formed(tree), project, clone)
         for kind, name in clone.aliases():
             if self.owner(kind, name) != project:
                 self.db.insert("aliases", "REPLACE", kind=kind, name=name, project=project)
         self.regroup(project, clone)
-        return self.owner("path", root)
+        return self.owner("path", clone.place.root)
+
+    def note_takeover(self, tree: str, project: str, clone: Clone) -> None:
+        """Record it if one of a clone's folders was another repository's before."""
+        former = self.owner("path", tree)
+        if clone.place.git:  # a worktree whose repository has moved looks like a plain folder
+            former = former or self.owner("worktree", tree)
+        if former != project and self.names(former, "inode"):
+            self.db.run("DELETE FROM aliases WHERE kind IN ('path', 'worktree') AND name = ?", tree)
+            self.db.run("DELETE FROM settings WHERE place = ?", tree)
+            self.record_former(tree, former, made_at(tree))
+
+    def record_former(self, path: str, project: str, until: float) -> None:
+        self.db.insert("aliases", "REPLACE", kind="former", name=path, project=project)
+        self.db.insert("settings", "REPLACE", place=path, key="born", value=str(until))
 
     def create(self, clone: Clone) -> str:
         project = new_id("p")
@@ -4922,18 +4974,43 @@ class Projects:
         staying, *leaving = sorted(lots.values(), key=lambda lot: [lot[0].origin] != first_origin)
         self.db.run("DELETE FROM aliases WHERE project = ? AND kind = 'remote'", project)
         origins = {project: staying[0].origin}
+        shared_paths = self.untangle(project, list(lots.values()))
         for lot in leaving:
             own = self.create(lot[0])
             for clone in lot:
                 self.hand_over(project, own, self.trees_of(project, clone))
                 self.move_aliases(clone, own)
             origins[own] = lot[0].origin
+        for path, earlier, later in shared_paths:
+            self.record_former(path, self.owner("inode", earlier.birthmark), later.born)
         if leaving:
             name = well_formed(os.path.basename(staying[0].place.root))
             self.db.update("projects", project, name=name)
         for own, origin in origins.items():
             if origin:
                 self.join_origin(own, origin)
+
+    def untangle(self, project: str, lots: list[list[Clone]]) -> list[tuple[str, Clone, Clone]]:
+        """Return the paths that two parting clones have had in turn, with the earlier and the later.
+
+        What the earlier one wrote there is filed under its present folder.
+        """
+        shared = []
+        for one, other in permutations(lots, 2):
+            for earlier, later in product(one, other):
+                if earlier.born < later.born:
+                    paths = set(self.seen_trees(project, earlier.birthmark))
+                    paths &= set(self.seen_trees(project, later.birthmark))
+                    paths -= set(worktrees(earlier.place))
+                    shared += [(path, earlier, later) for path in paths]
+        shared.sort(key=lambda found: found[2].born)
+        for path, earlier, later in shared:
+            for table, at in {"notes": "at", "jobs": "queued", "members": "seen"}.items():
+                moving = f"UPDATE {table} SET tree = ? WHERE project = ? AND tree = ? AND {at} < ?"
+                self.db.run(moving, earlier.place.root, project, path, later.born)
+            leaving = "DELETE FROM aliases WHERE kind = 'tree' AND name = ?"
+            self.db.run(leaving, f"{earlier.birthmark} {path}")
+        return shared
 
     def move_aliases(self, clone: Clone, to: str) -> None:
         query = """
@@ -4990,19 +5067,36 @@ class Projects:
             self.db.run(f"UPDATE OR REPLACE {table} SET thread = '' WHERE {foreign}")
         self.copy_choices(project, to)
 
-    def removed_worktrees(self, folders: Sequence[str]) -> list[str]:
-        """Return the removed worktrees and former paths of the repositories in these folders."""
-        query = """
-            SELECT root.name, tree.name FROM aliases root JOIN aliases tree USING (project)
-            WHERE root.kind = 'path' AND tree.kind IN ('path', 'worktree')"""
-        pairs = self.db.rows(query)
-        trees = [tree for root, tree in pairs if any(inside(root, top) for top in folders)]
-        return [tree for tree in unique(trees) if not os.path.exists(os.path.join(tree, ".git"))]
+    def former_trees(self, folders: Sequence[str]) -> dict[str, float]:
+        """Return the removed worktrees and former paths of the repositories in these folders.
+
+        Each comes with when another took its place, or NEVER.
+        """
+        found = {}
+        for root, project in self.db.rows("SELECT name, project FROM aliases WHERE kind = 'path'"):
+            if not any(inside(root, top) for top in folders):
+                continue
+            seen = [name.partition(" ")[::2] for name in self.names(project, "tree")]
+            marks = {mark for mark, tree in seen if tree == root}
+            own = {tree for mark, tree in seen if mark in marks}
+            # Format 1 did not say which clone a folder was of.
+            unclaimed = {*self.names(project, "path"), *self.names(project, "worktree")}
+            unclaimed -= {tree for _, tree in seen}
+            for tree in own | unclaimed:
+                if not os.path.exists(os.path.join(tree, ".git")):
+                    found[tree] = NEVER
+                elif tree in own and locate(tree).root != root:
+                    found[tree] = made_at(tree)
+        return found
 
     def births(self) -> dict[str, float]:
-        """Return the paths where a repository has taken another's place, with when it was made."""
-        born = self.db.pairs("SELECT place, value FROM settings WHERE key = 'born'")
-        return {path: float(at) for path, at in born.items()}
+        """Return the paths where one project has taken another's place, with when that was."""
+        query = """
+            SELECT place, value FROM settings
+            JOIN aliases former ON former.kind = 'former' AND former.name = place
+            JOIN aliases now ON now.kind IN ('path', 'worktree') AND now.name = place
+            WHERE key = 'born' AND former.project != now.project"""
+        return {path: float(at) for path, at in self.db.rows(query)}
 
 
 # ---- Threads ---------------------------------------------------------------------------------------------------------
@@ -5054,7 +5148,8 @@ def thread_title(call: Call, thread: sqlite3.Row) -> str:
         LEFT JOIN notes successor ON successor.id = e.successor
         WHERE n.chat = ? OR n.id IN (SELECT note FROM citations WHERE chat = ?)"""
     for ended, successor in call.db.rows(query, chat, chat):
-        if stems(name) & stems(ended) - stems(successor):
+        shared = stems(name) & stems(ended)
+        if shared - stems(successor) or is_most_of(shared, stems(ended)):
             return f"({agent_of(chat)} chat {id_of(chat)[:8]})"
     return name
 
@@ -6647,27 +6742,37 @@ def title_of(chat: Chat) -> str:
     return ""
 
 
-def is_excluded(store: Store) -> Callable[[str], bool]:
-    """Return a test for whether a folder's chats are to be left alone."""
-    excluded = store.setting("exclude").splitlines()
-    if excluded:  # once a worktree has been removed, nothing else tells whose it was
-        excluded += Projects(store.memory).removed_worktrees(excluded)
+class Exclusion:
+    """Says which chats the setting `exclude` puts out of acm's reach."""
 
-    def test(folder: str) -> bool:
-        for out in excluded:
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.folders = store.setting("exclude").splitlines()
+        self.until = dict.fromkeys(self.folders, NEVER)
+        if self.folders:  # once a worktree has been removed, nothing else tells whose it was
+            self.until = Projects(store.memory).former_trees(self.folders) | self.until
+
+    def has_folder(self, folder: str, at: float = NEVER) -> bool:
+        """Return whether what is said in a folder, or was said there at a time, is excluded."""
+        for out, until in self.until.items():
             place = place_of(folder)
-            if inside(place.folder, out) or inside(place.root, out):
+            if at <= until and (inside(place.folder, out) or inside(place.root, out)):
                 return True
         return False
 
-    return test
+    def has(self, chat: Chat) -> bool:
+        """Return whether a chat ran in an excluded folder, or was started above one and edited it."""
+        if self.has_folder(chat.folder, chat.touched):
+            return True
+        below = [out for out in self.folders if chat.folder in parents(out)]
+        return bool(below) and Chats(self.store, Scope(below, below), []).has_edited_here(chat)
 
 
 def chat_filter(store: Store) -> Callable[[Chat], bool]:
     """Return a test that a chat passes unless it was forgotten or is excluded."""
     forgotten = set(store.memory.column("SELECT key FROM tombstones"))
-    excluded = is_excluded(store)
-    return lambda chat: chat.key not in forgotten and not excluded(chat.folder)
+    exclusion = Exclusion(store)
+    return lambda chat: chat.key not in forgotten and not exclusion.has(chat)
 
 
 class Archive:
@@ -6784,7 +6889,7 @@ class Archive:
 
     def take_in(self, copy: Copy, events: Sequence[Event], root: str) -> bool:
         """Add a copy from another archive, and return whether its chat was new to this one."""
-        if is_excluded(self.store)(copy.folder):
+        if Exclusion(self.store).has_folder(copy.folder, copy.updated):
             return False
         with self.db.write():
             is_new = not self.copy_of(copy.chat())
@@ -6904,6 +7009,11 @@ class Archive:
             ids = self.db.value(query, f'"{term}"', *root_span(root))
             found += json.loads(f"[{ids or ''}]")
         return {event for event in found if event >> CHAT_SHIFT << CHAT_SHIFT in bases}
+
+    def events_with_output(self, is_wanted: Callable[[str], bool]) -> list[int]:
+        """Return the ids of the events whose output, which the index may lack, passes a test."""
+        self.db.connection.create_function("is_wanted", 1, is_wanted)
+        return self.db.column("SELECT id FROM events WHERE detail != '' AND is_wanted(detail)")
 
     def messages_between(self, base: int, start: float, end: float) -> dict[int, float]:
         """Return the ids of a chat's messages from a span of time, with their times."""
@@ -7146,7 +7256,7 @@ class Chats:
     @classmethod
     def of(cls, call: Call) -> Chats:
         own = call.scope
-        former = set(Projects(call.db).names(call.project, "former")) - set(own.roots)
+        former = set(Projects(call.db).names(call.project, "former")) - set(own.trees)
         scope = Scope([*own.roots, *former], [*own.trees, *former], own.git) if former else own
         return cls(call.store, scope, call.problems, former)
 
@@ -7181,22 +7291,26 @@ class Chats:
         for copy in self.mended([c for c in left if source in ("", agent_of(c.key))]):
             found[copy.key] = copy.chat()
         is_allowed = chat_filter(self.store)
-        births = Projects(self.store.memory).births() if self.scope.roots else {}
         chats = []
         for chat in found.values():
-            if births and self.is_anothers(chat, births):
-                continue
-            if is_wanted(chat) and is_allowed(chat):
+            if is_wanted(chat) and is_allowed(chat) and not self.is_anothers(chat):
                 is_above = chat.folder in wider.above and not self.scope.owns(chat.folder)
                 if not is_above or self.has_edited_here(chat):
                     chats.append(chat)
         return sorted(chats, key=lambda chat: -chat.touched)
 
-    def is_anothers(self, chat: Chat, births: Mapping[str, float]) -> bool:
-        """Return whether a chat is that of a repository that had its folder before or after ours."""
-        root = place_of(chat.folder).root
-        is_older = chat.touched < births.get(root, 0)
-        return is_older != (root in self.former)
+    @cached_property
+    def births(self) -> dict[str, float]:
+        return Projects(self.store.memory).births() if self.scope.roots else {}
+
+    def is_anothers(self, chat: Chat) -> bool:
+        """Return whether a chat is that of a project that had its folder before or after ours."""
+        if not self.births:
+            return False
+        place = place_of(chat.folder)
+        path = place.tree if place.tree in self.births else place.root
+        is_older = chat.touched < self.births.get(path, 0)
+        return is_older != (path in self.former)
 
     def at_source(self, scope: Scope, source: str, problems: list[str]) -> dict[str, Chat]:
         found = {}
@@ -9491,6 +9605,11 @@ def check_out(repository: str, commit: str, folder: str) -> None:
         git(repository, *writing, data=listed_names, must=True, env=env, filters=True)
 
 
+class HeadMove(NamedTuple):
+    commit: str
+    how: str  # as git logs it: "checkout: moving from main to fix", or "commit (amend): Plan"
+
+
 class Worktree:
     """A job's own checkout, on its own branch.
 
@@ -9531,8 +9650,9 @@ class Worktree:
         is_complete = os.path.exists(self.opened) or not os.path.isdir(self.aside)
         if os.path.isdir(self.path) and is_complete:
             if locate(self.path).tree != self.path or not locate(self.path).git:
-                advice = shell_line(["git", "worktree", "repair", self.path])
-                raise AcmError("git", f"{self.path} has lost its repository. Run there: {advice}")
+                repair = shell_line(["git", "worktree", "repair", self.path])
+                advice = f"Run this in the repository: {repair}"
+                raise AcmError("git", f"{self.path} has lost its repository. {advice}")
             return
         private_folder(self.aside)
         remove_file(self.opened)
@@ -9598,27 +9718,66 @@ class Worktree:
         names = git_paths(self.path, "log", "--format=", "--name-only", "--no-renames", *commits)
         return sorted(set(self.brought) & set(names))
 
-    def rebuild_start(self, folder: str) -> None:
-        """Write to a folder the files that the job's present ones grew from."""
-        # If the worker went to another branch, the user's uncommitted work is not there to undo.
-        start = git(self.path, "merge-base", self.job.report["base"], "HEAD")
-        if not start:
-            problem = f"{self.job.id} is on a branch that shares no history with yours."
-            raise AcmError("conflict", f"{problem} Nothing was changed. Its work is in {self.path}.")
-        check_out(self.path, start, folder)
-        copy_files(self.brought, self.untracked, folder)
+    def put_back_cleaned(self, commands: Sequence[Event]) -> None:
+        """Bring back the user's untracked files if `git clean` took them for ignored ones."""
+        if any(re.search(r"\bgit clean\b", command.text) for command in commands):
+            gone = [n for n in self.brought if not os.path.lexists(os.path.join(self.path, n))]
+            swept = [name for name in gone if not may_write(commands, name)]
+            copy_files(swept, self.untracked, self.path)
 
     def ask(self, *arguments: str) -> list[str]:
         """Return the lines that git prints. A failure must not pass for "nothing to keep"."""
         return git(self.path, *arguments, must=True).splitlines()
 
+    @cached_property
+    def moves(self) -> list[HeadMove]:
+        """What git's log has of the worktree's HEAD, latest first."""
+        lines = self.ask("log", "--walk-reflogs", "--format=%H %gs", "HEAD", "--")
+        parts = (line.partition(" ") for line in lines)
+        return [HeadMove(commit, how) for commit, _, how in parts]
+
+    @cached_property
+    def start(self) -> str:
+        """The commit that the job's present files grew from.
+
+        A worker that only commits, or amends, stays with the files that it was given. One that
+        goes to another commit may leave the user's work behind, which is not to undo it.
+        """
+        base: str = self.job.report["base"]
+        steps = zip(self.moves, self.moves[1:])
+        ways = [move.how for move, before in steps if move.commit != before.commit]
+        if ways and all(how.startswith("commit") for how in ways):
+            return base
+        start = git(self.path, "merge-base", base, "HEAD")
+        if not start:
+            raise AcmError("conflict", f"{self.job.id} is on a branch unrelated to yours.")
+        return start
+
+    def rebuild_start(self, folder: str) -> None:
+        """Write to a folder the files that the job's present ones grew from."""
+        check_out(self.path, self.start, folder)
+        copy_files(self.brought, self.untracked, folder)
+
+    def left_behind(self) -> list[str]:
+        """Return the files from which the worker may have meant to take out the user's changes."""
+        base = self.job.report["base"]
+        if self.start == base:
+            return []
+        listing = ("diff", "--name-only", "--no-renames", base)
+        users = git_paths(self.path, *listing, self.start, "--", must=True)
+        workers = git_paths(self.path, *listing, "--", must=True)
+        return sorted(set(users) & set(workers))
+
     def stray_commits(self) -> list[str]:
         """Return the last commits of work that the worker then left, for another branch."""
-        log = self.ask("log", "--walk-reflogs", "--format=%H %gs", "HEAD", "--")
         tips = self.ask("for-each-ref", "--format=%(objectname)", f"refs/heads/{self.branch}")
-        for move, before in zip(log, log[1:]):
-            if " checkout: " in move and not re.match(r"\w+ (?:checkout: |reset: |$)", before):
-                tips.append(before.partition(" ")[0])
+        for move, before in zip(self.moves, self.moves[1:]):
+            is_work = before.how and not before.how.startswith(("checkout: ", "reset: "))
+            if is_work and move.how.startswith("checkout: "):
+                tips.append(before.commit)
+        branches = self.ask("for-each-ref", "--format=%(objectname)", "refs/heads")
+        made = [move.commit for move in self.moves if move.how.startswith("commit")]
+        tips += [commit for commit in made if commit in branches]
         known = ("--not", "HEAD", self.job.report["base"])
         return [tip for tip in unique(tips) if self.ask("rev-list", "-1", tip, *known)]
 
@@ -9645,8 +9804,11 @@ class Worktree:
         return unique(name for modes, name in changes if "160000" in modes[:14])
 
     def stashes(self) -> list[str]:
+        """Return the stashes that were made on a branch which the worker has been on."""
+        visited = [move.how.split()[-1] for move in self.moves if move.how.startswith("checkout: ")]
+        marks = [f" {branch}:" for branch in (self.branch, *visited)]
         lines = self.ask("stash", "list", "--format=%gd %gs")
-        return [line.partition(" ")[0] for line in lines if f" {self.branch}:" in line]
+        return [line.partition(" ")[0] for line in lines if any(mark in line for mark in marks)]
 
     def remove(self) -> None:
         place = locate(self.path)  # the repository may have moved since the job began
@@ -9798,6 +9960,8 @@ class Comparison:
         found += [f"what it stashed, in {stash}" for stash in worktree.stashes()]
         for commit in worktree.stray_commits():
             found.append(f"the commit {commit[:12]}, on a branch that it left")
+        for name in worktree.left_behind():
+            found.append(f"its own {name}, which lacks changes of yours that were kept here")
         for name in filter(self.is_removed, worktree.brought):
             found.append(f"your untracked {name}, which it deleted: see {worktree.untracked}")
         return [well_formed(line) for line in found]
@@ -9977,6 +10141,9 @@ def merge(call: Call, job_id: str) -> None:
         if not job.task.worktree:
             raise AcmError("conflict", f"{job.id} has no worktree: its changes are in place.")
         worktree = Worktree(call.store, job)
+        if call.tree == worktree.path:
+            advice = f"Merge from the checkout that is to get its work, such as {job.tree}."
+            raise AcmError("conflict", f"This is the worktree of {job.id} itself. {advice}")
         worktree.open()
         kept = bring_in(call, worktree)
         merged = find_job(call, job_id)
@@ -10553,6 +10720,9 @@ class Supervisor:
         return f"{brief(self.job.call(self.store), self.job)}{replied}\n{Briefing(story).text()}\n"
 
     def gather_evidence(self, state: str) -> None:
+        if self.changes and self.job.task.worktree:
+            commands = [event for event in self.events if event.kind == "command"]
+            Worktree(self.store, self.job).put_back_cleaned(commands)
         if self.changes:
             self.report |= evidence(
                 self.store, self.job._replace(state=state, report=self.report), self.changes, self.events
@@ -11845,7 +12015,7 @@ SOURCE = Param("source", "An agent, such as codex.")
 def chats(call: Call, source: str = "", limit: int = 20) -> Json:
     """List this project's chats in every agent: those stopped by a usage limit, then the newest."""
     require_chat_access(call, call.caller.agent)
-    if is_excluded(call.store)(call.tree):
+    if Exclusion(call.store).has_folder(call.tree):
         call.problems.append("This folder's chats are left alone (`acm config exclude`).")
     chat_list = ChatList(call)
     found = chat_list.chats.find(source and agent_named(source).name)
@@ -12609,6 +12779,64 @@ def holds_any(path: str, needles: Sequence[str]) -> bool:
     return False
 
 
+def in_words(key: str) -> str:
+    """Return an id or a chat's key as a person reads it."""
+    return f"the chat {id_of(key)}" if ":" in key else f"the {DOCUMENT_KINDS[key[0]]} {key}"
+
+
+class Quotations:
+    """Finds what has most of a text's words, or a code from it."""
+
+    # What the store holds that a search does not look at, by the id that it belongs to.
+    UNSEARCHED = """
+        SELECT id, task || report FROM jobs
+        UNION ALL SELECT note, reason FROM marks WHERE reason != ''
+        UNION ALL SELECT note, reason FROM endings WHERE reason != ''"""
+
+    def __init__(self, call: Call, text: str) -> None:
+        self.call = call
+        self.archive = Archive(call.store)
+        self.terms = keywords(text)[:MOST_TERMS]
+        self.codes = [term for term in self.terms if len(term) > 5 and re.search(r"\d", term)]
+        self.needles = [text[:200], *self.codes]  # for files, in which words cannot be counted
+
+    def holders(self) -> Iterator[str]:
+        """Yield the ids of such notes, jobs and records, and the keys of such chats."""
+        db = self.call.db
+        for seq in self.by_index(lambda term: documents_with(db, term)):
+            yield db.value("SELECT id FROM documents WHERE seq = ?", seq)
+        yield from (key for key, text in db.rows(self.UNSEARCHED) if self.is_quoted_in(text))
+        copies = {copy.base: copy for copy in self.archive.copies()}
+        events = self.by_index(lambda term: self.archive.events_with(term, copies))
+        if copies:
+            events += self.archive.events_with_output(self.is_quoted_in)
+        yield from (copies[base].key for base in unique(map(chat_base, events)))
+        if not self.call.homeless:
+            yield from self.unindexed_chats()
+
+    def by_index(self, holders: Callable[[str], Iterable[int]]) -> list[int]:
+        """Return the rows of a search index that quote the text. `holders` gives a word's."""
+        terms: dict[int, set[str]] = defaultdict(set)
+        for term in self.terms:
+            for row in holders(term):
+                terms[row].add(term)
+        return sorted(row for row, found in terms.items() if self.is_enough(found))
+
+    def is_quoted_in(self, text: str) -> bool:
+        lowered = text.lower()
+        may_be = self.is_enough({term for term in self.terms if term in lowered})  # far quicker
+        return may_be and self.is_enough(set(self.terms).intersection(words(text)))
+
+    def is_enough(self, found: set[str]) -> bool:
+        return is_most_of(found, self.terms) or not found.isdisjoint(self.codes)
+
+    def unindexed_chats(self) -> list[str]:
+        """Return those of the project's chats that a search would yet bring in."""
+        waiting = self.archive.behind_on(Chats.of(self.call).find())
+        with_own_file = (chat for chat in waiting if chat.path.endswith((".json", ".jsonl")))
+        return [chat.key for chat in with_own_file if holds_any(chat.path, self.needles)]
+
+
 class Target(NamedTuple):
     """What `forget` is asked to erase."""
 
@@ -12643,8 +12871,10 @@ class Eraser:
             twins = notes_where(call, visible_sql(call), "AND hash = ?", digest(text))
             return Target(f"the note {headline(text, 70)!r}", [twin.id for twin in twins], [text])
         if name.startswith("j_"):
-            text = find_job(call, name).summary
-        elif name.startswith("r_"):
+            job = find_job(call, name)
+            texts = [job.summary, job.task.task[:NOTE_CHARS]]
+            return Target(f"{name}, {headline(job.summary, 70)!r}", [name], texts)
+        if name.startswith("r_"):
             text = read_record(call, name)["text"]
         elif name.startswith("t_"):
             text = read_thread(call, name)["name"]
@@ -12655,15 +12885,17 @@ class Eraser:
         return Target(f"{name}, {headline(text, 70)!r}", [name], [text])
 
     def project(self, call: Call) -> Target:
-        keys = [call.project, *(chat.key for chat in Chats.of(call).find())]
+        chats = Chats.of(call)
+        found = chats.find()
+        copies = [copy.chat() for copy in self.archive.copies(call.scope.trees)]
+        keys = [call.project, *(c.key for c in found + copies if not chats.is_anothers(c))]
         for table in ("notes", "records", "jobs", "threads", "proposals"):
             keys += self.db.column(f"SELECT id FROM {table} WHERE project = ?", call.project)
-        born = Projects(self.db).births().get(call.place.root, 0)
-        copies = self.archive.copies(call.scope.trees)
-        keys += [copy.key for copy in copies if copy.updated >= born]
-        folders = unique([*call.scope.roots, *filter(call.tree_of, call.scope.trees)])
-        folders = [path for path in folders if path in call.scope.roots or locate(path).tree == path]
+        trees = [tree for tree in filter(call.tree_of, call.scope.trees) if locate(tree).tree == tree]
+        folders = unique([*call.scope.roots, *trees])
         what = f"all notes, threads, jobs, records and chats of {', '.join(folders)}"
+        if above := unique(chat.folder for chat in found if not chats.scope.owns(chat.folder)):
+            what += f", with the chats started in {', '.join(above)} that edited it"
         return Target(what, unique(keys), folders=folders)
 
     def jobs(self, target: Target) -> list[Job]:
@@ -12678,12 +12910,13 @@ class Eraser:
         """Erase a target for good. Return the places where its words remain."""
         jobs = self.jobs(target)
         keys = set(target.keys)
+        for job in jobs:
+            keys.update(self.db.column("SELECT chat FROM job_chats WHERE job = ?", job.id))
         notes = [key for key in target.keys if key.startswith("n_")] if target.texts else []
         sources = unique(chat for note in notes for chat in self.sources_of(note))
         listings = self.db.rows("SELECT tree, note FROM listings")
-        places = unique(context_path(tree) for tree, note in listings if note in keys)
-        if not target.folders:
-            places += self.written_from(keys)
+        files = unique(context_path(tree) for tree, note in listings if note in keys)
+        quoting = [] if target.folders else self.written_from(keys)
         with self.db.write():
             tombstones = [(key, time.time()) for key in target.keys]
             self.db.run_many("INSERT OR REPLACE INTO tombstones VALUES (?, ?)", tombstones)
@@ -12698,11 +12931,16 @@ class Eraser:
             if job.task.worktree:
                 Worktree(self.store, job).remove()
         self.wipe(forgotten)
-        places += [f"the chat {id_of(chat)}" for chat in sources if chat not in forgotten]
+        if sources:
+            quoting += Chats(self.store, Scope(), []).with_keys(sources)
+        needles = list(target.keys[:200])
         for text in unique(target.texts):
-            places += islice(self.quoting(text), self.MOST_NAMED)
-        needles = [*target.keys[:200], *(text[:200] for text in target.texts)]
-        return unique([*self.files_holding(needles), *places])
+            quotations = Quotations(self.call, text)
+            quoting += islice(quotations.holders(), self.MOST_NAMED)
+            needles += quotations.needles
+        quoting = unique(quoting)
+        files = self.files_holding([*needles, *quoting]) + files
+        return unique([*files, *map(in_words, quoting)])
 
     def sources_of(self, note: str) -> list[str]:
         """Return the chats in which a note was written, or that it cites."""
@@ -12710,9 +12948,9 @@ class Eraser:
         return [chat for chat in self.db.column(query, note, note) if is_identified(chat)]
 
     def written_from(self, chats: Collection[str]) -> list[str]:
-        """Return words for the notes that came from these chats, and so may repeat them."""
+        """Return the notes that came from these chats, and so may repeat them."""
         rows = self.db.rows("SELECT id, chat FROM notes UNION SELECT note, chat FROM citations")
-        return unique(f"the note {note}" for note, chat in rows if chat in chats)[: self.MOST_NAMED]
+        return unique(note for note, chat in rows if chat in chats)[: self.MOST_NAMED]
 
     def erase_echoes(self, text: str, sources: Collection[str]) -> None:
         """Erase the citations and the threads' names that repeat a text.
@@ -12734,41 +12972,22 @@ class Eraser:
             if (chat in sources and shared) or is_most_of(shared, wanted):
                 self.db.update("threads", thread, name=NAMELESS, named_after="")
 
-    def quoting(self, text: str) -> Iterator[str]:
-        """Yield words for the notes, jobs, records and chats that have most of a text's words."""
-        terms = keywords(text)[:MOST_TERMS]
-
-        def quotations(holders: Callable[[str], Iterable[int]]) -> list[int]:
-            counts: Counter[int] = Counter()
-            for term in terms:
-                is_telling = len(term) > 5 and re.search(r"\d", term)  # a code is enough by itself
-                counts.update(dict.fromkeys(holders(term), len(terms) if is_telling else 1))
-            return sorted(found for found in counts if counts[found] >= MOST * len(terms))
-
-        for seq in quotations(lambda term: documents_with(self.db, term)):
-            document = self.db.value("SELECT id FROM documents WHERE seq = ?", seq)
-            yield f"the {DOCUMENT_KINDS[document[0]]} {document}"
-        copies = {copy.base: copy for copy in self.archive.copies()}
-        events = quotations(lambda term: self.archive.events_with(term, copies))
-        for base in unique(map(chat_base, events)):
-            yield f"the chat {id_of(copies[base].key)}"
-
     def enforce_settings(self, chats: Sequence[Chat], thoroughly: bool = False) -> list[str]:
         """Erase what `exclude` and `keep_days` no longer allow, of these chats and the archive's.
 
         Return the files that still hold some of it. They are looked for only `thoroughly`.
         """
-        is_out = is_excluded(self.store)
+        exclusion = Exclusion(self.store)
         since = self.archive.keep_since()
         if not since and not self.store.setting("exclude"):
             self.archive.prune()
             return []
         known = {chat.key: chat for chat in [*(c.chat() for c in self.archive.copies()), *chats]}
-        keys = {key for key, chat in known.items() if is_out(chat.folder) or chat.touched < since}
+        keys = {key for key, chat in known.items() if chat.touched < since or exclusion.has(chat)}
         query = "SELECT c.chat, n.tree, n.at FROM citations c JOIN notes n ON n.id = c.note"
         for chat, tree, at in self.db.rows(query):
-            if chat not in known and (is_out(tree) or at < since):  # nothing else is left of it
-                keys.add(chat)
+            if chat not in known and (at < since or exclusion.has_folder(tree, at)):
+                keys.add(chat)  # nothing else is left of it
         erased = self.erase_quotations(keys)
         self.archive.prune()
         if erased or thoroughly:
@@ -12806,7 +13025,7 @@ class Eraser:
             self.store.chats.scrub("event_words")
 
     def files_holding(self, needles: Sequence[str]) -> list[str]:
-        """Return the backups, damaged stores and jobs' CONTEXT.md files that hold any of these."""
+        """Return the backups, damaged stores and CONTEXT.md files that hold any of these."""
         paths = [entry.path for entry in children(self.store.path("backups"))]
         paths += self.db.column("SELECT place FROM settings WHERE key = 'backup'")
         for entry in children(self.store.folder):
@@ -12814,14 +13033,9 @@ class Eraser:
                 paths.append(entry.path)
         for entry in children(self.store.path("worktrees")):
             paths += map(context_path, [entry.path, os.path.join(entry.path, "untracked")])
+        trees = self.db.column("SELECT name FROM aliases WHERE kind IN ('path', 'worktree')")
+        paths += [path for tree in trees if not leads_out(path := context_path(tree), tree)]
         return [path for path in unique(paths) if holds_any(path, needles)]
-
-
-MOST = 0.6  # of a text's words, which make another text a quotation of it
-
-
-def is_most_of(shared: Collection[str], whole: Collection[str]) -> bool:
-    return bool(shared) and len(shared) >= MOST * len(whole)
 
 
 @operation(
@@ -13561,9 +13775,11 @@ def check_server(agent: Agent, command: Sequence[str], fix: str) -> Json:
 
 def check_chats(agent: Agent, store: Store) -> Iterator[Json]:
     problems: list[str] = []
-    found, understood, excluded = [], 0, is_excluded(store) if store.exists() else None
+    found, understood = [], 0
+    exclusion = Exclusion(store) if store.exists() else None
     with noting(problems, agent.name, agent.root()):
-        found = [chat for chat in agent.chats(Scope(), problems) if not (excluded and excluded(chat.folder))]
+        every = agent.chats(Scope(), problems)
+        found = [chat for chat in every if not (exclusion and exclusion.has(chat))]
     for chat in sorted(found, key=lambda chat: -chat.touched)[:500]:
         with noting(problems, agent.name, chat.path):
             understood += bool(agent.summary(chat).first)
@@ -14038,7 +14254,7 @@ def answer_hook(options: Options, agent: Agent, event: str, hook: HookCall) -> J
         reason = edit_refusal(store, folder, caller, hook.paths)
         return agent.hook_refusal(reason) if reason else {}
     call = new_call(store, folder, caller, chosen=False)
-    if call.homeless or not call.project or is_excluded(call.store)(folder):  # that notes worktrees
+    if call.homeless or not call.project or Exclusion(call.store).has_folder(folder):  # that notes worktrees
         return {}
     if event in ("stop", "compact", "end"):
         wind_down(call, agent, event)

@@ -1,22 +1,19 @@
 """Erasing reaches every quotation, or names where it remains."""
 
-import json
-import random
 import time
 
 import pytest
 
+from support import standin as do
 from support.chats import ClaudeChat, CodexChat
+from support.erasing import play, told_at_start
 from support.faults import holding, under
-from support.repos import git, make_repo
+from support.jobs import Boss, runs_acm
+from support.repos import commit, git, make_repo
 
 DAY = 86400
+CODE = "The door code is walnut-heron"
 FAST_CLOCK = "import time\nnow = time.time\ntime.time = lambda: now() + 10800\n"
-
-
-def told_at_start(acm):
-    payload = {"session_id": "new", "cwd": str(acm.cwd), "source": "startup"}
-    return acm("hook", "start", "--harness", "claude", stdin=json.dumps(payload))
 
 
 @pytest.fixture
@@ -31,10 +28,11 @@ def remember(project, connect):
     return remember
 
 
-def test_a_corrected_fact_is_not_told_as_a_threads_name(acm, remember):
+@pytest.mark.parametrize("correction", ["Staging listens on port 5582.", "Staging's port is 5582, no longer 4471."])
+def test_a_corrected_fact_is_not_told_as_a_threads_name(acm, remember, correction):
     server, note = remember("remember that the staging port is 4471", "Staging listens on port 4471.")
-    server.call("note_add", text="Staging listens on port 5582.", supersedes=note)
-    assert "4471" not in told_at_start(acm) + acm("context") + str(server.call("context", full=True))
+    server.call("note_add", text=correction, supersedes=note)
+    assert "is 4471" not in told_at_start(acm) + acm("context") + str(server.call("context", full=True))
 
 
 def test_a_correction_leaves_a_name_that_does_not_repeat_it(acm, remember):
@@ -57,6 +55,54 @@ def test_an_earlier_version_and_a_record_that_repeat_it_are_named(acm):
     acm("note", "The ferry has no locker")
     new = acm.json("note", "The locker word is still pelican", "--supersedes", old)["id"]
     assert acm.json("forget", new, "--yes")["still_in"] == [f"the note {old}", f"the record {record}"]
+
+
+def named_on_forgetting(acm, text=CODE):
+    return acm.json("forget", acm.json("note", text)["id"], "--yes")["still_in"]
+
+
+@pytest.mark.parametrize("field", ["context", "done_when"])
+def test_a_job_that_was_told_it_is_named(acm, standin, field):
+    standin("codex", do.say("Done."))
+    job = Boss(acm).run("codex", **{field: CODE})
+    assert named_on_forgetting(acm) == [f"the job {job['id']}"]
+
+
+@pytest.mark.parametrize("mark", ["retracted", "unhelpful"])
+def test_a_note_with_it_in_the_reason_for_a_mark_is_named(acm, mark):
+    other = acm.json("note", "Ring the bell")["id"]
+    acm("mark", other, mark, "--reason", CODE)
+    assert named_on_forgetting(acm) == [f"the note {other}"]
+
+
+def test_a_chat_that_is_not_yet_indexed_is_named(acm, project):
+    chat = ClaudeChat(project, [{"user": CODE}])
+    ClaudeChat(project, [{"user": "The door is red"}])
+    assert named_on_forgetting(acm) == [f"the chat {chat.id}"]
+
+
+def test_a_chat_with_it_in_a_commands_output_is_named_and_so_is_its_backup(acm, project):
+    printing = {"run": "./show", "output": "door code: walnut-heron", "exit": 0}
+    chat = ClaudeChat(project, [{"user": "Look", "actions": [printing]}])
+    acm("index")
+    backup = acm.json("backup")["path"]
+    assert named_on_forgetting(acm) == [backup, f"the chat {chat.id}"]
+
+
+def test_another_worktrees_shared_file_is_named(acm, project, tmp_path):
+    note = acm.json("note", CODE, "--tier", "long")["id"]
+    acm("share")
+    commit(project, {})
+    git(project, "worktree", "add", "--quiet", tmp_path / "side")
+    named = acm.json("forget", note, "--yes")["still_in"]
+    assert set(named) == {str(tree / ".context/CONTEXT.md") for tree in (project, tmp_path / "side")}
+
+
+def test_a_forgotten_job_names_the_note_that_its_worker_wrote(acm, standin):
+    standin("codex", runs_acm(acm, "note", "It is walnut-heron"))
+    job = Boss(acm).run("codex", task="Find the door code")
+    (note,) = acm.json("notes")["notes"]
+    assert acm.json("forget", job["id"], "--yes")["still_in"] == [f"the note {note['id']}"]
 
 
 def test_a_thread_can_be_forgotten_and_its_notes_stay(acm, state, connect):
@@ -97,6 +143,26 @@ def test_an_exclusion_reaches_chats_from_before_the_folder_was_renamed(acm, proj
     assert holding(state, "ocelot") == []
 
 
+def test_an_exclusion_reaches_a_chat_that_was_started_above_the_folder_and_edited_it(acm, project, state):
+    ClaudeChat(project.parent, [{"user": "the ocelot terms", "actions": [{"edit": str(project / "a.py")}]}])
+    ClaudeChat(project.parent, [{"user": "the heron terms"}])
+    acm("index", "--all")
+    acm("config", "exclude", project)
+    assert [hit["text"] for hit in acm.json("search", "terms", "--all")["hits"]] == ["the heron terms"]
+    assert holding(state, "ocelot") == []
+
+
+def test_an_excluded_worktrees_chats_stay_so_when_another_repository_takes_its_path(acm, project, tmp_path):
+    side = tmp_path / "side"
+    git(project, "worktree", "add", "--quiet", side)
+    acm("config", "exclude", project)
+    ClaudeChat(side, [{"user": "the ocelot terms"}])
+    git(project, "worktree", "remove", side)
+    git(make_repo(tmp_path / "other"), "worktree", "add", "--quiet", side)
+    ClaudeChat(side, [{"user": "the heron terms"}], at=time.time())
+    assert [hit["text"] for hit in acm.json("search", "terms", "--all")["hits"]] == ["the heron terms"]
+
+
 def test_a_note_that_repeats_only_the_code_is_named(acm):
     other = acm.json("note", "Sam has 48151623")["id"]
     note = acm.json("note", "For the storage room at the north office, staff use the PIN 48151623")["id"]
@@ -123,54 +189,6 @@ def test_a_project_forgotten_on_a_slow_clock_is_gone_all_the_same(acm, state):
     assert holding(state, "pelican") == []
 
 
-class Fact:
-    """A word that the user said in a chat of its own, and that a note repeats."""
-
-    def __init__(self, acm, remember, number):
-        self.acm, self.word = acm, f"quokka{number}x"
-        said = f"Remember that the word for gate{number} is {self.word}"
-        self.server, self.note = remember(said, f"gate{number}: {self.word}", acm.cwd)
-        self.server.call("note_add", text=f"Lamp{number} is lit")  # it cites the same words
-        self.state = "holds"
-
-    def correct(self):
-        self.server.call("note_add", text="That gate is open", supersedes=self.note)
-        self.state = "corrected"
-
-    def forget(self):
-        """Forget the note, and then whatever acm names."""
-        for place in self.acm.json("forget", self.note, "--yes").get("still_in", ()):
-            if place.startswith("the "):
-                self.acm.run("forget", place.split()[-1], "--yes", code=None)
-        self.state = "erased"
-
-    def exclude(self):
-        self.acm("forget", self.note, "--yes")
-        (setting,) = self.acm.json("config", "exclude")["settings"]
-        self.acm("config", "exclude", self.acm.cwd, *filter(None, setting["value"].split(", ")))
-        self.state = "erased"
-
-    def forget_chat_first(self):
-        assert f"the note {self.note}" in self.acm.json("forget", self.server.chat, "--yes")["still_in"]
-        self.forget()
-
-
 @pytest.mark.parametrize("seed", range(3))
-def test_random_erasures_leave_the_words_nowhere_but_in_named_files(acm, state, remember, tmp_path, seed):
-    rng = random.Random(seed)
-    projects = [acm.using(cwd=make_repo(tmp_path / f"project{number}")) for number in range(5)]
-    facts = [Fact(rng.choice(projects), remember, number) for number in range(5)]
-    excluded = set()
-    for fact in rng.sample(facts, len(facts)):
-        rng.choice([lambda: acm("index", "--all"), lambda: acm("backup"), lambda: None])()
-        moves = [fact.correct, fact.forget, fact.exclude, fact.forget_chat_first]
-        move = rng.choice(moves[:3] if fact.acm.cwd in excluded else moves)
-        move()
-        if move == fact.exclude:
-            excluded.add(fact.acm.cwd)
-        told = told_at_start(fact.acm) + fact.acm("context", "--json") + str(fact.server.call("context", full=True))
-        assert fact.word not in told, (move, told)
-        if fact.state == "erased":
-            assert "hits" not in acm.json("search", fact.word, "--all"), move
-            remaining = {str(state / path) for path in holding(state, fact.word)}
-            assert all("/backups/" in path for path in remaining), (move, remaining)
+def test_random_erasures_leave_the_words_nowhere_but_in_named_files(acm, connect, state, tmp_path, seed):
+    play(acm, connect, state, tmp_path, seed)

@@ -110,8 +110,39 @@ def test_a_worker_that_went_to_another_branch_does_not_undo_uncommitted_work(acm
     job, theirs = delegated(acm)
     git(theirs, "switch", "--quiet", "--create", "fresh", "main")
     commit(theirs, {"plan.md": "Day 1\n"})
-    merged(acm, job)
+    assert_kept(acm, job, theirs, "its own README.md")
     assert [(project / name).read_text() for name in ("README.md", "plan.md")] == ["uncommitted\n", "Day 1\n"]
+
+
+@pytest.mark.parametrize("was_committed", [True, False])
+def test_what_a_worker_takes_out_by_amending_its_first_commit_is_merged(acm, project, was_committed):
+    commit(project, {"plan.md": LINES})
+    write(project / "plan.md", f"DEBUG\n{LINES}")
+    if was_committed:
+        commit(project, {})
+    job, theirs = delegated(acm)
+    write(theirs / "plan.md", f"{LINES}more\n")
+    git(theirs, "commit", "--quiet", "--all", "--amend", "--no-edit")
+    assert "kept" not in merged(acm, job)
+    assert (project / "plan.md").read_text() == f"{LINES}more\n"
+
+
+def test_a_job_is_not_merged_into_its_own_worktree(acm, project):
+    job, theirs = delegated(acm)
+    write(theirs / "plan.md", "Day 1\n")
+    assert str(project) in acm.using(cwd=theirs).json("job", job, "merge", code=1)["message"]
+    merged(acm, job)
+    assert (project / "plan.md").read_text() == "Day 1\n"
+
+
+def test_the_advice_for_a_repository_that_has_moved_works(acm, project, tmp_path):
+    job, theirs = delegated(acm)
+    write(theirs / "plan.md", "Day 1\n")
+    moved = acm.using(cwd=project.rename(tmp_path / "moved"))
+    advice = moved.json("job", job, "merge", code=1)["message"].partition("in the repository: ")[2]
+    subprocess.run(advice, shell=True, cwd=moved.cwd, check=True)
+    merged(moved, job)
+    assert (moved.cwd / "plan.md").exists()
 
 
 def test_nothing_is_written_through_a_link_in_a_folders_place(acm, project, tmp_path):
@@ -169,8 +200,11 @@ def test_a_submodule_that_was_set_to_another_commit_is_named(acm, submodule):
     assert_kept(acm, job, theirs, "submodule vendor")
 
 
-def test_what_the_worker_stashed_is_named(acm):
+@pytest.mark.parametrize("branch", ["", "side"])
+def test_what_the_worker_stashed_is_named(acm, branch):
     job, theirs = delegated(acm)
+    if branch:
+        git(theirs, "switch", "--quiet", "--create", branch)
     write(theirs / "README.md", "set aside\n")
     git(theirs, "stash", "--quiet")
     assert_kept(acm, job, theirs, "stash@{0}")
@@ -192,6 +226,14 @@ def test_commits_on_a_branch_that_the_worker_left_are_kept(acm, where):
     left = git(theirs, "rev-parse", "HEAD")
     git(theirs, "switch", "--quiet", "--detach", "main")
     assert_kept(acm, job, theirs, left[:12])
+
+
+def test_a_commit_that_the_worker_put_on_a_branch_and_took_off_its_own_is_named(acm):
+    job, theirs = delegated(acm)
+    commit(theirs, {"plan.md": "Day 1\n"})
+    git(theirs, "branch", "side")
+    git(theirs, "reset", "--quiet", "--hard", "HEAD~")
+    assert_kept(acm, job, theirs, git(theirs, "rev-parse", "side")[:12])
 
 
 def test_an_amended_commit_is_no_reason_to_keep_a_worktree(acm):
@@ -230,6 +272,16 @@ def test_an_untracked_file_that_was_renamed_and_edited_is_not_committed(acm, sta
     assert git(project, "ls-tree", "--name-only", job["branch"]) == "README.md"
     merged(acm, job["id"])
     assert (project / "notes.md").read_text() == "private\nmore\n"
+
+
+def test_a_worker_that_cleans_away_ignored_files_deletes_only_the_untracked_ones_that_it_names(acm, standin, project):
+    for name in ("thesis.md", "old.md"):
+        write(project / name, "mine\n")
+    standin("claude", do.run("git clean -fdXq; rm -f old.md"))
+    (job,) = acm.json("delegate", "claude", "Work", "--worktree")["jobs"]
+    assert job["files"] == ["old.md"]
+    merged(acm, job["id"])
+    assert sorted(files_of(project)) == ["README.md", "thesis.md"]
 
 
 def test_a_worker_that_forces_one_into_a_commit_is_reported(acm, standin, project):

@@ -172,3 +172,97 @@ def test_a_renamed_repository_keeps_its_chats_when_another_takes_its_old_path(ac
     since = ClaudeChat(project, [{"user": "Said since"}], at=time.time())
     assert (list(listing(acm)), list(listing(renamed))) == ([since.id], [before.id])
     assert [hit["text"] for hit in renamed.json("search", "said")["hits"]] == ["Said before"]
+
+
+@pytest.mark.parametrize("step", [1, -1], ids=["first asks", "second asks"])
+@pytest.mark.parametrize("leaving", [0, 1])
+def test_two_clones_that_had_one_path_in_turn_each_keep_their_own(acm, project, tmp_path, leaving, step):
+    clones = []
+    for name in ("anna", "bert"):
+        clone = Clone(acm, project, tmp_path / "starter")
+        clone.acm("note", f"Written in {name}")
+        clone.chat = ClaudeChat(clone.folder, [{"user": f"Said in {name}"}], at=time.time()).id
+        if name == "anna":
+            clone.folder = clone.folder.rename(tmp_path / name)
+            clone.acm = acm.using(cwd=clone.folder)
+            clone.acm("status")
+        clones.append((name, clone))
+    clones[leaving][1].leave()
+    for name, clone in clones[::step]:
+        assert (notes(clone.acm), list(listing(clone.acm))) == ([f"Written in {name}"], [clone.chat])
+
+
+def test_a_repository_at_a_deleted_clones_path_is_not_erased_with_the_other_clone(clones):
+    anna, bert = clones
+    shutil.rmtree(bert.folder)
+    make_repo(bert.folder, {"other.md": "Another\n"})
+    since = ClaudeChat(bert.folder, [{"user": "Said since"}], at=time.time())
+    assert set(listing(anna.acm)) == {anna.chat, bert.chat}
+    anna.acm("forget", "project", "--yes")
+    assert list(listing(bert.acm)) == [since.id]
+
+
+def test_a_worktrees_path_that_another_repository_uses_next_brings_no_chats(acm, project, tmp_path):
+    side = tmp_path / "side"
+    git(project, "worktree", "add", "--quiet", side)
+    before = ClaudeChat(side, [{"user": "Said before"}])
+    acm("index")
+    git(project, "worktree", "remove", side)
+    other = acm.using(cwd=make_repo(tmp_path / "other", {"other.md": "Another\n"}))
+    git(other.cwd, "worktree", "add", "--quiet", side)
+    since = ClaudeChat(side, [{"user": "Said since"}], at=time.time())
+    assert (list(listing(other)), list(listing(acm))) == ([since.id], [before.id])
+    other("forget", "project", "--yes")
+    assert list(listing(acm)) == [before.id]
+
+
+def test_a_worktree_keeps_its_chats_through_a_move_of_its_repository(acm, project, tmp_path):
+    side = acm.using(cwd=tmp_path / "side")
+    git(project, "worktree", "add", "--quiet", side.cwd)
+    chat = ClaudeChat(side.cwd, [{"user": "Said before"}])
+    side("note", "Written before")
+    moved = project.rename(tmp_path / "moved")
+    side("status")
+    git(moved, "worktree", "repair")
+    assert (notes(side), list(listing(side))) == (["Written before"], [chat.id])
+
+
+def test_a_new_folder_at_a_deleted_repositorys_path_keeps_its_notes_through_git_init(acm, project):
+    acm("note", "Written before")
+    shutil.rmtree(project)
+    project.mkdir()
+    acm("note", "Written since")
+    assert notes(acm) == ["Written since"]
+    make_repo(project, {"other.md": "Another\n"})
+    assert notes(acm) == ["Written since"]
+
+
+def test_a_repository_that_was_without_its_git_folder_for_a_while_has_its_own_again(acm, project, tmp_path):
+    acm("note", "Written before")
+    chat = ClaudeChat(project, [{"user": "Said before"}])
+    (project / ".git").rename(tmp_path / "aside")
+    acm("status")
+    (tmp_path / "aside").rename(project / ".git")
+    assert (notes(acm), list(listing(acm))) == (["Written before"], [chat.id])
+
+
+def test_a_new_repository_that_is_given_the_old_ones_origin_has_its_chats_again(clones):
+    anna, bert = clones
+    shutil.rmtree(bert.folder)
+    make_repo(bert.folder, {"other.md": "Another\n"})
+    assert notes(bert.acm) == []
+    git(bert.folder, "remote", "add", "origin", STARTER)
+    assert set(listing(bert.acm)) == {anna.chat, bert.chat}
+
+
+def test_forget_names_the_folder_above_in_which_one_of_the_chats_was_started(acm, project):
+    ClaudeChat(project.parent, [{"user": "Mend it", "actions": [{"edit": str(project / "a.py")}]}])
+    assert f"started in {project.parent} " in acm.run("forget", "project", stdin="n\n", code=1).stderr
+
+
+def test_excluding_a_clone_spares_the_chats_of_a_deleted_one(clones):
+    anna, bert = clones
+    anna.acm("index")
+    shutil.rmtree(bert.folder)
+    anna.acm("config", "exclude", anna.folder)
+    assert [hit["text"] for hit in anna.acm.json("search", "said", "--all")["hits"]] == ["Said in bert"]

@@ -46,6 +46,8 @@ FORMS_OF_SECRET = {  # how it is written, with a place for its random part; that
     "curl": ("curl -u admin:{} https://example.invalid", 14, ALPHANUMERIC),
     "connection": ("Server=db;User Id=sa;Password={};Encrypt=true", 14, ALPHANUMERIC),
     "azure": ("AccountName=trip;AccountKey={}==", 86, ALPHANUMERIC),
+    "prose-reversed": ("unzip it with {} as the archive password", 14, ALPHANUMERIC),
+    "prose-short": ("the admin pw is {}", 14, ALPHANUMERIC),
     "prose": ("the staging password is {}", 14, ALPHANUMERIC),
 }
 
@@ -69,6 +71,9 @@ The idempotency key is {UUID}
 cache_key = "{UUID}"
 image: app@sha256:9f86d081884c7d659a2feaa0c55ad015a3bf4f1b2b0b822cd15d6c15b0f00a08
 "integrity": "sha512-z4PhNX7vuL3xVChQ1m2AB9Yg5AULVxXcg/SpIdNs6c5H0NE8XYXysP+DGNKHfuwvY7kxvUdBeoGlODJ6+SfaPg=="
+example.invalid/oauth2 v0.3.1 h1:tsimM75w1tF6uws5rbeHzIWxEqElMehnc7iW793zsZs=
+The host key is SHA256:uNiVztksCsDhcc0u9e8BujQXVUpKZIDTMczCvj3tD2s
+OAuth2Token is the token class
 token = get_token(request)
 token = tokens[index + 1]
 password = os.environ["DB_PASSWORD"]
@@ -162,6 +167,7 @@ def test_ordinary_code_and_prose_survive(kept):
 def test_what_stands_around_a_secret_survives(kept):
     assert kept(LINES["url"]) == "postgres://admin:[redacted]@db.example.invalid/app"
     assert kept(f"Before {TOKEN}, after.") == "Before [redacted], after."
+    assert kept(f"https://example.invalid/raw/{TOKEN}") == "https://example.invalid/raw/[redacted]"
     assert kept(LINES["url-query"]) == "https://example.invalid/v1?access_token=[redacted]&page=2"
     assert kept(f"{LINES['pem']}\nThen restart.") == "[redacted]\nThen restart."
 

@@ -34,12 +34,15 @@ def test_the_model_receives_the_words_the_files_and_the_ending(acm, rig, source,
     chat = have_chat(rig, source, ending)
 
     threads = set()
-    for earlier, agent in enumerate(successors.split()):
-        run = rig.use(agent, f"Continue from {source}.", call("resume", source=source))
+    said = [FIRST, SECOND]
+    for agent in successors.split():
+        request = f"Continue from {source}, {agent}."
+        run = rig.use(agent, request, call("resume", source=source))
         handoff = run.result  # the scripted model repeats what it was given
         assert (handoff["from"], handoff["chat"], handoff["ended"]) == (source, chat, ending), agent
         typed = [message["text"].split("\n")[0] for message in handoff["messages"] if message["role"] == "user"]
-        assert typed == [FIRST, SECOND, *[f"Continue from {source}."] * earlier], agent  # said in its thread since
+        assert typed == said, agent
+        said.append(request)  # it is now said in that chat's thread
         assert sorted(handoff["files"]) == ["hotels.md", "plan.md"], agent
         assert "The first day is planned." in run.sent
         assert acm.json("status", "--chat", run.chat)["thread"] == handoff["thread"], agent

@@ -1,0 +1,80 @@
+"""Random forgets, excludes and corrections, among indexing, backups and restores. `play` checks what is left."""
+
+import json
+import random
+
+from .chats import CodexChat
+from .faults import holding
+from .repos import make_repo
+
+
+def told_at_start(acm):
+    payload = {"session_id": "new", "cwd": str(acm.cwd), "source": "startup"}
+    return acm("hook", "start", "--harness", "claude", stdin=json.dumps(payload))
+
+
+class Fact:
+    """A word that the user said in a chat of its own, and that a note repeats."""
+
+    def __init__(self, acm, connect, number):
+        self.acm, self.word = acm, f"quokka{number}x"
+        said = f"Remember that the word for gate{number} is {self.word}"
+        chat = CodexChat(acm.cwd, [{"user": said, "assistant": "Saving that."}])
+        self.server = connect("codex", chat.id, cwd=acm.cwd)
+        self.note = self.server.call("note_add", text=f"gate{number}: {self.word}", tier="long")["id"]
+        self.neighbour = self.server.call("note_add", text=f"Lamp{number} is lit")["id"]  # it cites the same words
+        self.is_erased = False
+        self.named = set()  # the places in which acm has said that the word may remain
+
+    def erase(self, *command):
+        places = self.acm.json(*command).get("still_in", [])
+        self.named.update(places)
+        self.is_erased = True
+        return places
+
+    def correct(self):
+        self.server.call("note_add", text="That gate is open", supersedes=self.note)
+
+    def forget(self):
+        """Forget the note, and then the chat if acm names it."""
+        if f"the chat {self.server.chat}" in self.erase("forget", self.note, "--yes"):
+            self.erase("forget", self.server.chat, "--yes")
+
+    def exclude(self):
+        self.erase("forget", self.note, "--yes")
+        (setting,) = self.acm.json("config", "exclude")["settings"]
+        self.erase("config", "exclude", self.acm.cwd, *filter(None, setting["value"].split(", ")))
+
+    def forget_chat_first(self):
+        assert f"the note {self.note}" in self.erase("forget", self.server.chat, "--yes")
+        self.forget()
+
+    def assert_gone(self, state):
+        told = [told_at_start(self.acm), self.acm("context", "--json"), self.server.call("context", full=True)]
+        if self.is_erased:
+            told += [self.acm(command, "--json") for command in ("chats", "log", "notes")]
+            told += [self.server.call("read", id=self.neighbour), self.acm("search", self.word, "--all", "--json")]
+            assert {str(state / path) for path in holding(state, self.word)} <= self.named
+        assert self.word not in str(told)
+
+
+def play(acm, connect, state, folder, seed):
+    rng = random.Random(seed)
+    projects = [acm.using(cwd=make_repo(folder / f"project{number}")) for number in range(4)]
+    facts = [Fact(rng.choice(projects), connect, number) for number in range(5)]
+    excluded = set()
+    for fact in facts:
+        acm(*rng.choice([["index", "--all"], ["backup"], ["status"]]))
+        moves = [fact.correct, fact.forget, fact.exclude, fact.forget_chat_first]
+        move = rng.choice(moves[:3] if fact.acm.cwd in excluded else moves)
+        print(move.__name__, fact.word)
+        move()
+        if move == fact.exclude:
+            excluded.add(fact.acm.cwd)
+        fact.assert_gone(state)
+    if backups := sorted(state.glob("backups/*")):
+        acm("restore", rng.choice(backups))
+    acm("index", "--all")
+    for fact in facts:
+        if fact.is_erased:
+            fact.assert_gone(state)
