@@ -1,5 +1,6 @@
 """What counts as one project, for its notes and for its chats."""
 
+import os
 import shutil
 
 import pytest
@@ -130,7 +131,8 @@ def test_another_repository_in_a_removed_worktrees_place_keeps_its_chats(acm, pr
     tree = worktree(project, tmp_path / "trains")
     acm("chats")
     git(project, "worktree", "remove", tree)
-    chats = everyone(make_repo(tree))
+    os.utime(make_repo(tree) / ".git/description", (1, 1))  # it was made before its chats, some of which are backdated
+    chats = everyone(tree)
     assert acm.using(cwd=tree).json("index")["indexed"] == len(chats)
     assert not chats_in(acm, project)
 
