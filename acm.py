@@ -371,11 +371,13 @@ class SecretFinder:
     ADJACENT = r"\w{0,12}\W{0,8}(?:(?:is|basic|bearer|token) )?"  # between a clue and its own value
     NAMING = r" (?:as|is) (?:the|my|our|your) (?:\w+ ){0,2}$"  # between a value and its later clue
     NO_CLUES = ("passed", "passes", "passing", "author ", "author:", "authored", "keyword")
-    NO_SECRET_FOLLOWS = r"""(?://[^\s?"']*|base64,|h1:|(?i:sha)\d*[:=]|(?:\b|_)id["']?[:=] ?["']?)$"""
+    NO_SECRET_FOLLOWS = r"""(?x)
+        (?: //[^\s?"']* | base64, | h1: | (?i:sha)\d*[:=] | (?:\b|_)id["']?[:=]\ ?["']? ) $"""
     VALUE = r"[^\s\"'`,;<>()\[\]{}=:|\\：，。、]{6,}"
     # The rest of a name, and then what joins it to its value.
     ASSIGNED = r"""(?x) (?P<name> [\w.-]{0,30} ) [\]"'`*>]{0,3}
-        (?: :\ ?(?:str|string|String) )? [ \t]{0,30} (?P<sign> := | => | [:=：] ) \*{0,2} [ \t]{0,30}
+        (?: :\ ?(?:str|string|String) )?
+        [ \t]{0,30} (?P<sign> := | => | [:=：] ) \*{0,2} [ \t]{0,30}
         (?: (?P<quote> ["'`] ) (?P<quoted> [^"'`\n]{4,200} ) (?P=quote)
           | (?P<bare> [^\s"'`,;=][^\s"'`,;]{3,200} ) )"""
     PASSWORD_NAME = r"pass(?:word|wd|wort|phrase|e)?|pwd?|psk|secret(?:_?key)?|senha|kennwort"
@@ -435,7 +437,10 @@ class SecretFinder:
     def by_position(self) -> Iterator[Secret]:
         """Yield whatever stands where only a password can, as in postgres://admin:HERE@host."""
         forms = {
-            "://": r"://[^\s/:@]{0,200}:(?!\d+/)([^\s\"']{1,200}?)@(?![^\s/]*@)|://([A-Za-z\d_-]{24,200})@",
+            "://": (
+                r"://[^\s/:@]{0,200}:(?!\d+/)([^\s\"']{1,200}?)@(?![^\s/]*@)"
+                r"|://([A-Za-z\d_-]{24,200})@"
+            ),
             "@tcp(": r"\w:([^\s/:]{1,200})@tcp\(",
             " -u": r" (?:-u|--user) ?[\"']?[\w.@-]{1,80}:(?!\d+\s)([^\s\"']{6,200})",
             "mysql": r"mysql[^\n|;&]{0,120}? -p['\"]?([^\s'\"]{4,200})",
@@ -484,7 +489,7 @@ class SecretFinder:
         return is_sure and bool(re.fullmatch(r"[^.]*[A-Za-z][^.]*\d[^.]*|\d{6,}", value))
 
     def near(self, start: int, following: int, clue: str, is_password: bool) -> Iterator[Secret]:
-        """Yield the opaque values between a clue and the next: the key for staging is Vk7dQx2m…"""
+        """Yield the opaque values between a clue and the next: the key for CI is Vk7dQx2m…"""
         after = start + len(clue)
         reach = after + self.REACH if following < 0 else min(after + self.REACH, following)
         for found in re.compile(self.VALUE).finditer(self.text, after, reach + 300):
@@ -516,7 +521,7 @@ class SecretFinder:
             yield Secret(*found.span(1), is_certain=is_random(found[1][-60:]))
 
     def is_secret(self, value: str, clue: str, between: str, is_password: bool) -> bool:
-        """Return whether a value near a clue is secret. `between` runs from before the clue to it."""
+        """Return whether a value near a clue is secret. `between` is the text before it."""
         if clue == "hook":  # a webhook's address is its own secret
             last = value.rpartition("/")[2]
             return "/" in value and len(last) >= 16 and is_random(last)
@@ -1354,7 +1359,7 @@ MEMORY_MIGRATIONS = (
 # neighbouring messages have neighbouring ids. Commands, edits and plans take the upper half of a chat's slots.
 CHAT_SHIFT, ROOT_SHIFT = 23, 45
 ACTION_SLOTS = 1 << (CHAT_SHIFT - 1)
-# What a transcript once had, and has no longer, takes the top quarter, with positions from ABANDONED on.
+# What a transcript has lost takes the top quarter, with positions from ABANDONED on.
 ABANDONED_SLOTS = 3 << (CHAT_SHIFT - 2)
 ABANDONED = 900_000_001
 
@@ -1532,7 +1537,7 @@ class Database:
     def optional(
         self, patience: float = 0.5, if_dropped: Callable[[AcmError], object] | None = None
     ) -> Iterator[None]:
-        """For what a reader can do without: it is dropped if the file is read-only, full or busy."""
+        """For what a reader can do without: dropped if the file is read-only, full or busy."""
         before = self.patience, self.is_optional
         self.patience, self.is_optional = patience, True
         try:
@@ -1594,7 +1599,8 @@ class ChatDatabase(Database):
         with suppress(OSError):
             set_aside(self.path)
         advice = "The next acm command salvages what it holds."
-        return AcmError("index_corrupt", f"{self.path} was damaged, and has been set aside. {advice}")
+        problem = f"{self.path} was damaged, and has been set aside."
+        return AcmError("index_corrupt", f"{problem} {advice}")
 
 
 FAULT_LOG = "faults.log"
@@ -2043,7 +2049,8 @@ def open_transcript(path: str) -> IO[bytes]:
     try:
         file: IO[bytes] = importlib.import_module("compression.zstd").open(path)
     except ImportError:
-        raise UnreadableChat("it is compressed with zstd, which needs Python 3.14 or later") from None
+        problem = "it is compressed with zstd, which needs Python 3.14 or later"
+        raise UnreadableChat(problem) from None
     return file
 
 
@@ -4991,7 +4998,7 @@ class Projects:
                 self.join_origin(own, origin)
 
     def untangle(self, project: str, lots: list[list[Clone]]) -> list[tuple[str, Clone, Clone]]:
-        """Return the paths that two parting clones have had in turn, with the earlier and the later.
+        """Return the paths that two parting clones had in turn, with the earlier and the later.
 
         What the earlier one wrote there is filed under its present folder.
         """
@@ -5057,7 +5064,8 @@ class Projects:
             WITH trees (tree) AS (VALUES {", ".join("(?)" for _ in trees)}),
             receiver (id) AS (VALUES (?)),
             chats (chat) AS (
-                SELECT chat FROM members WHERE tree IN trees AND (project = ? OR project IN receiver)
+                SELECT chat FROM members
+                WHERE tree IN trees AND (project = ? OR project IN receiver)
             )"""
         for table, condition in self.WRITTEN_IN_TREES.items():
             moving = f"UPDATE OR IGNORE {table} SET project = ? WHERE project = ? AND ({condition})"
@@ -5480,7 +5488,9 @@ def fate(call: Call, note: Note) -> Json:
 
 def rivals(call: Call) -> list[list[str]]:
     """Return the groups of live notes that descend from one, as after a merge of two branches."""
-    query = "SELECT DISTINCT note, successor FROM endings WHERE tree IN (?, ?, ?, ?) AND successor != ''"
+    query = """
+        SELECT DISTINCT note, successor FROM endings
+        WHERE tree IN (?, ?, ?, ?) AND successor != ''"""
     links = call.db.rows(query, *viewpoint(call))
     successors = Counter(note for note, _ in links)
     forks = [note for note, count in successors.items() if count > 1]
@@ -6078,7 +6088,8 @@ class SharedFile:
 
     def checked(self, path: str) -> str:
         if leads_out(path, self.tree):
-            raise AcmError("outside_project", f"{path} is not used: it is a link that leads out of its folder.")
+            problem = f"{path} is not used: it is a link that leads out of its folder."
+            raise AcmError("outside_project", problem)
         return path
 
     def sync(self) -> str:
@@ -6103,7 +6114,8 @@ class SharedFile:
         return trouble
 
     def not_taken_in(self, error: AcmError) -> None:
-        self.call.problems.append(f"{self.path} has changed, and its notes here are out of date: {error}")
+        problem = f"{self.path} has changed, and its notes here are out of date"
+        self.call.problems.append(f"{problem}: {error}")
 
     def start(self) -> None:
         os.makedirs(self.checked(self.folder), exist_ok=True)
@@ -6486,7 +6498,8 @@ def import_old_store(db: Database, path: str) -> bool:
 def index_documents(db: Database) -> None:
     """Index the notes, records and jobs that were brought in."""
     for kind in DOCUMENT_KINDS.values():
-        for document in db.column(f"SELECT id FROM {kind}s WHERE id NOT IN (SELECT id FROM documents)"):
+        unindexed = f"SELECT id FROM {kind}s WHERE id NOT IN (SELECT id FROM documents)"
+        for document in db.column(unindexed):
             index_document(db, document)
 
 
@@ -6761,7 +6774,7 @@ class Exclusion:
         return False
 
     def has(self, chat: Chat) -> bool:
-        """Return whether a chat ran in an excluded folder, or was started above one and edited it."""
+        """Return whether a chat ran in an excluded folder, or edited one from above it."""
         if self.has_folder(chat.folder, chat.touched):
             return True
         below = [out for out in self.folders if chat.folder in parents(out)]
@@ -9184,7 +9197,8 @@ def requeue(call: Call, job_id: str, text: str) -> None:
                 "conflict", f"{job.id} has {'been merged' if job.chat else 'no chat to go on with'}. Delegate anew."
             )
         require_room(call.db, 1)
-        task = dumps(job.task._replace(replies=[*job.task.replies, for_worker(call, text)])._asdict())
+        replies = [*job.task.replies, for_worker(call, text)]
+        task = dumps(job.task._replace(replies=replies)._asdict())
         call.db.update("jobs", job.id, state="queued", task=task, turn=job.turn + 1, queued=time.time(), finished=None)
         call.db.update(
             "jobs",
@@ -12548,7 +12562,7 @@ def config(call: Call, key: str = "", value: Sequence[str] = (), unset: bool = F
 
 
 def apply_privacy_settings(call: Call) -> list[str]:
-    """Erase what `exclude` and `keep_days` do not allow, and return the files that still hold it."""
+    """Erase what `exclude` and `keep_days` do not allow. Return the files that still hold it."""
     chats = list(Chats(call.store, Scope(), []).at_source(Scope(), "", []).values())
     for folder in call.store.setting("exclude").splitlines():
         if os.path.isdir(folder):
@@ -12556,7 +12570,8 @@ def apply_privacy_settings(call: Call) -> list[str]:
                 Projects(call.db).at(locate(folder))  # so that its worktrees are known
         elif not any(inside(chat.folder, folder) for chat in chats):
             advice = "Give each folder by itself, with no comma or wildcard."
-            call.problems.append(f"exclude: there is no folder {folder}, nor a chat in it. {advice}")
+            problem = f"exclude: there is no folder {folder}, nor a chat in it."
+            call.problems.append(f"{problem} {advice}")
     return Eraser(call).enforce_settings(chats, thoroughly=True)
 
 
@@ -12891,8 +12906,8 @@ class Eraser:
         keys = [call.project, *(c.key for c in found + copies if not chats.is_anothers(c))]
         for table in ("notes", "records", "jobs", "threads", "proposals"):
             keys += self.db.column(f"SELECT id FROM {table} WHERE project = ?", call.project)
-        trees = [tree for tree in filter(call.tree_of, call.scope.trees) if locate(tree).tree == tree]
-        folders = unique([*call.scope.roots, *trees])
+        trees = filter(call.tree_of, call.scope.trees)
+        folders = unique([*call.scope.roots, *(t for t in trees if locate(t).tree == t)])
         what = f"all notes, threads, jobs, records and chats of {', '.join(folders)}"
         if above := unique(chat.folder for chat in found if not chats.scope.owns(chat.folder)):
             what += f", with the chats started in {', '.join(above)} that edited it"
@@ -12944,7 +12959,8 @@ class Eraser:
 
     def sources_of(self, note: str) -> list[str]:
         """Return the chats in which a note was written, or that it cites."""
-        query = "SELECT chat FROM notes WHERE id = ? UNION SELECT chat FROM citations WHERE note = ?"
+        query = """
+            SELECT chat FROM notes WHERE id = ? UNION SELECT chat FROM citations WHERE note = ?"""
         return [chat for chat in self.db.column(query, note, note) if is_identified(chat)]
 
     def written_from(self, chats: Collection[str]) -> list[str]:
@@ -13001,10 +13017,12 @@ class Eraser:
         nameless = f"UPDATE threads SET name = '{NAMELESS}', named_after = '' WHERE named_after = ?"
         tidying = """
             UPDATE jobs SET task = json_set(task, '$.context', '')
-            WHERE instr(json_extract(task, '$.distils'), ?) AND json_extract(task, '$.context') != ''"""
+            WHERE instr(json_extract(task, '$.distils'), ?)
+            AND json_extract(task, '$.context') != ''"""
+        unciting = "UPDATE proposals SET citations = '[]' WHERE instr(citations, ?)"
         with self.db.write():
             self.db.run_many("DELETE FROM citations WHERE chat = ?", keys)
-            self.db.run_many("UPDATE proposals SET citations = '[]' WHERE instr(citations, ?)", keys)
+            self.db.run_many(unciting, keys)
             self.db.run_many(nameless, keys)
             self.db.run_many(tidying, keys)
         return self.db.connection.total_changes > before
@@ -14254,7 +14272,8 @@ def answer_hook(options: Options, agent: Agent, event: str, hook: HookCall) -> J
         reason = edit_refusal(store, folder, caller, hook.paths)
         return agent.hook_refusal(reason) if reason else {}
     call = new_call(store, folder, caller, chosen=False)
-    if call.homeless or not call.project or Exclusion(call.store).has_folder(folder):  # that notes worktrees
+    # Asking for the project records its worktrees, by which the exclusion goes.
+    if call.homeless or not call.project or Exclusion(call.store).has_folder(folder):
         return {}
     if event in ("stop", "compact", "end"):
         wind_down(call, agent, event)
