@@ -50,6 +50,17 @@ def test_a_file_that_cannot_be_written_is_named_and_nothing_changes(acm, project
     assert_merges(acm, project, job)
 
 
+def test_an_emptied_folder_that_cannot_be_removed_does_not_hold_up_the_merge(acm, standin, project):
+    standin("codex")
+    commit(project, {"src/old/a.py": "a\n"})
+    job, theirs = delegated(acm)
+    (theirs / "src/old/a.py").unlink()
+    (project / "src").chmod(0o555)
+    assert under(acm, UNPRIVILEGED).json("job", job, "merge")["jobs"][0]["merged"]
+    assert sorted(files_of(project)) == ["README.md", "src/old"]
+    assert "problems" not in acm.json("notes")
+
+
 @pytest.mark.parametrize("how", ["error", "Ctrl-C"])
 def test_a_merge_that_is_stopped_between_two_renames_puts_the_file_back_itself(acm, project, job, how):
     before = files_of(project)

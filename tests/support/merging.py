@@ -15,7 +15,9 @@ STOPS = {
     "Ctrl-C": ("raise KeyboardInterrupt", False),
     "SIGKILL": ("os.kill(os.getpid(), signal.SIGKILL)", False),
 }
+ERRORS = ("error", "full disk")
 FOLDERS = ["", "", "src/", "src/deep/", "a b/", "深い/"]
+EMPTY_FOLDER = (None, None)
 
 
 def stopped(acm, how, count, where=""):
@@ -36,7 +38,7 @@ def files_of(folder):
             elif path.is_file():
                 found[name] = (path.read_bytes(), path.stat().st_mode & 0o777)
             elif not os.listdir(path):
-                found[name] = (None, None)
+                found[name] = EMPTY_FOLDER
     return found
 
 
@@ -141,7 +143,7 @@ class Trial:
             (job,) = json.loads(self.acm("status"))["jobs"]
             assert git(self.ours, "ls-files", "--stage") == staged
             if job.get("merged"):
-                self.check_merged(job, work)
+                self.check_merged(job, work, met_error=attempt < 3 and how in ERRORS)
                 return [*found, "merged"]
             assert files_of(self.ours) == before, (how, count)
             assert files_of(self.theirs) == work, (how, count)
@@ -149,8 +151,11 @@ class Trial:
         assert self.has_conflict
         return found
 
-    def check_merged(self, job, work):
+    def check_merged(self, job, work, met_error):
         assert not self.has_conflict
-        assert files_of(self.ours) == self.expected
+        found = files_of(self.ours)
+        if met_error:  # it may have come in removing an emptied folder, which then stays
+            found = {name: file for name, file in found.items() if file != EMPTY_FOLDER}
+        assert found == self.expected
         for name in (name for name in work if name.endswith(".log")):
             assert Path(job["worktree"], name).read_text() == "kept\n"
