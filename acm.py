@@ -9551,6 +9551,15 @@ def head_of(tree: str) -> str:
     return git(tree, "rev-parse", "--verify", "--quiet", "HEAD")
 
 
+def update_index(
+    tree: str, options: Sequence[str], lines: Iterable[str], env: Mapping[str, str] | None = None
+) -> None:
+    """Run `git update-index` with these lines as its input."""
+    data = os.fsencode(NUL.join([*lines, ""]))
+    if data:
+        git(tree, "update-index", "-z", *options, data=data, must=True, env=env, filters=True)
+
+
 def working_state(tree: str, message: str, new_files: Sequence[str] = ()) -> str:
     """Return a commit of a worktree's tracked files and of these. Its index and branch stay."""
     import shutil
@@ -9561,9 +9570,7 @@ def working_state(tree: str, message: str, new_files: Sequence[str] = ()) -> str
         with suppress(FileNotFoundError):
             shutil.copy2(os.path.join(git_folder(tree), "index"), env["GIT_INDEX_FILE"])
         git(tree, "add", "--update", must=True, env=env, filters=True)
-        names = os.fsencode(NUL.join([*new_files, ""]))
-        adding = ("update-index", "--add", "--replace", "-z", "--stdin")
-        git(tree, *adding, data=names, must=True, env=env, filters=True)
+        update_index(tree, ["--add", "--replace", "--stdin"], new_files, env)
         content = git(tree, "write-tree", must=True, env=env)
     parent = head_of(tree)
     if parent and git(tree, "rev-parse", f"{parent}^{{tree}}") == content:
@@ -9681,15 +9688,31 @@ class Worktree:
         write_atomic(self.opened, b"")
 
     def write_git_settings(self) -> None:
-        """Write settings under which git ignores the user's untracked files too."""
-        usual = os.path.join(folder_from("XDG_CONFIG_HOME", ".config"), "git", "ignore")
-        users = git(self.path, "config", "--path", "core.excludesFile") or usual
-        escaped = (re.sub(r"[\\*?[ ]", r"\\\g<0>", name) for name in self.brought)
-        patterns = "".join("\n/" + re.sub("[\r\n]", "?", name) for name in escaped)
-        ignore = os.path.join(self.aside, "ignore")
-        write_atomic(ignore, read_bytes(users) + os.fsencode(patterns))
-        settings = os.path.join(self.aside, "config")
-        git(self.path, "config", "--file", settings, "core.excludesFile", ignore, must=True)
+        """Write settings under which git ignores the user's untracked files, and cannot add them.
+
+        Ignoring alone gives way to `git add --force`, and to a `!` rule in .gitignore.
+        """
+        escaped = (re.sub(r"[\\*?[]", r"\\\g<0>", name) for name in self.brought)
+        patterns = ["/" + re.sub(r"[ \t\r\n]", "[[:space:]]", name) for name in escaped]
+        filtered = [f"{pattern} filter=acm" for pattern in patterns]
+        refusal = "echo acm: %f is an untracked file of the user. Add the others by name. >&2; false"
+        settings = {
+            "core.excludesFile": self.extend_rules("core.excludesFile", "ignore", patterns),
+            "core.attributesFile": self.extend_rules("core.attributesFile", "attributes", filtered),
+            "filter.acm.clean": refusal,
+            "filter.acm.smudge": "cat",
+            "filter.acm.required": "true",
+        }
+        for key, value in settings.items():
+            git(self.aside, "config", "--file", "config", key, value, must=True)
+
+    def extend_rules(self, setting: str, name: str, lines: Sequence[str]) -> str:
+        """Return a copy of the user's own file of rules for git, with these lines added."""
+        usual = os.path.join(folder_from("XDG_CONFIG_HOME", ".config"), "git", name)
+        users = git(self.path, "config", "--path", setting) or usual
+        copy = os.path.join(self.aside, name)
+        write_atomic(copy, read_bytes(users) + os.fsencode("\n".join(["", *lines, ""])))
+        return copy
 
     def worker_variables(self) -> dict[str, str]:
         """Return the variable that gives those settings to git in this worktree alone.
@@ -9701,9 +9724,12 @@ class Worktree:
 
     def seal(self) -> Json:
         """Commit the job's work to its branch, and return what its report says of it."""
+        self.unstage_untracked()
         work = working_state(self.path, headline(self.job.summary, 70), self.new_files())
         if git(self.path, "symbolic-ref", "--quiet", "HEAD") == f"refs/heads/{self.branch}":
+            drafts = [f"{entry}\t{name}" for name, entry in self.staged_drafts().items()]
             git(self.path, "reset", "--quiet", work, must=True)
+            update_index(self.path, ["--index-info"], drafts)
         plainly = ("diff", "--no-color", "--no-ext-diff", "--no-textconv")
         diff = git(self.path, *plainly, "--stat=90", "--patch", self.job.report["base"], work, "--")
         for name in self.brought:
@@ -9714,6 +9740,23 @@ class Worktree:
                 diff += f"\nUntracked: {name}{hunks}"
         shown = clip(redact(diff[:60_000].strip("\n")), 50_000)
         return {"branch": self.branch, "worktree": self.path, "diff": shown}
+
+    def unstage_untracked(self) -> None:
+        """Take the user's untracked files out of the index, where `git add -N` can put them."""
+        added = git_paths(self.path, "diff", "--name-only", "--no-renames", "--diff-filter=A", "HEAD")
+        update_index(self.path, ["--force-remove", "--stdin"], set(added) & set(self.brought))
+
+    def staged_drafts(self) -> dict[str, str]:
+        """Return "MODE HASH" for each file of which the index alone holds a version."""
+        options = ("--no-renames", "--untracked-files=no", "--ignore-submodules")
+        lines = git(self.path, "status", "--porcelain=v2", "-z", *options, must=True, filters=True)
+        entries = [line.split(" ", 8) for line in lines.split(NUL) if line.startswith("1 ")]
+        committed = {in_head for *_, in_head, _, _ in entries}  # `git mv` stages one of these
+        return {
+            name: f"{mode} {in_index}"
+            for _, status, _, _, mode, _, _, in_index, name in entries
+            if re.fullmatch("[AMT][MTD]", status) and in_index not in committed
+        }
 
     def new_files(self) -> list[str]:
         """Return the files that the job made, less any that may be the user's untracked ones."""
@@ -9971,6 +10014,7 @@ class Comparison:
         found += [f"the commits of the repository {name}" for name in own_history]
         for name in set(worktree.moved_submodules()) - set(own_history):
             found.append(f"its change to which commit the submodule {name} is at")
+        found += [f"the version of {name} that it staged" for name in worktree.staged_drafts()]
         found += [f"what it stashed, in {stash}" for stash in worktree.stashes()]
         for commit in worktree.stray_commits():
             found.append(f"the commit {commit[:12]}, on a branch that it left")

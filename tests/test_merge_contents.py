@@ -210,6 +210,23 @@ def test_what_the_worker_stashed_is_named(acm, branch):
     assert_kept(acm, job, theirs, "stash@{0}")
 
 
+@pytest.mark.parametrize(
+    "name, then", [("README.md", "echo final > README.md"), ("new plan.md", "rm 'new plan.md'")]
+)
+def test_a_version_that_the_worker_only_staged_is_kept(acm, standin, name, then):
+    standin("claude", do.run(f"echo staged > '{name}'; git add .; {then}; echo more > other.md"))
+    (job,) = acm.json("delegate", "claude", "Work", "--worktree")["jobs"]
+    theirs = Path(job["worktree"])
+    assert_kept(acm, job["id"], theirs, f"the version of {name} that it staged")
+    assert git(theirs, "show", f":{name}") == "staged"
+
+
+def test_a_file_that_was_moved_with_git_and_then_edited_is_no_reason_to_keep_a_worktree(acm, standin):
+    standin("claude", do.run("git mv README.md GUIDE.md; echo more >> GUIDE.md"))
+    (job,) = acm.json("delegate", "claude", "Work", "--worktree")["jobs"]
+    assert "worktree" not in merged(acm, job["id"])
+
+
 def test_a_new_repositorys_files_are_merged_and_its_commits_kept(acm, project):
     job, theirs = delegated(acm)
     make_repo(theirs / "web", {"app.js": "app\n"})
@@ -284,9 +301,50 @@ def test_a_worker_that_cleans_away_ignored_files_deletes_only_the_untracked_ones
     assert sorted(files_of(project)) == ["README.md", "thesis.md"]
 
 
-def test_a_worker_that_forces_one_into_a_commit_is_reported(acm, standin, project):
+@pytest.mark.parametrize("name", ["staging.env", "a [b]\t*.env"])
+@pytest.mark.parametrize("rules", ["*.log\n", "*.env\n!/[as]*.env\n", "*\n!*.*\n"])
+@pytest.mark.parametrize(
+    "command",
+    [
+        "git add --all",
+        "git add --all --force",
+        "git reset --hard; git switch -c side; git add .",
+        "git add --intent-to-add --force .; git commit -qam All",
+        "git stash --all",
+    ],
+)
+def test_no_rule_or_flag_lets_an_untracked_file_into_git(acm, standin, project, name, rules, command):
+    commit(project, {".gitignore": rules})
+    secret = git(project, "hash-object", write(project / name, "KEY=made-up\n"))
+    standin("claude", do.run(f"echo Day 1 > plan.md; {command}; git commit -qm Plan"))
+    (job,) = acm.json("delegate", "claude", "Work", "--worktree")["jobs"]
+    assert subprocess.run(["git", "cat-file", "-e", secret], cwd=project).returncode
+    assert ".env" not in git(project, "log", "--all", "--name-only")
+    merged(acm, job["id"])
+    assert (project / "plan.md").read_text() == "Day 1\n"
+    assert (project / name).read_text() == "KEY=made-up\n"
+
+
+def test_a_worker_is_told_why_it_cannot_add_one_and_can_commit_its_own_files(acm, standin, project):
+    commit(project, {".gitignore": "*\n!*.*\n"})
+    write(project / "my notes.md", "private\n")
+    adding = do.run("echo Day 1 > my_notes.md; git add --all")
+    worker = standin("claude", adding, do.run("git add my_notes.md && git commit -qm Plan"))
+    (job,) = acm.json("delegate", "claude", "Work", "--worktree")["jobs"]
+    assert "acm: my notes.md is an untracked file of the user" in worker.runs[0].ran[0]["output"]
+    assert git(project, "log", "-1", "--format=%s", job["branch"]) == "Plan"
+
+
+def test_the_users_own_attributes_still_hold_for_the_worker(acm, standin, home):
+    write(home / ".config/git/attributes", "*.md text")
+    worker = standin("claude", do.run("git check-attr text README.md"))
+    acm("delegate", "claude", "Work", "--worktree")
+    assert worker.runs[0].ran[0]["output"].strip() == "README.md: text: set"
+
+
+def test_a_worker_that_drops_acms_settings_and_commits_one_is_reported(acm, standin, project):
     write(project / "prod.env", "KEY=made-up\n")
-    standin("claude", do.run("git add --force prod.env; git commit -qm All"))
+    standin("claude", do.run("unset GIT_CONFIG_PARAMETERS; git add prod.env; git commit -qm All"))
     (job,) = acm.json("delegate", "claude", "Work", "--worktree")["jobs"]
     assert "committed your untracked prod.env" in job["warnings"][0]
 
