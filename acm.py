@@ -5038,8 +5038,12 @@ class Projects:
         return unique([*worktrees(clone.place), *self.seen_trees(project, clone.birthmark)])
 
     def seen_trees(self, project: str, birthmark: str) -> list[str]:
+        return [tree for mark, tree in self.sightings(project) if mark == birthmark]
+
+    def sightings(self, project: str) -> list[tuple[str, str]]:
+        """Return each folder that was a worktree of a project, after its clone's birthmark."""
         pairs = (name.partition(" ") for name in self.names(project, "tree"))
-        return [tree for mark, _, tree in pairs if mark == birthmark]
+        return [(mark, tree) for mark, _, tree in pairs]
 
     def fuse(self, project: str, into: str) -> None:
         for table in self.WRITTEN_IN_TREES:
@@ -5084,7 +5088,7 @@ class Projects:
         for root, project in self.db.rows("SELECT name, project FROM aliases WHERE kind = 'path'"):
             if not any(inside(root, top) for top in folders):
                 continue
-            seen = [name.partition(" ")[::2] for name in self.names(project, "tree")]
+            seen = self.sightings(project)
             marks = {mark for mark, tree in seen if tree == root}
             own = {tree for mark, tree in seen if mark in marks}
             # Format 1 did not say which clone a folder was of.

@@ -8,7 +8,7 @@ import pytest
 
 from support import standin as do
 from support.chats import FORMS, ClaudeChat
-from support.faults import assert_sound
+from support.faults import assert_sound, query
 from support.reading import listing, move
 from support.repos import make_repo
 from support.samples import claude_slug
@@ -16,8 +16,8 @@ from support.samples import claude_slug
 PAGE = 4096
 
 
-def marks(acm, query):
-    return [(hit["text"], hit.get("abandoned")) for hit in acm.json("search", query).get("hits", ())]
+def marks(acm, words):
+    return [(hit["text"], hit.get("abandoned")) for hit in acm.json("search", words).get("hits", ())]
 
 
 @pytest.fixture(params=FORMS)
@@ -182,3 +182,21 @@ def test_a_job_is_found_by_the_same_words_after_a_restore(acm, standin):
     (job,) = acm.json("delegate", "codex", "Write the page")["jobs"]
     acm("restore", acm.json("backup")["path"])
     assert [hit["id"] for hit in acm.json("search", "quokka", "--in", "jobs")["hits"]] == [job["id"]]
+
+
+@pytest.mark.parametrize("way", ["salvage", "import", "restore"])
+@pytest.mark.parametrize("is_above", [False, True], ids=["inside", "above"])
+def test_an_excluded_chat_does_not_come_back_from_another_archive(acm, state, project, tmp_path, way, is_above):
+    turn = {"user": "the ocelot terms", "actions": [{"edit": str(project / "a.py")}]}
+    chats = [ClaudeChat(project.parent if is_above else project, [turn])]
+    chats.append(ClaudeChat(project.parent, [{"user": "the heron terms"}]))
+    acm("index", "--all")
+    for chat in chats:
+        chat.path.unlink()
+    backup = acm.json("backup", "--to", tmp_path)["path"]
+    if way == "salvage":
+        overwrite(state, root_page(state, "schema"), bytes(PAGE))
+    acm("config", "exclude", project)
+    if way != "salvage":
+        acm(way, backup)
+    assert query(state / "chats.sqlite3", "SELECT text FROM events") == ["the heron terms", "Done."]

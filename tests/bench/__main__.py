@@ -4,7 +4,7 @@ import argparse
 
 from support.sandbox import TESTS
 
-from . import contradictions, handoff, hostile, real_chats, redaction, search, speed
+from . import contradictions, growth, handoff, hostile, real_chats, redaction, search, speed
 from .place import DATA
 
 PARTS = {
@@ -14,6 +14,7 @@ PARTS = {
     "check": contradictions,
     "secrets": redaction,
     "speed": speed,
+    "growth": growth,
     "hostile": hostile,
 }
 

@@ -64,7 +64,8 @@ sqlite3.connect = traced
 def at_file_change(count, action, under="", lasting=False):
     """Run a line of Python just before the `count`th change to a file whose path holds `under`.
 
-    A lasting fault also comes before every later write. The line may use `errno`, `os` and `signal`.
+    A lasting fault also comes before every later write. The line may use `errno`, `os`, `signal`, `sys`
+    and `event`, the name of the call.
     """
     return f"""\
 import errno, os, signal, sys

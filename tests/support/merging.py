@@ -10,12 +10,11 @@ from .faults import at_file_change, under
 from .repos import commit, git, make_repo, write
 
 STOPS = {
-    "error": ("raise OSError(errno.EIO, 'Input/output error')", False),
-    "full disk": ("raise OSError(errno.ENOSPC, 'No space left on device')", True),
+    "error": ("print(event, file=sys.stderr); raise OSError(errno.EIO, 'Input/output error')", False),
+    "full disk": ("print(event, file=sys.stderr); raise OSError(errno.ENOSPC, 'No space left on device')", True),
     "Ctrl-C": ("raise KeyboardInterrupt", False),
     "SIGKILL": ("os.kill(os.getpid(), signal.SIGKILL)", False),
 }
-ERRORS = ("error", "full disk")
 FOLDERS = ["", "", "src/", "src/deep/", "a b/", "深い/"]
 EMPTY_FOLDER = (None, None)
 
@@ -137,13 +136,13 @@ class Trial:
             how, count = self.rng.choice(list(STOPS)), self.rng.randint(1, 40)
             where = self.rng.choice([self.ours, self.ours, ""])
             acm = stopped(self.acm, how, count, where) if attempt < 3 else self.acm
-            acm.run("job", self.job, "merge", code=None)
+            failed_calls = acm.run("job", self.job, "merge", code=None).stderr
             if self.rng.random() < 0.3:  # what puts things in order can be killed too
                 stopped(self.acm, "SIGKILL", self.rng.randint(1, 8)).run("status", code=None)
             (job,) = json.loads(self.acm("status"))["jobs"]
             assert git(self.ours, "ls-files", "--stage") == staged
             if job.get("merged"):
-                self.check_merged(job, work, met_error=attempt < 3 and how in ERRORS)
+                self.check_merged(job, work, may_leave_folders="os.rmdir" in failed_calls)
                 return [*found, "merged"]
             assert files_of(self.ours) == before, (how, count)
             assert files_of(self.theirs) == work, (how, count)
@@ -151,10 +150,10 @@ class Trial:
         assert self.has_conflict
         return found
 
-    def check_merged(self, job, work, met_error):
+    def check_merged(self, job, work, may_leave_folders):
         assert not self.has_conflict
         found = files_of(self.ours)
-        if met_error:  # it may have come in removing an emptied folder, which then stays
+        if may_leave_folders:
             found = {name: file for name, file in found.items() if file != EMPTY_FOLDER}
         assert found == self.expected
         for name in (name for name in work if name.endswith(".log")):
