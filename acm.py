@@ -356,24 +356,35 @@ def is_made_up(value: str) -> bool:
     return len(value) >= 7 and bool(re.fullmatch(shape, value)) and not is_technical
 
 
-@lru_cache(maxsize=2)
-def secret_clues(only_ascii: bool) -> list[tuple[str, bool]]:
-    """Return the clue words, each with whether it speaks of a password."""
+@lru_cache(maxsize=4)
+def secret_clues(only_ascii: bool, only_names: bool) -> list[tuple[str, bool]]:
+    """Return the clue words, each with whether it speaks of a password.
+
+    `only_names` leaves those with which the name in `password = "hunter"` can begin.
+    """
     passwords = PASSWORD_CLUES.split()
-    every = [*passwords, *KEY_CLUES.split()]
-    return [(clue, clue in passwords) for clue in every if clue.isascii() or not only_ascii]
+    clues = [clue for clue in passwords + KEY_CLUES.split() if clue.isascii() or not only_ascii]
+    if only_names:
+        name = SecretFinder.PASSWORD_NAME
+        clues = [clue for clue in clues if re.fullmatch(name, clue) or not clue.isascii()]
+    return [(clue, clue in passwords) for clue in clues]
 
 
 class SecretFinder:
     """Finds the secrets in one text."""
 
-    REACH = 90  # characters after a clue
+    REACH = 90  # characters from a clue to the start of its value
+    SIGHT = 420  # and to the furthest end of one
     ADJACENT = r"\w{0,12}\W{0,8}(?:(?:is|basic|bearer|token) )?"  # between a clue and its own value
     NAMING = r" (?:as|is) (?:the|my|our|your) (?:\w+ ){0,2}$"  # between a value and its later clue
     NO_CLUES = ("passed", "passes", "passing", "author ", "author:", "authored", "keyword")
     NO_SECRET_FOLLOWS = r"""(?x)
         (?: //[^\s?"']* | base64, | h1: | (?i:sha)\d*[:=] | (?:\b|_)id["']?[:=]\ ?["']? ) $"""
-    VALUE = r"[^\s\"'`,;<>()\[\]{}=:|\\：，。、]{6,}"
+    IN_VALUE = r"[^\s\"'`,;<>()\[\]{}=:|\\：，。、]"
+    VALUE = IN_VALUE + "{6,}"
+    # What every opaque value has, and most text lacks: a digit or a capital among other characters.
+    # It matches in Vk7dQx2m, but not in "Please" or in "line 12".
+    CANDIDATE = rf"[A-Z\d](?:(?<={IN_VALUE}{{4}})|(?![a-z]+\s){IN_VALUE}{{3}})"
     # The rest of a name, and then what joins it to its value.
     ASSIGNED = r"""(?x) (?P<name> [\w.-]{0,30} ) [\]"'`*>]{0,3}
         (?: :\ ?(?:str|string|String) )?
@@ -399,14 +410,17 @@ class SecretFinder:
         yield from self.private_keys()
         yield from self.long_runs()
         yield from self.by_position()
-        for clue, is_password in secret_clues(self.text.isascii()):
+        find_candidate = re.compile(self.CANDIDATE).search
+        only_names = not find_candidate(self.text)
+        for clue, is_password in secret_clues(self.text.isascii(), only_names):
             start = self.lowered.find(clue)
             while start >= 0:
                 following = self.lowered.find(clue, start + len(clue))
                 if not self.lowered.startswith(self.NO_CLUES, start):
                     yield from self.assigned(start, clue, is_password)
-                    yield from self.near(start, following, clue, is_password)
-                    yield from self.named_afterwards(start, clue, is_password)
+                    if find_candidate(self.text, start - self.SIGHT, start + self.SIGHT):
+                        yield from self.near(start, following, clue, is_password)
+                        yield from self.named_afterwards(start, clue, is_password)
                 start = following
 
     def private_keys(self) -> Iterator[Secret]:
@@ -423,13 +437,13 @@ class SecretFinder:
         """Yield tokens such as ghp_…, and long random runs that are no hash, id or address."""
         for found in re.finditer(LONG_RUN, self.text):
             run, (start, end) = found[0], found.span()
-            before = self.text[max(start - 200, 0) : start]
             if run.startswith("eyJ"):  # the three parts of a JSON web token
                 parts = re.compile(r"(?:\.[\w-]{8,}){2}").match(self.text, end)
                 yield Secret(start, parts.end() if parts else end, bool(parts))
             elif token := re.search(rf"(?<![^/])(?:{VENDOR_PREFIX})", run):  # or in a path
                 yield Secret(start + token.start(), end)
             elif len(run) >= 24 and is_random(run[:200]) and not re.match(IDENTIFIER, run):
+                before = self.text[max(start - 200, 0) : start]
                 is_public = re.search(self.NO_SECRET_FOLLOWS, before)
                 if not is_public and not run.startswith(("/", "./")):
                     yield Secret(start, end, is_certain=bool(re.match(r"AIza|[a-z]{2,6}[-_]", run)))
@@ -496,7 +510,7 @@ class SecretFinder:
             if found.start() > reach:
                 return
             value = found[0].rstrip(".")
-            if value.isalpha() and (value.islower() or value.istitle()):
+            if not re.search(self.CANDIDATE, f"{value} "):
                 continue
             value = re.split(r"&\w*$|&&", value.removeprefix("-p"))[0]
             begin = self.text.index(value, found.start())
