@@ -1,11 +1,10 @@
 """The fixtures that every test shares. tests/README.md is the manual."""
 
-import importlib.util
 import signal
 
 import pytest
 
-from support.cli import ACM, Cli
+from support.cli import Cli
 from support.herdr import Herdr
 from support.mcp import Client
 from support.repos import make_repo
@@ -85,14 +84,6 @@ def standin(sandbox):
 def herdr(sandbox):
     """A fake herdr on PATH."""
     return Herdr(sandbox)
-
-
-@pytest.fixture(scope="session")
-def module():
-    """acm.py itself, for property tests of its pure functions."""
-    loaded = importlib.util.module_from_spec(importlib.util.spec_from_file_location("acm", ACM))
-    exec(compile(ACM.read_bytes(), ACM, "exec"), vars(loaded))
-    return loaded
 
 
 def pytest_configure():

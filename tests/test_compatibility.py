@@ -1,8 +1,9 @@
 """The two promises: what was written against a release keeps working, and what was stored with one still opens.
 
-Add to the tables here and to stores/, and never take anything away.
+Add to the tables here, to data/result_keys.json and to stores/, and never take anything away.
 """
 
+import json
 import re
 import shutil
 
@@ -10,6 +11,7 @@ import pytest
 
 from support.repos import git, write
 from support.sandbox import TESTS
+from support.tour import Tour
 
 # A star marks what is required.
 TOOLS = {
@@ -95,6 +97,18 @@ def test_the_commands_keep_their_arguments_and_flags(acm, usage):
 
 def test_the_settings_keep_their_names(acm):
     assert set(SETTINGS.split()) <= {setting["key"] for setting in acm.json("config")["settings"]}
+
+
+def test_the_results_keep_their_keys(acm, connect, standin):
+    """The file has, for each tool or command, the keys under each path; "" is the result itself."""
+    pinned = json.loads((TESTS / "data/result_keys.json").read_text())
+    found = Tour(acm, connect, standin).take()
+    missing = []
+    for name, keys_by_path in pinned.items():
+        for path, keys in keys_by_path.items():
+            wanted = {f"{path}.{key}".lstrip(".") for key in keys.split()}
+            missing += [f"{name}: {key}" for key in wanted - found[name]]
+    assert missing == []
 
 
 # Stores

@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from support import inner
 from support.repos import commit, git, write
 from support.sandbox import until
 from support.sharing import CONTEXT, append, entry, notes, remember, replace, texts
@@ -180,16 +181,15 @@ def test_a_file_that_cannot_be_read_is_named_and_left_as_it_is(acm, file, make, 
 # Round trips
 
 
-def arbitrary_entries(module, rng, count):
+def arbitrary_entries(rng, count):
     return [
-        module.Entry(
+        inner.entry(
             f"n_{rng.getrandbits(48):012x}",
             arbitrary(rng, 12),
             "codex",
             1_780_000_000 + rng.randrange(10**6),
             arbitrary(rng, 4) if rng.random() < 0.7 else "",
-            [],
-            files={arbitrary(rng, 3): "0123456789abcdef" for _ in range(rng.randrange(3))},
+            {arbitrary(rng, 3): "0123456789abcdef" for _ in range(rng.randrange(3))},
         )
         for _ in range(count)
     ]
@@ -200,11 +200,11 @@ def markdown(entries):
 
 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n"])
-def test_any_text_section_and_path_round_trips(module, line_end):
+def test_any_text_section_and_path_round_trips(line_end):
     for seed in range(600):
-        entries = arbitrary_entries(module, random.Random(seed), 4)
+        entries = arbitrary_entries(random.Random(seed), 4)
         written = ("# Context Memory\n" + markdown(entries)).replace("\n", line_end)
-        assert module.parse_context(written, 0) == entries, seed
+        assert inner.read_entries(written) == entries, seed
         assert written.count("<!-- ctx:") == len(entries), seed
         assert not re.search(r"(?m)^(<{7}|={7}|>{7})|[\x00\x1b]", written), seed
 
@@ -224,11 +224,11 @@ def test_any_note_comes_back_from_the_file_alone(acm, connect, state):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_a_union_merge_of_entries_with_lines_in_common_loses_none(module, project, file, seed):
+def test_a_union_merge_of_entries_with_lines_in_common_loses_none(project, file, seed):
     rng = random.Random(seed)
 
     def similar():
-        entries = arbitrary_entries(module, rng, rng.randint(1, 6))
+        entries = arbitrary_entries(rng, rng.randint(1, 6))
         lines = ["Steps:", "- build", "- test", ""]
         bodies = ("\n".join(["Steps:", *rng.choices(lines, k=rng.choice([0, 0, 1, 2, 6]))]) for _ in entries)
         return [one._replace(text=body, section=rng.choice(["", "A", "A", "B"])) for one, body in zip(entries, bodies)]
@@ -240,7 +240,7 @@ def test_a_union_merge_of_entries_with_lines_in_common_loses_none(module, projec
     git(project, "switch", "--quiet", "side")
     commit(project, {CONTEXT: markdown(base + ours)})
     git(project, "merge", "--quiet", "--no-edit", "main")
-    assert sorted(module.parse_context(file.read_text(), 0)) == sorted(base + theirs + ours)
+    assert sorted(inner.read_entries(file.read_text())) == sorted(base + theirs + ours)
 
 
 # Damage
@@ -254,11 +254,11 @@ def mutated(rng, text):
     return text
 
 
-def test_damage_to_one_entry_spares_the_others(module):
+def test_damage_to_one_entry_spares_the_others():
     for seed in range(600):
         rng = random.Random(seed)
-        first, middle, last = arbitrary_entries(module, rng, 3)
-        found = module.parse_context(f"{first.markdown()}\n{mutated(rng, middle.markdown())}{last.markdown()}", 0)
+        first, middle, last = arbitrary_entries(rng, 3)
+        found = inner.read_entries(f"{first.markdown()}\n{mutated(rng, middle.markdown())}{last.markdown()}")
         assert (found[0], found[-1]) == (first, last), seed
 
 

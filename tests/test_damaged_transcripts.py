@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from support import samples
+from support import inner, samples
 from support import standin as do
 from support.chats import ENDINGS, FORMS, ClaudeChat, CodexChat, iso
 from support.reading import OpenCodeStore, database, events, jsonl, listing, simple_chat
@@ -266,24 +266,24 @@ def damaged(data, rng):
     return bytes(result[: rng.choice([None, None, rng.randrange(len(result))])])
 
 
-def check_events(module, found):
+def check_events(found):
     for event in found:
         assert (type(event.text), type(event.detail)) == (str, str), event
         assert event.code is None or type(event.code) is int, event
-        module.dumps(module.safe(event)).encode()
+        inner.stored(event)
 
 
 @pytest.mark.parametrize("agent", FILES)
-def test_damaged_lines_never_stop_a_reader(module, project, home, agent):
+def test_damaged_lines_never_stop_a_reader(project, home, agent):
     samples.install(project, agent)
     originals, count = [path.read_bytes() for path in sorted(home.glob(FILES[agent]))], 0
     for seed in range(150):
         rng = random.Random(seed)
-        chat = module.Chat(agent, "id", "/trip", 0, "", form=rng.choice(["paginated", "legacy", "bare"]))
+        form = rng.choice(["paginated", "legacy", "bare"])
         lines = damaged(rng.choice(originals), rng).split(b"\n")
-        transcript = module.Transcript.of(module.AGENTS[agent].parse(lines, chat))
+        transcript = inner.read_transcript(agent, lines, form)
         assert transcript.ended in ("", *ENDINGS)
-        check_events(module, transcript.events)
+        check_events(transcript.events)
         count += len(transcript.events)
     assert count > 100
 
@@ -293,15 +293,13 @@ def streams_of(agent):
 
 
 @pytest.mark.parametrize("agent", STREAMS)
-def test_damaged_lines_never_stop_the_following_of_a_worker(module, agent):
+def test_damaged_lines_never_stop_the_following_of_a_worker(agent):
     originals, count = streams_of(agent), 0
     for seed in range(250):
-        rng, stream = random.Random(seed), module.Stream()
-        for line in damaged(rng.choice(originals), rng).split(b"\n"):
-            found = list(module.AGENTS[agent].follow(module.loads(line), stream))
-            found += module.AGENTS[agent].complaint(line.decode(errors="replace"), stream)
-            check_events(module, found)
-            count += len(found)
+        rng = random.Random(seed)
+        found, stream = inner.follow_worker(agent, damaged(rng.choice(originals), rng).split(b"\n"))
+        check_events(found)
+        count += len(found)
         texts = [stream.chat, stream.answer, *(text for refusal in stream.refusals() for text in refusal)]
         assert {type(text) for text in texts} == {str}
     assert count > 100

@@ -10,9 +10,9 @@ import pytest
 
 from support import standin as do
 from support.chats import CodexChat
-from support.cli import ACM
-from support.mcp import CALLERS, META, STATELESS, tool_object
-from support.repos import make_repo, snapshot, write
+from support.faults import under
+from support.mcp import CALLERS, META, STATELESS, Client, tool_object
+from support.repos import make_repo, snapshot
 from support.sandbox import process, until
 
 HANDSHAKES = ["2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25"]
@@ -339,10 +339,8 @@ def test_half_an_emoji_is_never_sent(connect):
     assert b"\\ud" not in b"".join(client.lines)
 
 
-def test_our_own_bug_is_an_internal_error(connect, tmp_path):
-    last = 'if __name__ == "__main__":'
-    faulty = ACM.read_text(encoding="utf-8").replace(last, f"Operation.perform = lambda *_: 1 / 0\n{last}")
-    client = connect(script=write(tmp_path / "acm.py", faulty), cache=None)
+def test_our_own_bug_is_an_internal_error(acm):
+    client = Client(under(acm, "import sqlite3\nsqlite3.connect = lambda *_, **__: 1 / 0"))
     assert client.request("tools/call", {"name": "context"})["error"]["code"] == -32603
     assert "ZeroDivisionError" in client.stderr
     assert is_silent(client)

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from support import samples
+from support import inner, samples
 from support import standin as do
 from support.chats import ClaudeChat, CodexChat
 from support.faults import under
@@ -126,8 +126,9 @@ def test_windows_detaches_with_a_new_group_and_no_window(acm, project, home, sta
 
 
 def evaluate(acm, code):
-    """What some code prints, with acm's functions in `acm` and no /proc."""
+    """What some code prints, with acm's functions for processes at hand, and no /proc."""
     opening = f"{NO_PROC}import runpy, subprocess, sys\nacm = runpy.run_path({str(acm.script)!r})\n"
+    opening += f"processes, ancestors, end_processes = map(acm.get, {inner.PROCESSES!r})\n"
     return subprocess.check_output([sys.executable, "-I", "-c", opening + code], timeout=60)
 
 
@@ -135,20 +136,20 @@ def test_without_proc_processes_are_found_with_ps(acm):
     code = """\
 shell = subprocess.Popen(["sh", "-c", "sleep 600 & echo $!; wait"], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
 print(shell.pid, int(shell.stdout.readline()))
-(found,) = acm["processes"](shell.pid)
+(found,) = processes(shell.pid)
 assert found.parent == os.getpid()
-parent, line = next(acm["ancestors"]())
+parent, line = next(ancestors())
 assert parent == os.getppid() and "pytest" in line
-acm["end_processes"]({shell.pid: "born at another time"})
+end_processes({shell.pid: "born at another time"})
 assert shell.poll() is None
-acm["end_processes"]({shell.pid: found.birth})
+end_processes({shell.pid: found.birth})
 """
     assert [process(int(pid)) for pid in evaluate(acm, code).split()] == [None, None]
 
 
 def test_windows_ends_each_process_tree_but_its_own_with_taskkill(acm, sandbox, home):
     write(sandbox.bin / "taskkill", '#!/bin/sh\necho "$@" >> ~/killed\n').chmod(0o755)
-    evaluate(acm, "sys.platform = 'win32'\nacm['end_processes']({4321: '', os.getpid(): ''})")
+    evaluate(acm, "sys.platform = 'win32'\nend_processes({4321: '', os.getpid(): ''})")
     assert (home / "killed").read_text() == "/T /F /PID 4321\n"
 
 

@@ -7,6 +7,7 @@ import shutil
 
 import pytest
 
+from support import inner
 from support.repos import snapshot, write
 from support.settings import AGENTS, HOOKS, SERVERS, command_of, entry, hooks, parse, parsed, traces
 
@@ -393,11 +394,14 @@ def generated(name, seed):
         yield rng, (rng.choice(["", "", "\ufeff"]) + text.replace("\n", rng.choice(["\n", "\r\n"]))).encode()
 
 
-def editing(module, name, wanted=True):
-    settings = [module.Setting(name, "key", ("mcp_servers" if name == TOML else "mcpServers", "acm"), SERVER)]
-    settings += [module.Setting(name, "items", ("hooks", "Stop"), [HOOK])] * (name != TOML)
-    settings = settings if wanted else [setting._replace(value=None) for setting in settings]
-    return lambda content: module.edited(name, content, settings)
+def editing(name, wanted=True):
+    """Return a function that puts our entries into a file's bytes, or takes them out."""
+    keys = {("mcp_servers" if name == TOML else "mcpServers", "acm"): SERVER}
+    lists = {} if name == TOML else {("hooks", "Stop"): [HOOK]}
+    if not wanted:
+        keys = dict.fromkeys(keys)
+        lists = dict.fromkeys(lists)
+    return lambda content: inner.with_settings(name, content, keys, lists)
 
 
 def with_ours(name, content):
@@ -410,8 +414,8 @@ def with_ours(name, content):
 
 @pytest.mark.parametrize("name", [TOML, CURSOR])
 @pytest.mark.parametrize("seed", range(3))
-def test_generated_files_gain_exactly_our_entries_and_lose_exactly_them(module, name, seed):
-    add, remove = editing(module, name), editing(module, name, wanted=False)
+def test_generated_files_gain_exactly_our_entries_and_lose_exactly_them(name, seed):
+    add, remove = editing(name), editing(name, wanted=False)
     for _, before in generated(name, seed):
         after = add(before)
         assert parse(name, after) == with_ours(name, before), before
@@ -449,8 +453,8 @@ def damaged(rng, content):
 
 @pytest.mark.parametrize("name", [TOML, CURSOR])
 @pytest.mark.parametrize("seed", range(3))
-def test_damaged_files_are_refused_just_when_they_do_not_parse(module, name, seed):
-    add, outcomes = editing(module, name), set()
+def test_damaged_files_are_refused_just_when_they_do_not_parse(name, seed):
+    add, outcomes = editing(name), set()
     for content in (damaged(rng, whole) for rng, whole in generated(name, seed) for _ in range(5)):
         try:
             expected = with_ours(name, content)
@@ -458,7 +462,7 @@ def test_damaged_files_are_refused_just_when_they_do_not_parse(module, name, see
             expected = None
         try:
             after = add(content)
-        except module.Unfit:
+        except inner.Refused:
             after = None
         assert (after is None) == (expected is None), content
         assert after is None or parse(name, after) == expected, content

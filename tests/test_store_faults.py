@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from support import inner
 from support import standin as do
 from support.chats import ClaudeChat, CodexChat
 from support.faults import (
@@ -90,9 +91,9 @@ def test_a_kill_during_the_migration_leaves_a_store_that_opens(acm, state, fault
 
 
 def test_a_kill_during_an_upgrade_keeps_the_old_store_whole(acm, chat, memory, state, tmp_path):
-    newer, source = tmp_path / "acm.py", acm.script.read_text()
+    newer = tmp_path / "acm.py"
     step = "ALTER TABLE notes ADD COLUMN extra TEXT;\nCREATE TABLE extras (name TEXT);\n"
-    newer.write_text(source.replace("\nPATIENCE = ", f"\nMEMORY_MIGRATIONS += ({step!r},)\nPATIENCE = ", 1))
+    newer.write_text(inner.with_migration(step))
     upgraded, (version,) = acm.using(script=newer), query(memory, "PRAGMA user_version")
     under(upgraded, killed_at_statement("CREATE TABLE extras")).run("notes", code=-signal.SIGKILL)
     assert notes(acm) == [NOTE]

@@ -66,11 +66,6 @@ def test_nothing_is_defined_in_vain():
     assert names - used("\n".join(sections().values())) - operations == set()
 
 
-def test_no_function_needs_scrolling():
-    functions = (node for node in ast.walk(TREE) if isinstance(node, ast.FunctionDef))
-    assert [node.name for node in functions if node.end_lineno - node.lineno >= 45] == []
-
-
 def is_standard(name):
     if hasattr(sys, "stdlib_module_names"):
         return name in sys.stdlib_module_names

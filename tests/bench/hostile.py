@@ -3,9 +3,7 @@
 Growth near 4 is linear; a quadratic pattern would show 16.
 """
 
-import runpy
-
-from support.cli import ACM
+from support import inner
 
 from . import corpus
 from .speed import timed
@@ -18,13 +16,8 @@ UNITS = (
 
 
 def main(_):
-    acm = runpy.run_path(str(ACM))
-    functions = {name: acm[name] for name in ("redact", "words", "printable")}
-    functions |= {"sentences": lambda text: list(acm["sentences"](text))}
-    functions |= {"parse_context": lambda text: acm["parse_context"](text, 0)}
-    functions |= {"command": lambda text: acm["safe"](acm["ran"](text, 0, 1, text))}
     ordinary = ("token " + corpus.Writer().text(250_000))[:1_000_000]
-    for name, function in functions.items():
+    for name, function in inner.text_functions().items():
         usual = timed(function, ordinary)
         texts = {unit: ("token " + unit * 1_000_000)[:1_000_000] for unit in UNITS}
         worst, unit = max((timed(function, text), unit) for unit, text in texts.items())

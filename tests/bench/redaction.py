@@ -7,13 +7,12 @@ left. The ordinary lines are those of this Python's own library that mention a t
 import json
 import random
 import re
-import runpy
 import string
 import sysconfig
 import uuid
 from pathlib import Path
 
-from support.cli import ACM
+from support import inner
 
 from .place import DATA
 
@@ -58,7 +57,7 @@ def ordinary_lines():
 
 
 def main(_):
-    redact = runpy.run_path(str(ACM))["redact"]
+    redact = inner.redact
     for name in ("secret_forms_dev", "secret_forms_heldout"):
         missed, tried = let_through(redact, name)
         print(f"{name:22} {len(missed) / tried:6.1%} got through  {len(missed)} of {tried}")

@@ -1,0 +1,96 @@
+"""The pure functions inside acm.py that property tests and benchmarks call.
+
+Names inside acm.py are no interface, so this is the only module that knows any.
+"""
+
+import functools
+import importlib.util
+
+from .cli import ACM
+
+# For a test that runs acm's functions in a process of their own.
+PROCESSES = ("processes", "ancestors", "end_processes")
+
+
+class Refused(Exception):
+    """acm would leave a settings file alone."""
+
+
+@functools.cache
+def acm():
+    """Return acm.py as a module. No bytecode is written beside it."""
+    module = importlib.util.module_from_spec(importlib.util.spec_from_file_location("acm", ACM))
+    exec(compile(ACM.read_bytes(), ACM, "exec"), vars(module))
+    return module
+
+
+def with_migration(script):
+    """Return the source of a later release, whose memory has one more migration."""
+    mark = "\nclass Database:"
+    return ACM.read_text(encoding="utf-8").replace(mark, f"\nMEMORY_MIGRATIONS += ({script!r},){mark}")
+
+
+def redact(text):
+    return acm().redact(text)
+
+
+def text_functions():
+    """Return, by name, the functions that may be given any text at all."""
+    return {
+        "redact": redact,
+        "words": acm().words,
+        "printable": acm().printable,
+        "sentences": lambda text: list(acm().sentences(text)),
+        "CONTEXT.md": read_entries,
+        "command": lambda text: stored(acm().ran(text, 0, 1, text)),
+    }
+
+
+# CONTEXT.md
+
+
+def entry(note_id, text, agent, at, section, files):
+    """Return an entry, which has these fields and `markdown()`."""
+    return acm().Entry(note_id, text, agent, at, section, [], files=files)
+
+
+def read_entries(text):
+    return acm().parse_context(text, 0)
+
+
+# Settings files
+
+
+def with_settings(name, content, keys, lists):
+    """Return a file's bytes with values set at `keys`, and our items in `lists`. None removes."""
+    settings = [acm().Setting(name, "key", *pair) for pair in keys.items()]
+    settings += [acm().Setting(name, "items", *pair) for pair in lists.items()]
+    try:
+        return acm().edited(name, content, settings)
+    except acm().Unfit as error:
+        raise Refused from error
+
+
+# Transcripts and workers' output
+
+
+def stored(event):
+    """Return the bytes of an event as it would be passed on."""
+    return acm().dumps(acm().safe(event)).encode()
+
+
+def read_transcript(agent, lines, form):
+    """Return what a reader makes of some lines: an object with `events` and `ended`."""
+    chat = acm().Chat(agent, "id", "/trip", 0, "", form=form)
+    return acm().Transcript.of(acm().AGENTS[agent].parse(lines, chat))
+
+
+def follow_worker(agent, lines):
+    """Return the events in lines of a run's output, read as both streams, and what else they show."""
+    output = acm().Stream()
+    reader = acm().AGENTS[agent]
+    events = []
+    for line in lines:
+        events += reader.follow(acm().loads(line), output)
+        events += reader.complaint(line.decode(errors="replace"), output)
+    return events, output

@@ -1,0 +1,128 @@
+"""A tour of every tool and command, which notes the keys that their results have."""
+
+import json
+import time
+from collections import defaultdict
+
+from . import standin as do
+from .chats import ClaudeChat, CodexChat
+from .jobs import Gate
+from .repos import write
+
+TURN = {
+    "user": "Plan the ferry trip. Never book a night bus.",
+    "assistant": "Day 1 is Miyajima.",
+    "actions": [
+        {"run": "make test"},
+        {"edit": "plan.md"},
+        {"plan": [["Book the ferry", "pending"]]},
+        {"run": "make check", "output": "no dates", "exit": 2},
+    ],
+}
+
+
+def key_paths(value, above=""):
+    """Yield the keys in a result, such as `hits.id` for the ids of its hits."""
+    if isinstance(value, list):
+        for item in value:
+            yield from key_paths(item, above)
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            yield above + key
+            yield from key_paths(item, f"{above}{key}.")
+
+
+class Tour:
+    """`keys` gains the key paths of each tool by its name, and of each command as "acm NAME"."""
+
+    def __init__(self, acm, connect, standin):
+        self.acm = acm
+        self.standin = standin
+        self.claude = connect("claude")
+        self.codex = connect("codex")
+        self.keys = defaultdict(set)
+
+    def tool(self, name, client=None, /, **arguments):
+        result = (client or self.claude).attempt(name, **arguments)
+        self.keys["error" if "message" in result else name].update(key_paths(result))
+        return result
+
+    def command(self, name, *arguments):
+        result = json.loads(self.acm("--json", name, *arguments, code=None))
+        self.keys[f"acm {name}"].update(key_paths(result))
+        return result
+
+    def take(self):
+        self.chats()
+        self.notes()
+        self.jobs()
+        self.context()
+        self.upkeep()
+        return self.keys
+
+    def chats(self):
+        project = self.acm.cwd
+        self.stopped = CodexChat(project, [TURN], "limit", at=time.time() - 120)
+        ClaudeChat(project, [{"user": "Price the hotel"}])
+        write(project / "plan.md", "Day 1\n")
+        self.tool("context")
+        self.tool("resume")
+        self.tool("resume", chat=self.stopped.id)
+        self.tool("chats")
+        self.tool("read", id=f"{self.stopped.id}#1")
+        self.command("resume", self.stopped.id, "--out", project.parent / "handoff.json")
+        self.command("index")
+
+    def notes(self):
+        old = self.tool("note_add", text="The budget is 800, as README.md says", tier="long", section="Money")
+        source = f"{self.stopped.id}#1"
+        new = self.tool("note_add", text="The budget is 900, as README.md says", supersedes=old["id"], sources=[source])
+        self.tool("note_add", text="The budget is 950")
+        self.tool("note_mark", id=new["id"], as_="useful")
+        write(self.acm.cwd / "README.md", "changed\n")
+        work = {"action_type": "test", "summary": "Ferry", "outcome": "ok"}
+        record = self.tool("record", **work, event_key="k", metadata={"n": 1})
+        for name in (new["id"], old["id"], record["id"], "n_0"):
+            self.tool("read", id=name)
+        self.command("notes", "--history")
+        self.command("share")
+
+    def jobs(self):
+        self.standin("codex", do.edit("ferry.md"), do.command("make", "boom", 1), do.say("QUESTION: Which ferry?"))
+        self.standin("gemini", do.replay("denied"))
+        tasks = [{"to": "codex", "task": "Book the ferry", "worktree": True}]
+        (job,) = self.tool("delegate", summary="Ferry", tasks=tasks)["jobs"]
+        self.tool("delegate_wait")
+        self.tool("read", id=job["id"])
+        self.tool("job", id=job["id"], action="reply", text="The first")
+        self.tool("job", id=job["id"], action="merge")
+        for agent in ("gemini", "cursor"):
+            self.tool("delegate", summary="Hotel", tasks=[{"to": agent, "task": "Book it"}])
+        self.tool("note_search", query="ferry budget", limit=50)
+        self.command("log")
+
+    def context(self):
+        gate = Gate()
+        worker = self.standin("claude", gate.step)
+        self.tool("delegate", summary="Pack", tasks=[{"to": "claude", "task": "Pack"}], seconds=0)
+        worker.started()
+        self.tool("context", self.codex, thread="Hotels", hold=["plan.md"])
+        self.tool("context", hold=["plan.md"], full=True)
+        self.command("status", "--chat", self.claude.chat)
+        self.command("context", "--release", "plan.md")
+        gate.open()
+        self.tool("delegate_wait")
+
+    def upkeep(self):
+        backup = self.command("backup")["path"]
+        note = self.command("note", "The budget is 950")["id"]
+        self.command("tidy")
+        self.command("review")
+        self.command("config")
+        self.command("forget", note, "--yes")
+        self.command("import", backup)
+        self.command("restore", backup)
+        self.command("setup", "codex", "--dry-run")
+        self.command("setup", "--print")
+        self.command("setup")
+        self.command("doctor")
