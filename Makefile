@@ -6,11 +6,17 @@ LINTERS := ruff==0.17.8 mypy==1.19.1
 VENV := .venv/$(shell $(PYTHON) -c 'import platform; print(platform.python_version())')
 LINT := .venv/lint
 PYTEST := $(VENV)/bin/python -m pytest
+# Twice the cores, as many tests spend their time waiting.
+WORKERS ?= $(shell $(PYTHON) -c 'import os; print(2 * os.cpu_count())')
+QUICK := structure compatibility notes context holds search chats resume reader_codex reader_claude
 
-.PHONY: test lint install live bench soak
+.PHONY: test quick lint install live bench soak
 
 test: $(VENV)/ready
-	$(PYTEST) tests $(ARGS)
+	$(PYTEST) tests --workers $(WORKERS) $(ARGS)
+
+quick: $(VENV)/ready
+	$(PYTEST) $(QUICK:%=tests/test_%.py) --workers $(WORKERS) $(ARGS)
 
 lint: $(LINT)/ready
 	$(LINT)/bin/ruff check --config .ci/ruff.toml .

@@ -1,15 +1,18 @@
 """The fixtures that every test shares. tests/README.md is the manual."""
 
+import shutil
 import signal
+from contextlib import closing
 
 import pytest
 
-from support.cli import Cli
+from support.cli import ACM, Cli
 from support.herdr import Herdr
 from support.mcp import Client
 from support.repos import make_repo
 from support.sandbox import Sandbox
 from support.standin import StandIn
+from support.warm import Launcher
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -48,16 +51,40 @@ def state(sandbox):
     return sandbox.state
 
 
+@pytest.fixture(scope="session")
+def model_project(run_sandbox):
+    folder = make_repo(run_sandbox.root / "trip")
+    for sample in folder.glob(".git/hooks/*.sample"):
+        sample.unlink()
+    return folder
+
+
 @pytest.fixture
-def project(sandbox):
+def project(sandbox, model_project):
     """A git repository named trip, on main, with README.md committed."""
-    return make_repo(sandbox.root / "trip")
+    return shutil.copytree(model_project, sandbox.root / "trip", copy_function=shutil.copy)
+
+
+@pytest.fixture(scope="session")
+def launcher(run_sandbox, pytestconfig):
+    """A Python that has acm loaded, or None under --cold."""
+    if pytestconfig.option.cold:
+        yield None
+        return
+    with closing(Launcher(ACM)) as started:
+        yield started
 
 
 @pytest.fixture
-def acm(project, run_sandbox):
+def acm(project, sandbox, run_sandbox, launcher, request):
     """The command line, run in the project."""
-    return Cli(project, cache=run_sandbox.root / "bytecode")
+    cache = run_sandbox.root / "bytecode"
+    cache.mkdir(exist_ok=True)
+    if not request.node.get_closest_marker("empty_home"):
+        # Or each test's supervisors and registered commands would compile acm.py afresh.
+        (sandbox.home / ".cache").mkdir()
+        (sandbox.home / ".cache/acm").symlink_to(cache)
+    return Cli(project, cache=cache, launcher=launcher)
 
 
 @pytest.fixture
@@ -84,6 +111,10 @@ def standin(sandbox):
 def herdr(sandbox):
     """A fake herdr on PATH."""
     return Herdr(sandbox)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--cold", action="store_true", help="start Python afresh for every command")
 
 
 def pytest_configure():

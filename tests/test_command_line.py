@@ -43,6 +43,7 @@ def on_terminal(acm, *args):
 # Help
 
 
+@pytest.mark.empty_home
 def test_help_lists_every_command(acm, home):
     shown = acm("--help")
     assert set(re.findall(r"(?m)^  (\w+) +\S", shown)) == set(COMMANDS)
@@ -53,6 +54,7 @@ def test_help_lists_every_command(acm, home):
 
 
 @pytest.mark.parametrize("command", COMMANDS)
+@pytest.mark.empty_home
 def test_every_command_has_help(acm, home, command):
     done = acm.run(command, "--help")
     assert command in ("mcp", "hook") or done.stdout.startswith(f"usage: acm {command} ")

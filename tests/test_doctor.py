@@ -11,12 +11,7 @@ import pytest
 from support.chats import ClaudeChat
 from support.cli import ACM
 from support.repos import snapshot, write
-from support.settings import AGENTS, HOOKS, parsed, pretend_installed, share_bytecode
-
-
-@pytest.fixture(autouse=True)
-def cached(home, acm):
-    share_bytecode(home, acm.cache)
+from support.settings import AGENTS, HOOKS, parsed, pretend_installed
 
 
 def said(checks, subject):

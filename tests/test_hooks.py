@@ -105,7 +105,6 @@ class Chat:
 @pytest.fixture
 def chat(acm, home, project):
     """chat(agent) is a new chat of an agent that has been set up."""
-    settings.share_bytecode(home, acm.cache)
     acm("setup", *EVENTS)
     return lambda agent, id=None, folder=project: Chat(agent, home, folder, id)
 

@@ -134,6 +134,7 @@ def test_the_first_line_of_the_instructions_stands_alone(connect, era):
 
 
 @pytest.mark.parametrize("era", ERAS)
+@pytest.mark.empty_home
 def test_starting_has_no_side_effects(connect, sandbox, project, era):
     before = snapshot(project)
     client = connect("claude", protocol=era)

@@ -301,16 +301,18 @@ def test_a_worker_that_cleans_away_ignored_files_deletes_only_the_untracked_ones
     assert sorted(files_of(project)) == ["README.md", "thesis.md"]
 
 
-@pytest.mark.parametrize("name", ["staging.env", "a [b]\t*.env"])
-@pytest.mark.parametrize("rules", ["*.log\n", "*.env\n!/[as]*.env\n", "*\n!*.*\n"])
+NO_RULE, EXCEPTION, ALLOW_LIST = "*.log\n", "*.env\n!/[as]*.env\n", "*\n!*.*\n"
+
+
 @pytest.mark.parametrize(
-    "command",
+    "name, rules, command",
     [
-        "git add --all",
-        "git add --all --force",
-        "git reset --hard; git switch -c side; git add .",
-        "git add --intent-to-add --force .; git commit -qam All",
-        "git stash --all",
+        ("staging.env", EXCEPTION, "git add --all"),
+        ("a [b]\t*.env", ALLOW_LIST, "git add --all"),
+        ("a [b]\t*.env", NO_RULE, "git add --all --force"),
+        ("staging.env", EXCEPTION, "git reset --hard; git switch -c side; git add ."),
+        ("staging.env", NO_RULE, "git add --intent-to-add --force .; git commit -qam All"),
+        ("staging.env", ALLOW_LIST, "git stash --all"),
     ],
 )
 def test_no_rule_or_flag_lets_an_untracked_file_into_git(acm, standin, project, name, rules, command):

@@ -21,7 +21,6 @@ from support.settings import (
     hooks,
     parsed,
     pretend_installed,
-    share_bytecode,
     start,
     traces,
 )
@@ -34,11 +33,6 @@ GUIDE = ".copilot/instructions/acm.instructions.md"
 @pytest.fixture
 def everyone(home):
     pretend_installed(home)
-
-
-@pytest.fixture
-def cached(home, acm):
-    share_bytecode(home, acm.cache)
 
 
 def copy_of_acm(path):
@@ -97,6 +91,7 @@ def test_an_agent_on_the_path_counts_though_it_has_never_run(acm, home, standin)
     assert traces(home) == {}
 
 
+@pytest.mark.empty_home
 def test_with_no_agent_it_says_so_and_writes_nothing(acm, home):
     assert "No agent" in acm("setup")
     assert not list(home.iterdir())
@@ -109,6 +104,7 @@ def test_named_agents_are_set_up_and_no_others(acm, home):
 
 
 @pytest.mark.parametrize(("arguments", "named"), [(["codex", "emacs"], "emacs"), (["--scope", "world"], "project")])
+@pytest.mark.empty_home
 def test_a_usage_mistake_changes_nothing(acm, home, arguments, named):
     assert named in acm.run("setup", *arguments, code=2).stderr
     assert not list(home.iterdir())
@@ -135,7 +131,7 @@ def test_a_moved_folder_is_followed(acm, home, tmp_path, agent, variable, files)
 
 
 @pytest.mark.parametrize("agent", AGENTS)
-def test_the_registered_command_serves_the_shared_memory(acm, cached, home, project, agent):
+def test_the_registered_command_serves_the_shared_memory(acm, home, project, agent):
     acm("setup", agent)
     note = start(entry(home, agent), project, agent).call("note_add", text="Trains leave at nine")
     (hit,) = acm.json("search", "trains")["hits"]
@@ -153,7 +149,7 @@ def test_the_command_points_at_the_file_itself_wherever_it_lies(acm, home, proje
     assert "987.0.1" in str(start(entry(home, "codex"), project).opening)
 
 
-def test_a_projects_own_modules_do_not_get_into_the_server(acm, cached, home, project):
+def test_a_projects_own_modules_do_not_get_into_the_server(acm, home, project):
     acm("setup", "codex")
     for name in ("json.py", "sqlite3.py", "acm.py"):
         write(project / name, "raise SystemExit(9)\n")
@@ -235,6 +231,7 @@ def test_instructions_go_in_a_file_of_our_own_and_switch_off_no_other(acm, every
 # Flags
 
 
+@pytest.mark.empty_home
 def test_dry_run_shows_the_diffs_and_touches_nothing(acm, everyone, home):
     write(home / ".codex/config.toml", 'model = "gpt-5.5"\n')
     before = traces(home)
@@ -264,12 +261,12 @@ def test_dry_run_shows_no_secret_from_the_lines_around_a_change(acm, home):
     assert token not in shown
 
 
+@pytest.mark.empty_home
 def test_print_gives_an_entry_that_works_and_touches_nothing(acm, everyone, home, project):
     before = snapshot(home)
     shown = acm("setup", "--print")
     assert snapshot(home) == before
     assert all(words in shown for words in ("note_add", "acm context", "acm note", "acm search", "acm resume"))
-    share_bytecode(home, acm.cache)
     server = json.JSONDecoder().raw_decode(shown, shown.index("{"))[0]["mcpServers"]["acm"]
     assert start(server, project).call("note_add", text="From any client")["id"]
 
@@ -286,7 +283,7 @@ def test_no_hooks_writes_none_and_takes_out_earlier_ones(acm, everyone, home):
 
 
 @pytest.mark.parametrize("by", ["flags", "variables"])
-def test_home_and_profile_are_carried_into_every_entry(acm, cached, everyone, home, project, state, tmp_path, by):
+def test_home_and_profile_are_carried_into_every_entry(acm, everyone, home, project, state, tmp_path, by):
     flags = ("--home", tmp_path / "my store", "--profile", "work")
     variables = {"ACM_HOME": flags[1], "ACM_PROFILE": "work"}
     (acm.using(flags=flags) if by == "flags" else acm.using(env=variables))("setup")
@@ -304,7 +301,7 @@ def test_a_relative_home_is_written_in_full(acm, home, project):
     assert str(project / "store") in entry(home, "claude")["args"]
 
 
-def test_project_scope_can_be_committed(acm, cached, everyone, home, project, sandbox):
+def test_project_scope_can_be_committed(acm, everyone, home, project, sandbox):
     before = traces(home)
     assert "make install" in acm("setup", "--scope", "project")
     assert traces(home) == before

@@ -19,6 +19,12 @@ def sandbox_root(request):
         print(f"Kept {root}")
 
 
+@pytest.fixture
+def launcher():
+    """None: its forks would be outside the test's namespace."""
+    return None
+
+
 @pytest.fixture(autouse=True)
 def rig(sandbox, project):
     with stage(sandbox) as requests:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Optional
 
 from .sandbox import TESTS, throwaway_home
+from .warm import Launcher
 
 ACM = TESTS.parent / "acm.py"
 # Runs a script as __main__ from cached bytecode: compiling acm.py afresh would be most of a test's time.
@@ -32,6 +33,7 @@ class Cli:
     env: dict = field(default_factory=dict)  # on top of os.environ; None unsets
     flags: tuple = ()  # before every command, such as ("--profile", "work")
     timeout: float = 60
+    launcher: Optional[Launcher] = None  # runs a command more quickly, where it can
 
     def using(self, **changes):
         """A copy with other fields; `env` adds to this one's."""
@@ -54,18 +56,32 @@ class Cli:
     def run(self, *args, stdin="", code=0):
         """The CompletedProcess, with text output. It must exit with `code` (None: any) and show no traceback."""
         data = stdin.encode() if isinstance(stdin, str) else stdin
-        done = subprocess.run(
-            self.argv(*args),
-            cwd=self.cwd,
-            env=self.environment(),
-            input=data,
-            capture_output=True,
-            timeout=self.timeout,
-        )
+        done = self.execute(args, data)
         done.args, done.stdout, done.stderr = args, done.stdout.decode(), done.stderr.decode(errors="replace")
         assert "Traceback (most recent call last)" not in done.stderr, done.stderr
         assert code in (None, done.returncode), f"exit {done.returncode}, not {code}\n{done.stdout}{done.stderr}"
         return done
+
+    def execute(self, args, data):
+        env = self.environment()
+        if self.is_warm():
+            return self.launcher.run(self.words(*args), self.cwd, env, data, self.timeout)
+        options = {"cwd": self.cwd, "env": env, "timeout": self.timeout}
+        return subprocess.run(self.argv(*args), input=data, capture_output=True, **options)
+
+    def serve(self, *args, stderr):
+        """Return a running process that has the pipes `stdin` and `stdout`."""
+        if self.is_warm():
+            return self.launcher.start(self.words(*args), self.cwd, self.environment(), stderr)
+        return self.start(*args, stderr=stderr)
+
+    def is_warm(self):
+        """Return False where the way in which acm starts is part of the test."""
+        is_usual = type(self) is Cli and self.cache and self.script == ACM
+        return is_usual and self.launcher and self.launcher.suits(self.environment())
+
+    def words(self, *args):
+        return [str(word) for word in (*self.flags, *args)]
 
     def __call__(self, *args, **options):
         """What the command printed."""

@@ -5,6 +5,7 @@ import shlex
 import uuid
 
 from . import standin as do
+from . import warm
 from .mcp import Client
 from .sandbox import process, throwaway_home, until
 
@@ -16,11 +17,6 @@ class Boss(Client):
     """An MCP client with shorthands for one job at a time. Each gives the job's object."""
 
     def __init__(self, cli, agent="claude", chat=None, **options):
-        cache = throwaway_home() / ".cache" / "acm"
-        if cli.cache and not cache.exists():  # or each test's first supervisor would compile acm.py afresh
-            cache.parent.mkdir(exist_ok=True)
-            cli.cache.mkdir(exist_ok=True)
-            cache.symlink_to(cli.cache)
         super().__init__(cli, agent, chat, **options)
         self.cli = cli
 
@@ -76,4 +72,9 @@ def all_gone(*pids):
 
 def nothing_left(sandbox):
     """Wait until only what the test itself started still runs."""
-    until(lambda: all(one.parent == os.getpid() for one in sandbox.processes()))
+
+    def is_own(one):
+        parent = process(one.parent)
+        return one.parent == os.getpid() or (parent and warm.__file__ in parent.command)
+
+    until(lambda: all(map(is_own, sandbox.processes())))

@@ -67,7 +67,7 @@ class Client:
         self._stderr = tempfile.TemporaryFile("a+b")  # noqa: SIM115
         harness = ["--harness", self.caller.harness] if agent else []
         env = {self.caller.variable: self.chat} if self.caller.variable else {}
-        self.process = cli.using(env=env | cli.env).start("mcp", *harness, stderr=self._stderr)
+        self.process = cli.using(env=env | cli.env).serve("mcp", *harness, stderr=self._stderr)
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
         self.opening = self.open() if opened else None

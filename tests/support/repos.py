@@ -24,7 +24,7 @@ def commit(folder, files, message="Change files"):
     for name, content in files.items():
         write(folder / name, content)
     git(folder, "add", "--all")
-    git(folder, "commit", "--quiet", "--allow-empty", "--message", message)
+    git(folder, "-c", "maintenance.auto=false", "commit", "--quiet", "--allow-empty", "--message", message)
 
 
 def make_repo(folder, files=None):

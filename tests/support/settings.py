@@ -86,12 +86,6 @@ def traces(folder):
     }
 
 
-def share_bytecode(home, cache):
-    """Spare each test the compiling that a registered command does at its first start."""
-    (cache / "registered").mkdir(parents=True, exist_ok=True)
-    (home / ".cache").symlink_to(cache / "registered")
-
-
 @dataclass(frozen=True)
 class Registered(Cli):
     command: tuple = ()

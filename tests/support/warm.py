@@ -1,0 +1,204 @@
+"""Runs acm's commands in forks of a Python that has already loaded it.
+
+Starting Python and acm is two thirds of a short command's time. A fork is a process like any
+other, with its own environment, working folder and streams. `--cold` does without this.
+"""
+
+import contextlib
+import gc
+import importlib
+import json
+import os
+import select
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+
+LAZY_IMPORTS = "argparse difflib hashlib locale mmap shlex textwrap threading unicodedata urllib.parse uuid"
+WARM_UP = (["note", "The key is in README.md"], ["context"], ["search", "the key"], ["chats"])
+READ_AT_START = ("LANG", "LC_ALL", "LC_CTYPE")  # a fork cannot change what Python made of these
+
+
+class Launcher:
+    """The warm process, as a test sees it."""
+
+    def __init__(self, script):
+        self.locale = [os.environ.get(name) for name in READ_AT_START]
+        self.channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with theirs:
+            command = [sys.executable, "-I", "-S", "-B", __file__, script, str(theirs.fileno())]
+            self.process = subprocess.Popen(command, pass_fds=[theirs.fileno()])
+
+    def close(self):
+        self.channel.close()
+        self.process.wait()
+
+    def suits(self, env):
+        return [env.get(name) for name in READ_AT_START] == self.locale
+
+    def fork(self, arguments, cwd, env, streams):
+        """Return a running Fork, whose three standard streams are these files."""
+        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with theirs, tempfile.TemporaryFile() as request:
+            request.write(json.dumps([arguments, str(cwd), env, current_umask()]).encode())
+            request.seek(0)
+            descriptors = [file.fileno() for file in (theirs, request, *streams)]
+            socket.send_fds(self.channel, [b"fork"], descriptors)
+        return Fork(arguments, ours)
+
+    def run(self, arguments, cwd, env, data, timeout):
+        """Return the CompletedProcess of a command that is given `data` as its input."""
+        with contextlib.ExitStack() as stack:
+            streams = [stack.enter_context(tempfile.TemporaryFile()) for _ in range(3)]
+            streams[0].write(data)
+            streams[0].seek(0)
+            code = self.fork(arguments, cwd, env, streams).wait(timeout)
+            for file in streams:
+                file.seek(0)
+            _, output, errors = (file.read() for file in streams)
+        return subprocess.CompletedProcess(arguments, code, output, errors)
+
+    def start(self, arguments, cwd, env, stderr):
+        """Return a running Fork that has the pipes `stdin` and `stdout`."""
+        their_input, our_input = pipe()
+        our_output, their_output = pipe()
+        with their_input, their_output:
+            fork = self.fork(arguments, cwd, env, [their_input, their_output, stderr])
+        fork.stdin = our_input
+        fork.stdout = our_output
+        return fork
+
+
+class Fork:
+    """As much of a Popen as tests use. The launcher sends its pid, and later its exit code."""
+
+    def __init__(self, arguments, news):
+        self.args = arguments
+        self.news = news
+        self.pid = int(news.recv(20))
+        self.returncode = None
+
+    def poll(self, timeout=0):
+        if self.returncode is None and select.select([self.news], [], [], timeout)[0]:
+            self.returncode = int(self.news.recv(20))
+            self.news.close()
+        return self.returncode
+
+    def wait(self, timeout=None):
+        if self.poll(timeout) is None:
+            raise subprocess.TimeoutExpired(self.args, timeout)
+        return self.returncode
+
+    def send_signal(self, number):
+        with contextlib.suppress(ProcessLookupError):
+            if self.poll() is None:
+                os.kill(self.pid, number)
+
+    def kill(self):
+        self.send_signal(signal.SIGKILL)
+
+    def terminate(self):
+        self.send_signal(signal.SIGTERM)
+
+
+def pipe():
+    reading, writing = os.pipe()
+    return open(reading, "rb"), open(writing, "wb")
+
+
+def current_umask():
+    with open("/proc/self/status") as status:
+        return int(status.read().partition("Umask:")[2].split()[0], 8)
+
+
+# The warm process itself
+
+
+def loaded(code, script):
+    """Return a fresh copy of acm's names."""
+    names = {"__name__": "acm", "__file__": script}
+    exec(code, names)
+    return names
+
+
+def warm_up(code, script):
+    """Fill the cache of regular expressions, with a copy of acm that is then dropped."""
+    for name in LAZY_IMPORTS.split():
+        importlib.import_module(name)
+    main = loaded(code, script)["main"]
+    with tempfile.TemporaryDirectory() as folder, open(os.devnull, "w") as nowhere:
+        with contextlib.redirect_stdout(nowhere):
+            for command in WARM_UP:
+                main([*command, "--home", f"{folder}/state", "--repo", folder])
+        gc.collect()  # closes its databases
+    tempfile.tempdir = None
+
+
+def serve(channel):
+    """Fork for each request. Return, in a fork, its descriptors; in the parent, none at the end."""
+    forks = {}  # the pid and the socket of each, by a descriptor that shows its end
+    while True:
+        ready = select.select([channel, *forks], [], [])[0][0]
+        if ready is not channel:
+            report_end(*forks.pop(ready))
+            os.close(ready)
+            continue
+        descriptors = socket.recv_fds(channel, 20, 5)[1]
+        if not descriptors:
+            return []
+        news = socket.socket(fileno=descriptors.pop(0))
+        pid = os.fork()
+        if not pid:
+            return descriptors
+        for descriptor in descriptors:
+            os.close(descriptor)
+        news.send(b"%d" % pid)
+        forks[os.pidfd_open(pid)] = (pid, news)
+
+
+def report_end(pid, news):
+    code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    with news, contextlib.suppress(BrokenPipeError):
+        news.send(b"%d" % code)
+
+
+def become(request, *streams):
+    """Take on the surroundings that a request names. Return its arguments."""
+    with open(request, "rb") as file:
+        arguments, cwd, env, umask = json.load(file)
+    for number, descriptor in enumerate(streams):
+        os.dup2(descriptor, number)
+        os.close(descriptor)
+    sys.stdin = open(0, closefd=False)  # noqa: SIM115
+    sys.stdout = open(1, "w", closefd=False)  # noqa: SIM115
+    sys.stderr = open(2, "w", buffering=1, closefd=False)  # noqa: SIM115
+    os.chdir(cwd)
+    os.umask(umask)
+    os.environ.clear()
+    os.environ.update(env)
+    time.tzset()
+    sys.executable = shutil.which("python3")
+    return arguments
+
+
+def launch(script, descriptor):
+    with open(script, "rb") as file:
+        code = compile(file.read(), script, "exec")
+    warm_up(code, script)
+    main = loaded(code, script)["main"]
+    gc.freeze()
+    with socket.socket(fileno=int(descriptor)) as channel:
+        descriptors = serve(channel)
+    if descriptors:
+        code = main(become(*descriptors))
+        gc.collect()  # closes its databases, which is all of Python's slow exit that shows
+        sys.stderr.flush()
+        os._exit(code)
+
+
+if __name__ == "__main__":
+    launch(*sys.argv[1:])
