@@ -1,4 +1,4 @@
-"""acm.py keeps the shape that its docstring describes."""
+"""acm.py keeps the shape that its guide describes."""
 
 import ast
 import importlib.util
@@ -7,19 +7,39 @@ import symtable
 import sys
 import sysconfig
 
-from support.cli import ACM
+from support import inner
+from support.faults import query
+from support.outline import GUIDE, SOURCE, TREE, imported_modules, sections, strings_in
 
-SOURCE = ACM.read_text(encoding="utf-8")
-TREE = ast.parse(SOURCE, feature_version=(3, 9))
+
 SECTIONS = [
-    "Basics", "Store", "Agents", "Memory", "Chats", "Handoff", "Jobs", "Search", "Operations", "Setup", "Front ends",
+    "Basics", "Store", "Agents", "Projects", "Notes", "Chats", "Handoff", "Jobs", "Search", "News",
+    "Upkeep", "Setup", "Operations", "Front ends",
 ]  # fmt: skip
-
-
-def sections():
-    """The source of each, by name."""
-    parts = re.split(r"(?m)^# =+\n# (.+)\n# =+\n", SOURCE)
-    return dict(zip(parts[1::2], parts[2::2]))
+OWNERS = {
+    "Settings SettingValues": "settings",
+    "Tombstones": "tombstones",
+    "Projects": "projects aliases",
+    "Sessions": "members job_chats",
+    "Threads": "threads timeline continuations",
+    "Holds": "holds",
+    "Notes": "notes marks",
+    "Endings": "endings",
+    "NoteFiles": "note_files",
+    "Citations": "citations",
+    "Proposals": "proposals",
+    "Records": "records",
+    "WordIndex": "documents document_words",
+    "SharedFile": "listings",
+    "Archive": "roots chats events event_words",
+    "Jobs": "jobs limits",
+}
+# These work on all the tables at once, or on other programs' databases.
+ACROSS_TABLES = """
+Database ProjectRows LoosePages Salvage Documents Quotations RowEraser Snapshot BackupWriter Backups
+OldStore table_names MEMORY_MIGRATIONS CHATS_MIGRATIONS TABLES
+"""
+SQL = r"\b(?:SELECT|INSERT|UPDATE|DELETE|REPLACE INTO) "
 
 
 def defined(source):
@@ -37,11 +57,12 @@ def used(source):
 
 def test_the_sections_stand_in_the_order_of_the_docstring():
     assert list(sections()) == SECTIONS
-    assert re.findall(r"(?m)^    (\w+(?: ends)?)  ", ast.get_docstring(TREE)) == SECTIONS
+    assert re.findall(r"(?m)^    ([A-Z]\w+(?: ends)?)  ", GUIDE) == SECTIONS
 
 
 def test_no_section_uses_a_name_from_one_below_it():
-    sources = list(sections().items())
+    owners_on_the_call = r"(?s)    # The owners of the tables\..*?\n\n\n"
+    sources = [(name, re.sub(owners_on_the_call, "", code)) for name, code in sections().items()]
     for number, (name, source) in enumerate(sources):
         below = set().union(*(defined(later) for _, later in sources[number + 1 :]))
         assert used(source) & below == set(), name
@@ -51,8 +72,35 @@ def test_the_agents_know_nothing_of_the_store():
     assert used(sections()["Agents"]) & defined(sections()["Store"]) == set()
 
 
-def test_the_front_ends_hold_no_sql():
-    assert re.findall(r"\b(?:SELECT|INSERT|UPDATE|DELETE) ", sections()["Front ends"]) == []
+def top_level_name(node):
+    return ast.unparse(node.targets[0]) if isinstance(node, ast.Assign) else getattr(node, "name", "")
+
+
+def test_only_the_owners_of_tables_hold_sql():
+    holders = set()
+    for section, source in sections().items():
+        for node in ast.parse(source).body:
+            if section != "Agents" and any(re.search(SQL, text) for text in strings_in(node)):
+                holders.add(top_level_name(node))
+    assert holders - set(" ".join(OWNERS).split()) - set(ACROSS_TABLES.split()) == set()
+
+
+def test_each_table_is_changed_only_by_its_owner():
+    in_sql = r"(?:INTO|UPDATE(?: OR \w+)?|DELETE FROM) (\w+)"
+    in_calls = r'db\.(?:insert|update)\(\s*"(\w+)"'
+    for classes, tables in OWNERS.items():
+        changed = set()
+        for name in classes.split():
+            source = re.search(rf"(?s)\nclass {name}:.*?\n\n\n", SOURCE)[0]
+            changed.update(re.findall(in_sql, source), re.findall(in_calls, source))
+        assert changed - {"SET"} == set(tables.split()), classes
+
+
+def test_every_table_of_the_memory_has_a_policy(acm, state):
+    acm.json("note", "The ferry leaves at nine.")
+    tables = query(state / "memory.sqlite3", "SELECT name FROM sqlite_master WHERE type = 'table'")
+    ours = {name for name in tables if not name.startswith(("sqlite_", "document_words_"))}
+    assert ours == inner.tables_with_a_policy()
 
 
 def test_no_name_is_defined_twice():
@@ -74,8 +122,6 @@ def is_standard(name):
 
 
 def test_only_the_standard_library_is_imported():
-    nodes = list(ast.walk(TREE))
-    names = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
-    names |= {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
+    names = imported_modules()
     assert {name for name in names if not is_standard(name.partition(".")[0])} == set()
     assert not is_standard("pytest")

@@ -9,7 +9,7 @@ import importlib.util
 from .cli import ACM
 
 # For a test that runs acm's functions in a process of their own.
-PROCESSES = ("processes", "ancestors", "end_processes")
+PROCESSES = ("list_processes", "ancestors", "end_processes")
 
 
 class Refused(Exception):
@@ -30,6 +30,11 @@ def with_migration(script):
     return ACM.read_text(encoding="utf-8").replace(mark, f"\nMEMORY_MIGRATIONS += ({script!r},){mark}")
 
 
+def tables_with_a_policy():
+    """Return the tables of which acm.py says what erasing, importing and restoring do to them."""
+    return {table.name for table in acm().TABLES}
+
+
 def redact(text):
     return acm().redact(text)
 
@@ -38,11 +43,11 @@ def text_functions():
     """Return, by name, the functions that may be given any text at all."""
     return {
         "redact": redact,
-        "words": acm().words,
+        "words": acm().split_words,
         "printable": acm().printable,
         "sentences": lambda text: list(acm().sentences(text)),
         "CONTEXT.md": read_entries,
-        "command": lambda text: stored(acm().ran(text, 0, 1, text)),
+        "command": lambda text: stored(acm().command_event(text, 0, 1, text)),
     }
 
 
@@ -66,8 +71,8 @@ def with_settings(name, content, keys, lists):
     settings = [acm().Setting(name, "key", *pair) for pair in keys.items()]
     settings += [acm().Setting(name, "items", *pair) for pair in lists.items()]
     try:
-        return acm().edited(name, content, settings)
-    except acm().Unfit as error:
+        return acm().apply_edits(name, content, settings)
+    except acm().CannotEdit as error:
         raise Refused from error
 
 
@@ -76,21 +81,21 @@ def with_settings(name, content, keys, lists):
 
 def stored(event):
     """Return the bytes of an event as it would be passed on."""
-    return acm().dumps(acm().safe(event)).encode()
+    return acm().to_json(acm().redact_event(event)).encode()
 
 
 def read_transcript(agent, lines, form):
     """Return what a reader makes of some lines: an object with `events` and `ended`."""
     chat = acm().Chat(agent, "id", "/trip", 0, "", form=form)
-    return acm().Transcript.of(acm().AGENTS[agent].parse(lines, chat))
+    return acm().Transcript.of(acm().AGENTS[agent].reader.parse(lines, chat))
 
 
 def follow_worker(agent, lines):
     """Return the events in lines of a run's output, read as both streams, and what else they show."""
-    output = acm().Stream()
-    reader = acm().AGENTS[agent]
+    output = acm().RunOutput()
+    runner = acm().RUNNERS[agent]
     events = []
     for line in lines:
-        events += reader.follow(acm().loads(line), output)
-        events += reader.complaint(line.decode(errors="replace"), output)
-    return events, output
+        events += runner.follow(acm().parse_object(line), output)
+        events += runner.follow_stderr(line.decode(errors="replace"), output)
+    return [event for event in events if isinstance(event, acm().Event)], output
