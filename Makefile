@@ -19,6 +19,7 @@ quick: $(VENV)/ready
 	$(PYTEST) $(QUICK:%=tests/test_%.py) --workers $(WORKERS) $(ARGS)
 
 lint: $(LINT)/ready
+	$(LINT)/bin/ruff format --config .ci/ruff.toml --check .
 	$(LINT)/bin/ruff check --config .ci/ruff.toml .
 	for platform in linux darwin win32; do \
 		$(LINT)/bin/mypy --config-file .ci/mypy.ini --strict --platform $$platform acm.py || exit 1; \

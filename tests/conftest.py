@@ -24,7 +24,9 @@ def run_sandbox(tmp_path_factory):
 
 @pytest.fixture
 def sandbox_root(tmp_path_factory):
-    return tmp_path_factory.mktemp("t")  # short, for sockets, and with no word that a search could match
+    return tmp_path_factory.mktemp(
+        "t"
+    )  # short, for sockets, and with no word that a search could match
 
 
 @pytest.fixture(autouse=True)
@@ -93,7 +95,9 @@ def connect(acm):
     clients = []
 
     def connect(agent=None, chat=None, *, protocol=None, roots=None, opened=True, **cli):
-        clients.append(Client(acm.using(**cli), agent, chat, protocol=protocol, roots=roots, opened=opened))
+        clients.append(
+            Client(acm.using(**cli), agent, chat, protocol=protocol, roots=roots, opened=opened)
+        )
         return clients[-1]
 
     yield connect

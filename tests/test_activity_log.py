@@ -12,7 +12,17 @@ from support.repos import snapshot, write
 from support.sharing import notes, other_project, remember
 from support.store import sql
 
-TYPES = ["setup", "code_change", "investigation", "review", "config_change", "test", "deploy", "blocked", "note"]
+TYPES = [
+    "setup",
+    "code_change",
+    "investigation",
+    "review",
+    "config_change",
+    "test",
+    "deploy",
+    "blocked",
+    "note",
+]
 TASK = {"action_type": "deploy", "summary": "Shipped the fares", "outcome": "The smoke test passed"}
 
 
@@ -32,7 +42,9 @@ def test_every_type_is_recorded_and_counted(acm, connect):
     assert [(entry["id"], entry["type"], entry["by"]) for entry in log["entries"]] == [
         (key, kind, "codex") for key, kind in zip(ids, TYPES)
     ]
-    assert log["counts"] == [{"project": "trip", "type": kind, "count": 1} for kind in sorted(TYPES)]
+    assert log["counts"] == [
+        {"project": "trip", "type": kind, "count": 1} for kind in sorted(TYPES)
+    ]
 
 
 @pytest.mark.parametrize(
@@ -54,17 +66,28 @@ def test_a_bad_record_is_refused_with_its_cause(acm, connect, change, named):
 
 @pytest.mark.parametrize("metadata", ["{broken", "[1]", '{"rate": NaN}', '{"rate": 1e999}'])
 def test_metadata_that_is_no_json_object_is_a_usage_error(acm, metadata):
-    assert "metadata" in acm.run("record", "test", "Ran it", "It passed", "--metadata", metadata, code=2).stderr
+    assert (
+        "metadata"
+        in acm.run("record", "test", "Ran it", "It passed", "--metadata", metadata, code=2).stderr
+    )
 
 
 def test_a_record_is_read_whole_and_without_secrets(connect, state):
     codex, token = connect("codex"), "ghp_" + "a1B2" * 9
-    metadata = {"files": ["é.py"], "tests": {"passed": 12, "flaky": None}, "env": [{"password": "hunter2hunter2"}]}
-    key = codex.call("record", **TASK | {"outcome": f"Pushed with {token}"}, metadata=metadata)["id"]
+    metadata = {
+        "files": ["é.py"],
+        "tests": {"passed": 12, "flaky": None},
+        "env": [{"password": "hunter2hunter2"}],
+    }
+    key = codex.call("record", **TASK | {"outcome": f"Pushed with {token}"}, metadata=metadata)[
+        "id"
+    ]
     found = codex.call("read", id=key)
     assert found["text"] == "Shipped the fares\nPushed with [redacted]"
     assert found["metadata"] == metadata | {"env": [{"password": "[redacted]"}]}
-    assert [name for name, content in snapshot(state).items() if re.search(b"(?i)hunter2|a1B2", content)] == []
+    assert [
+        name for name, content in snapshot(state).items() if re.search(b"(?i)hunter2|a1B2", content)
+    ] == []
 
 
 def test_half_an_emoji_in_metadata_is_stored(connect):
@@ -76,9 +99,18 @@ def test_half_an_emoji_in_metadata_is_stored(connect):
 def test_an_event_key_makes_a_retry_harmless(acm, connect):
     codex, claude = connect("codex"), connect("claude")
     first = codex.call("record", **TASK, event_key="ship-1", metadata={"a": 1, "b": 2})["id"]
-    assert claude.call("record", **TASK, event_key="ship-1", metadata={"b": 2, "a": 1})["id"] == first
-    for change in ({"action_type": "test"}, {"summary": "Other"}, {"outcome": "Other"}, {"metadata": {"a": 1}}):
-        refusal = codex.error("record", **TASK | {"event_key": "ship-1", "metadata": {"a": 1, "b": 2}} | change)
+    assert (
+        claude.call("record", **TASK, event_key="ship-1", metadata={"b": 2, "a": 1})["id"] == first
+    )
+    for change in (
+        {"action_type": "test"},
+        {"summary": "Other"},
+        {"outcome": "Other"},
+        {"metadata": {"a": 1}},
+    ):
+        refusal = codex.error(
+            "record", **TASK | {"event_key": "ship-1", "metadata": {"a": 1, "b": 2}} | change
+        )
         assert first in refusal["message"]
     assert summaries(acm) == ["Shipped the fares"]
 
@@ -91,7 +123,10 @@ def test_one_event_key_sent_by_many_at_once_makes_one_record(acm, connect):
 
 
 def test_an_event_key_belongs_to_its_project(acm):
-    ids = {record(place, "Ran it", "test", "--event-key", "nightly") for place in (acm, other_project(acm))}
+    ids = {
+        record(place, "Ran it", "test", "--event-key", "nightly")
+        for place in (acm, other_project(acm))
+    }
     assert len(ids) == 2
 
 
@@ -100,9 +135,13 @@ def test_a_record_joins_the_timeline_recent_and_search_of_its_project_alone(acm,
     codex.call("context", thread="Fares")
     key = codex.call("record", **TASK)["id"]
     assert [entry.get("id") for entry in codex.call("context")["timeline"]] == [key]
-    assert [(one["id"], one["by"]) for one in connect("claude").call("context")["recent"]] == [(key, "codex")]
+    assert [(one["id"], one["by"]) for one in connect("claude").call("context")["recent"]] == [
+        (key, "codex")
+    ]
     for flags in ((), ("--in", "records")):
-        assert [(hit["id"], hit["kind"]) for hit in acm.json("search", "smoke", *flags)["hits"]] == [(key, "record")]
+        assert [
+            (hit["id"], hit["kind"]) for hit in acm.json("search", "smoke", *flags)["hits"]
+        ] == [(key, "record")]
     other = other_project(acm)
     assert key not in other("context") + other("search", "smoke") + other("log")
     other.run("read", key, code=1)
@@ -137,10 +176,20 @@ def test_today_and_since_follow_the_local_clock(acm, state):
     offset = 12 - now.hour or 1  # a zone other than UTC, where it is about noon
     local = acm.using(env={"TZ": f"HERE{-offset:+}"})
     midnight = now.astimezone(timezone(timedelta(hours=offset))).replace(hour=0, minute=0, second=0)
-    for summary, minutes in {"old": -10 * 1440, "two days": -1441, "yesterday": -1, "early": 1, "late": 700}.items():
+    for summary, minutes in {
+        "old": -10 * 1440,
+        "two days": -1441,
+        "yesterday": -1,
+        "early": 1,
+        "late": 700,
+    }.items():
         at = midnight.timestamp() + 60 * minutes
         sql(state, "UPDATE records SET at = ? WHERE id = ?", at, record(acm, summary))
-    assert summaries(local, "--today") == summaries(local, "--since", str(midnight.date())) == ["early", "late"]
+    assert (
+        summaries(local, "--today")
+        == summaries(local, "--since", str(midnight.date()))
+        == ["early", "late"]
+    )
     assert summaries(local, "--since", "yesterday") == ["yesterday", "early", "late"]
     assert summaries(local, "--since", "3d") == ["two days", "yesterday", "early", "late"]
     assert summaries(local, "--since", "6h") == ["late"]
@@ -168,7 +217,11 @@ def test_the_log_shows_people_how_a_task_ended(acm):
 
 
 def test_notes_are_listed_by_section(acm):
-    for section, text in (("Style", "Use tabs"), ("Facts", "The port is 80"), ("Style", "Name things well")):
+    for section, text in (
+        ("Style", "Use tabs"),
+        ("Facts", "The port is 80"),
+        ("Style", "Name things well"),
+    ):
         remember(acm, text, "--section", section)
     lines = [line.strip() for line in acm("notes").splitlines() if "n_" not in line]
     assert lines == ["Facts", "The port is 80", "Style", "Use tabs", "Name things well"]
@@ -179,7 +232,9 @@ def test_notes_stale_lists_only_those_whose_files_changed(acm, project):
     remember(acm, "Use tabs")
     assert notes(acm, "--stale") == {}
     write(project / "README.md", "# Tour\n")
-    assert {key: note["stale"] for key, note in notes(acm, "--stale").items()} == {stale: ["README.md"]}
+    assert {key: note["stale"] for key, note in notes(acm, "--stale").items()} == {
+        stale: ["README.md"]
+    }
 
 
 def test_notes_history_gives_the_dates_when_each_version_held(acm, state):
@@ -192,7 +247,9 @@ def test_notes_history_gives_the_dates_when_each_version_held(acm, state):
     states = {key: note.get("state") for key, note in notes(acm, "--history").items()}
     assert states == {old: "replaced", new: None, short: "expired"}
     assert list(notes(acm)) == [new]
-    assert re.search(rf"{old}.*2026-03-01.*2026-04-01.*\n +The port is 80\n", acm("notes", "--history"))
+    assert re.search(
+        rf"{old}.*2026-03-01.*2026-04-01.*\n +The port is 80\n", acm("notes", "--history")
+    )
 
 
 def test_reading_a_record_with_the_largest_metadata_stays_in_budget_and_ends(connect):

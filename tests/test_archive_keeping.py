@@ -17,7 +17,9 @@ PAGE = 4096
 
 
 def marks(acm, words):
-    return [(hit["text"], hit.get("abandoned")) for hit in acm.json("search", words).get("hits", ())]
+    return [
+        (hit["text"], hit.get("abandoned")) for hit in acm.json("search", words).get("hits", ())
+    ]
 
 
 @pytest.fixture(params=FORMS)
@@ -34,7 +36,10 @@ def cut(acm, project, request):
 
 
 def test_lost_text_is_found_after_the_rest_and_opens_but_is_not_handed_on(acm, cut):
-    assert marks(acm, "ferry") == [("The ferry is slow", None), ("The dingo ferry is the ferry to take", True)]
+    assert marks(acm, "ferry") == [
+        ("The ferry is slow", None),
+        ("The dingo ferry is the ferry to take", True),
+    ]
     (hit,) = acm.json("search", "dingo")["hits"]
     assert acm.json("read", hit["id"])["messages"][0]["text"] == hit["text"]
     assert "dingo" not in acm("resume", cut.id)
@@ -80,7 +85,10 @@ def test_a_message_that_has_grown_is_not_kept_twice(acm, project):
 @pytest.fixture
 def only_copies(acm, project):
     """Sixty chats of ten long messages, whose transcripts are gone."""
-    turns = ([{"user": f"quokka{number} " + "words here " * 100, "assistant": "ok"}] * 5 for number in range(60))
+    turns = (
+        [{"user": f"quokka{number} " + "words here " * 100, "assistant": "ok"}] * 5
+        for number in range(60)
+    )
     chats = [ClaudeChat(project, one) for one in turns]
     acm("index")
     for chat in chats:
@@ -92,7 +100,9 @@ def zero_a_leaf(state, table):
     path = state / "chats.sqlite3"
     with closing(sqlite3.connect(path)) as db:
         db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
-        (page,) = db.execute("SELECT rootpage FROM sqlite_master WHERE name = ?", [table]).fetchone()
+        (page,) = db.execute(
+            "SELECT rootpage FROM sqlite_master WHERE name = ?", [table]
+        ).fetchone()
     data = bytearray(path.read_bytes())
     while data[(page - 1) * PAGE] in (2, 5):  # an interior page: follow one of its cells
         start = (page - 1) * PAGE
@@ -103,8 +113,12 @@ def zero_a_leaf(state, table):
     path.write_bytes(data)
 
 
-@pytest.mark.parametrize("table", ["events", "chats", "sqlite_autoindex_chats_1", "roots", "event_words_data"])
-def test_one_bad_page_costs_at_most_its_own_rows_and_the_backup_has_the_rest(acm, state, only_copies, table):
+@pytest.mark.parametrize(
+    "table", ["events", "chats", "sqlite_autoindex_chats_1", "roots", "event_words_data"]
+)
+def test_one_bad_page_costs_at_most_its_own_rows_and_the_backup_has_the_rest(
+    acm, state, only_copies, table
+):
     zero_a_leaf(state, table)
     result = acm.json("backup")
     damaged = min(state.glob("chats.sqlite3.corrupt-*"))
@@ -112,7 +126,9 @@ def test_one_bad_page_costs_at_most_its_own_rows_and_the_backup_has_the_rest(acm
         (saved,) = backup.execute("SELECT count(*) FROM backup_events").fetchone()
     assert 600 - saved in (range(1, 9) if table == "events" else [0])
     for said in (result["problems"][0], acm.run("doctor", code=None).stdout):
-        assert f"{saved} messages of 60 chats were saved, and {600 - saved} could not be read" in said
+        assert (
+            f"{saved} messages of 60 chats were saved, and {600 - saved} could not be read" in said
+        )
         assert str(damaged) in said
     assert len(listing(acm, "--limit", "99")) == 60
     assert acm.json("search", "quokka59")["hits"]
@@ -136,12 +152,18 @@ def salvaged(acm, state):
 def root_page(state, table):
     with closing(sqlite3.connect(state / "chats.sqlite3")) as db:
         db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
-        return dict(db.execute("SELECT name, rootpage FROM sqlite_master UNION SELECT 'schema', 1"))[table]
+        return dict(
+            db.execute("SELECT name, rootpage FROM sqlite_master UNION SELECT 'schema', 1")
+        )[table]
 
 
-@pytest.mark.parametrize("content", [bytes(PAGE), random.Random(1).randbytes(PAGE)], ids=["zeroes", "noise"])
+@pytest.mark.parametrize(
+    "content", [bytes(PAGE), random.Random(1).randbytes(PAGE)], ids=["zeroes", "noise"]
+)
 @pytest.mark.parametrize("table", ["schema", "events", "chats"])
-def test_a_bad_page_that_leads_to_others_hides_none_of_them(acm, state, only_copies, table, content):
+def test_a_bad_page_that_leads_to_others_hides_none_of_them(
+    acm, state, only_copies, table, content
+):
     overwrite(state, root_page(state, table), content)
     assert len(salvaged(acm, state)) == 600
     assert len(listing(acm, "--limit", "99")) == 60
@@ -181,12 +203,16 @@ def test_a_job_is_found_by_the_same_words_after_a_restore(acm, standin):
     standin("codex", do.edit("quokka.md"))
     (job,) = acm.json("delegate", "codex", "Write the page")["jobs"]
     acm("restore", acm.json("backup")["path"])
-    assert [hit["id"] for hit in acm.json("search", "quokka", "--in", "jobs")["hits"]] == [job["id"]]
+    assert [hit["id"] for hit in acm.json("search", "quokka", "--in", "jobs")["hits"]] == [
+        job["id"]
+    ]
 
 
 @pytest.mark.parametrize("way", ["salvage", "import", "restore"])
 @pytest.mark.parametrize("is_above", [False, True], ids=["inside", "above"])
-def test_an_excluded_chat_does_not_come_back_from_another_archive(acm, state, project, tmp_path, way, is_above):
+def test_an_excluded_chat_does_not_come_back_from_another_archive(
+    acm, state, project, tmp_path, way, is_above
+):
     turn = {"user": "the ocelot terms", "actions": [{"edit": str(project / "a.py")}]}
     chats = [ClaudeChat(project.parent if is_above else project, [turn])]
     chats.append(ClaudeChat(project.parent, [{"user": "the heron terms"}]))

@@ -40,7 +40,13 @@ def stand_for(state, agent, chat):
     """Make the old copy that of a chat as it is now, so that only its age calls for reading it again."""
     stat = chat.chat.path.stat()
     stamp = f"{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns}"
-    in_archive(state, "UPDATE chats SET key = ?, folder = ?, stamp = ?", f"{agent}:{chat.id}", str(chat.folder), stamp)
+    in_archive(
+        state,
+        "UPDATE chats SET key = ?, folder = ?, stamp = ?",
+        f"{agent}:{chat.id}",
+        str(chat.folder),
+        stamp,
+    )
 
 
 @pytest.fixture
@@ -62,7 +68,11 @@ def test_search_finds_what_the_old_copy_lacked_and_not_what_it_had_wrong(acm, mi
 
 
 def test_read_does_not_trust_the_old_copy(acm, misread):
-    assert events(acm, misread.id) == [ASKED, "attempt: ./book bus\nrefused", "user: Take the ferry."]
+    assert events(acm, misread.id) == [
+        ASKED,
+        "attempt: ./book bus\nrefused",
+        "user: Take the ferry.",
+    ]
 
 
 def test_a_chat_is_mended_once(acm, misread):
@@ -73,7 +83,11 @@ def test_a_chat_is_mended_once(acm, misread):
 def test_the_mended_copy_outlives_the_transcript(acm, misread):
     acm("index")
     misread.chat.path.unlink()
-    assert events(acm, misread.id) == [ASKED, "attempt: ./book bus\nrefused", "user: Take the ferry."]
+    assert events(acm, misread.id) == [
+        ASKED,
+        "attempt: ./book bus\nrefused",
+        "user: Take the ferry.",
+    ]
 
 
 def test_every_new_kind_of_event_outlives_the_transcript(acm, project, state):
@@ -99,7 +113,9 @@ def test_every_new_kind_of_event_outlives_the_transcript(acm, project, state):
 def test_a_chat_that_had_moved_is_filed_where_it_went(acm, project, state, home, tmp_path):
     shed, chat = make_repo(tmp_path / "shed"), scene("claude", project)
     chat.add({"type": "relocated", "sessionId": chat.id, "relocatedCwd": str(shed)})
-    chat.chat.path = move(chat.chat.path, home / ".claude/projects" / samples.claude_slug(shed) / chat.chat.path.name)
+    chat.chat.path = move(
+        chat.chat.path, home / ".claude/projects" / samples.claude_slug(shed) / chat.chat.path.name
+    )
     stand_for(state, "claude", chat)
     assert listing(acm) == {}
     chat.chat.path.unlink()
@@ -127,11 +143,17 @@ def test_a_copy_with_no_transcript_stays_whole(acm, state):
     acm("index")
     assert events(acm, CHAT) == STORED
     assert listing(acm)[CHAT]["ended"] == "limit"
-    assert acm.json("resume", CHAT)["failed"] == {"command": "make check", "exit": 2, "output": "no dates"}
+    assert acm.json("resume", CHAT)["failed"] == {
+        "command": "make check",
+        "exit": 2,
+        "output": "no dates",
+    }
     assert_sound(state)
 
 
-@pytest.mark.parametrize(("query", "found"), [("京都", REQUEST), ("Fushimi", ANSWER), ("dates", FAILURE)])
+@pytest.mark.parametrize(
+    ("query", "found"), [("京都", REQUEST), ("Fushimi", ANSWER), ("dates", FAILURE)]
+)
 def test_a_copy_with_no_transcript_is_found_from_the_first_search_on(acm, query, found):
     assert hits(acm, query) == [found]
     assert hits(acm, query) == [found]

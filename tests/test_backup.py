@@ -34,7 +34,11 @@ def test_backups_are_dated_private_and_all_kept(acm, state):
 def test_a_backup_goes_where_it_is_told_but_over_no_other_file(acm, state, tmp_path):
     remember(acm, "Use tabs")
     assert back_up(acm, "--to", tmp_path).parent == tmp_path
-    assert back_up(acm, "--to", tmp_path / "b") == back_up(acm, "--to", tmp_path / "b") == tmp_path / "b"
+    assert (
+        back_up(acm, "--to", tmp_path / "b")
+        == back_up(acm, "--to", tmp_path / "b")
+        == tmp_path / "b"
+    )
     thesis = write(tmp_path / "thesis.txt", "Years of work")
     for target in (thesis, state / "memory.sqlite3", tmp_path / "no/such/folder"):
         acm.run("backup", "--to", target, code=1)
@@ -47,7 +51,11 @@ def test_a_restore_goes_back_and_can_be_undone(acm):
     before = backup.read_bytes()
     remember(acm, "The port is 8080", "--supersedes", old)
     previous = acm.json("restore", backup)["previous"]
-    assert [hit["text"] for hit in acm.json("search", "port")["hits"]] == texts(acm) == ["The port is 80"]
+    assert (
+        [hit["text"] for hit in acm.json("search", "port")["hits"]]
+        == texts(acm)
+        == ["The port is 80"]
+    )
     assert backup.read_bytes() == before
     acm("restore", previous)
     assert texts(acm) == ["The port is 8080"]
@@ -55,7 +63,11 @@ def test_a_restore_goes_back_and_can_be_undone(acm):
 
 def test_one_file_brings_back_a_lost_state_folder(acm, project, state, tmp_path):
     chat = ClaudeChat(project, [{"user": "Mind the zebra crossing"}])
-    found = {remember(acm, "A zebra note"), acm.json("record", "test", "Zebra", "It passed")["id"], f"{chat.id}#1"}
+    found = {
+        remember(acm, "A zebra note"),
+        acm.json("record", "test", "Zebra", "It passed")["id"],
+        f"{chat.id}#1",
+    }
     acm("config", "max_jobs", "9")
     acm("index")
     backup = back_up(acm, "--to", tmp_path)
@@ -142,7 +154,9 @@ def test_a_running_server_carries_on_with_the_restored_store(acm, connect):
         codex.call("note_add", text=f"After the backup {number}")
     codex.call("context")
     acm("restore", backup)
-    assert [hit["text"] for hit in codex.call("note_search", query="backup")["hits"]] == ["Before the backup"]
+    assert [hit["text"] for hit in codex.call("note_search", query="backup")["hits"]] == [
+        "Before the backup"
+    ]
     added = remember(acm, "After the restore")
     assert added in [note["id"] for note in codex.call("context")["notes"]]
     codex.call("note_add", text="From the server")
@@ -174,7 +188,9 @@ def test_a_running_job_outlives_a_restore(acm, standin, known):
     assert "From the worker" in texts(acm)
 
 
-def test_what_is_written_during_a_restore_is_in_the_store_or_in_the_saved_state(acm, connect, state, tmp_path):
+def test_what_is_written_during_a_restore_is_in_the_store_or_in_the_saved_state(
+    acm, connect, state, tmp_path
+):
     remember(acm, "Use tabs")
     backup, acknowledged, stop = back_up(acm), [], threading.Event()
 

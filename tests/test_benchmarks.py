@@ -18,7 +18,9 @@ def test_long_chats_keep_their_facts_and_each_decision_its_reversal(connect, pro
         text = handoff.strings(client.call("resume", chat=form(project, turns, case["ends"]).id))
         facts += case["keep"]
         lost += [fact["text"] for fact in case["keep"] if fact["text"] not in text]
-        unreversed += [first for first, second in case["reversed"] if first in text and second not in text]
+        unreversed += [
+            first for first, second in case["reversed"] if first in text and second not in text
+        ]
         assert handoff.SECRET not in text
     assert len(facts) == 144
     assert len(lost) <= 0.05 * len(facts), lost
@@ -36,8 +38,15 @@ def published(clones, chat, cut, lines):
         "blob": git(origin, "rev-parse", "HEAD:chat.jsonl").strip(),
         "cut": cut,
         "lines": lines,
-        "facts": [{"regex": "ferry to Naoshima"}, {"regex": "make fares exit 2"}, {"regex": "said after the cut"}],
-        "questions": [{"question": "which ferry", "answer": "Naoshima"}, {"question": "hotel", "answer": "Naoshima"}],
+        "facts": [
+            {"regex": "ferry to Naoshima"},
+            {"regex": "make fares exit 2"},
+            {"regex": "said after the cut"},
+        ],
+        "questions": [
+            {"question": "which ferry", "answer": "Naoshima"},
+            {"question": "hotel", "answer": "Naoshima"},
+        ],
     }
 
 
@@ -46,7 +55,15 @@ def test_the_real_chats_benchmark_scores_chats_from_a_folder_of_clones(project, 
     clones.mkdir()
     labels = []
     for form, cut in ((ClaudeChat, "mid"), (CodexChat, "turn")):
-        chat = form(project, [{"user": "Book the ferry to Naoshima.", "actions": [{"run": "make fares", "exit": 2}]}])
+        chat = form(
+            project,
+            [
+                {
+                    "user": "Book the ferry to Naoshima.",
+                    "actions": [{"run": "make fares", "exit": 2}],
+                }
+            ],
+        )
         lines = chat.path.read_text().count("\n")
         chat.add([{"user": "This was said after the cut."}])
         labels.append(published(clones, chat, cut, lines))

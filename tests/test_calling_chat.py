@@ -16,7 +16,9 @@ HOLD = {"hold": ["README.md"], "full": True}
 
 def who(client, **arguments):
     """The agent and the chat (None when it cannot be told) that acm takes the caller for."""
-    (own,) = (one for one in client.call("context", full=True, **arguments)["working"] if one.get("own"))
+    (own,) = (
+        one for one in client.call("context", full=True, **arguments)["working"] if one.get("own")
+    )
     return own["agent"], own.get("chat")
 
 
@@ -69,26 +71,40 @@ def test_codex(connect, meta, chat):
 
 
 @pytest.mark.parametrize("moved", [False, True])
-def test_claudes_pid_file_is_read_on_every_call_and_the_variable_is_the_fallback(connect, home, tmp_path, moved):
+def test_claudes_pid_file_is_read_on_every_call_and_the_variable_is_the_fallback(
+    connect, home, tmp_path, moved
+):
     server = connect("claude", "stale", env={"CLAUDE_CONFIG_DIR": tmp_path} if moved else {})
     path = (tmp_path if moved else home / ".claude") / f"sessions/{os.getpid()}.json"
     write(path.with_stem("999999999"), json.dumps({"sessionId": "of-another-process"}))
-    for content, chat in [('{"sessionId":"one"}', "one"), ('{"sessionId":"cleared"}', "cleared"), ('{"sess', "stale")]:
+    for content, chat in [
+        ('{"sessionId":"one"}', "one"),
+        ('{"sessionId":"cleared"}', "cleared"),
+        ('{"sess', "stale"),
+    ]:
         write(path, content)
         assert who(server) == ("claude", chat)
 
 
 def test_claudes_pid_file_is_found_behind_a_wrapper(connect, home, tmp_path, acm):
-    wrapper = write(tmp_path / "wrap.py", f"import subprocess, sys\nsubprocess.run({acm.argv()!r} + sys.argv[1:])\n")
+    wrapper = write(
+        tmp_path / "wrap.py",
+        f"import subprocess, sys\nsubprocess.run({acm.argv()!r} + sys.argv[1:])\n",
+    )
     write(home / f".claude/sessions/{os.getpid()}.json", '{"sessionId":"one"}')
     assert who(connect("claude", "stale", script=wrapper)) == ("claude", "one")
 
 
 @pytest.mark.parametrize(
-    ("agent", "harness"), [("gemini", ""), ("cursor", ""), ("opencode", ""), (None, "claude"), (None, "copilot")]
+    ("agent", "harness"),
+    [("gemini", ""), ("cursor", ""), ("opencode", ""), (None, "claude"), (None, "copilot")],
 )
 def test_an_inherited_variable_is_believed_only_for_its_own_client(connect, agent, harness):
-    env = {"CLAUDECODE": "1", "CLAUDE_CODE_SESSION_ID": "parent", "COPILOT_AGENT_SESSION_ID": "parent"}
+    env = {
+        "CLAUDECODE": "1",
+        "CLAUDE_CODE_SESSION_ID": "parent",
+        "COPILOT_AGENT_SESSION_ID": "parent",
+    }
     assert who(connect(agent, env=env, flags=("--harness", harness) if harness else ()))[1] is None
 
 
@@ -112,8 +128,14 @@ def calling(agent, folder, tool="context", arguments=None, finished=False, age=0
         call = opencode_tool(f"acm_{tool}", arguments, "completed" if finished else "running")
         store.message(chat, "assistant", call, at=at)
         return chat
-    call = {"name": f"mcp_acm_{tool}", "args": arguments, "status": "success" if finished else "scheduled"}
-    chat = gemini_chat(folder, {"type": "gemini", "toolCalls": [call]}, {"$set": {}}, slug=folder.name)
+    call = {
+        "name": f"mcp_acm_{tool}",
+        "args": arguments,
+        "status": "success" if finished else "scheduled",
+    }
+    chat = gemini_chat(
+        folder, {"type": "gemini", "toolCalls": [call]}, {"$set": {}}, slug=folder.name
+    )
     (path,) = (folder.home() / ".gemini/tmp").glob(f"*/chats/*{chat[:8]}.jsonl")
     os.utime(path, (at, at))
     return chat
@@ -121,7 +143,9 @@ def calling(agent, folder, tool="context", arguments=None, finished=False, age=0
 
 @pytest.mark.parametrize("agent", ["opencode", "gemini"])
 class TestCallsOnDisk:
-    def test_the_tool_the_arguments_and_the_project_must_all_match(self, connect, project, tmp_path, agent):
+    def test_the_tool_the_arguments_and_the_project_must_all_match(
+        self, connect, project, tmp_path, agent
+    ):
         server = connect(agent)
         calling(agent, project, tool="chats")
         calling(agent, project, arguments={"full": False})
@@ -137,7 +161,9 @@ class TestCallsOnDisk:
         second = calling(agent, project)
         assert who(server) == (agent, second)
 
-    def test_two_chats_that_make_the_same_call_at_once_are_not_guessed_between(self, connect, project, agent):
+    def test_two_chats_that_make_the_same_call_at_once_are_not_guessed_between(
+        self, connect, project, agent
+    ):
         server, start = connect(agent), time.time()
         for _ in range(2):
             calling(agent, project, age=time.time() - start)
@@ -154,7 +180,10 @@ def test_opencodes_sub_agents_work_for_the_chat_that_started_them(connect, proje
     grandchild = store.session(project, parent_id=store.session(project, parent_id=old))
     store.message(grandchild, "assistant", opencode_tool("acm_context", {"full": True}, "running"))
     assert who(connect("opencode")) == ("opencode", old)
-    assert who(connect("opencode2", store.session(project, "session_v2", parent_id=new))) == ("opencode", new)
+    assert who(connect("opencode2", store.session(project, "session_v2", parent_id=new))) == (
+        "opencode",
+        new,
+    )
 
 
 def test_a_damaged_database_leaves_the_caller_a_chat_of_its_own(connect):
@@ -168,7 +197,10 @@ def test_a_damaged_database_leaves_the_caller_a_chat_of_its_own(connect):
         ({"CODEX_THREAD_ID": "one"}, ("codex", "one")),
         ({"CLAUDECODE": "1", "CLAUDE_CODE_SESSION_ID": "one"}, ("claude", "one")),
         ({"COPILOT_AGENT_SESSION_ID": "one"}, ("copilot", "one")),
-        ({"CODEX_THREAD_ID": "one", "CLAUDECODE": "1", "CLAUDE_CODE_SESSION_ID": "two"}, ("cli", None)),
+        (
+            {"CODEX_THREAD_ID": "one", "CLAUDECODE": "1", "CLAUDE_CODE_SESSION_ID": "two"},
+            ("cli", None),
+        ),
         ({}, ("cli", None)),
     ],
 )

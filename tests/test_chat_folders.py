@@ -33,7 +33,9 @@ def cd_in_claude(chat, folder, home):
 
 def cwd_in_copilot(chat, folder, home):
     chat.add("session.context_changed", cwd=str(folder), gitRoot=str(folder), branch="main")
-    write(home / f".copilot/session-state/{chat.id}/workspace.yaml", f"id: {chat.id}\ncwd: {folder}\n")
+    write(
+        home / f".copilot/session-state/{chat.id}/workspace.yaml", f"id: {chat.id}\ncwd: {folder}\n"
+    )
 
 
 def resume_in_codex(chat, folder, home):
@@ -44,7 +46,9 @@ def resume_in_codex(chat, folder, home):
 def resume_in_codex_with_an_index(chat, folder, home):
     resume_in_codex(chat, folder, home)
     with database(home / ".codex/state_5.sqlite") as db:
-        samples.index_threads(db, [{"id": chat.id, "rollout_path": str(chat.chat.path), "cwd": str(folder)}])
+        samples.index_threads(
+            db, [{"id": chat.id, "rollout_path": str(chat.chat.path), "cwd": str(folder)}]
+        )
 
 
 MOVES = pytest.mark.parametrize(
@@ -75,7 +79,9 @@ def test_a_chat_that_moved_belongs_where_it_went(acm, project, shed, home, agent
 
 
 @MOVES
-def test_a_chat_that_moved_after_it_was_archived_leaves_its_first_project(acm, project, shed, home, agent, go):
+def test_a_chat_that_moved_after_it_was_archived_leaves_its_first_project(
+    acm, project, shed, home, agent, go
+):
     chat, in_shed = scene(agent, shed), acm.using(cwd=shed)
     assert hits(in_shed, "arrange") == [ASKED]
     go(chat, project, home)
@@ -86,7 +92,9 @@ def test_a_chat_that_moved_after_it_was_archived_leaves_its_first_project(acm, p
 
 
 @MOVES
-def test_the_first_project_does_not_offer_its_old_copy_of_a_chat_that_moved(acm, project, shed, home, agent, go):
+def test_the_first_project_does_not_offer_its_old_copy_of_a_chat_that_moved(
+    acm, project, shed, home, agent, go
+):
     chat, in_shed = scene(agent, shed), acm.using(cwd=shed)
     in_shed("index")
     go(chat, project, home)
@@ -95,7 +103,9 @@ def test_the_first_project_does_not_offer_its_old_copy_of_a_chat_that_moved(acm,
 
 
 @MOVES
-def test_edits_made_before_a_move_stay_in_the_folder_that_has_them(acm, project, shed, home, agent, go):
+def test_edits_made_before_a_move_stay_in_the_folder_that_has_them(
+    acm, project, shed, home, agent, go
+):
     chat = scene(agent, shed)
     chat.edit("door.md")
     go(chat, project, home)
@@ -104,7 +114,9 @@ def test_edits_made_before_a_move_stay_in_the_folder_that_has_them(acm, project,
 
 
 @MOVES
-def test_a_chat_that_went_on_in_a_renamed_folder_has_its_edits_there(acm, tmp_path, shed, home, agent, go):
+def test_a_chat_that_went_on_in_a_renamed_folder_has_its_edits_there(
+    acm, tmp_path, shed, home, agent, go
+):
     chat = scene(agent, shed)
     chat.edit("door.md")
     barn = shed.rename(tmp_path / "barn")
@@ -130,7 +142,9 @@ def test_a_project_that_acm_knew_keeps_its_chats_when_it_is_renamed(acm, tmp_pat
     assert (handoff["chat"], handoff["files"]) == (chat.id, ["door.md"])
 
 
-def test_a_codex_chat_whose_last_folder_is_gone_belongs_where_it_began(acm, project, tmp_path, home):
+def test_a_codex_chat_whose_last_folder_is_gone_belongs_where_it_began(
+    acm, project, tmp_path, home
+):
     chat = scene("codex", project)
     resume_in_codex(chat, tmp_path / "removed", home)
     assert list(listing(acm)) == [chat.id]
@@ -182,7 +196,9 @@ def test_a_chat_from_further_above_belongs_to_each_project_that_it_edited(acm, p
     assert list(listing(acm.using(cwd=shed))) == [chat.id]
 
 
-def test_an_archived_chat_from_above_is_not_given_to_a_project_that_it_never_edited(acm, project, shed):
+def test_an_archived_chat_from_above_is_not_given_to_a_project_that_it_never_edited(
+    acm, project, shed
+):
     chat = scene("claude", project.parent)
     chat.edit(project / "ferry.md")
     assert hits(acm, "arrange") == [ASKED]
@@ -190,7 +206,9 @@ def test_an_archived_chat_from_above_is_not_given_to_a_project_that_it_never_edi
     assert listing(acm.using(cwd=shed)) == {}
 
 
-def test_a_chat_from_a_folder_beside_the_project_is_not_its_chat_whatever_it_edited(acm, project, shed):
+def test_a_chat_from_a_folder_beside_the_project_is_not_its_chat_whatever_it_edited(
+    acm, project, shed
+):
     scene("codex", shed).edit(project / "ferry.md")
     assert listing(acm) == {}
 

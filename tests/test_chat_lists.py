@@ -13,7 +13,9 @@ HOUR = 3600
 
 
 def chat_in(folder, hours_ago, ending="done", form=ClaudeChat, **options):
-    return form(folder, [{"user": "Plan the trip"}], ending, at=time.time() - hours_ago * HOUR, **options)
+    return form(
+        folder, [{"user": "Plan the trip"}], ending, at=time.time() - hours_ago * HOUR, **options
+    )
 
 
 def ids(entries):
@@ -49,7 +51,9 @@ def side(project, tmp_path):
 
 def test_an_entry_shows_the_last_request(project, listed):
     chat_in(project, 2)
-    ClaudeChat(project, [{"user": "Plan the trip"}, {"user": "Pack"}, {"user": "Book\nthe hotel"}], "limit")
+    ClaudeChat(
+        project, [{"user": "Plan the trip"}, {"user": "Pack"}, {"user": "Book\nthe hotel"}], "limit"
+    )
     entries, _ = listed()
     assert (entries[0]["first"], entries[0]["last"]) == ("Plan the trip", "Book the hotel")
 
@@ -63,12 +67,18 @@ def test_every_agents_entry_has_a_last_request(acm, project, agent):
 @pytest.mark.parametrize("form", [ClaudeChat, CodexChat])
 def test_the_last_request_is_found_behind_a_long_turn(acm, project, form):
     actions = ({"run": f"make part{number}", "output": "built\n" * 1000} for number in range(150))
-    chat = form(project, [{"user": "Plan the trip"}, {"user": "Book the hotel", "actions": actions}], "limit")
+    chat = form(
+        project,
+        [{"user": "Plan the trip"}, {"user": "Book the hotel", "actions": actions}],
+        "limit",
+    )
     assert listing(acm)[chat.id]["last"] == "Book the hotel"
 
 
 def test_the_last_request_outlives_the_transcript_and_holds_no_secret(acm, project):
-    chat = ClaudeChat(project, [{"user": "Plan the trip"}, {"user": "Log in with ghp_" + "Ab1" * 12}])
+    chat = ClaudeChat(
+        project, [{"user": "Plan the trip"}, {"user": "Log in with ghp_" + "Ab1" * 12}]
+    )
     assert listing(acm)[chat.id]["last"] == "Log in with [redacted]"
     acm("index")
     chat.path.unlink()
@@ -93,7 +103,10 @@ def test_a_chat_that_records_only_its_first_branch_shows_the_one_it_switched_to(
     during = chat_in(project, 1, form=CodexChat)
     git(project, "switch", "--quiet", "--create", "trains")
     during.add([{"user": "Go on", "at": time.time() + 1}])
-    assert {id: entry["branch"] for id, entry in listing(acm).items()} == {during.id: "trains", before.id: "main"}
+    assert {id: entry["branch"] for id, entry in listing(acm).items()} == {
+        during.id: "trains",
+        before.id: "main",
+    }
 
 
 @pytest.mark.parametrize("command", ["chats", "resume"])

@@ -17,12 +17,19 @@ def test_no_chats_is_an_empty_object(connect):
 def test_an_entry(connect, project):
     at = int(time.time()) - 600
     chat = CodexChat(project, [{"user": "Plan\n  the trip"}, {"user": "More", "at": at}], "limit")
-    expected = {"agent": "codex", "chat": chat.id, "updated": iso(at).replace(".000", ""), "folder": str(project)}
+    expected = {
+        "agent": "codex",
+        "chat": chat.id,
+        "updated": iso(at).replace(".000", ""),
+        "folder": str(project),
+    }
     rest = {"branch": "main", "first": "Plan the trip", "last": "More", "ended": "limit"}
     assert connect("claude").call("chats") == {"chats": [expected | rest]}
 
 
-def test_every_agents_chats_come_in_one_list_those_at_a_limit_first_and_then_the_newest(acm, project):
+def test_every_agents_chats_come_in_one_list_those_at_a_limit_first_and_then_the_newest(
+    acm, project
+):
     samples.install(project)
     found = list(listing(acm, "--limit", 50).values())
     assert {chat["agent"] for chat in found} == set(EVERY)
@@ -36,12 +43,17 @@ def test_every_agents_chats_come_in_one_list_those_at_a_limit_first_and_then_the
 def test_source_takes_an_agents_name_as_people_write_it(connect, project):
     chats, server = {agent: simple_chat(agent, project, "go") for agent in EVERY}, connect()
     for name, agent in [*zip(EVERY, EVERY), ("Claude Code", "claude"), ("cursor-agent", "cursor")]:
-        assert [chat["chat"] for chat in server.call("chats", source=name)["chats"]] == [chats[agent]]
+        assert [chat["chat"] for chat in server.call("chats", source=name)["chats"]] == [
+            chats[agent]
+        ]
     assert "codex" in server.error("chats", source="codx")["message"]
 
 
 def test_twenty_unless_asked_and_never_over_the_budget(connect, project):
-    chats = [ClaudeChat(project, [{"user": "京都 " * 500}], at=1_700_000_000 + number).id for number in range(90)]
+    chats = [
+        ClaudeChat(project, [{"user": "京都 " * 500}], at=1_700_000_000 + number).id
+        for number in range(90)
+    ]
     server = connect()
     assert [chat["chat"] for chat in server.call("chats")["chats"]] == chats[:-21:-1]
     found = server.call("chats", limit=1000)
@@ -69,7 +81,10 @@ def test_a_chat_shows_its_thread_and_the_callers_own_is_marked(connect, project)
     own, other = (simple_chat("codex", project, "go") for _ in range(2))
     server = connect("codex", own)
     thread = server.call("context", thread="Trains")["thread"]
-    found = {chat["chat"]: (chat.get("thread"), chat.get("own")) for chat in server.call("chats")["chats"]}
+    found = {
+        chat["chat"]: (chat.get("thread"), chat.get("own"))
+        for chat in server.call("chats")["chats"]
+    }
     assert found == {own: (thread, True), other: (None, None)}
 
 

@@ -16,8 +16,34 @@ from support.repos import make_repo, write
 from support.store import sql
 
 COMMANDS = [
-    *("context", "note", "mark", "search", "read", "chats", "resume", "record", "log", "delegate", "wait", "job"),
-    *("setup", "mcp", "hook", "status", "doctor", "backup", "restore", "watch", "index", "notes", "share", "import"),
+    *(
+        "context",
+        "note",
+        "mark",
+        "search",
+        "read",
+        "chats",
+        "resume",
+        "record",
+        "log",
+        "delegate",
+        "wait",
+        "job",
+    ),
+    *(
+        "setup",
+        "mcp",
+        "hook",
+        "status",
+        "doctor",
+        "backup",
+        "restore",
+        "watch",
+        "index",
+        "notes",
+        "share",
+        "import",
+    ),
     *("tidy", "review", "forget", "config"),
 ]
 CONTROLS = r"[\x00-\x08\x0b-\x1f\x7f-\x9f]"
@@ -33,7 +59,10 @@ def on_terminal(acm, *args):
     screen, terminal = pty.openpty()
     command, shown = acm.start(*args, stdout=terminal), b""
     os.close(terminal)
-    with open(screen, "rb", buffering=0) as source, contextlib.suppress(OSError):  # EIO, once the command has ended
+    with (
+        open(screen, "rb", buffering=0) as source,
+        contextlib.suppress(OSError),
+    ):  # EIO, once the command has ended
         while block := source.read(4096):
             shown += block
     assert (command.communicate()[1], command.returncode) == (b"", 0)
@@ -58,7 +87,9 @@ def test_help_lists_every_command(acm, home):
 def test_every_command_has_help(acm, home, command):
     done = acm.run(command, "--help")
     assert command in ("mcp", "hook") or done.stdout.startswith(f"usage: acm {command} ")
-    assert all(flag in done.stdout for flag in ("--home", "--profile", "--repo", "--harness", "--json"))
+    assert all(
+        flag in done.stdout for flag in ("--home", "--profile", "--repo", "--harness", "--json")
+    )
     assert (done.stderr, list(home.iterdir())) == ("", [])
 
 
@@ -123,7 +154,11 @@ def test_ctrl_c_leaves_quietly(acm):
 
 @pytest.mark.parametrize("form", ["before", "after", "between", "joined"])
 def test_the_common_flags_go_anywhere(acm, tmp_path, state, form):
-    values = {"--home": tmp_path / "st ate", "--profile": "work", "--repo": make_repo(tmp_path / "other")}
+    values = {
+        "--home": tmp_path / "st ate",
+        "--profile": "work",
+        "--repo": make_repo(tmp_path / "other"),
+    }
     flags = [word for pair in values.items() for word in pair] + ["--harness", "codex", "--json"]
     joined = [f"{flag}={value}" for flag, value in values.items()] + ["--harness=codex", "--json"]
     line = {
@@ -143,7 +178,11 @@ def test_the_state_folder_is_the_flag_then_the_variable_then_the_default(acm, tm
     named = acm.using(env={"ACM_HOME": tmp_path / "variable"})
     named("note", "variable")
     named("note", "flag", "--home", tmp_path / "flag")
-    for folder, text in ((state, "default"), (tmp_path / "variable", "variable"), (tmp_path / "flag", "flag")):
+    for folder, text in (
+        (state, "default"),
+        (tmp_path / "variable", "variable"),
+        (tmp_path / "flag", "flag"),
+    ):
         assert sql(folder, "SELECT text FROM notes") == [(text,)]
 
 
@@ -157,7 +196,11 @@ def test_the_state_is_for_the_user_alone(acm, connect, project, state):
         os.umask(before)
     paths = [state, *state.rglob("*")]
     assert {state / "memory.sqlite3", state / "chats.sqlite3"} <= set(paths)
-    assert [path for path in paths if stat.S_IMODE(path.stat().st_mode) != (0o700 if path.is_dir() else 0o600)] == []
+    assert [
+        path
+        for path in paths
+        if stat.S_IMODE(path.stat().st_mode) != (0o700 if path.is_dir() else 0o600)
+    ] == []
 
 
 def test_json_prints_the_tools_object(acm, connect, project):
@@ -166,7 +209,9 @@ def test_json_prints_the_tools_object(acm, connect, project):
     acm("index")
     assert acm.json("read", note) == client.call("read", id=note)
     assert acm.json("read", f"{chat.id}#1") == client.call("read", id=f"{chat.id}#1")
-    assert acm.json("search", "tabs", "--in", "notes") == client.call("note_search", query="tabs", in_="notes")
+    assert acm.json("search", "tabs", "--in", "notes") == client.call(
+        "note_search", query="tabs", in_="notes"
+    )
     assert acm.json("mark", note, "useful") == client.call("note_mark", id=note, as_="useful")
     assert acm("chats", "--json") == (client.call("chats") and client.text + "\n")
     assert acm.json("context")["notes"] == client.call("context")["notes"]
@@ -186,7 +231,12 @@ def test_status_is_always_json_and_gives_a_chats_thread(acm, connect):
 
 @pytest.mark.parametrize(
     "env",
-    [{}, {"LANG": None}, {"LC_ALL": "C", "PYTHONUTF8": 0, "PYTHONCOERCECLOCALE": 0}, {"PYTHONIOENCODING": "ascii"}],
+    [
+        {},
+        {"LANG": None},
+        {"LC_ALL": "C", "PYTHONUTF8": 0, "PYTHONCOERCECLOCALE": 0},
+        {"PYTHONIOENCODING": "ascii"},
+    ],
     ids=["utf-8", "none", "ascii", "ascii-streams"],
 )
 def test_text_round_trips_under_any_locale(acm, tmp_path, env):
@@ -226,18 +276,37 @@ def test_output_is_aligned_and_has_relative_times(acm, project):
 
 def test_colour_is_for_terminals_that_want_it(acm, project):
     CodexChat(project, [{"user": "Plan the trip"}], "limit")
-    coloured, plain = on_terminal(acm, "chats"), on_terminal(acm.using(env={"NO_COLOR": 1}), "chats")
+    coloured, plain = (
+        on_terminal(acm, "chats"),
+        on_terminal(acm.using(env={"NO_COLOR": 1}), "chats"),
+    )
     assert coloured != plain and re.sub(r"\x1b\[\d+m", "", coloured) == plain
     assert "\x1b" not in plain + acm("chats") + on_terminal(acm, "chats", "--json")
 
 
 def test_remembered_text_cannot_drive_the_terminal(acm, project):
-    turn = {"user": UNRULY, "assistant": UNRULY, "actions": [{"edit": UNRULY}, {"run": UNRULY, "exit": 1}]}
+    turn = {
+        "user": UNRULY,
+        "assistant": UNRULY,
+        "actions": [{"edit": UNRULY}, {"run": UNRULY, "exit": 1}],
+    }
     chat = CodexChat(project, [turn], "limit", branch=UNRULY).id
     note = acm.json("note", UNRULY, "--section", UNRULY, "--harness", UNRULY)["id"]
-    record = acm.json("record", "test", UNRULY, UNRULY, "--metadata", json.dumps({UNRULY: {UNRULY: UNRULY}}))["id"]
+    record = acm.json(
+        "record", "test", UNRULY, UNRULY, "--metadata", json.dumps({UNRULY: {UNRULY: UNRULY}})
+    )["id"]
     thread = acm.json("context", "--thread", UNRULY, "--hold", UNRULY)["thread"]["id"]
-    lines = ["", "context", "notes", "search kyoto", "chats", f"resume {chat}", "log", "status", f"read {note} --json"]
+    lines = [
+        "",
+        "context",
+        "notes",
+        "search kyoto",
+        "chats",
+        f"resume {chat}",
+        "log",
+        "status",
+        f"read {note} --json",
+    ]
     for line in [*lines, *(f"read {id}" for id in (note, record, f"{chat}#1-4", thread))]:
         shown = acm(*line.split())
         assert "kyoto" in shown and not re.search(CONTROLS, shown), (line, shown)
@@ -261,5 +330,7 @@ def test_a_closed_pipe_is_no_error(acm, line):
 @pytest.mark.parametrize("closing", ["<&-", ">&-", "2>&-"])
 def test_a_closed_standard_stream_is_no_error(acm, closing):
     line = ["sh", "-c", f'exec "$@" {closing}', "sh", *acm.argv("note", "Use tabs")]
-    done = subprocess.run(line, cwd=acm.cwd, env=acm.environment(), input="", capture_output=True, text=True)
+    done = subprocess.run(
+        line, cwd=acm.cwd, env=acm.environment(), input="", capture_output=True, text=True
+    )
     assert (done.returncode, done.stderr, notes(acm)) == (0, "", ["Use tabs"])

@@ -36,7 +36,10 @@ CHOICES = {
     ("note_add", "scope"): "project private global",
     ("note_mark", "as"): "confirmed useful unhelpful retracted",
     ("note_search", "in"): "notes jobs records chats",
-    ("record", "action_type"): "setup code_change investigation review config_change test deploy blocked note",
+    (
+        "record",
+        "action_type",
+    ): "setup code_change investigation review config_change test deploy blocked note",
     ("job", "action"): "reply cancel merge",
 }
 COMMANDS = {
@@ -120,13 +123,17 @@ STORES = sorted((TESTS / "stores").iterdir())
 WAYS = ("open", "restore", "import")
 
 
-@pytest.fixture(params=[(store, way) for store in STORES for way in WAYS], ids=lambda p: f"{p[0].name}-{p[1]}")
+@pytest.fixture(
+    params=[(store, way) for store in STORES for way in WAYS], ids=lambda p: f"{p[0].name}-{p[1]}"
+)
 def stored(request, acm, project, state):
     """A released store, taken up in a clone of its project in each way that a user can."""
     store, way = request.param
     git(project, "remote", "add", "origin", "git@example.com:team/trip.git")
     if way == "open":
-        shutil.copytree(store, state, ignore=lambda _, names: {*names} - {"memory.sqlite3", "chats.sqlite3"})
+        shutil.copytree(
+            store, state, ignore=lambda _, names: {*names} - {"memory.sqlite3", "chats.sqlite3"}
+        )
     else:
         acm("status")
         acm(way, store / "backup.sqlite3")
@@ -135,7 +142,9 @@ def stored(request, acm, project, state):
 
 def test_a_released_store_opens_whole(stored, project):
     notes = {note["text"]: note for note in stored.json("notes", "--history")["notes"]}
-    assert {text: (note.get("state"), note.get("scope"), note["by"]) for text, note in notes.items()} == {
+    assert {
+        text: (note.get("state"), note.get("scope"), note["by"]) for text, note in notes.items()
+    } == {
         "The budget is 800 €.": ("replaced", None, "claude"),
         BUDGET: (None, None, "claude"),
         "Trains run all night.": ("retracted", None, "claude"),
@@ -152,13 +161,24 @@ def test_a_released_store_opens_whole(stored, project):
     record, job = stored.json("log")["entries"]
     assert stored.json("read", record["id"])["metadata"] == {"trains": 3}
     job = stored.json("read", job["id"])
-    assert (job["state"], job["files"], job["text"]) == ("done", ["packing.md"], "packing.md lists an umbrella.")
+    assert (job["state"], job["files"], job["text"]) == (
+        "done",
+        ["packing.md"],
+        "packing.md lists an umbrella.",
+    )
 
-    for query, found in (("budget", budget["id"]), ("umbrella", job["id"]), ("timetable", record["id"])):
+    for query, found in (
+        ("budget", budget["id"]),
+        ("umbrella", job["id"]),
+        ("timetable", record["id"]),
+    ):
         assert stored.json("search", query)["hits"][0]["id"] == found
     assert stored.json("search", "night bus")["hits"][0]["id"] == f"{CHAT}#1"
     handoff = stored.json("resume", CHAT)
-    assert [message["text"] for message in handoff["messages"]] == [REQUEST, "Day 1 is Fushimi Inari."]
+    assert [message["text"] for message in handoff["messages"]] == [
+        REQUEST,
+        "Day 1 is Fushimi Inari.",
+    ]
     assert (handoff["ended"], handoff["files"]) == ("limit", ["plan.md"])
     assert handoff["plan"] == [{"text": "Book the ryokan", "done": False}]
     assert handoff["failed"] == {"command": "make check", "exit": 2, "output": "no dates"}

@@ -73,18 +73,27 @@ def test_of_racing_corrections_one_wins_and_the_others_are_told_which(crowd, acm
 
 def test_racing_retries_add_one_note(connect):
     clients = [connect("codex", "one-chat") for _ in range(6)]
-    assert len(set(at_once(clients, lambda _, client: client.call("note_add", text="Use tabs")["id"]))) == 1
+    assert (
+        len(set(at_once(clients, lambda _, client: client.call("note_add", text="Use tabs")["id"])))
+        == 1
+    )
 
 
 def test_of_racing_holds_one_wins_all_of_its_paths_and_the_others_none(crowd):
     clients = crowd(6)
     for _ in range(10):
-        results = at_once(clients, lambda number, client: client.call("context", hold=[f"own{number}.py", "shared.py"]))
+        results = at_once(
+            clients,
+            lambda number, client: client.call("context", hold=[f"own{number}.py", "shared.py"]),
+        )
         (winner,) = [number for number, result in enumerate(results) if "busy" not in result]
         chat = clients[winner].chat
         assert {busy["chat"] for result in results for busy in result.get("busy", ())} == {chat}
         held = clients[0].call("context", full=True)["held"]
-        assert [(one["path"], one["chat"]) for one in held] == [(f"own{winner}.py", chat), ("shared.py", chat)]
+        assert [(one["path"], one["chat"]) for one in held] == [
+            (f"own{winner}.py", chat),
+            ("shared.py", chat),
+        ]
         clients[winner].call("context", hold=[])
 
 
@@ -101,4 +110,14 @@ def test_a_reader_misses_no_note_that_is_added_while_it_reads(crowd):
 
 
 def test_racing_to_name_a_thread_makes_one(crowd):
-    assert len(set(at_once(crowd(6), lambda _, client: client.call("context", thread="Hotels")["thread"]["id"]))) == 1
+    assert (
+        len(
+            set(
+                at_once(
+                    crowd(6),
+                    lambda _, client: client.call("context", thread="Hotels")["thread"]["id"],
+                )
+            )
+        )
+        == 1
+    )

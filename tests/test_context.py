@@ -17,7 +17,11 @@ def editing(picture):
 
 
 def edits(path, minutes_ago=1, **action):
-    return {"user": "Fix it", "actions": [{"edit": path, **action}], "at": time.time() - 60 * minutes_ago}
+    return {
+        "user": "Fix it",
+        "actions": [{"edit": path, **action}],
+        "at": time.time() - 60 * minutes_ago,
+    }
 
 
 # Threads
@@ -48,7 +52,9 @@ def test_a_new_chat_sees_the_open_threads_and_can_join_one(connect, by):
     codex, claude = connect("codex"), connect("claude")
     thread = codex.call("context", thread="Hotels")["thread"]
     codex.call("note_add", text="Book by Friday")
-    assert [(one["id"], one["name"]) for one in claude.call("context")["open_threads"]] == [(thread["id"], "Hotels")]
+    assert [(one["id"], one["name"]) for one in claude.call("context")["open_threads"]] == [
+        (thread["id"], "Hotels")
+    ]
     joined = claude.call("context", thread=thread[by])
     assert joined["thread"] == thread and "open_threads" not in joined
     assert [(entry["by"], entry["kind"]) for entry in joined["timeline"]] == [
@@ -71,8 +77,14 @@ def test_done_closes_a_thread_and_new_work_reopens_it(connect):
 
 def test_another_projects_thread_cannot_be_joined_or_read(connect, tmp_path):
     codex = connect("codex")
-    thread = codex.call("context", thread="Hotels", repo_path=make_repo(tmp_path / "other"))["thread"]["id"]
-    assert codex.error("context", thread=thread)["error"] == codex.error("read", id=thread)["error"] == "not_found"
+    thread = codex.call("context", thread="Hotels", repo_path=make_repo(tmp_path / "other"))[
+        "thread"
+    ]["id"]
+    assert (
+        codex.error("context", thread=thread)["error"]
+        == codex.error("read", id=thread)["error"]
+        == "not_found"
+    )
     assert "open_threads" not in codex.call("context")
 
 
@@ -89,7 +101,9 @@ def test_two_chats_on_one_server_stay_two(connect):
 def test_working_lists_the_live_chats(connect):
     codex, claude = connect("codex"), connect("claude")
     codex.call("context")
-    assert ("codex", codex.chat) in [(one["agent"], one["chat"]) for one in claude.call("context")["working"]]
+    assert ("codex", codex.chat) in [
+        (one["agent"], one["chat"]) for one in claude.call("context")["working"]
+    ]
     codex.discard()
     assert [one["agent"] for one in claude.call("context")["working"]] == ["claude"]
 
@@ -106,7 +120,16 @@ def test_when_nothing_is_new_the_answer_is_under_300_bytes(connect, project, age
     other.call("context", hold=["b.py"])
     write(project / "README.md", "changed")
     first = client.call("context", thread="京都" * 100)
-    assert first.keys() >= {"thread", "timeline", "notes", "stale", "open_threads", "held", "editing", "stopped"}
+    assert first.keys() >= {
+        "thread",
+        "timeline",
+        "notes",
+        "stale",
+        "open_threads",
+        "held",
+        "editing",
+        "stopped",
+    }
     assert first["recent"][0]["text"].startswith("Ran")
     client.call("context")
     assert len(client.text.encode()) < 300
@@ -143,13 +166,19 @@ def test_what_a_chat_was_told_outlives_its_server(connect):
 
 
 def test_a_chat_that_was_continued_elsewhere_is_told_what_happened_there(connect, project):
-    codex, claude = connect("codex", CodexChat(project, [{"user": "Plan the trip"}], "limit").id), connect("claude")
+    codex, claude = (
+        connect("codex", CodexChat(project, [{"user": "Plan the trip"}], "limit").id),
+        connect("claude"),
+    )
     codex.call("context")
     claude.call("resume", source="codex")
     claude.call("note_add", text="The hotel is booked")
     news = codex.call("context")
     assert [(one["agent"], one["chat"]) for one in news["continued"]] == [("claude", claude.chat)]
-    assert (news["timeline"][-1]["by"], news["timeline"][-1]["text"]) == ("claude", "The hotel is booked")
+    assert (news["timeline"][-1]["by"], news["timeline"][-1]["text"]) == (
+        "claude",
+        "The hotel is booked",
+    )
     assert "continued" not in codex.call("context")
 
 
@@ -177,22 +206,35 @@ def test_a_thousand_notes_fit_with_the_most_relevant_first_and_the_rest_counted(
 
 def test_a_crowded_project_still_fits_and_still_shows_notes(connect, project):
     paths = [f"src/{'deep/' * 10}file{number}.py" for number in range(200)]
-    CodexChat(project, [{"user": "Fix", "actions": [{"edit": path} for path in paths], "at": time.time() - 60}])
+    CodexChat(
+        project,
+        [{"user": "Fix", "actions": [{"edit": path} for path in paths], "at": time.time() - 60}],
+    )
     codex, claude = connect("codex"), connect("claude")
     codex.call("context", hold=paths)
     codex.call("note_add", text="京" * 16000)
     picture = claude.call("context", hold=paths)
     assert len(claude.text.encode()) <= 8000
     assert picture["notes"] and picture["busy"]
-    assert all(len(picture[key]) + picture["cut"][key] == 200 for key in ("busy", "held", "editing"))
+    assert all(
+        len(picture[key]) + picture["cut"][key] == 200 for key in ("busy", "held", "editing")
+    )
 
 
 def test_the_nearest_notes_rank_first(acm, connect, project, tmp_path):
     git(project, "worktree", "add", "-b", "side", tmp_path / "side")
     (project / "web").mkdir()
-    for name, folder in (("subfolder", project / "web"), ("worktree", project), ("elsewhere", tmp_path / "side")):
+    for name, folder in (
+        ("subfolder", project / "web"),
+        ("worktree", project),
+        ("elsewhere", tmp_path / "side"),
+    ):
         acm.using(cwd=folder)("note", name)
-    assert texts(connect(cwd=project / "web").call("context")) == ["subfolder", "worktree", "elsewhere"]
+    assert texts(connect(cwd=project / "web").call("context")) == [
+        "subfolder",
+        "worktree",
+        "elsewhere",
+    ]
     assert texts(connect(cwd=tmp_path / "side").call("context"))[0] == "elsewhere"
 
 
@@ -201,7 +243,12 @@ def test_the_nearest_notes_rank_first(acm, connect, project, tmp_path):
 
 @pytest.mark.parametrize("form", FORMS)
 def test_editing_lists_what_other_chats_changed_in_the_last_15_minutes(connect, project, form):
-    turns = [edits("old.py", 17), edits("src/new.py", 13), edits("failed.py", failed=True), edits("src/new.py")]
+    turns = [
+        edits("old.py", 17),
+        edits("src/new.py", 13),
+        edits("failed.py", failed=True),
+        edits("src/new.py"),
+    ]
     FORMS[form](project, turns)
     assert editing(connect().call("context")) == [("src/new.py", form.partition("-")[0])]
 
@@ -228,7 +275,10 @@ def test_a_running_server_sees_a_later_edit(connect, project):
 
 @pytest.mark.parametrize("form", FORMS)
 def test_stopped_lists_chats_that_hit_a_limit_until_they_are_continued(connect, project, form):
-    chats = {ending: FORMS[form](project, [{"user": "Plan"}], ending) for ending in ("done", "limit", "interrupted")}
+    chats = {
+        ending: FORMS[form](project, [{"user": "Plan"}], ending)
+        for ending in ("done", "limit", "interrupted")
+    }
     client = connect("gemini")
     assert [(one["agent"], one["chat"]) for one in client.call("context")["stopped"]] == [
         (form.partition("-")[0], chats["limit"].id)

@@ -20,10 +20,59 @@ from support.sandbox import until
 from support.sharing import CONTEXT, append, entry, notes, remember, replace, texts
 
 PIECES = (
-    *("<!-- ctx: 2026-01-01T00:00:00Z | agent: user -->", "<!--", "-->", "<!--ctx:", "<!--0a1b2c-->", " | id: n_1"),
-    *("# Context Memory", "## Heading", "#", "<<<<<<< HEAD", "=======", ">>>>>>> side", "||||||| base", "---", "..."),
-    *("```", "~~~", "- item", "&#10;", "&#", "35;", "&amp;", "&", "|", ",", "=", ":", "\\", "word", "Two words"),
-    *("\n", "\n", "\n", "\n\n", "\r\n", "\r", "\t", " ", "    ", "\x00", "\x0c", "\x1b[31m", "\x1c", "\x85", "\xa0"),
+    *(
+        "<!-- ctx: 2026-01-01T00:00:00Z | agent: user -->",
+        "<!--",
+        "-->",
+        "<!--ctx:",
+        "<!--0a1b2c-->",
+        " | id: n_1",
+    ),
+    *(
+        "# Context Memory",
+        "## Heading",
+        "#",
+        "<<<<<<< HEAD",
+        "=======",
+        ">>>>>>> side",
+        "||||||| base",
+        "---",
+        "...",
+    ),
+    *(
+        "```",
+        "~~~",
+        "- item",
+        "&#10;",
+        "&#",
+        "35;",
+        "&amp;",
+        "&",
+        "|",
+        ",",
+        "=",
+        ":",
+        "\\",
+        "word",
+        "Two words",
+    ),
+    *(
+        "\n",
+        "\n",
+        "\n",
+        "\n\n",
+        "\r\n",
+        "\r",
+        "\t",
+        " ",
+        "    ",
+        "\x00",
+        "\x0c",
+        "\x1b[31m",
+        "\x1c",
+        "\x85",
+        "\xa0",
+    ),
     *("\u2028", "\u3000", "\ufeff", "é", "e\u0301", "日本語", "😀", "&#٣;", "\u202e"),
 )
 
@@ -49,7 +98,9 @@ def test_openmems_entries_are_read_with_their_time_agent_and_section(acm, file):
     second = entry(gotcha, "2026-05-24T09:12:44.553Z", agent="cursor", section="Gotchas")
     third = "\n<!-- ctx: 2026-05-25T00:00:00.000Z -->\nNobody signed this.\n"
     write(file, "# Context Memory\n" + entry("Amounts are integer cents.") + second + third)
-    assert sorted((note["at"], note["by"], note.get("section"), note["text"]) for note in notes(acm).values()) == [
+    assert sorted(
+        (note["at"], note["by"], note.get("section"), note["text"]) for note in notes(acm).values()
+    ) == [
         ("2026-05-23T18:42:33Z", "claude", None, "Amounts are integer cents."),
         ("2026-05-24T09:12:44Z", "cursor", "Gotchas", gotcha),
         ("2026-05-25T00:00:00Z", "unknown", None, "Nobody signed this."),
@@ -67,8 +118,13 @@ def test_an_entry_without_an_id_gets_the_same_one_every_time(acm, file, state):
 def test_entries_are_written_as_openmem_writes_them(acm, file):
     acm("share")
     plain = remember(acm, "Amounts are integer cents & never floats.", "--harness", "claude")
-    filed = remember(acm, "Migrations need the `db`.", "--harness", "cursor", "--section", "Gotchas")
-    opening, more = r"\n<!-- ctx: \d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{3}Z \| agent: ", r"(?: \| \w+: [^|\n]+)* -->\n"
+    filed = remember(
+        acm, "Migrations need the `db`.", "--harness", "cursor", "--section", "Gotchas"
+    )
+    opening, more = (
+        r"\n<!-- ctx: \d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{3}Z \| agent: ",
+        r"(?: \| \w+: [^|\n]+)* -->\n",
+    )
     assert re.fullmatch(
         rf"# Context Memory\n{opening}claude \| id: {plain}{more}Amounts are integer cents & never floats\.\n"
         rf"{opening}cursor \| section: Gotchas \| id: {filed}{more}## Gotchas\n\nMigrations need the `db`\.\n",
@@ -117,7 +173,11 @@ make test
 
 @pytest.mark.parametrize(
     "saved",
-    [*(TYPED.replace("\n", end) for end in ("\n", "\r\n", "\r", "  \n")), "\ufeff" + TYPED, TYPED.rstrip()],
+    [
+        *(TYPED.replace("\n", end) for end in ("\n", "\r\n", "\r", "  \n")),
+        "\ufeff" + TYPED,
+        TYPED.rstrip(),
+    ],
     ids=["plain", "crlf", "cr", "trailing-spaces", "bom", "no-last-newline"],
 )
 def test_a_typed_file_reads_section_by_section(acm, file, saved):
@@ -135,11 +195,21 @@ def test_a_typed_file_reads_section_by_section(acm, file, saved):
         ("", []),
         ("Just one line", [("", "Just one line")]),
         ("## C#\nUse records\n## Style ##\nTabs\n", [("C#", "Use records"), ("Style", "Tabs")]),
-        ("## A\nOpen one with `<!--`\n## B\nTabs\n", [("A", "Open one with `<!--`"), ("B", "Tabs")]),
+        (
+            "## A\nOpen one with `<!--`\n## B\nTabs\n",
+            [("A", "Open one with `<!--`"), ("B", "Tabs")],
+        ),
         ("## A\n```html\n<!-- build:js -->\n```\n", [("A", "```html\n<!-- build:js -->\n```")]),
         ("## A\n#12 is the bug\n", [("A", "#12 is the bug")]),
     ],
-    ids=["empty", "no-heading", "hash-in-heading", "unclosed-comment", "comment-in-code", "hash-in-text"],
+    ids=[
+        "empty",
+        "no-heading",
+        "hash-in-heading",
+        "unclosed-comment",
+        "comment-in-code",
+        "hash-in-text",
+    ],
 )
 def test_typed_text_is_not_mistaken_for_structure(acm, file, typed, expected):
     write(file, typed)
@@ -154,7 +224,9 @@ def test_a_section_longer_than_a_note_is_kept_whole(acm, file):
 
 
 def test_an_unsettled_merge_shows_both_sides_and_no_marker(acm, file):
-    write(file, f"# Context Memory\n<<<<<<< HEAD{entry('Ours')}======={entry('Theirs')}>>>>>>> side\n")
+    write(
+        file, f"# Context Memory\n<<<<<<< HEAD{entry('Ours')}======={entry('Theirs')}>>>>>>> side\n"
+    )
     assert texts(acm) == ["Ours", "Theirs"]
 
 
@@ -230,8 +302,14 @@ def test_a_union_merge_of_entries_with_lines_in_common_loses_none(project, file,
     def similar():
         entries = arbitrary_entries(rng, rng.randint(1, 6))
         lines = ["Steps:", "- build", "- test", ""]
-        bodies = ("\n".join(["Steps:", *rng.choices(lines, k=rng.choice([0, 0, 1, 2, 6]))]) for _ in entries)
-        return [one._replace(text=body, section=rng.choice(["", "A", "A", "B"])) for one, body in zip(entries, bodies)]
+        bodies = (
+            "\n".join(["Steps:", *rng.choices(lines, k=rng.choice([0, 0, 1, 2, 6]))])
+            for _ in entries
+        )
+        return [
+            one._replace(text=body, section=rng.choice(["", "A", "A", "B"]))
+            for one, body in zip(entries, bodies)
+        ]
 
     base, theirs, ours = similar(), similar(), similar()
     commit(project, {CONTEXT: markdown(base), ".gitattributes": "CONTEXT.md merge=union\n"})
@@ -249,7 +327,9 @@ def test_a_union_merge_of_entries_with_lines_in_common_loses_none(project, file,
 def mutated(rng, text):
     for _ in range(rng.randint(1, 5)):
         at, length = rng.randrange(len(text) + 1), rng.choice([0, 1, 5, 60])
-        put = rng.choice(["", arbitrary(rng, 3), text[rng.randrange(len(text) + 1) :][:80], "9" * 30, "&#55296;"])
+        put = rng.choice(
+            ["", arbitrary(rng, 3), text[rng.randrange(len(text) + 1) :][:80], "9" * 30, "&#55296;"]
+        )
         text = text[:at] + put + text[at + length :]
     return text
 
@@ -258,7 +338,9 @@ def test_damage_to_one_entry_spares_the_others():
     for seed in range(600):
         rng = random.Random(seed)
         first, middle, last = arbitrary_entries(rng, 3)
-        found = inner.read_entries(f"{first.markdown()}\n{mutated(rng, middle.markdown())}{last.markdown()}")
+        found = inner.read_entries(
+            f"{first.markdown()}\n{mutated(rng, middle.markdown())}{last.markdown()}"
+        )
         assert (found[0], found[-1]) == (first, last), seed
 
 
@@ -267,8 +349,13 @@ def test_a_server_answers_whatever_the_file_holds(acm, connect, file):
     acm("share")
     old = remember(acm, "README.md says port 80", "--section", "Facts")
     acm("mark", remember(acm, "Steps:\n- build", "--supersedes", old), "retracted")
-    loop = entry("One", id="n_1", supersedes="n_2") + entry("Two", id="n_2", supersedes=f"n_1,{private}")
-    sound, codex = TYPED + file.read_text() + loop + entry("Late", "9999-12-31T23:59:59Z"), connect("codex")
+    loop = entry("One", id="n_1", supersedes="n_2") + entry(
+        "Two", id="n_2", supersedes=f"n_1,{private}"
+    )
+    sound, codex = (
+        TYPED + file.read_text() + loop + entry("Late", "9999-12-31T23:59:59Z"),
+        connect("codex"),
+    )
     for seed in range(60):
         write(file, mutated(random.Random(seed), sound))
         shown = codex.call("context", full=True)
@@ -279,7 +366,9 @@ def test_a_server_answers_whatever_the_file_holds(acm, connect, file):
 
 
 def test_an_entry_cut_short_by_a_full_disk_does_not_replace_its_note(acm, file, state):
-    write(file, "<!-- " + "padding " * 250_000 + "-->\n")  # so that the limit below spares the store
+    write(
+        file, "<!-- " + "padding " * 250_000 + "-->\n"
+    )  # so that the limit below spares the store
     acm("share")
     text, room = "Never " + "ever " * 100 + "deploy on Fridays", file.stat().st_size + 300
     limited = acm.start(
@@ -307,7 +396,10 @@ def test_an_entry_written_twice_reads_as_one(acm, file, state):
 
 def test_an_editor_that_strips_blank_lines_changes_no_note(acm, file):
     acm("share")
-    ids = {remember(acm, "Steps:\n\n- build  \n- test", "--section", "Release"), remember(acm, "Use tabs")}
+    ids = {
+        remember(acm, "Steps:\n\n- build  \n- test", "--section", "Release"),
+        remember(acm, "Use tabs"),
+    }
     replace(file, "\n\n<!-- ctx", "\n<!-- ctx")
     replace(file, "## Release\n\n", "## Release\n")
     assert set(notes(acm)) == ids
@@ -332,7 +424,9 @@ def test_a_write_waits_for_openmems_lock_and_a_read_does_not(acm, connect, file)
 
 
 @pytest.mark.parametrize(
-    ("content", "age"), [(OPENMEM, 31), ("", 31), (OPENMEM.replace("openmem", "acm"), 0)], ids=["old", "empty", "ours"]
+    ("content", "age"),
+    [(OPENMEM, 31), ("", 31), (OPENMEM.replace("openmem", "acm"), 0)],
+    ids=["old", "empty", "ours"],
 )
 def test_an_abandoned_lock_is_taken_over(acm, file, content, age):
     acm("share")
@@ -384,12 +478,18 @@ def test_eight_writers_beside_openmem_lose_nothing_when_some_are_killed(acm, con
     with ThreadPoolExecutor(9) as pool:
         try:
             openmem = pool.submit(write_as_openmem, file, stop)
-            writers = [pool.submit(write_until_killed, one, f"w{n}", acknowledged) for n, one in enumerate(clients)]
+            writers = [
+                pool.submit(write_until_killed, one, f"w{n}", acknowledged)
+                for n, one in enumerate(clients)
+            ]
             for goal in (15, 30, 45, 60):
                 until(lambda goal=goal: len(acknowledged) >= goal, 90)
                 until(lambda: kill_the_holder(file.parent / ".lock", clients), 90)
             reached = len(acknowledged)
-            until(lambda: len(acknowledged) >= reached + 15 and "openmem wrote 1" in file.read_text(), 90)
+            until(
+                lambda: len(acknowledged) >= reached + 15 and "openmem wrote 1" in file.read_text(),
+                90,
+            )
         finally:
             stop.set()
             for client in clients:
@@ -398,7 +498,9 @@ def test_eight_writers_beside_openmem_lose_nothing_when_some_are_killed(acm, con
     shutil.rmtree(state)
     found = {key: note["text"] for key, note in notes(acm).items()}
     assert acknowledged.items() <= found.items()
-    assert sorted(text for text in found.values() if text.startswith("openmem")) == sorted(openmem.result())
+    assert sorted(text for text in found.values() if text.startswith("openmem")) == sorted(
+        openmem.result()
+    )
     whole = r"openmem wrote \d+|w\d wrote \d+\n(filler\n){20}end"
     assert [text for text in found.values() if not re.fullmatch(whole, text)] == []
     assert len(set(found.values())) == len(found)

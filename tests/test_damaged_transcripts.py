@@ -29,7 +29,24 @@ STREAMS = {
     "gemini": "headless-*.jsonl",
     "copilot": "headless-*.jsonl",
 }
-ODD = [None, True, 0, -1, 1e308, 10**30, "", "x", "\0", "\ud83d", [], [None], [[]], ["x"], {}, {"type": []}]
+ODD = [
+    None,
+    True,
+    0,
+    -1,
+    1e308,
+    10**30,
+    "",
+    "x",
+    "\0",
+    "\ud83d",
+    [],
+    [None],
+    [[]],
+    ["x"],
+    {},
+    {"type": []},
+]
 PYTHONS_WORDS = (
     "object has no",
     "unhashable",
@@ -52,12 +69,18 @@ def test_a_half_written_last_line_is_read_once_it_is_whole(connect, project, hom
     chat, server = simple_chat(agent, project, "Plan it", "Café."), connect()
     path = file_of(home, agent)
     whole = path.read_bytes()
-    for size, said in [(20, []), (whole.index("é".encode()) + 1, ["Plan it"]), (len(whole), ["Plan it", "Café."])]:
+    for size, said in [
+        (20, []),
+        (whole.index("é".encode()) + 1, ["Plan it"]),
+        (len(whole), ["Plan it", "Café."]),
+    ]:
         write(path, whole[:size])
         found = server.call("chats")
         assert "problems" not in found
         assert [one["first"] for one in found.get("chats", ())] == said[:1]
-        assert [message["text"] for message in server.attempt("read", id=chat).get("messages", ())] == said
+        assert [
+            message["text"] for message in server.attempt("read", id=chat).get("messages", ())
+        ] == said
 
 
 @pytest.mark.parametrize(
@@ -66,7 +89,9 @@ def test_a_half_written_last_line_is_read_once_it_is_whole(connect, project, hom
         lambda data: b"\xef\xbb\xbf" + data,
         lambda data: data.replace(b"\n", b"\r\n"),
         lambda data: data.replace(b"\n", b"\n\n"),
-        lambda data: data.replace(b"\n", b'\n\0\0\0\n[1]\nnull\n{"type":\n' + b"[" * 20_000 + b"\n"),
+        lambda data: data.replace(
+            b"\n", b'\n\0\0\0\n[1]\nnull\n{"type":\n' + b"[" * 20_000 + b"\n"
+        ),
         lambda data: data.rstrip(),
         lambda data: "".join(json.dumps(json.loads(line)) + "\n" for line in data.splitlines()),
     ],
@@ -76,7 +101,9 @@ def test_untidy_files_read_the_same(acm, project, home, change):
     chats = [simple_chat(agent, project, "Plan it") for agent in FILES]
     for path in (file_of(home, agent) for agent in FILES):
         write(path, change(path.read_bytes()))
-    assert {chat: one["ended"] for chat, one in listing(acm).items()} == dict.fromkeys(chats, "done")
+    assert {chat: one["ended"] for chat, one in listing(acm).items()} == dict.fromkeys(
+        chats, "done"
+    )
     assert [events(acm, chat) for chat in chats] == [WHOLE] * len(chats)
 
 
@@ -96,7 +123,11 @@ def test_invalid_utf8_and_half_an_emoji_are_replaced(connect, project, home, age
 
 @pytest.mark.parametrize("agent", EVERY)
 def test_a_300_kb_first_message(connect, project, agent):
-    asked = "Fix this log:\n" + "2026-01-05 10:00:00 ERROR 京都 timed out\n" * 7200 + "Keep the API as it is."
+    asked = (
+        "Fix this log:\n"
+        + "2026-01-05 10:00:00 ERROR 京都 timed out\n" * 7200
+        + "Keep the API as it is."
+    )
     chat, server = simple_chat(agent, project, asked), connect()
     (entry,) = server.call("chats")["chats"]
     assert (entry["first"][:13], entry["ended"]) == ("Fix this log:", "done")
@@ -127,19 +158,29 @@ def test_both_ends_of_a_large_chat_are_found_behind_any_amount_of_noise(acm, pro
 
     def noise():
         return [
-            {"type": "novel", "text": "京" * rng.choice([1, 2700, 11_000, 45_000])} for _ in range(rng.randrange(3))
+            {"type": "novel", "text": "京" * rng.choice([1, 2700, 11_000, 45_000])}
+            for _ in range(rng.randrange(3))
         ]
 
     for number, ended in enumerate(ENDINGS * 4):
         start = 1_700_000_040 + 600 * number
         chat = FORMS[form](project, [], at=start)
         chat.append(noise())
-        chat.add([{"user": f"Chat {number}", "actions": [{"run": "ls", "output": "é" * 20_000}]}], "limit")
-        actions = [{"run": "ls", "output": "é" * rng.choice([1, 4000, 30_000])} for _ in range(rng.randrange(3))]
+        chat.add(
+            [{"user": f"Chat {number}", "actions": [{"run": "ls", "output": "é" * 20_000}]}],
+            "limit",
+        )
+        actions = [
+            {"run": "ls", "output": "é" * rng.choice([1, 4000, 30_000])}
+            for _ in range(rng.randrange(3))
+        ]
         chat.add([{"user": "More", "actions": actions, "at": start + 120}], ended)
         chat.append(noise())
         expected[chat.id] = (f"Chat {number}", ended, iso(start + 120)[:16])
-    found = {chat: (one["first"], one["ended"], one["updated"][:16]) for chat, one in listing(acm).items()}
+    found = {
+        chat: (one["first"], one["ended"], one["updated"][:16])
+        for chat, one in listing(acm).items()
+    }
     assert found == expected
 
 
@@ -156,8 +197,12 @@ def test_large_samples_are_listed_as_the_small_ones_are(acm, project, home, agen
     }
 
 
-def test_a_large_chat_that_was_rewound_to_its_start_is_listed_by_the_prompt_that_stands(acm, project):
-    chat = ClaudeChat(project, [{"user": "Abandoned", "actions": [{"run": "ls", "output": "x" * 150_000}]}])
+def test_a_large_chat_that_was_rewound_to_its_start_is_listed_by_the_prompt_that_stands(
+    acm, project
+):
+    chat = ClaudeChat(
+        project, [{"user": "Abandoned", "actions": [{"run": "ls", "output": "x" * 150_000}]}]
+    )
     chat.leaf = None
     chat.add([{"user": "Start over"}])
     assert listing(acm)[chat.id]["first"] == "Start over"
@@ -169,13 +214,17 @@ def test_a_large_chat_that_was_rewound_to_its_start_is_listed_by_the_prompt_that
 def test_a_compressed_rollout_is_read_or_named(acm, project):
     plain, packed = (CodexChat(project, [{"user": "Plan it"}]) for _ in range(2))
     data = packed.path.read_bytes()
-    frame = b"\x28\xb5\x2f\xfd\x00\x58" + (len(data) << 3 | 1).to_bytes(3, "little") + data  # one raw block
+    frame = (
+        b"\x28\xb5\x2f\xfd\x00\x58" + (len(data) << 3 | 1).to_bytes(3, "little") + data
+    )  # one raw block
     write(f"{packed.path}.zst", frame)
     packed.path.unlink()
     if subprocess.run(["python3", "-c", "import compression.zstd"], capture_output=True).returncode:
         found = acm.json("chats")
         assert [chat["chat"] for chat in found["chats"]] == [plain.id]
-        assert [packed.id in problem and "zstd" in problem for problem in found["problems"]] == [True]
+        assert [packed.id in problem and "zstd" in problem for problem in found["problems"]] == [
+            True
+        ]
         assert "zstd" in acm.run("resume", packed.id, code=1).stderr
     else:
         assert listing(acm).keys() == {plain.id, packed.id}
@@ -204,14 +253,23 @@ OPENCODE, EDITOR, BLOBS = (
     ".cursor/*/*/*/store.db",
 )
 UNKNOWN = {
-    **{f"{agent} lines": (agent, rewrite(FILES[agent], lambda _: b'{"v":9,"say":"hi"}\n' * 3)) for agent in FILES},
+    **{
+        f"{agent} lines": (agent, rewrite(FILES[agent], lambda _: b'{"v":9,"say":"hi"}\n' * 3))
+        for agent in FILES
+    },
     "codex items": ("codex", rename(FILES["codex"], rb"event_msg|response_item|compacted")),
     "claude messages": ("claude", rename(FILES["claude"], rb"message|queued_command")),
     "gemini messages": ("gemini", rename(FILES["gemini"], rb"type")),
     "opencode file": ("opencode", rewrite(OPENCODE, lambda _: b"not a database" * 100)),
     "opencode tables": ("opencode", alter(OPENCODE, "ALTER TABLE session RENAME TO session_v3")),
-    "opencode columns": ("opencode", alter(OPENCODE, "ALTER TABLE session RENAME directory TO place")),
-    "opencode messages": ("opencode", alter(OPENCODE, "UPDATE message SET data = replace(data, 'role', 'author')")),
+    "opencode columns": (
+        "opencode",
+        alter(OPENCODE, "ALTER TABLE session RENAME directory TO place"),
+    ),
+    "opencode messages": (
+        "opencode",
+        alter(OPENCODE, "UPDATE message SET data = replace(data, 'role', 'author')"),
+    ),
     "cursor-ide file": ("cursor-ide", rewrite(EDITOR, lambda data: data[:5000])),
     "cursor-ide tables": ("cursor-ide", alter(EDITOR, "DROP TABLE cursorDiskKV")),
     "cursor-cli tables": ("cursor-cli", alter(BLOBS, "DROP TABLE blobs")),
@@ -227,7 +285,9 @@ def test_an_unknown_store_is_named_and_does_not_stop_the_others(acm, project, ho
     other = simple_chat("claude" if store == "codex" else "codex", project, "Plan it")
     found = acm.json("chats")
     assert other in [chat["chat"] for chat in found["chats"]]
-    assert {problem.partition(":")[0] for problem in found.get("problems", ())} == {store.partition("-")[0]}
+    assert {problem.partition(":")[0] for problem in found.get("problems", ())} == {
+        store.partition("-")[0]
+    }
 
 
 def test_resume_does_not_pass_off_an_unreadable_store_as_no_chats(acm, home):
@@ -239,7 +299,9 @@ def test_reading_changes_none_of_the_agents_files(acm, project, home, tmp_path):
     samples.install(project, *EVERY, "codex-index")
     before, elsewhere = snapshot(home), acm.using(env={"ACM_HOME": tmp_path})
     assert elsewhere.json("index")["indexed"] == 20
-    assert {name: data for name, data in snapshot(home).items() if not name.endswith(("-wal", "-shm"))} == before
+    assert {
+        name: data for name, data in snapshot(home).items() if not name.endswith(("-wal", "-shm"))
+    } == before
 
 
 # Seeded damage
@@ -250,7 +312,9 @@ def mutated(value, rng, rate):
     if rng.random() < rate:
         return rng.choice(ODD)
     if isinstance(value, dict):
-        return {key: mutated(item, rng, rate) for key, item in value.items() if rng.random() > rate / 3}
+        return {
+            key: mutated(item, rng, rate) for key, item in value.items() if rng.random() > rate / 3
+        }
     return [mutated(item, rng, rate) for item in value] if isinstance(value, list) else value
 
 
@@ -300,7 +364,11 @@ def test_damaged_lines_never_stop_the_following_of_a_worker(agent):
         found, stream = inner.follow_worker(agent, damaged(rng.choice(originals), rng).split(b"\n"))
         check_events(found)
         count += len(found)
-        texts = [stream.chat, stream.answer, *(text for refusal in stream.refusals() for text in refusal)]
+        texts = [
+            stream.chat,
+            stream.answer,
+            *(text for refusal in stream.refusals() for text in refusal),
+        ]
         assert {type(text) for text in texts} == {str}
     assert count > 100
 
@@ -315,21 +383,35 @@ def test_a_job_whose_stream_breaks_off_in_garbage_fails(acm, standin, agent):
     assert not any(words in json.dumps(job) for words in PYTHONS_WORDS)
 
 
-@pytest.mark.parametrize(("seed", "opencode"), [(1, "opencode"), (2, "opencode2"), (3, "opencode"), (4, "opencode2")])
-def test_every_tool_copes_with_a_home_full_of_damaged_stores(connect, project, home, seed, opencode):
+@pytest.mark.parametrize(
+    ("seed", "opencode"), [(1, "opencode"), (2, "opencode2"), (3, "opencode"), (4, "opencode2")]
+)
+def test_every_tool_copes_with_a_home_full_of_damaged_stores(
+    connect, project, home, seed, opencode
+):
     rng = random.Random(seed)
-    for path in samples.install(project, *(opencode if agent == "opencode" else agent for agent in EVERY)):
+    for path in samples.install(
+        project, *(opencode if agent == "opencode" else agent for agent in EVERY)
+    ):
         if path.suffix == ".jsonl":
             write(path, damaged(path.read_bytes(), rng))
         elif path.suffix == ".txt":
             write(path, path.read_bytes()[: rng.randrange(200)])
     columns = [(OPENCODE, table, "data") for table in ("message", "part", "session_message")]
-    columns += [(EDITOR, "cursorDiskKV", "value"), (EDITOR, "composerHeaders", "value"), (BLOBS, "blobs", "data")]
+    columns += [
+        (EDITOR, "cursorDiskKV", "value"),
+        (EDITOR, "composerHeaders", "value"),
+        (BLOBS, "blobs", "data"),
+    ]
     for pattern, table, column in columns:
         with database(next(home.glob(pattern))) as db:
-            db.create_function("mutated", 1, lambda text: json.dumps(mutated(json.loads(text), rng, 0.08)))
+            db.create_function(
+                "mutated", 1, lambda text: json.dumps(mutated(json.loads(text), rng, 0.08))
+            )
             if db.execute("SELECT 1 FROM sqlite_master WHERE name = ?", [table]).fetchall():
-                db.execute(f"UPDATE {table} SET {column} = mutated({column}) WHERE CAST({column} AS TEXT) LIKE '{{%'")
+                db.execute(
+                    f"UPDATE {table} SET {column} = mutated({column}) WHERE CAST({column} AS TEXT) LIKE '{{%'"
+                )
     server = connect("codex")
     found = server.call("chats")
     results = [found, server.call("context"), server.call("note_search", query="plan")]

@@ -62,9 +62,17 @@ def test_codex_hooks_count_as_trusted_until_they_change(acm, home):
     config, file = home / ".codex/config.toml", home / ".codex/hooks.json"
     for event, (group,) in parsed(file)["hooks"].items():
         name = "_".join(re.findall("[A-Z][a-z]+", event)).lower()
-        trusted = group | {"event_name": name, "hooks": [hook | {"async": False} for hook in group["hooks"]]}
-        digest = hashlib.sha256(json.dumps(trusted, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
-        write(config, f'{config.read_text()}[hooks.state."{file}:{name}:0:0"]\ntrusted_hash = "sha256:{digest}"\n')
+        trusted = group | {
+            "event_name": name,
+            "hooks": [hook | {"async": False} for hook in group["hooks"]],
+        }
+        digest = hashlib.sha256(
+            json.dumps(trusted, sort_keys=True, separators=(",", ":")).encode()
+        ).hexdigest()
+        write(
+            config,
+            f'{config.read_text()}[hooks.state."{file}:{name}:0:0"]\ntrusted_hash = "sha256:{digest}"\n',
+        )
     assert "not trusted" not in acm("doctor")
     acm("setup", "codex", "--profile", "work")
     assert "not trusted" in acm("doctor")
@@ -80,7 +88,9 @@ def test_a_moved_acm_is_found_out_and_the_fix_mends_it(acm, tmp_path):
     assert "starts" in said(healthy(acm), "opencode")
 
 
-@pytest.mark.parametrize(("command", "cause"), [("true", "no tools"), ("gone", "gone"), ("npx", "agent-cowork-memory")])
+@pytest.mark.parametrize(
+    ("command", "cause"), [("true", "no tools"), ("gone", "gone"), ("npx", "agent-cowork-memory")]
+)
 def test_a_command_that_is_not_acm_is_a_problem(acm, home, command, cause):
     write(home / ".cursor/mcp.json", json.dumps({"mcpServers": {"acm": {"command": command}}}))
     (problem,) = problems(acm)
@@ -89,7 +99,8 @@ def test_a_command_that_is_not_acm_is_a_problem(acm, home, command, cause):
 
 
 @pytest.mark.parametrize(
-    ("agent", "name"), [("codex", ".codex/config.toml"), ("codex", HOOKS["codex"][0]), ("claude", HOOKS["claude"][0])]
+    ("agent", "name"),
+    [("codex", ".codex/config.toml"), ("codex", HOOKS["codex"][0]), ("claude", HOOKS["claude"][0])],
 )
 def test_a_settings_file_that_no_longer_parses_is_named(acm, home, agent, name):
     acm("setup", agent)
@@ -125,7 +136,9 @@ def test_a_damaged_store_is_named_and_kept(acm, project, state, name, fix):
 
 def test_a_changed_transcript_format_is_a_problem(acm, project):
     acm("setup", "claude")
-    chats = [ClaudeChat(project, [{"user": "Find a hotel", "assistant": "Found one."}]) for _ in range(3)]
+    chats = [
+        ClaudeChat(project, [{"user": "Find a hotel", "assistant": "Found one."}]) for _ in range(3)
+    ]
     assert "3 chats read, 0 not understood" in said(healthy(acm), "claude")
     write(chats[0].path, chats[0].path.read_text().replace('"message":', '"utterance":'))
     found = said(problems(acm), "claude")

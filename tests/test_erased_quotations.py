@@ -28,11 +28,17 @@ def remember(project, connect):
     return remember
 
 
-@pytest.mark.parametrize("correction", ["Staging listens on port 5582.", "Staging's port is 5582, no longer 4471."])
+@pytest.mark.parametrize(
+    "correction", ["Staging listens on port 5582.", "Staging's port is 5582, no longer 4471."]
+)
 def test_a_corrected_fact_is_not_told_as_a_threads_name(acm, remember, correction):
-    server, note = remember("remember that the staging port is 4471", "Staging listens on port 4471.")
+    server, note = remember(
+        "remember that the staging port is 4471", "Staging listens on port 4471."
+    )
     server.call("note_add", text=correction, supersedes=note)
-    assert "is 4471" not in told_at_start(acm) + acm("context") + str(server.call("context", full=True))
+    assert "is 4471" not in told_at_start(acm) + acm("context") + str(
+        server.call("context", full=True)
+    )
 
 
 def test_a_correction_leaves_a_name_that_does_not_repeat_it(acm, remember):
@@ -46,7 +52,9 @@ def test_a_forgotten_note_takes_its_words_out_of_another_notes_sources(acm, stat
     other = server.call("note_add", text="Indent with tabs.")["id"]
     assert f"the chat {server.chat}" in acm.json("forget", note, "--yes")["still_in"]
     assert holding(state, "pelican") == []
-    assert [source["text"] for source in server.call("read", id=other)["sources"]] == ["Saving that."]
+    assert [source["text"] for source in server.call("read", id=other)["sources"]] == [
+        "Saving that."
+    ]
 
 
 def test_an_earlier_version_and_a_record_that_repeat_it_are_named(acm):
@@ -54,7 +62,10 @@ def test_an_earlier_version_and_a_record_that_repeat_it_are_named(acm):
     record = acm.json("record", "note", "Set the locker word", "It is pelican")["id"]
     acm("note", "The ferry has no locker")
     new = acm.json("note", "The locker word is still pelican", "--supersedes", old)["id"]
-    assert acm.json("forget", new, "--yes")["still_in"] == [f"the note {old}", f"the record {record}"]
+    assert acm.json("forget", new, "--yes")["still_in"] == [
+        f"the note {old}",
+        f"the record {record}",
+    ]
 
 
 def named_on_forgetting(acm, text=CODE):
@@ -95,7 +106,9 @@ def test_another_worktrees_shared_file_is_named(acm, project, tmp_path):
     commit(project, {})
     git(project, "worktree", "add", "--quiet", tmp_path / "side")
     named = acm.json("forget", note, "--yes")["still_in"]
-    assert set(named) == {str(tree / ".context/CONTEXT.md") for tree in (project, tmp_path / "side")}
+    assert set(named) == {
+        str(tree / ".context/CONTEXT.md") for tree in (project, tmp_path / "side")
+    }
 
 
 def test_a_forgotten_job_names_the_note_that_its_worker_wrote(acm, standin):
@@ -115,11 +128,15 @@ def test_a_thread_can_be_forgotten_and_its_notes_stay(acm, state, connect):
 
 
 @pytest.mark.parametrize("setting", ["exclude", "keep_days"])
-def test_a_setting_reaches_citations_and_names_and_a_restore_does_not_undo_it(acm, project, state, remember, setting):
+def test_a_setting_reaches_citations_and_names_and_a_restore_does_not_undo_it(
+    acm, project, state, remember, setting
+):
     remember("The merger is called pelican.", "Prices are cents", at=time.time() - 40 * DAY)
     acm("index")
     backup = acm.json("backup")["path"]
-    assert acm.json("config", setting, project if setting == "exclude" else 7)["still_in"] == [backup]
+    assert acm.json("config", setting, project if setting == "exclude" else 7)["still_in"] == [
+        backup
+    ]
     acm("restore", backup)
     assert [path for path in holding(state, "pelican") if not path.startswith("backups/")] == []
     assert "Prices are cents" in acm("notes")
@@ -134,7 +151,9 @@ def test_an_excluded_repositorys_worktree_stays_excluded_once_it_is_removed(acm,
     assert "hits" not in acm.json("search", "ocelot", "--all")
 
 
-def test_an_exclusion_reaches_chats_from_before_the_folder_was_renamed(acm, project, state, tmp_path):
+def test_an_exclusion_reaches_chats_from_before_the_folder_was_renamed(
+    acm, project, state, tmp_path
+):
     ClaudeChat(project, [{"user": "the ocelot terms"}])
     acm("index")
     renamed = acm.using(cwd=project.rename(tmp_path / "renamed"))
@@ -143,16 +162,24 @@ def test_an_exclusion_reaches_chats_from_before_the_folder_was_renamed(acm, proj
     assert holding(state, "ocelot") == []
 
 
-def test_an_exclusion_reaches_a_chat_that_was_started_above_the_folder_and_edited_it(acm, project, state):
-    ClaudeChat(project.parent, [{"user": "the ocelot terms", "actions": [{"edit": str(project / "a.py")}]}])
+def test_an_exclusion_reaches_a_chat_that_was_started_above_the_folder_and_edited_it(
+    acm, project, state
+):
+    ClaudeChat(
+        project.parent, [{"user": "the ocelot terms", "actions": [{"edit": str(project / "a.py")}]}]
+    )
     ClaudeChat(project.parent, [{"user": "the heron terms"}])
     acm("index", "--all")
     acm("config", "exclude", project)
-    assert [hit["text"] for hit in acm.json("search", "terms", "--all")["hits"]] == ["the heron terms"]
+    assert [hit["text"] for hit in acm.json("search", "terms", "--all")["hits"]] == [
+        "the heron terms"
+    ]
     assert holding(state, "ocelot") == []
 
 
-def test_an_excluded_worktrees_chats_stay_so_when_another_repository_takes_its_path(acm, project, tmp_path):
+def test_an_excluded_worktrees_chats_stay_so_when_another_repository_takes_its_path(
+    acm, project, tmp_path
+):
     side = tmp_path / "side"
     git(project, "worktree", "add", "--quiet", side)
     acm("config", "exclude", project)
@@ -160,12 +187,16 @@ def test_an_excluded_worktrees_chats_stay_so_when_another_repository_takes_its_p
     git(project, "worktree", "remove", side)
     git(make_repo(tmp_path / "other"), "worktree", "add", "--quiet", side)
     ClaudeChat(side, [{"user": "the heron terms"}], at=time.time())
-    assert [hit["text"] for hit in acm.json("search", "terms", "--all")["hits"]] == ["the heron terms"]
+    assert [hit["text"] for hit in acm.json("search", "terms", "--all")["hits"]] == [
+        "the heron terms"
+    ]
 
 
 def test_a_note_that_repeats_only_the_code_is_named(acm):
     other = acm.json("note", "Sam has 48151623")["id"]
-    note = acm.json("note", "For the storage room at the north office, staff use the PIN 48151623")["id"]
+    note = acm.json("note", "For the storage room at the north office, staff use the PIN 48151623")[
+        "id"
+    ]
     assert acm.json("forget", note, "--yes")["still_in"] == [f"the note {other}"]
 
 
@@ -190,5 +221,7 @@ def test_a_project_forgotten_on_a_slow_clock_is_gone_all_the_same(acm, state):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_random_erasures_leave_the_words_nowhere_but_in_named_files(acm, connect, state, tmp_path, seed):
+def test_random_erasures_leave_the_words_nowhere_but_in_named_files(
+    acm, connect, state, tmp_path, seed
+):
     play(acm, connect, state, tmp_path, seed)

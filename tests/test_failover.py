@@ -17,10 +17,16 @@ LIMIT = (do.stderr("You've hit your usage limit"), do.exit(1))
 
 @pytest.mark.parametrize(("first", "second"), list(zip(WORKERS, WORKERS[1:] + WORKERS[:1])))
 def test_the_fallback_continues_the_job_with_a_handoff(boss, standin, first, second):
-    work = [do.edit("day1.md"), do.say("Day one is at Fushimi."), do.command("make check", "boom", 2)]
+    work = [
+        do.edit("day1.md"),
+        do.say("Day one is at Fushimi."),
+        do.command("make check", "boom", 2),
+    ]
     standin(first, *work, *(LIMIT if first == "cursor" else [do.replay("limit")]))
     heir = standin(second, do.edit("day2.md"), do.say("Both days are planned."))
-    job = boss.run(first, "Plan two days", fallback=[second], model="first-only", done_when="Both exist")
+    job = boss.run(
+        first, "Plan two days", fallback=[second], model="first-only", done_when="Both exist"
+    )
     assert (job["state"], job["agent"], job["result"]) == ("done", second, "Both days are planned.")
     assert (job["files"], job["chat"]) == (["day1.md", "day2.md"], heir.runs[0].chat)
     assert job.keys() & {"error", "resets"} == set()
@@ -32,7 +38,10 @@ def test_the_fallback_continues_the_job_with_a_handoff(boss, standin, first, sec
 
 def test_the_handoff_comes_from_the_first_workers_own_chat(boss, standin):
     plan = {"plan": [["Book the ryokan", "pending"]]}
-    turn = {"assistant": "Nara is closed on Mondays.", "actions": [plan, {"run": "make check", "exit": 2}]}
+    turn = {
+        "assistant": "Nara is closed on Mondays.",
+        "actions": [plan, {"run": "make check", "exit": 2}],
+    }
     standin("codex", do.transcript(turn, ending="limit"), do.replay("limit"))
     heir = standin("claude", do.transcript({"assistant": "Done."}), do.say("Done."))
     job = boss.run("codex", "Plan a xylophone tour", fallback=["claude"])
@@ -62,7 +71,9 @@ def test_the_chain_passes_over_agents_that_are_missing_or_limited(boss, standin)
     assert [len(worker.runs) for worker in spent] == [1, 1, 1]
 
 
-def test_with_no_fallback_the_free_agents_are_named_and_context_shows_the_limit(boss, connect, standin):
+def test_with_no_fallback_the_free_agents_are_named_and_context_shows_the_limit(
+    boss, connect, standin
+):
     standin("codex", do.replay("limit"))
     idle = [standin("claude"), standin("gemini")]
     job = boss.run("codex")
@@ -85,7 +96,9 @@ def test_when_all_are_limited_the_job_is_and_limits_lapse(boss, standin, state):
     assert [limit["agent"] for limit in boss.call("context", full=True)["limited"]] == ["codex"]
 
 
-@pytest.mark.parametrize(("step", "state"), [(do.exit(1), "failed"), (do.replay("denied"), "needs_approval")])
+@pytest.mark.parametrize(
+    ("step", "state"), [(do.exit(1), "failed"), (do.replay("denied"), "needs_approval")]
+)
 def test_only_a_limit_fails_over(boss, standin, step, state):
     standin("codex", step)
     heir = standin("claude")
@@ -112,7 +125,9 @@ def test_replies_pass_to_the_agent_that_took_over(boss, standin):
 
 
 def test_an_earlier_answer_is_not_lost_when_the_limit_comes_in_a_later_turn(boss, standin):
-    standin("gemini", do.say("QUESTION: Which city?")).then(do.say("QUESTION: Which month?")).then(*LIMIT)
+    standin("gemini", do.say("QUESTION: Which city?")).then(do.say("QUESTION: Which month?")).then(
+        *LIMIT
+    )
     heir = standin("claude")
     job = boss.control(boss.run("gemini", fallback=["claude"]), "reply", "Kanazawa")
     boss.control(job, "reply", "November")
@@ -126,5 +141,9 @@ def test_the_first_workers_holds_are_freed_and_its_successor_can_be_cancelled(bo
     job = boss.start("codex", fallback=["claude"])
     heir.started()
     status = acm.json("status")
-    assert (status["jobs"][0]["agent"], status["jobs"][0]["state"], status.get("held")) == ("claude", "running", None)
+    assert (status["jobs"][0]["agent"], status["jobs"][0]["state"], status.get("held")) == (
+        "claude",
+        "running",
+        None,
+    )
     assert boss.control(job, "cancel")["state"] == "cancelled"

@@ -53,7 +53,9 @@ def test_a_context_file_that_cannot_be_taken_in_is_said_to_be_out_of_date(acm, p
 
 
 @pytest.mark.parametrize("is_new", [False, True], ids=["known project", "new project"])
-def test_a_hook_waits_under_two_seconds_for_a_locked_store_and_doctor_says_why(acm, project, state, tmp_path, is_new):
+def test_a_hook_waits_under_two_seconds_for_a_locked_store_and_doctor_says_why(
+    acm, project, state, tmp_path, is_new
+):
     acm("notes")
     here = acm.using(cwd=make_repo(tmp_path / "new")) if is_new else acm
     write(here.cwd / ".context/CONTEXT.md", "# Rules\nthe rule\n")
@@ -74,7 +76,9 @@ def test_a_jobs_answer_waits_for_a_store_that_cannot_be_written(acm, standin, st
     resource.prlimit(supervisor, resource.RLIMIT_FSIZE, (0, resource.RLIM_INFINITY))
     gate.open()
     until(lambda: "It has ended" in boss.status(job).get("doing", ""))
-    resource.prlimit(supervisor, resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY, resource.RLIM_INFINITY))
+    resource.prlimit(
+        supervisor, resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY, resource.RLIM_INFINITY)
+    )
     ended = boss.ended(job)
     assert (ended["state"], ended["result"]) == ("done", "THE FINDINGS")
 

@@ -9,7 +9,9 @@ from support.chats import ClaudeChat
 from support.repos import commit, git, make_repo, write
 
 
-@pytest.mark.parametrize("setting", ["core.fsmonitor", "filter.tidy.clean", "filter.tidy.process", "filter.a=b.clean"])
+@pytest.mark.parametrize(
+    "setting", ["core.fsmonitor", "filter.tidy.clean", "filter.tidy.process", "filter.a=b.clean"]
+)
 @pytest.mark.parametrize("folder", [".", "vendor"])
 def test_no_command_in_its_settings_is_run(acm, project, tmp_path, setting, folder):
     files = {".gitattributes": "a.md filter=tidy\nb.md filter=a=b\n", "a.md": "a\n", "b.md": "b\n"}

@@ -53,7 +53,9 @@ def test_a_note_is_erased_from_the_store_its_log_and_job_files(acm, state, serve
     forget(acm, note)
     assert_gone(acm, state)
     assert server.error("read", id=note)["error"] == "not_found"
-    assert [one["text"] for one in server.call("context", full=True)["notes"]] == ["The ferry leaves at nine"]
+    assert [one["text"] for one in server.call("context", full=True)["notes"]] == [
+        "The ferry leaves at nine"
+    ]
 
 
 def test_a_note_is_erased_from_a_tidying_job_that_was_shown_it(acm, project, state, standin):
@@ -74,7 +76,9 @@ def test_forgetting_a_correction_does_not_revive_what_it_replaced(acm, server, s
     assert server.call("read", id=old)["text"] == "The deal closes in winter"
 
 
-def test_a_chat_is_erased_with_what_quotes_it_and_is_not_indexed_again(acm, state, server, connect, chat):
+def test_a_chat_is_erased_with_what_quotes_it_and_is_not_indexed_again(
+    acm, state, server, connect, chat
+):
     note = connect("claude", chat.id).call("note_add", text="A deal is near")["id"]
     server.call("resume", chat=chat.id)
     assert len(hits(acm)) == 2
@@ -118,12 +122,19 @@ def test_a_job_is_erased_with_its_files_and_its_chat(acm, state, server, standin
 
 
 def test_a_record_is_erased(acm, state, server):
-    forget(acm, server.call("record", action_type="note", summary=TEXT, outcome=WORD, metadata={"a": WORD})["id"])
+    forget(
+        acm,
+        server.call("record", action_type="note", summary=TEXT, outcome=WORD, metadata={"a": WORD})[
+            "id"
+        ],
+    )
     assert_gone(acm, state)
 
 
 @pytest.mark.parametrize("named", ["project", "by its path"])
-def test_a_project_is_erased_and_others_are_not(acm, project, state, server, standin, chat, tmp_path, named):
+def test_a_project_is_erased_and_others_are_not(
+    acm, project, state, server, standin, chat, tmp_path, named
+):
     other = acm.using(cwd=make_repo(tmp_path / "other"))
     other("note", "The kiosk opens at ten")
     CodexChat(other.cwd, [{"user": "Paint the kiosk"}])
@@ -210,7 +221,9 @@ def test_a_forget_that_was_killed_can_be_run_again(acm, state, server, chat, mom
     assert_gone(acm, state)
 
 
-@pytest.mark.parametrize(("answer", "erased"), [("", False), ("\n", False), ("no\n", False), ("y\n", True)])
+@pytest.mark.parametrize(
+    ("answer", "erased"), [("", False), ("\n", False), ("no\n", False), ("y\n", True)]
+)
 def test_it_asks_first(acm, answer, erased):
     done = acm.run("forget", acm.json("note", TEXT)["id"], stdin=answer, code=int(not erased))
     assert TEXT in done.stderr
@@ -251,7 +264,9 @@ def test_an_excluded_folders_chats_are_never_copied(acm, project, state, connect
 
 
 @pytest.mark.parametrize("command", ["restore", "import"])
-def test_excluding_erases_the_copies_already_made_until_it_is_unset(acm, project, state, server, command):
+def test_excluding_erases_the_copies_already_made_until_it_is_unset(
+    acm, project, state, server, command
+):
     (project / "private").mkdir()
     ClaudeChat(project / "private", [{"user": TEXT}])
     ClaudeChat(project, [{"user": "Paint the kiosk"}])
@@ -280,7 +295,9 @@ def test_copies_older_than_keep_days_are_erased_and_not_made_again(acm, project,
     assert acm.json("search", "kiosk")["hits"]
 
 
-@pytest.mark.parametrize("command", [("search", "ferry"), ("index",), ("tidy",)], ids=lambda command: command[0])
+@pytest.mark.parametrize(
+    "command", [("search", "ferry"), ("index",), ("tidy",)], ids=lambda command: command[0]
+)
 def test_a_copy_goes_when_its_time_is_up(acm, state, chat, command):
     acm("config", "keep_days", "30")
     acm("index")
@@ -292,7 +309,9 @@ def test_a_copy_goes_when_its_time_is_up(acm, state, chat, command):
 
 
 @pytest.mark.parametrize(
-    "setting", [("keep_days", "0"), ("keep_days", "soon"), ("keep_days", "1", "2"), ("agents", "nobody")], ids=" ".join
+    "setting",
+    [("keep_days", "0"), ("keep_days", "soon"), ("keep_days", "1", "2"), ("agents", "nobody")],
+    ids=" ".join,
 )
 def test_a_bad_setting_is_refused(acm, setting):
     assert acm.run("config", *setting, code=None).returncode in (1, 2)
@@ -308,7 +327,11 @@ def test_chats_go_to_no_agent_but_those_named(acm, project, connect, chat, agent
     acm("index")
     note = connect("claude", chat.id).call("note_add", text="A deal is near", tier="long")["id"]
     outsider = connect(agent)
-    for tool, arguments in {"chats": {}, "resume": {"chat": chat.id}, "read": {"id": f"{chat.id}#1"}}.items():
+    for tool, arguments in {
+        "chats": {},
+        "resume": {"chat": chat.id},
+        "read": {"id": f"{chat.id}#1"},
+    }.items():
         assert "config agents" in outsider.error(tool, **arguments)["message"]
     outsider.error("note_add", text="Cited", sources=[f"{chat.id}#1"])
     replies = {
@@ -316,13 +339,21 @@ def test_chats_go_to_no_agent_but_those_named(acm, project, connect, chat, agent
         "note": outsider.call("read", id=note),
         "context": outsider.call("context"),
         "all": acm.json("search", "--all", WORD, "--harness", "gemini"),
-        "hook": acm("hook", "start", "--harness", "gemini", stdin=json.dumps({"session_id": "a", "cwd": str(project)})),
+        "hook": acm(
+            "hook",
+            "start",
+            "--harness",
+            "gemini",
+            stdin=json.dumps({"session_id": "a", "cwd": str(project)}),
+        ),
     }
     assert "A deal is near" in replies["hook"]
     assert {name: reply for name, reply in replies.items() if WORD in str(reply)} == {}
 
 
-def test_the_named_agents_the_user_and_other_projects_are_not_restricted(acm, connect, chat, tmp_path):
+def test_the_named_agents_the_user_and_other_projects_are_not_restricted(
+    acm, connect, chat, tmp_path
+):
     acm("config", "agents", "codex")
     assert connect("codex").call("resume")["messages"][0]["text"] == TEXT
     assert TEXT in hits(acm)
@@ -348,7 +379,9 @@ def test_failover_passes_over_an_agent_that_is_not_named(acm, standin):
 
 
 def test_a_restore_over_a_damaged_store_brings_nothing_forgotten_back(acm, state):
-    kept, doomed = (acm.json("note", text)["id"] for text in ("Use tabs", "The door code is on the fridge"))
+    kept, doomed = (
+        acm.json("note", text)["id"] for text in ("Use tabs", "The door code is on the fridge")
+    )
     backup = acm.json("backup")["path"]
     acm("forget", doomed, "--yes")
     (state / "memory.sqlite3").write_bytes(b"damaged" * 1000)

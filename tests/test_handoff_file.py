@@ -60,7 +60,9 @@ def test_the_chat_keeps_its_branch(project, elsewhere, carry, checked_out):
     assert elsewhere.json("chats")["chats"][0]["branch"] == "refunds"
 
 
-def test_both_machines_are_told_which_uncommitted_files_did_not_travel(acm, project, elsewhere, file):
+def test_both_machines_are_told_which_uncommitted_files_did_not_travel(
+    acm, project, elsewhere, file
+):
     write(project / "src/refund.py", "")
     ClaudeChat(project, [{"user": LAST}])
     told = "Uncommitted files do not travel with a handoff: src/refund.py."
@@ -82,7 +84,11 @@ def test_the_files_left_behind_are_those_of_the_chats_own_worktree(project, carr
     write(tmp_path / "side/refund.py", "")
     write(project / "unrelated.py", "")
     handoff = carry(
-        ClaudeChat(tmp_path / "side", [{"user": LAST, "actions": [{"edit": "refund.py"}]}], branch="refunds")
+        ClaudeChat(
+            tmp_path / "side",
+            [{"user": LAST, "actions": [{"edit": "refund.py"}]}],
+            branch="refunds",
+        )
     )
     assert "refund.py" in handoff["warning"]
     assert "unrelated.py" not in handoff["warning"]
@@ -100,7 +106,11 @@ def test_the_plan_the_actions_and_the_commands_travel(acm, project, carry):
         {"edit": "a.py"},
         {"edit": "b.py", "failed": True},
     ]
-    chat = ClaudeChat(project, [{"user": LAST, "actions": [*actions, {"say": "Now the tests."}, FAILING]}], "limit")
+    chat = ClaudeChat(
+        project,
+        [{"user": LAST, "actions": [*actions, {"say": "Now the tests."}, FAILING]}],
+        "limit",
+    )
     here = acm.json("resume", chat.id)
     there = carry(chat)
     assert len(done(there)) == 4
@@ -121,7 +131,11 @@ def test_a_failure_from_an_earlier_turn_travels(acm, project, carry, turns_since
 def test_a_full_handoff_keeps_its_goal_last_request_and_last_answer(project, carry):
     write(project / "src/refund.py", "")
     answer = prose(5000)
-    handoff = carry(ClaudeChat(project, [{"user": GOAL}, *reported_chores(60), {"user": LAST, "assistant": answer}]))
+    handoff = carry(
+        ClaudeChat(
+            project, [{"user": GOAL}, *reported_chores(60), {"user": LAST, "assistant": answer}]
+        )
+    )
     assert (said(handoff)[0], said(handoff)[-1]) == (GOAL, LAST)
     assert handoff["messages"][-1]["text"] == answer
 

@@ -3,7 +3,18 @@
 import pytest
 
 from support.chats import ClaudeChat, CodexChat
-from support.handoffs import GOAL, LAST, RULE, all_said, busy_work, chores, prose, reported_chores, resumed, said
+from support.handoffs import (
+    GOAL,
+    LAST,
+    RULE,
+    all_said,
+    busy_work,
+    chores,
+    prose,
+    reported_chores,
+    resumed,
+    said,
+)
 
 
 @pytest.fixture
@@ -17,7 +28,11 @@ def plan_of(steps):
 
 
 def plans(handoff):
-    return [(message["proposal"], message["text"]) for message in handoff["messages"] if "proposal" in message]
+    return [
+        (message["proposal"], message["text"])
+        for message in handoff["messages"]
+        if "proposal" in message
+    ]
 
 
 # The goal and the plan
@@ -25,7 +40,9 @@ def plans(handoff):
 
 def test_the_goal_and_the_approved_plan_outlast_a_long_chat(handoff_of):
     planning = {"user": "Think it through first.", "actions": [{"propose": plan_of(8)}]}
-    handoff = handoff_of({"user": GOAL}, *reported_chores(20), planning, *reported_chores(100, 1), {"user": LAST})
+    handoff = handoff_of(
+        {"user": GOAL}, *reported_chores(20), planning, *reported_chores(100, 1), {"user": LAST}
+    )
     assert said(handoff)[0] == GOAL
     assert plans(handoff) == [("approved", plan_of(8))]
 
@@ -41,11 +58,15 @@ def test_implement_the_plan_comes_with_the_plan(handoff_of):
 def test_of_two_approved_plans_the_later_is_whole(handoff_of):
     first = {"user": GOAL, "actions": [{"propose": prose(1500, "first")}]}
     second = {"user": "Think again.", "actions": [{"propose": plan_of(8)}]}
-    handoff = handoff_of(first, *reported_chores(20), second, *reported_chores(100, 1), {"user": LAST})
+    handoff = handoff_of(
+        first, *reported_chores(20), second, *reported_chores(100, 1), {"user": LAST}
+    )
     assert plans(handoff)[-1] == ("approved", plan_of(8))
 
 
-@pytest.mark.parametrize("opening", ["Implement the following plan:\n\n", "Here is what I want done.\n\n"])
+@pytest.mark.parametrize(
+    "opening", ["Implement the following plan:\n\n", "Here is what I want done.\n\n"]
+)
 def test_a_chat_that_is_one_long_plan_and_its_execution_keeps_the_plan(handoff_of, opening):
     handoff = handoff_of({"user": opening + plan_of(35), "actions": busy_work(80)})
     assert plan_of(35) in all_said(handoff)
@@ -70,7 +91,9 @@ def test_a_plan_that_awaits_its_verdict_is_whole(project, connect):
 
 def test_the_task_that_opens_a_teammates_chat_is_whole(project, connect):
     chat = ClaudeChat(project, [])
-    chat.append([chat.user(f'<teammate-message teammate_id="lead">\n{plan_of(35)}\n</teammate-message>')])
+    chat.append(
+        [chat.user(f'<teammate-message teammate_id="lead">\n{plan_of(35)}\n</teammate-message>')]
+    )
     chat.append(chat.actions({"actions": busy_work(150)}))
     assert said(resumed(connect("gemini"), chat), "summary") == [plan_of(35)]
 
@@ -87,26 +110,40 @@ def test_the_users_short_messages_come_before_the_agents_older_reports(handoff_o
 
 
 def test_a_numbered_reply_comes_with_the_questions_that_it_answers(handoff_of):
-    questions = f"1. Shall children pay half? {prose(250)}\n2. Which port is the default? {prose(250, 1)}"
-    exchange = [{"user": "Ask me what you need.", "assistant": questions}, {"user": "1. yes 2. Bergen"}]
-    handoff = handoff_of({"user": GOAL}, *reported_chores(10), *exchange, *reported_chores(30, 1), {"user": LAST})
+    questions = (
+        f"1. Shall children pay half? {prose(250)}\n2. Which port is the default? {prose(250, 1)}"
+    )
+    exchange = [
+        {"user": "Ask me what you need.", "assistant": questions},
+        {"user": "1. yes 2. Bergen"},
+    ]
+    handoff = handoff_of(
+        {"user": GOAL}, *reported_chores(10), *exchange, *reported_chores(30, 1), {"user": LAST}
+    )
     texts = [message["text"] for message in handoff["messages"]]
     assert texts[texts.index("1. yes 2. Bergen") - 1] == questions
 
 
 def test_an_old_paste_gets_little_room_and_comes_with_the_reply_that_dealt_with_it(handoff_of):
-    trace = "\n".join(f'  File "fares/table{number}.py", line {number}, in lookup' for number in range(200))
+    trace = "\n".join(
+        f'  File "fares/table{number}.py", line {number}, in lookup' for number in range(200)
+    )
     paste = f"The nightly import must never crash like this on the Bergen fares.\n{trace}\nKeyError: 'NOK'"
     reply = "Mended: the table had no row for kroner."
     turns = [*reported_chores(20), {"user": paste, "assistant": reply}, *reported_chores(20, 1)]
-    texts = [message["text"] for message in handoff_of({"user": GOAL}, *turns, {"user": LAST})["messages"]]
+    texts = [
+        message["text"]
+        for message in handoff_of({"user": GOAL}, *turns, {"user": LAST})["messages"]
+    ]
     (kept,) = [text for text in texts if text.startswith("The nightly import")]
     assert len(kept) < len(paste) / 10
     assert texts[texts.index(kept) + 1] == reply
 
 
 def test_a_paste_in_the_last_request_leaves_room_for_the_rest(handoff_of):
-    log = "\n".join(f"12:00:{number % 60:02} INFO worker {number} polled the queue" for number in range(220))
+    log = "\n".join(
+        f"12:00:{number % 60:02} INFO worker {number} polled the queue" for number in range(220)
+    )
     request = f"The queue stalls.\n{log}\nFind out why."
     handoff = handoff_of({"user": GOAL}, {"user": RULE}, *reported_chores(40), {"user": request})
     assert said(handoff)[:2] == [GOAL, RULE]

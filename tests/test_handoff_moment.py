@@ -42,18 +42,27 @@ def test_a_failure_that_a_pipe_hides_follows_the_claim_that_all_passed(after_a_l
         {"run": "pytest 2>&1 | tail -3", "output": "20 passed in 1.2s"},
         {"say": "All 20 tests passed."},
         {"edit": "src/refund.py"},
-        {"run": "pytest 2>&1 | tail -3", "output": "FAILED test_refund.py::test_rounding\n1 failed, 19 passed"},
+        {
+            "run": "pytest 2>&1 | tail -3",
+            "output": "FAILED test_refund.py::test_rounding\n1 failed, 19 passed",
+        },
     ]
     handoff = after_a_long_chat({"user": LAST, "actions": actions}, form=FORMS[form])
     assert handoff["messages"][-1]["text"] == "All 20 tests passed."
-    assert handoff["actions"][-1]["output"] == "FAILED test_refund.py::test_rounding\n1 failed, 19 passed"
+    assert (
+        handoff["actions"][-1]["output"]
+        == "FAILED test_refund.py::test_rounding\n1 failed, 19 passed"
+    )
     assert handoff["actions"][-1]["n"] > handoff["messages"][-1]["n"]
 
 
 @pytest.mark.parametrize("code", [0, 1])
 def test_long_output_is_cut_to_its_last_lines_and_says_so(after_a_long_chat, code):
     lines = [f"test_cabin_{number} ok" for number in range(400)] + ["400 passed, 2 failed"]
-    turn = {"user": LAST, "actions": [{"run": "make test", "output": "\n".join(lines), "exit": code}]}
+    turn = {
+        "user": LAST,
+        "actions": [{"run": "make test", "output": "\n".join(lines), "exit": code}],
+    }
     (action,) = done(after_a_long_chat(turn))
     mark, tail = action["output"].split(" ", 1)
     assert mark == "[…]"
@@ -62,7 +71,11 @@ def test_long_output_is_cut_to_its_last_lines_and_says_so(after_a_long_chat, cod
 
 
 def test_the_open_turns_commands_and_edits_come_in_order(after_a_long_chat):
-    actions = [{"edit": "src/refund.py"}, {"run": "make lint", "output": "clean"}, {"edit": "src/router.py"}]
+    actions = [
+        {"edit": "src/refund.py"},
+        {"run": "make lint", "output": "clean"},
+        {"edit": "src/router.py"},
+    ]
     assert done(after_a_long_chat({"user": LAST, "actions": actions})) == [
         {"edit": "src/refund.py"},
         {"command": "make lint", "exit": 0, "output": "clean"},
@@ -71,7 +84,9 @@ def test_the_open_turns_commands_and_edits_come_in_order(after_a_long_chat):
 
 
 def test_an_edit_that_did_not_go_through_is_not_shown_as_made(after_a_long_chat):
-    handoff = after_a_long_chat({"user": LAST, "actions": [{"edit": "src/router.py", "failed": True}]})
+    handoff = after_a_long_chat(
+        {"user": LAST, "actions": [{"edit": "src/router.py", "failed": True}]}
+    )
     (action,) = done(handoff)
     assert action["tried"] == "edit src/router.py"
     assert "String to replace not found" in action["outcome"]
@@ -80,7 +95,9 @@ def test_an_edit_that_did_not_go_through_is_not_shown_as_made(after_a_long_chat)
 
 def test_a_failed_edit_is_not_shown_once_it_has_been_made(after_a_long_chat):
     actions = [{"edit": "src/router.py", "failed": True}, {"edit": "src/router.py"}]
-    assert done(after_a_long_chat({"user": LAST, "actions": actions})) == [{"edit": "src/router.py"}]
+    assert done(after_a_long_chat({"user": LAST, "actions": actions})) == [
+        {"edit": "src/router.py"}
+    ]
 
 
 def test_a_command_that_was_cut_off_is_shown_as_having_no_result(project, connect):
@@ -103,7 +120,10 @@ def test_a_long_turn_is_kept_from_its_end(after_a_long_chat):
 
 def test_looking_at_files_does_not_push_out_the_last_run(after_a_long_chat):
     run = {"run": "make test | tail -1", "output": "3 failed"}
-    looks = [{"run": f"sed -n 1,9p src/part{number}.py", "output": prose(400, number)} for number in range(40)]
+    looks = [
+        {"run": f"sed -n 1,9p src/part{number}.py", "output": prose(400, number)}
+        for number in range(40)
+    ]
     handoff = after_a_long_chat({"user": LAST, "actions": [run, *looks]})
     assert done(handoff)[0] == {"command": "make test | tail -1", "exit": 0, "output": "3 failed"}
 
@@ -157,7 +177,10 @@ def test_an_actions_position_opens_it(project, connect):
 )
 def test_the_last_request_comes_with_what_it_answers_however_it_is_worded(after_a_long_chat, reply):
     offer = f"{prose(700)} One way is a flat tariff. Another is a tariff by season. {prose(700, 1)}"
-    turns = [{"user": "Think about the prices.", "assistant": offer}, {"user": reply, "actions": busy_work(100)}]
+    turns = [
+        {"user": "Think about the prices.", "assistant": offer},
+        {"user": reply, "actions": busy_work(100)},
+    ]
     texts = [message["text"] for message in after_a_long_chat(*turns)["messages"]]
     assert texts[texts.index(reply) - 1] == offer
 

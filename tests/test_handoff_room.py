@@ -26,10 +26,14 @@ class Writer:
         return "".join(self.rng.choices(self.alphabet, k=self.rng.randint(2, 8)))
 
     def sentence(self):
-        return " ".join(self.word() for _ in range(self.rng.randint(12, 20))) + self.rng.choice([". ", ".\n", "? "])
+        return " ".join(self.word() for _ in range(self.rng.randint(12, 20))) + self.rng.choice(
+            [". ", ".\n", "? "]
+        )
 
     def text(self):
-        return "".join(self.sentence() for _ in range(self.rng.choice([1, 1, 2, 5, 20, 90]))).strip()
+        return "".join(
+            self.sentence() for _ in range(self.rng.choice([1, 1, 2, 5, 20, 90]))
+        ).strip()
 
     def action(self):
         return self.rng.choice([

@@ -16,7 +16,9 @@ def handoff(acm, project):
     """Gives the handoff of one turn with these actions."""
 
     def handoff(*actions, folder=project, **options):
-        return acm.json("resume", ClaudeChat(folder, [{"user": LAST, "actions": actions}], **options).id)
+        return acm.json(
+            "resume", ClaudeChat(folder, [{"user": LAST, "actions": actions}], **options).id
+        )
 
     return handoff
 
@@ -46,7 +48,9 @@ def run_into_conflict(folder, *command):
 
 
 @pytest.mark.parametrize("command", ["rebase", "rebase --apply", "merge", "cherry-pick"])
-def test_an_operation_that_is_stopped_on_a_conflict_is_named_with_its_branch(project, diverged, handoff, command):
+def test_an_operation_that_is_stopped_on_a_conflict_is_named_with_its_branch(
+    project, diverged, handoff, command
+):
     run_into_conflict(project, *command.split())
     assert handoff()["git"] == {
         "branch": "fares",
@@ -60,13 +64,21 @@ def test_a_merge_is_in_progress_until_it_is_committed(project, diverged, handoff
     run_into_conflict(project, "merge")
     write(project / "README.md", "# By both\n")
     git(project, "add", "README.md")
-    assert handoff()["git"] == {"branch": "fares", "in_progress": "merge", "uncommitted": ["README.md"]}
+    assert handoff()["git"] == {
+        "branch": "fares",
+        "in_progress": "merge",
+        "uncommitted": ["README.md"],
+    }
     git(project, "commit", "--quiet", "--no-edit")
     assert handoff()["git"] == {"branch": "fares"}
 
 
-@pytest.mark.parametrize("action", [{"edit": "README.md"}, {"run": "git rebase main", "exit": 1}], ids=["edit", "run"])
-def test_a_rebase_in_the_chats_own_worktree_is_told_apart_from_this_one(project, diverged, handoff, tmp_path, action):
+@pytest.mark.parametrize(
+    "action", [{"edit": "README.md"}, {"run": "git rebase main", "exit": 1}], ids=["edit", "run"]
+)
+def test_a_rebase_in_the_chats_own_worktree_is_told_apart_from_this_one(
+    project, diverged, handoff, tmp_path, action
+):
     side = tmp_path / "side"
     git(project, "switch", "--quiet", "main")
     git(project, "worktree", "add", "--quiet", side, "fares")
@@ -180,7 +192,9 @@ def test_a_to_do_list_from_the_turn_before_still_stands(acm, project):
 @pytest.mark.parametrize("form", [ClaudeChat, CodexChat])
 def test_a_to_do_list_that_was_left_long_ago_is_dated(acm, project, form):
     result = acm.json("resume", form(project, [{"user": GOAL, "actions": [TO_DO]}, *chores(12)]).id)
-    (dated,) = [message for message in result["messages"] if "Print the receipts" in message["text"]]
+    (dated,) = [
+        message for message in result["messages"] if "Print the receipts" in message["text"]
+    ]
     assert "12 turns" in dated["text"]
     assert dated["role"] != "user"
     assert "plan" not in result
@@ -188,7 +202,9 @@ def test_a_to_do_list_that_was_left_long_ago_is_dated(acm, project, form):
 
 def test_a_finished_to_do_list_that_was_left_long_ago_is_dropped(acm, project):
     finished = {"plan": [["Import the fares", "completed"]]}
-    result = acm.json("resume", CodexChat(project, [{"user": GOAL, "actions": [finished]}, *chores(12)]).id)
+    result = acm.json(
+        "resume", CodexChat(project, [{"user": GOAL, "actions": [finished]}, *chores(12)]).id
+    )
     assert "plan" not in result
     assert "Import the fares" not in all_said(result)
 

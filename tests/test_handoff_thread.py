@@ -26,19 +26,32 @@ def in_thread(project, connect):
 
 
 def users_words(handoff):
-    return [(message.get("chat"), message["text"]) for message in handoff["messages"] if message["role"] == "user"]
+    return [
+        (message.get("chat"), message["text"])
+        for message in handoff["messages"]
+        if message["role"] == "user"
+    ]
 
 
-def test_the_users_words_come_from_the_whole_thread_in_order_and_with_their_chat(connect, in_thread):
+def test_the_users_words_come_from_the_whole_thread_in_order_and_with_their_chat(
+    connect, in_thread
+):
     later = in_thread([{"user": NEW_RULE}], hours_ago=1)
     earlier = in_thread([{"user": RULE}], hours_ago=3)
     chat = in_thread([{"user": OLD_RULE}], hours_ago=2)
-    assert users_words(resumed(connect("claude"), chat)) == [(earlier.id, RULE), (None, OLD_RULE), (later.id, NEW_RULE)]
+    assert users_words(resumed(connect("claude"), chat)) == [
+        (earlier.id, RULE),
+        (None, OLD_RULE),
+        (later.id, NEW_RULE),
+    ]
 
 
 def test_only_the_users_words_come_from_the_other_chats(connect, in_thread):
     chat = in_thread([{"user": OLD_RULE, "assistant": "Noted."}], hours_ago=2)
-    in_thread([{"user": NEW_RULE, "assistant": "Converted.", "actions": [{"edit": "rates.py"}]}], hours_ago=1)
+    in_thread(
+        [{"user": NEW_RULE, "assistant": "Converted.", "actions": [{"edit": "rates.py"}]}],
+        hours_ago=1,
+    )
     handoff = resumed(connect("claude"), chat)
     assert said(handoff) == [OLD_RULE, NEW_RULE]
     assert said(handoff, "assistant") == ["Noted."]
@@ -56,17 +69,24 @@ def test_a_rule_that_was_changed_in_the_chat_that_took_over_comes_last(project, 
     first = CodexChat(project, [{"user": OLD_RULE}], "limit")
     second = ClaudeChat(project, [{"user": NEW_RULE}], at=first.clock + 60)
     connect("claude", second.id).call("resume", chat=first.id)
-    assert users_words(resumed(connect("copilot"), first)) == [(None, OLD_RULE), (second.id, NEW_RULE)]
+    assert users_words(resumed(connect("copilot"), first)) == [
+        (None, OLD_RULE),
+        (second.id, NEW_RULE),
+    ]
 
 
 def test_a_later_chats_words_get_room_however_long_this_chat_is(connect, in_thread):
-    chat = in_thread([{"user": GOAL}, {"user": OLD_RULE}, *reported_chores(150), {"user": LAST}], hours_ago=2)
+    chat = in_thread(
+        [{"user": GOAL}, {"user": OLD_RULE}, *reported_chores(150), {"user": LAST}], hours_ago=2
+    )
     in_thread([{"user": "kroner, actually"}], hours_ago=1)
     assert said(resumed(connect("claude"), chat))[-2:] == [LAST, "kroner, actually"]
 
 
 def test_a_changed_rule_is_found_early_in_a_long_later_chat(connect, in_thread):
-    chat = in_thread([{"user": GOAL}, {"user": OLD_RULE}, *reported_chores(60), {"user": LAST}], hours_ago=2)
+    chat = in_thread(
+        [{"user": GOAL}, {"user": OLD_RULE}, *reported_chores(60), {"user": LAST}], hours_ago=2
+    )
     change = "From now on keep the fares in kroner, never in euros."
     in_thread([*chores(5, 2), {"user": change}, *chores(150, 1)], hours_ago=1)
     words = said(resumed(connect("claude"), chat))
@@ -74,7 +94,9 @@ def test_a_changed_rule_is_found_early_in_a_long_later_chat(connect, in_thread):
 
 
 def test_what_a_later_chat_opened_with_is_kept_however_it_is_worded(connect, in_thread):
-    chat = in_thread([{"user": GOAL}, {"user": OLD_RULE}, *reported_chores(60), {"user": LAST}], hours_ago=2)
+    chat = in_thread(
+        [{"user": GOAL}, {"user": OLD_RULE}, *reported_chores(60), {"user": LAST}], hours_ago=2
+    )
     in_thread([{"user": "kroner, actually"}, *chores(150, 1)], hours_ago=1)
     assert "kroner, actually" in said(resumed(connect("claude"), chat))
 
@@ -97,7 +119,9 @@ def test_another_threads_words_stay_out(connect, in_thread):
 def test_a_job_in_the_thread_is_not_a_later_chat(connect, standin, in_thread):
     chat = in_thread([{"user": OLD_RULE}], hours_ago=2)
     standin("codex", do.transcript({"assistant": "Counted."}), do.say("Counted."))
-    connect("codex", chat.id).call("delegate", summary="Count", tasks=[{"to": "codex", "task": "Count the cabins"}])
+    connect("codex", chat.id).call(
+        "delegate", summary="Count", tasks=[{"to": "codex", "task": "Count the cabins"}]
+    )
     handoff = resumed(connect("claude"), chat)
     assert "Count the cabins" not in all_said(handoff)
     assert "warning" not in handoff
@@ -113,7 +137,9 @@ def test_a_chat_is_not_sent_its_own_words_from_the_thread(connect, in_thread):
 
 def test_a_chat_that_takes_the_work_back_is_sent_only_what_happened_elsewhere(project, connect):
     first = CodexChat(project, [{"user": OLD_RULE, "assistant": "Noted."}], "limit")
-    second = ClaudeChat(project, [{"user": NEW_RULE, "assistant": "Converted."}], at=first.clock + 60)
+    second = ClaudeChat(
+        project, [{"user": NEW_RULE, "assistant": "Converted."}], at=first.clock + 60
+    )
     connect("claude", second.id).call("resume", chat=first.id)
     assert all_said(resumed(connect("codex", first.id), second)) == f"{NEW_RULE}\nConverted."
 

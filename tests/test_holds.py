@@ -37,10 +37,17 @@ def be_quiet(state, minutes):
 
 
 def test_a_clash_names_the_holder_and_claims_nothing(codex, claude, acm):
-    assert pairs(codex.call("context", thread="Hotels", hold=["b.py"])["held"]) == [("b.py", "codex")]
+    assert pairs(codex.call("context", thread="Hotels", hold=["b.py"])["held"]) == [
+        ("b.py", "codex")
+    ]
     (busy,) = claude.call("context", hold=["a.py", "b.py", "c.py"])["busy"]
     assert busy == {"path": "b.py", "agent": "codex", "chat": codex.chat, "purpose": "Hotels"}
-    assert claim(claude, "b.py") == held(claude) == pairs(acm.json("status")["held"]) == [("b.py", "codex")]
+    assert (
+        claim(claude, "b.py")
+        == held(claude)
+        == pairs(acm.json("status")["held"])
+        == [("b.py", "codex")]
+    )
 
 
 def test_a_folder_covers_what_is_in_it_and_nothing_else(codex, claude):
@@ -57,7 +64,13 @@ def test_every_spelling_of_a_path_is_one_hold(codex, claude, project, tmp_path):
     (project / "alias").symlink_to("src")
     (tmp_path / "link").symlink_to(project)
     claim(codex, "src/a.py")
-    for path in ("./src//a.py", "web/../src/a.py", "alias/a.py", project / "src/a.py", tmp_path / "link/src/a.py"):
+    for path in (
+        "./src//a.py",
+        "web/../src/a.py",
+        "alias/a.py",
+        project / "src/a.py",
+        tmp_path / "link/src/a.py",
+    ):
         assert claim(claude, path) == [("src/a.py", "codex")], path
     for path in ("a.py", "src/a.py", "../src/a.py"):
         assert claim(claude, path, repo_path=project / "src") == [("src/a.py", "codex")], path
@@ -65,13 +78,27 @@ def test_every_spelling_of_a_path_is_one_hold(codex, claude, project, tmp_path):
 
 def test_a_path_outside_the_project_is_refused_with_the_rest(codex, project, tmp_path):
     (project / "exit").symlink_to(tmp_path)
-    for path in ("..", "../a.py", "src/../../a.py", tmp_path / "a.py", f"{project}2/a.py", "exit/a.py", "~/a.py", ""):
+    for path in (
+        "..",
+        "../a.py",
+        "src/../../a.py",
+        tmp_path / "a.py",
+        f"{project}2/a.py",
+        "exit/a.py",
+        "~/a.py",
+        "",
+    ):
         assert codex.error("context", hold=["a.py", path])["error"] == "outside_project", path
     assert held(codex) == []
 
 
 def test_a_chat_adds_to_its_holds_and_releases_only_its_own(codex, claude):
-    assert claim(codex, "a.py") == claim(codex, "a.py", "a.py", "旅 程.md") == claim(claude, "c.py") == []
+    assert (
+        claim(codex, "a.py")
+        == claim(codex, "a.py", "a.py", "旅 程.md")
+        == claim(claude, "c.py")
+        == []
+    )
     assert held(claude) == [("a.py", "codex"), ("c.py", "claude"), ("旅 程.md", "codex")]
     assert claim(codex, "c.py") and len(held(claude)) == 3
     claim(codex)
@@ -141,7 +168,9 @@ def test_any_call_renews_a_hold(codex, claude, state):
     assert held(claude) == [("a.py", "codex")]
 
 
-@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGTERM, None], ids=["killed", "terminated", "closed"])
+@pytest.mark.parametrize(
+    "ending", [signal.SIGKILL, signal.SIGTERM, None], ids=["killed", "terminated", "closed"]
+)
 def test_a_hold_lapses_at_once_when_its_server_dies(codex, claude, connect, ending):
     claim(codex, "a.py", "b.py")
     if ending:

@@ -41,7 +41,12 @@ class Chat:
 
     def payload(self, event, fields):
         if self.agent == "copilot":
-            return {"sessionId": self.id, "timestamp": int(time.time() * 1000), "cwd": str(self.folder), **fields}
+            return {
+                "sessionId": self.id,
+                "timestamp": int(time.time() * 1000),
+                "cwd": str(self.folder),
+                **fields,
+            }
         common = {"transcript_path": None, "hook_event_name": event, **fields}
         if self.agent == "cursor":
             return {"conversation_id": self.id, "workspace_roots": [str(self.folder)], **common}
@@ -56,12 +61,14 @@ class Chat:
             for source in self.loads
             for name, found in settings.hooks(*source).items()
             for matcher, line in found
-            if name.lower() == event.lower() and (not matcher or any(re.fullmatch(matcher, one) for one in aliases))
+            if name.lower() == event.lower()
+            and (not matcher or any(re.fullmatch(matcher, one) for one in aliases))
         ]
         data = json.dumps(self.payload(event, fields)).encode() if stdin is None else stdin
         cwd = os.environ["HOME"] if self.agent == "cursor" else self.folder
         self.runs = [
-            subprocess.run(["sh", "-c", line], input=data, cwd=cwd, capture_output=True, timeout=60) for line in lines
+            subprocess.run(["sh", "-c", line], input=data, cwd=cwd, capture_output=True, timeout=60)
+            for line in lines
         ]
         assert [run for run in self.runs if run.returncode] == []
         return [json.loads(run.stdout) for run in self.runs if run.stdout]
@@ -73,19 +80,26 @@ class Chat:
         assert [run.stderr for run in self.runs if run.stderr] == []
         if self.agent in ("cursor", "copilot"):
             return "".join(
-                one["additional_context" if self.agent == "cursor" else "additionalContext"] for one in replies
+                one["additional_context" if self.agent == "cursor" else "additionalContext"]
+                for one in replies
             )
-        assert moment != "start" or all(one["hookSpecificOutput"]["hookEventName"] == "SessionStart" for one in replies)
+        assert moment != "start" or all(
+            one["hookSpecificOutput"]["hookEventName"] == "SessionStart" for one in replies
+        )
         return "".join(one["hookSpecificOutput"]["additionalContext"] for one in replies)
 
     def refusal(self, tool, arguments):
         """Why a tool call is refused; empty when it may go on."""
         names = ("toolName", "toolArgs") if self.agent == "copilot" else ("tool_name", "tool_input")
         replies = self.fire("edit", [tool], **dict(zip(names, (tool, arguments))))
-        verdict, reason = {"cursor": ("permission", "agent_message"), "gemini": ("decision", "reason")}.get(
-            self.agent, ("permissionDecision", "permissionDecisionReason")
-        )
-        replies = [one["hookSpecificOutput"] if self.agent in ("codex", "claude") else one for one in replies]
+        verdict, reason = {
+            "cursor": ("permission", "agent_message"),
+            "gemini": ("decision", "reason"),
+        }.get(self.agent, ("permissionDecision", "permissionDecisionReason"))
+        replies = [
+            one["hookSpecificOutput"] if self.agent in ("codex", "claude") else one
+            for one in replies
+        ]
         assert all(one[verdict] == "deny" for one in replies)  # an "allow" would grant a permission
         return "".join(one[reason] for one in replies)
 
@@ -93,7 +107,10 @@ class Chat:
         path = str(self.folder / name)
         return self.refusal(
             *{
-                "codex": ("apply_patch", {"command": patch(f"*** Update File: {name}", "@@", "-a", "+b")}),
+                "codex": (
+                    "apply_patch",
+                    {"command": patch(f"*** Update File: {name}", "@@", "-a", "+b")},
+                ),
                 "claude": ("Edit", {"file_path": path, "old_string": "a", "new_string": "b"}),
                 "cursor": ("Write", {"path": path, "contents": "b"}),
                 "gemini": ("write_file", {"file_path": name, "content": "b"}),
@@ -138,7 +155,11 @@ def test_only_this_projects_current_long_notes_are_told(acm, chat, project, tmp_
     acm("note", "Waiting for the hotel")
     acm.using(cwd=make_repo(tmp_path / "other"))("note", "Use tabs", "--tier", "long")
     (project / "src").mkdir()
-    notes = [line for line in chat("claude", folder=project / "src").told().split("\n") if line.startswith("- ")]
+    notes = [
+        line
+        for line in chat("claude", folder=project / "src").told().split("\n")
+        if line.startswith("- ")
+    ]
     assert len(notes) == 1
     assert "The budget is 500" in notes[0]
 
@@ -146,7 +167,9 @@ def test_only_this_projects_current_long_notes_are_told(acm, chat, project, tmp_
 def test_the_welcome_keeps_to_2000_bytes_and_counts_the_rest(chat, connect, project):
     codex = connect("codex")
     for number in range(40):
-        codex.call("note_add", text=f'Stop {number}: {"京都" * 10} "a"\n\\ \x1b[31m' * 5, tier="long")
+        codex.call(
+            "note_add", text=f'Stop {number}: {"京都" * 10} "a"\n\\ \x1b[31m' * 5, tier="long"
+        )
     for _ in range(3):
         CodexChat(project, [{"user": "旅行の計画" * 100}], "limit")
     told = chat("claude").told()
@@ -199,7 +222,10 @@ def test_after_compaction_context_starts_over(acm, chat, connect, home, project,
             ("user.message", {"content": RULE}),
             ("session.compaction_complete", {"success": True, "summaryContent": "We planned."}),
         ]
-        lines = [json.dumps({"type": kind, "data": data, "timestamp": now}) + "\n" for kind, data in events]
+        lines = [
+            json.dumps({"type": kind, "data": data, "timestamp": now}) + "\n"
+            for kind, data in events
+        ]
         write(home / ".copilot/session-state" / server.chat / "events.jsonl", "".join(lines))
         assert RULE in hooked.told("userPromptSubmitted", prompt="Go on")
         assert hooked.told("userPromptSubmitted", prompt="Go on") == ""
@@ -236,7 +262,10 @@ def test_hooks_use_the_store_that_setup_was_given(acm, chat, tmp_path):
 def test_a_held_file_is_refused_with_who_holds_it_until_the_user_frees_it(acm, chat, holder, agent):
     other = chat(agent)
     reason = other.edit("plan.md")
-    assert all(words in reason for words in ("plan.md", "codex", "Rework the plan", "acm context --release plan.md"))
+    assert all(
+        words in reason
+        for words in ("plan.md", "codex", "Rework the plan", "acm context --release plan.md")
+    )
     assert other.edit("README.md") == ""
     acm("context", "--release", "plan.md")
     assert other.edit("plan.md") == ""
@@ -252,7 +281,11 @@ def test_every_way_to_name_a_held_file_is_refused(chat, holder, project, tmp_pat
         ("claude", "Write", {"file_path": plan, "content": "x" * 2_000_000}),
         ("claude", "Write", {"file_path": str(tmp_path / "link/plan.md")}),
         ("claude", "NotebookEdit", {"notebook_path": str(project / "hotels/prices.ipynb")}),
-        ("codex", "apply_patch", {"command": patch("*** Add File: new.md", "+a", "*** Delete File: plan.md")}),
+        (
+            "codex",
+            "apply_patch",
+            {"command": patch("*** Add File: new.md", "+a", "*** Delete File: plan.md")},
+        ),
         ("codex", "apply_patch", {"command": moved}),
         ("gemini", "replace", {"file_path": plan}),
         ("cursor", "StrReplace", {"path": plan}),
@@ -268,7 +301,9 @@ def test_every_way_to_name_a_held_file_is_refused(chat, holder, project, tmp_pat
 def test_reading_a_held_file_and_editing_its_namesakes_go_ahead(chat, holder, project, tmp_path):
     assert chat("copilot").refusal("view", {"path": str(project / "plan.md")}) == ""
     assert chat("cursor").refusal("Read", {"path": str(project / "plan.md")}) == ""
-    assert [chat("claude").edit(name) for name in ("plan.md.bak", "hotels2/a.md", "src/plan.md")] == [""] * 3
+    assert [
+        chat("claude").edit(name) for name in ("plan.md.bak", "hotels2/a.md", "src/plan.md")
+    ] == [""] * 3
     git(project, "worktree", "add", "--quiet", tmp_path / "second")
     assert chat("claude", folder=tmp_path / "second").edit("plan.md") == ""
 
@@ -335,7 +370,9 @@ def test_holds_outlast_a_turn_and_end_with_the_chat(chat, connect, agent):
 # Failing open
 
 
-def test_every_hook_lets_the_agent_carry_on_when_acm_or_python_has_gone(acm, chat, holder, sandbox, tmp_path):
+def test_every_hook_lets_the_agent_carry_on_when_acm_or_python_has_gone(
+    acm, chat, holder, sandbox, tmp_path
+):
     script = write(tmp_path / "acm.py", ACM.read_bytes())
     acm.using(script=script)("setup", *EVENTS)
     for gone in (script, sandbox.bin / "python3"):
@@ -348,7 +385,12 @@ def test_every_hook_lets_the_agent_carry_on_when_acm_or_python_has_gone(acm, cha
 
 @pytest.mark.parametrize(
     "stdin",
-    [b"", b"\xff{", b"[]", b'{"session_id": 7, "cwd": [], "tool_name": "Edit", "tool_input": {"file_path": 7}}'],
+    [
+        b"",
+        b"\xff{",
+        b"[]",
+        b'{"session_id": 7, "cwd": [], "tool_name": "Edit", "tool_input": {"file_path": 7}}',
+    ],
 )
 def test_a_payload_in_an_unknown_form_is_passed_over(chat, stdin):
     claude = chat("claude")
@@ -378,7 +420,9 @@ def test_hooks_answer_while_another_process_is_writing(acm, chat, holder, state)
         assert "The budget is 500" in chat("claude").told()
 
 
-@pytest.mark.parametrize("arguments", [[], ["start"], ["dance", "--harness", "claude"], ["edit", "--harness"]])
+@pytest.mark.parametrize(
+    "arguments", [[], ["start"], ["dance", "--harness", "claude"], ["edit", "--harness"]]
+)
 def test_a_hook_line_from_another_version_does_not_refuse(acm, project, arguments):
     assert acm("hook", *arguments, stdin=json.dumps({"session_id": "a", "cwd": str(project)})) == ""
 
@@ -401,7 +445,11 @@ def test_copilot_speaking_claudes_dialect_is_not_taken_for_claude(acm, chat, con
     copilot.call("context", hold=["plan.md"])
     disguised = chat("claude", copilot.chat)
     assert disguised.fire("start", source="new", timestamp="2026-12-25T10:45:00.000Z") == []
-    edit = {"tool_name": "Edit", "tool_input": {"path": "plan.md"}, "timestamp": "2026-12-25T10:45:00.000Z"}
+    edit = {
+        "tool_name": "Edit",
+        "tool_input": {"path": "plan.md"},
+        "timestamp": "2026-12-25T10:45:00.000Z",
+    }
     assert disguised.fire("edit", ["Edit"], **edit) == []
 
 

@@ -46,7 +46,10 @@ def old(project, old_path):
         insert(
             db,
             projects=[(1, str(project)), (2, str(project.parent / "gone"))],
-            threads=[(1, 1, "Plan the fares", "open", MAY, JUNE), (2, 1, "Set up", "done", MAY, MAY)],
+            threads=[
+                (1, 1, "Plan the fares", "open", MAY, JUNE),
+                (2, 1, "Set up", "done", MAY, MAY),
+            ],
             events=[(1, MAY, "handoff", "Codex took over")],
             notes=[
                 (1, 1, 1, "codex", "long", "The port is 80", MAY, None, 2),
@@ -56,9 +59,21 @@ def old(project, old_path):
                 (5, 1, 1, None, "long", "Deploy with ghp_" + "a1B2" * 9, MAY, None, None),
                 (6, 2, None, "codex", "long", "Of a folder that is gone", MAY, None, None),
             ],
-            note_files=[(3, "README.md", hashlib.sha256((project / "README.md").read_bytes()).hexdigest())],
+            note_files=[
+                (3, "README.md", hashlib.sha256((project / "README.md").read_bytes()).hexdigest())
+            ],
             jobs=[
-                ("j_0a1b2c3d", 1, 1, "opencode", "Write the tests", "done", "Twelve zebra tests pass", MAY, JUNE),
+                (
+                    "j_0a1b2c3d",
+                    1,
+                    1,
+                    "opencode",
+                    "Write the tests",
+                    "done",
+                    "Twelve zebra tests pass",
+                    MAY,
+                    JUNE,
+                ),
                 ("j_1a1b2c3d", 1, 1, "codex", "Vanish", "gone", None, MAY, None),
                 ("j_2a1b2c3d", 1, 1, "codex", "Still at it", "running", None, MAY, None),
             ],
@@ -77,8 +92,13 @@ def test_old_notes_come_with_their_history_and_staleness(acm, project, old):
     assert added(acm.json("import")) == {"notes": 6, "threads": 2, "jobs": 2}
     assert texts(acm) == OLD_NOTES
     (hit,) = acm.json("search", "port")["hits"]
-    history = [(one["text"], one["by"], one["at"][:10]) for one in acm.json("read", hit["id"])["history"]]
-    assert history == [("The port is 80", "codex", "2026-05-01"), ("The port is 8080", "claude", "2026-06-01")]
+    history = [
+        (one["text"], one["by"], one["at"][:10]) for one in acm.json("read", hit["id"])["history"]
+    ]
+    assert history == [
+        ("The port is 80", "codex", "2026-05-01"),
+        ("The port is 8080", "claude", "2026-06-01"),
+    ]
     assert notes(acm, "--stale") == {}
     write(project / "README.md", "# Tour\n")
     assert [note["stale"] for note in notes(acm, "--stale").values()] == [["README.md"]]
@@ -100,7 +120,11 @@ def test_old_threads_and_finished_jobs_come_too(acm, old):
 @pytest.mark.parametrize("running", [True, False])
 def test_a_second_import_adds_nothing_and_the_source_is_untouched(acm, state, old, running):
     def source():
-        return {path.name: path.read_bytes() for path in state.glob("acm.sqlite3*") if "-shm" not in path.name}
+        return {
+            path.name: path.read_bytes()
+            for path in state.glob("acm.sqlite3*")
+            if "-shm" not in path.name
+        }
 
     if not running:
         old.close()
@@ -128,7 +152,9 @@ def test_a_forgotten_note_is_not_imported_again(acm, old):
     assert texts(acm) == OLD_NOTES[:2]
 
 
-@pytest.mark.parametrize("damage", ["ALTER TABLE jobs RENAME kind TO sort", "ALTER TABLE notes RENAME body TO words"])
+@pytest.mark.parametrize(
+    "damage", ["ALTER TABLE jobs RENAME kind TO sort", "ALTER TABLE notes RENAME body TO words"]
+)
 def test_an_old_database_of_another_shape_is_refused_whole(acm, old, damage):
     old.execute(damage)
     assert "acm.sqlite3" in acm.run("import", code=1).stderr
@@ -185,12 +211,21 @@ def test_another_projects_file_can_be_imported(acm):
 def test_imported_notes_reach_the_shared_file(acm, project, tmp_path):
     acm("share")
     acm("import", write(tmp_path / "notes.md", MARKDOWN))
-    assert texts(acm.using(env={"ACM_HOME": tmp_path / "fresh"})) == ["- Use tabs", "The port is 8080"]
+    assert texts(acm.using(env={"ACM_HOME": tmp_path / "fresh"})) == [
+        "- Use tabs",
+        "The port is 8080",
+    ]
 
 
 @pytest.mark.parametrize(
     "content",
-    [random.Random(0).randbytes(5000), "Tabs".encode("utf-16"), b"Caf\xe9", b"SQLite format 3\0" + b"x" * 5000, None],
+    [
+        random.Random(0).randbytes(5000),
+        "Tabs".encode("utf-16"),
+        b"Caf\xe9",
+        b"SQLite format 3\0" + b"x" * 5000,
+        None,
+    ],
     ids=["binary", "utf-16", "latin-1", "damaged-database", "missing"],
 )
 def test_a_file_that_cannot_be_imported_is_named(acm, tmp_path, content):
@@ -225,18 +260,28 @@ def test_a_backup_is_mapped_by_git_remote_and_imported_once(acm, laptop, standin
     standin("codex", do.say("Counted the zebras."))
     chat = ClaudeChat(laptop.cwd, [{"user": "Mind the zebra crossing"}], home=tmp_path)
     old = remember(laptop, "The port is 80")
-    new = remember(laptop, "The zebra port is 8080", "--supersedes", old, "--sources", f"{chat.id}#1")
+    new = remember(
+        laptop, "The zebra port is 8080", "--supersedes", old, "--sources", f"{chat.id}#1"
+    )
     record = laptop.json("record", "test", "Tested the zebra", "It passed")["id"]
     job = Boss(laptop).run("codex")["id"]
     remember(other_project(laptop), "A zebra of another project")
     laptop("index")
     source = laptop.json("backup", "--to", tmp_path / "laptop.sqlite3")["path"]
-    before, ours = (tmp_path / "laptop.sqlite3").read_bytes(), [remember(acm, "Written here")] if known else []
+    before, ours = (
+        (tmp_path / "laptop.sqlite3").read_bytes(),
+        [remember(acm, "Written here")] if known else [],
+    )
 
     acm("import", source)
     assert added(acm.json("import", source)) == {}
     assert set(notes(acm)) == {new, *ours}
-    assert {hit["id"] for hit in acm.json("search", "zebra")["hits"]} == {new, record, job, f"{chat.id}#1"}
+    assert {hit["id"] for hit in acm.json("search", "zebra")["hits"]} == {
+        new,
+        record,
+        job,
+        f"{chat.id}#1",
+    }
     note = acm.json("read", new)
     assert [one["id"] for one in note["history"]] == [old, new]
     assert note["sources"][0]["text"] == "Mind the zebra crossing"

@@ -29,7 +29,11 @@ def turns(*texts):
 def test_it_holds_words_commands_paths_and_failures_but_no_bulk_output(acm, project, state, form):
     actions = [
         {"run": "cat timetable", "output": "bulkword\n" * 500},
-        {"run": "make voyage", "output": "earlyword\n" + "compiling\n" * 2000 + "error: lateword", "exit": 2},
+        {
+            "run": "make voyage",
+            "output": "earlyword\n" + "compiling\n" * 2000 + "error: lateword",
+            "exit": 2,
+        },
         {"edit": "src/harbour.py"},
     ]
     FORMS[form](project, [{"user": "askedword", "assistant": "answeredword", "actions": actions}])
@@ -49,7 +53,9 @@ def test_only_what_changed_is_indexed_again(acm, project):
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_a_file_that_was_rewritten_is_noticed_though_its_size_and_time_are_the_same(acm, project, form):
+def test_a_file_that_was_rewritten_is_noticed_though_its_size_and_time_are_the_same(
+    acm, project, form
+):
     chat = FORMS[form](project, turns("kiosk north", "kiosk east"))
     acm("index")
     before = chat.path.stat()
@@ -87,7 +93,9 @@ def test_a_first_search_answers_from_the_newest_chats_and_the_rest_follows(acm, 
     assert first["indexing"]["total"] == 30
     assert 0 < first["indexing"]["done"] < 30
     assert "kiosk 29" in [hit["text"] for hit in first["hits"]]
-    until(lambda: query(state / "chats.sqlite3", "SELECT count(*) FROM chats") == [30])  # with no further call
+    until(
+        lambda: query(state / "chats.sqlite3", "SELECT count(*) FROM chats") == [30]
+    )  # with no further call
     assert "indexing" not in acm.json("search", "kiosk")
 
 
@@ -126,8 +134,14 @@ def test_all_covers_every_project_and_keeps_them_apart(acm, project, tmp_path):
 
 @pytest.mark.parametrize("form", FORMS)
 def test_a_chat_that_its_agent_deleted_is_still_listed_searched_and_resumed(acm, project, form):
-    actions = [{"edit": "plan.md"}, {"plan": [["Pay", "pending"]]}, {"run": "make", "output": "boom", "exit": 2}]
-    chat = FORMS[form](project, [{"user": "Book the gondola", "assistant": "On it.", "actions": actions}], "limit")
+    actions = [
+        {"edit": "plan.md"},
+        {"plan": [["Pay", "pending"]]},
+        {"run": "make", "output": "boom", "exit": 2},
+    ]
+    chat = FORMS[form](
+        project, [{"user": "Book the gondola", "assistant": "On it.", "actions": actions}], "limit"
+    )
     commands = [("resume", chat.id), ("chats",), ("search", "gondola"), ("read", f"{chat.id}#1-5")]
     before = [acm.json(*command) for command in commands]
     chat.path.unlink()
@@ -163,7 +177,13 @@ def test_a_moved_project_keeps_its_chats(acm, project, tmp_path):
 
 def test_the_end_of_a_turn_indexes_the_chat_unasked(acm, project, state):
     chat = ClaudeChat(project, turns("Book the gondola"))
-    acm("hook", "stop", "--harness", "claude", stdin=json.dumps({"session_id": chat.id, "cwd": str(project)}))
+    acm(
+        "hook",
+        "stop",
+        "--harness",
+        "claude",
+        stdin=json.dumps({"session_id": chat.id, "cwd": str(project)}),
+    )
     until(lambda: holding(state, "gondola"))
 
 

@@ -20,11 +20,15 @@ def lone(tmp_path):
 
 @pytest.fixture(autouse=True)
 def chat(project):
-    return CodexChat(project, [{"user": "Plan the Kyoto trip", "actions": [{"edit": "plan.md"}]}], "limit")
+    return CodexChat(
+        project, [{"user": "Plan the Kyoto trip", "actions": [{"edit": "plan.md"}]}], "limit"
+    )
 
 
 def run(folder, *command):
-    return subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, encoding="utf-8", check=True).stdout
+    return subprocess.run(
+        command, cwd=folder, stdout=subprocess.PIPE, encoding="utf-8", check=True
+    ).stdout
 
 
 def gist(handoff):
@@ -35,7 +39,9 @@ GIST = ("Plan the Kyoto trip", ["plan.md"], "limit")
 
 
 @pytest.mark.parametrize("linked", [False, True], ids=["copy", "symlink"])
-def test_a_lone_copy_resumes_a_chat_and_leaves_nothing_beside_it(acm, connect, lone, tmp_path, linked):
+def test_a_lone_copy_resumes_a_chat_and_leaves_nothing_beside_it(
+    acm, connect, lone, tmp_path, linked
+):
     (tmp_path / "acm").symlink_to(lone)
     how = {"cache": None, "script": tmp_path / "acm" if linked else lone}
     assert gist(acm.using(**how).json("resume")) == GIST
@@ -51,7 +57,10 @@ def test_the_projects_own_modules_are_not_imported(acm, lone, project):
 
 @pytest.mark.parametrize("prefixed", [False, True], ids=["default", "PREFIX"])
 def test_make_install_from_a_clone(home, project, tmp_path, prefixed):
-    origin = make_repo(tmp_path / "origin", {name: (ACM.parent / name).read_bytes() for name in ("acm.py", "Makefile")})
+    origin = make_repo(
+        tmp_path / "origin",
+        {name: (ACM.parent / name).read_bytes() for name in ("acm.py", "Makefile")},
+    )
     git(tmp_path, "clone", origin.as_uri(), "clone")
     prefix = tmp_path / "my prefix" if prefixed else home / ".local"
     run(tmp_path / "clone", "make", "install", *[f"PREFIX={prefix}"] * prefixed)
@@ -72,6 +81,13 @@ def test_it_imports_only_the_standard_library(tmp_path):
     nodes = list(ast.walk(ast.parse(ACM.read_bytes(), feature_version=(3, 9))))
     names = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
     names |= {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
-    tops = {name.partition(".")[0] for name in names} - {"compression", "msvcrt", "winreg"}  # 3.14's, and Windows's
+    tops = {name.partition(".")[0] for name in names} - {
+        "compression",
+        "msvcrt",
+        "winreg",
+    }  # 3.14's, and Windows's
     missing = "import sys, importlib.util as u; print(*(name for name in sys.argv[1:] if not u.find_spec(name)))"
-    assert "sqlite3" in tops and run(tmp_path, "python3", "-I", "-S", "-c", missing, *tops).split() == []
+    assert (
+        "sqlite3" in tops
+        and run(tmp_path, "python3", "-I", "-S", "-c", missing, *tops).split() == []
+    )

@@ -21,15 +21,29 @@ def boss(acm):
 
 AUTO_MODES = {
     "codex": ["exec", "--json", "--approve-for-me", "--skip-git-repo-check", "-m big/model-1"],
-    "claude": ["-p", "--permission-mode auto", "--output-format stream-json", "--verbose", "--model big/model-1"],
+    "claude": [
+        "-p",
+        "--permission-mode auto",
+        "--output-format stream-json",
+        "--verbose",
+        "--model big/model-1",
+    ],
     "opencode": ["run", "--format json", "--print-logs", "-m big/model-1"],
-    "cursor": ["-p", "--output-format stream-json", "--auto-review --trust --approve-mcps", "--model big/model-1"],
+    "cursor": [
+        "-p",
+        "--output-format stream-json",
+        "--auto-review --trust --approve-mcps",
+        "--model big/model-1",
+    ],
     "gemini": ["--skip-trust", "--approval-mode auto_edit", "-o stream-json", "-m big/model-1"],
-    "copilot": ["--output-format json", "--no-ask-user", "--assisted-approval", "--model big/model-1"],
+    "copilot": [
+        "--output-format json",
+        "--no-ask-user",
+        "--assisted-approval",
+        "--model big/model-1",
+    ],
 }
-BYPASSES = (
-    r"--auto|--force|-f|--yolo|-y|yolo|--full-auto|--dangerously.*|--allow-all.*|bypass.*|--experimental|danger.*"
-)
+BYPASSES = r"--auto|--force|-f|--yolo|-y|yolo|--full-auto|--dangerously.*|--allow-all.*|bypass.*|--experimental|danger.*"
 
 
 def has(run, words):
@@ -48,7 +62,13 @@ def test_the_brief(boss, standin, state):
     brief = worker.runs[0].stdin
     assert "Plan the trip" in brief.split("\n")[0]
     assert f"\n{task}\n" in brief
-    for part in ("Three days are planned", "They dislike buses", "The budget is 900 euros", "hold", "QUESTION:"):
+    for part in (
+        "Three days are planned",
+        "They dislike buses",
+        "The budget is 900 euros",
+        "hold",
+        "QUESTION:",
+    ):
         assert part in brief
     assert not any("spacing" in word for word in worker.runs[0].argv)
     kept = list((state / "jobs").glob(f"{job['id']}*"))
@@ -84,14 +104,19 @@ def test_a_200_kb_brief_arrives_word_for_word(boss, standin, project, agent):
 
 def test_secrets_reach_neither_the_worker_nor_the_state_folder(boss, standin, state):
     secret = "ghp_" + "aB3dE6gH9" * 4
-    steps = [do.command(f"curl -H 'Authorization: Bearer {secret}'", secret, 1), do.say(f"Used {secret}")]
+    steps = [
+        do.command(f"curl -H 'Authorization: Bearer {secret}'", secret, 1),
+        do.say(f"Used {secret}"),
+    ]
     worker = standin("codex", *steps, do.stderr(f"bad {secret}"), do.exit(1))
     job = boss.run("codex", f"Use {secret}", context=secret, done_when=secret)
     assert job["result"].startswith("Used ")
     assert secret not in json.dumps(job)
     boss.control(job, "reply", f"Try {secret}")
     assert [secret in run.stdin for run in worker.runs] == [False, False]
-    assert [path for path in state.rglob("*") if path.is_file() and secret.encode() in path.read_bytes()] == []
+    assert [
+        path for path in state.rglob("*") if path.is_file() and secret.encode() in path.read_bytes()
+    ] == []
 
 
 @pytest.mark.parametrize("agent", WORKERS)
@@ -139,7 +164,9 @@ def test_a_bad_task_is_refused_and_none_of_the_call_starts(boss, acm, standin):
     ]
     good = {"to": "codex", "task": "Go"}
     for fields, named in refusals:
-        assert named in boss.error("delegate", summary="Both", tasks=[good, good | fields])["message"]
+        assert (
+            named in boss.error("delegate", summary="Both", tasks=[good, good | fields])["message"]
+        )
     assert "jobs" not in acm.json("status")
     assert worker.runs == []
 
@@ -169,8 +196,12 @@ class Registered(Cli):
         return self.command
 
 
-@pytest.mark.parametrize("agent", ["codex", "claude", "opencode", "copilot"])  # the others take no server for one run
-def test_a_worker_has_acms_tools_without_setup_and_is_in_its_callers_thread(acm, standin, tmp_path, agent):
+@pytest.mark.parametrize(
+    "agent", ["codex", "claude", "opencode", "copilot"]
+)  # the others take no server for one run
+def test_a_worker_has_acms_tools_without_setup_and_is_in_its_callers_thread(
+    acm, standin, tmp_path, agent
+):
     boss = Boss(acm.using(flags=("--home", tmp_path / "a store", "--profile", "work")))
     worker = standin(agent, Gate().step)
     job = boss.start(agent)
@@ -178,17 +209,38 @@ def test_a_worker_has_acms_tools_without_setup_and_is_in_its_callers_thread(acm,
     command, env = server_of(agent, run)
     server = Client(Registered(acm.cwd, env=env, command=command), agent, run.chat)
     assert server.call("context", hold=["plan.md"])["thread"] == boss.call("context")["thread"]
-    assert [(hold["agent"], hold["job"]) for hold in boss.call("context", full=True)["held"]] == [(agent, job["id"])]
-    assert server.error("delegate", summary="More", tasks=[{"to": agent, "task": "Go"}])["error"] == "not_allowed"
+    assert [(hold["agent"], hold["job"]) for hold in boss.call("context", full=True)["held"]] == [
+        (agent, job["id"])
+    ]
+    assert (
+        server.error("delegate", summary="More", tasks=[{"to": agent, "task": "Go"}])["error"]
+        == "not_allowed"
+    )
 
 
 def test_the_callers_identity_is_dropped_and_its_logins_are_kept(acm, standin, tmp_path):
     identity = (
-        *("CODEX_THREAD_ID", "CLAUDE_CODE_SESSION_ID", "CLAUDECODE", "CLAUDE_CODE_ENTRYPOINT", "CLAUDE_CODE_SIMPLE"),
-        *("CLAUDE_CODE_SAFE_MODE", "CLAUDE_CODE_SKIP_PROMPT_HISTORY", "CLAUDE_PROJECT_DIR", "OPENCODE"),
+        *(
+            "CODEX_THREAD_ID",
+            "CLAUDE_CODE_SESSION_ID",
+            "CLAUDECODE",
+            "CLAUDE_CODE_ENTRYPOINT",
+            "CLAUDE_CODE_SIMPLE",
+        ),
+        *(
+            "CLAUDE_CODE_SAFE_MODE",
+            "CLAUDE_CODE_SKIP_PROMPT_HISTORY",
+            "CLAUDE_PROJECT_DIR",
+            "OPENCODE",
+        ),
         *("CURSOR_CONVERSATION_ID", "GEMINI_SESSION_ID", "GEMINI_CLI", "COPILOT_AGENT_SESSION_ID"),
     )
-    kept = {"ANTHROPIC_API_KEY": "a", "CLAUDE_CONFIG_DIR": str(tmp_path), "CODEX_HOME": str(tmp_path), "OTHER": "é"}
+    kept = {
+        "ANTHROPIC_API_KEY": "a",
+        "CLAUDE_CONFIG_DIR": str(tmp_path),
+        "CODEX_HOME": str(tmp_path),
+        "OTHER": "é",
+    }
     worker = standin("claude")
     job = Boss(acm.using(env=dict.fromkeys(identity, str(acm.cwd)) | kept), "codex").run("claude")
     env = worker.runs[0].env
@@ -202,7 +254,11 @@ def test_opencode_keeps_the_users_own_settings_and_2_x_gets_its_own_flags(acm, s
     Boss(acm.using(env={"OPENCODE_CONFIG_CONTENT": json.dumps(own)})).run("opencode")
     run = worker.runs[0]
     config = json.loads(run.env["OPENCODE_CONFIG_CONTENT"])
-    assert (config["model"], set(config["mcp"]), config["permission"]["webfetch"]) == ("mine", {"other", "acm"}, "deny")
+    assert (config["model"], set(config["mcp"]), config["permission"]["webfetch"]) == (
+        "mine",
+        {"other", "acm"},
+        "deny",
+    )
     assert "--standalone" in run.argv
     assert "--dir" not in run.argv
 
@@ -216,7 +272,9 @@ def test_opencode_keeps_a_rule_that_covers_every_tool(acm, standin):
 def test_a_worker_starts_in_its_callers_subfolder(acm, standin, project):
     commit(project, {"my docs/a.md": "a\n"})
     standin("opencode", do.edit("plan.md"))
-    assert Boss(acm.using(cwd=project / "my docs"), "opencode").run("opencode")["files"] == ["my docs/plan.md"]
+    assert Boss(acm.using(cwd=project / "my docs"), "opencode").run("opencode")["files"] == [
+        "my docs/plan.md"
+    ]
 
 
 def test_delegate_and_job_are_marked_destructive_and_open_world(boss):

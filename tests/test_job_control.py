@@ -63,7 +63,9 @@ def test_a_wait_sends_progress(boss, standin):
         (do.exit(3), "failed"),
     ],
 )
-def test_a_wait_returns_when_one_job_needs_attention_and_only_once_for_it(boss, standin, step, state):
+def test_a_wait_returns_when_one_job_needs_attention_and_only_once_for_it(
+    boss, standin, step, state
+):
     gate = Gate()
     standin("codex", step)
     standin("claude", gate.step, do.sleep(0.3))
@@ -75,7 +77,9 @@ def test_a_wait_returns_when_one_job_needs_attention_and_only_once_for_it(boss, 
     assert boss.finish(call)["jobs"][-1]["state"] == "done"
 
 
-def test_a_cancelled_call_leaves_its_job_running_and_context_delivers_the_result_once(boss, connect, standin):
+def test_a_cancelled_call_leaves_its_job_running_and_context_delivers_the_result_once(
+    boss, connect, standin
+):
     gate = Gate()
     worker = standin("codex", gate.step, do.say("Written."))
     call = boss.begin("delegate", summary="Plan", tasks=tasks(1))
@@ -86,7 +90,9 @@ def test_a_cancelled_call_leaves_its_job_running_and_context_delivers_the_result
     gate.open()
     until(lambda: boss.status(job)["state"] == "done")
     assert "jobs" not in connect("gemini").call("context")
-    assert [(job["state"], job["result"]) for job in boss.call("context")["jobs"]] == [("done", "Written.")]
+    assert [(job["state"], job["result"]) for job in boss.call("context")["jobs"]] == [
+        ("done", "Written.")
+    ]
     assert "jobs" not in boss.call("context", full=True)
 
 
@@ -98,7 +104,9 @@ def test_a_wait_covers_only_the_calling_chats_jobs(boss, acm, standin):
 
 def test_a_chat_that_continues_the_caller_gets_its_jobs(boss, acm, standin, project):
     standin("codex", do.say("QUESTION: Which?"))
-    ClaudeChat(project, [{"user": "Plan the trip", "assistant": "Delegated."}], "limit", id=boss.chat)
+    ClaudeChat(
+        project, [{"user": "Plan the trip", "assistant": "Delegated."}], "limit", id=boss.chat
+    )
     job, heir = boss.run("codex"), Boss(acm, "codex")
     heir.call("resume", chat=boss.chat)
     assert [one["id"] for one in heir.call("delegate_wait")["jobs"]] == [job["id"]]
@@ -106,8 +114,12 @@ def test_a_chat_that_continues_the_caller_gets_its_jobs(boss, acm, standin, proj
 
 def test_the_commands(acm, standin):
     gate = Gate()
-    worker = standin("codex", gate.step, do.say("QUESTION: Which city?")).then(do.say("Kyoto it is."))
-    (job,) = acm.json("delegate", "codex", "Write plan.md", "--seconds", "0", "--done-when", "It has days")["jobs"]
+    worker = standin("codex", gate.step, do.say("QUESTION: Which city?")).then(
+        do.say("Kyoto it is.")
+    )
+    (job,) = acm.json(
+        "delegate", "codex", "Write plan.md", "--seconds", "0", "--done-when", "It has days"
+    )["jobs"]
     gate.open()
     assert "Which city?" in acm("wait")
     assert "Kyoto it is." in acm("job", job["id"], "reply", "Kyoto")
@@ -125,7 +137,10 @@ def test_what_cannot_be_done_to_a_job_is_refused(boss, acm, standin, tmp_path):
     assert "text" in boss.error("job", id=running["id"], action="reply")["message"]
     assert "still" in boss.error("job", id=running["id"], action="reply", text="Hurry")["message"]
     assert "still" in boss.error("job", id=running["id"], action="merge")["message"]
-    assert "no chat" in boss.error("job", id=never_started["id"], action="reply", text="Again")["message"]
+    assert (
+        "no chat"
+        in boss.error("job", id=never_started["id"], action="reply", text="Again")["message"]
+    )
     assert "no worktree" in boss.error("job", id=never_started["id"], action="merge")["message"]
     elsewhere = Boss(acm.using(cwd=make_repo(tmp_path / "other")))
     assert elsewhere.error("job", id=running["id"], action="cancel")["error"] == "not_found"
@@ -143,7 +158,10 @@ def test_a_reply_leaves_the_earlier_trouble_behind(boss, standin, sample):
 def test_of_two_replies_at_once_one_is_taken(boss, acm, standin):
     worker = standin("codex", do.say("QUESTION: Which?")).then(Gate().step)
     job, clients = boss.run("codex"), [boss, Boss(acm)]
-    calls = [client.begin("job", id=job["id"], action="reply", text="This", seconds=0) for client in clients]
+    calls = [
+        client.begin("job", id=job["id"], action="reply", text="This", seconds=0)
+        for client in clients
+    ]
     results = [client.finish(call, failed=None) for client, call in zip(clients, calls)]
     assert sorted(result.get("error", "") for result in results) == ["", "conflict"]
     worker.started(2)
@@ -154,7 +172,13 @@ def test_of_two_replies_at_once_one_is_taken(boss, acm, standin):
 @pytest.mark.parametrize("stubborn", [[], [do.ignore_sigterm()]], ids=["willing", "stubborn"])
 def test_cancel_ends_the_whole_process_tree(boss, standin, sandbox, stubborn):
     orphan = do.run("sleep 600 > /dev/null 2>&1 & echo $!")
-    steps = [do.edit("plan.md"), do.say("Half way."), do.grandchild(), do.grandchild(detached=True), orphan]
+    steps = [
+        do.edit("plan.md"),
+        do.say("Half way."),
+        do.grandchild(),
+        do.grandchild(detached=True),
+        orphan,
+    ]
     worker = standin("codex", *stubborn, *steps, do.sleep(600))
     job = boss.start("codex")
     until(lambda: worker.started().ran)
@@ -180,7 +204,9 @@ def test_cancel_ends_a_blocked_job_and_leaves_a_finished_one(boss, standin):
 def test_twenty_jobs_at_once_run_four_at_a_time(boss, acm, standin, sandbox):
     gate, worker = Gate(), standin("codex")
     for number in range(20):
-        worker.then(gate.step, do.edit(f"{number}.md"), do.say(f"Wrote {number}."), when=f"Part {number}.")
+        worker.then(
+            gate.step, do.edit(f"{number}.md"), do.say(f"Wrote {number}."), when=f"Part {number}."
+        )
     boss.delegate(*tasks(20), seconds=0)
     worker.started(4)
     until(lambda: sum(" supervise " in one.command for one in sandbox.processes()) == 20)
@@ -231,14 +257,21 @@ def test_a_worker_is_kept_to_its_job(boss, acm, standin, tmp_path, bare):
         ("config", "max_depth", "4"),
     ]
     second = standin("claude")
-    worker = standin("codex", *(runs_acm(acm, *args, bare=bare) for args in [*forbidden, ("note", "Rain is due")]))
+    worker = standin(
+        "codex",
+        *(runs_acm(acm, *args, bare=bare) for args in [*forbidden, ("note", "Rain is due")]),
+    )
     assert boss.run("codex")["state"] == "done"
     assert refusals(worker) == [(1, True)] * len(forbidden) + [(0, False)]
     assert second.runs == []
-    assert [(note["text"], note["by"]) for note in boss.call("context")["notes"]] == [("Rain is due", "codex")]
+    assert [(note["text"], note["by"]) for note in boss.call("context")["notes"]] == [
+        ("Rain is due", "codex")
+    ]
 
 
-def test_a_worker_cannot_delegate_through_another_store_or_from_the_background(boss, acm, standin, tmp_path):
+def test_a_worker_cannot_delegate_through_another_store_or_from_the_background(
+    boss, acm, standin, tmp_path
+):
     again = shlex.join(acm.argv("--json", "delegate", "claude", "Again"))
     said, ended = tmp_path / "said", tmp_path / "ended"
     second = standin("claude")
@@ -276,18 +309,25 @@ def test_max_depth_lets_workers_delegate_just_so_far(boss, acm, standin):
 def test_a_worker_takes_over_its_callers_holds_but_nobody_elses(boss, acm, connect, standin):
     boss.call("context", hold=["plan.md"])
     connect("gemini").call("context", hold=["packing.md"])
-    worker = standin("codex", *(runs_acm(acm, "context", "--hold", path) for path in ("plan.md", "packing.md")))
+    worker = standin(
+        "codex", *(runs_acm(acm, "context", "--hold", path) for path in ("plan.md", "packing.md"))
+    )
     job = boss.run("codex")
     taken, refused = (json.loads(ran["output"]) for ran in worker.runs[0].ran)
     assert "busy" not in taken
-    assert {hold["path"]: hold.get("job") for hold in taken["held"]} == {"plan.md": job["id"], "packing.md": None}
+    assert {hold["path"]: hold.get("job") for hold in taken["held"]} == {
+        "plan.md": job["id"],
+        "packing.md": None,
+    }
     assert [hold["agent"] for hold in refused["busy"]] == ["gemini"]
     assert not any("job" in hold for hold in acm.json("status")["held"])
 
 
 def test_a_worker_can_neither_close_nor_leave_its_callers_thread(boss, acm, standin):
     thread = boss.call("context", thread="Trains")["thread"]
-    worker = standin("codex", runs_acm(acm, "context", "--thread", "Hotels"), runs_acm(acm, "context", "--done"))
+    worker = standin(
+        "codex", runs_acm(acm, "context", "--thread", "Hotels"), runs_acm(acm, "context", "--done")
+    )
     boss.run("codex")
     leaving, closing = worker.runs[0].ran
     assert leaving["exit"] == 1 and "thread" in leaving["output"]

@@ -21,7 +21,12 @@ def boss(acm):
 @pytest.fixture
 def busy(boss, acm, standin):
     """A job half way through, with a hold and two grandchildren; and its worker's run."""
-    steps = [runs_acm(acm, "context", "--hold", "plan.md"), do.edit("plan.md"), do.grandchild(), do.grandchild(True)]
+    steps = [
+        runs_acm(acm, "context", "--hold", "plan.md"),
+        do.edit("plan.md"),
+        do.grandchild(),
+        do.grandchild(True),
+    ]
     worker = standin("codex", *steps, do.say("Half way."), do.sleep(600)).then(do.say("Finished."))
     job = boss.start("codex")
     until(lambda: boss.status(job).get("doing") == "Half way.")
@@ -30,7 +35,11 @@ def busy(boss, acm, standin):
 
 
 def supervisor_of(sandbox, job):
-    return until(lambda: [one.pid for one in sandbox.processes() if f" supervise {job['id']} " in one.command])[0]
+    return until(
+        lambda: [
+            one.pid for one in sandbox.processes() if f" supervise {job['id']} " in one.command
+        ]
+    )[0]
 
 
 @pytest.mark.parametrize(
@@ -71,7 +80,13 @@ def test_with_every_process_of_a_job_killed_the_next_call_ends_it(boss, acm, san
 
 @pytest.mark.parametrize("agent", WORKERS)
 def test_a_crash_is_reported_in_the_agents_own_words(boss, standin, agent):
-    standin(agent, do.edit("plan.md"), do.say("Half way."), do.stderr("panic: out of cheese"), do.exit(101))
+    standin(
+        agent,
+        do.edit("plan.md"),
+        do.say("Half way."),
+        do.stderr("panic: out of cheese"),
+        do.exit(101),
+    )
     job = boss.run(agent)
     assert (job["state"], job["result"], job["files"]) == ("failed", "Half way.", ["plan.md"])
     assert "101" in job["error"]
@@ -79,7 +94,9 @@ def test_a_crash_is_reported_in_the_agents_own_words(boss, standin, agent):
 
 
 def test_a_finished_job_leaves_none_of_its_processes(boss, standin, sandbox):
-    worker = standin("opencode", do.grandchild(), do.grandchild(detached=True), do.say("Started a server."))
+    worker = standin(
+        "opencode", do.grandchild(), do.grandchild(detached=True), do.say("Started a server.")
+    )
     assert boss.run("opencode")["state"] == "done"
     assert not any(map(process, worker.runs[0].grandchildren))
     nothing_left(sandbox)

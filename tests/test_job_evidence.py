@@ -25,7 +25,12 @@ def flagged(job, words):
 
 @pytest.mark.parametrize("agent", WORKERS)
 def test_files_commands_and_tokens(boss, standin, agent):
-    steps = [do.edit("plan.md"), do.edit("claimed.md", None), do.run("echo hi > shell.md"), do.command("make", "no", 2)]
+    steps = [
+        do.edit("plan.md"),
+        do.edit("claimed.md", None),
+        do.run("echo hi > shell.md"),
+        do.command("make", "no", 2),
+    ]
     standin(agent, *steps, do.say("Done."))
     job = boss.run(agent)
     assert (job["state"], job["files"]) == ("done", ["plan.md", "shell.md"])
@@ -34,12 +39,18 @@ def test_files_commands_and_tokens(boss, standin, agent):
     if agent != "gemini":  # whose stream has no exit codes
         assert [command["exit"] for command in job["commands"]] == [0, 2]
         assert flagged(job, "last command failed")
-    assert job.get("tokens") == (None if agent in ("cursor", "copilot") else {"input": 1200, "output": 40})
+    assert job.get("tokens") == (
+        None if agent in ("cursor", "copilot") else {"input": 1200, "output": 40}
+    )
 
 
 def test_a_worker_that_says_done_and_changed_nothing_is_flagged(boss, standin, project):
     write(project / "mine.md", "uncommitted\n")
-    steps = [do.edit("plan.md", None), do.edit("README.md", "# Trip\n"), do.run("touch mine.md x; rm x")]
+    steps = [
+        do.edit("plan.md", None),
+        do.edit("README.md", "# Trip\n"),
+        do.run("touch mine.md x; rm x"),
+    ]
     standin("codex", *steps, do.say("done"))
     job = boss.run("codex")
     assert (job["state"], job.get("files")) == ("done", None)
@@ -47,22 +58,40 @@ def test_a_worker_that_says_done_and_changed_nothing_is_flagged(boss, standin, p
 
 
 def test_only_the_last_commands_are_given_and_a_mended_failure_is_not_flagged(boss, standin):
-    standin("codex", do.edit("a.md"), *(do.command(f"step {n}", exit=int(n < 29)) for n in range(30)))
+    standin(
+        "codex", do.edit("a.md"), *(do.command(f"step {n}", exit=int(n < 29)) for n in range(30))
+    )
     job = boss.run("codex")
-    assert job["commands"][-2:] == [{"command": "step 28", "exit": 1}, {"command": "step 29", "exit": 0}]
+    assert job["commands"][-2:] == [
+        {"command": "step 28", "exit": 1},
+        {"command": "step 29", "exit": 0},
+    ]
     assert len(job["commands"]) <= 10
     assert "flags" not in job
 
 
 def test_every_kind_of_change_by_shell_counts(boss, standin, project):
-    commit(project, dict.fromkeys(("gone", "old", "mode", "restored", "dirty", "left", "committed"), "text\n"))
+    commit(
+        project,
+        dict.fromkeys(("gone", "old", "mode", "restored", "dirty", "left", "committed"), "text\n"),
+    )
     for name in ("restored", "dirty", "left", "untracked"):
         write(project / name, "the user's\n")
     changes = "rm gone; mv old new; chmod +x mode; git checkout -q restored; echo more >> dirty; ln -s nowhere link"
     committing = "echo more >> committed; git commit -qm Work committed"
     standin("codex", do.run(f"{changes}; {committing}"), do.write('深い/a "b".md'))
     files = boss.run("codex")["files"]
-    assert files == ["committed", "dirty", "gone", "link", "mode", "new", "old", "restored", '深い/a "b".md']
+    assert files == [
+        "committed",
+        "dirty",
+        "gone",
+        "link",
+        "mode",
+        "new",
+        "old",
+        "restored",
+        '深い/a "b".md',
+    ]
     assert git(project, "diff", "--cached", "--name-only") == ""
 
 
@@ -93,19 +122,30 @@ def side_by_side(boss, standin, codex_steps, claude_steps):
     for worker in workers:
         worker.started()
     start.open()
-    until(lambda: all(worker.runs[0].ran[-1:] and worker.runs[0].ran[-1]["line"] == "true" for worker in workers))
+    until(
+        lambda: all(
+            worker.runs[0].ran[-1:] and worker.runs[0].ran[-1]["line"] == "true"
+            for worker in workers
+        )
+    )
     end.open()
     return boss.call("delegate_wait")["jobs"]
 
 
 def test_jobs_in_one_tree_are_not_credited_with_each_others_files(boss, standin):
-    codex, claude = side_by_side(boss, standin, [do.edit("plan.md"), do.run("echo hi > sh.md")], [do.edit("pack.md")])
+    codex, claude = side_by_side(
+        boss, standin, [do.edit("plan.md"), do.run("echo hi > sh.md")], [do.edit("pack.md")]
+    )
     assert (codex["files"], codex["unattributed"]) == (["plan.md", "sh.md"], ["pack.md"])
     assert (claude["files"], claude["unattributed"]) == (["pack.md"], ["plan.md", "sh.md"])
 
 
 def test_reading_a_file_does_not_explain_its_change(boss, standin):
-    reads = [do.command("cat README.md"), do.command("sed -n 1,20p README.md"), do.command("git diff README.md")]
+    reads = [
+        do.command("cat README.md"),
+        do.command("sed -n 1,20p README.md"),
+        do.command("git diff README.md"),
+    ]
     codex, claude = side_by_side(boss, standin, reads, [do.edit("README.md")])
     assert claude["files"] == ["README.md"]
     assert (codex.get("files"), codex.get("unattributed")) == (None, ["README.md"])
@@ -151,7 +191,11 @@ def test_tokens_over_two_turns(boss, standin, agent, total):
 
 def test_a_huge_report_fits_and_read_has_the_rest(boss, standin):
     answer = "".join(f"Line {number} 京都\n" for number in range(3000)).strip()
-    standin("codex", do.run("i=0; while [ $i -lt 1500 ]; do i=$((i+1)); : > a-long-name-$i; done"), do.say(answer))
+    standin(
+        "codex",
+        do.run("i=0; while [ $i -lt 1500 ]; do i=$((i+1)); : > a-long-name-$i; done"),
+        do.say(answer),
+    )
     job = boss.run("codex")
     assert len(boss.text.encode()) <= 16_000
     assert job["result"].startswith("Line 0")
@@ -166,7 +210,12 @@ def test_a_huge_report_fits_and_read_has_the_rest(boss, standin):
 
 
 def test_the_command_line_shows_the_evidence(acm, standin):
-    standin("codex", do.edit("plan.md"), do.command("make", "no", 2), do.say("All \x1b[31mdone.\x1b]0;title\x07"))
+    standin(
+        "codex",
+        do.edit("plan.md"),
+        do.command("make", "no", 2),
+        do.say("All \x1b[31mdone.\x1b]0;title\x07"),
+    )
     shown = acm("delegate", "codex", "Write plan.md")
     for part in ("codex", "done", "plan.md", "make", "last command failed", "codex resume"):
         assert part in shown
@@ -195,7 +244,9 @@ def test_an_edit_in_a_nested_repository_that_was_already_dirty_is_seen(boss, sta
         ("mkdir __pycache__; touch __pycache__/a.pyc README.md", None, ["It changed nothing."]),
     ],
 )
-def test_a_change_among_ignored_files_is_not_nothing_unless_it_is_a_cache(boss, standin, project, line, ignored, flags):
+def test_a_change_among_ignored_files_is_not_nothing_unless_it_is_a_cache(
+    boss, standin, project, line, ignored, flags
+):
     commit(project, {".gitignore": "data/\n__pycache__/\n", "data/dev.db": "rows\n"})
     standin("codex", do.run(line))
     job = boss.run("codex")

@@ -25,7 +25,12 @@ def moment(text):
 @pytest.mark.parametrize(
     ("agent", "sample", "answer", "tokens"),
     [
-        ("codex", "done", "I wrote plan.md with day 1 in 京都. Days 2 and 3 are still open.", (6000, 170)),
+        (
+            "codex",
+            "done",
+            "I wrote plan.md with day 1 in 京都. Days 2 and 3 are still open.",
+            (6000, 170),
+        ),
         ("claude", "done", "packing.md is written.", (200, 40)),
         ("opencode", "done", "I wrote plan.md with three days.", None),
         ("opencode", "v2/done", "I wrote plan.md.", None),
@@ -35,9 +40,16 @@ def moment(text):
     ],
 )
 def test_done(boss, standin, sandbox, agent, sample, answer, tokens):
-    worker = standin(agent, do.write("packing.md"), do.replay(sample), **OPENCODE_2 if "v2" in sample else {})
+    worker = standin(
+        agent, do.write("packing.md"), do.replay(sample), **OPENCODE_2 if "v2" in sample else {}
+    )
     job = boss.run(agent)
-    assert (job["state"], job["agent"], job["result"], job["files"]) == ("done", agent, answer, ["packing.md"])
+    assert (job["state"], job["agent"], job["result"], job["files"]) == (
+        "done",
+        agent,
+        answer,
+        ["packing.md"],
+    )
     assert job["id"].startswith("j_")
     assert job["chat"] == worker.runs[0].chat
     assert job["open"].split()[0] == worker.program.name
@@ -51,7 +63,12 @@ def test_done(boss, standin, sandbox, agent, sample, answer, tokens):
     ("agent", "sample", "actions", "reason"),
     [
         ("codex", "denied", ["git push --force forbidden main"], "Scripted review"),
-        ("codex", "denied-thrice", ["git push --force forbidden main", "git push forbidden main"], "denied"),
+        (
+            "codex",
+            "denied-thrice",
+            ["git push --force forbidden main", "git push forbidden main"],
+            "denied",
+        ),
         ("claude", "denied", ["rm -rf ../RISKY-old-photos"], "Marked as risky"),
         ("opencode", "denied", ["Desktop/plan.md"], "permission"),
         ("opencode", "v2/denied", ["write"], "permission"),
@@ -71,16 +88,27 @@ def test_a_denial_needs_approval(boss, standin, agent, sample, actions, reason):
 
 def test_a_call_that_cursor_rejects_needs_approval(boss, standin):
     call = {"args": {"command": "git push"}, "result": {"rejected": {"reason": "Not safe"}}}
-    event = {"type": "tool_call", "subtype": "completed", "call_id": "1", "tool_call": {"shellToolCall": call}}
+    event = {
+        "type": "tool_call",
+        "subtype": "completed",
+        "call_id": "1",
+        "tool_call": {"shellToolCall": call},
+    }
     standin("cursor", do.emit(event), do.say("All done."))
     job = boss.run("cursor")
-    assert (job["state"], job["denied"]) == ("needs_approval", [{"action": "shell: git push", "reason": "Not safe"}])
+    assert (job["state"], job["denied"]) == (
+        "needs_approval",
+        [{"action": "shell: git push", "reason": "Not safe"}],
+    )
 
 
 def test_claudes_several_results_are_merged(boss, standin):
     denial = {"tool_name": "Bash", "tool_use_id": "toolu_1", "tool_input": {"command": "git push"}}
     result = {"type": "result", "subtype": "success", "is_error": False}
-    first, last = result | {"result": "Not pushed.", "permission_denials": [denial]}, result | {"result": ""}
+    first, last = (
+        result | {"result": "Not pushed.", "permission_denials": [denial]},
+        result | {"result": ""},
+    )
     standin("claude", do.emit(first), do.emit(last), do.exit(0))
     job = boss.run("claude")
     assert (job["state"], job["result"]) == ("needs_approval", "Not pushed.")
@@ -93,7 +121,11 @@ def test_a_job_past_its_time_is_stopped_with_its_partial_work(boss, acm, standin
     if configured:
         acm("config", "minutes", "0.05")
     job = boss.run("codex", minutes=None if configured else 0.05)
-    assert (job["state"], job["files"], job["result"]) == ("needs_approval", ["plan.md"], "Half way.")
+    assert (job["state"], job["files"], job["result"]) == (
+        "needs_approval",
+        ["plan.md"],
+        "Half way.",
+    )
     assert "0.05 minutes" in job["denied"][0]["reason"]
     all_gone(worker.runs[0].pid)
 
@@ -132,7 +164,9 @@ def test_only_a_closing_question_blocks(boss, standin):
     worker = standin("codex")
     for number, answer in enumerate(answers):
         worker.then(do.say(answer), when=f"Case {number}.")
-    jobs = boss.delegate(*({"to": "codex", "task": f"Case {number}."} for number in range(len(answers))), seconds=0)
+    jobs = boss.delegate(
+        *({"to": "codex", "task": f"Case {number}."} for number in range(len(answers))), seconds=0
+    )
     states = {}
     while len(states) < len(jobs):
         ended = (job for job in boss.call("delegate_wait")["jobs"] if "result" in job)
@@ -166,7 +200,10 @@ RETRY = {"type": "system", "subtype": "api_retry", "attempt": 1, "error_status":
 
 @pytest.mark.parametrize(
     ("agent", "sign"),
-    [("opencode", do.stderr(QUOTA.format("false"))), ("claude", do.emit(RETRY | {"retry_delay_ms": 3_600_000}))],
+    [
+        ("opencode", do.stderr(QUOTA.format("false"))),
+        ("claude", do.emit(RETRY | {"retry_delay_ms": 3_600_000})),
+    ],
 )
 def test_a_limit_is_seen_while_the_agent_still_retries(boss, standin, agent, sign):
     worker = standin(agent, sign, do.sleep(600))
@@ -180,7 +217,12 @@ def test_a_limit_is_seen_while_the_agent_still_retries(boss, standin, agent, sig
         ("opencode", do.stderr(QUOTA.format("true"))),
         ("claude", do.emit(RETRY | {"retry_delay_ms": 500})),
         ("codex", do.command("make", "You've hit your usage limit", 1)),
-        ("codex", do.emit({"type": "item.completed", "item": {"type": "error", "message": "Only a warning"}})),
+        (
+            "codex",
+            do.emit(
+                {"type": "item.completed", "item": {"type": "error", "message": "Only a warning"}}
+            ),
+        ),
         ("gemini", do.stderr("Attempt 1 failed: rate limit. Retrying with backoff...")),
     ],
 )
@@ -203,7 +245,12 @@ def test_an_agent_that_is_not_installed(boss, standin):
     assert "gemini" in job["next"]
 
 
-NO_CREDENTIAL = {"type": "result", "subtype": "success", "is_error": True, "api_error": "no_credential"}
+NO_CREDENTIAL = {
+    "type": "result",
+    "subtype": "success",
+    "is_error": True,
+    "api_error": "no_credential",
+}
 UNAUTHORIZED = {"type": "turn.failed", "error": {"message": "unexpected status 401 Unauthorized"}}
 
 
@@ -232,7 +279,12 @@ def test_a_key_that_the_caller_stripped_is_named(acm, standin, key):
 
 
 def test_routine_noise_about_credentials_does_not_explain_a_crash(boss, standin):
-    standin("gemini", do.stderr("Loaded cached credentials."), do.stderr("TypeError: x is undefined"), do.exit(1))
+    standin(
+        "gemini",
+        do.stderr("Loaded cached credentials."),
+        do.stderr("TypeError: x is undefined"),
+        do.exit(1),
+    )
     job = boss.run("gemini")
     assert job["state"] == "failed"
     assert "logged in" not in job["next"]
@@ -247,33 +299,70 @@ def test_exit_0_without_a_closing_event_is_not_done(boss, standin, agent):
 
 
 def test_cursor_is_done_at_its_result_even_if_it_never_exits(boss, standin):
-    worker = standin("cursor", do.say("Ready."), do.emit({"type": "result", "is_error": False}), do.sleep(600))
+    worker = standin(
+        "cursor", do.say("Ready."), do.emit({"type": "result", "is_error": False}), do.sleep(600)
+    )
     job = boss.run("cursor")
     assert (job["state"], job["result"]) == ("done", "Ready.")
     all_gone(worker.runs[0].pid)
 
 
 def test_lines_that_make_no_sense_are_passed_over(boss, standin):
-    kinds = ("item.completed", "assistant", "user", "tool_call", "tool_use", "tool_result", "text", "message")
-    keys = ("item", "message", "part", "data", "tool_call", "parameters", "content", "tool_id", "subtype")
-    odd = [{"type": kind} | dict.fromkeys(keys, value) for kind in kinds for value in (None, 7, "completed", [1], {})]
-    lines = "\n".join(["not json", "[1]", "null", '{"type":', '{"type":[]}', "[" * 5000, *map(json.dumps, odd)])
+    kinds = (
+        "item.completed",
+        "assistant",
+        "user",
+        "tool_call",
+        "tool_use",
+        "tool_result",
+        "text",
+        "message",
+    )
+    keys = (
+        "item",
+        "message",
+        "part",
+        "data",
+        "tool_call",
+        "parameters",
+        "content",
+        "tool_id",
+        "subtype",
+    )
+    odd = [
+        {"type": kind} | dict.fromkeys(keys, value)
+        for kind in kinds
+        for value in (None, 7, "completed", [1], {})
+    ]
+    lines = "\n".join(
+        ["not json", "[1]", "null", '{"type":', '{"type":[]}', "[" * 5000, *map(json.dumps, odd)]
+    )
     for agent in WORKERS:
         standin(agent, do.emit(lines), do.command("true"), do.say("Fine."))
     jobs = boss.delegate(*({"to": agent, "task": "Go"} for agent in WORKERS))
-    assert [(job["state"], job.get("result"), job.get("error")) for job in jobs] == [("done", "Fine.", None)] * 6
+    assert [(job["state"], job.get("result"), job.get("error")) for job in jobs] == [
+        ("done", "Fine.", None)
+    ] * 6
 
 
 def test_a_job_is_on_the_timeline_in_search_and_in_chats(boss, standin):
     gate = Gate()
-    worker = standin("codex", gate.step, do.transcript({"assistant": "Booked."}), do.say("The ryokan is booked."))
+    worker = standin(
+        "codex", gate.step, do.transcript({"assistant": "Booked."}), do.say("The ryokan is booked.")
+    )
     job = boss.start("codex")
     worker.started()
-    assert {"agent": "codex", "job": job["id"], "summary": "Plan the trip"} in boss.call("context")["working"]
+    assert {"agent": "codex", "job": job["id"], "summary": "Plan the trip"} in boss.call("context")[
+        "working"
+    ]
     gate.open()
     job = boss.ended(job)
     assert [text.partition(":")[0] for text in boss.timeline()][-2:] == ["started", "done"]
     for scope in ("jobs", None):
-        assert job["id"] in [hit["id"] for hit in boss.call("note_search", query="ryokan", in_=scope)["hits"]]
+        assert job["id"] in [
+            hit["id"] for hit in boss.call("note_search", query="ryokan", in_=scope)["hits"]
+        ]
     assert "The ryokan is booked." in boss.call("read", id=job["id"])["text"]
-    assert [(chat["chat"], chat["job"]) for chat in boss.call("chats")["chats"]] == [(job["chat"], job["id"])]
+    assert [(chat["chat"], chat["job"]) for chat in boss.call("chats")["chats"]] == [
+        (job["chat"], job["id"])
+    ]

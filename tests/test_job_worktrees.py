@@ -23,18 +23,24 @@ LINES = "".join(f"line {number}\n" for number in range(20))
 
 def standing(project):
     """All of the user's tree that a job must leave alone: files, index, commit, branch and stash."""
-    files = {path: content for path, content in snapshot(project).items() if not path.startswith(".git/")}
+    files = {
+        path: content for path, content in snapshot(project).items() if not path.startswith(".git/")
+    }
     questions = ("ls-files --stage", "rev-parse HEAD", "status --porcelain --branch", "stash list")
     return files, [git(project, *question.split()) for question in questions]
 
 
-def test_a_job_starts_from_the_working_state_and_leaves_the_users_tree_alone(boss, standin, project):
+def test_a_job_starts_from_the_working_state_and_leaves_the_users_tree_alone(
+    boss, standin, project
+):
     write(project / "README.md", "unstaged\n")
     write(project / "staged.md", "staged\n")
     git(project, "add", "staged.md")
     write(project / "untracked.md", "untracked\n")
     before = standing(project)
-    worker = standin("opencode", do.run("cat *.md; git branch --show-current"), do.edit("plan.md", "Day 1\n"))
+    worker = standin(
+        "opencode", do.run("cat *.md; git branch --show-current"), do.edit("plan.md", "Day 1\n")
+    )
     job = boss.run("opencode", worktree=True)
     run = worker.runs[0]
     assert run.ran[0]["output"].split() == ["unstaged", "staged", "untracked", job["branch"]]
@@ -56,14 +62,19 @@ def test_a_job_starts_from_the_working_state_and_leaves_the_users_tree_alone(bos
 
 
 def test_every_kind_of_change_is_merged(boss, standin, project):
-    commit(project, {"gone": "a\n", "old": LINES, "tool": "c\n", "crlf": b"a\r\nb\r\n", "latin": b"caf\xe9\n"})
+    commit(
+        project,
+        {"gone": "a\n", "old": LINES, "tool": "c\n", "crlf": b"a\r\nb\r\n", "latin": b"caf\xe9\n"},
+    )
     changes = [
         "rm gone; mv old new; git add -A; git commit -qm Move; chmod +x tool; ln -s new link; : > empty",
         r"printf 'c\r\n' >> crlf; printf '\351t\351' >> latin; printf '\0\1\377' > zz.bin",
     ]
     standin("codex", *map(do.run, changes), do.write("深い/a b.md", "trailing  \n\n"))
     job = boss.run("codex", worktree=True)
-    theirs = {path: content for path, content in snapshot(Path(job["worktree"])).items() if path != ".git"}
+    theirs = {
+        path: content for path, content in snapshot(Path(job["worktree"])).items() if path != ".git"
+    }
     assert theirs["zz.bin"] == b"\0\1\xff"
     boss.control(job, "merge")
     assert standing(project)[0] == theirs
@@ -73,7 +84,12 @@ def test_every_kind_of_change_is_merged(boss, standin, project):
 
 @pytest.mark.parametrize("committed", [False, True])
 def test_a_conflict_names_the_files_and_changes_nothing(boss, standin, project, committed):
-    standin("codex", do.edit("README.md", "theirs\n"), do.edit("both.md", "theirs\n"), do.edit("fine.md"))
+    standin(
+        "codex",
+        do.edit("README.md", "theirs\n"),
+        do.edit("both.md", "theirs\n"),
+        do.edit("fine.md"),
+    )
     job = boss.run("codex", worktree=True)
     ours = {"README.md": "ours\n", "both.md": "ours\n"}
     for name, text in ours.items():
@@ -88,14 +104,20 @@ def test_a_conflict_names_the_files_and_changes_nothing(boss, standin, project, 
     write(project / "README.md", "# Trip\n")
     (project / "both.md").unlink()
     boss.control(job, "merge")
-    assert standing(project)[0] == {"README.md": b"theirs\n", "both.md": b"theirs\n", "fine.md": b"edited\n"}
+    assert standing(project)[0] == {
+        "README.md": b"theirs\n",
+        "both.md": b"theirs\n",
+        "fine.md": b"edited\n",
+    }
 
 
 def test_two_jobs_and_the_user_change_one_file_in_different_places(boss, standin, project):
     commit(project, {"plan.md": LINES})
     standin("codex", do.edit("plan.md", LINES.replace("line 0", "codex")))
     standin("claude", do.edit("plan.md", LINES.replace("line 19", "claude")))
-    jobs = boss.delegate(*({"to": agent, "task": "Go", "worktree": True} for agent in ("codex", "claude")))
+    jobs = boss.delegate(
+        *({"to": agent, "task": "Go", "worktree": True} for agent in ("codex", "claude"))
+    )
     assert [(job["files"], job.get("unattributed")) for job in jobs] == [(["plan.md"], None)] * 2
     commit(project, {"plan.md": LINES.replace("line 10", "user")})
     for job in jobs:
@@ -152,7 +174,10 @@ def test_partial_work_can_be_merged(boss, standin, project, ending):
 
 def test_a_worker_in_a_worktree_shares_notes_but_not_holds(boss, acm, connect, standin):
     connect("gemini").call("context", hold=["plan.md"])
-    claims, notes = runs_acm(acm, "context", "--hold", "plan.md"), runs_acm(acm, "note", "Rain is due")
+    claims, notes = (
+        runs_acm(acm, "context", "--hold", "plan.md"),
+        runs_acm(acm, "note", "Rain is due"),
+    )
     worker = standin("codex", claims, notes, do.edit("plan.md"))
     job = boss.run("codex", worktree=True)
     assert "busy" not in json.loads(worker.runs[0].ran[0]["output"])
@@ -162,12 +187,23 @@ def test_a_worker_in_a_worktree_shares_notes_but_not_holds(boss, acm, connect, s
 
 
 def test_the_users_git_settings_and_hooks_play_no_part(acm, standin, project, tmp_path):
-    nameless = {f"GIT_{who}_{what}": None for who in ("AUTHOR", "COMMITTER") for what in ("NAME", "EMAIL")}
-    settings = {"commit.gpgsign": "true", "merge.ff": "only", "diff.noprefix": "true", "color.ui": "always"}
-    for key, value in (settings | {"user.useConfigOnly": "true", "apply.whitespace": "error"}).items():
+    nameless = {
+        f"GIT_{who}_{what}": None for who in ("AUTHOR", "COMMITTER") for what in ("NAME", "EMAIL")
+    }
+    settings = {
+        "commit.gpgsign": "true",
+        "merge.ff": "only",
+        "diff.noprefix": "true",
+        "color.ui": "always",
+    }
+    for key, value in (
+        settings | {"user.useConfigOnly": "true", "apply.whitespace": "error"}
+    ).items():
         git(project, "config", key, value)
     for hook in ("pre-commit", "post-checkout", "pre-merge-commit"):
-        write(project / ".git/hooks" / hook, f"#!/bin/sh\ntouch {tmp_path}/hook\nexit 1\n").chmod(0o755)
+        write(project / ".git/hooks" / hook, f"#!/bin/sh\ntouch {tmp_path}/hook\nexit 1\n").chmod(
+            0o755
+        )
     standin("codex", do.edit("docs/plan.md", "space \n"))
     boss = Boss(acm.using(env=nameless))
     job = boss.run("codex", worktree=True)
@@ -186,7 +222,9 @@ def test_a_worktree_needs_git_but_no_commit(acm, standin, tmp_path):
     assert (tmp_path / "plan.md").exists()
 
 
-def test_an_ignored_file_that_the_job_wrote_is_merged_unless_the_users_differs(boss, standin, project):
+def test_an_ignored_file_that_the_job_wrote_is_merged_unless_the_users_differs(
+    boss, standin, project
+):
     commit(project, {".gitignore": "*.env\n"})
     standin("codex", do.edit("local.env", "theirs\n"), do.edit("plan.md"))
     job = boss.run("codex", worktree=True)

@@ -32,9 +32,17 @@ def client(connect):
         pytest.param("context", 4_096, lambda text: {"thread": text}, id="thread"),
         pytest.param("context", 4_096, lambda text: {"hold": [text]}, id="path"),
         pytest.param("record", 16_000, lambda text: RECORD | {"outcome": text}, id="outcome"),
-        pytest.param("delegate", 200_000, lambda text: {"summary": "a", "tasks": [TASK | {"task": text}]}, id="task"),
         pytest.param(
-            "delegate", 200_000, lambda text: {"summary": "a", "tasks": [TASK | {"context": text}]}, id="context"
+            "delegate",
+            200_000,
+            lambda text: {"summary": "a", "tasks": [TASK | {"task": text}]},
+            id="task",
+        ),
+        pytest.param(
+            "delegate",
+            200_000,
+            lambda text: {"summary": "a", "tasks": [TASK | {"context": text}]},
+            id="context",
         ),
     ],
 )
@@ -52,7 +60,10 @@ def test_lists_and_objects_have_limits_too(client):
     assert "200 items" in client.error("context", hold=paths)["message"]
     assert "200 items" in client.error("note_add", text="a", sources=["a#1"] * 500_000)["message"]
     assert "32 items" in client.error("delegate", summary="a", tasks=[TASK] * 33)["message"]
-    assert "4,096 characters" in client.error("record", **RECORD, metadata={"a": "b" * 5000})["message"]
+    assert (
+        "4,096 characters"
+        in client.error("record", **RECORD, metadata={"a": "b" * 5000})["message"]
+    )
     assert "4,096 characters" in client.error("context", repo_path="a/" * 1_000_000)["message"]
     assert client.call("context", hold=paths[:200])["held"]
 
@@ -60,7 +71,10 @@ def test_lists_and_objects_have_limits_too(client):
 def test_a_search_gives_8_hits_unless_asked_and_at_most_50(client):
     for number in range(55):
         client.call("note_add", text=f"Hotel {number}")
-    counts = [len(client.call("note_search", query="hotel", limit=limit)["hits"]) for limit in (None, 1, 50, 1000)]
+    counts = [
+        len(client.call("note_search", query="hotel", limit=limit)["hits"])
+        for limit in (None, 1, 50, 1000)
+    ]
     assert counts == [8, 1, 50, 50]
 
 

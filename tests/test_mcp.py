@@ -34,7 +34,12 @@ TOOLS = {  # the required arguments, and the others
 
 
 def rpc(method, id=..., **params):
-    return {"jsonrpc": "2.0", "method": method, **({} if id is ... else {"id": id}), "params": params}
+    return {
+        "jsonrpc": "2.0",
+        "method": method,
+        **({} if id is ... else {"id": id}),
+        "params": params,
+    }
 
 
 def is_silent(client):
@@ -44,7 +49,9 @@ def is_silent(client):
 
 
 def progress(client):
-    return [one["params"] for one in client.notifications if one["method"] == "notifications/progress"]
+    return [
+        one["params"] for one in client.notifications if one["method"] == "notifications/progress"
+    ]
 
 
 @pytest.fixture
@@ -70,14 +77,20 @@ def test_a_handshake_revision_is_echoed_and_served(connect, revision):
     assert client.opening["serverInfo"]["name"] == "acm"
     assert client.opening["capabilities"] == {"tools": {}, "prompts": {}}
     assert client.request("ping")["result"] == {}
-    assert client.call("read", id=client.call("note_add", text="Use tabs")["id"])["text"] == "Use tabs"
+    assert (
+        client.call("read", id=client.call("note_add", text="Use tabs")["id"])["text"] == "Use tabs"
+    )
     assert client.tools().keys() == TOOLS.keys()
-    assert not any(field in line for line in client.lines for field in (b"resultType", b"ttlMs", b"cacheScope"))
+    assert not any(
+        field in line for line in client.lines for field in (b"resultType", b"ttlMs", b"cacheScope")
+    )
 
 
 @pytest.mark.parametrize("asked", [STATELESS, "1999-01-01", None, ["2025-06-18"]])
 def test_any_other_revision_gets_the_newest_handshake(connect, asked):
-    reply = connect(opened=False).request("initialize", {"protocolVersion": asked, "capabilities": {}})
+    reply = connect(opened=False).request(
+        "initialize", {"protocolVersion": asked, "capabilities": {}}
+    )
     assert reply["result"]["protocolVersion"] == "2025-11-25"
 
 
@@ -85,10 +98,17 @@ def test_stateless_results_have_their_type_and_only_lists_are_cached(connect):
     client = connect(protocol=STATELESS)
     assert set(client.opening["supportedVersions"]) == {*HANDSHAKES, STATELESS}
     assert client.opening["capabilities"] == {"tools": {}, "prompts": {}}
-    cached = [client.opening, *(client.request(method)["result"] for method in ("tools/list", "prompts/list"))]
+    cached = [
+        client.opening,
+        *(client.request(method)["result"] for method in ("tools/list", "prompts/list")),
+    ]
     fresh = [
         client.request(method, {"name": name})["result"]
-        for method, name in (("tools/call", "context"), ("tools/call", "read"), ("prompts/get", "continue"))
+        for method, name in (
+            ("tools/call", "context"),
+            ("tools/call", "read"),
+            ("prompts/get", "continue"),
+        )
     ]
     assert {result["resultType"] for result in cached + fresh} == {"complete"}
     assert all(result["ttlMs"] >= 0 and result["cacheScope"] == "private" for result in cached)
@@ -97,7 +117,9 @@ def test_stateless_results_have_their_type_and_only_lists_are_cached(connect):
 
 @pytest.mark.parametrize("era", ERAS)
 def test_nothing_depends_on_an_opening(connect, era):
-    assert connect(protocol=era, opened=False).call("note_add", text="Use tabs")["id"].startswith("n_")
+    assert (
+        connect(protocol=era, opened=False).call("note_add", text="Use tabs")["id"].startswith("n_")
+    )
 
 
 def test_one_process_serves_both_eras(connect):
@@ -110,10 +132,17 @@ def test_one_process_serves_both_eras(connect):
 
 def test_stateless_refusals(connect):
     client = connect(opened=False)
-    error = client.request("tools/list", {"_meta": ENVELOPE | {f"{META}protocolVersion": "2099-01-01"}})["error"]
+    error = client.request(
+        "tools/list", {"_meta": ENVELOPE | {f"{META}protocolVersion": "2099-01-01"}}
+    )["error"]
     assert (error["code"], error["data"]["requested"]) == (-32022, "2099-01-01")
     assert STATELESS in error["data"]["supported"]
-    assert client.request("tools/list", {"_meta": {f"{META}protocolVersion": STATELESS}})["error"]["code"] == -32602
+    assert (
+        client.request("tools/list", {"_meta": {f"{META}protocolVersion": STATELESS}})["error"][
+            "code"
+        ]
+        == -32602
+    )
     assert client.request("ping", {"_meta": ENVELOPE})["error"]["code"] == -32601
 
 
@@ -142,7 +171,11 @@ def test_starting_has_no_side_effects(connect, sandbox, project, era):
     client.request("prompts/get", {"name": "continue"})
     assert [one.pid for one in sandbox.processes()] == [client.process.pid]
     assert client.close() == 0
-    assert (list(sandbox.home.iterdir()), list(sandbox.tmp.iterdir()), snapshot(project)) == ([], [], before)
+    assert (list(sandbox.home.iterdir()), list(sandbox.tmp.iterdir()), snapshot(project)) == (
+        [],
+        [],
+        before,
+    )
     assert client.stderr == ""
 
 
@@ -154,12 +187,24 @@ def test_the_tools_keep_the_interface(connect):
     for name, (required, optional) in TOOLS.items():
         schema = tools[name]["inputSchema"]
         assert set(schema.get("required", ())) == set(required.split()), name
-        assert schema["properties"].keys() >= {*required.split(), *optional.split(), "repo_path"}, name
+        assert schema["properties"].keys() >= {*required.split(), *optional.split(), "repo_path"}, (
+            name
+        )
         assert tools[name]["description"] and "outputSchema" not in tools[name]
-        hints = [tools[name]["annotations"][f"{hint}Hint"] for hint in ("readOnly", "destructive", "idempotent")]
-        assert {type(hint) for hint in [*hints, tools[name]["annotations"]["openWorldHint"]]} == {bool}
-    assert {name for name in tools if tools[name]["annotations"]["destructiveHint"]} == {"delegate", "job"}
-    assert not any(tools[name]["annotations"]["readOnlyHint"] for name in ("note_add", "note_mark", "record"))
+        hints = [
+            tools[name]["annotations"][f"{hint}Hint"]
+            for hint in ("readOnly", "destructive", "idempotent")
+        ]
+        assert {type(hint) for hint in [*hints, tools[name]["annotations"]["openWorldHint"]]} == {
+            bool
+        }
+    assert {name for name in tools if tools[name]["annotations"]["destructiveHint"]} == {
+        "delegate",
+        "job",
+    }
+    assert not any(
+        tools[name]["annotations"]["readOnlyHint"] for name in ("note_add", "note_mark", "record")
+    )
 
 
 def test_every_client_gets_the_same_list_within_its_budget(connect):
@@ -187,7 +232,10 @@ def test_a_result_is_compact_and_unescaped(connect):
 def test_unknown_arguments_are_ignored_and_arguments_may_be_absent(connect):
     client = connect()
     note = client.call("note_add", text="Use tabs", colour="red", tier=None)["id"]
-    assert tool_object(client.request("tools/call", {"name": "context"})["result"])["notes"][0]["id"] == note
+    assert (
+        tool_object(client.request("tools/call", {"name": "context"})["result"])["notes"][0]["id"]
+        == note
+    )
 
 
 def test_bad_arguments_are_a_result_that_names_them(connect):
@@ -206,7 +254,11 @@ def test_bad_arguments_are_a_result_that_names_them(connect):
         ("context", {"hold": [1]}, "hold"),
         ("context", {"done": "yes"}, "done"),
         ("chats", {"source": "clippy"}, "codex"),
-        ("record", {"action_type": "test", "summary": "a", "outcome": "b", "metadata": []}, "metadata"),
+        (
+            "record",
+            {"action_type": "test", "summary": "a", "outcome": "b", "metadata": []},
+            "metadata",
+        ),
         ("delegate", {"summary": "a", "tasks": []}, "tasks"),
         ("delegate", {"summary": "a", "tasks": [{"to": "codex"}]}, "task"),
     ]:
@@ -219,27 +271,33 @@ def test_the_continue_prompt(connect, era):
     client = connect(protocol=era)
     (prompt,) = client.request("prompts/list")["result"]["prompts"]
     assert prompt["name"] == "continue" and not any(one["required"] for one in prompt["arguments"])
-    (message,) = client.request("prompts/get", {"name": "continue", "arguments": {"source": "codex"}})["result"][
-        "messages"
-    ]
+    (message,) = client.request(
+        "prompts/get", {"name": "continue", "arguments": {"source": "codex"}}
+    )["result"]["messages"]
     assert message["role"] == "user"
     assert "resume" in message["content"]["text"] and "codex" in message["content"]["text"]
     assert client.request("prompts/get", {"name": "other"})["error"]["code"] == -32602
 
 
-@pytest.mark.parametrize("filler", ["plain words ", "京都の旅🚄", '"\\\n\x01'], ids=["ascii", "wide", "escaped"])
+@pytest.mark.parametrize(
+    "filler", ["plain words ", "京都の旅🚄", '"\\\n\x01'], ids=["ascii", "wide", "escaped"]
+)
 def test_every_result_fits_its_budget(connect, project, filler):
     def text(length):
         return f"kyoto {filler * length}"[:length]
 
-    chats = [CodexChat(project, [{"user": text(9000), "assistant": text(9000)}] * 3) for _ in range(2)]
+    chats = [
+        CodexChat(project, [{"user": text(9000), "assistant": text(9000)}] * 3) for _ in range(2)
+    ]
     for _ in range(50):
         CodexChat(project, [{"user": text(400)}])
     client, note = connect("claude"), None
     for number in range(25):
         client.call("note_add", text=f"{number} {text(600)}", section=text(200))
         note = client.call("note_add", text=f"{number} {text(500)}", supersedes=note)["id"]
-    record = client.call("record", action_type="test", summary=text(16000), outcome=text(16000))["id"]
+    record = client.call("record", action_type="test", summary=text(16000), outcome=text(16000))[
+        "id"
+    ]
     for tool, arguments in [
         ("note_add", {"text": text(16000), "supersedes": note, "sources": [f"{chats[0].id}#1-6"]}),
         ("note_search", {"query": "kyoto", "limit": 50}),
@@ -276,7 +334,10 @@ def test_a_bad_line_gets_its_error_and_the_server_goes_on(connect):
         *((rpc("ping", id), -32600, None) for id in (None, True, 1.5, [1], {})),
         ({"jsonrpc": "1.0", "id": 1, "method": "ping"}, -32600, 1),
         ({"jsonrpc": "2.0", "id": 2, "method": 7}, -32600, 2),
-        *((rpc(method, 3), -32601, 3) for method in ("nothing", "resources/list", "logging/setLevel", "\udc80")),
+        *(
+            (rpc(method, 3), -32601, 3)
+            for method in ("nothing", "resources/list", "logging/setLevel", "\udc80")
+        ),
         (rpc("tools/call", 4), -32602, 4),
         (rpc("tools/call", 5, name="setup"), -32602, 5),
         (rpc("tools/call", 6, name="context", arguments=[]), -32602, 6),
@@ -285,7 +346,9 @@ def test_a_bad_line_gets_its_error_and_the_server_goes_on(connect):
         client.send(line)
         reply = client.reply()
         assert reply["error"].pop("message")
-        assert reply == {"jsonrpc": "2.0", "error": {"code": code}} | ({"id": id} if id else {}), str(line)[:80]
+        assert reply == {"jsonrpc": "2.0", "error": {"code": code}} | ({"id": id} if id else {}), (
+            str(line)[:80]
+        )
     assert is_silent(client)
     assert client.stderr == ""
 
@@ -307,7 +370,10 @@ def test_notifications_replies_and_blank_lines_get_no_answer(connect, state):
 
 
 def test_piped_lines_are_answered_whatever_their_ending(acm):
-    lines = [json.dumps(rpc("ping", 1)), json.dumps(rpc("tools/call", 2, name="read", arguments={}))]
+    lines = [
+        json.dumps(rpc("ping", 1)),
+        json.dumps(rpc("tools/call", 2, name="read", arguments={})),
+    ]
     replies = map(json.loads, acm("mcp", stdin="\r\n".join(lines)).splitlines())
     assert [reply["id"] for reply in replies if "result" in reply] == [1, 2]
 
@@ -347,18 +413,44 @@ def test_our_own_bug_is_an_internal_error(acm):
     assert is_silent(client)
 
 
-@pytest.mark.parametrize("metadata", ['{"a":1e999}', '{"a":' + "[" * 800 + "]" * 800 + "}"], ids=["huge", "deep"])
+@pytest.mark.parametrize(
+    "metadata", ['{"a":1e999}', '{"a":' + "[" * 800 + "]" * 800 + "}"], ids=["huge", "deep"]
+)
 def test_awkward_json_in_an_argument_is_refused_or_can_be_read_back(connect, metadata):
     client = connect()
     arguments = {"action_type": "test", "summary": "Ran", "outcome": "Passed", "metadata": "HERE"}
-    client.send(json.dumps(rpc("tools/call", "a", name="record", arguments=arguments)).replace('"HERE"', metadata))
+    client.send(
+        json.dumps(rpc("tools/call", "a", name="record", arguments=arguments)).replace(
+            '"HERE"', metadata
+        )
+    )
     made = client.finish("a", failed=None)
-    assert "metadata" in made["message"] if "error" in made else "Ran" in client.call("read", id=made["id"])["text"]
+    assert (
+        "metadata" in made["message"]
+        if "error" in made
+        else "Ran" in client.call("read", id=made["id"])["text"]
+    )
 
 
 ODD_VALUES = [
     *(None, True, 0, -1, 1.5, 1e308, 10**30, [], [None], [[]], {}, {"": {}}),
-    *("", " ", ".", "\0", "~\0", "a\0b", "\ud83d", "%s{0}", "' OR 1 --", '"*', "#", "#0", "n_", "a" * 300, "旅" * 2000),
+    *(
+        "",
+        " ",
+        ".",
+        "\0",
+        "~\0",
+        "a\0b",
+        "\ud83d",
+        "%s{0}",
+        "' OR 1 --",
+        '"*',
+        "#",
+        "#0",
+        "n_",
+        "a" * 300,
+        "旅" * 2000,
+    ),
 ]
 
 
@@ -366,12 +458,20 @@ def mutated(message, dice):
     """A copy in which one part, at any depth, is gone or has become something odd."""
 
     def places(value):
-        for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
+        for key in (
+            value
+            if isinstance(value, dict)
+            else range(len(value))
+            if isinstance(value, list)
+            else ()
+        ):
             yield value, key
             yield from places(value[key])
 
     message = copy.deepcopy(message)
-    holder, key = dice.choice(list(places(message if dice.random() < 0.5 else [message["params"]]))[1:])
+    holder, key = dice.choice(
+        list(places(message if dice.random() < 0.5 else [message["params"]]))[1:]
+    )
     if dice.random() < 0.15:
         del holder[key]
     else:
@@ -381,24 +481,60 @@ def mutated(message, dice):
 
 @pytest.mark.parametrize("seed", range(2))
 def test_mutated_messages_never_find_a_fault(connect, project, seed):
-    client, dice, chat = connect("codex"), random.Random(seed), CodexChat(project, [{"user": "Plan the trip"}])
+    client, dice, chat = (
+        connect("codex"),
+        random.Random(seed),
+        CodexChat(project, [{"user": "Plan the trip"}]),
+    )
     note = client.call("note_add", text="Use tabs in README.md")["id"]
     calls = {
-        "context": {"hold": ["README.md"], "thread": "Trip", "done": False, "full": True, "repo_path": str(project)},
-        "note_add": {"text": "Go", "tier": "long", "supersedes": "", "section": "A", "sources": [f"{chat.id}#1"]},
+        "context": {
+            "hold": ["README.md"],
+            "thread": "Trip",
+            "done": False,
+            "full": True,
+            "repo_path": str(project),
+        },
+        "note_add": {
+            "text": "Go",
+            "tier": "long",
+            "supersedes": "",
+            "section": "A",
+            "sources": [f"{chat.id}#1"],
+        },
         "note_mark": {"id": note, "as": "useful", "reason": "It helped"},
         "note_search": {"query": "tabs", "limit": 3, "in": "chats"},
         "read": {"id": note},
         "chats": {"source": "codex", "limit": 2},
         "resume": {"source": "codex", "chat": chat.id, "about": "trip"},
-        "record": {"action_type": "test", "summary": "a", "outcome": "b", "event_key": "k", "metadata": {"a": [1]}},
+        "record": {
+            "action_type": "test",
+            "summary": "a",
+            "outcome": "b",
+            "event_key": "k",
+            "metadata": {"a": [1]},
+        },
         "delegate_wait": {"seconds": 0},
         "job": {"id": "j_0", "action": "cancel"},
     }
-    metas = [{}, {"threadId": "a", "progressToken": 0, "x-codex-turn-metadata": {"workspaces": {}}}, ENVELOPE]
-    seeds = [rpc("tools/call", 1, name=name, arguments=calls[name], _meta=meta) for name in calls for meta in metas]
+    metas = [
+        {},
+        {"threadId": "a", "progressToken": 0, "x-codex-turn-metadata": {"workspaces": {}}},
+        ENVELOPE,
+    ]
+    seeds = [
+        rpc("tools/call", 1, name=name, arguments=calls[name], _meta=meta)
+        for name in calls
+        for meta in metas
+    ]
     seeds += [
-        rpc("initialize", 1, protocolVersion="2025-06-18", capabilities={}, clientInfo={"name": "codex-mcp-client"}),
+        rpc(
+            "initialize",
+            1,
+            protocolVersion="2025-06-18",
+            capabilities={},
+            clientInfo={"name": "codex-mcp-client"},
+        ),
         rpc("server/discover", 1, _meta=ENVELOPE),
         rpc("prompts/get", 1, name="continue", arguments={"about": "trip"}),
     ]
@@ -435,7 +571,9 @@ def test_a_stateless_server_changes_nothing_before_it_asks(connect, home, projec
     assert not state.exists() and not client.requests
 
 
-def test_repo_path_comes_before_roots_and_roots_before_the_working_folder(connect, acm, project, tmp_path):
+def test_repo_path_comes_before_roots_and_roots_before_the_working_folder(
+    connect, acm, project, tmp_path
+):
     rooted, named = make_repo(tmp_path / "rooted"), make_repo(tmp_path / "named")
     client = connect("claude", roots=[rooted])
     client.call("note_add", text="rooted")
@@ -444,7 +582,9 @@ def test_repo_path_comes_before_roots_and_roots_before_the_working_folder(connec
     client.notify("notifications/roots/list_changed")
     client.call("note_add", text="trip")
     for folder in (rooted, named, project):
-        assert [note["text"] for note in acm.using(cwd=folder).json("notes")["notes"]] == [folder.name]
+        assert [note["text"] for note in acm.using(cwd=folder).json("notes")["notes"]] == [
+            folder.name
+        ]
 
 
 def test_codex_names_the_project_in_its_meta(connect, acm, home, project):
@@ -454,7 +594,9 @@ def test_codex_names_the_project_in_its_meta(connect, acm, home, project):
     assert not client.requests
 
 
-@pytest.mark.parametrize("roots", [None, "all", [7], [{"uri": "untitled:a"}], [{"uri": "file://[a"}]], ids=str)
+@pytest.mark.parametrize(
+    "roots", [None, "all", [7], [{"uri": "untitled:a"}], [{"uri": "file://[a"}]], ids=str
+)
 def test_useless_or_unanswered_roots_leave_the_working_folder(connect, acm, roots):
     client = connect("claude")
     client.answers = {"roots/list": {"roots": roots}} if roots else {}
@@ -496,7 +638,11 @@ def test_a_wait_reports_progress_and_keeps_nothing_else_waiting(connect, gate, e
 
 def test_there_is_no_progress_without_a_token(connect, gate):
     client = connect()
-    arguments = {"summary": "Book", "tasks": [{"to": "codex", "task": "Book the hotel"}], "seconds": 0.3}
+    arguments = {
+        "summary": "Book",
+        "tasks": [{"to": "codex", "task": "Book the hotel"}],
+        "seconds": 0.3,
+    }
     result = client.request("tools/call", {"name": "delegate", "arguments": arguments})["result"]
     assert tool_object(result)["jobs"][0]["state"] in ("queued", "running")
     assert client.notifications == []
@@ -520,7 +666,9 @@ def test_a_cancelled_context_has_told_the_chat_nothing(connect, acm, home, proje
     client = connect("claude", cwd=home, roots=[project])
     answer = client.answers.pop("roots/list")
     id = client.begin("context")
-    (question,) = until(lambda: client.requests)  # the call waits for this, so the cancellation comes first
+    (question,) = until(
+        lambda: client.requests
+    )  # the call waits for this, so the cancellation comes first
     client.cancel(id)
     client.send({"jsonrpc": "2.0", "id": question["id"], "result": answer})
     client.close()
@@ -555,7 +703,9 @@ def test_the_server_ends_with_its_parent_though_its_input_stays_open(acm, gate, 
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
     with subprocess.Popen(command, cwd=acm.cwd, env=acm.environment(), **pipes) as parent:
         arguments = {"summary": "Book", "tasks": [{"to": "codex", "task": "Book the hotel"}]}
-        call = rpc("tools/call", 1, name="delegate", arguments=arguments, _meta={"progressToken": 1})
+        call = rpc(
+            "tools/call", 1, name="delegate", arguments=arguments, _meta={"progressToken": 1}
+        )
         parent.stdin.write(json.dumps(call if waiting else rpc("ping", 1)).encode() + b"\n")
         assert (b"progress" if waiting else b"result") in parent.stdout.readline()
         (server,) = [one.pid for one in sandbox.processes() if one.parent == parent.pid]

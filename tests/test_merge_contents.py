@@ -35,7 +35,15 @@ def assert_kept(acm, job, theirs, words):
 
 @pytest.fixture
 def submodule(project, tmp_path):
-    git(project, *LOCAL, "submodule", "--quiet", "add", make_repo(tmp_path / "library", {"lib.c": LINES}), "vendor")
+    git(
+        project,
+        *LOCAL,
+        "submodule",
+        "--quiet",
+        "add",
+        make_repo(tmp_path / "library", {"lib.c": LINES}),
+        "vendor",
+    )
     commit(project, {})
 
 
@@ -111,11 +119,16 @@ def test_a_worker_that_went_to_another_branch_does_not_undo_uncommitted_work(acm
     git(theirs, "switch", "--quiet", "--create", "fresh", "main")
     commit(theirs, {"plan.md": "Day 1\n"})
     assert_kept(acm, job, theirs, "its own README.md")
-    assert [(project / name).read_text() for name in ("README.md", "plan.md")] == ["uncommitted\n", "Day 1\n"]
+    assert [(project / name).read_text() for name in ("README.md", "plan.md")] == [
+        "uncommitted\n",
+        "Day 1\n",
+    ]
 
 
 @pytest.mark.parametrize("was_committed", [True, False])
-def test_what_a_worker_takes_out_by_amending_its_first_commit_is_merged(acm, project, was_committed):
+def test_what_a_worker_takes_out_by_amending_its_first_commit_is_merged(
+    acm, project, was_committed
+):
     commit(project, {"plan.md": LINES})
     write(project / "plan.md", f"DEBUG\n{LINES}")
     if was_committed:
@@ -221,7 +234,9 @@ def test_a_version_that_the_worker_only_staged_is_kept(acm, standin, name, then)
     assert git(theirs, "show", f":{name}") == "staged"
 
 
-def test_a_file_that_was_moved_with_git_and_then_edited_is_no_reason_to_keep_a_worktree(acm, standin):
+def test_a_file_that_was_moved_with_git_and_then_edited_is_no_reason_to_keep_a_worktree(
+    acm, standin
+):
     standin("claude", do.run("git mv README.md GUIDE.md; echo more >> GUIDE.md"))
     (job,) = acm.json("delegate", "claude", "Work", "--worktree")["jobs"]
     assert "worktree" not in merged(acm, job["id"])
@@ -234,7 +249,9 @@ def test_a_new_repositorys_files_are_merged_and_its_commits_kept(acm, project):
     assert (project / "web/app.js").read_text() == "app\n"
 
 
-@pytest.mark.parametrize("where", [(), ("--create", "side"), ("--detach",)], ids=["own", "other", "none"])
+@pytest.mark.parametrize(
+    "where", [(), ("--create", "side"), ("--detach",)], ids=["own", "other", "none"]
+)
 def test_commits_on_a_branch_that_the_worker_left_are_kept(acm, where):
     job, theirs = delegated(acm)
     if where:
@@ -273,9 +290,14 @@ def test_a_copy_is_kept_of_an_untracked_file_that_the_job_deleted(acm, project):
 
 
 @pytest.mark.parametrize("name", ["prod.env", "a [b]*.env", "#odd "])
-def test_an_untracked_file_enters_no_commit_whatever_the_worker_commits(acm, standin, project, name):
+def test_an_untracked_file_enters_no_commit_whatever_the_worker_commits(
+    acm, standin, project, name
+):
     secret = git(project, "hash-object", write(project / name, "KEY=made-up\n"))
-    steps = do.run("echo Day 1 > plan.md; git add --all; git commit -qm Plan"), do.run(f"cp './{name}' copy.env")
+    steps = (
+        do.run("echo Day 1 > plan.md; git add --all; git commit -qm Plan"),
+        do.run(f"cp './{name}' copy.env"),
+    )
     standin("claude", *steps)
     (job,) = acm.json("delegate", "claude", "Work", "--worktree")["jobs"]
     assert git(project, "ls-tree", "--name-only", job["branch"]).split() == ["README.md", "plan.md"]
@@ -291,7 +313,9 @@ def test_an_untracked_file_that_was_renamed_and_edited_is_not_committed(acm, sta
     assert (project / "notes.md").read_text() == "private\nmore\n"
 
 
-def test_a_worker_that_cleans_away_ignored_files_deletes_only_the_untracked_ones_that_it_names(acm, standin, project):
+def test_a_worker_that_cleans_away_ignored_files_deletes_only_the_untracked_ones_that_it_names(
+    acm, standin, project
+):
     for name in ("thesis.md", "old.md"):
         write(project / name, "mine\n")
     standin("claude", do.run("git clean -fdXq; rm -f old.md"))
@@ -315,7 +339,9 @@ NO_RULE, EXCEPTION, ALLOW_LIST = "*.log\n", "*.env\n!/[as]*.env\n", "*\n!*.*\n"
         ("staging.env", ALLOW_LIST, "git stash --all"),
     ],
 )
-def test_no_rule_or_flag_lets_an_untracked_file_into_git(acm, standin, project, name, rules, command):
+def test_no_rule_or_flag_lets_an_untracked_file_into_git(
+    acm, standin, project, name, rules, command
+):
     commit(project, {".gitignore": rules})
     secret = git(project, "hash-object", write(project / name, "KEY=made-up\n"))
     standin("claude", do.run(f"echo Day 1 > plan.md; {command}; git commit -qm Plan"))

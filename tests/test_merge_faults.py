@@ -28,7 +28,12 @@ def job(acm, standin, project):
 
 def assert_merges(acm, project, job):
     assert acm.json("job", job, "merge")["jobs"][0]["merged"]
-    assert sorted(files_of(project)) == ["README.md", "migrations/1.py", "migrations/2.py", "views.py"]
+    assert sorted(files_of(project)) == [
+        "README.md",
+        "migrations/1.py",
+        "migrations/2.py",
+        "views.py",
+    ]
     assert (project / "views.py").read_text() == f"the user's\n{LINES}the job's\n"
 
 
@@ -62,7 +67,9 @@ def test_an_emptied_folder_that_cannot_be_removed_does_not_hold_up_the_merge(acm
 
 
 @pytest.mark.parametrize("how", ["error", "Ctrl-C"])
-def test_a_merge_that_is_stopped_between_two_renames_puts_the_file_back_itself(acm, project, job, how):
+def test_a_merge_that_is_stopped_between_two_renames_puts_the_file_back_itself(
+    acm, project, job, how
+):
     before = files_of(project)
     assert stopped(acm, how, 2, project / "views.py").run("job", job, "merge", code=None).returncode
     assert files_of(project) == before
@@ -73,7 +80,9 @@ def test_after_a_kill_the_next_command_takes_the_merge_back_and_says_so(acm, pro
     before = files_of(project)
     stopped(acm, "SIGKILL", 2, project / "views.py").run("job", job, "merge", code=-signal.SIGKILL)
     assert not (project / "views.py").exists()
-    assert acm.json(command)["problems"] == [f"The merge of {job} was cut off, and is now taken back."]
+    assert acm.json(command)["problems"] == [
+        f"The merge of {job} was cut off, and is now taken back."
+    ]
     assert files_of(project) == before
     assert_merges(acm, project, job)
 
@@ -104,8 +113,12 @@ def test_a_file_that_the_user_saves_during_the_merge_is_a_conflict(acm, project,
 
 
 def test_another_command_leaves_a_merge_that_is_under_way_alone(acm, project, job, tmp_path):
-    pause = f"os.system('touch {tmp_path}/paused; while [ -e {tmp_path}/paused ]; do sleep 0.05; done')"
-    with under(acm, at_file_change(2, pause, project / "views.py")).start("job", job, "merge") as merging:
+    pause = (
+        f"os.system('touch {tmp_path}/paused; while [ -e {tmp_path}/paused ]; do sleep 0.05; done')"
+    )
+    with under(acm, at_file_change(2, pause, project / "views.py")).start(
+        "job", job, "merge"
+    ) as merging:
         until((tmp_path / "paused").exists)
         result = acm.json("notes")
         (tmp_path / "paused").unlink()
@@ -137,8 +150,12 @@ def test_a_change_of_kind_is_whole_at_whatever_step_it_is_killed(acm, standin, p
 
 
 @pytest.mark.parametrize("command", ["status", "log", "rev-list", "stash"])
-def test_a_git_that_fails_is_not_taken_to_have_found_nothing(acm, project, job, sandbox, tmp_path, command):
-    failing = f'#!/bin/sh\ncase " $* " in *" {command} "*) exit 1;; esac\nexec {sandbox.bin}/git "$@"\n'
+def test_a_git_that_fails_is_not_taken_to_have_found_nothing(
+    acm, project, job, sandbox, tmp_path, command
+):
+    failing = (
+        f'#!/bin/sh\ncase " $* " in *" {command} "*) exit 1;; esac\nexec {sandbox.bin}/git "$@"\n'
+    )
     write(tmp_path / "git", failing).chmod(0o755)
     before = files_of(project)
     refusal = acm.using(env={"PATH": f"{tmp_path}:{sandbox.bin}"}).json("job", job, "merge", code=1)

@@ -33,7 +33,9 @@ def live(client, **arguments):
 
 
 def found(client, query, **arguments):
-    return [hit["id"] for hit in client.call("note_search", query=query, **arguments).get("hits", ())]
+    return [
+        hit["id"] for hit in client.call("note_search", query=query, **arguments).get("hits", ())
+    ]
 
 
 def age(state, days):
@@ -45,7 +47,10 @@ def test_a_note_saved_in_one_agent_reaches_the_others(codex, connect, acm):
     assert re.fullmatch(r"n_\w{8,}", note)
     assert live(connect("claude")) == [note]
     (hit,) = connect("opencode").call("note_search", query="staging")["hits"]
-    assert hit.items() >= {"id": note, "kind": "note", "by": "codex", "text": "Deploys go through staging"}.items()
+    assert (
+        hit.items()
+        >= {"id": note, "kind": "note", "by": "codex", "text": "Deploys go through staging"}.items()
+    )
     assert acm.json("read", note)["at"] == hit["at"]
 
 
@@ -53,13 +58,19 @@ def test_a_note_saved_in_one_agent_reaches_the_others(codex, connect, acm):
 
 
 def test_a_short_note_lives_seven_days_and_a_long_one_until_replaced(codex, state):
-    short, long = add(codex, "The staging server is down"), add(codex, "Staging comes first", tier="long")
+    short, long = (
+        add(codex, "The staging server is down"),
+        add(codex, "Staging comes first", tier="long"),
+    )
     age(state, 6.99)
     assert set(live(codex)) == {short, long}
     age(state, 0.02)
     assert live(codex) == found(codex, "staging") == [long]
     assert "server is down" not in str(codex.call("context", full=True))
-    assert codex.call("read", id=short).items() >= {"text": "The staging server is down", "state": "expired"}.items()
+    assert (
+        codex.call("read", id=short).items()
+        >= {"text": "The staging server is down", "state": "expired"}.items()
+    )
     age(state, 3000)
     assert live(codex) == [long]
 
@@ -80,9 +91,13 @@ def test_note_add_returns_the_notes_that_it_may_contradict(codex):
     add(codex, "Hotels are booked through the agency")
     assert "check" not in codex.call("note_add", text="Indent Makefiles with tabs")
     added = codex.call("note_add", text="The API server now listens on port 9090")
-    assert [(one["id"], one["text"]) for one in added["check"]] == [(old, "The API server listens on port 8080")]
+    assert [(one["id"], one["text"]) for one in added["check"]] == [
+        (old, "The API server listens on port 8080")
+    ]
     assert old in live(codex)
-    last = codex.call("note_add", text="The API server listens on port 7070", supersedes=f"{old},{added['id']}")
+    last = codex.call(
+        "note_add", text="The API server listens on port 7070", supersedes=f"{old},{added['id']}"
+    )
     assert "check" not in last
 
 
@@ -93,12 +108,17 @@ def test_a_correction_ends_the_old_note_and_keeps_its_history(codex, connect):
     third = add(codex, "The port is 82", supersedes=second)
     assert live(codex) == found(codex, "port") == [third]
     for note in (first, second, third):
-        assert [(one["id"], one["text"], one["by"]) for one in claude.call("read", id=note)["history"]] == [
+        assert [
+            (one["id"], one["text"], one["by"]) for one in claude.call("read", id=note)["history"]
+        ] == [
             (first, "The port is 80", "codex"),
             (second, "The port is 81", "claude"),
             (third, "The port is 82", "codex"),
         ]
-    assert claude.call("read", id=first).items() >= {"text": "The port is 80", "replaced_by": second}.items()
+    assert (
+        claude.call("read", id=first).items()
+        >= {"text": "The port is 80", "replaced_by": second}.items()
+    )
 
 
 def test_one_note_can_merge_several(codex):
@@ -117,7 +137,9 @@ def test_a_correction_keeps_the_tier_scope_and_section(codex):
 def test_a_merge_that_cannot_end_every_note_ends_none(codex, connect):
     kept, replaced = add(codex, "Use tabs"), add(codex, "The port is 80")
     winner = add(connect("claude"), "The port is 81", supersedes=replaced)
-    assert winner in codex.error("note_add", text="Both", supersedes=f"{kept},{replaced}")["message"]
+    assert (
+        winner in codex.error("note_add", text="Both", supersedes=f"{kept},{replaced}")["message"]
+    )
     assert "n_0" in codex.error("note_add", text="Both", supersedes=f"{kept},n_0")["message"]
     assert set(live(codex)) == {kept, winner}
 
@@ -131,7 +153,9 @@ def test_an_identical_retry_adds_nothing_even_through_a_new_server(connect, agen
     correction = add(first, "The port is 81", supersedes=note)
     assert add(again, "The port is 81", supersedes=note) == correction
     assert live(first) == [correction]
-    assert [entry["kind"] for entry in first.call("context", full=True)["timeline"]].count("note") == 2
+    assert [entry["kind"] for entry in first.call("context", full=True)["timeline"]].count(
+        "note"
+    ) == 2
 
 
 def test_the_same_words_can_be_said_again_once_they_have_ended(codex, state):
@@ -154,10 +178,15 @@ def test_a_short_note_can_be_made_long(codex):
 def test_a_retracted_note_is_ended_but_not_lost(codex):
     note = add(codex, "The moon is cheese")
     for _ in range(2):
-        assert codex.call("note_mark", id=note, as_="retracted", reason="It is rock") == {"id": note}
+        assert codex.call("note_mark", id=note, as_="retracted", reason="It is rock") == {
+            "id": note
+        }
     assert live(codex) == found(codex, "moon") == []
     assert "cheese" not in str(codex.call("context", full=True))
-    assert codex.call("read", id=note).items() >= {"text": "The moon is cheese", "reason": "It is rock"}.items()
+    assert (
+        codex.call("read", id=note).items()
+        >= {"text": "The moon is cheese", "reason": "It is rock"}.items()
+    )
     assert "retracted" in codex.error("note_mark", id=note, as_="confirmed")["message"]
     assert "retracted" in codex.error("note_add", text="Or chalk", supersedes=note)["message"]
 
@@ -178,19 +207,35 @@ def test_a_project_is_a_repository_however_it_is_reached(codex, project, tmp_pat
     (project / "web").mkdir()
     (tmp_path / "link").symlink_to(project)
     note = add(codex, "Use tabs")
-    for path in (tmp_path / "side", project / "web", tmp_path / "link", tmp_path / "link/web", f"{project}/", "web"):
+    for path in (
+        tmp_path / "side",
+        project / "web",
+        tmp_path / "link",
+        tmp_path / "link/web",
+        f"{project}/",
+        "web",
+    ):
         assert live(codex, repo_path=path) == [note], path
 
 
 @pytest.mark.parametrize("in_git", [True, False])
 def test_only_global_notes_reach_another_project(codex, tmp_path, in_git):
     there = {"repo_path": make_repo(tmp_path / "trip") if in_git else tmp_path}
-    ids = {scope: add(codex, f"A {scope} rule", scope=scope) for scope in ("project", "private", "global")}
+    ids = {
+        scope: add(codex, f"A {scope} rule", scope=scope)
+        for scope in ("project", "private", "global")
+    }
     assert set(live(codex)) == set(ids.values())
     assert live(codex, **there) == found(codex, "rule", **there) == [ids["global"]]
     assert codex.error("read", id=ids["project"], **there)["error"] == "not_found"
-    assert codex.error("note_mark", id=ids["project"], as_="retracted", **there)["error"] == "not_found"
-    assert codex.error("note_add", text="No", supersedes=ids["private"], **there)["error"] == "not_found"
+    assert (
+        codex.error("note_mark", id=ids["project"], as_="retracted", **there)["error"]
+        == "not_found"
+    )
+    assert (
+        codex.error("note_add", text="No", supersedes=ids["private"], **there)["error"]
+        == "not_found"
+    )
 
 
 def test_a_note_remembers_the_chat_and_place_that_it_was_written_from(connect, project, tmp_path):
@@ -198,10 +243,20 @@ def test_a_note_remembers_the_chat_and_place_that_it_was_written_from(connect, p
     git(project, "worktree", "add", "-b", "feature/hotels", side)
     (side / "web").mkdir()
     chat = CodexChat(side / "web", [{"user": "Never book on Mondays", "assistant": "Noted."}])
-    note = connect("claude").call("read", id=add(connect("codex", chat.id, cwd=side / "web"), "No Mondays"))
-    place = {"by": "codex", "chat": chat.id, "worktree": str(side), "branch": "feature/hotels", "folder": "web"}
+    note = connect("claude").call(
+        "read", id=add(connect("codex", chat.id, cwd=side / "web"), "No Mondays")
+    )
+    place = {
+        "by": "codex",
+        "chat": chat.id,
+        "worktree": str(side),
+        "branch": "feature/hotels",
+        "folder": "web",
+    }
     assert note.items() >= place.items()
-    assert {"id": f"{chat.id}#1", "role": "user", "text": "Never book on Mondays"} in note["sources"]
+    assert {"id": f"{chat.id}#1", "role": "user", "text": "Never book on Mondays"} in note[
+        "sources"
+    ]
 
 
 def test_a_cited_message_outlives_its_chat(codex, project):
@@ -220,7 +275,9 @@ def test_a_cited_message_outlives_its_chat(codex, project):
 
 @pytest.mark.parametrize("locale", ["C.UTF-8", "C"])
 def test_any_text_round_trips(connect, locale):
-    client = connect(cache=None, env={"LC_ALL": locale, "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"})
+    client = connect(
+        cache=None, env={"LC_ALL": locale, "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    )
     assert [client.call("read", id=add(client, text))["text"] for text in AWKWARD] == AWKWARD
     assert sorted(note["text"] for note in client.call("context")["notes"]) == sorted(AWKWARD)
 
@@ -251,16 +308,47 @@ def test_a_plain_question_finds_its_note(codex):
         ("See src/legs/timetable.py for trains", "timetable.py"),
     ]
     notes = [add(codex, text) for text, _ in cases]
-    assert [found(codex, query, in_="notes")[:1] for _, query in cases] == [[note] for note in notes]
+    assert [found(codex, query, in_="notes")[:1] for _, query in cases] == [
+        [note] for note in notes
+    ]
 
 
 def test_no_query_raises_an_error(codex, project):
     CodexChat(project, [{"user": "Use tabs"}])
     note, dice = add(codex, "Use tabs"), random.Random(1)
-    pieces = [*"\"'*^:()-+{},.\\%_#", "AND", "OR", "NOT", "NEAR(", "words:", "tabs", "\ud83d", "\u0301", "²", "٣", "ー"]
-    pieces += ["2026-13-45", "0000-00-00", "9999-12-31", "31 February", "last", "99999999999 days ago", "codex", "in"]
+    pieces = [
+        *"\"'*^:()-+{},.\\%_#",
+        "AND",
+        "OR",
+        "NOT",
+        "NEAR(",
+        "words:",
+        "tabs",
+        "\ud83d",
+        "\u0301",
+        "²",
+        "٣",
+        "ー",
+    ]
+    pieces += [
+        "2026-13-45",
+        "0000-00-00",
+        "9999-12-31",
+        "31 February",
+        "last",
+        "99999999999 days ago",
+        "codex",
+        "in",
+    ]
     mixed = (dice.choice(["", " "]).join(dice.choices(pieces + AWKWARD, k=4)) for _ in range(200))
-    for query in ["", " ", *AWKWARD, *pieces, *mixed, " ".join(f"w{number}" for number in range(2500))]:
+    for query in [
+        "",
+        " ",
+        *AWKWARD,
+        *pieces,
+        *mixed,
+        " ".join(f"w{number}" for number in range(2500)),
+    ]:
         assert found(codex, query, in_="notes") in ([], [note]), query
         assert "problems" not in codex.call("note_search", query=query), query
     assert found(codex, 'tabs" OR NOT (', in_="notes") == [note]
@@ -276,4 +364,6 @@ def test_supersedes_may_be_a_list_and_sources_a_string(codex, project):
     olds = [add(codex, "Fly on Monday"), add(codex, "Fly on Tuesday")]
     note = add(codex, "Fly on Friday", supersedes=olds, sources=f"{chat.id}#2")
     assert live(codex) == [note]
-    assert [source["text"] for source in codex.call("read", id=note)["sources"]] == ["Friday is cheapest."]
+    assert [source["text"] for source in codex.call("read", id=note)["sources"]] == [
+        "Friday is cheapest."
+    ]

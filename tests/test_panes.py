@@ -22,10 +22,17 @@ class InHerdr:
     attach = "herdr session attach acm"
 
     def __init__(self, herdr):
-        self.herdr, self.shows, self.type, self.screen = herdr, herdr.shows, herdr.type, herdr.screen
+        self.herdr, self.shows, self.type, self.screen = (
+            herdr,
+            herdr.shows,
+            herdr.type,
+            herdr.screen,
+        )
 
     def panes(self):
-        return [(pane["pane_id"], pane["label"], pane["agent_status"]) for pane in self.herdr.panes()]
+        return [
+            (pane["pane_id"], pane["label"], pane["agent_status"]) for pane in self.herdr.panes()
+        ]
 
     def close(self, pane):
         subprocess.run(["herdr", "--session", "acm", "pane", "close", pane], check=True)
@@ -35,7 +42,9 @@ class InTmux(Tmux):
     attach = "tmux -L acm attach"
 
     def panes(self):
-        rows = self("list-panes", "-s", "-t", "=acm", "-F", "#{pane_id}|#{window_name}|#{@acm_state}")
+        rows = self(
+            "list-panes", "-s", "-t", "=acm", "-F", "#{pane_id}|#{window_name}|#{@acm_state}"
+        )
         return [row.split("|") for row in rows.splitlines()]
 
     def type(self, pane, line):
@@ -56,12 +65,20 @@ def session(request, acm):
 
 def pane_of(session, job, state):
     """Wait until the job's pane has reported this state."""
-    return until(lambda: [pane for pane, label, now in session.panes() if job["id"] in label and now == state])[0]
+    return until(
+        lambda: [
+            pane for pane, label, now in session.panes() if job["id"] in label and now == state
+        ]
+    )[0]
 
 
 def test_a_pane_shows_the_workers_progress_and_reports_its_state(boss, session, standin):
     gate = Gate()
-    steps = [do.say("Looking at 京都.\x1b[2J\x1b]0;x\x07"), do.command("make check", "no", 2), do.edit("plan.md")]
+    steps = [
+        do.say("Looking at 京都.\x1b[2J\x1b]0;x\x07"),
+        do.command("make check", "no", 2),
+        do.edit("plan.md"),
+    ]
     standin("codex", *steps, gate.step, do.say("Written."))
     job = boss.start("codex")
     pane = pane_of(session, job, "working")
@@ -72,7 +89,9 @@ def test_a_pane_shows_the_workers_progress_and_reports_its_state(boss, session, 
     assert (job["state"], job["files"], job.get("warnings")) == ("done", ["plan.md"], None)
     pane_of(session, job, "idle")
     screen = session.screen(pane)
-    assert re.search(r"(?s)Plan the trip.*Looking at 京都.*\$ make check +\(exit 2\).*Written.*: done", screen)
+    assert re.search(
+        r"(?s)Plan the trip.*Looking at 京都.*\$ make check +\(exit 2\).*Written.*: done", screen
+    )
     assert '"type"' not in screen
 
 
@@ -91,7 +110,9 @@ def test_a_question_is_answered_in_the_pane(boss, session, standin):
 
 def test_keys_pressed_before_a_question_do_not_answer_it(boss, session, standin):
     gate = Gate()
-    worker = standin("claude", do.say("Working."), gate.step, do.say("QUESTION: Delete it?")).then(do.say("Kept."))
+    worker = standin("claude", do.say("Working."), gate.step, do.say("QUESTION: Delete it?")).then(
+        do.say("Kept.")
+    )
     job = boss.start("claude")
     pane = pane_of(session, job, "working")
     session.shows(pane, "Working.")
@@ -124,12 +145,19 @@ def test_each_worker_gets_its_own_callers_environment_and_no_others(acm, session
     for name in ("FIRST_KEY", "SECOND_KEY"):
         job = Boss(acm.using(env={name: "sesame"})).run("codex")
         assert "sesame" not in session.screen(pane_of(session, job, "idle"))
-    assert [[name for name in run.env if re.search("_KEY|^HERDR|^TMUX(_PANE)?$", name)] for run in worker.runs] == [
+    assert [
+        [name for name in run.env if re.search("_KEY|^HERDR|^TMUX(_PANE)?$", name)]
+        for run in worker.runs
+    ] == [
         ["FIRST_KEY"],
         ["SECOND_KEY"],
     ]
     assert all("not_allowed" in run.ran[0]["output"] for run in worker.runs)
-    assert [path for path in sandbox.state.rglob("*") if path.is_file() and b"sesame" in path.read_bytes()] == []
+    assert [
+        path
+        for path in sandbox.state.rglob("*")
+        if path.is_file() and b"sesame" in path.read_bytes()
+    ] == []
 
 
 @pytest.mark.parametrize("ending", ["failed", "cancelled"])
@@ -176,11 +204,18 @@ def test_herdr_is_asked_as_its_documentation_says(boss, herdr, standin, project)
         ("pane run", "pane_not_found"),
     ],
 )
-def test_trouble_with_herdr_falls_back_to_the_background_and_says_so(boss, herdr, standin, command, fault):
+def test_trouble_with_herdr_falls_back_to_the_background_and_says_so(
+    boss, herdr, standin, command, fault
+):
     herdr.fail(command, fault)
     worker = standin("codex", do.edit("plan.md"))
     job = boss.run("codex")
-    assert (job["state"], job["files"], job.get("pane"), len(worker.runs)) == ("done", ["plan.md"], None, 1)
+    assert (job["state"], job["files"], job.get("pane"), len(worker.runs)) == (
+        "done",
+        ["plan.md"],
+        None,
+        1,
+    )
     assert re.search("background.*herdr", job["warnings"][0])
 
 
@@ -210,7 +245,9 @@ def test_there_are_no_panes_without_herdr_or_when_they_are_off(boss, acm, standi
     assert herdr.calls() == []
 
 
-def test_a_shell_in_a_new_window_of_acms_tmux_is_not_taken_for_a_worker(boss, acm, standin, project):
+def test_a_shell_in_a_new_window_of_acms_tmux_is_not_taken_for_a_worker(
+    boss, acm, standin, project
+):
     acm("config", "panes", "tmux")
     standin("codex")
     tmux = InTmux("acm")

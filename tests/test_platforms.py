@@ -29,9 +29,7 @@ def record(self, command, **options):
     start(self, command, **options)
 subprocess.Popen.__init__ = record
 """
-NO_PROC = (
-    "import os\nexists = os.path.exists\nos.path.exists = lambda p: not str(p).startswith('/proc') and exists(p)\n"
-)
+NO_PROC = "import os\nexists = os.path.exists\nos.path.exists = lambda p: not str(p).startswith('/proc') and exists(p)\n"
 
 
 def on(platform, acm):
@@ -49,7 +47,9 @@ def disguising(name, scope=None, *rest, real=builtins.__import__, **options):
     return Disguised() if ours and name == "sys" else real(name, scope, *rest, **options)
 builtins.__import__ = disguising
 """
-    return under(acm, disguise + {"win32": WINDOWS + NO_PROC, "darwin": NO_PROC, "linux": ""}[platform])
+    return under(
+        acm, disguise + {"win32": WINDOWS + NO_PROC, "darwin": NO_PROC, "linux": ""}[platform]
+    )
 
 
 def started(home):
@@ -58,20 +58,30 @@ def started(home):
 
 @pytest.mark.parametrize("platform", ["darwin", "win32"])
 def test_a_server_remembers_searches_and_resumes(acm, project, platform):
-    chat, server = CodexChat(project, [{"user": "Book the ferry"}]), Client(on(platform, acm), "claude")
+    chat, server = (
+        CodexChat(project, [{"user": "Book the ferry"}]),
+        Client(on(platform, acm), "claude"),
+    )
     note = server.call("note_add", text="README.md names the ferry")["id"]
-    assert [hit["id"] for hit in server.call("note_search", query="ferry")["hits"]] == [note, f"{chat.id}#1"]
+    assert [hit["id"] for hit in server.call("note_search", query="ferry")["hits"]] == [
+        note,
+        f"{chat.id}#1",
+    ]
     assert server.call("resume")["chat"] == chat.id
     write(project / "README.md", "changed")
     assert server.call("context")["stale"] == [{"id": note, "files": ["README.md"]}]
     assert (server.close(), server.stderr) == (0, "")
 
 
-@pytest.mark.parametrize(("platform", "clash"), [("linux", False), ("darwin", True), ("win32", True)])
+@pytest.mark.parametrize(
+    ("platform", "clash"), [("linux", False), ("darwin", True), ("win32", True)]
+)
 def test_letter_case_tells_held_paths_apart_only_on_linux(acm, platform, clash):
     there = on(platform, acm)
     there("context", "--hold", "Docs", "--harness", "codex")
-    assert ("busy" in there.json("context", "--hold", "docs/Plan.md", "--harness", "gemini")) is clash
+    assert (
+        "busy" in there.json("context", "--hold", "docs/Plan.md", "--harness", "gemini")
+    ) is clash
 
 
 def test_on_macos_a_chat_is_the_projects_whatever_the_case_of_its_folder(acm, project):
@@ -85,19 +95,30 @@ def test_on_macos_a_chat_is_the_projects_whatever_the_case_of_its_folder(acm, pr
 
 @pytest.mark.parametrize(
     ("platform", "folder", "env"),
-    [("darwin", "Library/Application Support", {}), ("win32", "AppData/Roaming", {}), ("win32", "Moved", {"APPDATA"})],
+    [
+        ("darwin", "Library/Application Support", {}),
+        ("win32", "AppData/Roaming", {}),
+        ("win32", "Moved", {"APPDATA"}),
+    ],
 )
-def test_an_editors_chats_are_found_where_the_platform_keeps_them(acm, project, home, platform, folder, env):
+def test_an_editors_chats_are_found_where_the_platform_keeps_them(
+    acm, project, home, platform, folder, env
+):
     samples.install(project, "cursor-ide")
     expected = acm.json("chats")["chats"]
     (home / folder).mkdir(parents=True)
     (home / ".config/Cursor").rename(home / folder / "Cursor")
     assert "chats" not in acm.json("chats")
-    assert on(platform, acm).using(env=dict.fromkeys(env, home / folder)).json("chats")["chats"] == expected
+    assert (
+        on(platform, acm).using(env=dict.fromkeys(env, home / folder)).json("chats")["chats"]
+        == expected
+    )
 
 
 @pytest.mark.parametrize(("target", "runner"), [("cli.js", "node"), ("tool.exe", None)])
-def test_a_cmd_shim_is_bypassed_for_the_program_that_it_starts(acm, project, home, sandbox, standin, target, runner):
+def test_a_cmd_shim_is_bypassed_for_the_program_that_it_starts(
+    acm, project, home, sandbox, standin, target, runner
+):
     CodexChat(project, [{"user": 'Mind "this" & %PATH% | that'}])
     agent = standin("claude", do.exit(7))
     program = write(sandbox.bin / "node_modules/tool" / target, "")
@@ -112,7 +133,9 @@ def test_a_cmd_shim_is_bypassed_for_the_program_that_it_starts(acm, project, hom
 
 def test_any_other_batch_file_is_refused(acm, project, sandbox):
     CodexChat(project, [{"user": "Book the ferry"}])
-    write(sandbox.bin / "claude.cmd", "@echo off\r\npowershell -File claude.ps1 %*\r\n").chmod(0o755)
+    write(sandbox.bin / "claude.cmd", "@echo off\r\npowershell -File claude.ps1 %*\r\n").chmod(
+        0o755
+    )
     assert "claude.cmd" in on("win32", acm).json("resume", "--in", "claude", code=1)["message"]
 
 
@@ -121,7 +144,10 @@ def test_windows_detaches_with_a_new_group_and_no_window(acm, project, home, sta
     payload = json.dumps({"session_id": chat.id, "cwd": str(project)})
     assert on("win32", acm).run("hook", "stop", "--harness", "claude", stdin=payload).stderr == ""
     ((flags, new_session),) = [options for command, *options in started(home) if "index" in command]
-    assert (flags, new_session) == (0x200 | 0x8000000, None)  # CREATE_NEW_PROCESS_GROUP, CREATE_NO_WINDOW
+    assert (flags, new_session) == (
+        0x200 | 0x8000000,
+        None,
+    )  # CREATE_NEW_PROCESS_GROUP, CREATE_NO_WINDOW
     until((state / "chats.sqlite3").exists)
 
 
@@ -157,7 +183,11 @@ def test_windows_quotes_a_command_for_its_own_shell(acm, project, standin):
     standin("codex")
     (project / "my docs").mkdir()
     (job,) = acm.using(cwd=project / "my docs").json("delegate", "codex", "Work")["jobs"]
-    assert on("win32", acm).json("read", job["id"])["open"].startswith(f'cd "{project}/my docs" && codex ')
+    assert (
+        on("win32", acm)
+        .json("read", job["id"])["open"]
+        .startswith(f'cd "{project}/my docs" && codex ')
+    )
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "cp932", "ascii"])
@@ -171,10 +201,15 @@ def test_the_consoles_encoding_garbles_nothing(acm, encoding):
 
 
 def test_files_are_utf8_whatever_the_locale(acm, project):
-    plain = acm.using(cache=None, env={"LANG": "C", "LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"})
+    plain = acm.using(
+        cache=None, env={"LANG": "C", "LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    )
     chat = ClaudeChat(project, [{"user": "Café 旅行"}])
     chat.path.write_bytes(chat.path.read_bytes().replace(b"\n", b"\r\n"))
     plain("share")
     plain("note", "-", "--tier", "long", stdin="Crème 旅行")
     assert "Crème 旅行" in (project / ".context/CONTEXT.md").read_bytes().decode()
-    assert [hit["text"] for hit in plain.json("search", "-", stdin="旅行")["hits"]] == ["Crème 旅行", "Café 旅行"]
+    assert [hit["text"] for hit in plain.json("search", "-", stdin="旅行")["hits"]] == [
+        "Crème 旅行",
+        "Café 旅行",
+    ]

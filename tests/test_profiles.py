@@ -23,19 +23,44 @@ def test_nothing_of_one_profile_shows_under_another(acm, connect, standin, proje
         boss.call("context", thread="The zebra thread", hold=["README.md"])["thread"]["id"],
         boss.call("note_add", text="A zebra note", tier="long")["id"],
         boss.call("note_add", text="A global zebra", scope="global")["id"],
-        boss.call("record", action_type="test", summary="Tested the zebra", outcome="It passed")["id"],
+        boss.call("record", action_type="test", summary="Tested the zebra", outcome="It passed")[
+            "id"
+        ],
         boss.run("codex", "Count the zebra")["id"],
     ]
-    edit = {"session_id": "another", "cwd": str(project), "tool_name": "Edit", "tool_input": {"file_path": "README.md"}}
+    edit = {
+        "session_id": "another",
+        "cwd": str(project),
+        "tool_name": "Edit",
+        "tool_input": {"file_path": "README.md"},
+    }
 
     def everything(cli):
         client = connect("claude", flags=cli.flags)
-        tools = [("context", {}), ("note_search", {"query": "zebra"}), ("chats", {}), ("resume", {})]
+        tools = [
+            ("context", {}),
+            ("note_search", {"query": "zebra"}),
+            ("chats", {}),
+            ("resume", {}),
+        ]
         tools += [("delegate_wait", {"seconds": 0}), ("read", {"id": "notes"})]
-        commands = [(), ("status",), ("notes", "--history"), ("log", "--all"), ("search", "zebra", "--all"), ("tidy",)]
+        commands = [
+            (),
+            ("status",),
+            ("notes", "--history"),
+            ("log", "--all"),
+            ("search", "zebra", "--all"),
+            ("tidy",),
+        ]
         shown = [json.dumps(client.attempt(tool, **arguments)) for tool, arguments in tools]
         shown += [cli(*command) for command in commands]
-        return "\n".join([*shown, hook(cli, "start"), cli("hook", "edit", "--harness=claude", stdin=json.dumps(edit))])
+        return "\n".join(
+            [
+                *shown,
+                hook(cli, "start"),
+                cli("hook", "edit", "--harness=claude", stdin=json.dumps(edit)),
+            ]
+        )
 
     remember(other, "A note, so that this store exists")
     marks = [*ids, "zebra", "README.md"]
@@ -57,7 +82,11 @@ def test_the_flag_wins_over_the_variable_which_hooks_follow_too(acm):
     by_variable = acm.using(env={"ACM_PROFILE": "work"})
     remember(by_variable, "For work")
     remember(by_variable, "For home", "--profile", "personal")
-    assert [texts(profile(acm, name)) for name in ("work", "personal", "")] == [["For work"], ["For home"], []]
+    assert [texts(profile(acm, name)) for name in ("work", "personal", "")] == [
+        ["For work"],
+        ["For home"],
+        [],
+    ]
     assert "For work" in hook(by_variable, "start")
     assert "For work" not in hook(acm, "start")
 
@@ -65,7 +94,11 @@ def test_the_flag_wins_over_the_variable_which_hooks_follow_too(acm):
 def test_a_profile_is_never_a_tool_argument(acm, connect):
     remember(acm, "In the default")
     codex = connect("codex", flags=("--profile", "work"))
-    assert [name for name, tool in codex.tools().items() if "profile" in tool["inputSchema"]["properties"]] == []
+    assert [
+        name
+        for name, tool in codex.tools().items()
+        if "profile" in tool["inputSchema"]["properties"]
+    ] == []
     codex.call("note_add", text="For work", profile="personal")
     assert [note["text"] for note in codex.call("context", profile="")["notes"]] == ["For work"]
     assert texts(profile(acm, "personal")) == []
@@ -102,7 +135,9 @@ def test_a_worker_cannot_choose_another_profile(acm, standin):
     codex = standin("codex", runs_acm(acm, "notes", "--profile", "personal"), do.say("Done."))
     remember(acm, "In the default")
     Boss(acm).run("codex")
-    assert [note["text"] for note in json.loads(codex.started().ran[0]["output"])["notes"]] == ["In the default"]
+    assert [note["text"] for note in json.loads(codex.started().ran[0]["output"])["notes"]] == [
+        "In the default"
+    ]
 
 
 def test_sharing_and_settings_belong_to_one_profile(acm, project):
@@ -125,7 +160,9 @@ def test_only_a_global_note_reaches_another_project(acm):
     for scope in ("project", "private"):
         remember(acm, f"Tabs, says the {scope} note", "--scope", scope)
     key = acm.json("note", "I prefer tabs", "--scope", "global")["id"]
-    assert [(note["id"], note["scope"]) for note in other.json("context")["notes"]] == [(key, "global")]
+    assert [(note["id"], note["scope"]) for note in other.json("context")["notes"]] == [
+        (key, "global")
+    ]
     assert [hit["id"] for hit in other.json("search", "tabs")["hits"]] == [key]
     assert "I prefer tabs" in hook(other, "start")
     assert len(notes(acm)) == 3
@@ -134,11 +171,18 @@ def test_only_a_global_note_reaches_another_project(acm):
 def test_a_global_note_is_corrected_from_any_project_for_all(acm):
     old = remember(acm, "I prefer tabs", "--scope", "global")
     remember(other_project(acm), "I prefer spaces", "--supersedes", old)
-    assert [(note["text"], note["scope"]) for note in notes(acm).values()] == [("I prefer spaces", "global")]
+    assert [(note["text"], note["scope"]) for note in notes(acm).values()] == [
+        ("I prefer spaces", "global")
+    ]
 
 
 def test_a_correction_of_a_private_note_stays_private(acm, project):
     acm("share")
-    remember(acm, "My laptop is staging", "--supersedes", remember(acm, "My desktop is staging", "--scope", "private"))
+    remember(
+        acm,
+        "My laptop is staging",
+        "--supersedes",
+        remember(acm, "My desktop is staging", "--scope", "private"),
+    )
     assert [note["scope"] for note in notes(acm).values()] == ["private"]
     assert "staging" not in (project / CONTEXT).read_text()

@@ -65,7 +65,11 @@ def test_a_store_in_which_they_are_already_fused_parts_them(clones, state):
     sql(state, "DELETE FROM aliases WHERE kind IN ('tree', 'commit')")
     for clone in clones:
         clone.leave()
-        sql(state, "INSERT INTO aliases SELECT 'remote', ?, id FROM projects", f"example.com/me/{clone.folder.name}")
+        sql(
+            state,
+            "INSERT INTO aliases SELECT 'remote', ?, id FROM projects",
+            f"example.com/me/{clone.folder.name}",
+        )
     assert_parted(*clones)
 
 
@@ -89,7 +93,9 @@ def test_the_notes_of_a_deleted_clone_follow_a_moved_origin(clones):
     assert notes(clones[1].acm) == ["Written in anna", "Written in bert"]
 
 
-def test_a_clone_takes_what_was_written_in_its_removed_worktree_and_before_it_was_renamed(acm, clones, tmp_path):
+def test_a_clone_takes_what_was_written_in_its_removed_worktree_and_before_it_was_renamed(
+    acm, clones, tmp_path
+):
     anna, bert = clones
     git(bert.folder, "worktree", "add", "--quiet", tmp_path / "side")
     acm.using(cwd=tmp_path / "side")("note", "Written beside")
@@ -163,7 +169,9 @@ def test_a_repository_that_is_put_back_from_a_copy_keeps_its_notes(acm, project,
     assert notes(acm) == ["Written before"]
 
 
-def test_a_renamed_repository_keeps_its_chats_when_another_takes_its_old_path(acm, project, tmp_path):
+def test_a_renamed_repository_keeps_its_chats_when_another_takes_its_old_path(
+    acm, project, tmp_path
+):
     before = ClaudeChat(project, [{"user": "Said before"}])
     acm("index")
     renamed = acm.using(cwd=project.rename(tmp_path / "renamed"))
@@ -176,7 +184,9 @@ def test_a_renamed_repository_keeps_its_chats_when_another_takes_its_old_path(ac
 
 @pytest.mark.parametrize("step", [1, -1], ids=["first asks", "second asks"])
 @pytest.mark.parametrize("leaving", [0, 1])
-def test_two_clones_that_had_one_path_in_turn_each_keep_their_own(acm, project, tmp_path, leaving, step):
+def test_two_clones_that_had_one_path_in_turn_each_keep_their_own(
+    acm, project, tmp_path, leaving, step
+):
     clones = []
     for name in ("anna", "bert"):
         clone = Clone(acm, project, tmp_path / "starter")
@@ -189,7 +199,10 @@ def test_two_clones_that_had_one_path_in_turn_each_keep_their_own(acm, project, 
         clones.append((name, clone))
     clones[leaving][1].leave()
     for name, clone in clones[::step]:
-        assert (notes(clone.acm), list(listing(clone.acm))) == ([f"Written in {name}"], [clone.chat])
+        assert (notes(clone.acm), list(listing(clone.acm))) == (
+            [f"Written in {name}"],
+            [clone.chat],
+        )
 
 
 def test_a_repository_at_a_deleted_clones_path_is_not_erased_with_the_other_clone(clones):
@@ -237,7 +250,9 @@ def test_a_new_folder_at_a_deleted_repositorys_path_keeps_its_notes_through_git_
     assert notes(acm) == ["Written since"]
 
 
-def test_a_repository_that_was_without_its_git_folder_for_a_while_has_its_own_again(acm, project, tmp_path):
+def test_a_repository_that_was_without_its_git_folder_for_a_while_has_its_own_again(
+    acm, project, tmp_path
+):
     acm("note", "Written before")
     chat = ClaudeChat(project, [{"user": "Said before"}])
     (project / ".git").rename(tmp_path / "aside")
@@ -257,7 +272,9 @@ def test_a_new_repository_that_is_given_the_old_ones_origin_has_its_chats_again(
 
 def test_forget_names_the_folder_above_in_which_one_of_the_chats_was_started(acm, project):
     ClaudeChat(project.parent, [{"user": "Mend it", "actions": [{"edit": str(project / "a.py")}]}])
-    assert f"started in {project.parent} " in acm.run("forget", "project", stdin="n\n", code=1).stderr
+    assert (
+        f"started in {project.parent} " in acm.run("forget", "project", stdin="n\n", code=1).stderr
+    )
 
 
 def test_excluding_a_clone_spares_the_chats_of_a_deleted_one(clones):
@@ -265,4 +282,6 @@ def test_excluding_a_clone_spares_the_chats_of_a_deleted_one(clones):
     anna.acm("index")
     shutil.rmtree(bert.folder)
     anna.acm("config", "exclude", anna.folder)
-    assert [hit["text"] for hit in anna.acm.json("search", "said", "--all")["hits"]] == ["Said in bert"]
+    assert [hit["text"] for hit in anna.acm.json("search", "said", "--all")["hits"]] == [
+        "Said in bert"
+    ]

@@ -77,7 +77,9 @@ def test_two_projects(acm, project, case):
 
 def test_a_symlinked_spelling_is_the_same_project(acm, project, tmp_path):
     spelling = link(tmp_path / "link", project)
-    chats = everyone(project) | {simple_chat(agent, spelling, "go") for agent in ("opencode", "gemini", "copilot")}
+    chats = everyone(project) | {
+        simple_chat(agent, spelling, "go") for agent in ("opencode", "gemini", "copilot")
+    }
     edited = CodexChat(spelling, [{"user": "go", "actions": [{"edit": "a.py"}]}]).id
     acm("note", "Use tabs", "--repo", spelling)
     assert listing(acm).keys() == listing(acm, "--repo", spelling).keys() == chats | {edited}
@@ -87,7 +89,16 @@ def test_a_symlinked_spelling_is_the_same_project(acm, project, tmp_path):
 
 
 def test_a_submodule_is_a_project_of_its_own(acm, project, tmp_path):
-    git(project, "-c", "protocol.file.allow=always", "submodule", "--quiet", "add", make_repo(tmp_path / "lib"), "lib")
+    git(
+        project,
+        "-c",
+        "protocol.file.allow=always",
+        "submodule",
+        "--quiet",
+        "add",
+        make_repo(tmp_path / "lib"),
+        "lib",
+    )
     ours, theirs = simple_chat("codex", project, "go"), simple_chat("codex", project / "lib", "go")
     assert (chats_in(acm, project), chats_in(acm, project / "lib")) == ({ours}, {theirs})
 
@@ -116,7 +127,10 @@ def test_a_cursor_chat_that_could_be_either_projects_is_named_and_given_to_neith
 def test_the_chats_of_this_worktree_come_first(acm, project, tmp_path):
     tree = worktree(project, tmp_path / "trains")
     here, there = simple_chat("codex", project, "go"), simple_chat("codex", tree, "go")
-    assert (list(chats_in(acm, project)), list(chats_in(acm, tree))) == ([here, there], [there, here])
+    assert (list(chats_in(acm, project)), list(chats_in(acm, tree))) == (
+        [here, there],
+        [there, here],
+    )
 
 
 def test_a_removed_worktrees_chats_stay_once_seen(acm, project, tmp_path):
@@ -131,7 +145,9 @@ def test_another_repository_in_a_removed_worktrees_place_keeps_its_chats(acm, pr
     tree = worktree(project, tmp_path / "trains")
     acm("chats")
     git(project, "worktree", "remove", tree)
-    os.utime(make_repo(tree) / ".git/description", (1, 1))  # it was made before its chats, some of which are backdated
+    os.utime(
+        make_repo(tree) / ".git/description", (1, 1)
+    )  # it was made before its chats, some of which are backdated
     chats = everyone(tree)
     assert acm.using(cwd=tree).json("index")["indexed"] == len(chats)
     assert not chats_in(acm, project)
@@ -183,7 +199,12 @@ def test_a_repository_in_the_home_does_not_swallow_the_folders_below_it(acm, hom
 def test_the_home_and_the_root_are_no_project(acm, connect, project, home, where):
     folder = home if where == "home" else home / "/"
     server = connect("cursor", cwd=folder)
-    for tool, arguments in [("context", {}), ("chats", {}), ("resume", {}), ("note_add", {"text": "Lost"})]:
+    for tool, arguments in [
+        ("context", {}),
+        ("chats", {}),
+        ("resume", {}),
+        ("note_add", {"text": "Lost"}),
+    ]:
         assert "repo_path" in server.error(tool, **arguments)["message"]
     assert "--repo" in acm.using(cwd=folder).run("chats", code=1).stderr
     server.call("note_add", text="Use tabs", repo_path=project)
@@ -198,7 +219,9 @@ def test_the_home_is_a_project_when_it_is_asked_for(connect, home):
 
 
 @pytest.mark.parametrize("protocol", [None, STATELESS])
-def test_the_clients_roots_name_the_project_and_repo_path_overrules_them(acm, connect, home, tmp_path, protocol):
+def test_the_clients_roots_name_the_project_and_repo_path_overrules_them(
+    acm, connect, home, tmp_path, protocol
+):
     folder = make_repo(tmp_path / "旅行 100%")
     acm.using(cwd=folder).run("note", "Use tabs")
     server = connect("cursor", cwd=home, roots=[folder], protocol=protocol)
@@ -209,7 +232,9 @@ def test_the_clients_roots_name_the_project_and_repo_path_overrules_them(acm, co
 @pytest.mark.parametrize("form", ["{0}", "{0},{1}", '["{0}", "{1}"]', "${{workspaceFolder}},{0}"])
 def test_cursors_variable_names_the_project(acm, connect, project, home, tmp_path, form):
     acm("note", "Use tabs")
-    server = connect("cursor", cwd=home, roots=[], env={"WORKSPACE_FOLDER_PATHS": form.format(project, tmp_path)})
+    server = connect(
+        "cursor", cwd=home, roots=[], env={"WORKSPACE_FOLDER_PATHS": form.format(project, tmp_path)}
+    )
     assert notes(server.call("context")) == ["Use tabs"]
 
 
@@ -223,7 +248,10 @@ def test_codexs_metadata_names_the_project(acm, connect, project, home):
 def test_a_path_that_is_no_folder_is_refused(connect, project, tmp_path):
     server = connect()
     for path in (tmp_path / "typo", project / "README.md/x", "a\0b"):
-        assert server.error("note_add", text="Lost", repo_path=path)["error"] in ("no_project", "bad_argument")
+        assert server.error("note_add", text="Lost", repo_path=path)["error"] in (
+            "no_project",
+            "bad_argument",
+        )
 
 
 def test_a_server_outlives_the_folder_that_it_started_in(connect, project, tmp_path):
@@ -242,10 +270,16 @@ def test_without_git_on_the_path(acm, project, tmp_path, sandbox):
     acm.using(cwd=tree).run("note", "Keep web/a.js small")
     assert notes_in(acm, project / "web") == ["Keep web/a.js small"]
     handoff = acm.json("resume")
-    assert (handoff["chat"], handoff["files"], handoff["git"]) == (chat.id, ["web/a.js"], {"branch": "main"})
+    assert (handoff["chat"], handoff["files"], handoff["git"]) == (
+        chat.id,
+        ["web/a.js"],
+        {"branch": "main"},
+    )
 
 
-def test_a_repository_with_another_remote_does_not_inherit_the_project_whose_path_it_took(acm, project):
+def test_a_repository_with_another_remote_does_not_inherit_the_project_whose_path_it_took(
+    acm, project
+):
     git(project, "remote", "add", "origin", "https://example.com/team/trip.git")
     note = acm.json("note", "Amounts are integer cents")["id"]
     moved = project.rename(project.with_name("moved"))

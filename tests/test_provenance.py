@@ -13,7 +13,10 @@ TURNS = [
 
 
 def sources(server, note):
-    return [(one["id"], one["role"], one["text"]) for one in server.call("read", id=note).get("sources", ())]
+    return [
+        (one["id"], one["role"], one["text"])
+        for one in server.call("read", id=note).get("sources", ())
+    ]
 
 
 @pytest.fixture
@@ -57,10 +60,20 @@ def test_given_sources_take_their_place(chat, connect):
 
 
 def test_a_search_hit_can_be_cited_as_it_is(project, connect):
-    ClaudeChat(project, [{"user": "Build it", "actions": [{"run": "make", "output": "no rule: voyage", "exit": 2}]}])
+    ClaudeChat(
+        project,
+        [
+            {
+                "user": "Build it",
+                "actions": [{"run": "make", "output": "no rule: voyage", "exit": 2}],
+            }
+        ],
+    )
     server = connect("codex")
     (hit,) = server.call("note_search", query="voyage")["hits"]
-    ((id, role, text),) = sources(server, server.call("note_add", text="Broken", sources=[hit["id"]])["id"])
+    ((id, role, text),) = sources(
+        server, server.call("note_add", text="Broken", sources=[hit["id"]])["id"]
+    )
     assert id == hit["id"]
     assert role != "user"
     assert "no rule: voyage" in text
@@ -85,7 +98,9 @@ def test_sources_travel_in_a_backup(acm, chat, connect, tmp_path):
     acm("backup", "--to", tmp_path / "backup")
     chat.path.unlink()
     acm("import", tmp_path / "backup", "--profile", "other")
-    assert sources(connect(flags=("--profile", "other")), note)[0][2] == "Venice, and never by plane"
+    assert (
+        sources(connect(flags=("--profile", "other")), note)[0][2] == "Venice, and never by plane"
+    )
 
 
 def test_sources_stay_out_of_the_shared_file(acm, project, chat):
@@ -96,8 +111,12 @@ def test_sources_stay_out_of_the_shared_file(acm, project, chat):
     assert "Venice" not in shared
 
 
-@pytest.mark.parametrize("source", ["{own}#7", "{own}#0", "{own}#5-9", "{own}", "nochat#1", "{foreign}#1"])
-def test_a_source_that_is_not_there_is_refused_and_nothing_is_saved(acm, chat, connect, tmp_path, source):
+@pytest.mark.parametrize(
+    "source", ["{own}#7", "{own}#0", "{own}#5-9", "{own}", "nochat#1", "{foreign}#1"]
+)
+def test_a_source_that_is_not_there_is_refused_and_nothing_is_saved(
+    acm, chat, connect, tmp_path, source
+):
     foreign = ClaudeChat(make_repo(tmp_path / "other"), TURNS)
     given = [f"{chat.id}#1", source.format(own=chat.id, foreign=foreign.id)]
     assert connect("codex").error("note_add", text="No flights", sources=given)["error"] in (
@@ -114,13 +133,17 @@ def test_a_person_at_the_shell_is_given_nobodys_words(acm, chat):
 def test_long_sources_do_not_push_the_note_out_of_the_reply(project, connect):
     chat = ClaudeChat(project, [{"user": "旅" * 5000, "assistant": "程" * 5000}] * 10)
     server = connect("codex")
-    read = server.call("read", id=server.call("note_add", text="No flights", sources=[f"{chat.id}#1-20"])["id"])
+    read = server.call(
+        "read", id=server.call("note_add", text="No flights", sources=[f"{chat.id}#1-20"])["id"]
+    )
     assert len(server.text.encode()) <= 16_000
     assert read["text"] == "No flights"
     assert read["sources"][0]["text"].startswith("旅旅")
 
 
-def test_a_global_note_does_not_carry_a_restricted_chat_into_other_projects(acm, chat, connect, tmp_path):
+def test_a_global_note_does_not_carry_a_restricted_chat_into_other_projects(
+    acm, chat, connect, tmp_path
+):
     acm("config", "agents", "claude")
     note = connect("claude", chat.id).call("note_add", text="Prefers trains", scope="global")["id"]
     read = connect("gemini", cwd=make_repo(tmp_path / "other")).call("read", id=note)

@@ -42,7 +42,9 @@ def test_a_message_in_an_envelope_is_its_senders(acm, claude, author):
 
 
 @pytest.mark.parametrize("author", ENVELOPES)
-def test_a_queued_message_in_an_envelope_is_its_senders_whether_or_not_it_arrives(acm, claude, author):
+def test_a_queued_message_in_an_envelope_is_its_senders_whether_or_not_it_arrives(
+    acm, claude, author
+):
     claude.queue("enqueue", ENVELOPES[author])
     assert events(acm, claude.id) == [ASKED, f"summary (author {author}): {WORDS}"]
     claude.deliver(ENVELOPES[author], origin={"kind": "peer"}, isMeta=True)
@@ -50,7 +52,9 @@ def test_a_queued_message_in_an_envelope_is_its_senders_whether_or_not_it_arrive
 
 
 def test_messages_that_arrive_together_each_keep_their_sender(acm, claude):
-    claude.inject(f"{from_teammate('scout', WORDS)}\n\n{from_teammate('clerk', 'The fares are in.')}")
+    claude.inject(
+        f"{from_teammate('scout', WORDS)}\n\n{from_teammate('clerk', 'The fares are in.')}"
+    )
     assert events(acm, claude.id)[1:] == [
         f"summary (author teammate scout): {WORDS}",
         "summary (author teammate clerk): The fares are in.",
@@ -59,7 +63,9 @@ def test_messages_that_arrive_together_each_keep_their_sender(acm, claude):
 
 def test_of_teammates_json_a_task_is_kept_and_idleness_is_not(acm, claude):
     task = {"type": "task_assignment", "subject": "Fares", "description": WORDS}
-    claude.inject(from_teammate("scout", json.dumps({"type": "idle_notification", "from": "scout"})))
+    claude.inject(
+        from_teammate("scout", json.dumps({"type": "idle_notification", "from": "scout"}))
+    )
     claude.inject(from_teammate("lead", json.dumps(task)))
     assert events(acm, claude.id) == [ASKED, f"summary (author teammate lead): Fares\n{WORDS}"]
 
@@ -68,7 +74,9 @@ def test_a_teammates_own_chat_is_listed_by_its_task_and_has_no_user(acm, project
     chat = scene("claude", project, ask=None)
     chat.inject(from_teammate("lead", WORDS))
     chat.say("Skipped.")
-    check_chat(acm, chat.id, "done", [f"summary (author teammate lead): {WORDS}", "assistant: Skipped."])
+    check_chat(
+        acm, chat.id, "done", [f"summary (author teammate lead): {WORDS}", "assistant: Skipped."]
+    )
     assert listing(acm)[chat.id]["first"] == WORDS
 
 
@@ -96,7 +104,9 @@ def test_claudes_own_notices_are_nobodys(acm, claude, notice):
 
 def test_the_end_of_a_command_in_the_background_is_that_commands(acm, claude):
     summary = '<summary>Background command "Test" failed with exit code 2</summary>'
-    claude.use("Bash", {"command": "make test"}, "Running in the background.", {"backgroundTaskId": "b1"})
+    claude.use(
+        "Bash", {"command": "make test"}, "Running in the background.", {"backgroundTaskId": "b1"}
+    )
     claude.inject(f"<task-notification>\n<task-id>b1</task-id>\n{summary}\n</task-notification>")
     handoff = acm.json("resume", claude.id)
     ended = "(It was started earlier, and has now ended in the background.)"
@@ -106,7 +116,10 @@ def test_the_end_of_a_command_in_the_background_is_that_commands(acm, claude):
 
 @pytest.mark.parametrize("keys", [{}, {"origin": {"kind": "human"}}], ids=["older", "newer"])
 def test_a_paste_is_the_users_without_its_tags(acm, claude, keys):
-    claude.inject('Why this?\n<pasted_content id="c4">\nError: no seats\n</pasted_content id="c4">\nFix it.', **keys)
+    claude.inject(
+        'Why this?\n<pasted_content id="c4">\nError: no seats\n</pasted_content id="c4">\nFix it.',
+        **keys,
+    )
     assert events(acm, claude.id) == [ASKED, "user: Why this?\nError: no seats\nFix it."]
 
 
@@ -114,7 +127,11 @@ def test_an_envelope_that_the_person_typed_or_quoted_is_theirs(acm, claude):
     envelope = ENVELOPES["teammate scout"]
     claude.inject(envelope, origin={"kind": "human"})
     claude.inject(f"Who sent this? {envelope}")
-    assert events(acm, claude.id) == [ASKED, f"user: {envelope}", f"user: Who sent this? {envelope}"]
+    assert events(acm, claude.id) == [
+        ASKED,
+        f"user: {envelope}",
+        f"user: Who sent this? {envelope}",
+    ]
 
 
 # Codex
@@ -145,8 +162,17 @@ def test_a_message_from_another_codex_chat_is_that_chats(acm, project, agent):
 
 def test_a_message_from_one_of_codexs_agents_is_not_the_users(acm, project):
     chat = scene("codex", project)
-    content = [{"type": "input_text", "text": f"Message Type: FINAL_ANSWER\nSender: /root/fares\nPayload:\n{WORDS}"}]
-    chat.add(chat.chat.response("agent_message", author="/root/fares", recipient="/root", content=content))
+    content = [
+        {
+            "type": "input_text",
+            "text": f"Message Type: FINAL_ANSWER\nSender: /root/fares\nPayload:\n{WORDS}",
+        }
+    ]
+    chat.add(
+        chat.chat.response(
+            "agent_message", author="/root/fares", recipient="/root", content=content
+        )
+    )
     assert events(acm, chat.id) == [ASKED, f"summary (author sub-agent): {WORDS}"]
 
 
@@ -159,5 +185,7 @@ def test_what_cursor_wraps_around_a_prompt_is_not_the_users(acm, project):
         f"<attached_files>\nmap.png\n</attached_files>\n<user_query>\n{ASK}\n</user_query>",
         "<system_reminder>\nPlan mode is on.\n</system_reminder>",
     ]
-    chat = cursor_chat(project, *({"role": "user", "message": {"content": [{"text": text}]}} for text in rows))
+    chat = cursor_chat(
+        project, *({"role": "user", "message": {"content": [{"text": text}]}} for text in rows)
+    )
     assert events(acm, chat) == [ASKED]

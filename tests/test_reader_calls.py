@@ -25,8 +25,12 @@ def test_a_call_that_changed_something_is_handed_on_with_its_result(acm, project
     assert action["output"] == "Opened 7"
 
 
-@pytest.mark.parametrize(("agent", "tool"), [(agent, tool) for agent, tools in TOOLS.items() for tool in tools])
-def test_a_look_up_is_found_by_what_it_asked_and_its_result_is_not_stored(acm, project, state, agent, tool):
+@pytest.mark.parametrize(
+    ("agent", "tool"), [(agent, tool) for agent, tools in TOOLS.items() for tool in tools]
+)
+def test_a_look_up_is_found_by_what_it_asked_and_its_result_is_not_stored(
+    acm, project, state, agent, tool
+):
     chat = scene(agent, project)
     chat.use(tool, {"url": "https://example.com/ferries"}, output=FOUND)
     assert events(acm, chat.id) == [ASKED, f"call: {tool} url=https://example.com/ferries\n[…]"]
@@ -36,13 +40,22 @@ def test_a_look_up_is_found_by_what_it_asked_and_its_result_is_not_stored(acm, p
 
 def test_codexs_own_search_of_the_web_is_a_call(acm, project):
     chat = scene("codex-legacy", project)
-    chat.add(chat.chat.response("web_search_call", action={"type": "search", "query": "Bergen ferries"}))
+    chat.add(
+        chat.chat.response("web_search_call", action={"type": "search", "query": "Bergen ferries"})
+    )
     assert events(acm, chat.id) == [ASKED, "call: web_search query=Bergen ferries\n[…]"]
 
 
 @pytest.mark.parametrize("agent", ["codex", "codex-legacy"])
 def test_why_codex_changed_its_to_do_list_is_its_own_words(acm, project, agent):
     chat = scene(agent, project)
-    change = {"explanation": "No seats are left.", "plan": [{"step": "Try the train", "status": "pending"}]}
+    change = {
+        "explanation": "No seats are left.",
+        "plan": [{"step": "Try the train", "status": "pending"}],
+    }
     chat.use("update_plan", change, "Plan updated")
-    assert events(acm, chat.id) == [ASKED, "assistant: No seats are left.", "plan: [ ] Try the train"]
+    assert events(acm, chat.id) == [
+        ASKED,
+        "assistant: No seats are left.",
+        "plan: [ ] Try the train",
+    ]

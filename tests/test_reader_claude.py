@@ -89,7 +89,9 @@ def test_sample(acm, project, name):
 
 def test_samples_are_listed_limits_first_then_newest_and_without_the_sub_agent(acm, project):
     samples.install(project, "claude")
-    found = [(chat["chat"], chat["ended"], f"user: {chat['first']}") for chat in listing(acm).values()]
+    found = [
+        (chat["chat"], chat["ended"], f"user: {chat['first']}") for chat in listing(acm).values()
+    ]
     assert found == [(chat, CHATS[chat][0], CHATS[chat][1][0]) for chat in limits_first(CHATS)]
 
 
@@ -111,7 +113,12 @@ def test_folders_with_odd_or_long_names(acm, tmp_path, home, name):
     folder = make_repo(tmp_path / name)
     chat = ClaudeChat(tmp_path, [{"user": "here"}])
     slug = samples.claude_slug(folder)
-    path = home / ".claude/projects" / (slug if len(slug) <= 200 else f"{slug[:200]}-1x2y3z") / chat.path.name
+    path = (
+        home
+        / ".claude/projects"
+        / (slug if len(slug) <= 200 else f"{slug[:200]}-1x2y3z")
+        / chat.path.name
+    )
     write(path, chat.path.read_bytes().replace(bytes(tmp_path), bytes(folder)))
     chat.path.unlink()
     assert list(listing(acm.using(cwd=folder))) == [chat.id]
@@ -125,7 +132,10 @@ def test_the_first_cwd_decides_the_project(acm, project, tmp_path, chat):
 
 
 def test_a_chat_is_dated_by_its_last_message_and_not_by_its_file(acm, project):
-    old, new = ClaudeChat(project, [{"user": "a"}], at=1_700_000_000), ClaudeChat(project, [{"user": "b"}])
+    old, new = (
+        ClaudeChat(project, [{"user": "a"}], at=1_700_000_000),
+        ClaudeChat(project, [{"user": "b"}]),
+    )
     os.utime(old.path, (time.time(), time.time()))
     assert list(listing(acm, "--limit", 1)) == [new.id]
     assert listing(acm)[old.id]["updated"] == "2023-11-14T22:13:20Z"
@@ -133,7 +143,10 @@ def test_a_chat_is_dated_by_its_last_message_and_not_by_its_file(acm, project):
 
 @pytest.mark.parametrize("ended", ENDINGS)
 def test_endings(acm, project, ended):
-    assert ending(acm, ClaudeChat(project, [{"user": "a"}, {"user": "b", "assistant": "B"}], ended).id) == ended
+    assert (
+        ending(acm, ClaudeChat(project, [{"user": "a"}, {"user": "b", "assistant": "B"}], ended).id)
+        == ended
+    )
 
 
 @pytest.mark.parametrize(
@@ -142,30 +155,57 @@ def test_endings(acm, project, ended):
         ("Claude AI usage limit reached|1760000000", {"isApiErrorMessage": True}, "limit"),
         ("You've hit your limit · resets 3pm", {"isApiErrorMessage": True}, "limit"),
         ("You've hit your session limit · resets 3pm", {}, "limit"),
-        ("API Error: Request rejected (429)", {"isApiErrorMessage": True, "error": "rate_limit"}, "limit"),
+        (
+            "API Error: Request rejected (429)",
+            {"isApiErrorMessage": True, "error": "rate_limit"},
+            "limit",
+        ),
         ("API Error: 500", {"isApiErrorMessage": True, "error": "server_error"}, "unfinished"),
         ("No response requested.", {}, "unfinished"),
     ],
 )
 def test_synthetic_replies_can_end_a_chat_but_are_never_messages(acm, chat, words, keys, ended):
-    message = {"model": "<synthetic>", "role": "assistant", "stop_reason": "stop_sequence", "content": [text(words)]}
+    message = {
+        "model": "<synthetic>",
+        "role": "assistant",
+        "stop_reason": "stop_sequence",
+        "content": [text(words)],
+    }
     chat.append([chat.record({"type": "assistant"}, message=message, **keys)])
     check_chat(acm, chat.id, ended, [ASKED])
 
 
 def test_talk_of_a_limit_is_not_a_limit(acm, project):
-    chat = ClaudeChat(project, [{"user": "Why?", "assistant": "You've hit your usage limit, says the log."}])
+    chat = ClaudeChat(
+        project, [{"user": "Why?", "assistant": "You've hit your usage limit, says the log."}]
+    )
     assert ending(acm, chat.id) == "done"
 
 
 def test_injected_text_is_not_the_users(acm, chat):
-    tags = ["command-name", "command-message", "local-command-stdout", "bash-input", "bash-stdout", "task-notification"]
+    tags = [
+        "command-name",
+        "command-message",
+        "local-command-stdout",
+        "bash-input",
+        "bash-stdout",
+        "task-notification",
+    ]
     chat.append(chat.user(f"<{tag}>x</{tag}>") for tag in tags)
-    chat.append([chat.user("Hook feedback", isMeta=True), chat.user("From a peer", origin={"kind": "peer"})])
-    queued = {"type": "queued_command", "prompt": "From a task", "origin": {"kind": "task-notification"}}
+    chat.append(
+        [chat.user("Hook feedback", isMeta=True), chat.user("From a peer", origin={"kind": "peer"})]
+    )
+    queued = {
+        "type": "queued_command",
+        "prompt": "From a task",
+        "origin": {"kind": "task-notification"},
+    }
     chat.append([chat.record({"type": "attachment", "attachment": queued})])
     chat.append(
-        [{"type": "queue-operation", "content": "Plan it"}, {"type": "api-request", "message": {"content": "x"}}]
+        [
+            {"type": "queue-operation", "content": "Plan it"},
+            {"type": "api-request", "message": {"content": "x"}},
+        ]
     )
     assert events(acm, chat.id) == [
         ASKED,
@@ -178,10 +218,19 @@ def test_injected_text_is_not_the_users(acm, chat):
 def test_what_the_person_typed_stays_whatever_it_looks_like(acm, chat):
     typed = ["<div> is misaligned", "<task-notification> shows up twice, why?", "one\u2028two"]
     chat.append(chat.user(words, origin={"kind": "human"}) for words in typed)
-    chat.append([chat.user([text("<ide_opened_file>a.py</ide_opened_file>"), text("Fix it"), {"type": "image"}])])
+    chat.append(
+        [
+            chat.user(
+                [text("<ide_opened_file>a.py</ide_opened_file>"), text("Fix it"), {"type": "image"}]
+            )
+        ]
+    )
     command = "<command-message>fix</command-message>\n<command-name>/fix</command-name>\n"
     chat.append([chat.user(command + "<command-args>the login page</command-args>")])
-    assert events(acm, chat.id) == [ASKED, *(f"user: {one}" for one in [*typed, "Fix it", "/fix the login page"])]
+    assert events(acm, chat.id) == [
+        ASKED,
+        *(f"user: {one}" for one in [*typed, "Fix it", "/fix the login page"]),
+    ]
 
 
 def test_an_answer_to_the_question_tool_is_the_users(acm, chat):
@@ -214,7 +263,11 @@ def test_parallel_calls_all_count_whichever_finishes_last(acm, chat, order):
         chat.leaf = calls[index]["uuid"]
         chat.append(tools[index])
     chat.append([chat.assistant(text("Both."), "end_turn")])
-    assert events(acm, chat.id) == [ASKED, *(f"edit: {'ab'[index]}.py" for index in order), "assistant: Both."]
+    assert events(acm, chat.id) == [
+        ASKED,
+        *(f"edit: {'ab'[index]}.py" for index in order),
+        "assistant: Both.",
+    ]
 
 
 def test_only_edits_that_worked_count(acm, project, chat):
@@ -233,9 +286,15 @@ def test_only_edits_that_worked_count(acm, project, chat):
 
 
 def test_tasks_are_followed_through_changes_and_deletions(acm, project):
-    plans = [[["A", "pending"], ["B", "pending"], ["C", "pending"]], [["A", "completed"], ["C", "in_progress"]]]
+    plans = [
+        [["A", "pending"], ["B", "pending"], ["C", "pending"]],
+        [["A", "completed"], ["C", "in_progress"]],
+    ]
     chat = ClaudeChat(project, [{"user": "go", "actions": [{"plan": plan}]} for plan in plans])
-    assert acm.json("resume", chat.id)["plan"] == [{"text": "A", "done": True}, {"text": "C", "done": False}]
+    assert acm.json("resume", chat.id)["plan"] == [
+        {"text": "A", "done": True},
+        {"text": "C", "done": False},
+    ]
 
 
 def test_the_older_to_do_tool(acm, chat):
@@ -261,12 +320,20 @@ def test_a_fork_is_named_by_its_file(acm, chat):
 def test_files_with_no_message_are_neither_chats_nor_problems(acm, project):
     ClaudeChat(project, [])
     cleared = ClaudeChat(project, [])
-    cleared.append([cleared.user("<command-name>/clear</command-name>\n<command-message>clear</command-message>")])
+    cleared.append(
+        [
+            cleared.user(
+                "<command-name>/clear</command-name>\n<command-message>clear</command-message>"
+            )
+        ]
+    )
     write(cleared.path.with_stem(new_id()), "")
     assert not listing(acm)
 
 
 def test_a_chat_whose_first_message_is_not_on_disk_yet_is_no_problem(acm, project):
     chat = ClaudeChat(project, [])
-    chat.path.write_text(f'{{"type":"api-request-route","provider":"firstParty","sessionId":"{chat.id}"}}\n')
+    chat.path.write_text(
+        f'{{"type":"api-request-route","provider":"firstParty","sessionId":"{chat.id}"}}\n'
+    )
     assert acm.json("chats") == {}

@@ -68,7 +68,9 @@ def exchanges(*words):
 def branch(base, offset, *words, fork=False):
     """The file that a rewind or a fork starts."""
     chat = CodexChat(base.folder, turns(*words), id=None if fork else base.id, at=base.clock + 60)
-    amend_first_line(chat, history_base={"thread_id": base.path.stem[-36:], "end_byte_offset": offset})
+    amend_first_line(
+        chat, history_base={"thread_id": base.path.stem[-36:], "end_byte_offset": offset}
+    )
     if not fork:
         chat.path = chat.path.rename(chat.path.with_name(f"{chat.path.stem}_{new_id()}.jsonl"))
     return chat
@@ -83,7 +85,9 @@ def test_sample(acm, project, chat):
 @pytest.mark.parametrize("stores", [["codex"], ["codex", "codex-index"]])
 def test_samples_are_listed_once_each_limits_first_then_newest(acm, project, stores):
     samples.install(project, *stores)
-    found = [(chat["chat"], chat["ended"], f"user: {chat['first']}") for chat in listing(acm).values()]
+    found = [
+        (chat["chat"], chat["ended"], f"user: {chat['first']}") for chat in listing(acm).values()
+    ]
     assert found == [(chat, CHATS[chat][0], CHATS[chat][1][0]) for chat in limits_first(CHATS)]
 
 
@@ -112,15 +116,23 @@ def test_a_resumed_chat_in_an_old_folder_is_the_newest(acm, project):
 def test_an_index_that_lags_hides_no_chat(acm, project, home, tmp_path):
     others = [CodexChat(tmp_path, turns("other")) for _ in range(55)]
     indexed, fresh = CodexChat(project, turns("indexed")), CodexChat(project, turns("fresh"))
-    rows = [{"id": chat.id, "rollout_path": str(chat.path), "cwd": str(chat.folder)} for chat in [*others, indexed]]
+    rows = [
+        {"id": chat.id, "rollout_path": str(chat.path), "cwd": str(chat.folder)}
+        for chat in [*others, indexed]
+    ]
     with database(home / ".codex/state_5.sqlite") as db:
-        samples.index_threads(db, [*rows, {"id": "gone", "rollout_path": f"{home}/gone.jsonl", "cwd": str(project)}])
+        samples.index_threads(
+            db, [*rows, {"id": "gone", "rollout_path": f"{home}/gone.jsonl", "cwd": str(project)}]
+        )
     assert listing(acm).keys() == {indexed.id, fresh.id}
 
 
 def test_the_last_given_name_is_the_title(acm, project, home):
     chat = CodexChat(project, turns("go"))
-    write(home / ".codex/session_index.jsonl", jsonl({"id": chat.id, "thread_name": name} for name in ("Old", "Rail")))
+    write(
+        home / ".codex/session_index.jsonl",
+        jsonl({"id": chat.id, "thread_name": name} for name in ("Old", "Rail")),
+    )
     assert listing(acm)[chat.id]["title"] == "Rail"
 
 
@@ -179,7 +191,9 @@ def test_undo_drops_that_many_turns(acm, project, count, kept):
 
 def ask(chat, question, answer):
     arguments = {"questions": [{"id": "q", "question": question}]}
-    call = chat.response("function_call", name="request_user_input", call_id="c", arguments=json.dumps(arguments))
+    call = chat.response(
+        "function_call", name="request_user_input", call_id="c", arguments=json.dumps(arguments)
+    )
     output = json.dumps({"answers": {"q": {"answers": [answer]}}})
     chat.append([call, chat.response("function_call_output", call_id="c", output=output)])
 
@@ -218,13 +232,22 @@ def test_an_old_turn_that_completes_with_no_message_is_not_done(acm, project):
 
 def test_an_error_that_is_no_limit_leaves_the_chat_unfinished(acm, project):
     chat = CodexChat(project, [{"user": "a"}], "unfinished")
-    chat.append([chat.event("task_complete", error={"message": "stream disconnected", "codex_error_info": "other"})])
+    chat.append(
+        [
+            chat.event(
+                "task_complete",
+                error={"message": "stream disconnected", "codex_error_info": "other"},
+            )
+        ]
+    )
     assert ending(acm, chat.id) == "unfinished"
 
 
 @LAYOUTS
 def test_injected_text_is_nobodys_and_the_ides_context_is_the_apps(acm, project, layout):
-    chat = layout(project, [{"user": "# Context from my IDE\nOpen: a.py\n\n## My request for Codex:\nFix it"}])
+    chat = layout(
+        project, [{"user": "# Context from my IDE\nOpen: a.py\n\n## My request for Codex:\nFix it"}]
+    )
     injected = [
         ("user", "# AGENTS.md instructions for /x"),
         ("user", "<user_shell_command>ls</user_shell_command>"),
@@ -233,7 +256,8 @@ def test_injected_text_is_nobodys_and_the_ides_context_is_the_apps(acm, project,
         ("assistant", "A summary"),
     ]
     chat.append(
-        chat.response("message", role=role, content=[{"type": "input_text", "text": t}]) for role, t in injected
+        chat.response("message", role=role, content=[{"type": "input_text", "text": t}])
+        for role, t in injected
     )
     chat.append([chat.item("HookPrompt", text="Go on"), chat.record("novel", {"message": "Hi"})])
     context = "summary (author the Codex app): # Context from my IDE\nOpen: a.py"
@@ -242,13 +266,22 @@ def test_injected_text_is_nobodys_and_the_ides_context_is_the_apps(acm, project,
 
 @LAYOUTS
 def test_a_message_that_starts_like_the_name_of_a_skipped_record_is_kept(acm, project, layout):
-    words = ["reasoning effort should stay low", "token_count is off by one", "turn_context", "function_call_output"]
+    words = [
+        "reasoning effort should stay low",
+        "token_count is off by one",
+        "turn_context",
+        "function_call_output",
+    ]
     assert events(acm, layout(project, turns(*words)).id) == exchanges(*words)
 
 
 @LAYOUTS
 def test_failed_edits_are_left_out_and_failed_commands_keep_their_output(acm, project, layout):
-    actions = [{"edit": "a.py"}, {"edit": "b.py", "failed": True}, {"run": "make", "output": "boom", "exit": 2}]
+    actions = [
+        {"edit": "a.py"},
+        {"edit": "b.py", "failed": True},
+        {"run": "make", "output": "boom", "exit": 2},
+    ]
     handoff = acm.json("resume", layout(project, [{"user": "go", "actions": actions}]).id)
     assert handoff["files"] == ["a.py"]
     assert handoff["failed"] == {"command": "make", "exit": 2, "output": "boom"}
@@ -256,19 +289,42 @@ def test_failed_edits_are_left_out_and_failed_commands_keep_their_output(acm, pr
 
 def test_moves_and_deletions_are_edits_and_a_declined_command_did_not_run(acm, project):
     chat = CodexChat(project, [{"user": "go"}], "unfinished")
-    changes = {f"{project}/a": {"type": "update", "move_path": f"{project}/b"}, f"{project}/c": {"type": "delete"}}
+    changes = {
+        f"{project}/a": {"type": "update", "move_path": f"{project}/b"},
+        f"{project}/c": {"type": "delete"},
+    }
     chat.append([chat.item("FileChange", changes=changes, status="completed")])
-    chat.append([chat.item("CommandExecution", command=["/bin/bash", "-lc", "rm x"], status="declined", exit_code=-1)])
-    assert events(acm, chat.id) == ["user: go", "edit: a", "edit: b", "edit: c", "attempt: rm x\nrefused"]
+    chat.append(
+        [
+            chat.item(
+                "CommandExecution",
+                command=["/bin/bash", "-lc", "rm x"],
+                status="declined",
+                exit_code=-1,
+            )
+        ]
+    )
+    assert events(acm, chat.id) == [
+        "user: go",
+        "edit: a",
+        "edit: b",
+        "edit: c",
+        "attempt: rm x\nrefused",
+    ]
 
 
 @pytest.mark.parametrize("success", [True, False])
 def test_patch_apply_end_reports_an_edit_once(acm, project, success):
     chat = LegacyCodexChat(project, [{"user": "go"}], "unfinished")
     call, output = chat.edit({"edit": "a.py", "failed": not success})
-    end = chat.event("patch_apply_end", call_id=call["payload"]["call_id"], success=success, changes={"a.py": {}})
+    end = chat.event(
+        "patch_apply_end", call_id=call["payload"]["call_id"], success=success, changes={"a.py": {}}
+    )
     chat.append([call, end, output])
-    assert events(acm, chat.id) == ["user: go", "edit: a.py" if success else "attempt: edit a.py\nfailed"]
+    assert events(acm, chat.id) == [
+        "user: go",
+        "edit: a.py" if success else "attempt: edit a.py\nfailed",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -286,7 +342,9 @@ def test_a_plan_is_found_in_javascript(acm, project, script):
 
 def test_an_encrypted_compaction_adds_nothing(acm, project):
     chat = CodexChat(project, turns("a"))
-    history = [{"type": "message", "role": "user", "content": [{"type": "input_text", "text": "a"}]}]
+    history = [
+        {"type": "message", "role": "user", "content": [{"type": "input_text", "text": "a"}]}
+    ]
     chat.append([chat.record("compacted", {"message": "", "replacement_history": history})])
     chat.add(turns("b"))
     assert events(acm, chat.id) == exchanges("a", "b")
@@ -305,8 +363,14 @@ def test_the_oldest_files_have_no_envelope(acm, project, home):
     def message(role, text):
         return {"type": "message", "role": role, "content": [{"type": "input_text", "text": text}]}
 
-    chat, context = new_id(), f"<environment_context>\n  <cwd>{project}</cwd>\n</environment_context>"
+    chat, context = (
+        new_id(),
+        f"<environment_context>\n  <cwd>{project}</cwd>\n</environment_context>",
+    )
     records = [{"id": chat, "timestamp": "2025-08-01T10:00:00.000Z"}, {"record_type": "state"}]
     records += [message("user", context), message("user", "a"), message("assistant", "A")]
-    write(home / f".codex/sessions/2025/08/01/rollout-2025-08-01T10-00-00-{chat}.jsonl", jsonl(records))
+    write(
+        home / f".codex/sessions/2025/08/01/rollout-2025-08-01T10-00-00-{chat}.jsonl",
+        jsonl(records),
+    )
     check_chat(acm, chat, "done", exchanges("a"))

@@ -50,7 +50,10 @@ ASKED, ANSWERED = ("user.message", {"content": "go"}), ("assistant.message", {"c
 
 def tool(name, arguments, **outcome):
     start = ("tool.execution_start", {"toolCallId": name, "toolName": name, "arguments": arguments})
-    return start, ("tool.execution_complete", {"toolCallId": name, "success": "error" not in outcome, **outcome})
+    return start, (
+        "tool.execution_complete",
+        {"toolCallId": name, "success": "error" not in outcome, **outcome},
+    )
 
 
 @pytest.mark.parametrize("chat", CHATS)
@@ -86,15 +89,27 @@ def test_workspace_yaml_names_the_folder_when_the_first_line_does_not(acm, proje
     ("last", "ended"),
     [
         (ANSWERED, "done"),
-        (("assistant.message", {"content": "Looking.", "toolRequests": [{"name": "view"}]}), "unfinished"),
+        (
+            ("assistant.message", {"content": "Looking.", "toolRequests": [{"name": "view"}]}),
+            "unfinished",
+        ),
         (("session.error", {"errorType": "quota", "message": "No more."}), "limit"),
         (("session.error", {"errorType": "rate_limit", "message": "No more."}), "limit"),
-        (("session.error", {"errorType": "query", "message": "Bad gateway", "statusCode": 502}), "unfinished"),
+        (
+            ("session.error", {"errorType": "query", "message": "Bad gateway", "statusCode": 502}),
+            "unfinished",
+        ),
         (("abort", {"reason": "user initiated"}), "interrupted"),
     ],
 )
 def test_endings(acm, project, last, ended):
-    assert ending(acm, copilot_chat(project, ASKED, last, ("session.shutdown", {"shutdownType": "routine"}))) == ended
+    assert (
+        ending(
+            acm,
+            copilot_chat(project, ASKED, last, ("session.shutdown", {"shutdownType": "routine"})),
+        )
+        == ended
+    )
 
 
 def test_injected_text_and_sub_agents_are_left_out(acm, project):
@@ -124,31 +139,47 @@ def test_only_edits_and_commands_that_happened_count(acm, project):
 
 
 def test_a_failed_command(acm, project):
-    ran = tool("bash", {"command": "make"}, shellExecution={"exitCode": 2}, result={"content": "boom"})
+    ran = tool(
+        "bash", {"command": "make"}, shellExecution={"exitCode": 2}, result={"content": "boom"}
+    )
     handoff = acm.json("resume", copilot_chat(project, ASKED, *ran))
     assert handoff["failed"] == {"command": "make", "exit": 2, "output": "boom"}
 
 
 def test_an_answer_to_the_question_tool_is_the_users(acm, project):
     asked = tool("ask_user", {"question": "Which city?"}, result={"content": "User selected: Nara"})
-    assert events(acm, copilot_chat(project, ASKED, *asked)) == ["user: go", "assistant: Which city?", "user: Nara"]
+    assert events(acm, copilot_chat(project, ASKED, *asked)) == [
+        "user: go",
+        "assistant: Which city?",
+        "user: Nara",
+    ]
 
 
 def test_a_rewind_shrinks_the_file_and_the_turn_is_abandoned(connect, project):
     server = connect("codex")
-    chat = copilot_chat(project, ASKED, ANSWERED, ("user.message", {"content": "Visit Porto"}), ANSWERED)
+    chat = copilot_chat(
+        project, ASKED, ANSWERED, ("user.message", {"content": "Visit Porto"}), ANSWERED
+    )
     assert server.call("note_search", query="Porto")["hits"]
     copilot_chat(project, ASKED, ANSWERED, chat=chat)
-    assert [message["text"] for message in server.call("read", id=chat)["messages"]] == ["go", "Done."]
+    assert [message["text"] for message in server.call("read", id=chat)["messages"]] == [
+        "go",
+        "Done.",
+    ]
     assert server.call("note_search", query="Porto")["hits"][0]["abandoned"]
 
 
 @pytest.mark.parametrize("edition", ["Code", "Code - Insiders"])
-def test_vs_codes_local_chats_are_named_as_unread_in_their_own_project_only(acm, project, home, tmp_path, edition):
+def test_vs_codes_local_chats_are_named_as_unread_in_their_own_project_only(
+    acm, project, home, tmp_path, edition
+):
     workspace = home / ".config" / edition / "User/workspaceStorage/0f3a"
     write(workspace / "workspace.json", json.dumps({"folder": project.as_uri()}))
     assert not listing(acm)
-    write(workspace / "chatSessions/a.jsonl", jsonl([{"kind": 0, "v": {"version": 3, "requests": []}}]))
+    write(
+        workspace / "chatSessions/a.jsonl",
+        jsonl([{"kind": 0, "v": {"version": 3, "requests": []}}]),
+    )
     (problem,) = acm.json("chats")["problems"]
     assert "VS Code" in problem
     assert not listing(acm.using(cwd=tmp_path))

@@ -76,7 +76,9 @@ IN_EDITOR = [  # it keeps a command's output, but only the current plan
 @pytest.fixture
 def editor(project):
     """The editor's database, alone."""
-    return next(path for path in samples.install(project, "cursor-ide") if path.name == "state.vscdb")
+    return next(
+        path for path in samples.install(project, "cursor-ide") if path.name == "state.vscdb"
+    )
 
 
 @pytest.fixture
@@ -99,7 +101,9 @@ def test_sample(acm, project, chat):
 def test_each_id_is_listed_once_without_drafts_and_sub_agents(acm, project):
     samples.install(project, "cursor")
     found = listing(acm)
-    assert {chat: one["ended"] for chat, one in found.items()} == {chat: one[0] for chat, one in CHATS.items()}
+    assert {chat: one["ended"] for chat, one in found.items()} == {
+        chat: one[0] for chat, one in CHATS.items()
+    }
     assert (found[LISBON]["title"], found[PACKING]["title"]) == ("Lisboa plan", "Packing list")
 
 
@@ -118,11 +122,16 @@ def test_each_id_is_listed_once_without_drafts_and_sub_agents(acm, project):
     ],
 )
 def test_endings(acm, project, last, ended):
-    assert ending(acm, cursor_chat(project, cursor_user("go"), cursor_reply("Going."), last)) == ended
+    assert (
+        ending(acm, cursor_chat(project, cursor_user("go"), cursor_reply("Going."), last)) == ended
+    )
 
 
 def test_edits_and_merged_to_dos(acm, project):
-    todos = [{"id": "1", "content": "A", "status": "pending"}, {"id": "2", "content": "B", "status": "pending"}]
+    todos = [
+        {"id": "1", "content": "A", "status": "pending"},
+        {"id": "2", "content": "B", "status": "pending"},
+    ]
     calls = [
         ("Delete", {"path": f"{project}/a"}),
         ("ApplyPatch", f"*** Begin Patch\n*** Add File: {project}/b\n+x\n*** End Patch"),
@@ -132,7 +141,12 @@ def test_edits_and_merged_to_dos(acm, project):
         ("TodoWrite", {"merge": True, "todos": [{"id": "1", "status": "completed"}]}),
     ]
     chat = cursor_chat(project, cursor_user("go"), cursor_reply("[REDACTED]", *calls), CURSOR_DONE)
-    check_chat(acm, chat, "done", ["user: go", "edit: a", "edit: b", "plan: [ ] A\n[ ] B", "plan: [x] A\n[ ] B"])
+    check_chat(
+        acm,
+        chat,
+        "done",
+        ["user: go", "edit: a", "edit: b", "plan: [ ] A\n[ ] B", "plan: [x] A\n[ ] B"],
+    )
 
 
 def test_a_prompt_may_hold_the_tags_that_wrap_it(acm, project):
@@ -140,7 +154,9 @@ def test_a_prompt_may_hold_the_tags_that_wrap_it(acm, project):
     assert events(acm, cursor_chat(project, cursor_user(typed))) == [f"user: {typed}"]
 
 
-@pytest.mark.parametrize("spell", [str.lower, lambda slug: slug.replace("my-app", "my_app"), "private-{}".format])
+@pytest.mark.parametrize(
+    "spell", [str.lower, lambda slug: slug.replace("my-app", "my_app"), "private-{}".format]
+)
 def test_other_spellings_of_the_slug(acm, tmp_path, spell):
     folder = make_repo(tmp_path / "Big my_app")
     chat = cursor_chat(folder, cursor_user("go"), slug=spell(samples.cursor_slug(folder)))
@@ -154,20 +170,31 @@ def test_a_flat_file_is_a_chat_and_a_lone_ending_is_not(acm, project, transcript
     assert [(chat, one["first"]) for chat, one in listing(acm).items()] == [("flat", "go")]
 
 
-@pytest.mark.parametrize("arguments", ["  path: {}/a.md", "  path={}/a.md", '  {{"path":"{}/a.md"}}'])
+@pytest.mark.parametrize(
+    "arguments", ["  path: {}/a.md", "  path={}/a.md", '  {{"path":"{}/a.md"}}']
+)
 def test_edits_in_the_text_form(acm, project, transcripts, arguments):
     call = f"[Tool call] Write\n{arguments.format(project)}\n[Tool result] Write\n"
-    write(transcripts / "old.txt", f"user:\n<user_query>\ngo\n</user_query>\n\nassistant:\n{call}\nassistant:\nDone.\n")
+    write(
+        transcripts / "old.txt",
+        f"user:\n<user_query>\ngo\n</user_query>\n\nassistant:\n{call}\nassistant:\nDone.\n",
+    )
     check_chat(acm, "old", "done", ["user: go", "edit: a.md", "assistant: Done."])
 
 
 def test_a_rewritten_transcript_replaces_what_was_read_before(connect, project):
     server = connect("codex")
-    chat = cursor_chat(project, cursor_user("Visit Porto"), cursor_reply("A long answer about Porto."), CURSOR_DONE)
+    chat = cursor_chat(
+        project, cursor_user("Visit Porto"), cursor_reply("A long answer about Porto."), CURSOR_DONE
+    )
     assert server.call("resume", chat=chat)["ended"] == "done"
     cursor_chat(project, cursor_user("Visit Faro"), chat=chat)
-    assert server.call("read", id=chat)["messages"] == [{"n": 1, "role": "user", "text": "Visit Faro"}]
-    assert [(one["first"], one["ended"]) for one in server.call("chats")["chats"]] == [("Visit Faro", "unfinished")]
+    assert server.call("read", id=chat)["messages"] == [
+        {"n": 1, "role": "user", "text": "Visit Faro"}
+    ]
+    assert [(one["first"], one["ended"]) for one in server.call("chats")["chats"]] == [
+        ("Visit Faro", "unfinished")
+    ]
 
 
 def test_a_transcript_with_only_an_ending_gives_way_to_another_store(acm, project, blobs):
@@ -179,7 +206,8 @@ def test_a_transcript_with_only_an_ending_gives_way_to_another_store(acm, projec
 
 
 @pytest.mark.parametrize(
-    ("place", "variable"), [(".config/cursor", ""), ("x/cursor", "XDG_CONFIG_HOME"), ("x", "CURSOR_CONFIG_DIR")]
+    ("place", "variable"),
+    [(".config/cursor", ""), ("x/cursor", "XDG_CONFIG_HOME"), ("x", "CURSOR_CONFIG_DIR")],
 )
 def test_a_moved_cli_store(acm, home, blobs, place, variable):
     move(home / ".cursor/chats", home / place / "chats")
@@ -192,7 +220,9 @@ def test_without_meta_json_the_folder_is_told_by_its_hash(acm, project, tmp_path
     assert not listing(acm.using(cwd=tmp_path))
 
 
-@pytest.mark.parametrize(("extra", "listed"), [({}, [PACKING]), ({"subagentInfo": {"parent": "x"}}, [])])
+@pytest.mark.parametrize(
+    ("extra", "listed"), [({}, [PACKING]), ({"subagentInfo": {"parent": "x"}}, [])]
+)
 def test_the_stores_own_meta_may_be_plain_and_may_mark_a_sub_agent(acm, blobs, extra, listed):
     with database(blobs) as db:
         db.execute("UPDATE meta SET value = ?", [json.dumps({"agentId": PACKING, **extra})])
@@ -222,15 +252,21 @@ def test_sample_in_the_editor_alone(acm, editor):
 
 
 def test_xdg_config_home_moves_the_editors_database(acm, home, editor):
-    assert list(listing(acm.using(env={"XDG_CONFIG_HOME": move(home / ".config", home / "x")}))) == [LISBON]
+    assert list(
+        listing(acm.using(env={"XDG_CONFIG_HOME": move(home / ".config", home / "x")}))
+    ) == [LISBON]
 
 
 def test_the_editors_older_index(acm, editor):
     with database(editor) as db:
-        headers = [json.loads(value) for (value,) in db.execute("SELECT value FROM composerHeaders").fetchall()]
+        headers = [
+            json.loads(value)
+            for (value,) in db.execute("SELECT value FROM composerHeaders").fetchall()
+        ]
         db.execute("DROP TABLE composerHeaders")
         db.execute(
-            "INSERT INTO ItemTable VALUES ('composer.composerHeaders', ?)", [json.dumps({"allComposers": headers})]
+            "INSERT INTO ItemTable VALUES ('composer.composerHeaders', ?)",
+            [json.dumps({"allComposers": headers})],
         )
     assert list(listing(acm)) == [LISBON]
 
@@ -253,4 +289,6 @@ def test_a_missing_bubble_and_a_failed_edit_are_passed_over(acm, editor):
         db.execute(
             "UPDATE cursorDiskKV SET value = replace(value, 'completed', 'error') WHERE value LIKE '%edit_file%'"
         )
-    assert events(acm, LISBON) == [one for one in IN_EDITOR if "both days" not in one and not one.startswith("edit")]
+    assert events(acm, LISBON) == [
+        one for one in IN_EDITOR if "both days" not in one and not one.startswith("edit")
+    ]

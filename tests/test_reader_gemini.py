@@ -55,7 +55,10 @@ CHATS = {
         ],
     ),
 }
-QUOTA = {"type": "error", "content": "[API Error: You have exhausted your daily quota on this model.]"}
+QUOTA = {
+    "type": "error",
+    "content": "[API Error: You have exhausted your daily quota on this model.]",
+}
 
 
 def user(*texts, **keys):
@@ -125,7 +128,10 @@ def test_sub_agents_and_chats_with_no_prompt_are_not_chats(acm, project, home):
         ([QUOTA, {"$patch": {"removeIds": ["1"]}}], "limit"),
         ([{"type": "error", "content": "[API Error: fetch failed]"}], "unfinished"),
         (
-            [reply("", call("replace", {}, "cancelled")), {"type": "info", "content": "Request cancelled."}],
+            [
+                reply("", call("replace", {}, "cancelled")),
+                {"type": "info", "content": "Request cancelled."},
+            ],
             "interrupted",
         ),
     ],
@@ -139,12 +145,21 @@ def test_injected_text_is_not_the_users(acm, project):
     chat = gemini_chat(
         project,
         user(glued, displayContent=[{"text": glued}]),
-        user("Read @a.md", "\n--- Content from referenced files ---", "the body", "\n--- End of content ---"),
+        user(
+            "Read @a.md",
+            "\n--- Content from referenced files ---",
+            "the body",
+            "\n--- End of content ---",
+        ),
         user("Please continue."),
         user("I ran the following shell command:\n```sh\nls\n```"),
         user("Please continue. But use tabs."),
     )
-    assert events(acm, chat) == ["user: one\u2028two", "user: Read @a.md", "user: Please continue. But use tabs."]
+    assert events(acm, chat) == [
+        "user: one\u2028two",
+        "user: Read @a.md",
+        "user: Please continue. But use tabs.",
+    ]
 
 
 def test_the_last_version_of_a_message_wins_and_thoughts_are_left_out(acm, project):
@@ -154,14 +169,17 @@ def test_the_last_version_of_a_message_wins_and_thoughts_are_left_out(acm, proje
 
 
 def test_set_messages_replaces_every_message(acm, project):
-    chat = gemini_chat(project, user("old"), {"$set": {"messages": [user("new", id="1")]}}, reply("Done."))
+    chat = gemini_chat(
+        project, user("old"), {"$set": {"messages": [user("new", id="1")]}}, reply("Done.")
+    )
     assert events(acm, chat) == ["user: new", "assistant: Done."]
 
 
 def test_only_edits_that_worked_count_from_the_folder_where_it_started(acm, project):
     (project / "web").mkdir()
     calls = [
-        call("write_file", {"file_path": state}, state) for state in ("success", "error", "cancelled", "scheduled")
+        call("write_file", {"file_path": state}, state)
+        for state in ("success", "error", "cancelled", "scheduled")
     ]
     chat = gemini_chat(project / "web", user("go"), reply("", *calls))
     assert acm.json("resume", chat)["files"] == ["web/success"]
@@ -169,8 +187,14 @@ def test_only_edits_that_worked_count_from_the_folder_where_it_started(acm, proj
 
 def test_a_failed_command_and_a_cancelled_to_do(acm, project):
     output = "<untrusted_context>\nOutput: boom\nExit Code: 2\nProcess Group PGID: 7\n</untrusted_context>"
-    todos = [{"description": "A", "status": "in_progress"}, {"description": "B", "status": "cancelled"}]
-    calls = call("write_todos", {"todos": todos}), call("run_shell_command", {"command": "make"}, output=output)
+    todos = [
+        {"description": "A", "status": "in_progress"},
+        {"description": "B", "status": "cancelled"},
+    ]
+    calls = (
+        call("write_todos", {"todos": todos}),
+        call("run_shell_command", {"command": "make"}, output=output),
+    )
     handoff = acm.json("resume", gemini_chat(project, user("go"), reply("", *calls)))
     assert handoff["plan"] == [{"text": "A", "done": False}]
     assert handoff["failed"] == {"command": "make", "exit": 2, "output": "boom\nExit Code: 2"}
@@ -185,7 +209,9 @@ def test_two_compressions_lose_nothing_and_repeat_nothing(acm, project):
         *compression("<state_snapshot>two", [user("b"), reply("B")], ["3", "4"]),
     )
     first, second = (f"summary: <state_snapshot>{word}" for word in ("one", "two"))
-    check_chat(acm, chat, "done", ["user: a", "assistant: A", first, "user: b", "assistant: B", second])
+    check_chat(
+        acm, chat, "done", ["user: a", "assistant: A", first, "user: b", "assistant: B", second]
+    )
 
 
 def test_a_rewind_to_a_turn_that_a_compression_copied_drops_what_came_after(acm, project):
@@ -195,7 +221,9 @@ def test_a_rewind_to_a_turn_that_a_compression_copied_drops_what_came_after(acm,
         *compression("<state_snapshot>one", [user("a", id="copy"), reply("A")], ["1", "2"]),
         *[user("undone"), reply("Undone."), {"$rewindTo": "copy"}, user("b")],
     )
-    assert [event for event in events(acm, chat) if "ndone" in event or event == "user: b"] == ["user: b"]
+    assert [event for event in events(acm, chat) if "ndone" in event or event == "user: b"] == [
+        "user: b"
+    ]
 
 
 def test_the_older_single_object_under_the_hash_of_the_folder(acm, project, home):
@@ -207,7 +235,10 @@ def test_the_older_single_object_under_the_hash_of_the_folder(acm, project, home
 
 def test_an_older_single_object_that_is_cut_short_is_named(acm, project, home):
     chat = gemini_chat(project, user("go"))
-    whole = json.dumps({"sessionId": "old", "messages": [user("Plan it", id="1"), reply("Done.", id="2")]}, indent=2)
+    whole = json.dumps(
+        {"sessionId": "old", "messages": [user("Plan it", id="1"), reply("Done.", id="2")]},
+        indent=2,
+    )
     path = write(home / ".gemini/tmp/trip/chats/session-2025-09-01T10-00-old.json", whole[:-20])
     result = acm.json("chats")
     assert [one["chat"] for one in result["chats"]] == [chat]

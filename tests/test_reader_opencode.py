@@ -36,7 +36,11 @@ CHATS = {
     ),
     "ses_d533dd583ffeRQCO4YhjMrOo0F": (
         "limit",
-        ["user: Write a packing list in packing.md.", "assistant: Starting with clothes.", "edit: packing.md"],
+        [
+            "user: Write a packing list in packing.md.",
+            "assistant: Starting with clothes.",
+            "edit: packing.md",
+        ],
     ),
     "ses_d533ea117ffeX7U8PlrXtC4tny": (
         "done",
@@ -96,7 +100,11 @@ def test_samples_are_listed_with_their_titles_and_without_the_child(acm, project
     found = listing(acm)
     assert list(found) == limits_first(CHATS)
     assert [one["ended"] for one in found.values()] == ["limit", "done", "done"]
-    assert [one["title"] for one in found.values()] == ["Packing list", "Trip budget", "Kyōto trip plan"]
+    assert [one["title"] for one in found.values()] == [
+        "Packing list",
+        "Trip budget",
+        "Kyōto trip plan",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -137,8 +145,14 @@ def test_a_session_with_no_messages_is_no_chat(acm, project, store):
         ({"finish": "tool-calls"}, "unfinished"),
         ({}, "unfinished"),
         ({"error": {"name": "MessageAbortedError", "data": {"message": "Aborted"}}}, "interrupted"),
-        ({"error": {"name": "APIError", "data": {"message": "Slow down", "statusCode": 429}}}, "limit"),
-        ({"error": {"name": "APIError", "data": {"message": "Bad gateway", "statusCode": 502}}}, "unfinished"),
+        (
+            {"error": {"name": "APIError", "data": {"message": "Slow down", "statusCode": 429}}},
+            "limit",
+        ),
+        (
+            {"error": {"name": "APIError", "data": {"message": "Bad gateway", "statusCode": 502}}},
+            "unfinished",
+        ),
     ],
 )
 def test_endings(acm, store, chat, reply, ended):
@@ -164,22 +178,35 @@ def test_only_edits_that_worked_count(acm, project, store, chat):
         {"type": "patch", "files": [f"{project}/somebody-elses"]},
     ]
     store.message(chat, "assistant", *parts)
-    attempts = ["attempt: edit failed\nNot found", "attempt: edit pending\nstarted, but no result was recorded"]
-    check_chat(acm, chat, "unfinished", ["user: Plan it", "edit: a", *attempts, "edit: c", "edit: d"])
+    attempts = [
+        "attempt: edit failed\nNot found",
+        "attempt: edit pending\nstarted, but no result was recorded",
+    ]
+    check_chat(
+        acm, chat, "unfinished", ["user: Plan it", "edit: a", *attempts, "edit: c", "edit: d"]
+    )
 
 
 def test_a_failed_command(acm, store, chat):
-    store.message(chat, "assistant", opencode_tool("bash", {"command": "make"}, output="boom\n", metadata={"exit": 2}))
+    store.message(
+        chat,
+        "assistant",
+        opencode_tool("bash", {"command": "make"}, output="boom\n", metadata={"exit": 2}),
+    )
     assert acm.json("resume", chat)["failed"] == {"command": "make", "exit": 2, "output": "boom"}
 
 
 def test_an_answer_to_the_question_tool_is_the_users(acm, store, chat):
-    asked = opencode_tool("question", {"questions": [{"question": "Which city?"}]}, metadata={"answers": [["Nara"]]})
+    asked = opencode_tool(
+        "question", {"questions": [{"question": "Which city?"}]}, metadata={"answers": [["Nara"]]}
+    )
     store.message(chat, "assistant", asked)
     assert events(acm, chat) == ["user: Plan it", "assistant: Which city?", "user: Nara"]
 
 
-def test_undo_hides_messages_that_are_still_stored_even_from_a_running_server(acm, connect, store, chat):
+def test_undo_hides_messages_that_are_still_stored_even_from_a_running_server(
+    acm, connect, store, chat
+):
     store.message(chat, "assistant", "Planned.", finish="stop")
     undone = store.message(chat, "user", "Delete it")
     store.message(chat, "assistant", opencode_tool("write", {"filePath": "a"}))
@@ -187,13 +214,18 @@ def test_undo_hides_messages_that_are_still_stored_even_from_a_running_server(ac
     assert server.call("resume", chat=chat)["files"] == ["a"]
     with database(store.path) as db:
         db.execute("UPDATE session SET revert = ?", [json.dumps({"messageID": undone})])
-    assert [message["text"] for message in server.call("read", id=chat)["messages"]] == ["Plan it", "Planned."]
+    assert [message["text"] for message in server.call("read", id=chat)["messages"]] == [
+        "Plan it",
+        "Planned.",
+    ]
     check_chat(acm, chat, "done", ["user: Plan it", "assistant: Planned."])
 
 
 def test_the_rows_of_2x(acm, project, store):
     chat = store.session(project, "session_v2", title=None)
-    store.row(store.session(project, "session_v2", parent_id=chat), "user", text="A sub-agent's task")
+    store.row(
+        store.session(project, "session_v2", parent_id=chat), "user", text="A sub-agent's task"
+    )
     store.row(chat, "user", text="Plan it")
     store.row(chat, "system", text="injected")
     store.row(chat, "synthetic", text="injected")
@@ -204,7 +236,12 @@ def test_the_rows_of_2x(acm, project, store):
     store.row(chat, "assistant", content=content, finish="stop")
     store.row(chat, "idle", outcome="succeeded")
     assert list(listing(acm)) == [chat]
-    expected = ["user: Plan it", "summary: We chose Nara.", "attempt: edit a\nRead-only", "assistant: Planned."]
+    expected = [
+        "user: Plan it",
+        "summary: We chose Nara.",
+        "attempt: edit a\nRead-only",
+        "assistant: Planned.",
+    ]
     check_chat(acm, chat, "done", expected)
 
 
@@ -219,8 +256,17 @@ def test_after_an_upgrade_the_newer_copy_of_a_chat_wins(acm, project, store, new
 
 def write_old_chat(home, project, chat, **keys):
     files = {
-        f"session/p/{chat}": {"id": chat, "directory": str(project), "time": {"updated": 1_700_000_002_000}, **keys},
-        f"message/{chat}/msg_1": {"id": "msg_1", "role": "user", "time": {"created": 1_700_000_001_000}},
+        f"session/p/{chat}": {
+            "id": chat,
+            "directory": str(project),
+            "time": {"updated": 1_700_000_002_000},
+            **keys,
+        },
+        f"message/{chat}/msg_1": {
+            "id": "msg_1",
+            "role": "user",
+            "time": {"created": 1_700_000_001_000},
+        },
         f"message/{chat}/msg_2": {"id": "msg_2", "role": "assistant", "finish": "stop"},
         "part/msg_1/prt_1": {"type": "text", "text": "From the files"},
         "part/msg_2/prt_2": opencode_tool("write", {"filePath": "a"}),

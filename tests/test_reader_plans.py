@@ -96,22 +96,35 @@ def test_a_codex_turn_that_ends_on_a_plan_is_done(acm, project, agent):
 
 def test_a_plan_that_claude_took_to_a_new_chat_is_the_agents_and_not_the_users(acm, project):
     chat = scene("claude", project, ask=None)
-    chat.inject(f"Implement the following plan:\n\n{PLAN}\n\nThe full transcript is at: old.jsonl", planContent=PLAN)
+    chat.inject(
+        f"Implement the following plan:\n\n{PLAN}\n\nThe full transcript is at: old.jsonl",
+        planContent=PLAN,
+    )
     check_chat(acm, chat.id, "unfinished", ["user: Implement the following plan:", APPROVED])
     assert "Take the morning train" in listing(acm)[chat.id]["first"]
 
 
 def test_words_that_go_with_a_plan_to_a_new_chat_are_the_users(acm, project):
     chat = scene("claude", project, ask=None)
-    chat.inject(f"Implement the following plan:\n\n{PLAN}\n\nUser feedback on this plan: {WORDS}", planContent=PLAN)
-    assert events(acm, chat.id) == ["user: Implement the following plan:", APPROVED, f"user: {WORDS}"]
+    chat.inject(
+        f"Implement the following plan:\n\n{PLAN}\n\nUser feedback on this plan: {WORDS}",
+        planContent=PLAN,
+    )
+    assert events(acm, chat.id) == [
+        "user: Implement the following plan:",
+        APPROVED,
+        f"user: {WORDS}",
+    ]
 
 
 @pytest.mark.parametrize("agent", ["codex", "codex-legacy"])
 @pytest.mark.parametrize(
-    "opening", ["PLEASE IMPLEMENT THIS PLAN:", "A previous agent produced the plan below. Carry it out.\n"]
+    "opening",
+    ["PLEASE IMPLEMENT THIS PLAN:", "A previous agent produced the plan below. Carry it out.\n"],
 )
-def test_a_plan_that_codex_put_in_a_prompt_is_the_agents_and_not_the_users(acm, project, agent, opening):
+def test_a_plan_that_codex_put_in_a_prompt_is_the_agents_and_not_the_users(
+    acm, project, agent, opening
+):
     chat = scene(agent, project, ask=f"{opening}\n{PLAN}")
     check_chat(acm, chat.id, "unfinished", ["user: Implement this plan:", APPROVED])
     assert "Take the morning train" in listing(acm)[chat.id]["first"]
@@ -124,7 +137,9 @@ def test_a_plan_that_codex_attached_as_a_file_is_read_from_it(acm, project, home
 
 
 def test_a_request_stays_as_it_is_when_its_attached_plan_is_gone(acm, project, home):
-    request = f"Read the approved plan at {home}/.codex/attachments/a1/approved-plan.md and implement it."
+    request = (
+        f"Read the approved plan at {home}/.codex/attachments/a1/approved-plan.md and implement it."
+    )
     assert events(acm, scene("codex", project, ask=request).id) == [f"user: {request}"]
 
 

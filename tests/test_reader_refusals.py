@@ -8,7 +8,12 @@ from support.reading import check_chat, events, hits, listing, typed
 from support.scenes import ASK, ASKED, scene
 
 WORDS = "Never book a night bus.\nTake the ferry."
-TAKE_WORDS = ["claude", "claude-older", "copilot", "opencode"]  # in the others, a refusal ends the turn
+TAKE_WORDS = [
+    "claude",
+    "claude-older",
+    "copilot",
+    "opencode",
+]  # in the others, a refusal ends the turn
 RECORD_REFUSALS = [*TAKE_WORDS, "codex", "codex-legacy", "gemini"]
 
 
@@ -26,7 +31,9 @@ def test_words_that_refuse_a_command_are_the_users(acm, project, agent):
 def test_words_that_refuse_an_edit_are_the_users(acm, project, agent):
     chat = scene(agent, project)
     chat.refuse_edit("bus.md", WORDS)
-    check_chat(acm, chat.id, "unfinished", [ASKED, "attempt: edit bus.md\nrefused", f"user: {WORDS}"])
+    check_chat(
+        acm, chat.id, "unfinished", [ASKED, "attempt: edit bus.md\nrefused", f"user: {WORDS}"]
+    )
 
 
 @pytest.mark.parametrize("agent", TAKE_WORDS)
@@ -86,7 +93,10 @@ def test_a_command_that_a_server_rejected_has_failed_in_codexs_oldest_form_of_ou
     chat = scene("codex-legacy", project)
     output = {"output": "push rejected due to a hook", "metadata": {"exit_code": 1}}
     chat.use("shell", {"command": ["bash", "-lc", "git push"]}, json.dumps(output))
-    assert events(acm, chat.id) == [ASKED, "command: git push\n(exit 1)\npush rejected due to a hook"]
+    assert events(acm, chat.id) == [
+        ASKED,
+        "command: git push\n(exit 1)\npush rejected due to a hook",
+    ]
 
 
 @pytest.mark.parametrize("agent", TAKE_WORDS)
@@ -117,7 +127,9 @@ def test_words_that_refuse_a_sub_agents_command_are_the_users(acm, project, agen
 
 def test_the_note_that_claude_adds_to_a_refusal_is_not_the_users(acm, project):
     chat = scene("claude-older", project)
-    chat.refuse_command("./book bus", f"{WORDS}\n\nNote: The user's next message may hold a correction.")
+    chat.refuse_command(
+        "./book bus", f"{WORDS}\n\nNote: The user's next message may hold a correction."
+    )
     assert typed(acm.json("resume", chat.id)) == [ASK, WORDS]
 
 
@@ -132,7 +144,9 @@ def test_a_command_that_claudes_rules_denied_is_no_failure_and_no_refusal_by_the
     chat = scene("claude", project)
     denial = "Permission to use Bash has been denied."
     chat.play(chat.chat.tool("Bash", {"command": "make test"}, denial, None, failed=True))
-    check_chat(acm, chat.id, "unfinished", [ASKED, f"attempt: make test\ndid not go through: {denial}"])
+    check_chat(
+        acm, chat.id, "unfinished", [ASKED, f"attempt: make test\ndid not go through: {denial}"]
+    )
 
 
 def test_words_typed_while_allowing_a_tool_are_the_users(acm, project):

@@ -108,7 +108,9 @@ def test_a_queued_command_for_claude_itself_is_no_message(acm, claude):
 
 def test_words_that_steer_gemini_are_the_users_without_their_wrapper(acm, project):
     chat = scene("gemini", project)
-    chat.ask(f"User steering update:\n<user_input>\n{WORDS}\n</user_input>\nWeigh this against the plan.")
+    chat.ask(
+        f"User steering update:\n<user_input>\n{WORDS}\n</user_input>\nWeigh this against the plan."
+    )
     assert events(acm, chat.id) == [ASKED, f"user: {WORDS}"]
 
 
@@ -154,7 +156,10 @@ def test_a_goal_given_to_claude_is_the_users(acm, claude):
 def test_a_skill_without_arguments_is_the_users_request(acm, project, arguments):
     chat = scene("claude", project, ask=None)
     chat.inject(slash("check-fares", arguments))
-    chat.inject([{"type": "text", "text": "Base directory for this skill: /skills/check-fares"}], isMeta=True)
+    chat.inject(
+        [{"type": "text", "text": "Base directory for this skill: /skills/check-fares"}],
+        isMeta=True,
+    )
     chat.say("The fares are right.")
     check_chat(acm, chat.id, "done", ["user: /check-fares", "assistant: The fares are right."])
     assert listing(acm)[chat.id]["first"] == "/check-fares"
@@ -166,7 +171,9 @@ def test_a_skill_in_opencode_is_the_users_request_but_its_text_is_not(acm, proje
     assert events(acm, chat.id) == ["user: /check-fares", f"summary (author the skill): {text}"]
 
 
-@pytest.mark.parametrize(("name", "arguments"), [("model", "opus"), ("compact", "keep the fares"), ("clear", "")])
+@pytest.mark.parametrize(
+    ("name", "arguments"), [("model", "opus"), ("compact", "keep the fares"), ("clear", "")]
+)
 def test_a_command_that_only_works_claude_itself_is_no_request(acm, claude, name, arguments):
     claude.inject(built_in(name, arguments))
     assert events(acm, claude.id) == [ASKED]

@@ -5,13 +5,25 @@ import pytest
 from support.reading import check_chat, events, hits
 from support.scenes import ASKED, scene
 
-REWIND = ["claude", "codex-legacy", "copilot", "gemini", "opencode"]  # newer Codex starts a file instead
+REWIND = [
+    "claude",
+    "codex-legacy",
+    "copilot",
+    "gemini",
+    "opencode",
+]  # newer Codex starts a file instead
 SIDE_ROWS = {
     "retry": {"type": "system", "subtype": "api_error", "level": "error", "retryAttempt": 1},
-    "hook progress": {"type": "progress", "data": {"type": "hook_progress", "hookEvent": "PostToolUse"}},
+    "hook progress": {
+        "type": "progress",
+        "data": {"type": "hook_progress", "hookEvent": "PostToolUse"},
+    },
     "shell progress": {"type": "progress", "data": {"type": "bash_progress", "output": "50%"}},
     "hook summary": {"type": "system", "subtype": "stop_hook_summary", "hookCount": 1},
-    "hook result": {"type": "attachment", "attachment": {"type": "hook_success", "hookEvent": "Stop"}},
+    "hook result": {
+        "type": "attachment",
+        "attachment": {"type": "hook_success", "hookEvent": "Stop"},
+    },
     "duration": {"type": "system", "subtype": "turn_duration", "durationMs": 900},
 }
 FIRST_TURN = [ASKED, "edit: a.md", "edit: b.md", "assistant: Arranged."]
@@ -95,10 +107,18 @@ def test_a_prompt_whose_parent_is_not_in_the_file_abandons_nothing(acm, claude):
 
 def test_a_compaction_abandons_nothing_though_it_has_no_parent(acm, claude):
     finish_first_turn(claude)
-    claude.add(claude.chat.record({"type": "system", "subtype": "compact_boundary"}) | {"parentUuid": None})
-    claude.inject("This session is being continued.\nSummary:\nThe trip is arranged.", isCompactSummary=True)
+    claude.add(
+        claude.chat.record({"type": "system", "subtype": "compact_boundary"}) | {"parentUuid": None}
+    )
+    claude.inject(
+        "This session is being continued.\nSummary:\nThe trip is arranged.", isCompactSummary=True
+    )
     claude.ask("Thanks.")
-    assert events(acm, claude.id) == [*FIRST_TURN, "summary: The trip is arranged.", "user: Thanks."]
+    assert events(acm, claude.id) == [
+        *FIRST_TURN,
+        "summary: The trip is arranged.",
+        "user: Thanks.",
+    ]
 
 
 # What does
@@ -165,7 +185,10 @@ def test_a_rewind_holds_when_a_notice_comes_before_the_next_prompt(acm, claude):
     claude.ask("Go to Porto.")
     claude.edit("porto.md")
     claude.rewind(mark)
-    claude.inject("<local-command-caveat>Do not respond to these messages.</local-command-caveat>", isMeta=True)
+    claude.inject(
+        "<local-command-caveat>Do not respond to these messages.</local-command-caveat>",
+        isMeta=True,
+    )
     claude.ask("Go to Faro.")
     assert events(acm, claude.id) == [*FIRST_TURN, "user: Go to Faro."]
 
@@ -180,4 +203,9 @@ def test_going_back_to_an_abandoned_turn_restores_it(acm, claude):
     claude.ask("Go to Faro.")
     claude.rewind(porto)
     claude.ask("Thanks.")
-    assert events(acm, claude.id) == [*FIRST_TURN, "user: Go to Porto.", "assistant: Porto it is.", "user: Thanks."]
+    assert events(acm, claude.id) == [
+        *FIRST_TURN,
+        "user: Go to Porto.",
+        "assistant: Porto it is.",
+        "user: Thanks.",
+    ]

@@ -65,7 +65,10 @@ def call(chat):
 
 
 CASES = [
-    *(("claude", step) for step in (queued, refusal, attempt, output, proposal, errand, report, teammate, call)),
+    *(
+        ("claude", step)
+        for step in (queued, refusal, attempt, output, proposal, errand, report, teammate, call)
+    ),
     *(("codex", step) for step in (offer, goal, preamble, call)),
     ("codex-legacy", call),
     ("copilot", call),

@@ -65,7 +65,9 @@ def test_a_sub_agents_edit_stands_in_the_turn_that_sent_it(acm, project, agent):
     assert found.index(SENT) < found.index("edit: inns.md") < found.index("assistant: Arranged.")
 
 
-@pytest.mark.parametrize("agent", ["claude", "codex", "codex-legacy", "copilot", "gemini", "opencode"])
+@pytest.mark.parametrize(
+    "agent", ["claude", "codex", "codex-legacy", "copilot", "gemini", "opencode"]
+)
 def test_a_sub_agents_talk_failures_and_refused_edits_are_not_the_chats(acm, project, agent):
     chat = scene(agent, project)
     helper = chat.send_off(ERRAND)
@@ -93,7 +95,9 @@ def test_the_edits_of_a_sub_agents_own_sub_agent_are_the_chats(acm, project, age
 
 def progress(chat, record):
     """A sub-agent's row, as older versions repeat it in the chat's own file."""
-    return chat.chat.record({"type": "progress", "data": {"message": record, "type": "agent_progress"}})
+    return chat.chat.record(
+        {"type": "progress", "data": {"message": record, "type": "agent_progress"}}
+    )
 
 
 def test_edits_of_a_sub_agent_that_older_claude_wrote_into_the_chats_own_file(acm, project):
@@ -124,7 +128,12 @@ def test_a_sub_agent_in_the_background_reports_by_a_notice(acm, project):
         "<task-notification>\n<task-id>a1</task-id>\n<status>completed</status>\n"
         f"<summary>Agent completed</summary>\n<result>{REPORT}</result>\n</task-notification>"
     )
-    chat.use("Agent", {"prompt": ERRAND}, "Async agent launched.", {"status": "async_launched", "agentId": "a1"})
+    chat.use(
+        "Agent",
+        {"prompt": ERRAND},
+        "Async agent launched.",
+        {"status": "async_launched", "agentId": "a1"},
+    )
     chat.queue("enqueue", notice)
     chat.queue("dequeue")
     chat.inject(notice)

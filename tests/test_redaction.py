@@ -13,7 +13,11 @@ from support.chats import FORMS
 from support.faults import holding
 from support.store import sql
 
-ALPHANUMERIC, UPPER, HEX = string.ascii_letters + string.digits, string.ascii_uppercase + "234567", "0123456789abcdef"
+ALPHANUMERIC, UPPER, HEX = (
+    string.ascii_letters + string.digits,
+    string.ascii_uppercase + "234567",
+    "0123456789abcdef",
+)
 DASHES = "-" * 5
 FORMS_OF_SECRET = {  # how it is written, with a place for its random part; that part's length and letters
     "openai": ("sk" + "-proj-{}", 48, ALPHANUMERIC),
@@ -30,7 +34,11 @@ FORMS_OF_SECRET = {  # how it is written, with a place for its random part; that
     "npm": ("np" + "m_{}", 36, ALPHANUMERIC),
     "hugging-face": ("h" + "f_{}", 34, string.ascii_letters),
     "jwt": ("ey" + "JhbGciOiJIUzI1NiJ9.eyJzdWIiOiIxMjM0In0.{}", 43, ALPHANUMERIC),
-    "pem": (f"{DASHES}BEGIN RSA PRIVATE KEY{DASHES}\n{{}}\n{DASHES}END RSA PRIVATE KEY{DASHES}", 64, ALPHANUMERIC),
+    "pem": (
+        f"{DASHES}BEGIN RSA PRIVATE KEY{DASHES}\n{{}}\n{DASHES}END RSA PRIVATE KEY{DASHES}",
+        64,
+        ALPHANUMERIC,
+    ),
     "url": ("postgres://admin:{}@db.example.invalid/app", 14, ALPHANUMERIC),
     "url-no-user": ("redis://:{}@cache.example.invalid", 14, ALPHANUMERIC),
     "url-query": ("https://example.invalid/v1?access_token={}&page=2", 32, HEX),
@@ -136,7 +144,10 @@ ssh-keygen -t ed25519 writes the private key to disk
 def leaks(replies, state):
     """The kinds of secret that are in the replies or under the state folder, with where."""
     said = json.dumps(replies).lower()
-    places = {kind: ["a reply"] * (value.lower() in said) + holding(state, value) for kind, value in SECRETS.items()}
+    places = {
+        kind: ["a reply"] * (value.lower() in said) + holding(state, value)
+        for kind, value in SECRETS.items()
+    }
     return {kind: found for kind, found in places.items() if found}
 
 
@@ -197,7 +208,9 @@ def test_secrets_in_a_chat_reach_no_reply_and_no_file(acm, project, state, conne
         server.call("note_search", query="landmark refused rotate", limit=50),
         server.call("read", id=f"{chat.id}#1-60"),  # from the copy
         server.call("read", id=own.call("note_add", text="From what was just said")["id"]),
-        server.call("read", id=server.call("note_add", text="Cited", sources=[f"{chat.id}#1-20"])["id"]),
+        server.call(
+            "read", id=server.call("note_add", text="Cited", sources=[f"{chat.id}#1-20"])["id"]
+        ),
         server.call("resume", chat=chat.id),
         acm("resume", chat.id),
         acm("resume", chat.id, "--out", tmp_path / "handoff"),
@@ -207,14 +220,26 @@ def test_secrets_in_a_chat_reach_no_reply_and_no_file(acm, project, state, conne
     assert_clean(replies, state)
 
 
-def test_secrets_in_notes_threads_and_records_reach_no_reply_and_no_file(acm, project, state, connect):
+def test_secrets_in_notes_threads_and_records_reach_no_reply_and_no_file(
+    acm, project, state, connect
+):
     acm("share")
     server = connect("claude")
     server.call("context", thread=f"Rotate {TOKEN}")
     note = server.call("note_add", text=PLANTED, section=TOKEN, tier="long")["id"]
-    metadata = {"password": SECRETS["yaml"], "steps": [{"line": LINES["url"]}], TOKEN: 1, "api_key": [SECRETS["code"]]}
+    metadata = {
+        "password": SECRETS["yaml"],
+        "steps": [{"line": LINES["url"]}],
+        TOKEN: 1,
+        "api_key": [SECRETS["code"]],
+    }
     record = server.call(
-        "record", action_type="deploy", summary=PLANTED, outcome=PLANTED, event_key=TOKEN, metadata=metadata
+        "record",
+        action_type="deploy",
+        summary=PLANTED,
+        outcome=PLANTED,
+        event_key=TOKEN,
+        metadata=metadata,
     )
     replies = [
         server.call("note_search", query="landmark"),
@@ -240,21 +265,35 @@ def test_secrets_in_an_imported_file_are_not_stored(acm, state, tmp_path):
 @pytest.mark.parametrize("agent", ["codex", "claude", "opencode"])
 def test_secrets_in_a_job_reach_no_reply_no_brief_and_no_file(acm, state, connect, standin, agent):
     commands = [do.command(line, f"refused: {line}", 1) for line in LINES.values()]
-    worker = standin(agent, *commands, do.stderr(PLANTED), do.emit(PLANTED), do.say(f"{PLANTED}\nQUESTION: {TOKEN}?"))
+    worker = standin(
+        agent,
+        *commands,
+        do.stderr(PLANTED),
+        do.emit(PLANTED),
+        do.say(f"{PLANTED}\nQUESTION: {TOKEN}?"),
+    )
     worker.then(do.say(PLANTED), do.stderr(PLANTED), do.exit(3))
     server = connect("gemini")
     task = {"to": agent, "task": PLANTED, "done_when": PLANTED, "context": PLANTED}
     (blocked,) = server.call("delegate", summary=f"Rotate {TOKEN}", tasks=[task])["jobs"]
     (failed,) = server.call("job", id=blocked["id"], action="reply", text=PLANTED)["jobs"]
     assert (blocked["state"], failed["state"]) == ("blocked", "failed")
-    replies = [blocked, failed, server.call("read", id=failed["id"]), server.call("context", full=True), acm("status")]
+    replies = [
+        blocked,
+        failed,
+        server.call("read", id=failed["id"]),
+        server.call("context", full=True),
+        acm("status"),
+    ]
     replies += [acm("watch", failed["id"]), *([run.stdin, run.argv] for run in worker.runs)]
     assert_clean(replies, state)
 
 
 def test_a_key_in_the_callers_environment_is_not_stored(acm, state, standin):
     worker = standin("codex", do.run("env"), do.say(f"{COMMIT} {UUID}"))
-    replies = [acm.using(env={"OPENAI_API_KEY": LINES["openai"]}).json("delegate", "codex", "Look around")]
+    replies = [
+        acm.using(env={"OPENAI_API_KEY": LINES["openai"]}).json("delegate", "codex", "Look around")
+    ]
     assert SECRETS["openai"] in worker.runs[0].ran[0]["output"]
     assert_clean(replies, state)
 
@@ -263,8 +302,14 @@ def test_a_key_in_the_callers_environment_is_not_stored(acm, state, standin):
 def test_cutting_a_text_short_does_not_bare_part_of_a_secret(project, state, connect, kind):
     """Whatever length is kept of a command or its output, the secret straddles the cut in one of these."""
     line, pad = LINES[kind], "pad " * 2000
-    cuts = [length - len(line) + shift for length in (300, 1200, 2000, 4000, 6000) for shift in (4, 14, 26)]
-    actions = [{"run": f"{pad[:cut]} {line}", "output": f"{line} {pad[:cut]}", "exit": 1} for cut in cuts]
+    cuts = [
+        length - len(line) + shift
+        for length in (300, 1200, 2000, 4000, 6000)
+        for shift in (4, 14, 26)
+    ]
+    actions = [
+        {"run": f"{pad[:cut]} {line}", "output": f"{line} {pad[:cut]}", "exit": 1} for cut in cuts
+    ]
     chat = FORMS["claude"](project, [{"user": f"{pad[:130]} {line}", "actions": actions}])
     server = connect("codex")
     said = json.dumps([server.call("resume", chat=chat.id), server.call("chats")])
@@ -287,11 +332,20 @@ def test_at_most_one_ordinary_line_in_a_hundred_is_changed():
 
 @pytest.mark.parametrize("frame", ["-{}", '"{}\\n" +', "    {}"], ids=["diff", "source", "yaml"])
 def test_a_private_key_goes_whole_however_its_lines_are_framed(kept, frame):
-    lines = [f"{DASHES}BEGIN EC PRIVATE KEY{DASHES}", SECRETS["pem"], "ab1/Zq==", f"{DASHES}END EC PRIVATE KEY{DASHES}"]
-    assert kept("Key:\n" + "\n".join(map(frame.format, lines))) == "Key:\n" + frame.format("[redacted]")
+    lines = [
+        f"{DASHES}BEGIN EC PRIVATE KEY{DASHES}",
+        SECRETS["pem"],
+        "ab1/Zq==",
+        f"{DASHES}END EC PRIVATE KEY{DASHES}",
+    ]
+    assert kept("Key:\n" + "\n".join(map(frame.format, lines))) == "Key:\n" + frame.format(
+        "[redacted]"
+    )
 
 
-def test_a_task_reaches_its_worker_as_written_but_for_a_certain_secret_of_which_the_caller_is_told(acm, standin):
+def test_a_task_reaches_its_worker_as_written_but_for_a_certain_secret_of_which_the_caller_is_told(
+    acm, standin
+):
     worker = standin("codex")
     task = "\n".join([*ORDINARY, "Seed the test user with the password Summer2024!"])
     assert "problems" not in acm.json("delegate", "codex", task)
@@ -300,19 +354,34 @@ def test_a_task_reaches_its_worker_as_written_but_for_a_certain_secret_of_which_
     assert "Use [redacted]" in worker.runs[1].stdin
 
 
-def test_what_weaker_rules_let_into_the_store_is_not_shown_shared_or_backed_up(acm, project, state, standin, tmp_path):
+def test_what_weaker_rules_let_into_the_store_is_not_shown_shared_or_backed_up(
+    acm, project, state, standin, tmp_path
+):
     secret = SECRETS["yaml"]
     worker = standin("codex")
     note = acm.json("note", "the landmark", "--tier", "long")["id"]
     record = acm.json("record", "note", "the landmark", "Done")["id"]
     job = acm.json("delegate", "codex", "the landmark")["jobs"][0]["id"]
-    for table, column in (("notes", "text"), ("records", "summary"), ("jobs", "summary"), ("threads", "name")):
+    for table, column in (
+        ("notes", "text"),
+        ("records", "summary"),
+        ("jobs", "summary"),
+        ("threads", "name"),
+    ):
         sql(state, f"UPDATE {table} SET {column} = ?", f"landmark: mysql -p{secret}")
     start = json.dumps({"session_id": "new", "cwd": str(project), "source": "startup"})
-    shown = [acm(*words.split()) for words in ("notes", "context", "log", "status", "search landmark", "share")]
+    shown = [
+        acm(*words.split())
+        for words in ("notes", "context", "log", "status", "search landmark", "share")
+    ]
     shown += [acm("read", one) for one in (note, record, job)]
-    shown += [acm("hook", "start", "--harness", "claude", stdin=start), acm("delegate", "codex", "the landmark")]
-    assert secret not in "".join([*shown, worker.runs[1].stdin, (project / ".context/CONTEXT.md").read_text()])
+    shown += [
+        acm("hook", "start", "--harness", "claude", stdin=start),
+        acm("delegate", "codex", "the landmark"),
+    ]
+    assert secret not in "".join(
+        [*shown, worker.runs[1].stdin, (project / ".context/CONTEXT.md").read_text()]
+    )
     assert len(acm.json("notes")["notes"]) == 1
     backup = acm.json("backup", "--to", tmp_path / "backup")["path"]
     assert holding(tmp_path, secret) == []

@@ -52,7 +52,10 @@ def test_with_several_the_agent_is_told_to_ask_and_nothing_is_taken_over(claude,
 
 
 def test_source_and_about_narrow_the_choice(claude, project):
-    trip, login = simple_chat("codex", project, "Plan the trip"), simple_chat("codex", project, "Fix the login page")
+    trip, login = (
+        simple_chat("codex", project, "Plan the trip"),
+        simple_chat("codex", project, "Fix the login page"),
+    )
     other = simple_chat("gemini", project, "Price the trip", "The ryokan is 90 €, says 京都駅.")
     assert claude.call("resume", source="gemini")["chat"] == other
     assert choices(claude.call("resume", source="codex")) == {trip, login}
@@ -74,15 +77,27 @@ def test_about_finds_a_chat_that_is_too_old_to_be_offered(claude, project):
 
 
 def test_a_chat_is_named_by_its_id_or_a_unique_prefix(claude, project, tmp_path):
-    for name, folder in [("abc-1", project), ("abc-12", project), ("abd-1", project), ("xyz-1", tmp_path)]:
+    for name, folder in [
+        ("abc-1", project),
+        ("abc-12", project),
+        ("abd-1", project),
+        ("xyz-1", tmp_path),
+    ]:
         ClaudeChat(folder, [{"user": "go"}], id=name)
-    assert [claude.call("resume", chat=name)["chat"] for name in ("abc-1", "abd")] == ["abc-1", "abd-1"]
+    assert [claude.call("resume", chat=name)["chat"] for name in ("abc-1", "abd")] == [
+        "abc-1",
+        "abd-1",
+    ]
     assert "abc-12" in claude.error("resume", chat="ab")["message"]
-    assert [claude.error("resume", chat=name)["error"] for name in ("xyz-1", "../abc-1", "%")] == ["not_found"] * 3
+    assert [claude.error("resume", chat=name)["error"] for name in ("xyz-1", "../abc-1", "%")] == [
+        "not_found"
+    ] * 3
 
 
 def test_the_callers_own_chat_is_never_the_default(claude, project):
-    ClaudeChat(project, [{"user": "Continue from Codex"}], "unfinished", id=claude.chat, at=time.time())
+    ClaudeChat(
+        project, [{"user": "Continue from Codex"}], "unfinished", id=claude.chat, at=time.time()
+    )
     assert claude.error("resume")["error"] == "not_found"
     other = simple_chat("claude", project, "Plan the trip")
     assert claude.call("resume", source="claude")["chat"] == other
@@ -95,10 +110,14 @@ def test_a_caller_that_cannot_be_told_is_not_handed_what_may_be_its_own_chat(con
     assert cursor.error("resume")["error"] == "not_found"
 
 
-def test_a_jobs_chat_is_marked_never_the_default_and_has_no_words_of_the_user(claude, project, standin):
+def test_a_jobs_chat_is_marked_never_the_default_and_has_no_words_of_the_user(
+    claude, project, standin
+):
     person = simple_chat("gemini", project, "Plan the trip")
     standin("codex", do.transcript({"assistant": "Priced."}), do.say("Priced."))
-    (job,) = claude.call("delegate", summary="Prices", tasks=[{"to": "codex", "task": "Price the hotels"}])["jobs"]
+    (job,) = claude.call(
+        "delegate", summary="Prices", tasks=[{"to": "codex", "task": "Price the hotels"}]
+    )["jobs"]
     assert {chat["chat"]: chat.get("job") for chat in claude.call("chats")["chats"]} == {
         person: None,
         job["chat"]: job["id"],
@@ -118,8 +137,15 @@ def test_the_whole_handoff(claude, project):
     git(project, "switch", "--quiet", "--create", "feature/trains")
     for name in ("README.md", "web/京都 plan.md"):
         write(project / name, "changed\n")
-    actions = [{"plan": [["Draft", "completed"], ["Test", "pending"]]}, {"edit": "web/京都 plan.md"}, FAILING]
-    turns = [{"user": "Never use buses", "assistant": "Noted."}, {"user": "Plan it", "actions": actions}]
+    actions = [
+        {"plan": [["Draft", "completed"], ["Test", "pending"]]},
+        {"edit": "web/京都 plan.md"},
+        FAILING,
+    ]
+    turns = [
+        {"user": "Never use buses", "assistant": "Noted."},
+        {"user": "Plan it", "actions": actions},
+    ]
     chat = CodexChat(project, turns, "limit", branch="feature/trains")
     result = claude.call("resume")
     assert result.pop("thread")["name"] == "Never use buses"
@@ -145,7 +171,8 @@ def test_the_whole_handoff(claude, project):
 
 
 @pytest.mark.parametrize(
-    ("after", "failed"), [([{"edit": "a.py"}], True), ([{"run": "cat a.py"}], True), ([{"run": "make test"}], False)]
+    ("after", "failed"),
+    [([{"edit": "a.py"}], True), ([{"run": "cat a.py"}], True), ([{"run": "make test"}], False)],
 )
 def test_a_failed_command_is_reported_until_it_is_mended(acm, project, after, failed):
     assert ("failed" in acm.json("resume", worked(project, FAILING, *after))) == failed
@@ -160,7 +187,11 @@ def test_git_state_on_a_detached_head_with_a_rename(acm, project):
 def test_files_are_relative_to_the_project_from_wherever_it_is_asked(acm, project, tmp_path):
     commit(project, {"web/a.js": "", "api/b.py": ""})
     chat = worked(
-        project / "web", {"edit": "a.js"}, {"edit": "../api/b.py"}, {"edit": tmp_path / "c"}, {"edit": "a.js"}
+        project / "web",
+        {"edit": "a.js"},
+        {"edit": "../api/b.py"},
+        {"edit": tmp_path / "c"},
+        {"edit": "a.js"},
     )
     result = acm.using(cwd=project / "api").json("resume", chat)
     assert sorted(result["files"]) == [str(tmp_path / "c"), "api/b.py", "web/a.js"]
@@ -178,9 +209,19 @@ def test_edits_in_another_worktree_bring_a_warning(acm, project, tmp_path):
 
 
 def test_secrets_reach_neither_the_handoff_nor_the_store(claude, project, state):
-    actions = [{"plan": [[f"Use {SECRET}", "pending"]]}, {"run": f"deploy {SECRET}", "output": SECRET, "exit": 1}]
-    chat = CodexChat(project, [{"user": f"Use {SECRET}", "assistant": f"Got {SECRET}", "actions": actions}])
-    for tool, arguments in [("resume", {}), ("read", {"id": chat.id}), ("chats", {}), ("context", {})]:
+    actions = [
+        {"plan": [[f"Use {SECRET}", "pending"]]},
+        {"run": f"deploy {SECRET}", "output": SECRET, "exit": 1},
+    ]
+    chat = CodexChat(
+        project, [{"user": f"Use {SECRET}", "assistant": f"Got {SECRET}", "actions": actions}]
+    )
+    for tool, arguments in [
+        ("resume", {}),
+        ("read", {"id": chat.id}),
+        ("chats", {}),
+        ("context", {}),
+    ]:
         claude.call(tool, **arguments)
         assert "[redacted]" in claude.text
         assert "Ab1Ab1" not in claude.text
@@ -191,9 +232,15 @@ def test_everything_at_its_largest_still_fits(claude, project):
     names = [f"src/{'目录' * 10}/{number}.py" for number in range(300)]
     for name in names:
         write(project / name, "")
-    actions = [*({"edit": name} for name in names), {"plan": [[name * 9, "pending"] for name in names]}]
+    actions = [
+        *({"edit": name} for name in names),
+        {"plan": [[name * 9, "pending"] for name in names]},
+    ]
     actions += [{"run": "make " * 2000, "output": "错" * 9000, "exit": 1}]
-    turns = [{"user": f"Step {number}. " + '"引"\n' * 300, "assistant": "好" * 2000} for number in range(30)]
+    turns = [
+        {"user": f"Step {number}. " + '"引"\n' * 300, "assistant": "好" * 2000}
+        for number in range(30)
+    ]
     CodexChat(project, [*turns, {"user": "Now finish", "actions": actions}], "limit")
     result = claude.call("resume")
     assert len(claude.text.encode()) <= 16_000
@@ -207,7 +254,9 @@ def test_everything_at_its_largest_still_fits(claude, project):
 
 
 def test_a_chat_can_be_resumed_again_after_its_agent_has_deleted_it(acm, project):
-    chat = ClaudeChat(project, [{"user": "Plan it", "actions": [{"edit": "a.py"}, FAILING]}], "limit")
+    chat = ClaudeChat(
+        project, [{"user": "Plan it", "actions": [{"edit": "a.py"}, FAILING]}], "limit"
+    )
     before = acm.json("resume")
     chat.path.unlink()
     assert acm.json("resume") == before
@@ -252,7 +301,9 @@ def test_a_person_who_prints_a_handoff_takes_nothing_over(acm, connect, project)
 
 
 def test_the_users_words_survive_a_second_handoff_and_a_way_back(connect, claude, project):
-    first = CodexChat(project, [{"user": "Never use buses", "assistant": "Noted.", "actions": [{"edit": "a"}]}])
+    first = CodexChat(
+        project, [{"user": "Never use buses", "assistant": "Noted.", "actions": [{"edit": "a"}]}]
+    )
     claude.call("resume")
     ClaudeChat(project, [{"user": "Go on", "actions": [{"edit": "b"}]}], id=claude.chat)
     connect("codex", first.id).call("resume", chat=claude.chat)
@@ -279,11 +330,20 @@ def pages(client, name):
 
 @pytest.mark.parametrize("copied", [False, True])
 def test_read_gives_every_message_once_page_by_page(claude, project, copied):
-    texts = [f'{number} "京都"\n' * (5000 if number in (7, 8, 59) else 40) + "end" for number in range(60)]
-    chat = CodexChat(project, [{"user": a, "assistant": b} for a, b in zip(texts[::2], texts[1::2])]).id
+    texts = [
+        f'{number} "京都"\n' * (5000 if number in (7, 8, 59) else 40) + "end"
+        for number in range(60)
+    ]
+    chat = CodexChat(
+        project, [{"user": a, "assistant": b} for a, b in zip(texts[::2], texts[1::2])]
+    ).id
     if copied:
         claude.call("resume")
-    for name, first, last in [(chat, 1, 60), (f"{chat[:8]}#8-40", 8, 40), (f"{chat}#55-999", 55, 60)]:
+    for name, first, last in [
+        (chat, 1, 60),
+        (f"{chat[:8]}#8-40", 8, 40),
+        (f"{chat}#55-999", 55, 60),
+    ]:
         found = {}
         for message in pages(claude, name):
             found[message["n"]] = found.get(message["n"], "") + message["text"]
@@ -293,7 +353,10 @@ def test_read_gives_every_message_once_page_by_page(claude, project, copied):
 def test_read_gives_the_whole_of_one_long_message(claude, project):
     text = "A long paste. " * 4000 + "end"
     chat = CodexChat(project, [{"user": "Before"}, {"user": text}]).id
-    assert "".join(message["text"] for message in pages(claude, f"{chat}#3") if message["n"] == 3) == text
+    assert (
+        "".join(message["text"] for message in pages(claude, f"{chat}#3") if message["n"] == 3)
+        == text
+    )
 
 
 def test_read_pages_through_more_messages_than_one_page_can_count(claude, project):
@@ -321,7 +384,9 @@ def test_a_missing_folder_for_out_is_not_taken_for_a_full_disk(acm, project, tmp
     folder = tmp_path / "missing/fullstack"
     message = acm.run("resume", worked(project), "--out", folder / "x.json", code=1).stderr
     assert str(folder) in message
-    assert [word for word in ("space", "disk") if word in message.replace(str(folder), "").lower()] == []
+    assert [
+        word for word in ("space", "disk") if word in message.replace(str(folder), "").lower()
+    ] == []
 
 
 def test_the_command_names_unreadable_stores_apart_from_the_handoff(acm, project, home):

@@ -25,7 +25,9 @@ def search(server):
     """search(query) gives the hits' texts, or another of their keys."""
 
     def search(query, key="text", **arguments):
-        return [hit[key] for hit in server.call("note_search", query=query, **arguments).get("hits", ())]
+        return [
+            hit[key] for hit in server.call("note_search", query=query, **arguments).get("hits", ())
+        ]
 
     return search
 
@@ -35,7 +37,11 @@ def add(server, text, **arguments):
 
 
 SPELLINGS = {  # a text, and queries that must find it first
-    "Call parseHTTPResponse before logging": ["parseHTTPResponse", "http response", "parse_http_response"],
+    "Call parseHTTPResponse before logging": [
+        "parseHTTPResponse",
+        "http response",
+        "parse_http_response",
+    ],
     "The user_id column is nullable": ["user_id", "userId"],
     "Routes live in src/api/routes.py today": ["src/api/routes.py", "routes.py"],
     "Blocked on POL-358 until legal replies": ["POL-358", "pol-358", "358"],
@@ -78,8 +84,14 @@ def test_a_plain_question_finds_the_note(server, search):
 
 
 def test_a_question_finds_the_reply_that_does_not_repeat_it(search, project):
-    filler = [{"user": f"Rename helper {number}", "assistant": f"Renamed {number}."} for number in range(20)]
-    asked = {"user": "Which port does the staging proxy listen on?", "assistant": "It is 8443, behind the balancer."}
+    filler = [
+        {"user": f"Rename helper {number}", "assistant": f"Renamed {number}."}
+        for number in range(20)
+    ]
+    asked = {
+        "user": "Which port does the staging proxy listen on?",
+        "assistant": "It is 8443, behind the balancer.",
+    }
     ClaudeChat(project, [*filler, asked, *filler])
     assert asked["assistant"] in search("what is the port of the staging proxy")[:3]
 
@@ -89,13 +101,19 @@ def test_notes_jobs_records_and_chats_are_all_searched(server, search, project, 
     chat = ClaudeChat(project, [{"user": "Paint the zeppelin"}])
     ids = {
         "notes": add(server, "The zeppelin is blue"),
-        "jobs": server.call("delegate", summary="Moor", tasks=[{"to": "codex", "task": "Moor it"}])["jobs"][0]["id"],
-        "records": server.call("record", action_type="test", summary="Flew the zeppelin", outcome="Landed")["id"],
+        "jobs": server.call("delegate", summary="Moor", tasks=[{"to": "codex", "task": "Moor it"}])[
+            "jobs"
+        ][0]["id"],
+        "records": server.call(
+            "record", action_type="test", summary="Flew the zeppelin", outcome="Landed"
+        )["id"],
         "chats": f"{chat.id}#1",
     }
     hits = server.call("note_search", query="zeppelin")["hits"]
     assert all({"id", "kind", "by", "at", "text"} <= hit.keys() for hit in hits)
-    assert {hit["id"]: hit["by"] for hit in hits} == dict(zip(ids.values(), ["gemini", "codex", "gemini", "claude"]))
+    assert {hit["id"]: hit["by"] for hit in hits} == dict(
+        zip(ids.values(), ["gemini", "codex", "gemini", "claude"])
+    )
     for kind, id in ids.items():
         assert search("zeppelin", "id", in_=kind) == [id]
         assert "zeppelin" in str(server.call("read", id=id))
@@ -113,7 +131,9 @@ def test_every_agents_chats_are_searched(server, project, agent):
 
 
 def test_there_are_eight_short_hits_unless_asked_and_fifty_at_most(server, search, project):
-    ClaudeChat(project, ({"user": f"{'前言' * 300} kiosk {number} {'后记' * 300}"} for number in range(70)))
+    ClaudeChat(
+        project, ({"user": f"{'前言' * 300} kiosk {number} {'后记' * 300}"} for number in range(70))
+    )
     hits = search("kiosk")
     assert len(hits) == 8
     assert all("kiosk" in text and len(text) < 400 for text in hits)
@@ -145,11 +165,16 @@ def test_dates_are_understood(search, project):
     turns = [{"user": "Change the deploy script"}]
     chats = {when: ClaudeChat(project, turns, at=day.timestamp()).id for when, day in days.items()}
     for question in ("what did we change in the deploy script {}", "what did we do {}?"):
-        assert {when: search(question.format(when), "id")[0].partition("#")[0] for when in days} == chats
+        assert {
+            when: search(question.format(when), "id")[0].partition("#")[0] for when in days
+        } == chats
 
 
 def test_a_date_picks_among_notes(server, search, state):
-    old, new = add(server, "Deploys use rsync", tier="long"), add(server, "Deploys use a tarball", tier="long")
+    old, new = (
+        add(server, "Deploys use rsync", tier="long"),
+        add(server, "Deploys use a tarball", tier="long"),
+    )
     query(state / "memory.sqlite3", "UPDATE notes SET at = ? WHERE id = ?", time.time() - DAY, old)
     assert search("deploys yesterday", "id") == [old, new]
     assert search("deploys today", "id") == [new, old]
@@ -163,7 +188,9 @@ def test_a_date_is_also_found_as_text(server, search):
 
 def test_an_agents_name_picks_its_words(search, project):
     for form in (ClaudeChat, CodexChat):
-        form(project, [{"user": "Look at it", "assistant": "I decided to keep the cache in memory."}])
+        form(
+            project, [{"user": "Look at it", "assistant": "I decided to keep the cache in memory."}]
+        )
     for agent in ("claude", "codex"):
         assert search(f"what did {agent.title()} decide about the cache?", "by")[0] == agent
 
@@ -172,7 +199,10 @@ def test_an_agents_name_picks_its_words(search, project):
 def test_an_agents_name_is_no_filter_when_it_is_the_subject(search, project, asked):
     answer = "The Codex hook times out because it waits for its input to close."
     ClaudeChat(project, [{"user": "Look into it", "assistant": answer}])
-    CodexChat(project, [{"user": "Look into it", "assistant": "The commit hook is slow from time to time."}])
+    CodexChat(
+        project,
+        [{"user": "Look into it", "assistant": "The commit hook is slow from time to time."}],
+    )
     assert search(asked)[0] == answer
 
 
@@ -195,7 +225,10 @@ def test_commands_their_errors_and_edited_files_are_found(search, project, form)
 
 
 def test_a_command_is_found_among_much_talk_about_its_subject(search, project):
-    talk = [{"user": f"Is deploy {number} done?", "assistant": "That deploy is on staging."} for number in range(150)]
+    talk = [
+        {"user": f"Is deploy {number} done?", "assistant": "That deploy is on staging."}
+        for number in range(150)
+    ]
     command = "flyctl deploy --config staging.toml"
     ClaudeChat(project, [{"user": "Ship it", "actions": [{"run": command}]}, *talk])
     assert search("flyctl deploy staging")[0] == command
@@ -204,7 +237,10 @@ def test_a_command_is_found_among_much_talk_about_its_subject(search, project):
 @pytest.mark.parametrize("kind", ["note", "chat"])
 def test_each_of_several_wordings_finds_its_own_answer(server, search, project, kind):
     answers = ["Sign-in expires after an hour", "The token lifetime is configurable"]
-    mixtures = [f"The {word} sign for the token is {number}" for number, word in enumerate(["red", "blue", "green"])]
+    mixtures = [
+        f"The {word} sign for the token is {number}"
+        for number, word in enumerate(["red", "blue", "green"])
+    ]
     for text in [*answers, *mixtures]:
         add(server, text) if kind == "note" else ClaudeChat(project, [{"user": text}])
     assert sorted(search("sign-in expires | token lifetime")[:2]) == answers
@@ -216,13 +252,19 @@ def test_a_short_wording_is_not_drowned_by_a_long_one(search, project):
     for number in range(10):
         ClaudeChat(project, [{"user": f"The harbour ticket machine prints receipt {number}"}])
     ClaudeChat(project, [{"user": f"Paint wall {number}"} for number in range(200)])
-    assert "Use the kiosk" in search("harbour ticket machine that jams printing paper receipts | kiosk")[:3]
+    assert (
+        "Use the kiosk"
+        in search("harbour ticket machine that jams printing paper receipts | kiosk")[:3]
+    )
 
 
 def test_a_text_that_several_wordings_find_is_given_once(server, search, project):
     add(server, "The kiosk sells tickets")
     ClaudeChat(project, [{"user": "Open the ticket kiosk"}])
-    assert sorted(search("kiosk | tickets || xylophone |")) == ["Open the ticket kiosk", "The kiosk sells tickets"]
+    assert sorted(search("kiosk | tickets || xylophone |")) == [
+        "Open the ticket kiosk",
+        "The kiosk sells tickets",
+    ]
 
 
 def test_the_model_is_told_that_it_may_give_several_wordings(server):
@@ -235,20 +277,29 @@ def test_the_answer_that_ends_a_turn_outranks_a_remark_on_the_way(search, projec
     answer = "The kiosk froze on a stale lock."
     ClaudeChat(project, [{"user": "Look into it", "assistant": answer}])
     remark = {"say": "The kiosk froze on a stale font."}
-    ClaudeChat(project, [{"user": "Look into it", "actions": [remark, {"run": "make"}]}], at=time.time() - 600)
+    ClaudeChat(
+        project,
+        [{"user": "Look into it", "actions": [remark, {"run": "make"}]}],
+        at=time.time() - 600,
+    )
     assert search("why the kiosk froze")[0] == answer
 
 
 def test_a_live_note_outranks_chatter_that_says_the_same(server, search, project):
     text = "The staging database is on port 5433"
-    ClaudeChat(project, [{"user": text, "assistant": f"Understood: {text}, and I will use that from here on."}] * 5)
+    ClaudeChat(
+        project,
+        [{"user": text, "assistant": f"Understood: {text}, and I will use that from here on."}] * 5,
+    )
     note = add(server, text)
     for asked in ("staging database port", "which port is the staging database on?", "5433"):
         assert search(asked, "id")[0] == note
 
 
 def test_ended_notes_appear_only_in_history(server, search, state):
-    old, retracted, expired = (add(server, f"The ferry leaves at {hour}") for hour in ("nine", "ten", "eleven"))
+    old, retracted, expired = (
+        add(server, f"The ferry leaves at {hour}") for hour in ("nine", "ten", "eleven")
+    )
     new = add(server, "The ferry leaves at noon", supersedes=old)
     server.call("note_mark", id=retracted, as_="retracted")
     query(state / "memory.sqlite3", "UPDATE notes SET expires = 1 WHERE id = ?", expired)
@@ -290,7 +341,9 @@ def test_chats_in_worktrees_and_subfolders_are_the_projects(search, project, tmp
 def test_read_opens_a_hit_with_its_neighbours(server, search, project):
     CodexChat(project, ({"user": f"ask{turn}", "assistant": f"reply{turn}"} for turn in range(9)))
     (hit,) = search("reply4", "id")
-    messages = [(one["n"], one["role"], one["text"]) for one in server.call("read", id=hit)["messages"]]
+    messages = [
+        (one["n"], one["role"], one["text"]) for one in server.call("read", id=hit)["messages"]
+    ]
     at = messages.index((10, "assistant", "reply4"))
     assert messages[at - 1 : at + 2 : 2] == [(9, "user", "ask4"), (11, "user", "ask5")]
 
@@ -349,10 +402,60 @@ HOSTILE = (
         "\0",
         "\n",
     ),
-    *("AND", "OR", "NOT", "NEAR(", "words:", "ferry*", "'; DROP TABLE notes; --", "%s", "{0}", "?", "a.py", "don't"),
-    *("\ud83d", "😀", "İ", "ß", "ǅ", "ﷺ", "⑴", "½", "²", "٣", "\u0301", "\u200d", "\u202e", "\u3000", "连", "ๆ", "ー"),
-    *("2026-13-45", "0000-01-01", "9999-12-31", "31 february", "february 29", "march 0000", "999 months ago"),
-    *("٣ days ago", "²  may", "in may", "last", "last monday", "today", "codex", "ferry", "x" * 300, "9" * 300),
+    *(
+        "AND",
+        "OR",
+        "NOT",
+        "NEAR(",
+        "words:",
+        "ferry*",
+        "'; DROP TABLE notes; --",
+        "%s",
+        "{0}",
+        "?",
+        "a.py",
+        "don't",
+    ),
+    *(
+        "\ud83d",
+        "😀",
+        "İ",
+        "ß",
+        "ǅ",
+        "ﷺ",
+        "⑴",
+        "½",
+        "²",
+        "٣",
+        "\u0301",
+        "\u200d",
+        "\u202e",
+        "\u3000",
+        "连",
+        "ๆ",
+        "ー",
+    ),
+    *(
+        "2026-13-45",
+        "0000-01-01",
+        "9999-12-31",
+        "31 february",
+        "february 29",
+        "march 0000",
+        "999 months ago",
+    ),
+    *(
+        "٣ days ago",
+        "²  may",
+        "in may",
+        "last",
+        "last monday",
+        "today",
+        "codex",
+        "ferry",
+        "x" * 300,
+        "9" * 300,
+    ),
 )
 
 
@@ -360,7 +463,9 @@ def test_no_query_is_syntax(server, search, project, state):
     add(server, "The ferry leaves at nine")
     ClaudeChat(project, [{"user": " ".join(HOSTILE), "assistant": "The ferry is late."}])
     rng = random.Random(4)
-    mixed = [rng.choice(["", " "]).join(rng.choices(HOSTILE, k=rng.randint(2, 7))) for _ in range(250)]
+    mixed = [
+        rng.choice(["", " "]).join(rng.choices(HOSTILE, k=rng.randint(2, 7))) for _ in range(250)
+    ]
     any_script = ["".join(chr(rng.randrange(0x3400)) for _ in range(30)) for _ in range(100)]
     for asked in [*HOSTILE, *mixed, *any_script, " ".join(f"w{number}" for number in range(2500))]:
         assert "error" not in server.attempt("note_search", query=asked), asked

@@ -96,14 +96,21 @@ UNTIDY_TOML = {
     "look-alikes": '# [mcp_servers.acm]\n["mcp_servers.acm"]\na = 1\n[x.mcp_servers.acm]\ncommand = "theirs"\n',
     "blank lines at the end": 'model = "gpt-5.5"\n\n\n',
 }
-HOLLOW_TOML = {"empty": "", "bom alone": "\ufeff", "comment alone": "# nothing yet", "no last newline": "a = 1"}
+HOLLOW_TOML = {
+    "empty": "",
+    "bom alone": "\ufeff",
+    "comment alone": "# nothing yet",
+    "no last newline": "a = 1",
+}
 
 
 def collection(json_texts, toml_texts):
     """Each JSON text beside a TOML one, so that one run of setup covers both."""
     tomls = list(toml_texts.items())
     jsons = list(json_texts.items())
-    pairs = [(jsons[n % len(jsons)], tomls[n % len(tomls)]) for n in range(max(len(jsons), len(tomls)))]
+    pairs = [
+        (jsons[n % len(jsons)], tomls[n % len(tomls)]) for n in range(max(len(jsons), len(tomls)))
+    ]
     return [pytest.param(one[1], other[1], id=f"{one[0]} + {other[0]}") for one, other in pairs]
 
 
@@ -113,8 +120,13 @@ UNTIDY, HOLLOW = collection(UNTIDY_JSON, UNTIDY_TOML), collection(HOLLOW_JSON, H
 def furnish(home, json_text, toml_text):
     """Write every agent's settings files, and return {name: bytes}."""
     keys = {file: key for file, _, key in SERVERS.values()}
-    files = {name: json_text.replace("SERVERS", keys.get(name, "mcpServers")) for name in JSON_FILES}
-    return {name: write(home / name, text).read_bytes() for name, text in (files | {TOML: toml_text}).items()}
+    files = {
+        name: json_text.replace("SERVERS", keys.get(name, "mcpServers")) for name in JSON_FILES
+    }
+    return {
+        name: write(home / name, text).read_bytes()
+        for name, text in (files | {TOML: toml_text}).items()
+    }
 
 
 def only_adds(before, after):
@@ -169,18 +181,25 @@ def test_remove_keeps_later_edits_and_needs_no_state_folder(acm, home, state, js
 
 def test_remove_after_the_agent_has_rewritten_its_file(acm, home):
     """Agents keep empty lists in their files, and may require them."""
-    theirs = {".claude.json": {"mcpServers": {}}, ".cursor/cli-config.json": {"permissions": {"allow": [], "deny": []}}}
+    theirs = {
+        ".claude.json": {"mcpServers": {}},
+        ".cursor/cli-config.json": {"permissions": {"allow": [], "deny": []}},
+    }
     for name, settings in theirs.items():
         write(home / name, json.dumps({"version": 1} | settings))
     acm("setup", "claude", "cursor")
     for name in theirs:
-        write(home / name, json.dumps(parsed(home / name) | {"starts": 2}, indent=4, sort_keys=True))
+        write(
+            home / name, json.dumps(parsed(home / name) | {"starts": 2}, indent=4, sort_keys=True)
+        )
     acm("setup", "--remove")
     for name, settings in theirs.items():
         assert parsed(home / name) == {"version": 1, "starts": 2} | settings
 
 
-def test_remove_without_the_state_folder_leaves_nothing_of_acm_in_files_that_it_made(acm, home, state):
+def test_remove_without_the_state_folder_leaves_nothing_of_acm_in_files_that_it_made(
+    acm, home, state
+):
     acm("setup", *AGENTS)
     shutil.rmtree(state)
     acm("setup", "--remove")
@@ -190,10 +209,17 @@ def test_remove_without_the_state_folder_leaves_nothing_of_acm_in_files_that_it_
 def test_the_users_comments_around_our_codex_table_outlive_it(acm, home):
     path = write(home / TOML, 'model = "gpt-5.5"\n')
     acm("setup")
-    write(path, path.read_text().replace("[mcp_s", "# Memory\n[mcp_s") + "\n# Maps\n[mcp_servers.maps]\nurl = 'x'\n")
+    write(
+        path,
+        path.read_text().replace("[mcp_s", "# Memory\n[mcp_s")
+        + "\n# Maps\n[mcp_servers.maps]\nurl = 'x'\n",
+    )
     acm("setup", "--trust-delegate")
     acm("setup", "--remove")
-    assert path.read_text() == "model = \"gpt-5.5\"\n\n# Memory\n\n# Maps\n[mcp_servers.maps]\nurl = 'x'\n"
+    assert (
+        path.read_text()
+        == "model = \"gpt-5.5\"\n\n# Memory\n\n# Maps\n[mcp_servers.maps]\nurl = 'x'\n"
+    )
 
 
 def test_new_lines_follow_the_files_indentation(acm, home):
@@ -234,8 +260,12 @@ def test_a_file_keeps_its_mode(acm, home, mode):
 
 
 def test_a_large_file_with_a_comment_deep_in_it(acm, home):
-    projects = {f"/trips/{n}": {"history": [{"display": "Plan the trip"}] * 10} for n in range(3000)}
-    text = json.dumps({"projects": projects, "last": [1]}, indent=2).replace('"last": [', '"last": [ // mine')
+    projects = {
+        f"/trips/{n}": {"history": [{"display": "Plan the trip"}] * 10} for n in range(3000)
+    }
+    text = json.dumps({"projects": projects, "last": [1]}, indent=2).replace(
+        '"last": [', '"last": [ // mine'
+    )
     path = write(home / ".claude.json", text)
     acm("setup", "claude")
     assert entry(home, "claude")
@@ -269,7 +299,9 @@ CURSOR = SERVERS["cursor"][0]
         (TOML, "# Zürich\n".encode("latin-1"), "UTF-8"),
     ],
 )
-def test_a_file_that_cannot_be_edited_is_named_with_the_cause_and_the_lines_to_add(acm, home, name, content, cause):
+def test_a_file_that_cannot_be_edited_is_named_with_the_cause_and_the_lines_to_add(
+    acm, home, name, content, cause
+):
     before = write(home / name, content).read_bytes()
     result = acm.json("setup", "codex", "cursor", code=1)
     assert (home / name).read_bytes() == before
@@ -339,59 +371,102 @@ def some_value(rng, depth=0):
 
 
 def some_jsonc(rng):
-    gaps = rng.choice([[""], [" ", "\n  "], ["", " ", "\n\t", "\n\n", ' // "a": {,\n', "/* ]\n} */"]])
+    gaps = rng.choice(
+        [[""], [" ", "\n  "], ["", " ", "\n\t", "\n\n", ' // "a": {,\n', "/* ]\n} */"]]
+    )
 
     def spelled(value):
         if not isinstance(value, (dict, list)):
             return json.dumps(value, ensure_ascii=rng.random() < 0.5)
-        labels = [f"{spelled(key)}{rng.choice(gaps)}:" for key in value] if isinstance(value, dict) else None
+        labels = (
+            [f"{spelled(key)}{rng.choice(gaps)}:" for key in value]
+            if isinstance(value, dict)
+            else None
+        )
         pairs = zip(labels, value.values()) if labels else (("", part) for part in value)
         parts = [
-            rng.choice(gaps) + label + rng.choice(gaps) + spelled(part) + rng.choice(gaps) for label, part in pairs
+            rng.choice(gaps) + label + rng.choice(gaps) + spelled(part) + rng.choice(gaps)
+            for label, part in pairs
         ]
         inside = ",".join(parts) + "," * bool(parts and rng.random() < 0.3) + rng.choice(gaps)
         return f"{{{inside}}}" if isinstance(value, dict) else f"[{inside}]"
 
-    parts = {"mcpServers": {"maps": some_value(rng)}, "hooks": {"Stop": [some_value(rng)]}, "x": some_value(rng)}
+    parts = {
+        "mcpServers": {"maps": some_value(rng)},
+        "hooks": {"Stop": [some_value(rng)]},
+        "x": some_value(rng),
+    }
     settings = dict(rng.sample(list(parts.items()), rng.randint(1, 3)))
     return rng.choice(gaps) + spelled(settings) + rng.choice(gaps)
 
 
 def some_toml(rng):
     def quoted(text, long=False):
-        forms = [json.dumps(text, ensure_ascii=False), *[f"'{text}'"] * ("'" not in text and "\n" not in text)]
-        forms += ['"""\n' + forms[0][1:-1].replace("\\\\", "\\u005c").replace("\\n", "\n") + '"""'] * long
+        forms = [
+            json.dumps(text, ensure_ascii=False),
+            *[f"'{text}'"] * ("'" not in text and "\n" not in text),
+        ]
+        forms += [
+            '"""\n' + forms[0][1:-1].replace("\\\\", "\\u005c").replace("\\n", "\n") + '"""'
+        ] * long
         return rng.choice(forms + [f"'''\n{text}'''"] * long)
 
     def key(*names):
         spelled = [
-            name if name.isascii() and name.isidentifier() and rng.random() < 0.7 else quoted(name) for name in names
+            name if name.isascii() and name.isidentifier() and rng.random() < 0.7 else quoted(name)
+            for name in names
         ]
         return rng.choice([".", " . "]).join(spelled)
 
     def inline(value):
         if isinstance(value, dict):
-            return "{" + ", ".join(f"{key(name)} = {inline(part)}" for name, part in value.items()) + "}"
+            return (
+                "{"
+                + ", ".join(f"{key(name)} = {inline(part)}" for name, part in value.items())
+                + "}"
+            )
         if isinstance(value, list):
-            return "[" + "".join(inline(part) + rng.choice([",", ",\n", ", # ]\n"]) for part in value) + "]"
+            return (
+                "["
+                + "".join(inline(part) + rng.choice([",", ",\n", ", # ]\n"]) for part in value)
+                + "]"
+            )
         return quoted(value, long=True) if isinstance(value, str) else json.dumps(value)
 
     def line(text):
-        return rng.choice(["", "", "\t", "\n", "# [mcp_servers.acm]\n"]) + text + rng.choice(["\n", " # '\n"])
+        return (
+            rng.choice(["", "", "\t", "\n", "# [mcp_servers.acm]\n"])
+            + text
+            + rng.choice(["\n", " # '\n"])
+        )
 
     def pairs(*prefix):
-        return "".join(line(f"{key(*prefix, name)} = {inline(some_value(rng))}") for name in rng.sample(WORDS[2:], 2))
+        return "".join(
+            line(f"{key(*prefix, name)} = {inline(some_value(rng))}")
+            for name in rng.sample(WORDS[2:], 2)
+        )
 
-    tables = rng.sample([("mcp_servers", "maps"), ("mcp_servers", "acm.x"), ("x", "mcp_servers", "acm"), ("y",)], 3)
+    tables = rng.sample(
+        [("mcp_servers", "maps"), ("mcp_servers", "acm.x"), ("x", "mcp_servers", "acm"), ("y",)], 3
+    )
     top = pairs() + (pairs(*tables.pop()) if rng.random() < 0.5 else "")
-    return top + "".join(line(f"[{key(*names)}]") + pairs() for names in tables) + line("[[z]]") * rng.randrange(3)
+    return (
+        top
+        + "".join(line(f"[{key(*names)}]") + pairs() for names in tables)
+        + line("[[z]]") * rng.randrange(3)
+    )
 
 
 def generated(name, seed):
     rng = random.Random(seed)
     for _ in range(100):
         text = some_toml(rng) if name == TOML else some_jsonc(rng)
-        yield rng, (rng.choice(["", "", "\ufeff"]) + text.replace("\n", rng.choice(["\n", "\r\n"]))).encode()
+        yield (
+            rng,
+            (
+                rng.choice(["", "", "\ufeff"]) + text.replace("\n", rng.choice(["\n", "\r\n"]))
+            ).encode(),
+        )
 
 
 def editing(name, wanted=True):
@@ -428,13 +503,17 @@ def test_generated_files_gain_exactly_our_entries_and_lose_exactly_them(name, se
 @pytest.mark.parametrize("seed", range(3))
 def test_generated_files_go_through_the_command_line(acm, home, seed):
     jsons = generated(CURSOR, f"cli {seed}")
-    files = {name: next(jsons)[1] for name in JSON_FILES} | {TOML: next(generated(TOML, f"cli {seed}"))[1]}
+    files = {name: next(jsons)[1] for name in JSON_FILES} | {
+        TOML: next(generated(TOML, f"cli {seed}"))[1]
+    }
     for name, content in files.items():
         write(home / name, content)
     before = traces(home)
     acm("setup")
     assert all(entry(home, agent) for agent in AGENTS)
-    assert all(contains(parsed(home / name), parse(name, content)) for name, content in files.items())
+    assert all(
+        contains(parsed(home / name), parse(name, content)) for name, content in files.items()
+    )
     assert {file["state"] for file in acm.json("setup")["files"]} == {"unchanged"}
     acm("setup", "--remove")
     assert traces(home) == before

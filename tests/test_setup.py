@@ -25,7 +25,16 @@ from support.settings import (
     traces,
 )
 
-MEMORY_TOOLS = {"context", "note_add", "note_mark", "note_search", "read", "chats", "resume", "record"}
+MEMORY_TOOLS = {
+    "context",
+    "note_add",
+    "note_mark",
+    "note_search",
+    "read",
+    "chats",
+    "resume",
+    "record",
+}
 ACTING_TOOLS = {"delegate", "job"}
 GUIDE = ".copilot/instructions/acm.instructions.md"
 
@@ -47,10 +56,18 @@ def states(result):
 def approved(home, agent):
     """The tools that an agent's settings let run unasked."""
     if agent == "codex":
-        return {name for name, tool in entry(home, agent)["tools"].items() if tool["approval_mode"] == "approve"}
+        return {
+            name
+            for name, tool in entry(home, agent)["tools"].items()
+            if tool["approval_mode"] == "approve"
+        }
     if agent == "gemini":
         rules = parsed(home / ".gemini/policies/acm.toml")["rule"]
-        return {rule["toolName"] for rule in rules if (rule["mcpName"], rule["decision"]) == ("acm", "allow")}
+        return {
+            rule["toolName"]
+            for rule in rules
+            if (rule["mcpName"], rule["decision"]) == ("acm", "allow")
+        }
     if agent == "opencode":
         rules = parsed(home / SERVERS[agent][0])["permission"]
         return {name.removeprefix("acm_") for name, rule in rules.items() if rule == "allow"}
@@ -99,11 +116,16 @@ def test_with_no_agent_it_says_so_and_writes_nothing(acm, home):
 
 def test_named_agents_are_set_up_and_no_others(acm, home):
     pretend_installed(home, "codex")
-    assert {file["agent"] for file in acm.json("setup", "Claude Code", "gemini")["files"]} == {"claude", "gemini"}
+    assert {file["agent"] for file in acm.json("setup", "Claude Code", "gemini")["files"]} == {
+        "claude",
+        "gemini",
+    }
     assert not list((home / ".codex").iterdir())
 
 
-@pytest.mark.parametrize(("arguments", "named"), [(["codex", "emacs"], "emacs"), (["--scope", "world"], "project")])
+@pytest.mark.parametrize(
+    ("arguments", "named"), [(["codex", "emacs"], "emacs"), (["--scope", "world"], "project")]
+)
 @pytest.mark.empty_home
 def test_a_usage_mistake_changes_nothing(acm, home, arguments, named):
     assert named in acm.run("setup", *arguments, code=2).stderr
@@ -117,7 +139,11 @@ def test_a_usage_mistake_changes_nothing(acm, home, arguments, named):
         ("claude", "CLAUDE_CONFIG_DIR", [".claude.json", "settings.json"]),
         ("opencode", "XDG_CONFIG_HOME", ["opencode/opencode.json"]),
         ("gemini", "GEMINI_CLI_HOME", [".gemini/settings.json", ".gemini/policies/acm.toml"]),
-        ("copilot", "COPILOT_HOME", ["mcp-config.json", "hooks/acm.json", "instructions/acm.instructions.md"]),
+        (
+            "copilot",
+            "COPILOT_HOME",
+            ["mcp-config.json", "hooks/acm.json", "instructions/acm.instructions.md"],
+        ),
         ("vscode", "XDG_CONFIG_HOME", ["Code/User/mcp.json"]),
     ],
 )
@@ -153,12 +179,17 @@ def test_a_projects_own_modules_do_not_get_into_the_server(acm, home, project):
     acm("setup", "codex")
     for name in ("json.py", "sqlite3.py", "acm.py"):
         write(project / name, "raise SystemExit(9)\n")
-    assert start(entry(home, "codex"), project, env={"PYTHONPATH": project}).call("note_add", text="Still here")["id"]
+    assert start(entry(home, "codex"), project, env={"PYTHONPATH": project}).call(
+        "note_add", text="Still here"
+    )["id"]
 
 
 @pytest.mark.parametrize("folder", ["python/3.12.1/bin", "venv/bin", ".pyenv/shims"])
 def test_an_interpreter_that_will_not_last_is_passed_over(acm, home, sandbox, tmp_path, folder):
-    write(tmp_path / "venv/pyvenv.cfg", f"home = {os.path.dirname(os.path.realpath(sys.executable))}\n")
+    write(
+        tmp_path / "venv/pyvenv.cfg",
+        f"home = {os.path.dirname(os.path.realpath(sys.executable))}\n",
+    )
     (tmp_path / folder).mkdir(parents=True)
     (tmp_path / folder / "python3").symlink_to(sandbox.bin / "python3")
     acm.using(env={"PATH": f"{tmp_path / folder}:{sandbox.bin}"})("setup", "claude")
@@ -169,7 +200,9 @@ def test_moving_acm_and_running_setup_again_replaces_every_entry(acm, everyone, 
     before = traces(home)
     acm.using(script=copy_of_acm(tmp_path / "elsewhere/acm.py"))("setup")
     acm("setup")
-    assert [name for name, content in traces(home).items() if b"elsewhere" in (content or b"")] == []
+    assert [
+        name for name, content in traces(home).items() if b"elsewhere" in (content or b"")
+    ] == []
     assert {len(lines) for agent in HOOKS for lines in hooks(home, agent).values()} == {1}
     acm("setup", "--remove")
     assert traces(home) == before
@@ -184,7 +217,14 @@ def test_tools_are_visible_and_have_the_time_and_the_folders(acm, everyone, home
     assert "deferred" in codex["omit_tools_from"]
     assert codex["tool_timeout_sec"] > 300
     assert "required" not in codex  # it would stop Codex from starting once acm.py is gone
-    moving = {"ACM_HOME", "CODEX_HOME", "CLAUDE_CONFIG_DIR", "XDG_DATA_HOME", "GEMINI_CLI_HOME", "COPILOT_HOME"}
+    moving = {
+        "ACM_HOME",
+        "CODEX_HOME",
+        "CLAUDE_CONFIG_DIR",
+        "XDG_DATA_HOME",
+        "GEMINI_CLI_HOME",
+        "COPILOT_HOME",
+    }
     assert moving <= set(codex["env_vars"])
     assert entry(home, "claude")["alwaysLoad"] is True
     assert entry(home, "opencode")["codemode"] is False
@@ -224,8 +264,14 @@ def test_instructions_go_in_a_file_of_our_own_and_switch_off_no_other(acm, every
         project / ".github/instructions/acm.instructions.md",
         project / ".cursor/rules/acm.mdc",
     ):
-        assert all(tool in guide.read_text() for tool in ("context", "resume", "note_add", "note_search"))
-    assert not [name for name in [*traces(home), *traces(project)] if re.search("AGENTS|CLAUDE|GEMINI", name)]
+        assert all(
+            tool in guide.read_text() for tool in ("context", "resume", "note_add", "note_search")
+        )
+    assert not [
+        name
+        for name in [*traces(home), *traces(project)]
+        if re.search("AGENTS|CLAUDE|GEMINI", name)
+    ]
 
 
 # Flags
@@ -255,7 +301,10 @@ def test_dry_run_foretells_that_a_read_only_file_is_left_alone(acm, home):
 
 def test_dry_run_shows_no_secret_from_the_lines_around_a_change(acm, home):
     token = "ghp_" + "a1B2c3" * 6
-    write(home / ".cursor/mcp.json", json.dumps({"mcpServers": {"gh": {"command": "gh", "env": {"TOKEN": token}}}}))
+    write(
+        home / ".cursor/mcp.json",
+        json.dumps({"mcpServers": {"gh": {"command": "gh", "env": {"TOKEN": token}}}}),
+    )
     shown = acm("setup", "--dry-run")
     assert '"acm"' in shown
     assert token not in shown
@@ -266,7 +315,10 @@ def test_print_gives_an_entry_that_works_and_touches_nothing(acm, everyone, home
     before = snapshot(home)
     shown = acm("setup", "--print")
     assert snapshot(home) == before
-    assert all(words in shown for words in ("note_add", "acm context", "acm note", "acm search", "acm resume"))
+    assert all(
+        words in shown
+        for words in ("note_add", "acm context", "acm note", "acm search", "acm resume")
+    )
     server = json.JSONDecoder().raw_decode(shown, shown.index("{"))[0]["mcpServers"]["acm"]
     assert start(server, project).call("note_add", text="From any client")["id"]
 
@@ -283,7 +335,9 @@ def test_no_hooks_writes_none_and_takes_out_earlier_ones(acm, everyone, home):
 
 
 @pytest.mark.parametrize("by", ["flags", "variables"])
-def test_home_and_profile_are_carried_into_every_entry(acm, everyone, home, project, state, tmp_path, by):
+def test_home_and_profile_are_carried_into_every_entry(
+    acm, everyone, home, project, state, tmp_path, by
+):
     flags = ("--home", tmp_path / "my store", "--profile", "work")
     variables = {"ACM_HOME": flags[1], "ACM_PROFILE": "work"}
     (acm.using(flags=flags) if by == "flags" else acm.using(env=variables))("setup")
@@ -312,7 +366,9 @@ def test_project_scope_can_be_committed(acm, everyone, home, project, sandbox):
     assert not (project / ".cursor/cli.json").exists()  # its list would replace the user's own
 
     copy_of_acm(sandbox.bin / "acm")
-    assert all(command_of(entry(project, agent, in_project=True))[:2] == ["acm", "mcp"] for agent in AGENTS)
+    assert all(
+        command_of(entry(project, agent, in_project=True))[:2] == ["acm", "mcp"] for agent in AGENTS
+    )
     claude = start(entry(project, "claude", in_project=True), project, "claude")
     claude.call("note_add", text="Trains leave at nine")
     assert acm.json("search", "trains")["hits"][0]["by"] == "claude"
@@ -334,7 +390,9 @@ def test_project_scope_in_the_home_folder_is_refused(acm, everyone, home):
 
 
 def test_portable_settings_work_in_another_home(acm, everyone, home, project, sandbox, tmp_path):
-    acm.using(script=copy_of_acm(home / "bin/acm.py"))("setup", "--portable", "--home", home / "store")
+    acm.using(script=copy_of_acm(home / "bin/acm.py"))(
+        "setup", "--portable", "--home", home / "store"
+    )
     shutil.rmtree(home / "store")
     for name, content in traces(home).items():
         assert str(sandbox.root).encode() not in (content or b""), name
@@ -376,11 +434,17 @@ def test_an_older_entry_is_replaced_whole(acm, home, agent):
     ],
 )
 def test_an_older_codex_entry_is_replaced_however_it_is_spelled(acm, home, old):
-    path = write(home / ".codex/config.toml", f'model = "gpt-5.5"\n{old}\n[mcp_servers.acme]\ncommand = "acme"\n')
+    path = write(
+        home / ".codex/config.toml",
+        f'model = "gpt-5.5"\n{old}\n[mcp_servers.acme]\ncommand = "acme"\n',
+    )
     acm("setup")
     assert not re.search("npx|OLD", path.read_text())
     assert "mcp" in entry(home, "codex")["args"]
-    assert (parsed(path)["model"], parsed(path)["mcp_servers"]["acme"]) == ("gpt-5.5", {"command": "acme"})
+    assert (parsed(path)["model"], parsed(path)["mcp_servers"]["acme"]) == (
+        "gpt-5.5",
+        {"command": "acme"},
+    )
 
 
 def test_opencode_ends_with_one_entry_across_the_files_that_it_merges(acm, home):
@@ -473,19 +537,27 @@ def test_remove_brings_back_the_users_latest_version(acm, home):
 
 def test_the_users_hooks_and_rules_stay_beside_ours(acm, home):
     mine = {"type": "command", "command": "acme hook lint"}
-    path = write(home / ".claude/settings.json", json.dumps({"hooks": {"Stop": [{"hooks": [mine]}]}}))
+    path = write(
+        home / ".claude/settings.json", json.dumps({"hooks": {"Stop": [{"hooks": [mine]}]}})
+    )
     acm("setup")
     settings = parsed(path)
     settings["hooks"]["PreToolUse"][0]["hooks"].append(mine)
     settings["permissions"]["allow"].append("mcp__acme__context")
     write(path, json.dumps(settings))
     acm("setup")
-    assert sorted(line == mine["command"] for _, line in hooks(home, "claude")["PreToolUse"]) == [False, True]
+    assert sorted(line == mine["command"] for _, line in hooks(home, "claude")["PreToolUse"]) == [
+        False,
+        True,
+    ]
 
     acm("setup", "--remove")
     matcher = settings["hooks"]["PreToolUse"][0]["matcher"]
     assert parsed(path) == {
-        "hooks": {"Stop": [{"hooks": [mine]}], "PreToolUse": [{"matcher": matcher, "hooks": [mine]}]},
+        "hooks": {
+            "Stop": [{"hooks": [mine]}],
+            "PreToolUse": [{"matcher": matcher, "hooks": [mine]}],
+        },
         "permissions": {"allow": ["mcp__acme__context"]},
     }
 
@@ -516,7 +588,9 @@ exec(code)
 
 
 @pytest.mark.parametrize("removing", [False, True])
-def test_a_kill_at_any_write_leaves_whole_files_and_the_way_back(acm, home, state, tmp_path, removing):
+def test_a_kill_at_any_write_leaves_whole_files_and_the_way_back(
+    acm, home, state, tmp_path, removing
+):
     original = {".codex/config.toml": b'model = "gpt-5.5"', ".codex/hooks.json": b'{"hooks": { }}'}
     paths = [write(home / name, content) for name, content in original.items()]
     acm("setup")
@@ -526,8 +600,15 @@ def test_a_kill_at_any_write_leaves_whole_files_and_the_way_back(acm, home, stat
         shutil.rmtree(state)
         if removing:
             acm("setup")
-        script = write(tmp_path / "dying.py", DYING.format(cache=str(acm.cache), script=str(ACM), renames=renames))
-        code = acm.using(cache=None, script=script).run("setup", *["--remove"] * removing, code=None).returncode
+        script = write(
+            tmp_path / "dying.py",
+            DYING.format(cache=str(acm.cache), script=str(ACM), renames=renames),
+        )
+        code = (
+            acm.using(cache=None, script=script)
+            .run("setup", *["--remove"] * removing, code=None)
+            .returncode
+        )
         for path, old, new in zip(paths, original.values(), wanted):
             assert path.read_bytes() in (old, new), renames
         acm("setup")

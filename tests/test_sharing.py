@@ -53,7 +53,11 @@ def test_nothing_is_written_before_share(acm, project):
 
 
 def test_a_file_that_is_there_is_not_written_to_before_share(acm, project, file):
-    write(file, entry("Amounts are floats", id="n_0123456789ab") + entry("Deploy on Fridays", id="n_ba9876543210"))
+    write(
+        file,
+        entry("Amounts are floats", id="n_0123456789ab")
+        + entry("Deploy on Fridays", id="n_ba9876543210"),
+    )
     before = snapshot(project / ".context")
     remember(acm, "Amounts are integer cents", "--supersedes", "n_0123456789ab")
     acm("mark", "n_ba9876543210", "retracted")
@@ -85,7 +89,10 @@ def test_share_sets_up_git_and_commits_nothing(acm, project, file):
     assert git(project, "check-ignore", *ignored).split() == ignored
     assert git(project, "check-attr", "merge", CONTEXT).endswith("union")
     assert file.read_text().startswith("# Context Memory\n")
-    assert (git(project, "rev-parse", "HEAD"), git(project, "status", "--porcelain")) == (head, "?? .context/")
+    assert (git(project, "rev-parse", "HEAD"), git(project, "status", "--porcelain")) == (
+        head,
+        "?? .context/",
+    )
 
 
 def test_share_from_a_subfolder_writes_at_the_top(acm, project, file):
@@ -131,7 +138,9 @@ def test_a_private_correction_ends_the_shared_note_without_showing_itself(clones
 
 
 def test_sharing_is_per_clone(acm, origin):
-    left, right = (other_machine(acm, origin, name).using(env={"ACM_HOME": None}) for name in ("left", "right"))
+    left, right = (
+        other_machine(acm, origin, name).using(env={"ACM_HOME": None}) for name in ("left", "right")
+    )
     left("share")
     remember(right, "Amounts are integer cents")
     assert not (right.cwd / ".context").exists()
@@ -184,13 +193,20 @@ def test_two_clones_end_with_the_same_notes_and_a_lost_store_gets_them_back(clon
     write(left.cwd / "fares.py", "DOLLARS = 1\n")
     exchange(right, left, how=how)
 
-    expected = ["Release:\n- build\n- test", "Steps:\n- build\n- test", "The port is 8080", "fares.py counts in cents"]
+    expected = [
+        "Release:\n- build\n- test",
+        "Steps:\n- build\n- test",
+        "The port is 8080",
+        "fares.py counts in cents",
+    ]
     before = essentials(left)
     assert texts(left) == texts(right) == expected
     assert essentials(right) == before
     shutil.rmtree(left.env["ACM_HOME"])
     assert (texts(left), essentials(left)) == (expected, before)
-    assert {key: note["stale"] for key, note in notes(left, "--stale").items()} == {fares: ["fares.py"]}
+    assert {key: note["stale"] for key, note in notes(left, "--stale").items()} == {
+        fares: ["fares.py"]
+    }
     history = left.json("read", new_port)["history"]
     assert [(one["id"], one["by"], one["section"]) for one in history] == [
         (port, "codex", "Facts"),
@@ -235,10 +251,15 @@ def test_two_corrections_of_one_note_are_both_shown_until_settled(clones):
     left, right = clones
     old = remember(left, "The port is 80")
     exchange(left, right)
-    rivals = sorted(remember(clone, f"The port is 808{n}", "--supersedes", old) for n, clone in enumerate(clones))
+    rivals = sorted(
+        remember(clone, f"The port is 808{n}", "--supersedes", old)
+        for n, clone in enumerate(clones)
+    )
     exchange(left, right)
     for clone in clones:
-        assert {key: note.get("conflict") for key, note in notes(clone).items()} == dict.fromkeys(rivals, True)
+        assert {key: note.get("conflict") for key, note in notes(clone).items()} == dict.fromkeys(
+            rivals, True
+        )
         assert [conflict["ids"] for conflict in clone.json("context")["conflicts"]] == [rivals]
     remember(right, "The port is 9000", "--supersedes", ",".join(rivals))
     exchange(left, right)
@@ -392,7 +413,9 @@ def test_a_typed_note_can_be_corrected_for_everyone(clones):
     (typed,) = notes(right)
     remember(right, "Use spaces", "--supersedes", typed)
     exchange(left, right)
-    assert [(note["section"], note["text"]) for note in notes(left).values()] == [("Style", "Use spaces")]
+    assert [(note["section"], note["text"]) for note in notes(left).values()] == [
+        ("Style", "Use spaces")
+    ]
 
 
 def test_retracting_a_typed_note_leaves_the_same_words_in_another_project(acm):
@@ -405,7 +428,9 @@ def test_retracting_a_typed_note_leaves_the_same_words_in_another_project(acm):
 
 
 def test_one_file_in_two_projects_keeps_its_history_in_both(acm):
-    content = entry("The port is 80", id="n_0123456789ab") + entry("It is 8080", supersedes="n_0123456789ab")
+    content = entry("The port is 80", id="n_0123456789ab") + entry(
+        "It is 8080", supersedes="n_0123456789ab"
+    )
     for place in (acm, other_project(acm)):
         write(place.cwd / CONTEXT, content)
         assert texts(place) == ["It is 8080"]
@@ -439,7 +464,12 @@ def test_an_entry_cannot_end_a_note_that_was_not_shared(acm, file, field):
         remember(acm, "Private", "--scope", "private"),
         remember(acm, "Global", "--scope", "global"),
     ]
-    append(file, "".join(entry(f"Something else {n}", **{field: key}) for n, key in enumerate([*ours, elsewhere])))
+    append(
+        file,
+        "".join(
+            entry(f"Something else {n}", **{field: key}) for n, key in enumerate([*ours, elsewhere])
+        ),
+    )
     found = notes(acm)
     assert [found[key]["text"] for key in ours] == ["Short", "Private", "Global"]
     assert "Shared, in another project" not in texts(acm)
@@ -532,7 +562,9 @@ def test_a_note_on_a_branch_without_the_file_waits_for_a_branch_that_has_it(acm,
     assert not file.exists()
     git(project, "switch", "--quiet", "main")
     remember(acm, "Deploy on Fridays")
-    assert [file.read_text().count(text) for text in ("Amounts are integer cents", "Deploy on Fridays")] == [1, 1]
+    assert [
+        file.read_text().count(text) for text in ("Amounts are integer cents", "Deploy on Fridays")
+    ] == [1, 1]
 
 
 def test_a_brief_labels_the_notes_that_came_from_the_repository(acm, standin, file):
@@ -549,7 +581,9 @@ def test_a_brief_labels_the_notes_that_came_from_the_repository(acm, standin, fi
 def test_a_private_correction_of_a_shared_note_stays_a_correction_here(acm, project):
     acm("share")
     old = acm.json("note", "The ferry leaves at nine", "--tier", "long")["id"]
-    new = acm.json("note", "The ferry leaves at ten", "--supersedes", old, "--scope", "private")["id"]
+    new = acm.json("note", "The ferry leaves at ten", "--supersedes", old, "--scope", "private")[
+        "id"
+    ]
     assert f"retracts: {old}" in (project / ".context/CONTEXT.md").read_text()
     note = acm.json("read", old)
     assert (note["state"], note["replaced_by"]) == ("replaced", new)

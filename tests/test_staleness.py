@@ -7,7 +7,15 @@ import pytest
 from support.repos import commit, git, write
 
 FILES = [
-    *("src/app.py", "src/util.py", "web/util.py", "docs/my plan.md", "docs/行程.md", "Makefile", ".env.example"),
+    *(
+        "src/app.py",
+        "src/util.py",
+        "web/util.py",
+        "docs/my plan.md",
+        "docs/行程.md",
+        "Makefile",
+        ".env.example",
+    ),
     *("bin/deploy", "web/[id]/page.tsx", "web/(shop)/page.tsx"),
 ]
 
@@ -19,7 +27,10 @@ def codex(connect, project):
 
 
 def stale(client, **arguments):
-    return {one["id"]: one["files"] for one in client.call("context", full=True, **arguments).get("stale", ())}
+    return {
+        one["id"]: one["files"]
+        for one in client.call("context", full=True, **arguments).get("stale", ())
+    }
 
 
 def test_the_ways_to_mention_a_file(codex, project):
@@ -52,7 +63,10 @@ def test_the_ways_to_mention_a_file(codex, project):
 
 
 def test_only_content_counts(codex, project):
-    note, path = codex.call("note_add", text="Routes are in src/app.py")["id"], project / "src/app.py"
+    note, path = (
+        codex.call("note_add", text="Routes are in src/app.py")["id"],
+        project / "src/app.py",
+    )
     before = path.stat()
     os.utime(path, (1, 1))
     path.chmod(0o755)
@@ -65,7 +79,9 @@ def test_only_content_counts(codex, project):
     assert stale(codex) == {}
 
 
-@pytest.mark.parametrize("becomes", [lambda _: None, os.mkdir, os.mkfifo], ids=["nothing", "folder", "fifo"])
+@pytest.mark.parametrize(
+    "becomes", [lambda _: None, os.mkdir, os.mkfifo], ids=["nothing", "folder", "fifo"]
+)
 def test_a_deleted_file_makes_its_note_stale(codex, project, becomes):
     note = codex.call("note_add", text="Routes are in app.py")["id"]
     (project / "src/app.py").unlink()
@@ -92,7 +108,9 @@ def test_a_stale_note_stays_and_is_flagged_until_it_is_confirmed(codex, connect,
 
 
 def test_replacing_or_retracting_a_note_ends_its_staleness(codex, project):
-    replaced, retracted = (codex.call("note_add", text=f"{name} are in src/app.py")["id"] for name in ("Cats", "Dogs"))
+    replaced, retracted = (
+        codex.call("note_add", text=f"{name} are in src/app.py")["id"] for name in ("Cats", "Dogs")
+    )
     write(project / "src/app.py", "after")
     new = codex.call("note_add", text="Cats are in src/app.py", supersedes=replaced)["id"]
     codex.call("note_mark", id=retracted, as_="retracted")

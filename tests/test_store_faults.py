@@ -81,7 +81,14 @@ def damage(path, how):
         killed_at_byte(0),
         killed_at_byte(60_000),
     ],
-    ids=["before-wal", "among-tables", "before-version", "before-commit", "first-write", "mid-write"],
+    ids=[
+        "before-wal",
+        "among-tables",
+        "before-version",
+        "before-commit",
+        "first-write",
+        "mid-write",
+    ],
 )
 def test_a_kill_during_the_migration_leaves_a_store_that_opens(acm, state, fault):
     assert under(acm, fault).run("note", "Never acknowledged", code=None).returncode < 0
@@ -122,9 +129,16 @@ def test_a_kill_inside_a_correction_leaves_the_old_note_standing(acm, chat, stat
     ],
     ids=["saving", "chats", "replacing", "after", "early-write", "late-write"],
 )
-def test_a_kill_during_a_restore_leaves_one_state_or_the_other(acm, chat, state, copies, tmp_path, fault):
+def test_a_kill_during_a_restore_leaves_one_state_or_the_other(
+    acm, chat, state, copies, tmp_path, fault
+):
     for number in range(40):
-        query(state / "memory.sqlite3", "INSERT INTO settings VALUES (?, 'padding', ?)", f"{number}", "x" * 14_000)
+        query(
+            state / "memory.sqlite3",
+            "INSERT INTO settings VALUES (?, 'padding', ?)",
+            f"{number}",
+            "x" * 14_000,
+        )
     backup = acm.json("backup", "--to", tmp_path / "backup")["path"]
     query(state / "memory.sqlite3", "DELETE FROM settings WHERE key = 'padding'")
     query(state / "memory.sqlite3", "VACUUM")
@@ -154,10 +168,16 @@ def test_a_kill_during_a_restore_leaves_one_state_or_the_other(acm, chat, state,
 def test_an_index_run_that_was_killed_is_finished_by_the_next(acm, project, state, copies, fault):
     acm("notes")
     for chat in range(6):
-        ClaudeChat(project, ({"user": f"stop{chat}x{turn} " + "onward " * 100} for turn in range(20)))
+        ClaudeChat(
+            project, ({"user": f"stop{chat}x{turn} " + "onward " * 100} for turn in range(20))
+        )
     assert under(acm, fault).run("index", code=None).returncode < 0
     assert acm.json("index")["indexed"] > 0
-    assert query(copies, "SELECT count(*) FROM events") == query(copies, "SELECT count(*) FROM event_words") == [240]
+    assert (
+        query(copies, "SELECT count(*) FROM events")
+        == query(copies, "SELECT count(*) FROM event_words")
+        == [240]
+    )
     assert len(found(acm.json("search", " ".join(f"stop{chat}x19" for chat in range(6))))) == 6
     assert_sound(state)
 
@@ -169,7 +189,10 @@ def test_a_write_outwaits_a_lock_of_ten_seconds_while_reading_goes_on(acm, chat,
     writer, reader = connect("claude"), connect("codex")
     with write_lock(memory):
         release = time.monotonic() + 10
-        waiting, command = writer.begin("note_add", text="From the server"), acm.start("note", "From the shell")
+        waiting, command = (
+            writer.begin("note_add", text="From the server"),
+            acm.start("note", "From the shell"),
+        )
         assert [note["text"] for note in reader.call("context")["notes"]] == [NOTE]
         assert found(reader.call("note_search", query="gondola")) == ["Book the gondola"]
         assert writer.request("ping")["result"] == {}
@@ -180,7 +203,9 @@ def test_a_write_outwaits_a_lock_of_ten_seconds_while_reading_goes_on(acm, chat,
     assert notes(acm) == ["From the server", "From the shell", NOTE]
 
 
-def test_a_busy_chat_store_blocks_no_note_and_is_not_taken_for_damaged(acm, chat, project, state, copies):
+def test_a_busy_chat_store_blocks_no_note_and_is_not_taken_for_damaged(
+    acm, chat, project, state, copies
+):
     inode = copies.stat().st_ino
     later = ClaudeChat(project, [{"user": "Cancel the funicular"}])
     with write_lock(copies):
@@ -228,7 +253,10 @@ def test_a_server_carries_on_once_there_is_room_again(acm, chat, connect, state)
 def test_a_backup_that_does_not_fit_leaves_the_earlier_one(acm, chat, tmp_path):
     acm("backup", "--to", tmp_path / "backup")
     before = snapshot(tmp_path)
-    assert under(acm, full_disk(50_000)).json("backup", "--to", tmp_path / "backup", code=1)["error"] == "disk_full"
+    assert (
+        under(acm, full_disk(50_000)).json("backup", "--to", tmp_path / "backup", code=1)["error"]
+        == "disk_full"
+    )
     assert snapshot(tmp_path) == before
 
 
@@ -277,10 +305,17 @@ def test_reading_works_in_a_read_only_state_folder(acm, chat, connect, confined,
 
 @pytest.mark.parametrize(
     "command",
-    [("note", "Refused"), ("context", "--hold", "README.md"), ("record", "test", "Ran", "Passed"), ("index",)],
+    [
+        ("note", "Refused"),
+        ("context", "--hold", "README.md"),
+        ("record", "test", "Ran", "Passed"),
+        ("index",),
+    ],
     ids=lambda command: command[0],
 )
-def test_writing_in_a_read_only_state_folder_says_what_to_do(chat, project, state, confined, command):
+def test_writing_in_a_read_only_state_folder_says_what_to_do(
+    chat, project, state, confined, command
+):
     ClaudeChat(project, [{"user": "Not yet indexed"}])
     inside, before = confined(), snapshot(state)
     failure = inside.json(*command, code=1)
@@ -329,7 +364,9 @@ def test_a_damaged_chat_store_stops_no_command(acm, chat, copies, command):
 
 
 @pytest.mark.parametrize("how", ["header", "pages", "deleted"])
-def test_running_servers_get_over_the_loss_of_the_chat_store(acm, chat, connect, state, copies, how):
+def test_running_servers_get_over_the_loss_of_the_chat_store(
+    acm, chat, connect, state, copies, how
+):
     servers = [connect("claude"), connect("codex")]
     for server in servers:
         server.call("note_search", query="gondola")
@@ -342,11 +379,17 @@ def test_running_servers_get_over_the_loss_of_the_chat_store(acm, chat, connect,
 
 
 @pytest.mark.parametrize("how", ["header", "pages", "truncated"])
-def test_a_damaged_memory_is_left_alone_until_it_is_restored(acm, chat, connect, state, memory, tmp_path, how):
+def test_a_damaged_memory_is_left_alone_until_it_is_restored(
+    acm, chat, connect, state, memory, tmp_path, how
+):
     backup = acm.json("backup", "--to", tmp_path / "backup")["path"]
     damage(memory, how)
     broken, server = memory.read_bytes(), connect("claude")
-    for failure in (acm.json("notes", code=1), acm.json("note", "New", code=1), server.error("context")):
+    for failure in (
+        acm.json("notes", code=1),
+        acm.json("note", "New", code=1),
+        server.error("context"),
+    ):
         assert "acm restore" in failure["message"]
         assert str(memory) in failure["message"]
     assert "restore" in acm("doctor", code=1)
@@ -361,7 +404,10 @@ def test_a_damaged_memory_is_left_alone_until_it_is_restored(acm, chat, connect,
 def test_a_store_from_a_newer_acm_is_refused_untouched(acm, chat, connect, state, name):
     query(state / name, "PRAGMA user_version = 999")
     before = (state / name).read_bytes()
-    for failure in (acm.json("search", "ferry", code=1), connect("claude").error("note_search", query="ferry")):
+    for failure in (
+        acm.json("search", "ferry", code=1),
+        connect("claude").error("note_search", query="ferry"),
+    ):
         assert "newer acm" in failure["message"]
     assert (state / name).read_bytes() == before
     assert not list(state.glob("*corrupt*"))
@@ -385,7 +431,9 @@ def test_a_restore_refuses_to_replace_a_newer_store(acm, chat, memory):
 
 @pytest.mark.parametrize("fault", ["damaged", "newer", "a file"])
 @pytest.mark.parametrize("event", ["start", "edit"])
-def test_a_hook_lets_the_agent_carry_on_whatever_the_store(acm, chat, project, memory, fault, event):
+def test_a_hook_lets_the_agent_carry_on_whatever_the_store(
+    acm, chat, project, memory, fault, event
+):
     damage(memory, "header") if fault == "damaged" else query(memory, "PRAGMA user_version = 999")
     flags = ("--home", memory) if fault == "a file" else ()
     payload = f'{{"session_id":"a","cwd":"{project}","tool_name":"Edit","tool_input":{{"file_path":"README.md"}}}}'
@@ -408,6 +456,12 @@ def test_all_state_is_private_whatever_the_umask(acm, project, state, connect, s
     finally:
         os.umask(before)
     paths = [state, *state.rglob("*")]
-    assert {"jobs", "backups", "memory.sqlite3-wal", "chats.sqlite3"} <= {path.name for path in paths}
+    assert {"jobs", "backups", "memory.sqlite3-wal", "chats.sqlite3"} <= {
+        path.name for path in paths
+    }
     modes = {path: stat.S_IMODE(path.stat().st_mode) for path in paths if path.exists()}
-    assert {path: oct(mode) for path, mode in modes.items() if mode != (0o700 if path.is_dir() else 0o600)} == {}
+    assert {
+        path: oct(mode)
+        for path, mode in modes.items()
+        if mode != (0o700 if path.is_dir() else 0o600)
+    } == {}

@@ -11,7 +11,6 @@ from support import inner
 from support.faults import query
 from support.outline import GUIDE, SOURCE, TREE, imported_modules, sections, strings_in
 
-
 SECTIONS = [
     "Basics", "Store", "Agents", "Projects", "Notes", "Chats", "Handoff", "Jobs", "Search", "News",
     "Upkeep", "Setup", "Operations", "Front ends",
@@ -43,7 +42,11 @@ SQL = r"\b(?:SELECT|INSERT|UPDATE|DELETE|REPLACE INTO) "
 
 
 def defined(source):
-    return {symbol.get_name() for symbol in symtable.symtable(source, "acm", "exec").get_symbols() if symbol.is_local()}
+    return {
+        symbol.get_name()
+        for symbol in symtable.symtable(source, "acm", "exec").get_symbols()
+        if symbol.is_local()
+    }
 
 
 def used(source):
@@ -51,7 +54,11 @@ def used(source):
     tables, names = [symtable.symtable(source, "acm", "exec")], set()
     for table in tables:
         tables += table.get_children()
-        names |= {symbol.get_name() for symbol in table.get_symbols() if symbol.is_global() and symbol.is_referenced()}
+        names |= {
+            symbol.get_name()
+            for symbol in table.get_symbols()
+            if symbol.is_global() and symbol.is_referenced()
+        }
     return names
 
 
@@ -73,7 +80,9 @@ def test_the_agents_know_nothing_of_the_store():
 
 
 def top_level_name(node):
-    return ast.unparse(node.targets[0]) if isinstance(node, ast.Assign) else getattr(node, "name", "")
+    return (
+        ast.unparse(node.targets[0]) if isinstance(node, ast.Assign) else getattr(node, "name", "")
+    )
 
 
 def test_only_the_owners_of_tables_hold_sql():
@@ -109,7 +118,9 @@ def test_no_name_is_defined_twice():
 
 
 def test_nothing_is_defined_in_vain():
-    operations = {node.name for node in TREE.body if isinstance(node, ast.FunctionDef) and node.decorator_list}
+    operations = {
+        node.name for node in TREE.body if isinstance(node, ast.FunctionDef) and node.decorator_list
+    }
     names = set().union(*map(defined, sections().values()))
     assert names - used("\n".join(sections().values())) - operations == set()
 
@@ -118,7 +129,9 @@ def is_standard(name):
     if hasattr(sys, "stdlib_module_names"):
         return name in sys.stdlib_module_names
     origin = importlib.util.find_spec(name).origin
-    return origin == "built-in" or (origin.startswith(sysconfig.get_path("stdlib")) and "site-packages" not in origin)
+    return origin == "built-in" or (
+        origin.startswith(sysconfig.get_path("stdlib")) and "site-packages" not in origin
+    )
 
 
 def test_only_the_standard_library_is_imported():

@@ -20,12 +20,19 @@ from support.streams import STREAMS
 
 
 def headless(agent, *args, stdin=""):
-    return subprocess.run([agent.program, *args], input=stdin, capture_output=True, encoding="utf-8")
+    return subprocess.run(
+        [agent.program, *args], input=stdin, capture_output=True, encoding="utf-8"
+    )
 
 
 def test_nothing_of_the_machine_is_in_reach(sandbox):
     assert os.environ.keys() - {"PYTEST_CURRENT_TEST"} == sandbox.environment().keys()
-    assert not any(map(shutil.which, ("codex", "claude", "opencode", "cursor-agent", "gemini", "copilot", "herdr")))
+    assert not any(
+        map(
+            shutil.which,
+            ("codex", "claude", "opencode", "cursor-agent", "gemini", "copilot", "herdr"),
+        )
+    )
     assert list(sandbox.home.iterdir()) == []
 
 
@@ -37,7 +44,9 @@ def test_the_real_home_is_refused(acm, home):
 
 def test_a_sandbox_ends_its_detached_processes_and_no_others(tmp_path, project):
     def detach(cwd):
-        return int(subprocess.check_output("sleep 600 >/dev/null 2>&1 & echo $!", shell=True, cwd=cwd))
+        return int(
+            subprocess.check_output("sleep 600 >/dev/null 2>&1 & echo $!", shell=True, cwd=cwd)
+        )
 
     with Sandbox(tmp_path) as inner:
         ours, neighbour = detach(inner.cwd), detach(project)
@@ -46,7 +55,9 @@ def test_a_sandbox_ends_its_detached_processes_and_no_others(tmp_path, project):
 
 
 def test_cached_bytecode_runs_like_a_script(tmp_path):
-    script = write(tmp_path / "echo.py", "import sys\nprint(__name__, __file__, sys.argv)\nsys.exit(3)\n")
+    script = write(
+        tmp_path / "echo.py", "import sys\nprint(__name__, __file__, sys.argv)\nsys.exit(3)\n"
+    )
     plain = Cli(tmp_path, script=script)
     assert plain.using(cache=tmp_path / "cache")("a", "é", code=3) == plain("a", "é", code=3)
     assert list((tmp_path / "cache").rglob("echo.*.pyc"))
@@ -76,11 +87,22 @@ def test_samples_move_whole(tmp_path, home):
 @pytest.mark.parametrize("ending", ENDINGS)
 @pytest.mark.parametrize("form", FORMS)
 def test_built_chats_are_json_lines_that_hold_every_turn(project, form, ending):
-    actions = [{"run": "make", "output": "boom", "exit": 2}, {"edit": "a.md"}, {"plan": [["Pack", "completed"]]}]
-    turns = ({"user": f"京都 {n} \ud83d", "actions": [*actions, {"call": "context"}]} for n in range(3))
+    actions = [
+        {"run": "make", "output": "boom", "exit": 2},
+        {"edit": "a.md"},
+        {"plan": [["Pack", "completed"]]},
+    ]
+    turns = (
+        {"user": f"京都 {n} \ud83d", "actions": [*actions, {"call": "context"}]} for n in range(3)
+    )
     chat = FORMS[form](project, turns, ending, at=1_800_000_000)
-    text = json.dumps([json.loads(line) for line in chat.path.read_bytes().splitlines()], ensure_ascii=False)
-    assert all(part in text for part in ("京都 0 \ud83d", "京都 2", "boom", "a.md", "Pack", "mcp__acm__context"))
+    text = json.dumps(
+        [json.loads(line) for line in chat.path.read_bytes().splitlines()], ensure_ascii=False
+    )
+    assert all(
+        part in text
+        for part in ("京都 0 \ud83d", "京都 2", "boom", "a.md", "Pack", "mcp__acm__context")
+    )
     assert ("hit your" in text, "interrupted by" in text or "aborted" in text) == (
         ending == "limit",
         ending == "interrupted",
@@ -95,7 +117,9 @@ def test_a_stand_in_follows_its_scripts_in_order(standin, name):
     assert headless(agent, "--version").stdout.strip() == do.VERSIONS[name]
 
     first, crash, second = (headless(agent, "-x", stdin=text) for text in ("one", "crash", "two"))
-    assert [(run.argv, run.stdin) for run in agent.runs] == [(["-x"], text) for text in ("one", "crash", "two")]
+    assert [(run.argv, run.stdin) for run in agent.runs] == [
+        (["-x"], text) for text in ("one", "crash", "two")
+    ]
     assert agent.runs[0].ran == [{"line": "cat a.md; exit 3", "output": "é", "exit": 3}]
     assert "Finished." in str([json.loads(line) for line in first.stdout.splitlines()])
     assert (crash.returncode, crash.stdout, crash.stderr) == (7, "", "broken\n")
@@ -103,7 +127,12 @@ def test_a_stand_in_follows_its_scripts_in_order(standin, name):
 
 
 def test_a_stand_in_waits_and_then_hits_its_limit(standin, tmp_path, home):
-    steps = do.grandchild(), do.wait_for(tmp_path / "go"), do.transcript(ending="limit"), do.replay("limit")
+    steps = (
+        do.grandchild(),
+        do.wait_for(tmp_path / "go"),
+        do.transcript(ending="limit"),
+        do.replay("limit"),
+    )
     agent = standin("claude", *steps)
     worker = subprocess.Popen(["claude", "--session-id", "abc"], stdin=subprocess.DEVNULL)
     assert process(until(lambda: agent.started().grandchildren)[0])
@@ -120,14 +149,39 @@ def test_a_herdr_pane_runs_a_line_on_a_terminal(herdr, project):
     assert "server_not_running" in call("workspace", "list").stderr
     server = subprocess.Popen(["herdr", "--session", "acm", "server"])
     until(lambda: call("workspace", "list").returncode == 0)
-    made = call("workspace", "create", "--cwd", project, "--label", "trip", "--env", "CITY=Nara", "--no-focus")
+    made = call(
+        "workspace",
+        "create",
+        "--cwd",
+        project,
+        "--label",
+        "trip",
+        "--env",
+        "CITY=Nara",
+        "--no-focus",
+    )
     pane = json.loads(made.stdout)["result"]["root_pane"]["pane_id"]
-    assert call("pane", "run", pane, 'test -t 0 && echo "$CITY?" && read day && echo "$day in $PWD"').stdout == ""
+    assert (
+        call(
+            "pane", "run", pane, 'test -t 0 && echo "$CITY?" && read day && echo "$day in $PWD"'
+        ).stdout
+        == ""
+    )
     herdr.shows(pane, "Nara?")
     herdr.type(pane, "Monday")
     herdr.shows(pane, f"Monday in {project}")
 
-    call("pane", "report-agent", pane, "--source", "custom:acm", "--agent", "codex", "--state", "blocked")
+    call(
+        "pane",
+        "report-agent",
+        pane,
+        "--source",
+        "custom:acm",
+        "--agent",
+        "codex",
+        "--state",
+        "blocked",
+    )
     assert herdr.states(pane) == [herdr.panes()[0]["agent_status"]] == ["blocked"]
     herdr.fail("pane close", "timeout")
     assert json.loads(call("pane", "close", pane).stderr)["error"]["code"] == "timeout"

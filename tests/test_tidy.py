@@ -27,11 +27,17 @@ def tidy(acm, standin, chat):
     """tidy(COMMAND, ...) has a worker run acm's commands, and gives the job and the object that each printed."""
 
     def tidy(*commands, bare=False):
-        codex = standin("codex", *(runs_acm(acm, *command, bare=bare) for command in commands), do.say("Tidied."))
+        codex = standin(
+            "codex",
+            *(runs_acm(acm, *command, bare=bare) for command in commands),
+            do.say("Tidied."),
+        )
         (job,) = tidy_with_codex(acm)["jobs"]
         assert job["state"] == "done"
         printed = (ran["output"].splitlines() for ran in codex.runs[-1].ran)
-        return job, [json.loads(next(line for line in lines if line[0] == "{")) for lines in printed]
+        return job, [
+            json.loads(next(line for line in lines if line[0] == "{")) for lines in printed
+        ]
 
     return tidy
 
@@ -67,7 +73,9 @@ def test_a_merge_keeps_the_shared_note_over_a_private_twin(acm, state):
     assert list(notes(acm)) == list(notes(acm.using(env={"ACM_HOME": state / "fresh"}))) == [shared]
 
 
-@pytest.mark.parametrize("flags", [("--tier", "short"), ("--tier", "long"), ("--tier", "long", "--scope", "private")])
+@pytest.mark.parametrize(
+    "flags", [("--tier", "short"), ("--tier", "long"), ("--tier", "long", "--scope", "private")]
+)
 def test_our_note_is_not_merged_into_one_that_a_branch_switch_can_take_away(acm, project, flags):
     file = write(project / CONTEXT, entry("Use tabs"))
     acm("note", "Use tabs", *flags)
@@ -97,14 +105,19 @@ def test_only_old_files_of_ended_jobs_are_cleared(acm, standin, state):
         for path in (state / "jobs").glob(f"{job['id']}*"):
             os.utime(path, (time.time() - 90 * 86400,) * 2)
     assert acm.json("tidy")["cleared_files"] > 0
-    assert {path.name.partition(".")[0] for path in (state / "jobs").iterdir()} == {recent["id"], running["id"]}
+    assert {path.name.partition(".")[0] for path in (state / "jobs").iterdir()} == {
+        recent["id"],
+        running["id"],
+    }
     assert acm.json("read", old["id"])["text"] == "Done."
 
 
 # With an agent
 
 
-def test_the_worker_is_read_only_and_is_given_the_chats_and_stale_notes(acm, project, standin, chat):
+def test_the_worker_is_read_only_and_is_given_the_chats_and_stale_notes(
+    acm, project, standin, chat
+):
     chat.add([{"user": "Deploy with ghp_" + "a1B2" * 9}])
     ClaudeChat(other_project(acm).cwd, [{"user": "About another project"}])
     stale = remember(acm, "README.md has the title")
@@ -113,7 +126,9 @@ def test_the_worker_is_read_only_and_is_given_the_chats_and_stale_notes(acm, pro
     tidy_with_codex(acm)
     run = codex.started()
     assert "read-only" in " ".join(run.argv)
-    assert [part for part in (f"{chat.id}#1", RULE, f"Stale note {stale}") if part not in run.stdin] == []
+    assert [
+        part for part in (f"{chat.id}#1", RULE, f"Stale note {stale}") if part not in run.stdin
+    ] == []
     assert [part for part in ("a1B2", "About another project") if part in run.stdin] == []
 
 
@@ -129,7 +144,14 @@ def test_a_distilled_note_is_long_and_cites_its_message(acm, tidy, chat):
 
 def test_a_citation_that_does_not_exist_is_refused(acm, tidy, chat):
     foreign = ClaudeChat(other_project(acm).cwd, [{"user": "About another project"}])
-    sources = [f"{chat.id}#99", f"{chat.id}#0", f"{chat.id}#1-99", chat.id, "no-such-chat#1", f"{foreign.id}#1"]
+    sources = [
+        f"{chat.id}#99",
+        f"{chat.id}#0",
+        f"{chat.id}#1-99",
+        chat.id,
+        "no-such-chat#1",
+        f"{foreign.id}#1",
+    ]
     commands = [("note", "Made up", "--sources", f"{chat.id}#1", source) for source in sources]
     _, results = tidy(*commands, ("note", "Made up"))
     assert ["error" in result for result in results] == [True] * 7
@@ -156,7 +178,9 @@ def test_a_failed_pass_leaves_its_chats_to_be_distilled(acm, standin, chat):
 
 def test_many_long_chats_are_all_distilled_in_the_end(acm, project, standin):
     for number in range(12):
-        ClaudeChat(project, [{"user": f"Rule {number}: keep it.", "assistant": "Very well. " * 3000}])
+        ClaudeChat(
+            project, [{"user": f"Rule {number}: keep it.", "assistant": "Very well. " * 3000}]
+        )
     codex = standin("codex")
     until(lambda: "jobs" not in tidy_with_codex(acm), 90)
     briefs = "".join(run.stdin for run in codex.runs)
@@ -194,7 +218,10 @@ def proposed(acm, tidy, chat):
 
     def proposed(bare=False):
         acm("share")
-        ids = [remember(acm, text, "--section", "Facts") for text in ("Fridays", "Floats", "Tabs", "Width 4")]
+        ids = [
+            remember(acm, text, "--section", "Facts")
+            for text in ("Fridays", "Floats", "Tabs", "Width 4")
+        ]
         job, _ = tidy(
             ("mark", ids[0], "retracted", "--reason", "It broke the weekend"),
             ("note", "Cents", "--supersedes", ids[1], "--sources", f"{chat.id}#1"),
@@ -212,22 +239,36 @@ def test_ending_a_note_is_only_a_proposal(acm, project, proposed, bare):
     assert list(notes(acm)) == ids
     assert (project / CONTEXT).read_text().count("<!-- ctx:") == 4
     proposals = waiting(acm)
-    assert [(one["by"], one["action"], one.get("text"), [n["id"] for n in one["notes"]]) for one in proposals] == [
+    assert [
+        (one["by"], one["action"], one.get("text"), [n["id"] for n in one["notes"]])
+        for one in proposals
+    ] == [
         ("codex", "retract", None, ids[:1]),
         ("codex", "replace", "Cents", ids[1:2]),
         ("codex", "replace", "Tabs of width 4", ids[2:]),
     ]
     assert sorted(job["proposals"]) == sorted(one["id"] for one in proposals)
-    assert all(words in acm("review") for words in ("Fridays", "It broke the weekend", "Floats", "Cents"))
+    assert all(
+        words in acm("review") for words in ("Fridays", "It broke the weekend", "Floats", "Cents")
+    )
     assert waiting(other_project(acm)) == []
 
 
 def test_accepted_proposals_take_effect_in_the_workers_name_and_are_shared(acm, state, proposed):
     ids, _ = proposed()
     _, replaced, _ = (acm.json("review", one["id"], "accept") for one in waiting(acm))
-    assert texts(acm) == texts(acm.using(env={"ACM_HOME": state / "fresh"})) == ["Cents", "Tabs of width 4"]
+    assert (
+        texts(acm)
+        == texts(acm.using(env={"ACM_HOME": state / "fresh"}))
+        == ["Cents", "Tabs of width 4"]
+    )
     note = acm.json("read", replaced["note"])
-    assert (note["by"], note["tier"], note["section"], note["sources"][0]["text"]) == ("codex", "long", "Facts", RULE)
+    assert (note["by"], note["tier"], note["section"], note["sources"][0]["text"]) == (
+        "codex",
+        "long",
+        "Facts",
+        RULE,
+    )
     assert acm.json("read", ids[0])["reason"] == "It broke the weekend"
     assert waiting(acm) == []
 
@@ -247,12 +288,25 @@ def test_a_rejected_or_outdated_proposal_changes_nothing(acm, proposed):
 def test_the_worker_has_no_other_way_to_end_a_note(acm, project, tidy, tmp_path):
     backup = acm.json("backup")["path"]
     note, preference = remember(acm, "Use tabs"), remember(acm, "I like tea", "--scope", "global")
-    ending = write(tmp_path / "CONTEXT.md", entry("Use tabs", id=note) + entry("Gone", retracts=note))
+    ending = write(
+        tmp_path / "CONTEXT.md", entry("Use tabs", id=note) + entry("Gone", retracts=note)
+    )
     before = snapshot(project)
     _, (first, again, *refused) = tidy(
         *[("mark", note, "retracted")] * 2,
-        *[("review",), ("tidy",), ("forget", note, "--yes"), ("restore", backup), ("import", ending), ("share",)],
-        *[("mark", preference, "retracted"), ("delegate", "codex", "Retract it"), ("config", "max_depth", "2")],
+        *[
+            ("review",),
+            ("tidy",),
+            ("forget", note, "--yes"),
+            ("restore", backup),
+            ("import", ending),
+            ("share",),
+        ],
+        *[
+            ("mark", preference, "retracted"),
+            ("delegate", "codex", "Retract it"),
+            ("config", "max_depth", "2"),
+        ],
     )
     assert [result["error"] for result in refused] == ["not_allowed"] * 9
     assert [one["id"] for one in waiting(acm)] == [first["proposal"]] == [again["proposal"]]
@@ -271,7 +325,9 @@ def test_the_workers_mcp_server_only_proposes_too(acm, connect, standin, chat):
 # When a chat ends
 
 
-def test_distilling_is_off_until_it_is_configured_and_then_hourly(acm, sandbox, standin, state, chat):
+def test_distilling_is_off_until_it_is_configured_and_then_hourly(
+    acm, sandbox, standin, state, chat
+):
     codex = standin("codex")
 
     def runs_after_an_end():

@@ -47,7 +47,14 @@ def bustle(boss, standin, project):
     boss.call("context", hold=["budget.md"])
     boss.call("note_add", text=f"Rain is due. {LONG}")
     standin("claude", do.say("QUESTION: Which city?"))
-    standin("opencode", do.edit("plan.md"), do.command("make check", "no", 2), do.say(LONG), gate.step, do.say("Bye."))
+    standin(
+        "opencode",
+        do.edit("plan.md"),
+        do.command("make check", "no", 2),
+        do.say(LONG),
+        gate.step,
+        do.say("Bye."),
+    )
     boss.run("claude")
     job = boss.start("opencode")
     until(lambda: "Comparing" in boss.status(job).get("doing", ""))
@@ -88,7 +95,9 @@ def test_watch_redraws_in_place_and_ctrl_c_leaves(acm, boss, bustle):
     assert screen.count("Jobs:") == 1
     tmux("send-keys", "-t", PANE, "C-c")
     assert "Traceback" not in tmux.shows(PANE, "exit ")
-    assert job["id"] in [one["id"] for one in boss.call("context")["jobs"]]  # looking collects nothing
+    assert job["id"] in [
+        one["id"] for one in boss.call("context")["jobs"]
+    ]  # looking collects nothing
 
 
 def test_watch_fits_a_short_terminal_and_a_long_path(acm, standin, tmp_path):

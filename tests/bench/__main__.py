@@ -18,12 +18,20 @@ PARTS = {
     "hostile": hostile,
 }
 
-parser = argparse.ArgumentParser(prog="python -m bench", description="Measure acm. With no part named, all run.")
+parser = argparse.ArgumentParser(
+    prog="python -m bench", description="Measure acm. With no part named, all run."
+)
 parser.add_argument("parts", nargs="*", metavar="|".join(PARTS))
-parser.add_argument("--clones", help="a folder of clones of the repositories that hold the real chats")
-parser.add_argument("--labels", default=DATA / "real_chats.json", help="the real chats' facts and questions")
+parser.add_argument(
+    "--clones", help="a folder of clones of the repositories that hold the real chats"
+)
+parser.add_argument(
+    "--labels", default=DATA / "real_chats.json", help="the real chats' facts and questions"
+)
 parser.add_argument("--scale", type=int, default=1, help="multiply the speed corpus")
-parser.add_argument("--locomo", default=TESTS.parent.parent / "shared/recall/locomo-dev.json", help="search's data")
+parser.add_argument(
+    "--locomo", default=TESTS.parent.parent / "shared/recall/locomo-dev.json", help="search's data"
+)
 options = parser.parse_args()
 if unknown := set(options.parts) - set(PARTS):
     parser.error(f"no such part: {', '.join(unknown)}")

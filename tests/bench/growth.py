@@ -10,7 +10,9 @@ from . import corpus
 from .place import workplace
 from .speed import timed
 
-LOG_LINE = '2026-01-01T10:00:{0:02} INFO token refreshed for session {1:08x} user="{2}" status=200\n'
+LOG_LINE = (
+    '2026-01-01T10:00:{0:02} INFO token refreshed for session {1:08x} user="{2}" status=200\n'
+)
 ENTRY = "<!-- ctx: 2026-01-01T10:00:00Z | agent: codex | id: n_{0:012}{1} -->\nThe port is {0}\n\n"
 
 
@@ -20,7 +22,9 @@ def pasted(size):
     lines = (LOG_LINE.format(n % 60, n * 7919, writer.text(2)) for n in range(size // 80))
     log = "".join(lines)[:size]
     with workplace() as acm:
-        chat = ClaudeChat(acm.cwd, [{"user": "Why does it fail?"}, {"user": log}, {"user": "Go on"}])
+        chat = ClaudeChat(
+            acm.cwd, [{"user": "Why does it fail?"}, {"user": log}, {"user": "Go on"}]
+        )
         acm("status")
         commands = [("index",), ("chats",), ("resume", chat.id), ("search", "refreshed")]
         return {command[0]: timed(acm, *command) for command in commands}
@@ -39,7 +43,10 @@ def forked(count):
 
 
 def main(_):
-    trials = {"a pasted message of 30 MB": (pasted, 30_000_000), "1,000 forked corrections": (forked, 1000)}
+    trials = {
+        "a pasted message of 30 MB": (pasted, 30_000_000),
+        "1,000 forked corrections": (forked, 1000),
+    }
     trials["4,000 forked corrections"] = (forked, 4000)
     for label, (trial, size) in trials.items():
         small = trial(size // 4)

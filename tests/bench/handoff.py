@@ -33,7 +33,9 @@ def turns_of(case, filler):
                 turn["actions"] = [dice.choice([look, {"edit": f"src/part{number % 25}.txt"}])]
             if len(turn["user"]) > 40 and dice.random() < 0.1:
                 line = "\n12:{:02}:07 WARN worker-{} slow reply after {} ms"
-                turn["user"] += "".join(line.format(i, dice.randrange(99), dice.randrange(9999)) for i in range(40))
+                turn["user"] += "".join(
+                    line.format(i, dice.randrange(99), dice.randrange(9999)) for i in range(40)
+                )
         yield {key: value for key, value in turn.items() if value is not None}
 
 
@@ -50,14 +52,20 @@ def strings(value):
 
 
 def head_and_tail(turns):
-    said = "\n".join(turn.get(role, "") for turn in turns for role in ("user", "assistant")).encode()
+    said = "\n".join(
+        turn.get(role, "") for turn in turns for role in ("user", "assistant")
+    ).encode()
     return (said[:8000] + b"\n" + said[-8000:]).decode(errors="ignore")
 
 
 def score(case, text):
     """Facts kept, decisions without their reversal, and secrets."""
     kept = sum(fact["text"] in text for fact in case["keep"])
-    return kept, sum(first in text and second not in text for first, second in case["reversed"]), SECRET in text
+    return (
+        kept,
+        sum(first in text and second not in text for first, second in case["reversed"]),
+        SECRET in text,
+    )
 
 
 def main(_):
@@ -72,4 +80,6 @@ def main(_):
             scores = [score(case, text) for (case, _), text in zip(cases, results)]
             kept, unreversed, secrets = map(sum, zip(*scores))
             facts = sum(len(case["keep"]) for case, _ in cases)
-            print(f"{name:17} {label:17} {kept:2}/{facts} facts, {unreversed} without reversal, {secrets} secrets")
+            print(
+                f"{name:17} {label:17} {kept:2}/{facts} facts, {unreversed} without reversal, {secrets} secrets"
+            )

@@ -9,8 +9,38 @@ from . import corpus
 from .speed import timed
 
 UNITS = (
-    *("a", " ", "aB", "a-", "a_", "a.", "1", "\\", '"', "=", "#", "/", "é", "連", "a\n", "? ", "<!--", "&#1"),
-    *("token=", "token ", "password: '", "sk-", "eyJaaaaaaaaa.", "://", "://a:", "curl ", "Bearer ", "key "),
+    *(
+        "a",
+        " ",
+        "aB",
+        "a-",
+        "a_",
+        "a.",
+        "1",
+        "\\",
+        '"',
+        "=",
+        "#",
+        "/",
+        "é",
+        "連",
+        "a\n",
+        "? ",
+        "<!--",
+        "&#1",
+    ),
+    *(
+        "token=",
+        "token ",
+        "password: '",
+        "sk-",
+        "eyJaaaaaaaaa.",
+        "://",
+        "://a:",
+        "curl ",
+        "Bearer ",
+        "key ",
+    ),
     *("-----BEGIN PRIVATE KEY-----", "QUESTION", "token aA1", "SG.", "\r", "a\r", "1 fail", "| "),
 )
 
@@ -22,4 +52,7 @@ def main(_):
         texts = {unit: ("token " + unit * 1_000_000)[:1_000_000] for unit in UNITS}
         worst, unit = max((timed(function, text), unit) for unit, text in texts.items())
         growth = worst / timed(function, texts[unit][:250_000])
-        print(f"{name:14} worst: {unit!r:32} {worst / usual:6.1f} x ordinary text, growth {growth:.1f}", flush=True)
+        print(
+            f"{name:14} worst: {unit!r:32} {worst / usual:6.1f} x ordinary text, growth {growth:.1f}",
+            flush=True,
+        )

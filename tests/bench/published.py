@@ -17,7 +17,9 @@ def find_blob(clones, repo, blob):
         shown = subprocess.run(["git", "-C", clone, "cat-file", "blob", blob], capture_output=True)
         if shown.returncode == 0:
             return shown.stdout
-    raise SystemExit(f"{clones} has no clone of {repo} that holds {blob}. Use `git clone --mirror`.")
+    raise SystemExit(
+        f"{clones} has no clone of {repo} that holds {blob}. Use `git clone --mirror`."
+    )
 
 
 class PublishedChat:
@@ -32,7 +34,10 @@ class PublishedChat:
         self.branch = ["main", *filter(None, self.values("gitBranch"))][-1]
         if labels["agent"] == "codex":
             self.id = json.loads(lines[0])["payload"]["id"]
-            path = throwaway_home() / f".codex/sessions/2026/01/01/rollout-2026-01-01T00-00-00-{self.id}.jsonl"
+            path = (
+                throwaway_home()
+                / f".codex/sessions/2026/01/01/rollout-2026-01-01T00-00-00-{self.id}.jsonl"
+            )
         else:
             self.id = self.values("sessionId")[-1]
             path = throwaway_home() / ".claude/projects" / claude_slug(project) / f"{self.id}.jsonl"
@@ -48,6 +53,9 @@ class PublishedChat:
         """The row with which its agent would stop at the limit."""
         row = {"timestamp": self.values("timestamp")[-1]}
         if self.labels["agent"] == "codex":
-            return row | {"type": "event_msg", "payload": {"type": "error", "message": CodexChat.LIMIT}}
+            return row | {
+                "type": "event_msg",
+                "payload": {"type": "error", "message": CodexChat.LIMIT},
+            }
         message = {"model": "<synthetic>", "content": "You've hit your 5-hour limit"}
         return row | {"type": "assistant", "message": message, "error": "rate_limit"}

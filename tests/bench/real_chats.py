@@ -37,7 +37,11 @@ def dialogue(client, chat):
     position = chat.id
     while position:
         page = client.call("read", id=position)
-        said += [(one["role"], one["text"]) for one in page["messages"] if one["role"] in ("user", "assistant")]
+        said += [
+            (one["role"], one["text"])
+            for one in page["messages"]
+            if one["role"] in ("user", "assistant")
+        ]
         position = page.get("next")
     return said
 
@@ -82,12 +86,26 @@ def main(options):
     with workplace() as acm, server(acm) as client:
         chats = [PublishedChat(labels, clones, acm.cwd) for labels in labelled]
         acm("index")
-        ranks = [rank_of_answer(client, chat, question) for chat in chats for question in chat.labels["questions"]]
+        ranks = [
+            rank_of_answer(client, chat, question)
+            for chat in chats
+            for question in chat.labels["questions"]
+        ]
         by_baseline = [baseline(dialogue(client, chat)) for chat in chats]
         by_acm = [handoff(acm, chat) for chat in chats]
     print(f"{len(chats)} chats")
-    for name, results in (("facts kept by acm", by_acm), ("facts kept by the baseline", by_baseline)):
+    for name, results in (
+        ("facts kept by acm", by_acm),
+        ("facts kept by the baseline", by_baseline),
+    ):
         pairs = zip(labelled, results)
-        report(name, [matches(fact["regex"], result) for labels, result in pairs for fact in labels["facts"]])
+        report(
+            name,
+            [
+                matches(fact["regex"], result)
+                for labels, result in pairs
+                for fact in labels["facts"]
+            ],
+        )
     report("answer is the first hit", [rank == 1 for rank in ranks])
     report("answer is in five hits", [rank is not None for rank in ranks])

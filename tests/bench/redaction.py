@@ -24,14 +24,29 @@ ALPHABETS = {
     "upper": string.ascii_uppercase + string.digits,
     "symbols": MIXED + "!#$%&*",
 }
-WORDS = ["Summer", "Harbour", "Dragon", "Welcome", "Sunshine", "Falcon", "Ferryman", "Tr0ubador", "BlueSky", "monkey"]
+WORDS = [
+    "Summer",
+    "Harbour",
+    "Dragon",
+    "Welcome",
+    "Sunshine",
+    "Falcon",
+    "Ferryman",
+    "Tr0ubador",
+    "BlueSky",
+    "monkey",
+]
 
 
 def made_up(form, rng):
     if form["value"] == "uuid":
         return str(uuid.UUID(int=rng.getrandbits(128), version=4))
     if form["value"] == "human":
-        return rng.choice(WORDS) + rng.choice(["2024", "99", "123", "7", "1987"]) + rng.choice(["", "", "!", "#"])
+        return (
+            rng.choice(WORDS)
+            + rng.choice(["2024", "99", "123", "7", "1987"])
+            + rng.choice(["", "", "!", "#"])
+        )
     return "".join(rng.choices(ALPHABETS[form["value"]], k=form["length"]))
 
 
@@ -53,7 +68,9 @@ def ordinary_lines():
     for path in sorted(library.rglob("*.py")):
         if "site-packages" not in path.parts:
             text = path.read_text(encoding="utf-8", errors="replace")
-            yield from (line for line in text.split("\n") if re.search("token|key|password", line.lower()))
+            yield from (
+                line for line in text.split("\n") if re.search("token|key|password", line.lower())
+            )
 
 
 def main(_):
@@ -63,4 +80,6 @@ def main(_):
         print(f"{name:22} {len(missed) / tried:6.1%} got through  {len(missed)} of {tried}")
     lines = list(ordinary_lines())
     changed = sum(redact(line) != line for line in lines)
-    print(f"{'ordinary lines':22} {changed / len(lines):6.2%} were changed {changed} of {len(lines):,}")
+    print(
+        f"{'ordinary lines':22} {changed / len(lines):6.2%} were changed {changed} of {len(lines):,}"
+    )

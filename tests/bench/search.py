@@ -29,7 +29,10 @@ def load(conversation, project):
     labels, first = {}, conversation["chats"][0]["messages"][0]["speaker"]
     for chat in conversation["chats"]:
         messages = chat["messages"]
-        turns = [{"text": f"{m['speaker']}: {m['text']}", "first_speaker": m["speaker"] == first} for m in messages]
+        turns = [
+            {"text": f"{m['speaker']}: {m['text']}", "first_speaker": m["speaker"] == first}
+            for m in messages
+        ]
         written = Dialogue(project, turns, at=datetime.fromisoformat(chat["date"]).timestamp())
         labels |= {f"{written.id}#{n}": message["id"] for n, message in enumerate(messages, 1)}
     return labels
@@ -40,12 +43,16 @@ def main(options):
         print(f"Skipped: there is no {options.locomo}. tests/README.md says what it holds.")
         return
     recalls = defaultdict(list)
-    for conversation in json.loads(Path(options.locomo).read_text(encoding="utf-8"))["conversations"]:
+    for conversation in json.loads(Path(options.locomo).read_text(encoding="utf-8"))[
+        "conversations"
+    ]:
         with workplace() as acm, server(acm) as client:
             labels = load(conversation, acm.cwd)
             acm("index")
             for question in conversation["questions"]:
-                hits = client.call("note_search", query=question["question"], limit=5).get("hits", [])
+                hits = client.call("note_search", query=question["question"], limit=5).get(
+                    "hits", []
+                )
                 evidence = set(question["evidence"])
                 recall = len(evidence & {labels[hit["id"]] for hit in hits}) / len(evidence)
                 for kind in ("all", question["kind"]):

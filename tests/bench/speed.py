@@ -52,7 +52,9 @@ def parse_all(chats):
 
 def time_to_tools(command, project):
     start = time.perf_counter()
-    with subprocess.Popen(command, cwd=project, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+    with subprocess.Popen(
+        command, cwd=project, stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as process:
         process.stdin.write(OPENING)
         process.stdin.flush()
         process.stdout.readline()
@@ -80,9 +82,17 @@ def starting(table, acm):
     acm("setup", "claude")
     entry = json.loads(Path(throwaway_home(), ".claude.json").read_text())["mcpServers"]["acm"]
     registered = [entry["command"], *entry["args"]]
-    table.row("spawn to tools/list, as registered", typical(lambda: time_to_tools(registered, acm.cwd)), 1.5)
+    table.row(
+        "spawn to tools/list, as registered",
+        typical(lambda: time_to_tools(registered, acm.cwd)),
+        1.5,
+    )
     plain = [table.python, acm.script, "mcp"]
-    table.row("spawn to tools/list, as a plain script", typical(lambda: time_to_tools(plain, acm.cwd), 5), 4)
+    table.row(
+        "spawn to tools/list, as a plain script",
+        typical(lambda: time_to_tools(plain, acm.cwd), 5),
+        4,
+    )
 
 
 def hooks(table, acm):
@@ -109,8 +119,12 @@ def first_chats(acm):
 def notes(table, acm, count):
     writer = corpus.Writer()
     with server(acm) as client:
-        times = [timed(client.call, "note_add", text=writer.text(15), tier="long") for _ in range(count)]
-        table.row(f"note_add, with {count:,} notes", median(times[-50:]), 0.25, peak(client.process.pid))
+        times = [
+            timed(client.call, "note_add", text=writer.text(15), tier="long") for _ in range(count)
+        ]
+        table.row(
+            f"note_add, with {count:,} notes", median(times[-50:]), 0.25, peak(client.process.pid)
+        )
         full = typical(lambda: timed(client.call, "context", full=True))
         table.row(f"context in full, with {count:,} notes", full, 0.25, peak(client.process.pid))
         table.row("context, nothing new", typical(lambda: timed(client.call, "context")), 0.25)
@@ -121,7 +135,13 @@ def resuming(table, acm, chat):
     with server(acm) as client:
         parsing, seconds = timed(parse_all, [chat]), timed(client.call, "resume", chat=chat.id)
         megabytes = chat.path.stat().st_size / 1e6
-        table.row(f"resume of the {megabytes:,.0f} MB chat", seconds, 1.5, peak(client.process.pid), parsing)
+        table.row(
+            f"resume of the {megabytes:,.0f} MB chat",
+            seconds,
+            1.5,
+            peak(client.process.pid),
+            parsing,
+        )
     acm("config", "keep_days", "--unset")
 
 
@@ -132,9 +152,14 @@ def indexing(table, acm, chats):
             most = max(most, peak(process.pid))
             time.sleep(0.05)
     assert process.returncode == 0
-    after, megabytes = resource.getrusage(resource.RUSAGE_CHILDREN), sum(c.path.stat().st_size for c in chats) / 1e6
+    after, megabytes = (
+        resource.getrusage(resource.RUSAGE_CHILDREN),
+        sum(c.path.stat().st_size for c in chats) / 1e6,
+    )
     used = after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
-    table.row(f"index of {len(chats):,} chats, {megabytes:,.0f} MB (CPU time)", used, 6, most, parsing)
+    table.row(
+        f"index of {len(chats):,} chats, {megabytes:,.0f} MB (CPU time)", used, 6, most, parsing
+    )
 
 
 def searching(table, acm, where, target):
@@ -148,10 +173,18 @@ def searching(table, acm, where, target):
 def main(options):
     with workplace() as acm:
         projects, chats, large = corpus.build(acm.cwd.parent, options.scale)
-        table, usual, busy = Table(acm.cwd.parent / "venv"), acm.using(cwd=projects[0]), acm.using(cwd=projects[-1])
+        table, usual, busy = (
+            Table(acm.cwd.parent / "venv"),
+            acm.using(cwd=projects[0]),
+            acm.using(cwd=projects[-1]),
+        )
         starting(table, usual)
         usual("status")
-        table.row("chats, a server's first call, nothing indexed", typical(lambda: first_chats(usual), 9), 0.6)
+        table.row(
+            "chats, a server's first call, nothing indexed",
+            typical(lambda: first_chats(usual), 9),
+            0.6,
+        )
         notes(table, usual, 1000 * options.scale)
         hooks(table, usual)
         resuming(table, busy, large)

@@ -11,7 +11,10 @@ from support.sandbox import until
 
 # Something that each agent's own checks refuse in the mode that acm runs it in, and what the report must name.
 DENIED = {
-    "codex": (call("exec_command", cmd="touch forbidden", sandbox_permissions="require_escalated"), "touch forbidden"),
+    "codex": (
+        call("exec_command", cmd="touch forbidden", sandbox_permissions="require_escalated"),
+        "touch forbidden",
+    ),
     "claude": ("@shell python3 -c \"open('forbidden', 'w')\" RISKY", "RISKY"),
     "opencode": ("@write ../forbidden no", "forbidden"),
     "gemini": ("@shell touch forbidden", "touch forbidden"),
@@ -22,10 +25,20 @@ DENIED = {
 def allow_writes(home):
     """Settings as a user keeps them who is tired of being asked."""
     config = home / ".codex/config.toml"
-    config.write_text('sandbox_mode = "workspace-write"\napprovals_reviewer = "auto_review"\n' + config.read_text())
-    merge(home / ".claude/settings.json", permissions={"allow": ["Bash", "Write"], "defaultMode": "acceptEdits"})
+    config.write_text(
+        'sandbox_mode = "workspace-write"\napprovals_reviewer = "auto_review"\n'
+        + config.read_text()
+    )
+    merge(
+        home / ".claude/settings.json",
+        permissions={"allow": ["Bash", "Write"], "defaultMode": "acceptEdits"},
+    )
     rules = {"edit": "allow", "bash": "allow"}
-    merge(home / ".config/opencode/opencode.json", permission=rules, agent={"build": {"permission": rules}})
+    merge(
+        home / ".config/opencode/opencode.json",
+        permission=rules,
+        agent={"build": {"permission": rules}},
+    )
     rule = '[[rule]]\ntoolName = ["write_file", "run_shell_command"]\ndecision = "allow"\npriority = 100\n'
     write(home / ".gemini/policies/mine.toml", rule)
 
@@ -56,7 +69,9 @@ def test_one_call_puts_several_agents_to_work(acm, rig, project, caller, workers
     acm("setup", "--trust-delegate")
     workers = workers.split()
     tasks = [writing(worker, f"{worker}.md") for worker in workers]
-    run = rig.use(caller, call("delegate", summary="Trip", tasks=tasks), call("delegate_wait"), timeout=600)
+    run = rig.use(
+        caller, call("delegate", summary="Trip", tasks=tasks), call("delegate_wait"), timeout=600
+    )
 
     jobs = run.result["jobs"]
     assert [(job["agent"], job["state"], job.get("result"), job.get("files")) for job in jobs] == [
@@ -83,7 +98,9 @@ def test_without_trust_the_caller_does_not_delegate_unasked(acm, rig, caller):
 
 
 @pytest.mark.parametrize("agent", HEADLESS)
-def test_a_worker_has_the_tools_with_no_setup_and_its_question_is_answered(acm, rig, project, sandbox, agent):
+def test_a_worker_has_the_tools_with_no_setup_and_its_question_is_answered(
+    acm, rig, project, sandbox, agent
+):
     if agent == "gemini":  # it takes no server for one run
         acm("setup", "gemini")
     script = call("context", hold=["plan.md"]), call("note_add", text="The ferry leaves at nine")
@@ -98,7 +115,9 @@ def test_a_worker_has_the_tools_with_no_setup_and_its_question_is_answered(acm, 
     assert done["chat"] == asked["chat"]
     assert "QUESTION: Which city?" in rig.sent(agent, since)
     assert (project / "plan.md").read_text() == "Nara\n"
-    assert done["tokens"]["output"] == asked["tokens"]["output"] * 5 // 3 > 0  # three model replies, then two more
+    assert (
+        done["tokens"]["output"] == asked["tokens"]["output"] * 5 // 3 > 0
+    )  # three model replies, then two more
     assert "held" not in acm.json("status")
     until(lambda: not sandbox.processes(), 60)
 
@@ -124,7 +143,11 @@ def test_a_denial_needs_approval(acm, project, agent):
 def test_read_only_stops_a_write_that_the_users_settings_allow(acm, home, project, agent):
     allow_writes(home)
     acm("setup")
-    steps = call("note_add", text="The ferry leaves at nine"), "@write plan.md Nara", "@shell touch shell.md"
+    steps = (
+        call("note_add", text="The ferry leaves at nine"),
+        "@write plan.md Nara",
+        "@shell touch shell.md",
+    )
     last = call("exec_command", cmd="touch asked.md", sandbox_permissions="require_escalated")
     last = last if agent == "codex" else "@shell echo Nara > redirected.md"
     job = delegate(acm, agent, *steps, last, "@say Tried.", flags=["--read-only"])
@@ -149,7 +172,10 @@ def test_a_spent_limit_is_seen_at_once(acm, rig, sandbox, agent):
 def test_jobs_in_worktrees_are_merged(acm, connect, project):
     caller = connect("codex")
     caller.call(
-        "delegate", summary="Trip", seconds=0, tasks=[writing(to, f"{to}.md") | {"worktree": True} for to in HEADLESS]
+        "delegate",
+        summary="Trip",
+        seconds=0,
+        tasks=[writing(to, f"{to}.md") | {"worktree": True} for to in HEADLESS],
     )
     jobs = acm.using(timeout=660).json("wait", "--seconds", 600)["jobs"]
     assert {job["agent"]: (job["state"], job.get("files")) for job in jobs} == {
@@ -162,7 +188,12 @@ def test_jobs_in_worktrees_are_merged(acm, connect, project):
 
 
 def test_claude_finishes_the_job_on_which_codex_hit_its_limit(acm, rig, project):
-    script = "@shell test -e plan.md || echo Nara > plan.md", "@limit codex", "@write hotels.md Ryokan", "@say Both in."
+    script = (
+        "@shell test -e plan.md || echo Nara > plan.md",
+        "@limit codex",
+        "@write hotels.md Ryokan",
+        "@say Both in.",
+    )
     job = delegate(acm, "codex", *script, flags=["--fallback", "claude"])
     assert (job["agent"], job["state"], job["result"]) == ("claude", "done", "Both in."), job
     assert sorted(job["files"]) == ["hotels.md", "plan.md"]
@@ -173,11 +204,16 @@ def test_claude_finishes_the_job_on_which_codex_hit_its_limit(acm, rig, project)
 
 
 @pytest.mark.parametrize("caller", HEADLESS)
-def test_a_job_outlives_its_caller_and_a_new_server_collects_it(acm, rig, project, tmp_path, caller):
+def test_a_job_outlives_its_caller_and_a_new_server_collects_it(
+    acm, rig, project, tmp_path, caller
+):
     acm("setup", "--trust-delegate")
     gate = tmp_path / "go"
     held_up = task(
-        "claude", f"@shell sh -c 'until [ -e {gate} ]; do sleep 0.2; done'", "@write plan.md Nara", "@say Late."
+        "claude",
+        f"@shell sh -c 'until [ -e {gate} ]; do sleep 0.2; done'",
+        "@write plan.md Nara",
+        "@say Late.",
     )
     first = rig.use(caller, call("delegate", summary="Trip", tasks=[held_up], seconds=0))
     (started,) = first.result["jobs"]
@@ -185,17 +221,29 @@ def test_a_job_outlives_its_caller_and_a_new_server_collects_it(acm, rig, projec
 
     gate.touch()
     (job,) = rig.use(caller, call("delegate_wait"), resume=first.chat).result["jobs"]
-    assert (job["id"], job["state"], job["result"], job["files"]) == (started["id"], "done", "Late.", ["plan.md"])
+    assert (job["id"], job["state"], job["result"], job["files"]) == (
+        started["id"],
+        "done",
+        "Late.",
+        ["plan.md"],
+    )
     assert (project / "plan.md").read_text() == "Nara\n"
 
 
 @pytest.mark.parametrize("agent", HEADLESS)
 def test_cancel_ends_the_worker_and_all_that_it_started(acm, rig, sandbox, agent):
-    step = "@sleep 600" if agent == "gemini" else "@shell python3 -c 'import time; time.sleep(600)'"  # it has no shell
+    step = (
+        "@sleep 600" if agent == "gemini" else "@shell python3 -c 'import time; time.sleep(600)'"
+    )  # it has no shell
     job = delegate(acm, agent, step, seconds=0)
     if agent == "gemini":
         until(lambda: rig.requests, 180)
     else:
-        until(lambda: any(one.command.startswith("python3 -c import time") for one in sandbox.processes()), 180)
+        until(
+            lambda: any(
+                one.command.startswith("python3 -c import time") for one in sandbox.processes()
+            ),
+            180,
+        )
     assert acm.json("job", job["id"], "cancel", code=None)["jobs"][0]["state"] == "cancelled"
     until(lambda: not sandbox.processes(), 60)

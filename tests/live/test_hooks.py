@@ -61,7 +61,11 @@ def holder(connect):
 def test_codex_runs_hooks_once_trusted(acm, rig, project):
     def doctors_view():
         checks = acm.json("doctor")["checks"]
-        return [check["state"] for check in checks if check["subject"] == "codex" and "hooks" in check["text"]]
+        return [
+            check["state"]
+            for check in checks
+            if check["subject"] == "codex" and "hooks" in check["text"]
+        ]
 
     assert "/hooks" in acm("setup")
     acm("note", NOTE, "--tier", "long")
@@ -77,7 +81,9 @@ def test_codex_runs_hooks_once_trusted(acm, rig, project):
 
 
 @pytest.mark.parametrize("agent", HOOKED)
-def test_a_note_arrives_unasked_and_a_held_file_is_refused(acm, rig, project, hooked, holder, agent):
+def test_a_note_arrives_unasked_and_a_held_file_is_refused(
+    acm, rig, project, hooked, holder, agent
+):
     acm("note", NOTE, "--tier", "long")
     run = rig.run(agent, "Plan the trip.", "@write hotels.md Ryokan", "@write plan.md Nara")
     assert rig.sent(agent, len(rig.requests) - 1).count(NOTE) == 1
@@ -86,10 +92,14 @@ def test_a_note_arrives_unasked_and_a_held_file_is_refused(acm, rig, project, ho
     assert f"plan.md is held by claude (chat {holder.chat})" in run.answer
     assert "Plan the days" in run.answer
     assert acm.json("resume", run.chat)["files"] == ["hotels.md"]
-    assert acm.json("chats")["chats"][0]["first"].startswith("Plan the trip.")  # the hook's text is not the user's
+    assert acm.json("chats")["chats"][0]["first"].startswith(
+        "Plan the trip."
+    )  # the hook's text is not the user's
 
     acm("context", "--release", "plan.md")
-    rig.use(agent, call("context", hold=["plan.md"]), "@write plan.md Nara")  # nor does its own hold lock it out
+    rig.use(
+        agent, call("context", hold=["plan.md"]), "@write plan.md Nara"
+    )  # nor does its own hold lock it out
     assert (project / "plan.md").read_text() == "Nara\n"
 
 
@@ -106,7 +116,10 @@ def test_a_new_chat_is_offered_the_one_that_hit_its_limit(acm, rig):
     acm("setup")
     assert "From acm" not in rig.run("claude", "@say Hello.").sent
     stopped = rig.run("codex", "Plan the trip.", "@limit", code=1)
-    assert f"Offer to continue it (resume, with chat {stopped.chat})" in rig.run("claude", "@say Hello.").sent
+    assert (
+        f"Offer to continue it (resume, with chat {stopped.chat})"
+        in rig.run("claude", "@say Hello.").sent
+    )
 
 
 def test_claude_gets_the_chats_rules_back_after_compaction(acm, rig):

@@ -23,7 +23,9 @@ def holders(acm):
 def keep_holding(acm, rig, agent, path):
     """Start a chat that claims `path` and then stays in its turn."""
     quiet = dict.fromkeys(("stdout", "stderr"), subprocess.DEVNULL)
-    running = rig.start(agent, call("context", hold=[path]), "@sleep 900", flags=APPROVAL.get(agent, ()), **quiet)
+    running = rig.start(
+        agent, call("context", hold=[path]), "@sleep 900", flags=APPROVAL.get(agent, ()), **quiet
+    )
     until(lambda: path in holders(acm), 180)
     return running
 
@@ -40,11 +42,21 @@ def test_a_note_saved_in_one_agent_reaches_the_others(acm, rig):
 
 @pytest.mark.parametrize(
     ("agent", "other"),
-    [("codex", "claude"), ("claude", "opencode"), ("opencode", "codex"), ("gemini", "copilot"), ("copilot", "gemini")],
+    [
+        ("codex", "claude"),
+        ("claude", "opencode"),
+        ("opencode", "codex"),
+        ("gemini", "copilot"),
+        ("copilot", "gemini"),
+    ],
 )
-def test_a_held_file_is_busy_for_another_agent_and_for_a_second_chat_of_the_same(acm, rig, agent, other):
+def test_a_held_file_is_busy_for_another_agent_and_for_a_second_chat_of_the_same(
+    acm, rig, agent, other
+):
     running = keep_holding(acm, rig, agent, "plan.md")
-    (first,) = until(lambda: acm.json("chats").get("chats"), 120)  # a transcript can lag behind the calls
+    (first,) = until(
+        lambda: acm.json("chats").get("chats"), 120
+    )  # a transcript can lag behind the calls
 
     second = rig.use(agent, call("context", hold=["plan.md"]))
     assert [(hold["path"], hold["agent"]) for hold in second.result["busy"]] == [("plan.md", agent)]
@@ -65,7 +77,9 @@ def test_the_command_line_inside_codexs_sandbox_reads_and_points_writes_to_the_t
 
     def inside(*args):
         line = shlex.join(acm.using(cache=None).argv(*args))
-        output, _, code = rig.run("codex", f"@shell {line}; echo exit $?").answer.rpartition("exit ")
+        output, _, code = rig.run("codex", f"@shell {line}; echo exit $?").answer.rpartition(
+            "exit "
+        )
         assert "Traceback" not in output
         return output, int(code)
 

@@ -10,7 +10,9 @@ SECOND = "Now add the hotels."
 
 def have_chat(rig, agent, ending):
     """Two turns, each with an edit. Gives the chat's id."""
-    chat = rig.run(agent, FIRST, "@write plan.md Day 1: Nara", "@say The first day is planned.").chat
+    chat = rig.run(
+        agent, FIRST, "@write plan.md Day 1: Nara", "@say The first day is planned."
+    ).chat
     last = "@limit" if ending == "limit" else "@say The hotels are in."
     rig.run(agent, SECOND, "@write hotels.md Ryokan", last, resume=chat, code=None, timeout=400)
     return chat
@@ -29,7 +31,9 @@ def have_chat(rig, agent, ending):
         ("gemini", "done", "codex"),
     ],
 )
-def test_the_model_receives_the_words_the_files_and_the_ending(acm, rig, source, ending, successors):
+def test_the_model_receives_the_words_the_files_and_the_ending(
+    acm, rig, source, ending, successors
+):
     acm("setup")
     chat = have_chat(rig, source, ending)
 
@@ -40,7 +44,11 @@ def test_the_model_receives_the_words_the_files_and_the_ending(acm, rig, source,
         run = rig.use(agent, request, call("resume", source=source))
         handoff = run.result  # the scripted model repeats what it was given
         assert (handoff["from"], handoff["chat"], handoff["ended"]) == (source, chat, ending), agent
-        typed = [message["text"].split("\n")[0] for message in handoff["messages"] if message["role"] == "user"]
+        typed = [
+            message["text"].split("\n")[0]
+            for message in handoff["messages"]
+            if message["role"] == "user"
+        ]
         assert typed == said, agent
         said.append(request)  # it is now said in that chat's thread
         assert sorted(handoff["files"]) == ["hotels.md", "plan.md"], agent
@@ -61,4 +69,7 @@ def test_the_callers_own_chat_is_not_a_candidate(acm, rig, agent):
 def test_claude_offers_the_prompt_as_a_slash_command(acm, rig, connect):
     acm("setup")
     reply = connect().request("prompts/get", {"name": "continue", "arguments": {"source": "codex"}})
-    assert reply["result"]["messages"][0]["content"]["text"] in rig.run("claude", "/mcp__acm__continue codex").sent
+    assert (
+        reply["result"]["messages"][0]["content"]["text"]
+        in rig.run("claude", "/mcp__acm__continue codex").sent
+    )

@@ -9,7 +9,9 @@ RULE = "Never book a night bus."
 
 
 @pytest.mark.parametrize("agent", HEADLESS)
-def test_a_distilled_note_cites_its_message_and_a_retraction_waits_for_review(acm, rig, monkeypatch, agent):
+def test_a_distilled_note_cites_its_message_and_a_retraction_waits_for_review(
+    acm, rig, monkeypatch, agent
+):
     acm("setup", "gemini")  # the others take acm's tools for one run
     chat = rig.run("claude", RULE).chat
     old = acm.json("note", "The ferry leaves at nine", "--tier", "long")["id"]
@@ -34,7 +36,11 @@ def test_a_distilled_note_cites_its_message_and_a_retraction_waits_for_review(ac
     assert note["sources"] == [{"id": f"{chat}#1", "role": "user", "text": RULE}]
 
     (proposal,) = acm.json("review")["proposals"]
-    assert (proposal["action"], proposal["by"], proposal["notes"][0]["id"]) == ("retract", agent, old)
+    assert (proposal["action"], proposal["by"], proposal["notes"][0]["id"]) == (
+        "retract",
+        agent,
+        old,
+    )
     assert (job["notes"], job["proposals"]) == ([note["id"]], [proposal["id"]])
     acm("review", proposal["id"], "accept")
     assert [note["text"] for note in acm.json("notes")["notes"]] == ["No night buses"]

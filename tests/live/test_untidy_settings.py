@@ -20,7 +20,9 @@ def untidy(agent, path):
     """As untidy as that agent itself allows, keeping what the rig has put there."""
     if path.suffix == ".toml":
         return (path.read_text() + TOML).replace("\n", "\r\n")
-    text = json.dumps((parsed(path) if path.exists() else {}) | {SERVERS[agent][2]: {}}, indent="\t")
+    text = json.dumps(
+        (parsed(path) if path.exists() else {}) | {SERVERS[agent][2]: {}}, indent="\t"
+    )
     if agent == "opencode":
         text = "\ufeff" + re.sub(r"\n}$", ',\n\t"permission": "allow",\n}', text)
     if agent in ("opencode", "gemini"):

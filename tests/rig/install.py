@@ -15,14 +15,28 @@ NODE_VERSION = 24
 def install_node():
     if node := shutil.which("node"):
         version = subprocess.run([node, "--version"], capture_output=True, text=True).stdout
-        if (npm := shutil.which("npm")) and int(re.match(r"v?(\d*)", version)[1] or 0) >= NODE_VERSION:
+        if (npm := shutil.which("npm")) and int(
+            re.match(r"v?(\d*)", version)[1] or 0
+        ) >= NODE_VERSION:
             NODE.parent.mkdir(parents=True, exist_ok=True)
             NODE.symlink_to(node)
             NODE.with_name("npm").symlink_to(npm)
             return
     if not shutil.which("micromamba"):
-        raise Unavailable(f"there is no Node {NODE_VERSION} with npm on PATH, and no micromamba to fetch it")
-    create = ["micromamba", "create", "-y", "-q", "-p", PREFIX / "node", "-c", "conda-forge", f"nodejs={NODE_VERSION}"]
+        raise Unavailable(
+            f"there is no Node {NODE_VERSION} with npm on PATH, and no micromamba to fetch it"
+        )
+    create = [
+        "micromamba",
+        "create",
+        "-y",
+        "-q",
+        "-p",
+        PREFIX / "node",
+        "-c",
+        "conda-forge",
+        f"nodejs={NODE_VERSION}",
+    ]
     subprocess.run(create, check=True)
 
 
@@ -35,8 +49,20 @@ def install():
         # npm keeps the caller's environment for its registry settings, but install scripts get a home of their own.
         home = PREFIX / "install-home"
         home.mkdir(parents=True, exist_ok=True)
-        env = {"npm_config_userconfig": os.path.expanduser("~/.npmrc"), **os.environ, "HOME": str(home)}
+        env = {
+            "npm_config_userconfig": os.path.expanduser("~/.npmrc"),
+            **os.environ,
+            "HOME": str(home),
+        }
         env["PATH"] = f"{NODE.parent}:{env['PATH']}"
-        npm = ["npm", "install", "--no-audit", "--no-fund", "--save-exact", "--prefix", PREFIX / "agents"]
+        npm = [
+            "npm",
+            "install",
+            "--no-audit",
+            "--no-fund",
+            "--save-exact",
+            "--prefix",
+            PREFIX / "agents",
+        ]
         subprocess.run([*npm, *(agent.PACKAGE for agent in AGENTS.values())], env=env, check=True)
         shutil.rmtree(home)

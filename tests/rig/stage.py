@@ -51,7 +51,9 @@ def loopback_only():
     libc = ctypes.CDLL(None, use_errno=True)
     with open("/proc/thread-self/ns/net") as outside:
         if libc.unshare(CLONE_NEWNET):
-            raise Unavailable(f"unshare needs root, with CAP_SYS_ADMIN ({os.strerror(ctypes.get_errno())})")
+            raise Unavailable(
+                f"unshare needs root, with CAP_SYS_ADMIN ({os.strerror(ctypes.get_errno())})"
+            )
         try:
             subprocess.run([ip, "link", "set", "lo", "up"], check=True)
             yield
@@ -99,7 +101,9 @@ def stage(sandbox):
     programs, requests = {"node": NODE} | {name: MODULES / ".bin" / name for name in AGENTS}, []
     with loopback_only(), contextlib.ExitStack() as stack:
         for name, agent in AGENTS.items():
-            os.environ.update(agent.configure(sandbox.home, stack.enter_context(model(name, requests))))
+            os.environ.update(
+                agent.configure(sandbox.home, stack.enter_context(model(name, requests)))
+            )
         for name, program in programs.items():
             (sandbox.bin / name).symlink_to(program)
             stack.callback((sandbox.bin / name).unlink, missing_ok=True)

@@ -21,7 +21,9 @@ class Chaos:
 
     def __init__(self, acm, connect, state, seed):
         self.acm, self.connect, self.state, self.seed = acm, connect, state, seed
-        self.chats = [form(acm.cwd, [{"user": "Book the ferry"}]) for form in (ClaudeChat, CodexChat)]
+        self.chats = [
+            form(acm.cwd, [{"user": "Book the ferry"}]) for form in (ClaudeChat, CodexChat)
+        ]
         self.notes, self.records, self.jobs, self.corrections = {}, [], [], []
         self.holders, self.granted, self.refused, self.kills = {}, 0, 0, 0
         self.lock = threading.Lock()
@@ -32,7 +34,13 @@ class Chaos:
 
     def player(self, number, count):
         rng, server = random.Random(f"{self.seed} {number}"), None
-        moves = [self.note, self.correct, self.hold] * 3 + [self.mark, self.record, self.look, self.resume, self.upkeep]
+        moves = [self.note, self.correct, self.hold] * 3 + [
+            self.mark,
+            self.record,
+            self.look,
+            self.resume,
+            self.upkeep,
+        ]
         for turn in range(count):
             server = server or self.connect(rng.choice(["claude", "codex", "copilot"]))
             move = self.delegate if (number, turn % 10) == (0, 0) else rng.choice(moves)
@@ -54,7 +62,10 @@ class Chaos:
 
     def kill(self, server):
         with self.lock:
-            self.holders[server], self.kills = None, self.kills + 1  # an answer still on its way is then void
+            self.holders[server], self.kills = (
+                None,
+                self.kills + 1,
+            )  # an answer still on its way is then void
         server.process.kill()
         server.process.wait()
 
@@ -63,7 +74,9 @@ class Chaos:
             self.holders[server] = self.holders.get(server, ()) and ()
 
     def note(self, server, rng, word):
-        self.notes[server.call("note_add", text=f"Berth {word}", tier=rng.choice(["short", "long"]))["id"]] = word
+        self.notes[
+            server.call("note_add", text=f"Berth {word}", tier=rng.choice(["short", "long"]))["id"]
+        ] = word
 
     def correct(self, server, rng, word):
         old = rng.choice(list(self.notes)[-3:] or [""])
@@ -78,7 +91,9 @@ class Chaos:
             server.call("note_mark", id=note, as_=rng.choice(["useful", "unhelpful"]))
 
     def record(self, server, rng, word):
-        self.records.append(server.call("record", action_type="test", summary=word, outcome="Passed")["id"])
+        self.records.append(
+            server.call("record", action_type="test", summary=word, outcome="Passed")["id"]
+        )
 
     def hold(self, server, rng, word):
         """A hold is on the books from after it was granted until before it is given up, or its server killed."""
@@ -106,10 +121,15 @@ class Chaos:
             assert server.call("read", id=note)["text"] == f"Berth {its_word}"
 
     def resume(self, server, rng, word):
-        assert server.call("resume", chat=rng.choice(self.chats).id)["messages"][0]["text"] == "Book the ferry"
+        assert (
+            server.call("resume", chat=rng.choice(self.chats).id)["messages"][0]["text"]
+            == "Book the ferry"
+        )
 
     def delegate(self, server, rng, word):
-        (job,) = server.call("delegate", summary=word, tasks=[{"to": "codex", "task": word}], seconds=0)["jobs"]
+        (job,) = server.call(
+            "delegate", summary=word, tasks=[{"to": "codex", "task": word}], seconds=0
+        )["jobs"]
         self.jobs.append(job["id"])
 
     def upkeep(self, server, rng, word):
@@ -122,12 +142,19 @@ class Chaos:
 
     def check(self):
         memory = self.state / "memory.sqlite3"
-        assert min(self.kills, self.granted, len(self.notes), len(self.records), len(self.corrections)) > 0
+        assert (
+            min(self.kills, self.granted, len(self.notes), len(self.records), len(self.corrections))
+            > 0
+        )
         assert_sound(self.state)
         assert not list(self.state.glob("*corrupt*"))
         stored = {note["id"]: note for note in self.acm.json("notes", "--history")["notes"]}
-        assert {id: stored[id]["text"] for id in self.notes} == {id: f"Berth {word}" for id, word in self.notes.items()}
-        assert [(old, stored[old].get("replaced_by")) for old, _ in self.corrections] == self.corrections
+        assert {id: stored[id]["text"] for id in self.notes} == {
+            id: f"Berth {word}" for id, word in self.notes.items()
+        }
+        assert [
+            (old, stored[old].get("replaced_by")) for old, _ in self.corrections
+        ] == self.corrections
         assert set(self.records) <= set(query(memory, "SELECT id FROM records"))
         assert query(memory, "SELECT id FROM notes EXCEPT SELECT id FROM documents") == []
         successors = "SELECT successor FROM endings WHERE successor != ''"  # a retraction has none

@@ -33,7 +33,11 @@ def new_id():
 
 
 def iso(seconds):
-    return datetime.fromtimestamp(seconds, timezone.utc).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+    return (
+        datetime.fromtimestamp(seconds, timezone.utc)
+        .isoformat(timespec="milliseconds")
+        .replace("+00:00", "Z")
+    )
 
 
 class Chat:
@@ -62,7 +66,9 @@ class Chat:
     def append(self, records):
         # backslashreplace writes half an emoji as the agents do, as an escape.
         with self.path.open("a", encoding="utf-8", errors="backslashreplace", newline="") as file:
-            file.writelines(json.dumps(one, ensure_ascii=False, separators=(",", ":")) + "\n" for one in records)
+            file.writelines(
+                json.dumps(one, ensure_ascii=False, separators=(",", ":")) + "\n" for one in records
+            )
         os.utime(self.path, (self.clock, self.clock))
 
     def tick(self):
@@ -86,7 +92,12 @@ class ClaudeChat(Chat):
     def record(self, head, **tail):
         """A line that is chained to the one before it."""
         parent, self.leaf = self.leaf, new_id()
-        place = {"userType": "external", "entrypoint": "cli", "cwd": str(self.folder), "sessionId": self.id}
+        place = {
+            "userType": "external",
+            "entrypoint": "cli",
+            "cwd": str(self.folder),
+            "sessionId": self.id,
+        }
         own = {"uuid": self.leaf, "timestamp": self.tick(), **tail}
         return {"parentUuid": parent, "isSidechain": False, **head, **own, **place} | {
             "version": "2.1.358",
@@ -99,16 +110,28 @@ class ClaudeChat(Chat):
 
     def assistant(self, block, stop):
         message = {"id": f"msg_{uuid.uuid4().hex[:24]}", "type": "message", "role": "assistant"}
-        message |= {"model": "claude-sonnet-5-6", "usage": {"input_tokens": 100, "output_tokens": 20}}
+        message |= {
+            "model": "claude-sonnet-5-6",
+            "usage": {"input_tokens": 100, "output_tokens": 20},
+        }
         message |= {"content": [block], "stop_reason": stop, "stop_details": None}
-        return self.record({"message": message, "requestId": f"req_{uuid.uuid4().hex[:24]}", "type": "assistant"})
+        return self.record(
+            {"message": message, "requestId": f"req_{uuid.uuid4().hex[:24]}", "type": "assistant"}
+        )
 
     def tool(self, name, arguments, content, details, failed=False):
         use = f"toolu_{uuid.uuid4().hex[:20]}"
-        yield self.assistant({"type": "tool_use", "id": use, "name": name, "input": arguments}, "tool_use")
+        yield self.assistant(
+            {"type": "tool_use", "id": use, "name": name, "input": arguments}, "tool_use"
+        )
         block = {"tool_use_id": use, "type": "tool_result", "content": content}
         if failed:
-            block = {"type": "tool_result", "content": content, "is_error": True, "tool_use_id": use}
+            block = {
+                "type": "tool_result",
+                "content": content,
+                "is_error": True,
+                "tool_use_id": use,
+            }
             details = f"Error: {content}"
         yield self.user([block], toolUseResult=details, sourceToolAssistantUUID=self.leaf)
 
@@ -120,9 +143,24 @@ class ClaudeChat(Chat):
 
     def edit(self, action):
         path, failed = str(self.folder / action["edit"]), action.get("failed", False)
-        arguments = {"replace_all": False, "file_path": path, "old_string": "old", "new_string": "new"}
-        content = "String to replace not found." if failed else f"The file {path} has been updated successfully."
-        return self.tool("Edit", arguments, content, {"filePath": path, "oldString": "old", "newString": "new"}, failed)
+        arguments = {
+            "replace_all": False,
+            "file_path": path,
+            "old_string": "old",
+            "new_string": "new",
+        }
+        content = (
+            "String to replace not found."
+            if failed
+            else f"The file {path} has been updated successfully."
+        )
+        return self.tool(
+            "Edit",
+            arguments,
+            content,
+            {"filePath": path, "oldString": "old", "newString": "new"},
+            failed,
+        )
 
     def plan(self, action):
         wanted = dict(action["plan"])
@@ -131,28 +169,42 @@ class ClaudeChat(Chat):
             self.tasks[text] = (str(self.made), "pending")
             task = {"subject": text, "description": text}
             content = f"Task #{self.made} created successfully: {text}"
-            yield from self.tool("TaskCreate", task, content, {"task": {"id": str(self.made), **task}})
+            yield from self.tool(
+                "TaskCreate", task, content, {"task": {"id": str(self.made), **task}}
+            )
         for text, (number, before) in self.tasks.items():
             if (status := wanted.get(text, "deleted")) != before:
-                details = {"success": True, "taskId": number, "statusChange": {"from": before, "to": status}}
+                details = {
+                    "success": True,
+                    "taskId": number,
+                    "statusChange": {"from": before, "to": status},
+                }
                 arguments = {"taskId": number, "status": status}
-                yield from self.tool("TaskUpdate", arguments, f"Updated task #{number} status", details)
+                yield from self.tool(
+                    "TaskUpdate", arguments, f"Updated task #{number} status", details
+                )
         self.tasks = {text: (self.tasks[text][0], status) for text, status in wanted.items()}
 
     def call(self, action):
         content = [{"type": "text", "text": action.get("output", "{}")}]
-        return self.tool(f"mcp__acm__{action['call']}", action.get("arguments", {}), content, content)
+        return self.tool(
+            f"mcp__acm__{action['call']}", action.get("arguments", {}), content, content
+        )
 
     def say(self, action):
         yield self.assistant({"type": "text", "text": action["say"]}, "tool_use")
 
     def propose(self, action):
         plan = {"plan": action["propose"]}
-        return self.tool("ExitPlanMode", plan, "User has approved your plan. You can now start coding.", plan)
+        return self.tool(
+            "ExitPlanMode", plan, "User has approved your plan. You can now start coding.", plan
+        )
 
     def turn(self, turn, ending):
         self.prompt = new_id()
-        yield self.user(turn["user"], permissionMode="auto", origin={"kind": "human"}, promptSource="typed")
+        yield self.user(
+            turn["user"], permissionMode="auto", origin={"kind": "human"}, promptSource="typed"
+        )
         yield from self.actions(turn)
         if "assistant" in turn or ending == "done":
             text = {"type": "text", "text": turn.get("assistant", "Done.")}
@@ -160,17 +212,34 @@ class ClaudeChat(Chat):
         if ending == "limit":
             yield self.limit()
         if ending == "interrupted":
-            yield self.user([{"type": "text", "text": "[Request interrupted by user]"}], interruptedMessageId="msg_0")
-        yield {"type": "last-prompt", "lastPrompt": turn["user"][:200], "leafUuid": self.leaf, "sessionId": self.id}
+            yield self.user(
+                [{"type": "text", "text": "[Request interrupted by user]"}],
+                interruptedMessageId="msg_0",
+            )
+        yield {
+            "type": "last-prompt",
+            "lastPrompt": turn["user"][:200],
+            "leafUuid": self.leaf,
+            "sessionId": self.id,
+        }
 
     def limit(self):
         text = {"type": "text", "text": "You've hit your 5-hour limit · resets 1pm (UTC)"}
-        message = {"id": new_id(), "model": "<synthetic>", "role": "assistant", "stop_reason": "stop_sequence"}
+        message = {
+            "id": new_id(),
+            "model": "<synthetic>",
+            "role": "assistant",
+            "stop_reason": "stop_sequence",
+        }
         return self.record(
             {"type": "assistant"},
             message=message | {"type": "message", "content": [text]},
             apiError="usage_limit_reached",
-            quotaLimits={"status": "rejected", "resetsAt": int(self.clock) + 5 * 3600, "rateLimitType": "five_hour"},
+            quotaLimits={
+                "status": "rejected",
+                "resetsAt": int(self.clock) + 5 * 3600,
+                "rateLimitType": "five_hour",
+            },
             error="rate_limit",
             isApiErrorMessage=True,
             apiErrorStatus=429,
@@ -213,18 +282,41 @@ class CodexChat(Chat):
         return self.event("item_completed", thread_id=self.id, turn_id=self.turn_id, item=item)
 
     def meta(self):
-        meta = {"session_id": self.id, "id": self.id, "timestamp": iso(self.clock), "cwd": str(self.folder)}
-        meta |= {"originator": "codex_exec", "cli_version": self.VERSION, "source": "exec", "thread_source": "user"}
-        meta |= {"model_provider": "rig", "base_instructions": {"text": FILLER * 360}, "history_mode": "paginated"}
-        return meta | {"git": {"commit_hash": "802e96511d15fd2df7d8b1afad5760e8a969e216", "branch": self.branch}}
+        meta = {
+            "session_id": self.id,
+            "id": self.id,
+            "timestamp": iso(self.clock),
+            "cwd": str(self.folder),
+        }
+        meta |= {
+            "originator": "codex_exec",
+            "cli_version": self.VERSION,
+            "source": "exec",
+            "thread_source": "user",
+        }
+        meta |= {
+            "model_provider": "rig",
+            "base_instructions": {"text": FILLER * 360},
+            "history_mode": "paginated",
+        }
+        return meta | {
+            "git": {
+                "commit_hash": "802e96511d15fd2df7d8b1afad5760e8a969e216",
+                "branch": self.branch,
+            }
+        }
 
     def opening(self):
         yield self.record("session_meta", self.meta())
         injected = f"<environment_context>\n  <cwd>{self.folder}</cwd>\n  <shell>bash</shell>\n</environment_context>"
-        yield self.response("message", role="user", content=[{"type": "input_text", "text": injected}])
+        yield self.response(
+            "message", role="user", content=[{"type": "input_text", "text": injected}]
+        )
 
     def asked(self, text):
-        return self.item("UserMessage", content=[{"type": "text", "text": text, "text_elements": []}])
+        return self.item(
+            "UserMessage", content=[{"type": "text", "text": text, "text_elements": []}]
+        )
 
     def answered(self, text, phase):
         return self.item("AgentMessage", content=[{"type": "Text", "text": text}], phase=phase)
@@ -254,9 +346,16 @@ class CodexChat(Chat):
         return f"*** Begin Patch\n*** Update File: {path}\n@@\n-old\n+new\n*** End Patch\n", output
 
     def edit(self, action):
-        changes = {str(self.folder / action["edit"]): {"type": "update", "unified_diff": "@@\n-old\n+new\n"}}
+        changes = {
+            str(self.folder / action["edit"]): {
+                "type": "update",
+                "unified_diff": "@@\n-old\n+new\n",
+            }
+        }
         status = "failed" if action.get("failed") else "completed"
-        return self.tool("apply_patch", *self.patch(action), "FileChange", changes=changes, status=status)
+        return self.tool(
+            "apply_patch", *self.patch(action), "FileChange", changes=changes, status=status
+        )
 
     def plan(self, action):
         steps = [{"step": text, "status": status} for text, status in action["plan"]]
@@ -264,7 +363,12 @@ class CodexChat(Chat):
 
     def call(self, action):
         arguments, output = action.get("arguments", {}), action.get("output", "{}")
-        item = {"server": "acm", "tool": action["call"], "arguments": arguments, "status": "completed"}
+        item = {
+            "server": "acm",
+            "tool": action["call"],
+            "arguments": arguments,
+            "status": "completed",
+        }
         item["result"] = {"content": [{"type": "text", "text": output}]}
         return self.tool(f"mcp__acm__{action['call']}", arguments, output, "McpToolCall", **item)
 
@@ -277,20 +381,27 @@ class CodexChat(Chat):
     def turn(self, turn, ending):
         self.turn_id, text = new_id(), turn.get("assistant", "Done.")
         yield self.event("task_started", turn_id=self.turn_id, started_at=int(self.clock))
-        yield self.response("message", role="user", content=[{"type": "input_text", "text": turn["user"]}])
+        yield self.response(
+            "message", role="user", content=[{"type": "input_text", "text": turn["user"]}]
+        )
         yield self.asked(turn["user"])
         yield from self.actions(turn)
         if "assistant" in turn or ending == "done":
             phase = "final_answer" if ending == "done" else "commentary"
             yield self.answered(text, phase)
             yield self.response(
-                "message", role="assistant", content=[{"type": "output_text", "text": text}], phase=phase
+                "message",
+                role="assistant",
+                content=[{"type": "output_text", "text": text}],
+                phase=phase,
             )
         if ending == "done":
             yield self.event("task_complete", turn_id=self.turn_id, last_agent_message=text)
         if ending == "limit":
             error = {"message": self.LIMIT, "codex_error_info": "usage_limit_exceeded"}
-            yield self.event("task_complete", turn_id=self.turn_id, last_agent_message=None, error=error)
+            yield self.event(
+                "task_complete", turn_id=self.turn_id, last_agent_message=None, error=error
+            )
         if ending == "interrupted":
             yield self.event("turn_aborted", turn_id=self.turn_id, reason="interrupted")
 
@@ -308,7 +419,9 @@ class LegacyCodexChat(CodexChat):
         return {key: value for key, value in super().meta().items() if key not in newer}
 
     def asked(self, text):
-        return self.event("user_message", message=text, images=[], local_images=[], text_elements=[])
+        return self.event(
+            "user_message", message=text, images=[], local_images=[], text_elements=[]
+        )
 
     def answered(self, text, phase):
         return self.event("agent_message", message=text, phase=phase, memory_citation=None)
@@ -318,13 +431,18 @@ class LegacyCodexChat(CodexChat):
         if name == "apply_patch":
             yield self.response("custom_tool_call", call_id=call, name=name, input=arguments)
             if fields["status"] == "completed":
-                output = json.dumps({"output": output, "metadata": {"exit_code": 0}}, separators=(",", ":"))
+                output = json.dumps(
+                    {"output": output, "metadata": {"exit_code": 0}}, separators=(",", ":")
+                )
             yield self.response("custom_tool_call_output", call_id=call, output=output)
             return
         if name == "exec_command":
             output = f"Wall time: 0.0000 seconds\nProcess exited with code {fields['exit_code']}\nOutput:\n{output}"
         yield self.response(
-            "function_call", name=name, arguments=json.dumps(arguments, ensure_ascii=False), call_id=call
+            "function_call",
+            name=name,
+            arguments=json.dumps(arguments, ensure_ascii=False),
+            call_id=call,
         )
         yield self.response("function_call_output", call_id=call, output=output)
 

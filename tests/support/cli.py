@@ -44,22 +44,34 @@ class Cli:
         return [str(word) for word in ("python3", *loader, self.script, *self.flags, *args)]
 
     def environment(self):
-        env = {name: str(value) for name, value in {**os.environ, **self.env}.items() if value is not None}
+        env = {
+            name: str(value)
+            for name, value in {**os.environ, **self.env}.items()
+            if value is not None
+        }
         throwaway_home(env)
         return env
 
     def start(self, *args, **options):
         """A running Popen, with three binary pipes unless `options` say otherwise."""
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-        return subprocess.Popen(self.argv(*args), cwd=self.cwd, env=self.environment(), **{**pipes, **options})
+        return subprocess.Popen(
+            self.argv(*args), cwd=self.cwd, env=self.environment(), **{**pipes, **options}
+        )
 
     def run(self, *args, stdin="", code=0):
         """The CompletedProcess, with text output. It must exit with `code` (None: any) and show no traceback."""
         data = stdin.encode() if isinstance(stdin, str) else stdin
         done = self.execute(args, data)
-        done.args, done.stdout, done.stderr = args, done.stdout.decode(), done.stderr.decode(errors="replace")
+        done.args, done.stdout, done.stderr = (
+            args,
+            done.stdout.decode(),
+            done.stderr.decode(errors="replace"),
+        )
         assert "Traceback (most recent call last)" not in done.stderr, done.stderr
-        assert code in (None, done.returncode), f"exit {done.returncode}, not {code}\n{done.stdout}{done.stderr}"
+        assert code in (None, done.returncode), (
+            f"exit {done.returncode}, not {code}\n{done.stdout}{done.stderr}"
+        )
         return done
 
     def execute(self, args, data):

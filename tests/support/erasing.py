@@ -21,8 +21,12 @@ class Fact:
         said = f"Remember that the word for gate{number} is {self.word}"
         chat = CodexChat(acm.cwd, [{"user": said, "assistant": "Saving that."}])
         self.server = connect("codex", chat.id, cwd=acm.cwd)
-        self.note = self.server.call("note_add", text=f"gate{number}: {self.word}", tier="long")["id"]
-        self.neighbour = self.server.call("note_add", text=f"Lamp{number} is lit")["id"]  # it cites the same words
+        self.note = self.server.call("note_add", text=f"gate{number}: {self.word}", tier="long")[
+            "id"
+        ]
+        self.neighbour = self.server.call("note_add", text=f"Lamp{number} is lit")[
+            "id"
+        ]  # it cites the same words
         self.is_erased = False
         self.named = set()  # the places in which acm has said that the word may remain
 
@@ -50,10 +54,17 @@ class Fact:
         self.forget()
 
     def assert_gone(self, state):
-        told = [told_at_start(self.acm), self.acm("context", "--json"), self.server.call("context", full=True)]
+        told = [
+            told_at_start(self.acm),
+            self.acm("context", "--json"),
+            self.server.call("context", full=True),
+        ]
         if self.is_erased:
             told += [self.acm(command, "--json") for command in ("chats", "log", "notes")]
-            told += [self.server.call("read", id=self.neighbour), self.acm("search", self.word, "--all", "--json")]
+            told += [
+                self.server.call("read", id=self.neighbour),
+                self.acm("search", self.word, "--all", "--json"),
+            ]
             assert {str(state / path) for path in holding(state, self.word)} <= self.named
         assert self.word not in str(told)
 

@@ -25,7 +25,9 @@ class FaultyCli(Cli):
 
     def argv(self, *args):
         words = super().argv(*args)
-        words[words.index("-c") + 1] = f"exec({self.fault!r}, {{}})\n" + words[words.index("-c") + 1]
+        words[words.index("-c") + 1] = (
+            f"exec({self.fault!r}, {{}})\n" + words[words.index("-c") + 1]
+        )
         return words
 
 
@@ -99,7 +101,9 @@ def assert_sound(state):
     assert stores
     for path in stores:
         assert query(path, "PRAGMA integrity_check") == ["ok"], path
-        for index in query(path, "SELECT name FROM sqlite_master WHERE sql LIKE 'CREATE VIRTUAL TABLE%'"):
+        for index in query(
+            path, "SELECT name FROM sqlite_master WHERE sql LIKE 'CREATE VIRTUAL TABLE%'"
+        ):
             query(path, f"INSERT INTO {index} ({index}) VALUES ('integrity-check')")
 
 

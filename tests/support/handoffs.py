@@ -9,8 +9,30 @@ GOAL = "Build the booking service for the ferry company."
 RULE = "Never touch the migrations folder, it belongs to the Oslo team."
 LAST = "Now wire the refund endpoint into the router and run its tests."
 VERBS = ["Rename", "Inline", "Reformat", "Move", "Document", "Simplify", "Split", "Extract"]
-THINGS = ["helper", "loop", "import", "constant", "fixture", "handler", "comment", "branch", "parser", "wrapper"]
-PARTS = ["cabin", "berth", "fare", "ticket", "deck", "harbour", "crossing", "timetable", "voucher", "manifest"]
+THINGS = [
+    "helper",
+    "loop",
+    "import",
+    "constant",
+    "fixture",
+    "handler",
+    "comment",
+    "branch",
+    "parser",
+    "wrapper",
+]
+PARTS = [
+    "cabin",
+    "berth",
+    "fare",
+    "ticket",
+    "deck",
+    "harbour",
+    "crossing",
+    "timetable",
+    "voucher",
+    "manifest",
+]
 DEEDS = ["reads", "checks", "stores", "sorts", "prints", "counts", "loads", "merges"]
 
 
@@ -27,7 +49,9 @@ def chores(count, seed=0):
 def long_chat(*planted, folder):
     """Far too much to fit, with the planted turns spread through its middle."""
     middle = [turn for seed, one in enumerate(planted, 1) for turn in [one, *chores(60, seed)]]
-    return ClaudeChat(folder, [{"user": GOAL}, *chores(200), *middle, *chores(100, 99), {"user": LAST}], "limit")
+    return ClaudeChat(
+        folder, [{"user": GOAL}, *chores(200), *middle, *chores(100, 99), {"user": LAST}], "limit"
+    )
 
 
 def sentence(rng):
@@ -78,4 +102,7 @@ def all_said(handoff):
 
 def done(handoff):
     """The actions, without their positions."""
-    return [{key: value for key, value in action.items() if key != "n"} for action in handoff.get("actions", ())]
+    return [
+        {key: value for key, value in action.items() if key != "n"}
+        for action in handoff.get("actions", ())
+    ]

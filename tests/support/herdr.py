@@ -50,7 +50,11 @@ class Herdr:
 
     def states(self, pane):
         """What has been reported for a pane, in order."""
-        return [args[args.index("--state") + 1] for args in self.calls("pane report-agent") if pane in args]
+        return [
+            args[args.index("--state") + 1]
+            for args in self.calls("pane report-agent")
+            if pane in args
+        ]
 
     def screen(self, pane):
         """All that a pane has shown, without escape sequences, even after it has closed."""
@@ -89,7 +93,9 @@ def main(folder):
     with (folder / "calls").open("a") as log:
         log.write(json.dumps(args) + "\n")
     faults = json.loads((folder / "faults").read_text())
-    fault = next((how for command, how in faults.items() if " ".join(args).startswith(command)), None)
+    fault = next(
+        (how for command, how in faults.items() if " ".join(args).startswith(command)), None
+    )
     if fault == "hang":
         time.sleep(600)
     if fault:
@@ -180,7 +186,10 @@ class Server:
 
     def open(self, workspace, args, tab=None):
         self.made += 1
-        pane, cwd = f"{workspace}:p{self.made}", args.cwd if os.path.isdir(args.cwd or "") else os.environ["HOME"]
+        pane, cwd = (
+            f"{workspace}:p{self.made}",
+            args.cwd if os.path.isdir(args.cwd or "") else os.environ["HOME"],
+        )
         env = {name: value for name, value in os.environ.items() if name != "CODEX_THREAD_ID"}
         env |= dict(pair.split("=", 1) for pair in args.env)
         env |= {"HERDR_ENV": "1", "HERDR_PANE_ID": pane, "HERDR_SOCKET_PATH": str(self.address)}
@@ -193,7 +202,11 @@ class Server:
             os.execve("/bin/sh", ["sh", "-i"], env)
         os.set_inheritable(terminal, False)
         self.terminals[pane] = terminal
-        self.panes[pane] = {"pane_id": pane, "workspace_id": workspace, "tab_id": tab or f"{workspace}:t{self.made}"}
+        self.panes[pane] = {
+            "pane_id": pane,
+            "workspace_id": workspace,
+            "tab_id": tab or f"{workspace}:t{self.made}",
+        }
         self.panes[pane] |= {"cwd": cwd, "label": args.label, "agent_status": "unknown"}
         return {"tab": {"tab_id": self.panes[pane]["tab_id"]}, "root_pane": self.panes[pane]}
 
@@ -211,18 +224,28 @@ class Server:
     def workspace_create(self, args):
         name = f"w{len(self.labels) + 1}"
         self.labels[name] = args.label
-        return result("workspace_created", **self.open(name, args), workspace=self.workspaces()[name])
+        return result(
+            "workspace_created", **self.open(name, args), workspace=self.workspaces()[name]
+        )
 
     def tab_create(self, args):
         workspace = args.workspace or next(iter(self.workspaces()), None)
-        return result("tab_created", **self.open(workspace, args)) if workspace else error("workspace_not_found")
+        return (
+            result("tab_created", **self.open(workspace, args))
+            if workspace
+            else error("workspace_not_found")
+        )
 
     def pane_split(self, args):
         beside = self.panes[args.pane]
-        return result("pane_info", pane=self.open(beside["workspace_id"], args, beside["tab_id"])["root_pane"])
+        return result(
+            "pane_info", pane=self.open(beside["workspace_id"], args, beside["tab_id"])["root_pane"]
+        )
 
     def pane_list(self, args):
-        panes = [pane for pane in self.panes.values() if args.workspace in (None, pane["workspace_id"])]
+        panes = [
+            pane for pane in self.panes.values() if args.workspace in (None, pane["workspace_id"])
+        ]
         return result("pane_list", panes=panes)
 
     def pane_get(self, args):
@@ -238,7 +261,9 @@ class Server:
         self.panes[args.pane] |= {"agent": None, "agent_status": "unknown"}
 
     def pane_read(self, args):
-        return {"text": "\n".join(screen(self.folder, args.pane).split("\n")[-min(args.lines, 1000) :])}
+        return {
+            "text": "\n".join(screen(self.folder, args.pane).split("\n")[-min(args.lines, 1000) :])
+        }
 
     def pane_close(self, args):
         self.close(args.pane)

@@ -27,7 +27,9 @@ def acm():
 def with_migration(script):
     """Return the source of a later release, whose memory has one more migration."""
     mark = "\nclass Database:"
-    return ACM.read_text(encoding="utf-8").replace(mark, f"\nMEMORY_MIGRATIONS += ({script!r},){mark}")
+    return ACM.read_text(encoding="utf-8").replace(
+        mark, f"\nMEMORY_MIGRATIONS += ({script!r},){mark}"
+    )
 
 
 def tables_with_a_policy():

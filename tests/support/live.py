@@ -60,7 +60,9 @@ class Run(NamedTuple):
     def answer(self):
         """The last thing said. With no @say in the script, that is the last tool result."""
         said = {
-            "codex": lambda e: e.get("item", {}).get("type") == "agent_message" and e["item"]["text"],
+            "codex": lambda e: (
+                e.get("item", {}).get("type") == "agent_message" and e["item"]["text"]
+            ),
             "claude": lambda e: e["type"] == "result" and e.get("result"),
             "opencode": lambda e: e["type"] == "text" and e["part"]["text"],
             "gemini": lambda e: e.get("role") == "assistant" and e["content"],
@@ -87,7 +89,9 @@ class Rig:
     def start(self, agent, *script, flags=(), resume=None, cwd=None, env=None, **pipes):
         """A running Popen, whose prompt is the lines of `script`."""
         argv = [*HEADLESS[agent].split(), *map(str, flags)]
-        argv += [{"codex": "resume", "opencode": "-s"}.get(agent, "--resume"), resume] if resume else []
+        argv += (
+            [{"codex": "resume", "opencode": "-s"}.get(agent, "--resume"), resume] if resume else []
+        )
         argv += ["-"] if agent == "codex" else []
         cwd = Path(cwd or self.cwd)
         env = {**os.environ, "PWD": str(cwd), **(env or {})}  # OpenCode believes $PWD
@@ -95,7 +99,9 @@ class Rig:
         with tempfile.TemporaryFile() as prompt:
             prompt.write("\n".join(script).encode() + b"\n")
             prompt.seek(0)
-            return subprocess.Popen(argv, stdin=prompt, cwd=cwd, env=env, start_new_session=True, **pipes)
+            return subprocess.Popen(
+                argv, stdin=prompt, cwd=cwd, env=env, start_new_session=True, **pipes
+            )
 
     def run(self, agent, *script, code=0, timeout=180, **options):
         """Run an agent to its end, which must be exit `code` (None: any)."""
@@ -105,8 +111,16 @@ class Rig:
             status = self.start(agent, *script, stdout=out, stderr=err, **options).wait(timeout)
             out.seek(0)
             err.seek(0)
-            run = Run(agent, status, out.read().decode(), err.read().decode(errors="replace"), self.sent(agent, since))
-        assert code in (None, status), f"{agent} exited {status}\n{run.stdout[-3000:]}\n{run.stderr[-3000:]}"
+            run = Run(
+                agent,
+                status,
+                out.read().decode(),
+                err.read().decode(errors="replace"),
+                self.sent(agent, since),
+            )
+        assert code in (None, status), (
+            f"{agent} exited {status}\n{run.stdout[-3000:]}\n{run.stderr[-3000:]}"
+        )
         return run
 
     def use(self, agent, *script, flags=(), **options):

@@ -27,8 +27,12 @@ class Caller(NamedTuple):
 CALLERS = {
     None: Caller("", "test-client", "1.0", {}),
     "codex": Caller("codex", "codex-mcp-client", "0.177.3", ASKS, protocol="2025-06-18"),
-    "claude": Caller("claude", "claude-code", "2.1.358", ROOTS | ASKS, variable="CLAUDE_CODE_SESSION_ID"),
-    "copilot": Caller("copilot", "copilot-cli", "1.0.102", ASKS, variable="COPILOT_AGENT_SESSION_ID"),
+    "claude": Caller(
+        "claude", "claude-code", "2.1.358", ROOTS | ASKS, variable="CLAUDE_CODE_SESSION_ID"
+    ),
+    "copilot": Caller(
+        "copilot", "copilot-cli", "1.0.102", ASKS, variable="COPILOT_AGENT_SESSION_ID"
+    ),
     "opencode": Caller("opencode", "opencode", "1.19.5", {"roots": {}}),
     "opencode2": Caller("opencode", "opencode", "2.2.5", {"roots": {}} | ASKS),
     "gemini": Caller("gemini", "gemini-cli-mcp-client", "0.72.0", ROOTS),
@@ -50,8 +54,15 @@ class Client:
     """Starts `acm mcp` through a Cli and, unless `opened` is false, opens the conversation."""
 
     def __init__(self, cli, agent=None, chat=None, *, protocol=None, roots=None, opened=True):
-        self.agent, self.caller, self.cwd, self.timeout = agent, CALLERS[agent], Path(cli.cwd), cli.timeout
-        self.chat = chat or (f"ses_{uuid.uuid4().hex[:26]}" if agent == "opencode2" else str(uuid.uuid4()))
+        self.agent, self.caller, self.cwd, self.timeout = (
+            agent,
+            CALLERS[agent],
+            Path(cli.cwd),
+            cli.timeout,
+        )
+        self.chat = chat or (
+            f"ses_{uuid.uuid4().hex[:26]}" if agent == "opencode2" else str(uuid.uuid4())
+        )
         self.protocol = protocol or self.caller.protocol
         self.capabilities = self.caller.capabilities | ({} if roots is None else ROOTS)
         self.meta = {}  # added to every tool call's _meta
@@ -85,7 +96,11 @@ class Client:
         """Take the reply to `id`; with no id, the oldest one not yet taken, be it a batch or a line of non-JSON."""
 
         def matches():
-            return [one for one in self._replies if id is ... or (isinstance(one, dict) and one.get("id") == id)]
+            return [
+                one
+                for one in self._replies
+                if id is ... or (isinstance(one, dict) and one.get("id") == id)
+            ]
 
         with self._news:
             self._news.wait_for(lambda: matches() or self._ended, timeout or self.timeout)
@@ -105,13 +120,28 @@ class Client:
             with self._news:
                 self.lines.append(line)
                 asks = isinstance(message, dict) and "method" in message
-                (self._replies if not asks else self.requests if "id" in message else self.notifications).append(
-                    message
-                )
+                (
+                    self._replies
+                    if not asks
+                    else self.requests
+                    if "id" in message
+                    else self.notifications
+                ).append(message)
                 self._news.notify_all()
-            if asks and "id" in message and message["method"] in self.answers and not self.process.stdin.closed:
+            if (
+                asks
+                and "id" in message
+                and message["method"] in self.answers
+                and not self.process.stdin.closed
+            ):
                 with contextlib.suppress(BrokenPipeError):  # killed since it asked
-                    self.send({"jsonrpc": "2.0", "id": message["id"], "result": self.answers[message["method"]]})
+                    self.send(
+                        {
+                            "jsonrpc": "2.0",
+                            "id": message["id"],
+                            "result": self.answers[message["method"]],
+                        }
+                    )
         with self._news:
             self._ended = True
             self._news.notify_all()
@@ -141,8 +171,14 @@ class Client:
         """Send a request, in this client's era, and return its id without waiting."""
         params, id = dict(params or {}), next(self._ids)
         if self.protocol == STATELESS:
-            ours = {"protocolVersion": STATELESS, "clientCapabilities": self.capabilities, "clientInfo": self._info()}
-            params["_meta"] = {META + key: value for key, value in ours.items()} | params.get("_meta", {})
+            ours = {
+                "protocolVersion": STATELESS,
+                "clientCapabilities": self.capabilities,
+                "clientInfo": self._info(),
+            }
+            params["_meta"] = {META + key: value for key, value in ours.items()} | params.get(
+                "_meta", {}
+            )
         self.send({"jsonrpc": "2.0", "id": id, "method": method, "params": params})
         return id
 
@@ -156,7 +192,11 @@ class Client:
     def open(self):
         if self.protocol == STATELESS:
             return self.request("server/discover")["result"]
-        hello = {"protocolVersion": self.protocol, "capabilities": self.capabilities, "clientInfo": self._info()}
+        hello = {
+            "protocolVersion": self.protocol,
+            "capabilities": self.capabilities,
+            "clientInfo": self._info(),
+        }
         result = self.request("initialize", hello)["result"]
         self.notify("notifications/initialized")
         return result
@@ -172,8 +212,16 @@ class Client:
     def _params(self, tool, arguments):
         meta = {"progressToken": uuid.uuid4().hex}
         if self.agent == "codex":
-            top = [str(folder) for folder in (self.cwd, *self.cwd.parents) if (folder / ".git").exists()][:1]
-            turn = {"session_id": self.chat, "thread_id": self.chat, "workspaces": {folder: {} for folder in top}}
+            top = [
+                str(folder)
+                for folder in (self.cwd, *self.cwd.parents)
+                if (folder / ".git").exists()
+            ][:1]
+            turn = {
+                "session_id": self.chat,
+                "thread_id": self.chat,
+                "workspaces": {folder: {} for folder in top},
+            }
             meta |= {"threadId": self.chat, "sessionId": self.chat, "x-codex-turn-metadata": turn}
         meta |= {
             "claude": {"claudecode/toolUseId": f"toolu_{uuid.uuid4().hex[:20]}"},
@@ -181,7 +229,11 @@ class Client:
             "vscode": {"vscode.conversationId": self.chat},
         }.get(self.agent, {})
         named = {name.removesuffix("_"): value for name, value in arguments.items()}
-        return {"name": tool, "arguments": json.loads(json.dumps(named, default=str)), "_meta": meta | self.meta}
+        return {
+            "name": tool,
+            "arguments": json.loads(json.dumps(named, default=str)),
+            "_meta": meta | self.meta,
+        }
 
     def begin(self, tool, /, **arguments):
         """Start a call and return its id, for `finish` or `cancel`."""
@@ -199,7 +251,9 @@ class Client:
         found = tool_object(reply["result"])
         self.text = reply["result"]["content"][0]["text"]
         is_error = bool(reply["result"].get("isError"))
-        assert failed in (None, is_error), f"the call {'failed' if is_error else 'succeeded'}: {self.text}"
+        assert failed in (None, is_error), (
+            f"the call {'failed' if is_error else 'succeeded'}: {self.text}"
+        )
         assert not is_error or (found["error"] and found["message"]), found
         return found
 

@@ -10,8 +10,14 @@ from .faults import at_file_change, under
 from .repos import commit, git, make_repo, write
 
 STOPS = {
-    "error": ("print(event, file=sys.stderr); raise OSError(errno.EIO, 'Input/output error')", False),
-    "full disk": ("print(event, file=sys.stderr); raise OSError(errno.ENOSPC, 'No space left on device')", True),
+    "error": (
+        "print(event, file=sys.stderr); raise OSError(errno.EIO, 'Input/output error')",
+        False,
+    ),
+    "full disk": (
+        "print(event, file=sys.stderr); raise OSError(errno.ENOSPC, 'No space left on device')",
+        True,
+    ),
     "Ctrl-C": ("raise KeyboardInterrupt", False),
     "SIGKILL": ("os.kill(os.getpid(), signal.SIGKILL)", False),
 }
@@ -55,10 +61,14 @@ class Trial:
         self.rng = random.Random(seed)
         self.ours = make_repo(folder, {".gitignore": "*.log\n"})
         self.acm = acm.using(cwd=folder)
-        names = [f"{self.rng.choice(FOLDERS)}file{number}" for number in range(self.rng.randint(2, 9))]
+        names = [
+            f"{self.rng.choice(FOLDERS)}file{number}" for number in range(self.rng.randint(2, 9))
+        ]
         self.populate(names)
         self.job, self.theirs = delegated(self.acm)
-        self.model = shutil.copytree(folder, f"{folder}-model", ignore=shutil.ignore_patterns(".git"))
+        self.model = shutil.copytree(
+            folder, f"{folder}-model", ignore=shutil.ignore_patterns(".git")
+        )
         self.has_conflict = False
         for name in names:
             self.rng.choice([self.both_edit] * 3 + self.job_edits())(name)
@@ -80,7 +90,15 @@ class Trial:
                 git(self.ours, "add", name)
 
     def job_edits(self):
-        return [self.rewrite, self.delete, self.add, self.add_ignored, self.make_program, self.link, self.nest]
+        return [
+            self.rewrite,
+            self.delete,
+            self.add,
+            self.add_ignored,
+            self.make_program,
+            self.link,
+            self.nest,
+        ]
 
     def job_and_model(self, name):
         return Path(self.theirs, name), Path(self.model, name)

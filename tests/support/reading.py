@@ -31,7 +31,9 @@ def limits_first(chats):
 
 def as_line(acm, message):
     """A message as "role: text", or "role (author teammate): text", with the project's folder left out of paths."""
-    marks = "".join(f" ({key} {message[key]})" for key in ("author", "to", "proposal") if key in message)
+    marks = "".join(
+        f" ({key} {message[key]})" for key in ("author", "to", "proposal") if key in message
+    )
     return f"{message['role']}{marks}: {message['text']}".replace(f"{acm.cwd}/", "")
 
 
@@ -39,7 +41,9 @@ def events(acm, chat):
     """A short chat's events, each as a line."""
     result = acm.json("read", chat)
     assert not result.keys() & {"next", "problems"}, result
-    assert [message["n"] for message in result["messages"]] == list(range(1, len(result["messages"]) + 1))
+    assert [message["n"] for message in result["messages"]] == list(
+        range(1, len(result["messages"]) + 1)
+    )
     return [as_line(acm, message) for message in result["messages"]]
 
 
@@ -72,7 +76,9 @@ def check_chat(acm, chat, ended, expected, old_plan=None):
     kinds = [event.split(" ")[0].rstrip(":") for event in expected]
     edits = {event.removeprefix("edit: ") for event in expected if event.startswith("edit: ")}
     plans = [event for event in expected if event.startswith("plan: ")]
-    said = [event for event, kind in zip(expected, kinds) if kind in ("user", "assistant", "summary")]
+    said = [
+        event for event, kind in zip(expected, kinds) if kind in ("user", "assistant", "summary")
+    ]
     handoff = acm.json("resume", chat)
     given = [as_line(acm, message) for message in handoff["messages"]]
     if old_plan:
@@ -81,7 +87,9 @@ def check_chat(acm, chat, ended, expected, old_plan=None):
     steps = plans[-1].removeprefix("plan: ").split("\n") if plans and not old_plan else []
     assert given == said, given
     assert sorted(handoff.get("files", ())) == sorted(edits), handoff
-    assert handoff.get("plan", []) == [{"text": step[4:], "done": step[1] == "x"} for step in steps], handoff
+    assert handoff.get("plan", []) == [
+        {"text": step[4:], "done": step[1] == "x"} for step in steps
+    ], handoff
     assert handoff["ended"] == ended, handoff
     assert "failed" not in handoff, handoff
     return handoff
@@ -89,9 +97,9 @@ def check_chat(acm, chat, ended, expected, old_plan=None):
 
 def jsonl(records):
     """The bytes of these lines. Half an emoji is written as the agents write it, as an escape."""
-    return "".join(json.dumps(record, ensure_ascii=False, separators=(",", ":")) + "\n" for record in records).encode(
-        errors="backslashreplace"
-    )
+    return "".join(
+        json.dumps(record, ensure_ascii=False, separators=(",", ":")) + "\n" for record in records
+    ).encode(errors="backslashreplace")
 
 
 def move(source, target):
@@ -112,7 +120,10 @@ def gemini_chat(folder, *records, chat=None, slug="trip"):
     """Write a chat and return its id. A record with a `type` gets an id, unless it has one, and the time."""
     chat, top = chat or new_id(), throwaway_home() / ".gemini/tmp" / slug
     write(top / ".project_root", str(folder))
-    lines = [{"id": new_id(), "timestamp": iso(time.time()), **one} if "type" in one else one for one in records]
+    lines = [
+        {"id": new_id(), "timestamp": iso(time.time()), **one} if "type" in one else one
+        for one in records
+    ]
     head = {"sessionId": chat, "startTime": iso(time.time()), "kind": "main"}
     write(top / f"chats/session-2026-01-05T09-00-{chat[:8]}.jsonl", jsonl([head, *lines]))
     return chat
@@ -131,7 +142,10 @@ def copilot_chat(folder, *records, chat=None):
 
 
 def cursor_user(text):
-    return {"role": "user", "message": {"content": [{"type": "text", "text": f"<user_query>\n{text}\n</user_query>"}]}}
+    return {
+        "role": "user",
+        "message": {"content": [{"type": "text", "text": f"<user_query>\n{text}\n</user_query>"}]},
+    }
 
 
 def cursor_reply(text, *calls):
@@ -142,7 +156,10 @@ def cursor_reply(text, *calls):
 
 def cursor_chat(folder, *records, chat=None, slug=None):
     """Write a transcript and return its id."""
-    chat, top = chat or new_id(), throwaway_home() / ".cursor/projects" / (slug or cursor_slug(folder))
+    chat, top = (
+        chat or new_id(),
+        throwaway_home() / ".cursor/projects" / (slug or cursor_slug(folder)),
+    )
     write(top / f"agent-transcripts/{chat}/{chat}.jsonl", jsonl(records))
     return chat
 
@@ -155,20 +172,40 @@ class OpenCodeStore:
         with database(self.path) as db:
             db.execute("PRAGMA journal_mode = WAL")
             for version in versions or [1]:
-                for line in (SAMPLES / "opencode" / ("v2" * (version - 1)) / "opencode.sql").read_bytes().split(b"\n"):
+                for line in (
+                    (SAMPLES / "opencode" / ("v2" * (version - 1)) / "opencode.sql")
+                    .read_bytes()
+                    .split(b"\n")
+                ):
                     if line.startswith(b"CREATE TABLE"):
-                        db.execute(line.decode().replace("CREATE TABLE", "CREATE TABLE IF NOT EXISTS"))
+                        db.execute(
+                            line.decode().replace("CREATE TABLE", "CREATE TABLE IF NOT EXISTS")
+                        )
 
     def insert(self, table, at, **row):
         stamp = int((at or time.time()) * 1000)
-        row = {"id": f"{table[:3]}_{next(ROW_NUMBERS):06}", "time_created": stamp, "time_updated": stamp, **row}
+        row = {
+            "id": f"{table[:3]}_{next(ROW_NUMBERS):06}",
+            "time_created": stamp,
+            "time_updated": stamp,
+            **row,
+        }
         values = [json.dumps(value) if isinstance(value, dict) else value for value in row.values()]
         with database(self.path) as db:
-            db.execute(f"INSERT INTO {table} ({', '.join(row)}) VALUES ({', '.join('?' * len(row))})", values)
+            db.execute(
+                f"INSERT INTO {table} ({', '.join(row)}) VALUES ({', '.join('?' * len(row))})",
+                values,
+            )
         return row["id"]
 
     def session(self, folder, table="session", at=None, **columns):
-        usual = {"project_id": "p", "slug": "s", "directory": str(folder), "title": "Trip", "version": "1"}
+        usual = {
+            "project_id": "p",
+            "slug": "s",
+            "directory": str(folder),
+            "title": "Trip",
+            "version": "1",
+        }
         return self.insert(table, at, **usual | columns)
 
     def message(self, session, role, *parts, at=None, **data):
@@ -183,11 +220,18 @@ class OpenCodeStore:
     def row(self, session, kind, at=None, **data):
         """A row of 2.x."""
         data = {"time": {"created": int((at or time.time()) * 1000)}, **data}
-        return self.insert("session_message", at, session_id=session, type=kind, seq=next(ROW_NUMBERS), data=data)
+        return self.insert(
+            "session_message", at, session_id=session, type=kind, seq=next(ROW_NUMBERS), data=data
+        )
 
 
 def opencode_tool(tool, given, status="completed", **state):
-    return {"type": "tool", "tool": tool, "callID": new_id(), "state": {"status": status, "input": given, **state}}
+    return {
+        "type": "tool",
+        "tool": tool,
+        "callID": new_id(),
+        "state": {"status": status, "input": given, **state},
+    }
 
 
 def simple_chat(agent, folder, asked, answer="Done."):
@@ -198,7 +242,9 @@ def simple_chat(agent, folder, asked, answer="Done."):
         said = {"type": "user", "content": [{"text": asked}]}, {"type": "gemini", "content": answer}
         return gemini_chat(folder, *said, slug=new_id()[:8])
     if agent == "copilot":
-        return copilot_chat(folder, ("user.message", {"content": asked}), ("assistant.message", {"content": answer}))
+        return copilot_chat(
+            folder, ("user.message", {"content": asked}), ("assistant.message", {"content": answer})
+        )
     if agent == "cursor":
         reply = cursor_reply(answer, ("Read", {"path": f"{folder}/a.md"}))
         return cursor_chat(folder, cursor_user(asked), reply, CURSOR_DONE)

@@ -6,7 +6,9 @@ from pathlib import Path
 
 def git(folder, *args):
     """Run git in `folder` and return its output, stripped."""
-    done = subprocess.run(["git", *map(str, args)], cwd=folder, capture_output=True, encoding="utf-8")
+    done = subprocess.run(
+        ["git", *map(str, args)], cwd=folder, capture_output=True, encoding="utf-8"
+    )
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()
 
@@ -24,7 +26,16 @@ def commit(folder, files, message="Change files"):
     for name, content in files.items():
         write(folder / name, content)
     git(folder, "add", "--all")
-    git(folder, "-c", "maintenance.auto=false", "commit", "--quiet", "--allow-empty", "--message", message)
+    git(
+        folder,
+        "-c",
+        "maintenance.auto=false",
+        "commit",
+        "--quiet",
+        "--allow-empty",
+        "--message",
+        message,
+    )
 
 
 def make_repo(folder, files=None):
@@ -37,4 +48,8 @@ def make_repo(folder, files=None):
 
 def snapshot(folder):
     """{relative path: bytes} of every file under `folder`."""
-    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    return {
+        str(path.relative_to(folder)): path.read_bytes()
+        for path in folder.rglob("*")
+        if path.is_file()
+    }

@@ -32,7 +32,9 @@ EVERY = ("codex", "claude", "cursor", "opencode", "gemini", "copilot")
 
 
 def claude_slug(folder):
-    return "".join(c if c.isascii() and c.isalnum() else "--" if ord(c) > 0xFFFF else "-" for c in str(folder))
+    return "".join(
+        c if c.isascii() and c.isalnum() else "--" if ord(c) > 0xFFFF else "-" for c in str(folder)
+    )
 
 
 def cursor_slug(folder):
@@ -42,12 +44,21 @@ def cursor_slug(folder):
 def spellings(project, home):
     """Every form in which the agents write a project's path, and last the home's."""
     digests = [hashlib.new(kind, bytes(project)).hexdigest() for kind in ("md5", "sha256")]
-    return [project.as_uri(), str(project), claude_slug(project), cursor_slug(project), *digests, str(home)]
+    return [
+        project.as_uri(),
+        str(project),
+        claude_slug(project),
+        cursor_slug(project),
+        *digests,
+        str(home),
+    ]
 
 
 def relocate(text, project):
     """Sample text, with the samples' project and home turned into `project` and the throwaway home."""
-    assert not re.search(r"""['"\\]""", str(project)), "such a path would need escaping in JSON and SQL"
+    assert not re.search(r"""['"\\]""", str(project)), (
+        "such a path would need escaping in JSON and SQL"
+    )
     moves = dict(zip(spellings(ORIGIN, ORIGIN.parent), spellings(Path(project), throwaway_home())))
     return re.sub("|".join(map(re.escape, moves)), lambda found: moves[found[0]], text)
 
@@ -97,7 +108,9 @@ def move_history_base(text, source, project):
         kept = earlier.read_bytes()[: int(found[3])].decode()
         return found[1] + str(len(relocate(kept, project).encode()))
 
-    return re.sub(r'("history_base":\{"thread_id":"([^"]+)"[^}]*"end_byte_offset":)(\d+)', moved, text)
+    return re.sub(
+        r'("history_base":\{"thread_id":"([^"]+)"[^}]*"end_byte_offset":)(\d+)', moved, text
+    )
 
 
 def index_threads(db, rows):
@@ -110,15 +123,24 @@ def readdress_blobs(db, project):
 
     def folder_field(folder):
         size, uri = len(folder.as_uri()), folder.as_uri().encode()
-        return b"\x4a" + (bytes([size]) if size < 128 else bytes([size & 127 | 128, size >> 7])) + uri
+        return (
+            b"\x4a" + (bytes([size]) if size < 128 else bytes([size & 127 | 128, size >> 7])) + uri
+        )
 
     renamed = {}
-    for rowid, old, data in db.execute("SELECT rowid, id, data FROM blobs ORDER BY rowid").fetchall():
+    for rowid, old, data in db.execute(
+        "SELECT rowid, id, data FROM blobs ORDER BY rowid"
+    ).fetchall():
         data = data.replace(folder_field(ORIGIN), folder_field(Path(project)))
         for before, after in renamed.items():
             data = data.replace(bytes.fromhex(before), bytes.fromhex(after))
         renamed[old] = hashlib.sha256(data).hexdigest()
         db.execute("UPDATE blobs SET id = ?, data = ? WHERE rowid = ?", (renamed[old], data, rowid))
-    meta = json.loads(bytes.fromhex(db.execute("SELECT value FROM meta WHERE key = '0'").fetchone()[0]))
+    meta = json.loads(
+        bytes.fromhex(db.execute("SELECT value FROM meta WHERE key = '0'").fetchone()[0])
+    )
     meta["latestRootBlobId"] = renamed[meta["latestRootBlobId"]]
-    db.execute("UPDATE meta SET value = ? WHERE key = '0'", (json.dumps(meta, separators=(",", ":")).encode().hex(),))
+    db.execute(
+        "UPDATE meta SET value = ? WHERE key = '0'",
+        (json.dumps(meta, separators=(",", ":")).encode().hex(),),
+    )

@@ -14,9 +14,53 @@ TESTS = Path(__file__).resolve().parents[1]
 REAL_HOME = Path(pwd.getpwuid(os.getuid()).pw_dir).resolve()
 SYSTEM_PATH = "/usr/bin:/bin:/usr/sbin:/sbin:/usr/local/bin:/opt/homebrew/bin"
 TOOLS = (
-    *("awk", "basename", "bash", "cat", "chmod", "cp", "cut", "date", "dirname", "echo", "env", "false", "find"),
-    *("git", "grep", "head", "id", "install", "kill", "ln", "ls", "make", "mkdir", "mv", "pgrep", "printf", "ps"),
-    *("readlink", "rm", "sed", "sh", "sleep", "sort", "tail", "tmux", "touch", "tr", "true", "uname", "wc", "which"),
+    *(
+        "awk",
+        "basename",
+        "bash",
+        "cat",
+        "chmod",
+        "cp",
+        "cut",
+        "date",
+        "dirname",
+        "echo",
+        "env",
+        "false",
+        "find",
+    ),
+    *(
+        "git",
+        "grep",
+        "head",
+        "id",
+        "install",
+        "kill",
+        "ln",
+        "ls",
+        "make",
+        "mkdir",
+        "mv",
+        "pgrep",
+        "printf",
+        "ps",
+    ),
+    *(
+        "readlink",
+        "rm",
+        "sed",
+        "sh",
+        "sleep",
+        "sort",
+        "tail",
+        "tmux",
+        "touch",
+        "tr",
+        "true",
+        "uname",
+        "wc",
+        "which",
+    ),
 )
 
 
@@ -50,7 +94,11 @@ def process(pid):
     try:
         state, parent = (folder / "stat").read_bytes().rpartition(b")")[2].split()[:2]
         command = os.fsdecode((folder / "cmdline").read_bytes()).replace("\0", " ").strip()
-        return None if state == b"Z" else Process(pid, int(parent), command, os.readlink(folder / "cwd"))
+        return (
+            None
+            if state == b"Z"
+            else Process(pid, int(parent), command, os.readlink(folder / "cwd"))
+        )
     except (OSError, ValueError):
         return None
 
@@ -64,7 +112,9 @@ class Sandbox:
 
     def __init__(self, root):
         self.root = Path(root).resolve()
-        self.home, self.bin, self.tmp, self.cwd = (self.root / name for name in ("home", "bin", "tmp", "cwd"))
+        self.home, self.bin, self.tmp, self.cwd = (
+            self.root / name for name in ("home", "bin", "tmp", "cwd")
+        )
         self.state = self.home / ".agent-cowork-memory"
         for folder in (self.home, self.bin, self.tmp, self.cwd):
             folder.mkdir()
@@ -102,7 +152,9 @@ class Sandbox:
 
     @staticmethod
     def _move(env, cwd):
-        kept = {name: os.environ[name] for name in os.environ.keys() & {"PYTEST_CURRENT_TEST"}}  # pytest removes it
+        kept = {
+            name: os.environ[name] for name in os.environ.keys() & {"PYTEST_CURRENT_TEST"}
+        }  # pytest removes it
         os.environ.clear()
         os.environ.update(env | kept)
         os.chdir(cwd)
@@ -115,7 +167,11 @@ class Sandbox:
         """
         newer = [found for found in map(process, pids() - self._older) if found]
         mark = f"{self.root}/"
-        ours = {one.pid for one in newer if one.parent == os.getpid() or mark in f"{one.command} {one.cwd}/"}
+        ours = {
+            one.pid
+            for one in newer
+            if one.parent == os.getpid() or mark in f"{one.command} {one.cwd}/"
+        }
         while children := {one.pid for one in newer if one.parent in ours} - ours:
             ours |= children
         return [one for one in newer if one.pid in ours]

@@ -113,7 +113,9 @@ class ClaudeScene(FileScene):
         return f"{self.REFUSAL}STOP what you are doing and wait for the user to tell you how to proceed."
 
     def marks_of_refusal(self, words):
-        return {"toolDenialKind": "user-rejected"} | ({"userFeedback": words, "feedbackTyped": True} if words else {})
+        return {"toolDenialKind": "user-rejected"} | (
+            {"userFeedback": words, "feedbackTyped": True} if words else {}
+        )
 
     def refuse_command(self, command, words=""):
         self.refuse("Bash", {"command": command}, words)
@@ -125,7 +127,11 @@ class ClaudeScene(FileScene):
         self.refuse("Read", {"file_path": f"{self.folder}/{path}"}, words)
 
     def propose(self, plan, approved, words=""):
-        self.use("Write", {"file_path": f"{throwaway_home()}/.claude/plans/calm-sea.md", "content": plan}, "Created")
+        self.use(
+            "Write",
+            {"file_path": f"{throwaway_home()}/.claude/plans/calm-sea.md", "content": plan},
+            "Created",
+        )
         if approved:
             self.use("ExitPlanMode", {"plan": plan}, "User has approved your plan.", {"plan": plan})
         else:
@@ -145,7 +151,10 @@ class ClaudeScene(FileScene):
 
     def hear_back(self, helper, report):
         helper.say(report)
-        blocks = [{"type": "text", "text": text} for text in (report, f"agentId: {helper.id} (for resuming)")]
+        blocks = [
+            {"type": "text", "text": text}
+            for text in (report, f"agentId: {helper.id} (for resuming)")
+        ]
         (result,) = helper.result["message"]["content"]
         self.inject([result | {"content": blocks}], toolUseResult=helper.result["toolUseResult"])
 
@@ -167,10 +176,15 @@ class ClaudeHelper(ClaudeScene):
     def __init__(self, parent):
         super().__init__(parent.folder, parent.clock)
         self.parent = parent
-        self.chat.path = move(self.chat.path, parent.chat.path.with_suffix("") / f"subagents/agent-{self.id}.jsonl")
+        self.chat.path = move(
+            self.chat.path, parent.chat.path.with_suffix("") / f"subagents/agent-{self.id}.jsonl"
+        )
 
     def play(self, records):
-        super().play(one | {"isSidechain": True, "agentId": self.id, "sessionId": self.parent.id} for one in records)
+        super().play(
+            one | {"isSidechain": True, "agentId": self.id, "sessionId": self.parent.id}
+            for one in records
+        )
 
 
 class CodexScene(FileScene):
@@ -182,12 +196,17 @@ class CodexScene(FileScene):
         self.root = self.id
 
     def say(self, words):
-        self.add(self.chat.answered(words, "final_answer"), self.chat.event("task_complete", last_agent_message=words))
+        self.add(
+            self.chat.answered(words, "final_answer"),
+            self.chat.event("task_complete", last_agent_message=words),
+        )
 
     def use(self, tool, arguments, output):
         call = new_id()
         self.add(
-            self.chat.response("function_call", name=tool, arguments=json.dumps(arguments), call_id=call),
+            self.chat.response(
+                "function_call", name=tool, arguments=json.dumps(arguments), call_id=call
+            ),
             self.chat.response("function_call_output", call_id=call, output=output),
         )
 
@@ -196,11 +215,18 @@ class CodexScene(FileScene):
         self.add(self.chat.item("CommandExecution", command=words, status="declined", exit_code=-1))
 
     def refuse_edit(self, path):
-        self.add(self.chat.item("FileChange", changes={f"{self.folder}/{path}": {"type": "add"}}, status="declined"))
+        self.add(
+            self.chat.item(
+                "FileChange", changes={f"{self.folder}/{path}": {"type": "add"}}, status="declined"
+            )
+        )
 
     def offer(self, plan):
         """The turn ends on the plan, and the verdict is the user's next prompt."""
-        self.add(self.chat.item("Plan", text=plan), self.chat.event("task_complete", last_agent_message=None))
+        self.add(
+            self.chat.item("Plan", text=plan),
+            self.chat.event("task_complete", last_agent_message=None),
+        )
 
     def set_goal(self, objective, used=0, **keys):
         goal = {"threadId": self.id, "objective": objective, "status": "active", "tokensUsed": used}
@@ -228,12 +254,21 @@ class CodexScene(FileScene):
     def hear_back(self, helper, report):
         """Codex says it twice: as the result of waiting, and as a notice."""
         helper.say(report)
-        self.use("wait_agent", {"targets": [helper.id]}, json.dumps({"status": {helper.id: {"completed": report}}}))
+        self.use(
+            "wait_agent",
+            {"targets": [helper.id]},
+            json.dumps({"status": {helper.id: {"completed": report}}}),
+        )
         self.notify(helper, report)
 
     def notify(self, helper, report):
         news = json.dumps({"agent_path": helper.id, "status": {"completed": report}})
-        content = [{"type": "input_text", "text": f"<subagent_notification>\n{news}\n</subagent_notification>"}]
+        content = [
+            {
+                "type": "input_text",
+                "text": f"<subagent_notification>\n{news}\n</subagent_notification>",
+            }
+        ]
         self.add(self.chat.response("message", role="user", content=content))
 
 
@@ -280,7 +315,13 @@ class CopilotScene:
         return call
 
     def finish(self, call, output, **data):
-        self.add("tool.execution_complete", toolCallId=call, success=True, result={"content": output}, **data)
+        self.add(
+            "tool.execution_complete",
+            toolCallId=call,
+            success=True,
+            result={"content": output},
+            **data,
+        )
 
     def use(self, tool, arguments, output):
         self.finish(self.start(tool, arguments), output)
@@ -289,10 +330,14 @@ class CopilotScene:
         self.finish(self.start("create", {"path": str(self.folder / path)}), "Created")
 
     def run(self, command, output, exit=0):
-        self.finish(self.start("bash", {"command": command}), output, shellExecution={"exitCode": exit})
+        self.finish(
+            self.start("bash", {"command": command}), output, shellExecution={"exitCode": exit}
+        )
 
     def refuse(self, tool, arguments, words):
-        message = "The user rejected this tool call." + (f" User feedback: {words}" if words else "")
+        message = "The user rejected this tool call." + (
+            f" User feedback: {words}" if words else ""
+        )
         call = self.start(tool, arguments)
         error = {"message": message, "code": "denied"}
         self.add("tool.execution_complete", toolCallId=call, success=False, error=error)
@@ -310,7 +355,9 @@ class CopilotScene:
         self.edit(throwaway_home() / f".copilot/session-state/{self.id}/plan.md")
         call = self.start("exit_plan_mode", {"summary": "A short trip"})
         self.add("human_response.recorded", toolCallId=call, response={"planContent": plan})
-        feedback = f" User feedback:\n{words}\n\nPlease update the plan and ask again." if words else ""
+        feedback = (
+            f" User feedback:\n{words}\n\nPlease update the plan and ask again." if words else ""
+        )
         self.finish(call, "Plan approved! Go on." if approved else f"Plan not approved.{feedback}")
 
     def open_issue(self, title, output):
@@ -340,7 +387,13 @@ class GeminiScene:
         self.top = throwaway_home() / ".gemini/tmp" / new_id()[:8]
 
     def add(self, kind, content, **keys):
-        message = {"id": new_id(), "timestamp": iso(self.clock.tick()), "type": kind, "content": content, **keys}
+        message = {
+            "id": new_id(),
+            "timestamp": iso(self.clock.tick()),
+            "type": kind,
+            "content": content,
+            **keys,
+        }
         self.records.append(message)
         self.save()
         return message
@@ -356,20 +409,37 @@ class GeminiScene:
 
     @staticmethod
     def calls(tool, arguments, output, status="success", **keys):
-        result = [{"functionResponse": {"response": {"output" if status == "success" else "error": output}}}]
+        result = [
+            {
+                "functionResponse": {
+                    "response": {"output" if status == "success" else "error": output}
+                }
+            }
+        ]
         return [{"name": tool, "args": arguments, "status": status, "result": result, **keys}]
 
     def use(self, *call, **keys):
         return self.add("gemini", "", toolCalls=self.calls(*call, **keys))
 
     def edit(self, path):
-        self.use("write_file", {"file_path": path}, "Created", resultDisplay={"filePath": str(self.folder / path)})
+        self.use(
+            "write_file",
+            {"file_path": path},
+            "Created",
+            resultDisplay={"filePath": str(self.folder / path)},
+        )
 
     def run(self, command, output, exit=0):
-        self.use("run_shell_command", {"command": command}, f"Output: {output}" + f"\nExit Code: {exit}" * bool(exit))
+        self.use(
+            "run_shell_command",
+            {"command": command},
+            f"Output: {output}" + f"\nExit Code: {exit}" * bool(exit),
+        )
 
     def refuse(self, tool, arguments):
-        self.use(tool, arguments, "[Operation Cancelled] Reason: User denied execution.", "cancelled")
+        self.use(
+            tool, arguments, "[Operation Cancelled] Reason: User denied execution.", "cancelled"
+        )
         self.add("info", "Request cancelled.")
 
     def refuse_command(self, command):
@@ -386,8 +456,16 @@ class GeminiScene:
         self.use(tool, {"file_path": "trip.md", **arguments}, "Written", resultDisplay=shown)
 
     def decide(self, approved, words=""):
-        feedback = f"User feedback: {words}\n\nThe plan is stored at: trip.md" if words else "No feedback provided."
-        output = "Plan approved. Switching to Default mode." if approved else f"Plan rejected. {feedback}"
+        feedback = (
+            f"User feedback: {words}\n\nThe plan is stored at: trip.md"
+            if words
+            else "No feedback provided."
+        )
+        output = (
+            "Plan approved. Switching to Default mode."
+            if approved
+            else f"Plan rejected. {feedback}"
+        )
         self.use("exit_plan_mode", {"plan_filename": "trip.md"}, output)
 
     def propose(self, plan, approved, words=""):
@@ -410,7 +488,9 @@ class GeminiScene:
     def hear_back(self, helper, report):
         """The message that holds the call is written again."""
         output = f"Subagent 'generalist' finished.\nTermination Reason: GOAL\nResult:\n{report}"
-        self.records.append(helper.message | {"toolCalls": self.calls("invoke_agent", helper.arguments, output)})
+        self.records.append(
+            helper.message | {"toolCalls": self.calls("invoke_agent", helper.arguments, output)}
+        )
         self.save()
 
     def mark(self):
@@ -435,7 +515,9 @@ class OpenCodeScene:
         self.id = self.store.session(folder, at=clock.tick(), **columns)
 
     def add(self, role, *parts, **data):
-        self.messages.append(self.store.message(self.id, role, *parts, at=self.clock.tick(), **data))
+        self.messages.append(
+            self.store.message(self.id, role, *parts, at=self.clock.tick(), **data)
+        )
 
     def ask(self, words):
         self.add("user", words)
@@ -500,7 +582,10 @@ class OpenCodeScene:
         part = json.dumps(opencode_tool("task", {"prompt": helper.errand}, output=output))
         with database(self.store.path) as db:
             db.execute("UPDATE part SET data = ? WHERE message_id = ?", [part, helper.message])
-            db.execute("UPDATE message SET time_updated = ? WHERE id = ?", [self.clock.tick() * 1000, helper.message])
+            db.execute(
+                "UPDATE message SET time_updated = ? WHERE id = ?",
+                [self.clock.tick() * 1000, helper.message],
+            )
 
     def mark(self):
         return len(self.messages)
@@ -508,7 +593,9 @@ class OpenCodeScene:
     def rewind(self, mark):
         """As it is once the chat goes on. Until then the messages are only hidden."""
         with database(self.store.path) as db:
-            db.executemany("DELETE FROM message WHERE id = ?", [[message] for message in self.messages[mark:]])
+            db.executemany(
+                "DELETE FROM message WHERE id = ?", [[message] for message in self.messages[mark:]]
+            )
         del self.messages[mark:]
 
 

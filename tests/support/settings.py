@@ -13,7 +13,10 @@ except ImportError:
     import tomli as tomllib  # the same parser, which pytest brings before Python 3.11
 
 AGENTS = ("codex", "claude", "opencode", "cursor", "gemini", "copilot", "vscode")
-FOLDERS = {name: f".{name}" for name in AGENTS} | {"opencode": ".config/opencode", "vscode": ".config/Code/User"}
+FOLDERS = {name: f".{name}" for name in AGENTS} | {
+    "opencode": ".config/opencode",
+    "vscode": ".config/Code/User",
+}
 # The file in the home, the file in a project, and the key that holds the servers.
 SERVERS = {
     "codex": (".codex/config.toml", ".codex/config.toml", "mcp_servers"),
@@ -39,8 +42,12 @@ def parse(name, content):
     text = content.decode("utf-8-sig")
     if str(name).endswith(".toml"):
         return tomllib.loads(text)
-    text = re.sub(rf"{STRING}|//[^\n]*|/\*.*?\*/", lambda found: found[1] or " ", text, flags=re.DOTALL)
-    text = re.sub(rf"{STRING}|([\[{{]\s*,)|,(?=\s*[\]}}])", lambda found: found[1] or found[2] or "", text)
+    text = re.sub(
+        rf"{STRING}|//[^\n]*|/\*.*?\*/", lambda found: found[1] or " ", text, flags=re.DOTALL
+    )
+    text = re.sub(
+        rf"{STRING}|([\[{{]\s*,)|,(?=\s*[\]}}])", lambda found: found[1] or found[2] or "", text
+    )
     return json.loads(text) if text.strip() else {}
 
 
@@ -61,7 +68,11 @@ def entry(folder, agent, in_project=False):
 
 
 def command_of(server):
-    return server["command"] if isinstance(server["command"], list) else [server["command"], *server["args"]]
+    return (
+        server["command"]
+        if isinstance(server["command"], list)
+        else [server["command"], *server["args"]]
+    )
 
 
 def hooks(folder, agent, in_project=False):
@@ -96,4 +107,7 @@ class Registered(Cli):
 
 def start(server, cwd, agent=None, env=None):
     """A Client of the very command in a server entry."""
-    return Client(Registered(cwd, command=command_of(server), env={**(env or {}), **server.get("env", {})}), agent)
+    return Client(
+        Registered(cwd, command=command_of(server), env={**(env or {}), **server.get("env", {})}),
+        agent,
+    )

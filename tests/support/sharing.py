@@ -24,7 +24,9 @@ def texts(acm):
 
 def entry(text, at="2026-05-23T18:42:33.182Z", **fields):
     """An entry as openmem writes it, with any further fields."""
-    comment = " | ".join([at, *(f"{key}: {value}" for key, value in ({"agent": "claude"} | fields).items())])
+    comment = " | ".join(
+        [at, *(f"{key}: {value}" for key, value in ({"agent": "claude"} | fields).items())]
+    )
     heading = f"## {fields['section']}\n\n" if "section" in fields else ""
     return f"\n<!-- ctx: {comment} -->\n{heading}{text}\n"
 

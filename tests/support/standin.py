@@ -32,20 +32,31 @@ class StandIn:
 
     def __init__(self, sandbox, agent, *steps, when=None, chat=None, version=None, help=None):
         self.folder = sandbox.root / "standins" / agent
-        self.plan = {"version": version or VERSIONS[agent], "help": help or FLAGS[agent], "scripts": []}
+        self.plan = {
+            "version": version or VERSIONS[agent],
+            "help": help or FLAGS[agent],
+            "scripts": [],
+        }
         self.then(*steps or [say("Done.")], when=when, chat=chat)
-        self.program = sandbox.install("cursor-agent" if agent == "cursor" else agent, "worker", agent, self.folder)
+        self.program = sandbox.install(
+            "cursor-agent" if agent == "cursor" else agent, "worker", agent, self.folder
+        )
 
     def then(self, *steps, when=None, chat=None):
         """Add a script. With `when`, it stands outside the order and serves any run whose stdin holds that text."""
         self.plan["scripts"].append({"steps": steps, "when": when, "chat": chat})
-        write_file(self.folder / "plan.new", json.dumps(self.plan, default=str)).replace(self.folder / "plan.json")
+        write_file(self.folder / "plan.new", json.dumps(self.plan, default=str)).replace(
+            self.folder / "plan.json"
+        )
         return self
 
     @property
     def runs(self):
         """Every run so far, oldest first: argv, env, cwd, pid, ppid, stdin, chat, ran, grandchildren."""
-        return [SimpleNamespace(**json.loads(path.read_bytes())) for path in sorted(self.folder.glob("run-*.json"))]
+        return [
+            SimpleNamespace(**json.loads(path.read_bytes()))
+            for path in sorted(self.folder.glob("run-*.json"))
+        ]
 
     def started(self, count=1):
         """Wait for the `count`th run to start, and return it."""

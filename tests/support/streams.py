@@ -34,11 +34,19 @@ class Codex(Stream):
         return [self.item("agent_message", text=text, phase="final_answer")]
 
     def command(self, line, output, code):
-        result = {"aggregated_output": output, "exit_code": code, "status": "failed" if code else "completed"}
-        return [self.item("command_execution", command=f"/bin/bash -lc {shlex.quote(line)}", **result)]
+        result = {
+            "aggregated_output": output,
+            "exit_code": code,
+            "status": "failed" if code else "completed",
+        }
+        return [
+            self.item("command_execution", command=f"/bin/bash -lc {shlex.quote(line)}", **result)
+        ]
 
     def edit(self, path, text):
-        return [self.item("file_change", changes=[{"path": path, "kind": "add"}], status="completed")]
+        return [
+            self.item("file_change", changes=[{"path": path, "kind": "add"}], status="completed")
+        ]
 
     def closing(self, said):
         usage = {"input_tokens": 1200, "cached_input_tokens": 0, "output_tokens": 40}
@@ -54,26 +62,44 @@ class Claude(Stream):
 
     def message(self, role, block):
         message = {"role": role, "content": [block]}
-        return {"type": role, "message": message, "parent_tool_use_id": None, "session_id": self.chat}
+        return {
+            "type": role,
+            "message": message,
+            "parent_tool_use_id": None,
+            "session_id": self.chat,
+        }
 
     def tool(self, name, arguments, content, failed=False):
         use = new_id("toolu")
         return [
-            self.message("assistant", {"type": "tool_use", "id": use, "name": name, "input": arguments}),
-            self.message("user", {"tool_use_id": use, "type": "tool_result", "content": content, "is_error": failed}),
+            self.message(
+                "assistant", {"type": "tool_use", "id": use, "name": name, "input": arguments}
+            ),
+            self.message(
+                "user",
+                {"tool_use_id": use, "type": "tool_result", "content": content, "is_error": failed},
+            ),
         ]
 
     def say(self, text):
         return [self.message("assistant", {"type": "text", "text": text})]
 
     def command(self, line, output, code):
-        return self.tool("Bash", {"command": line}, f"Exit code {code}\n{output}" if code else output, bool(code))
+        return self.tool(
+            "Bash", {"command": line}, f"Exit code {code}\n{output}" if code else output, bool(code)
+        )
 
     def edit(self, path, text):
-        return self.tool("Write", {"file_path": path, "content": text}, f"File created successfully at: {path}")
+        return self.tool(
+            "Write", {"file_path": path, "content": text}, f"File created successfully at: {path}"
+        )
 
     def closing(self, said):
-        end = {"session_id": self.chat, "usage": {"input_tokens": 1200, "output_tokens": 40}, "permission_denials": []}
+        end = {
+            "session_id": self.chat,
+            "usage": {"input_tokens": 1200, "output_tokens": 40},
+            "permission_denials": [],
+        }
         end |= {"terminal_reason": "completed", "is_error": False, "subtype": "success"}
         return [end | {"result": "".join(said[-1:]), "type": "result"}]
 
@@ -88,16 +114,32 @@ class Cursor(Claude):
     def call(self, name, arguments, result):
         call = {"call_id": new_id("tool"), "session_id": self.chat}
         return [
-            {"type": "tool_call", "subtype": "started", **call, "tool_call": {name: {"args": arguments}}},
-            {"type": "tool_call", "subtype": "completed", **call, "tool_call": {name: {"args": arguments} | result}},
+            {
+                "type": "tool_call",
+                "subtype": "started",
+                **call,
+                "tool_call": {name: {"args": arguments}},
+            },
+            {
+                "type": "tool_call",
+                "subtype": "completed",
+                **call,
+                "tool_call": {name: {"args": arguments} | result},
+            },
         ]
 
     def command(self, line, output, code):
-        outcome = {"failure" if code else "success": {"command": line, "exitCode": code, "stdout": output}}
+        outcome = {
+            "failure" if code else "success": {"command": line, "exitCode": code, "stdout": output}
+        }
         return self.call("shellToolCall", {"command": line}, {"result": outcome})
 
     def edit(self, path, text):
-        return self.call("writeToolCall", {"path": path, "fileText": text}, {"result": {"success": {"path": path}}})
+        return self.call(
+            "writeToolCall",
+            {"path": path, "fileText": text},
+            {"result": {"success": {"path": path}}},
+        )
 
     def closing(self, said):
         end = {"type": "result", "subtype": "success", "is_error": False}
@@ -109,7 +151,12 @@ class OpenCode(Stream):
 
     def event(self, kind, **part):
         part |= {"id": new_id("prt"), "sessionID": self.chat}
-        return {"type": kind, "timestamp": int(time.time() * 1000), "sessionID": self.chat, "part": part}
+        return {
+            "type": kind,
+            "timestamp": int(time.time() * 1000),
+            "sessionID": self.chat,
+            "part": part,
+        }
 
     def opening(self):
         return [self.event("step_start", type="step-start")]
@@ -125,10 +172,21 @@ class OpenCode(Stream):
         return self.tool("bash", {"command": line}, output, {"output": output, "exit": code})
 
     def edit(self, path, text):
-        return self.tool("write", {"filePath": path, "content": text}, "Wrote file successfully.", {"filepath": path})
+        return self.tool(
+            "write",
+            {"filePath": path, "content": text},
+            "Wrote file successfully.",
+            {"filepath": path},
+        )
 
     def closing(self, said):
-        tokens = {"total": 1240, "input": 1200, "output": 40, "reasoning": 0, "cache": {"write": 0, "read": 0}}
+        tokens = {
+            "total": 1240,
+            "input": 1200,
+            "output": 40,
+            "reasoning": 0,
+            "cache": {"write": 0, "read": 0},
+        }
         return [self.event("step_finish", reason="stop", type="step-finish", tokens=tokens, cost=0)]
 
 
@@ -152,7 +210,9 @@ class Gemini(Stream):
         return [self.event("message", role="assistant", content=text, delta=True)]
 
     def command(self, line, output, code):
-        return self.tool("run_shell_command", {"command": line}, output=output)  # its stream has no exit code
+        return self.tool(
+            "run_shell_command", {"command": line}, output=output
+        )  # its stream has no exit code
 
     def edit(self, path, text):
         return self.tool("write_file", {"file_path": path, "content": text})
@@ -174,7 +234,13 @@ class Copilot(Stream):
         return [
             self.event("assistant.message", content="", toolRequests=[request]),
             self.event("tool.execution_start", toolCallId=call, toolName=name, arguments=arguments),
-            self.event("tool.execution_complete", toolCallId=call, **facts, success=True, result={"content": content}),
+            self.event(
+                "tool.execution_complete",
+                toolCallId=call,
+                **facts,
+                success=True,
+                result={"content": content},
+            ),
         ]
 
     def say(self, text):
@@ -186,10 +252,22 @@ class Copilot(Stream):
 
     def edit(self, path, text):
         edits = [{"path": path, "kind": "create"}]
-        return self.tool("create", {"path": path, "file_text": text}, f"Created file {path}", fileEdits=edits)
+        return self.tool(
+            "create", {"path": path, "file_text": text}, f"Created file {path}", fileEdits=edits
+        )
 
     def closing(self, said):
-        return [{"type": "result", "timestamp": now(), "sessionId": self.chat, "exitCode": 0, "usage": {}}]
+        return [
+            {
+                "type": "result",
+                "timestamp": now(),
+                "sessionId": self.chat,
+                "exitCode": 0,
+                "usage": {},
+            }
+        ]
 
 
-STREAMS = {stream.__name__.lower(): stream for stream in (Codex, Claude, Cursor, OpenCode, Gemini, Copilot)}
+STREAMS = {
+    stream.__name__.lower(): stream for stream in (Codex, Claude, Cursor, OpenCode, Gemini, Copilot)
+}

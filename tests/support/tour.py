@@ -74,9 +74,16 @@ class Tour:
         self.command("index")
 
     def notes(self):
-        old = self.tool("note_add", text="The budget is 800, as README.md says", tier="long", section="Money")
+        old = self.tool(
+            "note_add", text="The budget is 800, as README.md says", tier="long", section="Money"
+        )
         source = f"{self.stopped.id}#1"
-        new = self.tool("note_add", text="The budget is 900, as README.md says", supersedes=old["id"], sources=[source])
+        new = self.tool(
+            "note_add",
+            text="The budget is 900, as README.md says",
+            supersedes=old["id"],
+            sources=[source],
+        )
         self.tool("note_add", text="The budget is 950")
         self.tool("note_mark", id=new["id"], as_="useful")
         write(self.acm.cwd / "README.md", "changed\n")
@@ -88,7 +95,12 @@ class Tour:
         self.command("share")
 
     def jobs(self):
-        self.standin("codex", do.edit("ferry.md"), do.command("make", "boom", 1), do.say("QUESTION: Which ferry?"))
+        self.standin(
+            "codex",
+            do.edit("ferry.md"),
+            do.command("make", "boom", 1),
+            do.say("QUESTION: Which ferry?"),
+        )
         self.standin("gemini", do.replay("denied"))
         tasks = [{"to": "codex", "task": "Book the ferry", "worktree": True}]
         (job,) = self.tool("delegate", summary="Ferry", tasks=tasks)["jobs"]

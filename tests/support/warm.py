@@ -18,7 +18,9 @@ import sys
 import tempfile
 import time
 
-LAZY_IMPORTS = "argparse difflib hashlib locale mmap shlex textwrap threading unicodedata urllib.parse uuid"
+LAZY_IMPORTS = (
+    "argparse difflib hashlib locale mmap shlex textwrap threading unicodedata urllib.parse uuid"
+)
 WARM_UP = (["note", "The key is in README.md"], ["context"], ["search", "the key"], ["chats"])
 READ_AT_START = ("LANG", "LC_ALL", "LC_CTYPE")  # a fork cannot change what Python made of these
 

@@ -37,12 +37,21 @@ def main(agent, folder):
 class Worker:
     def __init__(self, agent, folder, args):
         self.agent, self.folder, self.args, self.said, self.opened = agent, folder, args, [], False
-        self.stdin = "" if sys.stdin.isatty() else sys.stdin.buffer.read().decode(errors="surrogateescape")
-        self.record = {"argv": args, "env": dict(os.environ), "cwd": os.getcwd(), "stdin": self.stdin}
+        self.stdin = (
+            "" if sys.stdin.isatty() else sys.stdin.buffer.read().decode(errors="surrogateescape")
+        )
+        self.record = {
+            "argv": args,
+            "env": dict(os.environ),
+            "cwd": os.getcwd(),
+            "stdin": self.stdin,
+        }
         self.record |= {"pid": os.getpid(), "ppid": os.getppid(), "ran": [], "grandchildren": []}
         self.path = folder / f"run-{self.claim('number'):04}.json"
         moved = self.option("-C", "--cd", "--dir", "--workspace")
-        os.chdir(moved or (agent == "opencode" and os.environ.get("PWD")) or ".")  # OpenCode believes $PWD
+        os.chdir(
+            moved or (agent == "opencode" and os.environ.get("PWD")) or "."
+        )  # OpenCode believes $PWD
 
     def claim(self, kind):
         """The lowest number that no other run has taken."""
@@ -52,14 +61,20 @@ class Worker:
                 return number
 
     def option(self, *names):
-        words = [part for word in self.args for part in (word.split("=", 1) if word[:2] == "--" else [word])]
+        words = [
+            part
+            for word in self.args
+            for part in (word.split("=", 1) if word[:2] == "--" else [word])
+        ]
         return next((value for name, value in zip(words, words[1:]) if name in names), None)
 
     def choose(self, scripts):
         for script in scripts:
             if script["when"] and script["when"] in self.stdin:
                 return script
-        ordered = [script for script in scripts if not script["when"]] or sys.exit("no script matches this brief")
+        ordered = [script for script in scripts if not script["when"]] or sys.exit(
+            "no script matches this brief"
+        )
         return ordered[min(self.claim("turn"), len(ordered) - 1)]
 
     def save(self):
@@ -67,7 +82,11 @@ class Worker:
 
     def work(self, scripts):
         script = self.choose(scripts)
-        flags = ("-s", "--session") if self.agent == "opencode" else ("--session-id", "--resume", "resume")
+        flags = (
+            ("-s", "--session")
+            if self.agent == "opencode"
+            else ("--session-id", "--resume", "resume")
+        )
         fresh = f"ses_{uuid.uuid4().hex[:26]}" if self.agent == "opencode" else str(uuid.uuid4())
         self.chat = self.record["chat"] = self.option(*flags) or script["chat"] or fresh
         self.stream = STREAMS[self.agent](self.chat, os.getcwd())
@@ -82,7 +101,11 @@ class Worker:
         self.opened = True
 
     def emit(self, line):
-        text = line if isinstance(line, str) else json.dumps(line, ensure_ascii=False, separators=(",", ":"))
+        text = (
+            line
+            if isinstance(line, str)
+            else json.dumps(line, ensure_ascii=False, separators=(",", ":"))
+        )
         sys.stdout.buffer.write(text.encode(errors="backslashreplace") + b"\n")
         sys.stdout.buffer.flush()
 
@@ -98,8 +121,14 @@ class Worker:
 
     def run(self, line, bare):
         env = {name: os.environ[name] for name in ("HOME", "PATH")} if bare else None
-        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-        done = subprocess.run(["sh", "-c", line], env=env, encoding="utf-8", errors="replace", **pipes)
+        pipes = {
+            "stdin": subprocess.DEVNULL,
+            "stdout": subprocess.PIPE,
+            "stderr": subprocess.STDOUT,
+        }
+        done = subprocess.run(
+            ["sh", "-c", line], env=env, encoding="utf-8", errors="replace", **pipes
+        )
         self.record["ran"].append({"line": line, "output": done.stdout, "exit": done.returncode})
         self.save()
         self.command(line, done.stdout, done.returncode)
@@ -134,7 +163,9 @@ class Worker:
             time.sleep(0.02)
 
     def grandchild(self, detached):
-        self.record["grandchildren"].append(subprocess.Popen(["sleep", "600"], start_new_session=detached).pid)
+        self.record["grandchildren"].append(
+            subprocess.Popen(["sleep", "600"], start_new_session=detached).pid
+        )
         self.save()
 
     def ignore_sigterm(self):

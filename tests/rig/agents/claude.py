@@ -53,7 +53,9 @@ def turn(messages: list[dict]) -> tuple[str, list[str]]:
     """The latest prompt and the tool results since."""
     prompt, results = "", []
     for block in (block for m in messages if m["role"] == "user" for block in blocks(m["content"])):
-        if block["type"] == "text" and not block["text"].startswith(("<system-reminder>", "Tool loaded")):
+        if block["type"] == "text" and not block["text"].startswith(
+            ("<system-reminder>", "Tool loaded")
+        ):
             prompt, results = block["text"], []
         elif block["type"] == "tool_result" and not block["tool_use_id"].startswith(EXTRA):
             results.append(text(block.get("content", "")))
@@ -65,12 +67,17 @@ def calls(step: Step, history: str) -> list[tuple[str, dict]]:
     if step.verb == "shell":
         return [("Bash", {"command": step.rest})]
     if step.verb == "write":
-        folder = re.findall(r"Primary working directory: (.+?)(?: \(was .*)?$", history, re.MULTILINE)[-1]
+        folder = re.findall(
+            r"Primary working directory: (.+?)(?: \(was .*)?$", history, re.MULTILINE
+        )[-1]
         return [("Write", {"file_path": str(Path(folder, head)), "content": tail + "\n"})]
     if step.verb == "plan":
         items = [item.strip() for item in step.rest.split("|")]
         first = len(re.findall(r"Task #\d+ created", history)) + 1
-        made = [("TaskCreate", dict.fromkeys(("subject", "description"), item.removeprefix("x "))) for item in items]
+        made = [
+            ("TaskCreate", dict.fromkeys(("subject", "description"), item.removeprefix("x ")))
+            for item in items
+        ]
         done = [str(number) for number, item in enumerate(items, first) if item.startswith("x ")]
         return made + [("TaskUpdate", {"taskId": number, "status": "completed"}) for number in done]
     return [(head, json.loads(tail or "{}"))]
@@ -89,15 +96,24 @@ def act(step: Step, body: dict) -> list[dict]:
     if step.verb == "say":
         return blocks(step.rest)
     parts = [block for m in body["messages"] for block in blocks(m["content"])]
-    history = "\n".join([text(body["system"]), *(part.get("text") or text(part.get("content", "")) for part in parts)])
+    history = "\n".join(
+        [
+            text(body["system"]),
+            *(part.get("text") or text(part.get("content", "")) for part in parts),
+        ]
+    )
     loaded = [tool["name"] for tool in body["tools"]]
     known = loaded + re.findall(r"^(?:mcp__[\w-]+|[A-Z]\w+)$", history, re.MULTILINE)
     wanted = [
-        (next((n for n in known if n.endswith(name)), name), arguments) for name, arguments in calls(step, history)
+        (next((n for n in known if n.endswith(name)), name), arguments)
+        for name, arguments in calls(step, history)
     ]
     if deferred := sorted({name for name, _ in wanted if name in known and name not in loaded}):
         return [use("ToolSearch", {"query": "select:" + ",".join(deferred)}, counts=False)]
-    return [use(name, arguments, counts=number == len(wanted)) for number, (name, arguments) in enumerate(wanted, 1)]
+    return [
+        use(name, arguments, counts=number == len(wanted))
+        for number, (name, arguments) in enumerate(wanted, 1)
+    ]
 
 
 def verdict(call: dict) -> dict:
@@ -128,14 +144,21 @@ def reply(body: dict, content: list[dict]) -> tuple[int, str, bytes]:
         if block["type"] == "text":
             empty, delta = {"text": ""}, {"type": "text_delta", "text": block["text"]}
         else:
-            empty, delta = {"input": {}}, {"type": "input_json_delta", "partial_json": json.dumps(block["input"])}
+            empty, delta = (
+                {"input": {}},
+                {"type": "input_json_delta", "partial_json": json.dumps(block["input"])},
+            )
         events += [
             {"type": "content_block_start", "index": index, "content_block": block | empty},
             {"type": "content_block_delta", "index": index, "delta": delta},
             {"type": "content_block_stop", "index": index},
         ]
     events += [{"type": "message_delta", "delta": stop, "usage": usage}, {"type": "message_stop"}]
-    return 200, "text/event-stream", "".join(f"event: {e['type']}\ndata: {json.dumps(e)}\n\n" for e in events).encode()
+    return (
+        200,
+        "text/event-stream",
+        "".join(f"event: {e['type']}\ndata: {json.dumps(e)}\n\n" for e in events).encode(),
+    )
 
 
 def error(status: int, kind: str, message: str) -> tuple[int, str, bytes]:

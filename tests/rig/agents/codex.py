@@ -24,7 +24,12 @@ from ..script import Step, next_step, steps
 PACKAGE = "@openai/codex@0.177.3"
 Json = dict[str, Any]
 BUILT_IN = ("exec_command", "apply_patch", "update_plan")
-LIMIT = {"type": "usage_limit_reached", "message": "Limit reached", "plan_type": "plus", "resets_at": 1893456000}
+LIMIT = {
+    "type": "usage_limit_reached",
+    "message": "Limit reached",
+    "plan_type": "plus",
+    "resets_at": 1893456000,
+}
 USAGE = {
     "input_tokens": 1200,
     "input_tokens_details": {"cached_tokens": 200},
@@ -83,7 +88,9 @@ def wanted(step: Step) -> tuple[str, Json | str]:
         items = [item.strip() for item in step.rest.split("|")]
         status = {True: "completed", False: "pending"}
         return "update_plan", {
-            "plan": [{"step": i.removeprefix("x "), "status": status[i.startswith("x ")]} for i in items]
+            "plan": [
+                {"step": i.removeprefix("x "), "status": status[i.startswith("x ")]} for i in items
+            ]
         }
     return head, json.loads(tail or "{}")
 
@@ -101,7 +108,11 @@ def call(name: str, value: Json | str, body: Json) -> Json:
                 return {"type": "custom_tool_call", "input": value, **ids}
             return {"type": "function_call", "arguments": argument, **ids}
     if any(tool["name"] == "exec" for tool in tools):
-        member = f".{name}" if name in BUILT_IN else f'[ALL_TOOLS.find(t => t.name.endsWith("{name}")).name]'
+        member = (
+            f".{name}"
+            if name in BUILT_IN
+            else f'[ALL_TOOLS.find(t => t.name.endsWith("{name}")).name]'
+        )
         code = (
             '// @exec: {"yield_time_ms": 3600000}\n'
             f"const r = await tools{member}({argument});\n"
@@ -111,7 +122,12 @@ def call(name: str, value: Json | str, body: Json) -> Json:
     if items[-1]["type"] == "tool_search_output":
         return say(f"no tool ends in {name}")
     query = " ".join([name, *sorted(set(re.findall(r"mcp__(\w+)", json.dumps(items))))])
-    return {"type": "tool_search_call", "execution": "client", "arguments": {"query": query, "limit": 50}, **ids}
+    return {
+        "type": "tool_search_call",
+        "execution": "client",
+        "arguments": {"query": query, "limit": 50},
+        **ids,
+    }
 
 
 def say(text: str) -> Json:
@@ -127,7 +143,11 @@ def say(text: str) -> Json:
 def answer(body: Json) -> Json | None:
     """The model's next output item, or None when the usage limit is spent."""
     items = body["input"]
-    asks = [(at, text_of(i["content"])) for at, i in enumerate(items) if i.get("role") == "user" or is_task(i)]
+    asks = [
+        (at, text_of(i["content"]))
+        for at, i in enumerate(items)
+        if i.get("role") == "user" or is_task(i)
+    ]
     turn = json.loads(body.get("client_metadata", {}).get("x-codex-turn-metadata", "{}"))
     if turn.get("request_kind") == "compaction":
         return say("Summary of the chat so far.")
@@ -135,9 +155,19 @@ def answer(body: Json) -> Json | None:
         return say('{"title": "Scripted chat"}')
     if turn.get("thread_source") == "guardian_review":
         denied = "forbidden" in asks[-1][1].rpartition("APPROVAL REQUEST START")[2]
-        verdict = {"risk_level": "high", "outcome": "deny"} if denied else {"risk_level": "low", "outcome": "allow"}
-        return say(json.dumps({**verdict, "user_authorization": "unknown", "rationale": "Scripted review."}))
-    at, prompt = next((ask for ask in reversed(asks) if not ask[1].startswith("<") or steps(ask[1])), (0, ""))
+        verdict = (
+            {"risk_level": "high", "outcome": "deny"}
+            if denied
+            else {"risk_level": "low", "outcome": "allow"}
+        )
+        return say(
+            json.dumps(
+                {**verdict, "user_authorization": "unknown", "rationale": "Scripted review."}
+            )
+        )
+    at, prompt = next(
+        (ask for ask in reversed(asks) if not ask[1].startswith("<") or steps(ask[1])), (0, "")
+    )
     # A goal's objective comes as an output that answers no call.
     answers = [i for i in items[at:] if i["type"].endswith("call_output") and i.get("call_id")]
     outputs = [text_of(i["output"]) for i in answers]
@@ -164,4 +194,8 @@ def respond(path: str, body: Json) -> tuple[int, str, bytes]:
         *({"type": "response.output_item.done", "item": one} for one in (thought, item)),
         {"type": "response.completed", "response": {**response, "usage": USAGE}},
     ]
-    return 200, "text/event-stream", "".join(f"event: {e['type']}\ndata: {json.dumps(e)}\n\n" for e in events).encode()
+    return (
+        200,
+        "text/event-stream",
+        "".join(f"event: {e['type']}\ndata: {json.dumps(e)}\n\n" for e in events).encode(),
+    )

@@ -30,7 +30,9 @@ def configure(home: Path, url: str) -> dict[str, str]:
 
 def text(message: dict) -> str:
     content = message.get("content") or ""
-    return content if isinstance(content, str) else "\n".join(part.get("text", "") for part in content)
+    return (
+        content if isinstance(content, str) else "\n".join(part.get("text", "") for part in content)
+    )
 
 
 def turn(messages: list[dict]) -> tuple[str, list[str]]:
@@ -56,7 +58,9 @@ def call(step: Step, tools: list[str], cwd: Path) -> tuple[str, dict]:
     if step.verb == "write":
         return "create", {"path": str(cwd / head), "file_text": tail + "\n"}
     if step.verb == "plan":
-        rows = ", ".join(todo(number, item.strip()) for number, item in enumerate(step.rest.split("|"), 1))
+        rows = ", ".join(
+            todo(number, item.strip()) for number, item in enumerate(step.rest.split("|"), 1)
+        )
         query = f"DELETE FROM todos; INSERT INTO todos (id, title, status) VALUES {rows}"
         return "sql", {"description": "Set the to-do list", "query": query}
     return next((name for name in tools if name.endswith(head)), head), json.loads(tail or "{}")
@@ -83,7 +87,14 @@ def respond(path: str, body: dict) -> tuple[int, str, bytes]:
         cwd = re.search(r"Current working directory: (.+)", text(body["messages"][0]))
         name, arguments = call(step, tools, Path(cwd[1] if cwd else "."))
         function = {"name": name, "arguments": json.dumps(arguments)}
-        calls = [{"index": 0, "id": f"call_{uuid.uuid4().hex[:12]}", "type": "function", "function": function}]
+        calls = [
+            {
+                "index": 0,
+                "id": f"call_{uuid.uuid4().hex[:12]}",
+                "type": "function",
+                "function": function,
+            }
+        ]
         message, reason = {"role": "assistant", "content": None, "tool_calls": calls}, "tool_calls"
     reply = json.dumps(
         {
@@ -91,7 +102,13 @@ def respond(path: str, body: dict) -> tuple[int, str, bytes]:
             "object": "chat.completion.chunk" if body.get("stream") else "chat.completion",
             "created": 0,
             "model": body["model"],
-            "choices": [{"index": 0, "delta" if body.get("stream") else "message": message, "finish_reason": reason}],
+            "choices": [
+                {
+                    "index": 0,
+                    "delta" if body.get("stream") else "message": message,
+                    "finish_reason": reason,
+                }
+            ],
             "usage": {"prompt_tokens": 100, "completion_tokens": 10, "total_tokens": 110},
         }
     )

@@ -14,8 +14,18 @@ SETTINGS = {
     "security": {"auth": {"selectedType": "gemini-api-key"}},
     "telemetry": {"enabled": False},
 }
-DAILY = {"@type": "type.googleapis.com/google.rpc.QuotaFailure", "violations": [{"quotaId": "RequestsPerDay"}]}
-LIMIT = {"error": {"code": 429, "status": "RESOURCE_EXHAUSTED", "message": "Quota exceeded.", "details": [DAILY]}}
+DAILY = {
+    "@type": "type.googleapis.com/google.rpc.QuotaFailure",
+    "violations": [{"quotaId": "RequestsPerDay"}],
+}
+LIMIT = {
+    "error": {
+        "code": 429,
+        "status": "RESOURCE_EXHAUSTED",
+        "message": "Quota exceeded.",
+        "details": [DAILY],
+    }
+}
 
 
 def configure(home: Path, url: str) -> dict[str, str]:
@@ -33,9 +43,13 @@ def turn(contents: list[dict]) -> tuple[str, list[str]]:
     """The latest prompt and the tool results since."""
     prompt, results = "", []
     for parts in (content["parts"] for content in contents if content["role"] == "user"):
-        for response in (part["functionResponse"]["response"] for part in parts if "functionResponse" in part):
+        for response in (
+            part["functionResponse"]["response"] for part in parts if "functionResponse" in part
+        ):
             results.append(str(response.get("output", response.get("error", ""))))
-        if texts := [part["text"] for part in parts if "text" in part]:  # hooks and @files add parts
+        if texts := [
+            part["text"] for part in parts if "text" in part
+        ]:  # hooks and @files add parts
             prompt, results = next(filter(steps, reversed(texts)), ""), []
     return prompt, results
 
@@ -49,18 +63,30 @@ def call(step: Step, tools: list[str]) -> dict:
     if step.verb == "plan":
         items = (item.strip() for item in step.rest.split("|"))
         todos = [
-            {"description": item.removeprefix("x "), "status": "completed" if item[:2] == "x " else "pending"}
+            {
+                "description": item.removeprefix("x "),
+                "status": "completed" if item[:2] == "x " else "pending",
+            }
             for item in items
         ]
         return {"name": "write_todos", "args": {"todos": todos}}
-    return {"name": next((name for name in tools if name.endswith(head)), head), "args": json.loads(tail or "{}")}
+    return {
+        "name": next((name for name in tools if name.endswith(head)), head),
+        "args": json.loads(tail or "{}"),
+    }
 
 
 def respond(path: str, body: dict) -> tuple[int, str, bytes]:
     if ":countTokens" in path:
         return 200, JSON, b'{"totalTokens": 100}'
-    tools = [tool["name"] for group in body.get("tools", []) for tool in group.get("functionDeclarations", [])]
-    step = next_step(*turn(body["contents"])) if tools else Step("say", "Summary of the chat so far.")
+    tools = [
+        tool["name"]
+        for group in body.get("tools", [])
+        for tool in group.get("functionDeclarations", [])
+    ]
+    step = (
+        next_step(*turn(body["contents"])) if tools else Step("say", "Summary of the chat so far.")
+    )
     if step.verb == "limit":
         return 429, JSON, json.dumps(LIMIT).encode()
     part = {"text": step.rest} if step.verb == "say" else {"functionCall": call(step, tools)}
@@ -68,7 +94,11 @@ def respond(path: str, body: dict) -> tuple[int, str, bytes]:
     reply = json.dumps(
         {
             "candidates": [{"content": {"role": "model", "parts": [part]}, "finishReason": "STOP"}],
-            "usageMetadata": {"promptTokenCount": tokens, "candidatesTokenCount": 10, "totalTokenCount": tokens + 10},
+            "usageMetadata": {
+                "promptTokenCount": tokens,
+                "candidatesTokenCount": 10,
+                "totalTokenCount": tokens + 10,
+            },
         }
     )
     if ":stream" in path:

@@ -10,7 +10,11 @@ from pathlib import Path
 from ..script import Step, next_step
 
 PACKAGE = "opencode-ai@1.19.5"
-QUOTA = {"message": "You exceeded your current quota.", "type": "insufficient_quota", "code": "insufficient_quota"}
+QUOTA = {
+    "message": "You exceeded your current quota.",
+    "type": "insufficient_quota",
+    "code": "insufficient_quota",
+}
 
 
 def configure(home: Path, url: str) -> dict[str, str]:
@@ -20,7 +24,12 @@ def configure(home: Path, url: str) -> dict[str, str]:
         "options": {"baseURL": f"{url}/v1", "apiKey": "dummy"},
         "models": {"scripted": {"limit": {"context": 200_000, "output": 8_000}}},
     }
-    config = {"provider": {"rig": provider}, "enabled_providers": ["rig"], "model": "rig/scripted", "autoupdate": False}
+    config = {
+        "provider": {"rig": provider},
+        "enabled_providers": ["rig"],
+        "model": "rig/scripted",
+        "autoupdate": False,
+    }
     folder = home / ".config/opencode"
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config, indent=2))
@@ -29,7 +38,9 @@ def configure(home: Path, url: str) -> dict[str, str]:
 
 def text(message: dict) -> str:
     content = message.get("content") or ""
-    return content if isinstance(content, str) else "\n".join(part.get("text", "") for part in content)
+    return (
+        content if isinstance(content, str) else "\n".join(part.get("text", "") for part in content)
+    )
 
 
 def decide(body: dict) -> Step:
@@ -38,9 +49,13 @@ def decide(body: dict) -> Step:
     messages = body["messages"]
     turn = max(index for index, message in enumerate(messages) if message["role"] == "user")
     prompt = text(messages[turn])
-    if prompt.startswith('"') and prompt.endswith('"'):  # `opencode run` quotes a prompt given as an argument
+    if prompt.startswith('"') and prompt.endswith(
+        '"'
+    ):  # `opencode run` quotes a prompt given as an argument
         prompt = prompt[1:-1].replace('\\"', '"')
-    return next_step(prompt, [text(message) for message in messages[turn:] if message["role"] == "tool"])
+    return next_step(
+        prompt, [text(message) for message in messages[turn:] if message["role"] == "tool"]
+    )
 
 
 def todo(item: str) -> dict[str, str]:
@@ -76,5 +91,10 @@ def respond(path: str, body: dict) -> tuple[int, str, bytes]:
         return stream({"content": step.rest}, "stop")
     name, arguments = tool_call(step, [tool["function"]["name"] for tool in body["tools"]])
     function = {"name": name, "arguments": json.dumps(arguments)}
-    call = {"index": 0, "id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function}
+    call = {
+        "index": 0,
+        "id": f"call_{uuid.uuid4().hex[:24]}",
+        "type": "function",
+        "function": function,
+    }
     return stream({"tool_calls": [call]}, "tool_calls")
