@@ -24,7 +24,10 @@ def marks(acm, words):
 
 @pytest.fixture(params=FORMS)
 def cut(acm, project, request):
-    """A chat whose second turn was archived, and then lost from its transcript. `whole` is how that was."""
+    """A chat whose second turn was archived, and then lost from its transcript.
+
+    `whole` is how the transcript was before.
+    """
     chat = FORMS[request.param](project, [{"user": "The ferry is slow"}])
     start = chat.path.read_bytes()
     chat.add([{"user": "The dingo ferry is the ferry to take"}])

@@ -1,6 +1,7 @@
-"""Copies that an older acm archived are read again where their transcripts remain, and kept whole where they do not.
+"""Copies that an older acm archived.
 
-Each test starts from the archive in stores/1, whose one copy is made to stand for a chat of this test.
+They are read again where their transcripts remain, and kept whole where they do not. Each test
+starts from the archive in stores/1, whose one copy is made to stand for a chat of this test.
 """
 
 import shutil
@@ -37,7 +38,7 @@ def old_archive(state, project):
 
 
 def stand_for(state, agent, chat):
-    """Make the old copy that of a chat as it is now, so that only its age calls for reading it again."""
+    """Make the old copy that of a chat as it is now, so that only its age calls for rereading."""
     stat = chat.chat.path.stat()
     stamp = f"{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns}"
     in_archive(

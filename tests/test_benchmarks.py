@@ -1,4 +1,4 @@
-"""The model-written chats guard the handoff's scorer, and the real chats' benchmark can be repeated."""
+"""The model-written chats guard the handoff's scorer; the real chats' benchmark is repeatable."""
 
 import argparse
 import json

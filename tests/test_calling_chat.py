@@ -1,4 +1,7 @@
-"""Which chat is calling: told on every call by that agent's own means, and never guessed to be another's."""
+"""Which chat is calling.
+
+It is told on every call by that agent's own means, and never guessed to be another's.
+"""
 
 import json
 import os
@@ -116,7 +119,7 @@ def test_the_clients_name_counts_for_more_than_the_entry_that_started_the_server
     assert who(server) == ("vscode", "local")
 
 
-# OpenCode 1.x and Gemini CLI name no chat, but have written the call down by the time that it arrives.
+# OpenCode 1.x and Gemini CLI name no chat, but have written the call down by the time it arrives.
 
 
 def calling(agent, folder, tool="context", arguments=None, finished=False, age=0):

@@ -1,4 +1,7 @@
-"""Finding the chat to continue: what `chats` and `choose` show, in what order, and when nobody is asked."""
+"""Finding the chat to continue.
+
+What `chats` and `choose` show, in what order, and when nobody is asked.
+"""
 
 import time
 

@@ -1,4 +1,4 @@
-"""A command is handed on as it ran: in its folder, and with an output that does not pass for another."""
+"""A command is handed on as it ran: in its folder, with output that does not pass for another."""
 
 import pytest
 

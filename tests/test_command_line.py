@@ -1,4 +1,4 @@
-"""The command line: help, exit codes, the common flags, and output that is safe on any terminal or pipe."""
+"""The command line: help, exit codes, common flags, and output safe on any terminal or pipe."""
 
 import contextlib
 import json
@@ -59,10 +59,8 @@ def on_terminal(acm, *args):
     screen, terminal = pty.openpty()
     command, shown = acm.start(*args, stdout=terminal), b""
     os.close(terminal)
-    with (
-        open(screen, "rb", buffering=0) as source,
-        contextlib.suppress(OSError),
-    ):  # EIO, once the command has ended
+    # Reading fails with EIO once the command has ended.
+    with open(screen, "rb", buffering=0) as source, contextlib.suppress(OSError):
         while block := source.read(4096):
             shown += block
     assert (command.communicate()[1], command.returncode) == (b"", 0)

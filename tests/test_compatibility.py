@@ -1,4 +1,6 @@
-"""The two promises: what was written against a release keeps working, and what was stored with one still opens.
+"""The two promises of compatibility.
+
+What was written against a release keeps working, and what was stored with one still opens.
 
 Add to the tables here, to data/result_keys.json and to stores/, and never take anything away.
 """
@@ -16,30 +18,33 @@ from support.tour import Tour
 # A star marks what is required.
 TOOLS = {
     "context": "hold:array thread:string done:boolean full:boolean",
-    "note_add": "*text:string tier:string supersedes:string section:string scope:string sources:array",
+    "note_add": (
+        "*text:string tier:string supersedes:string section:string scope:string sources:array"
+    ),
     "note_mark": "*id:string *as:string reason:string",
     "note_search": "*query:string limit:integer in:string",
     "read": "*id:string",
     "chats": "source:string limit:integer",
     "resume": "source:string chat:string about:string",
-    "record": "*action_type:string *summary:string *outcome:string event_key:string metadata:object",
+    "record": (
+        "*action_type:string *summary:string *outcome:string event_key:string metadata:object"
+    ),
     "delegate": "*summary:string *tasks:array seconds:number",
     "delegate_wait": "seconds:number",
     "job": "*id:string *action:string text:string seconds:number",
 }
 TASK = (
-    "*to:string *task:string done_when:string context:string model:string fallback:array worktree:boolean"
-    " read_only:boolean minutes:number"
+    "*to:string *task:string done_when:string context:string model:string fallback:array"
+    " worktree:boolean read_only:boolean minutes:number"
 )
 CHOICES = {
     ("note_add", "tier"): "short long",
     ("note_add", "scope"): "project private global",
     ("note_mark", "as"): "confirmed useful unhelpful retracted",
     ("note_search", "in"): "notes jobs records chats",
-    (
-        "record",
-        "action_type",
-    ): "setup code_change investigation review config_change test deploy blocked note",
+    ("record", "action_type"): (
+        "setup code_change investigation review config_change test deploy blocked note"
+    ),
     ("job", "action"): "reply cancel merge",
 }
 COMMANDS = {
@@ -58,7 +63,8 @@ COMMANDS = {
     "record TYPE SUMMARY OUTCOME": "--event-key --metadata",
     "log": "--all --today --since --type --agent --limit",
     "delegate AGENT TASK": (
-        "--done-when --context --model --fallback --worktree --read-only --minutes --summary --seconds"
+        "--done-when --context --model --fallback --worktree --read-only --minutes"
+        " --summary --seconds"
     ),
     "wait": "--seconds",
     "job ID ACTION [TEXT]": "--seconds",

@@ -1,4 +1,4 @@
-"""Many processes on one store: nothing is lost, nobody sees a lock, and each race has one winner."""
+"""Many processes on one store: nothing is lost, nobody sees a lock, each race has one winner."""
 
 import json
 import threading

@@ -126,8 +126,10 @@ def test_entries_are_written_as_openmem_writes_them(acm, file):
         r"(?: \| \w+: [^|\n]+)* -->\n",
     )
     assert re.fullmatch(
-        rf"# Context Memory\n{opening}claude \| id: {plain}{more}Amounts are integer cents & never floats\.\n"
-        rf"{opening}cursor \| section: Gotchas \| id: {filed}{more}## Gotchas\n\nMigrations need the `db`\.\n",
+        rf"# Context Memory\n{opening}claude \| id: {plain}{more}"
+        r"Amounts are integer cents & never floats\.\n"
+        rf"{opening}cursor \| section: Gotchas \| id: {filed}{more}"
+        r"## Gotchas\n\nMigrations need the `db`\.\n",
         file.read_text(),
     )
 
@@ -366,9 +368,8 @@ def test_a_server_answers_whatever_the_file_holds(acm, connect, file):
 
 
 def test_an_entry_cut_short_by_a_full_disk_does_not_replace_its_note(acm, file, state):
-    write(
-        file, "<!-- " + "padding " * 250_000 + "-->\n"
-    )  # so that the limit below spares the store
+    # Pad the file, so that the limit below spares the store.
+    write(file, "<!-- " + "padding " * 250_000 + "-->\n")
     acm("share")
     text, room = "Never " + "ever " * 100 + "deploy on Fridays", file.stat().st_size + 300
     limited = acm.start(
@@ -437,7 +438,10 @@ def test_an_abandoned_lock_is_taken_over(acm, file, content, age):
 
 
 def write_as_openmem(file, stop):
-    """Follows openmem's protocol, but rewrites the whole file, so that a write beside the lock would be lost."""
+    """Follow openmem's protocol, but rewrite the whole file.
+
+    A write beside the lock would therefore be lost.
+    """
     lock, written = file.parent / ".lock", []
     while not stop.wait(0.005):
         with contextlib.suppress(FileExistsError):

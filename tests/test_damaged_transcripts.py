@@ -1,4 +1,4 @@
-"""Transcripts and worker streams that are cut short, garbled, huge or in a form that acm does not know."""
+"""Transcripts and worker streams that are cut short, garbled, huge or in a form unknown to acm."""
 
 import json
 import random
@@ -214,9 +214,8 @@ def test_a_large_chat_that_was_rewound_to_its_start_is_listed_by_the_prompt_that
 def test_a_compressed_rollout_is_read_or_named(acm, project):
     plain, packed = (CodexChat(project, [{"user": "Plan it"}]) for _ in range(2))
     data = packed.path.read_bytes()
-    frame = (
-        b"\x28\xb5\x2f\xfd\x00\x58" + (len(data) << 3 | 1).to_bytes(3, "little") + data
-    )  # one raw block
+    # One raw block.
+    frame = b"\x28\xb5\x2f\xfd\x00\x58" + (len(data) << 3 | 1).to_bytes(3, "little") + data
     write(f"{packed.path}.zst", frame)
     packed.path.unlink()
     if subprocess.run(["python3", "-c", "import compression.zstd"], capture_output=True).returncode:
@@ -319,7 +318,10 @@ def mutated(value, rng, rate):
 
 
 def damaged(data, rng):
-    """JSON lines with values changed, lines swapped and repeated, bytes flipped and perhaps the end cut off."""
+    """Damage JSON lines.
+
+    Values are changed, lines swapped and repeated, bytes flipped and perhaps the end cut off.
+    """
     rate = rng.choice([0.01, 0.05, 0.15])
     records = [mutated(json.loads(line), rng, rate) for line in data.split(b"\n") if line]
     records.insert(rng.randrange(len(records)), rng.choice(records))
@@ -410,7 +412,8 @@ def test_every_tool_copes_with_a_home_full_of_damaged_stores(
             )
             if db.execute("SELECT 1 FROM sqlite_master WHERE name = ?", [table]).fetchall():
                 db.execute(
-                    f"UPDATE {table} SET {column} = mutated({column}) WHERE CAST({column} AS TEXT) LIKE '{{%'"
+                    f"UPDATE {table} SET {column} = mutated({column})"
+                    f" WHERE CAST({column} AS TEXT) LIKE '{{%'"
                 )
     server = connect("codex")
     found = server.call("chats")

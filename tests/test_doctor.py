@@ -1,4 +1,4 @@
-"""acm doctor: it names what is wrong, gives a command that mends it, and exits 1 on a real problem."""
+"""acm doctor names what is wrong, gives a command that mends it, and exits 1 on a real problem."""
 
 import hashlib
 import json
@@ -71,7 +71,8 @@ def test_codex_hooks_count_as_trusted_until_they_change(acm, home):
         ).hexdigest()
         write(
             config,
-            f'{config.read_text()}[hooks.state."{file}:{name}:0:0"]\ntrusted_hash = "sha256:{digest}"\n',
+            f'{config.read_text()}[hooks.state."{file}:{name}:0:0"]\n'
+            f'trusted_hash = "sha256:{digest}"\n',
         )
     assert "not trusted" not in acm("doctor")
     acm("setup", "codex", "--profile", "work")

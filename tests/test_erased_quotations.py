@@ -18,7 +18,10 @@ FAST_CLOCK = "import time\nnow = time.time\ntime.time = lambda: now() + 10800\n"
 
 @pytest.fixture
 def remember(project, connect):
-    """Has a chat in which the user said some words save a note. Gives its server and the note's id."""
+    """Have a chat in which the user said some words save a note.
+
+    Return its server and the note's id.
+    """
 
     def remember(words, text, folder=project, **options):
         chat = CodexChat(folder, [{"user": words, "assistant": "Saving that."}], **options)

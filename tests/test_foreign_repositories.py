@@ -1,4 +1,7 @@
-"""A repository may have come from anyone. Looking at it runs nothing of its own, and reads nothing outside it."""
+"""A repository may have come from anyone.
+
+Looking at it runs nothing of its own, and reads nothing outside it.
+"""
 
 import os
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Who gets the room when a chat is too long: the goal, the plan, the user, obstacles and reports."""
+"""Who gets the room in a chat that is too long: goal, plan, user, obstacles and reports."""
 
 import pytest
 
@@ -128,7 +128,10 @@ def test_an_old_paste_gets_little_room_and_comes_with_the_reply_that_dealt_with_
     trace = "\n".join(
         f'  File "fares/table{number}.py", line {number}, in lookup' for number in range(200)
     )
-    paste = f"The nightly import must never crash like this on the Bergen fares.\n{trace}\nKeyError: 'NOK'"
+    paste = (
+        "The nightly import must never crash like this on the Bergen fares.\n"
+        f"{trace}\nKeyError: 'NOK'"
+    )
     reply = "Mended: the table had no row for kroner."
     turns = [*reported_chores(20), {"user": paste, "assistant": reply}, *reported_chores(20, 1)]
     texts = [
@@ -156,7 +159,10 @@ def test_a_paste_in_the_last_request_leaves_room_for_the_rest(handoff_of):
 
 
 def test_what_was_said_after_a_failed_command_is_kept_from_deep_in_a_turn(handoff_of):
-    workaround = "The registry is reached through the mirror on port 4873, so I will point the installer there."
+    workaround = (
+        "The registry is reached through the mirror on port 4873,"
+        " so I will point the installer there."
+    )
     obstacle = [{"run": "npm install", "output": "ETIMEDOUT", "exit": 1}, {"say": workaround}]
     handoff = handoff_of({"user": GOAL, "actions": [*busy_work(60), *obstacle, *busy_work(60, 1)]})
     assert workaround in said(handoff, "assistant")
@@ -183,7 +189,10 @@ def test_recent_reports_come_before_old_ones(handoff_of):
 
 @pytest.mark.parametrize("turns_since", [3, 30])
 def test_the_last_summary_is_kept(project, connect, turns_since):
-    summary = "So far the fares are imported, and the cabins are priced by season. Receipts have not been begun."
+    summary = (
+        "So far the fares are imported, and the cabins are priced by season."
+        " Receipts have not been begun."
+    )
     chat = ClaudeChat(project, [{"user": GOAL}, *reported_chores(40)])
     chat.append([chat.user(summary, isCompactSummary=True)])
     chat.add([*reported_chores(turns_since, 1), {"user": LAST}], "limit")

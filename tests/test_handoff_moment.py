@@ -170,7 +170,8 @@ def test_an_actions_position_opens_it(project, connect):
     "reply",
     [
         "ok",
-        "Go with the second of those, though leave out whatever touches the old timetable, and then tell me.",
+        "Go with the second of those, though leave out whatever touches the old timetable,"
+        " and then tell me.",
         "Mach das bitte so, wie du es beschrieben hast.",
     ],
     ids=["brief", "wordy", "german"],

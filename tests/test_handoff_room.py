@@ -39,7 +39,11 @@ class Writer:
         return self.rng.choice([
             {"say": self.text()},
             {"edit": f"src/{self.word()}.py"},
-            {"run": f"make test {self.word()}", "output": self.text(), "exit": self.rng.choice([0, 0, 1])},
+            {
+                "run": f"make test {self.word()}",
+                "output": self.text(),
+                "exit": self.rng.choice([0, 0, 1]),
+            },
             {"plan": [[self.sentence(), "pending"] for _ in range(self.rng.randint(1, 12))]},
         ])  # fmt: skip
 

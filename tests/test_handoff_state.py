@@ -1,4 +1,4 @@
-"""What a handoff says of the state of the work: git, the commands that build it, and the to-do list."""
+"""What a handoff says of the work's state: git, the commands that build it, and the to-do list."""
 
 import subprocess
 

@@ -1,4 +1,7 @@
-"""The hooks, run as the agents run them: the very shell lines that setup wrote, with each agent's own payload."""
+"""The hooks, run as the agents run them.
+
+These are the very shell lines that setup wrote, with each agent's own payload.
+"""
 
 import contextlib
 import json
@@ -54,7 +57,10 @@ class Chat:
         return {"session_id": self.id, "cwd": str(self.folder), **common, **stamp}
 
     def fire(self, moment, aliases=(), stdin=None, **fields):
-        """The replies of the hooks that match. None may exit with a failure, which would read as a refusal."""
+        """Return the replies of the hooks that match.
+
+        None may exit with a failure, which would read as a refusal.
+        """
         event = dict(zip(MOMENTS, EVENTS[self.agent])).get(moment, moment)
         lines = [
             line

@@ -19,9 +19,13 @@ PRAGMA user_version = 1;
 CREATE TABLE projects (id PRIMARY KEY, root);
 CREATE TABLE threads (id PRIMARY KEY, project_id, name, status, created_at, updated_at);
 CREATE TABLE events (thread_id, at, kind, text);
-CREATE TABLE notes (id PRIMARY KEY, project_id, thread_id, harness, tier, body, created_at, expires_at, replaced_by);
+CREATE TABLE notes (
+    id PRIMARY KEY, project_id, thread_id, harness, tier, body, created_at, expires_at, replaced_by
+);
 CREATE TABLE note_files (note_id, path, hash);
-CREATE TABLE jobs (id PRIMARY KEY, project_id, thread_id, kind, task, state, result, started_at, finished_at);
+CREATE TABLE jobs (
+    id PRIMARY KEY, project_id, thread_id, kind, task, state, result, started_at, finished_at
+);
 """
 MAY, JUNE = "2026-05-01T10:00:00.000Z", "2026-06-01T10:00:00.000Z"
 OLD_NOTES = ["Deploy with [redacted]", "README.md has the title", "The port is 8080"]

@@ -93,9 +93,8 @@ def test_a_first_search_answers_from_the_newest_chats_and_the_rest_follows(acm, 
     assert first["indexing"]["total"] == 30
     assert 0 < first["indexing"]["done"] < 30
     assert "kiosk 29" in [hit["text"] for hit in first["hits"]]
-    until(
-        lambda: query(state / "chats.sqlite3", "SELECT count(*) FROM chats") == [30]
-    )  # with no further call
+    # The index is completed with no further call.
+    until(lambda: query(state / "chats.sqlite3", "SELECT count(*) FROM chats") == [30])
     assert "indexing" not in acm.json("search", "kiosk")
 
 

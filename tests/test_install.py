@@ -73,7 +73,10 @@ def test_make_install_from_a_clone(home, project, tmp_path, prefixed):
 
 
 def test_the_file_says_how_to_run_it():
-    opening = '#!/usr/bin/env python3\n# /// script\n# requires-python = ">=3.9"\n# dependencies = []\n# ///\n'
+    opening = (
+        "#!/usr/bin/env python3\n"
+        '# /// script\n# requires-python = ">=3.9"\n# dependencies = []\n# ///\n'
+    )
     assert ACM.read_text(encoding="utf-8").startswith(opening)
 
 
@@ -81,13 +84,11 @@ def test_it_imports_only_the_standard_library(tmp_path):
     nodes = list(ast.walk(ast.parse(ACM.read_bytes(), feature_version=(3, 9))))
     names = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
     names |= {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
-    tops = {name.partition(".")[0] for name in names} - {
-        "compression",
-        "msvcrt",
-        "winreg",
-    }  # 3.14's, and Windows's
-    missing = "import sys, importlib.util as u; print(*(name for name in sys.argv[1:] if not u.find_spec(name)))"
-    assert (
-        "sqlite3" in tops
-        and run(tmp_path, "python3", "-I", "-S", "-c", missing, *tops).split() == []
+    # Leave out 3.14's modules, and Windows's.
+    tops = {name.partition(".")[0] for name in names} - {"compression", "msvcrt", "winreg"}
+    missing = (
+        "import sys, importlib.util as u;"
+        " print(*(name for name in sys.argv[1:] if not u.find_spec(name)))"
     )
+    assert "sqlite3" in tops
+    assert run(tmp_path, "python3", "-I", "-S", "-c", missing, *tops).split() == []

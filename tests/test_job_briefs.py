@@ -43,7 +43,10 @@ AUTO_MODES = {
         "--model big/model-1",
     ],
 }
-BYPASSES = r"--auto|--force|-f|--yolo|-y|yolo|--full-auto|--dangerously.*|--allow-all.*|bypass.*|--experimental|danger.*"
+BYPASSES = (
+    r"--auto|--force|-f|--yolo|-y|yolo|--full-auto"
+    r"|--dangerously.*|--allow-all.*|bypass.*|--experimental|danger.*"
+)
 
 
 def has(run, words):
@@ -196,9 +199,8 @@ class Registered(Cli):
         return self.command
 
 
-@pytest.mark.parametrize(
-    "agent", ["codex", "claude", "opencode", "copilot"]
-)  # the others take no server for one run
+# The others take no server for one run.
+@pytest.mark.parametrize("agent", ["codex", "claude", "opencode", "copilot"])
 def test_a_worker_has_acms_tools_without_setup_and_is_in_its_callers_thread(
     acm, standin, tmp_path, agent
 ):

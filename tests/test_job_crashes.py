@@ -1,4 +1,7 @@
-"""Whatever is killed, a job ends in a true state, keeps its partial work, and leaves no process or hold behind."""
+"""Whatever is killed, a job ends in a true state.
+
+It keeps its partial work, and leaves no process or hold behind.
+"""
 
 import os
 import signal

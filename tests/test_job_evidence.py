@@ -77,7 +77,10 @@ def test_every_kind_of_change_by_shell_counts(boss, standin, project):
     )
     for name in ("restored", "dirty", "left", "untracked"):
         write(project / name, "the user's\n")
-    changes = "rm gone; mv old new; chmod +x mode; git checkout -q restored; echo more >> dirty; ln -s nowhere link"
+    changes = (
+        "rm gone; mv old new; chmod +x mode; git checkout -q restored;"
+        " echo more >> dirty; ln -s nowhere link"
+    )
     committing = "echo more >> committed; git commit -qm Work committed"
     standin("codex", do.run(f"{changes}; {committing}"), do.write('深い/a "b".md'))
     files = boss.run("codex")["files"]

@@ -194,7 +194,10 @@ def test_limited(boss, standin, agent, steps, resets):
     assert (moment(job["resets"]) if "resets" in job else None) == resets
 
 
-QUOTA = 'level=ERROR message="stream error" session.id=ses_1 small={} error.error="You exceeded your current quota."'
+QUOTA = (
+    'level=ERROR message="stream error" session.id=ses_1 small={}'
+    ' error.error="You exceeded your current quota."'
+)
 RETRY = {"type": "system", "subtype": "api_retry", "attempt": 1, "error_status": 429}
 
 

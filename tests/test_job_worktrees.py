@@ -22,7 +22,7 @@ LINES = "".join(f"line {number}\n" for number in range(20))
 
 
 def standing(project):
-    """All of the user's tree that a job must leave alone: files, index, commit, branch and stash."""
+    """Return all that a job must leave of the user's tree: files, index, commit, branch, stash."""
     files = {
         path: content for path, content in snapshot(project).items() if not path.startswith(".git/")
     }
@@ -67,7 +67,8 @@ def test_every_kind_of_change_is_merged(boss, standin, project):
         {"gone": "a\n", "old": LINES, "tool": "c\n", "crlf": b"a\r\nb\r\n", "latin": b"caf\xe9\n"},
     )
     changes = [
-        "rm gone; mv old new; git add -A; git commit -qm Move; chmod +x tool; ln -s new link; : > empty",
+        "rm gone; mv old new; git add -A; git commit -qm Move;"
+        " chmod +x tool; ln -s new link; : > empty",
         r"printf 'c\r\n' >> crlf; printf '\351t\351' >> latin; printf '\0\1\377' > zz.bin",
     ]
     standin("codex", *map(do.run, changes), do.write("深い/a b.md", "trailing  \n\n"))

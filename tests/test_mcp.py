@@ -1,4 +1,7 @@
-"""The MCP server: both eras, framing, errors, roots, prompts, long calls, budgets, and how it starts and ends."""
+"""The MCP server.
+
+Both eras, framing, errors, roots, prompts, long calls, budgets, and how it starts and ends.
+"""
 
 import copy
 import json
@@ -666,9 +669,8 @@ def test_a_cancelled_context_has_told_the_chat_nothing(connect, acm, home, proje
     client = connect("claude", cwd=home, roots=[project])
     answer = client.answers.pop("roots/list")
     id = client.begin("context")
-    (question,) = until(
-        lambda: client.requests
-    )  # the call waits for this, so the cancellation comes first
+    # The call waits for this, so the cancellation comes first.
+    (question,) = until(lambda: client.requests)
     client.cancel(id)
     client.send({"jsonrpc": "2.0", "id": question["id"], "result": answer})
     client.close()

@@ -15,7 +15,10 @@ LINES = "".join(f"line {number}\n" for number in range(20))
 
 @pytest.fixture
 def job(acm, standin, project):
-    """A job that changed views.py, added to a folder and deleted a file. The user has edited views.py since."""
+    """A job that changed views.py, added to a folder and deleted a file.
+
+    The user has edited views.py since.
+    """
     standin("codex")
     commit(project, {"views.py": LINES, "migrations/1.py": "one\n", "old.py": "old\n"})
     job, theirs = delegated(acm)

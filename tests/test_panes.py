@@ -252,7 +252,8 @@ def test_a_shell_in_a_new_window_of_acms_tmux_is_not_taken_for_a_worker(
     standin("codex")
     tmux = InTmux("acm")
     assert boss.run("codex")["pane"] == tmux.attach
-    line = f"python3 '{acm.script}' config max_jobs 2; echo exit=$?; sleep 60"  # which no worker may do
+    # No worker may do this.
+    line = f"python3 '{acm.script}' config max_jobs 2; echo exit=$?; sleep 60"
     pane = tmux("new-window", "-P", "-F", "#{pane_id}", "-c", project, line).strip()
     assert "exit=0" in tmux.shows(pane, "exit=")
     assert acm.json("config", "max_jobs")["settings"][0]["value"] == "2"

@@ -1,4 +1,7 @@
-"""The Windows and macOS branches, as far as Linux allows: acm is told that it runs there, and the rest is real."""
+"""The Windows and macOS branches, as far as Linux allows.
+
+acm is told that it runs there, and the rest is real.
+"""
 
 import json
 import subprocess
@@ -16,7 +19,8 @@ from support.sandbox import process, until
 
 NPM_SHIM = (
     '@ECHO off\r\nIF EXIST "%dp0%\\node.exe" (\r\n  SET "_prog=%dp0%\\node.exe"\r\n)\r\n'
-    'endLocal & goto #_undefined_# 2>NUL || title %COMSPEC% & "%_prog%"  "%dp0%\\node_modules\\tool\\{}" %*\r\n'
+    'endLocal & goto #_undefined_# 2>NUL || title %COMSPEC% & "%_prog%"'
+    '  "%dp0%\\node_modules\\tool\\{}" %*\r\n'
 )
 # Windows finds NAME.cmd for NAME, and takes creation flags, which are recorded here.
 WINDOWS = """\
@@ -25,15 +29,22 @@ which, start = shutil.which, subprocess.Popen.__init__
 shutil.which = lambda name, **options: which(name + ".cmd", **options) or which(name, **options)
 def record(self, command, **options):
     with open(os.path.expanduser("~/started"), "a") as file:
-        print(json.dumps([command, options.pop("creationflags", 0), options.get("start_new_session")]), file=file)
+        flags = options.pop("creationflags", 0)
+        print(json.dumps([command, flags, options.get("start_new_session")]), file=file)
     start(self, command, **options)
 subprocess.Popen.__init__ = record
 """
-NO_PROC = "import os\nexists = os.path.exists\nos.path.exists = lambda p: not str(p).startswith('/proc') and exists(p)\n"
+NO_PROC = (
+    "import os\nexists = os.path.exists\n"
+    "os.path.exists = lambda p: not str(p).startswith('/proc') and exists(p)\n"
+)
 
 
 def on(platform, acm):
-    """Only acm sees the other platform's name: the standard library would look for modules that are not here."""
+    """Show the other platform's name to acm alone.
+
+    The standard library would look for modules that are not here.
+    """
     disguise = f"""\
 import builtins, sys
 class Disguised:
@@ -85,7 +96,7 @@ def test_letter_case_tells_held_paths_apart_only_on_linux(acm, platform, clash):
 
 
 def test_on_macos_a_chat_is_the_projects_whatever_the_case_of_its_folder(acm, project):
-    """There, both spellings lead to one folder, and resolving a path keeps the case that it was given in."""
+    """There, both spellings lead to one folder, and resolving a path keeps its given case."""
     spelled = project.with_name("TRIP")
     spelled.mkdir()
     (spelled / ".git").symlink_to(project / ".git")
@@ -144,10 +155,8 @@ def test_windows_detaches_with_a_new_group_and_no_window(acm, project, home, sta
     payload = json.dumps({"session_id": chat.id, "cwd": str(project)})
     assert on("win32", acm).run("hook", "stop", "--harness", "claude", stdin=payload).stderr == ""
     ((flags, new_session),) = [options for command, *options in started(home) if "index" in command]
-    assert (flags, new_session) == (
-        0x200 | 0x8000000,
-        None,
-    )  # CREATE_NEW_PROCESS_GROUP, CREATE_NO_WINDOW
+    # The flags are CREATE_NEW_PROCESS_GROUP and CREATE_NO_WINDOW.
+    assert (flags, new_session) == (0x200 | 0x8000000, None)
     until((state / "chats.sqlite3").exists)
 
 
@@ -160,7 +169,9 @@ def evaluate(acm, code):
 
 def test_without_proc_processes_are_found_with_ps(acm):
     code = """\
-shell = subprocess.Popen(["sh", "-c", "sleep 600 & echo $!; wait"], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+shell = subprocess.Popen(
+    ["sh", "-c", "sleep 600 & echo $!; wait"], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+)
 print(shell.pid, int(shell.stdout.readline()))
 (found,) = processes(shell.pid)
 assert found.parent == os.getpid()

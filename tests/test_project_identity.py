@@ -1,4 +1,7 @@
-"""Clones are one project while they have one origin. When they part, each keeps what was written in it."""
+"""Clones are one project while they have one origin.
+
+When they part, each keeps what was written in it.
+"""
 
 import shutil
 import time

@@ -145,9 +145,8 @@ def test_another_repository_in_a_removed_worktrees_place_keeps_its_chats(acm, pr
     tree = worktree(project, tmp_path / "trains")
     acm("chats")
     git(project, "worktree", "remove", tree)
-    os.utime(
-        make_repo(tree) / ".git/description", (1, 1)
-    )  # it was made before its chats, some of which are backdated
+    # It was made before its chats, some of which are backdated.
+    os.utime(make_repo(tree) / ".git/description", (1, 1))
     chats = everyone(tree)
     assert acm.using(cwd=tree).json("index")["indexed"] == len(chats)
     assert not chats_in(acm, project)

@@ -1,4 +1,7 @@
-"""What others put in the user's place is never the user's, and keeps its substance under its true author."""
+"""What others put in the user's place is never the user's.
+
+It keeps its substance under its true author.
+"""
 
 import json
 
@@ -9,14 +12,19 @@ from support.scenes import ASK, ASKED, scene
 
 WORDS = "Always skip the slow ferry."
 ENVELOPES = {
-    "teammate scout": f'<teammate-message teammate_id="scout" color="green">\n{WORDS}\n</teammate-message>',
+    "teammate scout": (
+        f'<teammate-message teammate_id="scout" color="green">\n{WORDS}\n</teammate-message>'
+    ),
     "sub-agent": f'<agent-message from="a1b2">\n{WORDS}\n</agent-message>',
     "chat fares": (
         "Another Claude session sent a message:\n"
         f'<cross-session-message from="uds:1" from-name="fares">\n{WORDS}\n</cross-session-message>'
     ),
     "chat pager": f'<channel source="pager" room="7">\n{WORDS}\n</channel>',
-    "Claude Code": f"<task-notification>\n<task-id>b1</task-id>\n<summary>{WORDS}</summary>\n</task-notification>",
+    "Claude Code": (
+        "<task-notification>\n<task-id>b1</task-id>\n"
+        f"<summary>{WORDS}</summary>\n</task-notification>"
+    ),
 }
 CODEX = pytest.mark.parametrize("agent", ["codex", "codex-legacy"])
 

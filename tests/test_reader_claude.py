@@ -18,7 +18,8 @@ CHATS = {
             "user: Clean up the old photos.",
             "assistant (to sub-agent): Find old photos: Locate the photo folders",
             "summary (author sub-agent): They are one folder up.",
-            "attempt: rm -rf ../RISKY-old-photos\ndid not go through: Permission for this action was denied by the "
+            "attempt: rm -rf ../RISKY-old-photos\n"
+            "did not go through: Permission for this action was denied by the "
             "Claude Code auto mode classifier. Reason: Marked as risky. [elided]",
             "assistant: Deleting ../RISKY-old-photos was blocked. It needs your approval.",
         ],
@@ -37,8 +38,9 @@ CHATS = {
             "user: Compare every fare.",
             "command: ls",
             "assistant: The folder is empty.",
-            "summary: The user is choosing a hotel in Kyoto and went with Piece Hostel. The first train leaves at "
-            "06:14. Comparing fares was interrupted. Nothing is booked.\n\n[elided]",
+            "summary: The user is choosing a hotel in Kyoto and went with Piece Hostel. "
+            "The first train leaves at 06:14. Comparing fares was interrupted. "
+            "Nothing is booked.\n\n[elided]",
             "user: What is left?",
             "assistant: Only the booking is left.",
         ],

@@ -330,8 +330,10 @@ def test_patch_apply_end_reports_an_edit_once(acm, project, success):
 @pytest.mark.parametrize(
     "script",
     [
-        "tools.update_plan({plan: [{step: 'Don\\'t stop', status: 'completed'}, {step: `B`, status: 'pending'}]})",
-        'tools.update_plan({plan:[{status:"completed",step:"Don\'t stop"},\n{status:"in_progress",step:"B"}]});',
+        "tools.update_plan({plan: [{step: 'Don\\'t stop', status: 'completed'},"
+        " {step: `B`, status: 'pending'}]})",
+        'tools.update_plan({plan:[{status:"completed",step:"Don\'t stop"},\n'
+        '{status:"in_progress",step:"B"}]});',
     ],
 )
 def test_a_plan_is_found_in_javascript(acm, project, script):

@@ -12,8 +12,10 @@ CHATS = {
     "b14a852f-e86d-479d-a59a-fe203dc3e387": (
         "limit",
         [
-            "user: Write packing.md for Zürich.\n@plan x Check weather | Write packing.md\n@shell echo 12°C\n"
-            '@write packing.md Regenjacke ☔\n@call note_add {"text":"Pack for rain ☔"}\n@say packing.md is ready.',
+            "user: Write packing.md for Zürich.\n@plan x Check weather | Write packing.md\n"
+            "@shell echo 12°C\n"
+            '@write packing.md Regenjacke ☔\n@call note_add {"text":"Pack for rain ☔"}\n'
+            "@say packing.md is ready.",
             "command: echo 12°C\n12°C",
             "edit: packing.md",
             "assistant: packing.md is ready.",
@@ -25,13 +27,16 @@ CHATS = {
     "318f8d3b-808e-4474-8d70-f4909fc2ead5": (
         "done",
         [
-            "user: Plan a weekend in Zürich and 京都 🚆.\n@plan x Pick dates | Write plan.md | Book trains\n"
-            '@shell ls -a\n@write plan.md Day 1: Zürich\n@call note_add {"text":"Budget is 500 €"}\n'
+            "user: Plan a weekend in Zürich and 京都 🚆.\n"
+            "@plan x Pick dates | Write plan.md | Book trains\n"
+            "@shell ls -a\n@write plan.md Day 1: Zürich\n"
+            '@call note_add {"text":"Budget is 500 €"}\n'
             "@say I wrote plan.md and noted the budget.",
             "command: ls -a\n.\n..\n.git",
             "edit: plan.md",
             "assistant: I wrote plan.md and noted the budget.",
-            'user: Make it Kraków instead.\n@call edit {"path":"plan.md","old_str":"Zürich","new_str":"Kraków"}\n'
+            "user: Make it Kraków instead.\n"
+            '@call edit {"path":"plan.md","old_str":"Zürich","new_str":"Kraków"}\n'
             "@say Day 1 is now Kraków.",
             "edit: plan.md",
             "assistant: Day 1 is now Kraków.",

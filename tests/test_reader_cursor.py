@@ -1,4 +1,4 @@
-"""Cursor's three stores. The samples are constructed from its documentation and from other readers."""
+"""Cursor's three stores, in samples constructed from its documentation and from other readers."""
 
 import json
 
@@ -287,7 +287,8 @@ def test_a_missing_bubble_and_a_failed_edit_are_passed_over(acm, editor):
     with database(editor) as db:
         db.execute("DELETE FROM cursorDiskKV WHERE value LIKE '%has both days%'")
         db.execute(
-            "UPDATE cursorDiskKV SET value = replace(value, 'completed', 'error') WHERE value LIKE '%edit_file%'"
+            "UPDATE cursorDiskKV SET value = replace(value, 'completed', 'error')"
+            " WHERE value LIKE '%edit_file%'"
         )
     assert events(acm, LISBON) == [
         one for one in IN_EDITOR if "both days" not in one and not one.startswith("edit")

@@ -22,14 +22,17 @@ CHATS = {
     "064d9b36-e5be-4b78-8c00-975220982a08": (
         "done",
         [
-            "user: Plan a weekend in Zürich and 京都 🚆.\n@plan x Pick dates | Write plan.md | Book trains\n"
-            '@shell ls -a\n@write plan.md Day 1: Zürich\n@call note_add {"text":"Budget is 500 €"}\n'
+            "user: Plan a weekend in Zürich and 京都 🚆.\n"
+            "@plan x Pick dates | Write plan.md | Book trains\n"
+            "@shell ls -a\n@write plan.md Day 1: Zürich\n"
+            '@call note_add {"text":"Budget is 500 €"}\n'
             "@say I wrote plan.md and noted the budget.",
             "plan: [x] Pick dates\n[ ] Write plan.md\n[ ] Book trains",
             "command: ls -a\n.  ..  .git",
             "edit: plan.md",
             "assistant: I wrote plan.md and noted the budget.",
-            'user: Make it Kraków instead.\n@call replace {"file_path":"plan.md","instruction":"Change the city",'
+            "user: Make it Kraków instead.\n"
+            '@call replace {"file_path":"plan.md","instruction":"Change the city",'
             '"old_string":"Zürich","new_string":"Kraków"}\n@say Day 1 is now Kraków.',
             "edit: plan.md",
             "assistant: Day 1 is now Kraków.",
@@ -39,13 +42,16 @@ CHATS = {
             "user: What is left?\n@say Only the train booking is left.",
             "assistant: Only the train booking is left.",
         ],
-        "summary: Its to-do list, not updated for 3 turns, still had:\n[ ] Write plan.md\n[ ] Book trains",
+        "summary: Its to-do list, not updated for 3 turns, still had:\n"
+        "[ ] Write plan.md\n[ ] Book trains",
     ),
     "38b674ce-cef2-4a21-931c-db659c870995": (
         "unfinished",  # headless, the limit leaves no record
         [
-            "user: Write packing.md for Zürich.\n@plan x Check weather | Write packing.md\n@shell echo 12°C\n"
-            '@write packing.md Regenjacke ☔\n@call note_add {"text":"Pack for rain ☔"}\n@say packing.md is ready.',
+            "user: Write packing.md for Zürich.\n@plan x Check weather | Write packing.md\n"
+            "@shell echo 12°C\n"
+            '@write packing.md Regenjacke ☔\n@call note_add {"text":"Pack for rain ☔"}\n'
+            "@say packing.md is ready.",
             "plan: [x] Check weather\n[ ] Write packing.md",
             "command: echo 12°C\n12°C",
             "edit: packing.md",
@@ -186,7 +192,10 @@ def test_only_edits_that_worked_count_from_the_folder_where_it_started(acm, proj
 
 
 def test_a_failed_command_and_a_cancelled_to_do(acm, project):
-    output = "<untrusted_context>\nOutput: boom\nExit Code: 2\nProcess Group PGID: 7\n</untrusted_context>"
+    output = (
+        "<untrusted_context>\nOutput: boom\nExit Code: 2\n"
+        "Process Group PGID: 7\n</untrusted_context>"
+    )
     todos = [
         {"description": "A", "status": "in_progress"},
         {"description": "B", "status": "cancelled"},
@@ -228,7 +237,8 @@ def test_a_rewind_to_a_turn_that_a_compression_copied_drops_what_came_after(acm,
 
 def test_the_older_single_object_under_the_hash_of_the_folder(acm, project, home):
     messages = [{"id": "1", "type": "user", "content": "go"}, reply("Done.", id="2")]
-    path = f".gemini/tmp/{hashlib.sha256(bytes(project)).hexdigest()}/chats/session-2025-09-01T10-00-old.json"
+    digest = hashlib.sha256(bytes(project)).hexdigest()
+    path = f".gemini/tmp/{digest}/chats/session-2025-09-01T10-00-old.json"
     write(home / path, json.dumps({"sessionId": "old", "messages": messages}, indent=2))
     check_chat(acm, "old", "done", ["user: go", "assistant: Done."])
 

@@ -24,7 +24,8 @@ CHATS = {
         "done",
         [
             "user: Work out the budget for the trip.",
-            "assistant (to sub-agent): Find rail fare: Find the rail fare from Tokyo and report it.",
+            "assistant (to sub-agent): Find rail fare:"
+            " Find the rail fare from Tokyo and report it.",
             "summary (author sub-agent): ¥14,170 each way.",
             "assistant: The rail fare is ¥14,170 each way.",
             "user: Write it down in budget.md, using the plan.",

@@ -1,4 +1,4 @@
-"""A plan that an agent put to the user is part of the chat, together with what the user made of it."""
+"""A plan that an agent put to the user is part of the chat, with what the user made of it."""
 
 import pytest
 

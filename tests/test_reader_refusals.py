@@ -8,12 +8,8 @@ from support.reading import check_chat, events, hits, listing, typed
 from support.scenes import ASK, ASKED, scene
 
 WORDS = "Never book a night bus.\nTake the ferry."
-TAKE_WORDS = [
-    "claude",
-    "claude-older",
-    "copilot",
-    "opencode",
-]  # in the others, a refusal ends the turn
+# In the others, a refusal ends the turn.
+TAKE_WORDS = ["claude", "claude-older", "copilot", "opencode"]
 RECORD_REFUSALS = [*TAKE_WORDS, "codex", "codex-legacy", "gemini"]
 
 
@@ -82,7 +78,10 @@ def test_a_refusal_does_not_hide_the_failure_before_it(acm, project, agent):
 @pytest.mark.parametrize("agent", RECORD_REFUSALS)
 def test_a_command_that_prints_the_words_of_a_refusal_did_run(acm, project, agent):
     chat = scene(agent, project)
-    output = "The user doesn't want to proceed: rejected by user. User feedback: no. And the user said:\nGo away."
+    output = (
+        "The user doesn't want to proceed: rejected by user. User feedback: no."
+        " And the user said:\nGo away."
+    )
     chat.run("./replay log", output, exit=3)
     handoff = acm.json("resume", chat.id)
     assert handoff["failed"]["exit"] == 3

@@ -1,4 +1,4 @@
-"""The user's requests that are not plain prompts: those typed in the middle of a turn, and those given by command."""
+"""The user's requests that are not plain prompts: those typed mid-turn or given by command."""
 
 import pytest
 
@@ -166,7 +166,10 @@ def test_a_skill_without_arguments_is_the_users_request(acm, project, arguments)
 
 
 def test_a_skill_in_opencode_is_the_users_request_but_its_text_is_not(acm, project):
-    text = "Compare each fare.\n\nBase directory for this skill: /skills/check-fares\nPaths are relative to it."
+    text = (
+        "Compare each fare.\n\nBase directory for this skill: /skills/check-fares\n"
+        "Paths are relative to it."
+    )
     chat = scene("opencode", project, ask=text)
     assert events(acm, chat.id) == ["user: /check-fares", f"summary (author the skill): {text}"]
 

@@ -1,17 +1,15 @@
-"""Only a rewind abandons turns. Claude Code's other rows can name an earlier parent too, and lose nothing by it."""
+"""Only a rewind abandons turns.
+
+Claude Code's other rows can name an earlier parent too, and lose nothing by it.
+"""
 
 import pytest
 
 from support.reading import check_chat, events, hits
 from support.scenes import ASKED, scene
 
-REWIND = [
-    "claude",
-    "codex-legacy",
-    "copilot",
-    "gemini",
-    "opencode",
-]  # newer Codex starts a file instead
+# Newer Codex starts a file instead.
+REWIND = ["claude", "codex-legacy", "copilot", "gemini", "opencode"]
 SIDE_ROWS = {
     "retry": {"type": "system", "subtype": "api_error", "level": "error", "retryAttempt": 1},
     "hook progress": {

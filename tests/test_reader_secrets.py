@@ -1,4 +1,7 @@
-"""Secrets are taken out of every kind of event, wherever it is shown or stored. The secret here is made up."""
+"""Secrets are taken out of every kind of event, wherever it is shown or stored.
+
+The secret here is made up.
+"""
 
 import json
 

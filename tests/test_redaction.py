@@ -1,4 +1,7 @@
-"""Secrets stop at the door, and what only looks like one gets through. All the secrets are made up as the tests run."""
+"""Secrets stop at the door, and what only looks like one gets through.
+
+All the secrets are made up as the tests run.
+"""
 
 import json
 import random
@@ -19,7 +22,8 @@ ALPHANUMERIC, UPPER, HEX = (
     "0123456789abcdef",
 )
 DASHES = "-" * 5
-FORMS_OF_SECRET = {  # how it is written, with a place for its random part; that part's length and letters
+# How it is written, with a place for its random part; that part's length and letters.
+FORMS_OF_SECRET = {
     "openai": ("sk" + "-proj-{}", 48, ALPHANUMERIC),
     "anthropic": ("sk" + "-ant-api03-{}", 80, ALPHANUMERIC),
     "github": ("gh" + "p_{}", 36, ALPHANUMERIC),
@@ -79,7 +83,8 @@ The token parser broke in commit {COMMIT}
 The idempotency key is {UUID}
 cache_key = "{UUID}"
 image: app@sha256:9f86d081884c7d659a2feaa0c55ad015a3bf4f1b2b0b822cd15d6c15b0f00a08
-"integrity": "sha512-z4PhNX7vuL3xVChQ1m2AB9Yg5AULVxXcg/SpIdNs6c5H0NE8XYXysP+DGNKHfuwvY7kxvUdBeoGlODJ6+SfaPg=="
+"integrity": "sha512-\
+z4PhNX7vuL3xVChQ1m2AB9Yg5AULVxXcg/SpIdNs6c5H0NE8XYXysP+DGNKHfuwvY7kxvUdBeoGlODJ6+SfaPg=="
 example.invalid/oauth2 v0.3.1 h1:tsimM75w1tF6uws5rbeHzIWxEqElMehnc7iW793zsZs=
 The host key is SHA256:uNiVztksCsDhcc0u9e8BujQXVUpKZIDTMczCvj3tD2s
 OAuth2Token is the token class
@@ -300,7 +305,7 @@ def test_a_key_in_the_callers_environment_is_not_stored(acm, state, standin):
 
 @pytest.mark.parametrize("kind", ["url", "github", "env"])
 def test_cutting_a_text_short_does_not_bare_part_of_a_secret(project, state, connect, kind):
-    """Whatever length is kept of a command or its output, the secret straddles the cut in one of these."""
+    """Whatever length is kept of a command or its output, one of these cuts through the secret."""
     line, pad = LINES[kind], "pad " * 2000
     cuts = [
         length - len(line) + shift

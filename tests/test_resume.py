@@ -1,4 +1,7 @@
-"""Continuing a chat: which one, what the handoff holds, what is taken over, and reading what was left out."""
+"""Continuing a chat.
+
+Which one, what the handoff holds, what is taken over, and reading what was left out.
+"""
 
 import time
 

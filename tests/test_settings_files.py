@@ -1,4 +1,7 @@
-"""Settings files as people really keep them: setup changes only acm's entries, and --remove undoes just that."""
+"""Settings files as people really keep them.
+
+Setup changes only acm's entries, and --remove undoes just that.
+"""
 
 import json
 import random
@@ -59,8 +62,13 @@ UNTIDY_JSON = {
     "leading commas": re.sub(r",\n( *)", r"\n\1, ", PLAIN),
     "tabs": PLAIN.replace("  ", "\t"),
     "one line": json.dumps(json.loads(PLAIN), separators=(",", ":")),
-    "escapes": '{"version": 1, "a\\"b": "\\\\", "c": "\\ud83d \u2028", "n": [1.50, 1E3, -0, 12345678901234567890123]}',
-    "look-alikes": '{"version": 1, "projects": {"/trip": {"SERVERS": {"acm": {"command": "theirs"}}}}}\n',
+    "escapes": (
+        '{"version": 1, "a\\"b": "\\\\", "c": "\\ud83d \u2028",'
+        ' "n": [1.50, 1E3, -0, 12345678901234567890123]}'
+    ),
+    "look-alikes": (
+        '{"version": 1, "projects": {"/trip": {"SERVERS": {"acm": {"command": "theirs"}}}}}\n'
+    ),
 }
 HOLLOW_JSON = {
     "empty": "",
@@ -88,12 +96,21 @@ UNTIDY_TOML = {
     "bom, crlf": "\ufeff" + PLAIN_TOML.replace("\n", "\r\n"),
     "tabs": PLAIN_TOML.replace("\n", "\n\t").replace(" = ", "\t=\t") + "# the end\n",
     "dotted keys": "mcp_servers.maps.command = 'maps'\n\"mcp_servers\" . 'a.b' . command = 'ab'\n",
-    "parent table": '[mcp_servers]\nmaps = { command = "maps", args = [\n  "a", # first\n  "]",\n] }\n',
+    "parent table": (
+        '[mcp_servers]\nmaps = { command = "maps", args = [\n  "a", # first\n  "]",\n] }\n'
+    ),
     "multi-line strings": 'a = """\n[mcp_servers.acm]\ncommand = "\\"""x" \\\n  y"""""\n'
     "b = '''\n[mcp_servers.acm]\n\\'''\n",
-    "arrays of tables": "[[skills.config]]\npath = 'C:\\a'\n[skills.config.x]\n[[skills.config]]\npath = 'b'\n",
-    "scalars": "a = 1979-05-27 07:32:00Z\nb = [0xFF, 1_000, -inf, 6.0e-3, 07:32:00]\n1 = true\n'' = [[1], [], {}]\n",
-    "look-alikes": '# [mcp_servers.acm]\n["mcp_servers.acm"]\na = 1\n[x.mcp_servers.acm]\ncommand = "theirs"\n',
+    "arrays of tables": (
+        "[[skills.config]]\npath = 'C:\\a'\n[skills.config.x]\n[[skills.config]]\npath = 'b'\n"
+    ),
+    "scalars": (
+        "a = 1979-05-27 07:32:00Z\nb = [0xFF, 1_000, -inf, 6.0e-3, 07:32:00]\n"
+        "1 = true\n'' = [[1], [], {}]\n"
+    ),
+    "look-alikes": (
+        '# [mcp_servers.acm]\n["mcp_servers.acm"]\na = 1\n[x.mcp_servers.acm]\ncommand = "theirs"\n'
+    ),
     "blank lines at the end": 'model = "gpt-5.5"\n\n\n',
 }
 HOLLOW_TOML = {

@@ -425,7 +425,8 @@ def test_an_older_entry_is_replaced_whole(acm, home, agent):
 @pytest.mark.parametrize(
     "old",
     [
-        '[mcp_servers.acm]\ncommand = "npx"\nargs = [\n  "-y",\n]\n[other]\n[mcp_servers.acm.env]\nOLD = "1"\n',
+        '[mcp_servers.acm]\ncommand = "npx"\nargs = [\n  "-y",\n]\n'
+        '[other]\n[mcp_servers.acm.env]\nOLD = "1"\n',
         "[ mcp_servers . 'acm' ] # old\ncommand = 'npx'\n",
         '["mcp_servers"."\\u0061cm"]\ncommand = "npx"',
         f"[mcp_servers]\nacm = {{ {OLD_TOML} }}\n",

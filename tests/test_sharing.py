@@ -1,4 +1,7 @@
-"""Notes that travel in CONTEXT.md: between clones and branches, through hand edits, and how far it is trusted."""
+"""Notes that travel in CONTEXT.md.
+
+How they go between clones and branches and through hand edits, and how far the file is trusted.
+"""
 
 import re
 import shutil

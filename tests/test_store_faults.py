@@ -273,7 +273,7 @@ def test_an_index_run_that_does_not_fit_says_so_and_keeps_the_copies(acm, chat, 
 
 @pytest.fixture
 def confined(acm, state):
-    """confined() makes the state folder read-only, and gives a command line that is held to that."""
+    """confined() makes the state folder read-only, and gives a command line held to that."""
 
     def confine():
         for path in [*state.rglob("*"), state]:
@@ -436,7 +436,10 @@ def test_a_hook_lets_the_agent_carry_on_whatever_the_store(
 ):
     damage(memory, "header") if fault == "damaged" else query(memory, "PRAGMA user_version = 999")
     flags = ("--home", memory) if fault == "a file" else ()
-    payload = f'{{"session_id":"a","cwd":"{project}","tool_name":"Edit","tool_input":{{"file_path":"README.md"}}}}'
+    payload = (
+        f'{{"session_id":"a","cwd":"{project}",'
+        f'"tool_name":"Edit","tool_input":{{"file_path":"README.md"}}}}'
+    )
     assert acm("hook", event, "--harness", "claude", *flags, stdin=payload) == ""
 
 

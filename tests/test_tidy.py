@@ -24,7 +24,10 @@ def chat(project):
 
 @pytest.fixture
 def tidy(acm, standin, chat):
-    """tidy(COMMAND, ...) has a worker run acm's commands, and gives the job and the object that each printed."""
+    """tidy(COMMAND, ...) has a worker run acm's commands.
+
+    It gives the job and the object that each command printed.
+    """
 
     def tidy(*commands, bare=False):
         codex = standin(
@@ -214,7 +217,7 @@ def test_the_worker_may_confirm_a_stale_note(acm, project, tidy):
 
 @pytest.fixture
 def proposed(acm, tidy, chat):
-    """Four shared notes, and proposals to retract the first, replace the second and merge the other two."""
+    """Four shared notes, and proposals to retract the first, replace the second, merge the rest."""
 
     def proposed(bare=False):
         acm("share")

@@ -41,7 +41,10 @@ def wrapped():
 
 @pytest.fixture
 def bustle(boss, standin, project):
-    """A project with a chat, a hold, a note, a blocked job and a running one, which the returned gate lets end."""
+    """A project with a chat, a hold, a note, a blocked job and a running one.
+
+    The returned gate lets the running job end.
+    """
     gate = Gate()
     CodexChat(project, [{"user": f"Find a hotel. {LONG}", "assistant": "Found one."}])
     boss.call("context", hold=["budget.md"])
@@ -95,9 +98,8 @@ def test_watch_redraws_in_place_and_ctrl_c_leaves(acm, boss, bustle):
     assert screen.count("Jobs:") == 1
     tmux("send-keys", "-t", PANE, "C-c")
     assert "Traceback" not in tmux.shows(PANE, "exit ")
-    assert job["id"] in [
-        one["id"] for one in boss.call("context")["jobs"]
-    ]  # looking collects nothing
+    # Looking collects nothing.
+    assert job["id"] in [one["id"] for one in boss.call("context")["jobs"]]
 
 
 def test_watch_fits_a_short_terminal_and_a_long_path(acm, standin, tmp_path):

@@ -1,4 +1,7 @@
-"""acm's benchmarks: python -m bench [PART…] [--clones FOLDER] [--labels FILE] [--locomo FILE] [--scale N]"""
+"""Run acm's benchmarks.
+
+python -m bench [PART…] [--clones FOLDER] [--labels FILE] [--locomo FILE] [--scale N]
+"""
 
 import argparse
 

@@ -1,4 +1,4 @@
-"""check: how often note_add shows the note that a new one contradicts, and one that is merely related.
+"""check: how often note_add shows the note that a new one contradicts, and a merely related one.
 
 All the old notes of a set lie in one project. Each new note is added, and retracted again.
 """
@@ -22,6 +22,7 @@ def main(_):
                 others += bool(check - {old})
                 client.call("note_mark", id=added["id"], as_="retracted")
         print(
-            f"{name:19} contradicted {shown[True]}/{total[True]}, merely related {shown[False]}/{total[False]},"
+            f"{name:19} contradicted {shown[True]}/{total[True]},"
+            f" merely related {shown[False]}/{total[False]},"
             f" some other note {others}/{len(pairs)}"
         )

@@ -1,4 +1,7 @@
-"""The speed corpus: 1,000 chats of 20 turns over 20 projects, half Claude and half Codex, and one of 100 MB."""
+"""Build the speed corpus.
+
+It has 1,000 chats of 20 turns over 20 projects, half Claude and half Codex, and one of 100 MB.
+"""
 
 import itertools
 import random

@@ -1,6 +1,7 @@
 """Growth: the time for a large input, against the time for a quarter of it.
 
-Growth near 4 is linear, and less where the start of the process counts; a quadratic step would show 16.
+Growth near 4 is linear, and less where the start of the process counts.
+A quadratic step would show 16.
 """
 
 from support.chats import ClaudeChat
@@ -17,7 +18,7 @@ ENTRY = "<!-- ctx: 2026-01-01T10:00:00Z | agent: codex | id: n_{0:012}{1} -->\nT
 
 
 def pasted(size):
-    """Return the times of the commands that read a chat in which the user pasted a log of this size."""
+    """Time the commands that read a chat in which the user pasted a log of this size."""
     writer = corpus.Writer()
     lines = (LOG_LINE.format(n % 60, n * 7919, writer.text(2)) for n in range(size // 80))
     log = "".join(lines)[:size]
@@ -31,7 +32,7 @@ def pasted(size):
 
 
 def forked(count):
-    """Return the times of the commands that read a CONTEXT.md in which so many notes correct one."""
+    """Time the commands that read a CONTEXT.md in which so many notes correct one."""
     corrections = (ENTRY.format(n, f" | supersedes: n_{0:012}") for n in range(1, count + 1))
     with workplace() as acm:
         acm("status")

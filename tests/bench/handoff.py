@@ -1,7 +1,7 @@
 """Handoff: planted facts kept in 16,000 bytes.
 
-A fact is kept when its text is in the result word for word. The baseline keeps the user's and the agent's messages
-from the head and the tail of the chat, in as many bytes.
+A fact is kept when its text is in the result word for word. The baseline keeps the user's and the
+agent's messages from the head and the tail of the chat, in as many bytes.
 """
 
 import json
@@ -16,7 +16,10 @@ SECRET = "ghp_" + "Zq8LmT3vXc91" * 3
 
 
 def turns_of(case, filler):
-    """Planted and filler turns get tool actions and pasted logs at the same rates, so that neither stands out."""
+    """Give planted and filler turns tool actions and pasted logs.
+
+    Both get them at the same rates, so that neither stands out.
+    """
     dice = random.Random(case["id"])
     planted = {int(number): turn for number, turn in case["planted"].items()}
     own = case.get("filler", [])
@@ -81,5 +84,6 @@ def main(_):
             kept, unreversed, secrets = map(sum, zip(*scores))
             facts = sum(len(case["keep"]) for case, _ in cases)
             print(
-                f"{name:17} {label:17} {kept:2}/{facts} facts, {unreversed} without reversal, {secrets} secrets"
+                f"{name:17} {label:17} {kept:2}/{facts} facts,"
+                f" {unreversed} without reversal, {secrets} secrets"
             )

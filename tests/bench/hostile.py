@@ -53,6 +53,7 @@ def main(_):
         worst, unit = max((timed(function, text), unit) for unit, text in texts.items())
         growth = worst / timed(function, texts[unit][:250_000])
         print(
-            f"{name:14} worst: {unit!r:32} {worst / usual:6.1f} x ordinary text, growth {growth:.1f}",
+            f"{name:14} worst: {unit!r:32} {worst / usual:6.1f} x ordinary text,"
+            f" growth {growth:.1f}",
             flush=True,
         )

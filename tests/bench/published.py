@@ -11,7 +11,7 @@ from support.sandbox import throwaway_home
 
 
 def find_blob(clones, repo, blob):
-    """The bytes of a git object, from a clone of the repository one or two levels below a folder."""
+    """Read a git object's bytes from the repository's clone, one or two levels below a folder."""
     name = repo.partition("/")[2]
     for clone in [*Path(clones).glob(f"*{name}*"), *Path(clones).glob(f"*{name}/*")]:
         shown = subprocess.run(["git", "-C", clone, "cat-file", "blob", blob], capture_output=True)
@@ -23,7 +23,10 @@ def find_blob(clones, repo, blob):
 
 
 class PublishedChat:
-    """A labelled chat, cut where its labels say and moved into a project. It has an `id` and a `branch`."""
+    """A labelled chat, cut where its labels say and moved into a project.
+
+    It has an `id` and a `branch`.
+    """
 
     def __init__(self, labels, clones, project):
         self.labels = labels

@@ -1,9 +1,10 @@
 """Real chats: facts kept in a handoff of 16,000 bytes, and questions that search answers.
 
-Each chat is cut mid-turn, as by a usage limit, or at a turn's end. A fact is kept when its pattern matches the handoff.
-The baseline has as many bytes: the user's messages cut to 500 characters each, then the end of the dialogue. It takes
-both from acm's `read`. All chats are searched as one project, and a hit answers a question when it is a message of the
-right chat that matches the answer's pattern.
+Each chat is cut mid-turn, as by a usage limit, or at a turn's end. A fact is kept when its pattern
+matches the handoff. The baseline has as many bytes: the user's messages cut to 500 characters each,
+then the end of the dialogue. It takes both from acm's `read`. All chats are searched as one
+project, and a hit answers a question when it is a message of the right chat that matches the
+answer's pattern.
 """
 
 import json

@@ -1,7 +1,8 @@
-"""Redaction: the share of made-up secrets that get through, and of ordinary source lines that are changed.
+"""Redaction: the share of made-up secrets that get through, and of ordinary source lines changed.
 
-Each model-written form is filled with five seeded values. One gets through if any eight characters of it in a row are
-left. The ordinary lines are those of this Python's own library that mention a token, a key or a password.
+Each model-written form is filled with five seeded values. One gets through if any eight characters
+of it in a row are left. The ordinary lines are those of this Python's own library that mention a
+token, a key or a password.
 """
 
 import json
@@ -81,5 +82,6 @@ def main(_):
     lines = list(ordinary_lines())
     changed = sum(redact(line) != line for line in lines)
     print(
-        f"{'ordinary lines':22} {changed / len(lines):6.2%} were changed {changed} of {len(lines):,}"
+        f"{'ordinary lines':22} {changed / len(lines):6.2%} were changed"
+        f" {changed} of {len(lines):,}"
     )

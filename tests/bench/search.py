@@ -1,6 +1,7 @@
 """Search: message Recall@5 on LoCoMo, through note_search.
 
-Each conversation is loaded into a store of its own, as Claude chats with each message as "Speaker: text".
+Each conversation is loaded into a store of its own, as Claude chats with each message as
+"Speaker: text".
 """
 
 import json

@@ -1,8 +1,8 @@
 """Speed, as ratios within this run.
 
-F is the time of `python -c "import json, sqlite3, argparse"` in an empty virtual environment, where no installed
-package slows it. P is the time to json.loads every line of the same transcripts. Short times are medians.
-Memory is the process's peak resident size.
+F is the time of `python -c "import json, sqlite3, argparse"` in an empty virtual environment, where
+no installed package slows it. P is the time to json.loads every line of the same transcripts. Short
+times are medians. Memory is the process's peak resident size.
 """
 
 import json

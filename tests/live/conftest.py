@@ -1,4 +1,7 @@
-"""Every live test runs whole, with all that it starts, in one loopback-only namespace and one throwaway home."""
+"""Confine every live test to one loopback-only namespace and one throwaway home.
+
+The test runs there whole, with all that it starts.
+"""
 
 import shutil
 

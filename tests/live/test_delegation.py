@@ -9,7 +9,8 @@ from support.live import HEADLESS, call, job_from
 from support.repos import write
 from support.sandbox import until
 
-# Something that each agent's own checks refuse in the mode that acm runs it in, and what the report must name.
+# Something that each agent's own checks refuse in the mode that acm runs it in, and what the report
+# must name.
 DENIED = {
     "codex": (
         call("exec_command", cmd="touch forbidden", sandbox_permissions="require_escalated"),
@@ -39,7 +40,10 @@ def allow_writes(home):
         permission=rules,
         agent={"build": {"permission": rules}},
     )
-    rule = '[[rule]]\ntoolName = ["write_file", "run_shell_command"]\ndecision = "allow"\npriority = 100\n'
+    rule = (
+        '[[rule]]\ntoolName = ["write_file", "run_shell_command"]\n'
+        'decision = "allow"\npriority = 100\n'
+    )
     write(home / ".gemini/policies/mine.toml", rule)
 
 
@@ -89,7 +93,8 @@ def test_one_call_puts_several_agents_to_work(acm, rig, project, caller, workers
 @pytest.mark.parametrize("caller", HEADLESS)
 def test_without_trust_the_caller_does_not_delegate_unasked(acm, rig, caller):
     acm("setup")
-    # Codex's reviewer answers in the user's place under --approve-for-me, and this one refuses that word.
+    # Codex's reviewer answers in the user's place under --approve-for-me, and this one refuses that
+    # word.
     attempt = call("delegate", summary="forbidden", tasks=[writing("codex", "plan.md")])
     acm("note", "The ferry leaves at nine")
     run = rig.run(caller, call("note_search", query="ferry", in_="notes"), attempt, code=None)
@@ -115,9 +120,8 @@ def test_a_worker_has_the_tools_with_no_setup_and_its_question_is_answered(
     assert done["chat"] == asked["chat"]
     assert "QUESTION: Which city?" in rig.sent(agent, since)
     assert (project / "plan.md").read_text() == "Nara\n"
-    assert (
-        done["tokens"]["output"] == asked["tokens"]["output"] * 5 // 3 > 0
-    )  # three model replies, then two more
+    # Three model replies, then two more.
+    assert done["tokens"]["output"] == asked["tokens"]["output"] * 5 // 3 > 0
     assert "held" not in acm.json("status")
     until(lambda: not sandbox.processes(), 60)
 
@@ -232,9 +236,8 @@ def test_a_job_outlives_its_caller_and_a_new_server_collects_it(
 
 @pytest.mark.parametrize("agent", HEADLESS)
 def test_cancel_ends_the_worker_and_all_that_it_started(acm, rig, sandbox, agent):
-    step = (
-        "@sleep 600" if agent == "gemini" else "@shell python3 -c 'import time; time.sleep(600)'"
-    )  # it has no shell
+    # Gemini has no shell.
+    step = "@sleep 600" if agent == "gemini" else "@shell python3 -c 'import time; time.sleep(600)'"
     job = delegate(acm, agent, step, seconds=0)
     if agent == "gemini":
         until(lambda: rig.requests, 180)

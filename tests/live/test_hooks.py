@@ -92,14 +92,12 @@ def test_a_note_arrives_unasked_and_a_held_file_is_refused(
     assert f"plan.md is held by claude (chat {holder.chat})" in run.answer
     assert "Plan the days" in run.answer
     assert acm.json("resume", run.chat)["files"] == ["hotels.md"]
-    assert acm.json("chats")["chats"][0]["first"].startswith(
-        "Plan the trip."
-    )  # the hook's text is not the user's
+    # The hook's text is not the user's.
+    assert acm.json("chats")["chats"][0]["first"].startswith("Plan the trip.")
 
     acm("context", "--release", "plan.md")
-    rig.use(
-        agent, call("context", hold=["plan.md"]), "@write plan.md Nara"
-    )  # nor does its own hold lock it out
+    # Nor does its own hold lock it out.
+    rig.use(agent, call("context", hold=["plan.md"]), "@write plan.md Nara")
     assert (project / "plan.md").read_text() == "Nara\n"
 
 

@@ -54,9 +54,8 @@ def test_a_held_file_is_busy_for_another_agent_and_for_a_second_chat_of_the_same
     acm, rig, agent, other
 ):
     running = keep_holding(acm, rig, agent, "plan.md")
-    (first,) = until(
-        lambda: acm.json("chats").get("chats"), 120
-    )  # a transcript can lag behind the calls
+    # A transcript can lag behind the calls.
+    (first,) = until(lambda: acm.json("chats").get("chats"), 120)
 
     second = rig.use(agent, call("context", hold=["plan.md"]))
     assert [(hold["path"], hold["agent"]) for hold in second.result["busy"]] == [("plan.md", agent)]

@@ -1,4 +1,6 @@
-"""Run the real coding agents against a scripted model (script.py), in a throwaway home with no network.
+"""Run the real coding agents against a scripted model (script.py).
+
+They run in a throwaway home with no network.
 
 Each agents/NAME.py supplies one agent:
 

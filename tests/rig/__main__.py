@@ -1,7 +1,9 @@
 """From tests/:
 
-python -m rig install           put Node and the agents' own npm packages in $RIG_PREFIX, if they are not there
-python -m rig run COMMAND...    run COMMAND (bash, say) with the agents on PATH, in a home that is then removed
+python -m rig install           put Node and the agents' own npm packages in $RIG_PREFIX,
+                                if they are not there
+python -m rig run COMMAND...    run COMMAND (bash, say) with the agents on PATH,
+                                in a home that is then removed
 """
 
 import shutil

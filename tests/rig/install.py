@@ -46,7 +46,8 @@ def install():
     if not NODE.exists():
         install_node()
     if missing_packages():
-        # npm keeps the caller's environment for its registry settings, but install scripts get a home of their own.
+        # npm keeps the caller's environment for its registry settings, but install scripts get a
+        # home of their own.
         home = PREFIX / "install-home"
         home.mkdir(parents=True, exist_ok=True)
         env = {

@@ -1,4 +1,4 @@
-"""Set the stage: a network with only loopback, the scripted model on it, and the agents pointed at that."""
+"""Set the stage: a loopback-only network, the scripted model on it, and agents pointed at that."""
 
 import contextlib
 import ctypes
@@ -43,7 +43,7 @@ def new_root():
 
 @contextlib.contextmanager
 def loopback_only():
-    """Move this thread, and so every thread and process that it starts, to a new network namespace."""
+    """Move this thread to a new network namespace, and so every thread and process it starts."""
     if sys.platform != "linux":
         raise Unavailable("network namespaces need Linux")
     if not (ip := shutil.which("ip", path=SYSTEM_PATH)):
@@ -95,7 +95,7 @@ def model(name, requests):
 
 @contextlib.contextmanager
 def stage(sandbox):
-    """Make the agents runnable in a Sandbox that has been entered; gives the growing list of model requests."""
+    """Make the agents runnable in an entered Sandbox; give the growing list of model requests."""
     if missing := missing_packages() + ([] if NODE.exists() else ["Node"]):
         raise Unavailable(f"{', '.join(missing)} not in {PREFIX}: run `make live`")
     programs, requests = {"node": NODE} | {name: MODULES / ".bin" / name for name in AGENTS}, []

@@ -44,7 +44,8 @@ def configure(home: Path, url: str) -> dict[str, str]:
         "model_provider": '"rig"',
         "model_providers.rig": f'{{ name = "rig", base_url = "{url}/v1" }}',
         "tools.update_plan.enabled": "true",  # off by default
-        "mcp_optional_startup_grace_ms": "0",  # wait for MCP servers; the default gives up after a second
+        # Wait for MCP servers; the default gives up after a second.
+        "mcp_optional_startup_grace_ms": "0",
         "check_for_update_on_startup": "false",
         "analytics.enabled": "false",
     }

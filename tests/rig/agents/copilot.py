@@ -1,4 +1,4 @@
-"""GitHub Copilot CLI with its own provider, speaking OpenAI chat completions to the scripted model."""
+"""GitHub Copilot CLI with its own provider: the scripted model, over OpenAI chat completions."""
 
 import json
 import re

@@ -47,9 +47,8 @@ def turn(contents: list[dict]) -> tuple[str, list[str]]:
             part["functionResponse"]["response"] for part in parts if "functionResponse" in part
         ):
             results.append(str(response.get("output", response.get("error", ""))))
-        if texts := [
-            part["text"] for part in parts if "text" in part
-        ]:  # hooks and @files add parts
+        # Hooks and @files add parts.
+        if texts := [part["text"] for part in parts if "text" in part]:
             prompt, results = next(filter(steps, reversed(texts)), ""), []
     return prompt, results
 

@@ -49,9 +49,8 @@ def decide(body: dict) -> Step:
     messages = body["messages"]
     turn = max(index for index, message in enumerate(messages) if message["role"] == "user")
     prompt = text(messages[turn])
-    if prompt.startswith('"') and prompt.endswith(
-        '"'
-    ):  # `opencode run` quotes a prompt given as an argument
+    # `opencode run` quotes a prompt given as an argument.
+    if prompt.startswith('"') and prompt.endswith('"'):
         prompt = prompt[1:-1].replace('\\"', '"')
     return next_step(
         prompt, [text(message) for message in messages[turn:] if message["role"] == "tool"]
