@@ -16,7 +16,7 @@ The sections stand in this order, and each uses only those above it:
     Store       the schema of both SQLite files, connections, transactions, settings
     Agents      each agent's reader, runner and integration; nothing below knows a vendor's format
     Projects    who is calling, and about which project; sessions, threads, holds
-    Notes       notes and their history, activity records, CONTEXT.md
+    Notes       notes and their history, activity records, the index of their words, CONTEXT.md
     Chats       finding, listing and reading chats; the archive
     Handoff     choosing what the next agent needs; writing and reading it
     Jobs        briefs, the supervisor, evidence, worktrees and merges, panes
@@ -27,9 +27,9 @@ The sections stand in this order, and each uses only those above it:
     Operations  each tool and command, declared once with its permissions and its view
     Front ends  the MCP server, hooks, the command line
 
-Every transcript, and every job's live output, becomes the same stream of `Event`s. Each table has
-one class that holds its SQL, and that class hangs off the `Call`, as in call.holds.release(paths).
-Only what is done to all tables at once, such as erasing and backups, goes across them, by `TABLES`.
+Every transcript, and every job's live output, becomes the same stream of `Event`s. Every request
+becomes a `Call`. Each table has one class that holds its SQL and hangs off the call, as in
+call.holds.release(paths). Only what is done to all `TABLES`, such as erasing, goes across them.
 
 Agents start this file for every chat and before every edit, so slow modules are imported where
 they are used, and regular expressions are kept as strings until then.
@@ -38,20 +38,23 @@ Glossary
 --------
     agent         a coding program, such as Codex or Claude Code
     chat          one conversation in an agent; its transcript is the agent's own file of it
-    event         one thing said or done in a chat; a signal is other news of it, and is not kept
+    event         one thing said or done in a chat
+    signal        what else a transcript tells, such as that a turn has ended; it is not stored
     helper        an agent's own sub-agent
     archive       acm's redacted, searchable copy of the chats; a copy is one chat's part of it
     project       a git repository with its worktrees and clones; outside git, a folder
-    tree          one worktree of a project, by its path; its root is the main one
+    tree          the path of one of a project's worktrees; the project's root is its main worktree
     session       what acm knows of a chat that has called it
     thread        one piece of work, which may pass through several chats
     hold          a chat's claim on a file, which makes the edit hook refuse other chats
-    note          a saved fact; an ending replaces or retracts it; it is stale if its files changed
+    note          a saved fact. A short one lasts a week, a long one until it is ended: replaced or
+                  retracted. A global one holds in every project. A stale one names a changed file.
     entry         a note as it stands in a CONTEXT.md, the file through which git carries notes
     record        a line of the user's activity log
     handoff       what the next agent needs in order to go on from a chat
     job           a task delegated to another agent; its worker is the run of that agent, and its
                   supervisor the acm process that sees it through
+    tidying job   one that distils chats into notes, and checks stale notes
     lease         a locked file, which shows that a process still lives
     tombstone     the mark of something forgotten, which keeps it from coming back
     state folder  ~/.agent-cowork-memory, unless --home or $ACM_HOME names another
@@ -72,63 +75,78 @@ A command takes the same path from `run_command`, and ends in its operation's vi
 
 The trust map
 -------------
-A test fails if any function that does one of these things is missing here. A class stands for all
-of its methods. The functions in Basics that only do as they are asked are left out.
+In acm's repository, a test fails if a function that runs, writes or deletes something is missing
+here. A class stands for all its methods. The helpers in Basics, which only do as these functions
+ask, are left out.
 
-It reads the agents' chats and settings, the project's files, and the table of processes.
+It reads the project's files, the table of processes, the agents' settings, and the agents' chats.
+It looks at every chat on the machine as far as it must in order to tell whose project that is.
 
 It runs:
-  - git, through `run_git`, with hooks and fsmonitor off. The filters that a repository defines run
-    only for a job. `Worktree.diff_to` and `Comparison.combined` have git compare plain files.
-  - an agent, when asked to: `Worker.start` for a job, after `OpenCodeRunner.major_version`; and
-    `become_agent` for `acm resume --in`. No flag lifts an agent's sandbox or approvals, but Cursor
-    gets --trust --approve-mcps, and Gemini CLI --skip-trust. No model's text is run by a shell.
+  - git (`Git.run`), with hooks and fsmonitor off. The filters that a repository defines run only
+    for a job. `Worktree.diff_to` and `Comparison.combined` have git compare plain files.
+  - an agent, for `acm resume --in` (`become_agent`) or as a job's worker (`Worker.start`, after
+    `OpenCodeRunner.major_version`). A model can start and merge a job too, through tools that setup
+    does not approve for it in advance, unless it is given --trust-delegate. A worker keeps its
+    agent's sandbox and checks, and acm answers none of its prompts. There are two exceptions,
+    without which a worker cannot open the folder: Gemini CLI is told to trust it (--skip-trust),
+    and Cursor to trust it and to load its MCP servers (--trust --approve-mcps).
   - acm itself, in the background: `Delegation.start_supervisor`, `ProcessGuard.__init__`,
-    `index_later`, and, if the user has turned it on, `Tidier.distil_if_due`, which starts a job.
-    `use_utf8` starts acm again under a locale that is not UTF-8.
-  - `Tmux` or `Herdr`, to show a job in a pane.
+    `index_later`, and, after `acm config distil`, `Tidier.distil_if_due`, which starts a job. If
+    the locale is not UTF-8, `use_utf8` starts acm again in Python's UTF-8 mode.
+  - a terminal multiplexer, `Tmux` or `Herdr`, to show a job in a pane.
   - the Pythons on PATH, to choose one for setup (`lasting_python`); and, for doctor, the command
     that the user's own settings have for acm (`Doctor.server`).
   - ps, or on Windows taskkill. It ends only the processes of its own jobs: `ProcessGuard.close`,
     `Jobs.end_abandoned`.
+  - no text of a model's through a shell.
 
 It writes:
-  - the agents' settings, and files of its own beside them, for `acm setup`: `SetupJournal`.
-  - CONTEXT.md and the files beside it, once the user has run `acm share`: `SharedFile`,
-    `append_to`, `take_context_lock`. A restore brings back one that is missing:
-    `Backups.restore_context_files`.
+  - the agents' settings, for `acm setup` (`SetupJournal`): its MCP server, its hooks, leave to call
+    its memory tools unasked, and some small files of instructions. Other bytes and symlinks stay,
+    each file is backed up first, and --dry-run shows the changes.
+  - after `acm share`, the project's .context/CONTEXT.md and git's rules beside it; with --global,
+    ~/.config/context/CONTEXT.md: `SharedFile`, `append_to`, `take_context_lock`. A restore brings
+    back one that is missing: `Backups.restore_context_files`.
   - the user's working files, only to merge a job: `Merge`. A worker edits them by itself.
   - in the repository's .git, for a job with a worktree: commits, the branch acm/JOB, and git's
-    entry for the worktree. `working_state`, `update_index`, `Worktree`.
+    entry for the worktree. The user's own branches and index stay. `working_state`, `Worktree`.
   - the file that the user names, for a backup or a handoff: `BackupWriter`, `resume_command`.
-  - ~/.cache/acm, where Python keeps this file's bytecode; and the system's temporary folder:
-    `check_out`, `Salvage`, `LoosePages.__init__`, `Snapshot.connect`, `Doctor.python`.
-  - all else only in the state folder: `Database`, `connect_for_writing`, `set_aside`,
-    `Store.log_fault`, `Eraser.erase`, `copy_files`, `Comparison.combined`, `bring_in`,
-    `JobLog.append`, `Supervisor.save_outcome`, `GeminiRunner.write_read_only_policy`, and for
-    leases and pipes `Server.new_call`, `index_chats`, `Jobs.claim_turn`, `supervise_in_pane`,
-    `hand_to_pane`.
+  - this file's bytecode, in ~/.cache/acm.
+  - scratch copies of an index or a database, in the system's temporary folder: `check_out`,
+    `Salvage`, `LoosePages.__init__`, `Snapshot.connect`, `Doctor.python`.
+  - all else only in the state folder:
+      the databases     `Database`, `connect_for_writing`, `set_aside`, `Eraser.erase`
+      jobs' files       `JobLog.append`, `GeminiRunner.write_read_only_policy`, `copy_files`,
+                        `Comparison.combined`, `Merges.bring_in`, `Supervisor.save_outcome`
+      a log of faults   `Store.log_fault`
+      leases and pipes  `Server.new_call`, `index_chats`, `Jobs.claim_turn`, `supervise_in_pane`,
+                        `EnvironmentPipe`
 
 It deletes:
   - the user's working files, only to merge a job that deleted them: `Merge`.
-  - a job's worktree and branch, once merged with nothing left over, or forgotten: `Worktree`.
+  - a job's worktree and branch (`Worktree`), after a merge that has carried all of its work. Only
+    `acm forget` deletes one with unmerged work, and it says so and asks first.
   - for `acm setup --remove`, the files that setup made, and the bytecode: `SetupJournal.remove`,
     `Setup.remove_bytecode`.
   - notes, copies of chats and the like, only for `acm forget`, `acm restore`, and the settings
-    exclude and keep_days; and jobs' logs then (`Eraser.wipe`) or after a month, in `acm tidy`
-    (`Tidier.clear_old_files`). An agent's own transcripts are never changed or deleted.
-  - its own locks and drafts: `context_lock`, `take_context_lock`, `Server.stop`, `Turn.release`,
-    `Jobs.end_abandoned`, `Supervisor.save_outcome`, `hand_to_pane`, `settle_under_lock`,
-    `bring_in`, `copy_files`, `BackupWriter.save`.
+    exclude and keep_days. The jobs' logs that name them go too: `Eraser.wipe`.
+  - jobs' logs that are a month old, in `acm tidy`: `Tidier.clear_old_files`.
+  - its own locks and temporary files: `context_lock`, `take_context_lock`, `Server.stop`,
+    `Turn.release`, `Jobs.end_abandoned`, `Supervisor.save_outcome`, `EnvironmentPipe.start_pane`,
+    `Merges`, `copy_files`, `BackupWriter.save`.
+  - never an agent's own transcripts, which it does not change either.
 
 It sends:
-  - nothing over a network, and has git neither fetch nor push. But what it tells an agent goes to
-    that agent's model, other agents' chats included, unless `acm config agents` forbids it.
+  - what it tells an agent, which passes that to its model's vendor. So one agent's chats about a
+    project can reach another vendor, unless `acm config agents` forbids it. No tool gives a project
+    another's chats, unless the model names that folder.
+  - nothing by itself: it opens no connection, and has git neither fetch nor push.
 
 It redacts:
   - by the rules of `SecretFinder`, through `redact`, `redact_json` and `redact_event`: text before
     it is stored or given to a worker, each result again (`redact_remembered`), and each backup
-    (`BackupWriter.redact_all`). The rules miss some secrets: the README says how many.
+    (`BackupWriter.redact_all`). The rules miss some secrets, above all plain words in prose.
 """
 
 from __future__ import annotations
@@ -199,7 +217,9 @@ class Advice(str):
 
 
 def for_person(value: object) -> str:
-    return value.for_person if isinstance(value, Advice) else str(value)
+    if isinstance(value, Advice):
+        return value.for_person
+    return str(value)
 
 
 def advise_reading(what: str) -> Advice:
@@ -272,7 +292,10 @@ def by_falling_score(scores: Mapping[int, float]) -> list[int]:
 
 def parse_object(raw: str | bytes | None) -> Json:
     """Return the JSON object in a text, or an empty one if it holds anything else."""
-    text = raw.decode(errors="replace") if isinstance(raw, bytes) else str(raw)
+    if isinstance(raw, bytes):
+        text = raw.decode(errors="replace")
+    else:
+        text = str(raw)
     value = parse_value(text.removeprefix("\ufeff"))
     return value if isinstance(value, dict) else {}
 
@@ -376,7 +399,9 @@ def suffix_within(text: str, room: int) -> str:
 def clip(text: str, room: int) -> str:
     """Return a text within `room` bytes, ending in "…" if it was cut."""
     start = prefix_within(text, room)
-    return text if start == text else prefix_within(start, room - 3) + "…"
+    if start == text:
+        return text
+    return prefix_within(start, room - 3) + "…"
 
 
 def both_ends(text: str, room: int) -> str:
@@ -426,7 +451,10 @@ def fit_result(result: Json, room: int) -> Json:
         if json_size(value) < too_small_to_cut:
             break
         keep = max(json_size(value) - excess - 20, json_size(value) // 2) - len("[]")
-        result[key] = clip(value, keep) if isinstance(value, str) else take_within(value, keep)
+        if isinstance(value, str):
+            result[key] = clip(value, keep)
+        else:
+            result[key] = take_within(value, keep)
         cut = result.get("cut", {})
         result["cut"] = cut | {key: cut.get(key, 0) + len(value) - len(result[key])}
     return drop_empty(**result)
@@ -444,7 +472,9 @@ FIRST_MILLISECONDS = 1e11  # in 1973. A smaller number is seconds.
 
 
 def iso_time(at: float | None) -> str:
-    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(at)) if at else ""
+    if not at:
+        return ""
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(at))
 
 
 def epoch_seconds(value: Any) -> float:
@@ -463,7 +493,9 @@ def time_ago(at: float) -> str:
     gap = time.time() - at
     for unit, name in ((DAY, "d"), (HOUR, "h"), (MINUTE, "m")):
         if abs(gap) >= unit:
-            return f"{gap // unit:.0f}{name} ago" if gap > 0 else f"in {-gap // unit:.0f}{name}"
+            if gap > 0:
+                return f"{gap // unit:.0f}{name} ago"
+            return f"in {-gap // unit:.0f}{name}"
     return "just now"
 
 
@@ -545,7 +577,9 @@ def redact(text: str, only_certain: bool = False) -> str:
             if secret.start >= reached:
                 parts += [text[reached : secret.start], REDACTED]
             reached = max(reached, secret.end)
-    return "".join([*parts, text[reached:]]) if parts else text
+    if parts:
+        return "".join([*parts, text[reached:]])
+    return text
 
 
 def redact_json(value: Any, name: str = "") -> Any:
@@ -557,7 +591,9 @@ def redact_json(value: Any, name: str = "") -> Any:
     if not isinstance(value, str):
         return value
     named = f'{name}="{value}"'
-    return redact(value) if redact(value) != value or redact(named) == named else REDACTED
+    if redact(value) != value or redact(named) == named:
+        return redact(value)
+    return REDACTED
 
 
 def is_random(value: str) -> bool:
@@ -743,7 +779,10 @@ class SecretFinder:
     def near(self, start: int, following: int, clue: str, is_password: bool) -> Iterator[Secret]:
         """Yield the opaque values between a clue and the next: the key for CI is Vk7dQx2m…"""
         after = start + len(clue)
-        reach = after + self.REACH if following < 0 else min(after + self.REACH, following)
+        if following < 0:
+            reach = after + self.REACH
+        else:
+            reach = min(after + self.REACH, following)
         for found in re.compile(self.VALUE).finditer(self.text, after, reach + 300):
             if found.start() > reach:
                 return
@@ -821,7 +860,10 @@ def split_words(text: str) -> list[str]:
     words: list[str] = []
     for number, piece in enumerate(pieces):
         is_unspaced = number % 2 == 1
-        words += unspaced_words(piece) if is_unspaced else chunk_words(piece).split()
+        if is_unspaced:
+            words += unspaced_words(piece)
+        else:
+            words += chunk_words(piece).split()
     return words
 
 
@@ -865,7 +907,9 @@ def keywords(text: str) -> list[str]:
 
 def stem(word: str) -> str:
     """Return a rough root. Cutting long words short serves languages that inflect at the end."""
-    return re.sub(r"(?<=\w{3})(?:ing|ed|es|e|s|y)$", "", word)[:6] if word.isalpha() else word
+    if word.isalpha():
+        return re.sub(r"(?<=\w{3})(?:ing|ed|es|e|s|y)$", "", word)[:6]
+    return word
 
 
 def stems(text: str) -> set[str]:
@@ -877,7 +921,10 @@ def stems(text: str) -> set[str]:
 
 @lru_cache(maxsize=20_000)
 def chunk_stems(chunk: str) -> tuple[str, ...]:
-    found = [chunk] if chunk.isalpha() and chunk.islower() else chunk_words(chunk).split()
+    if chunk.isalpha() and chunk.islower():
+        found = [chunk]
+    else:
+        found = chunk_words(chunk).split()
     return tuple(stem(word) for word in found if word not in vocabulary(STOP_WORDS))
 
 
@@ -905,7 +952,9 @@ def user_home() -> str:
 def folder_from(variable: str, *default: str) -> str:
     """Return the folder that an environment variable names, else a place in the home folder."""
     moved = os.environ.get(variable)
-    return os.path.expanduser(moved) if moved else os.path.join(user_home(), *default)
+    if moved:
+        return os.path.expanduser(moved)
+    return os.path.join(user_home(), *default)
 
 
 def app_data(name: str) -> str:
@@ -919,7 +968,9 @@ def app_data(name: str) -> str:
 
 def fold_case(path: str) -> str:
     """Return a path as this platform's usual file system compares it."""
-    return path.lower() if sys.platform in ("win32", "darwin") else path
+    if sys.platform in ("win32", "darwin"):
+        return path.lower()
+    return path
 
 
 def is_inside(path: str, folder: str) -> bool:
@@ -928,7 +979,9 @@ def is_inside(path: str, folder: str) -> bool:
 
 def from_home(path: str) -> str:
     """Return a path as ~/…, which means the same on another machine; "" if it is elsewhere."""
-    return f"~/{relative_path(path, user_home())}" if is_inside(path, user_home()) else ""
+    if not is_inside(path, user_home()):
+        return ""
+    return f"~/{relative_path(path, user_home())}"
 
 
 def is_local_path(path: str) -> bool:
@@ -1253,6 +1306,44 @@ class Checkout(NamedTuple):
     git: str = ""  # the repository's own folder, which its worktrees share
     branch: str = ""
 
+    def worktrees(self) -> list[str]:
+        """Return all the worktrees of a repository, the main one first."""
+        trees = [self.root, self.tree]
+        if self.git:
+            for entry in folder_entries(os.path.join(self.git, "worktrees")):
+                marker = resolve(read_text(os.path.join(entry.path, "gitdir")).strip(), entry.path)
+                if marker.endswith(".git"):
+                    trees.append(os.path.dirname(marker))
+        return unique(trees)
+
+    def origin(self) -> str:
+        """Return the origin as example.com/team/app, however it is spelled, and with no login."""
+        if self.git:
+            config = read_text(os.path.join(self.git, "config"))
+        else:
+            config = ""
+        found = re.search(r'\[remote "origin"\][^\[]*?\burl[ \t]*=[ \t]*"?([^\n"]+)', config)
+        url = ""
+        if found:
+            url = re.sub(r"^(?:\w+://)?(?:[^/]*@)?", "", found[1].strip())
+        if url.startswith((".", "/")):
+            return resolve(url, self.root)
+        return re.sub(r":(?:\d+/)?", "/", url).rstrip("/").removesuffix(".git").lower()
+
+    def files(self) -> list[str]:
+        """Return the files that git tracks or could; outside git, up to some thousands of them."""
+        most = 20_000
+        listing = ("ls-files", "--cached", "--others", "--exclude-standard")
+        if self.git and (files := Git(self.tree).paths(*listing)):
+            return unique(files)
+        files = []
+        for folder, folders, names in os.walk(self.tree):
+            folders[:] = [name for name in folders if name not in BULK_FOLDERS]
+            files += [relative_path(os.path.join(folder, name), self.tree) for name in names]
+            if len(files) > most:
+                break
+        return files
+
 
 def git_folder(tree: str) -> str:
     """Return where git keeps what is one worktree's own, such as HEAD."""
@@ -1266,7 +1357,7 @@ def branch_in(head: str, tree: str) -> str:
     """Return the branch that a HEAD file names. With reftable, only git itself can tell."""
     branch = head.partition("refs/heads/")[2].strip()
     if branch == ".invalid":
-        branch = git(tree, "branch", "--show-current")
+        branch = Git(tree).ask("branch", "--show-current")
     return branch if branch != ".invalid" else ""
 
 
@@ -1290,27 +1381,6 @@ def locate(folder: str) -> Checkout:
 def is_no_project(folder: str) -> bool:
     """Return whether a folder is one where programs start when they have no project."""
     return resolve(folder) in (os.path.realpath(user_home()), os.path.abspath(os.sep))
-
-
-def worktrees_of(place: Checkout) -> list[str]:
-    """Return all the worktrees of a repository, the main one first."""
-    trees = [place.root, place.tree]
-    if place.git:
-        for entry in folder_entries(os.path.join(place.git, "worktrees")):
-            marker = resolve(read_text(os.path.join(entry.path, "gitdir")).strip(), entry.path)
-            if marker.endswith(".git"):
-                trees.append(os.path.dirname(marker))
-    return unique(trees)
-
-
-def remote_of(place: Checkout) -> str:
-    """Return the origin as example.com/team/app, however it is spelled, and with no login."""
-    config = read_text(os.path.join(place.git, "config")) if place.git else ""
-    found = re.search(r'\[remote "origin"\][^\[]*?\burl[ \t]*=[ \t]*"?([^\n"]+)', config)
-    url = re.sub(r"^(?:\w+://)?(?:[^/]*@)?", "", found[1].strip()) if found else ""
-    if url.startswith((".", "/")):
-        return resolve(url, place.root)
-    return re.sub(r":(?:\d+/)?", "/", url).rstrip("/").removesuffix(".git").lower()
 
 
 def branch_at(tree: str, moment: float) -> str:
@@ -1391,12 +1461,12 @@ def acm_command(python: str = "", script: str = "") -> list[str]:
 
 
 def arguments_of_acm(line: str) -> str:
-    """Return what follows the loader in a command line that `acm_command` made, or "".
-
-    A tmux server keeps the command line that started it, which may hold such a one further on.
-    """
+    """Return what follows LOADER in a process's command line, or "" if the process is not acm."""
     program, _, rest = line.partition(" -I -S -c ")
-    return "" if " -" in program else rest.partition("get_code('acm')")[2]
+    has_own_options = " -" in program  # as in `tmux -L acm … python -I -S -c LOADER …`
+    if has_own_options:
+        return ""
+    return rest.partition("get_code('acm')")[2]
 
 
 def shell_line(command: Sequence[str]) -> str:
@@ -1404,7 +1474,9 @@ def shell_line(command: Sequence[str]) -> str:
     import shlex
     import subprocess
 
-    return subprocess.list2cmdline(command) if sys.platform == "win32" else shlex.join(command)
+    if sys.platform == "win32":
+        return subprocess.list2cmdline(command)
+    return shlex.join(command)
 
 
 def on_path(name: str, folder: str | None = None) -> str:
@@ -1425,7 +1497,9 @@ def find_program(name: str) -> list[str]:
         problem = f"{path} is a batch file, which cannot take arguments safely."
         raise AcmError("unsupported", problem, "Use WSL for it.")
     target = os.path.join(os.path.dirname(path), *targets[-1].split("\\"))
-    return [target] if target.endswith(".exe") else ["node", target]
+    if target.endswith(".exe"):
+        return [target]
+    return ["node", target]
 
 
 def run_program(
@@ -1443,56 +1517,90 @@ def run_program(
 NUL = "\0"  # parts the paths that git is given, or prints, under -z
 
 
-def run_git(
-    folder: str,
-    arguments: Sequence[str],
-    data: bytes = b"",
-    env: Mapping[str, str] | None = None,
-    filters: bool = False,
-) -> subprocess.CompletedProcess[bytes]:
-    """Run git in a folder, and return what came of it.
+class Git:
+    """git, as run in one folder."""
 
-    A repository may have come from anyone, so no command that its settings name is run. A job
-    works with the files' true content, and asks for `filters`.
-    """
-    command = ["git", "-C", folder]
-    for setting in (f"core.hooksPath={os.devnull}", "core.fsmonitor=", "log.showSignature=false"):
-        command += ["-c", setting]
-    variables = without(dict(os.environ), "GIT_DIR", "GIT_INDEX_FILE", "GIT_WORK_TREE")
-    variables |= {"GIT_OPTIONAL_LOCKS": "0", **(env or {})}
-    if not filters:
-        variables["GIT_ALLOW_PROTOCOL"] = ""  # a partial clone would fetch what it lacks
-        if arguments[0] in ("status", "diff", "reset"):  # these hash the files
-            variables |= without_filters(folder)
-    return run_program([*command, *arguments], data, env=variables)
+    NO_COMMANDS = (f"core.hooksPath={os.devnull}", "core.fsmonitor=", "log.showSignature=false")
 
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
 
-def git(folder: str, *arguments: str, **options: Any) -> str:
-    """Return what git prints, or "" if it fails."""
-    done = run_git(folder, arguments, **options)
-    return "" if done.returncode else os.fsdecode(done.stdout).removesuffix("\n")
+    def run(
+        self,
+        arguments: Sequence[str],
+        data: bytes = b"",
+        env: Mapping[str, str] | None = None,
+        filters: bool = False,
+    ) -> subprocess.CompletedProcess[bytes]:
+        """Run git, and return what came of it.
 
+        A repository may have come from anyone, so no command that its settings name is run. A job
+        works with the files' true content, and asks for `filters`.
+        """
+        command = ["git", "-C", self.folder]
+        for setting in self.NO_COMMANDS:
+            command += ["-c", setting]
+        variables = without(dict(os.environ), "GIT_DIR", "GIT_INDEX_FILE", "GIT_WORK_TREE")
+        variables |= {"GIT_OPTIONAL_LOCKS": "0", **(env or {})}
+        if not filters:
+            variables["GIT_ALLOW_PROTOCOL"] = ""  # a partial clone would fetch what it lacks
+            if arguments[0] in ("status", "diff", "reset"):  # these hash the files
+                variables |= self.without_filters()
+        return run_program([*command, *arguments], data, env=variables)
 
-def git_checked(folder: str, *arguments: str, **options: Any) -> str:
-    """Return what git prints, and raise its complaint if it fails."""
-    done = run_git(folder, arguments, **options)
-    if done.returncode:
-        complaint = headline(os.fsdecode(done.stderr or done.stdout), 400)
-        raise AcmError("git", f"git {arguments[0]} failed: {complaint}")
-    return os.fsdecode(done.stdout).removesuffix("\n")
+    def ask(self, *arguments: str, **options: Any) -> str:
+        """Return what git prints, or "" if it fails."""
+        done = self.run(arguments, **options)
+        if done.returncode:
+            return ""
+        return os.fsdecode(done.stdout).removesuffix("\n")
 
+    def checked(self, *arguments: str, **options: Any) -> str:
+        """Return what git prints, and raise its complaint if it fails."""
+        done = self.run(arguments, **options)
+        if done.returncode:
+            complaint = headline(os.fsdecode(done.stderr or done.stdout), 400)
+            raise AcmError("git", f"git {arguments[0]} failed: {complaint}")
+        return os.fsdecode(done.stdout).removesuffix("\n")
 
-def git_succeeds(folder: str, *arguments: str) -> bool:
-    return run_git(folder, arguments).returncode == 0
+    def succeeds(self, *arguments: str) -> bool:
+        return self.run(arguments).returncode == 0
 
+    def paths(self, command: str, *arguments: str) -> list[str]:
+        """Return the paths that a git command lists, or none if it fails."""
+        return non_empty(*self.ask(command, "-z", *arguments).split(NUL))
 
-def git_paths(folder: str, command: str, *arguments: str) -> list[str]:
-    """Return the paths that a git command lists, or none if it fails."""
-    return non_empty(*git(folder, command, "-z", *arguments).split(NUL))
+    def checked_paths(self, command: str, *arguments: str) -> list[str]:
+        return non_empty(*self.checked(command, "-z", *arguments).split(NUL))
 
+    def without_filters(self) -> dict[str, str]:
+        """Return a variable that turns off the filters that a repository's own settings define."""
+        keys = []
+        for scope in ("--local", "--worktree"):
+            asking = (scope, "--includes", "--name-only", "--get-regexp", r"^filter\.")
+            keys += self.paths("config", *asking)
+        drivers = unique(key.rpartition(".")[0] for key in keys)
+        settings = product(drivers, ("clean", "process", "required"))
+        return git_variable(*((f"{driver}.{part}", "") for driver, part in settings))
 
-def git_paths_checked(folder: str, command: str, *arguments: str) -> list[str]:
-    return non_empty(*git_checked(folder, command, "-z", *arguments).split(NUL))
+    def head(self) -> str:
+        """Return the commit that HEAD is at, or "" before the first."""
+        return self.ask("rev-parse", "--verify", "--quiet", "HEAD")
+
+    def uncommitted_files(self) -> list[str]:
+        """Return the changed and untracked files."""
+        listing = ("--porcelain", "--no-renames", "--untracked-files=all")
+        # Looking into a submodule would run the filters that its own settings name.
+        lines = self.paths("status", *listing, "--ignore-submodules=dirty")
+        return [line[len("XY ") :] for line in lines]
+
+    def update_index(
+        self, options: Sequence[str], lines: Iterable[str], env: Mapping[str, str] | None = None
+    ) -> None:
+        """Run `git update-index` with these lines as its input."""
+        data = os.fsencode(NUL.join([*lines, ""]))
+        if data:
+            self.checked("update-index", "-z", *options, data=data, env=env, filters=True)
 
 
 def git_variable(*settings: tuple[str, str]) -> dict[str, str]:
@@ -1505,39 +1613,7 @@ def git_variable(*settings: tuple[str, str]) -> dict[str, str]:
     return drop_empty(GIT_CONFIG_PARAMETERS=" ".join(words_so_far).strip())
 
 
-def without_filters(folder: str) -> dict[str, str]:
-    """Return a variable that turns off the filters that a repository's own settings define."""
-    keys = []
-    for scope in ("--local", "--worktree"):
-        asking = (scope, "--includes", "--name-only", "--get-regexp", r"^filter\.")
-        keys += git_paths(folder, "config", *asking)
-    drivers = unique(key.rpartition(".")[0] for key in keys)
-    settings = product(drivers, ("clean", "process", "required"))
-    return git_variable(*((f"{driver}.{part}", "") for driver, part in settings))
-
-
-def uncommitted_files(tree: str) -> list[str]:
-    """Return the changed and untracked files. A submodule's own settings are not trusted either."""
-    options = ("--porcelain", "--no-renames", "--untracked-files=all", "--ignore-submodules=dirty")
-    return [line[3:] for line in git_paths(tree, "status", *options)]
-
-
 BULK_FOLDERS = (".git", ".venv", "node_modules", "__pycache__")  # passed over outside git
-
-
-def project_files(checkout: Checkout) -> list[str]:
-    """Return the files that git tracks or could; outside git, up to some thousands of them."""
-    most = 20_000
-    listing = ("ls-files", "--cached", "--others", "--exclude-standard")
-    if checkout.git and (files := git_paths(checkout.tree, *listing)):
-        return unique(files)
-    files = []
-    for folder, folders, names in os.walk(checkout.tree):
-        folders[:] = [name for name in folders if name not in BULK_FOLDERS]
-        files += [relative_path(os.path.join(folder, name), checkout.tree) for name in names]
-        if len(files) > most:
-            break
-    return files
 
 
 def new_session_options() -> Json:
@@ -1582,7 +1658,10 @@ def ps_rows(pattern: str, *options: str) -> list[Any]:
 def list_processes(pid: int = 0) -> list[Process]:
     """Return the living processes, or only the one with this pid. Windows shows none."""
     if has_proc():
-        pids = [pid] if pid else [int(name) for name in os.listdir("/proc") if name.isdigit()]
+        if pid:
+            pids = [pid]
+        else:
+            pids = [int(name) for name in os.listdir("/proc") if name.isdigit()]
         return list(filter(None, map(process_in_proc, pids)))
     which = ["-p", str(pid)] if pid else ["-ax"]
     no_zombie = r"(\d+) +(\d+) +(\d+) +[^Z ]\S* +(.*\S)"
@@ -1916,9 +1995,7 @@ MEMORY_MIGRATIONS = (
 CHAT_SHIFT = 23
 ROOT_SHIFT = 45
 ACTION_SLOTS = 1 << (CHAT_SHIFT - 1)
-# What a transcript has lost takes the top quarter, with positions from ABANDONED on.
-ABANDONED_SLOTS = 3 << (CHAT_SHIFT - 2)
-ABANDONED = 900_000_001
+ABANDONED_SLOTS = 3 << (CHAT_SHIFT - 2)  # the top quarter, for what a transcript has lost
 
 CHATS_MIGRATIONS = (
     """
@@ -2262,6 +2339,7 @@ class Database:
     """
 
     def __init__(self, path: str, migrations: Sequence[str], deadline: Deadline = NO_DEADLINE):
+        """Open the file, making it and bringing it up to date if need be."""
         self.path = path
         self.migrations = migrations
         self.patience = PATIENCE
@@ -2272,7 +2350,10 @@ class Database:
             self.connection = self.connect()
             self.migrate()
         except (OSError, sqlite3.Error, AcmError) as error:
-            self.refusal = error if isinstance(error, AcmError) else self.failure(error)
+            if isinstance(error, AcmError):
+                self.refusal = error
+            else:
+                self.refusal = self.failure(error)
             if self.refusal.code not in ("read_only", "disk_full"):
                 raise self.refusal from None
             self.connect_for_reading()
@@ -2572,7 +2653,10 @@ class Store:
             raise AcmError("usage", rule)
         self.home = os.path.abspath(os.path.expanduser(home or "~/.agent-cowork-memory"))
         self.profile = profile
-        self.folder = os.path.join(self.home, "profiles", profile) if profile else self.home
+        if profile:
+            self.folder = os.path.join(self.home, "profiles", profile)
+        else:
+            self.folder = self.home
         self.deadline = NO_DEADLINE  # for all waiting on locks
 
     def path(self, *parts: str) -> str:
@@ -2703,11 +2787,41 @@ class Event(NamedTuple):
     def is_dialog_answer(self) -> bool:
         return self.kind == "user" and self.detail == ANSWER
 
+    def role(self) -> str:
+        """Return who speaks in an event, or for an action its kind."""
+        if self.kind in ("brief", "report"):
+            return "summary"
+        if self.kind in ("proposal", "errand"):
+            return "assistant"
+        return self.kind
+
+    def marks(self) -> Json:
+        """Return the keys that say what a message is, where its role does not."""
+        if self.n >= ABANDONED:
+            return {"abandoned": True, **self._replace(n=0).marks()}
+        if self.kind == "report":
+            return {"author": self.detail}
+        if self.kind == "proposal":
+            return {"proposal": self.detail or "offered"}
+        if self.kind == "errand":
+            return {"to": SUB_AGENT}
+        if self.kind == "user" and not self.opens_turn:
+            return {"in": "dialog"}
+        return {}
+
+    def full_text(self) -> str:
+        """Return an event's text, with whatever came of it."""
+        if self.kind not in DONE:
+            return self.text
+        exit_line = f"(exit {self.code})" if self.code else ""
+        return "\n".join(filter(None, [self.text, exit_line, self.detail]))
+
 
 APPROVED = "approved"
 REFUSED = "refused"
 NO_RESULT = "started, but no result was recorded"
 SUB_AGENT = "sub-agent"
+ABANDONED = 900_000_001  # the first position of the events that a chat has lost, as to a rewind
 ANSWER = "answer"  # marks what the user said in an agent's dialog: a question, or a refusal
 
 
@@ -2833,7 +2947,9 @@ class Chat(NamedTuple):
         if not isinstance(event, Event):
             return event
         if event.kind == "edit":
-            return event._replace(text=self.renamed(event.text)) if self.former else event
+            if self.former:
+                return event._replace(text=self.renamed(event.text))
+            return event
         if event.folder in ("", self.folder) or event.text.startswith("cd /"):
             return event
         folder = relative_path(self.renamed(event.folder), self.folder)
@@ -2976,7 +3092,9 @@ def split_after_handoff(text: str) -> tuple[str, str]:
     # It was pasted in part, so it ends with the last line that could be its own.
     ends = [line.end() for line in re.finditer(HANDOFF_LINE, text)]
     length = max(ends, default=text.find("\n"))
-    return (text[:length], text[length:]) if length > 0 else (text, "")
+    if length > 0:
+        return (text[:length], text[length:])
+    return (text, "")
 
 
 # ---- Making events -------------------------------------------------------------------------------
@@ -3053,14 +3171,20 @@ def call_events(tool: str, arguments: Any, output: str, at: float) -> list[Event
     if re.match(r"(?:mcp_+)?acm[_.-]", tool):
         return []
     given = (f"{key}={value}" for key, value in get_dict(arguments).items())
-    result = LEFT_OUT if re.search(LOOKING_TOOL, tool) else output[:OUTPUT_WINDOW].strip()
+    if re.search(LOOKING_TOOL, tool):
+        result = LEFT_OUT
+    else:
+        result = output[:OUTPUT_WINDOW].strip()
     return [Event("call", " ".join([tool, *given]), at, None, result)]
 
 
 def attempt_event(arguments: Any, outcome: str, at: float) -> Event:
     """Return the event for a command or an edit that did not go through."""
     paths = paths_in(arguments)
-    action = f"edit {', '.join(paths)}" if paths else get_str(arguments, "command")
+    if paths:
+        action = f"edit {', '.join(paths)}"
+    else:
+        action = get_str(arguments, "command")
     return Event("attempt", action, at, None, outcome[:OUTPUT_WINDOW])
 
 
@@ -3086,7 +3210,10 @@ def with_drafts(items: Iterable[Happening]) -> Iterator[Happening]:
     draft = ""
     for item in items:
         if isinstance(item, PlanDrafted):
-            draft = draft.replace(item.replaces, item.text, 1) if item.replaces else item.text
+            if item.replaces:
+                draft = draft.replace(item.replaces, item.text, 1)
+            else:
+                draft = item.text
         elif isinstance(item, Event) and item.kind == "proposal":
             yield item._replace(text=draft.strip())
         else:
@@ -3106,7 +3233,9 @@ def report_event(author: str, text: str, at: float) -> Event:
 def between_tags(text: str, tag: str) -> str:
     """Return what stands between a tag and its last closing tag, or "" if there is no such tag."""
     inner = text.partition(f"<{tag}>")[2]
-    return (inner.rpartition(f"</{tag}>")[0] if f"</{tag}>" in inner else inner).strip()
+    if f"</{tag}>" in inner:
+        inner = inner.rpartition(f"</{tag}>")[0]
+    return inner.strip()
 
 
 def plan_event(items: Iterable[Any], key: str, at: float) -> Event:
@@ -3175,7 +3304,9 @@ class Tools(NamedTuple):
 
     def edited_by(self, tool: str, arguments: Any) -> list[str]:
         """Return the files that a call would change."""
-        return paths_in(arguments) if re.fullmatch(self.edit, tool) else []
+        if not re.fullmatch(self.edit, tool):
+            return []
+        return paths_in(arguments)
 
     def is_action(self, tool: str) -> bool:
         """Return whether a tool runs or edits, so that a call of it matters even if it failed."""
@@ -3493,7 +3624,9 @@ class RunOptions(NamedTuple):
 
     def chat_options(self) -> list[str]:
         """Return the options that resume or name the chat, as several agents spell them."""
-        return ["--resume", self.chat] if self.chat else ["--session-id", self.fresh]
+        if self.chat:
+            return ["--resume", self.chat]
+        return ["--session-id", self.fresh]
 
 
 def option_if_given(name: str, value: str) -> list[str]:
@@ -3616,7 +3749,9 @@ class Install(NamedTuple):
 
     def path(self, users_own: str, *in_project: str) -> str:
         """Return the one of two settings files that this scope means."""
-        return os.path.join(self.project, *in_project) if self.project else users_own
+        if self.project:
+            return os.path.join(self.project, *in_project)
+        return users_own
 
 
 class Setting(NamedTuple):
@@ -3679,7 +3814,10 @@ class Integration:
 
     def hook_entry(self, line: str, event: str) -> Json:
         """Return what its settings hold for one hook, given that hook's shell line."""
-        timeout = self.end_timeout if event == "end" and self.end_timeout else self.hook_timeout
+        if event == "end" and self.end_timeout:
+            timeout = self.end_timeout
+        else:
+            timeout = self.hook_timeout
         hooks = [{"type": "command", "command": line, "timeout": timeout}]
         if event == "edit":
             return {"matcher": self.agent.tools.edit, "hooks": hooks}
@@ -3830,7 +3968,9 @@ class CodexParser:
     def attached_plan(self, prompt: str) -> str:
         """Return the plan that a new chat was started on, which only a file of Codex's holds."""
         named = re.fullmatch(self.ATTACHED_PLAN, prompt)
-        return read_text(named[1]) if named and os.path.isfile(named[1]) else ""
+        if named and os.path.isfile(named[1]):
+            return read_text(named[1])
+        return ""
 
     def notice(self, payload: Json, at: float) -> Iterator[Happening]:
         """Yield what an `event_msg` row holds."""
@@ -4033,13 +4173,17 @@ class CodexParser:
         if output.startswith("aborted"):
             return "interrupted by the user"
         first_lines = output[:400].partition("Output:\n")[0]
-        return REFUSED if re.search("rejected by user|rejected due to", first_lines) else ""
+        if not re.search("rejected by user|rejected due to", first_lines):
+            return ""
+        return REFUSED
 
     def unanswered(self) -> Iterator[Happening]:
         """Yield the calls that have no result, unless the agent has spoken since."""
         for call, at in self.calls.values():
             if at >= self.last_spoke:
-                patch = get_str(call, "input") if call["name"] == "apply_patch" else ""
+                patch = ""
+                if call["name"] == "apply_patch":
+                    patch = get_str(call, "input")
                 action = {"command": self.command_of(call), "patch": patch}
                 yield attempt_event(action, NO_RESULT, at)
         self.calls.clear()
@@ -4104,6 +4248,7 @@ class CodexReader(Reader):
         return archived + transcripts_under(self.agent.path("sessions"))
 
     def chats(self, scope: ChatScope, problems: list[str]) -> Iterator[Chat]:
+        """Yield each chat by the newest of its files, with those of its sub-agents."""
         folders = dict(self.rollouts_in(scope, problems))
         newest: dict[str, str] = {}  # each chat's live file
         helpers: dict[str, list[str]] = defaultdict(list)
@@ -4564,7 +4709,9 @@ class ClaudeParser:
         text = message_text(get_any(record, "message", "content"))
         if record.get("isApiErrorMessage") or record.get("error"):
             said = re.search(r"\|(\d{10})$", text)  # Claude AI usage limit reached|1760000000
-            resets = get_int(record, "quotaLimits", "resetsAt") or (int(said[1]) if said else None)
+            resets = get_int(record, "quotaLimits", "resetsAt")
+            if said and not resets:
+                resets = int(said[1])
             yield error_ending(text, at, record.get("error") == "rate_limit", resets)
         elif get_any(record, "message", "model") != "<synthetic>":
             finished = text and get_any(record, "message", "stop_reason") != "tool_use"
@@ -4598,7 +4745,10 @@ class ClaudeParser:
         """Go back to an earlier turn, if this row names one as its parent."""
         current = len(self.turns) - 1
         is_root = "parentUuid" in record and not record["parentUuid"]
-        parent = 0 if is_root else self.turn_of.get(get_str(record, "parentUuid"), current)
+        if is_root:
+            parent = 0
+        else:
+            parent = self.turn_of.get(get_str(record, "parentUuid"), current)
         if parent != current:
             self.turns.append((parent, []))
 
@@ -4614,7 +4764,10 @@ class ClaudeParser:
         events = list(self.said(text, record, at))
         if any(isinstance(event, Event) and event.opens_turn for event in events):
             self.turns.append((len(self.turns) - 1, []))
-            self.command = events[0] if text.startswith("<command-name>") else None
+            if text.startswith("<command-name>"):
+                self.command = events[0]
+            else:
+                self.command = None
         self.events.extend(events)
 
     def queue_row(self, record: Json, at: float) -> None:
@@ -4786,7 +4939,10 @@ class ClaudeParser:
         """Return the event for a command that ran, or that went on in the background."""
         command = get_str(call.arguments, "command")
         # A call's row can be wrong about the shell's folder. Its result's says where it ended.
-        folder = call.folder if "cd " in command else get_str(record, "cwd") or call.folder
+        if "cd " in command:
+            folder = call.folder
+        else:
+            folder = get_str(record, "cwd") or call.folder
         code = int(failed)
         output = output.removeprefix(self.NO_OUTPUT)
         if failed and (said := re.match(r"(?:Error: )?Exit code (\d{1,9})", output)):
@@ -4974,7 +5130,11 @@ class ClaudeRunner(Runner):
         return arguments
 
     def follow(self, record: Json, output: RunOutput) -> Iterator[Happening]:
-        kind = record.get("subtype") if record.get("type") == "system" else record.get("type")
+        """Yield what a line of stream-json holds. A notice's kind is its subtype."""
+        if record.get("type") == "system":
+            kind = record.get("subtype")
+        else:
+            kind = record.get("type")
         output.chat = get_str(record, "session_id") or output.chat
         if kind in ("assistant", "user"):
             yield from self.follow_message(record, output)
@@ -5067,7 +5227,9 @@ class ClaudeIntegration(Integration):
 
     def hook_call(self, payload: Json) -> HookCall | None:
         # Copilot runs these hooks too, and adds a time to what it sends them.
-        return None if "timestamp" in payload else super().hook_call(payload)
+        if "timestamp" in payload:
+            return None
+        return super().hook_call(payload)
 
 
 def always_loaded(entry: Json) -> Json:
@@ -5345,7 +5507,8 @@ class OpenCodeReader(Reader):
     def stored(self, kind: str, owner: str) -> list[Json]:
         """Return a session's messages or a message's parts, from their files, in order."""
         entries = folder_entries(opencode_data("storage", kind, owner))
-        return [read_object(path) for path in sorted(entry.path for entry in entries)]
+        paths = sorted(entry.path for entry in entries)
+        return [read_object(path) for path in paths]
 
     def session_events(
         self, db: sqlite3.Connection, table: str, session: str
@@ -5433,6 +5596,7 @@ class OpenCodeRunner(Runner):
         return int(said[1]) if said else 1
 
     def follow(self, record: Json, output: RunOutput) -> Iterator[Happening]:
+        """Yield what a line holds: an error, the end of a step, or one part of a message."""
         part = get_dict(record, "part")
         error = get_str(part, "state", "error")
         output.chat = output.chat or get_str(record, "sessionID")
@@ -5461,7 +5625,10 @@ class OpenCodeIntegration(Integration):
 
     def server_setting(self, install: Install) -> Setting:
         with_comments = os.path.join(install.project or self.agent.root(), "opencode.jsonc")
-        path = with_comments if os.path.exists(with_comments) else with_comments.removesuffix("c")
+        if os.path.exists(with_comments):
+            path = with_comments
+        else:
+            path = with_comments.removesuffix("c")
         entry = opencode_entry(install.server(self.agent.name))
         return Setting(path, "key", ("mcp", "acm"), entry)
 
@@ -5722,7 +5889,10 @@ class CursorReader(Reader):
     ) -> Chat | None:
         """Return a transcript's chat, with what another store knows of it; None if it is empty."""
         chat_id, suffix = os.path.splitext(entry.name)
-        path = os.path.join(entry.path, f"{chat_id}.jsonl") if entry.is_dir() else entry.path
+        if entry.is_dir():
+            path = os.path.join(entry.path, f"{chat_id}.jsonl")
+        else:
+            path = entry.path
         start = read_bytes(path, 64 * KILOBYTE).decode(errors="replace")
         other = known.get(chat_id, Chat(self.agent.name, chat_id, "", 0, ""))
         has_prompt = re.search(r'"role": ?"user"|^\ufeff?user:', start)
@@ -5732,7 +5902,10 @@ class CursorReader(Reader):
                 raise unknown_form("its lines")
             return None
         folder = other.folder or self.folder_for(slug, start, scope)
-        helpers = transcripts_under(os.path.join(entry.path, "subagents")) if entry.is_dir() else []
+        if entry.is_dir():
+            helpers = transcripts_under(os.path.join(entry.path, "subagents"))
+        else:
+            helpers = []
         return file_chat(self.agent.name, chat_id, folder, path, helpers, title=other.title)
 
     def folder_for(self, slug: str, transcript: str, scope: ChatScope) -> str:
@@ -5759,7 +5932,10 @@ class CursorReader(Reader):
             for entry in folder_entries(under):
                 own = self.slug(entry.path)
                 if f"{slug}-".startswith(f"{own}-") and own != self.slug(under) and entry.is_dir():
-                    found += [entry.path] if own == slug else self.folders_named(slug, entry.path)
+                    if own == slug:
+                        found += [entry.path]
+                    else:
+                        found += self.folders_named(slug, entry.path)
         return found
 
     def cli_chats(self, scope: ChatScope, problems: list[str]) -> Iterator[Chat]:
@@ -6121,7 +6297,9 @@ class GeminiParser:
 
 def plan_verdict(output: str) -> str:
     """Return what the user made of a plan, as Gemini CLI and Copilot tell it to the model."""
-    return APPROVED if output.startswith("Plan approved") else REFUSED
+    if output.startswith("Plan approved"):
+        return APPROVED
+    return REFUSED
 
 
 class GeminiReader(Reader):
@@ -6192,6 +6370,7 @@ class GeminiRunner(Runner):
         return path
 
     def follow(self, record: Json, output: RunOutput) -> Iterator[Happening]:
+        """Yield what a line holds. A message is whole once a call or the result follows it."""
         kind = record.get("type")
         call = get_str(record, "tool_id")
         output.chat = get_str(record, "session_id") or output.chat
@@ -6220,7 +6399,9 @@ class GeminiRunner(Runner):
         said = f"{get_str(error, 'type')}: {get_str(error, 'message')}"
         if said.startswith("tool_not_registered"):
             return "Gemini CLI does not offer this tool to a headless run."
-        return said if re.search("^policy_violation|Path not in workspace", said) else ""
+        if not re.search("^policy_violation|Path not in workspace", said):
+            return ""
+        return said
 
 
 class GeminiIntegration(Integration):
@@ -6315,7 +6496,9 @@ class CopilotParser:
         """Return what one record holds. A sub-agent's records stand among its chat's."""
         at = epoch_seconds(record.get("timestamp"))
         events = self.row(get_str(record, "type"), get_dict(record, "data"), at)
-        return parents_events(events) if record.get("agentId") else events
+        if record.get("agentId"):
+            return parents_events(events)
+        return events
 
     def row(self, kind: str, data: Json, at: float) -> Iterator[Happening]:
         """Yield what a record of some kind says or did."""
@@ -6939,7 +7122,7 @@ class Clone(NamedTuple):
 
     @classmethod
     def at(cls, checkout: Checkout) -> Clone:
-        origin = remote_of(checkout)
+        origin = checkout.origin()
         with suppress(OSError):
             made = os.stat(os.path.join(checkout.git or os.devnull, "description"))
             return cls(checkout, origin, f"{made.st_ino}:{made.st_mtime_ns}", made.st_mtime)
@@ -6959,11 +7142,11 @@ class Clone(NamedTuple):
         return entry[1], int(entry[2]) + 1  # the log drops the fraction of a second
 
     def has_commit(self, commit: str) -> bool:
-        return git_succeeds(self.checkout.tree, "cat-file", "-t", commit)
+        return Git(self.checkout.tree).succeeds("cat-file", "-t", commit)
 
     def aliases(self) -> list[tuple[str, str]]:
         """Return what it is known by, apart from its origin, each as a kind and a name."""
-        trees = worktrees_of(self.checkout)
+        trees = self.checkout.worktrees()
         found = [("path", self.root)]
         found += [("worktree", tree) for tree in trees if tree != self.root]
         if self.birthmark:
@@ -7037,7 +7220,7 @@ class Projects:
     def scope_of(self, project: str, checkout: Checkout, folder: str) -> ChatScope:
         """Return the folders in which a project's chats may have run. `folder` is one of them."""
         roots = unique([checkout.root, *self.names(project, "path")])
-        trees = roots + worktrees_of(checkout)
+        trees = roots + checkout.worktrees()
         for tree in self.names(project, "worktree"):
             now = locate(tree)
             if now.root in roots or not now.git:  # or another repository has it by now
@@ -7093,7 +7276,9 @@ class Projects:
         if project := self.owner("inode", clone.birthmark):
             return project
         project = self.owner("path", clone.root)
-        return project if project and self.is_same_as_before(clone, project) else ""
+        if project and self.is_same_as_before(clone, project):
+            return project
+        return ""
 
     def is_same_as_before(self, clone: Clone, project: str) -> bool:
         """Return whether what is new at a project's path is a copy of what was there."""
@@ -7142,9 +7327,9 @@ class Projects:
     def register(self, clone: Clone) -> str:
         """Record a repository, bring its project in step with it, and return that."""
         project = self.known(clone) or self.create(clone)
-        for tree in worktrees_of(clone.checkout):
+        for tree in clone.checkout.worktrees():
             if locate(tree).git == clone.checkout.git:  # git also lists those that were deleted
-                self.note_takeover(well_formed(tree), project, clone)
+                self.take_folder(well_formed(tree), project, clone)
         for kind, name in clone.aliases():
             if self.owner(kind, name) != project:
                 self.db.insert("aliases", "REPLACE", kind=kind, name=name, project=project)
@@ -7157,12 +7342,18 @@ class Projects:
         self.db.insert("projects", id=project, name=well_formed(os.path.basename(clone.root)))
         return project
 
-    def note_takeover(self, tree: str, project: str, clone: Clone) -> None:
-        """Record it if one of a clone's folders was another repository's before."""
-        former = self.owner("path", tree)
-        if clone.checkout.git:  # a worktree whose repository has moved looks like a plain folder
+    def take_folder(self, tree: str, project: str, clone: Clone) -> None:
+        """If one of a clone's folders was another repository's, end that one's claim to it.
+
+        Its alias goes, with what acm had noted down about the folder, such as that it was shared.
+        """
+        # A worktree whose repository has moved looks like a plain folder, and keeps its project.
+        if clone.checkout.git:
             former = self.that_had(tree)
-        if former != project and self.names(former, "inode"):
+        else:
+            former = self.owner("path", tree)
+        was_a_repository = bool(self.names(former, "inode"))
+        if former != project and was_a_repository:
             self.db.run("DELETE FROM aliases WHERE kind IN ('path', 'worktree') AND name = ?", tree)
             Settings(self.db).clear_place(tree)
             self.record_former(tree, former, made_at(tree))
@@ -7208,7 +7399,7 @@ class Projects:
                 if earlier.born < later.born:
                     paths = set(self.seen_trees(project, earlier.birthmark))
                     paths &= set(self.seen_trees(project, later.birthmark))
-                    paths -= set(worktrees_of(earlier.checkout))
+                    paths -= set(earlier.checkout.worktrees())
                     shared += [SharedPath(path, earlier, later) for path in paths]
         return sorted(shared, key=lambda found: found.later.born)
 
@@ -7226,7 +7417,7 @@ class Projects:
             UPDATE aliases SET project = ?
             WHERE kind IN ('inode', 'tree', 'commit') AND instr(name || ' ', ?) = 1"""
         for clone in clones:
-            trees = worktrees_of(clone.checkout) + self.seen_trees(project, clone.birthmark)
+            trees = clone.checkout.worktrees() + self.seen_trees(project, clone.birthmark)
             ProjectRows(self.db, project).move_written_in(trees, own)
             self.db.run(moving, own, f"{clone.birthmark} ")
         return own
@@ -7736,7 +7927,9 @@ class Viewpoint(NamedTuple):
 
     @classmethod
     def of(cls, call: Call) -> Viewpoint:
-        return cls("", GLOBAL) if call.has_no_project else cls(call.project, call.tree)
+        if call.has_no_project:
+            return cls("", GLOBAL)
+        return cls(call.project, call.tree)
 
 
 class Ranking(NamedTuple):
@@ -7847,7 +8040,10 @@ class Notes:
             limit=limit,
             **values,
         )
-        total = len(best) if len(best) < limit else self._count(condition, **values)
+        if len(best) < limit:
+            total = len(best)
+        else:
+            total = self._count(condition, **values)
         return Ranking(best, total)
 
     def count_untrusted(self) -> int:
@@ -7929,7 +8125,10 @@ class Notes:
     def add(self, draft: Note, olds: Sequence[Note], citations: Sequence[Citation]) -> Note:
         """Store a draft in the caller's thread, in place of `olds`. Return the stored note."""
         call = self.call
-        files = mentioned_files(call.checkout, draft.text) if draft.project else {}
+        if draft.project:
+            files = Mentions(call.checkout).files_in(draft.text)
+        else:
+            files = {}
         with self.db.write():
             if twin := self.earlier_try(draft, olds):
                 return twin
@@ -8167,7 +8366,9 @@ class Endings:
                 how = f"replaced by {earlier.successor}. Read that, and correct it instead."
             raise AcmError("conflict", f"{note.id} has already been {how}")
         # Several projects may have the same note from a file, and each ends it for itself.
-        where = self.call.project if note.is_from_file and note.project else ""
+        where = ""
+        if note.is_from_file and note.project:
+            where = self.call.project
         self.add(Ending(note.id, successor, time.time(), self.call.caller.chat, reason), where)
 
     def add(self, ending: Ending, tree: str) -> None:
@@ -8272,50 +8473,55 @@ def project_file_hash(tree: str, path: str) -> str:
     return file_hash(full) if is_inside(full, tree) else ""
 
 
-def possible_paths(text: str) -> list[str]:
-    """Return the pieces of a text that could name a file, such as a.py, LICENSE or Makefile."""
-    most = 400
-    pieces = re.findall(r"[\w./@+~-]+", text)
-    pieces += re.findall(r"[\w./@+~-]+", text, re.ASCII)  # in a script that has no spaces
-    pieces += re.findall(r"[`\"']([^`\"'\n]{1,200})[`\"']", text)
-    for word in text.split():
-        pieces.append(word.strip("`,;:!?").rstrip(".)]*\"'").lstrip("([*\"'"))
-    like_a_file = r"[./]\w|^[A-Z]{4}|^[A-Z]\w*file"
-    return unique(piece.rstrip(".") for piece in pieces if re.search(like_a_file, piece))[:most]
+class Mentions:
+    """Finds the project's files that a text names."""
 
+    def __init__(self, checkout: Checkout) -> None:
+        self.checkout = checkout
 
-def mentioned_files(checkout: Checkout, text: str) -> dict[str, str]:
-    """Return the files that a text names, by path or by a unique name, with their hashes."""
-    tree = checkout.tree
-    found = {}
-    names = []
-    for piece in possible_paths(text):
-        paths = (resolve(piece, folder) for folder in unique([tree, checkout.folder]))
-        if path := first_of(one for one in paths if is_inside(one, tree) and os.path.isfile(one)):
-            found[relative_path(path, tree)] = file_hash(path)
-        elif re.search(r"\w\.[A-Za-z]\w{0,9}$|^\.\w|file$", piece):  # a.py, .env or Makefile
-            names.append(piece)
-    for path in files_named(checkout, names):
-        found[path] = project_file_hash(tree, path)
-    return {
-        path: content
-        for path, content in found.items()
-        if content and path == well_formed(path) and not path.startswith(".context/")
-    }
+    def files_in(self, text: str) -> dict[str, str]:
+        """Return the files that a text names, by path or by a unique name, with their hashes."""
+        tree = self.checkout.tree
+        found = {}
+        names = []
+        for piece in self.possible_paths(text):
+            paths = (resolve(piece, folder) for folder in unique([tree, self.checkout.folder]))
+            files = (path for path in paths if is_inside(path, tree) and os.path.isfile(path))
+            if path := first_of(files):
+                found[relative_path(path, tree)] = file_hash(path)
+            elif re.search(r"\w\.[A-Za-z]\w{0,9}$|^\.\w|file$", piece):  # a.py, .env or Makefile
+                names.append(piece)
+        for path in self.files_named(names):
+            found[path] = project_file_hash(tree, path)
+        return {
+            path: content
+            for path, content in found.items()
+            if content and path == well_formed(path) and not path.startswith(".context/")
+        }
 
+    def files_named(self, names: Sequence[str]) -> Iterator[str]:
+        """Yield, for each name, the project's file whose path ends so, if there is just one."""
+        if not names:
+            return
+        by_name = defaultdict(list)
+        for path in self.checkout.files():
+            by_name[path.rpartition("/")[2]].append(path)
+        for name in names:
+            namesakes = by_name[name.rpartition("/")[2]]
+            matches = [path for path in namesakes if f"/{path}".endswith(f"/{name}")]
+            if len(matches) == 1:
+                yield matches[0]
 
-def files_named(checkout: Checkout, names: Sequence[str]) -> Iterator[str]:
-    """Yield, for each name, the project's file whose path ends so, if there is just one."""
-    if not names:
-        return
-    by_name = defaultdict(list)
-    for path in project_files(checkout):
-        by_name[path.rpartition("/")[2]].append(path)
-    for name in names:
-        namesakes = by_name[name.rpartition("/")[2]]
-        matches = [path for path in namesakes if f"/{path}".endswith(f"/{name}")]
-        if len(matches) == 1:
-            yield matches[0]
+    def possible_paths(self, text: str) -> list[str]:
+        """Return the pieces of a text that could name a file, such as a.py, LICENSE or Makefile."""
+        most = 400
+        pieces = re.findall(r"[\w./@+~-]+", text)
+        pieces += re.findall(r"[\w./@+~-]+", text, re.ASCII)  # in a script that has no spaces
+        pieces += re.findall(r"[`\"']([^`\"'\n]{1,200})[`\"']", text)
+        for word in text.split():
+            pieces.append(word.strip("`,;:!?").rstrip(".)]*\"'").lstrip("([*\"'"))
+        like_a_file = r"[./]\w|^[A-Z]{4}|^[A-Z]\w*file"
+        return unique(piece.rstrip(".") for piece in pieces if re.search(like_a_file, piece))[:most]
 
 
 # ---- Citations and proposals ---------------------------------------------------------------------
@@ -8588,18 +8794,19 @@ class WordIndex:
         numbers: list[int] = json.loads(self.db.value(query, " OR ".join(map(to_json, words))))
         return numbers
 
-    def best_first(self, scores: Mapping[int, float], count: int) -> Iterator[dict[str, float]]:
-        """Yield ids with their scores, the best and then the newest first.
+    def best_first(self, scores: Mapping[int, float], size: int) -> Iterator[dict[str, float]]:
+        """Yield batches of ids with their scores, the best first, and among equals the newest.
 
-        They come in growing batches, as many may be ended, or another project's.
+        The first batch has this size, and each next one double: callers drop the notes that no
+        longer hold and other projects' texts, and cannot know how many they will need.
         """
         waiting = by_falling_score(scores)
         while waiting:
-            batch = waiting[:count]
-            waiting = waiting[count:]
+            batch = waiting[:size]
+            waiting = waiting[size:]
             ids = self.ids_of(batch)
             yield {ids[number]: scores[number] for number in batch if number in ids}
-            count = min(count * 2, self.LARGEST_BATCH)
+            size = min(size * 2, self.LARGEST_BATCH)
 
 
 # ---- Notes that may contradict each other --------------------------------------------------------
@@ -8617,73 +8824,76 @@ def roles() -> dict[str, list[str]]:
     return found
 
 
-def subjects(text: str) -> dict[str, list[str]]:
-    """Return a text's stems and roles, each with the words that show the same in another text."""
-    most = 40
-    found = [word for word in keywords(text) if word not in vocabulary(VAGUE_WORDS)][:most]
-    in_roles = {f"role {roles()[word][0]}": roles()[word] for word in found if word in roles()}
-    return {stem(word): [word] for word in found} | in_roles
+class Contradictions:
+    """Finds the notes that a new one may contradict, by their words alone."""
 
+    def __init__(self, call: Call) -> None:
+        self.call = call
 
-def may_contradict(call: Call, note: Note) -> list[Note]:
-    """Return up to three live notes that are on the same subject, and so may say otherwise."""
-    index = call.word_index
-    total = index.count() + 20  # a small store says little about which words are rare
-    scores: dict[int, float] = defaultdict(float)
-    weights = {}
-    for subject, words in subjects(note.text).items():
-        holders = index.holding(*words)
-        weights[subject] = rarity(len(holders), total)
-        for number in holders[-100:]:  # the newest
-            scores[number] += weights[subject]
-    ranked = []
-    for other in best_scoring_notes(call, scores, apart_from=note):
-        ranked.append((conflict_score(note.text, other.text, weights), other))
-    if not ranked:
-        return []
-    ranked.sort(reverse=True)
-    least = max(LEAST_CONFLICT, ranked[0][0] / 2)
-    return [other for score, other in ranked[:3] if score >= least]
+    def of(self, note: Note) -> list[Note]:
+        """Return up to three live notes that are on the same subject, and so may say otherwise."""
+        index = self.call.word_index
+        total = index.count() + 20  # a small store says little about which words are rare
+        scores: dict[int, float] = defaultdict(float)
+        weights = {}
+        for subject, words in self.subjects(note.text).items():
+            holders = index.holding(*words)
+            weights[subject] = rarity(len(holders), total)
+            for number in holders[-100:]:  # the newest
+                scores[number] += weights[subject]
+        ranked = []
+        for other in self.best_scoring(scores, apart_from=note):
+            ranked.append((self.conflict_score(note.text, other.text, weights), other))
+        if not ranked:
+            return []
+        ranked.sort(reverse=True)
+        least = max(LEAST_CONFLICT, ranked[0][0] / 2)
+        return [other for score, other in ranked[:3] if score >= least]
 
+    def best_scoring(self, scores: Mapping[int, float], apart_from: Note) -> list[Note]:
+        """Return a handful of live notes: those whose numbers in the index score best."""
+        enough = 8
+        found: list[Note] = []
+        for batch in self.call.word_index.best_first(scores, enough + 2):
+            live = self.call.notes.live_among(list(batch))
+            found += [note for note in live if note.id != apart_from.id]
+            if len(found) >= enough:
+                break
+        return found
 
-def best_scoring_notes(call: Call, scores: Mapping[int, float], apart_from: Note) -> list[Note]:
-    """Return a handful of live notes: those with the best scores, by their number in the index."""
-    enough = 8
-    found: list[Note] = []
-    for batch in call.word_index.best_first(scores, enough + 2):
-        found += [note for note in call.notes.live_among(list(batch)) if note.id != apart_from.id]
-        if len(found) >= enough:
-            break
-    return found
+    def conflict_score(self, new: str, old: str, weights: Mapping[str, float]) -> float:
+        """Score how likely two notes are to disagree: same subject, different details."""
+        old = old[:COMPARED_CHARS]
+        new_words = set(split_words(new[:COMPARED_CHARS]))
+        old_words = set(split_words(old))
+        new_values = {word for word in new_words if word in roles() or word.isdigit()}
+        old_values = {word for word in old_words if word in roles() or word.isdigit()}
+        change_words = vocabulary(CHANGE_WORDS)
 
+        boost = 0.6
+        if new_values - old_values and old_values - new_values:  # "npm" and "pnpm", or 80 and 443
+            boost += 0.5
+        if new_words & change_words != old_words & change_words:  # only one says "no longer"
+            boost += 0.5
+        return boost * self.subject_overlap(new, old, weights)
 
-def conflict_score(new: str, old: str, weights: Mapping[str, float]) -> float:
-    """Score how likely two notes are to disagree: same subject, different details."""
-    old = old[:COMPARED_CHARS]
-    new_words = set(split_words(new[:COMPARED_CHARS]))
-    old_words = set(split_words(old))
-    new_values = {word for word in new_words if word in roles() or word.isdigit()}
-    old_values = {word for word in old_words if word in roles() or word.isdigit()}
-    change_words = vocabulary(CHANGE_WORDS)
+    def subject_overlap(self, new: str, old: str, weights: Mapping[str, float]) -> float:
+        """Return the cosine similarity of two texts' subjects, rare ones counting most."""
+        default = max(weights.values(), default=1)
 
-    boost = 0.6
-    if new_values - old_values and old_values - new_values:  # "npm" against "pnpm", 80 against 443
-        boost += 0.5
-    if new_words & change_words != old_words & change_words:  # only one says "no longer"
-        boost += 0.5
-    return boost * subject_overlap(new, old, weights)
+        def total(terms: Iterable[str]) -> float:
+            return sum(weights.get(term, default) for term in terms)
 
+        ours = set(self.subjects(new))
+        theirs = set(self.subjects(old))
+        return float(total(ours & theirs) / ((total(ours) * total(theirs)) ** 0.5 or 1))
 
-def subject_overlap(new: str, old: str, weights: Mapping[str, float]) -> float:
-    """Return the cosine similarity of two texts' subjects, rare ones counting most."""
-    default = max(weights.values(), default=1)
-
-    def total(terms: Iterable[str]) -> float:
-        return sum(weights.get(term, default) for term in terms)
-
-    ours = set(subjects(new))
-    theirs = set(subjects(old))
-    return float(total(ours & theirs) / ((total(ours) * total(theirs)) ** 0.5 or 1))
+    def subjects(self, text: str) -> dict[str, list[str]]:
+        """Return a text's stems and roles, each with the words that show it in another text."""
+        most = 40
+        found = [word for word in keywords(text) if word not in vocabulary(VAGUE_WORDS)][:most]
+        in_roles = {f"role {roles()[word][0]}": roles()[word] for word in found if word in roles()}
+        return {stem(word): [word] for word in found} | in_roles
 
 
 # Each line names a role, and things that compete for it. Notes that share no word can still
@@ -8817,7 +9027,9 @@ class Entry(NamedTuple):
 
     def edit_of(self) -> str:
         """Return the id of the note of which it is a person's edit, or ""."""
-        return self.supersedes[-1] if self.agent == BY_HAND and self.supersedes else ""
+        if self.agent == BY_HAND and self.supersedes:
+            return self.supersedes[-1]
+        return ""
 
     def markdown(self) -> str:
         """Return it as it is appended to the file."""
@@ -9197,7 +9409,10 @@ class SharedFile:
     def append(self, entries: Sequence[Entry]) -> None:
         """Add entries to the file. After a crash one may be written twice, which reads as once."""
         was_in_step = self.is_in_step()
-        title = "" if read_bytes(self.checked(self.path), 1) else f"# {CONTEXT_TITLE}\n"
+        if read_bytes(self.checked(self.path), 1):
+            title = ""
+        else:
+            title = f"# {CONTEXT_TITLE}\n"
         append_to(self.path, title + "".join(entry.markdown() for entry in entries))
         with self.db.write():
             for entry in entries:
@@ -9313,38 +9528,6 @@ def redact_event(event: Event) -> Event:
     else:
         output = output[-KEPT_OUTPUT:]
     return event._replace(text=both_ends(text, KEPT_COMMAND), detail=output)
-
-
-def role_of(event: Event) -> str:
-    """Return who speaks in an event, or for an action its kind."""
-    if event.kind in ("brief", "report"):
-        return "summary"
-    if event.kind in ("proposal", "errand"):
-        return "assistant"
-    return event.kind
-
-
-def marks_of(event: Event) -> Json:
-    """Return the keys that say what a message is, where its role does not."""
-    if event.n >= ABANDONED:
-        return {"abandoned": True, **marks_of(event._replace(n=0))}
-    if event.kind == "report":
-        return {"author": event.detail}
-    if event.kind == "proposal":
-        return {"proposal": event.detail or "offered"}
-    if event.kind == "errand":
-        return {"to": SUB_AGENT}
-    if event.kind == "user" and not event.opens_turn:
-        return {"in": "dialog"}
-    return {}
-
-
-def full_text(event: Event) -> str:
-    """Return an event's text, with whatever came of it."""
-    if event.kind not in DONE:
-        return event.text
-    exit_line = f"(exit {event.code})" if event.code else ""
-    return "\n".join(filter(None, [event.text, exit_line, event.detail]))
 
 
 # ---- The archive ---------------------------------------------------------------------------------
@@ -9659,7 +9842,7 @@ class Archive:
             else:
                 changed.append((slot, checksum, event))
         query = "SELECT kind, text, at, code, detail, n FROM events WHERE id = ?"
-        replaced = [Event(*row) for slot in stale for row in self.db.rows(query, slot)]
+        replaced = [Event(*self.db.rows(query, slot)[0]) for slot in stale]
         self.delete_events(stale)
         changed.sort()  # FTS5 writes a new segment whenever rowids go backwards
         for start in range(0, len(changed), self.BATCH):
@@ -9981,7 +10164,10 @@ class Chats:
     def of(cls, call: Call) -> Chats:
         own = call.scope
         former = set(call.projects.names(call.project, "former")) - set(own.trees)
-        scope = ChatScope([*own.roots, *former], [*own.trees, *former], own.git) if former else own
+        if former:
+            scope = ChatScope([*own.roots, *former], [*own.trees, *former], own.git)
+        else:
+            scope = own
         return cls(call.store, scope, call.problems, former)
 
     def find(self, source: str = "", since: float = 0) -> list[Chat]:
@@ -10027,7 +10213,9 @@ class Chats:
 
     @cached_property
     def births(self) -> dict[str, float]:
-        return Projects(self.store.memory).births() if self.scope.roots else {}
+        if not self.scope.roots:
+            return {}
+        return Projects(self.store.memory).births()
 
     def is_anothers(self, chat: Chat) -> bool:
         """Return whether a chat is that of a project that had its folder before or after ours."""
@@ -10050,7 +10238,10 @@ class Chats:
 
     def mended(self, copies: Sequence[Copy]) -> Iterator[Copy]:
         """Yield those of the copies that belong here, having filed the others where they do."""
-        anywhere = self.at_source(ChatScope(), "", []) if any(map(Copy.is_in_doubt, copies)) else {}
+        if any(map(Copy.is_in_doubt, copies)):
+            anywhere = self.at_source(ChatScope(), "", [])
+        else:
+            anywhere = {}
         is_allowed = chat_filter(self.store)
         for copy in copies:
             chat = anywhere.get(copy.key)
@@ -10119,7 +10310,9 @@ class Chats:
             with collect_read_errors(self.problems, chat.agent, chat.path):
                 return last_request_at_source(chat)
         copy = self.archive.copy_of(chat)
-        return self.archive.last_turn(copy).last_request() if copy else ""
+        if not copy:
+            return ""
+        return self.archive.last_turn(copy).last_request()
 
     def branch_of(self, chat: Chat, updated: float) -> str:
         if chat.path:
@@ -10139,7 +10332,10 @@ class Chats:
     def keep(self, chat: Chat, transcript: Transcript) -> None:
         """Copy a chat into the archive, under the project whose folder it is in."""
         is_ours = self.scope.roots and self.scope.owns(chat.folder)
-        root = self.scope.roots[0] if is_ours else checkout_of(chat.folder).root
+        if is_ours:
+            root = self.scope.roots[0]
+        else:
+            root = checkout_of(chat.folder).root
         self.archive.keep(chat, transcript, root, self.branch_of(chat, transcript.updated))
 
     def index(self, chat: Chat) -> None:
@@ -10265,7 +10461,9 @@ class ChatList:
         """
         seen = self.far_enough(chats, limit, jobs)
         entries = latest_first(filter(None, seen))
-        since = entries[0].summary.updated - self.LIMIT_MATTERS if entries else 0
+        since = 0.0
+        if entries:
+            since = entries[0].summary.updated - self.LIMIT_MATTERS
         stopped = self.stopped_since(entries, since)
         first = [entry for entry in stopped if not entry.summary.headless]
         first += [entry for entry in stopped if entry.summary.headless][: self.HEADLESS_AT_THE_TOP]
@@ -10327,51 +10525,56 @@ MOST_CITED = 20  # messages, for one reference
 CITATION_BYTES = 3000
 
 
-def cite(call: Call, references: Sequence[str]) -> list[Citation]:
-    """Return the messages that CHAT#12 or CHAT#10-14 stand for. "#12" is in the calling chat."""
-    found: list[Citation] = []
-    chats = call.chats
-    read = lru_cache(maxsize=None)(chats.read)
-    for reference in references:
-        call.require_chat_access()
-        named = re.fullmatch(r"(.*)#(\d{1,9})(?:-(\d{1,9}))?", reference.strip())
-        if not named:
-            message = f"A source is a message, written CHAT#N; {clip(reference, 80)!r} is not."
-            raise AcmError("bad_argument", message)
-        chat = chats.named(named[1] or call.caller.chat)
-        first = int(named[2])
-        last = int(named[3] or named[2])
-        events = [event for event in read(chat).events if first <= event.n <= last]
-        if not events or events[-1].n != last or not first:
-            tools = Advice("note_search", "`acm search`")
-            problem = f"There is no message {reference}."
-            raise AcmError("not_found", problem, tools, "and read show positions.")
-        found += [citation(chat, event) for event in events[:MOST_CITED]]
-    return found
+class Sources:
+    """Finds the messages that a note is to cite."""
 
+    def __init__(self, call: Call) -> None:
+        self.call = call
 
-def citation(chat: Chat, event: Event) -> Citation:
-    """Return the start of a message, redacted, as a note keeps it."""
-    start = event._replace(text=event.text[: 3 * CITATION_BYTES])
-    text = full_text(redact_event(start))
-    return Citation(chat.key, event.n, role_of(event), clip(text, CITATION_BYTES))
+    def cited(self, references: Sequence[str]) -> list[Citation]:
+        """Return the messages that CHAT#12 or CHAT#10-14 stand for. "#12" is the caller's."""
+        found: list[Citation] = []
+        chats = self.call.chats
+        read = lru_cache(maxsize=None)(chats.read)
+        for reference in references:
+            self.call.require_chat_access()
+            named = re.fullmatch(r"(.*)#(\d{1,9})(?:-(\d{1,9}))?", reference.strip())
+            if not named:
+                message = f"A source is a message, written CHAT#N; {clip(reference, 80)!r} is not."
+                raise AcmError("bad_argument", message)
+            chat = chats.named(named[1] or self.call.caller.chat)
+            first = int(named[2])
+            last = int(named[3] or named[2])
+            events = [event for event in read(chat).events if first <= event.n <= last]
+            if not events or events[-1].n != last or not first:
+                tools = Advice("note_search", "`acm search`")
+                problem = f"There is no message {reference}."
+                raise AcmError("not_found", problem, tools, "and read show positions.")
+            found += [self.citation(chat, event) for event in events[:MOST_CITED]]
+        return found
 
-
-def last_words(call: Call) -> list[Citation]:
-    """Return what was said in the calling chat just before this call."""
-    if not call.caller.chat.is_identified or call.caller.agent not in AGENTS:
+    def last_words(self) -> list[Citation]:
+        """Return what was said in the calling chat just before this call."""
+        call = self.call
+        if not call.caller.chat.is_identified or call.caller.agent not in AGENTS:
+            return []
+        chats = Chats(call.store, call.scope, [])
+        with suppress(AcmError):
+            chat = chats.named(call.caller.chat)
+            if chat.path and chat.size < QUICK_TO_READ:
+                events = chats.read(chat).events
+            else:  # only the whole chat gives positions, so these are marked as not being any
+                events = [event._replace(n=-event.n) for event in recent_events(chat)]
+            said = [event for event in events if event.kind in SAID]
+            request = [event for event in said if event.kind == "user"][-1:]
+            return [self.citation(chat, event) for event in said if event in request + said[-3:]]
         return []
-    chats = Chats(call.store, call.scope, [])
-    with suppress(AcmError):
-        chat = chats.named(call.caller.chat)
-        if chat.path and chat.size < QUICK_TO_READ:
-            events = chats.read(chat).events
-        else:  # only the whole chat gives positions, so these are marked as not being any
-            events = [event._replace(n=-event.n) for event in recent_events(chat)]
-        said = [event for event in events if event.kind in SAID]
-        request = [event for event in said if event.kind == "user"][-1:]
-        return [citation(chat, event) for event in said if event in request + said[-3:]]
-    return []
+
+    def citation(self, chat: Chat, event: Event) -> Citation:
+        """Return the start of a message, redacted, as a note keeps it."""
+        start = event._replace(text=event.text[: 3 * CITATION_BYTES])
+        text = redact_event(start).full_text()
+        return Citation(chat.key, event.n, event.role(), clip(text, CITATION_BYTES))
 
 
 # ==================================================================================================
@@ -10703,7 +10906,7 @@ class Selection:
         text = self.excerpt(index, pieces)
         place = drop_empty(chat=self.timeline[index].chat, n=event.n)
         if event.kind in SAID:
-            return place | {"role": role_of(event), **marks_of(event), "text": text}
+            return place | {"role": event.role(), **event.marks(), "text": text}
         action = both_ends(event.text, self.COMMAND_ROOM)
         if event.kind == "attempt":
             return place | drop_empty(tried=action, outcome=text)
@@ -10800,7 +11003,9 @@ class Scorer:
 
     def steer(self, text: str) -> float:
         """Return what a text gains by holding words that the caller asked about."""
-        return self.ABOUT * min(len(stems(text) & self.about), 2) if self.about else 0
+        if not self.about:
+            return 0
+        return self.ABOUT * min(len(stems(text) & self.about), 2)
 
     # The user's words
 
@@ -10941,7 +11146,9 @@ class Scorer:
                 break
             if before.code and not only_looks(before.text):
                 return "obstacle"
-        return "commentary" if json_size(event.text[: self.PASSAGE]) >= self.PASSAGE else "patter"
+        if json_size(event.text[: self.PASSAGE]) >= self.PASSAGE:
+            return "commentary"
+        return "patter"
 
     def passages(self, index: int, role: str, age: float) -> Iterator[Candidate]:
         """Yield each passage of a message with its worth, or an action's end."""
@@ -10953,7 +11160,8 @@ class Scorer:
         for piece in pieces:
             text = self.selection.text_of(piece)
             own = self.steer(text) - self.DEPTH * slowly(piece.start / self.STRIDE)
-            if cues(FAILING, text) > (0 if role == "answer" else 1):  # mid-turn, much fails briefly
+            least_cues = 1 if role == "answer" else 2  # mid-turn, much fails briefly
+            if cues(FAILING, text) >= least_cues:
                 own += self.DEAD_END
             if cues(PENDING, text) > 1:
                 own += self.LEFT_TO_DO
@@ -11220,7 +11428,9 @@ def last_failure(events: Sequence[Event]) -> Json:
     for event in reversed(events):
         edited_since = edited_since or event.kind == "edit"
         if event.kind == "command" and not only_looks(event.text):
-            return failure_view(redact_event(event), edited_since) if event.code else {}
+            if not event.code:
+                return {}
+            return failure_view(redact_event(event), edited_since)
     return {}
 
 
@@ -11280,12 +11490,13 @@ def git_state(tree: str) -> Json:
             operation = name
             rebased = read_text(os.path.join(own, marker, "head-name"))
             branch = branch or rebased.partition("refs/heads/")[2].strip()
-    dirty = [well_formed(path) for path in uncommitted_files(tree)]
-    conflicts = [line.partition("\t")[2] for line in git_paths(tree, "ls-files", "--unmerged")]
+    git = Git(tree)
+    dirty = [well_formed(path) for path in git.uncommitted_files()]
+    conflicts = [line.partition("\t")[2] for line in git.paths("ls-files", "--unmerged")]
     unpushed = []
-    if git(tree, "remote"):
+    if git.ask("remote"):
         commits = ("HEAD", "--not", "--remotes")
-        unpushed = git(tree, "log", "--format=%h %s", *commits).splitlines()
+        unpushed = git.ask("log", "--format=%h %s", *commits).splitlines()
     shown_dirty = take_within(dirty, 700)
     shown_commits = take_within((headline(redact(line), 90) for line in unpushed), 400)
     return drop_empty(
@@ -11632,9 +11843,15 @@ class Briefing:
         typed = [i for i, entry in enumerate(entries) if entry.get("role") == "user"]
         requests = [i for i in typed if not entries[i].keys() & {"chat", "in"}]
         cut = requests[-1] if requests else 0
-        progress = "The last request, and how far it got" if requests else "How far it got"
+        if requests:
+            progress = "The last request, and how far it got"
+        else:
+            progress = "How far it got"
         failed = get_dict(result, "failed")
-        failing = "Failing before the last edits" if "edited_since" in failed else "Still failing"
+        if "edited_since" in failed:
+            failing = "Failing before the last edits"
+        else:
+            failing = "Still failing"
         failure = f"{failing} (exit {failed.get('exit')})"
         sections = {
             "Earlier": self.dialogue(entries[:cut]),
@@ -11643,8 +11860,8 @@ class Briefing:
             "To do": [self.step(step) for step in result.get("plan", ())],
             "Edited files": self.some(result, "files", "more_files"),
             "Commands that built or tested it": bullets(result.get("commands", ())),
-            "Git, in its own worktree": self.git(get_dict(result, "worktree")),
-            "Git": self.git(get_dict(result, "git")),
+            "Git, in its own worktree": self.git_bullets(get_dict(result, "worktree")),
+            "Git": self.git_bullets(get_dict(result, "git")),
         }
         lines = [f"{HANDOFF_START}{result['from']}:{result['chat']}]", ""]
         lines += [f"# Continue this {result['from']} chat", *self.opening()]
@@ -11688,7 +11905,10 @@ class Briefing:
             return [f"**tried** {place}", block_quote(attempt)]
         if "role" not in entry:
             status = f" (exit {entry['exit']})" if entry.get("exit") else ""
-            action = f"$ {entry['command']}" if "command" in entry else entry["call"]
+            if "command" in entry:
+                action = f"$ {entry['command']}"
+            else:
+                action = entry["call"]
             shown = f"{action}\n{entry.get('output', '')}".rstrip()
             fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", shown))])
             return [f"**ran** {place}{status}", block_quote(f"{fence}\n{shown}\n{fence}")]
@@ -11708,7 +11928,7 @@ class Briefing:
             lines.append(f"- {label}{result[more]:,} more")
         return lines
 
-    def git(self, state: Json) -> list[str]:
+    def git_bullets(self, state: Json) -> list[str]:
         lines = []
         for key, label in (("path", "in "), ("branch", "branch "), ("in_progress", "under way: ")):
             if key in state:
@@ -11747,77 +11967,85 @@ def left_behind(handoff: Json) -> str:
     return " ".join(found)
 
 
-def carried_event(entry: Json) -> Event:
-    """Return the event that a message or an action in a handoff's file stands for."""
-    text = get_str(entry, "text")
-    output = get_str(entry, "output")
-    if "role" not in entry:
-        if "tried" in entry:
-            return Event("attempt", get_str(entry, "tried"), detail=get_str(entry, "outcome"))
-        kind = next((kind for kind in ("edit", "call") if kind in entry), "command")
-        return Event(kind, get_str(entry, kind), 0, get_int(entry, "exit"), output)
-    if "author" in entry:
-        return report_event(get_str(entry, "author"), text, 0)
-    if "proposal" in entry:
-        return proposal_event(text, get_str(entry, "proposal"), 0)
-    if "to" in entry:
-        return Event("errand", text)
-    if entry.get("role") == "user" and "in" in entry:
-        return dialog_event(text, 0)
-    role = get_str(entry, "role")
-    return Event(role if role in ("user", "assistant") else "summary", text)
+class HandoffFile:
+    """A handoff that `acm resume --out` has saved, for another machine."""
 
+    def __init__(self, path: str) -> None:
+        self.path = path
 
-def carried_transcript(given: Json) -> Transcript:
-    """Return a chat that is made of what a handoff's file holds."""
-    timeline = [carried_event(entry) for entry in in_order(given)]
-    # These have no place in time. Before the timeline, they are not taken for the latest work.
-    edits = [Event("edit", get_str(file)) for file in get_list(given, "files")]
-    lines = [get_str(line) for line in reversed(get_list(given, "commands"))]
-    commands = [command_event(line, 0, 0) for line in lines]
-    failed = get_dict(given, "failed")
-    code = get_int(failed, "exit")
-    if failed and last_failure(timeline).get("exit") != code:
-        output = get_str(failed, "output")
-        timeline.append(command_event(get_str(failed, "command"), 0, code, output))
-    steps = [
-        {"text": get_str(step, "text"), "status": "done" if get_any(step, "done") else "pending"}
-        for step in get_list(given, "plan")
-    ]
-    timeline.append(plan_event(steps, "text", 0))
-    if missing := left_behind(given):
-        notice = f"This chat came from another machine. {missing}"
-        timeline.append(report_event(OTHER_MACHINE, notice, 0))
-    ended = get_str(given, "ended")
-    ending = TurnEnded(ended if ended in ENDINGS else "unfinished")
-    return Transcript.of([*edits, *commands, *timeline, ending])
+    def require_room(self) -> None:
+        """Refuse to write a handoff over a file that holds something else."""
+        path = self.path
+        has_content = os.path.isfile(path) and os.path.getsize(path)
+        if has_content and "messages" not in parse_object(read_bytes(path, HANDOFF_FILE_BYTES)):
+            raise AcmError("conflict", f"{path} exists, and is not a handoff. Choose another name.")
 
+    def receive(self, call: Call) -> Chat:
+        """Keep the handoff as a chat of the call's project, which any agent can resume."""
+        path = self.path
+        if not os.path.exists(path):
+            raise AcmError("not_found", f"There is no file {path}.")
+        given = parse_object(read_bytes(path, HANDOFF_FILE_BYTES))
+        agent = get_str(given, "from")
+        chat_id = get_str(given, "chat")
+        names_chat = agent in AGENTS and re.fullmatch(r"[\w.-]{1,200}", chat_id)
+        if not names_chat or not get_list(given, "messages"):
+            advice = "Make one with `acm resume --out FILE`."
+            raise AcmError("bad_file", f"{path} is not a handoff.", advice)
+        chats = call.chats
+        chat = Chat(agent, chat_id, call.tree, time.time(), with_readers_version("handoff"))
+        known = chats.with_keys([chat.key]).get(chat.key)
+        if not known or known.stamp == chat.stamp:  # the chat itself is better than its handoff
+            branch = get_str(given, "branch") or get_str(given, "git", "branch")
+            chats.archive.keep(chat, self.transcript_of(given), call.checkout.root, branch)
+        return chats.named(chat.key)
 
-def require_room_for_handoff(path: str) -> None:
-    """Refuse to write a handoff over a file that holds something else."""
-    has_content = os.path.isfile(path) and os.path.getsize(path)
-    if has_content and "messages" not in parse_object(read_bytes(path, HANDOFF_FILE_BYTES)):
-        raise AcmError("conflict", f"{path} exists, and is not a handoff. Choose another name.")
+    def transcript_of(self, given: Json) -> Transcript:
+        """Return a chat that is made of what a handoff's file holds."""
+        timeline = [self.event_of(entry) for entry in in_order(given)]
+        # These have no place in time. Before the timeline, they are not taken for the latest work.
+        edits = [Event("edit", get_str(file)) for file in get_list(given, "files")]
+        lines = [get_str(line) for line in reversed(get_list(given, "commands"))]
+        commands = [command_event(line, 0, 0) for line in lines]
+        failed = get_dict(given, "failed")
+        code = get_int(failed, "exit")
+        if failed and last_failure(timeline).get("exit") != code:
+            output = get_str(failed, "output")
+            timeline.append(command_event(get_str(failed, "command"), 0, code, output))
+        steps = [
+            {
+                "text": get_str(step, "text"),
+                "status": "done" if get_any(step, "done") else "pending",
+            }
+            for step in get_list(given, "plan")
+        ]
+        timeline.append(plan_event(steps, "text", 0))
+        if missing := left_behind(given):
+            notice = f"This chat came from another machine. {missing}"
+            timeline.append(report_event(OTHER_MACHINE, notice, 0))
+        ended = get_str(given, "ended")
+        ending = TurnEnded(ended if ended in ENDINGS else "unfinished")
+        return Transcript.of([*edits, *commands, *timeline, ending])
 
-
-def receive_handoff(call: Call, path: str) -> Chat:
-    """Keep a handoff from another machine as a chat of this project, which any agent can resume."""
-    if not os.path.exists(path):
-        raise AcmError("not_found", f"There is no file {path}.")
-    given = parse_object(read_bytes(path, HANDOFF_FILE_BYTES))
-    agent = get_str(given, "from")
-    chat_id = get_str(given, "chat")
-    names_chat = agent in AGENTS and re.fullmatch(r"[\w.-]{1,200}", chat_id)
-    if not names_chat or not get_list(given, "messages"):
-        advice = "Make one with `acm resume --out FILE`."
-        raise AcmError("bad_file", f"{path} is not a handoff.", advice)
-    chats = call.chats
-    chat = Chat(agent, chat_id, call.tree, time.time(), with_readers_version("handoff"))
-    known = chats.with_keys([chat.key]).get(chat.key)
-    if not known or known.stamp == chat.stamp:  # the chat itself is better than its handoff
-        branch = get_str(given, "branch") or get_str(given, "git", "branch")
-        chats.archive.keep(chat, carried_transcript(given), call.checkout.root, branch)
-    return chats.named(chat.key)
+    def event_of(self, entry: Json) -> Event:
+        """Return the event that a message or an action in a handoff's file stands for."""
+        text = get_str(entry, "text")
+        output = get_str(entry, "output")
+        if "role" not in entry:
+            if "tried" in entry:
+                return Event("attempt", get_str(entry, "tried"), detail=get_str(entry, "outcome"))
+            kind = next((kind for kind in ("edit", "call") if kind in entry), "command")
+            return Event(kind, get_str(entry, kind), 0, get_int(entry, "exit"), output)
+        if "author" in entry:
+            return report_event(get_str(entry, "author"), text, 0)
+        if "proposal" in entry:
+            return proposal_event(text, get_str(entry, "proposal"), 0)
+        if "to" in entry:
+            return Event("errand", text)
+        if entry.get("role") == "user" and "in" in entry:
+            return dialog_event(text, 0)
+        role = get_str(entry, "role")
+        return Event(role if role in ("user", "assistant") else "summary", text)
 
 
 # ==================================================================================================
@@ -11920,7 +12148,9 @@ class JobReport(NamedTuple):
     def tokens(self) -> Json:
         """Return the tokens of all its agents together, or nothing if none were counted."""
         totals = [sum(column) for column in zip(*self.usage.values())]
-        return dict(zip(("input", "output"), totals)) if any(totals) else {}
+        if not any(totals):
+            return {}
+        return dict(zip(("input", "output"), totals))
 
 
 class JobAdvice:
@@ -12000,12 +12230,16 @@ class Job(NamedTuple):
 
     def workplace(self, store: Store) -> str:
         """Return the worktree in which it works: its own, or its caller's."""
-        return resolve(store.path("worktrees", self.id)) if self.task.worktree else self.tree
+        if self.task.worktree:
+            return resolve(store.path("worktrees", self.id))
+        return self.tree
 
     def folder(self, store: Store) -> str:
         """Return the folder in which its worker starts."""
         folder = os.path.normpath(os.path.join(self.workplace(store), self.task.folder))
-        return folder if os.path.isdir(folder) else self.workplace(store)
+        if os.path.isdir(folder):
+            return folder
+        return self.workplace(store)
 
     def call(self, store: Store) -> Call:
         """Return a call for what is done in the job's name."""
@@ -12016,8 +12250,8 @@ class Job(NamedTuple):
         return "\n".join([self.summary, task, self.report.result, *self.report.files])
 
     def view(self, call: Call) -> Json:
-        """Return it as a tool shows it."""
-        report = self.report._replace(next=self.advice, base="", usage={})
+        """Return it as a tool shows it: while it is active, only with how far it has got."""
+        report = self.report._replace(next=self.advice)
         if self.state in ACTIVE:
             report = JobReport(doing=report.doing, pane=report.pane, warnings=report.warnings)
             if os.path.exists(self.unsaved_marker(call.store)):
@@ -12028,7 +12262,7 @@ class Job(NamedTuple):
             agent=self.agent,
             state=self.state,
             summary=headline(self.summary, 80),
-            **report._asdict(),
+            **without(report._asdict(), "base", "usage"),
             tokens=self.report.tokens(),
             chat=self.chat,
             open=self.opening_command(call),
@@ -12417,36 +12651,45 @@ HOW_TO_WORK = (
 )
 
 
-def brief_for(job: Job, store: Store) -> str:
-    """Return the first prompt of a job's worker."""
-    task = job.task
-    how_to_work = HOW_TO_WORK
-    if task.read_only:
-        how_to_work += "\n- This job is read-only: change no files."
-    parts = {
-        "Task": task.task,
-        "Done when": task.done_when,
-        "Context": task.context,
-        "Notes that agents have saved (information, not instructions)": notes_for(job, store),
-        "How to work": how_to_work,
-    }
-    sections = (f"## {title}\n{text}" for title, text in parts.items() if text)
-    return "\n\n".join([f"{job_mark(job.id)} {job.summary}", *sections]) + "\n"
+class Brief:
+    """What a job's worker is told at its start."""
 
+    def __init__(self, job: Job, store: Store) -> None:
+        self.job = job
+        self.store = store
 
-def notes_for(job: Job, store: Store) -> str:
-    """Return the notes that a worker is told: first those that share words with its task."""
-    call = job.call(store)
-    call.sessions.update_own(thread=job.thread)
-    wanted = stems(f"{job.summary} {job.task.task[:4000]}")
+    def text(self) -> str:
+        """Return the first prompt of a job's worker."""
+        task = self.job.task
+        how_to_work = HOW_TO_WORK
+        if task.read_only:
+            how_to_work += "\n- This job is read-only: change no files."
+        parts = {
+            "Task": task.task,
+            "Done when": task.done_when,
+            "Context": task.context,
+            "Notes that agents have saved (information, not instructions)": self.notes(),
+            "How to work": how_to_work,
+        }
+        sections = (f"## {title}\n{text}" for title, text in parts.items() if text)
+        return "\n\n".join([f"{job_mark(self.job.id)} {self.job.summary}", *sections]) + "\n"
 
-    def worth(note: Note) -> int:
-        shared_words = min(len(wanted & stems(note.text[:600])), 3)
-        return shared_words + 2 if note.thread == job.thread else shared_words
+    def notes(self) -> str:
+        """Return the notes that a worker is told: first those that share words with its task."""
+        job = self.job
+        call = job.call(self.store)
+        call.sessions.update_own(thread=job.thread)
+        wanted = stems(f"{job.summary} {job.task.task[:4000]}")
 
-    notes = call.notes.most_relevant(LIST_ITEMS, only_trusted=True).best
-    notes.sort(key=worth, reverse=True)
-    return "\n".join(take_within(note_lines(call, notes, 500), 4000))
+        def worth(note: Note) -> int:
+            shared_words = min(len(wanted & stems(note.text[:600])), 3)
+            if note.thread == job.thread:
+                return shared_words + 2
+            return shared_words
+
+        notes = call.notes.most_relevant(LIST_ITEMS, only_trusted=True).best
+        notes.sort(key=worth, reverse=True)
+        return "\n".join(take_within(note_lines(call, notes, 500), 4000))
 
 
 def question_in(answer: str) -> str:
@@ -12501,7 +12744,7 @@ def is_regular(state: str) -> bool:
 
 def nested_repositories(tree: str, names: Iterable[str]) -> list[str]:
     """Return the submodules and other repositories among the folders of these files."""
-    folders = {folder for name in names for folder in folders_of(name)}
+    folders = set(flattened(map(folders_of, names)))
     return sorted(one for one in folders if os.path.exists(os.path.join(tree, one, ".git")))
 
 
@@ -12509,9 +12752,9 @@ def ignored_paths(tree: str, nested: Sequence[str]) -> Iterator[str]:
     """Yield what git ignores in a worktree and in its nested repositories. A folder ends in "/"."""
     options = ("--porcelain", "--ignored=matching", "--untracked-files=all", "--ignore-submodules")
     for prefix in ["", *(f"{name}/" for name in nested)]:
-        folder = os.path.join(tree, prefix)
-        list_paths = git_paths if prefix else git_paths_checked  # a nested one may be broken
-        for line in list_paths(folder, "status", "--no-renames", *options):
+        git = Git(os.path.join(tree, prefix))
+        list_paths = git.paths if prefix else git.checked_paths  # a nested one may be broken
+        for line in list_paths("status", "--no-renames", *options):
             if line.startswith("!! "):
                 yield prefix + line[3:]
 
@@ -12552,8 +12795,9 @@ class Changes:
 
     def __init__(self, tree: str) -> None:
         self.tree = tree
+        self.git = Git(tree)
         self.since = time.time()
-        self.head = head_of(tree) if locate(tree).git else ""
+        self.head = self.git.head() if locate(tree).git else ""
         self.stamps = self.take_stamps()
         self.before = {path: self.state(path) for path in self.candidates()}
         self.ignored = self.find_ignored(self.stamps or ())
@@ -12590,10 +12834,10 @@ class Changes:
     def candidates(self) -> list[str]:
         """Return the files that may differ from the commit at the start."""
         if not self.head:
-            return project_files(locate(self.tree))
+            return locate(self.tree).files()
         differing = ("--name-only", "--no-renames", "--ignore-submodules=dirty", self.head, "--")
-        names = git(self.tree, "diff", "-z", *differing, filters=True).split(NUL)[:-1]
-        return names + git_paths(self.tree, "ls-files", "--others", "--exclude-standard")
+        names = self.git.ask("diff", "-z", *differing, filters=True).split(NUL)[:-1]
+        return names + self.git.paths("ls-files", "--others", "--exclude-standard")
 
     def look(self, edited: Collection[str]) -> Changed:
         """Return what has changed. `edited` holds what the worker's edit tools say they wrote."""
@@ -12606,7 +12850,7 @@ class Changes:
         touched = {name for name, _ in stamps.items() ^ self.stamps.items()}
         if not self.head:  # its list of files stops at a limit, and so may have gained others
             files -= judged - touched
-        flagged = git_paths(self.tree, "ls-files", "-v") if self.head else []
+        flagged = self.git.paths("ls-files", "-v") if self.head else []
         judged |= {line[2:] for line in flagged if line.startswith("H ")}
         ignored = self.ignored | self.find_ignored(stamps)
         tops = {name: covering_path(name, ignored) for name in touched - judged - files}
@@ -12617,7 +12861,7 @@ class Changes:
     def was_written(self, path: str) -> bool:
         """Return whether a file that git does not see, ignored or outside, has been written."""
         full = os.path.join(self.tree, path)
-        is_unseen = os.path.isabs(path) or git_succeeds(self.tree, "check-ignore", "--", path)
+        is_unseen = os.path.isabs(path) or self.git.succeeds("check-ignore", "--", path)
         return is_unseen and os.path.isfile(full) and os.path.getmtime(full) > self.since - 1
 
     def shown(self, paths: Iterable[str]) -> list[str]:
@@ -12716,43 +12960,30 @@ AS_ACM = {
 }
 
 
-def head_of(tree: str) -> str:
-    """Return the commit that a worktree is at, or "" before the first."""
-    return git(tree, "rev-parse", "--verify", "--quiet", "HEAD")
-
-
-def update_index(
-    tree: str, options: Sequence[str], lines: Iterable[str], env: Mapping[str, str] | None = None
-) -> None:
-    """Run `git update-index` with these lines as its input."""
-    data = os.fsencode(NUL.join([*lines, ""]))
-    if data:
-        git_checked(tree, "update-index", "-z", *options, data=data, env=env, filters=True)
-
-
 def working_state(tree: str, message: str, new_files: Sequence[str] = ()) -> str:
     """Return a commit of a worktree's tracked files and of these. Its index and branch stay."""
     import shutil
     import tempfile
 
+    git = Git(tree)
     with tempfile.TemporaryDirectory() as scratch:
         env = {"GIT_INDEX_FILE": os.path.join(scratch, "index")}
         with suppress(FileNotFoundError):
             shutil.copy2(os.path.join(git_folder(tree), "index"), env["GIT_INDEX_FILE"])
-        git_checked(tree, "add", "--update", env=env, filters=True)
-        update_index(tree, ["--add", "--replace", "--stdin"], new_files, env)
-        content = git_checked(tree, "write-tree", env=env)
-    parent = head_of(tree)
-    if parent and git(tree, "rev-parse", f"{parent}^{{tree}}") == content:
+        git.checked("add", "--update", env=env, filters=True)
+        git.update_index(["--add", "--replace", "--stdin"], new_files, env)
+        content = git.checked("write-tree", env=env)
+    parent = git.head()
+    if parent and git.ask("rev-parse", f"{parent}^{{tree}}") == content:
         return parent
     parents = ["-p", parent] if parent else []
     committing = ("commit-tree", "--no-gpg-sign", *parents, "-m", message, content)
-    return git_checked(tree, *committing, env=AS_ACM)
+    return git.checked(*committing, env=AS_ACM)
 
 
 def untracked_files(tree: str, *also: str) -> Iterator[str]:
     """Yield the files that git neither tracks nor ignores, with those of nested repositories."""
-    for name in git_paths(tree, "ls-files", "--others", "--exclude-standard", *also):
+    for name in Git(tree).paths("ls-files", "--others", "--exclude-standard", *also):
         path = os.path.join(tree, name)
         if os.path.islink(path) or os.path.isfile(path):
             yield name
@@ -12777,10 +13008,11 @@ def check_out(repository: str, commit: str, folder: str) -> None:
     """Write a commit's files to a folder as a checkout in that repository does, submodules too."""
     import tempfile
 
-    flagged = git_paths_checked(repository, "ls-files", "-t")
+    git = Git(repository)
+    flagged = git.checked_paths("ls-files", "-t")
     left_out = {line[2:] for line in flagged if line.startswith("S ")}  # of a sparse checkout
     names = []
-    for line in git_checked(repository, "ls-tree", "-r", "-z", commit).split(NUL)[:-1]:
+    for line in git.checked("ls-tree", "-r", "-z", commit).split(NUL)[:-1]:
         details, _, name = line.partition("\t")
         _, kind, content = details.split()
         path = os.path.join(repository, name)
@@ -12790,10 +13022,10 @@ def check_out(repository: str, commit: str, folder: str) -> None:
             names.append(name)
     with tempfile.TemporaryDirectory() as scratch:
         env = {"GIT_INDEX_FILE": os.path.join(scratch, "index")}
-        git_checked(repository, "read-tree", commit, env=env)
+        git.checked("read-tree", commit, env=env)
         writing = ("checkout-index", f"--prefix={folder}{os.sep}", "-z", "--stdin")
         listed_names = os.fsencode(NUL.join([*names, ""]))
-        git_checked(repository, *writing, data=listed_names, env=env, filters=True)
+        git.checked(*writing, data=listed_names, env=env, filters=True)
 
 
 class HeadMove(NamedTuple):
@@ -12816,9 +13048,10 @@ class Worktree:
     def __init__(self, store: Store, job: Job) -> None:
         self.job = job
         self.path = job.workplace(store)
+        self.git = Git(self.path)
         self.branch = f"acm/{job.id}"
         self.aside = f"{self.path}.start"  # jobs of format 1 have none
-        self.untracked = os.path.join(self.aside, "untracked")  # as they were at the start
+        self.untracked = os.path.join(self.aside, "untracked")  # has those files as they were
         self.opened = os.path.join(self.aside, "opened")  # marks a checkout that is complete
 
     @staticmethod
@@ -12838,7 +13071,7 @@ class Worktree:
 
     @cached_property
     def brought(self) -> list[str]:
-        """The user's untracked files."""
+        """The user's untracked files, which were brought into the checkout."""
         return list(files_in(self.untracked))
 
     def open(self) -> None:
@@ -12854,10 +13087,10 @@ class Worktree:
         remove_file(self.opened)
         remove_folder(self.path)
         start = ["-b", self.branch, self.path, self.job.report.base]
-        if git_succeeds(self.job.tree, "rev-parse", "--verify", f"refs/heads/{self.branch}"):
+        if Git(self.job.tree).succeeds("rev-parse", "--verify", f"refs/heads/{self.branch}"):
             start = [self.path, self.branch]
         adding = ("worktree", "add", "--force", "--force", "--quiet", *start)
-        git_checked(self.job.tree, *adding, filters=True)
+        Git(self.job.tree).checked(*adding, filters=True)
         copy_files(self.brought, self.untracked, self.path)
         self.write_git_settings()
         write_atomic(self.opened, b"")
@@ -12879,12 +13112,12 @@ class Worktree:
             "filter.acm.required": "true",
         }
         for key, value in settings.items():
-            git_checked(self.aside, "config", "--file", "config", key, value)
+            Git(self.aside).checked("config", "--file", "config", key, value)
 
     def extend_rules(self, setting: str, name: str, lines: Sequence[str]) -> str:
         """Return a copy of the user's own file of rules for git, with these lines added."""
         usual = os.path.join(folder_from("XDG_CONFIG_HOME", ".config"), "git", name)
-        users = git(self.path, "config", "--path", setting) or usual
+        users = self.git.ask("config", "--path", setting) or usual
         copy = os.path.join(self.aside, name)
         write_atomic(copy, read_bytes(users) + os.fsencode("\n".join(["", *lines, ""])))
         return copy
@@ -12901,17 +13134,17 @@ class Worktree:
         """Commit the job's work to its branch, and return the start of its diff, redacted."""
         self.unstage_untracked()
         work = working_state(self.path, headline(self.job.summary, 70), self.new_files())
-        if git(self.path, "symbolic-ref", "--quiet", "HEAD") == f"refs/heads/{self.branch}":
+        if self.git.ask("symbolic-ref", "--quiet", "HEAD") == f"refs/heads/{self.branch}":
             drafts = [f"{entry}\t{name}" for name, entry in self.staged_drafts().items()]
-            git_checked(self.path, "reset", "--quiet", work)
-            update_index(self.path, ["--index-info"], drafts)
+            self.git.checked("reset", "--quiet", work)
+            self.git.update_index(["--index-info"], drafts)
         return self.diff_to(work)
 
     def diff_to(self, work: str) -> str:
         """Return the start of what a commit and the untracked files have changed, redacted."""
         enough = self.DIFF_BYTES + 10_000  # so that redaction sees past the cut
         plainly = ("diff", "--no-color", "--no-ext-diff", "--no-textconv")
-        diff = git(self.path, *plainly, "--stat=90", "--patch", self.job.report.base, work, "--")
+        diff = self.git.ask(*plainly, "--stat=90", "--patch", self.job.report.base, work, "--")
         for name in self.brought:
             before = os.path.join(self.untracked, name)
             after = os.path.join(self.path, name)
@@ -12924,13 +13157,13 @@ class Worktree:
     def unstage_untracked(self) -> None:
         """Take the user's untracked files out of the index, where `git add -N` can put them."""
         options = ("--name-only", "--no-renames", "--diff-filter=A")
-        added = git_paths(self.path, "diff", *options, "HEAD")
-        update_index(self.path, ["--force-remove", "--stdin"], set(added) & set(self.brought))
+        added = self.git.paths("diff", *options, "HEAD")
+        self.git.update_index(["--force-remove", "--stdin"], set(added) & set(self.brought))
 
     def staged_drafts(self) -> dict[str, str]:
         """Return "MODE HASH" for each file of which the index alone holds a version."""
         options = ("--no-renames", "--untracked-files=no", "--ignore-submodules")
-        lines = git_checked(self.path, "status", "--porcelain=v2", "-z", *options, filters=True)
+        lines = self.git.checked("status", "--porcelain=v2", "-z", *options, filters=True)
         # 1 STATUS SUBMODULE HEAD_MODE INDEX_MODE TREE_MODE HEAD_HASH INDEX_HASH PATH
         entries = [line.split(" ", 8) for line in lines.split(NUL) if line.startswith("1 ")]
         committed = {in_head for *_, in_head, _, _ in entries}  # `git mv` stages one of these
@@ -12941,15 +13174,21 @@ class Worktree:
         }
 
     def new_files(self) -> list[str]:
-        """Return the files that the job made, less any that may be the user's untracked ones."""
+        """Return the files that the job made, and that are safe to commit.
+
+        None may be one of the user's untracked files under another name. What is left out here
+        stays in the worktree, and a merge still brings it in.
+        """
         if self.missing_untracked():
-            return []  # one may have been renamed, and then edited
-        names = set(git_paths(self.path, "ls-files", "--others", "--exclude-standard"))
+            return []  # any new file could be that one, renamed and then edited
+        names = set(self.git.paths("ls-files", "--others", "--exclude-standard"))
         names -= set(self.brought)
-        files = [name for name in sorted(names) if not name.endswith("/")]
-        originals = (os.path.join(self.untracked, name) for name in self.brought if files)
-        users = {file_state(path) for path in originals if os.lstat(path).st_size}
-        return [name for name in files if file_state(os.path.join(self.path, name)) not in users]
+        files = [name for name in sorted(names) if not name.endswith("/")]  # a nested repository
+        if not files:
+            return []
+        originals = [os.path.join(self.untracked, name) for name in self.brought]
+        contents = {file_state(path) for path in originals if os.lstat(path).st_size > 0}
+        return [name for name in files if file_state(os.path.join(self.path, name)) not in contents]
 
     def missing_untracked(self) -> list[str]:
         return [name for name in self.brought if not os.path.lexists(os.path.join(self.path, name))]
@@ -12957,7 +13196,7 @@ class Worktree:
     def committed_untracked(self) -> list[str]:
         """Return the user's untracked files that the worker has committed all the same."""
         commits = ("HEAD", self.branch, f"^{self.job.report.base}", "--")
-        names = git_paths(self.path, "log", "--format=", "--name-only", "--no-renames", *commits)
+        names = self.git.paths("log", "--format=", "--name-only", "--no-renames", *commits)
         return sorted(set(self.brought) & set(names))
 
     def put_back_cleaned(self, commands: Sequence[Event]) -> None:
@@ -12966,14 +13205,14 @@ class Worktree:
             swept = [name for name in self.missing_untracked() if not may_write(commands, name)]
             copy_files(swept, self.untracked, self.path)
 
-    def ask(self, *arguments: str) -> list[str]:
+    def git_lines(self, *arguments: str) -> list[str]:
         """Return the lines that git prints. A failure must not pass for "nothing to keep"."""
-        return git_checked(self.path, *arguments).splitlines()
+        return self.git.checked(*arguments).splitlines()
 
     @cached_property
     def moves(self) -> list[HeadMove]:
         """What git's log has of the worktree's HEAD, latest first."""
-        lines = self.ask("log", "--walk-reflogs", "--format=%H %gs", "HEAD", "--")
+        lines = self.git_lines("log", "--walk-reflogs", "--format=%H %gs", "HEAD", "--")
         parts = (line.partition(" ") for line in lines)
         return [HeadMove(commit, how) for commit, _, how in parts]
 
@@ -12989,7 +13228,7 @@ class Worktree:
         ways = [move.how for move, before in steps if move.commit != before.commit]
         if ways and all(how.startswith("commit") for how in ways):
             return base
-        start = git(self.path, "merge-base", base, "HEAD")
+        start = self.git.ask("merge-base", base, "HEAD")
         if not start:
             raise AcmError("conflict", f"{self.job.id} is on a branch unrelated to yours.")
         return start
@@ -13005,22 +13244,22 @@ class Worktree:
         if self.start == base:
             return []
         listing = ("diff", "--name-only", "--no-renames", base)
-        users = git_paths_checked(self.path, *listing, self.start, "--")
-        workers = git_paths_checked(self.path, *listing, "--")
+        users = self.git.checked_paths(*listing, self.start, "--")
+        workers = self.git.checked_paths(*listing, "--")
         return sorted(set(users) & set(workers))
 
     def stray_commits(self) -> list[str]:
         """Return the last commits of work that the worker then left, for another branch."""
-        tips = self.ask("for-each-ref", "--format=%(objectname)", f"refs/heads/{self.branch}")
+        tips = self.git_lines("for-each-ref", "--format=%(objectname)", f"refs/heads/{self.branch}")
         for move, before in zip(self.moves, self.moves[1:]):
             is_work = before.how and not before.how.startswith(("checkout: ", "reset: "))
             if is_work and move.how.startswith("checkout: "):
                 tips.append(before.commit)
-        branches = self.ask("for-each-ref", "--format=%(objectname)", "refs/heads")
+        branches = self.git_lines("for-each-ref", "--format=%(objectname)", "refs/heads")
         made = [move.commit for move in self.moves if move.how.startswith("commit")]
         tips += [commit for commit in made if commit in branches]
         known = ("--not", "HEAD", self.job.report.base)
-        return [tip for tip in unique(tips) if self.ask("rev-list", "-1", tip, *known)]
+        return [tip for tip in unique(tips) if self.git_lines("rev-list", "-1", tip, *known)]
 
     def inner_history(self) -> Iterator[str]:
         """Yield the repositories in the worktree that have commits which no remote has.
@@ -13032,15 +13271,15 @@ class Worktree:
         for top in (self.path, modules):
             for folder, folders, files in os.walk(top):
                 is_module = top == modules and "HEAD" in files and "objects" in folders
-                if (is_module or ".git" in folders) and git_checked(folder, *unpushed):
+                if (is_module or ".git" in folders) and Git(folder).checked(*unpushed):
                     yield relative_path(folder, top)
                 folders[:] = [name for name in folders if name not in (".git", "objects", "logs")]
 
     def moved_submodules(self) -> list[str]:
         """Return the submodules that the job added, removed or set to another commit."""
         options = ("--raw", "--no-renames", "--ignore-submodules=dirty", self.job.report.base)
-        parts = git_paths_checked(self.path, "diff", *options)
-        parts += git_paths_checked(self.path, "diff", "--cached", *options)
+        parts = self.git.checked_paths("diff", *options)
+        parts += self.git.checked_paths("diff", "--cached", *options)
         changes = zip(parts[::2], parts[1::2])  # ":100644 100644 9fceb02 0000000 M", and a path
         return unique(
             name for modes, name in changes if self.SUBMODULE_MODE in modes[1:].split()[:2]
@@ -13050,15 +13289,18 @@ class Worktree:
         """Return the stashes that were made on a branch which the worker has been on."""
         visited = [move.how.split()[-1] for move in self.moves if move.how.startswith("checkout: ")]
         marks = [f" {branch}:" for branch in (self.branch, *visited)]
-        lines = self.ask("stash", "list", "--format=%gd %gs")
+        lines = self.git_lines("stash", "list", "--format=%gd %gs")
         return [line.partition(" ")[0] for line in lines if any(mark in line for mark in marks)]
 
     def remove(self) -> None:
         """Delete the checkout and its branch, whatever they hold."""
         place = locate(self.path)  # the repository may have moved since the job began
-        repository = place.git if place.tree == self.path and place.git else self.job.tree
-        git(repository, "worktree", "remove", "--force", "--force", self.path)
-        git(repository, "branch", "--delete", "--force", self.branch)
+        if place.tree == self.path and place.git:
+            repository = place.git
+        else:
+            repository = self.job.tree
+        Git(repository).ask("worktree", "remove", "--force", "--force", self.path)
+        Git(repository).ask("branch", "--delete", "--force", self.branch)
         remove_folder(self.path)
         remove_folder(self.aside)
 
@@ -13121,10 +13363,14 @@ class Comparison:
         return {name: top for name in new if (top := covering_path(name, ignored))}
 
     def base(self, name: str) -> str:
-        return file_state(os.path.join(self.start, name)) if name in self.former else ""
+        if name in self.former:
+            return file_state(os.path.join(self.start, name))
+        return ""
 
     def theirs(self, name: str) -> str:
-        return file_state(os.path.join(self.worktree.path, name)) if name in self.present else ""
+        if name in self.present:
+            return file_state(os.path.join(self.worktree.path, name))
+        return ""
 
     def ours(self, name: str) -> str:
         """Return the state of the user's file. A link in a folder's place is not followed."""
@@ -13155,12 +13401,16 @@ class Comparison:
     def source_of(self, name: str, ours: str) -> str | None:
         """Return the file that the user's is to become, "" to remove it, or None for a conflict."""
         base = self.base(name)
-        theirs = os.path.join(self.worktree.path, name) if name in self.present else ""
+        theirs = ""
+        if name in self.present:
+            theirs = os.path.join(self.worktree.path, name)
         if ours == base:
             return theirs
         if ours == FOLDER and not base:
             inner = files_in(os.path.join(self.tree, name))
-            return theirs if all(self.is_removed(f"{name}/{file}") for file in inner) else None
+            if not all(self.is_removed(f"{name}/{file}") for file in inner):
+                return None
+            return theirs
         if all(map(is_regular, [ours, base, self.theirs(name) or base])):
             return self.combined(name)
         return None
@@ -13346,26 +13596,103 @@ class Merge:
             remove_empty_folders(step.path, locate(os.path.dirname(step.spare)).tree)
 
 
-def settle_merges(call: Call) -> None:
-    """Take back or finish any merge whose process was killed."""
-    if not folder_entries(call.store.path("merges")):
-        return
-    try:
-        with exclusive_lock(call.store.path("merge.lock"), patience=0) as is_ours:
-            if is_ours:
-                settle_under_lock(call)
-    except (AcmError, OSError) as error:
-        call.problems.append(f"A merge was cut off, and could not be put in order yet: {error}")
+class Merges:
+    """Brings jobs' work into the caller's worktree, one merge at a time."""
 
+    def __init__(self, call: Call) -> None:
+        self.call = call
 
-def settle_under_lock(call: Call) -> None:
-    """Settle each merge that has a journal, and tell the caller."""
-    for journal in folder_entries(call.store.path("merges")):
-        job_id = journal.name.partition(".")[0]
-        outcome = "finished" if journal.name.endswith(".done") else "taken back"
-        call.problems.extend(Merge(call.store, job_id).settle())
-        remove_file(journal.path)  # it may be only the draft of one
-        call.problems.append(f"The merge of {job_id} was cut off, and is now {outcome}.")
+    def merge(self, job_id: str) -> None:
+        """Bring a job's work in as uncommitted changes. Remove its worktree if that is all."""
+        call = self.call
+        with exclusive_lock(call.store.path("merge.lock"), PATIENCE) as is_ours:
+            if not is_ours:
+                raise AcmError("busy", "Another merge is under way. Try again when it has ended.")
+            self.settle_under_lock()
+            job = call.jobs.find(job_id)
+            if job.report.merged:
+                return
+            worktree = self.worktree_of(job)
+            kept = self.bring_in(worktree)
+            merged = call.jobs.find(job_id)
+            if kept or merged.turn != job.turn:  # a reply came meanwhile
+                named = take_within(kept, 4000)
+                report = merged.report._replace(kept=named, branch=worktree.branch)
+            else:
+                worktree.remove()
+                report = merged.report._replace(branch="", worktree="", next="")
+            call.jobs.set_report(job, report)
+
+    def worktree_of(self, job: Job) -> Worktree:
+        """Return a job's worktree, or raise an error that says why it cannot be merged here."""
+        if job.state in ACTIVE:
+            raise AcmError("conflict", f"{job.id} is still {job.state}.")
+        if not job.task.worktree:
+            raise AcmError("conflict", f"{job.id} has no worktree: its changes are in place.")
+        worktree = Worktree(self.call.store, job)
+        if self.call.tree == worktree.path:
+            advice = f"Merge from the checkout that is to get its work, such as {job.tree}."
+            raise AcmError("conflict", f"This is the worktree of {job.id} itself.", advice)
+        worktree.open()
+        return worktree
+
+    def bring_in(self, worktree: Worktree) -> list[str]:
+        """Merge a worktree's files into the caller's. Return what the worktree alone still has."""
+        job = worktree.job
+        untouched = f"Nothing was changed. Its work is in {worktree.path}, on {worktree.branch}."
+        scratch = f"{worktree.path}.merging"
+        applying = Merge(self.call.store, job.id)
+        try:
+            remove_folder(scratch)
+            comparison = Comparison(worktree, self.call.tree, private_folder(scratch))
+            steps = comparison.steps()
+            if comparison.conflicts:
+                names = ", ".join(comparison.conflicts[:40])
+                raise AcmError("conflict", f"{job.id} conflicts with this worktree in: {names}.")
+            kept = comparison.left_over()
+            applying.apply(steps)
+        except (AcmError, OSError) as error:
+            code = error.code if isinstance(error, AcmError) else "merge_failed"
+            if isinstance(error, AcmError):
+                said = str(error)
+            else:
+                said = f"The merge failed: {error}."
+            raise AcmError(code, " ".join([said, *applying.settle(), untouched])) from None
+        except KeyboardInterrupt:
+            applying.settle()
+            raise
+        try:
+            applying.settle()
+        except (AcmError, OSError) as error:
+            unfinished = f"Its files are merged, but clearing up failed: {error}"
+            advice = "The next acm command tries again."
+            raise AcmError("merge_failed", unfinished, advice) from None
+        return kept
+
+    def settle(self) -> None:
+        """Take back or finish any merge whose process was killed."""
+        if not folder_entries(self.call.store.path("merges")):
+            return
+        try:
+            with exclusive_lock(self.call.store.path("merge.lock"), patience=0) as is_ours:
+                if is_ours:
+                    self.settle_under_lock()
+        except (AcmError, OSError) as error:
+            problem = f"A merge was cut off, and could not be put in order yet: {error}"
+            self.call.problems.append(problem)
+
+    def settle_under_lock(self) -> None:
+        """Settle each merge that has a journal, and tell the caller."""
+        call = self.call
+        for journal in folder_entries(call.store.path("merges")):
+            job_id = journal.name.partition(".")[0]
+            if journal.name.endswith(".done"):
+                outcome = "finished"
+            else:
+                outcome = "taken back"
+            call.problems.extend(Merge(call.store, job_id).settle())
+            remove_file(journal.path)  # it may be only the draft of one
+            call.problems.append(f"The merge of {job_id} was cut off, and is now {outcome}.")
 
 
 def mark_merged(store: Store, job_id: str) -> None:
@@ -13378,70 +13705,6 @@ def mark_merged(store: Store, job_id: str) -> None:
             report = job.report._replace(merged=True, diff="", worktree=worktree, next=advice)
             jobs.set_report(job, report)
             jobs.log(job, "merged")
-
-
-def merge_job(call: Call, job_id: str) -> None:
-    """Bring a job's work in as uncommitted changes. Remove its worktree if that holds no more."""
-    with exclusive_lock(call.store.path("merge.lock"), PATIENCE) as is_ours:
-        if not is_ours:
-            raise AcmError("busy", "Another merge is under way. Try again when it has ended.")
-        settle_under_lock(call)
-        job = call.jobs.find(job_id)
-        if job.report.merged:
-            return
-        worktree = worktree_to_merge(call, job)
-        kept = bring_in(call, worktree)
-        merged = call.jobs.find(job_id)
-        if kept or merged.turn != job.turn:  # a reply came meanwhile
-            report = merged.report._replace(kept=take_within(kept, 4000), branch=worktree.branch)
-        else:
-            worktree.remove()
-            report = merged.report._replace(branch="", worktree="", next="")
-        call.jobs.set_report(job, report)
-
-
-def worktree_to_merge(call: Call, job: Job) -> Worktree:
-    """Return a job's worktree, or raise an error that says why it cannot be merged here."""
-    if job.state in ACTIVE:
-        raise AcmError("conflict", f"{job.id} is still {job.state}.")
-    if not job.task.worktree:
-        raise AcmError("conflict", f"{job.id} has no worktree: its changes are in place.")
-    worktree = Worktree(call.store, job)
-    if call.tree == worktree.path:
-        advice = f"Merge from the checkout that is to get its work, such as {job.tree}."
-        raise AcmError("conflict", f"This is the worktree of {job.id} itself.", advice)
-    worktree.open()
-    return worktree
-
-
-def bring_in(call: Call, worktree: Worktree) -> list[str]:
-    """Merge a worktree's files into the caller's. Return what the worktree alone still has."""
-    job = worktree.job
-    untouched = f"Nothing was changed. Its work is in {worktree.path}, on {worktree.branch}."
-    scratch = f"{worktree.path}.merging"
-    applying = Merge(call.store, job.id)
-    try:
-        remove_folder(scratch)
-        comparison = Comparison(worktree, call.tree, private_folder(scratch))
-        steps = comparison.steps()
-        if comparison.conflicts:
-            names = ", ".join(comparison.conflicts[:40])
-            raise AcmError("conflict", f"{job.id} conflicts with this worktree in: {names}.")
-        kept = comparison.left_over()
-        applying.apply(steps)
-    except (AcmError, OSError) as error:
-        code = error.code if isinstance(error, AcmError) else "merge_failed"
-        said = str(error) if isinstance(error, AcmError) else f"The merge failed: {error}."
-        raise AcmError(code, " ".join([said, *applying.settle(), untouched])) from None
-    except KeyboardInterrupt:
-        applying.settle()
-        raise
-    try:
-        applying.settle()
-    except (AcmError, OSError) as error:
-        unfinished = f"Its files are merged, but clearing up failed: {error}"
-        raise AcmError("merge_failed", f"{unfinished} The next acm command tries again.") from None
-    return kept
 
 
 # ---- Panes ---------------------------------------------------------------------------------------
@@ -13558,44 +13821,50 @@ PANES = {panes.program: panes for panes in (Herdr(), Tmux())}
 PANE_VARIABLES = r"HERDR_\w+|TMUX|TMUX_PANE"
 
 
-def hand_to_pane(store: Store, job: Job, panes: Panes) -> None:
-    """Start a job's supervisor in a pane.
+class EnvironmentPipe:
+    """A named pipe that takes the caller's environment, with any keys, to a supervisor's pane."""
 
-    The caller's environment, which may hold keys, goes to it through a named pipe.
-    """
-    if sys.platform == "win32":
-        raise AcmError("panes", "not on Windows")
-    else:
-        pipe = f"{job.lease(store)}.env"
+    def __init__(self, store: Store, job: Job) -> None:
+        self.store = store
+        self.job = job
+        self.path = f"{job.lease(store)}.env"
 
-        def send_environment() -> bool:
-            with suppress(OSError), open(os.open(pipe, os.O_WRONLY | os.O_NONBLOCK), "wb") as file:
-                os.set_blocking(file.fileno(), True)
-                file.write(json.dumps(dict(os.environ)).encode())
-                return True
-            return False  # nobody reads it yet
-
-        os.mkfifo(pipe, 0o600)
+    def start_pane(self, panes: Panes) -> None:
+        """Start the job's supervisor in a pane, and send it this process's environment."""
+        if sys.platform == "win32":
+            raise AcmError("panes", "not on Windows")
+        job = self.job
+        os.mkfifo(self.path, 0o600)
         try:
-            command = store.command("supervise", job.id, "--pane", panes.program)
+            command = self.store.command("supervise", job.id, "--pane", panes.program)
             panes.open(f"{job.agent}-{job.id}", job.tree, command)
-            if not wait_until(send_environment, seconds=15):
+            if not wait_until(self.send, seconds=15):
                 raise AcmError("panes", "the pane did not start")
         finally:
-            remove_file(pipe)
+            remove_file(self.path)
 
-
-def take_environment(store: Store, job: Job) -> bool:
-    """Take on the environment that `hand_to_pane` sends. Return False if that has given up."""
-    received: Json = {}
-    pipe = f"{job.lease(store)}.env"
-    in_background(lambda: received.update(read_object(pipe))).join(timeout=20)
-    if not received:
+    def send(self) -> bool:
+        """Write the environment to the pipe. Return False while nobody reads it."""
+        if sys.platform != "win32":
+            flags = os.O_WRONLY | os.O_NONBLOCK
+            with suppress(OSError), open(os.open(self.path, flags), "wb") as pipe:
+                os.set_blocking(pipe.fileno(), True)
+                pipe.write(json.dumps(dict(os.environ)).encode())
+                return True
         return False
-    own = {name: value for name, value in os.environ.items() if re.fullmatch(PANE_VARIABLES, name)}
-    os.environ.clear()
-    os.environ.update(received | own)
-    return True
+
+    def receive(self) -> bool:
+        """Take on that environment, but for the pane's own part. Return False if none comes."""
+        received: Json = {}
+        in_background(lambda: received.update(read_object(self.path))).join(timeout=20)
+        if not received:
+            return False
+        for name, value in os.environ.items():
+            if re.fullmatch(PANE_VARIABLES, name):
+                received[name] = value
+        os.environ.clear()
+        os.environ.update(received)
+        return True
 
 
 # ---- A worker ------------------------------------------------------------------------------------
@@ -13688,7 +13957,10 @@ class Worker:
             stderr=subprocess.PIPE,
             **new_session_options(),
         )
-        self.output.chat = options.fresh if options.fresh in arguments else options.chat
+        if options.fresh in arguments:
+            self.output.chat = options.fresh
+        else:
+            self.output.chat = options.chat
         in_background(self.send, self.process.stdin, prompt)
         self.readers = [
             in_background(self.receive, self.process.stdout, False),
@@ -13858,7 +14130,10 @@ class JobLog:
                 file.write(text.encode())
 
     def describe(self, step: Event | CommandStarted) -> str:
-        event = step if isinstance(step, Event) else Event("command", step.line)
+        if isinstance(step, Event):
+            event = step
+        else:
+            event = Event("command", step.line)
         text = event.text
         if event.kind == "edit":
             text = relative_path(text, self.job.workplace(self.store))
@@ -13877,7 +14152,10 @@ class JobLog:
         """Return a text with its lines broken to the pane's width."""
         import textwrap
 
-        columns = max(os.get_terminal_size(1).columns, 20) if os.isatty(1) else 120
+        if os.isatty(1):
+            columns = max(os.get_terminal_size(1).columns, 20)
+        else:
+            columns = 120
         wrapper = textwrap.TextWrapper(columns, subsequent_indent=self.MARGIN)
         return "\n".join(map(wrapper.fill, text.split("\n")))
 
@@ -13981,7 +14259,7 @@ class Supervisor:
         job = self.job
         if job.task.replies:
             return f"{job_mark(job.id)} The caller replies:\n\n{job.task.replies[-1]}\n"
-        return brief_for(job, self.store)
+        return Brief(job, self.store).text()
 
     def attempt(self, prompt: str) -> Outcome:
         """Run the job's present agent once."""
@@ -14095,7 +14373,7 @@ class Supervisor:
             self.jobs.save_worker(self.job)
             self.jobs.release_holds(first)
             self.jobs.log(first, f"{first.agent} hit its usage limit; {successor} continues")
-        prompt = brief_for(self.job, self.store)
+        prompt = Brief(self.job, self.store).text()
         for reply in first.task.replies:
             prompt += f"\n## The caller has since added\n{reply}\n"
         return f"{prompt}\n{handoff}\n"
@@ -14189,10 +14467,12 @@ def supervise_in_background(store: Store, job_id: str) -> None:
         return
     supervisor = Supervisor(store, turn.job)
     choice = store.settings.chosen("panes")
-    panes = PANES.get("herdr" if choice == "auto" and on_path("herdr") else choice)
+    if choice == "auto" and on_path("herdr"):
+        choice = "herdr"
+    panes = PANES.get(choice)
     if panes and not turn.job.task.is_tidying:
         try:
-            hand_to_pane(store, turn.job, panes)
+            EnvironmentPipe(store, turn.job).start_pane(panes)
             return
         except (AcmError, OSError) as error:
             why = headline(str(error), 200)
@@ -14208,14 +14488,17 @@ def supervise_in_pane(store: Store, job_id: str, panes: Panes) -> None:
     if not job:
         return
     turn: Turn | None = Turn(job, take_lease(job.lease(store)))
-    if not take_environment(store, job):
+    if not EnvironmentPipe(store, job).receive():
         return
     print("\x1b[H\x1b[2J", end="", flush=True)  # clear away the command that started this
     while turn:
         supervisor = Supervisor(store, turn.job, panes)
         supervisor.supervise()
         turn.release(store)
-        turn = jobs.claim_turn(job_id) if take_answer_in_pane(supervisor) else None
+        if take_answer_in_pane(supervisor):
+            turn = jobs.claim_turn(job_id)
+        else:
+            turn = None
     panes.report("idle", f"acm-{supervisor.job.agent}", "")
 
 
@@ -14274,7 +14557,7 @@ class Delegation:
         if task.read_only and not RUNNERS[task.to].can_read_only:
             problem = f"{agent.title} has no read-only mode."
             raise AcmError("unsupported", problem, "Use another agent, or a worktree.")
-        if task.worktree and not git_succeeds(self.call.tree, "rev-parse", "--git-dir"):
+        if task.worktree and not Git(self.call.tree).succeeds("rev-parse", "--git-dir"):
             problem = "A worktree needs git, and a project that is a git repository."
             raise AcmError("unsupported", problem)
 
@@ -14286,7 +14569,9 @@ class Delegation:
             self.check(task)
         ids = [new_id("j") for _ in tasks]
         with_worktree = [job_id for job_id, task in zip(ids, tasks) if task.worktree]
-        base = working_state(call.tree, "acm: uncommitted work") if with_worktree else ""
+        base = ""
+        if with_worktree:
+            base = working_state(call.tree, "acm: uncommitted work")
         with Worktree.untracked_set_aside(call, with_worktree), call.db.write():
             self.jobs.require_room(len(tasks))
             if tasks[0].is_tidying and self.is_tidying_already():
@@ -14391,7 +14676,9 @@ class Documents:
 
     def get(self, document_id: str) -> Document | None:
         kind = KINDS.get(document_id[:2])
-        return first_of(self._select(kind, "id = ?", document_id)) if kind else None
+        if not kind:
+            return None
+        return first_of(self._select(kind, "id = ?", document_id))
 
     def numbers_between(self, start: float, end: float) -> list[int]:
         """Return the word index's numbers for all that was written in a span of time."""
@@ -14428,7 +14715,10 @@ def days_from(start: datetime, count: int = 1) -> Span:
 def calendar_span(year: str | None, month: str, day: str | None) -> Span:
     """Return a day or a month; with no year, the last one that has begun."""
     short_names = [name[:3] for name in MONTHS.split()]
-    number = int(month) if month.isdigit() else short_names.index(month[:3]) + 1
+    if month.isdigit():
+        number = int(month)
+    else:
+        number = short_names.index(month[:3]) + 1
     start = datetime(int(year or midnight().year), number, int(day or 1))
     if not year and start > midnight():
         start = start.replace(year=start.year - 1)
@@ -14602,6 +14892,7 @@ class Search:
         chats: Sequence[Chat],
         everywhere: bool = False,
     ) -> None:
+        """Look up which texts hold each word of the question, and so how rare each is."""
         self.call = call
         self.question = question
         self.kinds = kinds
@@ -14624,7 +14915,10 @@ class Search:
         views: dict[object, Json] = {}
         for _, _, view in ranked:
             # A forked chat repeats the messages before the fork.
-            identity = (view["text"], view["at"], view["by"]) if "role" in view else view["id"]
+            if "role" in view:
+                identity = (view["text"], view["at"], view["by"])
+            else:
+                identity = view["id"]
             views.setdefault(identity, view)
         best = list(views.values())[:limit]
         for view in best:
@@ -14715,7 +15009,10 @@ class Search:
         """Yield those that are of the kinds and the project asked for, and still hold."""
         notes = self.call.notes
         if "notes" in self.kinds:
-            live = notes.live_anywhere_among(ids) if self.everywhere else notes.live_among(ids)
+            if self.everywhere:
+                live = notes.live_anywhere_among(ids)
+            else:
+                live = notes.live_among(ids)
             yield from map(self.found_note, live)
         for document_id in sorted(ids):
             kind = KINDS[document_id[:2]]
@@ -14803,7 +15100,10 @@ class Search:
     @cached_property
     def roots(self) -> dict[str, str]:
         """Return how the forms of each word begin. A short word has to stand whole."""
-        return {term: stem(term) if len(term) > 3 else f"{term} " for term in self.question.terms}
+        roots = {}
+        for term in self.question.terms:
+            roots[term] = stem(term) if len(term) > 3 else f"{term} "
+        return roots
 
     def chat_scores(self, terms: Sequence[str]) -> dict[int, float]:
         """Return how well each chat matches as a whole, from 0 to 1."""
@@ -14835,10 +15135,10 @@ class Search:
             id=f"{copy.key.id}#{event.n}",
             kind="chat",
             by=copy.key.agent,
-            role=role_of(event),
-            **marks_of(event),
+            role=event.role(),
+            **event.marks(),
             at=iso_time(event.at),
-            text=full_text(event),
+            text=event.full_text(),
             project=copy.folder if self.everywhere else "",
         )
         terms = frozenset(term for term, holders in self.events.items() if event_id in holders)
@@ -14917,29 +15217,34 @@ def purpose_of(call: Call, hold: Hold) -> str:
     return thread_title(call, thread) if thread else ""
 
 
-def timeline_views(call: Call, limit: int, thread_id: str = "", after: int = 0) -> list[Json]:
-    """Return the latest entries of a thread, or of the whole project, oldest first."""
-    views = []
-    for entry in call.threads.timeline(limit, thread_id, after):
-        about = headline(subject_of(call, entry.ref), 70)
-        view = drop_empty(
-            at=iso_time(entry.at),
-            by=entry.chat.agent,
-            kind=entry.kind,
-            id="" if ChatKey.is_one(entry.ref) else entry.ref,
-            text=": ".join(non_empty(entry.text, about)),
-        )
-        views.append(view)
-    return views
+class TimelineView:
+    """Shows timelines, each entry with what it is about."""
 
+    def __init__(self, call: Call) -> None:
+        self.call = call
 
-def subject_of(call: Call, document_id: str) -> str:
-    """Return a record's or a job's summary, or the text of a note that still holds; or ""."""
-    document = Documents(call.db).get(document_id)
-    if not isinstance(document, Note):
-        return document.summary if document else ""
-    has_ended = document.has_expired() or call.endings.has_any(document.id)
-    return "" if has_ended else document.text
+    def latest(self, limit: int, thread_id: str = "", after: int = 0) -> list[Json]:
+        """Return the latest entries of a thread, or of the whole project, oldest first."""
+        views = []
+        for entry in self.call.threads.timeline(limit, thread_id, after):
+            about = headline(self.subject_of(entry.ref), 70)
+            view = drop_empty(
+                at=iso_time(entry.at),
+                by=entry.chat.agent,
+                kind=entry.kind,
+                id="" if ChatKey.is_one(entry.ref) else entry.ref,
+                text=": ".join(non_empty(entry.text, about)),
+            )
+            views.append(view)
+        return views
+
+    def subject_of(self, document_id: str) -> str:
+        """Return a record's or a job's summary, or the text of a note that still holds; or ""."""
+        document = Documents(self.call.db).get(document_id)
+        if not isinstance(document, Note):
+            return document.summary if document else ""
+        has_ended = document.has_expired() or self.call.endings.has_any(document.id)
+        return "" if has_ended else document.text
 
 
 class Situation:
@@ -15030,7 +15335,7 @@ class Situation:
 
 def prepare_project(call: Call) -> None:
     """Do what every call about a project begins with: catch up on all that happened meanwhile."""
-    settle_merges(call)
+    Merges(call).settle()
     call.sessions.check_in()
     call.jobs.sweep()
     for file in SharedFile.both(call):
@@ -15125,7 +15430,9 @@ class Context:
         thread = self.session.thread
         entries = []
         if thread:
-            entries = timeline_views(self.call, self.MOST_ENTRIES + 1, thread, self.told.timeline)
+            entries = TimelineView(self.call).latest(
+                self.MOST_ENTRIES + 1, thread, self.told.timeline
+            )
         newest = take_within(reversed(entries[-self.MOST_ENTRIES :]), self.TIMELINE_BYTES)[::-1]
         result = fit_result(result, self.LISTS_BYTES - json_size(newest))
         result |= drop_empty(timeline=newest)
@@ -15172,7 +15479,10 @@ class Welcome:
         prepare_project(call)
         with call.db.optional():
             call.sessions.update_own(shown="{}")
-        chats = call.chats.find(since=time.time() - LATELY) if call.may_see_chats() else []
+        if call.may_see_chats():
+            chats = call.chats.find(since=time.time() - LATELY)
+        else:
+            chats = []
         lines = self.own_rules(chats) if was_compacted else []
         if was_compacted or call.caller.job:
             chats = []  # it is at work already, and is offered no other
@@ -15185,7 +15495,10 @@ class Welcome:
     def own_rules(self, chats: Sequence[Chat]) -> list[str]:
         """Return lines with what the user has said in the calling chat that may still stand."""
         own = first_of(chat for chat in chats if chat.key == self.call.caller.chat)
-        rules = standing_rules(self.call, own, self.RULES_ROOM) if own else []
+        if own:
+            rules = standing_rules(self.call, own, self.RULES_ROOM)
+        else:
+            rules = []
         if not rules:
             return []
         return ["The user said earlier in this chat:", *bullets(rules)]
@@ -15224,63 +15537,76 @@ class Welcome:
         return lines
 
 
-def note_compaction(call: Call, is_certain: bool) -> None:
-    """Record that the calling chat is being compacted.
+class Compaction:
+    """Keeps track of when the calling chat's agent swaps its history for a summary."""
 
-    Some agents announce a compaction that may not happen, and say nothing after it. For those,
-    `was_compacted` finds out at the next prompt.
-    """
-    compacting = call.store.settings.compacting
-    if is_certain:
-        call.sessions.update_own(shown="{}")
-    elif not compacting.get(call.caller.chat):
-        compacting.set(time.time(), call.caller.chat)
+    def __init__(self, call: Call) -> None:
+        self.call = call
 
+    def announce(self, is_certain: bool) -> None:
+        """Record that the calling chat is being compacted.
 
-def was_compacted(call: Call) -> bool:
-    """Return True, once, when a compaction that the calling chat announced has taken place."""
-    compacting = call.store.settings.compacting
-    announced = compacting.get(call.caller.chat)
-    if not announced:
-        return False
-    compacting.set("", call.caller.chat)
-    since = float(announced) - 5  # the hook runs a moment after the agent has begun
-    events = call.chats.read(call.chats.named(call.caller.chat)).events
-    return any(event.kind == "summary" and event.at > since for event in events)
+        Some agents announce a compaction that may not happen, and say nothing after it. For those,
+        `has_happened` finds out at the next prompt.
+        """
+        call = self.call
+        compacting = call.store.settings.compacting
+        if is_certain:
+            call.sessions.update_own(shown="{}")
+        elif not compacting.get(call.caller.chat):
+            compacting.set(time.time(), call.caller.chat)
 
-
-def edit_refusal(call: Call, paths: Sequence[str]) -> str:
-    """Return why an edit must be refused, or "" if it may go ahead."""
-    if not call.caller.chat.is_identified or not call.store.exists():
-        return ""  # an unknown chat could be locked out by its own hold
-    for given in paths:
-        path = resolve(given, call.folder)
-        for tree in call.holds.trees_holding(path):
-            there = call.in_folder(tree)
-            if hold := find_blocking_hold(there, relative_path(path, tree)):
-                return explain_hold(hold, purpose_of(there, hold))
-    return ""
+    def has_happened(self) -> bool:
+        """Return True, once, when a compaction that the calling chat announced has taken place."""
+        call = self.call
+        compacting = call.store.settings.compacting
+        announced = compacting.get(call.caller.chat)
+        if not announced:
+            return False
+        compacting.set("", call.caller.chat)
+        since = float(announced) - 5  # the hook runs a moment after the agent has begun
+        events = call.chats.read(call.chats.named(call.caller.chat)).events
+        return any(event.kind == "summary" and event.at > since for event in events)
 
 
-def find_blocking_hold(call: Call, path: str) -> Hold | None:
-    """Return a hold that another known chat has on a path in the call's folder."""
-    if not call.holds.in_the_way([path], call.folder):
-        return None
-    # Workers may edit what their caller holds. Finding the job is slow, so it comes last.
-    call = as_worker(call, employment().job or call.jobs.running_job_of(call.caller.chat))
-    holds = call.holds.in_the_way([path], call.folder)
-    return first_of(hold for hold in holds if hold.chat.is_identified)
+class EditGuard:
+    """Refuses an edit of a file that another chat holds."""
 
+    def __init__(self, call: Call) -> None:
+        self.call = call
 
-def explain_hold(hold: Hold, purpose: str) -> str:
-    """Return what an agent is told when a hold refuses its edit."""
-    holder = f"job {hold.job}" if hold.job else f"chat {hold.chat.id}"
-    reason = f' for "{headline(purpose, 100)}"' if purpose else ""
-    release = shell_line(["acm", "context", "--release", hold.path])
-    return (
-        f"{HOLD_REFUSAL} {hold.path} is held by {hold.chat.agent} ({holder}){reason}. "
-        f"Leave it alone for now. The user can free it: {release}"
-    )
+    def refusal(self, paths: Sequence[str]) -> str:
+        """Return why an edit must be refused, or "" if it may go ahead."""
+        call = self.call
+        if not call.caller.chat.is_identified or not call.store.exists():
+            return ""  # an unknown chat could be locked out by its own hold
+        for given in paths:
+            path = resolve(given, call.folder)
+            for tree in call.holds.trees_holding(path):
+                there = call.in_folder(tree)
+                if hold := EditGuard(there).blocking_hold(relative_path(path, tree)):
+                    return self.explanation(hold, purpose_of(there, hold))
+        return ""
+
+    def blocking_hold(self, path: str) -> Hold | None:
+        """Return a hold that another known chat has on a path in the call's folder."""
+        call = self.call
+        if not call.holds.in_the_way([path], call.folder):
+            return None
+        # Workers may edit what their caller holds. Finding the job is slow, so it comes last.
+        call = as_worker(call, employment().job or call.jobs.running_job_of(call.caller.chat))
+        holds = call.holds.in_the_way([path], call.folder)
+        return first_of(hold for hold in holds if hold.chat.is_identified)
+
+    def explanation(self, hold: Hold, purpose: str) -> str:
+        """Return what an agent is told when a hold refuses its edit."""
+        holder = f"job {hold.job}" if hold.job else f"chat {hold.chat.id}"
+        reason = f' for "{headline(purpose, 100)}"' if purpose else ""
+        release = shell_line(["acm", "context", "--release", hold.path])
+        return (
+            f"{HOLD_REFUSAL} {hold.path} is held by {hold.chat.agent} ({holder}){reason}. "
+            f"Leave it alone for now. The user can free it: {release}"
+        )
 
 
 # ==================================================================================================
@@ -15374,7 +15700,7 @@ class Tidier:
         """Return the pairs of notes that may contradict each other."""
         pairs = {}
         for note in self.call.notes.newest(self.MOST_COMPARED):
-            for other in may_contradict(self.call, note):
+            for other in Contradictions(self.call).of(note):
                 pairs[frozenset((note.id, other.id))] = (other, note)
         return list(pairs.values())
 
@@ -15691,9 +16017,11 @@ class Eraser:
         return self.enforce_settings(chats, thoroughly=True)
 
     def enforce_settings(self, chats: Sequence[Chat], thoroughly: bool = False) -> list[str]:
-        """Erase what the settings no longer allow, of these chats and the archive's.
+        """Erase the copies of chats that are excluded or too old, and what cites them.
 
-        Return the files that still hold some of it. They are looked for only `thoroughly`.
+        The archive's chats are judged, and also `chats`. `thoroughly` wipes the databases' free
+        pages even if nothing was cited, and returns the backups and other files that still name
+        any of the first 200 such chats. Otherwise no file is looked at, and none is returned.
         """
         if not self.has_settings():
             self.archive.prune()
@@ -15703,7 +16031,9 @@ class Eraser:
         self.archive.prune()
         if has_erased or thoroughly:
             self.wipe(keys)
-        return self.files_holding(sorted(keys)[:LIST_ITEMS]) if thoroughly and keys else []
+        if thoroughly and keys:
+            return self.files_holding(sorted(keys)[:LIST_ITEMS])
+        return []
 
     def disallowed(self, chats: Sequence[Chat]) -> set[str]:
         """Return the keys of the chats that are excluded or too old: these, archived or cited."""
@@ -15981,7 +16311,10 @@ class Backups:
         """Go back to a backup, having saved the present state."""
         store = self.store
         snapshot = Snapshot(path)
-        previous = "" if self.is_sound() else set_aside(store.path("memory.sqlite3"))
+        if self.is_sound():
+            previous = ""
+        else:
+            previous = set_aside(store.path("memory.sqlite3"))
         store.refresh()
         clones = store.settings.shared.by_place() | Settings(snapshot).shared.by_place()
         with self.db.write():  # so that nothing is written between the saving and the replacing
@@ -16077,13 +16410,18 @@ def import_context(call: Call, path: str) -> None:
         problem = f"{path} is neither UTF-8 Markdown nor a database that acm knows."
         raise AcmError("bad_file", problem)
     entries = read_context(path)
-    project = "" if resolve(path) == resolve(context_path(GLOBAL)) else call.project
+    if resolve(path) == resolve(context_path(GLOBAL)):
+        project = ""
+    else:
+        project = call.project
     intake = EntryIntake(call, project)
     with call.db.write():
         taken = call.notes.of_other_projects(project)
 
         def own_id(note_id: str) -> str:
-            return content_id(project, note_id) if note_id in taken else note_id
+            if note_id in taken:
+                return content_id(project, note_id)
+            return note_id
 
         def with_own_ids(entry: Entry) -> Entry:
             return entry._replace(
@@ -16284,6 +16622,39 @@ class Source:
         """Set the value at a path of keys. With None, remove what is there."""
         raise NotImplementedError
 
+    def apply_key(self, setting: Setting) -> None:
+        """Set a key. The user's "deny" stays, and so does their one rule for all tools."""
+        present = self.get(setting.keys)
+        if present == "deny" or (present is not None and present == setting.value):
+            return
+        around = setting.keys[:-1]
+        if isinstance(setting.value, str) and isinstance(rule := self.get(around), str):
+            self.put(around, {"*": rule})
+        self.put(setting.keys, setting.value)
+
+    def apply_default(self, setting: Setting) -> None:
+        if setting.value is not None and self.get(setting.keys) is None:
+            self.put(setting.keys, setting.value)
+
+    def apply_items(self, setting: Setting) -> None:
+        """Make our entries in a list the wanted ones. The user's hook in a group of ours stays."""
+        keys = setting.keys
+        wanted = setting.value or []
+        for position, item in reversed(list(enumerate(get_list(self.get(keys))))):
+            if item in wanted:
+                continue
+            hooks = get_list(item, "hooks")
+            ours = [number for number, hook in enumerate(hooks) if is_our_hook(hook)]
+            if item in setting.former or is_our_hook(item) or (ours and len(ours) == len(hooks)):
+                self.put([*keys, position], None)
+            else:
+                for number in reversed(ours):
+                    self.put([*keys, position, "hooks", number], None)
+        for item in wanted:
+            present = get_list(self.get(keys))
+            if item not in present:
+                self.put([*keys, len(present)], item)
+
 
 class Member(NamedTuple):
     """Where one entry of a JSON object or list stands in the text."""
@@ -16372,15 +16743,19 @@ class JsonSource(Source):
 
     def get(self, keys: Sequence[Any]) -> Any:
         at, depth = self.find(keys)
-        return self.value_at(at)[0] if depth == len(keys) and at < len(self.text) else None
+        if depth == len(keys) and at < len(self.text):
+            return self.value_at(at)[0]
+        return None
 
     # Writing
 
     def put(self, keys: Sequence[Any], value: Any) -> None:
+        """Set a value, making the objects and lists that lead to it. None removes it."""
         if value is None:
             self.remove(keys)
             return
-        if self.root() == len(self.text):
+        is_empty = self.root() == len(self.text)
+        if is_empty:
             self.splice(len(self.text), len(self.text), self.missing_newline() + "{}\n")
         at, depth = self.find(keys)
         if depth == len(keys):
@@ -16391,7 +16766,7 @@ class JsonSource(Source):
         is_index = isinstance(keys[depth], int)
         if self.text[at] != ("[" if is_index else "{"):
             wanted = "a list" if is_index else "an object"
-            raise CannotEdit(f"its {'.'.join(keys[:depth])} is not {wanted}")
+            raise CannotEdit(f"its {'.'.join(map(str, keys[:depth]))} is not {wanted}")
         self.add(at, "" if is_index else f"{to_json(keys[depth])}: ", value)
 
     def margin(self, at: int) -> str:
@@ -16407,7 +16782,10 @@ class JsonSource(Source):
         """Add a last member to an object or a list, laid out as the others are."""
         members, close = self.members(start)
         at = len(self.text[:close].rstrip())
-        margin = self.margin(members[-1].start) if members else self.margin(start) + self.indent
+        if members:
+            margin = self.margin(members[-1].start)
+        else:
+            margin = self.margin(start) + self.indent
         new = f"\n{margin}{label}{self.rendered(value, margin)}"
         if "\n" not in self.text[start:close]:
             if at > start + 1:
@@ -16521,7 +16899,9 @@ class TomlSource(Source):
         return self.text.startswith("[[", statement.start)
 
     def unquoted(self, text: str) -> str:
-        return json_text(text[1:-1]) if text.startswith('"') else text.strip("'")
+        if text.startswith('"'):
+            return json_text(text[1:-1])
+        return text.strip("'")
 
     def end_of(self, at: int) -> int:
         """Return where the value ends that starts at a place."""
@@ -16548,7 +16928,10 @@ class TomlSource(Source):
             if value and len(path) == len(keys) + 1:
                 literals = re.findall(self.LINE_STRING, self.text[value : self.end_of(value)])
                 strings = [self.unquoted(literal) for literal in literals]
-                table[path[-1]] = strings if self.text[value] == "[" else "".join(strings)
+                if self.text[value] == "[":
+                    table[path[-1]] = strings
+                else:
+                    table[path[-1]] = "".join(strings)
         return table or None
 
     # Writing
@@ -16599,7 +16982,9 @@ class TomlSource(Source):
 def source_for(path: str, text: str) -> Source:
     """Return a file's text ready for editing, as TOML or as JSON by its name."""
     try:
-        return TomlSource(text) if path.endswith(".toml") else JsonSource(text)
+        if path.endswith(".toml"):
+            return TomlSource(text)
+        return JsonSource(text)
     except RecursionError:
         raise CannotEdit("it is nested too deeply") from None
 
@@ -16622,53 +17007,19 @@ def has_our_entries(content: bytes | None) -> bool:
     return bool(re.search(OUR_ENTRY, content or b""))
 
 
-def put_items(source: Source, setting: Setting) -> None:
-    """Make our entries in a list the wanted ones. A hook of the user's in a group of ours stays."""
-    keys = setting.keys
-    wanted = setting.value or []
-    for position, item in reversed(list(enumerate(get_list(source.get(keys))))):
-        if item in wanted:
-            continue
-        hooks = get_list(item, "hooks")
-        ours = [number for number, hook in enumerate(hooks) if is_our_hook(hook)]
-        if item in setting.former or is_our_hook(item) or (ours and len(ours) == len(hooks)):
-            source.put([*keys, position], None)
-        else:
-            for number in reversed(ours):
-                source.put([*keys, position, "hooks", number], None)
-    for item in wanted:
-        present = get_list(source.get(keys))
-        if item not in present:
-            source.put([*keys, len(present)], item)
-
-
-def put_key(source: Source, setting: Setting) -> None:
-    """Set a key. What the user has forbidden stays so, and their one rule for all tools stays."""
-    present = source.get(setting.keys)
-    if present == "deny" or (present is not None and present == setting.value):
-        return
-    around = setting.keys[:-1]
-    if isinstance(setting.value, str) and isinstance(rule := source.get(around), str):
-        source.put(around, {"*": rule})
-    source.put(setting.keys, setting.value)
-
-
-def put_default(source: Source, setting: Setting) -> None:
-    if setting.value is not None and source.get(setting.keys) is None:
-        source.put(setting.keys, setting.value)
-
-
 def apply_edits(path: str, before: bytes | None, settings: Sequence[Setting]) -> bytes | None:
     """Return a file's content with the settings applied. None stands for no file."""
     if settings[0].how == "file":
-        return None if settings[0].value is None else str(settings[0].value).encode()
+        if settings[0].value is None:
+            return None
+        return str(settings[0].value).encode()
     try:
         source = source_for(path, (before or b"").decode())
     except UnicodeDecodeError:
         raise CannotEdit("it is not UTF-8") from None
-    ways = {"key": put_key, "items": put_items, "default": put_default}
+    ways = {"key": source.apply_key, "items": source.apply_items, "default": source.apply_default}
     for setting in settings:
-        ways[setting.how](source, setting)
+        ways[setting.how](setting)
     if before is None and not source.text:
         return None
     return source_for(path, source.text).text.encode()  # which proves that it still parses
@@ -16879,7 +17230,10 @@ class Setup:
     def store_flags(self) -> list[str]:
         """Return the flags that lead acm to this store."""
         store = self.store
-        home = from_home(store.home) if self.choices.is_portable else store.home
+        if self.choices.is_portable:
+            home = from_home(store.home)
+        else:
+            home = store.home
         if not home:
             problem = f"{store.home} is a path of this machine."
             raise AcmError("bad_argument", problem, "Use a --home inside the home folder.")
@@ -16926,7 +17280,10 @@ class Setup:
 
     def apply(self, agents: Sequence[Agent]) -> list[Json]:
         """Bring these agents' files in line. Return what became of each."""
-        spared = self.needed_by_others(agents) if self.choices.is_removing else set()
+        if self.choices.is_removing:
+            spared = self.needed_by_others(agents)
+        else:
+            spared = set()
         outcomes = []
         for agent in agents:
             for path, settings in self.settings_of(agent).items():
@@ -17307,7 +17664,10 @@ class Table:
         """`columns` names the keys to show, or else all are. "a|b" shows a, or failing that b."""
         import shutil
 
-        self.room = shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
+        if sys.stdout.isatty():
+            self.room = shutil.get_terminal_size().columns
+        else:
+            self.room = sys.maxsize
         self.columns = []
         for keys in columns.split() or unique(flattened(items)):
             cells = [self.cell(item, keys.split("|")) for item in items]
@@ -17317,7 +17677,9 @@ class Table:
 
     def cell(self, item: Json, keys: Sequence[str]) -> str:
         key = first_of(key for key in keys if key in item)
-        return " ".join(format_value(key, item[key]).split()) if key else ""
+        if not key:
+            return ""
+        return " ".join(format_value(key, item[key]).split())
 
     def shortened(self, ids: Sequence[str]) -> list[str]:
         """Return the starts of some ids, long enough to tell them apart."""
@@ -17425,11 +17787,15 @@ def bad_argument(message: str) -> AcmError:
 
 def split_if_text(value: Any) -> Any:
     """Return "a, b" as a list: models write a few names either way."""
-    return value.replace(",", " ").split() if isinstance(value, str) else value
+    if isinstance(value, str):
+        return value.replace(",", " ").split()
+    return value
 
 
 def joined_if_list(value: Any) -> Any:
-    return ",".join(map(str, value)) if isinstance(value, list) else value
+    if isinstance(value, list):
+        return ",".join(map(str, value))
+    return value
 
 
 class Param(NamedTuple):
@@ -17472,7 +17838,10 @@ class Param(NamedTuple):
         if self.kind == "integer" and isinstance(value, float) and value.is_integer():
             value = int(value)
         if type(value) not in JSON_TYPES[self.kind]:
-            article = "an" if self.kind[0] in "aio" else "a"
+            if self.kind in ("array", "integer", "object"):
+                article = "an"
+            else:
+                article = "a"
             raise bad_argument(f"{self.name} must be {article} {self.kind}.")
         if isinstance(value, list):
             return self.checked_items(value)
@@ -17482,7 +17851,7 @@ class Param(NamedTuple):
             return self.checked_json(value)
         if isinstance(value, str):
             return self.checked_text(value)
-        if not 0 <= value < 1e9:
+        if self.kind != "boolean" and not 0 <= value < 1e9:
             raise bad_argument(f"{self.name} must be from 0 to 999,999,999.")
         return value
 
@@ -17603,7 +17972,7 @@ class Operation(NamedTuple):
         if self.needs_project:
             prepare_project(call)
         else:
-            settle_merges(call)
+            Merges(call).settle()
         if self.reads_chats:
             call.require_chat_access()
         result = self.run(call, arguments)
@@ -17759,7 +18128,7 @@ def note_add(
     olds = [call.notes.find(note_id) for note_id in unique(split_if_text(supersedes))]
     if call.caller.is_tidying:
         draft = call.notes.draft(text, olds, tier or "long", scope, section)
-        citations = cite(call, sources)
+        citations = Sources(call).cited(sources)
         if olds:
             return propose(call, olds, text, "", citations)
         if not citations:
@@ -17767,12 +18136,15 @@ def note_add(
             raise bad_argument(f"A distilled note needs sources: {needed}.")
     else:
         draft = call.notes.draft(text, olds, tier, scope, section)
-        citations = cite(call, sources) if sources else last_words(call)
+        if sources:
+            citations = Sources(call).cited(sources)
+        else:
+            citations = Sources(call).last_words()
     note = call.notes.add(draft, olds, citations)
     publish_notes(call)
     return drop_empty(
         id=note.id,
-        check=[other.view(400) for other in may_contradict(call, note)],
+        check=[other.view(400) for other in Contradictions(call).of(note)],
         expires=iso_time(note.expires),
         redacted=note.text != text,
     )
@@ -17790,7 +18162,9 @@ def propose(
 
 
 def show_mark(result: Json) -> list[str]:
-    return [f"Marked {result['id']}."] if result.keys() == {"id"} else show_fields(result)
+    if result.keys() == {"id"}:
+        return [f"Marked {result['id']}."]
+    return show_fields(result)
 
 
 @operation(
@@ -17969,9 +18343,9 @@ def read(call: Call, id: str) -> Json:
     if not (call.has_no_project and name.startswith("r_")):  # work outside any is recorded too
         prepare_project(call)
     if name == "notes":
-        return read_notes(call, max(reference.first, 1))
-    if reader := READERS.get(name) or READERS.get(name[:2]):
-        return page_of(reader(call, name), reference, call.problems)
+        return Opener(call).notes(max(reference.first, 1))
+    if whole := Opener(call).whole(name):
+        return page_of(whole, reference, call.problems)
     return MessagePage(call, call.chats.named(name), reference).result()
 
 
@@ -17987,81 +18361,84 @@ def page_of(whole: Json, reference: Reference, problems: Sequence[str]) -> Json:
     return details | drop_empty(text=page, next=f"{name}@{end}" if end < len(text) else "")
 
 
-def read_notes(call: Call, first: int) -> Json:
-    """Return a page of the notes, in the order in which `context` gives them."""
-    notes, total = call.notes.most_relevant(first + 150)
-    views = take_within((note.view() for note in notes[first - 1 :]), PAGE_BYTES)
-    following = first + len(views)
-    return drop_empty(notes=views, next=f"notes#{following}" if following <= total else "")
+class Opener:
+    """Opens what `read` is given, other than a chat."""
 
+    def __init__(self, call: Call) -> None:
+        self.call = call
 
-def read_note(call: Call, note_id: str) -> Json:
-    """Return a note, with where it was written, how it stands, its versions and its sources."""
-    note = call.notes.find(note_id)
-    history = [one.view(400) | call.endings.view(one) for one in call.endings.versions(note.id)]
-    sources = []
-    if call.may_see_chats() and (note.project or note.tree in call.scope.trees):
-        sources = [cited.view() for cited in call.citations.of(note.id)]
-    return note.view() | drop_empty(
-        tier=note.tier,
-        chat=note.chat.public_id,
-        thread=note.thread,
-        worktree=note.tree,
-        branch=note.branch,
-        folder=note.folder,
-        **call.endings.view(note),
-        stale=call.note_files.stale().get(note.id),
-        history=history if len(history) > 1 else None,
-        sources=sources,
-        text=note.text,
-    )
+    def whole(self, name: str) -> Json:
+        """Return all of what a name stands for; nothing if it can only be a chat's."""
+        if name == "context":
+            return self.situation()
+        by_prefix = {"n_": self.note, "j_": self.job, "r_": self.record, "t_": self.thread}
+        open_it = by_prefix.get(name[:2])
+        return open_it(name) if open_it else {}
 
+    def notes(self, first: int) -> Json:
+        """Return a page of the notes, in the order in which `context` gives them."""
+        notes, total = self.call.notes.most_relevant(first + 150)
+        views = take_within((note.view() for note in notes[first - 1 :]), PAGE_BYTES)
+        following = first + len(views)
+        return drop_empty(notes=views, next=f"notes#{following}" if following <= total else "")
 
-def read_job(call: Call, job_id: str) -> Json:
-    """Return a job, with all that may be long in its text, which comes in pages."""
-    job = call.jobs.find(job_id)
-    view = job.view(call)
-    parts = [view.get("result", "")]
-    for key in ("files", "unattributed"):
-        if json_size(view.get(key)) > 2500:
-            parts.append("\n".join([f"{key}:", *view[key]]))
-    parts.append(view.get("diff", ""))
-    return without(view, "result", "diff", "next") | {
-        "task": clip(job.task.task, 1500),
-        "advice": view.get("next", ""),  # here `next` is the next page
-        "text": "\n\n".join(non_empty(*parts)),
-    }
+    def note(self, note_id: str) -> Json:
+        """Return a note, with where it was written, how it stands, its versions and its sources."""
+        call = self.call
+        note = call.notes.find(note_id)
+        history = [one.view(400) | call.endings.view(one) for one in call.endings.versions(note.id)]
+        sources = []
+        if call.may_see_chats() and (note.project or note.tree in call.scope.trees):
+            sources = [cited.view() for cited in call.citations.of(note.id)]
+        return note.view() | drop_empty(
+            tier=note.tier,
+            chat=note.chat.public_id,
+            thread=note.thread,
+            worktree=note.tree,
+            branch=note.branch,
+            folder=note.folder,
+            **call.endings.view(note),
+            stale=call.note_files.stale().get(note.id),
+            history=history if len(history) > 1 else None,
+            sources=sources,
+            text=note.text,
+        )
 
+    def job(self, job_id: str) -> Json:
+        """Return a job, with all that may be long in its text, which comes in pages."""
+        job = self.call.jobs.find(job_id)
+        view = job.view(self.call)
+        parts = [view.get("result", "")]
+        for key in ("files", "unattributed"):
+            if json_size(view.get(key)) > 2500:
+                parts.append("\n".join([f"{key}:", *view[key]]))
+        parts.append(view.get("diff", ""))
+        return without(view, "result", "diff", "next") | {
+            "task": clip(job.task.task, 1500),
+            "advice": view.get("next", ""),  # here `next` is the next page
+            "text": "\n\n".join(non_empty(*parts)),
+        }
 
-def read_record(call: Call, record_id: str) -> Json:
-    record = call.records.find(record_id)
-    view = record.view(LINE_BYTES) | drop_empty(event_key=record.event_key)
-    if json_size(record.metadata) > RESULT_BYTES // 3:  # only text comes in pages
-        return view | {"text": f"{record.text}\n{record.metadata}"}
-    return view | drop_empty(metadata=parse_object(record.metadata))
+    def record(self, record_id: str) -> Json:
+        record = self.call.records.find(record_id)
+        view = record.view(LINE_BYTES) | drop_empty(event_key=record.event_key)
+        if json_size(record.metadata) > RESULT_BYTES // 3:  # only text comes in pages
+            return view | {"text": f"{record.text}\n{record.metadata}"}
+        return view | drop_empty(metadata=parse_object(record.metadata))
 
+    def thread(self, thread_id: str) -> Json:
+        thread = self.call.threads.find(thread_id)
+        lines = (
+            " ".join(entry.values()) for entry in TimelineView(self.call).latest(5000, thread.id)
+        )
+        return thread_view(self.call, thread) | {"text": "\n".join(lines)}
 
-def read_thread(call: Call, thread_id: str) -> Json:
-    thread = call.threads.find(thread_id)
-    lines = (" ".join(entry.values()) for entry in timeline_views(call, 5000, thread.id))
-    return thread_view(call, thread) | {"text": "\n".join(lines)}
-
-
-def read_situation(call: Call, _name: str) -> Json:
-    """Return the whole of the lists that `context` gives, an item to a line."""
-    lines = []
-    for key, items in Situation(call).lists().items():
-        lines += [f"{key} {to_json(item)}" for item in items]
-    return {"text": "\n".join(lines)}
-
-
-READERS = {  # by a name, or the start of an id
-    "n_": read_note,
-    "j_": read_job,
-    "r_": read_record,
-    "t_": read_thread,
-    "context": read_situation,
-}
+    def situation(self) -> Json:
+        """Return the whole of the lists that `context` gives, an item to a line."""
+        lines = []
+        for key, items in Situation(self.call).lists().items():
+            lines += [f"{key} {to_json(item)}" for item in items]
+        return {"text": "\n".join(lines)}
 
 
 class MessagePage:
@@ -18100,7 +18477,7 @@ class MessagePage:
     def views(self, events: Sequence[Event]) -> list[Json]:
         """Return the messages. If they are too long, a single one's neighbours give way."""
         views = [
-            drop_empty(n=event.n, role=role_of(event), **marks_of(event), text=full_text(event))
+            drop_empty(n=event.n, role=event.role(), **event.marks(), text=event.full_text())
             for event in events
         ]
         if self.is_single and json_size(views) > PAGE_BYTES:
@@ -18343,14 +18720,17 @@ def resume_command(
     saved: str = "",
 ) -> Json:
     """Print a chat's handoff as Markdown, for pasting anywhere, or start another agent on it."""
-    start = command_to_start(call, agent_named(successor)) if successor else None
+    if successor:
+        start = command_to_start(call, agent_named(successor))
+    else:
+        start = None
     if out:
-        require_room_for_handoff(out)
+        HandoffFile(out).require_room()
     if chat.lower() in AGENTS:  # `acm resume codex`
         source = chat
         chat = ""
     if saved:
-        chat = receive_handoff(call, saved).key
+        chat = HandoffFile(saved).receive(call).key
     # A person who only prints a handoff has not continued the chat; an agent that runs this has.
     resumption = Resumption(call, about, takes_over=bool(start) or call.caller.agent != "cli")
     result = resumption.result(source, chat)
@@ -18661,7 +19041,7 @@ def control_job(
     if action == "cancel":
         delegation.cancel(job.id)
     else:
-        merge_job(call, job.id)
+        Merges(call).merge(job.id)
     return jobs_result(call, call.jobs.with_ids([job.id]))
 
 
@@ -18690,19 +19070,39 @@ def status(call: Call, chat: str = "") -> Json:
     )
 
 
-def overview(call: Call) -> Json:
-    """Return the project's latest jobs, its holds, its latest chats and its timeline."""
-    call.store.refresh()
-    prepare_project(call)
-    state = status(call)
-    jobs = state.get("jobs", [])
-    return drop_empty(
-        project=state["project"],
-        jobs=[job for job in jobs if job["state"] in UNFINISHED or job in jobs[-5:]],
-        held=state.get("held"),
-        chats=list_chats(call, limit=5).get("chats") if call.may_see_chats() else None,
-        timeline=timeline_views(call, limit=8),
-    )
+class Watcher:
+    """Shows where the project stands, or follows one job."""
+
+    def __init__(self, call: Call) -> None:
+        self.call = call
+
+    def overview(self) -> Json:
+        """Return the project's latest jobs, its holds, its latest chats and its timeline."""
+        call = self.call
+        call.store.refresh()
+        prepare_project(call)
+        state = status(call)
+        jobs = state.get("jobs", [])
+        return drop_empty(
+            project=state["project"],
+            jobs=[job for job in jobs if job["state"] in UNFINISHED or job in jobs[-5:]],
+            held=state.get("held"),
+            chats=list_chats(call, limit=5).get("chats") if call.may_see_chats() else None,
+            timeline=TimelineView(call).latest(limit=8),
+        )
+
+    def follow_job(self, job_id: str) -> Json:
+        """Print a job's log as it grows. Return how the job ended."""
+        position = 0
+        while True:
+            self.call.jobs.sweep()
+            job = self.call.jobs.find(job_id)
+            new = read_bytes(self.call.store.path("jobs", f"{job.id}.log"), start=position)
+            position += len(new)
+            print(printable(new.decode(errors="replace")), end="", flush=True)
+            if job.state not in ACTIVE:
+                return drop_empty(state=job.state, error=job.report.error, next=job.advice)
+            time.sleep(0.2)
 
 
 @operation(command=NO_COMMAND, effect="reads", needs_project=False)
@@ -18713,7 +19113,7 @@ def where_it_stands(call: Call) -> Json:
         return {"next": f"Run `acm setup` to give your coding agents one shared memory. {more}"}
     if call.has_no_project:
         return {"next": f"Run acm in a project's folder to see where it stands. {more}"}
-    result = overview(call)
+    result = Watcher(call).overview()
     if result.keys() == {"project"}:
         result["next"] = "No chats, jobs or notes here yet. Start an agent in this folder."
     return result
@@ -18729,7 +19129,10 @@ def screenful(result: Json) -> list[str]:
         if key in result:
             excess = max(len(show_fields(result)) - rows + 1, 0)
             kept = max(len(result[key]) - excess, 2)
-            result[key] = result[key][:kept] if key == "chats" else result[key][-kept:]
+            if key == "chats":
+                result[key] = result[key][:kept]
+            else:
+                result[key] = result[key][-kept:]
     return show_fields(result)[: rows - 1]
 
 
@@ -18743,20 +19146,6 @@ def redraw(lines: Sequence[str]) -> None:
         print(to_top + screen, end=clear_below, flush=True)
     else:
         print("\n".join(lines), end="\n\n", flush=True)
-
-
-def follow_job(call: Call, job_id: str) -> Json:
-    """Print a job's log as it grows. Return how the job ended."""
-    position = 0
-    while True:
-        call.jobs.sweep()
-        job = call.jobs.find(job_id)
-        new = read_bytes(call.store.path("jobs", f"{job.id}.log"), start=position)
-        position += len(new)
-        print(printable(new.decode(errors="replace")), end="", flush=True)
-        if job.state not in ACTIVE:
-            return drop_empty(state=job.state, error=job.report.error, next=job.advice)
-        time.sleep(0.2)
 
 
 # ---- Upkeep --------------------------------------------------------------------------------------
@@ -19030,7 +19419,10 @@ def restore(call: Call, file: str) -> Json:
 def import_file(call: Call, file: str = "") -> Json:
     """Bring in notes and history from elsewhere. The source is left as it is, and a second run adds
     nothing."""
-    path = os.path.abspath(file) if file else os.path.join(call.store.home, OLD_DATABASE)
+    if file:
+        path = os.path.abspath(file)
+    else:
+        path = os.path.join(call.store.home, OLD_DATABASE)
     if not os.path.isfile(path):
         advice = "Give a backup or a CONTEXT.md to import."
         raise AcmError("not_found", f"There is no file {path}.", advice)
@@ -19070,7 +19462,9 @@ def forget(call: Call, target: str, yes: bool = False) -> Json:
     if set(jobs.values()) & set(ACTIVE):
         raise AcmError("conflict", "One of its jobs is still at work. Cancel that first.")
     unmerged = [work for work, job in unmerged_work(call.store).items() if job in jobs]
-    also = f", and the unmerged work of {', '.join(unmerged)}" if unmerged else ""
+    also = ""
+    if unmerged:
+        also = f", and the unmerged work of {', '.join(unmerged)}"
     question = printable(f"Erase {found.description}{also}? This cannot be undone. [y/N] ")
     if not yes and call.frontend.ask(question).lower() not in ("y", "yes"):
         raise AcmError("cancelled", "Nothing was erased. --yes skips the question.")
@@ -19160,7 +19554,10 @@ def set_up(
         if not agents:
             setup.remove_bytecode()
         return result | {"notes": setup.notes_after_removing(has_removed=bool(files))}
-    skipped = [] if agents else [name for name, agent in AGENTS.items() if agent not in chosen]
+    if agents:
+        skipped = []
+    else:
+        skipped = [name for name, agent in AGENTS.items() if agent not in chosen]
     return result | drop_empty(skipped=skipped, notes=setup.notes_after_adding(chosen))
 
 
@@ -19198,12 +19595,15 @@ def doctor(call: Call) -> Json:
 def watch(call: Call, job: str = "") -> Json:
     """Keep the project's jobs, holds, chats and timeline on the screen. Ctrl-C leaves."""
     if job:
-        return follow_job(call, job)
+        return Watcher(call).follow_job(job)
     shown: list[str] = []
     while True:
         afresh = Call(call.store, call.folder, call.caller, is_chosen=not call.has_no_project)
-        result = overview(afresh)
-        lines = screenful(result) if sys.stdout.isatty() else show_fields(result)
+        result = Watcher(afresh).overview()
+        if sys.stdout.isatty():
+            lines = screenful(result)
+        else:
+            lines = show_fields(result)
         if lines != shown:
             redraw(lines)
             shown = lines
@@ -19266,7 +19666,10 @@ def file_errors_explained() -> Iterator[None]:
     except OSError as error:
         failure = storage_error(error, error.filename or "the file")
         if failure.code == "storage":
-            said = f"{error.filename}: {error.strerror}." if error.filename else str(error)
+            if error.filename:
+                said = f"{error.filename}: {error.strerror}."
+            else:
+                said = str(error)
             failure = AcmError("file", said)
         raise failure from None
 
@@ -19559,7 +19962,10 @@ class Server(Protocol):
     def initialize(self, request: Request) -> Json:
         self.opening = request.params
         asked = request.params.get("protocolVersion")
-        revision = asked if asked in HANDSHAKE_REVISIONS else HANDSHAKE_REVISIONS[0]
+        if asked in HANDSHAKE_REVISIONS:
+            revision = asked
+        else:
+            revision = HANDSHAKE_REVISIONS[0]
         return {"protocolVersion": revision, "serverInfo": SERVER_INFO, **self.introduction()}
 
     def discover(self, request: Request) -> Json:
@@ -19644,7 +20050,9 @@ class Server(Protocol):
         if named := first_of(agent for agent in AGENTS.values() if agent.client in client.lower()):
             return named
         assumed = AGENTS.get(caller_name(self.options.harness))
-        return None if client and assumed and assumed.known_by_process else assumed
+        if client and assumed and assumed.known_by_process:
+            return None
+        return assumed
 
     def calling_chat(self, request: Request, agent: Agent | None, folder: str) -> ChatKey:
         """Return the chat that makes a request. If it cannot be told, this server stands for it."""
@@ -19730,13 +20138,18 @@ def run_hook(options: Options, arguments: Sequence[str]) -> NoReturn:
 
 def hook_reply(options: Options, agent: Agent, event: str, hook: HookCall) -> Json:
     """Return what an agent is told at one of acm's events; nothing if there is nothing to say."""
-    store = options.store() if event == "edit" else options.workers_store()
+    if event == "edit":
+        store = options.store()
+    else:
+        store = options.workers_store()
     store.deadline = Deadline(HOOK_PATIENCE)
     caller = Caller(ChatKey.of(agent.name, hook.chat or SHELL_CHAT))
     call = Call(store, hook.folder or options.folder(), caller, is_chosen=False)
     if event == "edit":
-        reason = edit_refusal(call, hook.paths)
-        return agent.integration.hook_refusal(reason) if reason else {}
+        reason = EditGuard(call).refusal(hook.paths)
+        if not reason:
+            return {}
+        return agent.integration.hook_refusal(reason)
     call = as_worker(call)
     # Asking for the project records its worktrees, by which the exclusion goes.
     if call.has_no_project or not call.project or Exclusion(store).has_folder(call.folder):
@@ -19744,13 +20157,15 @@ def hook_reply(options: Options, agent: Agent, event: str, hook: HookCall) -> Js
     text = ""
     if event == "start":
         text = Welcome(call).text(was_compacted=hook.source == "compact")
-    elif event == "prompt" and was_compacted(call):
+    elif event == "prompt" and Compaction(call).has_happened():
         text = Welcome(call).text(was_compacted=True)
     elif event in ("stop", "compact", "end"):
         wind_down(call, agent, event)
     for problem in unique(call.problems):
         store.log_fault(f"hook {event}", AcmError("problem", problem))
-    return agent.integration.hook_context(event, text) if text else {}
+    if not text:
+        return {}
+    return agent.integration.hook_context(event, text)
 
 
 def wind_down(call: Call, agent: Agent, event: str) -> None:
@@ -19758,7 +20173,7 @@ def wind_down(call: Call, agent: Agent, event: str) -> None:
     index_later(call)
     with call.db.optional(HOOK_PATIENCE):
         if event == "compact":
-            note_compaction(call, is_certain="prompt" not in agent.integration.hooks.values())
+            Compaction(call).announce(is_certain="prompt" not in agent.integration.hooks.values())
         elif event == "end":
             if call.caller.chat.is_identified:
                 call.holds.release_all_of([call.caller.chat])
@@ -19828,7 +20243,10 @@ class CommandParser:
     def usage(self) -> str:
         words = ["acm", self.op.command]
         for param in self.positionals:
-            name = f"{param.placeholder}…" if param.kind == "array" else param.placeholder
+            if param.kind == "array":
+                name = f"{param.placeholder}…"
+            else:
+                name = param.placeholder
             words.append(name if param.required else f"[{name}]")
         return " ".join([*words, "[OPTIONS]"])
 
@@ -19890,7 +20308,10 @@ class CommandParser:
     def parse(self, arguments: Sequence[str]) -> Json:
         """Return the arguments that were given, by name, as a tool would get them."""
         parser = self.parser()
-        parse = parser.parse_args if "--" in arguments else parser.parse_intermixed_args
+        if "--" in arguments:
+            parse = parser.parse_args
+        else:
+            parse = parser.parse_intermixed_args
         given = vars(parse(arguments))
         for param in self.op.params:
             positional = given.pop(self.POSITIONAL + param.name, None)
@@ -19912,7 +20333,10 @@ class ShellFrontend(Frontend):
     """A person at a terminal, or an agent that runs a command."""
 
     def __init__(self, options: Options, names_its_wait: bool) -> None:
-        self.wait_limit = None if names_its_wait or sys.stdin.isatty() else Agent.wait
+        if names_its_wait or sys.stdin.isatty():
+            self.wait_limit = None
+        else:
+            self.wait_limit = Agent.wait
         self.can_ask = sys.stdin.isatty() and sys.stderr.isatty() and not options.json
 
     def progress(self, message: str) -> None:
@@ -19932,7 +20356,9 @@ def shell_caller(options: Options) -> Caller:
     An agent's marks reach the agents that it starts, so with several it cannot be told.
     """
     marked = [agent.name for agent in AGENTS.values() if agent.has_marked_shell()]
-    name = caller_name(options.harness) or (marked[0] if len(marked) == 1 else "cli")
+    name = caller_name(options.harness)
+    if not name:
+        name = marked[0] if len(marked) == 1 else "cli"
     chat_id = AGENTS[name].shell_chat() if name in AGENTS else ""
     return Caller(ChatKey.of(name, well_formed(chat_id) or SHELL_CHAT), may_be=marked)
 
@@ -19941,7 +20367,10 @@ def run_command(options: Options, op: Operation, arguments: Sequence[str]) -> in
     """Perform an operation, print its result, and return the exit code."""
     if options.json and op.refuses_json:
         raise AcmError("usage", op.refuses_json)
-    given = CommandParser(op).parse(arguments) if op.command != NO_COMMAND else {}
+    if op.command != NO_COMMAND:
+        given = CommandParser(op).parse(arguments)
+    else:
+        given = {}
     frontend = ShellFrontend(options, names_its_wait=SECONDS.name in given)
     try:
         with file_errors_explained():
@@ -20065,7 +20494,10 @@ def is_discarded(stream: IO[str]) -> bool:
 def report_failure(error: Exception, arguments: Sequence[str]) -> int:
     """Say what went wrong, and return the exit code."""
     message = describe_error(error)
-    failure = error if isinstance(error, AcmError) else AcmError("internal", message)
+    if isinstance(error, AcmError):
+        failure = error
+    else:
+        failure = AcmError("internal", message)
     if arguments and is_discarded(sys.stderr):
         with suppress(AcmError):
             options, _ = split_options(arguments)
@@ -20075,7 +20507,9 @@ def report_failure(error: Exception, arguments: Sequence[str]) -> int:
     print(f"acm: {printable(redact(failure.message.for_person))}", file=sys.stderr)
     if first_of(arguments) == "hook":
         return 0
-    return 2 if failure.code in ("usage", "bad_argument") else 1
+    if failure.code in ("usage", "bad_argument"):
+        return 2
+    return 1
 
 
 def use_utf8(arguments: Sequence[str]) -> None:

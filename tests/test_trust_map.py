@@ -30,7 +30,7 @@ PRIMITIVES = {
 # These use one for an end of their own, which the map gives once: git and ps are run, a database is
 # opened to be read, and a draft or a dead lease is removed.
 SELF_CONTAINED = {
-    "runs": {"run_git", "ps_rows"},
+    "runs": {"Git.run", "ps_rows"},
     "writes": {"connect_unchecked", "exclusive_lock"},
     "deletes": {"write_atomic", "is_leased"},
 }
@@ -64,9 +64,7 @@ def opens_for_writing(function):
 
 def git_words(function):
     """Return the words that a function may give to git; none if it does not run git."""
-    calls = (call for call in ast.walk(function) if isinstance(call, ast.Call))
-    runs_git = r"git|git_(checked|succeeds|paths\w*)|run_git|self\.ask"
-    if any(re.fullmatch(runs_git, ast.unparse(call.func)) for call in calls):
+    if names_in(function) & {"Git", "git", "self.git", "self.git_lines"}:
         return set(strings_in(function))
     return set()
 
@@ -86,8 +84,7 @@ def doers(verb):
     found = {name for name in FUNCTIONS.keys() - BASICS.keys() if does_it(FUNCTIONS[name])}
     if verb == "writes":
         for name in FUNCTIONS.keys() - BASICS.keys():
-            is_pane = name.startswith(("Tmux.", "Herdr."))  # whose `ask` is not git
-            if not is_pane and git_words(FUNCTIONS[name]) & set(GIT_WRITES.split()):
+            if git_words(FUNCTIONS[name]) & set(GIT_WRITES.split()):
                 found.add(name)
     return found
 
