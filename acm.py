@@ -6,7 +6,8 @@
 """acm: one shared memory for coding agents.
 
 Continue any chat in another agent, have every agent know what one learned, and let one agent put
-the others to work. Start with `python3 acm.py setup`. MIT licence.
+the others to work. It knows Codex, Claude Code, Cursor, OpenCode, Gemini CLI and Copilot, and needs
+only Python 3.9 or later. Start with `python3 acm.py setup`. MIT licence.
 
 The map
 -------
@@ -17,7 +18,7 @@ The sections stand in this order, and each uses only those above it:
     Agents      each agent's reader, runner and integration; nothing below knows a vendor's format
     Projects    who is calling, and about which project; sessions, threads, holds
     Notes       notes and their history, activity records, the index of their words, CONTEXT.md
-    Chats       finding, listing and reading chats; the archive
+    Chats       finding, listing, reading and citing chats; the archive
     Handoff     choosing what the next agent needs; writing and reading it
     Jobs        briefs, the supervisor, evidence, worktrees and merges, panes
     Search      one question put to notes, jobs, records and chats
@@ -28,7 +29,7 @@ The sections stand in this order, and each uses only those above it:
     Front ends  the MCP server, hooks, the command line
 
 Every transcript, and every job's live output, becomes the same stream of `Event`s. Every request
-becomes a `Call`. Each table has one class that holds its SQL and hangs off the call, as in
+becomes a `Call`. Each table has one class that holds its SQL, reached from the call as in
 call.holds.release(paths). Only what is done to all `TABLES`, such as erasing, goes across them.
 
 Agents start this file for every chat and before every edit, so slow modules are imported where
@@ -40,6 +41,7 @@ Glossary
     chat          one conversation in an agent; its transcript is the agent's own file of it
     event         one thing said or done in a chat
     signal        what else a transcript tells, such as that a turn has ended; it is not stored
+    happening     an event or a signal
     helper        an agent's own sub-agent
     archive       acm's redacted, searchable copy of the chats; a copy is one chat's part of it
     project       a git repository with its worktrees and clones; outside git, a folder
@@ -48,9 +50,11 @@ Glossary
     thread        one piece of work, which may pass through several chats
     hold          a chat's claim on a file, which makes the edit hook refuse other chats
     note          a saved fact. A short one lasts a week, a long one until it is ended: replaced or
-                  retracted. A global one holds in every project. A stale one names a changed file.
+                  retracted. A global one holds in every project. One is stale once a file that it
+                  mentions has changed.
     entry         a note as it stands in a CONTEXT.md, the file through which git carries notes
     record        a line of the user's activity log
+    document      a note, a record or a job, as a search sees it
     handoff       what the next agent needs in order to go on from a chat
     job           a task delegated to another agent; its worker is the run of that agent, and its
                   supervisor the acm process that sees it through
@@ -76,8 +80,8 @@ A command takes the same path from `run_command`, and ends in its operation's vi
 The trust map
 -------------
 In acm's repository, a test fails if a function that runs, writes or deletes something is missing
-here. A class stands for all its methods. The helpers in Basics, which only do as these functions
-ask, are left out.
+here, or if the file gains a way to send. A class stands for all its methods. The helpers in Basics,
+which only do as these functions ask, are left out.
 
 It reads the project's files, the table of processes, the agents' settings, and the agents' chats.
 It looks at every chat on the machine as far as it must in order to tell whose project that is.
@@ -86,15 +90,17 @@ It runs:
   - git (`Git.run`), with hooks and fsmonitor off. The filters that a repository defines run only
     for a job. `Worktree.diff_to` and `Comparison.combined` have git compare plain files.
   - an agent, for `acm resume --in` (`become_agent`) or as a job's worker (`Worker.start`, after
-    `OpenCodeRunner.major_version`). A model can start and merge a job too, through tools that setup
-    does not approve for it in advance, unless it is given --trust-delegate. A worker keeps its
-    agent's sandbox and checks, and acm answers none of its prompts. There are two exceptions,
-    without which a worker cannot open the folder: Gemini CLI is told to trust it (--skip-trust),
-    and Cursor to trust it and to load its MCP servers (--trust --approve-mcps).
+    `OpenCodeRunner.major_version`). Models start and merge jobs with the tools delegate and job.
+    Setup leaves the agent to ask the user about those two, unless given --trust-delegate.
+    A worker keeps its agent's sandbox and checks, and acm answers none of its prompts. There are
+    two exceptions, without which a worker cannot open the folder: Gemini CLI is told to trust it
+    (--skip-trust), and so is Cursor (--trust --approve-mcps). They then follow that folder's own
+    settings, and Cursor starts any MCP server that those name.
   - acm itself, in the background: `Delegation.start_supervisor`, `ProcessGuard.__init__`,
-    `index_later`, and, after `acm config distil`, `Tidier.distil_if_due`, which starts a job. If
-    the locale is not UTF-8, `use_utf8` starts acm again in Python's UTF-8 mode.
-  - a terminal multiplexer, `Tmux` or `Herdr`, to show a job in a pane.
+    `index_later`. After `acm config distil AGENT`, a chat's end starts a tidying job, which spends
+    that agent's tokens, at most once an hour: `Tidier.distil_if_due`. If the locale is not UTF-8,
+    `use_utf8` starts acm again in Python's UTF-8 mode.
+  - a terminal multiplexer, to show a job in a pane: `Herdr` if it is installed, `Tmux` if chosen.
   - the Pythons on PATH, to choose one for setup (`lasting_python`); and, for doctor, the command
     that the user's own settings have for acm (`Doctor.server`).
   - ps, or on Windows taskkill. It ends only the processes of its own jobs: `ProcessGuard.close`,
@@ -102,18 +108,18 @@ It runs:
   - no text of a model's through a shell.
 
 It writes:
-  - the agents' settings, for `acm setup` (`SetupJournal`): its MCP server, its hooks, leave to call
-    its memory tools unasked, and some small files of instructions. Other bytes and symlinks stay,
-    each file is backed up first, and --dry-run shows the changes.
-  - after `acm share`, the project's .context/CONTEXT.md and git's rules beside it; with --global,
-    ~/.config/context/CONTEXT.md: `SharedFile`, `append_to`, `take_context_lock`. A restore brings
-    back one that is missing: `Backups.restore_context_files`.
+  - the agents' settings, for `acm setup` (`SetupJournal`): its MCP server, its hooks, rules that
+    allow all its tools but delegate and job, and instructions for Copilot and Cursor. Other bytes
+    and symlinks stay, each file is backed up first, and --dry-run shows every change.
+  - after `acm share`, CONTEXT.md, .gitignore and .gitattributes in the project's .context folder;
+    with --global, ~/.config/context/CONTEXT.md: `SharedFile`, `append_to`, `take_context_lock`.
+    A restore brings back a CONTEXT.md that is missing: `Backups.restore_context_files`.
   - the user's working files, only to merge a job: `Merge`. A worker edits them by itself.
   - in the repository's .git, for a job with a worktree: commits, the branch acm/JOB, and git's
     entry for the worktree. The user's own branches and index stay. `working_state`, `Worktree`.
   - the file that the user names, for a backup or a handoff: `BackupWriter`, `resume_command`.
   - this file's bytecode, in ~/.cache/acm.
-  - scratch copies of an index or a database, in the system's temporary folder: `check_out`,
+  - private, short-lived copies of an index or a database, in the temporary folder: `check_out`,
     `Salvage`, `LoosePages.__init__`, `Snapshot.connect`, `Doctor.python`.
   - all else only in the state folder:
       the databases     `Database`, `connect_for_writing`, `set_aside`, `Eraser.erase`
@@ -129,8 +135,8 @@ It deletes:
     `acm forget` deletes one with unmerged work, and it says so and asks first.
   - for `acm setup --remove`, the files that setup made, and the bytecode: `SetupJournal.remove`,
     `Setup.remove_bytecode`.
-  - notes, copies of chats and the like, only for `acm forget`, `acm restore`, and the settings
-    exclude and keep_days. The jobs' logs that name them go too: `Eraser.wipe`.
+  - notes, records, jobs, threads and copies of chats, only for `acm forget`, `acm restore`, and the
+    settings exclude and keep_days; else they stay for ever. Their logs go too: `Eraser.wipe`.
   - jobs' logs that are a month old, in `acm tidy`: `Tidier.clear_old_files`.
   - its own locks and temporary files: `context_lock`, `take_context_lock`, `Server.stop`,
     `Turn.release`, `Jobs.end_abandoned`, `Supervisor.save_outcome`, `EnvironmentPipe.start_pane`,
@@ -138,10 +144,11 @@ It deletes:
   - never an agent's own transcripts, which it does not change either.
 
 It sends:
-  - what it tells an agent, which passes that to its model's vendor. So one agent's chats about a
-    project can reach another vendor, unless `acm config agents` forbids it. No tool gives a project
-    another's chats, unless the model names that folder.
-  - nothing by itself: it opens no connection, and has git neither fetch nor push.
+  - what it tells an agent, which passes that to its model's vendor. So one agent's chats can reach
+    another's vendor. A tool is about the agent's own project, but a model can name any other folder
+    (repo_path) without the user being asked; only a job's worker cannot. `acm config agents` says
+    which agents may see a project's chats, and `acm config exclude` which folders none may.
+  - nothing by itself: it imports no module for networks, and has git neither fetch nor push.
 
 It redacts:
   - by the rules of `SecretFinder`, through `redact`, `redact_json` and `redact_event`: text before
@@ -2826,7 +2833,7 @@ ANSWER = "answer"  # marks what the user said in an agent's dialog: a question, 
 
 
 class TurnEnded(NamedTuple):
-    """The signal that a turn is over, or would be if nothing followed."""
+    """The signal for how a chat has ended, should nothing follow: "unfinished" if mid-turn."""
 
     state: str  # done, limit, interrupted or unfinished
     at: float = 0
@@ -5750,10 +5757,10 @@ class CursorParser:
         calls = [block for block in get_list(content) if "tool" in get_str(block, "type")]
         for call in calls:
             tool = get_str(call, "name") or get_str(call, "toolName")
-            yield from self.call(tool, call.get("input") or call.get("args"))
+            yield from self.tool_call(tool, call.get("input") or call.get("args"))
         yield TurnEnded("unfinished" if calls else "done")
 
-    def call(self, tool: str, arguments: Any) -> Iterator[Happening]:
+    def tool_call(self, tool: str, arguments: Any) -> Iterator[Happening]:
         """Yield what a call set out to do."""
         if tool == "TodoWrite":
             if not get_any(arguments, "merge"):
@@ -5771,7 +5778,7 @@ class CursorParser:
 
     @staticmethod
     def messages_in_text(text: str) -> Iterator[Json]:
-        """Yield the messages of a .txt transcript, in the form that the other stores have."""
+        """Yield the messages of a .txt transcript, in the form of Cursor's JSON transcripts."""
         call_block = r"(?m)^\[Tool call\] (\w+)((?:\n .*)*)"  # with its indented arguments
         any_block = r"(?m)^\[(?:Thinking|Tool call|Tool result)\].*(?:\n .*)*"
         argument = r"(?m)^ +(\w+)(?:: |=)(.*)"
@@ -6233,7 +6240,7 @@ class GeminiParser:
             if not text.startswith("[The previous response was interrupted"):
                 yield Event("assistant", text, at)
             for call in get_list(message, "toolCalls"):
-                yield from self.call(get_dict(call), at)
+                yield from self.tool_call(get_dict(call), at)
             is_answer = content and not message.get("toolCalls")
             yield TurnEnded("done" if is_answer else "unfinished", at)
         elif kind is None and content:
@@ -6255,7 +6262,7 @@ class GeminiParser:
         elif not re.match(self.INJECTED, typed):
             yield Event("user", typed, at)
 
-    def call(self, call: Json, at: float) -> Iterator[Happening]:
+    def tool_call(self, call: Json, at: float) -> Iterator[Happening]:
         """Yield what came of a tool call."""
         tool = get_str(call, "name")
         arguments = call.get("args")
@@ -9650,18 +9657,22 @@ class Exclusion:
 
     def has_folder(self, folder: str, at: float = NEVER) -> bool:
         """Return whether what is said in a folder, or was said there at a time, is excluded."""
-        for out, until in self.until.items():
+        for excluded, until in self.until.items():
             place = checkout_of(folder)
-            if at <= until and (is_inside(place.folder, out) or is_inside(place.root, out)):
+            is_within = is_inside(place.folder, excluded) or is_inside(place.root, excluded)
+            if is_within and at <= until:
                 return True
         return False
 
     def has(self, chat: Chat) -> bool:
-        """Return whether a chat ran in an excluded folder, or edited one from above it."""
+        """Return whether a chat ran in an excluded folder, or in a parent of one that it edited."""
         if self.has_folder(chat.folder, chat.touched):
             return True
-        below = [out for out in self.folders if chat.folder in parents(out)]
-        return bool(below) and Chats(self.store, ChatScope(below, below), []).has_edited_here(chat)
+        within = [folder for folder in self.folders if chat.folder in parents(folder)]
+        if not within:
+            return False
+        scope = ChatScope(roots=within, trees=within)
+        return Chats(self.store, scope, problems=[]).has_edited_here(chat)
 
 
 def chat_filter(store: Store) -> Callable[[Chat], bool]:
@@ -10532,7 +10543,10 @@ class Sources:
         self.call = call
 
     def cited(self, references: Sequence[str]) -> list[Citation]:
-        """Return the messages that CHAT#12 or CHAT#10-14 stand for. "#12" is the caller's."""
+        """Return the messages that CHAT#12 or CHAT#10-14 stand for, up to 20 for each.
+
+        "#12" alone is in the calling chat.
+        """
         found: list[Citation] = []
         chats = self.call.chats
         read = lru_cache(maxsize=None)(chats.read)
@@ -10546,10 +10560,12 @@ class Sources:
             first = int(named[2])
             last = int(named[3] or named[2])
             events = [event for event in read(chat).events if first <= event.n <= last]
-            if not events or events[-1].n != last or not first:
-                tools = Advice("note_search", "`acm search`")
-                problem = f"There is no message {reference}."
-                raise AcmError("not_found", problem, tools, "and read show positions.")
+            if first < 1 or not events or events[-1].n != last:
+                advice = Advice(
+                    "note_search and read show positions.",
+                    "`acm search` and read show positions.",
+                )
+                raise AcmError("not_found", f"There is no message {reference}.", advice)
             found += [self.citation(chat, event) for event in events[:MOST_CITED]]
         return found
 
@@ -13050,9 +13066,9 @@ class Worktree:
         self.path = job.workplace(store)
         self.git = Git(self.path)
         self.branch = f"acm/{job.id}"
-        self.aside = f"{self.path}.start"  # jobs of format 1 have none
-        self.untracked = os.path.join(self.aside, "untracked")  # has those files as they were
-        self.opened = os.path.join(self.aside, "opened")  # marks a checkout that is complete
+        self.side_folder = f"{self.path}.start"  # for what acm keeps beside the checkout
+        self.originals = os.path.join(self.side_folder, "untracked")  # as they were
+        self.ready_marker = os.path.join(self.side_folder, "opened")
 
     @staticmethod
     @contextmanager
@@ -13072,28 +13088,33 @@ class Worktree:
     @cached_property
     def brought(self) -> list[str]:
         """The user's untracked files, which were brought into the checkout."""
-        return list(files_in(self.untracked))
+        return list(files_in(self.originals))
 
     def open(self) -> None:
-        """Make the checkout, unless it is there and complete."""
-        is_complete = os.path.exists(self.opened) or not os.path.isdir(self.aside)
+        """Make the checkout, unless it is ready. One that is only half made is made again.
+
+        No worker has been in that: a worker starts only once the marker is written.
+        """
+        is_from_format_1 = not os.path.isdir(self.side_folder)  # which wrote no marker
+        is_complete = os.path.exists(self.ready_marker) or is_from_format_1
         if os.path.isdir(self.path) and is_complete:
             if locate(self.path).tree != self.path or not locate(self.path).git:
                 repair = shell_line(["git", "worktree", "repair", self.path])
                 advice = f"Run this in the repository: {repair}"
                 raise AcmError("git", f"{self.path} has lost its repository. {advice}")
             return
-        private_folder(self.aside)
-        remove_file(self.opened)
+        private_folder(self.side_folder)
+        remove_file(self.ready_marker)
         remove_folder(self.path)
         start = ["-b", self.branch, self.path, self.job.report.base]
         if Git(self.job.tree).succeeds("rev-parse", "--verify", f"refs/heads/{self.branch}"):
             start = [self.path, self.branch]
+        # Forced twice, as git may still have a locked entry for the half-made one.
         adding = ("worktree", "add", "--force", "--force", "--quiet", *start)
         Git(self.job.tree).checked(*adding, filters=True)
-        copy_files(self.brought, self.untracked, self.path)
+        copy_files(self.brought, self.originals, self.path)
         self.write_git_settings()
-        write_atomic(self.opened, b"")
+        write_atomic(self.ready_marker, b"")
 
     def write_git_settings(self) -> None:
         """Write settings under which git ignores the user's untracked files, and cannot add them.
@@ -13112,13 +13133,13 @@ class Worktree:
             "filter.acm.required": "true",
         }
         for key, value in settings.items():
-            Git(self.aside).checked("config", "--file", "config", key, value)
+            Git(self.side_folder).checked("config", "--file", "config", key, value)
 
     def extend_rules(self, setting: str, name: str, lines: Sequence[str]) -> str:
         """Return a copy of the user's own file of rules for git, with these lines added."""
         usual = os.path.join(folder_from("XDG_CONFIG_HOME", ".config"), "git", name)
         users = self.git.ask("config", "--path", setting) or usual
-        copy = os.path.join(self.aside, name)
+        copy = os.path.join(self.side_folder, name)
         write_atomic(copy, read_bytes(users) + os.fsencode("\n".join(["", *lines, ""])))
         return copy
 
@@ -13128,7 +13149,7 @@ class Worktree:
         GIT_CONFIG_KEY_0 would not do: Codex can strip it, as if it were a secret.
         """
         condition = f"includeIf.gitdir:**/worktrees/{self.job.id}*.path"
-        return git_variable((condition, os.path.join(self.aside, "config")))
+        return git_variable((condition, os.path.join(self.side_folder, "config")))
 
     def seal(self) -> str:
         """Commit the job's work to its branch, and return the start of its diff, redacted."""
@@ -13146,7 +13167,7 @@ class Worktree:
         plainly = ("diff", "--no-color", "--no-ext-diff", "--no-textconv")
         diff = self.git.ask(*plainly, "--stat=90", "--patch", self.job.report.base, work, "--")
         for name in self.brought:
-            before = os.path.join(self.untracked, name)
+            before = os.path.join(self.originals, name)
             after = os.path.join(self.path, name)
             if file_state(before) != file_state(after) and len(diff) < enough:
                 printed = run_program(["git", *plainly, "--no-index", "--", before, after]).stdout
@@ -13186,8 +13207,8 @@ class Worktree:
         files = [name for name in sorted(names) if not name.endswith("/")]  # a nested repository
         if not files:
             return []
-        originals = [os.path.join(self.untracked, name) for name in self.brought]
-        contents = {file_state(path) for path in originals if os.lstat(path).st_size > 0}
+        paths = [os.path.join(self.originals, name) for name in self.brought]
+        contents = {file_state(path) for path in paths if os.lstat(path).st_size > 0}
         return [name for name in files if file_state(os.path.join(self.path, name)) not in contents]
 
     def missing_untracked(self) -> list[str]:
@@ -13203,7 +13224,7 @@ class Worktree:
         """Bring back the user's untracked files if `git clean` took them for ignored ones."""
         if any(re.search(r"\bgit clean\b", command.text) for command in commands):
             swept = [name for name in self.missing_untracked() if not may_write(commands, name)]
-            copy_files(swept, self.untracked, self.path)
+            copy_files(swept, self.originals, self.path)
 
     def git_lines(self, *arguments: str) -> list[str]:
         """Return the lines that git prints. A failure must not pass for "nothing to keep"."""
@@ -13236,7 +13257,7 @@ class Worktree:
     def rebuild_start(self, folder: str) -> None:
         """Write to a folder the files that the job's present ones grew from."""
         check_out(self.path, self.start, folder)
-        copy_files(self.brought, self.untracked, folder)
+        copy_files(self.brought, self.originals, folder)
 
     def left_behind(self) -> list[str]:
         """Return the files from which the worker may have meant to take out the user's changes."""
@@ -13302,7 +13323,7 @@ class Worktree:
         Git(repository).ask("worktree", "remove", "--force", "--force", self.path)
         Git(repository).ask("branch", "--delete", "--force", self.branch)
         remove_folder(self.path)
-        remove_folder(self.aside)
+        remove_folder(self.side_folder)
 
 
 def unmerged_work(store: Store) -> dict[str, str]:
@@ -13460,7 +13481,7 @@ class Comparison:
         for name in worktree.left_behind():
             found.append(f"its own {name}, which lacks changes of yours that were kept here")
         for name in filter(self.is_removed, worktree.brought):
-            found.append(f"your untracked {name}, which it deleted: see {worktree.untracked}")
+            found.append(f"your untracked {name}, which it deleted: see {worktree.originals}")
         return [well_formed(line) for line in found]
 
 
@@ -13812,7 +13833,7 @@ class Herdr(Panes):
     def report(self, state: str, label: str, message: str) -> None:
         options = ["--source", "custom:acm", "--agent", label, "--state", state]
         if message:
-            options += ["--message", message.lstrip("- ")]
+            options += ["--message", message.lstrip("- ")]  # or it would be taken for an option
         with suppress(AcmError):
             self.ask("pane", "report-agent", os.environ.get("HERDR_PANE_ID", ""), *options)
 
@@ -13915,10 +13936,10 @@ class Worker:
         self.agent = AGENTS[job.agent]
         self.runner = RUNNERS[job.agent]
         self.output = RunOutput()
-        self.ending = TurnEnded("")
+        self.ending = TurnEnded(state="")  # the last that it has signalled; none so far
         self.events: list[Event] = []
         self.noise: list[str] = []  # the last lines of stderr
-        self.lines: queue.Queue[tuple[bool, bytes]] = queue.Queue(1000)  # True for stderr's
+        self.lines: queue.Queue[tuple[bool, bytes]] = queue.Queue(1000)  # (is_stderr, line)
 
     def options(self) -> RunOptions:
         """Return what this run is started with. A model's name holds only for the first agent."""
@@ -14808,7 +14829,7 @@ class Question(NamedTuple):
 
     wordings: list[list[str]]  # the words of each way in which it is put
     agents: list[str]  # those whose work is asked about
-    span: tuple[float, float] | None
+    span: tuple[float, float] | None  # the time that it names, if any
 
     @classmethod
     def of(cls, text: str) -> Question:
@@ -14872,7 +14893,9 @@ class Search:
     SATURATION = 2.0  # BM25's k1
     LENGTH_EFFECT = 0.15  # BM25's b, which is low because answers are long
     USUAL_LENGTH = 400  # characters
-    SHORTLIST = 100
+    SHORTLIST = 100  # events that are ranked
+    DOCUMENTS = 20  # and notes, jobs and records
+    TIMELY_DOCUMENTS = 200  # when the question names a time, which can outweigh the words
     VERY_COMMON = 1000  # texts that hold a word
     FROM_QUESTION = 0.5  # of a word's weight, when only the question before a reply has it
     FROM_CHAT = 0.5  # added for the chat that matches best as a whole
@@ -14979,10 +15002,14 @@ class Search:
         return scores
 
     def document_hits(self, scores: Mapping[int, float], best: float, limit: int) -> list[Hit]:
-        """Return hits for the best of them that may be shown. `best` is the best score of all."""
-        enough = max(limit, 200 if self.question.span else 20)
+        """Return the documents that score best and may be shown: `limit` or more, to be ranked.
+
+        `best` is the best score of any document or event.
+        """
+        enough = max(limit, self.TIMELY_DOCUMENTS if self.question.span else self.DOCUMENTS)
+        spare = 12  # for those that turn out not to be shown
         hits: list[Hit] = []
-        for batch in self.call.word_index.best_first(scores, limit + 12):
+        for batch in self.call.word_index.best_first(scores, limit + spare):
             for found in self.shown_among(list(batch)):
                 hits.append(self.document_hit(found, batch[found.view["id"]] / best))
             if len(hits) >= enough:
@@ -19760,7 +19787,7 @@ class Protocol:
         import threading
 
         self.output_lock = threading.Lock()
-        self.news = threading.Condition()  # of a reply, or of the input's end
+        self.wakeup = threading.Condition()  # at a reply, and at the input's end
         self.is_closing = False
         self.opening: Json = {}  # what `initialize` was told
         self.running: dict[Any, Request] = {}
@@ -19787,9 +19814,9 @@ class Protocol:
                     line = source.readline(64 * KILOBYTE)
             elif line.strip():
                 self.receive(line)
-        with self.news:
+        with self.wakeup:
             self.is_closing = True
-            self.news.notify_all()
+            self.wakeup.notify_all()
         deadline = Deadline(self.LAST_MOMENTS)
         for thread in self.threads:
             thread.join(deadline.left())
@@ -19862,19 +19889,19 @@ class Protocol:
         self.send({"jsonrpc": "2.0", "method": method, "params": params})
 
     def ask(self, method: str, seconds: float) -> Json:
-        """Return the client's answer to a request of ours; nothing if it does not come in time."""
+        """Return the client's result for a request of ours; {} if it fails or comes too late."""
         request_id = new_id("acm")
         self.replies[request_id] = None
         self.send({"jsonrpc": "2.0", "id": request_id, "method": method})
-        with self.news:
-            self.news.wait_for(lambda: self.replies[request_id] or self.is_closing, seconds)
+        with self.wakeup:
+            self.wakeup.wait_for(lambda: self.replies[request_id] or self.is_closing, seconds)
             return get_dict(self.replies.pop(request_id), "result")
 
     def take_reply(self, message: Json) -> None:
-        with self.news:
+        with self.wakeup:
             if get_str(message, "id") in self.replies:
                 self.replies[message["id"]] = message
-                self.news.notify_all()
+                self.wakeup.notify_all()
 
 
 # ---- The MCP server ------------------------------------------------------------------------------
