@@ -1,15 +1,16 @@
-"""Write Claude Code and Codex transcripts, with the records and key order of the real ones in tests/samples.
+"""Write Claude Code and Codex transcripts, with the records and key order of tests/samples.
 
 A turn is {"user", "assistant"?, "actions"?, "at"?}, and an action one of:
 
     {"run": COMMAND, "output"?: TEXT, "exit"?: CODE}
-    {"edit": PATH, "failed"?: True}                   relative to the chat's folder; the file is not touched
+    {"edit": PATH, "failed"?: True}    relative to the chat's folder; the file is not touched
     {"plan": [[TEXT, "completed" | "pending"], ...]}
-    {"call": TOOL, "arguments"?: {}, "output"?: TEXT}  one of acm's own tools
-    {"say": TEXT}                                     commentary in the middle of the turn
-    {"propose": PLAN}                                 Claude's user approves it; Codex records no verdict
+    {"call": TOOL, "arguments"?: {}, "output"?: TEXT}    one of acm's own tools
+    {"say": TEXT}                      commentary in the middle of the turn
+    {"propose": PLAN}                  Claude's user approves it; Codex records no verdict
 
-A ClaudeChat is one that a person opened. A HeadlessClaudeChat, and either Codex form, is one that a program opened.
+A ClaudeChat is one that a person opened. A HeadlessClaudeChat, and either Codex form, is one that
+a program opened.
 
 Turns may be a generator: they are written one at a time.
 """
@@ -26,6 +27,7 @@ from .sandbox import throwaway_home
 
 ENDINGS = ("done", "limit", "interrupted", "unfinished")
 FILLER = "You are a coding agent. Follow the instructions below. "
+HOUR = 3600
 
 
 def new_id():
@@ -33,19 +35,23 @@ def new_id():
 
 
 def iso(seconds):
-    return (
-        datetime.fromtimestamp(seconds, timezone.utc)
-        .isoformat(timespec="milliseconds")
-        .replace("+00:00", "Z")
-    )
+    """Return epoch seconds as the agents write a time: UTC, to the millisecond."""
+    moment = datetime.fromtimestamp(seconds, timezone.utc)
+    return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
 class Chat:
-    """A transcript at `path`, for the chat `id`. It starts at `at` (epoch seconds; by default an hour ago)."""
+    """A transcript at `path`, for the chat `id`.
+
+    It starts at `at`, in epoch seconds, by default an hour ago. A subclass has `locate` for the
+    path, and gives the records for the `opening`, a `turn` and each kind of action.
+    """
 
     def __init__(self, folder, turns, ending="done", *, id=None, at=None, branch="main", home=None):
-        self.folder, self.id, self.branch = Path(folder), id or new_id(), branch
-        self.clock = time.time() - 3600 if at is None else at
+        self.folder = Path(folder)
+        self.id = id or new_id()
+        self.branch = branch
+        self.clock = time.time() - HOUR if at is None else at
         self.path = self.locate(Path(home or throwaway_home()))
         self.path.parent.mkdir(parents=True, exist_ok=True)
         self.path.write_bytes(b"")
@@ -65,41 +71,52 @@ class Chat:
 
     def append(self, records):
         # backslashreplace writes half an emoji as the agents do, as an escape.
+        """Write records at the end of the file, and date the file by the chat's clock."""
         with self.path.open("a", encoding="utf-8", errors="backslashreplace", newline="") as file:
-            file.writelines(
-                json.dumps(one, ensure_ascii=False, separators=(",", ":")) + "\n" for one in records
-            )
+            for record in records:
+                file.write(json.dumps(record, ensure_ascii=False, separators=(",", ":")) + "\n")
         os.utime(self.path, (self.clock, self.clock))
 
     def tick(self):
+        """Move the clock on a little, and return its time as text."""
         self.clock += 0.01
         return iso(self.clock)
 
     def actions(self, turn):
+        """Yield the records of a turn's actions, each from the method named after its kind."""
         for action in turn.get("actions", ()):
             (kind,) = {"run", "edit", "plan", "call", "say", "propose"} & action.keys()
             yield from getattr(self, kind)(action)
 
 
 class ClaudeChat(Chat):
+    """What Claude Code writes when a person uses it."""
+
     def locate(self, home):
         return home / ".claude/projects" / claude_slug(self.folder) / f"{self.id}.jsonl"
 
     def opening(self):
-        self.leaf, self.prompt, self.tasks, self.made = None, None, {}, 0
+        self.leaf = None  # the id of the latest record
+        self.prompt = None  # the id of the latest prompt
+        self.tasks = {}  # text: (number, status)
+        self.made = 0  # tasks so far
         yield {"type": "mode", "mode": "normal", "sessionId": self.id}
 
     def record(self, head, **tail):
-        """A line that is chained to the one before it."""
-        parent, self.leaf = self.leaf, new_id()
-        place = {
+        """Return a record that is chained to the one before it."""
+        parent = self.leaf
+        self.leaf = new_id()
+        return {
+            "parentUuid": parent,
+            "isSidechain": False,
+            **head,
+            "uuid": self.leaf,
+            "timestamp": self.tick(),
+            **tail,
             "userType": "external",
             "entrypoint": "cli",
             "cwd": str(self.folder),
             "sessionId": self.id,
-        }
-        own = {"uuid": self.leaf, "timestamp": self.tick(), **tail}
-        return {"parentUuid": parent, "isSidechain": False, **head, **own, **place} | {
             "version": "2.1.358",
             "gitBranch": self.branch,
         }
@@ -109,21 +126,24 @@ class ClaudeChat(Chat):
         return self.record({"promptId": self.prompt, "type": "user", "message": message}, **tail)
 
     def assistant(self, block, stop):
-        message = {"id": f"msg_{uuid.uuid4().hex[:24]}", "type": "message", "role": "assistant"}
-        message |= {
+        message = {
+            "id": f"msg_{uuid.uuid4().hex[:24]}",
+            "type": "message",
+            "role": "assistant",
             "model": "claude-sonnet-5-6",
             "usage": {"input_tokens": 100, "output_tokens": 20},
+            "content": [block],
+            "stop_reason": stop,
+            "stop_details": None,
         }
-        message |= {"content": [block], "stop_reason": stop, "stop_details": None}
-        return self.record(
-            {"message": message, "requestId": f"req_{uuid.uuid4().hex[:24]}", "type": "assistant"}
-        )
+        request = f"req_{uuid.uuid4().hex[:24]}"
+        return self.record({"message": message, "requestId": request, "type": "assistant"})
 
     def tool(self, name, arguments, content, details, failed=False):
+        """Yield the two records of a tool's use: the call and its result."""
         use = f"toolu_{uuid.uuid4().hex[:20]}"
-        yield self.assistant(
-            {"type": "tool_use", "id": use, "name": name, "input": arguments}, "tool_use"
-        )
+        call = {"type": "tool_use", "id": use, "name": name, "input": arguments}
+        yield self.assistant(call, "tool_use")
         block = {"tool_use_id": use, "type": "tool_result", "content": content}
         if failed:
             block = {
@@ -136,69 +156,62 @@ class ClaudeChat(Chat):
         yield self.user([block], toolUseResult=details, sourceToolAssistantUUID=self.leaf)
 
     def run(self, action):
-        output, code = action.get("output", ""), action.get("exit", 0)
+        output = action.get("output", "")
+        code = action.get("exit", 0)
         details = {"stdout": output, "stderr": "", "interrupted": False, "isImage": False}
         content = f"Exit code {code}\n{output}" if code else output
         return self.tool("Bash", {"command": action["run"]}, content, details, failed=bool(code))
 
     def edit(self, action):
-        path, failed = str(self.folder / action["edit"]), action.get("failed", False)
+        path = str(self.folder / action["edit"])
+        failed = action.get("failed", False)
         arguments = {
             "replace_all": False,
             "file_path": path,
             "old_string": "old",
             "new_string": "new",
         }
-        content = (
-            "String to replace not found."
-            if failed
-            else f"The file {path} has been updated successfully."
-        )
-        return self.tool(
-            "Edit",
-            arguments,
-            content,
-            {"filePath": path, "oldString": "old", "newString": "new"},
-            failed,
-        )
+        if failed:
+            content = "String to replace not found."
+        else:
+            content = f"The file {path} has been updated successfully."
+        details = {"filePath": path, "oldString": "old", "newString": "new"}
+        return self.tool("Edit", arguments, content, details, failed)
 
     def plan(self, action):
+        """Yield the calls that create, update and delete tasks until they match the plan."""
         wanted = dict(action["plan"])
-        for text in (text for text in wanted if text not in self.tasks):
+        for text in wanted:
+            if text in self.tasks:
+                continue
             self.made += 1
             self.tasks[text] = (str(self.made), "pending")
             task = {"subject": text, "description": text}
             content = f"Task #{self.made} created successfully: {text}"
-            yield from self.tool(
-                "TaskCreate", task, content, {"task": {"id": str(self.made), **task}}
-            )
+            details = {"task": {"id": str(self.made), **task}}
+            yield from self.tool("TaskCreate", task, content, details)
         for text, (number, before) in self.tasks.items():
-            if (status := wanted.get(text, "deleted")) != before:
-                details = {
-                    "success": True,
-                    "taskId": number,
-                    "statusChange": {"from": before, "to": status},
-                }
-                arguments = {"taskId": number, "status": status}
-                yield from self.tool(
-                    "TaskUpdate", arguments, f"Updated task #{number} status", details
-                )
+            status = wanted.get(text, "deleted")
+            if status == before:
+                continue
+            arguments = {"taskId": number, "status": status}
+            change = {"from": before, "to": status}
+            details = {"success": True, "taskId": number, "statusChange": change}
+            yield from self.tool("TaskUpdate", arguments, f"Updated task #{number} status", details)
         self.tasks = {text: (self.tasks[text][0], status) for text, status in wanted.items()}
 
     def call(self, action):
         content = [{"type": "text", "text": action.get("output", "{}")}]
-        return self.tool(
-            f"mcp__acm__{action['call']}", action.get("arguments", {}), content, content
-        )
+        arguments = action.get("arguments", {})
+        return self.tool(f"mcp__acm__{action['call']}", arguments, content, content)
 
     def say(self, action):
         yield self.assistant({"type": "text", "text": action["say"]}, "tool_use")
 
     def propose(self, action):
         plan = {"plan": action["propose"]}
-        return self.tool(
-            "ExitPlanMode", plan, "User has approved your plan. You can now start coding.", plan
-        )
+        content = "User has approved your plan. You can now start coding."
+        return self.tool("ExitPlanMode", plan, content, plan)
 
     def turn(self, turn, ending):
         self.prompt = new_id()
@@ -212,10 +225,8 @@ class ClaudeChat(Chat):
         if ending == "limit":
             yield self.limit()
         if ending == "interrupted":
-            yield self.user(
-                [{"type": "text", "text": "[Request interrupted by user]"}],
-                interruptedMessageId="msg_0",
-            )
+            notice = {"type": "text", "text": "[Request interrupted by user]"}
+            yield self.user([notice], interruptedMessageId="msg_0")
         yield {
             "type": "last-prompt",
             "lastPrompt": turn["user"][:200],
@@ -224,6 +235,7 @@ class ClaudeChat(Chat):
         }
 
     def limit(self):
+        """Return the record that says the usage limit is reached."""
         text = {"type": "text", "text": "You've hit your 5-hour limit · resets 1pm (UTC)"}
         message = {
             "id": new_id(),
@@ -237,7 +249,7 @@ class ClaudeChat(Chat):
             apiError="usage_limit_reached",
             quotaLimits={
                 "status": "rejected",
-                "resetsAt": int(self.clock) + 5 * 3600,
+                "resetsAt": int(self.clock) + 5 * HOUR,
                 "rateLimitType": "five_hour",
             },
             error="rate_limit",
@@ -254,12 +266,17 @@ class HeadlessClaudeChat(ClaudeChat):
 
 
 class CodexChat(Chat):
-    """The paginated layout, in code mode. Like the real thing, it has a 20 KB first line and says all twice."""
+    """The paginated layout, in code mode.
+
+    Like the real thing, it has a 20 KB first line, and says everything twice: as a response item
+    and as an event.
+    """
 
     VERSION = "0.177.3"
     LIMIT = (
         "You’ve hit your usage limit. Upgrade to Pro (https://chatgpt.com/explore/pro), visit "
-        "https://chatgpt.com/settings/usage to purchase more credits or try again at Jan 1st, 2030 12:00 AM."
+        "https://chatgpt.com/settings/usage to purchase more credits "
+        "or try again at Jan 1st, 2030 12:00 AM."
     )
     ordinal = -1
 
@@ -282,48 +299,46 @@ class CodexChat(Chat):
         return self.event("item_completed", thread_id=self.id, turn_id=self.turn_id, item=item)
 
     def meta(self):
-        meta = {
+        """Return what the first line says about the chat."""
+        commit = "802e96511d15fd2df7d8b1afad5760e8a969e216"
+        return {
             "session_id": self.id,
             "id": self.id,
             "timestamp": iso(self.clock),
             "cwd": str(self.folder),
-        }
-        meta |= {
             "originator": "codex_exec",
             "cli_version": self.VERSION,
             "source": "exec",
             "thread_source": "user",
-        }
-        meta |= {
             "model_provider": "rig",
             "base_instructions": {"text": FILLER * 360},
             "history_mode": "paginated",
-        }
-        return meta | {
-            "git": {
-                "commit_hash": "802e96511d15fd2df7d8b1afad5760e8a969e216",
-                "branch": self.branch,
-            }
+            "git": {"commit_hash": commit, "branch": self.branch},
         }
 
     def opening(self):
         yield self.record("session_meta", self.meta())
-        injected = f"<environment_context>\n  <cwd>{self.folder}</cwd>\n  <shell>bash</shell>\n</environment_context>"
-        yield self.response(
-            "message", role="user", content=[{"type": "input_text", "text": injected}]
+        injected = (
+            "<environment_context>\n"
+            f"  <cwd>{self.folder}</cwd>\n"
+            "  <shell>bash</shell>\n"
+            "</environment_context>"
         )
+        content = [{"type": "input_text", "text": injected}]
+        yield self.response("message", role="user", content=content)
 
     def asked(self, text):
-        return self.item(
-            "UserMessage", content=[{"type": "text", "text": text, "text_elements": []}]
-        )
+        content = [{"type": "text", "text": text, "text_elements": []}]
+        return self.item("UserMessage", content=content)
 
     def answered(self, text, phase):
         return self.item("AgentMessage", content=[{"type": "Text", "text": text}], phase=phase)
 
     def tool(self, name, arguments, output, kind=None, /, **fields):
+        """Yield a tool's call, an item with `fields` if it has a `kind`, and its output."""
         call = f"call_{uuid.uuid4().hex[:12]}"
-        code = f"const r = await tools.{name}({json.dumps(arguments, ensure_ascii=False)});\ntext(r?.output ?? r);"
+        given = json.dumps(arguments, ensure_ascii=False)
+        code = f"const r = await tools.{name}({given});\ntext(r?.output ?? r);"
         yield self.response("custom_tool_call", call_id=call, name="exec", input=code)
         if kind:
             yield self.item(kind, **fields)
@@ -332,44 +347,47 @@ class CodexChat(Chat):
         yield self.response("custom_tool_call_output", call_id=call, output=parts)
 
     def run(self, action):
-        output, code = action.get("output", ""), action.get("exit", 0)
-        item = {"command": ["/bin/bash", "-lc", action["run"]], "cwd": self.folder.as_uri()}
-        item |= {"source": "unified_exec_startup", "status": "failed" if code else "completed"}
-        item |= {"aggregated_output": output, "exit_code": code}
+        output = action.get("output", "")
+        code = action.get("exit", 0)
+        item = {
+            "command": ["/bin/bash", "-lc", action["run"]],
+            "cwd": self.folder.as_uri(),
+            "source": "unified_exec_startup",
+            "status": "failed" if code else "completed",
+            "aggregated_output": output,
+            "exit_code": code,
+        }
         return self.tool("exec_command", {"cmd": action["run"]}, output, "CommandExecution", **item)
 
     @staticmethod
     def patch(action):
+        """Return the patch for an edit, and what applying it prints."""
         path = action["edit"]
         good = f"Success. Updated the following files:\nM {path}\n"
         output = f"apply_patch verification failed: {path}" if action.get("failed") else good
         return f"*** Begin Patch\n*** Update File: {path}\n@@\n-old\n+new\n*** End Patch\n", output
 
     def edit(self, action):
-        changes = {
-            str(self.folder / action["edit"]): {
-                "type": "update",
-                "unified_diff": "@@\n-old\n+new\n",
-            }
-        }
+        change = {"type": "update", "unified_diff": "@@\n-old\n+new\n"}
+        changes = {str(self.folder / action["edit"]): change}
         status = "failed" if action.get("failed") else "completed"
-        return self.tool(
-            "apply_patch", *self.patch(action), "FileChange", changes=changes, status=status
-        )
+        patch, output = self.patch(action)
+        return self.tool("apply_patch", patch, output, "FileChange", changes=changes, status=status)
 
     def plan(self, action):
         steps = [{"step": text, "status": status} for text, status in action["plan"]]
         return self.tool("update_plan", {"plan": steps}, "Plan updated")
 
     def call(self, action):
-        arguments, output = action.get("arguments", {}), action.get("output", "{}")
+        arguments = action.get("arguments", {})
+        output = action.get("output", "{}")
         item = {
             "server": "acm",
             "tool": action["call"],
             "arguments": arguments,
             "status": "completed",
+            "result": {"content": [{"type": "text", "text": output}]},
         }
-        item["result"] = {"content": [{"type": "text", "text": output}]}
         return self.tool(f"mcp__acm__{action['call']}", arguments, output, "McpToolCall", **item)
 
     def say(self, action):
@@ -379,22 +397,18 @@ class CodexChat(Chat):
         yield self.item("Plan", text=action["propose"])
 
     def turn(self, turn, ending):
-        self.turn_id, text = new_id(), turn.get("assistant", "Done.")
+        self.turn_id = new_id()
+        text = turn.get("assistant", "Done.")
         yield self.event("task_started", turn_id=self.turn_id, started_at=int(self.clock))
-        yield self.response(
-            "message", role="user", content=[{"type": "input_text", "text": turn["user"]}]
-        )
+        content = [{"type": "input_text", "text": turn["user"]}]
+        yield self.response("message", role="user", content=content)
         yield self.asked(turn["user"])
         yield from self.actions(turn)
         if "assistant" in turn or ending == "done":
             phase = "final_answer" if ending == "done" else "commentary"
             yield self.answered(text, phase)
-            yield self.response(
-                "message",
-                role="assistant",
-                content=[{"type": "output_text", "text": text}],
-                phase=phase,
-            )
+            content = [{"type": "output_text", "text": text}]
+            yield self.response("message", role="assistant", content=content, phase=phase)
         if ending == "done":
             yield self.event("task_complete", turn_id=self.turn_id, last_agent_message=text)
         if ending == "limit":
@@ -407,7 +421,10 @@ class CodexChat(Chat):
 
 
 class LegacyCodexChat(CodexChat):
-    """The layout without `history_mode`. Its limit has the error that later versions write in such a file."""
+    """The layout without `history_mode`.
+
+    Its limit has the error that later versions write in such a file.
+    """
 
     VERSION = "0.120.0"
 
@@ -431,19 +448,18 @@ class LegacyCodexChat(CodexChat):
         if name == "apply_patch":
             yield self.response("custom_tool_call", call_id=call, name=name, input=arguments)
             if fields["status"] == "completed":
-                output = json.dumps(
-                    {"output": output, "metadata": {"exit_code": 0}}, separators=(",", ":")
-                )
+                result = {"output": output, "metadata": {"exit_code": 0}}
+                output = json.dumps(result, separators=(",", ":"))
             yield self.response("custom_tool_call_output", call_id=call, output=output)
             return
         if name == "exec_command":
-            output = f"Wall time: 0.0000 seconds\nProcess exited with code {fields['exit_code']}\nOutput:\n{output}"
-        yield self.response(
-            "function_call",
-            name=name,
-            arguments=json.dumps(arguments, ensure_ascii=False),
-            call_id=call,
-        )
+            output = (
+                "Wall time: 0.0000 seconds\n"
+                f"Process exited with code {fields['exit_code']}\n"
+                f"Output:\n{output}"
+            )
+        given = json.dumps(arguments, ensure_ascii=False)
+        yield self.response("function_call", name=name, arguments=given, call_id=call)
         yield self.response("function_call_output", call_id=call, output=output)
 
 

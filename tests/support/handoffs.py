@@ -37,31 +37,35 @@ DEEDS = ["reads", "checks", "stores", "sorts", "prints", "counts", "loads", "mer
 
 
 def chores(count, seed=0):
-    """Requests that are carried out on the spot."""
+    """Yield turns whose requests are carried out on the spot."""
     rng = random.Random(seed)
     for _ in range(count):
-        what = f"the {rng.choice(THINGS)} next to the {rng.choice(THINGS)} in the {rng.choice(THINGS)} module"
+        thing, neighbour, module = (rng.choice(THINGS) for _ in range(3))
+        what = f"the {thing} next to the {neighbour} in the {module} module"
         verb = rng.choice(VERBS)
         asked = f"{verb} {what}, it is a little hard to follow as it is written at the moment."
         yield {"user": asked, "assistant": f"Done: {verb.lower()} {what}."}
 
 
 def long_chat(*planted, folder):
-    """Far too much to fit, with the planted turns spread through its middle."""
-    middle = [turn for seed, one in enumerate(planted, 1) for turn in [one, *chores(60, seed)]]
-    return ClaudeChat(
-        folder, [{"user": GOAL}, *chores(200), *middle, *chores(100, 99), {"user": LAST}], "limit"
-    )
+    """Return a chat far too long to fit, with the planted turns spread through its middle."""
+    turns = [{"user": GOAL}, *chores(200)]
+    for seed, turn in enumerate(planted, 1):
+        turns += [turn, *chores(60, seed)]
+    turns += [*chores(100, seed=99), {"user": LAST}]
+    return ClaudeChat(folder, turns, "limit")
 
 
 def sentence(rng):
-    """An ordinary statement about the work, which is seldom the same twice."""
+    """Return an ordinary statement about the work, which is seldom the same twice."""
     owner, first, second, third = rng.sample(PARTS, 4)
-    return f"The {owner} {rng.choice(THINGS)} {rng.choice(DEEDS)} the {first} before the {second} and the {third}."
+    thing = rng.choice(THINGS)
+    deed = rng.choice(DEEDS)
+    return f"The {owner} {thing} {deed} the {first} before the {second} and the {third}."
 
 
 def prose(length, seed=0):
-    """A paragraph of at least `length` characters."""
+    """Return a paragraph of at least `length` characters."""
     rng = random.Random(seed)
     text = sentence(rng)
     while len(text) < length:
@@ -70,13 +74,13 @@ def prose(length, seed=0):
 
 
 def reported_chores(count, seed=0):
-    """Chores that each end in a report of their own. Thirty of them fill a handoff."""
+    """Yield chores that each end in a report of their own. Thirty of them fill a handoff."""
     for number, turn in enumerate(chores(count, seed)):
         yield turn | {"assistant": prose(500, f"report {seed} {number}")}
 
 
 def busy_work(steps, seed=0):
-    """The actions of a long turn: a remark, a look at a file and an edit, over and over."""
+    """Yield the actions of a long turn: a remark, a look at a file and an edit, over and over."""
     for number in range(steps):
         yield {"say": prose(150, f"remark {seed} {number}")}
         yield {"run": f"cat src/part{number}.py", "output": "pass"}
@@ -84,7 +88,7 @@ def busy_work(steps, seed=0):
 
 
 def resumed(client, chat, **arguments):
-    """A chat's handoff, which must have fitted in one result without being cut."""
+    """Return a chat's handoff, which must have fitted in one result without being cut."""
     handoff = client.call("resume", chat=chat.id, **arguments)
     assert len(client.text.encode()) <= BUDGET
     assert "cut" not in handoff
@@ -92,17 +96,18 @@ def resumed(client, chat, **arguments):
 
 
 def said(handoff, role="user"):
+    """Return the texts of one role's messages."""
     return [message["text"] for message in handoff["messages"] if message["role"] == role]
 
 
 def all_said(handoff):
-    """The text of all the messages, whoever wrote them."""
+    """Return the text of all the messages, whoever wrote them."""
     return "\n".join(message["text"] for message in handoff["messages"])
 
 
 def done(handoff):
-    """The actions, without their positions."""
-    return [
-        {key: value for key, value in action.items() if key != "n"}
-        for action in handoff.get("actions", ())
-    ]
+    """Return the actions, without their positions."""
+    actions = [dict(action) for action in handoff.get("actions", ())]
+    for action in actions:
+        action.pop("n", None)
+    return actions

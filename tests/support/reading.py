@@ -1,4 +1,4 @@
-"""What acm makes of a chat, and small hand-built chats of the agents that support.chats does not write."""
+"""What acm makes of a chat, and small chats of the agents that support.chats does not write."""
 
 import contextlib
 import itertools
@@ -16,7 +16,7 @@ ROW_NUMBERS = itertools.count(1)
 
 
 def listing(acm, *args):
-    """{chat id: its entry in `chats`}, in order. Nothing may have been unreadable."""
+    """Return {chat id: its entry in `chats`}, in order. Nothing may have been unreadable."""
     result = acm.json("chats", *args)
     assert "problems" not in result, result["problems"]
     found = {chat["chat"]: chat for chat in result.get("chats", ())}
@@ -25,60 +25,64 @@ def listing(acm, *args):
 
 
 def limits_first(chats):
-    """The ids of {chat id: (its ending, ...)}, given newest first, in the order in which `chats` lists them."""
+    """Return the ids in the order in which `chats` lists them.
+
+    The argument is {chat id: (its ending, ...)}, newest first.
+    """
     return sorted(chats, key=lambda chat: chats[chat][0] != "limit")
 
 
 def as_line(acm, message):
-    """A message as "role: text", or "role (author teammate): text", with the project's folder left out of paths."""
-    marks = "".join(
-        f" ({key} {message[key]})" for key in ("author", "to", "proposal") if key in message
-    )
+    """Return a message as "role: text", or as "role (author teammate): text".
+
+    The project's folder is left out of paths.
+    """
+    keys = ("author", "to", "proposal")
+    marks = "".join(f" ({key} {message[key]})" for key in keys if key in message)
     return f"{message['role']}{marks}: {message['text']}".replace(f"{acm.cwd}/", "")
 
 
 def events(acm, chat):
-    """A short chat's events, each as a line."""
+    """Return a short chat's events, each as a line."""
     result = acm.json("read", chat)
     assert not result.keys() & {"next", "problems"}, result
-    assert [message["n"] for message in result["messages"]] == list(
-        range(1, len(result["messages"]) + 1)
-    )
-    return [as_line(acm, message) for message in result["messages"]]
+    messages = result["messages"]
+    assert [message["n"] for message in messages] == list(range(1, len(messages) + 1))
+    return [as_line(acm, message) for message in messages]
 
 
 def hits(acm, query):
-    """What a search finds in the chats, each hit as a line, in alphabetical order."""
+    """Return what a search finds in the chats, each hit as a line, in alphabetical order."""
     result = acm.json("search", query, "--in", "chats")
     assert not result.keys() & {"indexing", "problems"}, result
     return sorted(as_line(acm, hit) for hit in result.get("hits", ()))
 
 
 def typed(handoff):
-    """All that a handoff gives as the user's words."""
+    """Return all that a handoff gives as the user's words."""
     return [message["text"] for message in handoff["messages"] if message["role"] == "user"]
 
 
 def ending(acm, chat):
-    """How a chat ended, on which `chats` and `resume` must agree."""
+    """Return how a chat ended, on which `chats` and `resume` must agree."""
     ended = acm.json("resume", chat)["ended"]
     assert listing(acm)[chat]["ended"] == ended
     return ended
 
 
 def check_chat(acm, chat, ended, expected, old_plan=None):
-    """The chat has these events, and its handoff has all that was said, the edited files and the last plan.
+    """Assert that a chat has the expected events, and return its handoff.
 
-    `old_plan` is the message that stands for a plan which the chat has left behind. Returns the handoff.
+    The handoff must have all that was said, the edited files and the last plan. `old_plan` is the
+    message that stands for a plan which the chat has left behind.
     """
     found = events(acm, chat)
     assert found == expected, found
     kinds = [event.split(" ")[0].rstrip(":") for event in expected]
     edits = {event.removeprefix("edit: ") for event in expected if event.startswith("edit: ")}
     plans = [event for event in expected if event.startswith("plan: ")]
-    said = [
-        event for event, kind in zip(expected, kinds) if kind in ("user", "assistant", "summary")
-    ]
+    speech = ("user", "assistant", "summary")
+    said = [event for event, kind in zip(expected, kinds) if kind in speech]
     handoff = acm.json("resume", chat)
     given = [as_line(acm, message) for message in handoff["messages"]]
     if old_plan:
@@ -87,29 +91,28 @@ def check_chat(acm, chat, ended, expected, old_plan=None):
     steps = plans[-1].removeprefix("plan: ").split("\n") if plans and not old_plan else []
     assert given == said, given
     assert sorted(handoff.get("files", ())) == sorted(edits), handoff
-    assert handoff.get("plan", []) == [
-        {"text": step[4:], "done": step[1] == "x"} for step in steps
-    ], handoff
+    plan = [{"text": step[len("[x] ") :], "done": step[1] == "x"} for step in steps]
+    assert handoff.get("plan", []) == plan, handoff
     assert handoff["ended"] == ended, handoff
     assert "failed" not in handoff, handoff
     return handoff
 
 
 def jsonl(records):
-    """The bytes of these lines. Half an emoji is written as the agents write it, as an escape."""
-    return "".join(
-        json.dumps(record, ensure_ascii=False, separators=(",", ":")) + "\n" for record in records
-    ).encode(errors="backslashreplace")
+    """Return records as the bytes of JSON lines. Half an emoji is an escape, as agents write it."""
+    lines = [json.dumps(record, ensure_ascii=False, separators=(",", ":")) for record in records]
+    return "".join(f"{line}\n" for line in lines).encode(errors="backslashreplace")
 
 
 def move(source, target):
+    """Move a file, making the folders on the way, and return its new path."""
     target.parent.mkdir(parents=True, exist_ok=True)
     return source.rename(target)
 
 
 @contextlib.contextmanager
 def database(path):
-    """A connection that commits and closes."""
+    """Yield a connection, then commit and close it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with contextlib.closing(sqlite3.connect(path)) as db, db:
         db.execute("PRAGMA synchronous = OFF")
@@ -117,8 +120,12 @@ def database(path):
 
 
 def gemini_chat(folder, *records, chat=None, slug="trip"):
-    """Write a chat and return its id. A record with a `type` gets an id, unless it has one, and the time."""
-    chat, top = chat or new_id(), throwaway_home() / ".gemini/tmp" / slug
+    """Write a chat and return its id.
+
+    A record with a `type` gets an id and the time, unless it has its own.
+    """
+    chat = chat or new_id()
+    top = throwaway_home() / ".gemini/tmp" / slug
     write(top / ".project_root", str(folder))
     lines = [
         {"id": new_id(), "timestamp": iso(time.time()), **one} if "type" in one else one
@@ -133,35 +140,45 @@ def copilot_chat(folder, *records, chat=None):
     """Write a chat from (type, data) or (type, data, more keys), and return its id."""
     chat = chat or new_id()
     start = ("session.start", {"sessionId": chat, "context": {"cwd": str(folder)}})
-    lines = (
-        {"type": kind, "data": data, "id": new_id(), "timestamp": iso(time.time()), **dict(*more)}
-        for kind, data, *more in (start, *records)
-    )
+    lines = []
+    for kind, data, *more in (start, *records):
+        line = {"type": kind, "data": data, "id": new_id(), "timestamp": iso(time.time())}
+        lines.append(line | dict(*more))
     write(throwaway_home() / f".copilot/session-state/{chat}/events.jsonl", jsonl(lines))
     return chat
 
 
 def cursor_user(text):
-    return {
-        "role": "user",
-        "message": {"content": [{"type": "text", "text": f"<user_query>\n{text}\n</user_query>"}]},
-    }
+    """Return the record of a prompt."""
+    content = [{"type": "text", "text": f"<user_query>\n{text}\n</user_query>"}]
+    return {"role": "user", "message": {"content": content}}
 
 
 def cursor_reply(text, *calls):
-    """`calls` are (tool, input)."""
+    """Return the record of a reply. Each call is (tool, input)."""
     uses = [{"type": "tool_use", "name": name, "input": given} for name, given in calls]
     return {"role": "assistant", "message": {"content": [{"type": "text", "text": text}, *uses]}}
 
 
 def cursor_chat(folder, *records, chat=None, slug=None):
     """Write a transcript and return its id."""
-    chat, top = (
-        chat or new_id(),
-        throwaway_home() / ".cursor/projects" / (slug or cursor_slug(folder)),
-    )
+    chat = chat or new_id()
+    top = throwaway_home() / ".cursor/projects" / (slug or cursor_slug(folder))
     write(top / f"agent-transcripts/{chat}/{chat}.jsonl", jsonl(records))
     return chat
+
+
+def opencode_tables(version):
+    """Yield the statements that make the tables of OpenCode 1.x or 2.x, where they are missing."""
+    dump = SAMPLES / {1: "opencode/opencode.sql", 2: "opencode/v2/opencode.sql"}[version]
+    for line in dump.read_bytes().split(b"\n"):
+        if line.startswith(b"CREATE TABLE"):
+            yield line.decode().replace("CREATE TABLE", "CREATE TABLE IF NOT EXISTS")
+
+
+def milliseconds(at):
+    """Return epoch seconds, or else the present, in whole milliseconds."""
+    return int((at or time.time()) * 1000)
 
 
 class OpenCodeStore:
@@ -172,18 +189,12 @@ class OpenCodeStore:
         with database(self.path) as db:
             db.execute("PRAGMA journal_mode = WAL")
             for version in versions or [1]:
-                for line in (
-                    (SAMPLES / "opencode" / ("v2" * (version - 1)) / "opencode.sql")
-                    .read_bytes()
-                    .split(b"\n")
-                ):
-                    if line.startswith(b"CREATE TABLE"):
-                        db.execute(
-                            line.decode().replace("CREATE TABLE", "CREATE TABLE IF NOT EXISTS")
-                        )
+                for statement in opencode_tables(version):
+                    db.execute(statement)
 
     def insert(self, table, at, **row):
-        stamp = int((at or time.time()) * 1000)
+        """Add a row that is dated `at`, and return its id. A dict is stored as JSON."""
+        stamp = milliseconds(at)
         row = {
             "id": f"{table[:3]}_{next(ROW_NUMBERS):06}",
             "time_created": stamp,
@@ -191,14 +202,14 @@ class OpenCodeStore:
             **row,
         }
         values = [json.dumps(value) if isinstance(value, dict) else value for value in row.values()]
+        columns = ", ".join(row)
+        marks = ", ".join("?" * len(row))
         with database(self.path) as db:
-            db.execute(
-                f"INSERT INTO {table} ({', '.join(row)}) VALUES ({', '.join('?' * len(row))})",
-                values,
-            )
+            db.execute(f"INSERT INTO {table} ({columns}) VALUES ({marks})", values)
         return row["id"]
 
     def session(self, folder, table="session", at=None, **columns):
+        """Add a chat and return its id."""
         usual = {
             "project_id": "p",
             "slug": "s",
@@ -209,8 +220,8 @@ class OpenCodeStore:
         return self.insert(table, at, **usual | columns)
 
     def message(self, session, role, *parts, at=None, **data):
-        """A message of 1.x. A part may be given as its text."""
-        data = {"role": role, "time": {"created": int((at or time.time()) * 1000)}, **data}
+        """Add a message of 1.x and return its id. A part may be given as its text."""
+        data = {"role": role, "time": {"created": milliseconds(at)}, **data}
         message = self.insert("message", at, session_id=session, data=data)
         for part in parts:
             part = {"type": "text", "text": part} if isinstance(part, str) else part
@@ -218,14 +229,14 @@ class OpenCodeStore:
         return message
 
     def row(self, session, kind, at=None, **data):
-        """A row of 2.x."""
-        data = {"time": {"created": int((at or time.time()) * 1000)}, **data}
-        return self.insert(
-            "session_message", at, session_id=session, type=kind, seq=next(ROW_NUMBERS), data=data
-        )
+        """Add a message of 2.x and return its id."""
+        data = {"time": {"created": milliseconds(at)}, **data}
+        row = {"session_id": session, "type": kind, "seq": next(ROW_NUMBERS), "data": data}
+        return self.insert("session_message", at, **row)
 
 
 def opencode_tool(tool, given, status="completed", **state):
+    """Return the part of a 1.x message that holds a tool's call."""
     return {
         "type": "tool",
         "tool": tool,
@@ -235,16 +246,15 @@ def opencode_tool(tool, given, status="completed", **state):
 
 
 def simple_chat(agent, folder, asked, answer="Done."):
-    """One finished turn in any of the six agents. Returns the chat's id."""
+    """Write one finished turn in any of the six agents, and return the chat's id."""
     if agent in FORMS:
         return FORMS[agent](folder, [{"user": asked, "assistant": answer}]).id
     if agent == "gemini":
         said = {"type": "user", "content": [{"text": asked}]}, {"type": "gemini", "content": answer}
         return gemini_chat(folder, *said, slug=new_id()[:8])
     if agent == "copilot":
-        return copilot_chat(
-            folder, ("user.message", {"content": asked}), ("assistant.message", {"content": answer})
-        )
+        said = ("user.message", {"content": asked}), ("assistant.message", {"content": answer})
+        return copilot_chat(folder, *said)
     if agent == "cursor":
         reply = cursor_reply(answer, ("Read", {"path": f"{folder}/a.md"}))
         return cursor_chat(folder, cursor_user(asked), reply, CURSOR_DONE)

@@ -1,4 +1,4 @@
-"""Install tests/samples in the throwaway home, as if the chats had taken place in the test's project."""
+"""Install tests/samples in the throwaway home, as if the chats were of the test's project."""
 
 import contextlib
 import hashlib
@@ -32,17 +32,21 @@ EVERY = ("codex", "claude", "cursor", "opencode", "gemini", "copilot")
 
 
 def claude_slug(folder):
-    return "".join(
-        c if c.isascii() and c.isalnum() else "--" if ord(c) > 0xFFFF else "-" for c in str(folder)
-    )
+    """Return Claude Code's name for a folder.
+
+    Each UTF-16 unit that is no ASCII letter or digit becomes a dash, so an emoji becomes two.
+    """
+    text = re.sub(r"[\U00010000-\U0010FFFF]", "--", str(folder))
+    return re.sub(r"[^A-Za-z0-9]", "-", text)
 
 
 def cursor_slug(folder):
+    """Return Cursor's name for a folder."""
     return re.sub(r"[^A-Za-z0-9]+", "-", str(folder)).strip("-")
 
 
 def spellings(project, home):
-    """Every form in which the agents write a project's path, and last the home's."""
+    """Return every form in which the agents write a project's path, and last the home's."""
     digests = [hashlib.new(kind, bytes(project)).hexdigest() for kind in ("md5", "sha256")]
     return [
         project.as_uri(),
@@ -55,7 +59,7 @@ def spellings(project, home):
 
 
 def relocate(text, project):
-    """Sample text, with the samples' project and home turned into `project` and the throwaway home."""
+    """Return sample text with `project` and the throwaway home in place of the samples' own."""
     assert not re.search(r"""['"\\]""", str(project)), (
         "such a path would need escaping in JSON and SQL"
     )
@@ -69,7 +73,8 @@ def install(project, *names):
     for name in names or EVERY:
         for source, place in PLACES[name].items():
             top = SAMPLES / source
-            for file in sorted(top.rglob("*")) if top.is_dir() else [top]:
+            files = sorted(top.rglob("*")) if top.is_dir() else [top]
+            for file in files:
                 if file.is_file():
                     inner = relocate(str(file.relative_to(top)), project).removesuffix(".sql")
                     written.append(copy(file, throwaway_home() / place / inner, project))
@@ -77,6 +82,10 @@ def install(project, *names):
 
 
 def copy(source, target, project):
+    """Install one sample, relocated and dated by its last record, and return its path.
+
+    A dump of a database becomes the database.
+    """
     if source.suffix == ".db":
         return write(target, source.read_bytes())
     text = relocate(source.read_bytes().decode(), project)
@@ -101,46 +110,49 @@ def copy(source, target, project):
 
 
 def move_history_base(text, source, project):
-    """A Codex chat that spans files names a byte offset in the earlier one, which longer paths have moved."""
+    """Return the text with the byte offset in its `history_base` corrected.
+
+    A Codex chat that spans files names an offset in the earlier one, which longer paths move.
+    """
 
     def moved(found):
         (earlier,) = source.parent.glob(f"*{found[2]}.jsonl")
         kept = earlier.read_bytes()[: int(found[3])].decode()
         return found[1] + str(len(relocate(kept, project).encode()))
 
-    return re.sub(
-        r'("history_base":\{"thread_id":"([^"]+)"[^}]*"end_byte_offset":)(\d+)', moved, text
-    )
+    pattern = r'("history_base":\{"thread_id":"([^"]+)"[^}]*"end_byte_offset":)(\d+)'
+    return re.sub(pattern, moved, text)
 
 
 def index_threads(db, rows):
+    """Make Codex's table of threads from these rows."""
     db.execute(f"CREATE TABLE threads ({', '.join(rows[0])})")
     db.executemany(f"INSERT INTO threads VALUES ({', '.join(':' + key for key in rows[0])})", rows)
 
 
 def readdress_blobs(db, project):
-    """Cursor's blobs are named by their SHA-256, and a root blob (protobuf) lists those before it by name."""
+    """Relocate the blobs of a Cursor store, and rename them to match.
+
+    A blob is named by its SHA-256, and a root blob (protobuf) lists those before it by name.
+    """
 
     def folder_field(folder):
-        size, uri = len(folder.as_uri()), folder.as_uri().encode()
-        return (
-            b"\x4a" + (bytes([size]) if size < 128 else bytes([size & 127 | 128, size >> 7])) + uri
-        )
+        """Return the folder as protobuf's field 9: a tag, the length as a varint, and the URI."""
+        uri = folder.as_uri().encode()
+        size = len(uri)
+        varint = [size] if size < 128 else [size & 127 | 128, size >> 7]
+        return b"\x4a" + bytes(varint) + uri
 
     renamed = {}
-    for rowid, old, data in db.execute(
-        "SELECT rowid, id, data FROM blobs ORDER BY rowid"
-    ).fetchall():
+    blobs = db.execute("SELECT rowid, id, data FROM blobs ORDER BY rowid").fetchall()
+    for rowid, old, data in blobs:
         data = data.replace(folder_field(ORIGIN), folder_field(Path(project)))
         for before, after in renamed.items():
             data = data.replace(bytes.fromhex(before), bytes.fromhex(after))
         renamed[old] = hashlib.sha256(data).hexdigest()
         db.execute("UPDATE blobs SET id = ?, data = ? WHERE rowid = ?", (renamed[old], data, rowid))
-    meta = json.loads(
-        bytes.fromhex(db.execute("SELECT value FROM meta WHERE key = '0'").fetchone()[0])
-    )
+    (stored,) = db.execute("SELECT value FROM meta WHERE key = '0'").fetchone()
+    meta = json.loads(bytes.fromhex(stored))
     meta["latestRootBlobId"] = renamed[meta["latestRootBlobId"]]
-    db.execute(
-        "UPDATE meta SET value = ? WHERE key = '0'",
-        (json.dumps(meta, separators=(",", ":")).encode().hex(),),
-    )
+    stored = json.dumps(meta, separators=(",", ":")).encode().hex()
+    db.execute("UPDATE meta SET value = ? WHERE key = '0'", (stored,))

@@ -9,13 +9,15 @@
     chat.hear_back(helper, "Found one.")
     chat.say("Done.")                     # ends the turn; `ask` opens the next
 
+`mark` returns a place in the chat, and `rewind` takes the chat back to it.
+
 Each step is on disk when it returns. An agent lacks the steps that it does not record.
 """
 
 import json
 import time
 
-from .chats import ClaudeChat, CodexChat, LegacyCodexChat, iso, new_id
+from .chats import HOUR, ClaudeChat, CodexChat, LegacyCodexChat, iso, new_id
 from .reading import (
     OpenCodeStore,
     copilot_chat,
@@ -45,10 +47,10 @@ def amend_first_line(chat, **keys):
 
 
 class Clock:
-    """One for a chat and its sub-agents, so that their steps are a second apart and in order."""
+    """The time of a chat and its sub-agents, whose steps are a second apart and in order."""
 
     def __init__(self):
-        self.now = time.time() - 3600
+        self.now = time.time() - HOUR
 
     def tick(self):
         self.now += 1
@@ -59,11 +61,13 @@ class FileScene:
     """A scene on top of one of support.chats, which is `.chat`."""
 
     def __init__(self, folder, clock):
-        self.folder, self.clock = folder, clock
+        self.folder = folder
+        self.clock = clock
         self.chat = self.FORM(folder, [], at=clock.tick())
         self.id = self.chat.id
 
     def play(self, records):
+        """Append records to the chat, all with the time of the next step."""
         self.chat.clock = self.clock.tick()
         self.chat.append(one | {"timestamp": iso(self.chat.clock)} for one in records)
 
@@ -81,6 +85,8 @@ class FileScene:
 
 
 class ClaudeScene(FileScene):
+    """A scene in Claude Code."""
+
     FORM = ClaudeChat
     REFUSAL = "The user doesn't want to proceed with this tool use. The tool use was rejected. "
 
@@ -88,15 +94,18 @@ class ClaudeScene(FileScene):
         self.add(self.chat.assistant({"type": "text", "text": words}, "end_turn"))
 
     def inject(self, content, **keys):
-        """A row in the user's place that does not say who wrote it, unless `keys` do."""
+        """Add a row in the user's place that does not say who wrote it, unless `keys` do."""
         self.add(self.chat.user(content, **keys))
 
     def queue(self, operation, words=None):
+        """Record an operation on the queue of what the user types during a turn."""
         row = {"type": "queue-operation", "operation": operation, "sessionId": self.id}
-        self.add(row | ({"content": words} if words else {}))
+        if words:
+            row["content"] = words
+        self.add(row)
 
     def deliver(self, words, **keys):
-        """A queued message reaches the model in the middle of a turn."""
+        """Let a queued message reach the model in the middle of a turn."""
         queued = {"type": "queued_command", "prompt": words, "commandMode": "prompt", **keys}
         self.add(self.chat.record({"attachment": queued, "type": "attachment"}))
 
@@ -108,14 +117,18 @@ class ClaudeScene(FileScene):
         self.add(call, result | self.marks_of_refusal(words))
 
     def refusal(self, words):
+        """Return what the model is told when the user refuses, with these words or none."""
         if words:
             return f"{self.REFUSAL}To tell you how to proceed, the user said:\n{words}"
-        return f"{self.REFUSAL}STOP what you are doing and wait for the user to tell you how to proceed."
+        advice = "STOP what you are doing and wait for the user to tell you how to proceed."
+        return self.REFUSAL + advice
 
     def marks_of_refusal(self, words):
-        return {"toolDenialKind": "user-rejected"} | (
-            {"userFeedback": words, "feedbackTyped": True} if words else {}
-        )
+        """Return the keys that mark a tool's result as a refusal."""
+        marks = {"toolDenialKind": "user-rejected"}
+        if words:
+            marks |= {"userFeedback": words, "feedbackTyped": True}
+        return marks
 
     def refuse_command(self, command, words=""):
         self.refuse("Bash", {"command": command}, words)
@@ -127,11 +140,8 @@ class ClaudeScene(FileScene):
         self.refuse("Read", {"file_path": f"{self.folder}/{path}"}, words)
 
     def propose(self, plan, approved, words=""):
-        self.use(
-            "Write",
-            {"file_path": f"{throwaway_home()}/.claude/plans/calm-sea.md", "content": plan},
-            "Created",
-        )
+        path = f"{throwaway_home()}/.claude/plans/calm-sea.md"
+        self.use("Write", {"file_path": path, "content": plan}, "Created")
         if approved:
             self.use("ExitPlanMode", {"plan": plan}, "User has approved your plan.", {"plan": plan})
         else:
@@ -151,10 +161,8 @@ class ClaudeScene(FileScene):
 
     def hear_back(self, helper, report):
         helper.say(report)
-        blocks = [
-            {"type": "text", "text": text}
-            for text in (report, f"agentId: {helper.id} (for resuming)")
-        ]
+        texts = (report, f"agentId: {helper.id} (for resuming)")
+        blocks = [{"type": "text", "text": text} for text in texts]
         (result,) = helper.result["message"]["content"]
         self.inject([result | {"content": blocks}], toolUseResult=helper.result["toolUseResult"])
 
@@ -166,28 +174,29 @@ class ClaudeScene(FileScene):
 
 
 class OlderClaudeScene(ClaudeScene):
-    """A refusal is known only by its text."""
+    """A scene in an older Claude Code, where a refusal is known only by its text."""
 
     def marks_of_refusal(self, words):
         return {}
 
 
 class ClaudeHelper(ClaudeScene):
+    """A sub-agent of Claude Code, with a file of its own under its parent's name."""
+
     def __init__(self, parent):
         super().__init__(parent.folder, parent.clock)
         self.parent = parent
-        self.chat.path = move(
-            self.chat.path, parent.chat.path.with_suffix("") / f"subagents/agent-{self.id}.jsonl"
-        )
+        path = parent.chat.path.with_suffix("") / f"subagents/agent-{self.id}.jsonl"
+        self.chat.path = move(self.chat.path, path)
 
     def play(self, records):
-        super().play(
-            one | {"isSidechain": True, "agentId": self.id, "sessionId": self.parent.id}
-            for one in records
-        )
+        marks = {"isSidechain": True, "agentId": self.id, "sessionId": self.parent.id}
+        super().play(one | marks for one in records)
 
 
 class CodexScene(FileScene):
+    """A scene in Codex. A sub-agent is a chat of its own that names its parent."""
+
     FORM = CodexChat
 
     def __init__(self, folder, clock):
@@ -203,10 +212,9 @@ class CodexScene(FileScene):
 
     def use(self, tool, arguments, output):
         call = new_id()
+        given = json.dumps(arguments)
         self.add(
-            self.chat.response(
-                "function_call", name=tool, arguments=json.dumps(arguments), call_id=call
-            ),
+            self.chat.response("function_call", name=tool, arguments=given, call_id=call),
             self.chat.response("function_call_output", call_id=call, output=output),
         )
 
@@ -215,14 +223,11 @@ class CodexScene(FileScene):
         self.add(self.chat.item("CommandExecution", command=words, status="declined", exit_code=-1))
 
     def refuse_edit(self, path):
-        self.add(
-            self.chat.item(
-                "FileChange", changes={f"{self.folder}/{path}": {"type": "add"}}, status="declined"
-            )
-        )
+        changes = {f"{self.folder}/{path}": {"type": "add"}}
+        self.add(self.chat.item("FileChange", changes=changes, status="declined"))
 
     def offer(self, plan):
-        """The turn ends on the plan, and the verdict is the user's next prompt."""
+        """End the turn on a plan. The verdict is the user's next prompt."""
         self.add(
             self.chat.item("Plan", text=plan),
             self.chat.event("task_complete", last_agent_message=None),
@@ -249,30 +254,26 @@ class CodexScene(FileScene):
         return helper
 
     def marks_of_helper(self, helper):
+        """Return the keys that mark a file's first line as a sub-agent's."""
         return {"thread_source": "subagent", "session_id": helper.root}
 
     def hear_back(self, helper, report):
-        """Codex says it twice: as the result of waiting, and as a notice."""
+        """Record the report twice, as Codex does: as the result of waiting, and as a notice."""
         helper.say(report)
-        self.use(
-            "wait_agent",
-            {"targets": [helper.id]},
-            json.dumps({"status": {helper.id: {"completed": report}}}),
-        )
+        output = json.dumps({"status": {helper.id: {"completed": report}}})
+        self.use("wait_agent", {"targets": [helper.id]}, output)
         self.notify(helper, report)
 
     def notify(self, helper, report):
         news = json.dumps({"agent_path": helper.id, "status": {"completed": report}})
-        content = [
-            {
-                "type": "input_text",
-                "text": f"<subagent_notification>\n{news}\n</subagent_notification>",
-            }
-        ]
+        text = f"<subagent_notification>\n{news}\n</subagent_notification>"
+        content = [{"type": "input_text", "text": text}]
         self.add(self.chat.response("message", role="user", content=content))
 
 
 class LegacyCodexScene(CodexScene):
+    """A scene in Codex's layout without `history_mode`."""
+
     FORM = LegacyCodexChat
 
     def refuse_command(self, command):
@@ -296,8 +297,14 @@ class LegacyCodexScene(CodexScene):
 
 
 class CopilotScene:
+    """A scene in Copilot CLI. A sub-agent writes in its parent's file, under an `agentId`."""
+
     def __init__(self, folder, clock):
-        self.folder, self.clock, self.id, self.records, self.keys = folder, clock, new_id(), [], {}
+        self.folder = folder
+        self.clock = clock
+        self.id = new_id()
+        self.records = []
+        self.keys = {}  # added to every record
 
     def add(self, kind, **data):
         self.records.append((kind, data, {"timestamp": iso(self.clock.tick()), **self.keys}))
@@ -310,6 +317,7 @@ class CopilotScene:
         self.add("assistant.message", content=words)
 
     def start(self, tool, arguments):
+        """Record the start of a tool's call, and return its id for `finish`."""
         call = new_id()
         self.add("tool.execution_start", toolCallId=call, toolName=tool, arguments=arguments)
         return call
@@ -330,14 +338,13 @@ class CopilotScene:
         self.finish(self.start("create", {"path": str(self.folder / path)}), "Created")
 
     def run(self, command, output, exit=0):
-        self.finish(
-            self.start("bash", {"command": command}), output, shellExecution={"exitCode": exit}
-        )
+        call = self.start("bash", {"command": command})
+        self.finish(call, output, shellExecution={"exitCode": exit})
 
     def refuse(self, tool, arguments, words):
-        message = "The user rejected this tool call." + (
-            f" User feedback: {words}" if words else ""
-        )
+        message = "The user rejected this tool call."
+        if words:
+            message += f" User feedback: {words}"
         call = self.start(tool, arguments)
         error = {"message": message, "code": "denied"}
         self.add("tool.execution_complete", toolCallId=call, success=False, error=error)
@@ -355,17 +362,19 @@ class CopilotScene:
         self.edit(throwaway_home() / f".copilot/session-state/{self.id}/plan.md")
         call = self.start("exit_plan_mode", {"summary": "A short trip"})
         self.add("human_response.recorded", toolCallId=call, response={"planContent": plan})
-        feedback = (
-            f" User feedback:\n{words}\n\nPlease update the plan and ask again." if words else ""
-        )
-        self.finish(call, "Plan approved! Go on." if approved else f"Plan not approved.{feedback}")
+        output = "Plan approved! Go on." if approved else "Plan not approved."
+        if words and not approved:
+            output += f" User feedback:\n{words}\n\nPlease update the plan and ask again."
+        self.finish(call, output)
 
     def open_issue(self, title, output):
         self.use("tracker-create_issue", {"title": title}, output)
 
     def send_off(self, errand):
         helper = CopilotScene(self.folder, self.clock)
-        helper.id, helper.records, helper.keys = self.id, self.records, {"agentId": new_id()}
+        helper.id = self.id
+        helper.records = self.records
+        helper.keys = {"agentId": new_id()}
         helper.call = self.start("task", {"agent_type": "general-purpose", "prompt": errand})
         helper.ask(errand)
         return helper
@@ -382,8 +391,13 @@ class CopilotScene:
 
 
 class GeminiScene:
+    """A scene in Gemini CLI."""
+
     def __init__(self, folder, clock):
-        self.folder, self.clock, self.id, self.records = folder, clock, new_id(), []
+        self.folder = folder
+        self.clock = clock
+        self.id = new_id()
+        self.records = []
         self.top = throwaway_home() / ".gemini/tmp" / new_id()[:8]
 
     def add(self, kind, content, **keys):
@@ -409,37 +423,27 @@ class GeminiScene:
 
     @staticmethod
     def calls(tool, arguments, output, status="success", **keys):
-        result = [
-            {
-                "functionResponse": {
-                    "response": {"output" if status == "success" else "error": output}
-                }
-            }
-        ]
+        """Return the `toolCalls` of a message that makes one call."""
+        key = "output" if status == "success" else "error"
+        result = [{"functionResponse": {"response": {key: output}}}]
         return [{"name": tool, "args": arguments, "status": status, "result": result, **keys}]
 
     def use(self, *call, **keys):
         return self.add("gemini", "", toolCalls=self.calls(*call, **keys))
 
     def edit(self, path):
-        self.use(
-            "write_file",
-            {"file_path": path},
-            "Created",
-            resultDisplay={"filePath": str(self.folder / path)},
-        )
+        shown = {"filePath": str(self.folder / path)}
+        self.use("write_file", {"file_path": path}, "Created", resultDisplay=shown)
 
     def run(self, command, output, exit=0):
-        self.use(
-            "run_shell_command",
-            {"command": command},
-            f"Output: {output}" + f"\nExit Code: {exit}" * bool(exit),
-        )
+        output = f"Output: {output}"
+        if exit:
+            output += f"\nExit Code: {exit}"
+        self.use("run_shell_command", {"command": command}, output)
 
     def refuse(self, tool, arguments):
-        self.use(
-            tool, arguments, "[Operation Cancelled] Reason: User denied execution.", "cancelled"
-        )
+        output = "[Operation Cancelled] Reason: User denied execution."
+        self.use(tool, arguments, output, "cancelled")
         self.add("info", "Request cancelled.")
 
     def refuse_command(self, command):
@@ -452,20 +456,18 @@ class GeminiScene:
         self.refuse("read_file", {"file_path": path})
 
     def draft(self, tool, **arguments):
+        """Use a tool on the plan's file."""
         shown = {"filePath": f"{self.top}/{self.id}/plans/trip.md"}
         self.use(tool, {"file_path": "trip.md", **arguments}, "Written", resultDisplay=shown)
 
     def decide(self, approved, words=""):
-        feedback = (
-            f"User feedback: {words}\n\nThe plan is stored at: trip.md"
-            if words
-            else "No feedback provided."
-        )
-        output = (
-            "Plan approved. Switching to Default mode."
-            if approved
-            else f"Plan rejected. {feedback}"
-        )
+        """Record the user's verdict on the plan."""
+        if approved:
+            output = "Plan approved. Switching to Default mode."
+        elif words:
+            output = f"Plan rejected. User feedback: {words}\n\nThe plan is stored at: trip.md"
+        else:
+            output = "Plan rejected. No feedback provided."
         self.use("exit_plan_mode", {"plan_filename": "trip.md"}, output)
 
     def propose(self, plan, approved, words=""):
@@ -486,11 +488,10 @@ class GeminiScene:
         return helper
 
     def hear_back(self, helper, report):
-        """The message that holds the call is written again."""
+        """Write the message that holds the call again, now with the report."""
         output = f"Subagent 'generalist' finished.\nTermination Reason: GOAL\nResult:\n{report}"
-        self.records.append(
-            helper.message | {"toolCalls": self.calls("invoke_agent", helper.arguments, output)}
-        )
+        calls = self.calls("invoke_agent", helper.arguments, output)
+        self.records.append(helper.message | {"toolCalls": calls})
         self.save()
 
     def mark(self):
@@ -501,6 +502,8 @@ class GeminiScene:
 
 
 class GeminiHelper(GeminiScene):
+    """A sub-agent of Gemini CLI, with a file of its own under its parent's id."""
+
     def __init__(self, parent):
         super().__init__(parent.folder, parent.clock)
         self.path = parent.top / f"chats/{parent.id}/{self.id}.jsonl"
@@ -510,14 +513,18 @@ class GeminiHelper(GeminiScene):
 
 
 class OpenCodeScene:
+    """A scene in OpenCode 1.x. A sub-agent is a chat of its own that names its parent."""
+
     def __init__(self, folder, clock, **columns):
-        self.folder, self.clock, self.store, self.messages = folder, clock, OpenCodeStore(), []
+        self.folder = folder
+        self.clock = clock
+        self.store = OpenCodeStore()
+        self.messages = []
         self.id = self.store.session(folder, at=clock.tick(), **columns)
 
     def add(self, role, *parts, **data):
-        self.messages.append(
-            self.store.message(self.id, role, *parts, at=self.clock.tick(), **data)
-        )
+        message = self.store.message(self.id, role, *parts, at=self.clock.tick(), **data)
+        self.messages.append(message)
 
     def ask(self, words):
         self.add("user", words)
@@ -549,9 +556,11 @@ class OpenCodeScene:
         self.refuse("read", {"filePath": f"{self.folder}/{path}"}, words)
 
     def draft(self, tool, **arguments):
+        """Use a tool on the plan's file."""
         self.use(tool, {"filePath": f"{self.folder}/.opencode/plans/1-calm-sea.md", **arguments})
 
     def decide(self, approved):
+        """Record the user's verdict on the plan."""
         if approved:
             self.use("plan_exit", {}, output="User approved switching to build agent.")
             self.add("user", {"type": "text", "text": "Execute the plan", "synthetic": True})
@@ -571,14 +580,19 @@ class OpenCodeScene:
     def send_off(self, errand):
         self.use("task", {"prompt": errand}, "running")
         helper = OpenCodeScene(self.folder, self.clock, parent_id=self.id)
-        helper.errand, helper.message = errand, self.messages[-1]
+        helper.errand = errand
+        helper.message = self.messages[-1]
         helper.ask(errand)
         return helper
 
     def hear_back(self, helper, report):
-        """The part that holds the call is changed in place."""
+        """Put the report in the part that holds the call, which is changed in place."""
         helper.say(report)
-        output = f'<task id="{helper.id}" state="completed">\n<task_result>\n{report}\n</task_result>\n</task>'
+        output = (
+            f'<task id="{helper.id}" state="completed">\n'
+            f"<task_result>\n{report}\n</task_result>\n"
+            "</task>"
+        )
         part = json.dumps(opencode_tool("task", {"prompt": helper.errand}, output=output))
         with database(self.store.path) as db:
             db.execute("UPDATE part SET data = ? WHERE message_id = ?", [part, helper.message])
@@ -591,19 +605,23 @@ class OpenCodeScene:
         return len(self.messages)
 
     def rewind(self, mark):
-        """As it is once the chat goes on. Until then the messages are only hidden."""
+        """Delete the later messages, as OpenCode does once the chat goes on.
+
+        Until then it only hides them.
+        """
         with database(self.store.path) as db:
-            db.executemany(
-                "DELETE FROM message WHERE id = ?", [[message] for message in self.messages[mark:]]
-            )
+            for message in self.messages[mark:]:
+                db.execute("DELETE FROM message WHERE id = ?", [message])
         del self.messages[mark:]
 
 
 class CursorScene:
-    """A transcript holds no times and no tool's result."""
+    """A scene in Cursor, whose transcript holds no times and no tool's result."""
 
     def __init__(self, folder, clock):
-        self.folder, self.id, self.records = folder, new_id(), []
+        self.folder = folder
+        self.id = new_id()
+        self.records = []
 
     def add(self, record):
         self.records.append(record)
@@ -636,6 +654,8 @@ class CursorScene:
 
 
 class CursorHelper(CursorScene):
+    """A sub-agent of Cursor, with a file of its own beside its parent's."""
+
     def __init__(self, parent):
         super().__init__(parent.folder, None)
         top = throwaway_home() / ".cursor/projects" / cursor_slug(parent.folder)
@@ -658,7 +678,7 @@ SCENES = {
 
 
 def scene(agent, folder, ask=ASK):
-    """A new chat in which the user has said `ask`; with None, one in which nothing has happened."""
+    """Return a new chat in which the user has said `ask`, or with None an empty one."""
     chat = SCENES[agent](folder, Clock())
     if ask:
         chat.ask(ask)
