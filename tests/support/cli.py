@@ -11,7 +11,8 @@ from .sandbox import TESTS, throwaway_home
 from .warm import Launcher
 
 ACM = TESTS.parent / "acm.py"
-# Runs a script as __main__ from cached bytecode: compiling acm.py afresh would be most of a test's time.
+# Runs a script as __main__ from cached bytecode.
+# Compiling acm.py afresh would be most of a test's time.
 LOADER = """\
 def load():
     import sys
@@ -27,6 +28,8 @@ exec(globals().pop("load")())
 
 @dataclass(frozen=True)
 class Cli:
+    """A way to run acm: in which folder, with which flags and in which environment."""
+
     cwd: Path
     cache: Optional[Path] = None  # where bytecode goes; None runs a plain script, as a user would
     script: Path = ACM
@@ -36,38 +39,38 @@ class Cli:
     launcher: Optional[Launcher] = None  # runs a command more quickly, where it can
 
     def using(self, **changes):
-        """A copy with other fields; `env` adds to this one's."""
-        return replace(self, **{**changes, "env": {**self.env, **changes.get("env", {})}})
+        """Return a copy with other fields; `env` adds to this one's."""
+        changes["env"] = {**self.env, **changes.get("env", {})}
+        return replace(self, **changes)
 
     def argv(self, *args):
+        """Return the whole command line, from `python3` on."""
         loader = ["-I", "-S", "-c", LOADER, self.cache] if self.cache else []
         return [str(word) for word in ("python3", *loader, self.script, *self.flags, *args)]
 
     def environment(self):
-        env = {
-            name: str(value)
-            for name, value in {**os.environ, **self.env}.items()
-            if value is not None
-        }
+        """Return the environment to run in, whose HOME must be a throwaway one."""
+        merged = {**os.environ, **self.env}
+        env = {name: str(value) for name, value in merged.items() if value is not None}
         throwaway_home(env)
         return env
 
     def start(self, *args, **options):
-        """A running Popen, with three binary pipes unless `options` say otherwise."""
+        """Return a running Popen, with three binary pipes unless `options` say otherwise."""
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-        return subprocess.Popen(
-            self.argv(*args), cwd=self.cwd, env=self.environment(), **{**pipes, **options}
-        )
+        options = pipes | options
+        return subprocess.Popen(self.argv(*args), cwd=self.cwd, env=self.environment(), **options)
 
     def run(self, *args, stdin="", code=0):
-        """The CompletedProcess, with text output. It must exit with `code` (None: any) and show no traceback."""
+        """Run a command and return its CompletedProcess, with text output.
+
+        It must exit with `code` (None: any) and show no traceback.
+        """
         data = stdin.encode() if isinstance(stdin, str) else stdin
         done = self.execute(args, data)
-        done.args, done.stdout, done.stderr = (
-            args,
-            done.stdout.decode(),
-            done.stderr.decode(errors="replace"),
-        )
+        done.args = args
+        done.stdout = done.stdout.decode()
+        done.stderr = done.stderr.decode(errors="replace")
         assert "Traceback (most recent call last)" not in done.stderr, done.stderr
         assert code in (None, done.returncode), (
             f"exit {done.returncode}, not {code}\n{done.stdout}{done.stderr}"
@@ -75,6 +78,7 @@ class Cli:
         return done
 
     def execute(self, args, data):
+        """Run a command with `data` on stdin, and return its CompletedProcess unchecked."""
         env = self.environment()
         if self.is_warm():
             return self.launcher.run(self.words(*args), self.cwd, env, data, self.timeout)
@@ -93,12 +97,13 @@ class Cli:
         return is_usual and self.launcher and self.launcher.suits(self.environment())
 
     def words(self, *args):
+        """Return acm's own arguments, as strings."""
         return [str(word) for word in (*self.flags, *args)]
 
     def __call__(self, *args, **options):
-        """What the command printed."""
+        """Run a command and return what it printed."""
         return self.run(*args, **options).stdout
 
     def json(self, *args, **options):
-        """The object that the command prints under --json."""
+        """Run a command under --json and return the object that it printed."""
         return json.loads(self("--json", *args, **options))

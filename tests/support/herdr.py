@@ -1,6 +1,7 @@
-"""A fake herdr 0.8.2, built from its documentation: a server whose panes are real shells on real terminals.
+"""A fake herdr 0.8.2, built from its documentation. Its panes are real shells on real terminals.
 
-It has `server`, `workspace`, `tab`, `pane` and `session stop`. Anything else, `agent` included, is bad usage.
+It has `server`, `workspace`, `tab`, `pane` and `session stop`. Anything else, `agent` included, is
+bad usage.
 """
 
 import argparse
@@ -21,46 +22,52 @@ from pathlib import Path
 from .sandbox import until
 
 ESCAPES = re.compile(r"\x1b(?:\[[0-9;?]*[A-Za-z]|\][^\x07]*\x07)|\r")
+HANG_SECONDS = 600
+PANE_ROWS = 40
+PANE_COLUMNS = 120
+MAX_LINES_READ = 1000
 
 
 class Herdr:
-    """The test's side."""
+    """The test's side of the fake: it installs the program, breaks it and looks at its panes."""
 
     def __init__(self, sandbox):
-        self.folder, self.faults = sandbox.root / "herdr", {}
+        self.folder = sandbox.root / "herdr"
+        self.faults = {}
         self.folder.mkdir()
         (self.folder / "calls").touch()
         (self.folder / "faults").write_text("{}")
         sandbox.install("herdr", "herdr", self.folder)
 
     def fail(self, command, how="protocol_mismatch"):
-        """Make commands that start with `command` ("" is all) fail: an error code, "garbage", "hang"; None mends."""
+        """Make the commands that start with `command` fail; "" is all of them.
+
+        `how` is an error code, "garbage" or "hang". None mends them.
+        """
         self.faults = {key: value for key, value in {**self.faults, command: how}.items() if value}
         (self.folder / "faults.new").write_text(json.dumps(self.faults))
         (self.folder / "faults.new").replace(self.folder / "faults")
 
     def calls(self, command=""):
-        """The arguments of each call so far, less `--session NAME`, that starts with `command`."""
+        """Return the arguments, less `--session NAME`, of each call that starts with `command`."""
         logged = map(json.loads, (self.folder / "calls").read_text().splitlines())
         return [args for args in logged if " ".join(args).startswith(command)]
 
     def panes(self, session="acm"):
-        """The open panes: pane_id, cwd, label, agent_status and so on."""
+        """Return the open panes, each with pane_id, cwd, label, agent_status and so on."""
         return ask(self.folder, session, ["pane", "list"]).get("result", {}).get("panes", [])
 
     def states(self, pane):
-        """What has been reported for a pane, in order."""
-        return [
-            args[args.index("--state") + 1]
-            for args in self.calls("pane report-agent")
-            if pane in args
-        ]
+        """Return the states that have been reported for a pane, in order."""
+        reports = self.calls("pane report-agent")
+        return [args[args.index("--state") + 1] for args in reports if pane in args]
 
     def screen(self, pane):
-        """All that a pane has shown, without escape sequences, even after it has closed."""
+        """Return all that a pane has shown, less escape sequences, even after it has closed."""
         return screen(self.folder, pane)
 
     def shows(self, pane, text):
+        """Wait until a pane has shown a text."""
         until(lambda: text in self.screen(pane))
 
     def type(self, pane, line, session="acm"):
@@ -77,6 +84,7 @@ def error(code):
 
 
 def ask(folder, session, args):
+    """Send a command to a session's server, and return its reply."""
     with socket.socket(socket.AF_UNIX) as line:
         try:
             line.connect(str(folder / f"{session}.sock"))
@@ -87,17 +95,19 @@ def ask(folder, session, args):
 
 
 def main(folder):
-    folder, args, session = Path(folder), sys.argv[1:], "default"
+    """Act as the `herdr` program: log the call, then fail as told, serve, or ask the server."""
+    folder = Path(folder)
+    args = sys.argv[1:]
+    session = "default"
     if args[:1] == ["--session"]:
         _, session, *args = args
     with (folder / "calls").open("a") as log:
         log.write(json.dumps(args) + "\n")
     faults = json.loads((folder / "faults").read_text())
-    fault = next(
-        (how for command, how in faults.items() if " ".join(args).startswith(command)), None
-    )
+    line = " ".join(args)
+    fault = next((how for command, how in faults.items() if line.startswith(command)), None)
     if fault == "hang":
-        time.sleep(600)
+        time.sleep(HANG_SECONDS)
     if fault:
         reply = {"text": "<not json>"} if fault == "garbage" else error(fault)
     elif args == ["--version"]:
@@ -116,7 +126,7 @@ def main(folder):
 
 
 def parse(args):
-    """The arguments of a known command; bad usage exits 2."""
+    """Return a command's arguments, with the name of Server's `method` for it, or exit 2."""
     place = ["--cwd", "--label", "--env", "--no-focus"]
     usage = {
         "workspace list": [],
@@ -139,7 +149,8 @@ def parse(args):
         "--agent": {"required": True},
         "--lines": {"type": int, "default": 80},
     }
-    parser, command = argparse.ArgumentParser("herdr", allow_abbrev=False), " ".join(args[:2])
+    parser = argparse.ArgumentParser("herdr", allow_abbrev=False)
+    command = " ".join(args[:2])
     if command not in usage:
         parser.error(f"unknown command: {command}")
     for name in usage[command]:
@@ -148,19 +159,27 @@ def parse(args):
 
 
 class Server:
+    """One session's server. The command `pane read` is the method `pane_read`, and so on."""
+
     def __init__(self, folder, session):
-        self.folder, self.address = folder, folder / f"{session}.sock"
-        self.panes, self.terminals, self.labels, self.made = {}, {}, {}, 0
+        self.folder = folder
+        self.address = folder / f"{session}.sock"
+        self.panes = {}  # pane id: what herdr says of it
+        self.terminals = {}  # pane id: file descriptor
+        self.labels = {}  # workspace id: label
+        self.made = 0  # panes so far
 
     def serve(self):
+        """Answer commands and record what the panes show, until the socket is removed."""
         self.address.unlink(missing_ok=True)
         listener = socket.socket(socket.AF_UNIX)
         listener.bind(str(self.address))
         listener.listen(64)
         while self.address.exists():
             ready = select.select([listener, *self.terminals.values()], [], [])[0]
-            for pane in [pane for pane, terminal in self.terminals.items() if terminal in ready]:
-                self.drain(pane)
+            for pane, terminal in list(self.terminals.items()):
+                if terminal in ready:
+                    self.drain(pane)
             if listener in ready:
                 with listener.accept()[0] as line, contextlib.suppress(OSError, ValueError):
                     reply = self.answer(parse(json.loads(line.makefile().readline())))
@@ -168,6 +187,7 @@ class Server:
         sys.exit()
 
     def answer(self, args):
+        """Carry out a parsed command, and return the reply."""
         if "pane" in args and args.pane not in self.panes:
             return error("pane_not_found")
         if getattr(args, "workspace", None) not in (None, *self.workspaces()):
@@ -175,6 +195,7 @@ class Server:
         return getattr(self, args.method)(args) or {}
 
     def drain(self, pane):
+        """Add a pane's new output to its screen file, and close the pane if its shell has ended."""
         try:
             shown = os.read(self.terminals[pane], 65536)
         except OSError:
@@ -185,11 +206,10 @@ class Server:
             self.close(pane)
 
     def open(self, workspace, args, tab=None):
+        """Start a shell in a new pane, and return the pane and its tab as herdr reports them."""
         self.made += 1
-        pane, cwd = (
-            f"{workspace}:p{self.made}",
-            args.cwd if os.path.isdir(args.cwd or "") else os.environ["HOME"],
-        )
+        pane = f"{workspace}:p{self.made}"
+        cwd = args.cwd if os.path.isdir(args.cwd or "") else os.environ["HOME"]
         env = {name: value for name, value in os.environ.items() if name != "CODEX_THREAD_ID"}
         env |= dict(pair.split("=", 1) for pair in args.env)
         env |= {"HERDR_ENV": "1", "HERDR_PANE_ID": pane, "HERDR_SOCKET_PATH": str(self.address)}
@@ -197,24 +217,28 @@ class Server:
         (self.folder / f"{pane}.screen").write_bytes(b"")
         pid, terminal = pty.fork()
         if not pid:
-            fcntl.ioctl(0, termios.TIOCSWINSZ, struct.pack("4H", 40, 120, 0, 0))
+            fcntl.ioctl(0, termios.TIOCSWINSZ, struct.pack("4H", PANE_ROWS, PANE_COLUMNS, 0, 0))
             os.chdir(cwd)
             os.execve("/bin/sh", ["sh", "-i"], env)
         os.set_inheritable(terminal, False)
         self.terminals[pane] = terminal
+        tab = tab or f"{workspace}:t{self.made}"
         self.panes[pane] = {
             "pane_id": pane,
             "workspace_id": workspace,
-            "tab_id": tab or f"{workspace}:t{self.made}",
+            "tab_id": tab,
+            "cwd": cwd,
+            "label": args.label,
+            "agent_status": "unknown",
         }
-        self.panes[pane] |= {"cwd": cwd, "label": args.label, "agent_status": "unknown"}
-        return {"tab": {"tab_id": self.panes[pane]["tab_id"]}, "root_pane": self.panes[pane]}
+        return {"tab": {"tab_id": tab}, "root_pane": self.panes[pane]}
 
     def close(self, pane):
         os.close(self.terminals.pop(pane))  # hangs up on whatever runs there
         del self.panes[pane]
 
     def workspaces(self):
+        """Return {id: workspace} for the workspaces that still have a pane."""
         names = [pane["workspace_id"] for pane in self.panes.values()]
         return {name: {"workspace_id": name, "label": self.labels[name]} for name in names}
 
@@ -224,28 +248,24 @@ class Server:
     def workspace_create(self, args):
         name = f"w{len(self.labels) + 1}"
         self.labels[name] = args.label
-        return result(
-            "workspace_created", **self.open(name, args), workspace=self.workspaces()[name]
-        )
+        opened = self.open(name, args)
+        return result("workspace_created", **opened, workspace=self.workspaces()[name])
 
     def tab_create(self, args):
         workspace = args.workspace or next(iter(self.workspaces()), None)
-        return (
-            result("tab_created", **self.open(workspace, args))
-            if workspace
-            else error("workspace_not_found")
-        )
+        if not workspace:
+            return error("workspace_not_found")
+        return result("tab_created", **self.open(workspace, args))
 
     def pane_split(self, args):
         beside = self.panes[args.pane]
-        return result(
-            "pane_info", pane=self.open(beside["workspace_id"], args, beside["tab_id"])["root_pane"]
-        )
+        opened = self.open(beside["workspace_id"], args, beside["tab_id"])
+        return result("pane_info", pane=opened["root_pane"])
 
     def pane_list(self, args):
-        panes = [
-            pane for pane in self.panes.values() if args.workspace in (None, pane["workspace_id"])
-        ]
+        panes = list(self.panes.values())
+        if args.workspace is not None:
+            panes = [pane for pane in panes if pane["workspace_id"] == args.workspace]
         return result("pane_list", panes=panes)
 
     def pane_get(self, args):
@@ -261,9 +281,9 @@ class Server:
         self.panes[args.pane] |= {"agent": None, "agent_status": "unknown"}
 
     def pane_read(self, args):
-        return {
-            "text": "\n".join(screen(self.folder, args.pane).split("\n")[-min(args.lines, 1000) :])
-        }
+        lines = screen(self.folder, args.pane).split("\n")
+        count = min(args.lines, MAX_LINES_READ)
+        return {"text": "\n".join(lines[-count:])}
 
     def pane_close(self, args):
         self.close(args.pane)

@@ -21,20 +21,23 @@ class Boss(Client):
         self.cli = cli
 
     def delegate(self, *tasks, seconds=None):
+        """Delegate the tasks and return the list of their jobs."""
         return self.call("delegate", summary="Plan the trip", tasks=tasks, seconds=seconds)["jobs"]
 
     def run(self, to, task="Write plan.md", **fields):
-        """Delegate, and wait for the job to end."""
+        """Delegate one task, and return its job once that has ended."""
         return self.delegate({"to": to, "task": task, **fields})[0]
 
     def start(self, to, task="Write plan.md", **fields):
+        """Delegate one task, and return its job without waiting."""
         return self.delegate({"to": to, "task": task, **fields}, seconds=0)[0]
 
     def control(self, job, action, text=None):
+        """Apply an action of the `job` tool, and return the job as it then is."""
         return self.call("job", id=job["id"], action=action, text=text)["jobs"][0]
 
     def ended(self, job):
-        """Wait for a job to end."""
+        """Wait for a job to end, and return it."""
 
         def outcome():
             jobs = self.call("delegate_wait", seconds=1)["jobs"]
@@ -43,10 +46,11 @@ class Boss(Client):
         return until(outcome, 60)[0]
 
     def status(self, job):
-        """The job as `acm status` has it, which collects nothing."""
+        """Return the job as `acm status` has it, which collects nothing."""
         return next(one for one in self.cli.json("status")["jobs"] if one["id"] == job["id"])
 
     def timeline(self):
+        """Return the text of each entry in the project's timeline."""
         return [entry.get("text", "") for entry in self.call("context", full=True)["timeline"]]
 
 
@@ -62,11 +66,12 @@ class Gate:
 
 
 def runs_acm(cli, *args, bare=False):
-    """A step in which the worker runs acm's command line, under --json."""
+    """Return a step in which the worker runs acm's command line, under --json."""
     return do.run(shlex.join(cli.argv("--json", *args)), bare)
 
 
 def all_gone(*pids):
+    """Wait until none of these processes runs."""
     until(lambda: not any(map(process, pids)))
 
 

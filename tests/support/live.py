@@ -19,29 +19,39 @@ HEADLESS = {
 # Copilot CLI has no setting that approves tools, so this stands for the user's yes.
 APPROVAL = {"copilot": ["--allow-tool", "acm"]}
 CHAT_KEYS = ("thread_id", "session_id", "sessionID", "sessionId")
+RESUME_WORDS = {"codex": "resume", "opencode": "-s"}  # the others take --resume
+SHOWN_CHARACTERS = 3000  # of each output, when a run fails
 
 
 def call(tool, /, **arguments):
-    """The script line that calls a tool. A trailing underscore is dropped from an argument's name."""
+    """Return the script line that calls a tool. An argument's name loses a trailing underscore."""
     named = {name.removesuffix("_"): value for name, value in arguments.items()}
     return f"@call {tool} {json.dumps(named, default=str)}"
 
 
 def job_from(acm, *args, seconds=400):
-    """The one job of a command, once it has ended or needs attention. Real agents can outlast the default wait."""
+    """Return the one job of a command, once it has ended or needs attention.
+
+    Real agents can outlast the default wait.
+    """
     (job,) = acm.using(timeout=seconds + 60).json(*args, "--seconds", seconds, code=None)["jobs"]
     return job
 
 
 def strings(value):
+    """Yield every string value inside a JSON value."""
     if isinstance(value, str):
         yield value
-    elif isinstance(value, (dict, list)):
-        for part in value.values() if isinstance(value, dict) else value:
+    elif isinstance(value, dict):
+        yield from strings(list(value.values()))
+    elif isinstance(value, list):
+        for part in value:
             yield from strings(part)
 
 
 class Run(NamedTuple):
+    """A finished headless run of an agent."""
+
     agent: str
     code: int
     stdout: str
@@ -54,11 +64,16 @@ class Run(NamedTuple):
 
     @property
     def chat(self):
-        return next(event[key] for event in self.events for key in CHAT_KEYS if key in event)
+        """Return the chat's id, from the first event that has one."""
+        for event in self.events:
+            for key in CHAT_KEYS:
+                if key in event:
+                    return event[key]
+        raise StopIteration
 
     @property
     def answer(self):
-        """The last thing said. With no @say in the script, that is the last tool result."""
+        """Return the last thing said. With no @say in the script, that is the last tool result."""
         said = {
             "codex": lambda e: (
                 e.get("item", {}).get("type") == "agent_message" and e["item"]["text"]
@@ -72,27 +87,33 @@ class Run(NamedTuple):
 
     @property
     def result(self):
-        """The JSON object in `answer`: what acm returned to a script that ends on a call."""
+        """Return the JSON object in `answer`: what acm gave a script that ends on a call."""
         assert "{" in self.answer, f"no tool result in: {self.answer!r}\n{self.stderr}"
         return json.JSONDecoder().raw_decode(self.answer, self.answer.index("{"))[0]
 
 
 class Rig:
+    """The real agents, run in `cwd`. `requests` is a growing list of what the model was sent."""
+
     def __init__(self, cwd, requests):
-        self.cwd, self.requests = cwd, requests
+        self.cwd = cwd
+        self.requests = requests
 
     def sent(self, agent=None, since=0):
-        """Every string that the model was sent (by `agent`, from request number `since`), one to a line."""
+        """Return every string that the model was sent, one to a line.
+
+        `agent` keeps to one agent's requests, and `since` to those from that number on.
+        """
         bodies = [one["body"] for one in self.requests[since:] if agent in (None, one["agent"])]
         return "\n".join(strings(bodies))
 
     def start(self, agent, *script, flags=(), resume=None, cwd=None, env=None, **pipes):
-        """A running Popen, whose prompt is the lines of `script`."""
+        """Start an agent whose prompt is the lines of `script`, and return its Popen."""
         argv = [*HEADLESS[agent].split(), *map(str, flags)]
-        argv += (
-            [{"codex": "resume", "opencode": "-s"}.get(agent, "--resume"), resume] if resume else []
-        )
-        argv += ["-"] if agent == "codex" else []
+        if resume:
+            argv += [RESUME_WORDS.get(agent, "--resume"), resume]
+        if agent == "codex":
+            argv.append("-")
         cwd = Path(cwd or self.cwd)
         env = {**os.environ, "PWD": str(cwd), **(env or {})}  # OpenCode believes $PWD
         throwaway_home(env)
@@ -104,25 +125,20 @@ class Rig:
             )
 
     def run(self, agent, *script, code=0, timeout=180, **options):
-        """Run an agent to its end, which must be exit `code` (None: any)."""
+        """Run an agent to its end, which must be exit `code` (None: any), and return the Run."""
         since = len(self.requests)
         # Files, not pipes: something that outlives the agent may keep them open.
         with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
             status = self.start(agent, *script, stdout=out, stderr=err, **options).wait(timeout)
             out.seek(0)
             err.seek(0)
-            run = Run(
-                agent,
-                status,
-                out.read().decode(),
-                err.read().decode(errors="replace"),
-                self.sent(agent, since),
-            )
+            stdout = out.read().decode()
+            stderr = err.read().decode(errors="replace")
         assert code in (None, status), (
-            f"{agent} exited {status}\n{run.stdout[-3000:]}\n{run.stderr[-3000:]}"
+            f"{agent} exited {status}\n{stdout[-SHOWN_CHARACTERS:]}\n{stderr[-SHOWN_CHARACTERS:]}"
         )
-        return run
+        return Run(agent, status, stdout, stderr, self.sent(agent, since))
 
     def use(self, agent, *script, flags=(), **options):
-        """`run`, for a script that calls acm's tools."""
+        """Run a script that calls acm's tools, with those approved, and return the Run."""
         return self.run(agent, *script, flags=[*APPROVAL.get(agent, ()), *flags], **options)

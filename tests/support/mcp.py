@@ -16,6 +16,8 @@ ROOTS = {"roots": {"listChanged": True}}
 
 
 class Caller(NamedTuple):
+    """How one agent introduces itself to a server."""
+
     harness: str
     name: str
     version: str
@@ -42,7 +44,7 @@ CALLERS = {
 
 
 def tool_object(result):
-    """The object in a tool's result, which must be one text block of JSON and nothing else."""
+    """Return the object in a tool's result, which must be one text block of JSON and no more."""
     assert "structuredContent" not in result, result
     assert [block["type"] for block in result["content"]] == ["text"], result
     found = json.loads(result["content"][0]["text"])
@@ -54,27 +56,30 @@ class Client:
     """Starts `acm mcp` through a Cli and, unless `opened` is false, opens the conversation."""
 
     def __init__(self, cli, agent=None, chat=None, *, protocol=None, roots=None, opened=True):
-        self.agent, self.caller, self.cwd, self.timeout = (
-            agent,
-            CALLERS[agent],
-            Path(cli.cwd),
-            cli.timeout,
-        )
-        self.chat = chat or (
-            f"ses_{uuid.uuid4().hex[:26]}" if agent == "opencode2" else str(uuid.uuid4())
-        )
+        self.agent = agent
+        self.caller = CALLERS[agent]
+        self.cwd = Path(cli.cwd)
+        self.timeout = cli.timeout
+        fresh = f"ses_{uuid.uuid4().hex[:26]}" if agent == "opencode2" else str(uuid.uuid4())
+        self.chat = chat or fresh
         self.protocol = protocol or self.caller.protocol
         self.capabilities = self.caller.capabilities | ({} if roots is None else ROOTS)
         self.meta = {}  # added to every tool call's _meta
-        folders = roots if roots is not None else [] if agent == "codex" else [self.cwd]
+        if roots is None:
+            roots = [] if agent == "codex" else [self.cwd]
         self.answers = {  # to the server's own requests; a method that is not here gets no answer
-            "roots/list": {"roots": [{"uri": Path(folder).as_uri()} for folder in folders]},
+            "roots/list": {"roots": [{"uri": Path(folder).as_uri()} for folder in roots]},
             "elicitation/create": {"action": "cancel"},
         }
-        self.lines, self.notifications, self.requests = [], [], []  # all that the server has sent
+        self.lines = []  # all that the server has sent
+        self.notifications = []
+        self.requests = []
         self.text = ""  # of the latest tool result, for measuring
-        self._replies, self._ended, self._ids = [], False, itertools.count()
-        self._news, self._writing = threading.Condition(), threading.Lock()
+        self._replies = []  # not yet taken
+        self._ended = False
+        self._ids = itertools.count()
+        self._news = threading.Condition()
+        self._writing = threading.Lock()
         self._stderr = tempfile.TemporaryFile("a+b")  # noqa: SIM115
         harness = ["--harness", self.caller.harness] if agent else []
         env = {self.caller.variable: self.chat} if self.caller.variable else {}
@@ -93,14 +98,15 @@ class Client:
             self.process.stdin.flush()
 
     def reply(self, id=..., timeout=None):
-        """Take the reply to `id`; with no id, the oldest one not yet taken, be it a batch or a line of non-JSON."""
+        """Wait for the reply to `id`, take it and return it.
+
+        With no id, take the oldest one not yet taken, be it a batch or a line that is not JSON.
+        """
 
         def matches():
-            return [
-                one
-                for one in self._replies
-                if id is ... or (isinstance(one, dict) and one.get("id") == id)
-            ]
+            if id is ...:
+                return self._replies
+            return [one for one in self._replies if isinstance(one, dict) and one.get("id") == id]
 
         with self._news:
             self._news.wait_for(lambda: matches() or self._ended, timeout or self.timeout)
@@ -112,39 +118,36 @@ class Client:
             return found
 
     def _read(self):
+        """File each line from the server, and answer its requests, until its output ends."""
         for line in self.process.stdout:
             try:
                 message = json.loads(line)
             except ValueError:
                 message = line
+            has_method = isinstance(message, dict) and "method" in message
+            is_request = has_method and "id" in message
             with self._news:
                 self.lines.append(line)
-                asks = isinstance(message, dict) and "method" in message
-                (
-                    self._replies
-                    if not asks
-                    else self.requests
-                    if "id" in message
-                    else self.notifications
-                ).append(message)
+                if is_request:
+                    self.requests.append(message)
+                elif has_method:
+                    self.notifications.append(message)
+                else:
+                    self._replies.append(message)
                 self._news.notify_all()
-            if (
-                asks
-                and "id" in message
-                and message["method"] in self.answers
-                and not self.process.stdin.closed
-            ):
-                with contextlib.suppress(BrokenPipeError):  # killed since it asked
-                    self.send(
-                        {
-                            "jsonrpc": "2.0",
-                            "id": message["id"],
-                            "result": self.answers[message["method"]],
-                        }
-                    )
+            if is_request:
+                self._answer(message)
         with self._news:
             self._ended = True
             self._news.notify_all()
+
+    def _answer(self, request):
+        """Reply to one of the server's requests, if `answers` has its method."""
+        if request["method"] not in self.answers or self.process.stdin.closed:
+            return
+        result = self.answers[request["method"]]
+        with contextlib.suppress(BrokenPipeError):  # killed since it asked
+            self.send({"jsonrpc": "2.0", "id": request["id"], "result": result})
 
     @property
     def stderr(self):
@@ -168,28 +171,29 @@ class Client:
     # Requests
 
     def ask(self, method, params=None):
-        """Send a request, in this client's era, and return its id without waiting."""
-        params, id = dict(params or {}), next(self._ids)
+        """Send a request in this client's protocol version, and return its id without waiting."""
+        params = dict(params or {})
+        id = next(self._ids)
         if self.protocol == STATELESS:
             ours = {
                 "protocolVersion": STATELESS,
                 "clientCapabilities": self.capabilities,
                 "clientInfo": self._info(),
             }
-            params["_meta"] = {META + key: value for key, value in ours.items()} | params.get(
-                "_meta", {}
-            )
+            meta = {META + key: value for key, value in ours.items()}
+            params["_meta"] = meta | params.get("_meta", {})
         self.send({"jsonrpc": "2.0", "id": id, "method": method, "params": params})
         return id
 
     def request(self, method, params=None):
-        """The whole reply to a request, be it a result or an error."""
+        """Send a request and return the whole reply, be it a result or an error."""
         return self.reply(self.ask(method, params))
 
     def notify(self, method, params=None):
         self.send({"jsonrpc": "2.0", "method": method, "params": params or {}})
 
     def open(self):
+        """Open the conversation, and return what the server says of itself."""
         if self.protocol == STATELESS:
             return self.request("server/discover")["result"]
         hello = {
@@ -205,22 +209,21 @@ class Client:
         return {"name": self.caller.name, "version": self.caller.version}
 
     def tools(self):
+        """Return the server's tools, by name."""
         return {tool["name"]: tool for tool in self.request("tools/list")["result"]["tools"]}
 
     # Tools. A trailing underscore is dropped from an argument's name, for `as_` and `in_`.
 
     def _params(self, tool, arguments):
+        """Return the parameters of a tool call, with the _meta that this agent sends."""
         meta = {"progressToken": uuid.uuid4().hex}
         if self.agent == "codex":
-            top = [
-                str(folder)
-                for folder in (self.cwd, *self.cwd.parents)
-                if (folder / ".git").exists()
-            ][:1]
+            folders = (self.cwd, *self.cwd.parents)
+            repositories = [str(folder) for folder in folders if (folder / ".git").exists()]
             turn = {
                 "session_id": self.chat,
                 "thread_id": self.chat,
-                "workspaces": {folder: {} for folder in top},
+                "workspaces": {folder: {} for folder in repositories[:1]},
             }
             meta |= {"threadId": self.chat, "sessionId": self.chat, "x-codex-turn-metadata": turn}
         meta |= {
@@ -243,10 +246,14 @@ class Client:
         self.notify("notifications/cancelled", {"requestId": id})
 
     def finish(self, id, failed=False):
-        """The object that a call returned. It must have failed, or not, as `failed` says (None: either)."""
+        """Wait for a call and return its object.
+
+        It must have failed, or not, as `failed` says (None: either).
+        """
         return self._object(self.reply(id), failed)
 
     def _object(self, reply, failed):
+        """Check the reply to a call, and return the object in it."""
         assert "result" in reply, f"{reply}\n{self.stderr}"
         found = tool_object(reply["result"])
         self.text = reply["result"]["content"][0]["text"]
@@ -258,6 +265,7 @@ class Client:
         return found
 
     def _call(self, tool, arguments, failed):
+        """Call a tool, again with answers if the server has questions, and return its object."""
         params = self._params(tool, arguments)
         reply = self.request("tools/call", params)
         if questions := reply.get("result", {}).get("inputRequests"):  # how a stateless server asks
@@ -268,13 +276,13 @@ class Client:
         return self._object(reply, failed)
 
     def call(self, tool, /, **arguments):
-        """The object from a call that must succeed."""
+        """Return the object from a call that must succeed."""
         return self._call(tool, arguments, failed=False)
 
     def error(self, tool, /, **arguments):
-        """The {error, message} from a call that must fail."""
+        """Return the {error, message} from a call that must fail."""
         return self._call(tool, arguments, failed=True)
 
     def attempt(self, tool, /, **arguments):
-        """The object from a call that may do either."""
+        """Return the object from a call that may succeed or fail."""
         return self._call(tool, arguments, failed=None)

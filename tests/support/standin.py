@@ -17,18 +17,31 @@ VERSIONS = {
     "gemini": "0.72.0",
     "copilot": "GitHub Copilot CLI 1.0.102.",
 }
-FLAGS = {
-    "codex": "exec resume --json --approve-for-me --skip-git-repo-check --sandbox --model --config --cd",
-    "claude": "--print --permission-mode --output-format --verbose --session-id --resume --mcp-config --allowedTools",
+FLAGS = {  # what each prints for --help
+    "codex": (
+        "exec resume --json --approve-for-me --skip-git-repo-check --sandbox --model --config --cd"
+    ),
+    "claude": (
+        "--print --permission-mode --output-format --verbose --session-id --resume --mcp-config "
+        "--allowedTools"
+    ),
     "opencode": "run --format --title --model --session --print-logs --log-level --dir --auto",
-    "cursor": "--print --output-format --auto-review --trust --approve-mcps --workspace --model --resume",
+    "cursor": (
+        "--print --output-format --auto-review --trust --approve-mcps --workspace --model --resume"
+    ),
     "gemini": "--skip-trust --approval-mode --output-format --session-id --resume --policy --model",
-    "copilot": "--output-format --no-ask-user --allow-tool --assisted-approval --session-id --resume --model",
+    "copilot": (
+        "--output-format --no-ask-user --allow-tool --assisted-approval --session-id --resume "
+        "--model"
+    ),
 }
 
 
 class StandIn:
-    """Each run follows the next script; the last one serves every run after it."""
+    """A program on PATH in an agent's place.
+
+    Each run follows the next script; the last one serves every run after it.
+    """
 
     def __init__(self, sandbox, agent, *steps, when=None, chat=None, version=None, help=None):
         self.folder = sandbox.root / "standins" / agent
@@ -37,22 +50,28 @@ class StandIn:
             "help": help or FLAGS[agent],
             "scripts": [],
         }
-        self.then(*steps or [say("Done.")], when=when, chat=chat)
-        self.program = sandbox.install(
-            "cursor-agent" if agent == "cursor" else agent, "worker", agent, self.folder
-        )
+        steps = steps or [say("Done.")]
+        self.then(*steps, when=when, chat=chat)
+        name = "cursor-agent" if agent == "cursor" else agent
+        self.program = sandbox.install(name, "worker", agent, self.folder)
 
     def then(self, *steps, when=None, chat=None):
-        """Add a script. With `when`, it stands outside the order and serves any run whose stdin holds that text."""
+        """Add a script, and return this stand-in.
+
+        With `when`, the script stands outside the order and serves any run whose stdin holds that
+        text.
+        """
         self.plan["scripts"].append({"steps": steps, "when": when, "chat": chat})
-        write_file(self.folder / "plan.new", json.dumps(self.plan, default=str)).replace(
-            self.folder / "plan.json"
-        )
+        draft = write_file(self.folder / "plan.new", json.dumps(self.plan, default=str))
+        draft.replace(self.folder / "plan.json")
         return self
 
     @property
     def runs(self):
-        """Every run so far, oldest first: argv, env, cwd, pid, ppid, stdin, chat, ran, grandchildren."""
+        """Return every run so far, oldest first.
+
+        Each has argv, env, cwd, pid, ppid, stdin, chat, ran and grandchildren.
+        """
         return [
             SimpleNamespace(**json.loads(path.read_bytes()))
             for path in sorted(self.folder.glob("run-*.json"))
@@ -64,7 +83,7 @@ class StandIn:
 
 
 def say(text):
-    """An assistant message; the last is the answer."""
+    """Report an assistant message; the last is the answer."""
     return ["say", text]
 
 
@@ -74,7 +93,10 @@ def command(line, output="", exit=0):
 
 
 def run(line, bare=False):
-    """Really run a shell line, report it, and add {line, output, exit} to `ran`. `bare` keeps only HOME and PATH."""
+    """Really run a shell line, report it, and add {line, output, exit} to `ran`.
+
+    `bare` keeps only HOME and PATH of the environment.
+    """
     return ["run", line, bare]
 
 
@@ -89,12 +111,12 @@ def write(path, text="written\n"):
 
 
 def replay(name):
-    """Play the agent's headless sample (done, denied or limit), with its stderr, and exit as it did."""
+    """Play the agent's headless sample (done, denied or limit) with its stderr and exit code."""
     return ["replay", name]
 
 
 def transcript(*turns, ending="done"):
-    """Write this run's chat (Codex and Claude only). A turn's `user` defaults to what came on stdin."""
+    """Write this run's chat (Codex and Claude only). A turn's `user` defaults to stdin's text."""
     return ["transcript", turns or [{}], ending]
 
 
@@ -112,12 +134,15 @@ def sleep(seconds):
 
 
 def wait_for(path):
-    """Stall until a file exists: the way to keep a job running for just as long as the test needs."""
+    """Stall until a file exists, to keep a job running for just as long as the test needs."""
     return ["wait_for", path]
 
 
 def grandchild(detached=False):
-    """Leave a long sleep running, in a session of its own if `detached`, and add its pid to `grandchildren`."""
+    """Leave a long sleep running, and add its pid to `grandchildren`.
+
+    If `detached`, it is in a session of its own.
+    """
     return ["grandchild", detached]
 
 

@@ -1,4 +1,4 @@
-"""Each agent's headless output, as in tests/samples: the events for opening, speech, a command, an edit, closing."""
+"""Each agent's headless output, as in tests/samples."""
 
 import shlex
 import time
@@ -14,15 +14,24 @@ def now():
 
 
 class Stream:
+    """The events of one run. `opening`, `say`, `command`, `edit` and `closing` each return a list.
+
+    SAMPLE names the agent's files in tests/samples, and CHAT_KEY is the key of the chat's id there.
+    """
+
     def __init__(self, chat, cwd):
-        self.chat, self.cwd = chat, cwd
+        self.chat = chat
+        self.cwd = cwd
 
     def opening(self):
         return []
 
 
 class Codex(Stream):
-    SAMPLE, CHAT_KEY = "exec-{}.jsonl", "thread_id"
+    """What `codex exec --json` prints."""
+
+    SAMPLE = "exec-{}.jsonl"
+    CHAT_KEY = "thread_id"
 
     def opening(self):
         return [{"type": "thread.started", "thread_id": self.chat}, {"type": "turn.started"}]
@@ -39,14 +48,12 @@ class Codex(Stream):
             "exit_code": code,
             "status": "failed" if code else "completed",
         }
-        return [
-            self.item("command_execution", command=f"/bin/bash -lc {shlex.quote(line)}", **result)
-        ]
+        command = f"/bin/bash -lc {shlex.quote(line)}"
+        return [self.item("command_execution", command=command, **result)]
 
     def edit(self, path, text):
-        return [
-            self.item("file_change", changes=[{"path": path, "kind": "add"}], status="completed")
-        ]
+        changes = [{"path": path, "kind": "add"}]
+        return [self.item("file_change", changes=changes, status="completed")]
 
     def closing(self, said):
         usage = {"input_tokens": 1200, "cached_input_tokens": 0, "output_tokens": 40}
@@ -54,7 +61,10 @@ class Codex(Stream):
 
 
 class Claude(Stream):
-    SAMPLE, CHAT_KEY = "headless-{}.jsonl", "session_id"
+    """What `claude -p` prints as stream-json."""
+
+    SAMPLE = "headless-{}.jsonl"
+    CHAT_KEY = "session_id"
 
     def opening(self):
         init = {"type": "system", "subtype": "init", "cwd": self.cwd, "session_id": self.chat}
@@ -71,41 +81,42 @@ class Claude(Stream):
 
     def tool(self, name, arguments, content, failed=False):
         use = new_id("toolu")
-        return [
-            self.message(
-                "assistant", {"type": "tool_use", "id": use, "name": name, "input": arguments}
-            ),
-            self.message(
-                "user",
-                {"tool_use_id": use, "type": "tool_result", "content": content, "is_error": failed},
-            ),
-        ]
+        call = {"type": "tool_use", "id": use, "name": name, "input": arguments}
+        result = {"tool_use_id": use, "type": "tool_result", "content": content, "is_error": failed}
+        return [self.message("assistant", call), self.message("user", result)]
 
     def say(self, text):
         return [self.message("assistant", {"type": "text", "text": text})]
 
     def command(self, line, output, code):
-        return self.tool(
-            "Bash", {"command": line}, f"Exit code {code}\n{output}" if code else output, bool(code)
-        )
+        content = f"Exit code {code}\n{output}" if code else output
+        return self.tool("Bash", {"command": line}, content, failed=bool(code))
 
     def edit(self, path, text):
-        return self.tool(
-            "Write", {"file_path": path, "content": text}, f"File created successfully at: {path}"
-        )
+        content = f"File created successfully at: {path}"
+        return self.tool("Write", {"file_path": path, "content": text}, content)
 
     def closing(self, said):
         end = {
             "session_id": self.chat,
             "usage": {"input_tokens": 1200, "output_tokens": 40},
             "permission_denials": [],
+            "terminal_reason": "completed",
+            "is_error": False,
+            "subtype": "success",
+            "result": said[-1] if said else "",
+            "type": "result",
         }
-        end |= {"terminal_reason": "completed", "is_error": False, "subtype": "success"}
-        return [end | {"result": "".join(said[-1:]), "type": "result"}]
+        return [end]
 
 
 class Cursor(Claude):
-    SAMPLE = "print-stream.jsonl"  # constructed, and the only one; the shape of shellToolCall is a guess too
+    """What `cursor-agent --print` prints as stream-json.
+
+    Its only sample is constructed, and the shape of shellToolCall is a guess too.
+    """
+
+    SAMPLE = "print-stream.jsonl"
 
     def opening(self):
         init = {"type": "system", "subtype": "init", "cwd": self.cwd, "session_id": self.chat}
@@ -113,33 +124,21 @@ class Cursor(Claude):
 
     def call(self, name, arguments, result):
         call = {"call_id": new_id("tool"), "session_id": self.chat}
+        started = {name: {"args": arguments}}
+        completed = {name: {"args": arguments} | result}
         return [
-            {
-                "type": "tool_call",
-                "subtype": "started",
-                **call,
-                "tool_call": {name: {"args": arguments}},
-            },
-            {
-                "type": "tool_call",
-                "subtype": "completed",
-                **call,
-                "tool_call": {name: {"args": arguments} | result},
-            },
+            {"type": "tool_call", "subtype": "started", **call, "tool_call": started},
+            {"type": "tool_call", "subtype": "completed", **call, "tool_call": completed},
         ]
 
     def command(self, line, output, code):
-        outcome = {
-            "failure" if code else "success": {"command": line, "exitCode": code, "stdout": output}
-        }
+        verdict = "failure" if code else "success"
+        outcome = {verdict: {"command": line, "exitCode": code, "stdout": output}}
         return self.call("shellToolCall", {"command": line}, {"result": outcome})
 
     def edit(self, path, text):
-        return self.call(
-            "writeToolCall",
-            {"path": path, "fileText": text},
-            {"result": {"success": {"path": path}}},
-        )
+        outcome = {"success": {"path": path}}
+        return self.call("writeToolCall", {"path": path, "fileText": text}, {"result": outcome})
 
     def closing(self, said):
         end = {"type": "result", "subtype": "success", "is_error": False}
@@ -147,7 +146,10 @@ class Cursor(Claude):
 
 
 class OpenCode(Stream):
-    SAMPLE, CHAT_KEY = "run-{}.jsonl", "sessionID"
+    """What `opencode run --format json` prints."""
+
+    SAMPLE = "run-{}.jsonl"
+    CHAT_KEY = "sessionID"
 
     def event(self, kind, **part):
         part |= {"id": new_id("prt"), "sessionID": self.chat}
@@ -172,12 +174,8 @@ class OpenCode(Stream):
         return self.tool("bash", {"command": line}, output, {"output": output, "exit": code})
 
     def edit(self, path, text):
-        return self.tool(
-            "write",
-            {"filePath": path, "content": text},
-            "Wrote file successfully.",
-            {"filepath": path},
-        )
+        arguments = {"filePath": path, "content": text}
+        return self.tool("write", arguments, "Wrote file successfully.", {"filepath": path})
 
     def closing(self, said):
         tokens = {
@@ -191,7 +189,10 @@ class OpenCode(Stream):
 
 
 class Gemini(Stream):
-    SAMPLE, CHAT_KEY = "headless-{}.jsonl", "session_id"
+    """What Gemini CLI prints as stream-json."""
+
+    SAMPLE = "headless-{}.jsonl"
+    CHAT_KEY = "session_id"
 
     def event(self, kind, **fields):
         return {"type": kind, "timestamp": now(), **fields}
@@ -210,9 +211,8 @@ class Gemini(Stream):
         return [self.event("message", role="assistant", content=text, delta=True)]
 
     def command(self, line, output, code):
-        return self.tool(
-            "run_shell_command", {"command": line}, output=output
-        )  # its stream has no exit code
+        # Its stream has no exit code.
+        return self.tool("run_shell_command", {"command": line}, output=output)
 
     def edit(self, path, text):
         return self.tool("write_file", {"file_path": path, "content": text})
@@ -223,7 +223,10 @@ class Gemini(Stream):
 
 
 class Copilot(Stream):
-    SAMPLE, CHAT_KEY = "headless-{}.jsonl", "sessionId"
+    """What `copilot --output-format json` prints."""
+
+    SAMPLE = "headless-{}.jsonl"
+    CHAT_KEY = "sessionId"
 
     def event(self, kind, **data):
         return {"type": kind, "data": data, "id": str(uuid.uuid4()), "timestamp": now()}
@@ -252,22 +255,19 @@ class Copilot(Stream):
 
     def edit(self, path, text):
         edits = [{"path": path, "kind": "create"}]
-        return self.tool(
-            "create", {"path": path, "file_text": text}, f"Created file {path}", fileEdits=edits
-        )
+        arguments = {"path": path, "file_text": text}
+        return self.tool("create", arguments, f"Created file {path}", fileEdits=edits)
 
     def closing(self, said):
-        return [
-            {
-                "type": "result",
-                "timestamp": now(),
-                "sessionId": self.chat,
-                "exitCode": 0,
-                "usage": {},
-            }
-        ]
+        end = {"type": "result", "timestamp": now(), "sessionId": self.chat}
+        return [end | {"exitCode": 0, "usage": {}}]
 
 
 STREAMS = {
-    stream.__name__.lower(): stream for stream in (Codex, Claude, Cursor, OpenCode, Gemini, Copilot)
+    "codex": Codex,
+    "claude": Claude,
+    "cursor": Cursor,
+    "opencode": OpenCode,
+    "gemini": Gemini,
+    "copilot": Copilot,
 }

@@ -30,6 +30,8 @@ KEY_TRIES = 6
 
 
 class Terminal:
+    """The user's screen and keyboard."""
+
     def __init__(self):
         self.tmux = Tmux("user")
 
@@ -65,7 +67,10 @@ class Terminal:
 
 @contextlib.contextmanager
 def terminal(agent, folder, *flags, env=None):
-    """The agent at its prompt. It is told to exit at the end, so its transcript is whole."""
+    """Yield a Terminal with the agent at its prompt.
+
+    The agent is told to exit at the end, so that its transcript is whole.
+    """
     home = throwaway_home()
     if agent == "claude":  # its own question about trust defaults to "No, exit"
         merge(home / ".claude.json", projects={str(folder): {"hasTrustDialogAccepted": True}})

@@ -7,17 +7,19 @@ from .sandbox import until
 
 
 class Tmux:
+    """The tmux server on one named socket."""
+
     def __init__(self, socket):
         self.socket = socket
 
     def __call__(self, *args):
-        """What a tmux command prints."""
+        """Run a tmux command and return what it printed."""
         command = ["tmux", "-u", "-L", self.socket, "-f", "/dev/null", *map(str, args)]
-        # Unless it is given env, a child gets the LINES and COLUMNS that readline sets behind os.environ.
+        # Without env, a child gets the LINES and COLUMNS that readline sets behind os.environ.
         return subprocess.run(command, env=os.environ, capture_output=True, encoding="utf-8").stdout
 
     def screen(self, pane):
-        """The pane's rows, with those that have scrolled away."""
+        """Return the pane's rows, with those that have scrolled away."""
         return self("capture-pane", "-p", "-S", "-200", "-t", pane).rstrip()
 
     def shows(self, pane, *texts):

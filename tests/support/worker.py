@@ -17,11 +17,15 @@ from .repos import write
 from .samples import SAMPLES, relocate
 from .streams import STREAMS
 
+# The exit code of a sample, by "AGENT NAME" or else by its name. Any other exits 0.
 EXITS = {"limit": 1, "denied-thrice": 1, "gemini limit": 173}
+POLL_SECONDS = 0.02
 
 
 def main(agent, folder):
-    plan, args = json.loads(Path(folder, "plan.json").read_bytes()), sys.argv[1:]
+    """Act as an agent's program: answer a question about it, or follow a script of the plan."""
+    plan = json.loads(Path(folder, "plan.json").read_bytes())
+    args = sys.argv[1:]
     if args in (["--version"], ["-v"], ["-V"]):
         print(plan["version"])
     elif "--help" in args or "-h" in args:
@@ -35,59 +39,73 @@ def main(agent, folder):
 
 
 class Worker:
+    """One run of a stand-in. Each kind of step is the method of that name."""
+
     def __init__(self, agent, folder, args):
-        self.agent, self.folder, self.args, self.said, self.opened = agent, folder, args, [], False
-        self.stdin = (
-            "" if sys.stdin.isatty() else sys.stdin.buffer.read().decode(errors="surrogateescape")
-        )
+        self.agent = agent
+        self.folder = folder
+        self.args = args
+        self.said = []
+        self.opened = False
+        self.stdin = ""
+        if not sys.stdin.isatty():
+            self.stdin = sys.stdin.buffer.read().decode(errors="surrogateescape")
         self.record = {
             "argv": args,
             "env": dict(os.environ),
             "cwd": os.getcwd(),
             "stdin": self.stdin,
+            "pid": os.getpid(),
+            "ppid": os.getppid(),
+            "ran": [],
+            "grandchildren": [],
         }
-        self.record |= {"pid": os.getpid(), "ppid": os.getppid(), "ran": [], "grandchildren": []}
         self.path = folder / f"run-{self.claim('number'):04}.json"
         moved = self.option("-C", "--cd", "--dir", "--workspace")
-        os.chdir(
-            moved or (agent == "opencode" and os.environ.get("PWD")) or "."
-        )  # OpenCode believes $PWD
+        if not moved and agent == "opencode":  # OpenCode believes $PWD
+            moved = os.environ.get("PWD")
+        os.chdir(moved or ".")
 
     def claim(self, kind):
-        """The lowest number that no other run has taken."""
+        """Take the lowest number of this kind that no other run has taken, and return it."""
         for number in itertools.count():
             with contextlib.suppress(FileExistsError):
                 (self.folder / f"{kind}-{number}").mkdir()
                 return number
 
     def option(self, *names):
-        words = [
-            part
-            for word in self.args
-            for part in (word.split("=", 1) if word[:2] == "--" else [word])
-        ]
+        """Return the value of the first of these options on the command line, or None."""
+        words = []
+        for word in self.args:
+            if word.startswith("--"):
+                words += word.split("=", 1)
+            else:
+                words.append(word)
         return next((value for name, value in zip(words, words[1:]) if name in names), None)
 
     def choose(self, scripts):
+        """Return the script whose `when` is in the brief, or else the next one in order."""
         for script in scripts:
             if script["when"] and script["when"] in self.stdin:
                 return script
-        ordered = [script for script in scripts if not script["when"]] or sys.exit(
-            "no script matches this brief"
-        )
+        ordered = [script for script in scripts if not script["when"]]
+        if not ordered:
+            sys.exit("no script matches this brief")
         return ordered[min(self.claim("turn"), len(ordered) - 1)]
 
     def save(self):
+        """Write what this run has recorded, so that a reader never sees half of it."""
         write(self.path.with_suffix(".new"), json.dumps(self.record)).replace(self.path)
 
     def work(self, scripts):
+        """Follow one of the scripts, and close the stream."""
         script = self.choose(scripts)
-        flags = (
-            ("-s", "--session")
-            if self.agent == "opencode"
-            else ("--session-id", "--resume", "resume")
-        )
-        fresh = f"ses_{uuid.uuid4().hex[:26]}" if self.agent == "opencode" else str(uuid.uuid4())
+        if self.agent == "opencode":
+            flags = ("-s", "--session")
+            fresh = f"ses_{uuid.uuid4().hex[:26]}"
+        else:
+            flags = ("--session-id", "--resume", "resume")
+            fresh = str(uuid.uuid4())
         self.chat = self.record["chat"] = self.option(*flags) or script["chat"] or fresh
         self.stream = STREAMS[self.agent](self.chat, os.getcwd())
         self.save()
@@ -96,17 +114,17 @@ class Worker:
         self.report(self.stream.closing(self.said))
 
     def report(self, events):
-        for event in [*([] if self.opened else self.stream.opening()), *events]:
+        """Print events, after the stream's opening if that is still to come."""
+        if not self.opened:
+            events = [*self.stream.opening(), *events]
+        for event in events:
             self.emit(event)
         self.opened = True
 
     def emit(self, line):
-        text = (
-            line
-            if isinstance(line, str)
-            else json.dumps(line, ensure_ascii=False, separators=(",", ":"))
-        )
-        sys.stdout.buffer.write(text.encode(errors="backslashreplace") + b"\n")
+        if not isinstance(line, str):
+            line = json.dumps(line, ensure_ascii=False, separators=(",", ":"))
+        sys.stdout.buffer.write(line.encode(errors="backslashreplace") + b"\n")
         sys.stdout.buffer.flush()
 
     def stderr(self, text):
@@ -121,13 +139,14 @@ class Worker:
 
     def run(self, line, bare):
         env = {name: os.environ[name] for name in ("HOME", "PATH")} if bare else None
-        pipes = {
-            "stdin": subprocess.DEVNULL,
-            "stdout": subprocess.PIPE,
-            "stderr": subprocess.STDOUT,
-        }
         done = subprocess.run(
-            ["sh", "-c", line], env=env, encoding="utf-8", errors="replace", **pipes
+            ["sh", "-c", line],
+            env=env,
+            encoding="utf-8",
+            errors="replace",
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
         )
         self.record["ran"].append({"line": line, "output": done.stdout, "exit": done.returncode})
         self.save()
@@ -160,12 +179,11 @@ class Worker:
     def wait_for(self, path):
         self.report([])
         while not os.path.exists(path):
-            time.sleep(0.02)
+            time.sleep(POLL_SECONDS)
 
     def grandchild(self, detached):
-        self.record["grandchildren"].append(
-            subprocess.Popen(["sleep", "600"], start_new_session=detached).pid
-        )
+        sleeper = subprocess.Popen(["sleep", "600"], start_new_session=detached)
+        self.record["grandchildren"].append(sleeper.pid)
         self.save()
 
     def ignore_sigterm(self):
