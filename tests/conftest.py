@@ -17,27 +17,27 @@ from support.warm import Launcher
 
 @pytest.fixture(scope="session", autouse=True)
 def run_sandbox(tmp_path_factory):
-    """Keeps fixtures of a wider scope than one test away from the real home too."""
+    """Keep fixtures of a wider scope than one test away from the real home too."""
     with Sandbox(tmp_path_factory.mktemp("run")) as entered:
         yield entered
 
 
 @pytest.fixture
 def sandbox_root(tmp_path_factory):
-    return tmp_path_factory.mktemp(
-        "t"
-    )  # short, for sockets, and with no word that a search could match
+    """Return a folder with a short path, for sockets, and no word that a search could match."""
+    return tmp_path_factory.mktemp("t")
 
 
 @pytest.fixture(autouse=True)
 def sandbox(sandbox_root):
+    """Run every test in a Sandbox of its own, and yield it."""
     with Sandbox(sandbox_root) as entered:
         yield entered
 
 
 @pytest.fixture
 def tmp_path(sandbox):
-    """An empty folder, inside the sandbox so that processes started there end with the test."""
+    """Return an empty folder in the sandbox, so that processes started there end with the test."""
     (sandbox.root / "files").mkdir()
     return sandbox.root / "files"
 
@@ -49,12 +49,13 @@ def home(sandbox):
 
 @pytest.fixture
 def state(sandbox):
-    """acm's default state folder, not yet made."""
+    """Return acm's default state folder, not yet made."""
     return sandbox.state
 
 
 @pytest.fixture(scope="session")
 def model_project(run_sandbox):
+    """Return the repository that `project` copies, which is quicker than making one."""
     folder = make_repo(run_sandbox.root / "trip")
     for sample in folder.glob(".git/hooks/*.sample"):
         sample.unlink()
@@ -63,13 +64,13 @@ def model_project(run_sandbox):
 
 @pytest.fixture
 def project(sandbox, model_project):
-    """A git repository named trip, on main, with README.md committed."""
+    """Return a git repository named trip, on main, with README.md committed."""
     return shutil.copytree(model_project, sandbox.root / "trip", copy_function=shutil.copy)
 
 
 @pytest.fixture(scope="session")
 def launcher(run_sandbox, pytestconfig):
-    """A Python that has acm loaded, or None under --cold."""
+    """Yield a Python that has acm loaded, or None under --cold."""
     if pytestconfig.option.cold:
         yield None
         return
@@ -79,7 +80,7 @@ def launcher(run_sandbox, pytestconfig):
 
 @pytest.fixture
 def acm(project, sandbox, run_sandbox, launcher, request):
-    """The command line, run in the project."""
+    """Return the command line, run in the project."""
     cache = run_sandbox.root / "bytecode"
     cache.mkdir(exist_ok=True)
     if not request.node.get_closest_marker("empty_home"):
@@ -91,14 +92,15 @@ def acm(project, sandbox, run_sandbox, launcher, request):
 
 @pytest.fixture
 def connect(acm):
-    """connect(agent, chat) starts an MCP server in the project and returns its Client."""
+    """Yield connect(agent, chat), which starts an MCP server and returns its Client."""
     clients = []
 
     def connect(agent=None, chat=None, *, protocol=None, roots=None, opened=True, **cli):
-        clients.append(
-            Client(acm.using(**cli), agent, chat, protocol=protocol, roots=roots, opened=opened)
+        client = Client(
+            acm.using(**cli), agent, chat, protocol=protocol, roots=roots, opened=opened
         )
-        return clients[-1]
+        clients.append(client)
+        return client
 
     yield connect
     for client in clients:
@@ -107,13 +109,13 @@ def connect(acm):
 
 @pytest.fixture
 def standin(sandbox):
-    """standin(agent, *steps) puts a stand-in for that agent on PATH."""
+    """Return standin(agent, *steps), which puts a stand-in for that agent on PATH."""
     return lambda agent, *steps, **options: StandIn(sandbox, agent, *steps, **options)
 
 
 @pytest.fixture
 def herdr(sandbox):
-    """A fake herdr on PATH."""
+    """Put a fake herdr on PATH, and return the test's side of it."""
     return Herdr(sandbox)
 
 
@@ -122,5 +124,5 @@ def pytest_addoption(parser):
 
 
 def pytest_configure():
-    """A run that a shell started in the background ignores SIGINT, and every child would inherit that."""
+    """Handle SIGINT: a run in a shell's background ignores it, and so would every child."""
     signal.signal(signal.SIGINT, signal.default_int_handler)

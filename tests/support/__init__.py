@@ -1,1 +1,4 @@
-"""What the tests and benchmarks share; tests/README.md is the manual. Nothing here imports pytest."""
+"""What the tests and benchmarks share; tests/README.md is the manual.
+
+Nothing here imports pytest.
+"""

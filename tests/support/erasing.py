@@ -1,4 +1,7 @@
-"""Random forgets, excludes and corrections, among indexing, backups and restores. `play` checks what is left."""
+"""Random forgets, excludes and corrections, among indexing, backups and restores.
+
+`play` checks what is left.
+"""
 
 import json
 import random
@@ -9,6 +12,7 @@ from .repos import make_repo
 
 
 def told_at_start(acm):
+    """Return what the start hook tells a new Claude Code chat."""
     payload = {"session_id": "new", "cwd": str(acm.cwd), "source": "startup"}
     return acm("hook", "start", "--harness", "claude", stdin=json.dumps(payload))
 
@@ -17,20 +21,20 @@ class Fact:
     """A word that the user said in a chat of its own, and that a note repeats."""
 
     def __init__(self, acm, connect, number):
-        self.acm, self.word = acm, f"quokka{number}x"
+        self.acm = acm
+        self.word = f"quokka{number}x"
         said = f"Remember that the word for gate{number} is {self.word}"
         chat = CodexChat(acm.cwd, [{"user": said, "assistant": "Saving that."}])
         self.server = connect("codex", chat.id, cwd=acm.cwd)
-        self.note = self.server.call("note_add", text=f"gate{number}: {self.word}", tier="long")[
-            "id"
-        ]
-        self.neighbour = self.server.call("note_add", text=f"Lamp{number} is lit")[
-            "id"
-        ]  # it cites the same words
+        note = self.server.call("note_add", text=f"gate{number}: {self.word}", tier="long")
+        self.note = note["id"]
+        # A second note from the same chat, so it cites the same words.
+        self.neighbour = self.server.call("note_add", text=f"Lamp{number} is lit")["id"]
         self.is_erased = False
         self.named = set()  # the places in which acm has said that the word may remain
 
     def erase(self, *command):
+        """Run a command that erases, and return the places where acm says the word remains."""
         places = self.acm.json(*command).get("still_in", [])
         self.named.update(places)
         self.is_erased = True
@@ -45,15 +49,22 @@ class Fact:
             self.erase("forget", self.server.chat, "--yes")
 
     def exclude(self):
+        """Forget the note, and add its project to those that are excluded."""
         self.erase("forget", self.note, "--yes")
         (setting,) = self.acm.json("config", "exclude")["settings"]
-        self.erase("config", "exclude", self.acm.cwd, *filter(None, setting["value"].split(", ")))
+        excluded = [folder for folder in setting["value"].split(", ") if folder]
+        self.erase("config", "exclude", self.acm.cwd, *excluded)
 
     def forget_chat_first(self):
+        """Forget the chat, at which acm must name the note, and then the note."""
         assert f"the note {self.note}" in self.erase("forget", self.server.chat, "--yes")
         self.forget()
 
     def assert_gone(self, state):
+        """Assert that no agent is told the word.
+
+        Once it is erased, only files that acm has named may hold it.
+        """
         told = [
             told_at_start(self.acm),
             self.acm("context", "--json"),
@@ -70,14 +81,17 @@ class Fact:
 
 
 def play(acm, connect, state, folder, seed):
+    """Make five facts in four projects, undo each in a random way, and restore a backup."""
     rng = random.Random(seed)
     projects = [acm.using(cwd=make_repo(folder / f"project{number}")) for number in range(4)]
     facts = [Fact(rng.choice(projects), connect, number) for number in range(5)]
     excluded = set()
     for fact in facts:
         acm(*rng.choice([["index", "--all"], ["backup"], ["status"]]))
-        moves = [fact.correct, fact.forget, fact.exclude, fact.forget_chat_first]
-        move = rng.choice(moves[:3] if fact.acm.cwd in excluded else moves)
+        moves = [fact.correct, fact.forget, fact.exclude]
+        if fact.acm.cwd not in excluded:
+            moves.append(fact.forget_chat_first)
+        move = rng.choice(moves)
         print(move.__name__, fact.word)
         move()
         if move == fact.exclude:

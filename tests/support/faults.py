@@ -1,6 +1,7 @@
 """Run acm under a fault, and look at what it left on disk.
 
-A fault is a few lines of Python that run in acm's process before acm does: `under(acm, full_disk(4096))` is a Cli.
+A fault is a few lines of Python that run in acm's process before acm does.
+`under(acm, full_disk(4096))` is a Cli.
 """
 
 import contextlib
@@ -10,7 +11,7 @@ from dataclasses import dataclass
 from .cli import Cli
 from .store import sql
 
-# Root may write anything. Without its capabilities it is held to a file's mode, like any other owner.
+# Root may write anything. Without its capabilities it is held to a file's mode, like any owner.
 UNPRIVILEGED = """\
 import ctypes
 libc, no_new_privileges, version_3 = ctypes.CDLL(None), 38, 0x20080522
@@ -21,33 +22,38 @@ assert libc.capset((ctypes.c_uint32 * 2)(version_3, 0), (ctypes.c_uint32 * 6)())
 
 @dataclass(frozen=True)
 class FaultyCli(Cli):
+    """A Cli that runs the Python in `fault` before acm."""
+
     fault: str = ""
 
     def argv(self, *args):
         words = super().argv(*args)
-        words[words.index("-c") + 1] = (
-            f"exec({self.fault!r}, {{}})\n" + words[words.index("-c") + 1]
-        )
+        program = words.index("-c") + 1
+        words[program] = f"exec({self.fault!r}, {{}})\n{words[program]}"
         return words
 
 
 def under(cli, fault):
+    """Return a copy of a Cli that runs under a fault."""
     return FaultyCli(**vars(cli), fault=fault)
 
 
 def full_disk(size):
-    """The kernel refuses to write past `size` bytes of any file."""
-    return f"import resource\nresource.setrlimit(resource.RLIMIT_FSIZE, ({size}, resource.RLIM_INFINITY))\n"
+    """Return a fault in which the kernel refuses to write past `size` bytes of any file."""
+    return f"""\
+import resource
+resource.setrlimit(resource.RLIMIT_FSIZE, ({size}, resource.RLIM_INFINITY))
+"""
 
 
 def killed_at_byte(size):
-    """The process dies in the middle of the first write that passes `size` bytes of a file."""
+    """Return a fault that kills acm in the first write that passes `size` bytes of a file."""
     fatal = "import signal\nsignal.signal(signal.SIGXFSZ, signal.SIG_DFL)\n"
     return fatal + full_disk(size) + "resource.setrlimit(resource.RLIMIT_CORE, (0, 0))\n"
 
 
 def killed_at_statement(pattern, count=1):
-    """SIGKILL comes just as SQLite starts the `count`th statement that matches."""
+    """Return a fault that kills acm as SQLite starts the `count`th statement that matches."""
     return f"""\
 import os, re, sqlite3
 seen, connect = [], sqlite3.connect
@@ -64,17 +70,18 @@ sqlite3.connect = traced
 
 
 def at_file_change(count, action, under="", lasting=False):
-    """Run a line of Python just before the `count`th change to a file whose path holds `under`.
+    """Return a fault that runs `action`, a line of Python, before the `count`th change to a file.
 
-    A lasting fault also comes before every later write. The line may use `errno`, `os`, `signal`, `sys`
-    and `event`, the name of the call.
+    Only files whose paths hold `under` count. A lasting fault also comes before every later write.
+    The line may use `errno`, `os`, `signal`, `sys` and `event`, the name of the call.
     """
     return f"""\
 import errno, os, signal, sys
 seen = []
 def audit(event, arguments):
     writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
-    changes = writes or event in ("os.rename", "os.remove", "os.mkdir", "os.rmdir", "os.symlink", "os.chmod")
+    changes = writes or event in ("os.rename", "os.remove", "os.mkdir", "os.rmdir", \
+"os.symlink", "os.chmod")
     if changes and {str(under)!r} in str(arguments[:2]):
         seen.append(event)
         if len(seen) == {count} or ({lasting} and writes and len(seen) > {count}):
@@ -85,30 +92,30 @@ sys.addaudithook(audit)
 
 @contextlib.contextmanager
 def write_lock(path):
+    """Hold a database's write lock for the length of a `with` block."""
     with contextlib.closing(sqlite3.connect(path, isolation_level=None, timeout=20)) as db:
         db.execute("BEGIN IMMEDIATE")
         yield
 
 
 def query(path, statement, *values):
-    """The first column of each row that a statement gives. A change is committed."""
+    """Run and commit a statement, and return the first column of each row."""
     return [row[0] for row in sql(path.parent, statement, *values, file=path.name)]
 
 
 def assert_sound(state):
-    """Every store in the folder passes SQLite's checks, and its search index passes its own."""
+    """Assert that every store in the folder, and its search index, passes SQLite's checks."""
     stores = list(state.glob("*.sqlite3"))
     assert stores
     for path in stores:
         assert query(path, "PRAGMA integrity_check") == ["ok"], path
-        for index in query(
-            path, "SELECT name FROM sqlite_master WHERE sql LIKE 'CREATE VIRTUAL TABLE%'"
-        ):
+        indexes = "SELECT name FROM sqlite_master WHERE sql LIKE 'CREATE VIRTUAL TABLE%'"
+        for index in query(path, indexes):
             query(path, f"INSERT INTO {index} ({index}) VALUES ('integrity-check')")
 
 
 def holding(folder, text):
-    """The files under a folder whose bytes hold a text, in any letter case, by relative path."""
+    """Return the relative paths of the files under a folder that hold a text, in any case."""
     found = []
     for path in sorted(folder.rglob("*")):
         with contextlib.suppress(FileNotFoundError):  # a log goes when its last reader does

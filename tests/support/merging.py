@@ -9,7 +9,7 @@ from pathlib import Path
 from .faults import at_file_change, under
 from .repos import commit, git, make_repo, write
 
-STOPS = {
+STOPS = {  # name: (the line that stops acm, whether it also stops every later write)
     "error": (
         "print(event, file=sys.stderr); raise OSError(errno.EIO, 'Input/output error')",
         False,
@@ -23,20 +23,30 @@ STOPS = {
 }
 FOLDERS = ["", "", "src/", "src/deep/", "a b/", "深い/"]
 EMPTY_FOLDER = (None, None)
+CONFLICT_CHANCE = 0.15
+STAGING_CHANCE = 0.3
+RECOVERY_KILL_CHANCE = 0.3
+STOPPED_TRIES = 3  # before the one try that is left alone
 
 
 def stopped(acm, how, count, where=""):
-    """The command line, stopped in one of the STOPS just before its `count`th change to a file."""
+    """Return a Cli that is stopped, in one of the STOPS, before its `count`th change to a file."""
     action, lasting = STOPS[how]
     return under(acm, at_file_change(count, action, where, lasting))
 
 
 def files_of(folder):
-    """{name: (content, mode)} for all but .git. A link is (its target, None), and an empty folder (None, None)."""
+    """Return {name: (content, mode)} for all but .git.
+
+    A link is (its target, None), and an empty folder is EMPTY_FOLDER.
+    """
     found = {}
     for top, folders, names in os.walk(folder):
         folders[:] = [name for name in folders if name != ".git"]
-        for path in (Path(top, name) for name in folders + names if name != ".git"):
+        for entry in folders + names:
+            if entry == ".git":
+                continue
+            path = Path(top, entry)
             name = str(path.relative_to(folder))
             if path.is_symlink():
                 found[name] = (os.readlink(path), None)
@@ -48,31 +58,34 @@ def files_of(folder):
 
 
 def delegated(acm):
-    """A finished job in a worktree, which the caller may then edit in the worker's place."""
+    """Return the id and worktree of a finished job, to be edited in the worker's place."""
     (job,) = acm.json("delegate", "codex", "Work", "--worktree")["jobs"]
     assert job["state"] == "done", job
     return job["id"], Path(job["worktree"])
 
 
 class Trial:
-    """One repository and one job. `expected` is what the user's files must be after the merge."""
+    """One repository and one job.
+
+    `ours` is the user's folder and `theirs` the job's. Each edit that the merge must keep is also
+    made in `model`, which gives `expected`: what the user's files must be after the merge.
+    """
 
     def __init__(self, acm, folder, seed):
         self.rng = random.Random(seed)
         self.ours = make_repo(folder, {".gitignore": "*.log\n"})
         self.acm = acm.using(cwd=folder)
-        names = [
-            f"{self.rng.choice(FOLDERS)}file{number}" for number in range(self.rng.randint(2, 9))
-        ]
+        count = self.rng.randint(2, 9)
+        names = [f"{self.rng.choice(FOLDERS)}file{number}" for number in range(count)]
         self.populate(names)
         self.job, self.theirs = delegated(self.acm)
-        self.model = shutil.copytree(
-            folder, f"{folder}-model", ignore=shutil.ignore_patterns(".git")
-        )
+        without_git = shutil.ignore_patterns(".git")
+        self.model = shutil.copytree(folder, f"{folder}-model", ignore=without_git)
         self.has_conflict = False
         for name in names:
-            self.rng.choice([self.both_edit] * 3 + self.job_edits())(name)
-        if self.rng.random() < 0.15:
+            edit = self.rng.choice([self.both_edit] * 3 + self.job_edits())
+            edit(name)
+        if self.rng.random() < CONFLICT_CHANCE:
             self.conflict()
         for top, _, _ in os.walk(self.model, topdown=False):
             if not os.listdir(top):
@@ -80,16 +93,19 @@ class Trial:
         self.expected = files_of(self.model)
 
     def populate(self, names):
-        """Each file is committed, changed since, staged or untracked."""
-        texts = {name: "".join(f"{name} line {line}\n" for line in range(12)) for name in names}
+        """Write the user's files, each of them committed, changed since, staged or untracked."""
+        texts = {}
+        for name in names:
+            texts[name] = "".join(f"{name} line {line}\n" for line in range(12))
         commit(self.ours, {name: texts[name] for name in names[::2]})
         for name in names:
             ending = self.rng.choice(["", "uncommitted\n"])
             write(self.ours / name, texts[name] + ending).chmod(self.rng.choice([0o644, 0o600]))
-            if self.rng.random() < 0.3:
+            if self.rng.random() < STAGING_CHANCE:
                 git(self.ours, "add", name)
 
     def job_edits(self):
+        """Return the edits that the job alone makes. Each takes a file's name."""
         return [
             self.rewrite,
             self.delete,
@@ -104,6 +120,7 @@ class Trial:
         return Path(self.theirs, name), Path(self.model, name)
 
     def both_edit(self, name):
+        """Let the job add a first line to a file, and the user a last one."""
         for path in self.job_and_model(name):
             write(path, b"the job's\n" + path.read_bytes())
         for path in (self.ours / name, Path(self.model, name)):
@@ -126,6 +143,7 @@ class Trial:
         write(self.theirs / f"{name}.log", "kept\n")
 
     def make_program(self, name):
+        """Let whoever may read a file run it."""
         for path in self.job_and_model(name):
             mode = path.stat().st_mode
             path.chmod(mode | (mode & 0o444) >> 2)
@@ -136,6 +154,7 @@ class Trial:
             path.symlink_to("elsewhere")
 
     def nest(self, name):
+        """Turn a file into a folder."""
         for path in self.job_and_model(name):
             path.unlink()
             write(path / "inner", "a folder now\n")
@@ -146,16 +165,18 @@ class Trial:
         self.has_conflict = True
 
     def play(self):
-        """Stop the merge until it gets through. Returns how the files were found after each try."""
-        before, work = files_of(self.ours), files_of(self.theirs)
+        """Stop the merge until it gets through, and return how each try left the files."""
+        before = files_of(self.ours)
+        work = files_of(self.theirs)
         staged = git(self.ours, "ls-files", "--stage")
         found = []
-        for attempt in range(4):
-            how, count = self.rng.choice(list(STOPS)), self.rng.randint(1, 40)
+        for attempt in range(STOPPED_TRIES + 1):
+            how = self.rng.choice(list(STOPS))
+            count = self.rng.randint(1, 40)
             where = self.rng.choice([self.ours, self.ours, ""])
-            acm = stopped(self.acm, how, count, where) if attempt < 3 else self.acm
+            acm = stopped(self.acm, how, count, where) if attempt < STOPPED_TRIES else self.acm
             failed_calls = acm.run("job", self.job, "merge", code=None).stderr
-            if self.rng.random() < 0.3:  # what puts things in order can be killed too
+            if self.rng.random() < RECOVERY_KILL_CHANCE:
                 stopped(self.acm, "SIGKILL", self.rng.randint(1, 8)).run("status", code=None)
             (job,) = json.loads(self.acm("status"))["jobs"]
             assert git(self.ours, "ls-files", "--stage") == staged
@@ -169,10 +190,12 @@ class Trial:
         return found
 
     def check_merged(self, job, work, may_leave_folders):
+        """Assert that the user has the expected files, and the worktree still its ignored ones."""
         assert not self.has_conflict
         found = files_of(self.ours)
         if may_leave_folders:
             found = {name: file for name, file in found.items() if file != EMPTY_FOLDER}
         assert found == self.expected
-        for name in (name for name in work if name.endswith(".log")):
-            assert Path(job["worktree"], name).read_text() == "kept\n"
+        for name in work:
+            if name.endswith(".log"):
+                assert Path(job["worktree"], name).read_text() == "kept\n"

@@ -6,15 +6,14 @@ from pathlib import Path
 
 def git(folder, *args):
     """Run git in `folder` and return its output, stripped."""
-    done = subprocess.run(
-        ["git", *map(str, args)], cwd=folder, capture_output=True, encoding="utf-8"
-    )
+    command = ["git", *map(str, args)]
+    done = subprocess.run(command, cwd=folder, capture_output=True, encoding="utf-8")
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()
 
 
 def write(path, content):
-    """Write text (as UTF-8, newlines untouched) or bytes, making the folders on the way."""
+    """Write text (as UTF-8, newlines untouched) or bytes, making folders, and return the path."""
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(content.encode() if isinstance(content, str) else content)
@@ -26,20 +25,12 @@ def commit(folder, files, message="Change files"):
     for name, content in files.items():
         write(folder / name, content)
     git(folder, "add", "--all")
-    git(
-        folder,
-        "-c",
-        "maintenance.auto=false",
-        "commit",
-        "--quiet",
-        "--allow-empty",
-        "--message",
-        message,
-    )
+    options = ["--quiet", "--allow-empty", "--message", message]
+    git(folder, "-c", "maintenance.auto=false", "commit", *options)
 
 
 def make_repo(folder, files=None):
-    """A repository on the branch main, with one commit."""
+    """Make a repository on the branch main, with one commit, and return its folder."""
     folder.mkdir(parents=True, exist_ok=True)
     git(folder, "init", "--quiet", "--initial-branch=main")
     commit(folder, {"README.md": "# Trip\n"} if files is None else files, "Start")
@@ -47,7 +38,7 @@ def make_repo(folder, files=None):
 
 
 def snapshot(folder):
-    """{relative path: bytes} of every file under `folder`."""
+    """Return {relative path: bytes} of every file under `folder`."""
     return {
         str(path.relative_to(folder)): path.read_bytes()
         for path in folder.rglob("*")

@@ -1,4 +1,4 @@
-"""A throwaway home, an environment built from nothing, and the end of whatever was started in them."""
+"""A throwaway home, an environment built from nothing, and the end of all started in them."""
 
 import contextlib
 import os
@@ -14,58 +14,19 @@ TESTS = Path(__file__).resolve().parents[1]
 REAL_HOME = Path(pwd.getpwuid(os.getuid()).pw_dir).resolve()
 SYSTEM_PATH = "/usr/bin:/bin:/usr/sbin:/sbin:/usr/local/bin:/opt/homebrew/bin"
 TOOLS = (
-    *(
-        "awk",
-        "basename",
-        "bash",
-        "cat",
-        "chmod",
-        "cp",
-        "cut",
-        "date",
-        "dirname",
-        "echo",
-        "env",
-        "false",
-        "find",
-    ),
-    *(
-        "git",
-        "grep",
-        "head",
-        "id",
-        "install",
-        "kill",
-        "ln",
-        "ls",
-        "make",
-        "mkdir",
-        "mv",
-        "pgrep",
-        "printf",
-        "ps",
-    ),
-    *(
-        "readlink",
-        "rm",
-        "sed",
-        "sh",
-        "sleep",
-        "sort",
-        "tail",
-        "tmux",
-        "touch",
-        "tr",
-        "true",
-        "uname",
-        "wc",
-        "which",
-    ),
-)
+    "awk", "basename", "bash", "cat", "chmod", "cp", "cut", "date", "dirname", "echo", "env",
+    "false", "find", "git", "grep", "head", "id", "install", "kill", "ln", "ls", "make", "mkdir",
+    "mv", "pgrep", "printf", "ps", "readlink", "rm", "sed", "sh", "sleep", "sort", "tail", "tmux",
+    "touch", "tr", "true", "uname", "wc", "which",
+)  # fmt: skip
+POLL_SECONDS = 0.02
 
 
 def throwaway_home(env=os.environ):
-    """The HOME of `env`. Refuses the real one, and a missing one, since programs then look the real one up."""
+    """Return the HOME of `env`.
+
+    Refuses the real one, and a missing one, since programs then look the real one up.
+    """
     if not env.get("HOME") or Path(env["HOME"]).resolve() == REAL_HOME:
         raise RuntimeError("HOME must be a throwaway folder: work inside a Sandbox")
     return Path(env["HOME"])
@@ -77,11 +38,13 @@ def until(check, timeout=20):
     while not (value := check()):
         if time.monotonic() > deadline:
             raise AssertionError(f"still {value!r} after {timeout} s")
-        time.sleep(0.02)
+        time.sleep(POLL_SECONDS)
     return value
 
 
 class Process(NamedTuple):
+    """What /proc says of a running process."""
+
     pid: int
     parent: int
     command: str
@@ -89,16 +52,14 @@ class Process(NamedTuple):
 
 
 def process(pid):
-    """The running process `pid`, or None when it is gone or a zombie. Linux only."""
+    """Return the running process `pid`, or None when it is gone or a zombie. Linux only."""
     folder = Path("/proc", str(pid))
     try:
         state, parent = (folder / "stat").read_bytes().rpartition(b")")[2].split()[:2]
         command = os.fsdecode((folder / "cmdline").read_bytes()).replace("\0", " ").strip()
-        return (
-            None
-            if state == b"Z"
-            else Process(pid, int(parent), command, os.readlink(folder / "cwd"))
-        )
+        if state == b"Z":
+            return None
+        return Process(pid, int(parent), command, os.readlink(folder / "cwd"))
     except (OSError, ValueError):
         return None
 
@@ -108,13 +69,18 @@ def pids():
 
 
 class Sandbox:
-    """`with Sandbox(empty_folder):` replaces os.environ and the working folder, and restores them after."""
+    """A place to run in, away from the real home.
+
+    `with Sandbox(empty_folder):` replaces os.environ and the working folder. At its end it kills
+    what was started inside, and restores both.
+    """
 
     def __init__(self, root):
         self.root = Path(root).resolve()
-        self.home, self.bin, self.tmp, self.cwd = (
-            self.root / name for name in ("home", "bin", "tmp", "cwd")
-        )
+        self.home = self.root / "home"
+        self.bin = self.root / "bin"
+        self.tmp = self.root / "tmp"
+        self.cwd = self.root / "cwd"
         self.state = self.home / ".agent-cowork-memory"
         for folder in (self.home, self.bin, self.tmp, self.cwd):
             folder.mkdir()
@@ -140,7 +106,8 @@ class Sandbox:
         }
 
     def __enter__(self):
-        self._outside, self._older = (dict(os.environ), os.getcwd()), pids()
+        self._outside = (dict(os.environ), os.getcwd())
+        self._older = pids()
         self._move(self.environment(), self.cwd)
         return self
 
@@ -152,18 +119,19 @@ class Sandbox:
 
     @staticmethod
     def _move(env, cwd):
-        kept = {
-            name: os.environ[name] for name in os.environ.keys() & {"PYTEST_CURRENT_TEST"}
-        }  # pytest removes it
+        """Replace the environment and the working folder."""
+        kept = {}
+        if "PYTEST_CURRENT_TEST" in os.environ:  # pytest removes it, and fails if it is gone
+            kept["PYTEST_CURRENT_TEST"] = os.environ["PYTEST_CURRENT_TEST"]
         os.environ.clear()
         os.environ.update(env | kept)
         os.chdir(cwd)
 
     def processes(self):
-        """What was started in here and still runs.
+        """Return what was started in here and still runs.
 
-        That is any process newer than the sandbox which descends from this one or, being detached, names the
-        sandbox in its command line or works in it; and the descendants of those.
+        That is any process newer than the sandbox which descends from this one or, being detached,
+        names the sandbox in its command line or works in it; and the descendants of those.
         """
         newer = [found for found in map(process, pids() - self._older) if found]
         mark = f"{self.root}/"
@@ -177,6 +145,7 @@ class Sandbox:
         return [one for one in newer if one.pid in ours]
 
     def kill_processes(self):
+        """Kill what was started in here, and return those processes."""
         found = self.processes()
         for one in found:
             with contextlib.suppress(ProcessLookupError):
@@ -184,12 +153,19 @@ class Sandbox:
         return found
 
     def install(self, name, module, *arguments):
-        """Put a program on PATH that calls `main(*arguments)` of a module in this package."""
+        """Put a program on PATH, and return its path.
+
+        It calls `main(*arguments)` of a module in this package.
+        """
         program = self.bin / name
         program.unlink(missing_ok=True)  # never write through a link to a system tool
+        words = [str(argument) for argument in arguments]
         program.write_text(
-            f"#!{os.path.realpath(sys.executable)} -IS\nimport sys\nsys.path.append({str(TESTS)!r})\n"
-            f"from support.{module} import main\nmain(*{[str(argument) for argument in arguments]!r})\n"
+            f"#!{os.path.realpath(sys.executable)} -IS\n"
+            "import sys\n"
+            f"sys.path.append({str(TESTS)!r})\n"
+            f"from support.{module} import main\n"
+            f"main(*{words!r})\n"
         )
         program.chmod(0o755)
         return program

@@ -1,4 +1,4 @@
-"""The agents' settings files: where they are, and what they hold, read without any of acm's code."""
+"""The agents' settings files: where they are and what they hold, read without acm's code."""
 
 import json
 import re
@@ -27,6 +27,7 @@ SERVERS = {
     "copilot": (".copilot/mcp-config.json", ".mcp.json", "mcpServers"),
     "vscode": (".config/Code/User/mcp.json", ".vscode/mcp.json", "servers"),
 }
+# The file in the home, and the file in a project.
 HOOKS = {
     "codex": (".codex/hooks.json", ".codex/hooks.json"),
     "claude": (".claude/settings.json", ".claude/settings.json"),
@@ -38,24 +39,26 @@ STRING = r'("(?:[^"\\]|\\.)*")'
 
 
 def parse(name, content):
-    """What the bytes of a TOML or JSONC file mean. Raises ValueError when they are malformed."""
+    """Return what the bytes of a TOML or JSONC file mean. Raises ValueError if malformed."""
     text = content.decode("utf-8-sig")
     if str(name).endswith(".toml"):
         return tomllib.loads(text)
-    text = re.sub(
-        rf"{STRING}|//[^\n]*|/\*.*?\*/", lambda found: found[1] or " ", text, flags=re.DOTALL
-    )
-    text = re.sub(
-        rf"{STRING}|([\[{{]\s*,)|,(?=\s*[\]}}])", lambda found: found[1] or found[2] or "", text
-    )
+    # Each pattern matches strings first, to keep them. A comma straight after an opening bracket
+    # is kept too, so that it stays an error.
+    comments = rf"{STRING}|//[^\n]*|/\*.*?\*/"
+    trailing_commas = rf"{STRING}|([\[{{]\s*,)|,(?=\s*[\]}}])"
+    text = re.sub(comments, lambda found: found[1] or " ", text, flags=re.DOTALL)
+    text = re.sub(trailing_commas, lambda found: found[1] or found[2] or "", text)
     return json.loads(text) if text.strip() else {}
 
 
 def parsed(path):
+    """Return what a TOML or JSONC file holds."""
     return parse(path, path.read_bytes())
 
 
 def pretend_installed(home, *agents):
+    """Make the folders by which acm knows that these agents (by default all) are installed."""
     for agent in agents or AGENTS:
         (home / FOLDERS[agent]).mkdir(parents=True, exist_ok=True)
         if agent == "copilot":  # VS Code uses this folder too
@@ -63,33 +66,36 @@ def pretend_installed(home, *agents):
 
 
 def entry(folder, agent, in_project=False):
-    """acm's server entry in a home or a project."""
-    return parsed(folder / SERVERS[agent][in_project])[SERVERS[agent][2]]["acm"]
+    """Return acm's server entry in a home or a project."""
+    home_file, project_file, key = SERVERS[agent]
+    path = folder / (project_file if in_project else home_file)
+    return parsed(path)[key]["acm"]
 
 
 def command_of(server):
-    return (
-        server["command"]
-        if isinstance(server["command"], list)
-        else [server["command"], *server["args"]]
-    )
+    """Return the command line of a server entry, as a list."""
+    if isinstance(server["command"], list):
+        return server["command"]
+    return [server["command"], *server["args"]]
 
 
 def hooks(folder, agent, in_project=False):
-    """{event: [(matcher, shell line), ...]} of all the hooks in a home or a project."""
-    path = folder / HOOKS[agent][in_project]
-    return {
-        event: [
-            (group.get("matcher"), hook.get("command") or hook["bash"])
-            for group in groups
-            for hook in group.get("hooks", [group])
-        ]
-        for event, groups in (parsed(path).get("hooks", {}) if path.exists() else {}).items()
-    }
+    """Return {event: [(matcher, shell line), ...]} of all the hooks in a home or a project."""
+    home_file, project_file = HOOKS[agent]
+    path = folder / (project_file if in_project else home_file)
+    if not path.exists():
+        return {}
+    found = {}
+    for event, groups in parsed(path).get("hooks", {}).items():
+        found[event] = []
+        for group in groups:
+            for hook in group.get("hooks", [group]):
+                found[event].append((group.get("matcher"), hook.get("command") or hook["bash"]))
+    return found
 
 
 def traces(folder):
-    """{relative path: bytes, or None for a folder} of all but acm's state and the cache."""
+    """Return {relative path: bytes, or None for a folder}, less acm's state, .cache and .git."""
     return {
         str(path.relative_to(folder)): path.read_bytes() if path.is_file() else None
         for path in folder.rglob("*")
@@ -99,6 +105,8 @@ def traces(folder):
 
 @dataclass(frozen=True)
 class Registered(Cli):
+    """A Cli that runs one fixed command, whatever arguments it is given."""
+
     command: tuple = ()
 
     def argv(self, *_):
@@ -106,8 +114,6 @@ class Registered(Cli):
 
 
 def start(server, cwd, agent=None, env=None):
-    """A Client of the very command in a server entry."""
-    return Client(
-        Registered(cwd, command=command_of(server), env={**(env or {}), **server.get("env", {})}),
-        agent,
-    )
+    """Start the very command in a server entry, and return its Client."""
+    env = {**(env or {}), **server.get("env", {})}
+    return Client(Registered(cwd, command=command_of(server), env=env), agent)

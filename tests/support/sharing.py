@@ -13,26 +13,27 @@ def remember(acm, text, *flags):
 
 
 def notes(acm, *flags):
-    """{id: note} of what `acm notes` lists."""
+    """Return {id: note} of what `acm notes` lists."""
     return {note["id"]: note for note in acm.json("notes", *flags).get("notes", [])}
 
 
 def texts(acm):
-    """The live notes' texts, sorted."""
+    """Return the live notes' texts, sorted."""
     return sorted(note["text"] for note in notes(acm).values())
 
 
 def entry(text, at="2026-05-23T18:42:33.182Z", **fields):
-    """An entry as openmem writes it, with any further fields."""
-    comment = " | ".join(
-        [at, *(f"{key}: {value}" for key, value in ({"agent": "claude"} | fields).items())]
-    )
+    """Return an entry as openmem writes it, with any further fields."""
+    fields = {"agent": "claude"} | fields
+    pairs = [f"{key}: {value}" for key, value in fields.items()]
+    comment = " | ".join([at, *pairs])
     heading = f"## {fields['section']}\n\n" if "section" in fields else ""
     return f"\n<!-- ctx: {comment} -->\n{heading}{text}\n"
 
 
 def append(path, text):
-    write(path, (path.read_bytes() if path.exists() else b"") + text.encode())
+    before = path.read_bytes() if path.exists() else b""
+    write(path, before + text.encode())
 
 
 def replace(path, old, new):
@@ -41,7 +42,7 @@ def replace(path, old, new):
 
 
 def hook(acm, event, chat="0c1f7a52-5d0e-4c6b-9a53-7e1d2b8f4a60"):
-    """What one of Claude Code's hooks prints."""
+    """Run one of Claude Code's hooks and return what it printed."""
     payload = {"session_id": chat, "cwd": str(acm.cwd), "source": "startup"}
     done = acm.run("hook", event, "--harness", "claude", stdin=json.dumps(payload))
     assert not done.stderr, done.stderr
@@ -49,18 +50,18 @@ def hook(acm, event, chat="0c1f7a52-5d0e-4c6b-9a53-7e1d2b8f4a60"):
 
 
 def other_project(acm, name="other"):
-    """The command line in a new repository beside this one."""
+    """Return the command line in a new repository beside this one."""
     return acm.using(cwd=make_repo(acm.cwd.parent / name))
 
 
 def other_machine(acm, origin, name):
-    """The command line in a new clone of `origin`, with a state folder of its own."""
+    """Return the command line in a new clone of `origin`, with a state folder of its own."""
     git(origin.parent, "clone", "--quiet", origin, name)
     return acm.using(cwd=origin.parent / name, env={"ACM_HOME": origin.parent / f"{name}-state"})
 
 
 def exchange(*clones, how="--no-rebase"):
-    """Each clone commits, merges and pushes; then all pull. A conflict fails the test."""
+    """Commit, merge and push in each clone, then pull in all. A conflict fails the test."""
     for clone in clones:
         commit(clone.cwd, {})
         git(clone.cwd, "pull", "--quiet", "--no-edit", how)

@@ -6,10 +6,6 @@ import sqlite3
 
 def sql(state, query, *values, file="memory.sqlite3"):
     """Run and commit one statement on a store that exists, and return its rows."""
-    with (
-        contextlib.closing(
-            sqlite3.connect(f"{(state / file).as_uri()}?mode=rw", uri=True, timeout=30)
-        ) as db,
-        db,
-    ):
+    uri = f"{(state / file).as_uri()}?mode=rw"
+    with contextlib.closing(sqlite3.connect(uri, uri=True, timeout=30)) as db, db:
         return db.execute(query, values).fetchall()

@@ -43,16 +43,19 @@ class Tour:
         self.keys = defaultdict(set)
 
     def tool(self, name, client=None, /, **arguments):
+        """Call a tool, by default as Claude Code, and return its result with the keys noted."""
         result = (client or self.claude).attempt(name, **arguments)
         self.keys["error" if "message" in result else name].update(key_paths(result))
         return result
 
     def command(self, name, *arguments):
+        """Run a command, and return its result with the keys noted."""
         result = json.loads(self.acm("--json", name, *arguments, code=None))
         self.keys[f"acm {name}"].update(key_paths(result))
         return result
 
     def take(self):
+        """Take the whole tour and return `keys`."""
         self.chats()
         self.notes()
         self.jobs()
@@ -74,16 +77,11 @@ class Tour:
         self.command("index")
 
     def notes(self):
-        old = self.tool(
-            "note_add", text="The budget is 800, as README.md says", tier="long", section="Money"
-        )
+        text = "The budget is 800, as README.md says"
+        old = self.tool("note_add", text=text, tier="long", section="Money")
         source = f"{self.stopped.id}#1"
-        new = self.tool(
-            "note_add",
-            text="The budget is 900, as README.md says",
-            supersedes=old["id"],
-            sources=[source],
-        )
+        text = "The budget is 900, as README.md says"
+        new = self.tool("note_add", text=text, supersedes=old["id"], sources=[source])
         self.tool("note_add", text="The budget is 950")
         self.tool("note_mark", id=new["id"], as_="useful")
         write(self.acm.cwd / "README.md", "changed\n")
