@@ -17208,7 +17208,7 @@ def lasting_python() -> str:
         is_virtual = os.path.exists(os.path.join(os.path.dirname(folder), "pyvenv.cfg"))
         if not path or is_virtual or re.search(r"\d\.\d|(?i:python)\d{2}|shims", folder):
             continue
-        if run_program([path, "-I", "-c", check]).returncode == 0:
+        if run_program([path, "-I", "-S", "-c", check]).returncode == 0:
             return path
     return name
 
@@ -19942,13 +19942,16 @@ class Server(Protocol):
         self.last_chat = ""
 
     def run(self) -> None:
-        on_termination(self.stop)
-        in_background(self.watch_parent, os.getppid())
-        self.serve()
-        self.stop()
+        """Serve until the input ends, the parent dies, or a signal comes.
 
-    def watch_parent(self, parent: int) -> None:
-        wait_until(lambda: os.getppid() != parent, NEVER, interval=0.4)
+        Only the main thread handles signals, and one that came just before a read would wait for
+        that read. So another thread reads, and this one keeps waking.
+        """
+        on_termination(self.stop)
+        parent = os.getppid()
+        serving = in_background(self.serve)
+        while serving.is_alive() and os.getppid() == parent:
+            serving.join(timeout=0.4)
         self.stop()
 
     def stop(self) -> None:

@@ -93,7 +93,7 @@ def read_transcript(agent, lines, form):
 
 
 def follow_worker(agent, lines):
-    """Return the events in lines of a run's output, read as both streams, and what else they show."""
+    """Return the events in a run's lines, read as both streams, and what else they show."""
     output = acm().RunOutput()
     runner = acm().RUNNERS[agent]
     events = []

@@ -1,6 +1,7 @@
 """acm.py as a text: its guide, its sections and its functions, without running it."""
 
 import ast
+import functools
 import re
 
 from .cli import ACM
@@ -28,6 +29,7 @@ def functions(source):
     return found
 
 
+@functools.cache
 def names_in(node):
     """Return the names that some code mentions, dotted ones such as `os.remove` too."""
     kinds = (ast.Name, ast.Attribute)

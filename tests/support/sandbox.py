@@ -1,6 +1,7 @@
 """A throwaway home, an environment built from nothing, and the end of all started in them."""
 
 import contextlib
+import functools
 import os
 import pwd
 import shutil
@@ -65,7 +66,14 @@ def process(pid):
 
 
 def pids():
-    return {int(path.name) for path in Path("/proc").glob("[0-9]*")}
+    return {int(name) for name in os.listdir("/proc") if name.isdigit()}
+
+
+@functools.cache
+def system_tools():
+    """Return the path of each of TOOLS that this machine has."""
+    paths = {tool: shutil.which(tool, path=SYSTEM_PATH) for tool in TOOLS}
+    return {tool: path for tool, path in paths.items() if path}
 
 
 class Sandbox:
@@ -85,9 +93,8 @@ class Sandbox:
         for folder in (self.home, self.bin, self.tmp, self.cwd):
             folder.mkdir()
         (self.bin / "python3").symlink_to(os.path.realpath(sys.executable))
-        for tool in TOOLS:
-            if found := shutil.which(tool, path=SYSTEM_PATH):
-                (self.bin / tool).symlink_to(found)
+        for tool, path in system_tools().items():
+            os.symlink(path, f"{self.bin}/{tool}")
 
     def environment(self):
         return {
