@@ -598,9 +598,8 @@ def redact_json(value: Any, name: str = "") -> Any:
     if not isinstance(value, str):
         return value
     named = f'{name}="{value}"'
-    if redact(value) != value or redact(named) == named:
-        return redact(value)
-    return REDACTED
+    is_secret_by_name = redact(value) == value and redact(named) != named
+    return REDACTED if is_secret_by_name else redact(value)
 
 
 def is_random(value: str) -> bool:
@@ -2812,7 +2811,7 @@ class Event(NamedTuple):
             return {"proposal": self.detail or "offered"}
         if self.kind == "errand":
             return {"to": SUB_AGENT}
-        if self.kind == "user" and not self.opens_turn:
+        if self.is_dialog_answer:
             return {"in": "dialog"}
         return {}
 
@@ -2821,7 +2820,7 @@ class Event(NamedTuple):
         if self.kind not in DONE:
             return self.text
         exit_line = f"(exit {self.code})" if self.code else ""
-        return "\n".join(filter(None, [self.text, exit_line, self.detail]))
+        return "\n".join(non_empty(self.text, exit_line, self.detail))
 
 
 APPROVED = "approved"
@@ -11989,7 +11988,7 @@ class HandoffFile:
     def __init__(self, path: str) -> None:
         self.path = path
 
-    def require_room(self) -> None:
+    def require_writable(self) -> None:
         """Refuse to write a handoff over a file that holds something else."""
         path = self.path
         has_content = os.path.isfile(path) and os.path.getsize(path)
@@ -12028,13 +12027,10 @@ class HandoffFile:
         if failed and last_failure(timeline).get("exit") != code:
             output = get_str(failed, "output")
             timeline.append(command_event(get_str(failed, "command"), 0, code, output))
-        steps = [
-            {
-                "text": get_str(step, "text"),
-                "status": "done" if get_any(step, "done") else "pending",
-            }
-            for step in get_list(given, "plan")
-        ]
+        steps = []
+        for step in get_list(given, "plan"):
+            status = "done" if get_any(step, "done") else "pending"
+            steps.append({"text": get_str(step, "text"), "status": status})
         timeline.append(plan_event(steps, "text", 0))
         if missing := left_behind(given):
             notice = f"This chat came from another machine. {missing}"
@@ -18455,9 +18451,8 @@ class Opener:
 
     def thread(self, thread_id: str) -> Json:
         thread = self.call.threads.find(thread_id)
-        lines = (
-            " ".join(entry.values()) for entry in TimelineView(self.call).latest(5000, thread.id)
-        )
+        entries = TimelineView(self.call).latest(5000, thread.id)
+        lines = (" ".join(entry.values()) for entry in entries)
         return thread_view(self.call, thread) | {"text": "\n".join(lines)}
 
     def situation(self) -> Json:
@@ -18752,7 +18747,7 @@ def resume_command(
     else:
         start = None
     if out:
-        HandoffFile(out).require_room()
+        HandoffFile(out).require_writable()
     if chat.lower() in AGENTS:  # `acm resume codex`
         source = chat
         chat = ""
