@@ -2333,7 +2333,9 @@ def statements_in(script: str) -> Iterator[str]:
 
 def connect_for_writing(path: str, timeout: float = 0) -> sqlite3.Connection:
     """Return a connection that begins no transaction by itself, and gives rows with names."""
-    connection = sqlite3.connect(path, timeout, isolation_level=None, check_same_thread=False)
+    connection = sqlite3.connect(
+        path, timeout=timeout, isolation_level=None, check_same_thread=False
+    )
     connection.row_factory = sqlite3.Row
     return connection
 
