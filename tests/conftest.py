@@ -85,7 +85,7 @@ def acm(project, sandbox, run_sandbox, launcher, request):
     cache.mkdir(exist_ok=True)
     if not request.node.get_closest_marker("empty_home"):
         # Or each test's supervisors and registered commands would compile acm.py afresh.
-        (sandbox.home / ".cache").mkdir()
+        (sandbox.home / ".cache").mkdir(exist_ok=True)
         (sandbox.home / ".cache/acm").symlink_to(cache)
     return Cli(project, cache=cache, launcher=launcher)
 
