@@ -33,7 +33,8 @@ becomes a `Call`. Each table has one class that holds its SQL, reached from the 
 call.holds.release(paths). Only what is done to all `TABLES`, such as erasing, goes across them.
 
 Agents start this file for every chat and before every edit, so slow modules are imported where
-they are used, and regular expressions are kept as strings until then.
+they are used, and regular expressions are kept as strings until then. A NamedTuple is slow to
+define, so it serves for values that are stored, compared or copied; the rest are plain classes.
 
 Glossary
 --------
@@ -157,6 +158,10 @@ It redacts:
 """
 
 from __future__ import annotations
+
+import gc
+
+gc.disable()  # until the end of this file: loading makes no garbage, and the search for it is slow
 
 import json
 import os
@@ -566,12 +571,13 @@ IDENTIFIER = (
 )
 
 
-class Secret(NamedTuple):
+class Secret:
     """Where a secret stands in a text."""
 
-    start: int
-    end: int
-    is_certain: bool = True  # as against something that only looks like one
+    def __init__(self, start: int, end: int, is_certain: bool = True) -> None:
+        self.start = start
+        self.end = end
+        self.is_certain = is_certain  # as against something that only looks like one
 
 
 def redact(text: str, only_certain: bool = False) -> str:
@@ -579,7 +585,7 @@ def redact(text: str, only_certain: bool = False) -> str:
     text = well_formed(text)
     parts = []
     reached = 0
-    for secret in sorted(SecretFinder(text).secrets()):
+    for secret in sorted(SecretFinder(text).secrets(), key=lambda found: found.start):
         if secret.is_certain or not only_certain:
             if secret.start >= reached:
                 parts += [text[reached : secret.start], REDACTED]
@@ -907,8 +913,9 @@ def keywords(text: str) -> list[str]:
     """Return the distinct words that carry a text's meaning."""
     words = unique(split_words(text))
     han_pairs = (word for word in words if len(word) == 2 and word >= "\u3400")
-    needless = vocabulary(STOP_WORDS) | set("".join(han_pairs))  # a pair says more than its halves
-    return [word for word in words if word not in needless]
+    halves = set("".join(han_pairs))  # which say less than their pairs
+    stop_words = vocabulary(STOP_WORDS)
+    return [word for word in words if word not in stop_words and word not in halves]
 
 
 def stem(word: str) -> str:
@@ -934,11 +941,11 @@ def chunk_stems(chunk: str) -> tuple[str, ...]:
     return tuple(stem(word) for word in found if word not in vocabulary(STOP_WORDS))
 
 
-MOST = 0.6  # of a text's words, which make another text a quotation of it
+QUOTED_SHARE = 0.6  # of a text's words, which make another text a quotation of it
 
 
 def is_most_of(shared: Collection[str], whole: Collection[str]) -> bool:
-    return bool(shared) and len(shared) >= MOST * len(whole)
+    return bool(shared) and len(shared) >= QUOTED_SHARE * len(whole)
 
 
 def rarity(holders: int, total: int) -> float:
@@ -1302,15 +1309,18 @@ def table_names(connection: sqlite3.Connection) -> set[str]:
 
 # ---- Finding the project -------------------------------------------------------------------------
 
+BULK_FOLDERS = (".git", ".venv", "node_modules", "__pycache__")  # passed over outside git
 
-class Checkout(NamedTuple):
+
+class Checkout:
     """Where a folder stands. Outside git, it is its own root and tree."""
 
-    root: str  # the repository's main worktree
-    tree: str  # the worktree that holds the folder
-    folder: str
-    git: str = ""  # the repository's own folder, which its worktrees share
-    branch: str = ""
+    def __init__(self, root: str, tree: str, folder: str, git: str = "", branch: str = "") -> None:
+        self.root = root  # the repository's main worktree
+        self.tree = tree  # the worktree that holds the folder
+        self.folder = folder
+        self.git = git  # the repository's own folder, which its worktrees share
+        self.branch = branch
 
     def worktrees(self) -> list[str]:
         """Return all the worktrees of a repository, the main one first."""
@@ -1611,15 +1621,12 @@ class Git:
 
 def git_variable(*settings: tuple[str, str]) -> dict[str, str]:
     """Return the variable through which `git -c` passes settings on, with these added."""
-    words_so_far = [os.environ.get("GIT_CONFIG_PARAMETERS", "")]
+    words = [os.environ.get("GIT_CONFIG_PARAMETERS", "")]
     for pair in settings:
         key, value = (part.replace("'", "'\\''") for part in pair)
         # Only git 2.31 and later know the second form, which is the only one for such a key.
-        words_so_far.append(f"'{key}'='{value}'" if "=" in key else f"'{key}={value}'")
-    return drop_empty(GIT_CONFIG_PARAMETERS=" ".join(words_so_far).strip())
-
-
-BULK_FOLDERS = (".git", ".venv", "node_modules", "__pycache__")  # passed over outside git
+        words.append(f"'{key}'='{value}'" if "=" in key else f"'{key}={value}'")
+    return drop_empty(GIT_CONFIG_PARAMETERS=" ".join(words).strip())
 
 
 def new_session_options() -> Json:
@@ -1642,13 +1649,14 @@ def detach(command: Sequence[str], env: Mapping[str, str] | None = None) -> None
         subprocess.call(["/bin/sh", "-c", '"$@" &', "sh", *command], **options)
 
 
-class Process(NamedTuple):
+class Process:
     """A living process."""
 
-    pid: int
-    parent: int
-    group: int
-    birth: str  # tells it from a later process with the same pid
+    def __init__(self, pid: int, parent: int, group: int, birth: str) -> None:
+        self.pid = pid
+        self.parent = parent
+        self.group = group
+        self.birth = birth  # tells it from a later process with the same pid
 
 
 def has_proc() -> bool:
@@ -2043,28 +2051,43 @@ CHATS_MIGRATIONS = (
 # ---- What becomes of each table's rows -----------------------------------------------------------
 
 
-class TablePolicy(NamedTuple):
+ALL_ROWS = "1"
+NO_ROWS = "0"
+
+
+class TablePolicy:
     """How one table of the memory takes part in what is done to all of them.
 
     The conditions are SQL, on the table's own rows.
     """
 
-    name: str
-    # When clones part: the rows that were written in one of `trees`, or by one of the `chats`
-    # there, and so go to the `receiver`. It is empty if the table names no project.
-    written_in: str = ""
-    dated_by: str = ""  # the column that says when a row was written
-    has_ids: bool = False  # whether its rows are a project's things, which can be forgotten
-    erased: str = ""  # the rows that go with what is `forgotten`
-    imported: str = ""  # the rows of a backup that an import takes
-    outlasts_restore: str = "1"  # the present rows that a restore keeps
-    is_restored: bool = True  # whether a restore takes the backup's rows
-    text: tuple[str, ...] = ()  # the columns that hold remembered text
-    json: tuple[str, ...] = ()  # and those that hold it within JSON
+    def __init__(
+        self,
+        name: str,
+        written_in: str = "",
+        dated_by: str = "",
+        has_ids: bool = False,
+        erased: str = "",
+        imported: str = "",
+        outlasts_restore: str = ALL_ROWS,
+        is_restored: bool = True,
+        text: tuple[str, ...] = (),
+        json: tuple[str, ...] = (),
+    ) -> None:
+        self.name = name
+        # When clones part: the rows that were written in one of `trees`, or by one of the `chats`
+        # there, and so go to the `receiver`. It is empty if the table names no project.
+        self.written_in = written_in
+        self.dated_by = dated_by  # the column that says when a row was written
+        self.has_ids = has_ids  # whether its rows are a project's things, which can be forgotten
+        self.erased = erased  # the rows that go with what is `forgotten`
+        self.imported = imported  # the rows of a backup that an import takes
+        self.outlasts_restore = outlasts_restore  # the present rows that a restore keeps
+        self.is_restored = is_restored  # whether a restore takes the backup's rows
+        self.text = text  # the columns that hold remembered text
+        self.json = json  # and those that hold it within JSON
 
 
-ALL_ROWS = "1"
-NO_ROWS = "0"
 BUSY_JOBS = "state IN ('queued', 'running') OR id IN unmerged"
 NOT_A_WORKTREES = "tree = '' OR tree GLOB 'p_*'"
 
@@ -2346,7 +2369,9 @@ class Database:
     A statement takes its values either in order, for `?`, or by name, for `:name`.
     """
 
-    def __init__(self, path: str, migrations: Sequence[str], deadline: Deadline = NO_DEADLINE):
+    def __init__(
+        self, path: str, migrations: Sequence[str], deadline: Deadline = NO_DEADLINE
+    ) -> None:
         """Open the file, making it and bringing it up to date if need be."""
         self.path = path
         self.migrations = migrations
@@ -2833,51 +2858,64 @@ ABANDONED = 900_000_001  # the first position of the events that a chat has lost
 ANSWER = "answer"  # marks what the user said in an agent's dialog: a question, or a refusal
 
 
-class TurnEnded(NamedTuple):
+class TurnEnded:
     """The signal for how a chat has ended, should nothing follow: "unfinished" if mid-turn."""
 
-    state: str  # done, limit, interrupted or unfinished
-    at: float = 0
-    resets_at: int | None = None  # for a usage limit
-    message: str = ""  # the error that ended it
-    is_final: bool = False  # its worker need not be waited for
+    def __init__(
+        self,
+        state: str,
+        at: float = 0,
+        resets_at: int | None = None,
+        message: str = "",
+        is_final: bool = False,
+    ) -> None:
+        self.state = state  # done, limit, interrupted or unfinished
+        self.at = at
+        self.resets_at = resets_at  # for a usage limit
+        self.message = message  # the error that ended it
+        self.is_final = is_final  # its worker need not be waited for
 
 
-class Rewind(NamedTuple):
+class Rewind:
     """The signal that the user took back the last turns."""
 
-    turns: int
-    at: float
+    def __init__(self, turns: int, at: float) -> None:
+        self.turns = turns
+        self.at = at
 
 
-class CommandStarted(NamedTuple):
+class CommandStarted:
     """The signal that a worker has begun a command."""
 
-    line: str
-    at: float = 0
+    def __init__(self, line: str, at: float = 0) -> None:
+        self.line = line
+        self.at = at
 
 
-class PlanDrafted(NamedTuple):
+class PlanDrafted:
     """The signal that the file in which a plan is drafted was written, or changed in part."""
 
-    text: str
-    replaces: str
-    at: float
+    def __init__(self, text: str, replaces: str, at: float) -> None:
+        self.text = text
+        self.replaces = replaces
+        self.at = at
 
 
-class TaskChanged(NamedTuple):
+class TaskChanged:
     """The signal that one item of a to-do list was added or changed."""
 
-    id: str
-    subject: str
-    status: str
-    at: float
+    def __init__(self, id: str, subject: str, status: str, at: float) -> None:
+        self.id = id
+        self.subject = subject
+        self.status = status
+        self.at = at
 
 
-class NotUnderstood(NamedTuple):
+class NotUnderstood:
     """The signal for a record that looks like a message, but has an unknown form."""
 
-    at: float = 0
+    def __init__(self, at: float = 0) -> None:
+        self.at = at
 
 
 # What a reader yields. Only the events are kept.
@@ -2974,14 +3012,24 @@ class Chat(NamedTuple):
         return path
 
 
-class Transcript(NamedTuple):
+class Transcript:
     """A chat's events, numbered, and what they say about the chat as a whole."""
 
-    events: list[Event]
-    ended: str = ""  # done, limit, interrupted or unfinished; empty when these events do not say
-    updated: float = 0
-    resets: int | None = None  # when the usage limit that ended it does
-    unknown: int = 0  # how many records were not understood
+    def __init__(
+        self,
+        events: list[Event],
+        ended: str = "",
+        updated: float = 0,
+        resets: int | None = None,
+        unknown: int = 0,
+    ) -> None:
+        self.events = events
+        self.ended = (
+            ended  # done, limit, interrupted or unfinished; empty when these events do not say
+        )
+        self.updated = updated
+        self.resets = resets  # when the usage limit that ended it does
+        self.unknown = unknown  # how many records were not understood
 
     @classmethod
     def of(cls, stream: Iterable[Happening]) -> Transcript:
@@ -3101,8 +3149,8 @@ def split_after_handoff(text: str) -> tuple[str, str]:
     ends = [line.end() for line in re.finditer(HANDOFF_LINE, text)]
     length = max(ends, default=text.find("\n"))
     if length > 0:
-        return (text[:length], text[length:])
-    return (text, "")
+        return text[:length], text[length:]
+    return text, ""
 
 
 # ---- Making events -------------------------------------------------------------------------------
@@ -3290,25 +3338,37 @@ def paths_in(arguments: Any) -> list[str]:
     return files_in_patch("\n".join([get_str(arguments), *patches]))
 
 
-class ToolCall(NamedTuple):
+class ToolCall:
     """A call of one of an agent's tools that went through."""
 
-    tool: str
-    arguments: Any
-    at: float = 0
-    output: str = ""
-    code: int | None = None  # a command's exit code
+    def __init__(
+        self, tool: str, arguments: Any, at: float = 0, output: str = "", code: int | None = None
+    ) -> None:
+        self.tool = tool
+        self.arguments = arguments
+        self.at = at
+        self.output = output
+        self.code = code  # a command's exit code
 
 
-class Tools(NamedTuple):
+class Tools:
     """What one agent calls the tools that all have. Each is a pattern, and by default none's."""
 
-    edit: str = "(?!)"
-    shell: str = "(?!)"
-    todos: str = "(?!)"
-    outside: str = "(?!)"  # the start of the name of an MCP or web tool
-    folder_key: str = ""  # the shell's argument that says where to run
-    todo_key: str = "content"  # where a to-do has its text
+    def __init__(
+        self,
+        edit: str = "(?!)",
+        shell: str = "(?!)",
+        todos: str = "(?!)",
+        outside: str = "(?!)",
+        folder_key: str = "",
+        todo_key: str = "content",
+    ) -> None:
+        self.edit = edit
+        self.shell = shell
+        self.todos = todos
+        self.outside = outside  # the start of the name of an MCP or web tool
+        self.folder_key = folder_key  # the shell's argument that says where to run
+        self.todo_key = todo_key  # where a to-do has its text
 
     def edited_by(self, tool: str, arguments: Any) -> list[str]:
         """Return the files that a call would change."""
@@ -3320,18 +3380,23 @@ class Tools(NamedTuple):
         """Return whether a tool runs or edits, so that a call of it matters even if it failed."""
         return bool(re.fullmatch(f"{self.shell}|{self.edit}", tool))
 
+    def writers(self) -> list[str]:
+        """Return the names of the tools that can change a file."""
+        return [*self.edit.split("|"), *self.shell.split("|")]
+
     def events(self, call: ToolCall) -> list[Event]:
         """Return what a call did; nothing if its tool is none of these."""
-        tool, arguments, at, output, code = call
-        if re.fullmatch(self.shell, tool):
+        arguments = call.arguments
+        if re.fullmatch(self.shell, call.tool):
+            command = get_str(arguments, "command")
             folder = get_str(arguments, self.folder_key)
-            return [command_event(get_str(arguments, "command"), at, code, output, folder)]
-        if re.fullmatch(self.todos, tool):
-            return [plan_event(get_list(arguments, "todos"), self.todo_key, at)]
-        if paths := self.edited_by(tool, arguments):
-            return edit_events(paths, at)
-        if re.match(self.outside, tool):
-            return call_events(tool, arguments, output, at)
+            return [command_event(command, call.at, call.code, call.output, folder)]
+        if re.fullmatch(self.todos, call.tool):
+            return [plan_event(get_list(arguments, "todos"), self.todo_key, call.at)]
+        if paths := self.edited_by(call.tool, arguments):
+            return edit_events(paths, call.at)
+        if re.match(self.outside, call.tool):
+            return call_events(call.tool, arguments, call.output, call.at)
         return []
 
 
@@ -3435,14 +3500,15 @@ def add_read_error(problems: list[str], agent: str, path: str, error: Exception)
 # ---- An agent, and its three parts ---------------------------------------------------------------
 
 
-class CallerHints(NamedTuple):
+class CallerHints:
     """What a tool call offers towards telling which chat made it."""
 
-    tool: str
-    arguments: Json
-    meta: Json
-    scope: ChatScope
-    last: str  # the chat that this server answered last
+    def __init__(self, tool: str, arguments: Json, meta: Json, scope: ChatScope, last: str) -> None:
+        self.tool = tool
+        self.arguments = arguments
+        self.meta = meta
+        self.scope = scope
+        self.last = last  # the chat that this server answered last
 
     def pick(self, calls: Iterable[tuple[float, str]]) -> str:
         """Return the caller, given each chat seen making this very call, and when; "" if unsure."""
@@ -3614,18 +3680,30 @@ class Reader:
         return ChatSummary.of(chat, self.head(chat), self.tail(chat, lambda part: part.ended))
 
 
-class RunOptions(NamedTuple):
+class RunOptions:
     """What a worker is started with."""
 
-    folder: str
-    chat: str  # the chat to go on with; empty to start one
-    fresh: str  # a UUID, for agents that let us name a new chat
-    model: str
-    read_only: bool
-    server: list[str]  # the command of acm's MCP server
-    env: dict[str, str]  # for the server
-    tools: list[str]  # acm's tools that it may call unasked
-    scratch: str  # the start of the name of any file that it needs
+    def __init__(
+        self,
+        folder: str,
+        chat: str,
+        fresh: str,
+        model: str,
+        read_only: bool,
+        server: list[str],
+        env: dict[str, str],
+        tools: list[str],
+        scratch: str,
+    ) -> None:
+        self.folder = folder
+        self.chat = chat  # the chat to go on with; empty to start one
+        self.fresh = fresh  # a UUID, for agents that let us name a new chat
+        self.model = model
+        self.read_only = read_only
+        self.server = server  # the command of acm's MCP server
+        self.env = env  # for the server
+        self.tools = tools  # acm's tools that it may call unasked
+        self.scratch = scratch  # the start of the name of any file that it needs
 
     def entry(self) -> Json:
         return server_entry(self.server, self.env)
@@ -3734,16 +3812,26 @@ class Runner:
         return f"{self.agent.title} has acm's tools only after `acm setup {self.agent.name}`."
 
 
-class Install(NamedTuple):
+class Install:
     """What setup asks of an agent's settings."""
 
-    project: str = ""  # its folder for project scope; empty for the user's own settings
-    start: Sequence[str] = ("acm",)  # the command that starts acm
-    flags: Sequence[str] = ()  # lead to the store
-    allowed: Sequence[str] = ()  # tools that run unasked
-    asked: Sequence[str] = ()  # tools that need the user's yes
-    env: Mapping[str, str] = {}  # moved folders, for agents that pass on no environment
-    guide: str = ""  # for agents that do not show a server's instructions to the model
+    def __init__(
+        self,
+        project: str = "",
+        start: Sequence[str] = ("acm",),
+        flags: Sequence[str] = (),
+        allowed: Sequence[str] = (),
+        asked: Sequence[str] = (),
+        env: Mapping[str, str] = {},
+        guide: str = "",
+    ) -> None:
+        self.project = project  # its folder for project scope; empty for the user's own settings
+        self.start = start  # the command that starts acm
+        self.flags = flags  # lead to the store
+        self.allowed = allowed  # tools that run unasked
+        self.asked = asked  # tools that need the user's yes
+        self.env = env  # moved folders, for agents that pass on no environment
+        self.guide = guide  # for agents that do not show a server's instructions to the model
 
     def server(self, agent: str) -> list[str]:
         return [*self.start, "mcp", *option_if_given("--harness", agent), *self.flags]
@@ -3777,13 +3865,14 @@ class Setting(NamedTuple):
         return self._replace(value=None)
 
 
-class HookCall(NamedTuple):
+class HookCall:
     """What an agent tells a hook."""
 
-    chat: str
-    folder: str
-    source: str  # why a chat starts: "compact" after compaction
-    paths: list[str]  # what an edit would change
+    def __init__(self, chat: str, folder: str, source: str, paths: list[str]) -> None:
+        self.chat = chat
+        self.folder = folder
+        self.source = source  # why a chat starts: "compact" after compaction
+        self.paths = paths  # what an edit would change
 
 
 class Integration:
@@ -3868,18 +3957,30 @@ class Integration:
 # ---- Codex ---------------------------------------------------------------------------------------
 
 
-class Rollout(NamedTuple):
+class Rollout:
     """The first line of one of Codex's files."""
 
-    id: str
-    folder: str
-    form: str  # paginated, legacy or bare
-    started: float
-    base: str = ""  # the file that it goes on from, after a rewind or a fork
-    offset: int | None = None  # how much of that file it takes over
-    is_chat: bool = True  # as against a reviewer's or a sub-agent's file
-    parent: str = ""  # the chat that sent this sub-agent
-    headless: bool = False
+    def __init__(
+        self,
+        id: str,
+        folder: str,
+        form: str,
+        started: float,
+        base: str = "",
+        offset: int | None = None,
+        is_chat: bool = True,
+        parent: str = "",
+        headless: bool = False,
+    ) -> None:
+        self.id = id
+        self.folder = folder
+        self.form = form  # paginated, legacy or bare
+        self.started = started
+        self.base = base  # the file that it goes on from, after a rewind or a fork
+        self.offset = offset  # how much of that file it takes over
+        self.is_chat = is_chat  # as against a reviewer's or a sub-agent's file
+        self.parent = parent  # the chat that sent this sub-agent
+        self.headless = headless
 
 
 class CodexParser:
@@ -4574,23 +4675,33 @@ class Codex(Agent):
 # ---- Claude Code ---------------------------------------------------------------------------------
 
 
-class ToolUse(NamedTuple):
+class ToolUse:
     """A call in one of Claude's transcripts, while it awaits its result."""
 
-    tool: str
-    arguments: Any
-    at: float
-    events: list[Happening]  # those of the turn that made it
-    by_helper: bool
-    folder: str = ""  # its shell stays wherever the last command left it
+    def __init__(
+        self,
+        tool: str,
+        arguments: Any,
+        at: float,
+        events: list[Happening],
+        by_helper: bool,
+        folder: str = "",
+    ) -> None:
+        self.tool = tool
+        self.arguments = arguments
+        self.at = at
+        self.events = events  # those of the turn that made it
+        self.by_helper = by_helper
+        self.folder = folder  # its shell stays wherever the last command left it
 
 
-class QueuedMessage(NamedTuple):
+class QueuedMessage:
     """What was typed in the middle of a turn, while it waits for the model."""
 
-    text: str
-    turn: list[Happening]
-    events: list[Happening]  # its own, which stand in that turn
+    def __init__(self, text: str, turn: list[Happening], events: list[Happening]) -> None:
+        self.text = text
+        self.turn = turn
+        self.events = events  # its own, which stand in that turn
 
 
 class ClaudeParser:
@@ -4796,12 +4907,11 @@ class ClaudeParser:
     def unqueue(self, text: str) -> None:
         """Take back the queued messages that a text holds. Several can be sent as one."""
         for entry in reversed(self.queued):
-            queued, turn, events = entry
-            if f"\n{queued}\n" in f"\n{text}\n":
-                text = text.replace(queued, "", 1)
+            if f"\n{entry.text}\n" in f"\n{text}\n":
+                text = text.replace(entry.text, "", 1)
                 self.queued.remove(entry)
-                for event in events:
-                    turn.remove(event)
+                for event in entry.events:
+                    entry.turn.remove(event)
 
     def said(self, text: str, record: Json, at: float) -> Iterator[Happening]:
         """Yield the events of a message in the user's place, each under its true author."""
@@ -5127,7 +5237,7 @@ class ClaudeRunner(Runner):
         config = {"mcpServers": {"acm": run.entry() | {"alwaysLoad": True}}}
         arguments = ["-p"]
         if run.read_only:
-            writers = self.agent.tools.edit.replace("|", ",") + ",Bash"
+            writers = ",".join(self.agent.tools.writers())
             arguments += ["--permission-mode", "dontAsk", "--disallowedTools", writers]
         else:
             arguments += ["--permission-mode", "auto"]
@@ -5941,7 +6051,7 @@ class CursorReader(Reader):
                 own = self.slug(entry.path)
                 if f"{slug}-".startswith(f"{own}-") and own != self.slug(under) and entry.is_dir():
                     if own == slug:
-                        found += [entry.path]
+                        found.append(entry.path)
                     else:
                         found += self.folders_named(slug, entry.path)
         return found
@@ -6372,7 +6482,7 @@ class GeminiRunner(Runner):
     def write_read_only_policy(self, run: RunOptions) -> str:
         """Write a policy that denies every tool that can change a file, and return its path."""
         path = f"{run.scratch}.toml"
-        writers = to_toml(["write_file", "replace", "run_shell_command"])
+        writers = to_toml(self.agent.tools.writers())
         rule = f'[[rule]]\ntoolName = {writers}\ndecision = "deny"\npriority = 999\n'
         write_atomic(path, rule.encode())
         return path
@@ -7120,13 +7230,16 @@ def made_at(tree: str) -> float:
     return 0
 
 
-class Clone(NamedTuple):
+class Clone:
     """A repository as it is now. A plain folder has only a checkout."""
 
-    checkout: Checkout
-    origin: str
-    birthmark: str  # stays with the repository when it is moved, but not when it is copied
-    born: float
+    def __init__(self, checkout: Checkout, origin: str, birthmark: str, born: float) -> None:
+        self.checkout = checkout
+        self.origin = origin
+        self.birthmark = (
+            birthmark  # stays with the repository when it is moved, but not when it is copied
+        )
+        self.born = born
 
     @classmethod
     def at(cls, checkout: Checkout) -> Clone:
@@ -7166,12 +7279,13 @@ class Clone(NamedTuple):
         return [(kind, well_formed(name)) for kind, name in found]
 
 
-class SharedPath(NamedTuple):
+class SharedPath:
     """A folder that two clones had, one after the other."""
 
-    path: str
-    earlier: Clone
-    later: Clone
+    def __init__(self, path: str, earlier: Clone, later: Clone) -> None:
+        self.path = path
+        self.earlier = earlier
+        self.later = later
 
 
 class Projects:
@@ -7391,8 +7505,9 @@ class Projects:
             self.untangle(project, shared)
         for group in leaving:
             origins[self.split_off(project, group)] = group[0].origin
-        for path, earlier, later in shared_paths:
-            self.record_former(path, self.owner("inode", earlier.birthmark), later.born)
+        for shared in shared_paths:
+            former = self.owner("inode", shared.earlier.birthmark)
+            self.record_former(shared.path, former, until=shared.later.born)
         if leaving:
             self.db.update("projects", project, name=well_formed(os.path.basename(staying[0].root)))
         for own, origin in origins.items():
@@ -7413,10 +7528,10 @@ class Projects:
 
     def untangle(self, project: str, shared: SharedPath) -> None:
         """File what the earlier clone wrote at a shared path under its present folder."""
-        path, earlier, later = shared
-        ProjectRows(self.db, project).refile(path, earlier.root, before=later.born)
+        earlier = shared.earlier
+        ProjectRows(self.db, project).refile(shared.path, earlier.root, before=shared.later.born)
         leaving = "DELETE FROM aliases WHERE kind = 'tree' AND name = ?"
-        self.db.run(leaving, f"{earlier.birthmark} {path}")
+        self.db.run(leaving, f"{earlier.birthmark} {shared.path}")
 
     def split_off(self, project: str, clones: Sequence[Clone]) -> str:
         """Make some clones a project of their own, with what was written in them. Return its id."""
@@ -7445,15 +7560,24 @@ class Projects:
 QUIET = 2 * HOUR  # a chat that has not called for this long is gone
 
 
-class Session(NamedTuple):
+class Session:
     """What acm knows of a chat that has called it about a project."""
 
-    chat: ChatKey
-    thread: str = ""
-    tree: str = ""
-    lease: str = ""  # of the MCP server through which it last called
-    seen: float = 0
-    shown: str = "{}"  # JSON: what `context` has already told it
+    def __init__(
+        self,
+        chat: ChatKey,
+        thread: str = "",
+        tree: str = "",
+        lease: str = "",
+        seen: float = 0,
+        shown: str = "{}",
+    ) -> None:
+        self.chat = chat
+        self.thread = thread
+        self.tree = tree
+        self.lease = lease  # of the MCP server through which it last called
+        self.seen = seen
+        self.shown = shown  # JSON: what `context` has already told it
 
 
 class Sessions:
@@ -7545,24 +7669,26 @@ class Sessions:
 NAMELESS = "(forgotten)"  # in place of a thread's name that has been erased
 
 
-class Thread(NamedTuple):
+class Thread:
     """One piece of work, which may pass through several chats."""
 
-    id: str
-    name: str
-    named_after: str  # the chat or job whose words make the name, if any
-    is_done: bool
-    updated: float
+    def __init__(self, id: str, name: str, named_after: str, is_done: bool, updated: float) -> None:
+        self.id = id
+        self.name = name
+        self.named_after = named_after  # the chat or job whose words make the name, if any
+        self.is_done = is_done
+        self.updated = updated
 
 
-class TimelineEntry(NamedTuple):
+class TimelineEntry:
     """One thing that happened in a thread."""
 
-    at: float
-    chat: ChatKey
-    kind: str
-    ref: str  # the note, record, job or chat that it is about
-    text: str
+    def __init__(self, at: float, chat: ChatKey, kind: str, ref: str, text: str) -> None:
+        self.at = at
+        self.chat = chat
+        self.kind = kind
+        self.ref = ref  # the note, record, job or chat that it is about
+        self.text = text
 
 
 class Threads:
@@ -7730,13 +7856,14 @@ class Threads:
 # ---- Holds ---------------------------------------------------------------------------------------
 
 
-class Hold(NamedTuple):
+class Hold:
     """A chat's claim on a file or folder, which keeps other chats from editing it."""
 
-    tree: str
-    path: str  # relative to the tree
-    chat: ChatKey
-    job: str = ""  # that the chat works on
+    def __init__(self, tree: str, path: str, chat: ChatKey, job: str = "") -> None:
+        self.tree = tree
+        self.path = path  # relative to the tree
+        self.chat = chat
+        self.job = job  # that the chat works on
 
     def overlaps(self, path: str) -> bool:
         """Return whether a path is the held one, lies in it, or holds it."""
@@ -7927,24 +8054,14 @@ class Note(NamedTuple):
         )
 
 
-class Viewpoint(NamedTuple):
-    """The project and worktree from which notes are seen. Outside any, only global ones are."""
+def viewpoint(call: Call) -> dict[str, str]:
+    """Return the project and the worktree from which notes are seen, as a query's named values.
 
-    project: str
-    tree: str
-
-    @classmethod
-    def of(cls, call: Call) -> Viewpoint:
-        if call.has_no_project:
-            return cls("", GLOBAL)
-        return cls(call.project, call.tree)
-
-
-class Ranking(NamedTuple):
-    """The best of some notes."""
-
-    best: list[Note]
-    total: int  # of all that were ranked
+    Outside any project, only global notes are seen.
+    """
+    if call.has_no_project:
+        return {"project": "", "tree": GLOBAL}
+    return {"project": call.project, "tree": call.tree}
 
 
 class Notes:
@@ -7975,8 +8092,7 @@ class Notes:
         self.db = call.db
 
     def _rows(self, query: str, **values: Any) -> list[sqlite3.Row]:
-        here = Viewpoint.of(self.call)._asdict()
-        return self.db.rows(query, **here, now=time.time(), **values)
+        return self.db.rows(query, **viewpoint(self.call), now=time.time(), **values)
 
     def _select(self, condition: str, **values: Any) -> list[Note]:
         rows = self._rows(f"SELECT * FROM notes WHERE {condition}", **values)
@@ -8028,8 +8144,11 @@ class Notes:
 
     def most_relevant(
         self, limit: int, after: int = 0, only_trusted: bool = False, only_long: bool = False
-    ) -> Ranking:
-        """Return the live notes that matter most to the caller. `after` is a `last_number`."""
+    ) -> tuple[list[Note], int]:
+        """Return the live notes that matter most to the caller, and how many there are in all.
+
+        `after` is a `last_number`.
+        """
         call = self.call
         condition = f"{self.LIVE} AND seq > :after"
         values = {"after": after}
@@ -8049,10 +8168,8 @@ class Notes:
             **values,
         )
         if len(best) < limit:
-            total = len(best)
-        else:
-            total = self._count(condition, **values)
-        return Ranking(best, total)
+            return best, len(best)
+        return best, self._count(condition, **values)
 
     def count_untrusted(self) -> int:
         """Return how many live notes come from a CONTEXT.md that the user has not shared."""
@@ -8293,7 +8410,7 @@ class Endings:
             SELECT note, successor, min(at) AS at, chat, reason FROM endings
             WHERE {column} = :id AND {self.COUNTS_HERE}
             GROUP BY note, successor ORDER BY successor = '', at"""
-        return self._parse(self.db.rows(query, id=note_id, **Viewpoint.of(self.call)._asdict()))
+        return self._parse(self.db.rows(query, id=note_id, **viewpoint(self.call)))
 
     def of(self, note_id: str) -> list[Ending]:
         """Return a note's endings. It has several if two clones have corrected it."""
@@ -8339,7 +8456,7 @@ class Endings:
         query = f"""
             SELECT DISTINCT note, successor FROM endings
             WHERE {self.COUNTS_HERE} AND successor != ''"""
-        links = self.db.rows(query, **Viewpoint.of(self.call)._asdict())
+        links = self.db.rows(query, **viewpoint(self.call))
         successors = Counter(note for note, _ in links)
         forks = [note for note, count in successors.items() if count > 1]
         if not forks:
@@ -8563,15 +8680,24 @@ class Citations:
         self.db.run_many("INSERT OR IGNORE INTO citations VALUES (?, ?, ?, ?, ?)", rows)
 
 
-class Proposal(NamedTuple):
+class Proposal:
     """What a tidying job would do to some notes: replace them, or with no text retract one."""
 
-    id: str
-    chat: ChatKey
-    notes: list[str]
-    text: str
-    reason: str
-    citations: list[Citation]
+    def __init__(
+        self,
+        id: str,
+        chat: ChatKey,
+        notes: list[str],
+        text: str,
+        reason: str,
+        citations: list[Citation],
+    ) -> None:
+        self.id = id
+        self.chat = chat
+        self.notes = notes
+        self.text = text
+        self.reason = reason
+        self.citations = citations
 
     @classmethod
     def of(cls, row: sqlite3.Row) -> Proposal:
@@ -8718,7 +8844,7 @@ class Records:
 
     def find(self, record_id: str) -> Record:
         """Return a record of this project, or of none; or raise an error."""
-        project = Viewpoint.of(self.call).project
+        project = viewpoint(self.call)["project"]
         if record := first_of(self._select("id = ? AND project IN (?, '')", record_id, project)):
             return record
         problem = f"This project has no record {clip(record_id, 60)}."
@@ -8736,7 +8862,7 @@ class Records:
         call = self.call
         record = Record(
             id=new_id("r"),
-            project=Viewpoint.of(call).project,
+            project=viewpoint(call)["project"],
             chat=call.caller.chat,
             at=time.time(),
             type=kind,
@@ -9070,11 +9196,12 @@ class Entry(NamedTuple):
         return lines
 
 
-class Block(NamedTuple):
+class Block:
     """A `ctx:` comment in a CONTEXT.md, and the lines up to the next one."""
 
-    fields: dict[str, str]  # none if the comment was cut off
-    lines: list[str]  # without its section's heading
+    def __init__(self, fields: dict[str, str], lines: list[str]) -> None:
+        self.fields = fields  # none if the comment was cut off
+        self.lines = lines  # without its section's heading
 
     @classmethod
     def of(cls, comment: str, body: str) -> Block:
@@ -9583,12 +9710,13 @@ class Copy(NamedTuple):
         return self.is_outdated() or self.updated > time.time() - 14 * DAY
 
 
-class Indexed(NamedTuple):
+class Indexed:
     """An archived event, with what a search weighs it by."""
 
-    event: Event
-    words: str
-    ends_turn: bool
+    def __init__(self, event: Event, words: str, ends_turn: bool) -> None:
+        self.event = event
+        self.words = words
+        self.ends_turn = ends_turn
 
 
 def with_readers_version(stamp: str) -> str:
@@ -10416,11 +10544,12 @@ def edits_since(
 # ---- Lists of chats ------------------------------------------------------------------------------
 
 
-class Listed(NamedTuple):
+class Listed:
     """A chat in a list."""
 
-    chat: Chat
-    summary: ChatSummary
+    def __init__(self, chat: Chat, summary: ChatSummary) -> None:
+        self.chat = chat
+        self.summary = summary
 
 
 def latest_first(entries: Iterable[Listed]) -> list[Listed]:
@@ -10447,11 +10576,11 @@ class ChatList:
 
     def is_stopped(self, entry: Listed) -> bool:
         """Return whether a chat ended on a usage limit, and nobody has continued it since."""
-        chat, summary = entry
-        if summary.ended != "limit" or summary.job:
+        if entry.summary.ended != "limit" or entry.summary.job:
             return False
-        stopped_at = min(summary.updated, chat.touched)
-        return all(at < stopped_at for at in self.call.threads.continuations_of(chat.key).values())
+        stopped_at = min(entry.summary.updated, entry.chat.touched)
+        continuations = self.call.threads.continuations_of(entry.chat.key)
+        return all(at < stopped_at for at in continuations.values())
 
     def stopped(self, chats: Iterable[Chat], since: float) -> list[Listed]:
         """Return the other chats that a usage limit has stopped since a time, newest first."""
@@ -10511,7 +10640,8 @@ class ChatList:
 
     def view(self, entry: Listed) -> Json:
         """Return a chat as `chats` shows it."""
-        chat, summary = entry
+        chat = entry.chat
+        summary = entry.summary
         worktree = self.worktree_of(chat)
         return drop_empty(
             agent=chat.agent,
@@ -10537,7 +10667,7 @@ MOST_CITED = 20  # messages, for one reference
 CITATION_BYTES = 3000
 
 
-class Sources:
+class CitationFinder:
     """Finds the messages that a note is to cite."""
 
     def __init__(self, call: Call) -> None:
@@ -10564,7 +10694,7 @@ class Sources:
             if first < 1 or not events or events[-1].n != last:
                 advice = Advice(
                     "note_search and read show positions.",
-                    "`acm search` and read show positions.",
+                    "`acm search` and `acm read` show positions.",
                 )
                 raise AcmError("not_found", f"There is no message {reference}.", advice)
             found += [self.citation(chat, event) for event in events[:MOST_CITED]]
@@ -10697,12 +10827,13 @@ MOST_LIKE_LINES = 3  # that a person begins alike
 MOST_LIKE_ITEMS = 7  # of a list
 
 
-class Sentence(NamedTuple):
+class Sentence:
     """Where a sentence stands in a message."""
 
-    start: int
-    end: int
-    is_pasted: bool  # output or code, rather than prose
+    def __init__(self, start: int, end: int, is_pasted: bool) -> None:
+        self.start = start
+        self.end = end
+        self.is_pasted = is_pasted  # output or code, rather than prose
 
 
 def sentences(text: str) -> Iterator[Sentence]:
@@ -10809,11 +10940,12 @@ class Judge:
 # ---- The pieces of a handoff ---------------------------------------------------------------------
 
 
-class Item(NamedTuple):
+class Item:
     """An event on a handoff's timeline."""
 
-    chat: str  # empty for the chat that is handed over; else another's id
-    event: Event
+    def __init__(self, chat: str, event: Event) -> None:
+        self.chat = chat  # empty for the chat that is handed over; else another's id
+        self.event = event
 
 
 class Piece(NamedTuple):
@@ -10964,11 +11096,12 @@ def is_milestone(event: Event) -> bool:
     return event.kind == "command" and bool(re.search(MILESTONE, event.text))
 
 
-class Candidate(NamedTuple):
+class Candidate:
     """Something that could go into a handoff."""
 
-    worth: float
-    pieces: list[Piece]  # they go together or not at all; the first is what it is about
+    def __init__(self, worth: float, pieces: list[Piece]) -> None:
+        self.worth = worth
+        self.pieces = pieces  # they go together or not at all; the first is what it is about
 
 
 class Scorer:
@@ -11045,7 +11178,7 @@ class Scorer:
         found = list(islice(sentences(text), self.MOST_SENTENCES))
         said = [sentence for sentence in found if not sentence.is_pasted]
         reply = " ".join(self.events[at].text[:600] for at in replies[-2:])
-        scores = self.judge.standings([text[start:end] for start, end, _ in said], reply)
+        scores = self.judge.standings([text[one.start : one.end] for one in said], reply)
         standing = {sentence: self.STANDING * score for sentence, score in zip(said, scores)}
         base = self.ROLES["user"]
         if offer := self.offer_before(index):
@@ -11065,11 +11198,11 @@ class Scorer:
         if replies and len(text) > self.PASTE:
             dealt_with.append(selection.start(replies[-1], 250))
         for sentence in found:
-            start, end, _ = sentence
-            depth = self.DEPTH * slowly(min(start, len(text) - end) / self.STRIDE)
-            worth = base + standing.get(sentence, self.PASTED) - depth + self.steer(text[start:end])
-            if json_size(text[start:end]) > self.ASSENT:
-                yield Candidate(worth, [Piece(index, start, end), *dealt_with])
+            words = text[sentence.start : sentence.end]
+            depth = self.DEPTH * slowly(min(sentence.start, len(text) - sentence.end) / self.STRIDE)
+            worth = base + standing.get(sentence, self.PASTED) - depth + self.steer(words)
+            if json_size(words) > self.ASSENT:
+                yield Candidate(worth, [Piece(index, sentence.start, sentence.end), *dealt_with])
 
     def replies(self, index: int) -> list[int]:
         """Return the indexes of the agent's messages between a prompt and the next."""
@@ -11102,18 +11235,18 @@ class Scorer:
         """
         holders: dict[str, list[Piece]] = defaultdict(list)
         tied = []
-        for worth, pieces in reversed(candidates):
-            piece = pieces[0]
+        for candidate in reversed(candidates):
+            piece = candidate.pieces[0]
             text = self.selection.text_of(piece)
             rare = []
-            if self.events[piece.item].kind == "user" and worth > self.ROLES["user"] - 1:
+            if self.events[piece.item].kind == "user" and candidate.worth > self.ROLES["user"] - 1:
                 rare = self.judge.rare_words(text)
             shared: Counter[Piece] = Counter()
             for word in rare:
                 shared.update(other for other in holders[word] if other.item != piece.item)
             enough = 3 if re.search(f"[{UNSPACED}]", text) else 2  # there, words overlap
             later = [other for other, count in shared.most_common(2) if count >= enough]
-            tied.append(Candidate(worth, pieces + later))
+            tied.append(Candidate(candidate.worth, candidate.pieces + later))
             for word in rare:
                 holders[word].append(piece)
         return tied
@@ -11194,12 +11327,12 @@ class Scorer:
         if len(text) <= self.SHORT:
             return [self.selection.whole(index)]
         pieces: list[Piece] = []
-        for start, end, _ in islice(sentences(text), self.MOST_SENTENCES):
-            is_last_crumb = len(text) - start < self.CRUMB
+        for sentence in islice(sentences(text), self.MOST_SENTENCES):
+            is_last_crumb = len(text) - sentence.start < self.CRUMB
             if pieces and (pieces[-1].end - pieces[-1].start < self.PASSAGE or is_last_crumb):
-                pieces[-1] = pieces[-1]._replace(end=end)
+                pieces[-1] = pieces[-1]._replace(end=sentence.end)
             else:
-                pieces.append(Piece(index, start, end))
+                pieces.append(Piece(index, sentence.start, sentence.end))
         return pieces
 
 
@@ -11267,7 +11400,7 @@ class Chooser:
         self.take_short_messages(users_words)
         self.take_whole_task()
         rest = sorted([*users_words, *self.scorer.agents_work()], key=lambda one: -one.worth)
-        selection.take_within((pieces for _, pieces in rest), selection.room)
+        selection.take_within((candidate.pieces for candidate in rest), selection.room)
         return selection
 
     def last(self, test: Callable[[Event], object], before: int | None = None) -> int | None:
@@ -11351,7 +11484,7 @@ class Chooser:
         event = self.events[index]
         if len(event.text) > self.WHOLE_TASK:
             return True
-        pasted = sum(end - start for start, end, is_pasted in sentences(event.text) if is_pasted)
+        pasted = sum(one.end - one.start for one in sentences(event.text) if one.is_pasted)
         return event.kind == "user" and pasted >= len(event.text) / 2
 
     def take_later_words(self) -> None:
@@ -11399,7 +11532,7 @@ class Chooser:
 
     def take_short_messages(self, users_words: Sequence[Candidate]) -> None:
         """Take all of the user's short messages if they are few, and otherwise the best."""
-        short = [pieces for _, pieces in users_words if self.is_short_prompt(pieces[0])]
+        short = [one.pieces for one in users_words if self.is_short_prompt(one.pieces[0])]
         needed = sum(json_size(self.selection.view(pieces[0].item, pieces[:1])) for pieces in short)
         are_few = needed <= self.ALL_SHORT_MESSAGES
         share = self.ALL_SHORT_MESSAGES if are_few else self.SHORT_MESSAGES
@@ -11533,11 +11666,12 @@ CARRY_ON = "Carry on from here; the user's words still apply."
 OTHER_MACHINE = "the other machine"  # the author of what a carried handoff says was left behind
 
 
-class Part(NamedTuple):
+class Part:
     """One chat's share of a piece of work."""
 
-    chat: Chat
-    events: list[Event]
+    def __init__(self, chat: Chat, events: list[Event]) -> None:
+        self.chat = chat
+        self.events = events
 
 
 def is_pasted_handoff(event: Event) -> bool:
@@ -11583,9 +11717,9 @@ class Story:
         taken = [self.call.caller.chat, *(part.chat.key for part in [*self.sources, self.own])]
         keys = [key for key in self.call.sessions.beside(self.own.chat.key) if key not in taken]
         found = []
-        for chat, events in islice(self.read(keys), self.MOST_CHATS):
-            if words := [event for event in events if event.kind == "user"]:
-                found.append(Part(chat, words))
+        for part in islice(self.read(keys), self.MOST_CHATS):
+            if words := [event for event in part.events if event.kind == "user"]:
+                found.append(Part(part.chat, words))
         return sorted(found, key=last_time)
 
     def later(self) -> list[Part]:
@@ -11596,7 +11730,8 @@ class Story:
         """Return the chat after its sources. If the work left it and came back, it is split."""
         if not self.sources or not self.call.threads.began_round_trip(self.own.chat.key):
             return [*self.sources, self.own]
-        chat, events = self.own
+        chat = self.own.chat
+        events = self.own.events
         elsewhere = flattened(part.events for part in self.sources)
         left_at = min((event.at for event in elsewhere if event.at), default=0)
         cut = sum(1 for event in events if event.at < left_at)
@@ -11606,20 +11741,17 @@ class Story:
         """Return what the parts hold, less what a fork repeats and what the caller already has."""
         entries = []
         earlier: set[tuple[str, str]] = set()
-        for chat, events in parts:
-            label = "" if chat.key == self.own.chat.key else chat.id
-            if label and chat.key == self.call.caller.chat:
+        for part in parts:
+            label = "" if part.chat.key == self.own.chat.key else part.chat.id
+            if label and part.chat.key == self.call.caller.chat:
                 continue
-            for event in events:
+            for event in part.events:
+                may_come_twice = event.kind in DONE or len(event.text) < self.STOCK
                 if is_pasted_handoff(event):
                     entries += [Item(label, rest) for rest in self.left_of(event)]
-                elif (
-                    event.kind in DONE
-                    or len(event.text) < self.STOCK
-                    or event.wording not in earlier
-                ):
+                elif may_come_twice or event.wording not in earlier:
                     entries.append(Item(label, event))
-            earlier |= {event.wording for event in events}
+            earlier |= {event.wording for event in part.events}
         return entries
 
     def left_of(self, pasted: Event) -> list[Event]:
@@ -11684,7 +11816,9 @@ class Handoff:
         earlier = [part for part in self.story.others if part not in later]
         to_dos = self.to_do_list()
         timeline = []
-        for chat, event in self.story.timeline([*earlier, *self.story.work()]):
+        for item in self.story.timeline([*earlier, *self.story.work()]):
+            chat = item.chat
+            event = item.event
             if event is to_dos and self.is_left_behind(event):
                 timeline += [Item(chat, message) for message in self.dated(event)]
             elif event.kind == "edit":
@@ -11693,8 +11827,8 @@ class Handoff:
                 path = self.shortened(event.text.removeprefix("edit "))
                 timeline.append(Item(chat, event._replace(text=f"edit {path}")))
             elif event.kind != "plan" and not self.is_from_other_machine(event):
-                timeline.append(Item(chat, event))
-        known = {(event.wording, event.at) for _, event in timeline}
+                timeline.append(item)
+        known = {(item.event.wording, item.event.at) for item in timeline}
         new_words = []
         for item in self.story.timeline(later):
             if (item.event.wording, item.event.at) not in known:  # a fork repeats them
@@ -11735,8 +11869,9 @@ class Handoff:
     def edited_paths(self) -> list[str]:
         """Return the files that the work has changed, the latest first."""
         edits = []
-        for chat, events in self.story.work():
-            edits += [(event.text, chat.folder) for event in events if event.kind == "edit"]
+        for part in self.story.work():
+            folder = part.chat.folder
+            edits += [(event.text, folder) for event in part.events if event.kind == "edit"]
         latest = unique(reversed(edits))[: self.MOST_FILES]
         return unique(resolve(redact(path), folder) for path, folder in latest)
 
@@ -11798,9 +11933,9 @@ def standing_rules(call: Call, chat: Chat, room: int) -> list[str]:
     """Return the user's words in a chat that are likeliest to still stand, in order."""
     story = Story(call, chat, call.chats.read(chat))
     selection = Selection(story.timeline(story.work()), room)
-    for worth, pieces in Scorer(selection, "").users_words():
-        own = [piece for piece in pieces if selection.event(piece.item).kind == "user"]
-        if worth > 0 and pieces[0] in own:
+    for candidate in Scorer(selection, "").users_words():
+        own = [piece for piece in candidate.pieces if selection.event(piece.item).kind == "user"]
+        if candidate.worth > 0 and candidate.pieces[0] in own:
             selection.take(own)
     return [view["text"] for view in selection.views(SAID)]
 
@@ -12582,11 +12717,12 @@ class Jobs:
         return [name for name in RUNNERS if RUNNERS[name].is_on_path() and name not in limited]
 
 
-class Turn(NamedTuple):
+class Turn:
     """One turn of a job, in the hands of this process."""
 
-    job: Job
-    lease: int  # a descriptor
+    def __init__(self, job: Job, lease: int) -> None:
+        self.job = job
+        self.lease = lease  # a descriptor
 
     def release(self, store: Store) -> None:
         os.close(self.lease)
@@ -12596,11 +12732,12 @@ class Turn(NamedTuple):
 # ---- Calls from a job's worker -------------------------------------------------------------------
 
 
-class Employment(NamedTuple):
+class Employment:
     """The job that a process works for, if any."""
 
-    job: str
-    store: Store | None  # known only where the line of descent shows it
+    def __init__(self, job: str, store: Store | None) -> None:
+        self.job = job
+        self.store = store  # known only where the line of descent shows it
 
 
 @lru_cache(maxsize=1)
@@ -12701,7 +12838,7 @@ class Brief:
                 return shared_words + 2
             return shared_words
 
-        notes = call.notes.most_relevant(LIST_ITEMS, only_trusted=True).best
+        notes, _ = call.notes.most_relevant(LIST_ITEMS, only_trusted=True)
         notes.sort(key=worth, reverse=True)
         return "\n".join(take_within(note_lines(call, notes, 500), 4000))
 
@@ -12791,12 +12928,13 @@ def is_cache(tree: str, name: str) -> bool:
 # ---- What really changed -------------------------------------------------------------------------
 
 
-class Changed(NamedTuple):
+class Changed:
     """What has changed in a worktree."""
 
-    files: list[str]
-    ignored: list[str]  # the files and folders that git ignores, in which something changed
-    is_certain: bool  # that there is nothing else
+    def __init__(self, files: list[str], ignored: list[str], is_certain: bool) -> None:
+        self.files = files
+        self.ignored = ignored  # the files and folders that git ignores, in which something changed
+        self.is_certain = is_certain  # that there is nothing else
 
 
 class Changes:
@@ -13042,11 +13180,14 @@ def check_out(repository: str, commit: str, folder: str) -> None:
         git.checked(*writing, data=listed_names, env=env, filters=True)
 
 
-class HeadMove(NamedTuple):
+class HeadMove:
     """One line of git's log of a worktree's HEAD."""
 
-    commit: str
-    how: str  # as git logs it: "checkout: moving from main to fix", or "commit (amend): Plan"
+    def __init__(self, commit: str, how: str) -> None:
+        self.commit = commit
+        self.how = (
+            how  # as git logs it: "checkout: moving from main to fix", or "commit (amend): Plan"
+        )
 
 
 class Worktree:
@@ -13671,10 +13812,11 @@ class Merges:
             kept = comparison.left_over()
             applying.apply(steps)
         except (AcmError, OSError) as error:
-            code = error.code if isinstance(error, AcmError) else "merge_failed"
             if isinstance(error, AcmError):
+                code = error.code
                 said = str(error)
             else:
+                code = "merge_failed"
                 said = f"The merge failed: {error}."
             raise AcmError(code, " ".join([said, *applying.settle(), untouched])) from None
         except KeyboardInterrupt:
@@ -13889,18 +14031,27 @@ class EnvironmentPipe:
 # ---- A worker ------------------------------------------------------------------------------------
 
 
-class Outcome(NamedTuple):
+class Outcome:
     """The state in which one run of a worker leaves its job, and why."""
 
-    state: str
-    error: str = ""
-    resets: str = ""
-    question: str = ""
-    denied: Sequence[Json] = ()
-    next: str = ""
+    def __init__(
+        self,
+        state: str,
+        error: str = "",
+        resets: str = "",
+        question: str = "",
+        denied: Sequence[Json] = (),
+        next: str = "",
+    ) -> None:
+        self.state = state
+        self.error = error
+        self.resets = resets
+        self.question = question
+        self.denied = denied
+        self.next = next
 
     def added_to(self, report: JobReport) -> JobReport:
-        return report._replace(**without(self._asdict(), "state"))
+        return report._replace(**without(vars(self), "state"))
 
 
 def worker_environment(store: Store, job: Job) -> dict[str, str]:
@@ -14269,7 +14420,8 @@ class Supervisor:
         while outcome.state == "limited":
             successor = self.successor(tried)
             if not successor:
-                return outcome._replace(next=self.alternatives())
+                outcome.next = self.alternatives()
+                break
             tried.append(successor)
             outcome = self.attempt(self.fail_over(successor))
         return outcome
@@ -14667,13 +14819,16 @@ class Delegation:
 Document = Union[Note, Record, Job]
 
 
-class Kind(NamedTuple):
+class Kind:
     """One kind of thing that has an id and can be searched."""
 
-    name: str
-    table: str
-    dated_by: str  # a column
-    parse: Callable[[sqlite3.Row], Document]
+    def __init__(
+        self, name: str, table: str, dated_by: str, parse: Callable[[sqlite3.Row], Document]
+    ) -> None:
+        self.name = name
+        self.table = table
+        self.dated_by = dated_by  # a column
+        self.parse = parse
 
 
 KINDS = {  # by the start of an id
@@ -14822,12 +14977,15 @@ AGENT_AS_SPEAKER = r"""(?x)
 """
 
 
-class Question(NamedTuple):
+class Question:
     """What a query asks for."""
 
-    wordings: list[list[str]]  # the words of each way in which it is put
-    agents: list[str]  # those whose work is asked about
-    span: tuple[float, float] | None  # the time that it names, if any
+    def __init__(
+        self, wordings: list[list[str]], agents: list[str], span: tuple[float, float] | None
+    ) -> None:
+        self.wordings = wordings  # the words of each way in which it is put
+        self.agents = agents  # those whose work is asked about
+        self.span = span  # the time that it names, if any
 
     @classmethod
     def of(cls, text: str) -> Question:
@@ -14864,21 +15022,23 @@ class Question(NamedTuple):
 # ---- Ranking -------------------------------------------------------------------------------------
 
 
-class Found(NamedTuple):
+class Found:
     """A note, a record or a job that may be shown."""
 
-    view: Json  # with its whole text
-    project: str
-    at: float
-    standing: float  # by which its score is multiplied
+    def __init__(self, view: Json, project: str, at: float, standing: float) -> None:
+        self.view = view  # with its whole text
+        self.project = project
+        self.at = at
+        self.standing = standing  # by which its score is multiplied
 
 
-class Hit(NamedTuple):
+class Hit:
     """One match, with the words of the question that it has."""
 
-    score: float
-    terms: frozenset[str]
-    view: Json  # with its whole text
+    def __init__(self, score: float, terms: frozenset[str], view: Json) -> None:
+        self.score = score
+        self.terms = terms
+        self.view = view  # with its whole text
 
 
 class Search:
@@ -14934,7 +15094,8 @@ class Search:
         ranked = list(flattened(self.hits_for(terms, limit) for terms in self.question.wordings))
         ranked.sort(key=lambda hit: (hit.score, hit.view["at"]), reverse=True)
         views: dict[object, Json] = {}
-        for _, _, view in ranked:
+        for hit in ranked:
+            view = hit.view
             # A forked chat repeats the messages before the fork.
             if "role" in view:
                 identity = (view["text"], view["at"], view["by"])
@@ -14973,7 +15134,7 @@ class Search:
         ceiling = max((note.score for note in notes if hit.terms <= note.terms), default=None)
         if ceiling is None or hit.score < ceiling:
             return hit
-        return hit._replace(score=ceiling * (0.99 + hit.score / 1e4))
+        return Hit(ceiling * (0.99 + hit.score / 1e4), hit.terms, hit.view)
 
     def summed_weights(
         self, postings: Mapping[str, set[int]], terms: Sequence[str]
@@ -15044,8 +15205,12 @@ class Search:
             if kind.name == "note" or kind.table not in self.kinds:
                 continue
             work = Documents(self.call.db).get(document_id)
-            if work and (self.everywhere or work.project == self.call.project):
-                yield self.found_job(work) if isinstance(work, Job) else self.found_record(work)
+            if not work or not (self.everywhere or work.project == self.call.project):
+                continue
+            if isinstance(work, Job):
+                yield self.found_job(work)
+            elif isinstance(work, Record):
+                yield self.found_record(work)
 
     def found_note(self, note: Note) -> Found:
         call = self.call
@@ -15055,7 +15220,7 @@ class Search:
         view = note.view() | {"kind": "note", "text": note.text}
         return Found(view, note.project, note.at, standing)
 
-    def found_record(self, record: Note | Record) -> Found:
+    def found_record(self, record: Record) -> Found:
         view = record.view(2 * NOTE_CHARS) | {"kind": "record"}
         return Found(view, record.project, record.at, self.SECOND_HAND)
 
@@ -15086,8 +15251,8 @@ class Search:
     def replies_to(self, candidates: Mapping[int, Indexed]) -> dict[int, Indexed]:
         """Return the messages that follow those of the candidates that ask something."""
         replies = []
-        for event_id, (event, _, _) in candidates.items():
-            if event.kind in SAID and re.search("[?？]", event.text[-300:]):
+        for event_id, found in candidates.items():
+            if found.event.kind in SAID and re.search("[?？]", found.event.text[-300:]):
                 replies.append(event_id + 1)
         return self.archive.indexed(replies)
 
@@ -15316,10 +15481,15 @@ class Situation:
         """Return the live chats, and then the running jobs."""
         call = self.call
         views = []
-        for chat, thread, *_ in sorted(call.sessions.live()):
+        for session in sorted(call.sessions.live(), key=lambda session: session.chat):
+            chat = session.chat
             if not call.jobs.running_job_of(chat):
-                own = chat == call.caller.chat
-                view = drop_empty(agent=chat.agent, chat=chat.public_id, thread=thread, own=own)
+                view = drop_empty(
+                    agent=chat.agent,
+                    chat=chat.public_id,
+                    thread=session.thread,
+                    own=chat == call.caller.chat,
+                )
                 views.append(view)
         for job in call.jobs.running():
             views.append({"agent": job.agent, "job": job.id, "summary": headline(job.summary, 80)})
@@ -15351,9 +15521,9 @@ class Situation:
     def limited(self, stopped: Sequence[Listed]) -> list[Json]:
         """Return the agents that are at their usage limit, each with when that resets."""
         resets: dict[str, float | None] = {}
-        for chat, summary in stopped:
-            if summary.resets and summary.resets > time.time():
-                resets[chat.agent] = summary.resets
+        for entry in stopped:
+            if (entry.summary.resets or 0) > time.time():
+                resets[entry.chat.agent] = entry.summary.resets
         resets |= self.call.jobs.known_limits()
         return [drop_empty(agent=agent, until=iso_time(at)) for agent, at in resets.items()]
 
@@ -15370,13 +15540,14 @@ def prepare_project(call: Call) -> None:
 # ---- What is new to a chat -----------------------------------------------------------------------
 
 
-class Told(NamedTuple):
+class Told:
     """What `context` has already told a chat. It is stored as its session's `shown`."""
 
-    notes: int  # the last note's number
-    timeline: int  # and the last timeline entry's
-    given: list[str]  # the ids of the notes that it was given
-    digests: Json  # of each list, by its key
+    def __init__(self, notes: int, timeline: int, given: list[str], digests: Json) -> None:
+        self.notes = notes  # the last note's number
+        self.timeline = timeline  # and the last timeline entry's
+        self.given = given  # the ids of the notes that it was given
+        self.digests = digests  # of each list, by its key
 
     @classmethod
     def from_json(cls, text: str) -> Told:
@@ -15390,7 +15561,7 @@ class Told(NamedTuple):
         )
 
     def to_json(self) -> str:
-        return to_json(without(self._asdict(), "digests") | self.digests)
+        return to_json(without(vars(self), "digests") | self.digests)
 
 
 class Context:
@@ -15534,7 +15705,9 @@ class Welcome:
         chat_list = ChatList(call)
         stopped = chat_list.stopped(chats, time.time() - LATELY)
         stopped.sort(key=lambda entry: not chat_list.is_here(entry.chat))
-        for chat, summary in stopped[:2]:
+        for entry in stopped[:2]:
+            chat = entry.chat
+            summary = entry.summary
             where = "here"
             if not chat_list.is_here(chat):
                 where = f"in the worktree {chat_list.worktree_of(chat)}"
@@ -15686,7 +15859,8 @@ class Tidier:
     def undistilled(self) -> Iterator[tuple[Chat, list[Event], list[Event]]]:
         """Yield the chats in which more has been said, each with all its events and those."""
         chats = self.call.chats
-        for chat, _ in ChatList(self.call).listed(chats.find()[:LIST_ITEMS], jobs=False):
+        for entry in ChatList(self.call).listed(chats.find()[:LIST_ITEMS], jobs=False):
+            chat = entry.chat
             done = int(self.settings.distilled.get(chat.key) or 0)
             copy = chats.archive.copy_of(chat)
             if copy and copy.stamp == chat.stamp and copy.length == done:
@@ -15825,13 +15999,20 @@ class Quotations:
         return [chat.key for chat in with_own_file if holds_any(chat.path, self.needles)]
 
 
-class Target(NamedTuple):
+class Target:
     """What `forget` is asked to erase."""
 
-    description: str
-    keys: Sequence[str] = ()  # ids and chats, which get tombstones
-    texts: Sequence[str] = ()  # its words, which may stand elsewhere too
-    folders: Sequence[str] = ()
+    def __init__(
+        self,
+        description: str,
+        keys: Sequence[str] = (),
+        texts: Sequence[str] = (),
+        folders: Sequence[str] = (),
+    ) -> None:
+        self.description = description
+        self.keys = keys  # ids and chats, which get tombstones
+        self.texts = texts  # its words, which may stand elsewhere too
+        self.folders = folders
 
 
 class RowEraser:
@@ -16312,13 +16493,14 @@ class BackupWriter:
         return text if redacted == value else to_json(redacted)
 
 
-class Restored(NamedTuple):
+class Restored:
     """What a restore did."""
 
-    notes: int
-    chats: int  # that were missing here
-    previous: str  # the file that has the state before
-    unmerged: list[str]  # the jobs' work that stays, in words
+    def __init__(self, notes: int, chats: int, previous: str, unmerged: list[str]) -> None:
+        self.notes = notes
+        self.chats = chats  # that were missing here
+        self.previous = previous  # the file that has the state before
+        self.unmerged = unmerged  # the jobs' work that stays, in words
 
 
 class Backups:
@@ -16681,14 +16863,15 @@ class Source:
                 self.put([*keys, len(present)], item)
 
 
-class Member(NamedTuple):
+class Member:
     """Where one entry of a JSON object or list stands in the text."""
 
-    key: Any  # a name, or an index
-    start: int
-    value: int
-    end: int
-    comma: int  # 0 when none follows
+    def __init__(self, key: Any, start: int, value: int, end: int, comma: int) -> None:
+        self.key = key  # a name, or an index
+        self.start = start
+        self.value = value
+        self.end = end
+        self.comma = comma  # 0 when none follows
 
 
 class JsonSource(Source):
@@ -16857,13 +17040,14 @@ class JsonSource(Source):
 # ---- Editing TOML --------------------------------------------------------------------------------
 
 
-class Statement(NamedTuple):
+class Statement:
     """Where a table's header, or a key with its value, stands in a TOML file."""
 
-    path: tuple[str, ...]
-    start: int
-    value: int  # 0 for a header
-    end: int
+    def __init__(self, path: tuple[str, ...], start: int, value: int, end: int) -> None:
+        self.path = path
+        self.start = start
+        self.value = value  # 0 for a header
+        self.end = end
 
 
 class TomlSource(Source):
@@ -16949,14 +17133,13 @@ class TomlSource(Source):
     def get(self, keys: Sequence[Any]) -> Any:
         """Return a table's own keys, each with the strings in its value; or None."""
         table: Json = {}
-        for path, _, value, _ in self.under(keys):
-            if value and len(path) == len(keys) + 1:
-                literals = re.findall(self.LINE_STRING, self.text[value : self.end_of(value)])
+        for statement in self.under(keys):
+            start = statement.value
+            if start and len(statement.path) == len(keys) + 1:
+                literals = re.findall(self.LINE_STRING, self.text[start : self.end_of(start)])
                 strings = [self.unquoted(literal) for literal in literals]
-                if self.text[value] == "[":
-                    table[path[-1]] = strings
-                else:
-                    table[path[-1]] = "".join(strings)
+                is_list = self.text[start] == "["
+                table[statement.path[-1]] = strings if is_list else "".join(strings)
         return table or None
 
     # Writing
@@ -17076,13 +17259,20 @@ def content_of(path: str) -> bytes | None:
     return read_bytes(path) if os.path.exists(path) else None
 
 
-class FileHistory(NamedTuple):
+class FileHistory:
     """What setup has done to one file."""
 
-    original: str = ""  # a copy of it from before; empty if it was not there
-    untouched: bool = False  # nobody else has changed it since
-    folders: Sequence[str] = ()  # that were made for it
-    after: str = ""  # the digest of what setup left
+    def __init__(
+        self,
+        original: str = "",
+        untouched: bool = False,
+        folders: Sequence[str] = (),
+        after: str = "",
+    ) -> None:
+        self.original = original  # a copy of it from before; empty if it was not there
+        self.untouched = untouched  # nobody else has changed it since
+        self.folders = folders  # that were made for it
+        self.after = after  # the digest of what setup left
 
 
 class SetupJournal:
@@ -17103,7 +17293,7 @@ class SetupJournal:
         )
 
     def record(self, path: str, history: FileHistory | None) -> None:
-        self.files = drop_empty(**self.files | {path: history and history._asdict()})
+        self.files = drop_empty(**self.files | {path: history and vars(history)})
         private_folder(os.path.dirname(self.path))
         write_atomic(self.path, json.dumps(self.files, indent=1).encode())
 
@@ -17130,11 +17320,12 @@ class SetupJournal:
         history = self.history_of(path)
         if history.after != digest(before or b""):  # somebody else has changed it
             if history.after and has_our_entries(before):
-                history = history._replace(untouched=False)
+                history.untouched = False
             else:
                 history = FileHistory(copy, untouched=True, folders=self.missing_folders(path))
         if not removing:
-            self.record(path, history._replace(after=digest(after or b"")))
+            history.after = digest(after or b"")
+            self.record(path, history)
         if content_of(path) != before:
             raise CannotEdit("another program changed it just now; run this again")
         if after is None:
@@ -17214,17 +17405,28 @@ def lasting_python() -> str:
 LEFT_ALONE = "left alone"  # the state of a file that setup could not change
 
 
-class SetupChoices(NamedTuple):
+class SetupChoices:
     """What the user asks of setup."""
 
-    in_project: bool
-    is_portable: bool  # no path of this machine may be written
-    with_hooks: bool
-    is_removing: bool
-    is_dry_run: bool
-    trusts_delegation: bool
-    memory_tools: Sequence[str]  # which always run unasked
-    acting_tools: Sequence[str]  # which put other agents to work
+    def __init__(
+        self,
+        in_project: bool,
+        is_portable: bool,
+        with_hooks: bool,
+        is_removing: bool,
+        is_dry_run: bool,
+        trusts_delegation: bool,
+        memory_tools: Sequence[str],
+        acting_tools: Sequence[str],
+    ) -> None:
+        self.in_project = in_project
+        self.is_portable = is_portable  # no path of this machine may be written
+        self.with_hooks = with_hooks
+        self.is_removing = is_removing
+        self.is_dry_run = is_dry_run
+        self.trusts_delegation = trusts_delegation
+        self.memory_tools = memory_tools  # which always run unasked
+        self.acting_tools = acting_tools  # which put other agents to work
 
 
 class Setup:
@@ -17288,7 +17490,7 @@ class Setup:
         choices = self.choices
         # Each list also knows what a run with the other choice of trust would have put in it.
         every_tool = [*choices.memory_tools, *choices.acting_tools]
-        either = self.install._replace(allowed=every_tool, asked=choices.acting_tools)
+        either = Install(self.install.project, allowed=every_tool, asked=choices.acting_tools)
         integration = agent.integration
         former = {one.keys: one.value for one in integration.settings(either) if one.how == "items"}
         settings = []
@@ -17411,13 +17613,14 @@ def old_store_notice(store: Store) -> str:
 # ---- doctor --------------------------------------------------------------------------------------
 
 
-class Finding(NamedTuple):
+class Finding:
     """The outcome of one check."""
 
-    state: str  # ok; note, for what the user may have chosen; or problem
-    subject: str
-    text: str
-    fix: str = ""
+    def __init__(self, state: str, subject: str, text: str, fix: str = "") -> None:
+        self.state = state  # ok; note, for what the user may have chosen; or problem
+        self.subject = subject
+        self.text = text
+        self.fix = fix
 
 
 class Doctor:
@@ -17443,10 +17646,10 @@ class Doctor:
             else:
                 found.append(Finding("ok", agent.name, "not installed"))
         found += self.programs(self.store.settings.chosen("panes") if can_use_store else "")
-        if self.is_registered:
-            return found
-        # Then acm is of no use yet.
-        return [one._replace(state="problem") if one in self.unregistered else one for one in found]
+        if not self.is_registered:  # then acm is of no use yet
+            for finding in self.unregistered:
+                finding.state = "problem"
+        return found
 
     def python(self) -> Finding:
         versions = f"Python {sys.version.split()[0]}, SQLite {sqlite3.sqlite_version}"
@@ -17823,24 +18026,41 @@ def joined_if_list(value: Any) -> Any:
     return value
 
 
-class Param(NamedTuple):
+class Param:
     """One argument of an operation: its part of the MCP schema, its checks and its flag."""
 
-    name: str
-    help: str = ""
-    kind: str = "string"  # a JSON type; an array holds strings, or objects with `fields`
-    required: bool = False
-    may_be_blank: bool = False  # though it is required
-    choices: Sequence[str] = ()
-    limit: int = FIELD_CHARS
-    fields: Sequence[Param] = ()
-    coerce: Callable[[Any], Any] | None = None  # mends a form that models often send
-    dest: str = ""  # the function's name for it, if that is another
-    # For the command line
-    positional: bool = False
-    cli_only: bool = False
-    hint: str = ""  # for --help alone, where the name tells a model enough
-    metavar: str = ""
+    def __init__(
+        self,
+        name: str,
+        help: str = "",
+        kind: str = "string",
+        required: bool = False,
+        may_be_blank: bool = False,
+        choices: Sequence[str] = (),
+        limit: int = FIELD_CHARS,
+        fields: Sequence[Param] = (),
+        coerce: Callable[[Any], Any] | None = None,
+        dest: str = "",
+        positional: bool = False,
+        cli_only: bool = False,
+        hint: str = "",
+        metavar: str = "",
+    ) -> None:
+        self.name = name
+        self.help = help
+        self.kind = kind  # a JSON type; an array holds strings, or objects with `fields`
+        self.required = required
+        self.may_be_blank = may_be_blank  # though it is required
+        self.choices = choices
+        self.limit = limit
+        self.fields = fields
+        self.coerce = coerce  # mends a form that models often send
+        self.dest = dest  # the function's name for it, if that is another
+        # For the command line
+        self.positional = positional
+        self.cli_only = cli_only
+        self.hint = hint  # for --help alone, where the name tells a model enough
+        self.metavar = metavar
 
     @property
     def placeholder(self) -> str:
@@ -17901,7 +18121,7 @@ class Param(NamedTuple):
         if len(items) > most:
             raise AcmError("too_large", f"{self.name} is over the limit of {most} items.")
         kind = "object" if self.fields else "string"
-        item = self._replace(name=f"each of {self.name}", kind=kind, coerce=None)
+        item = Param(f"each of {self.name}", kind=kind, limit=self.limit, fields=self.fields)
         return [item.checked(one) for one in items]
 
 
@@ -17948,30 +18168,49 @@ def redact_remembered(value: Any, key: str = "") -> Any:
     return value
 
 
-class Operation(NamedTuple):
+class Operation:
     """A tool, a command, or both. Its function's docstring is what models and people are told."""
 
-    function: Callable[..., Json]
-    params: Sequence[Param]
-    command: str = ""
-    tool: str = ""
-    # reads; writes, to acm's memory alone; or acts, on the user's files, through another agent.
-    # A worker may use one that acts only as deep as `max_depth` allows.
-    effect: str = "writes"
-    needs_project: bool = True  # otherwise it sees to that itself
-    workers_cannot: str = ""  # if a job's worker is refused: what it is told that it cannot do
-    reads_chats: bool = False  # so that the setting `agents` can refuse it
-    # For the command line
-    summary: str = ""  # where the first words that a model is told would not do for a person
-    show: Callable[[Json], list[str]] = show_fields
-    refuses_json: str = ""  # why --json is refused, if it is
+    def __init__(
+        self,
+        function: Callable[..., Json],
+        params: Sequence[Param],
+        command: str = "",
+        tool: str = "",
+        effect: str = "writes",
+        needs_project: bool = True,
+        workers_cannot: str = "",
+        reads_chats: bool = False,
+        summary: str = "",
+        show: Callable[[Json], list[str]] = show_fields,
+        refuses_json: str = "",
+    ) -> None:
+        self.function = function
+        self.params = params
+        self.command = command
+        self.tool = tool
+        # reads; writes, to acm's memory alone; or acts, on the user's files, through another agent.
+        # A worker may use one that acts only as deep as `max_depth` allows.
+        self.effect = effect
+        self.needs_project = needs_project  # otherwise it sees to that itself
+        self.workers_cannot = (
+            workers_cannot  # if a job's worker is refused: what it is told that it cannot do
+        )
+        self.reads_chats = reads_chats  # so that the setting `agents` can refuse it
+        # For the command line
+        self.summary = (
+            summary  # where the first words that a model is told would not do for a person
+        )
+        self.show = show
+        self.refuses_json = refuses_json  # why --json is refused, if it is
 
     @property
     def description(self) -> str:
         return " ".join((self.function.__doc__ or "").split())
 
-    def as_tool(self) -> Operation:
-        return self._replace(params=[param for param in self.params if not param.cli_only])
+    def tool_arguments(self, given: Json) -> Json:
+        """Return a model's arguments, without those that only the command line takes."""
+        return without(given, *(param.name for param in self.params if param.cli_only))
 
     def definition(self) -> Json:
         """Return its entry in the MCP server's list of tools."""
@@ -18153,7 +18392,7 @@ def note_add(
     olds = [call.notes.find(note_id) for note_id in unique(split_if_text(supersedes))]
     if call.caller.is_tidying:
         draft = call.notes.draft(text, olds, tier or "long", scope, section)
-        citations = Sources(call).cited(sources)
+        citations = CitationFinder(call).cited(sources)
         if olds:
             return propose(call, olds, text, "", citations)
         if not citations:
@@ -18162,9 +18401,9 @@ def note_add(
     else:
         draft = call.notes.draft(text, olds, tier, scope, section)
         if sources:
-            citations = Sources(call).cited(sources)
+            citations = CitationFinder(call).cited(sources)
         else:
-            citations = Sources(call).last_words()
+            citations = CitationFinder(call).last_words()
     note = call.notes.add(draft, olds, citations)
     publish_notes(call)
     return drop_empty(
@@ -18334,13 +18573,14 @@ def searchable_chats(call: Call, everywhere: bool) -> Chats | None:
     return None
 
 
-class Reference(NamedTuple):
+class Reference:
     """What `read` is to open, written NAME, NAME#FIRST or NAME#FIRST-LAST, and then any @OFFSET."""
 
-    name: str
-    first: int
-    last: int
-    offset: int  # into a text that comes in pages
+    def __init__(self, name: str, first: int, last: int, offset: int) -> None:
+        self.name = name
+        self.first = first
+        self.last = last
+        self.offset = offset  # into a text that comes in pages
 
     @classmethod
     def of(cls, text: str) -> Reference:
@@ -18376,7 +18616,8 @@ def read(call: Call, id: str) -> Json:
 
 def page_of(whole: Json, reference: Reference, problems: Sequence[str]) -> Json:
     """Return as much of a thing's text as fits. Its other keys come with the first page."""
-    name, _, _, offset = reference
+    name = reference.name
+    offset = reference.offset
     text = redact(whole.get("text", ""))
     details = {"id": name}
     if not offset:
@@ -18470,20 +18711,21 @@ class MessagePage:
 
     NEIGHBOURS = 2  # on each side
     MOST_MESSAGES = 600  # that are looked at for one page
+    TO_THE_END = 1 << 30  # past any position
 
     def __init__(self, call: Call, chat: Chat, reference: Reference) -> None:
         call.require_chat_access()
-        _, first, last, offset = reference
         self.chats = call.chats
         self.chat = chat
-        self.first = first
-        self.offset = offset
-        self.is_single = bool(first and not last and not offset)
-        self.low = first
-        self.high = last or (first if offset else 1 << 30)
+        self.first = reference.first
+        self.offset = reference.offset
+        self.is_single = bool(self.first and not reference.last and not self.offset)
         if self.is_single:
-            self.low = first - self.NEIGHBOURS
-            self.high = first + self.NEIGHBOURS
+            self.low = self.first - self.NEIGHBOURS
+            self.high = self.first + self.NEIGHBOURS
+        else:
+            self.low = self.first
+            self.high = reference.last or (self.first if self.offset else self.TO_THE_END)
 
     def events(self) -> tuple[list[Event], int]:
         """Return the wanted events, redacted, and the position of the chat's last."""
@@ -18642,9 +18884,9 @@ class Resumption:
 
     def may_be_caller(self, entry: Listed) -> bool:
         """Return whether a chat is in the middle of a turn in the caller's own agent."""
-        chat, summary = entry
+        summary = entry.summary
         is_open = summary.ended == "unfinished" and summary.updated > time.time() - MINUTE
-        return is_open and chat.agent == self.call.caller.agent
+        return is_open and entry.chat.agent == self.call.caller.agent
 
     def choice(self, entries: Sequence[Listed], more: int) -> Json:
         advice = "Ask the user which, then call resume with its chat."
@@ -19302,13 +19544,20 @@ def one_matching(pattern: str, wanted: str) -> Callable[[Sequence[str]], str]:
     return parse
 
 
-class ConfigKey(NamedTuple):
+class ConfigKey:
     """One of the settings that `acm config` changes."""
 
-    meaning: str
-    parse: Callable[[Sequence[str]], str]  # gives what is stored for the words that were typed
-    has_off: bool = False  # "off" and "none" unset it
-    erases: bool = False  # what it does not allow goes at once
+    def __init__(
+        self,
+        meaning: str,
+        parse: Callable[[Sequence[str]], str],
+        has_off: bool = False,
+        erases: bool = False,
+    ) -> None:
+        self.meaning = meaning
+        self.parse = parse  # gives what is stored for the words that were typed
+        self.has_off = has_off  # "off" and "none" unset it
+        self.erases = erases  # what it does not allow goes at once
 
 
 CONFIG = {
@@ -19427,7 +19676,7 @@ def show_restore(result: Json) -> list[str]:
 )
 def restore(call: Call, file: str) -> Json:
     """Go back to a backup. The present state is saved first, and running servers carry on."""
-    return drop_empty(**Backups(call).restore(os.path.abspath(file))._asdict())
+    return drop_empty(**vars(Backups(call).restore(os.path.abspath(file))))
 
 
 @operation(
@@ -19605,7 +19854,7 @@ def doctor(call: Call) -> Json:
     """Check Python, the stores and each agent, and say how to mend what is wrong."""
     findings = Doctor(call).findings()
     return drop_empty(
-        checks=[drop_empty(**finding._asdict()) for finding in findings],
+        checks=[drop_empty(**vars(finding)) for finding in findings],
         failed=any(finding.state == "problem" for finding in findings),
     )
 
@@ -19641,14 +19890,22 @@ def watch(call: Call, job: str = "") -> Json:
 # ---- What they share -----------------------------------------------------------------------------
 
 
-class Options(NamedTuple):
+class Options:
     """The flags that go before or after any command."""
 
-    home: str = ""
-    profile: str = ""
-    repo: str = ""
-    harness: str = ""
-    json: bool = False
+    def __init__(
+        self,
+        home: str = "",
+        profile: str = "",
+        repo: str = "",
+        harness: str = "",
+        json: bool = False,
+    ) -> None:
+        self.home = home
+        self.profile = profile
+        self.repo = repo
+        self.harness = harness
+        self.json = json
 
     def store(self) -> Store:
         """Return the store that the flags name, or else the environment."""
@@ -20033,7 +20290,8 @@ class Server(Protocol):
         store = self.take_store()
         try:
             with file_errors_explained():
-                result = op.as_tool().perform(self.new_call(store, request, arguments), arguments)
+                call = self.new_call(store, request, arguments)
+                result = op.perform(call, op.tool_arguments(arguments))
             return self.text_result(fit_result(result, RESULT_BYTES))
         except AcmError as error:
             failure = {"error": error.code, "message": clip(redact(str(error)), 4000)}
@@ -20434,12 +20692,15 @@ def run_sweep(options: Options, _arguments: Sequence[str]) -> None:
     Jobs.of(Store(options.home, options.profile)).sweep()
 
 
-class Plumbing(NamedTuple):
+class Plumbing:
     """A command that has no result, for an agent or acm itself to start."""
 
-    run: Callable[[Options, Sequence[str]], None]
-    summary: str = ""  # without one, --help does not list it
-    help: str = ""
+    def __init__(
+        self, run: Callable[[Options, Sequence[str]], None], summary: str = "", help: str = ""
+    ) -> None:
+        self.run = run
+        self.summary = summary  # without one, --help does not list it
+        self.help = help
 
 
 PLUMBING = {
@@ -20567,6 +20828,9 @@ def main(arguments: Sequence[str]) -> int:
     except KeyboardInterrupt:
         return 130
 
+
+gc.freeze()
+gc.enable()
 
 if __name__ == "__main__":
     sys.exit(main(sys.argv[1:]))

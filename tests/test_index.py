@@ -13,7 +13,7 @@ from support.faults import assert_sound, holding, query, under
 from support.repos import git, make_repo
 from support.sandbox import until
 
-# Every look at the clock finds half a second gone, so that a few chats stand for a long history.
+# Every look at the clock finds 50 ms gone, so that a few chats stand for a long history.
 SLOW_MACHINE = "import itertools, time\ntime.monotonic = itertools.count(0, 0.05).__next__\n"
 
 

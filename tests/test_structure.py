@@ -39,6 +39,7 @@ Database ProjectRows LoosePages Salvage Documents Quotations RowEraser Snapshot 
 OldStore table_names MEMORY_MIGRATIONS CHATS_MIGRATIONS TABLES
 """
 SQL = r"\b(?:SELECT|INSERT|UPDATE|DELETE|REPLACE INTO) "
+ROW_CALL = r"\.(?:insert|update)\(\s*[\"'](\w+)[\"']"  # db.insert("notes", …)
 
 
 def defined(source):
@@ -89,19 +90,19 @@ def test_only_the_owners_of_tables_hold_sql():
     holders = set()
     for section, source in sections().items():
         for node in ast.parse(source).body:
-            if section != "Agents" and any(re.search(SQL, text) for text in strings_in(node)):
+            has_sql = any(re.search(SQL, text) for text in strings_in(node))
+            if section != "Agents" and (has_sql or re.search(ROW_CALL, ast.unparse(node))):
                 holders.add(top_level_name(node))
     assert holders - set(" ".join(OWNERS).split()) - set(ACROSS_TABLES.split()) == set()
 
 
 def test_each_table_is_changed_only_by_its_owner():
     in_sql = r"(?:INTO|UPDATE(?: OR \w+)?|DELETE FROM) (\w+)"
-    in_calls = r'db\.(?:insert|update)\(\s*"(\w+)"'
     for classes, tables in OWNERS.items():
         changed = set()
         for name in classes.split():
             source = re.search(rf"(?s)\nclass {name}:.*?\n\n\n", SOURCE)[0]
-            changed.update(re.findall(in_sql, source), re.findall(in_calls, source))
+            changed.update(re.findall(in_sql, source), re.findall(ROW_CALL, source))
         assert changed - {"SET"} == set(tables.split()), classes
 
 
