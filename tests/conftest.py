@@ -1,5 +1,7 @@
 """The fixtures that every test shares. tests/README.md is the manual."""
 
+import itertools
+import os
 import shutil
 import signal
 from contextlib import closing
@@ -14,6 +16,8 @@ from support.sandbox import Sandbox
 from support.standin import StandIn
 from support.warm import Launcher
 
+TEST_NUMBERS = itertools.count()  # pytest's own numbering lists every earlier test's folder
+
 
 @pytest.fixture(scope="session", autouse=True)
 def run_sandbox(tmp_path_factory):
@@ -25,7 +29,7 @@ def run_sandbox(tmp_path_factory):
 @pytest.fixture
 def sandbox_root(tmp_path_factory):
     """Return a folder with a short path, for sockets, and no word that a search could match."""
-    return tmp_path_factory.mktemp("t")
+    return tmp_path_factory.mktemp(f"t{os.getpid()}-{next(TEST_NUMBERS)}", numbered=False)
 
 
 @pytest.fixture(autouse=True)

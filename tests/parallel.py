@@ -4,6 +4,7 @@ After collection the run forks. Each worker takes the next test that is free, an
 back, so the summary, the exit code and options such as -x and --durations are pytest's own.
 """
 
+import gc
 import multiprocessing
 from multiprocessing.connection import wait
 
@@ -22,6 +23,7 @@ def pytest_runtestloop(session):
     if count < 2 or session.testsfailed or options.collectonly or options.usepdb:
         return None
     session.config._tmp_path_factory.getbasetemp()  # one for all, or each would clear the others'
+    gc.freeze()  # or each worker would search the collected tests for garbage, again and again
     forking = multiprocessing.get_context("fork")
     taken = forking.Value("i", 0)
     workers = {}

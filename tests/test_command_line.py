@@ -239,7 +239,7 @@ def test_status_is_always_json_and_gives_a_chats_thread(acm, connect):
 )
 def test_text_round_trips_under_any_locale(acm, tmp_path, env):
     text, project = '只有中文 "café" 🚄\n\ttrue', make_repo(tmp_path / "旅", {"行程.md": "Kyoto"})
-    odd = acm.using(cache=None, env=env, cwd=project)
+    odd = acm.using(env=env, cwd=project)
     odd("note", text)
     odd("note", "-", stdin=f"{text} 行程.md\n")
     assert "只有中文" in odd("search", "中文")

@@ -85,7 +85,7 @@ def test_a_jobs_answer_waits_for_a_store_that_cannot_be_written(acm, standin, st
 
 def test_a_bug_is_called_one_and_the_debug_variable_shows_where(acm, project):
     ClaudeChat(project, [{"user": "Go"}], at=time.time())
-    (problem,) = under(acm, BUG).json("chats")["problems"]
+    (problem,) = under(acm.using(launcher=None), BUG).json("chats")["problems"]
     assert "A fault in acm: KeyError" in problem
     assert "cannot read" not in problem
     with under(acm.using(env={"ACM_DEBUG": "1"}), BUG).start("chats") as process:

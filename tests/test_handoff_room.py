@@ -36,16 +36,15 @@ class Writer:
         ).strip()
 
     def action(self):
-        return self.rng.choice([
-            {"say": self.text()},
-            {"edit": f"src/{self.word()}.py"},
-            {
-                "run": f"make test {self.word()}",
-                "output": self.text(),
-                "exit": self.rng.choice([0, 0, 1]),
-            },
-            {"plan": [[self.sentence(), "pending"] for _ in range(self.rng.randint(1, 12))]},
-        ])  # fmt: skip
+        kind = self.rng.choice(["say", "edit", "run", "plan"])
+        if kind == "say":
+            return {"say": self.text()}
+        if kind == "edit":
+            return {"edit": f"src/{self.word()}.py"}
+        if kind == "run":
+            code = self.rng.choice([0, 0, 1])
+            return {"run": f"make test {self.word()}", "output": self.text(), "exit": code}
+        return {"plan": [[self.sentence(), "pending"] for _ in range(self.rng.randint(1, 12))]}
 
     def turn(self):
         actions = [self.action() for _ in range(self.rng.choice([0, 2, 10]))]

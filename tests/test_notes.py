@@ -275,9 +275,7 @@ def test_a_cited_message_outlives_its_chat(codex, project):
 
 @pytest.mark.parametrize("locale", ["C.UTF-8", "C"])
 def test_any_text_round_trips(connect, locale):
-    client = connect(
-        cache=None, env={"LC_ALL": locale, "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
-    )
+    client = connect(env={"LC_ALL": locale, "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"})
     assert [client.call("read", id=add(client, text))["text"] for text in AWKWARD] == AWKWARD
     assert sorted(note["text"] for note in client.call("context")["notes"]) == sorted(AWKWARD)
 

@@ -59,7 +59,8 @@ def disguising(name, scope=None, *rest, real=builtins.__import__, **options):
 builtins.__import__ = disguising
 """
     return under(
-        acm, disguise + {"win32": WINDOWS + NO_PROC, "darwin": NO_PROC, "linux": ""}[platform]
+        acm.using(launcher=None),
+        disguise + {"win32": WINDOWS + NO_PROC, "darwin": NO_PROC, "linux": ""}[platform],
     )
 
 
@@ -203,7 +204,7 @@ def test_windows_quotes_a_command_for_its_own_shell(acm, project, standin):
 
 @pytest.mark.parametrize("encoding", ["cp1252", "cp932", "ascii"])
 def test_the_consoles_encoding_garbles_nothing(acm, encoding):
-    text, legacy = "Café 旅行 😀", acm.using(cache=None, env={"PYTHONIOENCODING": encoding})
+    text, legacy = "Café 旅行 😀", acm.using(env={"PYTHONIOENCODING": encoding})
     legacy("note", "-", stdin=f"\ufeff{text}")
     assert text in legacy("notes")
     server = Client(legacy, "claude")

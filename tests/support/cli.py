@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Optional
 
 from .sandbox import TESTS, throwaway_home
-from .warm import Launcher
+from .warm import Launcher, configures_python
 
 ACM = TESTS.parent / "acm.py"
 # Runs a script as __main__ from cached bytecode.
@@ -37,6 +37,7 @@ class Cli:
     flags: tuple = ()  # before every command, such as ("--profile", "work")
     timeout: float = 60
     launcher: Optional[Launcher] = None  # runs a command more quickly, where it can
+    prelude: str = ""  # Python that runs in acm's process before acm does
 
     def using(self, **changes):
         """Return a copy with other fields; `env` adds to this one's."""
@@ -45,7 +46,10 @@ class Cli:
 
     def argv(self, *args):
         """Return the whole command line, from `python3` on."""
-        loader = ["-I", "-S", "-c", LOADER, self.cache] if self.cache else []
+        loader = []
+        if self.cache:
+            options = "-S" if configures_python(self.env) else "-IS"
+            loader = [options, "-c", f"exec({self.prelude!r}, {{}})\n{LOADER}", self.cache]
         return [str(word) for word in ("python3", *loader, self.script, *self.flags, *args)]
 
     def environment(self):
@@ -81,14 +85,16 @@ class Cli:
         """Run a command with `data` on stdin, and return its CompletedProcess unchecked."""
         env = self.environment()
         if self.is_warm():
-            return self.launcher.run(self.words(*args), self.cwd, env, data, self.timeout)
+            words = self.words(*args)
+            return self.launcher.run(words, self.cwd, env, data, self.timeout, self.prelude)
         options = {"cwd": self.cwd, "env": env, "timeout": self.timeout}
         return subprocess.run(self.argv(*args), input=data, capture_output=True, **options)
 
     def serve(self, *args, stderr):
         """Return a running process that has the pipes `stdin` and `stdout`."""
         if self.is_warm():
-            return self.launcher.start(self.words(*args), self.cwd, self.environment(), stderr)
+            words = self.words(*args)
+            return self.launcher.start(words, self.cwd, self.environment(), stderr, self.prelude)
         return self.start(*args, stderr=stderr)
 
     def is_warm(self):

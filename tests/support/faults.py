@@ -1,14 +1,13 @@
 """Run acm under a fault, and look at what it left on disk.
 
 A fault is a few lines of Python that run in acm's process before acm does.
-`under(acm, full_disk(4096))` is a Cli.
+`under(acm, full_disk(4096))` is a Cli. In a warm fork, acm has imported its names by then: a fault
+that replaces one of those needs `acm.using(launcher=None)`.
 """
 
 import contextlib
 import sqlite3
-from dataclasses import dataclass
 
-from .cli import Cli
 from .store import sql
 
 # Root may write anything. Without its capabilities it is held to a file's mode, like any owner.
@@ -20,22 +19,12 @@ assert libc.capset((ctypes.c_uint32 * 2)(version_3, 0), (ctypes.c_uint32 * 6)())
 """
 
 
-@dataclass(frozen=True)
-class FaultyCli(Cli):
-    """A Cli that runs the Python in `fault` before acm."""
-
-    fault: str = ""
-
-    def argv(self, *args):
-        words = super().argv(*args)
-        program = words.index("-c") + 1
-        words[program] = f"exec({self.fault!r}, {{}})\n{words[program]}"
-        return words
-
-
 def under(cli, fault):
     """Return a copy of a Cli that runs under a fault."""
-    return FaultyCli(**vars(cli), fault=fault)
+    assert cli.cache, "a plain script takes no prelude"
+    if "RLIMIT_FSIZE" in fault:  # a fork prints to files, which this would refuse too
+        return cli.using(prelude=fault, launcher=None)
+    return cli.using(prelude=fault)
 
 
 def full_disk(size):

@@ -8,6 +8,7 @@ import contextlib
 import gc
 import importlib
 import json
+import marshal
 import os
 import select
 import shutil
@@ -22,7 +23,16 @@ LAZY_IMPORTS = (
     "argparse difflib hashlib locale mmap shlex textwrap threading unicodedata urllib.parse uuid"
 )
 WARM_UP = (["note", "The key is in README.md"], ["context"], ["search", "the key"], ["chats"])
+COMPILE = """\
+import marshal, sys
+with open(sys.argv[1], "rb") as file:
+    marshal.dump(compile(file.read(), file.name, "exec"), sys.stdout.buffer)
+"""
 READ_AT_START = ("LANG", "LC_ALL", "LC_CTYPE")  # a fork cannot change what Python made of these
+
+
+def configures_python(env):
+    return any(name.startswith("PYTHON") for name in env)
 
 
 class Launcher:
@@ -40,36 +50,41 @@ class Launcher:
         self.process.wait()
 
     def suits(self, env):
-        return [env.get(name) for name in READ_AT_START] == self.locale
+        """Return whether a fork would act as a new Python with this environment does."""
+        has_same_locale = [env.get(name) for name in READ_AT_START] == self.locale
+        return has_same_locale and not configures_python(env)
 
-    def fork(self, arguments, cwd, env, streams):
-        """Return a running Fork, whose three standard streams are these files."""
+    def fork(self, arguments, cwd, env, streams, prelude):
+        """Return a running Fork, whose three standard streams are these files.
+
+        It runs the Python in `prelude` first.
+        """
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs, tempfile.TemporaryFile() as request:
-            request.write(json.dumps([arguments, str(cwd), env, current_umask()]).encode())
+            request.write(json.dumps([arguments, str(cwd), env, current_umask(), prelude]).encode())
             request.seek(0)
             descriptors = [file.fileno() for file in (theirs, request, *streams)]
             socket.send_fds(self.channel, [b"fork"], descriptors)
         return Fork(arguments, ours)
 
-    def run(self, arguments, cwd, env, data, timeout):
+    def run(self, arguments, cwd, env, data, timeout, prelude):
         """Return the CompletedProcess of a command that is given `data` as its input."""
         with contextlib.ExitStack() as stack:
             streams = [stack.enter_context(tempfile.TemporaryFile()) for _ in range(3)]
             streams[0].write(data)
             streams[0].seek(0)
-            code = self.fork(arguments, cwd, env, streams).wait(timeout)
+            code = self.fork(arguments, cwd, env, streams, prelude).wait(timeout)
             for file in streams:
                 file.seek(0)
             _, output, errors = (file.read() for file in streams)
         return subprocess.CompletedProcess(arguments, code, output, errors)
 
-    def start(self, arguments, cwd, env, stderr):
+    def start(self, arguments, cwd, env, stderr, prelude):
         """Return a running Fork that has the pipes `stdin` and `stdout`."""
         their_input, our_input = pipe()
         our_output, their_output = pipe()
         with their_input, their_output:
-            fork = self.fork(arguments, cwd, env, [their_input, their_output, stderr])
+            fork = self.fork(arguments, cwd, env, [their_input, their_output, stderr], prelude)
         fork.stdin = our_input
         fork.stdout = our_output
         return fork
@@ -118,6 +133,11 @@ def current_umask():
 
 
 # The warm process itself
+
+
+def compiled(script):
+    """Return a script's code. Compiling it here would leave memory that every fork copies."""
+    return marshal.loads(subprocess.check_output([sys.executable, "-IS", "-c", COMPILE, script]))
 
 
 def loaded(code, script):
@@ -171,7 +191,7 @@ def report_end(pid, news):
 def become(request, *streams):
     """Take on the surroundings that a request names. Return its arguments."""
     with open(request, "rb") as file:
-        arguments, cwd, env, umask = json.load(file)
+        arguments, cwd, env, umask, prelude = json.load(file)
     for number, descriptor in enumerate(streams):
         os.dup2(descriptor, number)
         os.close(descriptor)
@@ -184,12 +204,12 @@ def become(request, *streams):
     os.environ.update(env)
     time.tzset()
     sys.executable = shutil.which("python3")
+    exec(prelude, {})
     return arguments
 
 
 def launch(script, descriptor):
-    with open(script, "rb") as file:
-        code = compile(file.read(), script, "exec")
+    code = compiled(script)
     warm_up(code, script)
     main = loaded(code, script)["main"]
     gc.freeze()

@@ -12,9 +12,7 @@ import time
 import uuid
 from pathlib import Path
 
-from .chats import FORMS
 from .repos import write
-from .samples import SAMPLES, relocate
 from .streams import STREAMS
 
 # The exit code of a sample, by "AGENT NAME" or else by its name. Any other exits 0.
@@ -158,6 +156,8 @@ class Worker:
         self.report(self.stream.edit(os.path.abspath(path), text or ""))
 
     def replay(self, name):
+        from .samples import SAMPLES, relocate  # slow to import, and most runs need none
+
         assert "{}" in self.stream.SAMPLE or name == "done", f"{self.agent} has no {name} sample"
         subfolder, _, name = name.rpartition("/")
         sample = SAMPLES / self.agent / subfolder / self.stream.SAMPLE.format(name)
@@ -169,6 +169,8 @@ class Worker:
         sys.exit(EXITS.get(f"{self.agent} {name}", EXITS.get(name, 0)))
 
     def transcript(self, turns, ending):
+        from .chats import FORMS
+
         turns = [{"user": self.stdin} | turn for turn in turns]
         FORMS[self.agent](Path.cwd(), turns, ending, id=self.chat, at=time.time() - 1)
 
