@@ -14,8 +14,8 @@ The map
 The sections stand in this order, and each uses only those above it:
 
     Basics      errors, limits, text, time, secrets, words, files, git, processes
-    Store       the schema of both SQLite files, connections, transactions, settings
-    Agents      each agent's reader, runner and integration; nothing below knows a vendor's format
+    Store       memory.sqlite3 and chats.sqlite3: their schema, connections, transactions, settings
+    Agents      each agent's reader, runner and integration; no other knows a vendor's format
     Projects    who is calling, and about which project; sessions, threads, holds
     Notes       notes and their history, activity records, the index of their words, CONTEXT.md
     Chats       finding, listing, reading and citing chats; the archive
@@ -43,26 +43,30 @@ Glossary
     event         one thing said or done in a chat
     signal        what else a transcript tells, such as that a turn has ended; it is not stored
     happening     an event or a signal
-    helper        an agent's own sub-agent
+    turn          a prompt and all that answers it; of a job, its task or one reply to it
+    helper        an agent's own sub-agent; an errand is what it was sent to do
     archive       acm's redacted, searchable copy of the chats; a copy is one chat's part of it
     project       a git repository with its worktrees and clones; outside git, a folder
     tree          the path of one of a project's worktrees; the project's root is its main worktree
     session       what acm knows of a chat that has called it
     thread        one piece of work, which may pass through several chats
     hold          a chat's claim on a file, which makes the edit hook refuse other chats
-    note          a saved fact. A short one lasts a week, a long one until it is ended: replaced or
-                  retracted. A global one holds in every project. One is stale once a file that it
-                  mentions has changed.
+    note          a saved fact. One whose tier is short is shown for a week, a long one until it is
+                  ended: replaced or retracted. A global one holds in every project. One is stale
+                  once a file that it mentions has changed.
     entry         a note as it stands in a CONTEXT.md, the file through which git carries notes
-    record        a line of the user's activity log
+    record        a line of the user's activity log, in which agents note what they have done
     document      a note, a record or a job, as a search sees it
     handoff       what the next agent needs in order to go on from a chat
     job           a task delegated to another agent; its worker is the run of that agent, and its
                   supervisor the acm process that sees it through
+    brief         what a worker is told; the evidence is what it really changed and ran
+    pane          a window of tmux or herdr (terminal multiplexers) in which a job can be watched
     tidying job   one that distils chats into notes, and checks stale notes
     lease         a locked file, which shows that a process still lives
     tombstone     the mark of something forgotten, which keeps it from coming back
-    state folder  ~/.agent-cowork-memory, unless --home or $ACM_HOME names another
+    state folder  ~/.agent-cowork-memory, unless --home or $ACM_HOME names another. Only the user
+                  can read it. A profile is a separate memory within it.
     room          a budget in bytes of JSON
     view          a thing as a result shows it
 
@@ -81,18 +85,23 @@ A command takes the same path from `run_command`, and ends in its operation's vi
 The trust map
 -------------
 In acm's repository, a test fails if a function that runs, writes or deletes something is missing
-here, or if the file gains a way to send. A class stands for all its methods. The helpers in Basics,
-which only do as these functions ask, are left out.
+here, or if the file gains a way to send. A class stands for all its methods. The functions in
+Basics, which only do as these ask, are left out.
+
+A model has only the tools: context, note_add, note_mark, note_search, read, chats, resume, record,
+delegate, delegate_wait and job. None of them erases memory or changes a setting.
 
 It reads the project's files, the table of processes, the agents' settings, and the agents' chats.
 It looks at every chat on the machine as far as it must in order to tell whose project that is.
+It copies the chats of each project in which it is used, and all of them only for --all.
+A CONTEXT.md that came with a repository is put into no prompt unasked, until `acm share`.
 
 It runs:
   - git (`Git.run`), with hooks and fsmonitor off. The filters that a repository defines run only
     for a job. `Worktree.diff_to` and `Comparison.combined` have git compare plain files.
   - an agent, for `acm resume --in` (`become_agent`) or as a job's worker (`Worker.start`, after
     `OpenCodeRunner.major_version`). Models start and merge jobs with the tools delegate and job.
-    Setup leaves the agent to ask the user about those two, unless given --trust-delegate.
+    The agent asks the user before either, unless setup was given --trust-delegate.
     A worker keeps its agent's sandbox and checks, and acm answers none of its prompts. There are
     two exceptions, without which a worker cannot open the folder: Gemini CLI is told to trust it
     (--skip-trust), and so is Cursor (--trust --approve-mcps). They then follow that folder's own
@@ -106,7 +115,7 @@ It runs:
     that the user's own settings have for acm (`Doctor.server`).
   - ps, or on Windows taskkill. It ends only the processes of its own jobs: `ProcessGuard.close`,
     `Jobs.end_abandoned`.
-  - no text of a model's through a shell.
+  - a shell only to start acm or herdr. No text of a model's goes through one.
 
 It writes:
   - the agents' settings, for `acm setup` (`SetupJournal`): its MCP server, its hooks, rules that
@@ -127,8 +136,8 @@ It writes:
       jobs' files       `JobLog.append`, `GeminiRunner.write_read_only_policy`, `copy_files`,
                         `Comparison.combined`, `Merges.bring_in`, `Supervisor.save_outcome`
       a log of faults   `Store.log_fault`
-      leases and pipes  `Server.new_call`, `index_chats`, `Jobs.claim_turn`, `supervise_in_pane`,
-                        `EnvironmentPipe`
+      leases            `Server.new_call`, `index_chats`, `Jobs.claim_turn`, `supervise_in_pane`
+      a named pipe      `EnvironmentPipe`, through which variables reach a pane but not the disk
 
 It deletes:
   - the user's working files, only to merge a job that deleted them: `Merge`.
@@ -138,6 +147,7 @@ It deletes:
     `Setup.remove_bytecode`.
   - notes, records, jobs, threads and copies of chats, only for `acm forget`, `acm restore`, and the
     settings exclude and keep_days; else they stay for ever. Their logs go too: `Eraser.wipe`.
+    A restore first saves what it replaces.
   - jobs' logs that are a month old, in `acm tidy`: `Tidier.clear_old_files`.
   - its own locks and temporary files: `context_lock`, `take_context_lock`, `Server.stop`,
     `Turn.release`, `Jobs.end_abandoned`, `Supervisor.save_outcome`, `EnvironmentPipe.start_pane`,
@@ -149,6 +159,7 @@ It sends:
     another's vendor. A tool is about the agent's own project, but a model can name any other folder
     (repo_path) without the user being asked; only a job's worker cannot. `acm config agents` says
     which agents may see a project's chats, and `acm config exclude` which folders none may.
+    Until those are set, every agent may see every project's.
   - nothing by itself: it imports no module for networks, and has git neither fetch nor push.
 
 It redacts:
@@ -3174,12 +3185,12 @@ LOOKING = r"""(?x)\s*(?:
 PLAN_DRAFT = r"(?:(?:\.claude|\.gemini.+).plans.[^/\\]+|session-state.[\w-]+.plan\.md)$"
 QUOTED = r"\"[^\"]*\"|'[^']*'"
 SHORT_OUTPUT = 800
-SCRIPT_CHARS = 50_000  # of a script or of an output that is searched
+SEARCHED_CHARS = 50_000  # of a script, or of an output
 ERROR_CHARS = 2000
 OUTPUT_WINDOW = 4000  # wide enough to hold a private key together with its heading
 WEB_TOOL = r"(?i:(?:google_)?web_?(?:fetch|search))$"
 LOOKING_TOOL = r"(?i)(?<![a-z])(?:get|list|read|find|view|query|snapshot|screenshot)|search|fetch"
-# A line in which a test runner or a compiler gives its verdict.
+# A line in which a test runner or a compiler says what failed: "FAIL: test_a", "2 errors".
 VERDICT = r"(?m)^(?:[- ]{0,8}FAIL|.{0,80}?\b[1-9]\d{0,5} (?:fail|errors?\b)).{0,120}$"
 
 
@@ -3208,8 +3219,10 @@ def command_event(
 
 def buried_verdict(output: str) -> str:
     """Return the last line that says what failed, if noise has pushed it out of sight."""
-    verdicts = re.findall(VERDICT, output[-SCRIPT_CHARS:].partition("\n")[2])
-    if not verdicts or verdicts[-1] in output[-SHORT_OUTPUT // 2 :]:
+    after_first_line = output[-SEARCHED_CHARS:].partition("\n")[2]  # which may have been cut
+    verdicts = re.findall(VERDICT, after_first_line)
+    always_shown = output[-SHORT_OUTPUT // 2 :]
+    if not verdicts or verdicts[-1] in always_shown:
         return ""
     return str(verdicts[-1]).strip()
 
@@ -4301,7 +4314,7 @@ class CodexParser:
         """Return the shell command in a call, or "". In code mode it stands in JavaScript."""
         if call["name"] == "exec":
             literal = r"""\bcmd["']?\s*:\s*(["'`])((?:\\.|(?!\1)[^\\])*)\1"""  # cmd: "make test"
-            found = re.findall(literal, get_str(call, "input")[:SCRIPT_CHARS])
+            found = re.findall(literal, get_str(call, "input")[:SEARCHED_CHARS])
             return "\n".join(self.javascript_text(text) for _, text in found)
         if call["name"] not in self.SHELL_TOOLS:
             return ""
@@ -4311,7 +4324,7 @@ class CodexParser:
     def steps(self, script: str) -> list[Json]:
         """Return the to-dos in a piece of JavaScript, whose strings may be quoted in any way."""
         pair = r"""\b(step|status)["']?\s*:\s*(["'`])((?:\\.|(?!\2)[^\\])*)\2"""
-        found = re.findall(pair, script[:SCRIPT_CHARS])
+        found = re.findall(pair, script[:SEARCHED_CHARS])
         steps = [self.javascript_text(text) for key, _, text in found if key == "step"]
         states = [text for key, _, text in found if key == "status"]
         return [{"step": step, "status": state} for step, state in zip(steps, states)]
@@ -4333,13 +4346,14 @@ class CodexParser:
         """Return the ending for an error, with the time at which a usage limit resets."""
         message = get_str(error, "message")
         resets = None
-        # try again at Jan 1st, 2030 12:00 AM
-        reset_time = r"try again at (?:(\w{3} \d+)\w\w(, \d{4}) )?(\d+:\d\d [AP]M)"
-        if said := re.search(reset_time, message):
+        # "try again at Jan 1st, 2030 12:00 AM", or on the same day "try again at 3:00 PM"
+        date = r"(?P<day>\w{3} \d+)\w\w(?P<year>, \d{4}) "
+        if said := re.search(rf"try again at (?:{date})?(?P<time>\d+:\d\d [AP]M)", message):
             today = time.strftime("%b %d, %Y", time.localtime(at or None))
-            day = said[1] + said[2] if said[1] else today
+            day = said["day"] + said["year"] if said["day"] else today
             with suppress(ValueError, OverflowError):
-                resets = int(time.mktime(time.strptime(f"{day} {said[3]}", "%b %d, %Y %I:%M %p")))
+                moment = time.strptime(f"{day} {said['time']}", "%b %d, %Y %I:%M %p")
+                resets = int(time.mktime(moment))
         is_limit = error.get("codex_error_info") == "usage_limit_exceeded"
         return error_ending(message, at, is_limit, resets)
 
@@ -9794,13 +9808,13 @@ class Exclusion:
         return False
 
     def has(self, chat: Chat) -> bool:
-        """Return whether a chat ran in an excluded folder, or in a parent of one that it edited."""
+        """Return whether a chat ran in an excluded folder, or ran above one and edited in it."""
         if self.has_folder(chat.folder, chat.touched):
             return True
-        within = [folder for folder in self.folders if chat.folder in parents(folder)]
-        if not within:
+        below_it = [folder for folder in self.folders if chat.folder in parents(folder)]
+        if not below_it:
             return False
-        scope = ChatScope(roots=within, trees=within)
+        scope = ChatScope(roots=below_it, trees=below_it)
         return Chats(self.store, scope, problems=[]).has_edited_here(chat)
 
 
@@ -12592,7 +12606,7 @@ class Jobs:
 
     def mark_collected(self, jobs: Iterable[Job]) -> None:
         """Note that the caller has these results. A cancelled call raises: nobody has seen them."""
-        self.call.frontend.pause(0)
+        self.call.frontend.pause(0)  # only for its check of that
         ended = [job for job in jobs if job.state not in ACTIVE and not job.collected]
         if ended:
             turns = [(job.id, job.turn) for job in ended]
@@ -16497,10 +16511,10 @@ class Restored:
     """What a restore did."""
 
     def __init__(self, notes: int, chats: int, previous: str, unmerged: list[str]) -> None:
-        self.notes = notes
+        self.notes = notes  # all that the backup has
         self.chats = chats  # that were missing here
         self.previous = previous  # the file that has the state before
-        self.unmerged = unmerged  # the jobs' work that stays, in words
+        self.unmerged = unmerged  # as "JOB (in FOLDER)", for each worktree that stays
 
 
 class Backups:
@@ -18916,6 +18930,7 @@ class Resumption:
         return Handoff(self.call, chat, transcript).result(self.about, warnings)
 
     def join_thread(self, chat: Chat, name: str) -> None:
+        """Give the chat a thread if it has none, and put the caller in it if it takes over."""
         call = self.call
         with call.db.optional(SOME_PATIENCE, self.report_not_taken_over), call.db.write():
             if self.takes_over:

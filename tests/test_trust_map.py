@@ -117,6 +117,11 @@ def test_every_way_of_redacting_is_in_the_map():
     assert {name for name in FUNCTIONS if name.startswith("redact")} <= names_under("redacts")
 
 
+def test_every_tool_that_a_model_has_is_in_the_map(connect):
+    listed = re.search(r"A model has only the tools: ([^.]+)", GUIDE)[1]
+    assert set(re.findall(r"\w+", listed)) - {"and"} == set(connect().tools())
+
+
 def test_every_name_in_the_guide_exists():
     defined = FUNCTIONS.keys() | set(re.findall(r"(?m)^(?:class )?([A-Z]\w+)", SOURCE))
     assert set(re.findall(r"`([\w.]+)`", GUIDE)) - defined == set()

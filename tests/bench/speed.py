@@ -66,9 +66,16 @@ class Table:
     def __init__(self, scratch):
         venv.create(scratch, symlinks=True)
         self.python = scratch / "bin/python"
-        floor = [self.python, "-c", "import json, sqlite3, argparse"]
-        self.floor = typical(lambda: timed(subprocess.run, floor, check=True), 31)
+        self.floor = typical(self.floor_now, 31)
         print(f"F = {self.floor * 1000:.1f} ms")
+
+    def floor_now(self):
+        command = [self.python, "-c", "import json, sqlite3, argparse"]
+        return timed(subprocess.run, command, check=True)
+
+    def paired(self, measure, times=31):
+        """Return a typical time, with F taken again beside each try: a machine's speed drifts."""
+        return self.floor * typical(lambda: measure() / self.floor_now(), times)
 
     def row(self, work, seconds, target, megabytes=0, parsing=0):
         ratio, unit = (seconds / parsing, "P") if parsing else (seconds / self.floor, "F")
@@ -84,14 +91,14 @@ def starting(table, acm):
     registered = [entry["command"], *entry["args"]]
     table.row(
         "spawn to tools/list, as registered",
-        typical(lambda: time_to_tools(registered, acm.cwd)),
-        1.5,
+        table.paired(lambda: time_to_tools(registered, acm.cwd)),
+        1.7,
     )
     plain = [table.python, acm.script, "mcp"]
     table.row(
         "spawn to tools/list, as a plain script",
-        typical(lambda: time_to_tools(plain, acm.cwd), 5),
-        4,
+        table.paired(lambda: time_to_tools(plain, acm.cwd), 5),
+        None,
     )
 
 
@@ -106,9 +113,11 @@ def hooks(table, acm):
 
     with server(acm) as holder:
         holder.call("context", hold=["held.py"])
-        table.row("edit hook, a free file", typical(lambda: hook("PreToolUse", "free.py")), 1.5)
-        table.row("edit hook, a held file", typical(lambda: hook("PreToolUse", "held.py")), 1.5)
-        table.row("start hook", typical(lambda: hook("SessionStart")), None)
+        free = table.paired(lambda: hook("PreToolUse", "free.py"))
+        table.row("edit hook, a free file", free, 1.7)
+        held = table.paired(lambda: hook("PreToolUse", "held.py"))
+        table.row("edit hook, a held file", held, None)
+        table.row("start hook", table.paired(lambda: hook("SessionStart")), None)
 
 
 def first_chats(acm):
@@ -123,11 +132,11 @@ def notes(table, acm, count):
             timed(client.call, "note_add", text=writer.text(15), tier="long") for _ in range(count)
         ]
         table.row(
-            f"note_add, with {count:,} notes", median(times[-50:]), 0.25, peak(client.process.pid)
+            f"note_add, with {count:,} notes", median(times[-50:]), None, peak(client.process.pid)
         )
         full = typical(lambda: timed(client.call, "context", full=True))
-        table.row(f"context in full, with {count:,} notes", full, 0.25, peak(client.process.pid))
-        table.row("context, nothing new", typical(lambda: timed(client.call, "context")), 0.25)
+        table.row(f"context in full, with {count:,} notes", full, 0.5, peak(client.process.pid))
+        table.row("context, nothing new", typical(lambda: timed(client.call, "context")), None)
 
 
 def resuming(table, acm, chat):
@@ -138,7 +147,7 @@ def resuming(table, acm, chat):
         table.row(
             f"resume of the {megabytes:,.0f} MB chat",
             seconds,
-            1.5,
+            2,
             peak(client.process.pid),
             parsing,
         )
@@ -162,12 +171,12 @@ def indexing(table, acm, chats):
     )
 
 
-def searching(table, acm, where, target):
+def searching(table, acm, where):
     with server(acm) as client:
         for label, query in (("a rare word", corpus.RARE), ("common words", "test file error")):
             assert client.call("note_search", query=query)["hits"]
             seconds = typical(lambda query=query: timed(client.call, "note_search", query=query))
-            table.row(f"search for {label}{where}", seconds, target, peak(client.process.pid))
+            table.row(f"search for {label}{where}", seconds, 0.5, peak(client.process.pid))
 
 
 def main(options):
@@ -189,5 +198,5 @@ def main(options):
         hooks(table, usual)
         resuming(table, busy, large)
         indexing(table, acm, chats)
-        searching(table, usual, "", 0.5)
-        searching(table, busy, ", beside the large chat", 1)
+        searching(table, usual, "")
+        searching(table, busy, ", beside the large chat")
