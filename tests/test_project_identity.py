@@ -194,7 +194,9 @@ def test_two_clones_that_had_one_path_in_turn_each_keep_their_own(
     for name in ("anna", "bert"):
         clone = Clone(acm, project, tmp_path / "starter")
         clone.acm("note", f"Written in {name}")
-        clone.chat = ClaudeChat(clone.folder, [{"user": f"Said in {name}"}], at=time.time()).id
+        chat = ClaudeChat(clone.folder, [{"user": f"Said in {name}"}], at=time.time())
+        time.sleep(max(chat.clock - time.time(), 0) + 0.02)  # its messages are dated a little ahead
+        clone.chat = chat.id
         if name == "anna":
             clone.folder = clone.folder.rename(tmp_path / name)
             clone.acm = acm.using(cwd=clone.folder)
