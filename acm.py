@@ -8068,14 +8068,12 @@ class Note(NamedTuple):
         )
 
 
-def viewpoint(call: Call) -> dict[str, str]:
-    """Return the project and the worktree from which notes are seen, as a query's named values.
+class Viewpoint:
+    """The project and worktree from which notes are seen. Outside any, only global ones are."""
 
-    Outside any project, only global notes are seen.
-    """
-    if call.has_no_project:
-        return {"project": "", "tree": GLOBAL}
-    return {"project": call.project, "tree": call.tree}
+    def __init__(self, call: Call) -> None:
+        self.project = "" if call.has_no_project else call.project
+        self.tree = GLOBAL if call.has_no_project else call.tree
 
 
 class Notes:
@@ -8106,7 +8104,7 @@ class Notes:
         self.db = call.db
 
     def _rows(self, query: str, **values: Any) -> list[sqlite3.Row]:
-        return self.db.rows(query, **viewpoint(self.call), now=time.time(), **values)
+        return self.db.rows(query, **vars(Viewpoint(self.call)), now=time.time(), **values)
 
     def _select(self, condition: str, **values: Any) -> list[Note]:
         rows = self._rows(f"SELECT * FROM notes WHERE {condition}", **values)
@@ -8424,7 +8422,7 @@ class Endings:
             SELECT note, successor, min(at) AS at, chat, reason FROM endings
             WHERE {column} = :id AND {self.COUNTS_HERE}
             GROUP BY note, successor ORDER BY successor = '', at"""
-        return self._parse(self.db.rows(query, id=note_id, **viewpoint(self.call)))
+        return self._parse(self.db.rows(query, id=note_id, **vars(Viewpoint(self.call))))
 
     def of(self, note_id: str) -> list[Ending]:
         """Return a note's endings. It has several if two clones have corrected it."""
@@ -8470,7 +8468,7 @@ class Endings:
         query = f"""
             SELECT DISTINCT note, successor FROM endings
             WHERE {self.COUNTS_HERE} AND successor != ''"""
-        links = self.db.rows(query, **viewpoint(self.call))
+        links = self.db.rows(query, **vars(Viewpoint(self.call)))
         successors = Counter(note for note, _ in links)
         forks = [note for note, count in successors.items() if count > 1]
         if not forks:
@@ -8858,7 +8856,7 @@ class Records:
 
     def find(self, record_id: str) -> Record:
         """Return a record of this project, or of none; or raise an error."""
-        project = viewpoint(self.call)["project"]
+        project = Viewpoint(self.call).project
         if record := first_of(self._select("id = ? AND project IN (?, '')", record_id, project)):
             return record
         problem = f"This project has no record {clip(record_id, 60)}."
@@ -8876,7 +8874,7 @@ class Records:
         call = self.call
         record = Record(
             id=new_id("r"),
-            project=viewpoint(call)["project"],
+            project=Viewpoint(call).project,
             chat=call.caller.chat,
             at=time.time(),
             type=kind,
