@@ -88,8 +88,8 @@ In acm's repository, a test fails if a function that runs, writes or deletes som
 here, or if the file gains a way to send. A class stands for all its methods. The functions in
 Basics, which only do as these ask, are left out.
 
-A model has only the tools: context, note_add, note_mark, note_search, read, chats, resume, record,
-delegate, delegate_wait and job. None of them erases memory or changes a setting.
+It gives a model these tools: context, note_add, note_mark, note_search, read, chats, resume,
+record, delegate, delegate_wait and job. None of them erases memory or changes a setting.
 
 It reads the project's files, the table of processes, the agents' settings, and the agents' chats.
 It looks at every chat on the machine as far as it must in order to tell whose project that is.
@@ -101,7 +101,7 @@ It runs:
     for a job. `Worktree.diff_to` and `Comparison.combined` have git compare plain files.
   - an agent, for `acm resume --in` (`become_agent`) or as a job's worker (`Worker.start`, after
     `OpenCodeRunner.major_version`). Models start and merge jobs with the tools delegate and job.
-    The agent asks the user before either, unless setup was given --trust-delegate.
+    Setup has the agent ask the user before either, unless it is given --trust-delegate.
     A worker keeps its agent's sandbox and checks, and acm answers none of its prompts. There are
     two exceptions, without which a worker cannot open the folder: Gemini CLI is told to trust it
     (--skip-trust), and so is Cursor (--trust --approve-mcps). They then follow that folder's own
@@ -3035,9 +3035,8 @@ class Transcript:
         unknown: int = 0,
     ) -> None:
         self.events = events
-        self.ended = (
-            ended  # done, limit, interrupted or unfinished; empty when these events do not say
-        )
+        # done, limit, interrupted or unfinished; empty when these events do not say
+        self.ended = ended
         self.updated = updated
         self.resets = resets  # when the usage limit that ended it does
         self.unknown = unknown  # how many records were not understood
@@ -7250,9 +7249,8 @@ class Clone:
     def __init__(self, checkout: Checkout, origin: str, birthmark: str, born: float) -> None:
         self.checkout = checkout
         self.origin = origin
-        self.birthmark = (
-            birthmark  # stays with the repository when it is moved, but not when it is copied
-        )
+        # stays with the repository when it is moved, but not when it is copied
+        self.birthmark = birthmark
         self.born = born
 
     @classmethod
@@ -13197,9 +13195,8 @@ class HeadMove:
 
     def __init__(self, commit: str, how: str) -> None:
         self.commit = commit
-        self.how = (
-            how  # as git logs it: "checkout: moving from main to fix", or "commit (amend): Plan"
-        )
+        # as git logs it: "checkout: moving from main to fix", or "commit (amend): Plan"
+        self.how = how
 
 
 class Worktree:
@@ -18205,14 +18202,12 @@ class Operation:
         # A worker may use one that acts only as deep as `max_depth` allows.
         self.effect = effect
         self.needs_project = needs_project  # otherwise it sees to that itself
-        self.workers_cannot = (
-            workers_cannot  # if a job's worker is refused: what it is told that it cannot do
-        )
+        # if a job's worker is refused: what it is told that it cannot do
+        self.workers_cannot = workers_cannot
         self.reads_chats = reads_chats  # so that the setting `agents` can refuse it
         # For the command line
-        self.summary = (
-            summary  # where the first words that a model is told would not do for a person
-        )
+        # where the first words that a model is told would not do for a person
+        self.summary = summary
         self.show = show
         self.refuses_json = refuses_json  # why --json is refused, if it is
 

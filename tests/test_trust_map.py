@@ -118,7 +118,7 @@ def test_every_way_of_redacting_is_in_the_map():
 
 
 def test_every_tool_that_a_model_has_is_in_the_map(connect):
-    listed = re.search(r"A model has only the tools: ([^.]+)", GUIDE)[1]
+    listed = re.search(r"It gives a model these tools: ([^.]+)", GUIDE)[1]
     assert set(re.findall(r"\w+", listed)) - {"and"} == set(connect().tools())
 
 
