@@ -2,7 +2,8 @@
 
 F is the time of `python -c "import json, sqlite3, argparse"` in an empty virtual environment, where
 no installed package slows it. P is the time to json.loads every line of the same transcripts. Short
-times are medians. Memory is the process's peak resident size.
+times are medians, and each start of a process is set against an F taken just after it. Memory is
+the process's peak resident size.
 """
 
 import json
