@@ -10,7 +10,7 @@ import importlib
 import json
 import marshal
 import os
-import select
+import selectors
 import shutil
 import signal
 import socket
@@ -100,7 +100,7 @@ class Fork:
         self.returncode = None
 
     def poll(self, timeout=0):
-        if self.returncode is None and select.select([self.news], [], [], timeout)[0]:
+        if self.returncode is None and readable([self.news], timeout):
             self.returncode = int(self.news.recv(20))
             self.news.close()
         return self.returncode
@@ -120,6 +120,14 @@ class Fork:
 
     def terminate(self):
         self.send_signal(signal.SIGTERM)
+
+
+def readable(files, timeout=None):
+    """Return those of the files that can be read. select() takes no descriptor above 1,023."""
+    with selectors.PollSelector() as selector:
+        for file in files:
+            selector.register(file, selectors.EVENT_READ)
+        return [key.fileobj for key, _ in selector.select(timeout)]
 
 
 def pipe():
@@ -164,7 +172,7 @@ def serve(channel):
     """Fork for each request. Return, in a fork, its descriptors; in the parent, none at the end."""
     forks = {}  # the pid and the socket of each, by a descriptor that shows its end
     while True:
-        ready = select.select([channel, *forks], [], [])[0][0]
+        ready = readable([channel, *forks])[0]
         if ready is not channel:
             report_end(*forks.pop(ready))
             os.close(ready)
