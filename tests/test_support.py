@@ -54,6 +54,13 @@ def test_a_sandbox_ends_its_detached_processes_and_no_others(tmp_path, project):
     assert process(neighbour)
 
 
+def test_a_detached_process_is_seen_even_in_the_middle_of_an_exec(sandbox):
+    restart = 'exec "$1" -c "$0" "$0" "$1"'
+    shell = sandbox.bin / "sh"
+    subprocess.run([shell, "-c", '"$@" &', "sh", shell, "-c", restart, restart, shell], cwd="/")
+    assert all(sandbox.processes() for _ in range(300))
+
+
 def test_cached_bytecode_runs_like_a_script(tmp_path):
     script = write(
         tmp_path / "echo.py", "import sys\nprint(__name__, __file__, sys.argv)\nsys.exit(3)\n"

@@ -21,6 +21,7 @@ TOOLS = (
     "touch", "tr", "true", "uname", "wc", "which",
 )  # fmt: skip
 POLL_SECONDS = 0.02
+KERNEL_THREAD = 0x200000  # a flag in /proc/PID/stat
 
 
 def throwaway_home(env=os.environ):
@@ -53,16 +54,19 @@ class Process(NamedTuple):
 
 
 def process(pid):
-    """Return the running process `pid`, or None when it is gone or a zombie. Linux only."""
+    """Return the running program `pid`, or None when it is gone or a zombie. Linux only."""
     folder = Path("/proc", str(pid))
-    try:
-        state, parent = (folder / "stat").read_bytes().rpartition(b")")[2].split()[:2]
-        command = os.fsdecode((folder / "cmdline").read_bytes()).replace("\0", " ").strip()
-        if state == b"Z":
-            return None
-        return Process(pid, int(parent), command, os.readlink(folder / "cwd"))
-    except (OSError, ValueError):
-        return None
+    with contextlib.suppress(OSError, ValueError):
+        while True:
+            status = (folder / "stat").read_bytes().rpartition(b")")[2].split()
+            state, parent, _, _, _, _, flags = status[:7]
+            if state == b"Z" or int(flags) & KERNEL_THREAD:
+                break
+            if line := (folder / "cmdline").read_bytes():
+                command = os.fsdecode(line).replace("\0", " ").strip()
+                return Process(pid, int(parent), command, os.readlink(folder / "cwd"))
+            time.sleep(0.001)  # it has no command line in the middle of an exec or an exit
+    return None
 
 
 def pids():
