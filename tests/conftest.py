@@ -27,9 +27,16 @@ def run_sandbox(tmp_path_factory):
 
 
 @pytest.fixture
-def sandbox_root(tmp_path_factory):
-    """Return a folder with a short path, for sockets, and no word that a search could match."""
-    return tmp_path_factory.mktemp(f"t{os.getpid()}-{next(TEST_NUMBERS)}", numbered=False)
+def sandbox_root(tmp_path_factory, request):
+    """Yield a folder with a short path, for sockets, and no word that a search could match.
+
+    Only a failed test's is kept. A run writes 1.7 GB, which is slow to delete once it is on disk.
+    """
+    root = tmp_path_factory.mktemp(f"t{os.getpid()}-{next(TEST_NUMBERS)}", numbered=False)
+    earlier_failures = request.session.testsfailed
+    yield root
+    if request.session.testsfailed == earlier_failures:
+        shutil.rmtree(root, ignore_errors=True)  # pytest later clears what a test made read-only
 
 
 @pytest.fixture(autouse=True)
