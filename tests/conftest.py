@@ -17,6 +17,8 @@ from support.standin import StandIn
 from support.warm import Launcher
 
 TEST_NUMBERS = itertools.count()  # pytest's own numbering lists every earlier test's folder
+RAM_FOLDER = "/dev/shm"  # the tests are a tenth quicker there than on a disk
+ROOM = 2 * 1024**3  # bytes
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -30,7 +32,7 @@ def run_sandbox(tmp_path_factory):
 def sandbox_root(tmp_path_factory, request):
     """Yield a folder with a short path, for sockets, and no word that a search could match.
 
-    Only a failed test's is kept. A run writes 1.7 GB, which is slow to delete once it is on disk.
+    Only a failed test's is kept: together they would take 1.7 GB.
     """
     root = tmp_path_factory.mktemp(f"t{os.getpid()}-{next(TEST_NUMBERS)}", numbered=False)
     earlier_failures = request.session.testsfailed
@@ -134,6 +136,17 @@ def pytest_addoption(parser):
     parser.addoption("--cold", action="store_true", help="start Python afresh for every command")
 
 
-def pytest_configure():
-    """Handle SIGINT: a run in a shell's background ignores it, and so would every child."""
+def pytest_configure(config):
+    # A run in a shell's background ignores SIGINT, and so would every child.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    is_hurried = config.option.workers > 1 and not config.option.cold
+    if is_hurried and can_hold_tests(RAM_FOLDER):
+        os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", RAM_FOLDER)
+
+
+def can_hold_tests(folder):
+    """Return whether a folder has room and lets programs run, as a container's may not."""
+    if not os.access(folder, os.W_OK):
+        return False
+    runs_programs = not os.statvfs(folder).f_flag & os.ST_NOEXEC
+    return runs_programs and shutil.disk_usage(folder).free > ROOM
