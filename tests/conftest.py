@@ -8,13 +8,15 @@ from contextlib import closing
 
 import pytest
 
+from support import samples
+from support.chats import ClaudeChat
 from support.cli import ACM, Cli
 from support.herdr import Herdr
 from support.mcp import Client
 from support.repos import make_repo
 from support.sandbox import Sandbox
 from support.standin import StandIn
-from support.warm import Launcher
+from support.warm import WARM_CHAT, Launcher
 
 TEST_NUMBERS = itertools.count()  # pytest's own numbering lists every earlier test's folder
 RAM_FOLDER = "/dev/shm"  # the tests are a tenth quicker there than on a disk
@@ -82,12 +84,18 @@ def project(sandbox, model_project):
 
 
 @pytest.fixture(scope="session")
-def launcher(run_sandbox, pytestconfig):
+def launcher(tmp_path_factory, pytestconfig):
     """Yield a Python that has acm loaded, or None under --cold."""
     if pytestconfig.option.cold:
         yield None
         return
-    with closing(Launcher(ACM)) as started:
+    with Sandbox(tmp_path_factory.mktemp("warm")) as place:
+        folder = make_repo(place.root / "trip")
+        samples.install(folder)
+        actions = [{"run": "make", "output": "boom", "exit": 2}, {"edit": "a.py"}]
+        turn = {"user": "Go to 京都. Never fly.", "assistant": "By train?", "actions": actions}
+        ClaudeChat(folder, [turn, turn], id=WARM_CHAT)
+    with closing(Launcher(ACM, folder, place.environment())) as started:
         yield started
 
 

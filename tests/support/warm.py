@@ -22,7 +22,19 @@ import time
 LAZY_IMPORTS = (
     "argparse difflib hashlib locale mmap shlex textwrap threading unicodedata urllib.parse uuid"
 )
-WARM_UP = (["note", "The key is in README.md"], ["context"], ["search", "the key"], ["chats"])
+AGENTS = ("codex", "claude", "cursor", "opencode", "gemini", "copilot")
+WARM_CHAT = "warm"
+WARM_UP = (
+    ["note", "The key is in README.md", "--tier", "long"],
+    ["note", "The key is never in 京都", "--tier", "long"],
+    ["share"],
+    ["context", "--hold", "README.md"],
+    ["search", "the key"],
+    ["chats"],
+    ["resume", WARM_CHAT],
+    ["setup", *AGENTS],
+    ["setup", "--remove"],
+)
 COMPILE = """\
 import marshal, sys
 with open(sys.argv[1], "rb") as file:
@@ -36,14 +48,19 @@ def configures_python(env):
 
 
 class Launcher:
-    """The warm process, as a test sees it."""
+    """The warm process, as a test sees it.
 
-    def __init__(self, script):
+    It warms up in the project. The home of `env` must hold a chat with the id WARM_CHAT.
+    """
+
+    def __init__(self, script, project, env):
         self.locale = [os.environ.get(name) for name in READ_AT_START]
         self.channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
             command = [sys.executable, "-I", "-S", "-B", __file__, script, str(theirs.fileno())]
-            self.process = subprocess.Popen(command, pass_fds=[theirs.fileno()])
+            self.process = subprocess.Popen(
+                command, cwd=project, env=env, pass_fds=[theirs.fileno()]
+            )
 
     def close(self):
         self.channel.close()
@@ -160,11 +177,10 @@ def warm_up(code, script):
     for name in LAZY_IMPORTS.split():
         importlib.import_module(name)
     main = loaded(code, script)["main"]
-    with tempfile.TemporaryDirectory() as folder, open(os.devnull, "w") as nowhere:
-        with contextlib.redirect_stdout(nowhere):
-            for command in WARM_UP:
-                main([*command, "--home", f"{folder}/state", "--repo", folder])
-        gc.collect()  # closes its databases
+    with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
+        for command in WARM_UP:
+            assert main(command) == 0, command
+    gc.collect()  # closes its databases
     tempfile.tempdir = None
 
 
@@ -224,10 +240,10 @@ def launch(script, descriptor):
     with socket.socket(fileno=int(descriptor)) as channel:
         descriptors = serve(channel)
     if descriptors:
-        code = main(become(*descriptors))
+        status = main(become(*descriptors))
         gc.collect()  # closes its databases, which is all of Python's slow exit that shows
         sys.stderr.flush()
-        os._exit(code)
+        os._exit(status)
 
 
 if __name__ == "__main__":
