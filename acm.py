@@ -127,6 +127,7 @@ It writes:
   - the user's working files, only to merge a job: `Merge`. A worker edits them by itself.
   - in the repository's .git, for a job with a worktree: commits, the branch acm/JOB, and git's
     entry for the worktree. The user's own branches and index stay. `working_state`, `Worktree`.
+    If there are untracked files, .git/config names settings for that worktree: `CommitGuard`.
   - the file that the user names, for a backup or a handoff: `BackupWriter`, `resume_command`.
   - this file's bytecode, in ~/.cache/acm.
   - private, short-lived copies of an index or a database, in the temporary folder: `check_out`,
@@ -12926,6 +12927,11 @@ def covering_path(name: str, paths: Collection[str]) -> str:
     return next((path for path in candidates if path in paths), "")
 
 
+def brought_into(tree: str) -> list[str]:
+    """Return the user's untracked files that a job's worktree was given. git ignores them there."""
+    return list(files_in(os.path.join(f"{tree}.start", "untracked")))
+
+
 def is_cache(tree: str, name: str) -> bool:
     """Return whether a file is in a folder that its maker has marked as safe to delete."""
     for folder in folders_of(name):
@@ -12999,7 +13005,8 @@ class Changes:
             return locate(self.tree).files()
         differing = ("--name-only", "--no-renames", "--ignore-submodules=dirty", self.head, "--")
         names = self.git.ask("diff", "-z", *differing, filters=True).split(NUL)[:-1]
-        return names + self.git.paths("ls-files", "--others", "--exclude-standard")
+        names += self.git.paths("ls-files", "--others", "--exclude-standard")
+        return names + brought_into(self.tree)
 
     def look(self, edited: Collection[str]) -> Changed:
         """Return what has changed. `edited` holds what the worker's edit tools say they wrote."""
@@ -13199,11 +13206,106 @@ class HeadMove:
         self.how = how
 
 
+def ignore_pattern(name: str) -> str:
+    """Return the pattern that matches one file, in git's rules for ignoring and for attributes."""
+    escaped = re.sub(r"[\\*?[]", r"\\\g<0>", name)
+    return "/" + re.sub(r"[ \t\r\n]", "[[:space:]]", escaped)
+
+
+class CommitGuard:
+    """Settings of one worktree under which git, whoever runs it, does not add certain files.
+
+    The files are ignored, so that `git add --all` passes them by. That gives way to --force and to
+    a `!` rule, so they also get a filter that fails. git has a link pass no filter, and lets the
+    repository's own, such as Git LFS, outrank ours. Such files are put outside a sparse checkout,
+    from where git 2.34 and later add nothing.
+    """
+
+    # A file is free once the user has committed it, and that commit has come to this worktree.
+    FILTER = (
+        "(git cat-file -e HEAD:%f || git cat-file -e MERGE_HEAD:%f) 2>/dev/null && exec cat; "
+        "echo acm: %f is an untracked file of the user. Add the others by name. >&2; false"
+    )
+
+    def __init__(self, store: Store, tree: str, side_folder: str) -> None:
+        self.tree = tree
+        self.git = Git(tree)
+        self.side_folder = side_folder
+        self.lock = store.path("git-config.lock")
+        self.section = f"includeIf.gitdir:**/worktrees/{os.path.basename(tree)}*"
+
+    @cached_property
+    def own_folder(self) -> str:
+        return git_folder(self.tree)
+
+    def put_up(self, names: Sequence[str]) -> None:
+        """Guard these files."""
+        patterns = [ignore_pattern(name) for name in names]
+        filtered = [f"{pattern} filter=acm" for pattern in patterns]
+        self.extend_rules("core.excludesFile", "ignore", patterns)
+        self.extend_rules("core.attributesFile", "attributes", filtered)
+        self.set("filter.acm.clean", self.FILTER)
+        self.set("filter.acm.smudge", "cat")
+        self.set("filter.acm.required", "true")
+        # git would read that file by itself under extensions.worktreeConfig, but many tools
+        # refuse a repository that has this extension.
+        settings = f"worktrees/{os.path.basename(self.own_folder)}/config.worktree"
+        with exclusive_lock(self.lock, PATIENCE):  # git fails at once if another job is writing
+            self.git.checked("config", "--local", f"{self.section}.path", settings)
+        if unfiltered := self.unfiltered(names):
+            self.leave_out_of_checkout(unfiltered)
+
+    def take_down(self, repository: str) -> None:
+        """Remove what the repository's own settings say of this worktree."""
+        with exclusive_lock(self.lock, PATIENCE):
+            Git(repository).ask("config", "--local", "--remove-section", self.section)
+
+    def set(self, key: str, value: str) -> None:
+        settings = os.path.join(self.own_folder, "config.worktree")
+        self.git.checked("config", "--file", settings, key, value)
+
+    def extend_rules(self, setting: str, name: str, lines: Sequence[str]) -> None:
+        """Point a setting at a copy of the user's own file of rules, with these lines added."""
+        usual = os.path.join(folder_from("XDG_CONFIG_HOME", ".config"), "git", name)
+        users = self.git.ask("config", "--path", setting) or usual
+        copy = os.path.join(self.side_folder, name)
+        write_atomic(copy, with_lines(read_bytes(resolve(users, self.tree)), lines))
+        self.set(setting, copy)
+
+    def unfiltered(self, names: Sequence[str]) -> list[str]:
+        """Return those of the files that would not pass through our filter."""
+        asking = ("check-attr", "-z", "--stdin", "filter")
+        answer = self.git.checked(*asking, data=os.fsencode(NUL.join(names)))
+        filters = answer.split(NUL)[2::3]  # for each file: its path, "filter", and the value
+        return [
+            name
+            for name, driver in zip(names, filters)
+            if driver != "acm" or os.path.islink(os.path.join(self.tree, name))
+        ]
+
+    def leave_out_of_checkout(self, names: Sequence[str]) -> None:
+        """Make the checkout sparse, if it is not, and put these files outside it."""
+        rules = os.path.join(self.own_folder, "info", "sparse-checkout")
+        included = b"/*"
+        if self.git.ask("config", "--bool", "core.sparseCheckout") == "true":
+            included = read_bytes(rules) or included
+        os.makedirs(os.path.dirname(rules), exist_ok=True)
+        write_atomic(rules, with_lines(included, [f"!{ignore_pattern(name)}" for name in names]))
+        self.set("core.sparseCheckout", "true")
+        self.set("core.sparseCheckoutCone", "false")  # which knows only folders
+        self.set("advice.updateSparsePath", "false")  # which tells how to add them all the same
+
+
+def with_lines(content: bytes, lines: Sequence[str]) -> bytes:
+    """Return a file's content with these lines after it."""
+    return content + os.fsencode("\n".join(["", *lines, ""]))
+
+
 class Worktree:
     """A job's own checkout, on its own branch.
 
     It starts from a commit of the user's tracked files. Their untracked files are copied in and
-    hidden from the worker's git, so that no commit holds them.
+    guarded, so that no commit holds them.
     """
 
     DIFF_BYTES = 50_000
@@ -13217,13 +13319,14 @@ class Worktree:
         self.side_folder = f"{self.path}.start"  # for what acm keeps beside the checkout
         self.originals = os.path.join(self.side_folder, "untracked")  # as they were
         self.ready_marker = os.path.join(self.side_folder, "opened")
+        self.guard = CommitGuard(store, self.path, self.side_folder)
 
     @staticmethod
     @contextmanager
     def untracked_set_aside(call: Call, job_ids: Sequence[str]) -> Iterator[None]:
         """Copy the caller's untracked files for each job, and keep them if the block succeeds."""
         folders = [call.store.path("worktrees", f"{job_id}.start") for job_id in job_ids]
-        names = list(untracked_files(call.tree)) if folders else []
+        names = [*untracked_files(call.tree), *brought_into(call.tree)] if folders else []
         try:
             for folder in folders:
                 copy_files(names, call.tree, private_folder(os.path.join(folder, "untracked")))
@@ -13236,7 +13339,7 @@ class Worktree:
     @cached_property
     def brought(self) -> list[str]:
         """The user's untracked files, which were brought into the checkout."""
-        return list(files_in(self.originals))
+        return brought_into(self.path)
 
     def open(self) -> None:
         """Make the checkout, unless it is ready. One that is only half made is made again.
@@ -13261,43 +13364,9 @@ class Worktree:
         adding = ("worktree", "add", "--force", "--force", "--quiet", *start)
         Git(self.job.tree).checked(*adding, filters=True)
         copy_files(self.brought, self.originals, self.path)
-        self.write_git_settings()
+        if self.brought:
+            self.guard.put_up(self.brought)
         write_atomic(self.ready_marker, b"")
-
-    def write_git_settings(self) -> None:
-        """Write settings under which git ignores the user's untracked files, and cannot add them.
-
-        Ignoring alone gives way to `git add --force`, and to a `!` rule in .gitignore.
-        """
-        escaped = (re.sub(r"[\\*?[]", r"\\\g<0>", name) for name in self.brought)
-        patterns = ["/" + re.sub(r"[ \t\r\n]", "[[:space:]]", name) for name in escaped]
-        filtered = [f"{pattern} filter=acm" for pattern in patterns]
-        refusal = "acm: %f is an untracked file of the user. Add the others by name."
-        settings = {
-            "core.excludesFile": self.extend_rules("core.excludesFile", "ignore", patterns),
-            "core.attributesFile": self.extend_rules("core.attributesFile", "attributes", filtered),
-            "filter.acm.clean": f"echo {refusal} >&2; false",
-            "filter.acm.smudge": "cat",
-            "filter.acm.required": "true",
-        }
-        for key, value in settings.items():
-            Git(self.side_folder).checked("config", "--file", "config", key, value)
-
-    def extend_rules(self, setting: str, name: str, lines: Sequence[str]) -> str:
-        """Return a copy of the user's own file of rules for git, with these lines added."""
-        usual = os.path.join(folder_from("XDG_CONFIG_HOME", ".config"), "git", name)
-        users = self.git.ask("config", "--path", setting) or usual
-        copy = os.path.join(self.side_folder, name)
-        write_atomic(copy, read_bytes(users) + os.fsencode("\n".join(["", *lines, ""])))
-        return copy
-
-    def worker_variables(self) -> dict[str, str]:
-        """Return the variable that gives those settings to git in this worktree alone.
-
-        GIT_CONFIG_KEY_0 would not do: Codex can strip it, as if it were a secret.
-        """
-        condition = f"includeIf.gitdir:**/worktrees/{self.job.id}*.path"
-        return git_variable((condition, os.path.join(self.side_folder, "config")))
 
     def seal(self) -> str:
         """Commit the job's work to its branch, and return the start of its diff, redacted."""
@@ -13470,6 +13539,7 @@ class Worktree:
             repository = self.job.tree
         Git(repository).ask("worktree", "remove", "--force", "--force", self.path)
         Git(repository).ask("branch", "--delete", "--force", self.branch)
+        self.guard.take_down(repository)
         remove_folder(self.path)
         remove_folder(self.side_folder)
 
@@ -14072,8 +14142,6 @@ def worker_environment(store: Store, job: Job) -> dict[str, str]:
         is_for_outer_job = outer_job and outer_job in value
         if not (name in dropped or is_for_outer_job or re.fullmatch(PANE_VARIABLES, name)):
             env[name] = value
-    if job.task.worktree:
-        env |= Worktree(store, job).worker_variables()
     env["PWD"] = job.folder(store)  # OpenCode goes by it
     return env | store.variables() | {"ACM_JOB": job.id}
 

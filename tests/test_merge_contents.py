@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from support import standin as do
-from support.merging import delegated, files_of
+from support.merging import delegated, files_of, merged
 from support.repos import commit, git, make_repo, write
 
 LINES = "".join(f"line {number}\n" for number in range(20))
@@ -17,12 +17,6 @@ LOCAL = ("-c", "protocol.file.allow=always")
 @pytest.fixture(autouse=True)
 def idle_worker(standin):
     standin("codex")
-
-
-def merged(acm, job):
-    (result,) = acm.json("job", job, "merge")["jobs"]
-    assert result["merged"]
-    return result
 
 
 def assert_kept(acm, job, theirs, words):
@@ -280,116 +274,10 @@ def test_an_amended_commit_is_no_reason_to_keep_a_worktree(acm):
 def test_a_copy_is_kept_of_an_untracked_file_that_the_job_deleted(acm, project):
     write(project / "prod.env", "the only copy\n")
     job, theirs = delegated(acm)
-    git(theirs, "clean", "--force")
+    git(theirs, "clean", "--force", "-x")
     (notice,) = merged(acm, job)["kept"]
     assert not (project / "prod.env").exists()
     assert Path(notice.partition(": see ")[2], "prod.env").read_text() == "the only copy\n"
-
-
-# The user's untracked files
-
-
-@pytest.mark.parametrize("name", ["prod.env", "a [b]*.env", "#odd "])
-def test_an_untracked_file_enters_no_commit_whatever_the_worker_commits(
-    acm, standin, project, name
-):
-    secret = git(project, "hash-object", write(project / name, "KEY=made-up\n"))
-    steps = (
-        do.run("echo Day 1 > plan.md; git add --all; git commit -qm Plan"),
-        do.run(f"cp './{name}' copy.env"),
-    )
-    standin("claude", *steps)
-    (job,) = acm.json("delegate", "claude", "Work", "--worktree")["jobs"]
-    assert git(project, "ls-tree", "--name-only", job["branch"]).split() == ["README.md", "plan.md"]
-    assert subprocess.run(["git", "cat-file", "-e", secret], cwd=project).returncode
-
-
-def test_an_untracked_file_that_was_renamed_and_edited_is_not_committed(acm, standin, project):
-    write(project / "diary.txt", "private\n")
-    standin("claude", do.run("mv diary.txt notes.md; echo more >> notes.md"))
-    (job,) = acm.json("delegate", "claude", "Work", "--worktree")["jobs"]
-    assert git(project, "ls-tree", "--name-only", job["branch"]) == "README.md"
-    merged(acm, job["id"])
-    assert (project / "notes.md").read_text() == "private\nmore\n"
-
-
-def test_a_worker_that_cleans_away_ignored_files_deletes_only_the_untracked_ones_that_it_names(
-    acm, standin, project
-):
-    for name in ("thesis.md", "old.md"):
-        write(project / name, "mine\n")
-    standin("claude", do.run("git clean -fdXq; rm -f old.md"))
-    (job,) = acm.json("delegate", "claude", "Work", "--worktree")["jobs"]
-    assert job["files"] == ["old.md"]
-    merged(acm, job["id"])
-    assert sorted(files_of(project)) == ["README.md", "thesis.md"]
-
-
-NO_RULE, EXCEPTION, ALLOW_LIST = "*.log\n", "*.env\n!/[as]*.env\n", "*\n!*.*\n"
-
-
-@pytest.mark.parametrize(
-    "name, rules, command",
-    [
-        ("staging.env", EXCEPTION, "git add --all"),
-        ("a [b]\t*.env", ALLOW_LIST, "git add --all"),
-        ("a [b]\t*.env", NO_RULE, "git add --all --force"),
-        ("staging.env", EXCEPTION, "git reset --hard; git switch -c side; git add ."),
-        ("staging.env", NO_RULE, "git add --intent-to-add --force .; git commit -qam All"),
-        ("staging.env", ALLOW_LIST, "git stash --all"),
-    ],
-)
-def test_no_rule_or_flag_lets_an_untracked_file_into_git(
-    acm, standin, project, name, rules, command
-):
-    commit(project, {".gitignore": rules})
-    secret = git(project, "hash-object", write(project / name, "KEY=made-up\n"))
-    standin("claude", do.run(f"echo Day 1 > plan.md; {command}; git commit -qm Plan"))
-    (job,) = acm.json("delegate", "claude", "Work", "--worktree")["jobs"]
-    assert subprocess.run(["git", "cat-file", "-e", secret], cwd=project).returncode
-    assert ".env" not in git(project, "log", "--all", "--name-only")
-    merged(acm, job["id"])
-    assert (project / "plan.md").read_text() == "Day 1\n"
-    assert (project / name).read_text() == "KEY=made-up\n"
-
-
-def test_a_worker_is_told_why_it_cannot_add_one_and_can_commit_its_own_files(acm, standin, project):
-    commit(project, {".gitignore": "*\n!*.*\n"})
-    write(project / "my notes.md", "private\n")
-    adding = do.run("echo Day 1 > my_notes.md; git add --all")
-    worker = standin("claude", adding, do.run("git add my_notes.md && git commit -qm Plan"))
-    (job,) = acm.json("delegate", "claude", "Work", "--worktree")["jobs"]
-    assert "acm: my notes.md is an untracked file of the user" in worker.runs[0].ran[0]["output"]
-    assert git(project, "log", "-1", "--format=%s", job["branch"]) == "Plan"
-
-
-def test_the_users_own_attributes_still_hold_for_the_worker(acm, standin, home):
-    write(home / ".config/git/attributes", "*.md text")
-    worker = standin("claude", do.run("git check-attr text README.md"))
-    acm("delegate", "claude", "Work", "--worktree")
-    assert worker.runs[0].ran[0]["output"].strip() == "README.md: text: set"
-
-
-def test_a_worker_that_drops_acms_settings_and_commits_one_is_reported(acm, standin, project):
-    write(project / "prod.env", "KEY=made-up\n")
-    standin("claude", do.run("unset GIT_CONFIG_PARAMETERS; git add prod.env; git commit -qm All"))
-    (job,) = acm.json("delegate", "claude", "Work", "--worktree")["jobs"]
-    assert "committed your untracked prod.env" in job["warnings"][0]
-
-
-def test_the_users_own_ignore_rules_still_hold_for_the_worker(acm, standin, home):
-    write(home / ".config/git/ignore", "*.swp")
-    worker = standin("claude", do.run("touch a.swp b.md; git status --porcelain"))
-    acm("delegate", "claude", "Work", "--worktree")
-    assert worker.runs[0].ran[0]["output"].strip() == "?? b.md"
-
-
-def test_an_edit_of_an_untracked_file_is_in_the_jobs_diff(acm, standin, project):
-    write(project / "draft.md", "Day 1\n")
-    standin("claude", do.edit("draft.md", "Day 1\nDay 2\n"))
-    (job,) = acm.json("delegate", "claude", "Work", "--worktree")["jobs"]
-    assert job["files"] == ["draft.md"]
-    assert job["diff"] == "Untracked: draft.md\n@@ -1 +1,2 @@\n Day 1\n+Day 2"
 
 
 # Unmerged work is named

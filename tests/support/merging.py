@@ -64,6 +64,13 @@ def delegated(acm):
     return job["id"], Path(job["worktree"])
 
 
+def merged(acm, job):
+    """Merge a job, and return its result."""
+    (result,) = acm.json("job", job, "merge")["jobs"]
+    assert result["merged"]
+    return result
+
+
 class Trial:
     """One repository and one job.
 
