@@ -13526,7 +13526,9 @@ class Worktree:
     def stashes(self) -> list[str]:
         """Return the stashes that were made on a branch which the worker has been on."""
         visited = [move.how.split()[-1] for move in self.moves if move.how.startswith("checkout: ")]
-        marks = [f" {branch}:" for branch in (self.branch, *visited)]
+        # An older git, such as 2.34, names a branch only from its last slash on.
+        branches = [self.branch, *visited]
+        marks = [f" {name}:" for name in (*branches, *map(os.path.basename, branches))]
         lines = self.git_lines("stash", "list", "--format=%gd %gs")
         return [line.partition(" ")[0] for line in lines if any(mark in line for mark in marks)]
 

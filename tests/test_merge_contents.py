@@ -217,6 +217,20 @@ def test_what_the_worker_stashed_is_named(acm, branch):
     assert_kept(acm, job, theirs, "stash@{0}")
 
 
+def test_a_stash_is_named_though_an_older_git_left_out_the_start_of_its_branch(acm):
+    job, theirs = delegated(acm)
+    write(theirs / "README.md", "set aside\n")
+    git(
+        theirs,
+        "stash",
+        "store",
+        "--message",
+        f"WIP on {job}: Start",
+        git(theirs, "stash", "create"),
+    )
+    assert_kept(acm, job, theirs, "stash@{0}")
+
+
 @pytest.mark.parametrize(
     "name, then", [("README.md", "echo final > README.md"), ("new plan.md", "rm 'new plan.md'")]
 )
