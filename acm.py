@@ -469,18 +469,21 @@ def fit_result(result: Json, room: int) -> Json:
     too_small_to_cut = 50
     result = dict(result)
     while (excess := json_size(result) - room) > 0:
-        cuttable = (key for key, value in result.items() if isinstance(value, (str, list)))
+        kinds = (str, list)
+        cuttable = [key for key, value in result.items() if isinstance(value, kinds)]
         key = max(cuttable, key=lambda key: json_size(result[key]))
         value = result[key]
         if json_size(value) < too_small_to_cut:
             break
-        keep = max(json_size(value) - excess - 20, json_size(value) // 2) - len("[]")
+        size = json_size(value)
+        keep = max(size - excess - 20, size // 2) - len("[]")
         if isinstance(value, str):
             result[key] = clip(value, keep)
         else:
             result[key] = take_within(value, keep)
         cut = result.get("cut", {})
-        result["cut"] = cut | {key: cut.get(key, 0) + len(value) - len(result[key])}
+        dropped = len(value) - len(result[key])
+        result["cut"] = cut | {key: cut.get(key, 0) + dropped}
     return drop_empty(**result)
 
 
@@ -551,7 +554,8 @@ def wait_until(check: Callable[[], bool], seconds: float, interval: float = 0.05
 
 def midnight() -> datetime:
     """Return the start of today, in local time."""
-    return datetime.fromtimestamp(time.time()).replace(hour=0, minute=0, second=0, microsecond=0)
+    now = datetime.fromtimestamp(time.time())
+    return now.replace(hour=0, minute=0, second=0, microsecond=0)
 
 
 # ---- Secrets -------------------------------------------------------------------------------------
@@ -728,7 +732,8 @@ class SecretFinder:
             r"(?:[^A-Za-z]{0,40}?[A-Za-z\d+/=]{0,16}[^A-Za-z]{0,40}?-----END [A-Z ]{0,40}-----)?"
         )
         if "PRIVATE KEY" in self.text:
-            yield from (Secret(*found.span()) for found in re.finditer(block, self.text))
+            for found in re.finditer(block, self.text):
+                yield Secret(*found.span())
 
     def long_runs(self) -> Iterator[Secret]:
         """Yield tokens such as ghp_…, and long random runs that are no hash, id or address."""
@@ -790,7 +795,8 @@ class SecretFinder:
 
     def is_password(self, value: str, found: re.Match[str], is_sure: bool) -> bool:
         """Return whether an assigned value is a password, rather than a word, a name or a label."""
-        is_variable = found["name"].isupper() and bool(re.match(r"\w+=", found[0]))
+        is_as_in_shell = bool(re.match(r"\w+=", found[0]))
+        is_variable = found["name"].isupper() and is_as_in_shell
         is_label = re.search("(?i)passw|secret|example|your", value) and not re.search(r"\d", value)
         if len(value) < 4 or is_label or (" " in value and not is_variable):
             return False
@@ -807,7 +813,8 @@ class SecretFinder:
             reach = after + self.REACH
         else:
             reach = min(after + self.REACH, following)
-        for found in re.compile(self.VALUE).finditer(self.text, after, reach + 300):
+        find_values = re.compile(self.VALUE).finditer
+        for found in find_values(self.text, after, reach + 300):
             if found.start() > reach:
                 return
             value = found[0].rstrip(".")
@@ -827,13 +834,16 @@ class SecretFinder:
 
     def named_afterwards(self, start: int, clue: str, is_password: bool) -> Iterator[Secret]:
         """Yield an opaque value that comes before its clue: use Vk7dQx2m as the admin password."""
-        naming = re.compile(self.NAMING).search(self.lowered, max(start - 30, 0), start)
+        find_naming = re.compile(self.NAMING).search
+        naming = find_naming(self.lowered, max(start - 30, 0), start)
         if not naming:
             return
         last_word = re.compile(rf"({self.VALUE})[\"'`]?$")
-        found = last_word.search(self.text, max(naming.start() - self.REACH, 0), naming.start())
+        earliest = max(naming.start() - self.REACH, 0)
+        found = last_word.search(self.text, earliest, naming.start())
         if found and self.is_secret(found[1], clue, "", is_password):
-            yield Secret(*found.span(1), is_certain=is_random(found[1][-60:]))
+            is_certain = is_random(found[1][-60:])
+            yield Secret(*found.span(1), is_certain=is_certain)
 
     def is_secret(self, value: str, clue: str, between: str, is_password: bool) -> bool:
         """Return whether a value near a clue is secret. `between` is the text before it."""
@@ -988,7 +998,8 @@ def app_data(name: str) -> str:
         "win32": folder_from("APPDATA", "AppData", "Roaming"),
         "darwin": os.path.join(user_home(), "Library", "Application Support"),
     }
-    return os.path.join(usual.get(sys.platform) or folder_from("XDG_CONFIG_HOME", ".config"), name)
+    folder = usual.get(sys.platform) or folder_from("XDG_CONFIG_HOME", ".config")
+    return os.path.join(folder, name)
 
 
 def fold_case(path: str) -> str:
@@ -999,7 +1010,8 @@ def fold_case(path: str) -> str:
 
 
 def is_inside(path: str, folder: str) -> bool:
-    return (fold_case(path) + os.sep).startswith(fold_case(folder).rstrip(os.sep) + os.sep)
+    start = fold_case(folder).rstrip(os.sep) + os.sep
+    return (fold_case(path) + os.sep).startswith(start)
 
 
 def from_home(path: str) -> str:
@@ -1027,7 +1039,8 @@ def relative_path(path: str, folder: str) -> str:
     """Return a path as seen from a folder that holds it, with forward slashes; else unchanged."""
     if not is_inside(path, folder):
         return path
-    return path[len(folder) :].strip(os.sep).replace(os.sep, "/") or "."
+    rest = path[len(folder) :].strip(os.sep)
+    return rest.replace(os.sep, "/") or "."
 
 
 def resolve(path: str, folder: str = "") -> str:
@@ -1339,7 +1352,8 @@ class Checkout:
         trees = [self.root, self.tree]
         if self.git:
             for entry in folder_entries(os.path.join(self.git, "worktrees")):
-                marker = resolve(read_text(os.path.join(entry.path, "gitdir")).strip(), entry.path)
+                recorded = read_text(os.path.join(entry.path, "gitdir"))
+                marker = resolve(recorded.strip(), entry.path)
                 if marker.endswith(".git"):
                     trees.append(os.path.dirname(marker))
         return unique(trees)
@@ -1356,7 +1370,8 @@ class Checkout:
             url = re.sub(r"^(?:\w+://)?(?:[^/]*@)?", "", found[1].strip())
         if url.startswith((".", "/")):
             return resolve(url, self.root)
-        return re.sub(r":(?:\d+/)?", "/", url).rstrip("/").removesuffix(".git").lower()
+        without_port = re.sub(r":(?:\d+/)?", "/", url)
+        return without_port.rstrip("/").removesuffix(".git").lower()
 
     def files(self) -> list[str]:
         """Return the files that git tracks or could; outside git, up to some thousands of them."""
@@ -1367,7 +1382,8 @@ class Checkout:
         files = []
         for folder, folders, names in os.walk(self.tree):
             folders[:] = [name for name in folders if name not in BULK_FOLDERS]
-            files += [relative_path(os.path.join(folder, name), self.tree) for name in names]
+            for name in names:
+                files.append(relative_path(os.path.join(folder, name), self.tree))
             if len(files) > most:
                 break
         return files
@@ -1408,7 +1424,8 @@ def locate(folder: str) -> Checkout:
 
 def is_no_project(folder: str) -> bool:
     """Return whether a folder is one where programs start when they have no project."""
-    return resolve(folder) in (os.path.realpath(user_home()), os.path.abspath(os.sep))
+    home = os.path.realpath(user_home())
+    return resolve(folder) in (home, os.path.abspath(os.sep))
 
 
 def branch_at(tree: str, moment: float) -> str:
@@ -1485,7 +1502,9 @@ LOADER = (
 
 def acm_command(python: str = "", script: str = "") -> list[str]:
     """Return the command that starts acm. -I keeps out the project's modules and PYTHONPATH."""
-    return [python or sys.executable, "-I", "-S", "-c", LOADER, script or os.path.abspath(__file__)]
+    python = python or sys.executable
+    script = script or os.path.abspath(__file__)
+    return [python, "-I", "-S", "-c", LOADER, script]
 
 
 def arguments_of_acm(line: str) -> str:
@@ -1524,7 +1543,8 @@ def find_program(name: str) -> list[str]:
     if not targets:
         problem = f"{path} is a batch file, which cannot take arguments safely."
         raise AcmError("unsupported", problem, "Use WSL for it.")
-    target = os.path.join(os.path.dirname(path), *targets[-1].split("\\"))
+    parts = targets[-1].split("\\")
+    target = os.path.join(os.path.dirname(path), *parts)
     if target.endswith(".exe"):
         return [target]
     return ["node", target]
@@ -1692,7 +1712,10 @@ def list_processes(pid: int = 0) -> list[Process]:
     which = ["-p", str(pid)] if pid else ["-ax"]
     no_zombie = r"(\d+) +(\d+) +(\d+) +[^Z ]\S* +(.*\S)"
     rows = ps_rows(no_zombie, "-o", "pid=,ppid=,pgid=,stat=,lstart=", *which)
-    return [Process(int(own), int(parent), int(group), birth) for own, parent, group, birth in rows]
+    processes = []
+    for own, parent, group, birth in rows:
+        processes.append(Process(int(own), int(parent), int(group), birth))
+    return processes
 
 
 def process_in_proc(pid: int) -> Process | None:
@@ -1701,7 +1724,8 @@ def process_in_proc(pid: int) -> Process | None:
         # 4242 (any name) STATE PARENT GROUP …, and as the 20th after the name, its start
         fields = read_text(f"/proc/{pid}/stat").rpartition(")")[2].split()
         if fields and fields[0] != "Z":
-            return Process(pid, parent=int(fields[1]), group=int(fields[2]), birth=fields[19])
+            parent, group = map(int, fields[1:3])
+            return Process(pid, parent, group, birth=fields[19])
     return None
 
 
@@ -3020,7 +3044,8 @@ class Chat(NamedTuple):
     def renamed(self, path: str) -> str:
         """Return a path as it is since the chat's folder was renamed, if it was."""
         if self.former and is_inside(path, self.former) and not os.path.exists(self.former):
-            return os.path.normpath(os.path.join(self.folder, relative_path(path, self.former)))
+            inner = relative_path(path, self.former)
+            return os.path.normpath(os.path.join(self.folder, inner))
         return path
 
 
@@ -3229,7 +3254,8 @@ def buried_verdict(output: str) -> str:
 
 def edit_events(paths: Iterable[str], at: float) -> list[Event]:
     """Return the events for an edit. An agent's own draft of a plan is no part of the work."""
-    return [Event("edit", path, at) for path in paths if not re.search(PLAN_DRAFT, path)]
+    edited = [path for path in paths if not re.search(PLAN_DRAFT, path)]
+    return [Event("edit", path, at) for path in edited]
 
 
 def call_events(tool: str, arguments: Any, output: str, at: float) -> list[Event]:
@@ -3244,7 +3270,8 @@ def call_events(tool: str, arguments: Any, output: str, at: float) -> list[Event
         result = LEFT_OUT
     else:
         result = output[:OUTPUT_WINDOW].strip()
-    return [Event("call", " ".join([tool, *given]), at, None, result)]
+    line = " ".join([tool, *given])
+    return [Event("call", line, at, None, result)]
 
 
 def attempt_event(arguments: Any, outcome: str, at: float) -> Event:
@@ -3461,7 +3488,8 @@ def last_value(path: str, key: str, marker: str = "") -> str:
     offset = find_last(path, f'"{marker or key}"'.encode())
     if offset < 0:
         return ""
-    text = read_bytes(path, 8 * KILOBYTE, offset).decode(errors="replace").partition("\n")[0]
+    following = read_bytes(path, 8 * KILOBYTE, offset)
+    text = following.decode(errors="replace").partition("\n")[0]
     found = re.search(rf'"{key}": ?"((?:[^"\\]|\\.)*)"', text)
     return json_text(found[1]) if found else ""
 
@@ -3527,7 +3555,8 @@ class CallerHints:
         """Return the caller, given each chat seen making this very call, and when; "" if unsure."""
         as_good_as_simultaneous = 2  # seconds
         # A run that was killed leaves its call unanswered for ever.
-        recent = [(at, chat) for at, chat in calls if at > time.time() - HOUR]
+        earliest = time.time() - HOUR
+        recent = [(at, chat) for at, chat in calls if at > earliest]
         latest = max((at for at, _ in recent), default=0)
         chats = unique(chat for at, chat in recent if latest - at < as_good_as_simultaneous)
         if len(chats) == 1:
@@ -3568,7 +3597,8 @@ class Agent:
         return os.path.join(self.root(), *parts)
 
     def installed(self) -> bool:
-        return os.path.isdir(self.root()) or bool(self.runner and self.runner.is_on_path())
+        has_program = bool(self.runner and self.runner.is_on_path())
+        return os.path.isdir(self.root()) or has_program
 
     def caller(self, hints: CallerHints) -> str:
         """Return the id of the chat that is calling, or "" if it cannot be told."""
@@ -3668,7 +3698,8 @@ class Reader:
         """Return the start of a chat, as far as its first prompt."""
         if self.reads_in_parts(chat):
             for line_count in (12, 50, 400):
-                part = Transcript.of(self.parse(islice(file_lines(chat.path), line_count), chat))
+                lines = islice(file_lines(chat.path), line_count)
+                part = Transcript.of(self.parse(lines, chat))
                 if part.opening():
                     return part
         return self.read(chat)
@@ -3690,7 +3721,9 @@ class Reader:
         if not self.reads_in_parts(chat) or chat.size < self.SMALL_CHAT:
             whole = self.read(chat)
             return ChatSummary.of(chat, whole, whole)
-        return ChatSummary.of(chat, self.head(chat), self.tail(chat, lambda part: part.ended))
+        head = self.head(chat)
+        tail = self.tail(chat, lambda part: part.ended)
+        return ChatSummary.of(chat, head, tail)
 
 
 class RunOptions:
@@ -3734,7 +3767,8 @@ def option_if_given(name: str, value: str) -> list[str]:
 
 def server_entry(command: Sequence[str], env: Mapping[str, str] | None = None) -> Json:
     """Return an MCP server as most agents' settings describe one."""
-    return drop_empty(command=command[0], args=list(command[1:]), env=env)
+    program, *arguments = command
+    return drop_empty(command=program, args=arguments, env=env)
 
 
 class RunOutput:
@@ -3919,7 +3953,8 @@ class Integration:
         settings = []
         for theirs, ours in self.hooks.items():
             entry = self.hook_entry(install.hook(self.agent.name, ours), ours)
-            settings.append(Setting(self.hook_file(install), "items", ("hooks", theirs), [entry]))
+            path = self.hook_file(install)
+            settings.append(Setting(path, "items", ("hooks", theirs), [entry]))
         return settings
 
     def hook_entry(self, line: str, event: str) -> Json:
@@ -4195,7 +4230,8 @@ class CodexParser:
             news = between_tags(message_text(item.get("content")), "subagent_notification")
             yield from self.report(get_str(parse_object(news), "status", "completed"), at)
         elif kind == "agent_message":
-            yield from self.report(message_text(item.get("content")).split("\nPayload:", 1)[-1], at)
+            message = message_text(item.get("content"))
+            yield from self.report(message.split("\nPayload:", 1)[-1], at)
         elif kind.endswith("_output") and call_id in self.calls:
             call, _ = self.calls.pop(call_id)
             yield from self.outcome(call, message_text(item.get("output")), at)
@@ -4388,7 +4424,8 @@ class CodexReader(Reader):
             folder = folders[path]
             sent = list(helpers[chat_id])
             for helper in sent:  # in the legacy form, a sub-agent's own sub-agents name only it
-                sent += [own for own in helpers.get(self.heads[helper].id, ()) if own not in sent]
+                its_own = helpers.get(self.heads[helper].id, ())
+                sent += [own for own in its_own if own not in sent]
             with collect_read_errors(problems, self.agent.name, path):
                 chat = file_chat(self.agent.name, chat_id, folder, path, sent, form=head.form)
                 former = head.folder if head.folder != folder else ""
@@ -4422,7 +4459,8 @@ class CodexReader(Reader):
     def indexed_folders(self) -> dict[str, str]:
         """Return each chat's folder by Codex's own index, which saves opening the files."""
         found = {}
-        for entry in sorted(folder_entries(self.agent.root()), key=lambda entry: entry.name):
+        entries = folder_entries(self.agent.root())
+        for entry in sorted(entries, key=lambda entry: entry.name):
             if re.fullmatch(r"state_\d+\.sqlite", entry.name):
                 with suppress(sqlite3.Error), closing(connect_read_only(entry.path)) as index:
                     for chat_id, folder in index.execute("SELECT id, cwd FROM threads"):
@@ -4540,7 +4578,8 @@ class CodexRunner(Runner):
     LONGEST_SPLIT = 20_000  # characters, past which shlex is too slow
 
     def arguments(self, run: RunOptions) -> list[str]:
-        entry = codex_entry(run.server, run.tools, []) | {"env": run.env, "required": True}
+        entry = codex_entry(run.server, run.tools, [])
+        entry |= {"env": run.env, "required": True}
         arguments = ["exec", "--json"]
         if run.read_only:
             arguments += ["-s", "read-only"]
@@ -4805,7 +4844,8 @@ class ClaudeParser:
         """Return whether any of a call's output would be kept."""
         if call.tool == "Bash":
             return not only_looks(get_str(call.arguments, "command"))
-        return call.tool not in ("Read", "Grep", "Glob") and not self.TOOLS.is_action(call.tool)
+        only_reads = call.tool in ("Read", "Grep", "Glob")
+        return not only_reads and not self.TOOLS.is_action(call.tool)
 
     def row(self, record: Json) -> None:
         """Add what one row holds to its turn."""
@@ -4888,7 +4928,10 @@ class ClaudeParser:
     def text_of(self, content: Any) -> str:
         """Return a message's text, without the blocks that an editor or Claude added."""
         blocks = get_list(content)
-        own = [block for block in blocks if not re.match(self.EDITOR_BLOCK, get_str(block, "text"))]
+        own = []
+        for block in blocks:
+            if not re.match(self.EDITOR_BLOCK, get_str(block, "text")):
+                own.append(block)
         return (get_str(content) or message_text(own)).strip()
 
     def prompt(self, text: str, record: Json, at: float) -> None:
@@ -5205,14 +5248,18 @@ class ClaudeReader(Reader):
 
         After /cd, Claude moves the file. After renaming a folder, people move its chats by hand.
         """
-        filed_under = fold_case(os.path.basename(os.path.dirname(path))[: self.SLUG_CHARS])
+        name = os.path.basename(os.path.dirname(path))
+        filed_under = fold_case(name[: self.SLUG_CHARS])
         if not first or fold_case(self.slug(first)) == filed_under:
             return first
         last = last_value(path, "cwd")
         candidates = [last_value(path, "relocatedCwd"), last, *parents(last)]
         if is_local_path(first) and not os.path.exists(first):
             candidates += scope.trees
-        return next((one for one in candidates if fold_case(self.slug(one)) == filed_under), first)
+        for folder in candidates:
+            if fold_case(self.slug(folder)) == filed_under:
+                return folder
+        return first
 
     def parse(self, lines: Iterable[bytes], chat: Chat) -> Iterator[Happening]:
         return ClaudeParser(has_helper_files=bool(chat.helpers)).read(lines)
@@ -5661,7 +5708,8 @@ class OpenCodeReader(Reader):
             if kind:
                 yield from self.parser.row(kind, parse_object(data))
             else:
-                parts = [parse_object(row[0]) for row in db.execute(parts_query, (message_id,))]
+                rows = db.execute(parts_query, (message_id,))
+                parts = [parse_object(row[0]) for row in rows]
                 yield from self.parser.message(parse_object(data), parts)
 
     def helper_edits(self, chat: Chat, since: float = 0) -> list[Event]:
@@ -5774,9 +5822,13 @@ class OpenCodeIntegration(Integration):
         names = ["opencode.jsonc", "opencode.json"]
         if not install.project:
             names.append("config.json")
-        files = [os.path.join(install.project or self.agent.root(), name) for name in names]
-        settings += [Setting(file, "key", ("mcp", "acm"), None) for file in files if file != path]
-        settings += [Setting(file, "key", ("mcp", "servers", "acm"), None) for file in files]
+        folder = install.project or self.agent.root()
+        files = [os.path.join(folder, name) for name in names]
+        for file in files:
+            if file != path:
+                settings.append(Setting(file, "key", ("mcp", "acm"), None))
+        for file in files:
+            settings.append(Setting(file, "key", ("mcp", "servers", "acm"), None))
         return settings
 
 
@@ -6004,7 +6056,8 @@ class CursorReader(Reader):
 
     def slug(self, path: str) -> str:
         """Return Cursor's name for a path: /Work/my_app is work-my-app."""
-        return re.sub(r"[^a-z0-9]+", "-", path.lower()).strip("-").removeprefix("private-")
+        dashed = re.sub(r"[^a-z0-9]+", "-", path.lower())
+        return dashed.strip("-").removeprefix("private-")
 
     def transcripts(self, scope: ChatScope) -> Iterator[tuple[str, os.DirEntry[str]]]:
         """Yield each transcript's file or folder that may be a scope's, after its slug."""
@@ -6026,7 +6079,8 @@ class CursorReader(Reader):
         else:
             path = entry.path
         start = read_bytes(path, 64 * KILOBYTE).decode(errors="replace")
-        other = known.get(chat_id, Chat(self.agent.name, chat_id, "", 0, ""))
+        blank = Chat(self.agent.name, chat_id, "", 0, "")
+        other = known.get(chat_id, blank)
         has_prompt = re.search(r'"role": ?"user"|^\ufeff?user:', start)
         is_poorer_copy = suffix == ".txt" and other.path.endswith(".jsonl")
         if not has_prompt or is_poorer_copy:
@@ -6052,7 +6106,8 @@ class CursorReader(Reader):
             if self.slug(path) == slug and os.path.isabs(path):
                 return str(path)
         folders = self.folders_named(slug, os.path.abspath(os.sep))
-        if len({locate(folder).root for folder in folders}) > 1 and any(map(scope.owns, folders)):
+        roots = {locate(folder).root for folder in folders}
+        if len(roots) > 1 and any(map(scope.owns, folders)):
             raise UnreadableChat(f"it does not say which of {' and '.join(folders)} it belongs to")
         folders += [tree for tree in scope.trees if self.slug(tree) == slug]
         return first_of(folders) or ""
@@ -6135,7 +6190,8 @@ class CursorReader(Reader):
         readable = """
             SELECT data FROM blobs WHERE CAST(substr(data, 1, 1) AS TEXT) = '{' ORDER BY rowid"""
         if db.execute(f"{readable} LIMIT 1").fetchone():
-            yield from CursorParser().read(parse_object(row[0]) for row in db.execute(readable))
+            rows = db.execute(readable)
+            yield from CursorParser().read(parse_object(row[0]) for row in rows)
         elif db.execute("SELECT 1 FROM blobs").fetchone():
             if meta.get("blobEncryptionKey"):
                 raise UnreadableChat("it is encrypted")
@@ -6295,7 +6351,8 @@ class Cursor(Agent):
         """Return the folder that a variable names, as the editor starts servers at home."""
         given = os.environ.get("WORKSPACE_FOLDER_PATHS", "")  # one path, a JSON list, or a,b
         in_json = map(get_str, get_list(parse_value(given)))
-        return first_of(filter(os.path.isdir, [given, *in_json, *given.split(",")])) or ""
+        candidates = [given, *in_json, *given.split(",")]
+        return first_of(filter(os.path.isdir, candidates)) or ""
 
 
 # ---- Gemini CLI ----------------------------------------------------------------------------------
@@ -6336,7 +6393,9 @@ class GeminiParser:
             while rewound in self.messages:
                 self.messages.popitem()
         elif isinstance(all_messages, list):
-            self.messages = {get_str(one, "id"): list(self.message(one)) for one in all_messages}
+            self.messages = {}
+            for message in all_messages:
+                self.messages[get_str(message, "id")] = list(self.message(message))
         elif get_any(record, "$patch", "removeIds"):
             # That means the originals, but the whole chat is wanted, so the copies go. Their ids
             # stay, as a rewind may name one.
@@ -6443,7 +6502,8 @@ class GeminiReader(Reader):
         for project in folder_entries(self.agent.path("tmp")):
             marked = read_text(os.path.join(project.path, ".project_root")).strip()
             # Older releases name it by its path's hash.
-            hashed = (one for one in [*scope.trees, *slugs] if project.name.startswith(digest(one)))
+            known = [*scope.trees, *slugs]
+            hashed = (one for one in known if project.name.startswith(digest(one)))
             folder = marked or folders.get(project.name) or first_of(hashed) or ""
             if scope.owns(folder):
                 yield from self.chats_in(os.path.join(project.path, "chats"), folder, problems)
@@ -6558,7 +6618,8 @@ class GeminiIntegration(Integration):
 
     def other_settings(self, install: Install) -> list[Setting]:
         """Return a policy that allows some tools, since `trust` can only allow them all."""
-        path = os.path.join(os.path.dirname(self.hook_file(install)), "policies", "acm.toml")
+        folder = os.path.dirname(self.hook_file(install))
+        path = os.path.join(folder, "policies", "acm.toml")
         rule = '[[rule]]\nmcpName = "acm"\ntoolName = {}\ndecision = "allow"\npriority = 100\n'
         policy = "\n".join(rule.format(to_toml(tool)) for tool in install.allowed)
         return [Setting(path, "file", (), policy)]
@@ -6595,7 +6656,8 @@ class Gemini(Agent):
 
     def caller(self, hints: CallerHints) -> str:
         """Return the chat in whose file this call stands by now, still marked as scheduled."""
-        chats = sorted(self.reader.chats(hints.scope, []), key=lambda chat: -chat.touched)
+        found = self.reader.chats(hints.scope, [])
+        chats = sorted(found, key=lambda chat: -chat.touched)
         callers = [chat for chat in chats[: self.LATEST] if self.is_calling(chat, hints)]
         return hints.pick((chat.touched, chat.id) for chat in callers)
 
@@ -6605,7 +6667,8 @@ class Gemini(Agent):
         records = map(parse_object, reversed(end.split(b"\n")[-self.LATEST :]))
         last = first_of(record for record in records if record.get("id"))
         wanted = {"name": f"mcp_acm_{hints.tool}", "args": hints.arguments, "status": "scheduled"}
-        return any(only(get_dict(call), *wanted) == wanted for call in get_list(last, "toolCalls"))
+        calls = get_list(last, "toolCalls")
+        return any(only(get_dict(call), *wanted) == wanted for call in calls)
 
 
 # ---- Copilot CLI and VS Code ---------------------------------------------------------------------
@@ -6769,7 +6832,8 @@ class CopilotRunner(Runner):
     prompt_flag = ("-i",)
 
     def arguments(self, run: RunOptions) -> list[str]:
-        config = {"mcpServers": {"acm": {"type": "local", **run.entry(), "tools": ["*"]}}}
+        entry = {"type": "local", **run.entry(), "tools": ["*"]}
+        config = {"mcpServers": {"acm": entry}}
         arguments = ["--output-format", "json", "--no-ask-user"]
         arguments += ["--additional-mcp-config", to_json(config), "--allow-tool", "acm"]
         if run.read_only:
@@ -6781,7 +6845,8 @@ class CopilotRunner(Runner):
     def variables(self, run: RunOptions) -> dict[str, str]:
         """Return what turns on assisted approval. --experimental would be saved in its settings."""
         name = "COPILOT_CLI_ENABLED_FEATURE_FLAGS"
-        return {name: ",".join(non_empty(os.environ.get(name, ""), "AUTO_APPROVAL"))}
+        flags = non_empty(os.environ.get(name, ""), "AUTO_APPROVAL")
+        return {name: ",".join(flags)}
 
     def follow(self, record: Json, output: RunOutput) -> Iterator[Happening]:
         output.chat = get_str(record, "sessionId") or output.chat
@@ -6830,20 +6895,23 @@ class CopilotIntegration(Integration):
     def server_setting(self, install: Install) -> Setting:
         if install.project:
             return shared_server_setting(install)
-        entry = {"type": "local", **server_entry(install.server(self.agent.name)), "tools": ["*"]}
+        command = install.server(self.agent.name)
+        entry = {"type": "local", **server_entry(command), "tools": ["*"]}
         return Setting(self.agent.path("mcp-config.json"), "key", ("mcpServers", "acm"), entry)
 
     def other_settings(self, install: Install) -> list[Setting]:
         return [copilot_guide(install)]
 
     def hook_file(self, install: Install) -> str:
-        return os.path.join(install.path(self.agent.root(), ".github"), "hooks", "acm.json")
+        folder = install.path(self.agent.root(), ".github")
+        return os.path.join(folder, "hooks", "acm.json")
 
     def hook_settings(self, install: Install) -> list[Setting]:
         shell = "powershell" if sys.platform == "win32" else "bash"
         hooks = {}
         for theirs, ours in self.hooks.items():
-            hooks[theirs] = [{"type": "command", shell: install.hook(self.agent.name, ours)}]
+            line = install.hook(self.agent.name, ours)
+            hooks[theirs] = [{"type": "command", shell: line}]
         content = json.dumps({"version": 1, "hooks": hooks}, indent=2) + "\n"
         return [Setting(self.hook_file(install), "file", (), content)]
 
@@ -6920,7 +6988,8 @@ class VSCodeIntegration(Integration):
 
     def server_setting(self, install: Install) -> Setting:
         path = install.path(self.agent.path("mcp.json"), ".vscode", "mcp.json")
-        entry = {"type": "stdio", **server_entry(install.server(self.agent.name), install.env)}
+        command = install.server(self.agent.name)
+        entry = {"type": "stdio", **server_entry(command, install.env)}
         return Setting(path, "key", ("servers", "acm"), entry)
 
     def other_settings(self, install: Install) -> list[Setting]:
@@ -7147,7 +7216,8 @@ class Call:
     @cached_property
     def scope(self) -> ChatScope:
         """The folders that are or were the project's."""
-        return self.projects.scope_of(self.project, self.checkout, os.path.abspath(self.folder))
+        folder = os.path.abspath(self.folder)
+        return self.projects.scope_of(self.project, self.checkout, folder)
 
     def tree_of(self, path: str) -> str:
         """Return the project's worktree that holds a path, or "" if none does."""
@@ -7474,7 +7544,8 @@ class Projects:
     def create(self, clone: Clone) -> str:
         """Return the id of a new project, named after a clone's folder."""
         project = new_id("p")
-        self.db.insert("projects", id=project, name=well_formed(os.path.basename(clone.root)))
+        name = well_formed(os.path.basename(clone.root))
+        self.db.insert("projects", id=project, name=name)
         return project
 
     def take_folder(self, tree: str, project: str, clone: Clone) -> None:
@@ -7522,7 +7593,8 @@ class Projects:
             former = self.owner("inode", shared.earlier.birthmark)
             self.record_former(shared.path, former, until=shared.later.born)
         if leaving:
-            self.db.update("projects", project, name=well_formed(os.path.basename(staying[0].root)))
+            name = well_formed(os.path.basename(staying[0].root))
+            self.db.update("projects", project, name=name)
         for own, origin in origins.items():
             if origin:
                 self.join_origin(own, origin)
@@ -7542,7 +7614,8 @@ class Projects:
     def untangle(self, project: str, shared: SharedPath) -> None:
         """File what the earlier clone wrote at a shared path under its present folder."""
         earlier = shared.earlier
-        ProjectRows(self.db, project).refile(shared.path, earlier.root, before=shared.later.born)
+        rows = ProjectRows(self.db, project)
+        rows.refile(shared.path, earlier.root, before=shared.later.born)
         leaving = "DELETE FROM aliases WHERE kind = 'tree' AND name = ?"
         self.db.run(leaving, f"{earlier.birthmark} {shared.path}")
 
@@ -7776,7 +7849,8 @@ class Threads:
             if not thread and re.fullmatch(r"t_\w+", wanted):
                 problem = f"This project has no thread {wanted}."
                 raise AcmError("not_found", problem, self.HOW_TO_LIST)
-            self.join(self.call.caller.chat, thread.id if thread else self.start(redact(wanted)))
+            thread_id = thread.id if thread else self.start(redact(wanted))
+            self.join(self.call.caller.chat, thread_id)
 
     def close_own(self) -> None:
         """Release the caller's holds, and close its thread. A worker's is its caller's to close."""
@@ -7913,7 +7987,8 @@ class Holds:
         holds = []
         for held_in, path, chat, lease in rows:
             if chat in recent and lease in served:
-                holds.append(Hold(held_in, path, ChatKey(chat), sessions.job_of(self.db, chat)))
+                job = sessions.job_of(self.db, chat)
+                holds.append(Hold(held_in, path, ChatKey(chat), job))
         return holds
 
     def in_the_way(self, paths: Sequence[str], tree: str) -> list[Hold]:
@@ -7940,8 +8015,9 @@ class Holds:
         """Return a path relative to the worktree. It is given so, or from the working folder."""
         tree = self.call.tree
         path = typed_path(given, self.call.checkout.folder)
-        if not os.path.lexists(path) and os.path.lexists(resolve(given, tree)):
-            path = resolve(given, tree)
+        from_top = resolve(given, tree)
+        if not os.path.lexists(path) and os.path.lexists(from_top):
+            path = from_top
         if not given.strip() or not is_inside(path, tree):
             problem = f"{clip(given, 200)!r} is not a path in this worktree, {tree}."
             raise AcmError("outside_project", problem)
@@ -7956,7 +8032,8 @@ class Holds:
                 return busy
             call.sessions.update_own(seen=time.time())
             stored = self.db.column("SELECT path FROM holds WHERE tree = ?", call.tree)
-            self.delete(set(stored) - {hold.path for hold in self.live(call.tree)})
+            live = {hold.path for hold in self.live(call.tree)}
+            self.delete(set(stored) - live)
             for path in paths:
                 self.add(call.tree, path)
         return []
@@ -8103,7 +8180,8 @@ class Notes:
         self.db = call.db
 
     def _rows(self, query: str, **values: Any) -> list[sqlite3.Row]:
-        return self.db.rows(query, **vars(Viewpoint(self.call)), now=time.time(), **values)
+        seen_from = vars(Viewpoint(self.call))
+        return self.db.rows(query, **seen_from, now=time.time(), **values)
 
     def _select(self, condition: str, **values: Any) -> list[Note]:
         rows = self._rows(f"SELECT * FROM notes WHERE {condition}", **values)
@@ -8138,7 +8216,8 @@ class Notes:
             SELECT * FROM notes WHERE {self.AMONG}
             AND (expires IS NULL OR expires > :now) AND id NOT IN (SELECT note FROM endings)
             AND (NOT foreign_born OR id IN (SELECT note FROM listings))"""
-        return [Note.of(row) for row in self.db.rows(query, ids=to_json(ids), now=time.time())]
+        rows = self.db.rows(query, ids=to_json(ids), now=time.time())
+        return [Note.of(row) for row in rows]
 
     def live_ids(self) -> set[str]:
         return {row["id"] for row in self._rows(f"SELECT id FROM notes WHERE {self.LIVE}")}
@@ -8286,7 +8365,8 @@ class Notes:
     def earlier_try(self, draft: Note, olds: Sequence[Note]) -> Note | None:
         """Return the note that this very request has already added, if it is a retry."""
         query = "SELECT id FROM notes WHERE hash = ? LIMIT ?"
-        for twin in self.live_among(self.db.column(query, digest(draft.text), LIST_ITEMS)):
+        same_text = self.db.column(query, digest(draft.text), LIST_ITEMS)
+        for twin in self.live_among(same_text):
             if draft.chat.is_identified:
                 is_same_author = twin.chat == draft.chat
             else:
@@ -8316,7 +8396,8 @@ class Notes:
         with self.db.write():
             if call.endings.state_of(note) != "retracted":
                 call.endings.end(note, reason=reason)
-                call.threads.log(call.sessions.own().thread or note.thread, "retracted", note.id)
+                thread = call.sessions.own().thread or note.thread
+                call.threads.log(thread, "retracted", note.id)
 
     def confirm(self, note: Note) -> dict[str, str]:
         """Record that a note holds for this worktree's files as they are now.
@@ -8348,7 +8429,8 @@ class Notes:
             self.db.insert(
                 "marks", note=note.id, chat=chat, mark=mark, reason=reason, at=time.time()
             )
-            self.db.update("notes", note.id, votes=self.db.value(counting, note.id))
+            votes = self.db.value(counting, note.id)
+            self.db.update("notes", note.id, votes=votes)
 
     def mark_shared(self, note_id: str) -> None:
         self.db.update("notes", note_id, shared=True)
@@ -8373,7 +8455,8 @@ class Notes:
         merged = {}
         with self.db.write():
             for note in self._select(f"{self.LIVE} {furthest_first}"):
-                content = (" ".join(note.text.split()), note.section, not note.project)
+                words = " ".join(note.text.split())
+                content = (words, note.section, not note.project)
                 keeper = keepers.setdefault(content, note)
                 is_only_here = not note.is_from_file and not note.is_shared
                 if keeper is note or (keeper.is_from_file and is_only_here):
@@ -8421,7 +8504,8 @@ class Endings:
             SELECT note, successor, min(at) AS at, chat, reason FROM endings
             WHERE {column} = :id AND {self.COUNTS_HERE}
             GROUP BY note, successor ORDER BY successor = '', at"""
-        return self._parse(self.db.rows(query, id=note_id, **vars(Viewpoint(self.call))))
+        rows = self.db.rows(query, id=note_id, **vars(Viewpoint(self.call)))
+        return self._parse(rows)
 
     def of(self, note_id: str) -> list[Ending]:
         """Return a note's endings. It has several if two clones have corrected it."""
@@ -8505,7 +8589,8 @@ class Endings:
         where = ""
         if note.is_from_file and note.project:
             where = self.call.project
-        self.add(Ending(note.id, successor, time.time(), self.call.caller.chat, reason), where)
+        ending = Ending(note.id, successor, time.time(), self.call.caller.chat, reason)
+        self.add(ending, where)
 
     def add(self, ending: Ending, tree: str) -> None:
         """Store an ending that counts in a worktree or a project; with "", everywhere."""
@@ -8618,11 +8703,13 @@ class Mentions:
     def files_in(self, text: str) -> dict[str, str]:
         """Return the files that a text names, by path or by a unique name, with their hashes."""
         tree = self.checkout.tree
+        folders = unique([tree, self.checkout.folder])
         found = {}
         names = []
         for piece in self.possible_paths(text):
-            paths = (resolve(piece, folder) for folder in unique([tree, self.checkout.folder]))
-            files = (path for path in paths if is_inside(path, tree) and os.path.isfile(path))
+            paths = (resolve(piece, folder) for folder in folders)
+            inside = (path for path in paths if is_inside(path, tree))
+            files = filter(os.path.isfile, inside)
             if path := first_of(files):
                 found[relative_path(path, tree)] = file_hash(path)
             elif re.search(r"\w\.[A-Za-z]\w{0,9}$|^\.\w|file$", piece):  # a.py, .env or Makefile
@@ -8657,7 +8744,8 @@ class Mentions:
         for word in text.split():
             pieces.append(word.strip("`,;:!?").rstrip(".)]*\"'").lstrip("([*\"'"))
         like_a_file = r"[./]\w|^[A-Z]{4}|^[A-Z]\w*file"
-        return unique(piece.rstrip(".") for piece in pieces if re.search(like_a_file, piece))[:most]
+        likely = (piece.rstrip(".") for piece in pieces if re.search(like_a_file, piece))
+        return unique(likely)[:most]
 
 
 # ---- Citations and proposals ---------------------------------------------------------------------
@@ -8673,7 +8761,8 @@ class Citation(NamedTuple):
 
     def view(self) -> Json:
         position = f"#{self.n}" if self.n > 0 else ""
-        return {"id": ChatKey(self.chat).id + position, "role": self.role, "text": self.text}
+        reference = ChatKey(self.chat).id + position
+        return {"id": reference, "role": self.role, "text": self.text}
 
 
 class Citations:
@@ -8714,7 +8803,8 @@ class Proposal:
     def of(cls, row: sqlite3.Row) -> Proposal:
         citations = [Citation(*cited) for cited in json.loads(row["citations"])]
         notes = row["notes"].split(",")
-        return cls(row["id"], ChatKey(row["chat"]), notes, row["text"], row["reason"], citations)
+        chat = ChatKey(row["chat"])
+        return cls(row["id"], chat, notes, row["text"], row["reason"], citations)
 
     def view(self, call: Call) -> Json:
         content = drop_empty(
@@ -8724,7 +8814,8 @@ class Proposal:
             text=self.text,
             reason=self.reason,
         )
-        return content | {"notes": [note.view() for note in call.notes.visible_among(self.notes)]}
+        notes = call.notes.visible_among(self.notes)
+        return content | {"notes": [note.view() for note in notes]}
 
 
 class Proposals:
@@ -8765,7 +8856,8 @@ class Proposals:
 
     def waiting(self) -> list[Proposal]:
         query = "SELECT * FROM proposals WHERE project = ? AND decision = '' ORDER BY at"
-        return [Proposal.of(row) for row in self.db.rows(query, self.call.project)]
+        rows = self.db.rows(query, self.call.project)
+        return [Proposal.of(row) for row in rows]
 
     def made_by(self, job_id: str) -> list[str]:
         """Return the ids of a job's proposals."""
@@ -8936,7 +9028,8 @@ class WordIndex:
     def holding(self, *words: str) -> list[int]:
         """Return the numbers of the texts with any of these words, which `split_words` gave."""
         query = "SELECT json_group_array(rowid) FROM document_words WHERE document_words MATCH ?"
-        numbers: list[int] = json.loads(self.db.value(query, " OR ".join(map(to_json, words))))
+        any_word = " OR ".join(map(to_json, words))
+        numbers: list[int] = json.loads(self.db.value(query, any_word))
         return numbers
 
     def best_first(self, scores: Mapping[int, float], size: int) -> Iterator[dict[str, float]]:
@@ -9031,7 +9124,8 @@ class Contradictions:
 
         ours = set(self.subjects(new))
         theirs = set(self.subjects(old))
-        return float(total(ours & theirs) / ((total(ours) * total(theirs)) ** 0.5 or 1))
+        size = (total(ours) * total(theirs)) ** 0.5
+        return float(total(ours & theirs) / (size or 1))
 
     def subjects(self, text: str) -> dict[str, list[str]]:
         """Return a text's stems and roles, each with the words that show it in another text."""
@@ -9121,7 +9215,8 @@ def escape(text: str, unsafe: str = UNSAFE_IN_FIELD) -> str:
 
 
 def unescape(text: str) -> str:
-    return well_formed(re.sub(r"&#(\d{1,5});", lambda match: chr(int(match[1])), text))
+    plain = re.sub(r"&#(\d{1,5});", lambda match: chr(int(match[1])), text)
+    return well_formed(plain)
 
 
 def content_id(*parts: object) -> str:
@@ -9190,7 +9285,8 @@ class Entry(NamedTuple):
             files=",".join(f"{escape(path)}={content}" for path, content in self.files.items()),
         )
         when = datetime.fromtimestamp(self.at, timezone.utc).isoformat(timespec="milliseconds")
-        parts = [when.replace("+00:00", "Z"), *(f"{key}: {value}" for key, value in fields.items())]
+        parts = [when.replace("+00:00", "Z")]
+        parts += [f"{key}: {value}" for key, value in fields.items()]
         if self.section:
             lines = [f"## {escape(self.section)}", "", *lines]
         return "\n".join(["", f"<!-- ctx: {' | '.join(parts)} -->", *lines, ""])
@@ -9232,7 +9328,8 @@ class Block:
 
     def text(self, line_count: int | None = None) -> str:
         """Return what its lines say, or the first few of them."""
-        lines = (re.sub(r"<!--[0-9a-f]{6}-->", "", one.rstrip()) for one in self.lines[:line_count])
+        tag = r"<!--[0-9a-f]{6}-->"
+        lines = (re.sub(tag, "", one.rstrip()) for one in self.lines[:line_count])
         return unescape("\n".join(lines))
 
     def entries(self, at: float, texts_by_checksum: Mapping[str, str]) -> list[Entry]:
@@ -9291,7 +9388,8 @@ def parse_context(text: str, at: float) -> list[Entry]:
     text = re.sub(conflict_marker, "", text)
     text = re.sub(front_matter, "", text)
     start, *pieces = re.split(r"(?m)^[ \t]{0,3}<!--[ \t]?ctx:(.*)\n?", text)
-    blocks = [Block.of(comment, body) for comment, body in zip(pieces[::2], pieces[1::2])]
+    pairs = zip(pieces[::2], pieces[1::2])
+    blocks = [Block.of(comment, body) for comment, body in pairs]
     texts_by_checksum = {checksum_of(own): own for own in map(Block.text, blocks)}
     entries = list(handwritten_entries(start, at))
     for block in blocks:
@@ -9305,7 +9403,8 @@ def handwritten_entries(text: str, at: float) -> Iterator[Entry]:
     for section, lines in markdown_sections(text):
         for part in re.findall(within_limit, "\n".join(lines).strip()):
             if re.search(r"[^\s*+-]", part):  # more than a rule or an empty bullet
-                yield Entry(content_id(section, part.strip()), part.strip(), BY_HAND, at, section)
+                words = part.strip()
+                yield Entry(content_id(section, words), words, BY_HAND, at, section)
 
 
 def markdown_sections(text: str) -> list[tuple[str, list[str]]]:
@@ -9771,7 +9870,8 @@ def still_worth_keeping(
     last = max((event.at for event in present), default=0)
     gone = []
     for event in stored:
-        has_grown = any(text.startswith(event.text) for text in by_time[event.at] + by_time[0])
+        candidates = by_time[event.at] + by_time[0]
+        has_grown = any(text.startswith(event.text) for text in candidates)
         if not has_grown and not (were_misread and first <= event.at <= last):
             gone.append(event)
     return gone
@@ -9859,7 +9959,8 @@ class Archive:
             for start in range(0, len(chats), self.BATCH):
                 keys = [chat.key for chat in chats[start : start + self.BATCH]]
                 query = f"SELECT * FROM chats WHERE key IN ({placeholders(keys)})"
-                found |= {row["key"]: Copy.of(row) for row in self.db.rows(query, *keys)}
+                rows = self.db.rows(query, *keys)
+                found |= {row["key"]: Copy.of(row) for row in rows}
         return found
 
     def copy_of(self, chat: Chat) -> Copy | None:
@@ -9870,12 +9971,14 @@ class Archive:
         query = """
             SELECT kind, text, at, code, detail, n FROM events
             WHERE id BETWEEN ? AND ? AND n BETWEEN ? AND ? ORDER BY n"""
-        return [Event(*row) for row in self.db.rows(query, *chat_span(copy.base), first, last)]
+        rows = self.db.rows(query, *chat_span(copy.base), first, last)
+        return [Event(*row) for row in rows]
 
     def abandoned(self, copy: Copy) -> list[Event]:
         """Return what a chat's transcript once had, and has no longer."""
         query = "SELECT kind, text, at, code, detail, n FROM events WHERE id BETWEEN ? AND ?"
-        rows = self.db.rows(query, copy.base + ABANDONED_SLOTS, chat_span(copy.base)[1])
+        _, last_slot = chat_span(copy.base)
+        rows = self.db.rows(query, copy.base + ABANDONED_SLOTS, last_slot)
         return [Event(*row) for row in rows]
 
     def transcript(self, copy: Copy) -> Transcript:
@@ -9965,7 +10068,8 @@ class Archive:
         if base and low <= base <= high:
             return base
         query = "SELECT max(base) FROM chats WHERE base BETWEEN ? AND ?"
-        new: int = (self.db.value(query, low, high) or low) + (1 << CHAT_SHIFT)
+        last: int = self.db.value(query, low, high) or low
+        new = last + (1 << CHAT_SHIFT)
         if base:
             moving = "SELECT id + ?, n, kind, at, code, checksum, text, detail FROM events"
             within = (new - base, *chat_span(base))
@@ -10142,7 +10246,8 @@ class LoosePages:
     def rows(self) -> Iterator[tuple[Any, ...]]:
         """Yield every table's rows, each with its rowid in place of its first column."""
         free = self.free_pages()
-        for number in range(2, os.path.getsize(self.file.name) // self.size + 1):
+        page_count = os.path.getsize(self.file.name) // self.size
+        for number in range(2, page_count + 1):
             page = self.read(number)
             if page[0] == self.TABLE_LEAF and number not in free:
                 self.file.seek(0)
@@ -10180,7 +10285,8 @@ class Salvage:
     def all_in(cls, store: Store) -> list[Salvage]:
         damaged = r"chats\.sqlite3\.corrupt-[\da-f-]+"
         entries = folder_entries(store.folder)
-        return [cls(store, entry.path) for entry in entries if re.fullmatch(damaged, entry.name)]
+        paths = [entry.path for entry in entries if re.fullmatch(damaged, entry.name)]
+        return [cls(store, path) for path in paths]
 
     def run(self) -> str:
         """Return what was saved and what was lost, in words."""
@@ -10217,7 +10323,8 @@ class Salvage:
                     self.add_row(sound, table, row[:width])
         for base, key in indexed:  # a chat whose own row is lost
             folder = sound.value("SELECT path FROM roots WHERE seq = ?", base >> ROOT_SHIFT)
-            bare = Copy(base, key, folder, 0, with_readers_version(""), "", "", "", "", "", 0)
+            stamp = with_readers_version("")
+            bare = Copy(base, key, folder, 0, stamp, "", "", "", "", "", 0)
             self.add_row(sound, "chats", bare)
 
     def add_row(self, db: Database, table: str, row: Sequence[Any]) -> None:
@@ -10237,7 +10344,8 @@ class Salvage:
             if missing:  # so that its transcript, if that remains, is read again
                 copy = copy._replace(stamp=with_readers_version("salvaged"))
             if not copy.length:
-                copy = copy._replace(updated=max((event.at for event in events), default=0))
+                latest = max((event.at for event in events), default=0)
+                copy = copy._replace(updated=latest)
             self.archive.take_in(copy, events, root)
             saved += len(events)
             lost += max(missing, 0)
@@ -10316,7 +10424,9 @@ class Chats:
         own = call.scope
         former = set(call.projects.names(call.project, "former")) - set(own.trees)
         if former:
-            scope = ChatScope([*own.roots, *former], [*own.trees, *former], own.git)
+            roots = [*own.roots, *former]
+            trees = [*own.trees, *former]
+            scope = ChatScope(roots, trees, own.git)
         else:
             scope = own
         return cls(call.store, scope, call.problems, former)
@@ -10326,7 +10436,8 @@ class Chats:
         return self.matching(source, lambda chat: chat.touched >= since)
 
     def with_keys(self, keys: Collection[str]) -> dict[str, Chat]:
-        return {chat.key: chat for chat in self.matching("", lambda chat: chat.key in keys)}
+        found = self.matching("", lambda chat: chat.key in keys)
+        return {chat.key: chat for chat in found}
 
     def named(self, name: str, source: str = "") -> Chat:
         """Return a chat by its id or the start of it."""
@@ -10349,7 +10460,8 @@ class Chats:
         wider = self.scope.with_parents()
         found = self.at_source(wider, source, self.problems)
         copies = self.archive.copies(self.scope.trees if self.scope.roots else None)
-        copies += [copy for copy in self.archive.copies(wider.above) if copy.folder in wider.above]
+        filed_above = self.archive.copies(wider.above)
+        copies += [copy for copy in filed_above if copy.folder in wider.above]
         copies = [copy for copy in copies if source in ("", copy.key.agent)]
         for copy in self.mended([copy for copy in copies if copy.key not in found]):
             found[copy.key] = copy.chat()
@@ -10417,8 +10529,11 @@ class Chats:
         else:
             with collect_read_errors(self.problems, chat.agent, chat.path):
                 edits = edits_at_source(chat) if self.may_name_project(chat) else ()
-        paths = [resolve(path, chat.folder) for path in set(edits)]
-        return any(is_inside(path, tree) for path in paths for tree in self.scope.trees)
+        for given in set(edits):
+            path = resolve(given, chat.folder)
+            if any(is_inside(path, tree) for tree in self.scope.trees):
+                return True
+        return False
 
     def may_name_project(self, chat: Chat) -> bool:
         """Return False if a search of its bytes, far quicker than reading it, rules it out."""
@@ -10539,8 +10654,11 @@ def edits_since(
         rounded = since - since % (5 * MINUTE)  # so that the answer is cached
         events = recent_events(chat._replace(helpers=()), rounded)
         last_turn = max((event.n for event in events if event.kind == "user"), default=0)
-        edits = [event for event in events if event.kind == "edit"]
-        edits = [edit for edit in edits if edit.at >= since or (not edit.at and edit.n > last_turn)]
+        edits = []
+        for event in events:
+            is_recent = event.at >= since or (not event.at and event.n > last_turn)
+            if event.kind == "edit" and is_recent:
+                edits.append(event)
         with collect_read_errors([], chat.agent, chat.path):
             for event in reader_of(chat).helper_edits(chat, since):
                 if event.kind == "edit" and (event.at >= since or not event.at):
@@ -10621,7 +10739,8 @@ class ChatList:
         first += [entry for entry in stopped if entry.summary.headless][: self.HEADLESS_AT_THE_TOP]
         by_people = [entry for entry in entries if not entry.summary.headless]
         here = (entry for entry in unique(by_people + entries) if self.is_here(entry.chat))
-        chosen = unique([*first, *islice(here, self.HERE_AT_LEAST), *by_people, *entries])[:limit]
+        in_turn = [*first, *islice(here, self.HERE_AT_LEAST), *by_people, *entries]
+        chosen = unique(in_turn)[:limit]
         chosen = latest_first(chosen)
         chosen.sort(key=lambda entry: (entry not in first, not self.is_here(entry.chat)))
         return chosen, len(entries) - len(chosen) + len(chats) - len(seen)
@@ -10644,7 +10763,8 @@ class ChatList:
     def worktree_of(self, chat: Chat) -> str:
         """Return the project's worktree that a chat last worked in, or "" if it is above them."""
         last = checkout_of(self.chats.last_folder(chat)).folder
-        return self.call.tree_of(last) or self.call.tree_of(checkout_of(chat.folder).folder)
+        first = checkout_of(chat.folder).folder
+        return self.call.tree_of(last) or self.call.tree_of(first)
 
     def is_here(self, chat: Chat) -> bool:
         return self.worktree_of(chat) in ("", self.call.tree)
@@ -10725,7 +10845,8 @@ class CitationFinder:
                 events = [event._replace(n=-event.n) for event in recent_events(chat)]
             said = [event for event in events if event.kind in SAID]
             request = [event for event in said if event.kind == "user"][-1:]
-            return [self.citation(chat, event) for event in said if event in request + said[-3:]]
+            wanted = request + said[-3:]
+            return [self.citation(chat, event) for event in said if event in wanted]
         return []
 
     def citation(self, chat: Chat, event: Event) -> Citation:
@@ -10815,7 +10936,9 @@ def cue(alternatives: str, is_ascii: bool = False) -> re.Pattern[str]:
 
 def cues(alternatives: str, text: str) -> int:
     """Return how many different cues from a list a text has."""
-    return len(set(cue(alternatives, text.isascii()).findall(text.lower().replace("’", "'"))))
+    pattern = cue(alternatives, text.isascii())
+    plain = text.lower().replace("’", "'")
+    return len(set(pattern.findall(plain)))
 
 
 # ---- Sentences -----------------------------------------------------------------------------------
@@ -10859,7 +10982,8 @@ def sentences(text: str) -> Iterator[Sentence]:
             yield Sentence(line.start(), line.end(), True)
             continue
         for found in re.finditer(SENTENCE, line[0]):
-            yield Sentence(line.start() + found.start(), line.start() + found.end(), False)
+            start, end = found.span()
+            yield Sentence(line.start() + start, line.start() + end, False)
 
 
 def line_shape(line: str) -> str:
@@ -10875,7 +10999,8 @@ def is_pasted(line: str, shapes: Mapping[str, int]) -> bool:
         return False
     start = line[:300]
     letters = sum(map(str.isalpha, start)) + start.count(" ") * 0.8
-    is_code = letters < len(start) * LETTERS_IN_PROSE or start.rstrip().endswith(("{", ";", "}"))
+    ends_as_code = start.rstrip().endswith(("{", ";", "}"))
+    is_code = letters < len(start) * LETTERS_IN_PROSE or ends_as_code
     return is_code or repeats > MOST_LIKE_LINES or bool(re.match(MACHINE_LINE, start))
 
 
@@ -10909,7 +11034,8 @@ class Judge:
         files = unique(event.text for event in events if event.kind == "edit")
         self.spread = Counter(flattened(map(stems, prompts)))  # how many prompts hold each word
         self.common = max(self.RARE, len(prompts) / 12)
-        self.subject = stems(" ".join(overviews[-3:] + files[-200:] + prompts[:1] + prompts[-1:]))
+        telling = overviews[-3:] + files[-200:] + prompts[:1] + prompts[-1:]
+        self.subject = stems(" ".join(telling))
         self.specific = self.NAME_OR_NUMBER
         if self.capitals_mark_names(prompts):
             self.specific += r"|(?<=[\w,] )[A-Z]\w"
@@ -11022,15 +11148,22 @@ class Selection:
         """Return an item whole if it takes `room` bytes, and otherwise its start and its end."""
         if self.start(index, room) == self.whole(index):
             return [self.whole(index)]
-        return [self.start(index, room * 3 // 5), self.end(index, room * 2 // 5)]
+        start = self.start(index, room * 3 // 5)
+        end = self.end(index, room * 2 // 5)
+        return [start, end]
 
     def take(self, pieces: Iterable[Piece]) -> bool:
         """Take all of these, or none if they do not fit. Return whether they were taken."""
         wanted: dict[int, set[Piece]] = {}
         for piece in pieces:
-            wanted.setdefault(piece.item, set(self.chosen.get(piece.item, ()))).add(piece)
-        costs = {index: json_size(self.view(index, chosen)) + 1 for index, chosen in wanted.items()}
-        extra = sum(cost - self.costs.get(index, 0) for index, cost in costs.items())
+            if piece.item not in wanted:
+                wanted[piece.item] = set(self.chosen.get(piece.item, ()))
+            wanted[piece.item].add(piece)
+        costs = {}
+        extra = 0
+        for index, chosen in wanted.items():
+            costs[index] = json_size(self.view(index, chosen)) + 1
+            extra += costs[index] - self.costs.get(index, 0)
         if extra > self.room:
             return False
         self.room -= extra
@@ -11083,7 +11216,9 @@ class Selection:
 
     def has_whole(self, index: int) -> bool:
         pieces = self.chosen.get(index)
-        return pieces is not None and self.excerpt(index, pieces) == self.text(index).strip()
+        if pieces is None:
+            return False
+        return self.excerpt(index, pieces) == self.text(index).strip()
 
 
 # ---- Scoring -------------------------------------------------------------------------------------
@@ -11189,7 +11324,8 @@ class Scorer:
         found = list(islice(sentences(text), self.MOST_SENTENCES))
         said = [sentence for sentence in found if not sentence.is_pasted]
         reply = " ".join(self.events[at].text[:600] for at in replies[-2:])
-        scores = self.judge.standings([text[one.start : one.end] for one in said], reply)
+        prose = [text[one.start : one.end] for one in said]
+        scores = self.judge.standings(prose, reply)
         standing = {sentence: self.STANDING * score for sentence, score in zip(said, scores)}
         base = self.ROLES["user"]
         if offer := self.offer_before(index):
@@ -11201,7 +11337,8 @@ class Scorer:
             if json_size(text) < self.ASSENT:
                 return
         if len(text) <= self.SHORT:
-            worth = base + max(standing.values(), default=self.PASTED) + self.steer(text)
+            best = max(standing.values(), default=self.PASTED)
+            worth = base + best + self.steer(text)
             yield Candidate(worth, [selection.whole(index)])
             return
         # A paste that is shown alone reads as work that is still to do.
@@ -11210,7 +11347,8 @@ class Scorer:
             dealt_with.append(selection.start(replies[-1], 250))
         for sentence in found:
             words = text[sentence.start : sentence.end]
-            depth = self.DEPTH * slowly(min(sentence.start, len(text) - sentence.end) / self.STRIDE)
+            from_an_end = min(sentence.start, len(text) - sentence.end)
+            depth = self.DEPTH * slowly(from_an_end / self.STRIDE)
             worth = base + standing.get(sentence, self.PASTED) - depth + self.steer(words)
             if json_size(words) > self.ASSENT:
                 yield Candidate(worth, [Piece(index, sentence.start, sentence.end), *dealt_with])
@@ -11250,7 +11388,8 @@ class Scorer:
             piece = candidate.pieces[0]
             text = self.selection.text_of(piece)
             rare = []
-            if self.events[piece.item].kind == "user" and candidate.worth > self.ROLES["user"] - 1:
+            is_users = self.events[piece.item].kind == "user"
+            if is_users and candidate.worth > self.ROLES["user"] - 1:
                 rare = self.judge.rare_words(text)
             shared: Counter[Piece] = Counter()
             for word in rare:
@@ -11410,7 +11549,8 @@ class Chooser:
         users_words = self.scorer.users_words()
         self.take_short_messages(users_words)
         self.take_whole_task()
-        rest = sorted([*users_words, *self.scorer.agents_work()], key=lambda one: -one.worth)
+        candidates = [*users_words, *self.scorer.agents_work()]
+        rest = sorted(candidates, key=lambda one: -one.worth)
         selection.take_within((candidate.pieces for candidate in rest), selection.room)
         return selection
 
@@ -11495,14 +11635,16 @@ class Chooser:
         event = self.events[index]
         if len(event.text) > self.WHOLE_TASK:
             return True
-        pasted = sum(one.end - one.start for one in sentences(event.text) if one.is_pasted)
+        pastes = [one for one in sentences(event.text) if one.is_pasted]
+        pasted = sum(one.end - one.start for one in pastes)
         return event.kind == "user" and pasted >= len(event.text) / 2
 
     def take_later_words(self) -> None:
         """Take what a later chat opened with, and then its messages from the end backwards."""
         selection = self.selection
         later = list(range(len(self.events), len(selection.timeline)))
-        messages = (selection.ends(index, self.MESSAGE) for index in later[:1] + later[::-1])
+        in_turn = later[:1] + later[::-1]
+        messages = (selection.ends(index, self.MESSAGE) for index in in_turn)
         selection.take_within(messages, self.LATER_WORDS)
 
     def plan(self) -> int | None:
@@ -11544,7 +11686,9 @@ class Chooser:
     def take_short_messages(self, users_words: Sequence[Candidate]) -> None:
         """Take all of the user's short messages if they are few, and otherwise the best."""
         short = [one.pieces for one in users_words if self.is_short_prompt(one.pieces[0])]
-        needed = sum(json_size(self.selection.view(pieces[0].item, pieces[:1])) for pieces in short)
+        needed = 0
+        for first, *_ in short:
+            needed += json_size(self.selection.view(first.item, [first]))
         are_few = needed <= self.ALL_SHORT_MESSAGES
         share = self.ALL_SHORT_MESSAGES if are_few else self.SHORT_MESSAGES
         self.selection.take_within(short, share)
@@ -11611,7 +11755,8 @@ def without_filter(command: str) -> str:
 
 def is_working_check(event: Event) -> bool:
     """Return whether an event is a one-line command that built or tested the project."""
-    if event.kind != "command" or event.code or len(event.text) > 250 or "\n" in event.text:
+    is_one_line = len(event.text) <= 250 and "\n" not in event.text
+    if event.kind != "command" or event.code or not is_one_line:
         return False
     if "|" in event.text and re.search(FAILING_OUTPUT, event.detail[-300:]):
         return False
@@ -11635,7 +11780,8 @@ def working_commands(events: Sequence[Event], room: int) -> list[str]:
         if kinds[kind] < MOST_OF_A_KIND:
             ranked.append((kinds[kind], redact(runs[command][0])))
         kinds[kind] += 1
-    return take_within((command for _, command in sorted(ranked, key=lambda pair: pair[0])), room)
+    ranked.sort(key=lambda pair: pair[0])
+    return take_within((command for _, command in ranked), room)
 
 
 def git_state(tree: str) -> Json:
@@ -11725,8 +11871,10 @@ class Story:
 
     def find_others(self) -> list[Part]:
         """Return the user's words in the thread's other chats, oldest first."""
-        taken = [self.call.caller.chat, *(part.chat.key for part in [*self.sources, self.own])]
-        keys = [key for key in self.call.sessions.beside(self.own.chat.key) if key not in taken]
+        parts = [*self.sources, self.own]
+        taken = [self.call.caller.chat, *(part.chat.key for part in parts)]
+        in_thread = self.call.sessions.beside(self.own.chat.key)
+        keys = [key for key in in_thread if key not in taken]
         found = []
         for part in islice(self.read(keys), self.MOST_CHATS):
             if words := [event for event in part.events if event.kind == "user"]:
@@ -11774,7 +11922,8 @@ class Story:
 
 
 def last_time(part: Part) -> float:
-    return max((event.at for event in part.events), default=0) or part.chat.touched
+    latest = max((event.at for event in part.events), default=0)
+    return latest or part.chat.touched
 
 
 class Handoff:
@@ -11833,7 +11982,8 @@ class Handoff:
             if event is to_dos and self.is_left_behind(event):
                 timeline += [Item(chat, message) for message in self.dated(event)]
             elif event.kind == "edit":
-                timeline.append(Item(chat, event._replace(text=self.shortened(event.text))))
+                path = self.shortened(event.text)
+                timeline.append(Item(chat, event._replace(text=path)))
             elif event.kind == "attempt" and event.text.startswith("edit "):
                 path = self.shortened(event.text.removeprefix("edit "))
                 timeline.append(Item(chat, event._replace(text=f"edit {path}")))
@@ -11860,7 +12010,8 @@ class Handoff:
         trees = {path: self.call.tree_of(path) for path in paths}
         files = unique(relative_path(path, tree) if tree else path for path, tree in trees.items())
         shown = take_within(files, self.FILES_ROOM)
-        worked_in = unique([*trees.values(), ChatList(self.call).worktree_of(self.chat)])
+        last_tree = ChatList(self.call).worktree_of(self.chat)
+        worked_in = unique([*trees.values(), last_tree])
         elsewhere = [tree for tree in worked_in if tree != self.call.tree and os.path.isdir(tree)]
         here = git_state(self.call.tree)
         branch = self.story.chats.branch_of(self.chat, self.transcript.updated)
@@ -11936,7 +12087,8 @@ class Handoff:
             return []
         items = re.findall(r"(?m)^\[(.)\] (.+)", redact(to_dos.text))
         steps = [{"text": clip(text, 200), "done": mark == "x"} for mark, text in items]
-        kept = take_within(sorted(steps, key=lambda step: bool(step["done"])), self.TO_DO_ROOM)
+        open_first = sorted(steps, key=lambda step: bool(step["done"]))
+        kept = take_within(open_first, self.TO_DO_ROOM)
         return [step for step in steps if step in kept][: len(kept)]
 
 
@@ -11980,7 +12132,8 @@ def in_order(result: Json) -> list[Json]:
 
 def place_for(action: Json, entries: Sequence[Json]) -> int:
     """Return the index at which an action belongs. A position counts only within its own chat."""
-    same_chat = [i for i, entry in enumerate(entries) if entry.get("chat") == action.get("chat")]
+    chat = action.get("chat")
+    same_chat = [i for i, entry in enumerate(entries) if entry.get("chat") == chat]
     position = get_int(action, "n") or 0
     earlier = [i for i in same_chat if (get_int(entries[i], "n") or 0) < position]
     if earlier:
@@ -12073,7 +12226,8 @@ class Briefing:
             else:
                 action = entry["call"]
             shown = f"{action}\n{entry.get('output', '')}".rstrip()
-            fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", shown))])
+            longest_run = max(map(len, re.findall("`+", shown)), default=0)
+            fence = "`" * max(longest_run + 1, 3)
             return [f"**ran** {place}{status}", block_quote(f"{fence}\n{shown}\n{fence}")]
         labels = {"author": "from {}", "proposal": "plan, {}", "to": "to a {}", "in": "in a {}"}
         heading = f"**{entry['role']}** {place}"
@@ -12093,7 +12247,8 @@ class Briefing:
 
     def git_bullets(self, state: Json) -> list[str]:
         lines = []
-        for key, label in (("path", "in "), ("branch", "branch "), ("in_progress", "under way: ")):
+        labels = {"path": "in ", "branch": "branch ", "in_progress": "under way: "}
+        for key, label in labels.items():
             if key in state:
                 lines += bullets([state[key]], label)
         lines += bullets(state.get("conflicts", ()), "conflict: ")
@@ -12403,7 +12558,8 @@ class Job(NamedTuple):
 
     def call(self, store: Store) -> Call:
         """Return a call for what is done in the job's name."""
-        return Call(store, self.tree, Caller(self.worker, job=self.id), project=self.project)
+        caller = Caller(self.worker, job=self.id)
+        return Call(store, self.tree, caller, project=self.project)
 
     def search_text(self) -> str:
         task = self.task.task[:NOTE_CHARS]
@@ -12583,11 +12739,12 @@ class Jobs:
     def queue_again(self, job: Job, reply: str) -> None:
         """Queue another turn. The job becomes the calling chat's, unless a shell replies."""
         caller = self.call.caller
+        task = job.task._replace(replies=[*job.task.replies, reply])
         self.db.update(
             "jobs",
             job.id,
             state="queued",
-            task=job.task._replace(replies=[*job.task.replies, reply]).to_json(),
+            task=task.to_json(),
             turn=job.turn + 1,
             queued=time.time(),
             finished=None,
@@ -12683,7 +12840,8 @@ class Jobs:
             )
             self.release_holds(job)
             self.log(job, state)
-            self.call.word_index.add(job.id, job._replace(report=report).search_text())
+            text = job._replace(report=report).search_text()
+            self.call.word_index.add(job.id, text)
 
     def sweep(self) -> None:
         """End the jobs whose supervisor has died, or never started."""
@@ -12794,7 +12952,8 @@ def delegation_depth(call: Call) -> int:
     if not call.caller.job:
         return 1
     job = call.jobs.get(call.caller.job) if call.store.exists() else None
-    if not job or job.task.is_tidying or job.depth >= int(call.store.settings.chosen("max_depth")):
+    deepest = int(call.store.settings.chosen("max_depth")) if job else 0
+    if not job or job.task.is_tidying or job.depth >= deepest:
         call.deny_workers("delegate or control jobs (`acm config max_depth`)")
     return job.depth + 1 if job else 1
 
@@ -12862,7 +13021,8 @@ def question_in(answer: str) -> str:
         return ""
     question = answer[labels[-1].end() :].strip()
     choice = r"\s|[-*•]|\w[.)]|.*[?？]\W*$|$"  # "  Kyoto", "- Kyoto", "a) Kyoto" or "Or Kyoto?"
-    is_last = all(re.match(choice, line) for line in question.split("\n")[1:])
+    further_lines = question.split("\n")[1:]
+    is_last = all(re.match(choice, line) for line in further_lines)
     is_empty = re.fullmatch(r"(?i)\W*(?:none|n/a)\W*", question)
     return question if is_last and not is_empty else ""
 
@@ -12907,7 +13067,11 @@ def is_regular(state: str) -> bool:
 def nested_repositories(tree: str, names: Iterable[str]) -> list[str]:
     """Return the submodules and other repositories among the folders of these files."""
     folders = set(flattened(map(folders_of, names)))
-    return sorted(one for one in folders if os.path.exists(os.path.join(tree, one, ".git")))
+    found = []
+    for folder in sorted(folders):
+        if os.path.exists(os.path.join(tree, folder, ".git")):
+            found.append(folder)
+    return found
 
 
 def ignored_paths(tree: str, nested: Sequence[str]) -> Iterator[str]:
@@ -13004,7 +13168,8 @@ class Changes:
         if not self.head:
             return locate(self.tree).files()
         differing = ("--name-only", "--no-renames", "--ignore-submodules=dirty", self.head, "--")
-        names = self.git.ask("diff", "-z", *differing, filters=True).split(NUL)[:-1]
+        listing = self.git.ask("diff", "-z", *differing, filters=True)
+        names = non_empty(*listing.split(NUL))
         names += self.git.paths("ls-files", "--others", "--exclude-standard")
         return names + brought_into(self.tree)
 
@@ -13053,7 +13218,9 @@ def may_write(commands: Sequence[Event], path: str) -> bool:
 def edited_files(store: Store, job: Job, events: Iterable[Event]) -> list[str]:
     """Return the files that a worker's edit tools say they wrote, relative to its worktree."""
     paths = unique(event.text for event in events if event.kind == "edit")
-    return [relative_path(resolve(path, job.folder(store)), job.workplace(store)) for path in paths]
+    folder = job.folder(store)
+    workplace = job.workplace(store)
+    return [relative_path(resolve(path, folder), workplace) for path in paths]
 
 
 class Evidence:
@@ -13085,10 +13252,16 @@ class Evidence:
             return True
         ours = set(call.sessions.chats_of(job.id))
         chats = [chat for chat in call.chats.find(since=since) if chat.key not in ours]
-        active = [chat.key for chat in chats if call.tree_of(resolve(chat.folder)) == job.tree]
-        active += [session.chat for session in call.sessions.live() if session.tree == job.tree]
-        active += [hold.chat for hold in call.holds.live(job.tree)]
-        return bool(set(active) - ours - {job.caller} or edits_since(call, chats, since, job.tree))
+        active = {hold.chat for hold in call.holds.live(job.tree)}
+        for chat in chats:
+            if call.tree_of(resolve(chat.folder)) == job.tree:
+                active.add(chat.key)
+        for session in call.sessions.live():
+            if session.tree == job.tree:
+                active.add(session.chat)
+        if active - ours - {job.caller}:
+            return True
+        return bool(edits_since(call, chats, since, job.tree))
 
     def added_to(self, report: JobReport, state: str) -> JobReport:
         """Return a report with this turn's evidence after that of the turns before."""
@@ -13181,7 +13354,7 @@ def check_out(repository: str, commit: str, folder: str) -> None:
     flagged = git.checked_paths("ls-files", "-t")
     left_out = {line[2:] for line in flagged if line.startswith("S ")}  # of a sparse checkout
     names = []
-    for line in git.checked("ls-tree", "-r", "-z", commit).split(NUL)[:-1]:
+    for line in git.checked_paths("ls-tree", "-r", commit):
         details, _, name = line.partition("\t")
         _, kind, content = details.split()
         path = os.path.join(repository, name)
@@ -13275,7 +13448,8 @@ class CommitGuard:
     def unfiltered(self, names: Sequence[str]) -> list[str]:
         """Return those of the files that would not pass through our filter."""
         asking = ("check-attr", "-z", "--stdin", "filter")
-        answer = self.git.checked(*asking, data=os.fsencode(NUL.join(names)))
+        listed = os.fsencode(NUL.join(names))
+        answer = self.git.checked(*asking, data=listed)
         filters = answer.split(NUL)[2::3]  # for each file: its path, "filter", and the value
         return [
             name
@@ -13371,7 +13545,8 @@ class Worktree:
     def seal(self) -> str:
         """Commit the job's work to its branch, and return the start of its diff, redacted."""
         self.unstage_untracked()
-        work = working_state(self.path, headline(self.job.summary, 70), self.new_files())
+        message = headline(self.job.summary, 70)
+        work = working_state(self.path, message, self.new_files())
         if self.git.ask("symbolic-ref", "--quiet", "HEAD") == f"refs/heads/{self.branch}":
             drafts = [f"{entry}\t{name}" for name, entry in self.staged_drafts().items()]
             self.git.checked("reset", "--quiet", work)
@@ -13426,10 +13601,13 @@ class Worktree:
             return []
         paths = [os.path.join(self.originals, name) for name in self.brought]
         contents = {file_state(path) for path in paths if os.lstat(path).st_size > 0}
-        return [name for name in files if file_state(os.path.join(self.path, name)) not in contents]
+        return [name for name in files if file_state(self.file(name)) not in contents]
+
+    def file(self, name: str) -> str:
+        return os.path.join(self.path, name)
 
     def missing_untracked(self) -> list[str]:
-        return [name for name in self.brought if not os.path.lexists(os.path.join(self.path, name))]
+        return [name for name in self.brought if not os.path.lexists(self.file(name))]
 
     def committed_untracked(self) -> list[str]:
         """Return the user's untracked files that the worker has committed all the same."""
@@ -13519,18 +13697,26 @@ class Worktree:
         parts = self.git.checked_paths("diff", *options)
         parts += self.git.checked_paths("diff", "--cached", *options)
         changes = zip(parts[::2], parts[1::2])  # ":100644 100644 9fceb02 0000000 M", and a path
-        return unique(
-            name for modes, name in changes if self.SUBMODULE_MODE in modes[1:].split()[:2]
-        )
+        moved = []
+        for details, name in changes:
+            old_mode, new_mode, *_ = details.removeprefix(":").split()
+            if self.SUBMODULE_MODE in (old_mode, new_mode):
+                moved.append(name)
+        return unique(moved)
 
     def stashes(self) -> list[str]:
         """Return the stashes that were made on a branch which the worker has been on."""
-        visited = [move.how.split()[-1] for move in self.moves if move.how.startswith("checkout: ")]
+        branches = [self.branch]
+        for move in self.moves:
+            if move.how.startswith("checkout: "):
+                branches.append(move.how.split()[-1])
         # An older git, such as 2.34, names a branch only from its last slash on.
-        branches = [self.branch, *visited]
-        marks = [f" {name}:" for name in (*branches, *map(os.path.basename, branches))]
-        lines = self.git_lines("stash", "list", "--format=%gd %gs")
-        return [line.partition(" ")[0] for line in lines if any(mark in line for mark in marks)]
+        branches += [os.path.basename(branch) for branch in branches]
+        found = []
+        for line in self.git_lines("stash", "list", "--format=%gd %gs"):
+            if any(f" {branch}:" in line for branch in branches):
+                found.append(line.partition(" ")[0])
+        return found
 
     def remove(self) -> None:
         """Delete the checkout and its branch, whatever they hold."""
@@ -13658,7 +13844,8 @@ class Comparison:
 
     def combined(self, name: str) -> str | None:
         """Return a file with both sides' changes, as `source_of` does."""
-        paths = [os.path.join(top, name) for top in (self.tree, self.start, self.worktree.path)]
+        tops = (self.tree, self.start, self.worktree.path)
+        paths = [os.path.join(top, name) for top in tops]
         ours, base, theirs = with_same_line_ends([read_bytes(path) for path in paths])
         if name not in self.present:
             return "" if ours == base else None
@@ -13680,9 +13867,10 @@ class Comparison:
         """Return a new name in the nearest folder that stays, and so on the file's own disk."""
         nearest = self.tree
         for folder in folders_of(name):
-            if folder in self.changed or not os.path.isdir(os.path.join(self.tree, folder)):
+            path = os.path.join(self.tree, folder)
+            if folder in self.changed or not os.path.isdir(path):
                 break
-            nearest = os.path.join(self.tree, folder)
+            nearest = path
         return os.path.join(nearest, f".{new_id('acm')}")
 
     def left_over(self) -> list[str]:
@@ -13714,7 +13902,9 @@ def with_same_line_ends(texts: list[bytes]) -> list[bytes]:
     if (b"\r\n" in ours) == (b"\r\n" in base) or any(b"\0" in text for text in texts):
         return texts
     ending = b"\r\n" if b"\r\n" in ours else b"\n"
-    return [ours, re.sub(rb"\r?\n", ending, base), re.sub(rb"\r?\n", ending, theirs)]
+    base = re.sub(rb"\r?\n", ending, base)
+    theirs = re.sub(rb"\r?\n", ending, theirs)
+    return [ours, base, theirs]
 
 
 # ---- Carrying out a merge ------------------------------------------------------------------------
@@ -13899,7 +14089,8 @@ class Merges:
             else:
                 code = "merge_failed"
                 said = f"The merge failed: {error}."
-            raise AcmError(code, " ".join([said, *applying.settle(), untouched])) from None
+            notices = applying.settle()
+            raise AcmError(code, said, *notices, untouched) from None
         except KeyboardInterrupt:
             applying.settle()
             raise
@@ -13990,7 +14181,8 @@ class Tmux(Panes):
         escaped = (re.sub(";$", r"\\;", part) for part in command)  # or it would end the command
         window = ["-n", label, "--", *escaped]
         keep = ["start-server", ";", "set", "-g", "remain-on-exit", "on", ";"]
-        done = self.ask(*keep, "new-session", "-d", "-s", "acm", "-x", "120", "-y", "40", *window)
+        size = ["-x", "120", "-y", "40"]
+        done = self.ask(*keep, "new-session", "-d", "-s", "acm", *size, *window)
         if done.returncode:  # the session is there already
             self.close_old_panes()
             done = self.ask("new-window", "-t", "=acm:", *window)
@@ -14306,7 +14498,8 @@ class Worker:
         advice = f"{agent.title} is not logged in."
         advice += f" Ask the user to run `{self.runner.program}` and log in."
         caller = AGENTS.get(self.job.caller.agent)
-        if caller and caller.strips_secrets and not any(map(os.environ.get, self.runner.api_keys)):
+        has_key = any(map(os.environ.get, self.runner.api_keys))
+        if caller and caller.strips_secrets and not has_key:
             advice += f" An API key such as {self.runner.api_keys[0]} does not reach it:"
             advice += f" {caller.title} strips it from acm's environment."
         return Outcome("failed", error=error, next=advice)
@@ -14458,8 +14651,10 @@ class Supervisor:
         self.was_signalled = True
 
     def warn(self, text: str) -> None:
-        self.report = self.report._replace(warnings=unique([*self.report.warnings, redact(text)]))
-        self.log.show(redact(text))
+        text = redact(text)
+        warnings = unique([*self.report.warnings, text])
+        self.report = self.report._replace(warnings=warnings)
+        self.log.show(text)
 
     def minutes(self) -> float:
         return self.job.task.minutes or float(self.store.settings.chosen("minutes"))
@@ -14542,9 +14737,10 @@ class Supervisor:
         """Log what a worker does in the next moments, and keep the store in step."""
         steps = list(worker.news(seconds))
         for step in steps:
-            self.report = self.report._replace(doing=headline(self.log.describe(step), 100))
+            line = self.log.describe(step)
+            self.report = self.report._replace(doing=headline(line, 100))
             if isinstance(step, Event):
-                self.log.show(self.log.describe(step))
+                self.log.show(line)
         chat = worker.output.chat
         if chat != self.job.chat and re.fullmatch(r"\w[\w.-]{0,200}", chat):
             self.job = self.job._replace(chat=chat)
@@ -14637,7 +14833,8 @@ class Supervisor:
             transcript = call.chats.read(call.chats.named(job.worker))
         events = [event for event in transcript.events if event.kind != "brief"]
         chat = Chat(job.agent, job.worker.id, job.folder(self.store), touched=0, stamp="")
-        return Briefing(Handoff(call, chat, Transcript(events, "limit")).result()).text()
+        handoff = Handoff(call, chat, Transcript(events, "limit"))
+        return Briefing(handoff.result()).text()
 
     # At the end
 
@@ -14988,7 +15185,8 @@ def period_span(unit: str, back: int) -> Span:
     if unit == "week":
         return days_from(today - timedelta(days=today.weekday() + 7 * back), 7)
     if unit == "year":
-        return datetime(today.year - back, 1, 1), datetime(today.year - back + 1, 1, 1)
+        year = today.year - back
+        return datetime(year, 1, 1), datetime(year + 1, 1, 1)
     year, month = divmod(today.year * 12 + today.month - 1 - back, 12)
     return calendar_span(str(year), str(month + 1), None)
 
@@ -15005,7 +15203,8 @@ def number_in(word: str) -> int:
     """Return the number that "3", "three" or "a" stands for."""
     if word.isdigit():
         return int(word)
-    return max(["a", "one", "two", "three", "four", "five", "six"].index(word), 1)
+    numbers = ["a", "one", "two", "three", "four", "five", "six"]
+    return max(numbers.index(word), 1)
 
 
 ORDINAL = r"(\d\d?)(?:st|nd|rd|th)?"
@@ -15158,7 +15357,8 @@ class Search:
         self.kinds = kinds
         self.everywhere = everywhere
         self.archive = Archive(call.store)
-        self.copies = {copy.base: copy for copy in self.archive.copies_of(chats).values()}
+        copies = self.archive.copies_of(chats).values()
+        self.copies = {copy.base: copy for copy in copies}
         self.events = {term: self.archive.events_with(term, self.copies) for term in question.terms}
         index = call.word_index
         self.documents = {term: set(index.holding(term)) for term in question.terms}
@@ -15192,7 +15392,9 @@ class Search:
         candidates = self.candidate_events(terms, limit)
         replies = self.replies_to(candidates) if len(terms) > 1 else {}
         candidates |= replies
-        matches = {event: self.match(event, candidates[event].words, terms) for event in candidates}
+        matches = {}
+        for event, candidate in candidates.items():
+            matches[event] = self.match(event, candidate.words, terms)
         for reply in replies:
             matches[reply] += self.borrowed(reply, terms)
         written = self.document_matches(terms)
@@ -15210,7 +15412,8 @@ class Search:
         """Return a chat's hit, lowered to just under any note that has all of its words."""
         if not hit.terms or self.question.span or self.question.agents:
             return hit
-        ceiling = max((note.score for note in notes if hit.terms <= note.terms), default=None)
+        covering = [note.score for note in notes if hit.terms <= note.terms]
+        ceiling = max(covering, default=None)
         if ceiling is None or hit.score < ceiling:
             return hit
         return Hit(ceiling * (0.99 + hit.score / 1e4), hit.terms, hit.view)
@@ -15398,7 +15601,8 @@ class Search:
             score *= self.ABANDONED
         if self.is_by_named_agent(copy.base):
             score *= self.BY_NAMED_AGENT
-        if copy.key == self.call.caller.chat and event.at > time.time() - 5 * MINUTE:
+        is_recent = event.at > time.time() - 5 * MINUTE
+        if copy.key == self.call.caller.chat and is_recent:
             score *= self.JUST_SAID
         view = drop_empty(
             id=f"{copy.key.id}#{event.n}",
@@ -15571,7 +15775,8 @@ class Situation:
                 )
                 views.append(view)
         for job in call.jobs.running():
-            views.append({"agent": job.agent, "job": job.id, "summary": headline(job.summary, 80)})
+            summary = headline(job.summary, 80)
+            views.append({"agent": job.agent, "job": job.id, "summary": summary})
         return views
 
     def from_transcripts(self) -> dict[str, list[Json]]:
@@ -15708,7 +15913,8 @@ class Context:
             entries = TimelineView(self.call).latest(
                 self.MOST_ENTRIES + 1, thread, self.told.timeline
             )
-        newest = take_within(reversed(entries[-self.MOST_ENTRIES :]), self.TIMELINE_BYTES)[::-1]
+        latest = entries[-self.MOST_ENTRIES :]
+        newest = take_within(reversed(latest), self.TIMELINE_BYTES)[::-1]
         result = fit_result(result, self.LISTS_BYTES - json_size(newest))
         result |= drop_empty(timeline=newest)
         if len(entries) > len(newest):
@@ -15722,7 +15928,10 @@ class Context:
         notes, total = self.call.notes.most_relevant(self.MOST_NOTES, after=self.told.notes)
         overhead = 200  # a note's other keys, or the advice below
         room = CONTEXT_BYTES - json_size([result, self.call.problems]) - overhead
-        views = take_within((note.view(max(500, room // total - overhead)) for note in notes), room)
+        views = []
+        if notes:
+            share = max(500, room // total - overhead)
+            views = take_within((note.view(share) for note in notes), room)
         if len(views) < total:
             listing = advise_reading(f"notes#{len(views) + 1} lists the other notes;")
             searching = Advice("note_search finds any.", "`acm search` finds any.")
@@ -15765,7 +15974,8 @@ class Welcome:
         lines += self.long_notes(self.ROOM - json_size(lines))
         if not lines:
             return ""
-        return printable("\n".join([self.HEADING, *take_within(map(redact, lines), self.ROOM)]))
+        shown = take_within(map(redact, lines), self.ROOM)
+        return printable("\n".join([self.HEADING, *shown]))
 
     def own_rules(self, chats: Sequence[Chat]) -> list[str]:
         """Return lines with what the user has said in the calling chat that may still stand."""
@@ -15871,7 +16081,8 @@ class EditGuard:
         if not call.holds.in_the_way([path], call.folder):
             return None
         # Workers may edit what their caller holds. Finding the job is slow, so it comes last.
-        call = as_worker(call, employment().job or call.jobs.running_job_of(call.caller.chat))
+        job_id = employment().job or call.jobs.running_job_of(call.caller.chat)
+        call = as_worker(call, job_id)
         holds = call.holds.in_the_way([path], call.folder)
         return first_of(hold for hold in holds if hold.chat.is_identified)
 
@@ -15938,7 +16149,8 @@ class Tidier:
     def undistilled(self) -> Iterator[tuple[Chat, list[Event], list[Event]]]:
         """Yield the chats in which more has been said, each with all its events and those."""
         chats = self.call.chats
-        for entry in ChatList(self.call).listed(chats.find()[:LIST_ITEMS], jobs=False):
+        newest = chats.find()[:LIST_ITEMS]
+        for entry in ChatList(self.call).listed(newest, jobs=False):
             chat = entry.chat
             done = int(self.settings.distilled.get(chat.key) or 0)
             copy = chats.archive.copy_of(chat)
@@ -15972,7 +16184,10 @@ class Tidier:
             if float(self.settings.distilled_at.get() or 0) > time.time() - HOUR:
                 return
             self.settings.distilled_at.set(time.time())
-        detach(self.store.command("tidy", "--with", agent, "--seconds", "0", "--repo", call.folder))
+        command = self.store.command(
+            "tidy", "--with", agent, "--seconds", "0", "--repo", call.folder
+        )
+        detach(command)
 
     def doubtful_pairs(self) -> list[tuple[Note, Note]]:
         """Return the pairs of notes that may contradict each other."""
@@ -16046,7 +16261,9 @@ class Quotations:
         index = self.call.word_index
         numbers = self.by_index(index.holding)
         yield from (key for _, key in sorted(index.ids_of(numbers).items()))
-        yield from (key for key, text in db.rows(self.UNSEARCHED) if self.is_quoted_in(text))
+        for key, text in db.rows(self.UNSEARCHED):
+            if self.is_quoted_in(text):
+                yield key
         copies = {copy.base: copy for copy in self.archive.copies()}
         events = self.by_index(lambda term: self.archive.events_with(term, copies))
         if copies:
@@ -16206,7 +16423,8 @@ class Eraser:
         is_path = os.sep in name or name == "."
         if is_path and os.path.isdir(name) and locate(name).tree == resolve(name):
             return self.project(call.in_folder(name))
-        if self.store.tombstones.has_any(name, *(ChatKey.of(agent, name) for agent in AGENTS)):
+        as_chats = [ChatKey.of(agent, name) for agent in AGENTS]
+        if self.store.tombstones.has_any(name, *as_chats):
             return Target("what is left of it")
         if name.startswith("n_"):
             text = call.notes.find(name).text
@@ -16230,12 +16448,12 @@ class Eraser:
         chats = call.chats
         found = chats.find()
         copies = [copy.chat() for copy in self.archive.copies(call.scope.trees)]
-        keys = [call.project, *(chat.key for chat in found + copies if not chats.is_anothers(chat))]
+        keys = [call.project]
+        keys += [chat.key for chat in found + copies if not chats.is_anothers(chat)]
         keys += ProjectRows(call.db, call.project).ids()
         trees = filter(call.tree_of, call.scope.trees)
-        folders = unique(
-            [*call.scope.roots, *(tree for tree in trees if locate(tree).tree == tree)]
-        )
+        worktrees = [tree for tree in trees if locate(tree).tree == tree]
+        folders = unique([*call.scope.roots, *worktrees])
         what = f"all notes, threads, jobs, records and chats of {', '.join(folders)}"
         if above := unique(chat.folder for chat in found if not chats.scope.owns(chat.folder)):
             what += f", with the chats started in {', '.join(above)} that edited it"
@@ -16249,7 +16467,8 @@ class Eraser:
     def forget(self, target: Target) -> list[str]:
         """Erase a target for good. Return the places where its words remain."""
         jobs = self.jobs(target)
-        keys = {*target.keys, *flattened(self.call.sessions.chats_of(job.id) for job in jobs)}
+        workers = flattened(self.call.sessions.chats_of(job.id) for job in jobs)
+        keys = {*target.keys, *workers}
         files = [context_path(tree) for tree in self.rows.trees_listing(keys)]
         origins = [] if target.folders else self.rows.origins()
         sources = {chat for note, chat in origins if note in keys and chat.is_identified}
@@ -16290,7 +16509,8 @@ class Eraser:
     def enforce_everywhere(self) -> list[str]:
         """Erase what the settings do not allow of any chat. Return the files that still hold it."""
         everywhere = ChatScope()
-        chats = list(Chats(self.store, everywhere, []).at_source(everywhere, "", []).values())
+        found = Chats(self.store, everywhere, []).at_source(everywhere, "", [])
+        chats = list(found.values())
         for folder in self.store.settings.chosen("exclude").splitlines():
             if os.path.isdir(folder):
                 if locate(folder).git:
@@ -16338,8 +16558,10 @@ class Eraser:
         """Remove the job files that name these, the log of faults, and every trace of old rows."""
         names = [ChatKey(key).id or key for key in keys]
         files = folder_entries(self.store.path("jobs"))
-        jobs = {file.name.partition(".")[0] for file in files if holds_any(file.path, names)}
-        jobs.update(names)
+        jobs = set(names)
+        for file in files:
+            if holds_any(file.path, names):
+                jobs.add(file.name.partition(".")[0])
         for file in files:
             if file.name.partition(".")[0] in jobs:
                 remove_file(file.path)
@@ -16469,7 +16691,8 @@ class Snapshot(Database):
         taken = 0
         for root, *fields in self.rows(chats):
             copy = Copy.of(fields)
-            events = [Event(*row) for row in self.rows(events_of_one, *chat_span(copy.base))]
+            rows = self.rows(events_of_one, *chat_span(copy.base))
+            events = [Event(*row) for row in rows]
             if archive.take_in(copy, events, moved.get(root, root)):
                 taken += 1
         return taken
@@ -16834,7 +17057,8 @@ class OldStore:
             if row["replaced_by"] is not None:
                 successor = self.new_id("n", row["replaced_by"])
                 at = written.get(row["replaced_by"], note.at)
-                self.call.endings.add(Ending(note.id, successor, at, note.chat, ""), tree="")
+                ending = Ending(note.id, successor, at, note.chat, "")
+                self.call.endings.add(ending, tree="")
 
     def bring_jobs(self) -> None:
         """Add its jobs that have ended."""
@@ -16882,7 +17106,13 @@ class Source:
         self.newline = "\r\n" if "\r\n" in text else "\n"
 
     def splice(self, start: int, end: int, new: str = "") -> None:
-        self.text = self.text[:start] + new.replace("\n", self.newline) + self.text[end:]
+        new = new.replace("\n", self.newline)
+        self.text = self.text[:start] + new + self.text[end:]
+
+    def append(self, new: str) -> None:
+        """Add to the end of the text, on a line of its own."""
+        end = len(self.text)
+        self.splice(end, end, self.missing_newline() + new)
 
     def after(self, pattern: str, at: int, expected: str = "") -> int:
         """Return where a pattern ends that must match at a place. `expected` names it for users."""
@@ -16931,7 +17161,8 @@ class Source:
                 continue
             hooks = get_list(item, "hooks")
             ours = [number for number, hook in enumerate(hooks) if is_our_hook(hook)]
-            if item in setting.former or is_our_hook(item) or (ours and len(ours) == len(hooks)):
+            is_our_group = ours and len(ours) == len(hooks)
+            if item in setting.former or is_our_hook(item) or is_our_group:
                 self.put([*keys, position], None)
             else:
                 for number in reversed(ours):
@@ -17043,10 +17274,11 @@ class JsonSource(Source):
             return
         is_empty = self.root() == len(self.text)
         if is_empty:
-            self.splice(len(self.text), len(self.text), self.missing_newline() + "{}\n")
+            self.append("{}\n")
         at, depth = self.find(keys)
         if depth == len(keys):
-            self.splice(at, self.end_of(at), self.rendered(value, self.margin(at)))
+            new = self.rendered(value, self.margin(at))
+            self.splice(at, self.end_of(at), new)
             return
         for key in reversed(keys[depth + 1 :]):
             value = [value] if isinstance(key, int) else {key: value}
@@ -17107,7 +17339,8 @@ class JsonSource(Source):
         if member.comma:
             self.splice(member.comma, member.comma + 1)
         lead = len(self.text[: member.start].rstrip())
-        before = max([start, *(other.end for other in members if other.start < member.start)])
+        earlier_ends = [other.end for other in members if other.start < member.start]
+        before = max([start, *earlier_ends])
         is_after_comment = "//" in self.text[before:lead].rpartition("\n")[2]
         ends_its_line = re.compile(r"[ \t\r]{0,199}\n").match(self.text, member.end)
         needs_line_break = is_after_comment and not ends_its_line
@@ -17172,7 +17405,8 @@ class TomlSource(Source):
         """Return the statement that starts at a place, within a table."""
         key_start = self.after(r"\[{0,2}", start)
         key_end = self.after(self.KEY, key_start, "a key")
-        path = tuple(map(self.unquoted, re.findall(self.NAME, self.text[key_start:key_end])))
+        names = re.findall(self.NAME, self.text[key_start:key_end])
+        path = tuple(map(self.unquoted, names))
         if brackets := key_start - start:
             value = 0
             end = self.after(r"\]" * brackets, key_end, "a closing bracket")
@@ -17239,7 +17473,8 @@ class TomlSource(Source):
             self.require_table(keys[0])
             block = self.rendered(keys, value)
         ours = self.under(keys)
-        if [self.text[one.start : one.end].strip() for one in ours] == block.splitlines():
+        present = [self.text[one.start : one.end].strip() for one in ours]
+        if present == block.splitlines():
             return
         header = first_of(statement for statement in ours if not statement.value)
         for statement in reversed(ours):
@@ -17249,7 +17484,7 @@ class TomlSource(Source):
                 self.cut_out(statement)
         if block and not header:
             blank_line = "\n" if self.text.strip("\ufeff") else ""
-            self.splice(len(self.text), len(self.text), self.missing_newline() + blank_line + block)
+            self.append(blank_line + block)
 
     def require_table(self, name: str) -> None:
         """Refuse to go on if a top-level name stands for something that no header can add to."""
@@ -17424,7 +17659,8 @@ class SetupJournal:
         return copy
 
     def missing_folders(self, path: str) -> list[str]:
-        return [folder for folder in parents(os.path.realpath(path)) if not os.path.isdir(folder)]
+        folders = parents(os.path.realpath(path))
+        return [folder for folder in folders if not os.path.isdir(folder)]
 
     def write(self, path: str, content: bytes) -> None:
         os.makedirs(os.path.dirname(os.path.realpath(path)), exist_ok=True)
@@ -17571,7 +17807,10 @@ class Setup:
         every_tool = [*choices.memory_tools, *choices.acting_tools]
         either = Install(self.install.project, allowed=every_tool, asked=choices.acting_tools)
         integration = agent.integration
-        former = {one.keys: one.value for one in integration.settings(either) if one.how == "items"}
+        former = {}
+        for setting in integration.settings(either):
+            if setting.how == "items":
+                former[setting.keys] = setting.value
         settings = []
         for setting in integration.settings(self.install):
             settings.append(setting._replace(former=former.get(setting.keys, ())))
@@ -17641,7 +17880,7 @@ class Setup:
         after = edit(path, before, settings)
         if after == before:
             return before, after
-        if before is not None and not (os.access(path, os.W_OK) and os.stat(path).st_mode & 0o222):
+        if before is not None and not self.is_writable(path):
             raise CannotEdit("it is read-only")
         if not self.choices.is_dry_run:
             self.journal.change(path, before, after, removing)
@@ -17650,8 +17889,14 @@ class Setup:
     def diff(self, path: str, before: bytes | None, after: bytes | None) -> str:
         import difflib
 
-        old, new = ((one or b"").decode(errors="replace").splitlines() for one in (before, after))
-        return redact("\n".join(difflib.unified_diff(old, new, path, path, lineterm="", n=1)))
+        old = (before or b"").decode(errors="replace").splitlines()
+        new = (after or b"").decode(errors="replace").splitlines()
+        lines = difflib.unified_diff(old, new, path, path, lineterm="", n=1)
+        return redact("\n".join(lines))
+
+    def is_writable(self, path: str) -> bool:
+        """Return whether a file may be written. Its mode counts even for root."""
+        return os.access(path, os.W_OK) and bool(os.stat(path).st_mode & 0o222)
 
     def remove_bytecode(self) -> None:
         """Delete what the loader has cached, if the user's own settings have been cleared."""
@@ -17837,7 +18082,8 @@ class Doctor:
         entry = None
         with suppress(CannotEdit, OSError):
             entry = source_for(setting.path, read_text(setting.path)).get(setting.keys)
-        parts = get_list(entry, "command") or [get_str(entry, "command"), *get_list(entry, "args")]
+        line = [get_str(entry, "command"), *get_list(entry, "args")]
+        parts = get_list(entry, "command") or line
         return [get_str(part) for part in parts if part]
 
     def server(self, agent: Agent, command: Sequence[str], fix: str) -> Finding:
@@ -18729,7 +18975,8 @@ class Opener:
         """Return a note, with where it was written, how it stands, its versions and its sources."""
         call = self.call
         note = call.notes.find(note_id)
-        history = [one.view(400) | call.endings.view(one) for one in call.endings.versions(note.id)]
+        versions = call.endings.versions(note.id)
+        history = [one.view(400) | call.endings.view(one) for one in versions]
         sources = []
         if call.may_see_chats() and (note.project or note.tree in call.scope.trees):
             sources = [cited.view() for cited in call.citations.of(note.id)]
@@ -18815,7 +19062,8 @@ class MessagePage:
         if copy and copy.stamp == self.chat.stamp and not copy.job:
             return archive.events(copy, self.low, high), copy.length
         events = self.chats.read(self.chat).events
-        return list(map(redact_event, events[max(self.low, 1) - 1 : high])), len(events)
+        wanted = events[max(self.low, 1) - 1 : high]
+        return list(map(redact_event, wanted)), len(events)
 
     def views(self, events: Sequence[Event]) -> list[Json]:
         """Return the messages. If they are too long, a single one's neighbours give way."""
@@ -18867,7 +19115,8 @@ def index_chats(call: Call, everywhere: bool = False, background: bool = False) 
         return {}
     with open(take_lease(lease), "rb"):
         chats = Chats(call.store, scope, call.problems)
-        Eraser(call).enforce_settings(list(chats.at_source(scope, "", []).values()))
+        at_source = chats.at_source(scope, "", [])
+        Eraser(call).enforce_settings(list(at_source.values()))
         found = chats.find()
         waiting = chats.archive.behind_on(found)
         for number, chat in enumerate(waiting, 1):
@@ -19087,7 +19336,8 @@ def resume_command(
         result["saved"] = os.path.abspath(out)
     if start:
         call.holds.release_own()
-        become_agent([*start, Briefing(result).text().replace("\0", "")], call.checkout.folder)
+        prompt = Briefing(result).text().replace("\0", "")
+        become_agent([*start, prompt], call.checkout.folder)
     return result
 
 
@@ -19106,7 +19356,8 @@ def command_to_start(call: Call, agent: Agent) -> list[str]:
 def pick_chat(call: Call, chats: list[Json]) -> str:
     """Return the id of the chat that the user picks. With none, the command ends."""
     numbered = [chat | {"n": number} for number, chat in enumerate(redact_remembered(chats), 1)]
-    answer = call.frontend.ask("\n".join([*format_chats(numbered, "n"), "Which chat? "]))
+    lines = format_chats(numbered, "n")
+    answer = call.frontend.ask("\n".join([*lines, "Which chat? "]))
     for chat in numbered:
         if str(chat["n"]) == answer:
             return str(chat["chat"])
@@ -19277,7 +19528,8 @@ def jobs_result(call: Call, jobs: Sequence[Job], is_delivery: bool = True) -> Js
     views = [job.view(call) for job in jobs]
     if json_size(views) > PAGE_BYTES:
         least = 330
-        views = [fit_result(view, max(PAGE_BYTES // len(views) - 2, least)) for view in views]
+        share = max(PAGE_BYTES // len(views) - 2, least)
+        views = [fit_result(view, share) for view in views]
     views = take_within(views, PAGE_BYTES)
     advice = []
     if any(job.state in ACTIVE for job in jobs):
@@ -19405,7 +19657,8 @@ def status(call: Call, chat: str = "") -> Json:
         jobs.append(fit_result(job.view(call), 2000) | {"at": at})
     held = []
     for hold in call.holds.live():
-        held.append(hold.view() | drop_empty(worktree=hold.tree if hold.tree != call.tree else ""))
+        elsewhere = hold.tree if hold.tree != call.tree else ""
+        held.append(hold.view() | drop_empty(worktree=elsewhere))
     return drop_empty(
         project=call.checkout.root,
         thread=thread_view(call, call.threads.of(key) if key else None),
@@ -19453,7 +19706,8 @@ class Watcher:
 def where_it_stands(call: Call) -> Json:
     """Alone, acm shows where the project stands."""
     more = "`acm --help` lists the commands."
-    if not call.store.exists() and not os.path.exists(SetupJournal(call.store.home).path):
+    is_set_up = os.path.exists(SetupJournal(call.store.home).path)
+    if not call.store.exists() and not is_set_up:
         return {"next": f"Run `acm setup` to give your coding agents one shared memory. {more}"}
     if call.has_no_project:
         return {"next": f"Run acm in a project's folder to see where it stands. {more}"}
@@ -19597,7 +19851,8 @@ def agent_list(values: Sequence[str]) -> str:
 
 
 def worker_list(values: Sequence[str]) -> str:
-    return ",".join(runner_named(name).agent.name for name in agent_list(values).split(","))
+    names = agent_list(values).split(",")
+    return ",".join(runner_named(name).agent.name for name in names)
 
 
 def distiller_name(values: Sequence[str]) -> str:
@@ -19786,7 +20041,8 @@ def import_file(call: Call, file: str = "") -> Json:
         chats = backups.add(path)
     if not call.has_no_project:
         publish_notes(call)
-    gained = {table: len(ids) - len(before[table]) for table, ids in backups.own_ids().items()}
+    after = backups.own_ids()
+    gained = {table: len(ids) - len(before[table]) for table, ids in after.items()}
     return gained | {"chats": chats}
 
 
@@ -19851,7 +20107,8 @@ def show_setup(result: Json) -> list[str]:
             lines += indented(text)
     if "skipped" in result:
         lines.append(f"Skipped, as not installed: {', '.join(result['skipped'])}.")
-    return lines + [printable(note) for note in result["notes"] + result.get("problems", [])]
+    notes = result["notes"] + result.get("problems", [])
+    return lines + [printable(note) for note in notes]
 
 
 @operation(
@@ -19914,7 +20171,8 @@ def set_up(
 
 def show_doctor(result: Json) -> list[str]:
     lines = []
-    for head, check in zip(Table(result["checks"], "state subject").lines(), result["checks"]):
+    heads = Table(result["checks"], "state subject").lines()
+    for head, check in zip(heads, result["checks"]):
         padding = " " * (10 - len(check["subject"]))
         lines.append(head + padding + printable(check["text"]))
         if "fix" in check:
@@ -20177,7 +20435,8 @@ class Protocol:
             self.take_reply(message)
             return None
         has_method = isinstance(get_any(message, "method"), str)
-        if not has_method or message.get("jsonrpc") != "2.0" or not is_rpc_id(message.get("id", 0)):
+        is_of_version = get_any(message, "jsonrpc") == "2.0"
+        if not has_method or not is_of_version or not is_rpc_id(message.get("id", 0)):
             refusal = RpcError(INVALID_REQUEST, "That is not a JSON-RPC 2.0 request.")
             return refusal.reply(get_any(message, "id"))
         if "id" not in message:
@@ -20422,7 +20681,8 @@ class Server(Protocol):
         if not agent:
             name = caller_name(self.options.harness or request.client) or "unknown"
             return ChatKey.unidentified(name, self.name)
-        checkouts = [locate(path) for path in unique([folder, self.options.folder()])]
+        folders = unique([folder, self.options.folder()])
+        checkouts = [locate(path) for path in folders]
         roots = [checkout.root for checkout in checkouts]
         hints = CallerHints(
             tool=request.params["name"],
@@ -20881,7 +21141,8 @@ def report_failure(error: Exception, arguments: Sequence[str]) -> int:
 def use_utf8(arguments: Sequence[str]) -> None:
     """Read and write UTF-8, as the agents do, whatever the locale. That may mean starting again."""
     if sys.getfilesystemencoding() != "utf-8":
-        os.execv(sys.executable, [sys.executable, "-X", "utf8", *acm_command()[1:], *arguments])
+        command = [sys.executable, "-X", "utf8", *acm_command()[1:], *arguments]
+        os.execv(sys.executable, command)
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         setattr(sys, name, getattr(sys, name) or open(os.devnull, mode))  # noqa: SIM115
         getattr(sys, name).reconfigure(encoding="utf-8", errors="replace")
