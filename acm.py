@@ -80,7 +80,7 @@ The path of one tool call
  4. The operation's function, such as `note_add`, does the work through the call: `Notes.add`.
  5. The result is redacted, cut to size by `fit_result`, and written to stdout.
 
-A command takes the same path from `run_command`, and ends in its operation's view for people.
+A command takes the same path from `CommandLine.perform`, and ends in its view for people.
 
 The trust map
 -------------
@@ -102,17 +102,19 @@ It runs:
   - an agent, for `acm resume --in` (`become_agent`) or as a job's worker (`Worker.start`, after
     `OpenCodeRunner.major_version`). Models start and merge jobs with the tools delegate and job.
     Setup has the agent ask the user before either, unless it is given --trust-delegate.
-    A worker keeps its agent's sandbox and checks, and acm answers none of its prompts. There are
-    two exceptions, without which a worker cannot open the folder: Gemini CLI is told to trust it
-    (--skip-trust), and so is Cursor (--trust --approve-mcps). They then follow that folder's own
-    settings, and Cursor starts any MCP server that those name.
+    Nobody is there to approve a worker's steps, so unless the job is read-only it runs in its
+    agent's own automatic mode (each runner's arguments say which). It keeps that agent's sandbox
+    and checks, and acm answers none of its prompts. There are two exceptions, without which a
+    worker cannot open the folder: Gemini CLI is told to trust it (--skip-trust), and so is Cursor
+    (--trust --approve-mcps). They then follow that folder's own settings, and Cursor starts any
+    MCP server that those name.
   - acm itself, in the background: `Delegation.start_supervisor`, `ProcessGuard.__init__`,
     `index_later`. After `acm config distil AGENT`, a chat's end starts a tidying job, which spends
     that agent's tokens, at most once an hour: `Tidier.distil_if_due`. If the locale is not UTF-8,
     `use_utf8` starts acm again in Python's UTF-8 mode.
   - a terminal multiplexer, to show a job in a pane: `Herdr` if it is installed, `Tmux` if chosen.
-  - the Pythons on PATH, to choose one for setup (`lasting_python`); and, for doctor, the command
-    that the user's own settings have for acm (`Doctor.server`).
+  - the Pythons on PATH, to choose one for setup (`Setup.lasting_python`); and, for doctor, the
+    command that the user's own settings have for acm (`Doctor.server`).
   - ps, or on Windows taskkill. It ends only the processes of its own jobs: `ProcessGuard.close`,
     `Jobs.end_abandoned`.
   - a shell only to start acm or herdr. No text of a model's goes through one.
@@ -122,7 +124,7 @@ It writes:
     allow all its tools but delegate and job, and instructions for Copilot and Cursor. Other bytes
     and symlinks stay, each file is backed up first, and --dry-run shows every change.
   - after `acm share`, CONTEXT.md, .gitignore and .gitattributes in the project's .context folder;
-    with --global, ~/.config/context/CONTEXT.md: `SharedFile`, `append_to`, `take_context_lock`.
+    with --global, ~/.config/context/CONTEXT.md: `SharedFile`, `ContextLock`.
     A restore brings back a CONTEXT.md that is missing: `Backups.restore_context_files`.
   - the user's working files, only to merge a job: `Merge`. A worker edits them by itself.
   - in the repository's .git, for a job with a worktree: commits, the branch acm/JOB, and git's
@@ -137,7 +139,7 @@ It writes:
       jobs' files       `JobLog.append`, `GeminiRunner.write_read_only_policy`, `copy_files`,
                         `Comparison.combined`, `Merges.bring_in`, `Supervisor.save_outcome`
       a log of faults   `Store.log_fault`
-      leases            `Server.new_call`, `index_chats`, `Jobs.claim_turn`, `supervise_in_pane`
+      leases            `Server.new_call`, `index_chats`, `Jobs.claim_turn`, `Supervision`
       a named pipe      `EnvironmentPipe`, through which variables reach a pane but not the disk
 
 It deletes:
@@ -150,7 +152,7 @@ It deletes:
     settings exclude and keep_days; else they stay for ever. Their logs go too: `Eraser.wipe`.
     A restore first saves what it replaces.
   - jobs' logs that are a month old, in `acm tidy`: `Tidier.clear_old_files`.
-  - its own locks and temporary files: `context_lock`, `take_context_lock`, `Server.stop`,
+  - its own locks and temporary files: `ContextLock`, `Server.stop`,
     `Turn.release`, `Jobs.end_abandoned`, `Supervisor.save_outcome`, `EnvironmentPipe.start_pane`,
     `Merges`, `copy_files`, `BackupWriter.save`.
   - never an agent's own transcripts, which it does not change either.
@@ -656,20 +658,6 @@ def is_made_up(value: str) -> bool:
     return len(value) >= 7 and bool(re.fullmatch(shape, value)) and not is_technical
 
 
-@lru_cache(maxsize=4)
-def secret_clues(only_ascii: bool, only_names: bool) -> list[tuple[str, bool]]:
-    """Return the clue words, each with whether it speaks of a password.
-
-    `only_names` leaves those with which the name in `password = "hunter"` can begin.
-    """
-    passwords = PASSWORD_CLUES.split()
-    clues = [clue for clue in passwords + KEY_CLUES.split() if clue.isascii() or not only_ascii]
-    if only_names:
-        name = SecretFinder.PASSWORD_NAME
-        clues = [clue for clue in clues if re.fullmatch(name, clue) or not clue.isascii()]
-    return [(clue, clue in passwords) for clue in clues]
-
-
 class SecretFinder:
     """Finds the secrets in one text."""
 
@@ -713,7 +701,7 @@ class SecretFinder:
         yield from self.by_position()
         find_candidate = re.compile(self.CANDIDATE).search
         only_names = not find_candidate(self.text)
-        for clue, is_password in secret_clues(self.text.isascii(), only_names):
+        for clue, is_password in self.clues(self.text.isascii(), only_names):
             start = self.lowered.find(clue)
             while start >= 0:
                 following = self.lowered.find(clue, start + len(clue))
@@ -723,6 +711,20 @@ class SecretFinder:
                         yield from self.near(start, following, clue, is_password)
                         yield from self.named_afterwards(start, clue, is_password)
                 start = following
+
+    @staticmethod
+    @lru_cache(maxsize=4)
+    def clues(only_ascii: bool, only_names: bool) -> list[tuple[str, bool]]:
+        """Return the clue words, each with whether it speaks of a password.
+
+        `only_names` leaves those with which the name in `password = "hunter"` can begin.
+        """
+        passwords = PASSWORD_CLUES.split()
+        clues = [clue for clue in passwords + KEY_CLUES.split() if clue.isascii() or not only_ascii]
+        if only_names:
+            name = SecretFinder.PASSWORD_NAME
+            clues = [clue for clue in clues if re.fullmatch(name, clue) or not clue.isascii()]
+        return [(clue, clue in passwords) for clue in clues]
 
     def private_keys(self) -> Iterator[Secret]:
         """Yield each BEGIN RSA PRIVATE KEY block, however a diff or a program frames its lines."""
@@ -1629,7 +1631,17 @@ class Git:
             keys += self.paths("config", *asking)
         drivers = unique(key.rpartition(".")[0] for key in keys)
         settings = product(drivers, ("clean", "process", "required"))
-        return git_variable(*((f"{driver}.{part}", "") for driver, part in settings))
+        return self.settings_variable(*((f"{driver}.{part}", "") for driver, part in settings))
+
+    @staticmethod
+    def settings_variable(*settings: tuple[str, str]) -> dict[str, str]:
+        """Return the variable through which `git -c` passes settings on, with these added."""
+        words = [os.environ.get("GIT_CONFIG_PARAMETERS", "")]
+        for pair in settings:
+            key, value = (part.replace("'", "'\\''") for part in pair)
+            # Only git 2.31 and later know the second form, which is the only one for such a key.
+            words.append(f"'{key}'='{value}'" if "=" in key else f"'{key}={value}'")
+        return drop_empty(GIT_CONFIG_PARAMETERS=" ".join(words).strip())
 
     def head(self) -> str:
         """Return the commit that HEAD is at, or "" before the first."""
@@ -1649,16 +1661,6 @@ class Git:
         data = os.fsencode(NUL.join([*lines, ""]))
         if data:
             self.checked("update-index", "-z", *options, data=data, env=env, filters=True)
-
-
-def git_variable(*settings: tuple[str, str]) -> dict[str, str]:
-    """Return the variable through which `git -c` passes settings on, with these added."""
-    words = [os.environ.get("GIT_CONFIG_PARAMETERS", "")]
-    for pair in settings:
-        key, value = (part.replace("'", "'\\''") for part in pair)
-        # Only git 2.31 and later know the second form, which is the only one for such a key.
-        words.append(f"'{key}'='{value}'" if "=" in key else f"'{key}={value}'")
-    return drop_empty(GIT_CONFIG_PARAMETERS=" ".join(words).strip())
 
 
 def new_session_options() -> Json:
@@ -1690,69 +1692,84 @@ class Process:
         self.group = group
         self.birth = birth  # tells it from a later process with the same pid
 
+    @classmethod
+    def living(cls, pid: int = 0) -> list[Process]:
+        """Return the living processes, or only the one with this pid. Windows shows none."""
+        if cls.has_proc():
+            if pid:
+                pids = [pid]
+            else:
+                pids = [int(name) for name in os.listdir("/proc") if name.isdigit()]
+            return list(filter(None, map(cls.in_proc, pids)))
+        which = ["-p", str(pid)] if pid else ["-ax"]
+        no_zombie = r"(\d+) +(\d+) +(\d+) +[^Z ]\S* +(.*\S)"
+        rows = cls.ps_rows(no_zombie, "-o", "pid=,ppid=,pgid=,stat=,lstart=", *which)
+        processes = []
+        for own, parent, group, birth in rows:
+            processes.append(cls(int(own), int(parent), int(group), birth))
+        return processes
 
-def has_proc() -> bool:
-    return os.path.exists("/proc/self/stat")
+    @classmethod
+    def births_of(cls, pid: int) -> dict[int, str]:
+        """Return one process as `end_processes` takes it; nothing if it cannot be seen."""
+        return {process.pid: process.birth for process in cls.living(pid)}
 
-
-def ps_rows(pattern: str, *options: str) -> list[Any]:
-    """Return a pattern's groups in each line that `ps` prints."""
-    table = os.fsdecode(run_program(["ps", *options]).stdout)
-    return re.findall(f"(?m)^ *{pattern}", table)
-
-
-def list_processes(pid: int = 0) -> list[Process]:
-    """Return the living processes, or only the one with this pid. Windows shows none."""
-    if has_proc():
-        if pid:
-            pids = [pid]
-        else:
-            pids = [int(name) for name in os.listdir("/proc") if name.isdigit()]
-        return list(filter(None, map(process_in_proc, pids)))
-    which = ["-p", str(pid)] if pid else ["-ax"]
-    no_zombie = r"(\d+) +(\d+) +(\d+) +[^Z ]\S* +(.*\S)"
-    rows = ps_rows(no_zombie, "-o", "pid=,ppid=,pgid=,stat=,lstart=", *which)
-    processes = []
-    for own, parent, group, birth in rows:
-        processes.append(Process(int(own), int(parent), int(group), birth))
-    return processes
-
-
-def process_in_proc(pid: int) -> Process | None:
-    """Return what /proc says of a process, or None if it has ended."""
-    with suppress(OSError):
-        # 4242 (any name) STATE PARENT GROUP …, and as the 20th after the name, its start
-        fields = read_text(f"/proc/{pid}/stat").rpartition(")")[2].split()
-        if fields and fields[0] != "Z":
-            parent, group = map(int, fields[1:3])
-            return Process(pid, parent, group, birth=fields[19])
-    return None
-
-
-def births_of(pid: int) -> dict[int, str]:
-    """Return one process as `end_processes` takes it; nothing if it cannot be seen."""
-    return {process.pid: process.birth for process in list_processes(pid)}
-
-
-def ancestors() -> Iterator[tuple[int, str]]:
-    """Yield the pid and the command line of this process's parent, of that one's, and so on."""
-    pid = os.getppid()
-    if has_proc():
+    @classmethod
+    def ancestors(cls) -> Iterator[tuple[int, str]]:
+        """Yield the pid and the command line of this process's parent, of that one's, and so on."""
+        pid = os.getppid()
+        if cls.has_proc():
+            while pid > 1:
+                process = cls.in_proc(pid)
+                line = ""
+                with suppress(OSError):
+                    line = read_text(f"/proc/{pid}/cmdline").replace("\0", " ")
+                yield pid, line
+                pid = process.parent if process else 0
+            return
+        # A birth and a command both hold spaces, so `Process.living` cannot ask for both.
+        rows = cls.ps_rows(r"(\d+) +(\d+) +(.*)", "-axww", "-o", "pid=,ppid=,command=")
+        table = {int(own): (int(parent), line) for own, parent, line in rows}
         while pid > 1:
-            process = process_in_proc(pid)
-            line = ""
-            with suppress(OSError):
-                line = read_text(f"/proc/{pid}/cmdline").replace("\0", " ")
+            parent, line = table.pop(pid, (0, ""))
             yield pid, line
-            pid = process.parent if process else 0
-        return
-    # A birth and a command both hold spaces, so `list_processes` cannot ask for both.
-    rows = ps_rows(r"(\d+) +(\d+) +(.*)", "-axww", "-o", "pid=,ppid=,command=")
-    table = {int(own): (int(parent), line) for own, parent, line in rows}
-    while pid > 1:
-        parent, line = table.pop(pid, (0, ""))
-        yield pid, line
-        pid = parent
+            pid = parent
+
+    @classmethod
+    def family_of(cls, known: Mapping[int, str]) -> dict[int, str]:
+        """Return those of the known processes that live, with their descendants and their groups.
+
+        Both are given as each process's birth, by its pid.
+        """
+        living = cls.living()
+        family: dict[int, str] = {}
+        joining = [process for process in living if known.get(process.pid) == process.birth]
+        while joining:
+            family |= {process.pid: process.birth for process in joining}
+            others = [process for process in living if process.pid not in family]
+            joining = [other for other in others if other.parent in family or other.group in family]
+        return family
+
+    @staticmethod
+    def has_proc() -> bool:
+        return os.path.exists("/proc/self/stat")
+
+    @classmethod
+    def in_proc(cls, pid: int) -> Process | None:
+        """Return what /proc says of a process, or None if it has ended."""
+        with suppress(OSError):
+            # 4242 (any name) STATE PARENT GROUP …, and as the 20th after the name, its start
+            fields = read_text(f"/proc/{pid}/stat").rpartition(")")[2].split()
+            if fields and fields[0] != "Z":
+                parent, group = map(int, fields[1:3])
+                return cls(pid, parent, group, birth=fields[19])
+        return None
+
+    @staticmethod
+    def ps_rows(pattern: str, *options: str) -> list[Any]:
+        """Return a pattern's groups in each line that `ps` prints."""
+        table = os.fsdecode(run_program(["ps", *options]).stdout)
+        return re.findall(f"(?m)^ *{pattern}", table)
 
 
 def adopt_orphans() -> None:
@@ -1763,21 +1780,6 @@ def adopt_orphans() -> None:
 
             set_child_subreaper = 36
             ctypes.CDLL(None).prctl(set_child_subreaper, 1, 0, 0, 0)
-
-
-def process_family(known: Mapping[int, str]) -> dict[int, str]:
-    """Return those of the known processes that live, with their descendants and their groups.
-
-    Both are given as each process's birth, by its pid.
-    """
-    living = list_processes()
-    family: dict[int, str] = {}
-    joining = [process for process in living if known.get(process.pid) == process.birth]
-    while joining:
-        family |= {process.pid: process.birth for process in joining}
-        others = [process for process in living if process.pid not in family]
-        joining = [other for other in others if other.parent in family or other.group in family]
-    return family
 
 
 def end_processes(known: Mapping[int, str]) -> None:
@@ -1792,7 +1794,7 @@ def end_processes(known: Mapping[int, str]) -> None:
     end_of_trying = Deadline(6)
     asked: set[int] = set()
     while not end_of_trying.has_passed():
-        known = process_family(known)
+        known = Process.family_of(known)
         living = known.keys() - {os.getpid()}
         if not living:
             return
@@ -2380,16 +2382,6 @@ def placeholders(values: Iterable[Any]) -> str:
     return ", ".join("?" for _ in values)
 
 
-def statements_in(script: str) -> Iterator[str]:
-    """Yield a script's statements. `executescript` would commit the transaction around them."""
-    statement = ""
-    for line in script.splitlines(keepends=True):
-        statement += line
-        if sqlite3.complete_statement(statement):
-            yield statement
-            statement = ""
-
-
 def connect_for_writing(path: str, timeout: float = 0) -> sqlite3.Connection:
     """Return a connection that begins no transaction by itself, and gives rows with names."""
     connection = sqlite3.connect(
@@ -2465,9 +2457,19 @@ class Database:
         wait_until(self.turn_on_log, self.waiting_time(), interval=0.01)
         with self.write():
             for migration in self.migrations[self.version() :]:
-                for statement in statements_in(migration):
+                for statement in self.statements_in(migration):
                     self.run(statement)
             self.run(f"PRAGMA user_version = {len(self.migrations)}")
+
+    @staticmethod
+    def statements_in(script: str) -> Iterator[str]:
+        """Yield a script's statements. `executescript` would commit the transaction around them."""
+        statement = ""
+        for line in script.splitlines(keepends=True):
+            statement += line
+            if sqlite3.complete_statement(statement):
+                yield statement
+                statement = ""
 
     def turn_on_log(self) -> bool:
         """Ask for WAL mode. Return False if the file was locked: for this, SQLite does not wait."""
@@ -2829,6 +2831,16 @@ HANDOFF_LINE = (
     r"|\S+ messages? cut or left out: ).*"
 )
 
+# Where agents draft a plan, such as ~/.claude/plans/brave-fox.md
+PLAN_DRAFT = r"(?:(?:\.claude|\.gemini.+).plans.[^/\\]+|session-state.[\w-]+.plan\.md)$"
+SHORT_OUTPUT = 800
+SEARCHED_CHARS = 50_000  # of a script, or of an output
+ERROR_CHARS = 2000
+OUTPUT_WINDOW = 4000  # wide enough to hold a private key together with its heading
+LOOKING_TOOL = r"(?i)(?<![a-z])(?:get|list|read|find|view|query|snapshot|screenshot)|search|fetch"
+# A line in which a test runner or a compiler says what failed: "FAIL: test_a", "2 errors".
+VERDICT = r"(?m)^(?:[- ]{0,8}FAIL|.{0,80}?\b[1-9]\d{0,5} (?:fail|errors?\b)).{0,120}$"
+
 
 class Event(NamedTuple):
     """One thing that was said or done in a chat. Its kind is from SAID or DONE."""
@@ -2855,6 +2867,10 @@ class Event(NamedTuple):
     @property
     def is_dialog_answer(self) -> bool:
         return self.kind == "user" and self.detail == ANSWER
+
+    @property
+    def is_pasted_handoff(self) -> bool:
+        return self.kind == "brief" and bool(self.detail)
 
     def role(self) -> str:
         """Return who speaks in an event, or for an action its kind."""
@@ -2885,6 +2901,106 @@ class Event(NamedTuple):
         exit_line = f"(exit {self.code})" if self.code else ""
         return "\n".join(non_empty(self.text, exit_line, self.detail))
 
+    # Making one
+
+    @classmethod
+    def command(
+        cls, command: str, at: float, code: int | None, output: str = "", folder: str = ""
+    ) -> Event:
+        """Return a command with the end of its output, unless that is only a long listing."""
+        if not code and len(output) > SHORT_OUTPUT and only_looks(command):
+            return cls("command", command, at, code, LEFT_OUT, folder=folder)
+        end = output
+        if len(output) > OUTPUT_WINDOW:
+            # Cut at a line's start, so that no secret is parted from the name that gives it away.
+            window = output[-OUTPUT_WINDOW:]
+            end = window.partition("\n")[2] or window
+        if code and (verdict := cls.buried_verdict(output)):
+            end = f"{end.rstrip()}\n{LEFT_OUT} Further up: {verdict}"
+        return cls("command", command, at, code, end.strip(), folder=folder)
+
+    @staticmethod
+    def buried_verdict(output: str) -> str:
+        """Return the last line that says what failed, if noise has pushed it out of sight."""
+        after_first_line = output[-SEARCHED_CHARS:].partition("\n")[2]  # which may have been cut
+        verdicts = re.findall(VERDICT, after_first_line)
+        always_shown = output[-SHORT_OUTPUT // 2 :]
+        if not verdicts or verdicts[-1] in always_shown:
+            return ""
+        return str(verdicts[-1]).strip()
+
+    @classmethod
+    def edits(cls, paths: Iterable[str], at: float) -> list[Event]:
+        """Return the events for an edit. An agent's own draft of a plan is no part of the work."""
+        edited = [path for path in paths if not re.search(PLAN_DRAFT, path)]
+        return [cls("edit", path, at) for path in edited]
+
+    @classmethod
+    def calls(cls, tool: str, arguments: Any, output: str, at: float) -> list[Event]:
+        """Return the event for a call of an MCP or web tool, but none for acm's own.
+
+        What a tool only looked up can be had again, and may be private, so it is not kept.
+        """
+        if re.match(r"(?:mcp_+)?acm[_.-]", tool):
+            return []
+        given = (f"{key}={value}" for key, value in get_dict(arguments).items())
+        if re.search(LOOKING_TOOL, tool):
+            result = LEFT_OUT
+        else:
+            result = output[:OUTPUT_WINDOW].strip()
+        line = " ".join([tool, *given])
+        return [cls("call", line, at, None, result)]
+
+    @classmethod
+    def attempt(cls, arguments: Any, outcome: str, at: float) -> Event:
+        """Return the event for a command or an edit that did not go through."""
+        paths = paths_in(arguments)
+        if paths:
+            action = f"edit {', '.join(paths)}"
+        else:
+            action = get_str(arguments, "command")
+        return cls("attempt", action, at, None, outcome[:OUTPUT_WINDOW])
+
+    @classmethod
+    def dialog(cls, words: str, at: float) -> Event:
+        """Return the event for what the user typed or chose in one of the agent's dialogs."""
+        return cls("user", words, at, None, ANSWER)
+
+    @classmethod
+    def proposal(cls, plan: str, verdict: str, at: float) -> Event:
+        """Return the event for a plan. The verdict is APPROVED, REFUSED, or "" if unknown."""
+        return cls("proposal", plan.strip(), at, None, verdict)
+
+    @classmethod
+    def errand(cls, arguments: Any, at: float) -> Event:
+        """Return the event for a call that starts a sub-agent."""
+        parts = [get_str(arguments, key) for key in ("description", "prompt")]
+        return cls("errand", ": ".join(unique(filter(None, parts))), at)
+
+    @classmethod
+    def report(cls, author: str, text: str, at: float) -> Event:
+        return cls("report", text.strip(), at, None, author)
+
+    @classmethod
+    def plan(cls, items: Iterable[Any], key: str, at: float) -> Event:
+        """Return the event for a to-do list. Each item has a status, and its text under `key`."""
+        lines = []
+        for item in items:
+            status = get_str(item, "status")
+            if status != "cancelled":
+                box = "[x]" if status in ("completed", "done") else "[ ]"
+                lines.append(f"{box} {' '.join(get_str(item, key).split())}")
+        return cls("plan", "\n".join(lines), at)
+
+    @classmethod
+    def exchange(cls, question: str, answer: Any, at: float) -> list[Event]:
+        """Return an exchange through an agent's question tool. The answer is a text or several."""
+        choices = non_empty(*map(get_str, get_list(answer)))
+        words = get_str(answer) or ", ".join(choices)
+        if not words:
+            return []
+        return [cls("assistant", question, at), cls.dialog(words, at)]
+
 
 APPROVED = "approved"
 REFUSED = "refused"
@@ -2911,6 +3027,15 @@ class TurnEnded:
         self.message = message  # the error that ended it
         self.is_final = is_final  # its worker need not be waited for
 
+    @classmethod
+    def by_error(
+        cls, message: str, at: float = 0, limit: bool = False, resets: int | None = None
+    ) -> TurnEnded:
+        """Return the end of a turn on an error, which may be the usage limit."""
+        message = message[:ERROR_CHARS]
+        is_limit = limit or re.search(USAGE_LIMIT, message)
+        return cls("limit" if is_limit else "unfinished", at, resets, message)
+
 
 class Rewind:
     """The signal that the user took back the last turns."""
@@ -2935,6 +3060,28 @@ class PlanDrafted:
         self.text = text
         self.replaces = replaces
         self.at = at
+
+    @classmethod
+    def by_call(cls, arguments: Any, at: float) -> PlanDrafted:
+        """Return the signal for a call that wrote or changed a plan's draft."""
+        old = get_str(arguments, "old_string") or get_str(arguments, "oldString")
+        new = get_str(arguments, "new_string") or get_str(arguments, "newString")
+        return cls(get_str(arguments, "content") or new, old, at)
+
+    @staticmethod
+    def into_proposals(items: Iterable[Happening]) -> Iterator[Happening]:
+        """Yield the events, giving each proposal the text that was last drafted for it."""
+        draft = ""
+        for item in items:
+            if isinstance(item, PlanDrafted):
+                if item.replaces:
+                    draft = draft.replace(item.replaces, item.text, 1)
+                else:
+                    draft = item.text
+            elif isinstance(item, Event) and item.kind == "proposal":
+                yield item._replace(text=draft.strip())
+            else:
+                yield item
 
 
 class TaskChanged:
@@ -3048,6 +3195,27 @@ class Chat(NamedTuple):
             return os.path.normpath(os.path.join(self.folder, inner))
         return path
 
+    @classmethod
+    def in_file(
+        cls,
+        agent: str,
+        chat_id: str,
+        folder: str,
+        path: str,
+        helpers: Sequence[str] = (),
+        **more: Any,
+    ) -> Chat:
+        """Return a chat that is kept in a file. It changes when its sub-agents' files do."""
+        stat = os.stat(path)
+        stamp = f"{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns}"
+        touched = stat.st_mtime
+        for helper in helpers:
+            with suppress(FileNotFoundError):
+                touched = max(touched, os.path.getmtime(helper))
+                stamp += f":{os.path.getsize(helper)}"
+        chat = cls(agent, chat_id, folder, touched, stamp, path, size=stat.st_size, **more)
+        return chat._replace(helpers=tuple(sorted(helpers)))
+
 
 class Transcript:
     """A chat's events, numbered, and what they say about the chat as a whole."""
@@ -3081,18 +3249,59 @@ class Transcript:
                 parts = [item]
                 if item.kind == "user":
                     ended = "unfinished"
-                    parts = without_our_words(item)
+                    parts = cls.without_our_words(item)
                 for kind, text, at, code, detail, _, _ in parts:
                     events.append(Event(kind, text, at, code, detail, len(events) + 1))
             elif isinstance(item, TurnEnded):
                 ended = item.state
                 resets = item.resets_at
             elif isinstance(item, Rewind):
-                drop_last_turns(events, item.turns)
+                cls.drop_last_turns(events, item.turns)
                 ended = "done"
             elif isinstance(item, NotUnderstood):
                 unknown += 1
         return cls(events, ended, updated, resets, unknown)
+
+    @staticmethod
+    def drop_last_turns(events: list[Event], count: int) -> None:
+        """Remove the last `count` turns, as a rewind does."""
+        if not count:
+            return
+        starts = [index for index, event in enumerate(events) if event.opens_turn]
+        first_dropped = starts[-count:][0] if starts else 0
+        del events[first_dropped:]
+
+    @classmethod
+    def without_our_words(cls, prompt: Event) -> list[Event]:
+        """Return a prompt split by author: a job's brief or a pasted handoff is not the user's."""
+        text = prompt.text.strip()
+        if re.match(r"\[acm (?:job j_\w+|continue)\]", text):
+            return [prompt._replace(kind="brief", text=text)]
+        start = HANDOFF_START in text and re.search(
+            re.escape(HANDOFF_START) + r"(\w+:[\w.-]+)\]", text
+        )
+        if not start:
+            return [prompt._replace(text=text)]
+        handoff, after = cls.split_after_handoff(text[start.start() :])
+        parts = [
+            prompt._replace(text=text[: start.start()].strip()),
+            Event("brief", handoff, prompt.at, detail=start[1]),
+            *cls.without_our_words(prompt._replace(text=after)),
+        ]
+        return [part for part in parts if part.text]
+
+    @staticmethod
+    def split_after_handoff(text: str) -> tuple[str, str]:
+        """Return the handoff with which a text begins, and what the person typed after it."""
+        handoff, ending, after = text.partition("\n" + HANDOFF_END)
+        if ending:
+            return handoff, after
+        # It was pasted in part, so it ends with the last line that could be its own.
+        ends = [line.end() for line in re.finditer(HANDOFF_LINE, text)]
+        length = max(ends, default=text.find("\n"))
+        if length > 0:
+            return text[:length], text[length:]
+        return text, ""
 
     def opening(self) -> Event | None:
         """Return the first prompt. A pasted handoff says little, so any other comes before it."""
@@ -3114,15 +3323,6 @@ class Transcript:
         if text.endswith(":") and following and following[0].kind == "proposal":
             text += " " + following[0].text[:OUTPUT_WINDOW]
         return headline(redact(text), 160)
-
-
-def drop_last_turns(events: list[Event], count: int) -> None:
-    """Remove the last `count` turns, as a rewind does."""
-    if not count:
-        return
-    starts = [index for index, event in enumerate(events) if event.opens_turn]
-    first_dropped = starts[-count:][0] if starts else 0
-    del events[first_dropped:]
 
 
 class ChatSummary(NamedTuple):
@@ -3159,37 +3359,7 @@ def job_mark(job_id: str) -> str:
     return f"[acm job {job_id}]"
 
 
-def without_our_words(prompt: Event) -> list[Event]:
-    """Return a prompt split by author: a job's brief or a pasted handoff is not the user's."""
-    text = prompt.text.strip()
-    if re.match(r"\[acm (?:job j_\w+|continue)\]", text):
-        return [prompt._replace(kind="brief", text=text)]
-    start = HANDOFF_START in text and re.search(re.escape(HANDOFF_START) + r"(\w+:[\w.-]+)\]", text)
-    if not start:
-        return [prompt._replace(text=text)]
-    handoff, after = split_after_handoff(text[start.start() :])
-    parts = [
-        prompt._replace(text=text[: start.start()].strip()),
-        Event("brief", handoff, prompt.at, detail=start[1]),
-        *without_our_words(prompt._replace(text=after)),
-    ]
-    return [part for part in parts if part.text]
-
-
-def split_after_handoff(text: str) -> tuple[str, str]:
-    """Return the handoff with which a text begins, and what the person typed after it."""
-    handoff, ending, after = text.partition("\n" + HANDOFF_END)
-    if ending:
-        return handoff, after
-    # It was pasted in part, so it ends with the last line that could be its own.
-    ends = [line.end() for line in re.finditer(HANDOFF_LINE, text)]
-    length = max(ends, default=text.find("\n"))
-    if length > 0:
-        return text[:length], text[length:]
-    return text, ""
-
-
-# ---- Making events -------------------------------------------------------------------------------
+# ---- Messages and tool calls ---------------------------------------------------------------------
 
 
 def message_text(content: Any) -> str:
@@ -3206,17 +3376,8 @@ LOOKING = r"""(?x)\s*(?:
     | echo | printf | sort | uniq | cut | awk | jq | true | Get-\w+ | Select-\w+
     | git\ (?:status | diff | log | show | grep | blame | ls-files | rev-parse)
 )(?:\s|$)"""
-# Where agents draft a plan, such as ~/.claude/plans/brave-fox.md
-PLAN_DRAFT = r"(?:(?:\.claude|\.gemini.+).plans.[^/\\]+|session-state.[\w-]+.plan\.md)$"
 QUOTED = r"\"[^\"]*\"|'[^']*'"
-SHORT_OUTPUT = 800
-SEARCHED_CHARS = 50_000  # of a script, or of an output
-ERROR_CHARS = 2000
-OUTPUT_WINDOW = 4000  # wide enough to hold a private key together with its heading
 WEB_TOOL = r"(?i:(?:google_)?web_?(?:fetch|search))$"
-LOOKING_TOOL = r"(?i)(?<![a-z])(?:get|list|read|find|view|query|snapshot|screenshot)|search|fetch"
-# A line in which a test runner or a compiler says what failed: "FAIL: test_a", "2 errors".
-VERDICT = r"(?m)^(?:[- ]{0,8}FAIL|.{0,80}?\b[1-9]\d{0,5} (?:fail|errors?\b)).{0,120}$"
 
 
 def only_looks(command: str) -> bool:
@@ -3226,141 +3387,12 @@ def only_looks(command: str) -> bool:
     return ">" not in bare and all(re.match(LOOKING, step) for step in steps)
 
 
-def command_event(
-    command: str, at: float, code: int | None, output: str = "", folder: str = ""
-) -> Event:
-    """Return a command with the end of its output. A long listing can be had again, so it goes."""
-    if not code and len(output) > SHORT_OUTPUT and only_looks(command):
-        return Event("command", command, at, code, LEFT_OUT, folder=folder)
-    end = output
-    if len(output) > OUTPUT_WINDOW:
-        # Cut at a line's start, so that a secret is not cut away from the name that gives it away.
-        window = output[-OUTPUT_WINDOW:]
-        end = window.partition("\n")[2] or window
-    if code and (verdict := buried_verdict(output)):
-        end = f"{end.rstrip()}\n{LEFT_OUT} Further up: {verdict}"
-    return Event("command", command, at, code, end.strip(), folder=folder)
-
-
-def buried_verdict(output: str) -> str:
-    """Return the last line that says what failed, if noise has pushed it out of sight."""
-    after_first_line = output[-SEARCHED_CHARS:].partition("\n")[2]  # which may have been cut
-    verdicts = re.findall(VERDICT, after_first_line)
-    always_shown = output[-SHORT_OUTPUT // 2 :]
-    if not verdicts or verdicts[-1] in always_shown:
-        return ""
-    return str(verdicts[-1]).strip()
-
-
-def edit_events(paths: Iterable[str], at: float) -> list[Event]:
-    """Return the events for an edit. An agent's own draft of a plan is no part of the work."""
-    edited = [path for path in paths if not re.search(PLAN_DRAFT, path)]
-    return [Event("edit", path, at) for path in edited]
-
-
-def call_events(tool: str, arguments: Any, output: str, at: float) -> list[Event]:
-    """Return the event for a call of an MCP or web tool, but none for acm's own.
-
-    What a tool only looked up can be had again, and may be private, so it is not kept.
-    """
-    if re.match(r"(?:mcp_+)?acm[_.-]", tool):
-        return []
-    given = (f"{key}={value}" for key, value in get_dict(arguments).items())
-    if re.search(LOOKING_TOOL, tool):
-        result = LEFT_OUT
-    else:
-        result = output[:OUTPUT_WINDOW].strip()
-    line = " ".join([tool, *given])
-    return [Event("call", line, at, None, result)]
-
-
-def attempt_event(arguments: Any, outcome: str, at: float) -> Event:
-    """Return the event for a command or an edit that did not go through."""
-    paths = paths_in(arguments)
-    if paths:
-        action = f"edit {', '.join(paths)}"
-    else:
-        action = get_str(arguments, "command")
-    return Event("attempt", action, at, None, outcome[:OUTPUT_WINDOW])
-
-
-def dialog_event(words: str, at: float) -> Event:
-    """Return the event for what the user typed or chose in one of the agent's dialogs."""
-    return Event("user", words, at, None, ANSWER)
-
-
-def proposal_event(plan: str, verdict: str, at: float) -> Event:
-    """Return the event for a plan. The verdict is APPROVED, REFUSED, or "" if none is recorded."""
-    return Event("proposal", plan.strip(), at, None, verdict)
-
-
-def plan_drafted(arguments: Any, at: float) -> PlanDrafted:
-    """Return the signal for a call that wrote or changed the file in which a plan is drafted."""
-    old = get_str(arguments, "old_string") or get_str(arguments, "oldString")
-    new = get_str(arguments, "new_string") or get_str(arguments, "newString")
-    return PlanDrafted(get_str(arguments, "content") or new, old, at)
-
-
-def with_drafts(items: Iterable[Happening]) -> Iterator[Happening]:
-    """Yield the events, giving each proposal the text that was last drafted for it."""
-    draft = ""
-    for item in items:
-        if isinstance(item, PlanDrafted):
-            if item.replaces:
-                draft = draft.replace(item.replaces, item.text, 1)
-            else:
-                draft = item.text
-        elif isinstance(item, Event) and item.kind == "proposal":
-            yield item._replace(text=draft.strip())
-        else:
-            yield item
-
-
-def errand_event(arguments: Any, at: float) -> Event:
-    """Return the event for a call that starts a sub-agent."""
-    parts = [get_str(arguments, key) for key in ("description", "prompt")]
-    return Event("errand", ": ".join(unique(filter(None, parts))), at)
-
-
-def report_event(author: str, text: str, at: float) -> Event:
-    return Event("report", text.strip(), at, None, author)
-
-
 def between_tags(text: str, tag: str) -> str:
     """Return what stands between a tag and its last closing tag, or "" if there is no such tag."""
     inner = text.partition(f"<{tag}>")[2]
     if f"</{tag}>" in inner:
         inner = inner.rpartition(f"</{tag}>")[0]
     return inner.strip()
-
-
-def plan_event(items: Iterable[Any], key: str, at: float) -> Event:
-    """Return the event for a to-do list, whose items have a status, and their text under `key`."""
-    lines = []
-    for item in items:
-        status = get_str(item, "status")
-        if status != "cancelled":
-            box = "[x]" if status in ("completed", "done") else "[ ]"
-            lines.append(f"{box} {' '.join(get_str(item, key).split())}")
-    return Event("plan", "\n".join(lines), at)
-
-
-def question_events(question: str, answer: Any, at: float) -> list[Event]:
-    """Return an exchange through an agent's question tool. The answer is a text or several."""
-    choices = non_empty(*map(get_str, get_list(answer)))
-    words = get_str(answer) or ", ".join(choices)
-    if not words:
-        return []
-    return [Event("assistant", question, at), dialog_event(words, at)]
-
-
-def error_ending(
-    message: str, at: float = 0, limit: bool = False, resets: int | None = None
-) -> TurnEnded:
-    """Return the end of a turn on an error, which may be the usage limit."""
-    message = message[:ERROR_CHARS]
-    is_limit = limit or re.search(USAGE_LIMIT, message)
-    return TurnEnded("limit" if is_limit else "unfinished", at, resets, message)
 
 
 def files_in_patch(patch: str) -> list[str]:
@@ -3430,13 +3462,13 @@ class Tools:
         if re.fullmatch(self.shell, call.tool):
             command = get_str(arguments, "command")
             folder = get_str(arguments, self.folder_key)
-            return [command_event(command, call.at, call.code, call.output, folder)]
+            return [Event.command(command, call.at, call.code, call.output, folder)]
         if re.fullmatch(self.todos, call.tool):
-            return [plan_event(get_list(arguments, "todos"), self.todo_key, call.at)]
+            return [Event.plan(get_list(arguments, "todos"), self.todo_key, call.at)]
         if paths := self.edited_by(call.tool, arguments):
-            return edit_events(paths, call.at)
+            return Event.edits(paths, call.at)
         if re.match(self.outside, call.tool):
-            return call_events(call.tool, arguments, call.output, call.at)
+            return Event.calls(call.tool, arguments, call.output, call.at)
         return []
 
 
@@ -3471,9 +3503,9 @@ def open_transcript(path: str) -> IO[bytes]:
 class UnreadableChat(Exception):
     """Why a file holds no chat that acm can read."""
 
-
-def unknown_form(part: str) -> UnreadableChat:
-    return UnreadableChat(f"this acm does not know the form of {part}")
+    @classmethod
+    def unknown_form(cls, part: str) -> UnreadableChat:
+        return cls(f"this acm does not know the form of {part}")
 
 
 def json_file(path: str) -> Json:
@@ -3501,21 +3533,6 @@ def transcripts_under(folder: str) -> list[str]:
     for inner in folders:
         found += transcripts_under(inner)
     return found
-
-
-def file_chat(
-    agent: str, chat_id: str, folder: str, path: str, helpers: Sequence[str] = (), **more: Any
-) -> Chat:
-    """Return a chat that is kept in a file. It changes when its sub-agents' files do."""
-    stat = os.stat(path)
-    stamp = f"{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns}"
-    touched = stat.st_mtime
-    for helper in helpers:
-        with suppress(FileNotFoundError):
-            touched = max(touched, os.path.getmtime(helper))
-            stamp += f":{os.path.getsize(helper)}"
-    chat = Chat(agent, chat_id, folder, touched, stamp, path, size=stat.st_size, **more)
-    return chat._replace(helpers=tuple(sorted(helpers)))
 
 
 @contextmanager
@@ -3685,7 +3702,7 @@ class Reader:
         """Return a whole chat. One whose messages have an unknown form does not pass as empty."""
         transcript = Transcript.of(map(chat.placed, self.with_helpers(chat)))
         if not transcript.events and (transcript.unknown or self.seems_answered(chat)):
-            raise unknown_form("its messages")
+            raise UnreadableChat.unknown_form("its messages")
         return transcript
 
     def seems_answered(self, chat: Chat) -> bool:
@@ -4109,16 +4126,16 @@ class CodexParser:
         heading = re.search(self.REQUEST_HEADING, text)
         if text.startswith("<codex_delegation>"):
             sender = between_tags(text, "source_thread_id")
-            yield report_event(f"chat {sender}", between_tags(text, "input"), at)
+            yield Event.report(f"chat {sender}", between_tags(text, "input"), at)
         elif accepted := re.match(self.ACCEPTED_PLAN, text):
             yield Event("user", "Implement this plan:", at)
-            yield proposal_event(text[accepted.end() :], APPROVED, at)
+            yield Event.proposal(text[accepted.end() :], APPROVED, at)
         elif plan := self.attached_plan(text):
             yield Event("user", "Implement this plan:", at)
-            yield proposal_event(plan, APPROVED, at)
+            yield Event.proposal(plan, APPROVED, at)
         elif heading and text.startswith(("#", "<")):
             yield Event("user", text[heading.end() :], at)
-            yield report_event("the Codex app", text[: heading.start()], at)
+            yield Event.report("the Codex app", text[: heading.start()], at)
         else:
             yield Event("user", text, at)
 
@@ -4188,23 +4205,23 @@ class CodexParser:
         elif kind == "AgentMessage":
             yield Event("assistant", message_text(item.get("content")), at)
         elif kind == "Plan":
-            yield proposal_event(get_str(item, "text"), "", at)
+            yield Event.proposal(get_str(item, "text"), "", at)
             yield TurnEnded("done", at)
         elif kind == "EnteredReviewMode":
             yield Event("user", f"/review {get_str(item, 'user_facing_hint')}", at)
         elif kind == "CommandExecution" and status == "declined":
-            yield attempt_event({"command": self.script(item.get("command"))}, REFUSED, at)
+            yield Event.attempt({"command": self.script(item.get("command"))}, REFUSED, at)
         elif kind == "CommandExecution":
             output = get_str(item, "aggregated_output")
             folder = from_uri(get_str(item, "cwd")) or get_str(item, "cwd")
             command = self.script(item.get("command"))
-            yield command_event(command, at, get_int(item, "exit_code"), output, folder)
+            yield Event.command(command, at, get_int(item, "exit_code"), output, folder)
         elif kind == "FileChange" and status == "completed":
             yield from self.changes(item, at)
         elif kind == "FileChange":
             outcome = REFUSED if status == "declined" else "failed"
             for path in get_dict(item, "changes"):
-                yield attempt_event({"path": path}, outcome, at)
+                yield Event.attempt({"path": path}, outcome, at)
         elif kind == "McpToolCall" and status == "completed":
             yield from self.mcp_call(item, item.get("result"), at)
 
@@ -4219,7 +4236,7 @@ class CodexParser:
         output = message_text(get_any(result, "content"))
         if details := get_dict(result, "structuredContent"):
             output = json.dumps(details, ensure_ascii=False)
-        return call_events(tool, call.get("arguments"), output, at)
+        return Event.calls(tool, call.get("arguments"), output, at)
 
     def response(self, item: Json, at: float) -> Iterator[Happening]:
         """Yield what has no item: to-dos, questions, sub-agents, and the older forms' tools."""
@@ -4237,17 +4254,17 @@ class CodexParser:
             yield from self.outcome(call, message_text(item.get("output")), at)
         elif kind == "web_search_call":
             asked = {key: get_str(item, "action", key) for key in ("query", "url")}
-            yield from call_events("web_search", drop_empty(**asked), "", at)
+            yield from Event.calls("web_search", drop_empty(**asked), "", at)
         elif name == "update_plan":
             arguments = parse_object(get_str(item, "arguments"))
             yield Event("assistant", get_str(arguments, "explanation"), at)
-            yield plan_event(get_list(arguments, "plan"), "step", at)
+            yield Event.plan(get_list(arguments, "plan"), "step", at)
         elif name in self.ERRAND_TOOLS:
             yield self.errand(parse_object(get_str(item, "arguments")), at)
         elif name:
             if "tools.update_plan(" in get_str(item, "input") and name == "exec":
                 script = item["input"].rpartition("tools.update_plan(")[2]
-                yield plan_event(self.steps(script), "step", at)
+                yield Event.plan(self.steps(script), "step", at)
             if self.form != "paginated" or name in ("request_user_input", "wait_agent"):
                 self.calls[call_id] = (item, at)
 
@@ -4255,12 +4272,12 @@ class CodexParser:
         message = get_str(arguments, "message") or message_text(arguments.get("items"))
         if message.startswith("gAAAA"):  # OpenAI's own service encrypts it
             message = ""
-        return errand_event({"description": get_str(arguments, "task_name"), "prompt": message}, at)
+        return Event.errand({"description": get_str(arguments, "task_name"), "prompt": message}, at)
 
     def report(self, text: str, at: float) -> Iterator[Happening]:
         if text not in self.reports:
             self.reports.add(text)
-            yield report_event(SUB_AGENT, text, at)
+            yield Event.report(SUB_AGENT, text, at)
 
     def outcome(self, call: Json, output: str, at: float) -> Iterator[Happening]:
         """Yield what a call did, now that its output has come."""
@@ -4271,7 +4288,7 @@ class CodexParser:
             answers = get_dict(parse_object(output), "answers")
             for question in get_list(arguments, "questions"):
                 answer = get_any(answers, get_str(question, "id"), "answers")
-                yield from question_events(get_str(question, "question"), answer, at)
+                yield from Event.exchange(get_str(question, "question"), answer, at)
         elif name in ("wait", "wait_agent"):
             for status in get_dict(parse_object(output), "status").values():
                 yield from self.report(get_str(status, "completed"), at)
@@ -4281,11 +4298,11 @@ class CodexParser:
                 if "Success." in output[: self.HEADING_CHARS]:
                     yield Event("edit", os.path.join(self.folder, path), at)
                 else:
-                    yield attempt_event({"path": path}, self.refusal(output) or "failed", at)
+                    yield Event.attempt({"path": path}, self.refusal(output) or "failed", at)
         elif name == "write_stdin":
             yield from self.later_output(str(arguments.get("session_id")), output, at)
         elif command and (refusal := self.refusal(output)):
-            yield attempt_event({"command": command}, refusal, at)
+            yield Event.attempt({"command": command}, refusal, at)
         elif command:
             event = self.command_with_output(command, output, at)
             event = event._replace(folder=get_str(arguments, "workdir"))
@@ -4314,14 +4331,14 @@ class CodexParser:
         """Return a command's event. Its output is JSON, or text under a heading of Codex's."""
         if result := parse_object(output):
             code = get_int(result, "metadata", "exit_code")
-            return command_event(command, at, code, get_str(result, "output"))
+            return Event.command(command, at, code, get_str(result, "output"))
         heading, _, printed = output.partition("Output:\n")
         said = re.search(
             r"(?:exited with code|Exit code:) (-?\d{1,9})", heading[: self.HEADING_CHARS]
         )
         code = int(said[1]) if said else None
         has_heading = "Output:" in output[: self.HEADING_CHARS]
-        return command_event(command, at, code, printed if has_heading else output)
+        return Event.command(command, at, code, printed if has_heading else output)
 
     def refusal(self, output: str) -> str:
         """Return why a call did not go through, or "" if it ran."""
@@ -4343,7 +4360,7 @@ class CodexParser:
                 if call["name"] == "apply_patch":
                     patch = get_str(call, "input")
                 action = {"command": self.command_of(call), "patch": patch}
-                yield attempt_event(action, NO_RESULT, at)
+                yield Event.attempt(action, NO_RESULT, at)
         self.calls.clear()
 
     def command_of(self, call: Json) -> str:
@@ -4391,7 +4408,7 @@ class CodexParser:
                 moment = time.strptime(f"{day} {said['time']}", "%b %d, %Y %I:%M %p")
                 resets = int(time.mktime(moment))
         is_limit = error.get("codex_error_info") == "usage_limit_exceeded"
-        return error_ending(message, at, is_limit, resets)
+        return TurnEnded.by_error(message, at, is_limit, resets)
 
 
 class CodexReader(Reader):
@@ -4427,7 +4444,7 @@ class CodexReader(Reader):
                 its_own = helpers.get(self.heads[helper].id, ())
                 sent += [own for own in its_own if own not in sent]
             with collect_read_errors(problems, self.agent.name, path):
-                chat = file_chat(self.agent.name, chat_id, folder, path, sent, form=head.form)
+                chat = Chat.in_file(self.agent.name, chat_id, folder, path, sent, form=head.form)
                 former = head.folder if head.folder != folder else ""
                 title = titles.get(chat_id, "")
                 yield chat._replace(title=title, former=former, headless=head.headless)
@@ -4518,7 +4535,7 @@ class CodexReader(Reader):
         folder = re.search(named, start)
         chat_id = get_str(record, "id") or self.id_in(path)
         if not folder or not chat_id:
-            raise unknown_form("its first line")
+            raise UnreadableChat.unknown_form("its first line")
         if "type" not in record:
             form = "bare"
         elif '"item_completed"' in start:
@@ -4557,17 +4574,6 @@ class CodexReader(Reader):
         return CodexParser(self.heads[path].form).read(file_lines(path))
 
 
-def codex_entry(command: Sequence[str], allowed: Sequence[str], asked: Sequence[str]) -> Json:
-    """Return acm's server as Codex's settings describe it."""
-    modes = dict.fromkeys(allowed, "approve") | dict.fromkeys(asked, "prompt")
-    return server_entry(command) | {
-        "env_vars": ["ACM_HOME", "ACM_PROFILE", *folder_variables()],  # it passes on no others
-        "tool_timeout_sec": 900,
-        "omit_tools_from": ["deferred"],  # or the model would have to search for the tools
-        "tools": {tool: {"approval_mode": mode} for tool, mode in modes.items()},
-    }
-
-
 class CodexRunner(Runner):
     """`codex exec`."""
 
@@ -4578,7 +4584,7 @@ class CodexRunner(Runner):
     LONGEST_SPLIT = 20_000  # characters, past which shlex is too slow
 
     def arguments(self, run: RunOptions) -> list[str]:
-        entry = codex_entry(run.server, run.tools, [])
+        entry = CodexIntegration.entry(run.server, run.tools, [])
         entry |= {"env": run.env, "required": True}
         arguments = ["exec", "--json"]
         if run.read_only:
@@ -4629,7 +4635,7 @@ class CodexRunner(Runner):
             output.deny(item_id, tool, {"command": command or ", ".join(paths)})
         elif kind == "command_execution":
             printed = get_str(item, "aggregated_output")
-            yield command_event(command, 0, get_int(item, "exit_code"), printed)
+            yield Event.command(command, 0, get_int(item, "exit_code"), printed)
         elif kind == "file_change" and item.get("status") == "completed":
             yield from (Event("edit", path) for path in paths)
         elif kind == "file_change":
@@ -4667,8 +4673,19 @@ class CodexIntegration(Integration):
 
     def server_setting(self, install: Install) -> Setting:
         path = install.path(self.agent.path("config.toml"), ".codex", "config.toml")
-        entry = codex_entry(install.server(self.agent.name), install.allowed, install.asked)
+        entry = self.entry(install.server(self.agent.name), install.allowed, install.asked)
         return Setting(path, "key", ("mcp_servers", "acm"), entry)
+
+    @staticmethod
+    def entry(command: Sequence[str], allowed: Sequence[str], asked: Sequence[str]) -> Json:
+        """Return acm's server as Codex's settings describe it."""
+        modes = dict.fromkeys(allowed, "approve") | dict.fromkeys(asked, "prompt")
+        return server_entry(command) | {
+            "env_vars": ["ACM_HOME", "ACM_PROFILE", *folder_variables()],  # it passes on no others
+            "tool_timeout_sec": 900,
+            "omit_tools_from": ["deferred"],  # or the model would have to search for the tools
+            "tools": {tool: {"approval_mode": mode} for tool, mode in modes.items()},
+        }
 
     def hook_file(self, install: Install) -> str:
         return install.path(self.agent.path("hooks.json"), ".codex", "hooks.json")
@@ -4885,13 +4902,13 @@ class ClaudeParser:
             resets = get_int(record, "quotaLimits", "resetsAt")
             if said and not resets:
                 resets = int(said[1])
-            yield error_ending(text, at, record.get("error") == "rate_limit", resets)
+            yield TurnEnded.by_error(text, at, record.get("error") == "rate_limit", resets)
         elif get_any(record, "message", "model") != "<synthetic>":
             finished = text and get_any(record, "message", "stop_reason") != "tool_use"
             yield Event("assistant", text, at)
             yield TurnEnded("done" if finished else "unfinished", at)
         elif re.search(USAGE_LIMIT, text):
-            yield error_ending(text, at)
+            yield TurnEnded.by_error(text, at)
 
     def user_row(self, record: Json, at: float) -> None:
         """Add a row in the user's role: a tool's result, a compaction's summary, or a prompt."""
@@ -4979,8 +4996,8 @@ class ClaudeParser:
             yield from self.slash_command(text, at)
         elif plan := get_str(record, "planContent"):  # approved, and carried into a new chat
             yield Event("user", "Implement the following plan:", at)
-            yield proposal_event(plan, APPROVED, at)
-            yield dialog_event(text.partition("\nUser feedback on this plan:")[2], at)
+            yield Event.proposal(plan, APPROVED, at)
+            yield Event.dialog(text.partition("\nUser feedback on this plan:")[2], at)
         elif origin == "human" and not record.get("isMeta"):
             yield Event("user", re.sub(self.PASTE_TAG, "", text), at)
         elif text.startswith("<task-notification>"):
@@ -4991,7 +5008,7 @@ class ClaudeParser:
         elif record.get("isMeta") or re.match(self.NOTICE, text):
             return
         elif origin:
-            yield report_event(origin, text, at)
+            yield Event.report(origin, text, at)
         else:
             yield Event("user", re.sub(self.PASTE_TAG, "", text), at)
 
@@ -5012,7 +5029,7 @@ class ClaudeParser:
         elif text.startswith("<bash-stdout>"):
             output = f"{between_tags(text, 'bash-stdout')}\n{between_tags(text, 'bash-stderr')}"
             output = output.removeprefix(self.NO_OUTPUT)
-            self.events.append(command_event(self.typed, at, None, output))
+            self.events.append(Event.command(self.typed, at, None, output))
 
     def task_notice(self, text: str, at: float) -> Iterator[Happening]:
         """Yield the end of a command or a sub-agent that ran in the background."""
@@ -5021,11 +5038,11 @@ class ClaudeParser:
         code = re.search(r"exit code (\d{1,9})", summary)
         if command and code:
             notice = "(It was started earlier, and has now ended in the background.)"
-            yield command_event(command.text, at, int(code[1]), notice, command.folder)
+            yield Event.command(command.text, at, int(code[1]), notice, command.folder)
         elif result := between_tags(text, "result"):
-            yield report_event(SUB_AGENT, result, at)
+            yield Event.report(SUB_AGENT, result, at)
         else:
-            yield report_event("Claude Code", summary, at)
+            yield Event.report("Claude Code", summary, at)
 
     def enveloped(self, text: str, origin: str, at: float) -> Iterator[Happening]:
         """Yield the messages of teammates, sub-agents and other chats."""
@@ -5039,7 +5056,7 @@ class ClaudeParser:
             # Teammates also exchange JSON, most of it about being idle or shutting down.
             if data := parse_object(body):
                 body = f"{get_str(data, 'subject')}\n{get_str(data, 'description')}"
-            yield report_event(author, re.sub(r"^\s*\[Subagent hand-back\].*", "", body), at)
+            yield Event.report(author, re.sub(r"^\s*\[Subagent hand-back\].*", "", body), at)
 
     # What was done
 
@@ -5064,7 +5081,7 @@ class ClaudeParser:
 
     def errand(self, call: ToolUse) -> Iterator[Happening]:
         if call.tool in self.AGENT_TOOLS:
-            yield errand_event(call.arguments, call.at)
+            yield Event.errand(call.arguments, call.at)
         elif call.tool == "SendMessage":
             message = get_str(call.arguments, "message") or get_str(call.arguments, "content")
             yield Event("errand", message, call.at)
@@ -5076,7 +5093,7 @@ class ClaudeParser:
         failed = bool(result.get("is_error"))
         if failed and (re.match(self.USER_REFUSAL, output) or record.get("userFeedback")):
             yield from self.unfinished(call, REFUSED, at)
-            yield dialog_event(get_str(record, "userFeedback") or self.refusal_words(output), at)
+            yield Event.dialog(get_str(record, "userFeedback") or self.refusal_words(output), at)
         elif record.get("toolDenialKind") or (failed and re.match(self.NOT_RUN, output)):
             yield from self.unfinished(call, self.reason(output), at)
         elif call.tool == "Bash":
@@ -5085,7 +5102,7 @@ class ClaudeParser:
             yield from self.unfinished(call, self.reason(output), at)
         else:
             yield from self.success(call, output, details, at)
-            yield dialog_event(get_str(record, "userFeedback"), at)
+            yield Event.dialog(get_str(record, "userFeedback"), at)
 
     def refusal_words(self, output: str) -> str:
         """Return what the user typed when refusing a call, or "" if Claude supplied the words."""
@@ -5101,12 +5118,12 @@ class ClaudeParser:
         """Yield what is worth keeping of a call that did not go through."""
         if call.tool == "ExitPlanMode":
             verdict = REFUSED if outcome == REFUSED else ""
-            yield proposal_event(get_str(call.arguments, "plan"), verdict, at)
+            yield Event.proposal(get_str(call.arguments, "plan"), verdict, at)
         elif call.tool == "AskUserQuestion":
             questions = get_list(call.arguments, "questions")
             yield Event("assistant", "\n".join(get_str(one, "question") for one in questions), at)
         elif self.TOOLS.is_action(call.tool):
-            yield attempt_event(call.arguments, outcome, at)
+            yield Event.attempt(call.arguments, outcome, at)
 
     def shell_outcome(
         self, call: ToolUse, output: str, failed: bool, record: Json, at: float
@@ -5125,7 +5142,7 @@ class ClaudeParser:
             output = output[said.end() :]
         elif output.startswith("<persisted-output>"):  # it shows the start, which is no verdict
             output = between_tags(output, "persisted-output").partition("\n")[0]
-        event = command_event(command, at, code, output, folder)
+        event = Event.command(command, at, code, output, folder)
         if task := get_str(record, "toolUseResult", "backgroundTaskId"):
             self.background[task] = event
             return event._replace(code=None)
@@ -5141,17 +5158,17 @@ class ClaudeParser:
             yield TaskChanged(number, subject, get_str(arguments, "status"), at)
         elif tool == "AskUserQuestion":
             for question, answer in get_dict(details, "answers").items():
-                yield from question_events(question, answer, at)
+                yield from Event.exchange(question, answer, at)
                 notes = get_str(details, "annotations", question, "notes")
                 if notes != answer:
-                    yield dialog_event(notes, at)
+                    yield Event.dialog(notes, at)
         elif tool == "ExitPlanMode":  # the user may have edited the plan before approving it
             plan = get_str(details, "plan") or get_str(arguments, "plan")
-            yield proposal_event(plan, APPROVED, at)
+            yield Event.proposal(plan, APPROVED, at)
         elif tool in self.AGENT_TOOLS:
             is_over = get_str(details, "status") in ("completed", "")
             if is_over and not get_any(details, "handbackReport"):  # that one comes as a message
-                yield report_event(SUB_AGENT, output.partition("\nagentId: ")[0], at)
+                yield Event.report(SUB_AGENT, output.partition("\nagentId: ")[0], at)
         elif tool == "TaskOutput":
             yield from self.task_output(get_dict(details, "task"), at)
         else:
@@ -5162,9 +5179,9 @@ class ClaudeParser:
         output = get_str(task, "output")
         if command := self.background.get(get_str(task, "task_id")):
             code = get_int(task, "exitCode")
-            yield command_event(command.text, at, code, output, command.folder)
+            yield Event.command(command.text, at, code, output, command.folder)
         elif task.get("status") == "completed":
-            yield report_event(SUB_AGENT, get_str(task, "result") or output, at)
+            yield Event.report(SUB_AGENT, get_str(task, "result") or output, at)
 
     def with_plans(self, events: Iterable[Happening]) -> Iterator[Happening]:
         """Yield the events, with each run of changes to single tasks as the whole to-do list."""
@@ -5176,7 +5193,7 @@ class ClaudeParser:
                 task.update(drop_empty(subject=event.subject, status=event.status))
                 named = (task for task in tasks.values() if task.get("subject"))
                 kept = (task for task in named if task.get("status") != "deleted")
-                changed = plan_event(kept, "subject", event.at)
+                changed = Event.plan(kept, "subject", event.at)
                 continue
             if changed and isinstance(event, Event) and event.text:
                 yield changed
@@ -5220,7 +5237,7 @@ class ClaudeReader(Reader):
                 if own_folder in folders:
                     helpers = transcripts_under(os.path.join(own_folder, "subagents"))
                 chat_id = name.removesuffix(".jsonl")
-                chat = file_chat(self.agent.name, chat_id, folder, path, helpers)
+                chat = Chat.in_file(self.agent.name, chat_id, folder, path, helpers)
                 yield chat._replace(former=first if first != folder else "", headless=headless)
 
     def slug(self, path: str) -> str:
@@ -5240,7 +5257,7 @@ class ClaudeReader(Reader):
         start = read_bytes(path, 64 * KILOBYTE)
         is_starting = b'"sessionId"' in start and b'"uuid"' not in start
         if b"\n" in start.lstrip() and not is_starting and not re.search(self.BOOKKEEPING, start):
-            raise unknown_form("its lines")
+            raise UnreadableChat.unknown_form("its lines")
         return "", False
 
     def folder_now(self, path: str, first: str, scope: ChatScope) -> str:
@@ -5328,7 +5345,9 @@ class ClaudeRunner(Runner):
             if get_any(record, "rate_limit_info", "status") == "rejected":
                 output.resets_at = get_int(record, "rate_limit_info", "resetsAt")
         elif kind == "api_retry" and self.retries_in_vain(record):
-            yield error_ending("The API keeps answering 429: a rate or usage limit.", limit=True)
+            yield TurnEnded.by_error(
+                "The API keeps answering 429: a rate or usage limit.", limit=True
+            )
         elif kind == "init" and record.get("permissionMode") in ("default", "manual"):
             output.warnings.append(
                 "Claude Code has no auto mode for this model or account, so it denies every write."
@@ -5377,7 +5396,7 @@ class ClaudeRunner(Runner):
         if record.get("api_error") == "no_credential":
             said += " (not logged in)"
         is_limit = record.get("api_error_status") == TOO_MANY_REQUESTS
-        return error_ending(said, 0, is_limit, output.resets_at)
+        return TurnEnded.by_error(said, 0, is_limit, output.resets_at)
 
 
 class ClaudeIntegration(Integration):
@@ -5387,10 +5406,22 @@ class ClaudeIntegration(Integration):
 
     def server_setting(self, install: Install) -> Setting:
         if install.project:
-            return shared_server_setting(install)
+            return self.shared_server_setting(install)
         path = os.path.join(folder_from("CLAUDE_CONFIG_DIR"), ".claude.json")
         entry = server_entry(install.server(self.agent.name))
-        return Setting(path, "key", ("mcpServers", "acm"), always_loaded(entry))
+        return Setting(path, "key", ("mcpServers", "acm"), self.always_loaded(entry))
+
+    @classmethod
+    def shared_server_setting(cls, install: Install) -> Setting:
+        """Return acm's entry in a project's .mcp.json. Agents share that, so it names none."""
+        path = os.path.join(install.project, ".mcp.json")
+        entry = server_entry(install.server(""))
+        return Setting(path, "key", ("mcpServers", "acm"), cls.always_loaded(entry))
+
+    @staticmethod
+    def always_loaded(entry: Json) -> Json:
+        """Return a server's entry such that Claude Code need not search for its tools."""
+        return {"type": "stdio", **entry, "alwaysLoad": True}
 
     def other_settings(self, install: Install) -> list[Setting]:
         path = self.hook_file(install)
@@ -5409,18 +5440,6 @@ class ClaudeIntegration(Integration):
         if "timestamp" in payload:
             return None
         return super().hook_call(payload)
-
-
-def always_loaded(entry: Json) -> Json:
-    """Return a server's entry such that Claude Code need not search for its tools."""
-    return {"type": "stdio", **entry, "alwaysLoad": True}
-
-
-def shared_server_setting(install: Install) -> Setting:
-    """Return acm's entry in a project's .mcp.json. Several agents read that, so it names none."""
-    path = os.path.join(install.project, ".mcp.json")
-    entry = server_entry(install.server(""))
-    return Setting(path, "key", ("mcpServers", "acm"), always_loaded(entry))
 
 
 class Claude(Agent):
@@ -5458,7 +5477,7 @@ class Claude(Agent):
 
         Its variable comes second: that goes stale after /clear, and is wrong after --continue.
         """
-        for pid, _ in islice(ancestors(), 4):
+        for pid, _ in islice(Process.ancestors(), 4):
             session = read_object(self.path("sessions", f"{pid}.json"))
             if chat := get_str(session, "sessionId"):
                 return chat
@@ -5526,7 +5545,7 @@ class OpenCodeParser:
         if self.SKILL_FOLDER in text:
             skill = text.partition(self.SKILL_FOLDER)[2].partition("\n")[0]
             yield Event("user", f"/{os.path.basename(skill)}", at)
-            yield report_event("the skill", text, at)
+            yield Event.report("the skill", text, at)
         else:
             yield Event("user", self.unquoted(text), at)
 
@@ -5547,11 +5566,11 @@ class OpenCodeParser:
         if get_any(part, "type") == "text":
             yield Event("assistant", get_str(part, "text"), at)
         elif tool in ("task", "subagent"):
-            yield errand_event(arguments, at)
-            yield report_event(SUB_AGENT, between_tags(output, "task_result") or output, at)
+            yield Event.errand(arguments, at)
+            yield Event.report(SUB_AGENT, between_tags(output, "task_result") or output, at)
         elif tool == "plan_exit":
             verdicts = {"completed": APPROVED, "error": REFUSED}
-            yield proposal_event("", verdicts.get(get_str(state, "status"), ""), at)
+            yield Event.proposal("", verdicts.get(get_str(state, "status"), ""), at)
         elif state.get("status") == "completed":
             details = get_dict(state, "metadata", "metadata") or get_dict(state, "metadata")
             call = ToolCall(tool, arguments, at, output, get_int(details, "exit"))
@@ -5560,9 +5579,9 @@ class OpenCodeParser:
             error = get_str(state, "error") or get_str(state, "error", "message")
             is_refused = re.match(self.REFUSAL, error)
             if self.TOOLS.is_action(tool):
-                yield attempt_event(arguments, REFUSED if is_refused else error or NO_RESULT, at)
+                yield Event.attempt(arguments, REFUSED if is_refused else error or NO_RESULT, at)
             if is_refused:
-                yield dialog_event(error.partition("with the following feedback: ")[2], at)
+                yield Event.dialog(error.partition("with the following feedback: ")[2], at)
 
     def outcome(self, call: ToolCall, details: Json) -> Iterator[Happening]:
         """Yield what a call did. `details` is OpenCode's own record of it."""
@@ -5570,13 +5589,13 @@ class OpenCodeParser:
         if call.tool == "question":
             questions = get_list(call.arguments, "questions")
             for question, answer in zip(questions, get_list(details, "answers")):
-                yield from question_events(get_str(question, "question"), answer, call.at)
+                yield from Event.exchange(get_str(question, "question"), answer, call.at)
         elif call.tool == "apply_patch" and get_list(details, "files"):
             for file in details["files"]:
                 paths = [get_str(file, "filePath"), get_str(file, "movePath")]
-                yield from edit_events(paths, call.at)
+                yield from Event.edits(paths, call.at)
         elif paths and re.search(self.PLAN_FILE, paths[0]):
-            yield plan_drafted(call.arguments, call.at)
+            yield PlanDrafted.by_call(call.arguments, call.at)
         else:
             yield from self.TOOLS.events(call)
 
@@ -5587,20 +5606,7 @@ class OpenCodeParser:
             return TurnEnded("interrupted", at)
         message = get_str(error, "data", "message") or get_str(error, "message") or name
         statuses = (get_any(error, "data", "statusCode"), get_any(error, "status"))
-        return error_ending(message, at, limit=TOO_MANY_REQUESTS in statuses)
-
-
-def opencode_data(*parts: str) -> str:
-    return os.path.join(folder_from("XDG_DATA_HOME", ".local", "share"), "opencode", *parts)
-
-
-def opencode_databases() -> list[str]:
-    """Return OpenCode's databases: each of its release channels has one."""
-    if chosen := os.environ.get("OPENCODE_DB"):
-        path = opencode_data(chosen)
-        return [path] if os.path.isfile(path) else []
-    entries = folder_entries(opencode_data())
-    return [entry.path for entry in entries if re.fullmatch(r"opencode(-.*)?\.db", entry.name)]
+        return TurnEnded.by_error(message, at, limit=TOO_MANY_REQUESTS in statuses)
 
 
 class OpenCodeReader(Reader):
@@ -5614,7 +5620,7 @@ class OpenCodeReader(Reader):
 
     def chats(self, scope: ChatScope, problems: list[str]) -> Iterator[Chat]:
         chats = list(self.file_chats(scope, problems))
-        for path in opencode_databases():
+        for path in OpenCode.databases():
             with collect_read_errors(problems, self.agent.name, path):
                 chats += self.database_chats(path, scope)
         # An upgrade copies chats and keeps the old ones. The newer of each wins, and in a tie the
@@ -5626,7 +5632,7 @@ class OpenCodeReader(Reader):
         with closing(connect_read_only(path)) as db:
             tables = table_names(db)
             if tables and tables.isdisjoint(self.MESSAGE_TABLES):
-                raise unknown_form("its tables")
+                raise UnreadableChat.unknown_form("its tables")
             for table in self.MESSAGE_TABLES:
                 if table in tables:
                     yield from self.sessions(db, table, scope, path)
@@ -5656,23 +5662,23 @@ class OpenCodeReader(Reader):
 
     def file_chats(self, scope: ChatScope, problems: list[str]) -> Iterator[Chat]:
         """Yield the chats from before OpenCode had a database."""
-        projects = folder_entries(opencode_data("storage", "session"))
+        projects = folder_entries(OpenCode.data_path("storage", "session"))
         for entry in flattened(folder_entries(project.path) for project in projects):
             with collect_read_errors(problems, self.agent.name, entry.path):
                 session = json_file(entry.path)
                 folder = get_str(session, "directory")
                 if scope.owns(folder) and not session.get("parentID"):
                     chat_id = entry.name.removesuffix(".json")
-                    chat = file_chat(self.agent.name, chat_id, folder, entry.path, form="files")
+                    chat = Chat.in_file(self.agent.name, chat_id, folder, entry.path, form="files")
                     touched = epoch_seconds(get_any(session, "time", "updated"))
                     yield chat._replace(touched=touched, title=get_str(session, "title"))
 
     def events(self, chat: Chat) -> Iterator[Happening]:
         if chat.form == "files":
-            yield from with_drafts(self.file_events(chat))
+            yield from PlanDrafted.into_proposals(self.file_events(chat))
             return
         with closing(connect_read_only(chat.path)) as db:
-            yield from with_drafts(self.session_events(db, chat.form, chat.id))
+            yield from PlanDrafted.into_proposals(self.session_events(db, chat.form, chat.id))
 
     def file_events(self, chat: Chat) -> Iterator[Happening]:
         """Yield a chat from its files, up to the message that /undo took back."""
@@ -5685,7 +5691,7 @@ class OpenCodeReader(Reader):
 
     def stored(self, kind: str, owner: str) -> list[Json]:
         """Return a session's messages or a message's parts, from their files, in order."""
-        entries = folder_entries(opencode_data("storage", kind, owner))
+        entries = folder_entries(OpenCode.data_path("storage", kind, owner))
         paths = sorted(entry.path for entry in entries)
         return [read_object(path) for path in paths]
 
@@ -5727,11 +5733,6 @@ class OpenCodeReader(Reader):
         return sorted(edits, key=lambda edit: edit.at)
 
 
-def opencode_entry(command: Sequence[str]) -> Json:
-    """Return acm's server as OpenCode's settings describe it."""
-    return {"type": "local", "command": list(command), "codemode": False}
-
-
 class OpenCodeRunner(Runner):
     """`opencode run`."""
 
@@ -5765,7 +5766,7 @@ class OpenCodeRunner(Runner):
             denied = dict.fromkeys(("edit", "bash", "task"), "deny")
             reader = {"mode": "primary", "permission": denied}
             config["agent"] = get_dict(config, "agent") | {self.READ_ONLY_AGENT: reader}
-        server = opencode_entry(run.server) | {"environment": run.env}
+        server = OpenCodeIntegration.entry(run.server) | {"environment": run.env}
         config["mcp"] = get_dict(config, "mcp") | {"acm": server}
         config["permission"] = rules
         return {"OPENCODE_CONFIG_CONTENT": to_json(config)}
@@ -5797,7 +5798,7 @@ class OpenCodeRunner(Runner):
         if "stream error" in line and "small=true" not in line:  # the small model only makes titles
             error = line.partition("error.error=")[2] or line.partition("error=")[2]
             if re.search(USAGE_LIMIT, error):
-                yield error_ending(error.strip('"').partition('" ')[0], limit=True)
+                yield TurnEnded.by_error(error.strip('"').partition('" ')[0], limit=True)
 
 
 class OpenCodeIntegration(Integration):
@@ -5809,10 +5810,16 @@ class OpenCodeIntegration(Integration):
             path = with_comments
         else:
             path = with_comments.removesuffix("c")
-        entry = opencode_entry(install.server(self.agent.name))
+        entry = self.entry(install.server(self.agent.name))
         return Setting(path, "key", ("mcp", "acm"), entry)
 
+    @staticmethod
+    def entry(command: Sequence[str]) -> Json:
+        """Return acm's server as OpenCode's settings describe it."""
+        return {"type": "local", "command": list(command), "codemode": False}
+
     def other_settings(self, install: Install) -> list[Setting]:
+        """Return a rule for each tool, and the absence of acm's server from its other files."""
         path = self.server_setting(install).path
         rules = dict.fromkeys(install.allowed, "allow") | dict.fromkeys(install.asked, "ask")
         settings = []
@@ -5851,10 +5858,23 @@ class OpenCode(Agent):
     def root(self) -> str:
         return os.path.join(folder_from("XDG_CONFIG_HOME", ".config"), "opencode")
 
+    @staticmethod
+    def data_path(*parts: str) -> str:
+        return os.path.join(folder_from("XDG_DATA_HOME", ".local", "share"), "opencode", *parts)
+
+    @classmethod
+    def databases(cls) -> list[str]:
+        """Return OpenCode's databases: each of its release channels has one."""
+        if chosen := os.environ.get("OPENCODE_DB"):
+            path = cls.data_path(chosen)
+            return [path] if os.path.isfile(path) else []
+        entries = folder_entries(cls.data_path())
+        return [entry.path for entry in entries if re.fullmatch(r"opencode(-.*)?\.db", entry.name)]
+
     def caller(self, hints: CallerHints) -> str:
         """Return the calling chat. 2.x names it; 1.x has put the call in its database by now."""
         named = get_str(hints.meta, "ai.opencode/sessionID")
-        for path in opencode_databases():
+        for path in self.databases():
             with suppress(sqlite3.Error), closing(connect_read_only(path)) as db:
                 if named:
                     return self.root_session(db, "session_v2", named)
@@ -5920,7 +5940,7 @@ class CursorParser:
             return TurnEnded("done")
         if message.get("status") == "aborted" or "abort" in error:
             return TurnEnded("interrupted")
-        return error_ending(error)
+        return TurnEnded.by_error(error)
 
     def prompt(self, text: str) -> Iterator[Happening]:
         """Yield what the user typed. What Cursor adds stands in other tags."""
@@ -5945,11 +5965,11 @@ class CursorParser:
             for todo in get_list(arguments, "todos"):
                 key = get_str(todo, "id") or get_str(todo, "content")
                 self.todos.setdefault(key, {}).update(get_dict(todo))
-            yield plan_event(self.todos.values(), "content", 0)
+            yield Event.plan(self.todos.values(), "content", 0)
         elif tool == "Task":
-            yield errand_event(arguments, 0)
+            yield Event.errand(arguments, 0)
         elif tool == "CreatePlan":
-            yield proposal_event(get_str(arguments, "plan"), "", 0)
+            yield Event.proposal(get_str(arguments, "plan"), "", 0)
         else:
             yield from self.TOOLS.events(ToolCall(tool, arguments))
 
@@ -6003,7 +6023,7 @@ class CursorEditorStore:
         composer = self.fetch(f"composerData:{chat_id}")
         for header in get_list(composer, "fullConversationHeadersOnly"):
             yield from self.bubble(self.fetch(f"bubbleId:{chat_id}:{get_str(header, 'bubbleId')}"))
-        yield plan_event(get_list(composer, "todos"), "content", 0)
+        yield Event.plan(get_list(composer, "todos"), "content", 0)
         endings = {"completed": "done", "aborted": "interrupted"}
         yield TurnEnded(endings.get(get_str(composer, "status"), "unfinished"))
 
@@ -6018,7 +6038,7 @@ class CursorEditorStore:
         yield Event(role, get_str(bubble, "text"), at)
         if tool.startswith("run_terminal"):
             command = get_str(arguments, "command")
-            yield command_event(command, at, get_int(result, "exitCode"), get_str(result, "output"))
+            yield Event.command(command, at, get_int(result, "exitCode"), get_str(result, "output"))
         elif call.get("status") == "completed" and re.match("edit|write|search_rep|delete", tool):
             yield Event("edit", get_str(arguments, "relativeWorkspacePath"), at)
 
@@ -6027,13 +6047,6 @@ def workspace_folder(storage: str) -> str:
     """Return the folder for which VS Code or Cursor keeps one of its workspaceStorage folders."""
     described = read_object(os.path.join(storage, "workspace.json"))
     return from_uri(get_str(described, "folder"))
-
-
-def cursor_cli_roots() -> list[str]:
-    """Return the folders where Cursor's terminal program may keep its files, likeliest first."""
-    usual = os.path.join(user_home(), ".cursor")
-    xdg = os.path.join(folder_from("XDG_CONFIG_HOME", ".config"), "cursor")
-    return unique([folder_from("CURSOR_CONFIG_DIR", ".cursor"), usual, xdg])
 
 
 class CursorReader(Reader):
@@ -6085,14 +6098,14 @@ class CursorReader(Reader):
         is_poorer_copy = suffix == ".txt" and other.path.endswith(".jsonl")
         if not has_prompt or is_poorer_copy:
             if start.count("\n") > 1 and not re.search(r'"role"|turn_ended|user:', start):
-                raise unknown_form("its lines")
+                raise UnreadableChat.unknown_form("its lines")
             return None
         folder = other.folder or self.folder_for(slug, start, scope)
         if entry.is_dir():
             helpers = transcripts_under(os.path.join(entry.path, "subagents"))
         else:
             helpers = []
-        return file_chat(self.agent.name, chat_id, folder, path, helpers, title=other.title)
+        return Chat.in_file(self.agent.name, chat_id, folder, path, helpers, title=other.title)
 
     def folder_for(self, slug: str, transcript: str, scope: ChatScope) -> str:
         """Return the folder of a transcript, which records none, or "".
@@ -6127,7 +6140,7 @@ class CursorReader(Reader):
 
     def cli_chats(self, scope: ChatScope, problems: list[str]) -> Iterator[Chat]:
         """Yield the terminal program's chats, which it files under the MD5 of their folder."""
-        stores = (os.path.join(root, "chats") for root in cursor_cli_roots())
+        stores = (os.path.join(root, "chats") for root in Cursor.cli_roots())
         for workspace in flattened(map(folder_entries, stores)):
             trees = (tree for tree in scope.trees if self.md5(tree) == workspace.name)
             tree = first_of(trees) or ""
@@ -6138,7 +6151,7 @@ class CursorReader(Reader):
                     is_chat = meta.get("hasConversation", True) and not meta.get("isSubagent")
                     if entry.is_dir() and is_chat:
                         folder = get_str(meta, "cwd") or tree
-                        chat = file_chat(self.agent.name, entry.name, folder, path, form="blobs")
+                        chat = Chat.in_file(self.agent.name, entry.name, folder, path, form="blobs")
                         yield chat._replace(
                             touched=epoch_seconds(meta.get("updatedAtMs")) or chat.touched,
                             stamp=chat.stamp + stamp_of(path + "-wal"),
@@ -6217,7 +6230,7 @@ class CursorReader(Reader):
         own = Transcript.of(self.helper_events(chat, path))
         work = [event for event in own.events if event.kind == "edit"]
         if own.ended == "done" and own.events and own.events[-1].kind == "assistant":
-            work.append(report_event(SUB_AGENT, own.events[-1].text, 0))
+            work.append(Event.report(SUB_AGENT, own.events[-1].text, 0))
         opening = own.opening()
         return opening.text if opening else "", work
 
@@ -6244,7 +6257,7 @@ class CursorRunner(Runner):
         elif record.get("type") == "result":
             output.count(record.get("usage"), "inputTokens", "outputTokens")
             if record.get("is_error"):
-                yield error_ending(get_str(record, "result"))
+                yield TurnEnded.by_error(get_str(record, "result"))
             else:
                 yield TurnEnded("done", is_final=True)  # some builds never exit
         elif record.get("subtype") == "completed":
@@ -6266,7 +6279,7 @@ class CursorRunner(Runner):
             outcome = result.get("success") or result.get("failure")
             printed = get_str(outcome, "stdout") + get_str(outcome, "stderr")
             code = get_int(outcome, "exitCode")
-            yield command_event(get_str(arguments, "command"), 0, code, printed)
+            yield Event.command(get_str(arguments, "command"), 0, code, printed)
         elif tool in ("write", "edit", "delete") and "success" in result:
             yield Event("edit", get_str(arguments, "path"))
 
@@ -6291,7 +6304,7 @@ class CursorIntegration(Integration):
         if install.project:  # where a list of permissions would replace the user's own
             rule = os.path.join(install.project, ".cursor", "rules", "acm.mdc")
             return [Setting(rule, "file", (), f"---\nalwaysApply: true\n---\n{install.guide}\n")]
-        configs = [os.path.join(root, "cli-config.json") for root in cursor_cli_roots()]
+        configs = [os.path.join(root, "cli-config.json") for root in Cursor.cli_roots()]
         config = first_of(filter(os.path.exists, configs)) or configs[0]
         allowed = [f"Mcp(acm:{tool})" for tool in install.allowed]
         return [
@@ -6347,6 +6360,13 @@ class Cursor(Agent):
     def root(self) -> str:
         return os.path.join(user_home(), ".cursor")
 
+    @staticmethod
+    def cli_roots() -> list[str]:
+        """Return the folders where its terminal program may keep its files, likeliest first."""
+        usual = os.path.join(user_home(), ".cursor")
+        xdg = os.path.join(folder_from("XDG_CONFIG_HOME", ".config"), "cursor")
+        return unique([folder_from("CURSOR_CONFIG_DIR", ".cursor"), usual, xdg])
+
     def workspace(self, meta: Json) -> str:
         """Return the folder that a variable names, as the editor starts servers at home."""
         given = os.environ.get("WORKSPACE_FOLDER_PATHS", "")  # one path, a JSON list, or a,b
@@ -6382,7 +6402,7 @@ class GeminiParser:
     def read(self, lines: Iterable[bytes]) -> Iterator[Happening]:
         for line in lines:
             self.row(parse_object(line))
-        return with_drafts(flattened(self.messages.values()))
+        return PlanDrafted.into_proposals(flattened(self.messages.values()))
 
     def row(self, record: Json) -> None:
         """Take in one line: a message, or a change to the list of them."""
@@ -6430,7 +6450,7 @@ class GeminiParser:
         elif kind is None and content:
             yield NotUnderstood()
         elif kind == "error":
-            yield error_ending(message_text(content), at)
+            yield TurnEnded.by_error(message_text(content), at)
         elif kind == "info" and "cancelled" in message_text(content):
             yield TurnEnded("interrupted", at)
 
@@ -6454,20 +6474,20 @@ class GeminiParser:
         output = get_str(response, "output")
         written = get_str(call, "resultDisplay", "filePath")
         if tool == "invoke_agent":
-            yield errand_event(arguments, at)
-            yield report_event(SUB_AGENT, output.split("\nResult:\n", 1)[-1], at)
+            yield Event.errand(arguments, at)
+            yield Event.report(SUB_AGENT, output.split("\nResult:\n", 1)[-1], at)
         elif tool == "exit_plan_mode":
-            yield proposal_event("", plan_verdict(output) if output else "", at)
+            yield Event.proposal("", plan_verdict(output) if output else "", at)
             feedback = output.partition("User feedback: ")[2]
-            yield dialog_event(feedback.partition("\n\nThe plan is stored")[0], at)
+            yield Event.dialog(feedback.partition("\n\nThe plan is stored")[0], at)
         elif call.get("status") == "success" and re.search(PLAN_DRAFT, written):
-            yield plan_drafted(arguments, at)
+            yield PlanDrafted.by_call(arguments, at)
         elif call.get("status") == "success":
             yield from self.outcome(tool, arguments, output, at)
         elif self.TOOLS.is_action(tool):
             is_refused = call.get("status") == "cancelled"
             failure = get_str(response, "error") or NO_RESULT
-            yield attempt_event(arguments, REFUSED if is_refused else failure, at)
+            yield Event.attempt(arguments, REFUSED if is_refused else failure, at)
 
     def outcome(self, tool: str, arguments: Any, output: str, at: float) -> Iterator[Happening]:
         """Yield what a call did that went through."""
@@ -6476,7 +6496,7 @@ class GeminiParser:
             answers = get_dict(parse_object(output), "answers")
             for number, question in enumerate(get_list(arguments, "questions")):
                 answer = answers.get(str(number))
-                yield from question_events(get_str(question, "question"), answer, at)
+                yield from Event.exchange(get_str(question, "question"), answer, at)
         elif tool == self.TOOLS.shell:
             said = re.search(r"(?m)^Exit Code: (\d{1,9})", output[-300:])
             code = int(said[1]) if said else 0
@@ -6518,18 +6538,18 @@ class GeminiReader(Reader):
                 start = read_bytes(path, 2 * KILOBYTE)
                 named = re.search(rb'"sessionId": ?"([\w-]+)"', start)
                 if not named and b"\n" in start:
-                    raise unknown_form("its first line")
+                    raise UnreadableChat.unknown_form("its first line")
                 if named and not re.search(rb'"kind": ?"subagent"', start):
                     chat_id = named[1].decode()
                     helpers = transcripts_under(os.path.join(store, chat_id))
-                    chats[chat_id] = file_chat(self.agent.name, chat_id, folder, path, helpers)
+                    chats[chat_id] = Chat.in_file(self.agent.name, chat_id, folder, path, helpers)
         return chats.values()
 
     def events(self, chat: Chat) -> Iterable[Happening]:
         if chat.path.endswith(".jsonl"):
             return super().events(chat)
         messages = get_list(json_file(chat.path), "messages")
-        return with_drafts(flattened(map(GeminiParser().message, messages)))
+        return PlanDrafted.into_proposals(flattened(map(GeminiParser().message, messages)))
 
     def parse(self, lines: Iterable[bytes], chat: Chat) -> Iterator[Happening]:
         return GeminiParser().read(lines)
@@ -6584,7 +6604,7 @@ class GeminiRunner(Runner):
             if record.get("status") == "success":
                 yield TurnEnded("done")
             else:
-                yield error_ending(get_str(record, "error", "message"))
+                yield TurnEnded.by_error(get_str(record, "error", "message"))
 
     def denial(self, error: Json) -> str:
         """Return why Gemini CLI would not make a call, or "" if it failed for another reason."""
@@ -6707,7 +6727,7 @@ class CopilotParser:
         elif kind in ("tool.execution_start", "tool.user_requested"):
             self.state.calls[call] = (get_str(data, "toolName"), data.get("arguments"))
             if data.get("toolName") == "task":
-                yield errand_event(data.get("arguments"), at)
+                yield Event.errand(data.get("arguments"), at)
         elif kind == "human_response.recorded" and get_any(data, "response", "planContent"):
             self.state.plans[call] = get_str(data, "response", "planContent")
         elif kind == "tool.execution_complete":
@@ -6717,7 +6737,7 @@ class CopilotParser:
         elif kind == "session.error":
             has_status = data.get("statusCode") in (self.PAYMENT_REQUIRED, TOO_MANY_REQUESTS)
             has_type = data.get("errorType") in ("quota", "rate_limit")
-            yield error_ending(get_str(data, "message"), at, limit=has_status or has_type)
+            yield TurnEnded.by_error(get_str(data, "message"), at, limit=has_status or has_type)
         elif kind == "abort":
             yield from self.unanswered("interrupted by the user", at)
             yield TurnEnded("interrupted", at)
@@ -6726,7 +6746,7 @@ class CopilotParser:
         """Yield the commands that have no result."""
         for tool, arguments in self.state.calls.values():
             if tool == "bash":
-                yield attempt_event(arguments, outcome, at)
+                yield Event.attempt(arguments, outcome, at)
         self.state.calls.clear()
 
     def outcome(self, call: str, data: Json, at: float) -> Iterator[Happening]:
@@ -6737,28 +6757,28 @@ class CopilotParser:
         if get_any(data, "error", "code") in ("denied", "rejected"):
             self.state.deny(call, tool, arguments, error)
             if self.TOOLS.is_action(tool):
-                yield attempt_event(arguments, REFUSED, at)
-            yield dialog_event(error.partition("User feedback: ")[2], at)
+                yield Event.attempt(arguments, REFUSED, at)
+            yield Event.dialog(error.partition("User feedback: ")[2], at)
         elif "shellExecution" in data or (tool == "bash" and data.get("success")):
             code = get_int(data, "shellExecution", "exitCode")
             output = re.sub(r"<shellId: \S+ completed with exit code \d+>$", "", output)
-            yield command_event(get_str(arguments, "command"), at, code, output)
+            yield Event.command(get_str(arguments, "command"), at, code, output)
         elif not data.get("success"):
             if self.TOOLS.edited_by(tool, arguments):
-                yield attempt_event(arguments, error or "failed", at)
+                yield Event.attempt(arguments, error or "failed", at)
         elif tool == "ask_user" and re.match("User (?:selected|responded): ", output):
             answer = output.partition(": ")[2]
-            yield from question_events(get_str(arguments, "question"), answer, at)
+            yield from Event.exchange(get_str(arguments, "question"), answer, at)
         elif tool == "exit_plan_mode":
             plan = self.state.plans.pop(call, "") or get_str(arguments, "summary")
-            yield proposal_event(plan, plan_verdict(output), at)
+            yield Event.proposal(plan, plan_verdict(output), at)
             feedback = output.partition("User feedback:")[2]
-            yield dialog_event(feedback.partition("\n\nPlease update the plan")[0], at)
+            yield Event.dialog(feedback.partition("\n\nPlease update the plan")[0], at)
         elif tool in ("task", "read_agent"):
             if not output.startswith("Agent started in background"):
-                yield report_event(SUB_AGENT, re.split(r"\n\[Turn \d+\]\n", output)[-1], at)
+                yield Event.report(SUB_AGENT, re.split(r"\n\[Turn \d+\]\n", output)[-1], at)
         elif edits := get_list(data, "fileEdits"):
-            yield from edit_events((get_str(edit, "path") for edit in edits), at)
+            yield from Event.edits((get_str(edit, "path") for edit in edits), at)
         else:
             yield from self.TOOLS.events(ToolCall(tool, arguments, at, output))
 
@@ -6777,7 +6797,7 @@ class CopilotReader(Reader):
                 first = self.first_folders.get(path, "")
                 if first and scope.owns(folder := self.folder_now(path, first)):
                     former = first if first != folder else ""
-                    yield file_chat(self.agent.name, entry.name, folder, path, former=former)
+                    yield Chat.in_file(self.agent.name, entry.name, folder, path, former=former)
 
     def first_folder(self, path: str) -> str:
         """Return the folder where a chat began, or "" while its first line is not written."""
@@ -6788,7 +6808,7 @@ class CopilotReader(Reader):
             return folder
         folder = self.saved_folder(path)
         if not folder or not get_str(record, "type").startswith("session."):
-            raise unknown_form("its first line")
+            raise UnreadableChat.unknown_form("its first line")
         return folder
 
     def folder_now(self, path: str, first: str) -> str:
@@ -6820,7 +6840,7 @@ class CopilotReader(Reader):
         if os.path.isfile(path):
             with suppress(sqlite3.Error), closing(connect_read_only(path)) as db:
                 todos = db.execute("SELECT title, status FROM todos ORDER BY rowid")
-                yield plan_event(map(dict, todos), "title", 0)
+                yield Event.plan(map(dict, todos), "title", 0)
 
 
 class CopilotRunner(Runner):
@@ -6868,17 +6888,6 @@ class CopilotRunner(Runner):
                     output.count(usage, "inputTokens", "outputTokens")
 
 
-def copilot_home() -> str:
-    return folder_from("COPILOT_HOME", ".copilot")
-
-
-def copilot_guide(install: Install) -> Setting:
-    """Return acm's instructions as a file: Copilot does not show a server's own to the model."""
-    folder = install.path(copilot_home(), ".github")
-    path = os.path.join(folder, "instructions", "acm.instructions.md")
-    return Setting(path, "file", (), f'---\napplyTo: "**"\n---\n{install.guide}\n')
-
-
 class CopilotIntegration(Integration):
     """Copilot's mcp-config.json, and files of acm's own for its hooks and instructions."""
 
@@ -6894,13 +6903,20 @@ class CopilotIntegration(Integration):
 
     def server_setting(self, install: Install) -> Setting:
         if install.project:
-            return shared_server_setting(install)
+            return ClaudeIntegration.shared_server_setting(install)
         command = install.server(self.agent.name)
         entry = {"type": "local", **server_entry(command), "tools": ["*"]}
         return Setting(self.agent.path("mcp-config.json"), "key", ("mcpServers", "acm"), entry)
 
     def other_settings(self, install: Install) -> list[Setting]:
-        return [copilot_guide(install)]
+        return [self.guide(install)]
+
+    @staticmethod
+    def guide(install: Install) -> Setting:
+        """Return acm's instructions as a file: Copilot hides a server's own from the model."""
+        folder = install.path(AGENTS["copilot"].root(), ".github")
+        path = os.path.join(folder, "instructions", "acm.instructions.md")
+        return Setting(path, "file", (), f'---\napplyTo: "**"\n---\n{install.guide}\n')
 
     def hook_file(self, install: Install) -> str:
         folder = install.path(self.agent.root(), ".github")
@@ -6953,7 +6969,7 @@ class Copilot(Agent):
         self.integration = CopilotIntegration(self)
 
     def root(self) -> str:
-        return copilot_home()
+        return folder_from("COPILOT_HOME", ".copilot")
 
     def installed(self) -> bool:
         """Return whether it is installed. VS Code's instructions in its folder prove nothing."""
@@ -6965,16 +6981,12 @@ class Copilot(Agent):
         return os.environ.get(self.chat_variable, "")
 
 
-def vscode_roots() -> list[str]:
-    return [os.path.join(app_data(name), "User") for name in ("Code", "Code - Insiders")]
-
-
 class VSCodeReader(Reader):
     """VS Code's older Local chats, which are only counted. Copilot's reader finds the others."""
 
     def chats(self, scope: ChatScope, problems: list[str]) -> Iterator[Chat]:
         count = 0
-        for root in vscode_roots():
+        for root in VSCode.roots():
             for entry in folder_entries(os.path.join(root, "workspaceStorage")):
                 if scope.owns(workspace_folder(entry.path)):
                     count += len(folder_entries(os.path.join(entry.path, "chatSessions")))
@@ -6993,7 +7005,7 @@ class VSCodeIntegration(Integration):
         return Setting(path, "key", ("servers", "acm"), entry)
 
     def other_settings(self, install: Install) -> list[Setting]:
-        return [copilot_guide(install)]
+        return [CopilotIntegration.guide(install)]
 
 
 class VSCode(Agent):
@@ -7008,8 +7020,12 @@ class VSCode(Agent):
         self.integration = VSCodeIntegration(self)
 
     def root(self) -> str:
-        roots = vscode_roots()
+        roots = self.roots()
         return first_of(filter(os.path.isdir, roots)) or roots[0]
+
+    @staticmethod
+    def roots() -> list[str]:
+        return [os.path.join(app_data(name), "User") for name in ("Code", "Code - Insiders")]
 
     def caller(self, hints: CallerHints) -> str:
         return get_str(hints.meta, "vscode.conversationId")
@@ -7305,15 +7321,6 @@ class Call:
 # ---- Which project a folder is -------------------------------------------------------------------
 
 
-def made_at(tree: str) -> float:
-    """Return when a repository or a linked worktree was made, or a plain folder last changed."""
-    marker = os.path.join(tree, ".git")
-    for path in (os.path.join(marker, "description"), marker, tree):
-        with suppress(OSError):
-            return os.path.getmtime(path)
-    return 0
-
-
 class Clone:
     """A repository as it is now. A plain folder has only a checkout."""
 
@@ -7462,7 +7469,7 @@ class Projects:
                 if not os.path.exists(os.path.join(tree, ".git")):
                     found[tree] = NEVER
                 elif tree in own and locate(tree).root != root:
-                    found[tree] = made_at(tree)
+                    found[tree] = self.made_at(tree)
         return found
 
     def births(self) -> dict[str, float]:
@@ -7562,7 +7569,7 @@ class Projects:
         if former != project and was_a_repository:
             self.db.run("DELETE FROM aliases WHERE kind IN ('path', 'worktree') AND name = ?", tree)
             Settings(self.db).clear_place(tree)
-            self.record_former(tree, former, made_at(tree))
+            self.record_former(tree, former, self.made_at(tree))
 
     def record_former(self, path: str, project: str, until: float) -> None:
         """Record that a path was a project's until a time."""
@@ -7639,6 +7646,15 @@ class Projects:
             ProjectRows(self.db, project).move_all(other)
         else:
             self.db.insert("aliases", kind="remote", name=origin, project=project)
+
+    @staticmethod
+    def made_at(tree: str) -> float:
+        """Return when a repository or a worktree was made, or a plain folder last changed."""
+        marker = os.path.join(tree, ".git")
+        for path in (os.path.join(marker, "description"), marker, tree):
+            with suppress(OSError):
+                return os.path.getmtime(path)
+        return 0
 
 
 # ---- Sessions ------------------------------------------------------------------------------------
@@ -8261,6 +8277,17 @@ class Notes:
             return best, len(best)
         return best, self._count(condition, **values)
 
+    def lines(self, notes: Iterable[Note], room: int) -> Iterator[str]:
+        """Yield notes as a prompt shows them, each on one line."""
+        stale = self.call.note_files.stale()
+        for note in notes:
+            labels = non_empty(note.id, note.chat.agent)
+            if note.is_from_file:
+                labels.append("from the repository")
+            if note.id in stale:
+                labels.append("stale")
+            yield f"- {headline(redact(note.text), room)} ({', '.join(labels)})"
+
     def count_untrusted(self) -> int:
         """Return how many live notes come from a CONTEXT.md that the user has not shared."""
         return self._count(f"{self.LIVE} AND NOT {self.TRUSTED}", **self._trust())
@@ -8623,29 +8650,36 @@ class Endings:
         return self._parse(self.db.rows(query, tree=tree, project=project))
 
 
-def thread_title(call: Call, thread: Thread) -> str:
-    """Return a thread's name, as the caller may see it.
+class ThreadView:
+    """Shows threads as the caller may see them."""
 
-    One that quotes a chat is kept from agents that may not see chats, and from all once it
-    repeats a note that no longer holds.
-    """
-    if not ChatKey.is_one(thread.named_after):
+    def __init__(self, call: Call) -> None:
+        self.call = call
+
+    def title(self, thread: Thread) -> str:
+        """Return a thread's name, as the caller may see it.
+
+        One that quotes a chat is kept from agents that may not see chats, and from all once it
+        repeats a note that no longer holds.
+        """
+        if not ChatKey.is_one(thread.named_after):
+            return thread.name
+        if not self.call.may_see_chats():
+            return "(not shown)"
+        chat = ChatKey(thread.named_after)
+        for ended, successor in self.call.endings.texts_from(chat):
+            shared = stems(thread.name) & stems(ended)
+            if shared - stems(successor) or is_most_of(shared, stems(ended)):
+                return f"({chat.agent} chat {chat.id[:8]})"
         return thread.name
-    if not call.may_see_chats():
-        return "(not shown)"
-    chat = ChatKey(thread.named_after)
-    for ended, successor in call.endings.texts_from(chat):
-        shared = stems(thread.name) & stems(ended)
-        if shared - stems(successor) or is_most_of(shared, stems(ended)):
-            return f"({chat.agent} chat {chat.id[:8]})"
-    return thread.name
 
-
-def thread_view(call: Call, thread: Thread | None) -> Json:
-    """Return a thread as a tool shows it; nothing for none."""
-    if not thread:
-        return {}
-    return drop_empty(id=thread.id, name=thread_title(call, thread), done=bool(thread.is_done))
+    def of(self, thread: Thread | None) -> Json:
+        """Return a thread as a tool shows it; nothing for none."""
+        if not thread:
+            return {}
+        return drop_empty(
+            id=thread.id, name=ThreadView(self.call).title(thread), done=bool(thread.is_done)
+        )
 
 
 # ---- The files that notes name -------------------------------------------------------------------
@@ -9053,15 +9087,6 @@ LEAST_CONFLICT = 0.05  # the score below which a note is not shown
 COMPARED_CHARS = 2000  # of each note
 
 
-@lru_cache(maxsize=1)
-def roles() -> dict[str, list[str]]:
-    """Return, for each word in ROLES, all the words of its role."""
-    found: dict[str, list[str]] = {}
-    for line in ROLES.split("\n"):
-        found |= dict.fromkeys(line.split(), line.split())
-    return found
-
-
 class Contradictions:
     """Finds the notes that a new one may contradict, by their words alone."""
 
@@ -9104,8 +9129,8 @@ class Contradictions:
         old = old[:COMPARED_CHARS]
         new_words = set(split_words(new[:COMPARED_CHARS]))
         old_words = set(split_words(old))
-        new_values = {word for word in new_words if word in roles() or word.isdigit()}
-        old_values = {word for word in old_words if word in roles() or word.isdigit()}
+        new_values = {word for word in new_words if word in self.roles() or word.isdigit()}
+        old_values = {word for word in old_words if word in self.roles() or word.isdigit()}
         change_words = vocabulary(CHANGE_WORDS)
 
         boost = 0.6
@@ -9131,8 +9156,21 @@ class Contradictions:
         """Return a text's stems and roles, each with the words that show it in another text."""
         most = 40
         found = [word for word in keywords(text) if word not in vocabulary(VAGUE_WORDS)][:most]
-        in_roles = {f"role {roles()[word][0]}": roles()[word] for word in found if word in roles()}
+        in_roles = {
+            f"role {self.roles()[word][0]}": self.roles()[word]
+            for word in found
+            if word in self.roles()
+        }
         return {stem(word): [word] for word in found} | in_roles
+
+    @staticmethod
+    @lru_cache(maxsize=1)
+    def roles() -> dict[str, list[str]]:
+        """Return, for each word in ROLES, all the words of its role."""
+        found: dict[str, list[str]] = {}
+        for line in ROLES.split("\n"):
+            found |= dict.fromkeys(line.split(), line.split())
+        return found
 
 
 # Each line names a role, and things that compete for it. Notes that share no word can still
@@ -9339,7 +9377,7 @@ class Block:
         own = self.text(line_count)
         if checksum_of(own) == checksum:  # as acm wrote it
             typed = "\n".join(self.lines[line_count:])
-            return [self.entry(own, at), *handwritten_entries(typed, at)]
+            return [self.entry(own, at), *ContextParser(at).handwritten(typed)]
         if not self.lines and checksum in texts_by_checksum:  # a merge kept one copy for two
             return [self.entry(texts_by_checksum[checksum], at)]
         if not self.lines or not self.fields:
@@ -9380,66 +9418,77 @@ class Block:
         return first_of(self.ids(key)) or ""
 
 
-def parse_context(text: str, at: float) -> list[Entry]:
-    """Return a CONTEXT.md's entries. `at` dates those that do not say when they were written."""
-    conflict_marker = r"(?m)^(?:[<>|]{7}(?: .*)?|={7})\n"
-    front_matter = r"\A---[ \t]*\n(?:.*\n){0,200}?(?:---|\.\.\.)[ \t]*\n"
-    text = re.sub(r"\r\n?", "\n", text)
-    text = re.sub(conflict_marker, "", text)
-    text = re.sub(front_matter, "", text)
-    start, *pieces = re.split(r"(?m)^[ \t]{0,3}<!--[ \t]?ctx:(.*)\n?", text)
-    pairs = zip(pieces[::2], pieces[1::2])
-    blocks = [Block.of(comment, body) for comment, body in pairs]
-    texts_by_checksum = {checksum_of(own): own for own in map(Block.text, blocks)}
-    entries = list(handwritten_entries(start, at))
-    for block in blocks:
-        entries += block.entries(at, texts_by_checksum)
-    return entries
+class ContextParser:
+    """Reads the text of a CONTEXT.md."""
 
+    def __init__(self, at: float) -> None:
+        self.at = at  # dates the entries that do not say when they were written
 
-def handwritten_entries(text: str, at: float) -> Iterator[Entry]:
-    """Yield a note for each section of plain Markdown, or several for one that is too long."""
-    within_limit = rf"(?s).{{1,{NOTE_CHARS}}}(?:\n|\Z)|.{{{NOTE_CHARS}}}"
-    for section, lines in markdown_sections(text):
-        for part in re.findall(within_limit, "\n".join(lines).strip()):
-            if re.search(r"[^\s*+-]", part):  # more than a rule or an empty bullet
-                words = part.strip()
-                yield Entry(content_id(section, words), words, BY_HAND, at, section)
+    @classmethod
+    def read(cls, path: str) -> list[Entry]:
+        """Return the entries of a CONTEXT.md; none if there is no such file."""
+        if not os.path.isfile(path):
+            return []
+        if os.path.getsize(path) > CONTEXT_FILE_BYTES:
+            raise AcmError("too_large", f"{path} is not read: it is over the limit of 16 MB.")
+        try:
+            text = read_bytes(path).decode("utf-8-sig")
+        except UnicodeDecodeError as error:
+            problem = f"{path} is not read: it is not UTF-8 (at byte {error.start})."
+            raise AcmError("bad_file", problem, "Save it so.") from None
+        return cls(os.path.getmtime(path)).entries(text)
 
+    def entries(
+        self,
+        text: str,
+    ) -> list[Entry]:
+        """Return a CONTEXT.md's entries."""
+        conflict_marker = r"(?m)^(?:[<>|]{7}(?: .*)?|={7})\n"
+        front_matter = r"\A---[ \t]*\n(?:.*\n){0,200}?(?:---|\.\.\.)[ \t]*\n"
+        text = re.sub(r"\r\n?", "\n", text)
+        text = re.sub(conflict_marker, "", text)
+        text = re.sub(front_matter, "", text)
+        start, *pieces = re.split(r"(?m)^[ \t]{0,3}<!--[ \t]?ctx:(.*)\n?", text)
+        pairs = zip(pieces[::2], pieces[1::2])
+        blocks = [Block.of(comment, body) for comment, body in pairs]
+        texts_by_checksum = {checksum_of(own): own for own in map(Block.text, blocks)}
+        entries = list(self.handwritten(start))
+        for block in blocks:
+            entries += block.entries(self.at, texts_by_checksum)
+        return entries
 
-def markdown_sections(text: str) -> list[tuple[str, list[str]]]:
-    """Return each heading with the lines under it, without comments. The first heading is ""."""
-    sections: list[tuple[str, list[str]]] = [("", [])]
-    is_fenced = False
-    is_in_comment = False
-    for line in text.split("\n"):
-        if not is_in_comment and line.lstrip().startswith(("```", "~~~")):
-            is_fenced = not is_fenced
-        if not is_fenced and (is_in_comment or line.lstrip().startswith("<!--")):
-            _, closing, line = line.partition("-->")
-            is_in_comment = not closing
-        heading = re.match(r"#{1,6}[ \t](.*)", line)
-        if heading and not is_fenced:
-            title = re.sub(r" #{1,6}$", "", heading[1].strip()).strip()
-            sections.append(("" if title == CONTEXT_TITLE else title, []))
-        else:
-            _, lines = sections[-1]
-            lines.append(line.rstrip())
-    return sections
+    def handwritten(
+        self,
+        text: str,
+    ) -> Iterator[Entry]:
+        """Yield a note for each section of plain Markdown, or several for one that is too long."""
+        within_limit = rf"(?s).{{1,{NOTE_CHARS}}}(?:\n|\Z)|.{{{NOTE_CHARS}}}"
+        for section, lines in self.sections(text):
+            for part in re.findall(within_limit, "\n".join(lines).strip()):
+                if re.search(r"[^\s*+-]", part):  # more than a rule or an empty bullet
+                    words = part.strip()
+                    yield Entry(content_id(section, words), words, BY_HAND, self.at, section)
 
-
-def read_context(path: str) -> list[Entry]:
-    """Return the entries of a CONTEXT.md; none if there is no such file."""
-    if not os.path.isfile(path):
-        return []
-    if os.path.getsize(path) > CONTEXT_FILE_BYTES:
-        raise AcmError("too_large", f"{path} is not read: it is over the limit of 16 MB.")
-    try:
-        text = read_bytes(path).decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        problem = f"{path} is not read: it is not UTF-8 (at byte {error.start})."
-        raise AcmError("bad_file", problem, "Save it so.") from None
-    return parse_context(text, os.path.getmtime(path))
+    @staticmethod
+    def sections(text: str) -> list[tuple[str, list[str]]]:
+        """Return each heading with the lines under it, without comments. The first is ""."""
+        sections: list[tuple[str, list[str]]] = [("", [])]
+        is_fenced = False
+        is_in_comment = False
+        for line in text.split("\n"):
+            if not is_in_comment and line.lstrip().startswith(("```", "~~~")):
+                is_fenced = not is_fenced
+            if not is_fenced and (is_in_comment or line.lstrip().startswith("<!--")):
+                _, closing, line = line.partition("-->")
+                is_in_comment = not closing
+            heading = re.match(r"#{1,6}[ \t](.*)", line)
+            if heading and not is_fenced:
+                title = re.sub(r" #{1,6}$", "", heading[1].strip()).strip()
+                sections.append(("" if title == CONTEXT_TITLE else title, []))
+            else:
+                _, lines = sections[-1]
+                lines.append(line.rstrip())
+        return sections
 
 
 # ---- CONTEXT.md: keeping in step with it ---------------------------------------------------------
@@ -9582,7 +9631,7 @@ class SharedFile:
         entries = []
         trouble = ""
         try:
-            entries = read_context(self.checked(self.path))
+            entries = ContextParser.read(self.checked(self.path))
         except (AcmError, OSError) as error:
             stamp = "unreadable"
             trouble = str(error)
@@ -9610,7 +9659,7 @@ class SharedFile:
             for name, rules in self.GIT_RULES.items():
                 path = self.checked(os.path.join(self.folder, name))
                 present = read_text(path).splitlines()
-                append_to(path, "".join(f"{rule}\n" for rule in rules if rule not in present))
+                self.append_to(path, "".join(f"{rule}\n" for rule in rules if rule not in present))
         self.settings.shared.set(iso_time(time.time()), self.clone)
 
     def pending(self, everything: bool) -> list[Entry]:
@@ -9644,12 +9693,27 @@ class SharedFile:
             # Made here, it would stand in the way of a checkout.
             raise AcmError("not_found", "This branch does not have the file.")
         os.makedirs(self.checked(self.folder), exist_ok=True)
-        with context_lock(os.path.join(self.folder, ".lock")):
+        with ContextLock(os.path.join(self.folder, ".lock")).held():
             if trouble := self.sync():
                 raise AcmError("bad_file", trouble)
             entries = [*self.pending(everything), *extra]
             self.append(entries)
         return len(entries)
+
+    @classmethod
+    def publish_both(cls, call: Call, confirmation: Entry | None = None) -> None:
+        """Bring the shared files up to date. The store has it all, so trouble is only reported."""
+        if call.lasting_tree != call.tree:
+            call = call.in_folder(call.lasting_tree)
+        for file in cls.both(call):
+            extra = []
+            if confirmation and file.has(confirmation.confirms):
+                extra.append(confirmation)
+            try:
+                file.publish(extra)
+            except (AcmError, OSError) as error:
+                problem = f"Saved, but not yet in {file.path}: {error}"
+                call.problems.append(f"{problem} `acm share` tries again.")
 
     def append(self, entries: Sequence[Entry]) -> None:
         """Add entries to the file. After a crash one may be written twice, which reads as once."""
@@ -9658,7 +9722,7 @@ class SharedFile:
             title = ""
         else:
             title = f"# {CONTEXT_TITLE}\n"
-        append_to(self.path, title + "".join(entry.markdown() for entry in entries))
+        self.append_to(self.path, title + "".join(entry.markdown() for entry in entries))
         with self.db.write():
             for entry in entries:
                 self.call.notes.mark_shared(entry.id)
@@ -9666,86 +9730,67 @@ class SharedFile:
             self.intake.apply(entries)
             self.settings.synced.set(stamp_of(self.path) if was_in_step else "", self.tree)
 
+    @staticmethod
+    def append_to(path: str, text: str) -> None:
+        """Add text to a file in one write, on a line of its own, with the line ends that it has."""
+        if not text:
+            return
+        with open(path, "ab", buffering=0) as file:
+            length = file.seek(0, os.SEEK_END)
+            end = read_bytes(path, start=max(length - 2, 0))
+            if end and not end.endswith(b"\n"):
+                text = "\n" + text
+            if end == b"\r\n":
+                text = text.replace("\n", "\r\n")
+            data = text.encode()
+            if file.write(data) < len(data):
+                file.truncate(length)  # half an entry would read as somebody's edit of it
+                raise OSError("No space left on device.")
+            os.fsync(file.fileno())
 
-def publish_notes(call: Call, confirmation: Entry | None = None) -> None:
-    """Bring the shared files up to date. The store has it all, so trouble is only reported."""
-    if call.lasting_tree != call.tree:
-        call = call.in_folder(call.lasting_tree)
-    for file in SharedFile.both(call):
-        extra = []
-        if confirmation and file.has(confirmation.confirms):
-            extra.append(confirmation)
+
+class ContextLock:
+    """The lock on a CONTEXT.md that the program openmem also takes: a file made for it."""
+
+    STALE = 30  # seconds
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Hold the lock while a block runs."""
+        descriptor = self.take()
+        holder = {"pid": os.getpid(), "timestamp": iso_time(time.time()), "tool": "acm"}
         try:
-            file.publish(extra)
-        except (AcmError, OSError) as error:
-            problem = f"Saved, but not yet in {file.path}: {error}"
-            call.problems.append(f"{problem} `acm share` tries again.")
+            os.write(descriptor, to_json(holder).encode())
+            yield
+        finally:
+            try:
+                remove_file(
+                    self.path
+                )  # before the lease ends, or somebody would take it for abandoned
+                os.close(descriptor)
+            except PermissionError:  # Windows removes no open file
+                os.close(descriptor)
+                remove_file(self.path)
 
-
-def note_lines(call: Call, notes: Iterable[Note], room: int) -> Iterator[str]:
-    """Yield notes as a prompt shows them, each on one line."""
-    stale = call.note_files.stale()
-    for note in notes:
-        labels = non_empty(note.id, note.chat.agent)
-        if note.is_from_file:
-            labels.append("from the repository")
-        if note.id in stale:
-            labels.append("stale")
-        yield f"- {headline(redact(note.text), room)} ({', '.join(labels)})"
-
-
-def append_to(path: str, text: str) -> None:
-    """Add text to a file in one write, on a line of its own, with the line ends that it has."""
-    if not text:
-        return
-    with open(path, "ab", buffering=0) as file:
-        length = file.seek(0, os.SEEK_END)
-        end = read_bytes(path, start=max(length - 2, 0))
-        if end and not end.endswith(b"\n"):
-            text = "\n" + text
-        if end == b"\r\n":
-            text = text.replace("\n", "\r\n")
-        data = text.encode()
-        if file.write(data) < len(data):
-            file.truncate(length)  # half an entry would read as somebody's edit of it
-            raise OSError("No space left on device.")
-        os.fsync(file.fileno())
-
-
-STALE_LOCK = 30  # seconds
-
-
-@contextmanager
-def context_lock(path: str) -> Iterator[None]:
-    """Hold the lock on a CONTEXT.md that the program openmem also takes: a file made for it."""
-    descriptor = take_context_lock(path)
-    holder = {"pid": os.getpid(), "timestamp": iso_time(time.time()), "tool": "acm"}
-    try:
-        os.write(descriptor, to_json(holder).encode())
-        yield
-    finally:
-        try:
-            remove_file(path)  # before the lease ends, or somebody would take it for abandoned
-            os.close(descriptor)
-        except PermissionError:  # Windows removes no open file
-            os.close(descriptor)
-            remove_file(path)
-
-
-def take_context_lock(path: str) -> int:
-    """Return the descriptor of a new lock file. One that is old, or whose acm has died, goes."""
-    deadline = Deadline(STALE_LOCK + 5)
-    while not deadline.has_passed():
-        with suppress(FileExistsError):
-            return take_lease(path, os.O_EXCL)
-        with suppress(FileNotFoundError):
-            stamp = stamp_of(path)
-            is_old = time.time() - os.lstat(path).st_mtime > STALE_LOCK
-            is_ours = parse_object(read_bytes(path, 500)).get("tool") == "acm"
-            if (is_old or (is_ours and not is_leased(path))) and stamp == stamp_of(path):
-                os.remove(path)
-        time.sleep(0.01)
-    raise AcmError("busy", f"{path} is held by another program.")
+    def take(self) -> int:
+        """Return a new lock file's descriptor. One that is old, or whose acm has died, goes."""
+        deadline = Deadline(self.STALE + 5)
+        while not deadline.has_passed():
+            with suppress(FileExistsError):
+                return take_lease(self.path, os.O_EXCL)
+            with suppress(FileNotFoundError):
+                stamp = stamp_of(self.path)
+                is_old = time.time() - os.lstat(self.path).st_mtime > self.STALE
+                is_ours = parse_object(read_bytes(self.path, 500)).get("tool") == "acm"
+                if (is_old or (is_ours and not is_leased(self.path))) and stamp == stamp_of(
+                    self.path
+                ):
+                    os.remove(self.path)
+            time.sleep(0.01)
+        raise AcmError("busy", f"{self.path} is held by another program.")
 
 
 # ==================================================================================================
@@ -9846,35 +9891,6 @@ def chat_span(base: int) -> tuple[int, int]:
 def root_span(root: int) -> tuple[int, int]:
     """Return the same for all the chats that are filed under one folder."""
     return root << ROOT_SHIFT, ((root + 1) << ROOT_SHIFT) - 1
-
-
-def still_worth_keeping(
-    stored: Sequence[Event], present: Sequence[Event], were_misread: bool = False
-) -> list[Event]:
-    """Return those of some stored events that a chat no longer has, in any form.
-
-    An event may have moved or grown. An older reader may also have made another of it, or made
-    one of a row that is none: of its events, only those after or before the chat's count.
-    """
-    stored = [event for event in stored if event.kind not in ("attempt", "brief", "plan")]
-    if not stored:
-        return []
-    texts = {event.text for event in present}
-    stored = [event for event in stored if event.text not in texts]
-    times = {event.at for event in stored}
-    by_time = defaultdict(list)
-    for event in present:
-        if event.at in times or not event.at:
-            by_time[event.at].append(redact_event(event).text)
-    first = min((event.at for event in present), default=NEVER)
-    last = max((event.at for event in present), default=0)
-    gone = []
-    for event in stored:
-        candidates = by_time[event.at] + by_time[0]
-        has_grown = any(text.startswith(event.text) for text in candidates)
-        if not has_grown and not (were_misread and first <= event.at <= last):
-            gone.append(event)
-    return gone
 
 
 def title_of(chat: Chat) -> str:
@@ -10016,7 +10032,7 @@ class Archive:
             base = self.base_for(chat.key, well_formed(root))
             replaced = self.write_events(base, transcript.events, summary.updated)
             if before and not before.is_of(chat):  # else only the reader has changed
-                gone = still_worth_keeping(replaced, transcript.events, before.is_outdated())
+                gone = self.still_worth_keeping(replaced, transcript.events, before.is_outdated())
                 self.write_abandoned(before._replace(base=base), gone, transcript.events)
             copy = Copy(
                 base=base,
@@ -10056,7 +10072,7 @@ class Archive:
             if own:
                 present = self.events(own)
                 theirs = [redact_event(event) for event in events]
-                gone = still_worth_keeping(theirs, present, copy.is_outdated())
+                gone = self.still_worth_keeping(theirs, present, copy.is_outdated())
                 self.write_abandoned(own, gone, present)
         return is_new and bool(own)
 
@@ -10112,13 +10128,42 @@ class Archive:
         """Add to a chat's abandoned events, and take out those that it has again."""
         held = self.abandoned(copy)
         first_slot = copy.base + ABANDONED_SLOTS - ABANDONED
-        back = set(held) - set(still_worth_keeping(held, present))
+        back = set(held) - set(self.still_worth_keeping(held, present))
         self.delete_events([first_slot + event.n for event in back])
         known = {event.text for event in held}
         new = {event.text: event for event in gone if event.text not in known}
         numbered = enumerate(new.values(), held[-1].n + 1 if held else ABANDONED)
         rows = [(first_slot + n, 0, event._replace(n=n)) for n, event in numbered]
         self.insert_events(rows, copy.updated)
+
+    @staticmethod
+    def still_worth_keeping(
+        stored: Sequence[Event], present: Sequence[Event], were_misread: bool = False
+    ) -> list[Event]:
+        """Return those of some stored events that a chat no longer has, in any form.
+
+        An event may have moved or grown. An older reader may also have made another of it, or made
+        one of a row that is none: of its events, only those after or before the chat's count.
+        """
+        stored = [event for event in stored if event.kind not in ("attempt", "brief", "plan")]
+        if not stored:
+            return []
+        texts = {event.text for event in present}
+        stored = [event for event in stored if event.text not in texts]
+        times = {event.at for event in stored}
+        by_time = defaultdict(list)
+        for event in present:
+            if event.at in times or not event.at:
+                by_time[event.at].append(redact_event(event).text)
+        first = min((event.at for event in present), default=NEVER)
+        last = max((event.at for event in present), default=0)
+        gone = []
+        for event in stored:
+            candidates = by_time[event.at] + by_time[0]
+            has_grown = any(text.startswith(event.text) for text in candidates)
+            if not has_grown and not (were_misread and first <= event.at <= last):
+                gone.append(event)
+        return gone
 
     def insert_events(self, batch: Sequence[tuple[int, int, Event]], updated: float) -> None:
         """Redact, store and index events, each given after its slot and its checksum."""
@@ -10257,18 +10302,18 @@ class LoosePages:
 
     def rows_in_place(self) -> Iterator[tuple[Any, ...]]:
         with closing(connect_unchecked(self.file.name, "immutable=1")) as db:
-            for (rowid,) in readable_rows(db, "SELECT rowid FROM page"):
+            for (rowid,) in self.readable_rows(db, "SELECT rowid FROM page"):
                 # One at a time, as a long row goes on in other pages, which may be the bad ones.
-                for row in readable_rows(db, "SELECT * FROM page WHERE rowid = ?", rowid):
+                for row in self.readable_rows(db, "SELECT * FROM page WHERE rowid = ?", rowid):
                     yield (rowid, *row[1:])
 
-
-def readable_rows(db: sqlite3.Connection, query: str, *values: Any) -> list[sqlite3.Row]:
-    """Return a query's rows, as far as any damage."""
-    rows: list[sqlite3.Row] = []
-    with suppress(sqlite3.DatabaseError):
-        rows.extend(db.execute(query, values))
-    return rows
+    @staticmethod
+    def readable_rows(db: sqlite3.Connection, query: str, *values: Any) -> list[sqlite3.Row]:
+        """Return a query's rows, as far as any damage."""
+        rows: list[sqlite3.Row] = []
+        with suppress(sqlite3.DatabaseError):
+            rows.extend(db.execute(query, values))
+        return rows
 
 
 class Salvage:
@@ -10287,6 +10332,18 @@ class Salvage:
         entries = folder_entries(store.folder)
         paths = [entry.path for entry in entries if re.fullmatch(damaged, entry.name)]
         return [cls(store, path) for path in paths]
+
+    @classmethod
+    def run_all(cls, call: Call) -> None:
+        """Salvage any damaged archive that has not been, and tell the caller."""
+        for salvage in cls.all_in(call.store):
+            if not os.path.exists(salvage.report):
+                try:
+                    call.problems.append(salvage.run())
+                except (AcmError, OSError) as error:
+                    call.problems.append(
+                        f"{salvage.path} is damaged, and not yet salvaged: {error}"
+                    )
 
     def run(self) -> str:
         """Return what was saved and what was lost, in words."""
@@ -10310,10 +10367,12 @@ class Salvage:
             with suppress(FileNotFoundError):
                 shutil.copyfile(self.path + suffix, spare + suffix)
         with closing(connect_unchecked(spare, "mode=rwc")) as db:
-            readable_rows(db, "PRAGMA writable_schema = ON")  # or a file cut short is refused
-            readable_rows(db, "PRAGMA wal_checkpoint")
-            indexed = readable_rows(db, "SELECT base, key FROM chats ORDER BY key")
-            indexed += readable_rows(db, "SELECT base, key FROM chats ORDER BY key DESC")
+            LoosePages.readable_rows(
+                db, "PRAGMA writable_schema = ON"
+            )  # or a file cut short is refused
+            LoosePages.readable_rows(db, "PRAGMA wal_checkpoint")
+            indexed = LoosePages.readable_rows(db, "SELECT base, key FROM chats ORDER BY key")
+            indexed += LoosePages.readable_rows(db, "SELECT base, key FROM chats ORDER BY key DESC")
         with open(spare, "r+b") as file:
             for row in LoosePages(file).rows():
                 width = max(place for place, value in enumerate(row, 1) if value is not None)
@@ -10358,46 +10417,7 @@ class Salvage:
         return isinstance(event.text, str) and event.kind in SAID + DONE
 
 
-def salvage_archives(call: Call) -> None:
-    """Salvage any damaged archive that has not been, and tell the caller."""
-    for salvage in Salvage.all_in(call.store):
-        if not os.path.exists(salvage.report):
-            try:
-                call.problems.append(salvage.run())
-            except (AcmError, OSError) as error:
-                call.problems.append(f"{salvage.path} is damaged, and not yet salvaged: {error}")
-
-
 # ---- Finding and reading chats -------------------------------------------------------------------
-
-
-@lru_cache(maxsize=2048)
-def summary_at_source(chat: Chat) -> ChatSummary:
-    return reader_of(chat).summary(chat)
-
-
-@lru_cache(maxsize=2048)
-def last_request_at_source(chat: Chat) -> str:
-    end = reader_of(chat).tail(chat._replace(helpers=()), Transcript.last_request)
-    return end.last_request()
-
-
-@lru_cache(maxsize=2048)
-def edits_at_source(chat: Chat) -> frozenset[str]:
-    events = reader_of(chat).read(chat).events
-    return frozenset(event.text for event in events if event.kind == "edit")
-
-
-@lru_cache(maxsize=32)
-def recent_events(chat: Chat, since: float = 0) -> list[Event]:
-    """Return at least a chat's last turn, and all that came after a time."""
-
-    def enough(part: Transcript) -> bool:
-        return bool(part.opening()) and (not since or part.events[0].at < since)
-
-    with collect_read_errors([], chat.agent, chat.path):
-        return reader_of(chat).tail(chat, enough).events
-    return []
 
 
 class Chats:
@@ -10528,12 +10548,18 @@ class Chats:
             edits = (event.text for event in self.archive.events(copy) if event.kind == "edit")
         else:
             with collect_read_errors(self.problems, chat.agent, chat.path):
-                edits = edits_at_source(chat) if self.may_name_project(chat) else ()
+                edits = self.edits_at_source(chat) if self.may_name_project(chat) else ()
         for given in set(edits):
             path = resolve(given, chat.folder)
             if any(is_inside(path, tree) for tree in self.scope.trees):
                 return True
         return False
+
+    @staticmethod
+    @lru_cache(maxsize=2048)
+    def edits_at_source(chat: Chat) -> frozenset[str]:
+        events = reader_of(chat).read(chat).events
+        return frozenset(event.text for event in events if event.kind == "edit")
 
     def may_name_project(self, chat: Chat) -> bool:
         """Return False if a search of its bytes, far quicker than reading it, rules it out."""
@@ -10558,12 +10584,24 @@ class Chats:
             return self.archive.transcript(copy)
         raise AcmError("unreadable", "".join(problems) or f"The chat {chat.id} is gone.")
 
+    @staticmethod
+    @lru_cache(maxsize=32)
+    def recent_events(chat: Chat, since: float = 0) -> list[Event]:
+        """Return at least a chat's last turn, and all that came after a time."""
+
+        def enough(part: Transcript) -> bool:
+            return bool(part.opening()) and (not since or part.events[0].at < since)
+
+        with collect_read_errors([], chat.agent, chat.path):
+            return reader_of(chat).tail(chat, enough).events
+        return []
+
     def summary(self, chat: Chat) -> ChatSummary | None:
         """Return how a chat began and ended; None if it is empty or cannot be read."""
         summary = None
         if chat.path:
             with collect_read_errors(self.problems, chat.agent, chat.path):
-                summary = summary_at_source(chat)
+                summary = self.summary_at_source(chat)
         elif copy := self.archive.copy_of(chat):
             summary = ChatSummary(copy.first, copy.ended, copy.updated, copy.job)
         if not summary or not (summary.first or summary.job):
@@ -10571,14 +10609,25 @@ class Chats:
         job = summary.job or Sessions.job_of(self.store.memory, chat.key)
         return summary._replace(job=job, headless=summary.headless or bool(job))
 
+    @staticmethod
+    @lru_cache(maxsize=2048)
+    def summary_at_source(chat: Chat) -> ChatSummary:
+        return reader_of(chat).summary(chat)
+
     def last_request(self, chat: Chat) -> str:
         if chat.path:
             with collect_read_errors(self.problems, chat.agent, chat.path):
-                return last_request_at_source(chat)
+                return self.last_request_at_source(chat)
         copy = self.archive.copy_of(chat)
         if not copy:
             return ""
         return self.archive.last_turn(copy).last_request()
+
+    @staticmethod
+    @lru_cache(maxsize=2048)
+    def last_request_at_source(chat: Chat) -> str:
+        end = reader_of(chat).tail(chat._replace(helpers=()), Transcript.last_request)
+        return end.last_request()
 
     def branch_of(self, chat: Chat, updated: float) -> str:
         if chat.path:
@@ -10652,7 +10701,7 @@ def edits_since(
         if not chat.path or chat.touched < since:
             continue
         rounded = since - since % (5 * MINUTE)  # so that the answer is cached
-        events = recent_events(chat._replace(helpers=()), rounded)
+        events = Chats.recent_events(chat._replace(helpers=()), rounded)
         last_turn = max((event.n for event in events if event.kind == "user"), default=0)
         edits = []
         for event in events:
@@ -10679,10 +10728,6 @@ class Listed:
     def __init__(self, chat: Chat, summary: ChatSummary) -> None:
         self.chat = chat
         self.summary = summary
-
-
-def latest_first(entries: Iterable[Listed]) -> list[Listed]:
-    return sorted(entries, key=lambda entry: -entry.summary.updated)
 
 
 class ChatList:
@@ -10715,7 +10760,7 @@ class ChatList:
         """Return the other chats that a usage limit has stopped since a time, newest first."""
         own = self.call.caller.chat
         recent = (chat for chat in chats if chat.touched > since and chat.key != own)
-        return latest_first(self.stopped_since(self.listed(recent), since))
+        return self.latest_first(self.stopped_since(self.listed(recent), since))
 
     def stopped_since(self, entries: Iterable[Listed], since: float) -> list[Listed]:
         recent = (entry for entry in entries if entry.summary.updated > since)
@@ -10730,7 +10775,7 @@ class ChatList:
         that a program made gets a place only if no person's needs it.
         """
         seen = self.far_enough(chats, limit, jobs)
-        entries = latest_first(filter(None, seen))
+        entries = self.latest_first(filter(None, seen))
         since = 0.0
         if entries:
             since = entries[0].summary.updated - self.LIMIT_MATTERS
@@ -10741,7 +10786,7 @@ class ChatList:
         here = (entry for entry in unique(by_people + entries) if self.is_here(entry.chat))
         in_turn = [*first, *islice(here, self.HERE_AT_LEAST), *by_people, *entries]
         chosen = unique(in_turn)[:limit]
-        chosen = latest_first(chosen)
+        chosen = self.latest_first(chosen)
         chosen.sort(key=lambda entry: (entry not in first, not self.is_here(entry.chat)))
         return chosen, len(entries) - len(chosen) + len(chats) - len(seen)
 
@@ -10781,7 +10826,7 @@ class ChatList:
             folder=well_formed(chat.folder),
             worktree=worktree if worktree != self.call.tree else "",
             branch=self.chats.branch_of(chat, summary.updated),
-            thread=thread_view(self.call, self.call.threads.of(chat.key)),
+            thread=ThreadView(self.call).of(self.call.threads.of(chat.key)),
             title=title_of(chat),
             first=summary.first,
             last=self.chats.last_request(chat),
@@ -10789,6 +10834,10 @@ class ChatList:
             ended=summary.ended,
             own=chat.key == self.call.caller.chat,
         )
+
+    @staticmethod
+    def latest_first(entries: Iterable[Listed]) -> list[Listed]:
+        return sorted(entries, key=lambda entry: -entry.summary.updated)
 
 
 # ---- Citing a chat -------------------------------------------------------------------------------
@@ -10842,7 +10891,7 @@ class CitationFinder:
             if chat.path and chat.size < QUICK_TO_READ:
                 events = chats.read(chat).events
             else:  # only the whole chat gives positions, so these are marked as not being any
-                events = [event._replace(n=-event.n) for event in recent_events(chat)]
+                events = [event._replace(n=-event.n) for event in Chats.recent_events(chat)]
             said = [event for event in events if event.kind in SAID]
             request = [event for event in said if event.kind == "user"][-1:]
             wanted = request + said[-3:]
@@ -10861,10 +10910,37 @@ class CitationFinder:
 # ==================================================================================================
 
 # ---- Cue words -----------------------------------------------------------------------------------
+
+
+class Cues:
+    """Words that hint at one thing. They match whole, except in scripts with no spaces."""
+
+    def __init__(self, alternatives: str) -> None:
+        self.alternatives = alternatives
+        self.patterns: dict[bool, re.Pattern[str]] = {}  # for ASCII text, and for any other
+
+    def count_in(self, text: str) -> int:
+        """Return how many different ones a text has."""
+        is_ascii = text.isascii()
+        if is_ascii not in self.patterns:
+            self.patterns[is_ascii] = self.compiled(is_ascii)
+        plain = text.lower().replace("’", "'")
+        return len(set(self.patterns[is_ascii].findall(plain)))
+
+    def compiled(self, is_ascii: bool) -> re.Pattern[str]:
+        options = re.findall(r"(?:\([^)]*\)|[^|(])+", self.alternatives.replace("\n", ""))
+        spaced = [option for option in options if max(option) < "\u3000"]
+        unspaced = [option for option in options if max(option) >= "\u3000"]
+        if is_ascii:  # a shorter pattern is quicker, both to compile and to run
+            spaced = [option for option in spaced if option[0].isascii()]
+            unspaced = []
+        return re.compile("|".join([rf"(?<!\w)(?:{'|'.join(spaced)})\b", *unspaced]))
+
+
 # Form and recurrence tell a rule from a chore in any language. These words add to that in the
 # languages that they cover. A list stays only while the benchmarks would miss it.
 
-RULING = """
+RULING = Cues("""
 never|always|must|mustn't|shall not|may not|not to|do not|under no|forbidden|not allowed|required
 |mandatory|at most|at least|minimum|maximum|every|anything|anywhere|whenever|ever|only|from now
 |going forward|from here|in future|rule|policy|convention|avoid|keep|stays?|stick|has to|have to
@@ -10878,22 +10954,22 @@ never|always|must|mustn't|shall not|may not|not to|do not|under no|forbidden|not
 |绝不|绝对|永远|千万|禁止|不要|不许|不准|不能|不得|必须|一律|一定要|所有|任何|以后|今后|只能|只用
 |只有|统一|规定|絶対|必ず|常に|ないで|いけ|今後|すべて|全て|のみ|こと。|절대|항상|반드시|금지|앞으로
 |하지 마
-"""
-PREFERRING = """
+""")
+PREFERRING = Cues("""
 prefer\\w*|rather|sooner|i (?:really |tend to )?like|i lean|hate|taste|fan of|than|prefiero
 |me gusta\\w*|prefiro|gosto|préf\\w+|j'aime|lieber|bevorzug\\w+|mag|preferisco|liever|wolę|tercih
 |предпоч\\w+|нрав\\w+|люблю|ближе|чем
 |喜欢|偏好|倾向|习惯|宁可|比起|好み|好き|ほうが|方が|선호|좋아
-"""
-INFORMING = """
+""")
+INFORMING = Cues("""
 fyi|fwiw|btw|by the way|for the record|heads up|note that|mind you|so you know|said|says|mentioned
 |told|turns out|por cierto|dijo|coment\\w+|aliás|a propósito|disse|au fait|en passant|d'ailleurs|dit
 |rappel\\w+|précis\\w+|übrigens|nebenbei|zur info|sagte?|gesagt|meinte?|erwähnt\\w*|tra l'altro
 |trouwens
 |кстати|к слову|в виду|учти\\w*|сказал\\w*|упомян\\w+
 |顺便|对了|提到|提了|说一|另外|ちなみに|そうです|とのこと|によると|참고로
-"""
-FAILING = """
+""")
+FAILING = Cues("""
 tried|attempt\\w*|dead end|(?:not|n't|cannot|never) work\\w*|cannot|can't|impossible|no use
 |ruled? out|rules that out|gave up|abandon\\w*|revert\\w*|backed|rolled back|unsupported
 |not support\\w*|refus\\w+|reject\\w*|failed|not viable|is out|prob[ée]|probado|intent[ée]
@@ -10905,40 +10981,21 @@ tried|attempt\\w*|dead end|(?:not|n't|cannot|never) work\\w*|cannot|can't|imposs
 |откатил\\w*
 |试了|试过|尝试|行不通|不行|走不通|无法|死路|失败|回退|撤|試し|できません|使えません|うまくい|断念
 |失敗|戻し|시도|실패|불가
-"""
-PENDING = """
+""")
+PENDING = Cues("""
 still (?:need|ha[sv]e?|to|open|missing)\\w*|not (?:yet|started|done|finished)|yet to|remain(?:s|ing)
 |left to do|to-?do|outstanding|pending|haven't|have not|todavía|aún|pendiente\\w*|falta\\w*|ainda
 |reste|pas encore|noch (?:nicht|offen|aus)|fehlt
 |остал\\w+|ещ[её] не|не начат\\w*
 |还没|尚未|还差|还剩|待办|まだ|残って|未着手|아직
-"""
-PASSING = """
+""")
+PASSING = Cues("""
 this|that|that's|these|those|here|there's|just|again|line \\d+|quick\\w*|please|thanks|sorry|now
 |today|yesterday|tell me|esto|ese|esa|eso|línea|ahora|cette?|ceci|cela|ligne|merci|diese[rsnm]?
 |zeile|kurz|gerade|mal
 |эт\\w+|строк\\w+|сейчас
 |这个|那个|这里|刚才|一下|帮我|この|その|さっき|行目|教えて
-"""
-
-
-@lru_cache(maxsize=32)
-def cue(alternatives: str, is_ascii: bool = False) -> re.Pattern[str]:
-    """Return the pattern for a list of cues. They match whole, except in scripts with no spaces."""
-    options = re.findall(r"(?:\([^)]*\)|[^|(])+", alternatives.replace("\n", ""))
-    spaced = [option for option in options if max(option) < "\u3000"]
-    unspaced = [option for option in options if max(option) >= "\u3000"]
-    if is_ascii:  # a shorter pattern is quicker, both to compile and to run
-        spaced = [option for option in spaced if option[0].isascii()]
-        unspaced = []
-    return re.compile("|".join([rf"(?<!\w)(?:{'|'.join(spaced)})\b", *unspaced]))
-
-
-def cues(alternatives: str, text: str) -> int:
-    """Return how many different cues from a list a text has."""
-    pattern = cue(alternatives, text.isascii())
-    plain = text.lower().replace("’", "'")
-    return len(set(pattern.findall(plain)))
+""")
 
 
 # ---- Sentences -----------------------------------------------------------------------------------
@@ -10969,39 +11026,39 @@ class Sentence:
         self.end = end
         self.is_pasted = is_pasted  # output or code, rather than prose
 
+    @classmethod
+    def all_in(cls, text: str) -> Iterator[Sentence]:
+        """Yield a text's sentences. A line of output or code counts as one."""
+        fenced = False
+        shapes = Counter(map(cls.line_shape, text.split("\n")))
+        for line in re.finditer(r"[^\n]+", text):
+            is_fence = line[0].lstrip().startswith("```")
+            if is_fence:
+                fenced = not fenced
+            if fenced or is_fence or cls.looks_pasted(line[0], shapes):
+                yield cls(line.start(), line.end(), True)
+                continue
+            for found in re.finditer(SENTENCE, line[0]):
+                start, end = found.span()
+                yield cls(line.start() + start, line.start() + end, False)
 
-def sentences(text: str) -> Iterator[Sentence]:
-    """Yield a text's sentences. A line of output or code counts as one."""
-    fenced = False
-    shapes = Counter(map(line_shape, text.split("\n")))
-    for line in re.finditer(r"[^\n]+", text):
-        is_fence = line[0].lstrip().startswith("```")
-        if is_fence:
-            fenced = not fenced
-        if fenced or is_fence or is_pasted(line[0], shapes):
-            yield Sentence(line.start(), line.end(), True)
-            continue
-        for found in re.finditer(SENTENCE, line[0]):
-            start, end = found.span()
-            yield Sentence(line.start() + start, line.start() + end, False)
+    @staticmethod
+    def line_shape(line: str) -> str:
+        """Return what the lines of a log have in common: their start, whatever its numbers."""
+        return re.sub(r"\d+", "0", line[:24])
 
-
-def line_shape(line: str) -> str:
-    """Return what the lines of a log have in common: their start, whatever its numbers."""
-    return re.sub(r"\d+", "0", line[:24])
-
-
-def is_pasted(line: str, shapes: Mapping[str, int]) -> bool:
-    """Return whether a line looks like output or code, given how often each shape of line comes."""
-    repeats = shapes[line_shape(line)]
-    is_list_item = re.match(r"\s*(?:[-*•]|\d+[.)]) \S", line)
-    if is_list_item and repeats <= MOST_LIKE_ITEMS:
-        return False
-    start = line[:300]
-    letters = sum(map(str.isalpha, start)) + start.count(" ") * 0.8
-    ends_as_code = start.rstrip().endswith(("{", ";", "}"))
-    is_code = letters < len(start) * LETTERS_IN_PROSE or ends_as_code
-    return is_code or repeats > MOST_LIKE_LINES or bool(re.match(MACHINE_LINE, start))
+    @classmethod
+    def looks_pasted(cls, line: str, shapes: Mapping[str, int]) -> bool:
+        """Return whether a line looks like output or code, given how often each shape comes."""
+        repeats = shapes[cls.line_shape(line)]
+        is_list_item = re.match(r"\s*(?:[-*•]|\d+[.)]) \S", line)
+        if is_list_item and repeats <= MOST_LIKE_ITEMS:
+            return False
+        start = line[:300]
+        letters = sum(map(str.isalpha, start)) + start.count(" ") * 0.8
+        ends_as_code = start.rstrip().endswith(("{", ";", "}"))
+        is_code = letters < len(start) * LETTERS_IN_PROSE or ends_as_code
+        return is_code or repeats > MOST_LIKE_LINES or bool(re.match(MACHINE_LINE, start))
 
 
 def is_question(sentence: str) -> bool:
@@ -11062,8 +11119,8 @@ class Judge:
         score = self.ECHOED * len(own & echo) / (len(own) + 1)
         score += self.SPECIFIC * min(len(re.findall(self.specific, sentence)), 2)
         score += self.ON_SUBJECT * min(len(on_subject), 2)
-        for words, weight in self.CUE_WEIGHTS.items():
-            score += weight * min(cues(words, sentence), 2)
+        for cues, weight in self.CUE_WEIGHTS.items():
+            score += weight * min(cues.count_in(sentence), 2)
         if is_question(sentence):
             score += self.QUESTION
         if len(own) < 4:
@@ -11321,7 +11378,7 @@ class Scorer:
         selection = self.selection
         text = selection.text(index)
         replies = self.replies(index)
-        found = list(islice(sentences(text), self.MOST_SENTENCES))
+        found = list(islice(Sentence.all_in(text), self.MOST_SENTENCES))
         said = [sentence for sentence in found if not sentence.is_pasted]
         reply = " ".join(self.events[at].text[:600] for at in replies[-2:])
         prose = [text[one.start : one.end] for one in said]
@@ -11348,7 +11405,7 @@ class Scorer:
         for sentence in found:
             words = text[sentence.start : sentence.end]
             from_an_end = min(sentence.start, len(text) - sentence.end)
-            depth = self.DEPTH * slowly(from_an_end / self.STRIDE)
+            depth = self.DEPTH * self.slowly(from_an_end / self.STRIDE)
             worth = base + standing.get(sentence, self.PASTED) - depth + self.steer(words)
             if json_size(words) > self.ASSENT:
                 yield Candidate(worth, [Piece(index, sentence.start, sentence.end), *dealt_with])
@@ -11412,8 +11469,8 @@ class Scorer:
             role = self.role(index) if event.wording not in seen else ""
             seen.add(event.wording)
             if role:
-                age = self.TURNS_AGO * slowly(turns_ago)
-                age += self.EVENTS_AGO * slowly((len(self.events) - index) / 20)
+                age = self.TURNS_AGO * self.slowly(turns_ago)
+                age += self.EVENTS_AGO * self.slowly((len(self.events) - index) / 20)
                 yield from self.passages(index, role, age)
             if event.opens_turn:
                 turns_ago += 1
@@ -11459,11 +11516,11 @@ class Scorer:
         pieces = self.cut_up(index)
         for piece in pieces:
             text = self.selection.text_of(piece)
-            own = self.steer(text) - self.DEPTH * slowly(piece.start / self.STRIDE)
+            own = self.steer(text) - self.DEPTH * self.slowly(piece.start / self.STRIDE)
             least_cues = 1 if role == "answer" else 2  # mid-turn, much fails briefly
-            if cues(FAILING, text) >= least_cues:
+            if FAILING.count_in(text) >= least_cues:
                 own += self.DEAD_END
-            if cues(PENDING, text) > 1:
+            if PENDING.count_in(text) > 1:
                 own += self.LEFT_TO_DO
             if piece.start and piece == pieces[-1]:
                 own += self.CLOSING
@@ -11477,7 +11534,7 @@ class Scorer:
         if len(text) <= self.SHORT:
             return [self.selection.whole(index)]
         pieces: list[Piece] = []
-        for sentence in islice(sentences(text), self.MOST_SENTENCES):
+        for sentence in islice(Sentence.all_in(text), self.MOST_SENTENCES):
             is_last_crumb = len(text) - sentence.start < self.CRUMB
             if pieces and (pieces[-1].end - pieces[-1].start < self.PASSAGE or is_last_crumb):
                 pieces[-1] = pieces[-1]._replace(end=sentence.end)
@@ -11485,12 +11542,12 @@ class Scorer:
                 pieces.append(Piece(index, sentence.start, sentence.end))
         return pieces
 
+    @staticmethod
+    def slowly(amount: float) -> float:
+        """Return 0 for 0, and for a larger amount a number that grows ever more slowly."""
+        from math import log1p
 
-def slowly(amount: float) -> float:
-    """Return 0 for 0, and for a larger amount a number that grows ever more slowly."""
-    from math import log1p
-
-    return log1p(amount)
+        return log1p(amount)
 
 
 # ---- Choosing ------------------------------------------------------------------------------------
@@ -11635,7 +11692,7 @@ class Chooser:
         event = self.events[index]
         if len(event.text) > self.WHOLE_TASK:
             return True
-        pastes = [one for one in sentences(event.text) if one.is_pasted]
+        pastes = [one for one in Sentence.all_in(event.text) if one.is_pasted]
         pasted = sum(one.end - one.start for one in pastes)
         return event.kind == "user" and pasted >= len(event.text) / 2
 
@@ -11727,61 +11784,68 @@ OPERATIONS_OF_GIT = {
 }
 
 
-def last_failure(events: Sequence[Event]) -> Json:
-    """Return the last command if it failed. Looking at files afterwards has not mended it."""
-    edited_since = False
-    for event in reversed(events):
-        edited_since = edited_since or event.kind == "edit"
-        if event.kind == "command" and not only_looks(event.text):
-            if not event.code:
-                return {}
-            return failure_view(redact_event(event), edited_since)
-    return {}
+class Commands:
+    """What a chat's commands say about the state of its work."""
 
+    def __init__(self, events: Sequence[Event]) -> None:
+        self.events = events
 
-def failure_view(event: Event, edited_since: bool) -> Json:
-    """Return a failed command with the last whole lines of its output."""
-    output = suffix_within(event.detail, 600)
-    if output != event.detail:
-        output = GAP.lstrip() + (output.partition("\n")[2] or output)
-    command = both_ends(event.text, 300)
-    return drop_empty(command=command, exit=event.code, output=output, edited_since=edited_since)
+    def last_failure(self) -> Json:
+        """Return the last command if it failed. Looking at files afterwards has not mended it."""
+        edited_since = False
+        for event in reversed(self.events):
+            edited_since = edited_since or event.kind == "edit"
+            if event.kind == "command" and not only_looks(event.text):
+                if not event.code:
+                    return {}
+                return self.failure_view(redact_event(event), edited_since)
+        return {}
 
+    @staticmethod
+    def failure_view(event: Event, edited_since: bool) -> Json:
+        """Return a failed command with the last whole lines of its output."""
+        output = suffix_within(event.detail, 600)
+        if output != event.detail:
+            output = GAP.lstrip() + (output.partition("\n")[2] or output)
+        command = both_ends(event.text, 300)
+        return drop_empty(
+            command=command, exit=event.code, output=output, edited_since=edited_since
+        )
 
-def without_filter(command: str) -> str:
-    """Return a command without its quoted text, and without what its output is piped to."""
-    return re.sub(OUTPUT_FILTER, "", re.sub(QUOTED, "", command))
+    def working(self, room: int) -> list[str]:
+        """Return whole commands that built or tested the project, the short and much used first."""
+        runs: dict[str, list[str]] = defaultdict(list)
+        for event in filter(self.is_working_check, reversed(self.events)):
+            runs[self.without_filter(event.text)].append(event.text)
+        # One of each kind comes before a second of any: `npm test` before another `go test -run X`.
+        kinds: Counter[tuple[str, ...]] = Counter()
+        ranked = []
+        for command in sorted(runs, key=lambda command: len(command) / len(runs[command])):
+            kind = tuple(unique(re.findall(CHECKING, command))[:1])
+            if kinds[kind] < MOST_OF_A_KIND:
+                ranked.append((kinds[kind], redact(runs[command][0])))
+            kinds[kind] += 1
+        ranked.sort(key=lambda pair: pair[0])
+        return take_within((command for _, command in ranked), room)
 
+    @classmethod
+    def is_working_check(cls, event: Event) -> bool:
+        """Return whether an event is a one-line command that built or tested the project."""
+        is_one_line = len(event.text) <= 250 and "\n" not in event.text
+        if event.kind != "command" or event.code or not is_one_line:
+            return False
+        if "|" in event.text and re.search(FAILING_OUTPUT, event.detail[-300:]):
+            return False
+        command = cls.without_filter(event.text)
+        if re.search(HOUSEKEEPING, command) or only_looks(command):
+            return False
+        without_setting = re.sub(r"^cd \S*|\b[A-Z_0-9]+=\S*", "", command)  # as in TEST_TTY=0
+        return bool(re.search(CHECKING, without_setting))
 
-def is_working_check(event: Event) -> bool:
-    """Return whether an event is a one-line command that built or tested the project."""
-    is_one_line = len(event.text) <= 250 and "\n" not in event.text
-    if event.kind != "command" or event.code or not is_one_line:
-        return False
-    if "|" in event.text and re.search(FAILING_OUTPUT, event.detail[-300:]):
-        return False
-    command = without_filter(event.text)
-    if re.search(HOUSEKEEPING, command) or only_looks(command):
-        return False
-    without_setting = re.sub(r"^cd \S*|\b[A-Z_0-9]+=\S*", "", command)  # as in TEST_TTY=0
-    return bool(re.search(CHECKING, without_setting))
-
-
-def working_commands(events: Sequence[Event], room: int) -> list[str]:
-    """Return whole commands that built or tested the project, the short and much used first."""
-    runs: dict[str, list[str]] = defaultdict(list)
-    for event in filter(is_working_check, reversed(events)):
-        runs[without_filter(event.text)].append(event.text)
-    # One of each kind comes before a second of any: `npm test` before another `go test -run X`.
-    kinds: Counter[tuple[str, ...]] = Counter()
-    ranked = []
-    for command in sorted(runs, key=lambda command: len(command) / len(runs[command])):
-        kind = tuple(unique(re.findall(CHECKING, command))[:1])
-        if kinds[kind] < MOST_OF_A_KIND:
-            ranked.append((kinds[kind], redact(runs[command][0])))
-        kinds[kind] += 1
-    ranked.sort(key=lambda pair: pair[0])
-    return take_within((command for _, command in ranked), room)
+    @staticmethod
+    def without_filter(command: str) -> str:
+        """Return a command without its quoted text, and without what its output is piped to."""
+        return re.sub(OUTPUT_FILTER, "", re.sub(QUOTED, "", command))
 
 
 def git_state(tree: str) -> Json:
@@ -11830,9 +11894,9 @@ class Part:
         self.chat = chat
         self.events = events
 
-
-def is_pasted_handoff(event: Event) -> bool:
-    return event.kind == "brief" and bool(event.detail)
+    def last_time(self) -> float:
+        latest = max((event.at for event in self.events), default=0)
+        return latest or self.chat.touched
 
 
 class Story:
@@ -11863,7 +11927,7 @@ class Story:
         found = [self.own]
         for part in found:
             keys = self.call.threads.sources_of(part.chat.key)
-            keys += [event.detail for event in part.events if is_pasted_handoff(event)]
+            keys += [event.detail for event in part.events if event.is_pasted_handoff]
             taken = [other.chat.key for other in found]
             new = [key for key in unique(keys) if key not in taken]
             found += self.read(new[: max(self.MOST_CHATS - len(found), 0)])
@@ -11879,11 +11943,11 @@ class Story:
         for part in islice(self.read(keys), self.MOST_CHATS):
             if words := [event for event in part.events if event.kind == "user"]:
                 found.append(Part(part.chat, words))
-        return sorted(found, key=last_time)
+        return sorted(found, key=Part.last_time)
 
     def later(self) -> list[Part]:
         """Return the thread's chats in which the user has spoken since this one stopped."""
-        return [part for part in self.others if last_time(part) >= last_time(self.own)]
+        return [part for part in self.others if part.last_time() >= self.own.last_time()]
 
     def work(self) -> list[Part]:
         """Return the chat after its sources. If the work left it and came back, it is split."""
@@ -11906,7 +11970,7 @@ class Story:
                 continue
             for event in part.events:
                 may_come_twice = event.kind in DONE or len(event.text) < self.STOCK
-                if is_pasted_handoff(event):
+                if event.is_pasted_handoff:
                     entries += [Item(label, rest) for rest in self.left_of(event)]
                 elif may_come_twice or event.wording not in earlier:
                     entries.append(Item(label, event))
@@ -11918,12 +11982,7 @@ class Story:
         known = [part.chat.key for part in [*self.sources, self.own]]
         if pasted.detail in known or self.call.store.tombstones.has_any(pasted.detail):
             return []
-        return [pasted._replace(text=users_words_in(pasted.text), detail="")]
-
-
-def last_time(part: Part) -> float:
-    latest = max((event.at for event in part.events), default=0)
-    return latest or part.chat.touched
+        return [pasted._replace(text=Briefing.users_words_in(pasted.text), detail="")]
 
 
 class Handoff:
@@ -11965,7 +12024,7 @@ class Handoff:
     def thread(self) -> Json:
         """Return the chat's thread. A name that quotes the caller would send its words back."""
         thread = self.call.threads.of(self.chat.key)
-        view = thread_view(self.call, thread)
+        view = ThreadView(self.call).of(thread)
         if thread and thread.named_after == self.call.caller.chat != self.chat.key:
             view["name"] = "(named after the calling chat)"
         return view
@@ -12019,8 +12078,8 @@ class Handoff:
             files=shown[::-1],
             more_files=len(files) - len(shown) or None,
             plan=self.steps(),
-            failed=last_failure(self.events),
-            commands=working_commands(self.events, self.COMMANDS_ROOM),
+            failed=Commands(self.events).last_failure(),
+            commands=Commands(self.events).working(self.COMMANDS_ROOM),
             branch=branch if branch != here.get("branch") else "",
             git=here,
             worktree=elsewhere and {"path": elsewhere[0], **git_state(elsewhere[0])},
@@ -12113,34 +12172,8 @@ ENDINGS = {
 }
 
 
-def block_quote(text: str) -> str:
-    return "\n".join(f"> {line}".rstrip() for line in text.splitlines())
-
-
 def bullets(items: Iterable[str], label: str = "") -> list[str]:
     return [f"- {label}{headline(item, 400)}" for item in items]
-
-
-def in_order(result: Json) -> list[Json]:
-    """Return a handoff's messages, with each action after the message that it followed."""
-    entries = [message for message in get_list(result, "messages") if isinstance(message, dict)]
-    for action in get_list(result, "actions"):
-        if isinstance(action, dict):
-            entries.insert(place_for(action, entries), action)
-    return entries
-
-
-def place_for(action: Json, entries: Sequence[Json]) -> int:
-    """Return the index at which an action belongs. A position counts only within its own chat."""
-    chat = action.get("chat")
-    same_chat = [i for i, entry in enumerate(entries) if entry.get("chat") == chat]
-    position = get_int(action, "n") or 0
-    earlier = [i for i in same_chat if (get_int(entries[i], "n") or 0) < position]
-    if earlier:
-        return earlier[-1] + 1
-    if same_chat:
-        return same_chat[0]
-    return 0 if "chat" in action else len(entries)
 
 
 class Briefing:
@@ -12153,9 +12186,9 @@ class Briefing:
         self.result = result
 
     def text(self) -> str:
-        """Return the whole briefing. `without_our_words` knows it again when it is pasted."""
+        """Return the whole briefing, which `Transcript.without_our_words` knows when pasted."""
         result = self.result
-        entries = in_order(result)
+        entries = self.in_order(result)
         typed = [i for i, entry in enumerate(entries) if entry.get("role") == "user"]
         requests = [i for i in typed if not entries[i].keys() & {"chat", "in"}]
         cut = requests[-1] if requests else 0
@@ -12172,7 +12205,9 @@ class Briefing:
         sections = {
             "Earlier": self.dialogue(entries[:cut]),
             progress: self.dialogue(entries[cut:]),
-            failure: [block_quote(failed[key]) for key in ("command", "output") if key in failed],
+            failure: [
+                self.block_quote(failed[key]) for key in ("command", "output") if key in failed
+            ],
             "To do": [self.step(step) for step in result.get("plan", ())],
             "Edited files": self.some(result, "files", "more_files"),
             "Commands that built or tested it": bullets(result.get("commands", ())),
@@ -12215,10 +12250,10 @@ class Briefing:
     def entry(self, entry: Json, place: str) -> list[str]:
         """Return the heading and the quotation for one message or action."""
         if "edit" in entry:
-            return [f"**edited** {place}", block_quote(entry["edit"])]
+            return [f"**edited** {place}", self.block_quote(entry["edit"])]
         if "tried" in entry:
             attempt = f"{entry['tried']}\n({entry.get('outcome', '')})"
-            return [f"**tried** {place}", block_quote(attempt)]
+            return [f"**tried** {place}", self.block_quote(attempt)]
         if "role" not in entry:
             status = f" (exit {entry['exit']})" if entry.get("exit") else ""
             if "command" in entry:
@@ -12228,12 +12263,12 @@ class Briefing:
             shown = f"{action}\n{entry.get('output', '')}".rstrip()
             longest_run = max(map(len, re.findall("`+", shown)), default=0)
             fence = "`" * max(longest_run + 1, 3)
-            return [f"**ran** {place}{status}", block_quote(f"{fence}\n{shown}\n{fence}")]
+            return [f"**ran** {place}{status}", self.block_quote(f"{fence}\n{shown}\n{fence}")]
         labels = {"author": "from {}", "proposal": "plan, {}", "to": "to a {}", "in": "in a {}"}
         heading = f"**{entry['role']}** {place}"
         for key in labels.keys() & entry.keys():
             heading += f" ({labels[key].format(headline(entry[key]))})"
-        return [heading, block_quote(entry["text"])]
+        return [heading, self.block_quote(entry["text"])]
 
     def step(self, step: Json) -> str:
         return f"- [{'x' if step['done'] else ' '}] {headline(step['text'], 300)}"
@@ -12255,34 +12290,45 @@ class Briefing:
         lines += self.some(state, "uncommitted", "more", "uncommitted: ")
         return lines + self.some(state, "unpushed", "more_unpushed", "not pushed: ")
 
+    @staticmethod
+    def block_quote(text: str) -> str:
+        return "\n".join(f"> {line}".rstrip() for line in text.splitlines())
 
-def users_words_in(briefing: str) -> str:
-    """Return the user's words in a handoff that was pasted into a chat."""
-    blocks = re.findall(r"(?m)^\*\*user\*\* .*((?:\n>.*)+)", briefing)
-    return "The user said in an earlier chat:" + re.sub(r"(?m)^> ?", "", "".join(blocks)).rstrip()
+    @classmethod
+    def in_order(cls, result: Json) -> list[Json]:
+        """Return a handoff's messages, with each action after the message that it followed."""
+        entries = [message for message in get_list(result, "messages") if isinstance(message, dict)]
+        for action in get_list(result, "actions"):
+            if isinstance(action, dict):
+                entries.insert(cls.place_for(action, entries), action)
+        return entries
+
+    @staticmethod
+    def place_for(action: Json, entries: Sequence[Json]) -> int:
+        """Return the index at which an action belongs. A position counts only in its chat."""
+        chat = action.get("chat")
+        same_chat = [i for i, entry in enumerate(entries) if entry.get("chat") == chat]
+        position = get_int(action, "n") or 0
+        earlier = [i for i in same_chat if (get_int(entries[i], "n") or 0) < position]
+        if earlier:
+            return earlier[-1] + 1
+        if same_chat:
+            return same_chat[0]
+        return 0 if "chat" in action else len(entries)
+
+    @staticmethod
+    def users_words_in(briefing: str) -> str:
+        """Return the user's words in a handoff that was pasted into a chat."""
+        blocks = re.findall(r"(?m)^\*\*user\*\* .*((?:\n>.*)+)", briefing)
+        return (
+            "The user said in an earlier chat:" + re.sub(r"(?m)^> ?", "", "".join(blocks)).rstrip()
+        )
 
 
 # ---- A handoff as a file, for another machine ----------------------------------------------------
 
 
 HANDOFF_FILE_BYTES = 1_000_000
-
-
-def left_behind(handoff: Json) -> str:
-    """Return a sentence on the work that a handoff's file cannot carry, or "" if there is none."""
-    state = get_dict(handoff, "worktree") or get_dict(handoff, "git")
-    kinds = (
-        ("uncommitted", "more", "Uncommitted files"),
-        ("unpushed", "more_unpushed", "Unpushed commits"),
-    )
-    found = []
-    for key, more, name in kinds:
-        items = [get_str(item) for item in get_list(state, key)]
-        if count := get_int(state, more):
-            items.append(f"{count:,} more")
-        if items:
-            found.append(f"{name} do not travel with a handoff: {', '.join(items)}.")
-    return " ".join(found)
 
 
 class HandoffFile:
@@ -12320,24 +12366,24 @@ class HandoffFile:
 
     def transcript_of(self, given: Json) -> Transcript:
         """Return a chat that is made of what a handoff's file holds."""
-        timeline = [self.event_of(entry) for entry in in_order(given)]
+        timeline = [self.event_of(entry) for entry in Briefing.in_order(given)]
         # These have no place in time. Before the timeline, they are not taken for the latest work.
         edits = [Event("edit", get_str(file)) for file in get_list(given, "files")]
         lines = [get_str(line) for line in reversed(get_list(given, "commands"))]
-        commands = [command_event(line, 0, 0) for line in lines]
+        commands = [Event.command(line, 0, 0) for line in lines]
         failed = get_dict(given, "failed")
         code = get_int(failed, "exit")
-        if failed and last_failure(timeline).get("exit") != code:
+        if failed and Commands(timeline).last_failure().get("exit") != code:
             output = get_str(failed, "output")
-            timeline.append(command_event(get_str(failed, "command"), 0, code, output))
+            timeline.append(Event.command(get_str(failed, "command"), 0, code, output))
         steps = []
         for step in get_list(given, "plan"):
             status = "done" if get_any(step, "done") else "pending"
             steps.append({"text": get_str(step, "text"), "status": status})
-        timeline.append(plan_event(steps, "text", 0))
-        if missing := left_behind(given):
+        timeline.append(Event.plan(steps, "text", 0))
+        if missing := self.left_behind(given):
             notice = f"This chat came from another machine. {missing}"
-            timeline.append(report_event(OTHER_MACHINE, notice, 0))
+            timeline.append(Event.report(OTHER_MACHINE, notice, 0))
         ended = get_str(given, "ended")
         ending = TurnEnded(ended if ended in ENDINGS else "unfinished")
         return Transcript.of([*edits, *commands, *timeline, ending])
@@ -12352,15 +12398,32 @@ class HandoffFile:
             kind = next((kind for kind in ("edit", "call") if kind in entry), "command")
             return Event(kind, get_str(entry, kind), 0, get_int(entry, "exit"), output)
         if "author" in entry:
-            return report_event(get_str(entry, "author"), text, 0)
+            return Event.report(get_str(entry, "author"), text, 0)
         if "proposal" in entry:
-            return proposal_event(text, get_str(entry, "proposal"), 0)
+            return Event.proposal(text, get_str(entry, "proposal"), 0)
         if "to" in entry:
             return Event("errand", text)
         if entry.get("role") == "user" and "in" in entry:
-            return dialog_event(text, 0)
+            return Event.dialog(text, 0)
         role = get_str(entry, "role")
         return Event(role if role in ("user", "assistant") else "summary", text)
+
+    @staticmethod
+    def left_behind(handoff: Json) -> str:
+        """Return a sentence on the work that a handoff's file cannot carry, or ""."""
+        state = get_dict(handoff, "worktree") or get_dict(handoff, "git")
+        kinds = (
+            ("uncommitted", "more", "Uncommitted files"),
+            ("unpushed", "more_unpushed", "Unpushed commits"),
+        )
+        found = []
+        for key, more, name in kinds:
+            items = [get_str(item) for item in get_list(state, key)]
+            if count := get_int(state, more):
+                items.append(f"{count:,} more")
+            if items:
+                found.append(f"{name} do not travel with a handoff: {', '.join(items)}.")
+        return " ".join(found)
 
 
 # ==================================================================================================
@@ -12556,6 +12619,13 @@ class Job(NamedTuple):
             return folder
         return self.workplace(store)
 
+    def edited_files(self, store: Store, events: Iterable[Event]) -> list[str]:
+        """Return the files that a worker's edit tools say they wrote, relative to its worktree."""
+        paths = unique(event.text for event in events if event.kind == "edit")
+        folder = self.folder(store)
+        workplace = self.workplace(store)
+        return [relative_path(resolve(path, folder), workplace) for path in paths]
+
     def call(self, store: Store) -> Call:
         """Return a call for what is done in the job's name."""
         caller = Caller(self.worker, job=self.id)
@@ -12713,6 +12783,16 @@ class Jobs:
         if self.db.value(f"SELECT count(*) FROM jobs WHERE {self.IS_ACTIVE}") + more > MOST_WAITING:
             problem = f"At most {MOST_WAITING} jobs can be queued or running."
             raise AcmError("too_large", problem, "Wait for some to end.")
+
+    def depth_for_caller(self) -> int:
+        """Return how deep the caller's next job would be. One that may start none is refused."""
+        if not self.call.caller.job:
+            return 1
+        job = self.call.jobs.get(self.call.caller.job) if self.call.store.exists() else None
+        deepest = int(self.call.store.settings.chosen("max_depth")) if job else 0
+        if not job or job.task.is_tidying or job.depth >= deepest:
+            self.call.deny_workers("delegate or control jobs (`acm config max_depth`)")
+        return job.depth + 1 if job else 1
 
     def add(
         self, job_id: str, thread: str, summary: str, task: Task, depth: int, base: str
@@ -12908,18 +12988,18 @@ class Employment:
         self.job = job
         self.store = store  # known only where the line of descent shows it
 
+    @staticmethod
+    @lru_cache(maxsize=1)
+    def current() -> Employment:
+        """Return the job whose supervisor this process descends from: no environment can hide that.
 
-@lru_cache(maxsize=1)
-def employment() -> Employment:
-    """Return the job whose supervisor this process descends from: no environment can hide that.
-
-    Failing that, it is the job that the environment names.
-    """
-    supervising = r".* supervise (j_\w+) (?:--pane \w+ )?--home (.*)"
-    for _, line in ancestors():
-        if found := re.match(supervising, arguments_of_acm(line)):
-            return Employment(found[1], Store.of_command(found[2]))
-    return Employment(os.environ.get("ACM_JOB", ""), None)
+        Failing that, it is the job that the environment names.
+        """
+        supervising = r".* supervise (j_\w+) (?:--pane \w+ )?--home (.*)"
+        for _, line in Process.ancestors():
+            if found := re.match(supervising, arguments_of_acm(line)):
+                return Employment(found[1], Store.of_command(found[2]))
+        return Employment(os.environ.get("ACM_JOB", ""), None)
 
 
 def as_worker(call: Call, job_id: str = "") -> Call:
@@ -12927,7 +13007,7 @@ def as_worker(call: Call, job_id: str = "") -> Call:
 
     A worker stays within its job's project and thread.
     """
-    job_id = job_id or employment().job
+    job_id = job_id or Employment.current().job
     if not job_id:
         return call
     caller = call.caller._replace(job=job_id)
@@ -12945,17 +13025,6 @@ def as_worker(call: Call, job_id: str = "") -> Call:
         with call.db.optional(PATIENCE):
             call.sessions.enrol(chat, job.id, job.thread)
     return call
-
-
-def delegation_depth(call: Call) -> int:
-    """Return how deep a job from this caller would be. A worker that may start none is refused."""
-    if not call.caller.job:
-        return 1
-    job = call.jobs.get(call.caller.job) if call.store.exists() else None
-    deepest = int(call.store.settings.chosen("max_depth")) if job else 0
-    if not job or job.task.is_tidying or job.depth >= deepest:
-        call.deny_workers("delegate or control jobs (`acm config max_depth`)")
-    return job.depth + 1 if job else 1
 
 
 # ---- The brief -----------------------------------------------------------------------------------
@@ -13010,21 +13079,7 @@ class Brief:
 
         notes, _ = call.notes.most_relevant(LIST_ITEMS, only_trusted=True)
         notes.sort(key=worth, reverse=True)
-        return "\n".join(take_within(note_lines(call, notes, 500), 4000))
-
-
-def question_in(answer: str) -> str:
-    """Return the question that a worker's answer ends on, with any list of choices; or ""."""
-    # "QUESTION: Which city?", perhaps as a heading, a list's item or in bold
-    labels = list(re.finditer(r"(?m)^[\s*_>#-]{0,6}QUESTION\W{0,2}:[* \t]*", answer))
-    if not labels:
-        return ""
-    question = answer[labels[-1].end() :].strip()
-    choice = r"\s|[-*•]|\w[.)]|.*[?？]\W*$|$"  # "  Kyoto", "- Kyoto", "a) Kyoto" or "Or Kyoto?"
-    further_lines = question.split("\n")[1:]
-    is_last = all(re.match(choice, line) for line in further_lines)
-    is_empty = re.fullmatch(r"(?i)\W*(?:none|n/a)\W*", question)
-    return question if is_last and not is_empty else ""
+        return "\n".join(take_within(call.notes.lines(notes, 500), 4000))
 
 
 # ---- The files of a worktree ---------------------------------------------------------------------
@@ -13215,14 +13270,6 @@ def may_write(commands: Sequence[Event], path: str) -> bool:
     return False
 
 
-def edited_files(store: Store, job: Job, events: Iterable[Event]) -> list[str]:
-    """Return the files that a worker's edit tools say they wrote, relative to its worktree."""
-    paths = unique(event.text for event in events if event.kind == "edit")
-    folder = job.folder(store)
-    workplace = job.workplace(store)
-    return [relative_path(resolve(path, folder), workplace) for path in paths]
-
-
 class Evidence:
     """What a turn of a job really did: the files, the last commands, and what looks wrong."""
 
@@ -13233,7 +13280,7 @@ class Evidence:
         self.job = job
         self.changes = changes
         self.commands = [event for event in events if event.kind == "command"]
-        edited = set(edited_files(store, job, events))
+        edited = set(job.edited_files(store, events))
         self.changed = changes.look(edited)
         self.unexplained = []  # changed files that may be somebody else's doing
         if self.changed.files and self.others_worked():
@@ -13323,17 +13370,6 @@ def working_state(tree: str, message: str, new_files: Sequence[str] = ()) -> str
     return git.checked(*committing, env=AS_ACM)
 
 
-def untracked_files(tree: str, *also: str) -> Iterator[str]:
-    """Yield the files that git neither tracks nor ignores, with those of nested repositories."""
-    for name in Git(tree).paths("ls-files", "--others", "--exclude-standard", *also):
-        path = os.path.join(tree, name)
-        if os.path.islink(path) or os.path.isfile(path):
-            yield name
-        elif os.path.isdir(os.path.join(path, ".git")):  # another worktree's .git is a file
-            inner = untracked_files(path, "--cached")
-            yield from (f"{name.rstrip('/')}/{file}" for file in inner)
-
-
 def copy_files(names: Iterable[str], source: str, target: str) -> None:
     """Copy files, and links as links, from one folder to the same places in another."""
     import shutil
@@ -13377,21 +13413,121 @@ class HeadMove:
         self.commit = commit
         # as git logs it: "checkout: moving from main to fix", or "commit (amend): Plan"
         self.how = how
+        self.is_commit = how.startswith("commit")
+        self.is_checkout = how.startswith("checkout: ")
 
 
-def ignore_pattern(name: str) -> str:
-    """Return the pattern that matches one file, in git's rules for ignoring and for attributes."""
-    escaped = re.sub(r"[\\*?[]", r"\\\g<0>", name)
-    return "/" + re.sub(r"[ \t\r\n]", "[[:space:]]", escaped)
+class GitHistory:
+    """What a worker has done with git in its worktree, which its files alone do not show."""
+
+    SUBMODULE_MODE = "160000"
+
+    def __init__(self, job: Job, path: str, branch: str) -> None:
+        self.job = job
+        self.path = path
+        self.git = Git(path)
+        self.branch = branch
+
+    def git_lines(self, *arguments: str) -> list[str]:
+        """Return the lines that git prints. A failure must not pass for "nothing to keep"."""
+        return self.git.checked(*arguments).splitlines()
+
+    @cached_property
+    def moves(self) -> list[HeadMove]:
+        """What git's log has of the worktree's HEAD, latest first."""
+        lines = self.git_lines("log", "--walk-reflogs", "--format=%H %gs", "HEAD", "--")
+        parts = (line.partition(" ") for line in lines)
+        return [HeadMove(commit, how) for commit, _, how in parts]
+
+    @cached_property
+    def start(self) -> str:
+        """The commit that the job's present files grew from.
+
+        A worker that only commits, or amends, stays with the files that it was given. One that
+        goes to another commit may leave the user's work behind, which is not to undo it.
+        """
+        base: str = self.job.report.base
+        steps = zip(self.moves, self.moves[1:])
+        moves = [move for move, before in steps if move.commit != before.commit]
+        if moves and all(move.is_commit for move in moves):
+            return base
+        start = self.git.ask("merge-base", base, "HEAD")
+        if not start:
+            raise AcmError("conflict", f"{self.job.id} is on a branch unrelated to yours.")
+        return start
+
+    def left_behind(self) -> list[str]:
+        """Return the files from which the worker may have meant to take out the user's changes."""
+        base = self.job.report.base
+        if self.start == base:
+            return []
+        listing = ("diff", "--name-only", "--no-renames", base)
+        users = self.git.checked_paths(*listing, self.start, "--")
+        workers = self.git.checked_paths(*listing, "--")
+        return sorted(set(users) & set(workers))
+
+    def stray_commits(self) -> list[str]:
+        """Return the last commits of work that the worker then left, for another branch."""
+        tips = self.git_lines("for-each-ref", "--format=%(objectname)", f"refs/heads/{self.branch}")
+        for move, before in zip(self.moves, self.moves[1:]):
+            is_work = before.how and not before.how.startswith(("checkout: ", "reset: "))
+            if is_work and move.is_checkout:
+                tips.append(before.commit)
+        branches = self.git_lines("for-each-ref", "--format=%(objectname)", "refs/heads")
+        made = [move.commit for move in self.moves if move.is_commit]
+        tips += [commit for commit in made if commit in branches]
+        known = ("--not", "HEAD", self.job.report.base)
+        return [tip for tip in unique(tips) if self.git_lines("rev-list", "-1", tip, *known)]
+
+    def inner_repositories(self) -> Iterator[str]:
+        """Yield the repositories in the worktree that have commits which no remote has.
+
+        A submodule's commits outlast its checkout: they are kept with the worktree's own HEAD.
+        """
+        unpushed = ("rev-list", "-1", "--all", "--reflog", "--not", "--remotes", "--tags")
+        modules = os.path.join(git_folder(self.path), "modules")
+        for top in (self.path, modules):
+            for folder, folders, files in os.walk(top):
+                is_module = top == modules and "HEAD" in files and "objects" in folders
+                if (is_module or ".git" in folders) and Git(folder).checked(*unpushed):
+                    yield relative_path(folder, top)
+                folders[:] = [name for name in folders if name not in (".git", "objects", "logs")]
+
+    def moved_submodules(self) -> list[str]:
+        """Return the submodules that the job added, removed or set to another commit."""
+        options = ("--raw", "--no-renames", "--ignore-submodules=dirty", self.job.report.base)
+        parts = self.git.checked_paths("diff", *options)
+        parts += self.git.checked_paths("diff", "--cached", *options)
+        changes = zip(parts[::2], parts[1::2])  # ":100644 100644 9fceb02 0000000 M", and a path
+        moved = []
+        for details, name in changes:
+            old_mode, new_mode, *_ = details.removeprefix(":").split()
+            if self.SUBMODULE_MODE in (old_mode, new_mode):
+                moved.append(name)
+        return unique(moved)
+
+    def stashes(self) -> list[str]:
+        """Return the stashes that were made on a branch which the worker has been on."""
+        branches = [self.branch]
+        for move in self.moves:
+            if move.is_checkout:
+                branches.append(move.how.split()[-1])
+        # An older git, such as 2.34, names a branch only from its last slash on.
+        branches += [os.path.basename(branch) for branch in branches]
+        found = []
+        for line in self.git_lines("stash", "list", "--format=%gd %gs"):
+            if any(f" {branch}:" in line for branch in branches):
+                found.append(line.partition(" ")[0])
+        return found
 
 
 class CommitGuard:
     """Settings of one worktree under which git, whoever runs it, does not add certain files.
 
     The files are ignored, so that `git add --all` passes them by. That gives way to --force and to
-    a `!` rule, so they also get a filter that fails. git has a link pass no filter, and lets the
-    repository's own, such as Git LFS, outrank ours. Such files are put outside a sparse checkout,
-    from where git 2.34 and later add nothing.
+    a `!` rule, so they also get a filter that fails. But a link passes through no filter, and the
+    repository's own filters, such as Git LFS, outrank ours. Those files are put outside a sparse
+    checkout, from where git 2.34 and later add nothing.
     """
 
     # A file is free once the user has committed it, and that commit has come to this worktree.
@@ -13413,7 +13549,7 @@ class CommitGuard:
 
     def put_up(self, names: Sequence[str]) -> None:
         """Guard these files."""
-        patterns = [ignore_pattern(name) for name in names]
+        patterns = [self.pattern_for(name) for name in names]
         filtered = [f"{pattern} filter=acm" for pattern in patterns]
         self.extend_rules("core.excludesFile", "ignore", patterns)
         self.extend_rules("core.attributesFile", "attributes", filtered)
@@ -13442,7 +13578,7 @@ class CommitGuard:
         usual = os.path.join(folder_from("XDG_CONFIG_HOME", ".config"), "git", name)
         users = self.git.ask("config", "--path", setting) or usual
         copy = os.path.join(self.side_folder, name)
-        write_atomic(copy, with_lines(read_bytes(resolve(users, self.tree)), lines))
+        write_atomic(copy, self.with_lines(read_bytes(resolve(users, self.tree)), lines))
         self.set(setting, copy)
 
     def unfiltered(self, names: Sequence[str]) -> list[str]:
@@ -13464,15 +13600,23 @@ class CommitGuard:
         if self.git.ask("config", "--bool", "core.sparseCheckout") == "true":
             included = read_bytes(rules) or included
         os.makedirs(os.path.dirname(rules), exist_ok=True)
-        write_atomic(rules, with_lines(included, [f"!{ignore_pattern(name)}" for name in names]))
+        write_atomic(
+            rules, self.with_lines(included, [f"!{self.pattern_for(name)}" for name in names])
+        )
         self.set("core.sparseCheckout", "true")
         self.set("core.sparseCheckoutCone", "false")  # which knows only folders
         self.set("advice.updateSparsePath", "false")  # which tells how to add them all the same
 
+    @staticmethod
+    def pattern_for(name: str) -> str:
+        """Return the pattern that matches one file in git's rules."""
+        escaped = re.sub(r"[\\*?[]", r"\\\g<0>", name)
+        return "/" + re.sub(r"[ \t\r\n]", "[[:space:]]", escaped)
 
-def with_lines(content: bytes, lines: Sequence[str]) -> bytes:
-    """Return a file's content with these lines after it."""
-    return content + os.fsencode("\n".join(["", *lines, ""]))
+    @staticmethod
+    def with_lines(content: bytes, lines: Sequence[str]) -> bytes:
+        """Return a file's content with these lines after it."""
+        return content + os.fsencode("\n".join(["", *lines, ""]))
 
 
 class Worktree:
@@ -13483,7 +13627,6 @@ class Worktree:
     """
 
     DIFF_BYTES = 50_000
-    SUBMODULE_MODE = "160000"
 
     def __init__(self, store: Store, job: Job) -> None:
         self.job = job
@@ -13494,13 +13637,14 @@ class Worktree:
         self.originals = os.path.join(self.side_folder, "untracked")  # as they were
         self.ready_marker = os.path.join(self.side_folder, "opened")
         self.guard = CommitGuard(store, self.path, self.side_folder)
+        self.history = GitHistory(job, self.path, self.branch)
 
     @staticmethod
     @contextmanager
     def untracked_set_aside(call: Call, job_ids: Sequence[str]) -> Iterator[None]:
         """Copy the caller's untracked files for each job, and keep them if the block succeeds."""
         folders = [call.store.path("worktrees", f"{job_id}.start") for job_id in job_ids]
-        names = [*untracked_files(call.tree), *brought_into(call.tree)] if folders else []
+        names = [*Worktree.untracked_files(call.tree), *brought_into(call.tree)] if folders else []
         try:
             for folder in folders:
                 copy_files(names, call.tree, private_folder(os.path.join(folder, "untracked")))
@@ -13509,6 +13653,17 @@ class Worktree:
             for folder in folders:
                 remove_folder(folder)
             raise
+
+    @classmethod
+    def untracked_files(cls, tree: str, *also: str) -> Iterator[str]:
+        """Yield the files that git neither tracks nor ignores, and nested repositories'."""
+        for name in Git(tree).paths("ls-files", "--others", "--exclude-standard", *also):
+            path = os.path.join(tree, name)
+            if os.path.islink(path) or os.path.isfile(path):
+                yield name
+            elif os.path.isdir(os.path.join(path, ".git")):  # another worktree's .git is a file
+                inner = cls.untracked_files(path, "--cached")
+                yield from (f"{name.rstrip('/')}/{file}" for file in inner)
 
     @cached_property
     def brought(self) -> list[str]:
@@ -13560,7 +13715,7 @@ class Worktree:
         diff = self.git.ask(*plainly, "--stat=90", "--patch", self.job.report.base, work, "--")
         for name in self.brought:
             before = os.path.join(self.originals, name)
-            after = os.path.join(self.path, name)
+            after = self.file(name)
             if file_state(before) != file_state(after) and len(diff) < enough:
                 printed = run_program(["git", *plainly, "--no-index", "--", before, after]).stdout
                 hunks = "".join(os.fsdecode(printed).partition("\n@@")[1:])
@@ -13621,102 +13776,10 @@ class Worktree:
             swept = [name for name in self.missing_untracked() if not may_write(commands, name)]
             copy_files(swept, self.originals, self.path)
 
-    def git_lines(self, *arguments: str) -> list[str]:
-        """Return the lines that git prints. A failure must not pass for "nothing to keep"."""
-        return self.git.checked(*arguments).splitlines()
-
-    @cached_property
-    def moves(self) -> list[HeadMove]:
-        """What git's log has of the worktree's HEAD, latest first."""
-        lines = self.git_lines("log", "--walk-reflogs", "--format=%H %gs", "HEAD", "--")
-        parts = (line.partition(" ") for line in lines)
-        return [HeadMove(commit, how) for commit, _, how in parts]
-
-    @cached_property
-    def start(self) -> str:
-        """The commit that the job's present files grew from.
-
-        A worker that only commits, or amends, stays with the files that it was given. One that
-        goes to another commit may leave the user's work behind, which is not to undo it.
-        """
-        base: str = self.job.report.base
-        steps = zip(self.moves, self.moves[1:])
-        ways = [move.how for move, before in steps if move.commit != before.commit]
-        if ways and all(how.startswith("commit") for how in ways):
-            return base
-        start = self.git.ask("merge-base", base, "HEAD")
-        if not start:
-            raise AcmError("conflict", f"{self.job.id} is on a branch unrelated to yours.")
-        return start
-
     def rebuild_start(self, folder: str) -> None:
         """Write to a folder the files that the job's present ones grew from."""
-        check_out(self.path, self.start, folder)
+        check_out(self.path, self.history.start, folder)
         copy_files(self.brought, self.originals, folder)
-
-    def left_behind(self) -> list[str]:
-        """Return the files from which the worker may have meant to take out the user's changes."""
-        base = self.job.report.base
-        if self.start == base:
-            return []
-        listing = ("diff", "--name-only", "--no-renames", base)
-        users = self.git.checked_paths(*listing, self.start, "--")
-        workers = self.git.checked_paths(*listing, "--")
-        return sorted(set(users) & set(workers))
-
-    def stray_commits(self) -> list[str]:
-        """Return the last commits of work that the worker then left, for another branch."""
-        tips = self.git_lines("for-each-ref", "--format=%(objectname)", f"refs/heads/{self.branch}")
-        for move, before in zip(self.moves, self.moves[1:]):
-            is_work = before.how and not before.how.startswith(("checkout: ", "reset: "))
-            if is_work and move.how.startswith("checkout: "):
-                tips.append(before.commit)
-        branches = self.git_lines("for-each-ref", "--format=%(objectname)", "refs/heads")
-        made = [move.commit for move in self.moves if move.how.startswith("commit")]
-        tips += [commit for commit in made if commit in branches]
-        known = ("--not", "HEAD", self.job.report.base)
-        return [tip for tip in unique(tips) if self.git_lines("rev-list", "-1", tip, *known)]
-
-    def inner_history(self) -> Iterator[str]:
-        """Yield the repositories in the worktree that have commits which no remote has.
-
-        A submodule's commits outlast its checkout: they are kept with the worktree's own HEAD.
-        """
-        unpushed = ("rev-list", "-1", "--all", "--reflog", "--not", "--remotes", "--tags")
-        modules = os.path.join(git_folder(self.path), "modules")
-        for top in (self.path, modules):
-            for folder, folders, files in os.walk(top):
-                is_module = top == modules and "HEAD" in files and "objects" in folders
-                if (is_module or ".git" in folders) and Git(folder).checked(*unpushed):
-                    yield relative_path(folder, top)
-                folders[:] = [name for name in folders if name not in (".git", "objects", "logs")]
-
-    def moved_submodules(self) -> list[str]:
-        """Return the submodules that the job added, removed or set to another commit."""
-        options = ("--raw", "--no-renames", "--ignore-submodules=dirty", self.job.report.base)
-        parts = self.git.checked_paths("diff", *options)
-        parts += self.git.checked_paths("diff", "--cached", *options)
-        changes = zip(parts[::2], parts[1::2])  # ":100644 100644 9fceb02 0000000 M", and a path
-        moved = []
-        for details, name in changes:
-            old_mode, new_mode, *_ = details.removeprefix(":").split()
-            if self.SUBMODULE_MODE in (old_mode, new_mode):
-                moved.append(name)
-        return unique(moved)
-
-    def stashes(self) -> list[str]:
-        """Return the stashes that were made on a branch which the worker has been on."""
-        branches = [self.branch]
-        for move in self.moves:
-            if move.how.startswith("checkout: "):
-                branches.append(move.how.split()[-1])
-        # An older git, such as 2.34, names a branch only from its last slash on.
-        branches += [os.path.basename(branch) for branch in branches]
-        found = []
-        for line in self.git_lines("stash", "list", "--format=%gd %gs"):
-            if any(f" {branch}:" in line for branch in branches):
-                found.append(line.partition(" ")[0])
-        return found
 
     def remove(self) -> None:
         """Delete the checkout and its branch, whatever they hold."""
@@ -13846,7 +13909,7 @@ class Comparison:
         """Return a file with both sides' changes, as `source_of` does."""
         tops = (self.tree, self.start, self.worktree.path)
         paths = [os.path.join(top, name) for top in tops]
-        ours, base, theirs = with_same_line_ends([read_bytes(path) for path in paths])
+        ours, base, theirs = self.with_same_line_ends([read_bytes(path) for path in paths])
         if name not in self.present:
             return "" if ours == base else None
         result = os.path.join(self.scratch, new_id("merged"))
@@ -13863,6 +13926,20 @@ class Comparison:
         os.chmod(result, 0o600 | (our_bit if their_bit == base_bit else their_bit))
         return result
 
+    @staticmethod
+    def with_same_line_ends(texts: list[bytes]) -> list[bytes]:
+        """Return the user's text, the base and the job's, all with the line ends of the first.
+
+        A checkout may convert them, so the user's own file can differ from it in every line.
+        """
+        ours, base, theirs = texts
+        if (b"\r\n" in ours) == (b"\r\n" in base) or any(b"\0" in text for text in texts):
+            return texts
+        ending = b"\r\n" if b"\r\n" in ours else b"\n"
+        base = re.sub(rb"\r?\n", ending, base)
+        theirs = re.sub(rb"\r?\n", ending, theirs)
+        return [ours, base, theirs]
+
     def spare_for(self, name: str) -> str:
         """Return a new name in the nearest folder that stays, and so on the file's own disk."""
         nearest = self.tree
@@ -13876,35 +13953,22 @@ class Comparison:
     def left_over(self) -> list[str]:
         """Return what would be lost with the worktree, even after the merge."""
         worktree = self.worktree
+        history = worktree.history
         made = {top for name, top in self.ignored.items() if not is_cache(worktree.path, name)}
         found = [f"{name}, which git ignores" for name in sorted(made)]
-        own_history = list(worktree.inner_history())
+        own_history = list(history.inner_repositories())
         found += [f"the commits of the repository {name}" for name in own_history]
-        for name in set(worktree.moved_submodules()) - set(own_history):
+        for name in set(history.moved_submodules()) - set(own_history):
             found.append(f"its change to which commit the submodule {name} is at")
         found += [f"the version of {name} that it staged" for name in worktree.staged_drafts()]
-        found += [f"what it stashed, in {stash}" for stash in worktree.stashes()]
-        for commit in worktree.stray_commits():
+        found += [f"what it stashed, in {stash}" for stash in history.stashes()]
+        for commit in history.stray_commits():
             found.append(f"the commit {commit[:12]}, on a branch that it left")
-        for name in worktree.left_behind():
+        for name in history.left_behind():
             found.append(f"its own {name}, which lacks changes of yours that were kept here")
         for name in filter(self.is_removed, worktree.brought):
             found.append(f"your untracked {name}, which it deleted: see {worktree.originals}")
         return [well_formed(line) for line in found]
-
-
-def with_same_line_ends(texts: list[bytes]) -> list[bytes]:
-    """Return the user's text, the base and the job's, all with the line ends of the first.
-
-    A checkout may convert them, so the user's own file can differ from it in every line.
-    """
-    ours, base, theirs = texts
-    if (b"\r\n" in ours) == (b"\r\n" in base) or any(b"\0" in text for text in texts):
-        return texts
-    ending = b"\r\n" if b"\r\n" in ours else b"\n"
-    base = re.sub(rb"\r?\n", ending, base)
-    theirs = re.sub(rb"\r?\n", ending, theirs)
-    return [ours, base, theirs]
 
 
 # ---- Carrying out a merge ------------------------------------------------------------------------
@@ -13996,7 +14060,7 @@ class Merge:
         if os.path.exists(self.done):
             for step in self.steps_in(self.done):
                 self.clear_up(step)
-            mark_merged(self.store, self.job_id)
+            self.mark_merged()
             remove_file(self.done)
         remove_folder(self.store.path("worktrees", f"{self.job_id}.merging"))
         return list(filter(None, notices))
@@ -14025,6 +14089,19 @@ class Merge:
             remove_file(step.original)
         if not step.after:
             remove_empty_folders(step.path, locate(os.path.dirname(step.spare)).tree)
+
+    def mark_merged(self) -> None:
+        """Record that a job's files are in, and that its worktree has yet to be removed."""
+        jobs = Jobs.of(self.store)
+        with self.store.memory.write():
+            if job := jobs.get(self.job_id):
+                advice = (
+                    f"Take what you need of its worktree. Then `acm forget {job.id}` deletes that."
+                )
+                worktree = job.workplace(self.store)
+                report = job.report._replace(merged=True, diff="", worktree=worktree, next=advice)
+                jobs.set_report(job, report)
+                jobs.log(job, "merged")
 
 
 class Merges:
@@ -14126,18 +14203,6 @@ class Merges:
             call.problems.extend(Merge(call.store, job_id).settle())
             remove_file(journal.path)  # it may be only the draft of one
             call.problems.append(f"The merge of {job_id} was cut off, and is now {outcome}.")
-
-
-def mark_merged(store: Store, job_id: str) -> None:
-    """Record that a job's files are in, and that its worktree has yet to be removed."""
-    jobs = Jobs.of(store)
-    with store.memory.write():
-        if job := jobs.get(job_id):
-            advice = f"Take what you need of its worktree. Then `acm forget {job.id}` deletes that."
-            worktree = job.workplace(store)
-            report = job.report._replace(merged=True, diff="", worktree=worktree, next=advice)
-            jobs.set_report(job, report)
-            jobs.log(job, "merged")
 
 
 # ---- Panes ---------------------------------------------------------------------------------------
@@ -14327,19 +14392,6 @@ class Outcome:
         return report._replace(**without(vars(self), "state"))
 
 
-def worker_environment(store: Store, job: Job) -> dict[str, str]:
-    """Return our environment, without what would make a worker pass for its caller."""
-    dropped = {"AI_AGENT", "AGENT", *identity_variables()}
-    outer_job = os.environ.get("ACM_JOB")
-    env = {}
-    for name, value in os.environ.items():
-        is_for_outer_job = outer_job and outer_job in value
-        if not (name in dropped or is_for_outer_job or re.fullmatch(PANE_VARIABLES, name)):
-            env[name] = value
-    env["PWD"] = job.folder(store)  # OpenCode goes by it
-    return env | store.variables() | {"ACM_JOB": job.id}
-
-
 class Worker:
     """One run of an agent's program, seen through its output."""
 
@@ -14379,6 +14431,18 @@ class Worker:
             scratch=store.path("jobs", job.id),
         )
 
+    def environment(self) -> dict[str, str]:
+        """Return our environment, without what would make a worker pass for its caller."""
+        dropped = {"AI_AGENT", "AGENT", *identity_variables()}
+        outer_job = os.environ.get("ACM_JOB")
+        env = {}
+        for name, value in os.environ.items():
+            is_for_outer_job = outer_job and outer_job in value
+            if not (name in dropped or is_for_outer_job or re.fullmatch(PANE_VARIABLES, name)):
+                env[name] = value
+        env["PWD"] = self.job.folder(self.store)  # OpenCode goes by it
+        return env | self.store.variables() | {"ACM_JOB": self.job.id}
+
     def start(self, prompt: str) -> None:
         """Start the agent, send it the prompt, and begin to read what it prints."""
         import subprocess
@@ -14392,7 +14456,7 @@ class Worker:
         self.process = subprocess.Popen(
             [*program, *arguments],
             cwd=options.folder,
-            env=worker_environment(self.store, self.job) | self.runner.variables(options),
+            env=self.environment() | self.runner.variables(options),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -14474,9 +14538,23 @@ class Worker:
             return Outcome("needs_approval", denied=denied, next=advice)
         if not has_finished:
             return self.failure(complaint[-800:])
-        if question := clip(question_in(self.answer()), 2000):
+        if question := clip(self.question_in(self.answer()), 2000):
             return Outcome("blocked", question=question, next=JobAdvice(self.job.id).answer)
         return Outcome("done")
+
+    @staticmethod
+    def question_in(answer: str) -> str:
+        """Return the question that a worker's answer ends on, with any list of choices; or ""."""
+        # "QUESTION: Which city?", perhaps as a heading, a list's item or in bold
+        labels = list(re.finditer(r"(?m)^[\s*_>#-]{0,6}QUESTION\W{0,2}:[* \t]*", answer))
+        if not labels:
+            return ""
+        question = answer[labels[-1].end() :].strip()
+        choice = r"\s|[-*•]|\w[.)]|.*[?？]\W*$|$"  # "  Kyoto", "- Kyoto", "a) Kyoto" or "Or Kyoto?"
+        further_lines = question.split("\n")[1:]
+        is_last = all(re.match(choice, line) for line in further_lines)
+        is_empty = re.fullmatch(r"(?i)\W*(?:none|n/a)\W*", question)
+        return question if is_last and not is_empty else ""
 
     def denied(self) -> list[Json]:
         """Return the first few actions that the agent's own checks denied."""
@@ -14515,7 +14593,7 @@ class ProcessGuard:
         import subprocess
 
         self.worker = worker
-        self.known = {worker.process.pid: ""} | births_of(worker.process.pid)
+        self.known = {worker.process.pid: ""} | Process.births_of(worker.process.pid)
         self.shell = None
         if os.path.exists("/bin/sh"):
             command = ["/bin/sh", "-c", 'read _; exec "$@"', "sh", *store.command("sweep")]
@@ -14523,8 +14601,8 @@ class ProcessGuard:
 
     def processes(self) -> dict[int, str]:
         """Return the worker's processes as they are now, as `end_processes` takes them."""
-        if supervisor := births_of(os.getpid()):  # Windows shows none
-            self.known = process_family(self.known | supervisor)
+        if supervisor := Process.births_of(os.getpid()):  # Windows shows none
+            self.known = Process.family_of(self.known | supervisor)
         self.known.pop(os.getpid(), None)
         if self.shell:
             self.known.pop(self.shell.pid, None)
@@ -14537,7 +14615,7 @@ class ProcessGuard:
         if self.worker.has_said_all():
             with suppress(subprocess.TimeoutExpired):
                 self.worker.process.wait(timeout=2)  # let it finish its transcript
-        end_processes(self.known | births_of(os.getpid()))
+        end_processes(self.known | Process.births_of(os.getpid()))
         self.worker.process.wait()
 
 
@@ -14758,7 +14836,7 @@ class Supervisor:
         """Keep enough in the store for watchers, and for whoever finds this process dead."""
         self.next_saving = Deadline(self.SAVING_INTERVAL)
         processes = guard.processes()
-        edited = edited_files(self.store, self.job, self.events + worker.events)
+        edited = self.job.edited_files(self.store, self.events + worker.events)
         so_far = self.report._replace(
             result=clip(worker.answer(), 4000),
             files=unique([*self.report.files, *edited]),
@@ -14907,74 +14985,82 @@ class Supervisor:
         return True
 
 
-def supervise_in_background(store: Store, job_id: str) -> None:
-    """See a job's next turn through, or hand it to a pane if the user has those."""
-    turn = Jobs.of(store).claim_turn(job_id)
-    if not turn:
-        return
-    supervisor = Supervisor(store, turn.job)
-    choice = store.settings.chosen("panes")
-    if choice == "auto" and on_path("herdr"):
-        choice = "herdr"
-    panes = PANES.get(choice)
-    if panes and not turn.job.task.is_tidying:
-        try:
-            EnvironmentPipe(store, turn.job).start_pane(panes)
+class Supervision:
+    """What `acm supervise` does: gives a job's turn a supervisor, here or in a pane."""
+
+    def __init__(self, store: Store, job_id: str) -> None:
+        self.store = store
+        self.job_id = job_id
+
+    def begin(self) -> None:
+        """See a job's next turn through, or hand it to a pane if the user has those."""
+        turn = Jobs.of(self.store).claim_turn(self.job_id)
+        if not turn:
             return
-        except (AcmError, OSError) as error:
-            why = headline(str(error), 200)
-            supervisor.warn(f"It runs in the background, as {panes.program} gave it no pane: {why}")
-    supervisor.supervise()
-    turn.release(store)
-
-
-def supervise_in_pane(store: Store, job_id: str, panes: Panes) -> None:
-    """See a job through in view of the user, who can answer its questions here."""
-    jobs = Jobs.of(store)
-    job = jobs.get(job_id)
-    if not job:
-        return
-    turn: Turn | None = Turn(job, take_lease(job.lease(store)))
-    if not EnvironmentPipe(store, job).receive():
-        return
-    print("\x1b[H\x1b[2J", end="", flush=True)  # clear away the command that started this
-    while turn:
-        supervisor = Supervisor(store, turn.job, panes)
+        supervisor = Supervisor(self.store, turn.job)
+        choice = self.store.settings.chosen("panes")
+        if choice == "auto" and on_path("herdr"):
+            choice = "herdr"
+        panes = PANES.get(choice)
+        if panes and not turn.job.task.is_tidying:
+            try:
+                EnvironmentPipe(self.store, turn.job).start_pane(panes)
+                return
+            except (AcmError, OSError) as error:
+                why = headline(str(error), 200)
+                supervisor.warn(
+                    f"It runs in the background, as {panes.program} gave it no pane: {why}"
+                )
         supervisor.supervise()
-        turn.release(store)
-        if take_answer_in_pane(supervisor):
-            turn = jobs.claim_turn(job_id)
-        else:
-            turn = None
-    panes.report("idle", f"acm-{supervisor.job.agent}", "")
+        turn.release(self.store)
 
+    def go_on_in_pane(self, panes: Panes) -> None:
+        """See a job through in view of the user, who can answer its questions here."""
+        jobs = Jobs.of(self.store)
+        job = jobs.get(self.job_id)
+        if not job:
+            return
+        turn: Turn | None = Turn(job, take_lease(job.lease(self.store)))
+        if not EnvironmentPipe(self.store, job).receive():
+            return
+        print("\x1b[H\x1b[2J", end="", flush=True)  # clear away the command that started this
+        while turn:
+            supervisor = Supervisor(self.store, turn.job, panes)
+            supervisor.supervise()
+            turn.release(self.store)
+            if self.take_answer_in_pane(supervisor):
+                turn = jobs.claim_turn(self.job_id)
+            else:
+                turn = None
+        panes.report("idle", f"acm-{supervisor.job.agent}", "")
 
-def take_answer_in_pane(supervisor: Supervisor) -> bool:
-    """While a job is blocked, wait for the user to type an answer. Return whether one came."""
-    import select
+    @staticmethod
+    def take_answer_in_pane(supervisor: Supervisor) -> bool:
+        """While a job is blocked, wait for the user to type an answer. Return whether one came."""
+        import select
 
-    if sys.platform != "win32" and os.isatty(0):
-        import termios
+        if sys.platform != "win32" and os.isatty(0):
+            import termios
 
-        termios.tcflush(0, termios.TCIFLUSH)  # what was typed before the question is no answer
-    job = supervisor.job
-    call = Call(supervisor.store, job.tree, Caller(ChatKey.of("cli", SHELL_CHAT)))
-    prompt = b"Your answer: "
-    while call.jobs.is_still(job, "blocked") and not supervisor.was_signalled:
-        with suppress(OSError):
-            os.write(1, prompt)
-        prompt = b""
-        has_input, _, _ = select.select([0], [], [], 0.3)
-        if not has_input:
-            continue
-        typed = os.read(0, 65536).decode(errors="replace")
-        if not typed:
-            return False
-        if typed.strip():
-            with suppress(AcmError):
-                Delegation(call).queue_reply(job.id, typed.strip())
-                return True
-    return False
+            termios.tcflush(0, termios.TCIFLUSH)  # what was typed before the question is no answer
+        job = supervisor.job
+        call = Call(supervisor.store, job.tree, Caller(ChatKey.of("cli", SHELL_CHAT)))
+        prompt = b"Your answer: "
+        while call.jobs.is_still(job, "blocked") and not supervisor.was_signalled:
+            with suppress(OSError):
+                os.write(1, prompt)
+            prompt = b""
+            has_input, _, _ = select.select([0], [], [], 0.3)
+            if not has_input:
+                continue
+            typed = os.read(0, 65536).decode(errors="replace")
+            if not typed:
+                return False
+            if typed.strip():
+                with suppress(AcmError):
+                    Delegation(call).queue_reply(job.id, typed.strip())
+                    return True
+        return False
 
 
 # ---- Delegating, and waiting ---------------------------------------------------------------------
@@ -15011,7 +15097,7 @@ class Delegation:
     def start(self, summary: str, tasks: Sequence[Task]) -> list[str]:
         """Queue a job for each task, and start their supervisors. Return their ids."""
         call = self.call
-        depth = delegation_depth(call)
+        depth = call.jobs.depth_for_caller()
         for task in tasks:
             self.check(task)
         ids = [new_id("j") for _ in tasks]
@@ -15229,19 +15315,6 @@ DATE_FORMS: dict[str, Callable[[re.Match[str]], Span]] = {
 }
 
 
-def split_date(text: str) -> tuple[tuple[float, float] | None, str]:
-    """Return the span of time that a text names, if any, and the rest of the text."""
-    if not re.search(r"\d| |day", text):  # which spares compiling the forms for a single word
-        return None, text
-    for pattern, span_of in DATE_FORMS.items():
-        if found := re.search(rf"\b(?:{pattern})\b", text, re.IGNORECASE | re.ASCII):
-            with suppress(ValueError, OverflowError, OSError):
-                start, end = span_of(re.fullmatch(pattern, found[0].lower()) or found)
-                rest = text[: found.start()] + text[found.end() :]
-                return (start.timestamp(), end.timestamp()), rest
-    return None, text
-
-
 # ---- Questions -----------------------------------------------------------------------------------
 
 MOST_WORDINGS = 6
@@ -15268,7 +15341,7 @@ class Question:
     @classmethod
     def of(cls, text: str) -> Question:
         """Return what a query asks for. "|" or a line break parts its wordings."""
-        span, rest = split_date(text)
+        span, rest = cls.split_date(text)
         wordings = []
         for wording in re.split(r"[|\n]", rest):
             terms = keywords(wording)
@@ -15282,6 +15355,19 @@ class Question:
             wordings = [unique(terms + digits[:MOST_TERMS]) for terms in wordings]
         speakers = re.findall(AGENT_AS_SPEAKER.format("|".join(AGENTS)), text.lower())
         return cls(wordings, unique("".join(names) for names in speakers), span)
+
+    @staticmethod
+    def split_date(text: str) -> tuple[tuple[float, float] | None, str]:
+        """Return the span of time that a text names, if any, and the rest of the text."""
+        if not re.search(r"\d| |day", text):  # which spares compiling the forms for a single word
+            return None, text
+        for pattern, span_of in DATE_FORMS.items():
+            if found := re.search(rf"\b(?:{pattern})\b", text, re.IGNORECASE | re.ASCII):
+                with suppress(ValueError, OverflowError, OSError):
+                    start, end = span_of(re.fullmatch(pattern, found[0].lower()) or found)
+                    rest = text[: found.start()] + text[found.end() :]
+                    return (start.timestamp(), end.timestamp()), rest
+        return None, text
 
     @property
     def terms(self) -> list[str]:
@@ -15385,7 +15471,28 @@ class Search:
         for view in best:
             if view["kind"] != "chat":  # a snippet could part an old secret from its clue
                 view["text"] = redact(view["text"])
-        return [view | {"text": snippet(view["text"], self.weights)} for view in best]
+        return [view | {"text": self.snippet(view["text"])} for view in best]
+
+    def snippet(self, text: str, length: int = 280) -> str:
+        """Return the part of a text that has most of the words."""
+        if len(text) <= length:
+            return text
+        lowered = text.lower()
+        places = [(lowered.find(stem(term)), weight) for term, weight in self.weights.items()]
+        found = [(at, weight) for at, weight in places if at >= 0]
+        lead_in = 60  # the most characters that are shown before the first of the words
+
+        def weight_from(start: int) -> float:
+            return sum(weight for at, weight in found if start <= at < start + length - lead_in)
+
+        first = max((at for at, _ in found), key=weight_from, default=0)
+        start = 0
+        if first >= lead_in + 20:  # less is not worth leaving out
+            space = text.find(" ", first - lead_in, first)
+            start = space + 1 if space >= 0 else first - lead_in // 2
+        before = "…" if start else ""
+        after = "…" if start + length < len(text) else ""
+        return before + text[start : start + length] + after
 
     def hits_for(self, terms: Sequence[str], limit: int) -> list[Hit]:
         """Return the matches for one wording, in no order."""
@@ -15618,28 +15725,6 @@ class Search:
         return Hit(score, terms, view)
 
 
-def snippet(text: str, weights: Mapping[str, float], length: int = 280) -> str:
-    """Return the part of a text that has most of the words."""
-    if len(text) <= length:
-        return text
-    lowered = text.lower()
-    places = [(lowered.find(stem(term)), weight) for term, weight in weights.items()]
-    found = [(at, weight) for at, weight in places if at >= 0]
-    lead_in = 60  # the most characters that are shown before the first of the words
-
-    def weight_from(start: int) -> float:
-        return sum(weight for at, weight in found if start <= at < start + length - lead_in)
-
-    first = max((at for at, _ in found), key=weight_from, default=0)
-    start = 0
-    if first >= lead_in + 20:  # less is not worth leaving out
-        space = text.find(" ", first - lead_in, first)
-        start = space + 1 if space >= 0 else first - lead_in // 2
-    before = "…" if start else ""
-    after = "…" if start + length < len(text) else ""
-    return before + text[start : start + length] + after
-
-
 # ---- Finding a chat by its description -----------------------------------------------------------
 
 NOT_A_SUBJECT = ("chat", "session", "conversation", "one", "code")
@@ -15687,7 +15772,7 @@ def purpose_of(call: Call, hold: Hold) -> str:
     if job := call.jobs.get(hold.job):
         return job.summary
     thread = call.threads.of(hold.chat)
-    return thread_title(call, thread) if thread else ""
+    return ThreadView(call).title(thread) if thread else ""
 
 
 class TimelineView:
@@ -15756,7 +15841,7 @@ class Situation:
 
     def open_threads(self) -> list[Json]:
         return [
-            thread_view(self.call, thread) | {"updated": iso_time(thread.updated)}
+            ThreadView(self.call).of(thread) | {"updated": iso_time(thread.updated)}
             for thread in self.call.threads.others_open()
         ]
 
@@ -15874,7 +15959,7 @@ class Context:
         digests = {key: digest(to_json(items)) for key, items in lists.items() if items}
         holding = [note.id for note in call.notes.live_among(self.told.given)]
         result = drop_empty(
-            thread=thread_view(call, call.threads.get(self.session.thread)),
+            thread=ThreadView(call).of(call.threads.get(self.session.thread)),
             **outcome,
             **self.changed_lists(lists, digests, with_held),
             ended=[note for note in self.told.given if note not in holding],
@@ -16008,13 +16093,13 @@ class Welcome:
             yield f"Job {job.id} ({job.agent}) is {job.state}: {headline(job.summary, 70)}"
         for thread in call.threads.others_open()[:2]:
             if thread.updated > time.time() - SHORT_LIFE:
-                yield f"Open thread {thread.id}: {thread_title(call, thread)}"
+                yield f"Open thread {thread.id}: {ThreadView(call).title(thread)}"
 
     def long_notes(self, room: int) -> list[str]:
         """Return lines with the long notes that matter most, and counts of the others."""
         call = self.call
         notes, total = call.notes.most_relevant(30, only_trusted=True, only_long=True)
-        shown = take_within(note_lines(call, notes, 300), room - self.COUNTS_ROOM)
+        shown = take_within(call.notes.lines(notes, 300), room - self.COUNTS_ROOM)
         lines = ["Notes:", *shown] if shown else []
         if total > len(shown):
             lines.append(f"{with_count(total - len(shown), 'more note')}: see context.")
@@ -16081,7 +16166,7 @@ class EditGuard:
         if not call.holds.in_the_way([path], call.folder):
             return None
         # Workers may edit what their caller holds. Finding the job is slow, so it comes last.
-        job_id = employment().job or call.jobs.running_job_of(call.caller.chat)
+        job_id = Employment.current().job or call.jobs.running_job_of(call.caller.chat)
         call = as_worker(call, job_id)
         holds = call.holds.in_the_way([path], call.folder)
         return first_of(hold for hold in holds if hold.chat.is_identified)
@@ -16230,13 +16315,6 @@ def holds_any(path: str, needles: Sequence[str]) -> bool:
     ):
         return any(data.find(needle.encode()) >= 0 for needle in needles)
     return False
-
-
-def in_words(key: str) -> str:
-    """Return an id or a chat's key as a person reads it."""
-    if ChatKey.is_one(key):
-        return f"the chat {ChatKey(key).id}"
-    return f"the {KINDS[key[:2]].name} {key}"
 
 
 class Quotations:
@@ -16436,7 +16514,7 @@ class Eraser:
         elif name.startswith("r_"):
             texts = [call.records.find(name).text]
         elif name.startswith("t_"):
-            texts = [thread_title(call, call.threads.find(name))]
+            texts = [ThreadView(call).title(call.threads.find(name))]
         else:
             chat = call.chats.named(name)
             description = f"acm's copy of the {chat.agent} chat {chat.id}, and what cites it"
@@ -16484,7 +16562,14 @@ class Eraser:
             needles += quotations.needles
         quoting = unique(quoting)
         files = self.files_holding([*needles, *quoting]) + files
-        return unique([*files, *map(in_words, quoting)])
+        return unique([*files, *map(self.in_words, quoting)])
+
+    @staticmethod
+    def in_words(key: str) -> str:
+        """Return an id or a chat's key as a person reads it."""
+        if ChatKey.is_one(key):
+            return f"the chat {ChatKey(key).id}"
+        return f"the {KINDS[key[:2]].name} {key}"
 
     def erase(self, target: Target, sources: Collection[str], jobs: Sequence[Job]) -> None:
         """Erase a target's rows, its echoes in the chats that it came from, and its files."""
@@ -16918,7 +17003,7 @@ def import_context(call: Call, path: str) -> None:
     if b"\0" in read_bytes(path, 4096):
         problem = f"{path} is neither UTF-8 Markdown nor a database that acm knows."
         raise AcmError("bad_file", problem)
-    entries = read_context(path)
+    entries = ContextParser.read(path)
     if resolve(path) == resolve(context_path(GLOBAL)):
         project = ""
     else:
@@ -17105,6 +17190,16 @@ class Source:
         self.text = text
         self.newline = "\r\n" if "\r\n" in text else "\n"
 
+    @staticmethod
+    def of_file(path: str, text: str) -> Source:
+        """Return a file's text ready for editing, as TOML or as JSON by its name."""
+        try:
+            if path.endswith(".toml"):
+                return TomlSource(text)
+            return JsonSource(text)
+        except RecursionError:
+            raise CannotEdit("it is nested too deeply") from None
+
     def splice(self, start: int, end: int, new: str = "") -> None:
         new = new.replace("\n", self.newline)
         self.text = self.text[:start] + new + self.text[end:]
@@ -17160,9 +17255,9 @@ class Source:
             if item in wanted:
                 continue
             hooks = get_list(item, "hooks")
-            ours = [number for number, hook in enumerate(hooks) if is_our_hook(hook)]
+            ours = [number for number, hook in enumerate(hooks) if self.is_our_hook(hook)]
             is_our_group = ours and len(ours) == len(hooks)
-            if item in setting.former or is_our_hook(item) or is_our_group:
+            if item in setting.former or self.is_our_hook(item) or is_our_group:
                 self.put([*keys, position], None)
             else:
                 for number in reversed(ours):
@@ -17171,6 +17266,10 @@ class Source:
             present = get_list(self.get(keys))
             if item not in present:
                 self.put([*keys, len(present)], item)
+
+    @staticmethod
+    def is_our_hook(item: Any) -> bool:
+        return bool(re.search(OUR_HOOK, get_str(item, "command")))
 
 
 class Member:
@@ -17501,16 +17600,6 @@ class TomlSource(Source):
         self.splice(start, statement.end)
 
 
-def source_for(path: str, text: str) -> Source:
-    """Return a file's text ready for editing, as TOML or as JSON by its name."""
-    try:
-        if path.endswith(".toml"):
-            return TomlSource(text)
-        return JsonSource(text)
-    except RecursionError:
-        raise CannotEdit("it is nested too deeply") from None
-
-
 # ---- Applying settings ---------------------------------------------------------------------------
 
 OUR_HOOK = r"acm.* hook \w+ --harness \w+"
@@ -17519,10 +17608,6 @@ OUR_ENTRY = rb"""(?x)
     | "acm",\s*"mcp" | command"?\ ?[:=]\ "acm"  # acm, started from PATH
     | \ hook\ \w+\ --harness\  | [_(]acm[_:]  # a hook; a permission, such as mcp__acm__read
 """
-
-
-def is_our_hook(item: Any) -> bool:
-    return bool(re.search(OUR_HOOK, get_str(item, "command")))
 
 
 def has_our_entries(content: bytes | None) -> bool:
@@ -17536,7 +17621,7 @@ def apply_edits(path: str, before: bytes | None, settings: Sequence[Setting]) ->
             return None
         return str(settings[0].value).encode()
     try:
-        source = source_for(path, (before or b"").decode())
+        source = Source.of_file(path, (before or b"").decode())
     except UnicodeDecodeError:
         raise CannotEdit("it is not UTF-8") from None
     ways = {"key": source.apply_key, "items": source.apply_items, "default": source.apply_default}
@@ -17544,26 +17629,7 @@ def apply_edits(path: str, before: bytes | None, settings: Sequence[Setting]) ->
         ways[setting.how](setting)
     if before is None and not source.text:
         return None
-    return source_for(path, source.text).text.encode()  # which proves that it still parses
-
-
-def with_empty_places(
-    path: str, bare: bytes | None, original: bytes, settings: Sequence[Setting]
-) -> bytes | None:
-    """Return a file with the empty lists and objects back that it had before setup.
-
-    Taking our entries out also takes whatever that empties.
-    """
-    if not bare or not path.endswith((".json", ".jsonc")):
-        return bare
-    was = JsonSource(original.decode())
-    now = JsonSource(bare.decode())
-    for setting in settings:
-        for depth in range(len(setting.keys), 0, -1):
-            keys = setting.keys[:depth]
-            if was.get(keys) in ({}, []) and now.get(keys) is None:
-                now.put(keys, was.get(keys))
-    return now.text.encode()
+    return Source.of_file(path, source.text).text.encode()  # which proves that it still parses
 
 
 def content_of(path: str) -> bytes | None:
@@ -17623,10 +17689,29 @@ class SetupJournal:
             if not has_our_entries(now):
                 return now
         bare = apply_edits(path, now, settings)
-        bare = with_empty_places(path, bare, read_bytes(original), settings)
+        bare = self.with_empty_places(path, bare, read_bytes(original), settings)
         is_blank = re.fullmatch(rb'\s*(?:\{\s*(?:"version": 1\s*)?\}\s*)?', bare or b"")
         was_made_by_us = history.after and not original
         return None if is_blank and was_made_by_us else bare
+
+    @staticmethod
+    def with_empty_places(
+        path: str, bare: bytes | None, original: bytes, settings: Sequence[Setting]
+    ) -> bytes | None:
+        """Return a file with the empty lists and objects back that it had before setup.
+
+        Taking our entries out also takes whatever that empties.
+        """
+        if not bare or not path.endswith((".json", ".jsonc")):
+            return bare
+        was = JsonSource(original.decode())
+        now = JsonSource(bare.decode())
+        for setting in settings:
+            for depth in range(len(setting.keys), 0, -1):
+                keys = setting.keys[:depth]
+                if was.get(keys) in ({}, []) and now.get(keys) is None:
+                    now.put(keys, was.get(keys))
+        return now.text.encode()
 
     def change(self, path: str, before: bytes | None, after: bytes | None, removing: bool) -> None:
         """Write or remove a settings file, having kept a copy of it and noted what is done."""
@@ -17697,24 +17782,6 @@ Shared memory is reached with the acm command:
 - `acm search "QUESTION"`, then `acm read ID`, for earlier work and decisions
 - `acm note "FACT" --tier long` to save what other agents should know
 - `acm context --hold PATH` before editing a shared file; `acm context --release` afterwards"""
-
-
-def lasting_python() -> str:
-    """Return an interpreter's path that survives an upgrade.
-
-    It has no version in it, and is neither in a virtual environment nor a slow shim.
-    """
-    name = "python" if sys.platform == "win32" else "python3"
-    check = "import sys, sqlite3; assert sys.version_info >= (3, 9)"
-    check += "; sqlite3.connect('').execute('CREATE VIRTUAL TABLE probe USING fts5 (text)')"
-    for folder in filter(os.path.isabs, os.get_exec_path()):
-        path = on_path(name, folder)
-        is_virtual = os.path.exists(os.path.join(os.path.dirname(folder), "pyvenv.cfg"))
-        if not path or is_virtual or re.search(r"\d\.\d|(?i:python)\d{2}|shims", folder):
-            continue
-        if run_program([path, "-I", "-S", "-c", check]).returncode == 0:
-            return path
-    return name
 
 
 LEFT_ALONE = "left alone"  # the state of a file that setup could not change
@@ -17790,7 +17857,7 @@ class Setup:
         """Return the command that starts acm."""
         script = os.path.abspath(__file__)
         if not self.choices.is_portable:
-            return acm_command(lasting_python(), script)
+            return acm_command(self.lasting_python(), script)
         if from_home(script) and not self.choices.in_project:
             return acm_command("python3", from_home(script))
         if not find_program("acm"):
@@ -17799,6 +17866,24 @@ class Setup:
                 " run `make install`, or copy acm.py there as acm."
             )
         return ["acm"]
+
+    @staticmethod
+    def lasting_python() -> str:
+        """Return an interpreter's path that survives an upgrade.
+
+        It has no version in it, and is neither in a virtual environment nor a slow shim.
+        """
+        name = "python" if sys.platform == "win32" else "python3"
+        check = "import sys, sqlite3; assert sys.version_info >= (3, 9)"
+        check += "; sqlite3.connect('').execute('CREATE VIRTUAL TABLE probe USING fts5 (text)')"
+        for folder in filter(os.path.isabs, os.get_exec_path()):
+            path = on_path(name, folder)
+            is_virtual = os.path.exists(os.path.join(os.path.dirname(folder), "pyvenv.cfg"))
+            if not path or is_virtual or re.search(r"\d\.\d|(?i:python)\d{2}|shims", folder):
+                continue
+            if run_program([path, "-I", "-S", "-c", check]).returncode == 0:
+                return path
+        return name
 
     def settings_of(self, agent: Agent) -> dict[str, list[Setting]]:
         """Return, by file, what an agent's settings are to have, or to be without."""
@@ -18071,7 +18156,7 @@ class Doctor:
         for path in unique(setting.path for setting in settings):
             try:
                 if path.endswith((".json", ".jsonc", ".toml")):
-                    source_for(path, read_text(path))
+                    Source.of_file(path, read_text(path))
             except (CannotEdit, OSError) as error:
                 return f"{path} cannot be used: {error}"
         return ""
@@ -18081,7 +18166,7 @@ class Doctor:
         setting = agent.integration.server_setting(install)
         entry = None
         with suppress(CannotEdit, OSError):
-            entry = source_for(setting.path, read_text(setting.path)).get(setting.keys)
+            entry = Source.of_file(setting.path, read_text(setting.path)).get(setting.keys)
         line = [get_str(entry, "command"), *get_list(entry, "args")]
         parts = get_list(entry, "command") or line
         return [get_str(part) for part in parts if part]
@@ -18399,7 +18484,17 @@ class Param:
         schema = drop_empty(type=self.kind, description=self.help)
         if self.kind != "array":
             return schema | drop_empty(enum=list(self.choices))
-        return schema | {"items": object_schema(self.fields) if self.fields else {"type": "string"}}
+        return schema | {
+            "items": self.object_schema(self.fields) if self.fields else {"type": "string"}
+        }
+
+    @staticmethod
+    def object_schema(params: Sequence[Param]) -> Json:
+        return drop_empty(
+            type="object",
+            properties={param.name: param.schema() for param in params if not param.cli_only},
+            required=[param.name for param in params if param.required],
+        )
 
     def checked(self, value: Any) -> Any:
         """Return a value as the function gets it, or raise an error that says what is wrong."""
@@ -18416,7 +18511,7 @@ class Param:
         if isinstance(value, list):
             return self.checked_items(value)
         if isinstance(value, dict) and self.fields:
-            return checked_arguments(self.fields, value)
+            return self.check_all(self.fields, value)
         if isinstance(value, dict):
             return self.checked_json(value)
         if isinstance(value, str):
@@ -18424,6 +18519,19 @@ class Param:
         if self.kind != "boolean" and not 0 <= value < 1e9:
             raise bad_argument(f"{self.name} must be from 0 to 999,999,999.")
         return value
+
+    @staticmethod
+    def check_all(params: Sequence[Param], given: Mapping[str, Any]) -> Json:
+        """Return the known arguments that were given. Null and empty text count as not given."""
+        found = {}
+        for param in params:
+            value = given.get(param.name)
+            is_blank = isinstance(value, str) and not value.strip() and not param.may_be_blank
+            if param.required and (value is None or value == [] or is_blank):
+                raise bad_argument(f"{param.name} is required, and cannot be empty.")
+            if value not in (None, ""):
+                found[param.dest or param.name] = param.checked(value)
+        return found
 
     def checked_text(self, text: str) -> str:
         if len(text) > self.limit:
@@ -18448,27 +18556,6 @@ class Param:
         kind = "object" if self.fields else "string"
         item = Param(f"each of {self.name}", kind=kind, limit=self.limit, fields=self.fields)
         return [item.checked(one) for one in items]
-
-
-def object_schema(params: Sequence[Param]) -> Json:
-    return drop_empty(
-        type="object",
-        properties={param.name: param.schema() for param in params if not param.cli_only},
-        required=[param.name for param in params if param.required],
-    )
-
-
-def checked_arguments(params: Sequence[Param], given: Mapping[str, Any]) -> Json:
-    """Return the known arguments that were given. Null and empty text count as not given."""
-    found = {}
-    for param in params:
-        value = given.get(param.name)
-        is_blank = isinstance(value, str) and not value.strip() and not param.may_be_blank
-        if param.required and (value is None or value == [] or is_blank):
-            raise bad_argument(f"{param.name} is required, and cannot be empty.")
-        if value not in (None, ""):
-            found[param.dest or param.name] = param.checked(value)
-    return found
 
 
 # Every tool takes it. Errors say when it is needed, which spares a description in each.
@@ -18540,7 +18627,7 @@ class Operation:
         return {
             "name": self.tool,
             "description": self.description,
-            "inputSchema": object_schema([*self.params, REPO_PATH]),
+            "inputSchema": Param.object_schema([*self.params, REPO_PATH]),
             "annotations": {
                 "readOnlyHint": self.effect == "reads",
                 "idempotentHint": self.effect == "reads",
@@ -18551,9 +18638,9 @@ class Operation:
 
     def perform(self, call: Call, given: Mapping[str, Any]) -> Json:
         """Check a call's arguments and permissions, carry it out, and return its result."""
-        arguments = checked_arguments(self.params, given)
+        arguments = Param.check_all(self.params, given)
         if self.effect == "acts":
-            delegation_depth(call)
+            call.jobs.depth_for_caller()
         if self.workers_cannot:
             call.deny_workers(self.workers_cannot)
         if self.needs_project:
@@ -18571,13 +18658,13 @@ class Operation:
     def run(self, call: Call, arguments: Json) -> Json:
         """Call its function: a second time, if that finds the archive damaged."""
         try:
-            salvage_archives(call)
+            Salvage.run_all(call)
             return self.function(call, **arguments)
         except AcmError as error:
             if error.code != "index_corrupt":
                 raise
         call.store.refresh()
-        salvage_archives(call)
+        Salvage.run_all(call)
         return self.function(call, **arguments)
 
 
@@ -18728,7 +18815,7 @@ def note_add(
         else:
             citations = CitationFinder(call).last_words()
     note = call.notes.add(draft, olds, citations)
-    publish_notes(call)
+    SharedFile.publish_both(call)
     return drop_empty(
         id=note.id,
         check=[other.view(400) for other in Contradictions(call).of(note)],
@@ -18780,7 +18867,7 @@ def note_mark(call: Call, id: str, mark: str, reason: str = "") -> Json:
             confirmation = Entry.confirmation(note.id, call.caller.agent, files)
     else:
         call.notes.vote(note, mark, reason)
-    publish_notes(call, confirmation)
+    SharedFile.publish_both(call, confirmation)
     return {"id": note.id}
 
 
@@ -18915,6 +19002,18 @@ class Reference:
         name, *numbers = parts.groups()
         return cls(name, *(int(number or 0) for number in numbers))
 
+    def page(self, whole: Json, problems: Sequence[str]) -> Json:
+        """Return as much of a thing's text as fits. Its other keys come with the first page."""
+        name = self.name
+        offset = self.offset
+        text = redact(whole.get("text", ""))
+        details = {"id": name}
+        if not offset:
+            details = fit_result(without(whole, "text"), RESULT_BYTES // 2 if text else PAGE_BYTES)
+        page = prefix_within(text[offset:], RESULT_BYTES - json_size([details, problems]) - 100)
+        end = offset + len(page)
+        return details | drop_empty(text=page, next=f"{name}@{end}" if end < len(text) else "")
+
 
 @operation(
     required("id", "A note, job, record or thread id; CHAT#12; CHAT#10-40; or a `next`."),
@@ -18933,21 +19032,8 @@ def read(call: Call, id: str) -> Json:
     if name == "notes":
         return Opener(call).notes(max(reference.first, 1))
     if whole := Opener(call).whole(name):
-        return page_of(whole, reference, call.problems)
+        return reference.page(whole, call.problems)
     return MessagePage(call, call.chats.named(name), reference).result()
-
-
-def page_of(whole: Json, reference: Reference, problems: Sequence[str]) -> Json:
-    """Return as much of a thing's text as fits. Its other keys come with the first page."""
-    name = reference.name
-    offset = reference.offset
-    text = redact(whole.get("text", ""))
-    details = {"id": name}
-    if not offset:
-        details = fit_result(without(whole, "text"), RESULT_BYTES // 2 if text else PAGE_BYTES)
-    page = prefix_within(text[offset:], RESULT_BYTES - json_size([details, problems]) - 100)
-    end = offset + len(page)
-    return details | drop_empty(text=page, next=f"{name}@{end}" if end < len(text) else "")
 
 
 class Opener:
@@ -19020,7 +19106,7 @@ class Opener:
         thread = self.call.threads.find(thread_id)
         entries = TimelineView(self.call).latest(5000, thread.id)
         lines = (" ".join(entry.values()) for entry in entries)
-        return thread_view(self.call, thread) | {"text": "\n".join(lines)}
+        return ThreadView(self.call).of(thread) | {"text": "\n".join(lines)}
 
     def situation(self) -> Json:
         """Return the whole of the lists that `context` gives, an item to a line."""
@@ -19284,7 +19370,7 @@ def show_resume(result: Json) -> list[str]:
     if "saved" in result:
         name = os.path.basename(result["saved"])
         saved = f"Saved. On the other machine: acm resume --from {name}"
-        return [printable(line) for line in non_empty(saved, left_behind(result))]
+        return [printable(line) for line in non_empty(saved, HandoffFile.left_behind(result))]
     return [printable(Briefing(result).text())]
 
 
@@ -19508,7 +19594,7 @@ def task_from(call: Call, given: Json) -> Task:
     if not re.fullmatch(r"\w[^\s\0]*|", task.model):
         raise bad_argument("model must be a model's name, such as opus or provider/model.")
     tools = tool_names("reads", "writes")
-    if delegation_depth(call) < int(call.store.settings.chosen("max_depth")):
+    if call.jobs.depth_for_caller() < int(call.store.settings.chosen("max_depth")):
         tools = tool_names("reads", "writes", "acts")
     for_worker = Delegation(call).for_worker
     fallback = flattened(names.split(",") for names in task.fallback)
@@ -19661,7 +19747,7 @@ def status(call: Call, chat: str = "") -> Json:
         held.append(hold.view() | drop_empty(worktree=elsewhere))
     return drop_empty(
         project=call.checkout.root,
-        thread=thread_view(call, call.threads.of(key) if key else None),
+        thread=ThreadView(call).of(call.threads.of(key) if key else None),
         jobs=jobs,
         held=held,
     )
@@ -19701,6 +19787,35 @@ class Watcher:
                 return drop_empty(state=job.state, error=job.report.error, next=job.advice)
             time.sleep(0.2)
 
+    @staticmethod
+    def screenful(result: Json) -> list[str]:
+        """Return an overview in lines that fit the terminal. The timeline gives way first."""
+        import shutil
+
+        columns, rows = shutil.get_terminal_size()
+        result = result | {"project": cut_to(result["project"], columns - len("Project:  "))}
+        for key in ("timeline", "chats", "held", "jobs"):
+            if key in result:
+                excess = max(len(show_fields(result)) - rows + 1, 0)
+                kept = max(len(result[key]) - excess, 2)
+                if key == "chats":
+                    result[key] = result[key][:kept]
+                else:
+                    result[key] = result[key][-kept:]
+        return show_fields(result)[: rows - 1]
+
+    @staticmethod
+    def redraw(lines: Sequence[str]) -> None:
+        """Print lines over the last ones on a terminal, or else after them."""
+        if sys.stdout.isatty():
+            to_top = "\x1b[H"
+            clear_line = "\x1b[2K"
+            clear_below = "\x1b[J"
+            screen = "".join(f"{clear_line}{line}\n" for line in lines)
+            print(to_top + screen, end=clear_below, flush=True)
+        else:
+            print("\n".join(lines), end="\n\n", flush=True)
+
 
 @operation(command=NO_COMMAND, effect="reads", needs_project=False)
 def where_it_stands(call: Call) -> Json:
@@ -19715,35 +19830,6 @@ def where_it_stands(call: Call) -> Json:
     if result.keys() == {"project"}:
         result["next"] = "No chats, jobs or notes here yet. Start an agent in this folder."
     return result
-
-
-def screenful(result: Json) -> list[str]:
-    """Return an overview in lines that fit the terminal. The timeline gives way first."""
-    import shutil
-
-    columns, rows = shutil.get_terminal_size()
-    result = result | {"project": cut_to(result["project"], columns - len("Project:  "))}
-    for key in ("timeline", "chats", "held", "jobs"):
-        if key in result:
-            excess = max(len(show_fields(result)) - rows + 1, 0)
-            kept = max(len(result[key]) - excess, 2)
-            if key == "chats":
-                result[key] = result[key][:kept]
-            else:
-                result[key] = result[key][-kept:]
-    return show_fields(result)[: rows - 1]
-
-
-def redraw(lines: Sequence[str]) -> None:
-    """Print lines over the last ones on a terminal, or else after them."""
-    if sys.stdout.isatty():
-        to_top = "\x1b[H"
-        clear_line = "\x1b[2K"
-        clear_below = "\x1b[J"
-        screen = "".join(f"{clear_line}{line}\n" for line in lines)
-        print(to_top + screen, end=clear_below, flush=True)
-    else:
-        print("\n".join(lines), end="\n\n", flush=True)
 
 
 # ---- Upkeep --------------------------------------------------------------------------------------
@@ -19787,7 +19873,7 @@ def tidy(call: Call, agent: str = "", seconds: float | None = None) -> Json:
         return tidy_with(call, runner_named(agent).agent, seconds)
     tidier = Tidier(call)
     merged = call.notes.merge_duplicates()
-    publish_notes(call)
+    SharedFile.publish_both(call)
     Eraser(call).enforce_settings(call.chats.find())
     return drop_empty(
         merged=[{"id": note, "into": keeper} for note, keeper in merged.items()],
@@ -19834,7 +19920,7 @@ def review(call: Call, id: str = "", decision: str = "") -> Json:
         raise AcmError("not_found", problem, "`acm review` lists them.")
     if id and decision:
         added = call.proposals.decide(proposals[0], decision)
-        publish_notes(call)
+        SharedFile.publish_both(call)
         return drop_empty(id=id, decision=f"{decision}ed", note=added and added.id)
     if not proposals:
         return {"next": "Nothing is waiting."}
@@ -19842,39 +19928,6 @@ def review(call: Call, id: str = "", decision: str = "") -> Json:
         "proposals": [proposal.view(call) for proposal in proposals],
         "next": "acm review ID accept, or acm review ID reject",
     }
-
-
-def agent_list(values: Sequence[str]) -> str:
-    """Return agents' names, however they were typed, with commas between them."""
-    names = flattened(value.split(",") for value in values)
-    return ",".join(unique(agent_named(name).name for name in names if name.strip()))
-
-
-def worker_list(values: Sequence[str]) -> str:
-    names = agent_list(values).split(",")
-    return ",".join(runner_named(name).agent.name for name in names)
-
-
-def distiller_name(values: Sequence[str]) -> str:
-    runner = runner_named(" ".join(values))
-    if not runner.can_read_only:
-        raise bad_argument(f"{runner.agent.title} has no read-only mode, which tidying needs.")
-    return runner.agent.name
-
-
-def folder_list(values: Sequence[str]) -> str:
-    return "\n".join(map(typed_path, values))
-
-
-def one_matching(pattern: str, wanted: str) -> Callable[[Sequence[str]], str]:
-    """Return a function that takes a single value of some form. `wanted` says which, in words."""
-
-    def parse(values: Sequence[str]) -> str:
-        if not re.fullmatch(pattern, " ".join(values), re.ASCII):
-            raise bad_argument(f"That setting takes {wanted}.")
-        return values[0]
-
-    return parse
 
 
 class ConfigKey:
@@ -19892,32 +19945,70 @@ class ConfigKey:
         self.has_off = has_off  # "off" and "none" unset it
         self.erases = erases  # what it does not allow goes at once
 
+    @staticmethod
+    def agent_list(values: Sequence[str]) -> str:
+        """Return agents' names, however they were typed, with commas between them."""
+        names = flattened(value.split(",") for value in values)
+        return ",".join(unique(agent_named(name).name for name in names if name.strip()))
+
+    @classmethod
+    def worker_list(cls, values: Sequence[str]) -> str:
+        names = cls.agent_list(values).split(",")
+        return ",".join(runner_named(name).agent.name for name in names)
+
+    @staticmethod
+    def distiller_name(values: Sequence[str]) -> str:
+        runner = runner_named(" ".join(values))
+        if not runner.can_read_only:
+            raise bad_argument(f"{runner.agent.title} has no read-only mode, which tidying needs.")
+        return runner.agent.name
+
+    @staticmethod
+    def folder_list(values: Sequence[str]) -> str:
+        return "\n".join(map(typed_path, values))
+
+    @staticmethod
+    def one_matching(pattern: str, wanted: str) -> Callable[[Sequence[str]], str]:
+        """Return a function that takes a single value of some form, which `wanted` names."""
+
+        def parse(values: Sequence[str]) -> str:
+            if not re.fullmatch(pattern, " ".join(values), re.ASCII):
+                raise bad_argument(f"That setting takes {wanted}.")
+            return values[0]
+
+        return parse
+
 
 CONFIG = {
     "fallback": ConfigKey(
-        "agents that take over a job at a usage limit", worker_list, has_off=True
+        "agents that take over a job at a usage limit", ConfigKey.worker_list, has_off=True
     ),
     "max_jobs": ConfigKey(
-        "jobs that run at once", one_matching(r"[1-9]\d?", "a number from 1 to 99")
+        "jobs that run at once", ConfigKey.one_matching(r"[1-9]\d?", "a number from 1 to 99")
     ),
     "max_depth": ConfigKey(
-        "above 1, workers may delegate too", one_matching("[1-4]", "a number from 1 to 4")
+        "above 1, workers may delegate too", ConfigKey.one_matching("[1-4]", "a number from 1 to 4")
     ),
     "minutes": ConfigKey(
-        "a job's time limit", one_matching(r"(?=.*[1-9])\d{1,5}(\.\d+)?", "a number of minutes")
+        "a job's time limit",
+        ConfigKey.one_matching(r"(?=.*[1-9])\d{1,5}(\.\d+)?", "a number of minutes"),
     ),
     "panes": ConfigKey(
         "auto (herdr if installed), herdr, tmux or off",
-        one_matching("auto|herdr|tmux|off", "auto, herdr, tmux or off"),
+        ConfigKey.one_matching("auto|herdr|tmux|off", "auto, herdr, tmux or off"),
     ),
-    "distil": ConfigKey("the agent that distils a chat when it ends", distiller_name, has_off=True),
-    "exclude": ConfigKey("folders whose chats are never read", folder_list, erases=True),
+    "distil": ConfigKey(
+        "the agent that distils a chat when it ends", ConfigKey.distiller_name, has_off=True
+    ),
+    "exclude": ConfigKey("folders whose chats are never read", ConfigKey.folder_list, erases=True),
     "keep_days": ConfigKey(
         "how long copies of chats are kept",
-        one_matching(r"[1-9]\d{0,4}", "a number of days"),
+        ConfigKey.one_matching(r"[1-9]\d{0,4}", "a number of days"),
         erases=True,
     ),
-    "agents": ConfigKey("the only agents that this project's chats may go to", agent_list),
+    "agents": ConfigKey(
+        "the only agents that this project's chats may go to", ConfigKey.agent_list
+    ),
 }
 
 
@@ -20040,7 +20131,7 @@ def import_file(call: Call, file: str = "") -> Json:
     elif not OldStore.try_to_import(call, path):
         chats = backups.add(path)
     if not call.has_no_project:
-        publish_notes(call)
+        SharedFile.publish_both(call)
     after = backups.own_ids()
     gained = {table: len(ids) - len(before[table]) for table, ids in after.items()}
     return gained | {"chats": chats}
@@ -20210,11 +20301,11 @@ def watch(call: Call, job: str = "") -> Json:
         afresh = Call(call.store, call.folder, call.caller, is_chosen=not call.has_no_project)
         result = Watcher(afresh).overview()
         if sys.stdout.isatty():
-            lines = screenful(result)
+            lines = Watcher.screenful(result)
         else:
             lines = show_fields(result)
         if lines != shown:
-            redraw(lines)
+            Watcher.redraw(lines)
             shown = lines
         time.sleep(1)
 
@@ -20243,6 +20334,29 @@ class Options:
         self.harness = harness
         self.json = json
 
+    @classmethod
+    def split(cls, arguments: Sequence[str]) -> tuple[Options, list[str]]:
+        """Return the flags that any command takes, and the other arguments.
+
+        It is done by hand, since argparse would take longer to load than a hook takes to run.
+        """
+        options: Json = {}
+        rest = []
+        remaining = iter(arguments)
+        for argument in remaining:
+            flag, equals, value = argument.partition("=")
+            if argument == "--":
+                rest += [argument, *remaining]
+            elif argument == "--json":
+                options["json"] = True
+            elif flag in ("--home", "--profile", "--repo", "--harness"):
+                options[flag[2:]] = value if equals else next(remaining, "")
+                if not options[flag[2:]]:
+                    raise AcmError("usage", f"{flag} needs a value.")
+            else:
+                rest.append(argument)
+        return cls(**options), rest
+
     def store(self) -> Store:
         """Return the store that the flags name, or else the environment."""
         home = os.environ.get("ACM_HOME", "")
@@ -20254,7 +20368,7 @@ class Options:
     def workers_store(self) -> Store:
         """Return the same, unless a worker has lost its environment, as Cursor's do: its job's."""
         store = self.store()
-        inherited = employment().store
+        inherited = Employment.current().store
         if inherited and store.home in (inherited.home, Store().home):
             return Store(inherited.home, inherited.profile)
         return store
@@ -20264,6 +20378,18 @@ class Options:
             return os.path.abspath(os.path.expanduser(self.repo))
         except FileNotFoundError:  # the working folder has been deleted
             return os.environ.get("PWD") or os.path.abspath(os.sep)
+
+    def shell_caller(self) -> Caller:
+        """Return the agent whose shell this is, or "cli" for a person's.
+
+        An agent's marks reach the agents that it starts, so with several it cannot be told.
+        """
+        marked = [agent.name for agent in AGENTS.values() if agent.has_marked_shell()]
+        name = caller_name(self.harness)
+        if not name:
+            name = marked[0] if len(marked) == 1 else "cli"
+        chat_id = AGENTS[name].shell_chat() if name in AGENTS else ""
+        return Caller(ChatKey.of(name, well_formed(chat_id) or SHELL_CHAT), may_be=marked)
 
 
 def caller_name(given: str) -> str:
@@ -20650,7 +20776,7 @@ class Server(Protocol):
         """Return the call for a request: its folder, its chat, and any job that it works on."""
         store.refresh()
         agent = self.client_agent(request.client)
-        given = checked_arguments([REPO_PATH], arguments).get("repo_path", "")
+        given = Param.check_all([REPO_PATH], arguments).get("repo_path", "")
         if given:
             folder = typed_path(given, self.options.folder())
         else:
@@ -20739,6 +20865,63 @@ class Server(Protocol):
 HOOK_PATIENCE = 1.2  # seconds that a hook may spend on locks, in all
 
 
+class Hook:
+    """One run of a hook."""
+
+    def __init__(self, options: Options, agent: Agent, event: str) -> None:
+        self.options = options
+        self.agent = agent
+        self.event = event  # by acm's name for it
+
+    def reply(self, hook: HookCall) -> Json:
+        """Return what the agent is told; nothing if there is nothing to say."""
+        if self.event == "edit":
+            store = self.options.store()
+        else:
+            store = self.options.workers_store()
+        store.deadline = Deadline(HOOK_PATIENCE)
+        caller = Caller(ChatKey.of(self.agent.name, hook.chat or SHELL_CHAT))
+        call = Call(store, hook.folder or self.options.folder(), caller, is_chosen=False)
+        if self.event == "edit":
+            reason = EditGuard(call).refusal(hook.paths)
+            if not reason:
+                return {}
+            return self.agent.integration.hook_refusal(reason)
+        call = as_worker(call)
+        # Asking for the project records its worktrees, by which the exclusion goes.
+        if call.has_no_project or not call.project or Exclusion(store).has_folder(call.folder):
+            return {}
+        text = ""
+        if self.event == "start":
+            text = Welcome(call).text(was_compacted=hook.source == "compact")
+        elif self.event == "prompt" and Compaction(call).has_happened():
+            text = Welcome(call).text(was_compacted=True)
+        elif self.event in ("stop", "compact", "end"):
+            self.wind_down(call)
+        for problem in unique(call.problems):
+            store.log_fault(f"hook {self.event}", AcmError("problem", problem))
+        if not text:
+            return {}
+        return self.agent.integration.hook_context(self.event, text)
+
+    def wind_down(
+        self,
+        call: Call,
+    ) -> None:
+        """Do what is due when a turn stops, a chat is compacted, or it ends."""
+        index_later(call)
+        with call.db.optional(HOOK_PATIENCE):
+            if self.event == "compact":
+                Compaction(call).announce(
+                    is_certain="prompt" not in self.agent.integration.hooks.values()
+                )
+            elif self.event == "end":
+                if call.caller.chat.is_identified:
+                    call.holds.release_all_of([call.caller.chat])
+                    call.sessions.update_own(lease="")
+                Tidier(call).distil_if_due()
+
+
 def run_hook(options: Options, arguments: Sequence[str]) -> NoReturn:
     """Answer a hook, and exit. Whatever goes wrong here, the agent carries on."""
     try:
@@ -20749,7 +20932,7 @@ def run_hook(options: Options, arguments: Sequence[str]) -> NoReturn:
         # A project's hook gives way to the user's own, which would say the same.
         is_doubled = "--project" in arguments and agent.integration.has_hooks(Install())
         is_ours = payload and not is_doubled
-        if hook and is_ours and (reply := hook_reply(options, agent, event, hook)):
+        if hook and is_ours and (reply := Hook(options, agent, event).reply(hook)):
             print(to_json(reply))
     except Exception as error:
         print(f"acm hook: {printable(redact(describe_error(error)))}", file=sys.stderr)
@@ -20757,51 +20940,6 @@ def run_hook(options: Options, arguments: Sequence[str]) -> NoReturn:
             options.store().log_fault(f"hook {first_of(arguments) or ''}", error)
     sys.stdout.flush()
     os._exit(0)  # the agent is waiting, and Python's own tidying up takes a tenth of the time
-
-
-def hook_reply(options: Options, agent: Agent, event: str, hook: HookCall) -> Json:
-    """Return what an agent is told at one of acm's events; nothing if there is nothing to say."""
-    if event == "edit":
-        store = options.store()
-    else:
-        store = options.workers_store()
-    store.deadline = Deadline(HOOK_PATIENCE)
-    caller = Caller(ChatKey.of(agent.name, hook.chat or SHELL_CHAT))
-    call = Call(store, hook.folder or options.folder(), caller, is_chosen=False)
-    if event == "edit":
-        reason = EditGuard(call).refusal(hook.paths)
-        if not reason:
-            return {}
-        return agent.integration.hook_refusal(reason)
-    call = as_worker(call)
-    # Asking for the project records its worktrees, by which the exclusion goes.
-    if call.has_no_project or not call.project or Exclusion(store).has_folder(call.folder):
-        return {}
-    text = ""
-    if event == "start":
-        text = Welcome(call).text(was_compacted=hook.source == "compact")
-    elif event == "prompt" and Compaction(call).has_happened():
-        text = Welcome(call).text(was_compacted=True)
-    elif event in ("stop", "compact", "end"):
-        wind_down(call, agent, event)
-    for problem in unique(call.problems):
-        store.log_fault(f"hook {event}", AcmError("problem", problem))
-    if not text:
-        return {}
-    return agent.integration.hook_context(event, text)
-
-
-def wind_down(call: Call, agent: Agent, event: str) -> None:
-    """Do what is due when a turn stops, a chat is compacted, or it ends."""
-    index_later(call)
-    with call.db.optional(HOOK_PATIENCE):
-        if event == "compact":
-            Compaction(call).announce(is_certain="prompt" not in agent.integration.hooks.values())
-        elif event == "end":
-            if call.caller.chat.is_identified:
-                call.holds.release_all_of([call.caller.chat])
-                call.sessions.update_own(lease="")
-            Tidier(call).distil_if_due()
 
 
 # ---- The command line: parsing -------------------------------------------------------------------
@@ -20813,29 +20951,6 @@ options for every command, before or after it:
   --profile NAME   a separate memory, such as work (default: $ACM_PROFILE)
   --harness AGENT  the agent that is calling
   --json           print the result as JSON"""
-
-
-def split_options(arguments: Sequence[str]) -> tuple[Options, list[str]]:
-    """Return the flags that any command takes, and the other arguments.
-
-    It is done by hand, since argparse would take longer to load than a hook takes to run.
-    """
-    options: Json = {}
-    rest = []
-    remaining = iter(arguments)
-    for argument in remaining:
-        flag, equals, value = argument.partition("=")
-        if argument == "--":
-            rest += [argument, *remaining]
-        elif argument == "--json":
-            options["json"] = True
-        elif flag in ("--home", "--profile", "--repo", "--harness"):
-            options[flag[2:]] = value if equals else next(remaining, "")
-            if not options[flag[2:]]:
-                raise AcmError("usage", f"{flag} needs a value.")
-        else:
-            rest.append(argument)
-    return Options(**options), rest
 
 
 def json_object(text: str) -> Json:
@@ -20973,57 +21088,109 @@ class ShellFrontend(Frontend):
         return sys.stdin.readline().strip()
 
 
-def shell_caller(options: Options) -> Caller:
-    """Return the agent whose shell this is, or "cli" for a person's.
+class CommandLine:
+    """Runs the command that a person or an agent has typed."""
 
-    An agent's marks reach the agents that it starts, so with several it cannot be told.
-    """
-    marked = [agent.name for agent in AGENTS.values() if agent.has_marked_shell()]
-    name = caller_name(options.harness)
-    if not name:
-        name = marked[0] if len(marked) == 1 else "cli"
-    chat_id = AGENTS[name].shell_chat() if name in AGENTS else ""
-    return Caller(ChatKey.of(name, well_formed(chat_id) or SHELL_CHAT), may_be=marked)
+    def __init__(self, options: Options) -> None:
+        self.options = options
 
+    def dispatch(self, arguments: Sequence[str]) -> int:
+        """Run the command that the arguments name, and return the exit code."""
+        name = first_of(arguments) or NO_COMMAND
+        rest = arguments[1:]
+        if name == "help" and rest:
+            return self.dispatch([rest[0], "--help"])
+        if op := first_of(op for op in OPERATIONS if op.command == name):
+            return self.perform(op, rest)
+        if name in ("-h", "--help", "help"):
+            print(self.usage())
+        elif name == "--version":
+            print(f"acm {VERSION}")
+        elif name not in PLUMBING:
+            raise self.not_a_command(name)
+        elif PLUMBING[name].help and {"-h", "--help"} & set(rest):
+            print(f"{PLUMBING[name].help}\n\n{COMMON_FLAGS}")
+        else:
+            PLUMBING[name].run(self.options, rest)
+        return 0
 
-def run_command(options: Options, op: Operation, arguments: Sequence[str]) -> int:
-    """Perform an operation, print its result, and return the exit code."""
-    if options.json and op.refuses_json:
-        raise AcmError("usage", op.refuses_json)
-    if op.command != NO_COMMAND:
-        given = CommandParser(op).parse(arguments)
-    else:
-        given = {}
-    frontend = ShellFrontend(options, names_its_wait=SECONDS.name in given)
-    try:
-        with file_errors_explained():
-            store = options.workers_store()
-            caller = shell_caller(options)
-            call = Call(store, options.folder(), caller, frontend, is_chosen=bool(options.repo))
-            result = op.perform(as_worker(call), given)
-    finally:
-        frontend.progress("")
-    show = show_json if options.json else op.show
-    print("\n".join(show(result)) or "Nothing found.")
-    return 1 if result.get("failed") is True else 0
+    def perform(self, op: Operation, arguments: Sequence[str]) -> int:
+        """Perform an operation, print its result, and return the exit code."""
+        if self.options.json and op.refuses_json:
+            raise AcmError("usage", op.refuses_json)
+        if op.command != NO_COMMAND:
+            given = CommandParser(op).parse(arguments)
+        else:
+            given = {}
+        frontend = ShellFrontend(self.options, names_its_wait=SECONDS.name in given)
+        try:
+            with file_errors_explained():
+                store = self.options.workers_store()
+                caller = self.options.shell_caller()
+                call = Call(
+                    store,
+                    self.options.folder(),
+                    caller,
+                    frontend,
+                    is_chosen=bool(self.options.repo),
+                )
+                result = op.perform(as_worker(call), given)
+        finally:
+            frontend.progress("")
+        show = show_json if self.options.json else op.show
+        print("\n".join(show(result)) or "Nothing found.")
+        return 1 if result.get("failed") is True else 0
+
+    @classmethod
+    def usage(cls) -> str:
+        """Return the text of `acm --help`."""
+        summaries = dict.fromkeys(LISTED_FIRST, "")
+        for name, op in cls.named_commands().items():
+            first_words = re.split(r"(?<=\w)[.:] ", op.description)[0].rstrip(".")
+            summaries[name] = op.summary or first_words
+        summaries |= {
+            name: command.summary for name, command in PLUMBING.items() if command.summary
+        }
+        lines = [
+            "usage: acm [COMMAND] [OPTIONS]\n",
+            "One shared memory for coding agents. Alone, acm shows where the project stands.\n",
+            "commands (acm COMMAND --help says more):",
+            *(f"  {name:<9} {summary}" for name, summary in summaries.items()),
+            f"\n{COMMON_FLAGS}",
+            "  --version        print acm's version",
+        ]
+        return "\n".join(lines)
+
+    @classmethod
+    def not_a_command(cls, name: str) -> AcmError:
+        import difflib
+
+        near = difflib.get_close_matches(name, cls.named_commands(), n=1, cutoff=0.7)
+        guesses = [f"Did you mean `acm {command}`?" for command in near]
+        problem = f"{name[:80]!r} is not a command."
+        return AcmError("usage", problem, *guesses, "`acm --help` lists them.")
+
+    @staticmethod
+    def named_commands() -> dict[str, Operation]:
+        return {op.command: op for op in OPERATIONS if op.command not in ("", NO_COMMAND)}
 
 
 def run_server(options: Options, arguments: Sequence[str]) -> None:
     if arguments:
-        raise not_a_command(" ".join(["mcp", *arguments]))
+        raise CommandLine.not_a_command(" ".join(["mcp", *arguments]))
     Server(options).run()
 
 
 def run_supervisor(options: Options, arguments: Sequence[str]) -> None:
     """Run `acm supervise JOB`, or `acm supervise JOB --pane PROGRAM`."""
     if not arguments:
-        raise not_a_command("supervise")
+        raise CommandLine.not_a_command("supervise")
     store = Store(options.home, options.profile)
     job_id, *flags = arguments
     if first_of(flags) == "--pane":
-        supervise_in_pane(store, job_id, PANES[flags[1]])
+        Supervision(store, job_id).go_on_in_pane(PANES[flags[1]])
     else:
-        supervise_in_background(store, job_id)
+        Supervision(store, job_id).begin()
 
 
 def run_sweep(options: Options, _arguments: Sequence[str]) -> None:
@@ -21058,58 +21225,6 @@ PLUMBING = {
 LISTED_FIRST = ("setup", "doctor", "chats", "resume")
 
 
-def named_commands() -> dict[str, Operation]:
-    return {op.command: op for op in OPERATIONS if op.command not in ("", NO_COMMAND)}
-
-
-def usage() -> str:
-    """Return the text of `acm --help`."""
-    summaries = dict.fromkeys(LISTED_FIRST, "")
-    for name, op in named_commands().items():
-        first_words = re.split(r"(?<=\w)[.:] ", op.description)[0].rstrip(".")
-        summaries[name] = op.summary or first_words
-    summaries |= {name: command.summary for name, command in PLUMBING.items() if command.summary}
-    lines = [
-        "usage: acm [COMMAND] [OPTIONS]\n",
-        "One shared memory for coding agents. Alone, acm shows where the project stands.\n",
-        "commands (acm COMMAND --help says more):",
-        *(f"  {name:<9} {summary}" for name, summary in summaries.items()),
-        f"\n{COMMON_FLAGS}",
-        "  --version        print acm's version",
-    ]
-    return "\n".join(lines)
-
-
-def not_a_command(name: str) -> AcmError:
-    import difflib
-
-    near = difflib.get_close_matches(name, named_commands(), n=1, cutoff=0.7)
-    guesses = [f"Did you mean `acm {command}`?" for command in near]
-    problem = f"{name[:80]!r} is not a command."
-    return AcmError("usage", problem, *guesses, "`acm --help` lists them.")
-
-
-def dispatch(options: Options, arguments: Sequence[str]) -> int:
-    """Run the command that the arguments name, and return the exit code."""
-    name = first_of(arguments) or NO_COMMAND
-    rest = arguments[1:]
-    if name == "help" and rest:
-        return dispatch(options, [rest[0], "--help"])
-    if op := first_of(op for op in OPERATIONS if op.command == name):
-        return run_command(options, op, rest)
-    if name in ("-h", "--help", "help"):
-        print(usage())
-    elif name == "--version":
-        print(f"acm {VERSION}")
-    elif name not in PLUMBING:
-        raise not_a_command(name)
-    elif PLUMBING[name].help and {"-h", "--help"} & set(rest):
-        print(f"{PLUMBING[name].help}\n\n{COMMON_FLAGS}")
-    else:
-        PLUMBING[name].run(options, rest)
-    return 0
-
-
 def is_discarded(stream: IO[str]) -> bool:
     """Return whether what is written to a stream goes nowhere, as in a detached process."""
     with suppress(OSError, ValueError):
@@ -21126,7 +21241,7 @@ def report_failure(error: Exception, arguments: Sequence[str]) -> int:
         failure = AcmError("internal", message)
     if arguments and is_discarded(sys.stderr):
         with suppress(AcmError):
-            options, _ = split_options(arguments)
+            options, _ = Options.split(arguments)
             options.store().log_fault(arguments[0], error)
     if "--json" in arguments:
         print(*show_json({"error": failure.code, "message": redact(message)}))
@@ -21153,7 +21268,8 @@ def main(arguments: Sequence[str]) -> int:
     use_utf8(arguments)
     try:
         try:
-            return dispatch(*split_options(arguments))
+            options, rest = Options.split(arguments)
+            return CommandLine(options).dispatch(rest)
         except BrokenPipeError:
             raise
         except Exception as error:

@@ -164,7 +164,7 @@ def test_windows_detaches_with_a_new_group_and_no_window(acm, project, home, sta
 def evaluate(acm, code):
     """What some code prints, with acm's functions for processes at hand, and no /proc."""
     opening = f"{NO_PROC}import runpy, subprocess, sys\nacm = runpy.run_path({str(acm.script)!r})\n"
-    opening += f"processes, ancestors, end_processes = map(acm.get, {inner.PROCESSES!r})\n"
+    opening += inner.PROCESSES
     return subprocess.check_output([sys.executable, "-I", "-c", opening + code], timeout=60)
 
 

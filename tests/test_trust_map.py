@@ -30,7 +30,7 @@ PRIMITIVES = {
 # These use one for an end of their own, which the map gives once: git and ps are run, a database is
 # opened to be read, and a draft or a dead lease is removed.
 SELF_CONTAINED = {
-    "runs": {"Git.run", "ps_rows"},
+    "runs": {"Git.run", "Process.ps_rows"},
     "writes": {"connect_unchecked", "exclusive_lock"},
     "deletes": {"write_atomic", "is_leased"},
 }

@@ -8,8 +8,12 @@ import importlib.util
 
 from .cli import ACM
 
-# For a test that runs acm's functions in a process of their own.
-PROCESSES = ("list_processes", "ancestors", "end_processes")
+# For a test that runs acm's functions in a process of their own, where `acm` holds its names.
+PROCESSES = """\
+processes = acm["Process"].living
+ancestors = acm["Process"].ancestors
+end_processes = acm["end_processes"]
+"""
 
 
 class Refused(Exception):
@@ -47,9 +51,9 @@ def text_functions():
         "redact": redact,
         "words": acm().split_words,
         "printable": acm().printable,
-        "sentences": lambda text: list(acm().sentences(text)),
+        "sentences": lambda text: list(acm().Sentence.all_in(text)),
         "CONTEXT.md": read_entries,
-        "command": lambda text: stored(acm().command_event(text, 0, 1, text)),
+        "command": lambda text: stored(acm().Event.command(text, 0, 1, text)),
     }
 
 
@@ -62,7 +66,7 @@ def entry(note_id, text, agent, at, section, files):
 
 
 def read_entries(text):
-    return acm().parse_context(text, 0)
+    return acm().ContextParser(0).entries(text)
 
 
 # Settings files
