@@ -47,9 +47,12 @@ Glossary
     helper        an agent's own sub-agent; an errand is what it was sent to do
     archive       acm's redacted, searchable copy of the chats; a copy is one chat's part of it
     project       a git repository with its worktrees and clones; outside git, a folder
+    alias         what a project is known by: a path, an origin, or a mark of one of its clones
     tree          the path of one of a project's worktrees; the project's root is its main worktree
     session       what acm knows of a chat that has called it
-    thread        one piece of work, which may pass through several chats
+    thread        one piece of work, which may pass through several chats.
+                  Its timeline lists what happened in it.
+    hook          a command that an agent runs by itself, as when a chat starts or before an edit
     hold          a chat's claim on a file, which makes the edit hook refuse other chats
     note          a saved fact. One whose tier is short is shown for a week, a long one until it is
                   ended: replaced or retracted. A global one holds in every project. One is stale
@@ -57,7 +60,7 @@ Glossary
     entry         a note as it stands in a CONTEXT.md, the file through which git carries notes
     record        a line of the user's activity log, in which agents note what they have done
     document      a note, a record or a job, as a search sees it
-    handoff       what the next agent needs in order to go on from a chat
+    handoff       what the next agent needs in order to go on from a chat; in Markdown, a briefing
     job           a task delegated to another agent; its worker is the run of that agent, and its
                   supervisor the acm process that sees it through
     brief         what a worker is told; the evidence is what it really changed and ran
@@ -93,7 +96,8 @@ record, delegate, delegate_wait and job. None of them erases memory or changes a
 
 It reads the project's files, the table of processes, the agents' settings, and the agents' chats.
 It looks at every chat on the machine as far as it must in order to tell whose project that is.
-It copies the chats of each project in which it is used, and all of them only for --all.
+It copies the chats of each project in which it is used, and all of them only for `acm index --all`
+and `acm search --all`. Until the user says otherwise, every agent may see every project's chats.
 A CONTEXT.md that came with a repository is put into no prompt unasked, until `acm share`.
 
 It runs:
@@ -102,12 +106,13 @@ It runs:
   - an agent, for `acm resume --in` (`become_agent`) or as a job's worker (`Worker.start`, after
     `OpenCodeRunner.major_version`). Models start and merge jobs with the tools delegate and job.
     Setup has the agent ask the user before either, unless it is given --trust-delegate.
-    Nobody is there to approve a worker's steps, so unless the job is read-only it runs in its
-    agent's own automatic mode (each runner's arguments say which). It keeps that agent's sandbox
-    and checks, and acm answers none of its prompts. There are two exceptions, without which a
-    worker cannot open the folder: Gemini CLI is told to trust it (--skip-trust), and so is Cursor
-    (--trust --approve-mcps). They then follow that folder's own settings, and Cursor starts any
-    MCP server that those name.
+    A worker gets the caller's environment. It works in the caller's folder, unless the job asks
+    for a worktree, which gets copies of the user's untracked files too.
+    Unless the job is read-only, a worker runs in the mode in which its agent edits files unasked.
+    The agent's sandbox and checks stay on, and acm answers none of its prompts. There are two
+    exceptions, without which a worker cannot open the folder: Gemini CLI is told to trust it
+    (--skip-trust), and so is Cursor (--trust --approve-mcps). They then follow that folder's own
+    settings, and Cursor starts any MCP server that those name.
   - acm itself, in the background: `Delegation.start_supervisor`, `ProcessGuard.__init__`,
     `index_later`. After `acm config distil AGENT`, a chat's end starts a tidying job, which spends
     that agent's tokens, at most once an hour: `Tidier.distil_if_due`. If the locale is not UTF-8,
@@ -117,19 +122,22 @@ It runs:
     command that the user's own settings have for acm (`Doctor.server`).
   - ps, or on Windows taskkill. It ends only the processes of its own jobs: `ProcessGuard.close`,
     `Jobs.end_abandoned`.
-  - a shell only to start acm or herdr. No text of a model's goes through one.
+  - a shell only to detach acm or herdr from the caller, and to start acm in a pane. In a job's
+    worktree, git also runs one for the filter that keeps untracked files out of commits.
+    No text of a model's goes through one.
 
 It writes:
   - the agents' settings, for `acm setup` (`SetupJournal`): its MCP server, its hooks, rules that
     allow all its tools but delegate and job, and instructions for Copilot and Cursor. Other bytes
-    and symlinks stay, each file is backed up first, and --dry-run shows every change.
+    stay unchanged, each file is backed up first, and --dry-run lists every file and change.
   - after `acm share`, CONTEXT.md, .gitignore and .gitattributes in the project's .context folder;
     with --global, ~/.config/context/CONTEXT.md: `SharedFile`, `ContextLock`.
     A restore brings back a CONTEXT.md that is missing: `Backups.restore_context_files`.
   - the user's working files, only to merge a job: `Merge`. A worker edits them by itself.
   - in the repository's .git, for a job with a worktree: commits, the branch acm/JOB, and git's
-    entry for the worktree. The user's own branches and index stay. `working_state`, `Worktree`.
-    If there are untracked files, .git/config names settings for that worktree: `CommitGuard`.
+    entry for the worktree: `working_state`, `Worktree`. The user's branches and index stay as they
+    are. If there are untracked files, .git/config gets an entry that keeps them out of that
+    worktree's commits, and goes with it: `CommitGuard`.
   - the file that the user names, for a backup or a handoff: `BackupWriter`, `resume_command`.
   - this file's bytecode, in ~/.cache/acm.
   - private, short-lived copies of an index or a database, in the temporary folder: `check_out`,
@@ -149,20 +157,20 @@ It deletes:
   - for `acm setup --remove`, the files that setup made, and the bytecode: `SetupJournal.remove`,
     `Setup.remove_bytecode`.
   - notes, records, jobs, threads and copies of chats, only for `acm forget`, `acm restore`, and the
-    settings exclude and keep_days; else they stay for ever. Their logs go too: `Eraser.wipe`.
-    A restore first saves what it replaces.
+    settings exclude and keep_days. The jobs' logs that name them go too: `Eraser.wipe`.
+    Otherwise they stay for ever, and a restore first saves what it replaces.
   - jobs' logs that are a month old, in `acm tidy`: `Tidier.clear_old_files`.
-  - its own locks and temporary files: `ContextLock`, `Server.stop`,
-    `Turn.release`, `Jobs.end_abandoned`, `Supervisor.save_outcome`, `EnvironmentPipe.start_pane`,
-    `Merges`, `copy_files`, `BackupWriter.save`.
+  - its own locks and temporary files: `ContextLock`, `Server.stop`, `Turn.release`, `Merges`,
+    `Jobs.end_abandoned`, `Supervisor.save_outcome`, `EnvironmentPipe.start_pane`, `copy_files`,
+    `BackupWriter.save`.
   - never an agent's own transcripts, which it does not change either.
 
 It sends:
   - what it tells an agent, which passes that to its model's vendor. So one agent's chats can reach
-    another's vendor. A tool is about the agent's own project, but a model can name any other folder
-    (repo_path) without the user being asked; only a job's worker cannot. `acm config agents` says
-    which agents may see a project's chats, and `acm config exclude` which folders none may.
-    Until those are set, every agent may see every project's.
+    another's vendor. A tool reads the agent's own project, unless the model names another folder
+    (repo_path), for which the user is not asked. A job's worker is held to its own project.
+    `acm config agents` says which agents may see a project's chats, and `acm config exclude` which
+    folders' chats none may see.
   - nothing by itself: it imports no module for networks, and has git neither fetch nor push.
 
 It redacts:
@@ -717,7 +725,8 @@ class SecretFinder:
     def clues(only_ascii: bool, only_names: bool) -> list[tuple[str, bool]]:
         """Return the clue words, each with whether it speaks of a password.
 
-        `only_names` leaves those with which the name in `password = "hunter"` can begin.
+        The flags spare a search for those that cannot matter. With `only_names`, of the ASCII
+        words only those are kept that can be the name in `password = "hunter"`.
         """
         passwords = PASSWORD_CLUES.split()
         clues = [clue for clue in passwords + KEY_CLUES.split() if clue.isascii() or not only_ascii]
@@ -1710,8 +1719,8 @@ class Process:
         return processes
 
     @classmethod
-    def births_of(cls, pid: int) -> dict[int, str]:
-        """Return one process as `end_processes` takes it; nothing if it cannot be seen."""
+    def identify(cls, pid: int) -> dict[int, str]:
+        """Return {pid: birth} for one process; nothing if it cannot be seen."""
         return {process.pid: process.birth for process in cls.living(pid)}
 
     @classmethod
@@ -1737,9 +1746,9 @@ class Process:
 
     @classmethod
     def family_of(cls, known: Mapping[int, str]) -> dict[int, str]:
-        """Return those of the known processes that live, with their descendants and their groups.
+        """Return the known processes that live, their descendants, and the groups that they lead.
 
-        Both are given as each process's birth, by its pid.
+        `known` and the result both give each process's birth, by its pid.
         """
         living = cls.living()
         family: dict[int, str] = {}
@@ -2841,6 +2850,13 @@ LOOKING_TOOL = r"(?i)(?<![a-z])(?:get|list|read|find|view|query|snapshot|screens
 # A line in which a test runner or a compiler says what failed: "FAIL: test_a", "2 errors".
 VERDICT = r"(?m)^(?:[- ]{0,8}FAIL|.{0,80}?\b[1-9]\d{0,5} (?:fail|errors?\b)).{0,120}$"
 
+APPROVED = "approved"
+REFUSED = "refused"
+NO_RESULT = "started, but no result was recorded"
+SUB_AGENT = "sub-agent"
+ABANDONED = 900_000_001  # the first position of the events that a chat has lost, as to a rewind
+ANSWER = "answer"  # marks what the user said in an agent's dialog: a question, or a refusal
+
 
 class Event(NamedTuple):
     """One thing that was said or done in a chat. Its kind is from SAID or DONE."""
@@ -2849,10 +2865,10 @@ class Event(NamedTuple):
     text: str  # the words, the command line, the path, or a to-do list of "[x] …" and "[ ] …"
     at: float = 0
     code: int | None = None  # a command's exit code
-    # The end of a command's output, a report's author, what came of a proposal or an attempt, the
-    # chat that a brief hands over, or for the user's words in a dialog ANSWER.
+    # By kind. command, call: its output. proposal, attempt: what came of it. report: its author.
+    # brief: the chat that it hands over. user: ANSWER, if it was said in a dialog.
     detail: str = ""
-    n: int = 0  # its position in the chat, from 1
+    n: int = 0  # its position in the chat, from 1; from ABANDONED on, if the chat has lost it
     folder: str = ""  # where a command ran, until `Chat.placed` has made that part of its text
 
     @property
@@ -2873,7 +2889,10 @@ class Event(NamedTuple):
         return self.kind == "brief" and bool(self.detail)
 
     def role(self) -> str:
-        """Return who speaks in an event, or for an action its kind."""
+        """Return the role that tools show: for an action its kind, and else who speaks.
+
+        What neither the user nor the agent said is shown as "summary".
+        """
         if self.kind in ("brief", "report"):
             return "summary"
         if self.kind in ("proposal", "errand"):
@@ -2895,7 +2914,7 @@ class Event(NamedTuple):
         return {}
 
     def full_text(self) -> str:
-        """Return an event's text, with whatever came of it."""
+        """Return an event's text, and for an action its exit code and output too."""
         if self.kind not in DONE:
             return self.text
         exit_line = f"(exit {self.code})" if self.code else ""
@@ -3000,14 +3019,6 @@ class Event(NamedTuple):
         if not words:
             return []
         return [cls("assistant", question, at), cls.dialog(words, at)]
-
-
-APPROVED = "approved"
-REFUSED = "refused"
-NO_RESULT = "started, but no result was recorded"
-SUB_AGENT = "sub-agent"
-ABANDONED = 900_000_001  # the first position of the events that a chat has lost, as to a rewind
-ANSWER = "answer"  # marks what the user said in an agent's dialog: a question, or a refusal
 
 
 class TurnEnded:
@@ -4328,7 +4339,10 @@ class CodexParser:
         return command._replace(detail=f"{command.detail}\n(It was still running.)".lstrip())
 
     def command_with_output(self, command: str, output: str, at: float) -> Event:
-        """Return a command's event. Its output is JSON, or text under a heading of Codex's."""
+        """Return a command's event. Its output is JSON, or text under a heading of Codex's.
+
+        The heading has lines such as "Exit code: 2", and ends in "Output:" if any follows.
+        """
         if result := parse_object(output):
             code = get_int(result, "metadata", "exit_code")
             return Event.command(command, at, code, get_str(result, "output"))
@@ -4903,7 +4917,7 @@ class ClaudeParser:
             if said and not resets:
                 resets = int(said[1])
             yield TurnEnded.by_error(text, at, record.get("error") == "rate_limit", resets)
-        elif get_any(record, "message", "model") != "<synthetic>":
+        elif get_any(record, "message", "model") != "<synthetic>":  # Claude's own filler
             finished = text and get_any(record, "message", "stop_reason") != "tool_use"
             yield Event("assistant", text, at)
             yield TurnEnded("done" if finished else "unfinished", at)
@@ -6139,7 +6153,10 @@ class CursorReader(Reader):
         return found
 
     def cli_chats(self, scope: ChatScope, problems: list[str]) -> Iterator[Chat]:
-        """Yield the terminal program's chats, which it files under the MD5 of their folder."""
+        """Yield all the terminal program's chats. It files them under their folder's MD5.
+
+        The scope serves only to tell the folder of a chat that does not name it.
+        """
         stores = (os.path.join(root, "chats") for root in Cursor.cli_roots())
         for workspace in flattened(map(folder_entries, stores)):
             trees = (tree for tree in scope.trees if self.md5(tree) == workspace.name)
@@ -7541,7 +7558,7 @@ class Projects:
         project = self.known(clone) or self.create(clone)
         for tree in clone.checkout.worktrees():
             if locate(tree).git == clone.checkout.git:  # git also lists those that were deleted
-                self.take_folder(well_formed(tree), project, clone)
+                self.end_former_claim(well_formed(tree), project, clone)
         for kind, name in clone.aliases():
             if self.owner(kind, name) != project:
                 self.db.insert("aliases", "REPLACE", kind=kind, name=name, project=project)
@@ -7555,7 +7572,7 @@ class Projects:
         self.db.insert("projects", id=project, name=name)
         return project
 
-    def take_folder(self, tree: str, project: str, clone: Clone) -> None:
+    def end_former_claim(self, tree: str, project: str, clone: Clone) -> None:
         """If one of a clone's folders was another repository's, end that one's claim to it.
 
         Its alias goes, with what acm had noted down about the folder, such as that it was shared.
@@ -7719,7 +7736,7 @@ class Sessions:
     def is_served(self, lease: str) -> bool:
         return is_leased(self.call.store.lease_path(lease))
 
-    def beside(self, chat: ChatKey) -> list[ChatKey]:
+    def in_thread_of(self, chat: ChatKey) -> list[ChatKey]:
         """Return the chats in a chat's thread that are not a job's, the latest first."""
         thread = self.of(chat).thread
         if not thread:
@@ -8260,7 +8277,7 @@ class Notes:
         values = {"after": after}
         if only_trusted:
             condition += f" AND {self.TRUSTED}"
-            values |= self._trust()
+            values |= self._sharing()
         if only_long:
             condition += " AND tier = 'long'"
         nearest_first = f"ORDER BY {self.NEARNESS} DESC, at DESC"
@@ -8290,12 +8307,13 @@ class Notes:
 
     def count_untrusted(self) -> int:
         """Return how many live notes come from a CONTEXT.md that the user has not shared."""
-        return self._count(f"{self.LIVE} AND NOT {self.TRUSTED}", **self._trust())
+        return self._count(f"{self.LIVE} AND NOT {self.TRUSTED}", **self._sharing())
 
     def _count(self, condition: str, **values: Any) -> int:
         return int(self._rows(f"SELECT count(*) FROM notes WHERE {condition}", **values)[0][0])
 
-    def _trust(self) -> dict[str, int]:
+    def _sharing(self) -> dict[str, int]:
+        """Return the values that TRUSTED needs: whether the user shares each CONTEXT.md."""
         shared = self.call.store.settings.shared
         return {
             "shared": bool(shared.get(self.call.checkout.root)),
@@ -9438,10 +9456,7 @@ class ContextParser:
             raise AcmError("bad_file", problem, "Save it so.") from None
         return cls(os.path.getmtime(path)).entries(text)
 
-    def entries(
-        self,
-        text: str,
-    ) -> list[Entry]:
+    def entries(self, text: str) -> list[Entry]:
         """Return a CONTEXT.md's entries."""
         conflict_marker = r"(?m)^(?:[<>|]{7}(?: .*)?|={7})\n"
         front_matter = r"\A---[ \t]*\n(?:.*\n){0,200}?(?:---|\.\.\.)[ \t]*\n"
@@ -9457,10 +9472,7 @@ class ContextParser:
             entries += block.entries(self.at, texts_by_checksum)
         return entries
 
-    def handwritten(
-        self,
-        text: str,
-    ) -> Iterator[Entry]:
+    def handwritten(self, text: str) -> Iterator[Entry]:
         """Yield a note for each section of plain Markdown, or several for one that is too long."""
         within_limit = rf"(?s).{{1,{NOTE_CHARS}}}(?:\n|\Z)|.{{{NOTE_CHARS}}}"
         for section, lines in self.sections(text):
@@ -9860,7 +9872,8 @@ class Copy(NamedTuple):
     def is_in_doubt(self) -> bool:
         """Return whether a chat whose transcript is missing may be another project's by now.
 
-        An older acm misfiled some. And no agent cleans away a recent chat, but one can move.
+        An older acm misfiled some. And a recent chat is too young to have been cleaned away, so
+        it has more likely moved to another folder.
         """
         return self.is_outdated() or self.updated > time.time() - 14 * DAY
 
@@ -10359,32 +10372,34 @@ class Salvage:
         write_atomic(self.report, f"{said}\n".encode())
         return said
 
-    def rescue(self, sound: Database, spare: str) -> None:
-        """Fill an empty archive with the rows that remain. `spare` is a path to work in."""
+    def rescue(self, empty: Database, working_copy: str) -> None:
+        """Fill an empty archive with the rows that remain. The damaged file is only copied."""
         import shutil
 
         for suffix in ("", "-wal"):
             with suppress(FileNotFoundError):
-                shutil.copyfile(self.path + suffix, spare + suffix)
-        with closing(connect_unchecked(spare, "mode=rwc")) as db:
+                shutil.copyfile(self.path + suffix, working_copy + suffix)
+        with closing(connect_unchecked(working_copy, "mode=rwc")) as db:
             LoosePages.readable_rows(
                 db, "PRAGMA writable_schema = ON"
             )  # or a file cut short is refused
             LoosePages.readable_rows(db, "PRAGMA wal_checkpoint")
+            # The index of keys is read from both ends, each time as far as the damage.
             indexed = LoosePages.readable_rows(db, "SELECT base, key FROM chats ORDER BY key")
             indexed += LoosePages.readable_rows(db, "SELECT base, key FROM chats ORDER BY key DESC")
-        with open(spare, "r+b") as file:
+        with open(working_copy, "r+b") as file:
             for row in LoosePages(file).rows():
+                # A loose page does not say whose it is, but the tables differ in width.
                 width = max(place for place, value in enumerate(row, 1) if value is not None)
                 table = self.TABLES_BY_WIDTH.get(width)
                 is_path = isinstance(row[1], str) and row[0] < 1 << CHAT_SHIFT
                 if table and (table != "roots" or is_path):  # the search index is as narrow
-                    self.add_row(sound, table, row[:width])
+                    self.add_row(empty, table, row[:width])
         for base, key in indexed:  # a chat whose own row is lost
-            folder = sound.value("SELECT path FROM roots WHERE seq = ?", base >> ROOT_SHIFT)
+            folder = empty.value("SELECT path FROM roots WHERE seq = ?", base >> ROOT_SHIFT)
             stamp = with_readers_version("")
             bare = Copy(base, key, folder, 0, stamp, "", "", "", "", "", 0)
-            self.add_row(sound, "chats", bare)
+            self.add_row(empty, "chats", bare)
 
     def add_row(self, db: Database, table: str, row: Sequence[Any]) -> None:
         db.run(f"INSERT OR IGNORE INTO {table} VALUES ({placeholders(row)})", *row)
@@ -11478,7 +11493,10 @@ class Scorer:
                 return
 
     def role(self, index: int) -> str:
-        """Return an item's key in ROLES, or "" if it is not worth any room."""
+        """Return the key in ROLES whose worth an item has, or "" if it gets no room here.
+
+        The user's words are weighed apart, by `users_words`.
+        """
         event = self.events[index]
         if is_milestone(event):
             return "milestone"
@@ -11937,7 +11955,7 @@ class Story:
         """Return the user's words in the thread's other chats, oldest first."""
         parts = [*self.sources, self.own]
         taken = [self.call.caller.chat, *(part.chat.key for part in parts)]
-        in_thread = self.call.sessions.beside(self.own.chat.key)
+        in_thread = self.call.sessions.in_thread_of(self.own.chat.key)
         keys = [key for key in in_thread if key not in taken]
         found = []
         for part in islice(self.read(keys), self.MOST_CHATS):
@@ -12190,6 +12208,7 @@ class Briefing:
         result = self.result
         entries = self.in_order(result)
         typed = [i for i, entry in enumerate(entries) if entry.get("role") == "user"]
+        # Words from another chat, or from a dialog, are no request of this one's.
         requests = [i for i in typed if not entries[i].keys() & {"chat", "in"}]
         cut = requests[-1] if requests else 0
         if requests:
@@ -12198,14 +12217,14 @@ class Briefing:
             progress = "How far it got"
         failed = get_dict(result, "failed")
         if "edited_since" in failed:
-            failing = "Failing before the last edits"
+            verdict = "Failing before the last edits"
         else:
-            failing = "Still failing"
-        failure = f"{failing} (exit {failed.get('exit')})"
+            verdict = "Still failing"
+        verdict += f" (exit {failed.get('exit')})"
         sections = {
             "Earlier": self.dialogue(entries[:cut]),
             progress: self.dialogue(entries[cut:]),
-            failure: [
+            verdict: [
                 self.block_quote(failed[key]) for key in ("command", "output") if key in failed
             ],
             "To do": [self.step(step) for step in result.get("plan", ())],
@@ -13002,7 +13021,7 @@ class Employment:
         return Employment(os.environ.get("ACM_JOB", ""), None)
 
 
-def as_worker(call: Call, job_id: str = "") -> Call:
+def with_job(call: Call, job_id: str = "") -> Call:
     """Return a call as it counts if this process works for a job, or for the one that is given.
 
     A worker stays within its job's project and thread.
@@ -13440,11 +13459,12 @@ class GitHistory:
         return [HeadMove(commit, how) for commit, _, how in parts]
 
     @cached_property
-    def start(self) -> str:
+    def starting_commit(self) -> str:
         """The commit that the job's present files grew from.
 
         A worker that only commits, or amends, stays with the files that it was given. One that
-        goes to another commit may leave the user's work behind, which is not to undo it.
+        goes to another commit may lack the user's latest work, and a merge must not take that for
+        a wish to undo it.
         """
         base: str = self.job.report.base
         steps = zip(self.moves, self.moves[1:])
@@ -13456,15 +13476,15 @@ class GitHistory:
             raise AcmError("conflict", f"{self.job.id} is on a branch unrelated to yours.")
         return start
 
-    def left_behind(self) -> list[str]:
+    def lacking_users_changes(self) -> list[str]:
         """Return the files from which the worker may have meant to take out the user's changes."""
         base = self.job.report.base
-        if self.start == base:
+        if self.starting_commit == base:
             return []
         listing = ("diff", "--name-only", "--no-renames", base)
-        users = self.git.checked_paths(*listing, self.start, "--")
-        workers = self.git.checked_paths(*listing, "--")
-        return sorted(set(users) & set(workers))
+        by_user = self.git.checked_paths(*listing, self.starting_commit, "--")
+        by_worker = self.git.checked_paths(*listing, "--")
+        return sorted(set(by_user) & set(by_worker))
 
     def stray_commits(self) -> list[str]:
         """Return the last commits of work that the worker then left, for another branch."""
@@ -13526,8 +13546,8 @@ class CommitGuard:
 
     The files are ignored, so that `git add --all` passes them by. That gives way to --force and to
     a `!` rule, so they also get a filter that fails. But a link passes through no filter, and the
-    repository's own filters, such as Git LFS, outrank ours. Those files are put outside a sparse
-    checkout, from where git 2.34 and later add nothing.
+    repository's own filters, such as Git LFS, outrank ours. Only such links and files are put
+    outside a sparse checkout, from where git 2.34 and later add nothing.
     """
 
     # A file is free once the user has committed it, and that commit has come to this worktree.
@@ -13623,7 +13643,7 @@ class Worktree:
     """A job's own checkout, on its own branch.
 
     It starts from a commit of the user's tracked files. Their untracked files are copied in and
-    guarded, so that no commit holds them.
+    guarded, so that git does not commit them unless it is overruled.
     """
 
     DIFF_BYTES = 50_000
@@ -13641,7 +13661,7 @@ class Worktree:
 
     @staticmethod
     @contextmanager
-    def untracked_set_aside(call: Call, job_ids: Sequence[str]) -> Iterator[None]:
+    def copying_untracked(call: Call, job_ids: Sequence[str]) -> Iterator[None]:
         """Copy the caller's untracked files for each job, and keep them if the block succeeds."""
         folders = [call.store.path("worktrees", f"{job_id}.start") for job_id in job_ids]
         names = [*Worktree.untracked_files(call.tree), *brought_into(call.tree)] if folders else []
@@ -13656,7 +13676,7 @@ class Worktree:
 
     @classmethod
     def untracked_files(cls, tree: str, *also: str) -> Iterator[str]:
-        """Yield the files that git neither tracks nor ignores, and nested repositories'."""
+        """Yield the files that git neither tracks nor ignores, in nested repositories too."""
         for name in Git(tree).paths("ls-files", "--others", "--exclude-standard", *also):
             path = os.path.join(tree, name)
             if os.path.islink(path) or os.path.isfile(path):
@@ -13698,7 +13718,7 @@ class Worktree:
         write_atomic(self.ready_marker, b"")
 
     def seal(self) -> str:
-        """Commit the job's work to its branch, and return the start of its diff, redacted."""
+        """Commit the job's work, on its branch if it is still there. Return its diff, redacted."""
         self.unstage_untracked()
         message = headline(self.job.summary, 70)
         work = working_state(self.path, message, self.new_files())
@@ -13778,7 +13798,7 @@ class Worktree:
 
     def rebuild_start(self, folder: str) -> None:
         """Write to a folder the files that the job's present ones grew from."""
-        check_out(self.path, self.history.start, folder)
+        check_out(self.path, self.history.starting_commit, folder)
         copy_files(self.brought, self.originals, folder)
 
     def remove(self) -> None:
@@ -13964,7 +13984,7 @@ class Comparison:
         found += [f"what it stashed, in {stash}" for stash in history.stashes()]
         for commit in history.stray_commits():
             found.append(f"the commit {commit[:12]}, on a branch that it left")
-        for name in history.left_behind():
+        for name in history.lacking_users_changes():
             found.append(f"its own {name}, which lacks changes of yours that were kept here")
         for name in filter(self.is_removed, worktree.brought):
             found.append(f"your untracked {name}, which it deleted: see {worktree.originals}")
@@ -14593,7 +14613,7 @@ class ProcessGuard:
         import subprocess
 
         self.worker = worker
-        self.known = {worker.process.pid: ""} | Process.births_of(worker.process.pid)
+        self.known = {worker.process.pid: ""} | Process.identify(worker.process.pid)
         self.shell = None
         if os.path.exists("/bin/sh"):
             command = ["/bin/sh", "-c", 'read _; exec "$@"', "sh", *store.command("sweep")]
@@ -14601,7 +14621,7 @@ class ProcessGuard:
 
     def processes(self) -> dict[int, str]:
         """Return the worker's processes as they are now, as `end_processes` takes them."""
-        if supervisor := Process.births_of(os.getpid()):  # Windows shows none
+        if supervisor := Process.identify(os.getpid()):  # Windows shows none
             self.known = Process.family_of(self.known | supervisor)
         self.known.pop(os.getpid(), None)
         if self.shell:
@@ -14615,7 +14635,7 @@ class ProcessGuard:
         if self.worker.has_said_all():
             with suppress(subprocess.TimeoutExpired):
                 self.worker.process.wait(timeout=2)  # let it finish its transcript
-        end_processes(self.known | Process.births_of(os.getpid()))
+        end_processes(self.known | Process.identify(os.getpid()))
         self.worker.process.wait()
 
 
@@ -14992,7 +15012,7 @@ class Supervision:
         self.store = store
         self.job_id = job_id
 
-    def begin(self) -> None:
+    def run(self) -> None:
         """See a job's next turn through, or hand it to a pane if the user has those."""
         turn = Jobs.of(self.store).claim_turn(self.job_id)
         if not turn:
@@ -15005,12 +15025,11 @@ class Supervision:
         if panes and not turn.job.task.is_tidying:
             try:
                 EnvironmentPipe(self.store, turn.job).start_pane(panes)
-                return
+                return  # the pane's process now holds the lease too, and releases it
             except (AcmError, OSError) as error:
                 why = headline(str(error), 200)
-                supervisor.warn(
-                    f"It runs in the background, as {panes.program} gave it no pane: {why}"
-                )
+                refusal = f"{panes.program} gave it no pane: {why}"
+                supervisor.warn(f"It runs in the background, as {refusal}")
         supervisor.supervise()
         turn.release(self.store)
 
@@ -15105,7 +15124,7 @@ class Delegation:
         base = ""
         if with_worktree:
             base = working_state(call.tree, "acm: uncommitted work")
-        with Worktree.untracked_set_aside(call, with_worktree), call.db.write():
+        with Worktree.copying_untracked(call, with_worktree), call.db.write():
             self.jobs.require_room(len(tasks))
             if tasks[0].is_tidying and self.is_tidying_already():
                 problem = "A tidying job is already at work here."
@@ -15350,7 +15369,7 @@ class Question:
             if terms:
                 wordings.append(terms[:MOST_TERMS])
         wordings = wordings[:MOST_WORDINGS] or [[]]
-        if span:  # a date such as 2031-03-14 may also stand in the text
+        if span:  # the date may also stand in a text: 2031-03-14 gives the word 20310314
             digits = [word for word in keywords(text) if word.isdigit() and len(word) > 5]
             wordings = [unique(terms + digits[:MOST_TERMS]) for terms in wordings]
         speakers = re.findall(AGENT_AS_SPEAKER.format("|".join(AGENTS)), text.lower())
@@ -15423,7 +15442,7 @@ class Search:
     FROM_CHAT = 0.5  # added for the chat that matches best as a whole
     LAST_ANSWER = 1.1
     SECOND_HAND = 0.8  # for all but the user's and the agent's own words
-    ABANDONED = 0.4  # for what its chat no longer has, as after a rewind
+    TAKEN_BACK = 0.4  # for what its chat no longer has, as after a rewind
     BY_NAMED_AGENT = 1.5
     JUST_SAID = 0.3  # the caller's own question is no answer to it
     PER_VOTE = 1.3
@@ -15550,7 +15569,7 @@ class Search:
         return scores
 
     def document_hits(self, scores: Mapping[int, float], best: float, limit: int) -> list[Hit]:
-        """Return the documents that score best and may be shown: `limit` or more, to be ranked.
+        """Return the documents that score best and may be shown: enough to pick `limit` from.
 
         `best` is the best score of any document or event.
         """
@@ -15705,7 +15724,7 @@ class Search:
         elif event.kind not in ("user", "assistant", "proposal"):
             score *= self.SECOND_HAND
         if event.n >= ABANDONED:
-            score *= self.ABANDONED
+            score *= self.TAKEN_BACK
         if self.is_by_named_agent(copy.base):
             score *= self.BY_NAMED_AGENT
         is_recent = event.at > time.time() - 5 * MINUTE
@@ -16167,7 +16186,7 @@ class EditGuard:
             return None
         # Workers may edit what their caller holds. Finding the job is slow, so it comes last.
         job_id = Employment.current().job or call.jobs.running_job_of(call.caller.chat)
-        call = as_worker(call, job_id)
+        call = with_job(call, job_id)
         holds = call.holds.in_the_way([path], call.folder)
         return first_of(hold for hold in holds if hold.chat.is_identified)
 
@@ -18725,7 +18744,8 @@ def context(
 ) -> Json:
     """Call at the start of a task: the project's notes, threads, jobs, and who is editing what.
     Later calls give only what is new."""
-    if thread and not (call.caller.job and thread == call.sessions.own().thread):
+    is_workers_own = thread and call.caller.job and thread == call.sessions.own().thread
+    if thread and not is_workers_own:
         call.deny_workers("leave its caller's thread")
         call.threads.choose(thread)
     outcome = change_holds(call, hold, release)
@@ -20365,7 +20385,7 @@ class Options:
             return Store(home, profile)
         return Store(self.home or home, self.profile or profile)
 
-    def workers_store(self) -> Store:
+    def effective_store(self) -> Store:
         """Return the same, unless a worker has lost its environment, as Cursor's do: its job's."""
         store = self.store()
         inherited = Employment.current().store
@@ -20769,7 +20789,7 @@ class Server(Protocol):
         """Return a store that no other call is using."""
         with suppress(IndexError):
             return self.idle.pop()
-        self.store = self.options.workers_store()
+        self.store = self.options.effective_store()
         return self.store
 
     def new_call(self, store: Store, request: Request, arguments: Json) -> Call:
@@ -20787,7 +20807,7 @@ class Server(Protocol):
                 take_lease(store.lease_path(self.name))
         frontend = ToolFrontend(self, request, agent.wait if agent else Agent.wait)
         is_chosen = bool(given or self.options.repo)
-        return as_worker(Call(store, folder, caller, frontend, is_chosen=is_chosen))
+        return with_job(Call(store, folder, caller, frontend, is_chosen=is_chosen))
 
     def client_agent(self, client: str) -> Agent | None:
         """Return the agent that a client is, if acm knows it.
@@ -20873,27 +20893,27 @@ class Hook:
         self.agent = agent
         self.event = event  # by acm's name for it
 
-    def reply(self, hook: HookCall) -> Json:
+    def reply(self, given: HookCall) -> Json:
         """Return what the agent is told; nothing if there is nothing to say."""
-        if self.event == "edit":
+        if self.event == "edit":  # which has to be quick, and finding a worker's job is not
             store = self.options.store()
         else:
-            store = self.options.workers_store()
+            store = self.options.effective_store()
         store.deadline = Deadline(HOOK_PATIENCE)
-        caller = Caller(ChatKey.of(self.agent.name, hook.chat or SHELL_CHAT))
-        call = Call(store, hook.folder or self.options.folder(), caller, is_chosen=False)
+        caller = Caller(ChatKey.of(self.agent.name, given.chat or SHELL_CHAT))
+        call = Call(store, given.folder or self.options.folder(), caller, is_chosen=False)
         if self.event == "edit":
-            reason = EditGuard(call).refusal(hook.paths)
+            reason = EditGuard(call).refusal(given.paths)
             if not reason:
                 return {}
             return self.agent.integration.hook_refusal(reason)
-        call = as_worker(call)
+        call = with_job(call)
         # Asking for the project records its worktrees, by which the exclusion goes.
         if call.has_no_project or not call.project or Exclusion(store).has_folder(call.folder):
             return {}
         text = ""
         if self.event == "start":
-            text = Welcome(call).text(was_compacted=hook.source == "compact")
+            text = Welcome(call).text(was_compacted=given.source == "compact")
         elif self.event == "prompt" and Compaction(call).has_happened():
             text = Welcome(call).text(was_compacted=True)
         elif self.event in ("stop", "compact", "end"):
@@ -20904,17 +20924,13 @@ class Hook:
             return {}
         return self.agent.integration.hook_context(self.event, text)
 
-    def wind_down(
-        self,
-        call: Call,
-    ) -> None:
+    def wind_down(self, call: Call) -> None:
         """Do what is due when a turn stops, a chat is compacted, or it ends."""
         index_later(call)
         with call.db.optional(HOOK_PATIENCE):
             if self.event == "compact":
-                Compaction(call).announce(
-                    is_certain="prompt" not in self.agent.integration.hooks.values()
-                )
+                has_prompt_hook = "prompt" in self.agent.integration.hooks.values()
+                Compaction(call).announce(is_certain=not has_prompt_hook)
             elif self.event == "end":
                 if call.caller.chat.is_identified:
                     call.holds.release_all_of([call.caller.chat])
@@ -21125,7 +21141,7 @@ class CommandLine:
         frontend = ShellFrontend(self.options, names_its_wait=SECONDS.name in given)
         try:
             with file_errors_explained():
-                store = self.options.workers_store()
+                store = self.options.effective_store()
                 caller = self.options.shell_caller()
                 call = Call(
                     store,
@@ -21134,12 +21150,12 @@ class CommandLine:
                     frontend,
                     is_chosen=bool(self.options.repo),
                 )
-                result = op.perform(as_worker(call), given)
+                result = op.perform(with_job(call), given)
         finally:
-            frontend.progress("")
+            frontend.progress("")  # which wipes its line
         show = show_json if self.options.json else op.show
         print("\n".join(show(result)) or "Nothing found.")
-        return 1 if result.get("failed") is True else 0
+        return 1 if result.get("failed") is True else 0  # a handoff's `failed` is a command
 
     @classmethod
     def usage(cls) -> str:
@@ -21190,7 +21206,7 @@ def run_supervisor(options: Options, arguments: Sequence[str]) -> None:
     if first_of(flags) == "--pane":
         Supervision(store, job_id).go_on_in_pane(PANES[flags[1]])
     else:
-        Supervision(store, job_id).begin()
+        Supervision(store, job_id).run()
 
 
 def run_sweep(options: Options, _arguments: Sequence[str]) -> None:
