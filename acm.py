@@ -122,8 +122,7 @@ It runs:
     command that the user's own settings have for acm (`Doctor.server`).
   - ps, or on Windows taskkill. It ends only the processes of its own jobs: `ProcessGuard.close`,
     `Jobs.end_abandoned`.
-  - a shell only to detach acm or herdr from the caller, and to start acm in a pane. In a job's
-    worktree, git also runs one for the filter that keeps untracked files out of commits.
+  - a shell only to detach acm or herdr from the caller, and to start acm in a pane.
     No text of a model's goes through one.
 
 It writes:
@@ -135,9 +134,9 @@ It writes:
     A restore brings back a CONTEXT.md that is missing: `Backups.restore_context_files`.
   - the user's working files, only to merge a job: `Merge`. A worker edits them by itself.
   - in the repository's .git, for a job with a worktree: commits, the branch acm/JOB, and git's
-    entry for the worktree: `working_state`, `Worktree`. The user's branches and index stay as they
-    are. If there are untracked files, .git/config gets an entry that keeps them out of that
-    worktree's commits, and goes with it: `CommitGuard`.
+    entry for the worktree: `working_state`, `commit_as_acm`, `Worktree`. The user's branches and
+    index stay as they are. If there are untracked files, .git/config gets an entry that keeps them
+    out of that worktree's commits, and goes with it: `CommitGuard`.
   - the file that the user names, for a backup or a handoff: `BackupWriter`, `resume_command`.
   - this file's bytecode, in ~/.cache/acm.
   - private, short-lived copies of an index or a database, in the temporary folder: `check_out`,
@@ -145,7 +144,8 @@ It writes:
   - all else only in the state folder:
       the databases     `Database`, `connect_for_writing`, `set_aside`, `Eraser.erase`
       jobs' files       `JobLog.append`, `GeminiRunner.write_read_only_policy`, `copy_files`,
-                        `Comparison.combined`, `Merges.bring_in`, `Supervisor.save_outcome`
+                        `Comparison.combined`, `Merges.bring_in`, `Supervisor.save_outcome`,
+                        `UntrackedCopies.taken`
       a log of faults   `Store.log_fault`
       leases            `Server.new_call`, `index_chats`, `Jobs.claim_turn`, `Supervision`
       a named pipe      `EnvironmentPipe`, through which variables reach a pane but not the disk
@@ -162,7 +162,7 @@ It deletes:
   - jobs' logs that are a month old, in `acm tidy`: `Tidier.clear_old_files`.
   - its own locks and temporary files: `ContextLock`, `Server.stop`, `Turn.release`, `Merges`,
     `Jobs.end_abandoned`, `Supervisor.save_outcome`, `EnvironmentPipe.start_pane`, `copy_files`,
-    `BackupWriter.save`.
+    `UntrackedCopies.taken`, `BackupWriter.save`.
   - never an agent's own transcripts, which it does not change either.
 
 It sends:
@@ -1655,6 +1655,11 @@ class Git:
     def head(self) -> str:
         """Return the commit that HEAD is at, or "" before the first."""
         return self.ask("rev-parse", "--verify", "--quiet", "HEAD")
+
+    def skipped_files(self) -> set[str]:
+        """Return the tracked files that git does not look for, as outside a sparse checkout."""
+        flagged = self.checked_paths("ls-files", "-t")
+        return {line[2:] for line in flagged if line.startswith("S ")}
 
     def uncommitted_files(self) -> list[str]:
         """Return the changed and untracked files."""
@@ -13073,6 +13078,8 @@ class Brief:
         how_to_work = HOW_TO_WORK
         if task.read_only:
             how_to_work += "\n- This job is read-only: change no files."
+        if task.worktree and UntrackedCopies(self.job.workplace(self.store)).names:
+            how_to_work += "\n- git refuses to add the user's untracked files here. Leave it so."
         parts = {
             "Task": task.task,
             "Done when": task.done_when,
@@ -13165,9 +13172,9 @@ def covering_path(name: str, paths: Collection[str]) -> str:
     return next((path for path in candidates if path in paths), "")
 
 
-def brought_into(tree: str) -> list[str]:
-    """Return the user's untracked files that a job's worktree was given. git ignores them there."""
-    return list(files_in(os.path.join(f"{tree}.start", "untracked")))
+def side_folder(tree: str) -> str:
+    """Return the folder for what acm keeps beside a job's worktree."""
+    return f"{tree}.start"
 
 
 def is_cache(tree: str, name: str) -> bool:
@@ -13245,7 +13252,7 @@ class Changes:
         listing = self.git.ask("diff", "-z", *differing, filters=True)
         names = non_empty(*listing.split(NUL))
         names += self.git.paths("ls-files", "--others", "--exclude-standard")
-        return names + brought_into(self.tree)
+        return names + UntrackedCopies(self.tree).names  # which git ignores in a job's worktree
 
     def look(self, edited: Collection[str]) -> Changed:
         """Return what has changed. `edited` holds what the worker's edit tools say they wrote."""
@@ -13276,10 +13283,10 @@ class Changes:
         return sorted(well_formed(path) for path in paths if not path.startswith(".context/"))
 
 
-def may_write(commands: Sequence[Event], path: str) -> bool:
+def may_write(commands: Sequence[str], path: str) -> bool:
     """Return whether any command names a file or its folder, other than to look at it."""
     for command in commands:
-        for step in re.split(r"[;&|\n]+", command.text):
+        for step in re.split(r"[;&|\n]+", command):
             if re.match(LOOKING, step.strip()):
                 step = step.partition(">")[2]
             for word in re.findall(r"[^\s\"'<>=()]+", step):
@@ -13304,7 +13311,8 @@ class Evidence:
         self.unexplained = []  # changed files that may be somebody else's doing
         if self.changed.files and self.others_worked():
             unclaimed = (path for path in self.changed.files if path not in edited)
-            self.unexplained = [path for path in unclaimed if not may_write(self.commands, path)]
+            lines = [command.text for command in self.commands]
+            self.unexplained = [path for path in unclaimed if not may_write(lines, path)]
         self.files = [path for path in self.changed.files if path not in self.unexplained]
 
     def others_worked(self) -> bool:
@@ -13384,6 +13392,11 @@ def working_state(tree: str, message: str, new_files: Sequence[str] = ()) -> str
     parent = git.head()
     if parent and git.ask("rev-parse", f"{parent}^{{tree}}") == content:
         return parent
+    return commit_as_acm(git, content, parent, message)
+
+
+def commit_as_acm(git: Git, content: str, parent: str, message: str) -> str:
+    """Return a new commit of one of git's trees, which is on no branch."""
     parents = ["-p", parent] if parent else []
     committing = ("commit-tree", "--no-gpg-sign", *parents, "-m", message, content)
     return git.checked(*committing, env=AS_ACM)
@@ -13406,8 +13419,7 @@ def check_out(repository: str, commit: str, folder: str) -> None:
     import tempfile
 
     git = Git(repository)
-    flagged = git.checked_paths("ls-files", "-t")
-    left_out = {line[2:] for line in flagged if line.startswith("S ")}  # of a sparse checkout
+    left_out = git.skipped_files()
     names = []
     for line in git.checked_paths("ls-tree", "-r", commit):
         details, _, name = line.partition("\t")
@@ -13532,6 +13544,8 @@ class GitHistory:
         for move in self.moves:
             if move.is_checkout:
                 branches.append(move.how.split()[-1])
+        if len(branches) > 1:
+            branches.append("(no branch)")  # as git calls a detached HEAD
         # An older git, such as 2.34, names a branch only from its last slash on.
         branches += [os.path.basename(branch) for branch in branches]
         found = []
@@ -13545,150 +13559,221 @@ class CommitGuard:
     """Settings of one worktree under which git, whoever runs it, does not add certain files.
 
     The files are ignored, so that `git add --all` passes them by. That gives way to --force and to
-    a `!` rule, so they also get a filter that fails. But a link passes through no filter, and the
-    repository's own filters, such as Git LFS, outrank ours. Only such links and files are put
-    outside a sparse checkout, from where git 2.34 and later add nothing.
+    a `!` rule, and lets a checkout overwrite them. So they are also put outside a sparse checkout,
+    where git 2.34 and later neither add nor write.
     """
 
-    # A file is free once the user has committed it, and that commit has come to this worktree.
-    FILTER = (
-        "(git cat-file -e HEAD:%f || git cat-file -e MERGE_HEAD:%f) 2>/dev/null && exec cat; "
-        "echo acm: %f is an untracked file of the user. Add the others by name. >&2; false"
-    )
-
-    def __init__(self, store: Store, tree: str, side_folder: str) -> None:
-        self.tree = tree
-        self.git = Git(tree)
-        self.side_folder = side_folder
+    def __init__(self, store: Store, job: Job) -> None:
+        self.job = job
+        self.tree = job.workplace(store)
+        self.git = Git(self.tree)
         self.lock = store.path("git-config.lock")
-        self.section = f"includeIf.gitdir:**/worktrees/{os.path.basename(tree)}*"
+        self.section = f"includeIf.gitdir:**/worktrees/{job.id}*"
 
     @cached_property
     def own_folder(self) -> str:
         return git_folder(self.tree)
 
-    def put_up(self, names: Sequence[str]) -> None:
-        """Guard these files."""
+    def cover(self, names: Collection[str]) -> None:
+        """Guard these files, beside any that are guarded already."""
+        if not names:
+            return
         patterns = [self.pattern_for(name) for name in names]
-        filtered = [f"{pattern} filter=acm" for pattern in patterns]
-        self.extend_rules("core.excludesFile", "ignore", patterns)
-        self.extend_rules("core.attributesFile", "attributes", filtered)
-        self.set("filter.acm.clean", self.FILTER)
-        self.set("filter.acm.smudge", "cat")
-        self.set("filter.acm.required", "true")
+        self.ignore(patterns)
+        self.leave_out_of_checkout(patterns)
         # git would read that file by itself under extensions.worktreeConfig, but many tools
         # refuse a repository that has this extension.
         settings = f"worktrees/{os.path.basename(self.own_folder)}/config.worktree"
         with exclusive_lock(self.lock, PATIENCE):  # git fails at once if another job is writing
             self.git.checked("config", "--local", f"{self.section}.path", settings)
-        if unfiltered := self.unfiltered(names):
-            self.leave_out_of_checkout(unfiltered)
 
     def take_down(self, repository: str) -> None:
         """Remove what the repository's own settings say of this worktree."""
         with exclusive_lock(self.lock, PATIENCE):
             Git(repository).ask("config", "--local", "--remove-section", self.section)
 
+    def ignore(self, patterns: Sequence[str]) -> None:
+        """Give the worktree a copy of the user's own rules for ignoring, with these added."""
+        usual = os.path.join(folder_from("XDG_CONFIG_HOME", ".config"), "git", "ignore")
+        in_use = self.git.ask("config", "--path", "core.excludesFile") or usual
+        copy = os.path.join(side_folder(self.tree), "ignore")
+        self.write_rules(copy, read_bytes(resolve(in_use, self.job.tree)), patterns)
+        self.set("core.excludesFile", copy)
+
+    def leave_out_of_checkout(self, patterns: Sequence[str]) -> None:
+        """Make the checkout sparse, if it is not, and put what these match outside it."""
+        path = os.path.join(self.own_folder, "info", "sparse-checkout")
+        included = b"/*"
+        if self.git.ask("config", "--bool", "core.sparseCheckout") == "true":
+            included = read_bytes(path) or included
+        self.write_rules(path, included, [f"!{pattern}" for pattern in patterns])
+        self.set("core.sparseCheckout", "true")
+        self.set("core.sparseCheckoutCone", "false")  # which knows only folders
+
+    def write_rules(self, path: str, start: bytes, lines: Sequence[str]) -> None:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        write_atomic(path, start + os.fsencode("\n".join(["", *lines, ""])))
+
     def set(self, key: str, value: str) -> None:
         settings = os.path.join(self.own_folder, "config.worktree")
         self.git.checked("config", "--file", settings, key, value)
 
-    def extend_rules(self, setting: str, name: str, lines: Sequence[str]) -> None:
-        """Point a setting at a copy of the user's own file of rules, with these lines added."""
-        usual = os.path.join(folder_from("XDG_CONFIG_HOME", ".config"), "git", name)
-        users = self.git.ask("config", "--path", setting) or usual
-        copy = os.path.join(self.side_folder, name)
-        write_atomic(copy, self.with_lines(read_bytes(resolve(users, self.tree)), lines))
-        self.set(setting, copy)
-
-    def unfiltered(self, names: Sequence[str]) -> list[str]:
-        """Return those of the files that would not pass through our filter."""
-        asking = ("check-attr", "-z", "--stdin", "filter")
-        listed = os.fsencode(NUL.join(names))
-        answer = self.git.checked(*asking, data=listed)
-        filters = answer.split(NUL)[2::3]  # for each file: its path, "filter", and the value
-        return [
-            name
-            for name, driver in zip(names, filters)
-            if driver != "acm" or os.path.islink(os.path.join(self.tree, name))
-        ]
-
-    def leave_out_of_checkout(self, names: Sequence[str]) -> None:
-        """Make the checkout sparse, if it is not, and put these files outside it."""
-        rules = os.path.join(self.own_folder, "info", "sparse-checkout")
-        included = b"/*"
-        if self.git.ask("config", "--bool", "core.sparseCheckout") == "true":
-            included = read_bytes(rules) or included
-        os.makedirs(os.path.dirname(rules), exist_ok=True)
-        write_atomic(
-            rules, self.with_lines(included, [f"!{self.pattern_for(name)}" for name in names])
-        )
-        self.set("core.sparseCheckout", "true")
-        self.set("core.sparseCheckoutCone", "false")  # which knows only folders
-        self.set("advice.updateSparsePath", "false")  # which tells how to add them all the same
-
-    @staticmethod
-    def pattern_for(name: str) -> str:
+    def pattern_for(self, name: str) -> str:
         """Return the pattern that matches one file in git's rules."""
         escaped = re.sub(r"[\\*?[]", r"\\\g<0>", name)
         return "/" + re.sub(r"[ \t\r\n]", "[[:space:]]", escaped)
 
-    @staticmethod
-    def with_lines(content: bytes, lines: Sequence[str]) -> bytes:
-        """Return a file's content with these lines after it."""
-        return content + os.fsencode("\n".join(["", *lines, ""]))
 
+class UntrackedCopies:
+    """The copies of the user's untracked files that a job's worktree is given."""
 
-class Worktree:
-    """A job's own checkout, on its own branch.
+    REMOVING = r"\b(?:rm|rmdir|mv|unlink|trash|clean|del|Remove-Item|Move-Item)\b[^;&|\n]*"
 
-    It starts from a commit of the user's tracked files. Their untracked files are copied in and
-    guarded, so that git does not commit them unless it is overruled.
-    """
+    def __init__(self, tree: str) -> None:
+        self.tree = tree
+        self.originals = os.path.join(side_folder(tree), "untracked")  # as the user had them
+        self.edited = os.path.join(side_folder(tree), "edited")  # as a later turn found them
+        self.sources: dict[str, str] = {}  # for each that the turn began with, one of those two
 
-    DIFF_BYTES = 50_000
-
-    def __init__(self, store: Store, job: Job) -> None:
-        self.job = job
-        self.path = job.workplace(store)
-        self.git = Git(self.path)
-        self.branch = f"acm/{job.id}"
-        self.side_folder = f"{self.path}.start"  # for what acm keeps beside the checkout
-        self.originals = os.path.join(self.side_folder, "untracked")  # as they were
-        self.ready_marker = os.path.join(self.side_folder, "opened")
-        self.guard = CommitGuard(store, self.path, self.side_folder)
-        self.history = GitHistory(job, self.path, self.branch)
-
-    @staticmethod
+    @classmethod
     @contextmanager
-    def copying_untracked(call: Call, job_ids: Sequence[str]) -> Iterator[None]:
+    def taken(cls, call: Call, job_ids: Sequence[str]) -> Iterator[None]:
         """Copy the caller's untracked files for each job, and keep them if the block succeeds."""
-        folders = [call.store.path("worktrees", f"{job_id}.start") for job_id in job_ids]
-        names = [*Worktree.untracked_files(call.tree), *brought_into(call.tree)] if folders else []
+        trees = [call.store.path("worktrees", job_id) for job_id in job_ids]
+        names = []
+        if trees:  # the caller may itself be in a job's worktree, where git ignores them
+            names = [*cls.untracked_in(call.tree), *cls(call.tree).names]
         try:
-            for folder in folders:
-                copy_files(names, call.tree, private_folder(os.path.join(folder, "untracked")))
+            for tree in trees:
+                copy_files(names, call.tree, private_folder(cls(tree).originals))
             yield
         except BaseException:
-            for folder in folders:
-                remove_folder(folder)
+            for tree in trees:
+                remove_folder(side_folder(tree))
             raise
 
     @classmethod
-    def untracked_files(cls, tree: str, *also: str) -> Iterator[str]:
+    def untracked_in(cls, tree: str, *also: str) -> Iterator[str]:
         """Yield the files that git neither tracks nor ignores, in nested repositories too."""
         for name in Git(tree).paths("ls-files", "--others", "--exclude-standard", *also):
             path = os.path.join(tree, name)
             if os.path.islink(path) or os.path.isfile(path):
                 yield name
             elif os.path.isdir(os.path.join(path, ".git")):  # another worktree's .git is a file
-                inner = cls.untracked_files(path, "--cached")
+                inner = cls.untracked_in(path, "--cached")
                 yield from (f"{name.rstrip('/')}/{file}" for file in inner)
 
     @cached_property
-    def brought(self) -> list[str]:
-        """The user's untracked files, which were brought into the checkout."""
-        return brought_into(self.path)
+    def names(self) -> list[str]:
+        return list(files_in(self.originals))
+
+    def original(self, name: str) -> str:
+        return os.path.join(self.originals, name)
+
+    def present(self, name: str) -> str:
+        return os.path.join(self.tree, name)
+
+    def copy_to(self, folder: str) -> None:
+        copy_files(self.names, self.originals, folder)
+
+    def missing(self) -> list[str]:
+        return [name for name in self.names if not os.path.lexists(self.present(name))]
+
+    def is_changed(self, name: str) -> bool:
+        return file_state(self.original(name)) != file_state(self.present(name))
+
+    # git takes an ignored file for one that can be made again, as in `git clean -x`.
+
+    def note_turns_start(self) -> None:
+        """See to it that each can be put back as it is now."""
+        for name in self.names:
+            path = self.present(name)
+            if not os.path.islink(path) and not os.path.isfile(path):
+                continue
+            self.sources[name] = self.originals
+            if self.is_changed(name):
+                copy_files([name], self.tree, self.edited)
+                self.sources[name] = self.edited
+
+    def put_back_swept(self, commands: Sequence[str], edited: Collection[str]) -> list[str]:
+        """Bring back those that a turn's commands removed without naming them, and return them."""
+        if all(map(only_looks, commands)):
+            return []
+        removals = re.findall(self.REMOVING, "\n".join(commands))
+        swept = []
+        for name in self.missing():
+            was_meant = name in edited or may_write(removals, name)
+            if name in self.sources and not was_meant:
+                with suppress(NotADirectoryError, FileExistsError):  # a file has its folder's place
+                    copy_files([name], self.sources[name], self.tree)
+                    swept.append(name)
+        return swept
+
+    # They may turn up under other names, as when their folder is moved.
+
+    def copies_among(self, names: Collection[str]) -> set[str]:
+        """Return those of the worktree's files that have the content of one of them."""
+        if not names:
+            return set()
+        paths = map(self.original, self.names)
+        contents = {file_state(path) for path in paths if os.lstat(path).st_size > 0}
+        return {name for name in names if file_state(self.present(name)) in contents}
+
+    @cached_property
+    def blobs(self) -> set[str]:
+        """The ids that git would give their contents."""
+        paths = []
+        for path in map(self.original, self.names):
+            can_be_listed = not re.search(r"[\r\n]", path)
+            if can_be_listed and not os.path.islink(path) and os.path.getsize(path):
+                paths.append(f"{path}\n")
+        listed = os.fsencode("".join(paths))
+        hashing = ("hash-object", "--no-filters", "--stdin-paths")
+        return set(Git(self.tree).checked(*hashing, data=listed).split())
+
+    def committed(self, commits: Sequence[str], users_tree: str) -> list[str]:
+        """Return the names under which some commits hold any that the user still does not track."""
+        if not self.names:
+            return []
+        private = set(self.names)
+        tracked_blobs = set()
+        for line in Git(users_tree).paths("ls-files", "--stage"):  # MODE BLOB STAGE, a tab, a path
+            details, _, name = line.partition("\t")
+            private.discard(name)
+            tracked_blobs.add(details.split()[1])
+        options = ("--format=", "--raw", "--no-abbrev", "--no-renames", "--diff-filter=d", "-m")
+        parts = Git(self.tree).checked_paths("log", *options, *commits, "--")
+        names = parts[1::2]  # each after ":MODE MODE BLOB BLOB STATUS"
+        blobs = [details.split()[3] for details in parts[::2]]
+        copies = self.copies_among(set(names))  # whose blobs a filter may have changed
+        found = set()
+        for name, blob in zip(names, blobs):
+            is_copy = name in copies or blob in self.blobs
+            if name in private or (is_copy and blob not in tracked_blobs):
+                found.add(name)
+        return sorted(found)
+
+
+class Worktree:
+    """A job's own checkout, on its own branch.
+
+    It starts from a commit of the user's tracked files. Their untracked files are copied in and
+    guarded. One that gets into a commit all the same is taken out of the branch again.
+    """
+
+    DIFF_BYTES = 50_000
+    MOST_NAMED = 20  # files in a warning
+
+    def __init__(self, store: Store, job: Job) -> None:
+        self.job = job
+        self.path = job.workplace(store)
+        self.git = Git(self.path)
+        self.branch = f"acm/{job.id}"
+        self.side_folder = side_folder(self.path)
+        self.ready_marker = os.path.join(self.side_folder, "opened")
+        self.untracked = UntrackedCopies(self.path)
+        self.guard = CommitGuard(store, job)
+        self.history = GitHistory(job, self.path, self.branch)
 
     def open(self) -> None:
         """Make the checkout, unless it is ready. One that is only half made is made again.
@@ -13712,41 +13797,88 @@ class Worktree:
         # Forced twice, as git may still have a locked entry for the half-made one.
         adding = ("worktree", "add", "--force", "--force", "--quiet", *start)
         Git(self.job.tree).checked(*adding, filters=True)
-        copy_files(self.brought, self.originals, self.path)
-        if self.brought:
-            self.guard.put_up(self.brought)
+        self.guard.cover(self.untracked.names)
+        self.untracked.copy_to(self.path)
         write_atomic(self.ready_marker, b"")
 
-    def seal(self) -> str:
+    def is_on_own_branch(self) -> bool:
+        return self.git.ask("symbolic-ref", "--quiet", "HEAD") == f"refs/heads/{self.branch}"
+
+    def seal(self, warn: Callable[[str], None]) -> str:
         """Commit the job's work, on its branch if it is still there. Return its diff, redacted."""
-        self.unstage_untracked()
-        message = headline(self.job.summary, 70)
-        work = working_state(self.path, message, self.new_files())
-        if self.git.ask("symbolic-ref", "--quiet", "HEAD") == f"refs/heads/{self.branch}":
+        new = self.new_files()
+        safe = self.safe_among(new)
+        work = self.commit(safe)
+        if exposed := self.exposed(work):
+            self.git.update_index(["--force-remove", "--stdin"], exposed)
+            self.guard.cover(set(exposed) - set(self.untracked.names))
+            work = self.commit(sorted(set(safe) - set(exposed)))
+            work = self.without_exposing_commits(work, warn)
+        if self.is_on_own_branch():
             drafts = [f"{entry}\t{name}" for name, entry in self.staged_drafts().items()]
             self.git.checked("reset", "--quiet", work)
             self.git.update_index(["--index-info"], drafts)
-        return self.diff_to(work)
+        left_out = {*new, *exposed} - set(safe) - set(self.untracked.names)
+        uncommitted = [name for name in left_out if os.path.lexists(self.untracked.present(name))]
+        return self.diff_to(work, sorted(uncommitted))
 
-    def diff_to(self, work: str) -> str:
+    def commit(self, new_files: Sequence[str]) -> str:
+        return working_state(self.path, headline(self.job.summary, 70), new_files)
+
+    def new_files(self) -> list[str]:
+        """Return the files that the job made, and has not given to git."""
+        names = set(self.git.paths("ls-files", "--others", "--exclude-standard"))
+        names -= set(self.untracked.names)
+        return [name for name in sorted(names) if not name.endswith("/")]  # a nested repository
+
+    def safe_among(self, new_files: Sequence[str]) -> list[str]:
+        """Return the new files that cannot be the user's untracked ones under other names.
+
+        The others stay in the worktree, and a merge still brings them in.
+        """
+        copies = self.untracked.copies_among(new_files)
+        self.guard.cover(copies)
+        if self.untracked.missing():
+            return []  # any new file could be that one, renamed and then edited
+        return [name for name in new_files if name not in copies]
+
+    def exposed(self, work: str) -> list[str]:
+        """Return the user's untracked files in a commit, in those before it, or on the branch."""
+        commits = [work, self.branch, f"^{self.job.report.base}"]
+        return self.untracked.committed(commits, self.job.tree)
+
+    def without_exposing_commits(self, work: str, warn: Callable[[str], None]) -> str:
+        """Return a commit with the same files, which follows none that holds an untracked one.
+
+        That is done only on the job's own branch, as any other may be the user's.
+        """
+        names = well_formed(", ".join(self.exposed(work)[: self.MOST_NAMED]))
+        if not names:
+            return work
+        if not self.is_on_own_branch():
+            warn(f"It committed your untracked {names}. Do not push its branch unseen.")
+            return work
+        warn(f"It committed your untracked {names}, so its commits were made one, without that.")
+        start = self.history.starting_commit
+        message = headline(self.job.summary, 70)
+        squashed = commit_as_acm(self.git, f"{work}^{{tree}}", start, message)
+        self.git.checked("reset", "--soft", squashed)
+        return squashed
+
+    def diff_to(self, work: str, uncommitted: Sequence[str]) -> str:
         """Return the start of what a commit and the untracked files have changed, redacted."""
         enough = self.DIFF_BYTES + 10_000  # so that redaction sees past the cut
         plainly = ("diff", "--no-color", "--no-ext-diff", "--no-textconv")
         diff = self.git.ask(*plainly, "--stat=90", "--patch", self.job.report.base, work, "--")
-        for name in self.brought:
-            before = os.path.join(self.originals, name)
-            after = self.file(name)
-            if file_state(before) != file_state(after) and len(diff) < enough:
-                printed = run_program(["git", *plainly, "--no-index", "--", before, after]).stdout
+        for name in uncommitted:
+            diff += f"\nNew, but not committed, as it may be an untracked file of yours: {name}"
+        for name in filter(self.untracked.is_changed, self.untracked.names):
+            if len(diff) < enough:
+                versions = (self.untracked.original(name), self.untracked.present(name))
+                printed = run_program(["git", *plainly, "--no-index", "--", *versions]).stdout
                 hunks = "".join(os.fsdecode(printed).partition("\n@@")[1:])
                 diff += f"\nUntracked: {name}{hunks}"
         return clip(redact(diff[:enough].strip("\n")), self.DIFF_BYTES)
-
-    def unstage_untracked(self) -> None:
-        """Take the user's untracked files out of the index, where `git add -N` can put them."""
-        options = ("--name-only", "--no-renames", "--diff-filter=A")
-        added = self.git.paths("diff", *options, "HEAD")
-        self.git.update_index(["--force-remove", "--stdin"], set(added) & set(self.brought))
 
     def staged_drafts(self) -> dict[str, str]:
         """Return "MODE HASH" for each file of which the index alone holds a version."""
@@ -13761,45 +13893,10 @@ class Worktree:
             if re.fullmatch("[AMT][MTD]", status) and in_index not in committed
         }
 
-    def new_files(self) -> list[str]:
-        """Return the files that the job made, and that are safe to commit.
-
-        None may be one of the user's untracked files under another name. What is left out here
-        stays in the worktree, and a merge still brings it in.
-        """
-        if self.missing_untracked():
-            return []  # any new file could be that one, renamed and then edited
-        names = set(self.git.paths("ls-files", "--others", "--exclude-standard"))
-        names -= set(self.brought)
-        files = [name for name in sorted(names) if not name.endswith("/")]  # a nested repository
-        if not files:
-            return []
-        paths = [os.path.join(self.originals, name) for name in self.brought]
-        contents = {file_state(path) for path in paths if os.lstat(path).st_size > 0}
-        return [name for name in files if file_state(self.file(name)) not in contents]
-
-    def file(self, name: str) -> str:
-        return os.path.join(self.path, name)
-
-    def missing_untracked(self) -> list[str]:
-        return [name for name in self.brought if not os.path.lexists(self.file(name))]
-
-    def committed_untracked(self) -> list[str]:
-        """Return the user's untracked files that the worker has committed all the same."""
-        commits = ("HEAD", self.branch, f"^{self.job.report.base}", "--")
-        names = self.git.paths("log", "--format=", "--name-only", "--no-renames", *commits)
-        return sorted(set(self.brought) & set(names))
-
-    def put_back_cleaned(self, commands: Sequence[Event]) -> None:
-        """Bring back the user's untracked files if `git clean` took them for ignored ones."""
-        if any(re.search(r"\bgit clean\b", command.text) for command in commands):
-            swept = [name for name in self.missing_untracked() if not may_write(commands, name)]
-            copy_files(swept, self.originals, self.path)
-
     def rebuild_start(self, folder: str) -> None:
         """Write to a folder the files that the job's present ones grew from."""
         check_out(self.path, self.history.starting_commit, folder)
-        copy_files(self.brought, self.originals, folder)
+        self.untracked.copy_to(folder)
 
     def remove(self) -> None:
         """Delete the checkout and its branch, whatever they hold."""
@@ -13817,8 +13914,15 @@ class Worktree:
 
 def unmerged_work(store: Store) -> dict[str, str]:
     """Return the ids of the jobs whose worktrees are still there, by words that name both."""
-    found = (entry for entry in folder_entries(store.path("worktrees")) if "." not in entry.name)
-    return {f"{entry.name} (in {entry.path})": entry.name for entry in found}
+    found = {}
+    for entry in folder_entries(store.path("worktrees")):
+        if "." in entry.name:
+            continue
+        words = f"{entry.name} (in {entry.path})"
+        if deleted := ", ".join(UntrackedCopies(entry.path).missing()[: Worktree.MOST_NAMED]):
+            words += f" with what may be the last copy of your untracked {well_formed(deleted)}"
+        found[words] = entry.name
+    return found
 
 
 # ---- Working out a merge -------------------------------------------------------------------------
@@ -13890,6 +13994,20 @@ class Comparison:
                 return "" if self.is_removed(folder) else "blocked"
         return file_state(os.path.join(self.tree, name))
 
+    @cached_property
+    def unseen(self) -> set[str]:
+        """The files that the user's checkout lacks because it is sparse."""
+        left_out = Git(self.tree).skipped_files() & self.changed
+        return {name for name in left_out if not self.ours(name)}
+
+    def is_unseen_and_unchanged(self, name: str) -> bool:
+        """Return whether such a file is, in the user's index, as the job first had it."""
+        if name not in self.unseen:
+            return False
+        git = Git(self.tree)
+        start = self.worktree.history.starting_commit
+        return git.ask("rev-parse", f":0:{name}") == git.ask("rev-parse", f"{start}:{name}")
+
     def is_removed(self, name: str) -> bool:
         return name in self.changed and name not in self.present
 
@@ -13914,7 +14032,7 @@ class Comparison:
         theirs = ""
         if name in self.present:
             theirs = os.path.join(self.worktree.path, name)
-        if ours == base:
+        if ours == base or (not ours and self.is_unseen_and_unchanged(name)):
             return theirs
         if ours == FOLDER and not base:
             inner = files_in(os.path.join(self.tree, name))
@@ -13986,8 +14104,11 @@ class Comparison:
             found.append(f"the commit {commit[:12]}, on a branch that it left")
         for name in history.lacking_users_changes():
             found.append(f"its own {name}, which lacks changes of yours that were kept here")
-        for name in filter(self.is_removed, worktree.brought):
-            found.append(f"your untracked {name}, which it deleted: see {worktree.originals}")
+        untracked = worktree.untracked
+        for name in filter(self.is_removed, untracked.names):
+            found.append(f"your untracked {name}, which it deleted: see {untracked.originals}")
+        for name in filter(self.is_removed, sorted(self.unseen)):
+            found.append(f"its deletion of {name}, which is outside your sparse checkout")
         return [well_formed(line) for line in found]
 
 
@@ -14720,6 +14841,7 @@ class Supervisor:
         self.log = JobLog(store, job, panes)
         self.report = job.report.for_next_turn()._replace(pane=panes.attach if panes else "")
         self.events: list[Event] = []
+        self.worktree = Worktree(store, job) if job.task.worktree else None
         self.changes: Changes | None = None
         self.time_limit = NO_DEADLINE
         self.next_saving = Deadline(0)
@@ -14784,8 +14906,9 @@ class Supervisor:
         """Run the job's agent, and at a usage limit each that may take over from it."""
         job = self.job
         self.time_limit = Deadline(self.minutes() * MINUTE)
-        if job.task.worktree:
-            Worktree(self.store, job).open()
+        if self.worktree:
+            self.worktree.open()
+            self.worktree.untracked.note_turns_start()
         self.changes = Changes(job.workplace(self.store))
         outcome = self.attempt(self.prompt())
         tried = [job.agent]
@@ -14941,24 +15064,27 @@ class Supervisor:
         job = self.job
         if not self.changes:  # it never started
             return
-        worktree = Worktree(self.store, job) if job.task.worktree else None
-        if worktree:
-            worktree.put_back_cleaned([event for event in self.events if event.kind == "command"])
+        if self.worktree:
+            self.put_back_swept(self.worktree.untracked)
         evidence = Evidence(self.store, job, self.changes, self.events)
         self.report = evidence.added_to(self.report, state)
-        if worktree:
-            self.seal(worktree)
+        if self.worktree:
+            self.seal(self.worktree)
+
+    def put_back_swept(self, untracked: UntrackedCopies) -> None:
+        commands = [event.text for event in self.events if event.kind == "command"]
+        swept = untracked.put_back_swept(commands, self.job.edited_files(self.store, self.events))
+        if names := ", ".join(swept[: Worktree.MOST_NAMED]):
+            self.warn(f"A command removed your untracked {names} without naming it. It is back.")
 
     def seal(self, worktree: Worktree) -> None:
-        diff = worktree.seal()
+        diff = worktree.seal(self.warn)
         self.report = self.report._replace(
             branch=worktree.branch,
             worktree=worktree.path,
             diff=diff,
             next=self.report.next or JobAdvice(self.job.id).merge,
         )
-        if exposed := ", ".join(worktree.committed_untracked()[:20]):
-            self.warn(f"It committed your untracked {exposed}. Do not push its branch unseen.")
 
     def note_tidying(self, state: str) -> None:
         """Report what a tidying job wrote, and note how far its chats have been distilled."""
@@ -15124,7 +15250,7 @@ class Delegation:
         base = ""
         if with_worktree:
             base = working_state(call.tree, "acm: uncommitted work")
-        with Worktree.copying_untracked(call, with_worktree), call.db.write():
+        with UntrackedCopies.taken(call, with_worktree), call.db.write():
             self.jobs.require_room(len(tasks))
             if tasks[0].is_tidying and self.is_tidying_already():
                 problem = "A tidying job is already at work here."

@@ -99,6 +99,17 @@ def test_a_sparse_checkout_gains_a_new_folder_and_stays_sparse(acm, project):
     assert sorted(files_of(project)) == ["README.md", "in/a.md", "new/c.md"]
 
 
+def test_an_edit_outside_the_users_sparse_checkout_is_merged_and_a_deletion_named(acm, project):
+    commit(project, {"in/a.md": "a\n", "out/b.md": "b\n", "out/c.md": "c\n"})
+    git(project, "sparse-checkout", "set", "in")
+    job, theirs = delegated(acm)
+    git(theirs, "sparse-checkout", "add", "out")
+    write(theirs / "out/b.md", "b\nmore\n")
+    (theirs / "out/c.md").unlink()
+    assert_kept(acm, job, theirs, "deletion of out/c.md")
+    assert (project / "out/b.md").read_text() == "b\nmore\n"
+
+
 def test_a_job_sees_and_edits_the_users_nested_repository(acm, project):
     git(write(project / "scratch/idea.md", "idea\n").parent, "init", "--quiet")
     job, theirs = delegated(acm)
@@ -207,11 +218,11 @@ def test_a_submodule_that_was_set_to_another_commit_is_named(acm, submodule):
     assert_kept(acm, job, theirs, "submodule vendor")
 
 
-@pytest.mark.parametrize("branch", ["", "side"])
-def test_what_the_worker_stashed_is_named(acm, branch):
+@pytest.mark.parametrize("switch", ["", "--create side", "--detach"])
+def test_what_the_worker_stashed_is_named(acm, switch):
     job, theirs = delegated(acm)
-    if branch:
-        git(theirs, "switch", "--quiet", "--create", branch)
+    if switch:
+        git(theirs, "switch", "--quiet", *switch.split())
     write(theirs / "README.md", "set aside\n")
     git(theirs, "stash", "--quiet")
     assert_kept(acm, job, theirs, "stash@{0}")

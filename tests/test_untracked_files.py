@@ -1,6 +1,7 @@
 """The user's untracked files: a job has them in its worktree, and no commit gets them."""
 
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -72,7 +73,6 @@ NO_RULE, EXCEPTION, ALLOW_LIST = "*.log\n", "*.env\n!/[as]*.env\n", "*\n!*.*\n"
         ("a [b]\t*.env", NO_RULE, "git add --all --force"),
         ("staging.env", EXCEPTION, "git reset --hard; git switch -c side; git add ."),
         ("staging.env", NO_RULE, "git add --intent-to-add --force .; git commit -qam All"),
-        ("staging.env", ALLOW_LIST, "git stash --all"),
     ],
 )
 def test_no_rule_or_flag_lets_an_untracked_file_into_git(
@@ -119,22 +119,25 @@ def test_neither_a_link_nor_a_file_with_a_filter_of_its_own_can_be_added(acm, pr
     assert (project / "data").is_symlink()
 
 
-def test_a_file_with_no_filter_of_its_own_is_refused_to_the_user_too(acm, project):
+def test_the_user_cannot_add_one_by_force_either(acm, project):
     write(project / "prod.env", "KEY=made-up\n")
     _, theirs = delegated(acm)
-    assert "untracked file of the user" in shell(theirs, "git add -f .; git commit -m All")
+    assert "prod.env" in shell(theirs, "git add -f .; git commit -m All")
     assert committed(project) == {"README.md"}
 
 
-@pytest.mark.parametrize("joining", ["rebase main", "merge --no-commit main"])
-def test_one_that_the_user_has_since_committed_is_like_any_other(acm, project, joining):
+@pytest.mark.parametrize("joining", ["rebase main", "merge main", "merge --squash main"])
+def test_an_edit_of_one_outlasts_the_users_commit_of_it_coming_in(acm, standin, project, joining):
     write(project / "fares.py", "fares\n")
-    _, theirs = delegated(acm)
-    commit(theirs, {"plan.md": "Day 1\n"})
+    worker = standin("claude", do.run("echo more >> fares.py"))
+    worker.then(do.run(f"git {joining} && git status"))
+    (job,) = acm.json("delegate", "claude", "Work", "--worktree")["jobs"]
     commit(project, {})
-    git(theirs, *joining.split())
-    commit(theirs, {"fares.py": "fares\nmore\n"})
-    assert git(theirs, "show", "HEAD:fares.py") == "fares\nmore"
+    (job,) = acm.json("job", job["id"], "reply", "Catch up")["jobs"]
+    assert worker.runs[1].ran[0]["exit"] == 0
+    assert "warnings" not in job
+    merged(acm, job["id"])
+    assert (project / "fares.py").read_text() == "fares\nmore\n"
 
 
 def test_jobs_that_start_together_are_all_guarded_and_leave_the_settings_as_they_were(
@@ -178,29 +181,111 @@ def test_a_job_started_in_another_jobs_worktree_has_them_and_guards_them(acm, pr
     assert committed(project) == {"README.md", "plan.md"}
 
 
-def test_a_worker_is_told_why_it_cannot_add_one_and_can_commit_its_own_files(acm, standin, project):
+def test_a_worker_is_told_of_them_and_can_commit_its_own_files(acm, standin, project):
     commit(project, {".gitignore": "*\n!*.*\n"})
     write(project / "my notes.md", "private\n")
-    adding = do.run("echo Day 1 > my_notes.md; git add --all")
-    worker = standin("claude", adding, do.run("git add my_notes.md && git commit -qm Plan"))
+    adding = do.run("echo Day 1 > plan.md; git add plan.md && git commit -qm Plan")
+    worker = standin("claude", adding)
     (job,) = acm.json("delegate", "claude", "Work", "--worktree")["jobs"]
-    assert "acm: my notes.md is an untracked file of the user" in worker.runs[0].ran[0]["output"]
+    assert "refuses to add the user's untracked files" in worker.runs[0].stdin
     assert git(project, "log", "-1", "--format=%s", job["branch"]) == "Plan"
 
 
-def test_the_users_own_attributes_still_hold_for_the_worker(acm, standin, home):
-    write(home / ".config/git/attributes", "*.md text")
-    worker = standin("claude", do.run("git check-attr text README.md"))
-    acm("delegate", "claude", "Work", "--worktree")
-    assert worker.runs[0].ran[0]["output"].strip() == "README.md: text: set"
-
-
-def test_a_worker_that_overrules_the_guard_and_commits_one_is_reported(acm, standin, project):
-    write(project / "prod.env", "KEY=made-up\n")
-    unguarded = "git -c filter.acm.clean=cat"
-    standin("claude", do.run(f"{unguarded} add -f prod.env; {unguarded} commit -qm All"))
+@pytest.mark.parametrize(
+    "command",
+    [
+        "git mv src lib; git add -A; git commit -qm Move",
+        "git mv src lib; git add -A; git commit -qm Move; git rm -q --cached lib/prod.env",
+        "git mv src lib; git add -A",
+        "git mv src lib; git add -N .",
+        "git mv src lib",
+        "git add --sparse -f src; git commit -qm All; git mv --sparse src lib",
+    ],
+)
+def test_one_that_moves_with_its_folder_is_on_no_branch_and_stays_guarded(
+    acm, standin, project, command
+):
+    commit(project, {"src/fares.py": "fares\n"})
+    write(project / "src/prod.env", "KEY=made-up\n")
+    standin("claude", do.run(command))
     (job,) = acm.json("delegate", "claude", "Work", "--worktree")["jobs"]
-    assert "committed your untracked prod.env" in job["warnings"][0]
+    assert ("warnings" in job) == ("commit" in command)
+    assert "made-up" not in git(project, "log", "--all", "--patch")
+    commit(Path(job["worktree"]), {})
+    assert "made-up" not in git(project, "log", "--all", "--patch")
+    merged(acm, job["id"])
+    assert sorted(files_of(project)) == ["README.md", "lib/fares.py", "lib/prod.env"]
+
+
+def test_one_that_moves_is_known_though_a_filter_has_changed_it(acm, standin, project):
+    git(project, "config", "filter.large.clean", "wc -c")
+    commit(project, {"src/fares.py": "fares\n", ".gitattributes": "*.bin filter=large\n"})
+    write(project / "src/model.bin", "weights\n")
+    standin("claude", do.run("git mv src lib; git add -A; git commit -qm Move"))
+    acm("delegate", "claude", "Work", "--worktree")
+    assert "model.bin" not in git(project, "log", "--all", "--name-only")
+
+
+def test_a_worker_that_commits_one_on_another_branch_is_reported(acm, standin, project):
+    write(project / "prod.env", "KEY=made-up\n")
+    standin("claude", do.run("git switch -c side; git add --sparse -f .; git commit -qm All"))
+    (job,) = acm.json("delegate", "claude", "Work", "--worktree")["jobs"]
+    assert "your untracked prod.env. Do not push" in job["warnings"][0]
+
+
+def test_a_tracked_twin_of_one_may_be_committed_under_a_new_name(acm, standin, project):
+    commit(project, {"env.example": "KEY=\n"})
+    write(project / "prod.env", "KEY=\n")
+    standin("claude", do.run("git mv env.example env.sample; git commit -qm Rename"))
+    (job,) = acm.json("delegate", "claude", "Work", "--worktree")["jobs"]
+    assert git(project, "log", "-1", "--format=%s", job["branch"]) == "Rename"
+
+
+def test_a_new_file_that_is_left_uncommitted_is_named_in_the_diff(acm, standin, project):
+    write(project / "old.md", "mine\n")
+    standin("claude", do.run("rm old.md; echo new > new.py"))
+    (job,) = acm.json("delegate", "claude", "Work", "--worktree")["jobs"]
+    assert "new.py" in job["diff"]
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "git -C . clean -fdx",
+        "echo 'git clean -fdX' | sh",
+        "cat draft.md > /dev/null; git stash --all",
+        "git sparse-checkout set --cone other",
+    ],
+)
+def test_one_that_is_swept_away_comes_back_as_the_turn_found_it(acm, standin, project, command):
+    commit(project, {"docs/plan.md": "Day 1\n"})
+    for name in ("docs/draft.md", "docs/old.md"):
+        write(project / name, "mine\n")
+    worker = standin("claude", do.run("echo more >> docs/draft.md; rm docs/old.md"))
+    worker.then(do.run(command))
+    (job,) = acm.json("delegate", "claude", "Work", "--worktree")["jobs"]
+    (job,) = acm.json("job", job["id"], "reply", "Clean up")["jobs"]
+    assert "removed your untracked docs/draft.md" in job["warnings"][0]
+    merged(acm, job["id"])
+    assert (project / "docs/draft.md").read_text() == "mine\nmore\n"
+    assert not (project / "docs/old.md").exists()
+
+
+def test_forget_says_that_a_job_has_the_last_copy_of_one(acm, project):
+    write(project / "thesis.md", "mine\n")
+    job, theirs = delegated(acm)
+    (theirs / "thesis.md").unlink()
+    merged(acm, job)
+    question = acm.run("forget", job, stdin="n\n", code=1).stderr
+    assert "the last copy of your untracked thesis.md" in question
+
+
+def test_none_is_copied_to_a_worktree_that_cannot_be_guarded(acm, project, state):
+    write(project / "prod.env", "KEY=made-up\n")
+    write(project / ".git/config.lock", "")
+    (job,) = acm.json("delegate", "codex", "Work", "--worktree")["jobs"]
+    assert "could not lock config file" in job["error"]
+    assert not (state / "worktrees" / job["id"] / "prod.env").exists()
 
 
 def test_the_users_own_ignore_rules_still_hold_for_the_worker(acm, standin, home):
