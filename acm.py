@@ -134,9 +134,10 @@ It writes:
     A restore brings back a CONTEXT.md that is missing: `Backups.restore_context_files`.
   - the user's working files, only to merge a job: `Merge`. A worker edits them by itself.
   - in the repository's .git, for a job with a worktree: commits, the branch acm/JOB, and git's
-    entry for the worktree: `working_state`, `commit_as_acm`, `Worktree`. The user's branches and
-    index stay as they are. If there are untracked files, .git/config gets an entry that keeps them
-    out of that worktree's commits, and goes with it: `CommitGuard`.
+    entry for the worktree: `working_state`, `Worktree`. The user's commits and index stay as they
+    are. If there are untracked files, .git/config gets an entry that keeps them out of that
+    worktree's commits, and goes with it: `CommitGuard`. A commit that was made there with one all
+    the same is made again without it, and its branches and tags move: `HistoryCleaner`.
   - the file that the user names, for a backup or a handoff: `BackupWriter`, `resume_command`.
   - this file's bytecode, in ~/.cache/acm.
   - private, short-lived copies of an index or a database, in the temporary folder: `check_out`,
@@ -1576,6 +1577,9 @@ def run_program(
 NUL = "\0"  # parts the paths that git is given, or prints, under -z
 
 
+FileVersion = tuple[str, str]  # a file's name, and git's id of its content: its blob
+
+
 class Git:
     """git, as run in one folder."""
 
@@ -1667,6 +1671,15 @@ class Git:
         # Looking into a submodule would run the filters that its own settings name.
         lines = self.paths("status", *listing, "--ignore-submodules=dirty")
         return [line[len("XY ") :] for line in lines]
+
+    def versions(self, commit: str = "") -> set[FileVersion]:
+        """Return the files of a commit, or else of the index."""
+        listing = ("ls-tree", "-r", commit) if commit else ("ls-files", "--stage")
+        found = set()
+        for line in self.paths(*listing):  # MODE TYPE BLOB, or MODE BLOB STAGE; a tab; a path
+            details, _, name = line.partition("\t")
+            found.add((name, details.split()[2 if commit else 1]))
+        return found
 
     def update_index(
         self, options: Sequence[str], lines: Iterable[str], env: Mapping[str, str] | None = None
@@ -3388,10 +3401,12 @@ def message_text(content: Any) -> str:
 
 # The start of a command that changes nothing.
 LOOKING = r"""(?x)\s*(?:
-    ls | cd | pwd | tree | find | which | cat | nl | head | tail | wc | rg | grep | sed\ -n | diff
+    ls | cd | pwd | tree | which | cat | nl | head | tail | wc | rg | grep | sed\ -n | diff
     | echo | printf | sort | uniq | cut | awk | jq | true | Get-\w+ | Select-\w+
     | git\ (?:status | diff | log | show | grep | blame | ls-files | rev-parse)
+    | find (?! .{0,500} \ -(?:delete | exec\ rm | exec\ mv) )
 )(?:\s|$)"""
+STEP_BREAK = r"[;&|\n]+"  # between the steps of a command
 QUOTED = r"\"[^\"]*\"|'[^']*'"
 WEB_TOOL = r"(?i:(?:google_)?web_?(?:fetch|search))$"
 
@@ -3399,7 +3414,7 @@ WEB_TOOL = r"(?i:(?:google_)?web_?(?:fetch|search))$"
 def only_looks(command: str) -> bool:
     """Return whether a command line does nothing but show files, as `cat a.py | head` does."""
     bare = re.sub(f"{QUOTED}|2>&1|2> ?/dev/null", "", command[:2000])
-    steps = [step for step in re.split(r"[;&|\n]+", bare) if step.strip()]
+    steps = [step for step in re.split(STEP_BREAK, bare) if step.strip()]
     return ">" not in bare and all(re.match(LOOKING, step) for step in steps)
 
 
@@ -13252,7 +13267,7 @@ class Changes:
         listing = self.git.ask("diff", "-z", *differing, filters=True)
         names = non_empty(*listing.split(NUL))
         names += self.git.paths("ls-files", "--others", "--exclude-standard")
-        return names + UntrackedCopies(self.tree).names  # which git ignores in a job's worktree
+        return names + UntrackedCopies(self.tree).guarded  # which git ignores in a job's worktree
 
     def look(self, edited: Collection[str]) -> Changed:
         """Return what has changed. `edited` holds what the worker's edit tools say they wrote."""
@@ -13285,13 +13300,17 @@ class Changes:
 
 def may_write(commands: Sequence[str], path: str) -> bool:
     """Return whether any command names a file or its folder, other than to look at it."""
+    from fnmatch import fnmatchcase
+
     for command in commands:
-        for step in re.split(r"[;&|\n]+", command):
+        for step in re.split(STEP_BREAK, command):
             if re.match(LOOKING, step.strip()):
                 step = step.partition(">")[2]
             for word in re.findall(r"[^\s\"'<>=()]+", step):
                 name = "/" + word.rstrip("/").removeprefix("./")
                 if name.endswith(f"/{path}") or f"{name}/" in f"/{path}/":
+                    return True
+                if "*" in name and fnmatchcase(f"/{path}", f"*{name}"):
                     return True
     return False
 
@@ -13392,11 +13411,6 @@ def working_state(tree: str, message: str, new_files: Sequence[str] = ()) -> str
     parent = git.head()
     if parent and git.ask("rev-parse", f"{parent}^{{tree}}") == content:
         return parent
-    return commit_as_acm(git, content, parent, message)
-
-
-def commit_as_acm(git: Git, content: str, parent: str, message: str) -> str:
-    """Return a new commit of one of git's trees, which is on no branch."""
     parents = ["-p", parent] if parent else []
     committing = ("commit-tree", "--no-gpg-sign", *parents, "-m", message, content)
     return git.checked(*committing, env=AS_ACM)
@@ -13447,6 +13461,12 @@ class HeadMove:
         self.is_commit = how.startswith("commit")
         self.is_checkout = how.startswith("checkout: ")
 
+    @property
+    def made_its_commit(self) -> bool:
+        """Whether the commit was made in this worktree, and not only visited."""
+        making = r"commit|cherry-pick: (?!fast-forward$)|[^:]*\((?:pick|continue|squash|fixup)\)"
+        return bool(re.match(making, self.how))
+
 
 class GitHistory:
     """What a worker has done with git in its worktree, which its files alone do not show."""
@@ -13458,6 +13478,7 @@ class GitHistory:
         self.path = path
         self.git = Git(path)
         self.branch = branch
+        self.replacements = os.path.join(side_folder(path), "replaced.json")  # see `HistoryCleaner`
 
     def git_lines(self, *arguments: str) -> list[str]:
         """Return the lines that git prints. A failure must not pass for "nothing to keep"."""
@@ -13466,6 +13487,8 @@ class GitHistory:
     @cached_property
     def moves(self) -> list[HeadMove]:
         """What git's log has of the worktree's HEAD, latest first."""
+        if not self.git.head():  # as on a new orphan branch
+            return []
         lines = self.git_lines("log", "--walk-reflogs", "--format=%H %gs", "HEAD", "--")
         parts = (line.partition(" ") for line in lines)
         return [HeadMove(commit, how) for commit, _, how in parts]
@@ -13498,6 +13521,15 @@ class GitHistory:
         by_worker = self.git.checked_paths(*listing, "--")
         return sorted(set(by_user) & set(by_worker))
 
+    def committed_versions(self) -> set[FileVersion]:
+        """Return what `git commit` has added or changed here. What a merge brought is left out."""
+        commits = unique(move.commit for move in self.moves if move.is_commit)
+        options = ("--stdin", "-z", "-r", "-c", "--root", "--no-commit-id", "--diff-filter=d")
+        listed = "".join(f"{commit}\n" for commit in commits).encode()
+        parts = non_empty(*self.git.checked("diff-tree", *options, data=listed).split(NUL))
+        changes = zip(parts[::2], parts[1::2])  # ":MODE MODE BLOB BLOB STATUS", and a path
+        return {(name, details.split()[-2]) for details, name in changes}
+
     def stray_commits(self) -> list[str]:
         """Return the last commits of work that the worker then left, for another branch."""
         tips = self.git_lines("for-each-ref", "--format=%(objectname)", f"refs/heads/{self.branch}")
@@ -13508,6 +13540,8 @@ class GitHistory:
         branches = self.git_lines("for-each-ref", "--format=%(objectname)", "refs/heads")
         made = [move.commit for move in self.moves if move.is_commit]
         tips += [commit for commit in made if commit in branches]
+        replaced = read_object(self.replacements)
+        tips = [replaced.get(tip, tip) for tip in tips]
         known = ("--not", "HEAD", self.job.report.base)
         return [tip for tip in unique(tips) if self.git_lines("rev-list", "-1", tip, *known)]
 
@@ -13555,6 +13589,78 @@ class GitHistory:
         return found
 
 
+class HistoryCleaner:
+    """Takes some versions of files out of the commits that were made in a job's worktree.
+
+    Each keeps its message and its author. The old commits stay in git's logs, which no push sends.
+    """
+
+    REASON = "commit (amend): without the user's untracked files"  # for those logs
+
+    def __init__(self, history: GitHistory, unwanted: set[FileVersion]) -> None:
+        self.history = history
+        self.git = history.git
+        self.unwanted = unwanted
+        self.replaced: dict[str, str] = {}  # each old commit's new one
+
+    def clean(self) -> bool:
+        """Make the commits again, and return whether any branch, tag or HEAD was at one."""
+        moves = self.history.moves
+        made_here = {move.commit for move in moves if move.made_its_commit}
+        visited = "".join(f"{move.commit}\n" for move in moves).encode()
+        listing = ("rev-list", "--reverse", "--topo-order", "--parents", "--stdin")
+        base = self.history.job.report.base
+        for line in self.git.checked(*listing, f"^{base}", data=visited).splitlines():
+            commit, *parents = line.split()
+            follows_one = any(parent in self.replaced for parent in parents)
+            if follows_one or (commit in made_here and self.unwanted_in(commit)):
+                self.replaced[commit] = self.made_again(commit, parents)
+        write_atomic(self.history.replacements, json.dumps(self.replaced).encode())
+        return self.move_references()
+
+    def unwanted_in(self, commit: str) -> list[str]:
+        return [name for name, _ in self.unwanted & self.git.versions(commit)]
+
+    def made_again(self, commit: str, parents: Sequence[str]) -> str:
+        """Return a commit like this one, but clean, and unsigned."""
+        head, _, message = self.git.checked("cat-file", "commit", commit).partition("\n\n")
+        lines = [f"tree {self.clean_tree(commit)}"]
+        lines += [f"parent {self.replaced.get(parent, parent)}" for parent in parents]
+        lines += re.findall(r"(?m)^(?:author|committer|encoding) .*", head)
+        content = os.fsencode("\n".join([*lines, "", message, ""]))
+        return self.git.checked("hash-object", "-w", "-t", "commit", "--stdin", data=content)
+
+    def clean_tree(self, commit: str) -> str:
+        import tempfile
+
+        with tempfile.TemporaryDirectory() as scratch:
+            env = {"GIT_INDEX_FILE": os.path.join(scratch, "index")}
+            self.git.checked("read-tree", commit, env=env)
+            self.git.update_index(["--force-remove", "--stdin"], self.unwanted_in(commit), env)
+            return self.git.checked("write-tree", env=env)
+
+    def move_references(self) -> bool:
+        """Point the branches, the plain tags and HEAD at the new commits. Return if any moved."""
+        listing = ("for-each-ref", "--format=%(objectname) %(refname)", "refs/heads", "refs/tags")
+        lines = self.history.git_lines(*listing)
+        if not self.git.succeeds("symbolic-ref", "--quiet", "HEAD"):  # it is detached
+            lines.append(f"{self.git.head()} HEAD")
+        has_moved = False
+        for line in lines:
+            old, _, name = line.partition(" ")
+            if old in self.replaced:
+                self.git.checked("update-ref", "-m", self.REASON, name, self.replaced[old], old)
+                has_moved = True
+        return has_moved
+
+    def unclean_references(self) -> list[str]:
+        """Return what still leads to an old commit, such as a stash or a remote's branch."""
+        if not self.replaced:
+            return []
+        holding = [f"--contains={commit}" for commit in self.replaced]
+        return self.history.git_lines("for-each-ref", "--format=%(refname:short)", *holding)
+
+
 class CommitGuard:
     """Settings of one worktree under which git, whoever runs it, does not add certain files.
 
@@ -13581,6 +13687,7 @@ class CommitGuard:
         patterns = [self.pattern_for(name) for name in names]
         self.ignore(patterns)
         self.leave_out_of_checkout(patterns)
+        self.set("core.logAllRefUpdates", "true")  # the log shows which commits were made here
         # git would read that file by itself under extensions.worktreeConfig, but many tools
         # refuse a repository that has this extension.
         settings = f"worktrees/{os.path.basename(self.own_folder)}/config.worktree"
@@ -13627,7 +13734,8 @@ class CommitGuard:
 class UntrackedCopies:
     """The copies of the user's untracked files that a job's worktree is given."""
 
-    REMOVING = r"\b(?:rm|rmdir|mv|unlink|trash|clean|del|Remove-Item|Move-Item)\b[^;&|\n]*"
+    # A step that removes or moves files, such as `rm a.md` or `find . -name '*.orig' -delete`.
+    REMOVING = r"(?i)\b(?:rm|rmdir|rmtree|mv|move|rename|unlink|trash|clean|del|delete|remove)\b"
 
     def __init__(self, tree: str) -> None:
         self.tree = tree
@@ -13642,7 +13750,7 @@ class UntrackedCopies:
         trees = [call.store.path("worktrees", job_id) for job_id in job_ids]
         names = []
         if trees:  # the caller may itself be in a job's worktree, where git ignores them
-            names = [*cls.untracked_in(call.tree), *cls(call.tree).names]
+            names = [*cls.untracked_in(call.tree), *cls(call.tree).guarded]
         try:
             for tree in trees:
                 copy_files(names, call.tree, private_folder(cls(tree).originals))
@@ -13667,6 +13775,15 @@ class UntrackedCopies:
     def names(self) -> list[str]:
         return list(files_in(self.originals))
 
+    @property
+    def guarded(self) -> list[str]:
+        """Their names, and any under which one has turned up since."""
+        return unique([*self.names, *files_in(self.edited)])
+
+    def follow(self, new_names: Iterable[str]) -> None:
+        """Record that some have been moved, and now have these names."""
+        copy_files(new_names, self.tree, self.edited)
+
     def original(self, name: str) -> str:
         return os.path.join(self.originals, name)
 
@@ -13686,7 +13803,7 @@ class UntrackedCopies:
 
     def note_turns_start(self) -> None:
         """See to it that each can be put back as it is now."""
-        for name in self.names:
+        for name in self.guarded:
             path = self.present(name)
             if not os.path.islink(path) and not os.path.isfile(path):
                 continue
@@ -13695,70 +13812,110 @@ class UntrackedCopies:
                 copy_files([name], self.tree, self.edited)
                 self.sources[name] = self.edited
 
+    def gone(self) -> list[str]:
+        """Return those that the turn began with, and that are no longer there."""
+        return [name for name in self.sources if not os.path.lexists(self.present(name))]
+
     def put_back_swept(self, commands: Sequence[str], edited: Collection[str]) -> list[str]:
         """Bring back those that a turn's commands removed without naming them, and return them."""
         if all(map(only_looks, commands)):
             return []
-        removals = re.findall(self.REMOVING, "\n".join(commands))
+        steps = re.split(STEP_BREAK, "\n".join(commands))
+        removals = [step for step in steps if re.search(self.REMOVING, step)]
         swept = []
-        for name in self.missing():
-            was_meant = name in edited or may_write(removals, name)
-            if name in self.sources and not was_meant:
+        for name in self.gone():
+            if name not in edited and not may_write(removals, name):
                 with suppress(NotADirectoryError, FileExistsError):  # a file has its folder's place
                     copy_files([name], self.sources[name], self.tree)
                     swept.append(name)
         return swept
 
-    # They may turn up under other names, as when their folder is moved.
 
-    def copies_among(self, names: Collection[str]) -> set[str]:
-        """Return those of the worktree's files that have the content of one of them."""
-        if not names:
-            return set()
-        paths = map(self.original, self.names)
-        contents = {file_state(path) for path in paths if os.lstat(path).st_size > 0}
-        return {name for name in names if file_state(self.present(name)) in contents}
+class PrivateFiles:
+    """Recognises the user's untracked files at the end of a turn, under whatever names.
+
+    One has moved if it is gone, and a new file has its name in another folder or is mostly made of
+    its lines. A copy has the very same content. What the user tracks is never private.
+    """
+
+    COMPARED_BYTES = 8 * KILOBYTE  # of a file's start
+
+    def __init__(self, untracked: UntrackedCopies, job: Job, changed: Iterable[str]) -> None:
+        self.untracked = untracked
+        self.git = Git(untracked.tree)
+        tracked = self.git.versions(job.report.base) | Git(job.tree).versions()
+        self.tracked_names = {name for name, _ in tracked}
+        self.tracked_blobs = {blob for _, blob in tracked}
+        self.guarded = set(untracked.guarded)
+        self.gone_names = set(map(os.path.basename, untracked.gone()))  # without their folders
+        self.new = self.new_contents(set(changed) - self.tracked_names - self.guarded)
+        self.moved = set(filter(self.has_moved, self.new))
+        self.copies = {name for name, blob in self.new.items() if blob and blob in self.blobs}
+
+    def new_contents(self, names: Iterable[str]) -> dict[str, str]:
+        """Return those of the worktree's files whose content is not tracked, with their blobs."""
+        paths = {name: self.untracked.present(name) for name in names}
+        blobs = self.blobs_of(paths.values())
+        found = {}
+        for name, path in paths.items():
+            blob = blobs.get(path, "")
+            if os.path.islink(path) or (blob and blob not in self.tracked_blobs):
+                found[name] = blob
+        return found
+
+    def blobs_of(self, paths: Iterable[str]) -> dict[str, str]:
+        """Return the id that git would give each file that says anything. It stores none."""
+        files = [path for path in paths if self.telling_lines(path)]
+        listed = ""
+        for path in files:
+            escaped = re.sub(r'["\\\r\n]', lambda match: f"\\{ord(match[0]):03o}", path)
+            listed += f'"{escaped}"\n'
+        hashing = ("hash-object", "--no-filters", "--stdin-paths")
+        return dict(zip(files, self.git.checked(*hashing, data=os.fsencode(listed)).split()))
+
+    def telling_lines(self, path: str) -> list[bytes]:
+        """Return a plain file's first lines, but for those that any file has, such as "{}"."""
+        if os.path.islink(path) or not os.path.isfile(path):
+            return []
+        lines = read_bytes(path, self.COMPARED_BYTES).splitlines()
+        return [line for line in lines if line.strip(b"{}[](),; \t")]
 
     @cached_property
     def blobs(self) -> set[str]:
-        """The ids that git would give their contents."""
-        paths = []
-        for path in map(self.original, self.names):
-            can_be_listed = not re.search(r"[\r\n]", path)
-            if can_be_listed and not os.path.islink(path) and os.path.getsize(path):
-                paths.append(f"{path}\n")
-        listed = os.fsencode("".join(paths))
-        hashing = ("hash-object", "--no-filters", "--stdin-paths")
-        return set(Git(self.tree).checked(*hashing, data=listed).split())
+        """The ids of their contents: as the user had them, as the turn found them, and now."""
+        tops = (self.untracked.originals, self.untracked.edited, self.untracked.tree)
+        paths = (os.path.join(top, name) for top, name in product(tops, self.guarded))
+        return set(self.blobs_of(paths).values())
 
-    def committed(self, commits: Sequence[str], users_tree: str) -> list[str]:
-        """Return the names under which some commits hold any that the user still does not track."""
-        if not self.names:
-            return []
-        private = set(self.names)
-        tracked_blobs = set()
-        for line in Git(users_tree).paths("ls-files", "--stage"):  # MODE BLOB STAGE, a tab, a path
-            details, _, name = line.partition("\t")
-            private.discard(name)
-            tracked_blobs.add(details.split()[1])
-        options = ("--format=", "--raw", "--no-abbrev", "--no-renames", "--diff-filter=d", "-m")
-        parts = Git(self.tree).checked_paths("log", *options, *commits, "--")
-        names = parts[1::2]  # each after ":MODE MODE BLOB BLOB STATUS"
-        blobs = [details.split()[3] for details in parts[::2]]
-        copies = self.copies_among(set(names))  # whose blobs a filter may have changed
-        found = set()
-        for name, blob in zip(names, blobs):
-            is_copy = name in copies or blob in self.blobs
-            if name in private or (is_copy and blob not in tracked_blobs):
-                found.add(name)
-        return sorted(found)
+    @cached_property
+    def gone_lines(self) -> set[bytes]:
+        sources = self.untracked.sources
+        paths = (os.path.join(sources[name], name) for name in self.untracked.gone())
+        return set(flattened(map(self.telling_lines, paths)))
+
+    def has_moved(self, new_name: str) -> bool:
+        if os.path.basename(new_name) in self.gone_names:
+            return True
+        lines = self.telling_lines(self.untracked.present(new_name))
+        shared = sum(len(line) for line in lines if line in self.gone_lines)
+        return shared > sum(map(len, lines)) / 2
+
+    def is_private(self, version: FileVersion) -> bool:
+        """Return whether something that git has been given is one of them."""
+        name, blob = version
+        if name in self.tracked_names:
+            return False
+        if name in self.guarded or name in self.moved or name in self.copies:
+            return True
+        is_like_one = os.path.basename(name) in self.gone_names or blob in self.blobs
+        return is_like_one and blob not in self.tracked_blobs
 
 
 class Worktree:
     """A job's own checkout, on its own branch.
 
     It starts from a commit of the user's tracked files. Their untracked files are copied in and
-    guarded. One that gets into a commit all the same is taken out of the branch again.
+    guarded. One that gets into a commit all the same is taken out of it again.
     """
 
     DIFF_BYTES = 50_000
@@ -13806,64 +13963,51 @@ class Worktree:
 
     def seal(self, warn: Callable[[str], None]) -> str:
         """Commit the job's work, on its branch if it is still there. Return its diff, redacted."""
-        new = self.new_files()
-        safe = self.safe_among(new)
-        work = self.commit(safe)
-        if exposed := self.exposed(work):
-            self.git.update_index(["--force-remove", "--stdin"], exposed)
-            self.guard.cover(set(exposed) - set(self.untracked.names))
-            work = self.commit(sorted(set(safe) - set(exposed)))
-            work = self.without_exposing_commits(work, warn)
+        doubtful = self.keep_private(warn) if self.untracked.names else set()
+        new = set(self.new_files())
+        safe = new - doubtful
+        work = working_state(self.path, headline(self.job.summary, 70), sorted(safe))
         if self.is_on_own_branch():
             drafts = [f"{entry}\t{name}" for name, entry in self.staged_drafts().items()]
             self.git.checked("reset", "--quiet", work)
             self.git.update_index(["--index-info"], drafts)
-        left_out = {*new, *exposed} - set(safe) - set(self.untracked.names)
+        left_out = {*new, *self.untracked.guarded} - safe - set(self.untracked.names)
         uncommitted = [name for name in left_out if os.path.lexists(self.untracked.present(name))]
         return self.diff_to(work, sorted(uncommitted))
-
-    def commit(self, new_files: Sequence[str]) -> str:
-        return working_state(self.path, headline(self.job.summary, 70), new_files)
 
     def new_files(self) -> list[str]:
         """Return the files that the job made, and has not given to git."""
         names = set(self.git.paths("ls-files", "--others", "--exclude-standard"))
-        names -= set(self.untracked.names)
+        names -= set(self.untracked.guarded)
         return [name for name in sorted(names) if not name.endswith("/")]  # a nested repository
 
-    def safe_among(self, new_files: Sequence[str]) -> list[str]:
-        """Return the new files that cannot be the user's untracked ones under other names.
+    def keep_private(self, warn: Callable[[str], None]) -> set[str]:
+        """Take the user's untracked files out of git's hands. Return the new files that may be one.
 
-        The others stay in the worktree, and a merge still brings them in.
+        They all stay in the worktree, and a merge still brings them in.
         """
-        copies = self.untracked.copies_among(new_files)
-        self.guard.cover(copies)
+        committed = self.history.committed_versions()
+        changed = [*self.git.uncommitted_files(), *(name for name, _ in committed)]
+        private = PrivateFiles(self.untracked, self.job, changed)
+        self.untracked.follow(private.moved)
+        self.guard.cover(private.moved)
+        if exposed := set(filter(private.is_private, committed)):
+            self.clean_history(exposed, warn)
+        staged = self.git.versions() - self.git.versions("HEAD")
+        names = {name for name, _ in filter(private.is_private, staged)}
+        self.git.update_index(["--force-remove", "--stdin"], names | private.copies)
         if self.untracked.missing():
-            return []  # any new file could be that one, renamed and then edited
-        return [name for name in new_files if name not in copies]
+            return set(private.new)  # any could be that one, renamed and then rewritten
+        return private.copies
 
-    def exposed(self, work: str) -> list[str]:
-        """Return the user's untracked files in a commit, in those before it, or on the branch."""
-        commits = [work, self.branch, f"^{self.job.report.base}"]
-        return self.untracked.committed(commits, self.job.tree)
-
-    def without_exposing_commits(self, work: str, warn: Callable[[str], None]) -> str:
-        """Return a commit with the same files, which follows none that holds an untracked one.
-
-        That is done only on the job's own branch, as any other may be the user's.
-        """
-        names = well_formed(", ".join(self.exposed(work)[: self.MOST_NAMED]))
-        if not names:
-            return work
-        if not self.is_on_own_branch():
-            warn(f"It committed your untracked {names}. Do not push its branch unseen.")
-            return work
-        warn(f"It committed your untracked {names}, so its commits were made one, without that.")
-        start = self.history.starting_commit
-        message = headline(self.job.summary, 70)
-        squashed = commit_as_acm(self.git, f"{work}^{{tree}}", start, message)
-        self.git.checked("reset", "--soft", squashed)
-        return squashed
+    def clean_history(self, exposed: set[FileVersion], warn: Callable[[str], None]) -> None:
+        """Take these out of the job's commits, and say what was done and what could not be."""
+        names = well_formed(", ".join(sorted({name for name, _ in exposed})[: self.MOST_NAMED]))
+        cleaner = HistoryCleaner(self.history, exposed)
+        if cleaner.clean():
+            warn(f"It committed your untracked {names}. Its commits were made again without that.")
+        if references := well_formed(", ".join(cleaner.unclean_references())):
+            warn(f"Your untracked {names} is still in {references}, which acm does not change.")
 
     def diff_to(self, work: str, uncommitted: Sequence[str]) -> str:
         """Return the start of what a commit and the untracked files have changed, redacted."""
@@ -13973,7 +14117,8 @@ class Comparison:
         One that the worker wrote with an edit tool is part of its work like any other.
         """
         ignored = set(ignored_paths(self.worktree.path, self.repositories))
-        new = self.present - self.former - set(self.worktree.job.report.files)
+        work = {*self.worktree.job.report.files, *self.worktree.untracked.guarded}
+        new = self.present - self.former - work
         return {name: top for name in new if (top := covering_path(name, ignored))}
 
     def base(self, name: str) -> str:
@@ -15075,7 +15220,8 @@ class Supervisor:
         commands = [event.text for event in self.events if event.kind == "command"]
         swept = untracked.put_back_swept(commands, self.job.edited_files(self.store, self.events))
         if names := ", ".join(swept[: Worktree.MOST_NAMED]):
-            self.warn(f"A command removed your untracked {names} without naming it. It is back.")
+            removed = f"A command removed your untracked {names} without naming it."
+            self.warn(f"{removed} It is back, as it was when this turn began.")
 
     def seal(self, worktree: Worktree) -> None:
         diff = worktree.seal(self.warn)

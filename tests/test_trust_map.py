@@ -40,9 +40,9 @@ read-tree rebase reset restore revert rm switch tag update-index update-ref work
 """
 GIT_CONNECTS = "clone fetch ls-remote pull push submodule"
 HARMLESS_MODULES = """
-__future__ argparse collections collections.abc contextlib ctypes datetime difflib fcntl functools
-gc hashlib heapq importlib itertools json math mmap os queue re select shlex shutil signal sqlite3
-struct subprocess sys tempfile termios textwrap threading time traceback typing unicodedata
+__future__ argparse collections collections.abc contextlib ctypes datetime difflib fcntl fnmatch
+functools gc hashlib heapq importlib itertools json math mmap os queue re select shlex shutil signal
+sqlite3 struct subprocess sys tempfile termios textwrap threading time traceback typing unicodedata
 urllib.parse uuid zlib
 """
 

@@ -199,6 +199,14 @@ def test_a_worker_is_told_of_them_and_can_commit_its_own_files(acm, standin, pro
         "git mv src lib; git add -A",
         "git mv src lib; git add -N .",
         "git mv src lib",
+        "git mv src lib; echo PORT=80000000000 >> lib/prod.env; git add -A",
+        "echo PORT=80000000000 >> src/prod.env; git mv src lib; git add -A; git commit -qm Move",
+        "git mv src lib; git add -A; git commit -qm Move; git tag v1; git branch backup",
+        "git mv src lib; git add -A; git commit -qm Move; git switch --detach",
+        "git switch --detach; git mv src lib; git add -A; git commit -qm Move",
+        "git switch -c side; git mv src lib; git add -A; git commit -qm Move",
+        "git mv src lib; git add -A; git commit -q --amend -m Move",
+        "git mv src lib; git add -A; git commit -qm Move; git rebase --force-rebase --signoff main",
         "git add --sparse -f src; git commit -qm All; git mv --sparse src lib",
     ],
 )
@@ -226,11 +234,133 @@ def test_one_that_moves_is_known_though_a_filter_has_changed_it(acm, standin, pr
     assert "model.bin" not in git(project, "log", "--all", "--name-only")
 
 
-def test_a_worker_that_commits_one_on_another_branch_is_reported(acm, standin, project):
-    write(project / "prod.env", "KEY=made-up\n")
-    standin("claude", do.run("git switch -c side; git add --sparse -f .; git commit -qm All"))
+def worked(acm, standin, *turns):
+    """Return a job with a worktree, whose worker has run one of these lines in each turn."""
+    worker = standin("claude", do.run(turns[0]))
+    for line in turns[1:]:
+        worker.then(do.run(line))
     (job,) = acm.json("delegate", "claude", "Work", "--worktree")["jobs"]
-    assert "your untracked prod.env. Do not push" in job["warnings"][0]
+    for _ in turns[1:]:
+        (job,) = acm.json("job", job["id"], "reply", "Go on")["jobs"]
+    assert job["state"] == "done"
+    return job
+
+
+SAVE = "git add -A; git commit -qm"
+
+
+@pytest.mark.parametrize(
+    "turns",
+    [
+        [f"git switch -c side; git add --sparse -f .; {SAVE} All; git switch -"],
+        [f"mv prod.env 'new\nname'; echo A=1 >> 'new\nname'; {SAVE} All"],
+        [f"mkdir old; mv prod.env old; echo A=1 >> old/prod.env; {SAVE} All; git rm -r old"],
+        [f"cp prod.env copy.txt; {SAVE} All; echo KEY= > copy.txt; {SAVE} Blank"],
+        [f"echo A=1 > copy.txt; {SAVE} All", "cp prod.env copy.txt"],
+        ["echo A=1 >> prod.env", "cp prod.env prod.env.bak; echo B=2 >> prod.env"],
+        ["echo A=1 >> prod.env; cp prod.env prod.env.bak"],
+        [f"echo b > README.md; cp prod.env a; {SAVE} All; git merge other"],  # which conflicts
+        ["git checkout --orphan fresh; cp prod.env a; git add -A"],
+    ],
+)
+@pytest.mark.parametrize("logs", ["true", "false"])
+def test_one_is_on_no_branch_under_any_name(acm, standin, project, turns, logs):
+    shell(project, f"git switch -c other; echo a > README.md; {SAVE} Other; git switch main")
+    git(project, "config", "core.logAllRefUpdates", logs)
+    write(project / "prod.env", "KEY=made-up\n")
+    worked(acm, standin, *turns)
+    assert "made-up" not in git(project, "log", "--all", "--patch")
+
+
+def test_commits_that_are_made_again_keep_all_else_and_are_reported_once(acm, standin, project):
+    write(project / "draft.md", "mine\n")
+    first = f"echo 1 > one.md; cp draft.md two.md; {SAVE} One -m Why --author 'Bot <b@x.example>'"
+    job = worked(acm, standin, f"{first}; echo 2 > two.md; {SAVE} Two")
+    assert job["warnings"] == [
+        "It committed your untracked two.md. Its commits were made again without that."
+    ]
+    log = git(project, "log", "--format=%s %b", "--name-only", f"main..{job['branch']}")
+    assert log.split() == ["Two", "two.md", "One", "Why", "one.md"]
+    assert git(project, "log", "-1", "--format=%an", f"{job['branch']}~") == "Bot"
+    git(project, "fsck", "--strict")
+    standin("claude", do.run(f"echo 3 >> two.md; {SAVE} Three"))
+    (job,) = acm.json("job", job["id"], "reply", "Go on")["jobs"]
+    assert "warnings" not in job
+    assert git(project, "show", f"{job['branch']}:two.md") == "2\n3"
+
+
+def test_a_merge_names_a_commit_that_was_left_as_it_was_made_again(acm, standin, project):
+    write(project / "prod.env", "KEY=made-up\n")
+    making = f"cp prod.env a.env; echo 1 > one.md; {SAVE} All"
+    job = worked(acm, standin, f"git switch -c side; {making}; git switch -")
+    side = git(project, "rev-parse", "--short=12", "side")
+    assert merged(acm, job["id"])["kept"] == [f"the commit {side}, on a branch that it left"]
+
+
+def test_what_still_holds_one_is_named(acm, standin, project):
+    write(project / "prod.env", "KEY=made-up\n")
+    job = worked(acm, standin, f"cp prod.env a.env; {SAVE} All; git tag -a v1 -m First")
+    assert "a.env is still in v1" in job["warnings"][1]
+
+
+@pytest.mark.parametrize(
+    "joining",
+    [
+        "git merge --no-ff --no-edit other",
+        "git switch other; git switch -; git merge --squash other; git commit -qm Squash",
+        f"git switch other; echo 1 > one.md; {SAVE} One; git reset --hard HEAD~",
+    ],
+)
+def test_a_branch_of_the_users_that_tracks_one_stays_as_it_is(acm, standin, project, joining):
+    shell(project, f"git switch -c other; echo mine > draft.md; {SAVE} Draft; git switch main")
+    write(project / "draft.md", "mine\n")
+    before = git(project, "rev-parse", "other")
+    worked(acm, standin, joining)
+    assert git(project, "rev-parse", "other") == before
+
+
+@pytest.mark.parametrize(
+    "making, name",
+    [
+        ("echo '{}' > new.json", "new.json"),
+        ("mv fares.py prices.py", "prices.py"),
+        ("cp draft.md README.md", "README.md"),
+    ],
+)
+def test_a_file_that_only_looks_like_one_is_committed(acm, standin, project, making, name):
+    commit(project, {"fares.py": "fares\n"})
+    for file in ("fares.py", "fares.py.bak"):
+        write(project / file, "fares\nmore\n")
+    write(project / "settings.json", "{}\n")
+    write(project / "draft.md", "mine\n")
+    job = worked(acm, standin, f"{making}; {SAVE} Made")
+    assert "warnings" not in job
+    assert name in git(project, "show", "--format=", "--name-only", job["branch"]).split()
+
+
+@pytest.mark.parametrize("making", ["cp draft.md plan.md", "mv draft.md plan.md"])
+def test_work_on_one_under_a_new_name_outlasts_a_cleaning(acm, standin, project, making):
+    write(project / "draft.md", "mine\n")
+    job = worked(acm, standin, making, f"echo more >> plan.md; {SAVE} Plan", "git clean -fdX")
+    merged(acm, job["id"])
+    assert (project / "plan.md").read_text() == "mine\nmore\n"
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "cd docs; rm -f *.orig",
+        "mkdir old; mv docs/*.orig old",
+        "find . -name '*.orig' -delete",
+        "find . -name '*.orig' -exec rm {} +",
+        """python3 -c "import os; os.remove('docs/plan.orig')" """,
+    ],
+)
+def test_one_that_is_removed_on_purpose_stays_removed(acm, standin, project, command):
+    write(project / "docs/plan.orig", "mine\n")
+    job = worked(acm, standin, f"touch built; {command}")
+    assert "warnings" not in job
+    assert not Path(job["worktree"], "docs/plan.orig").exists()
 
 
 def test_a_tracked_twin_of_one_may_be_committed_under_a_new_name(acm, standin, project):
@@ -239,6 +369,12 @@ def test_a_tracked_twin_of_one_may_be_committed_under_a_new_name(acm, standin, p
     standin("claude", do.run("git mv env.example env.sample; git commit -qm Rename"))
     (job,) = acm.json("delegate", "claude", "Work", "--worktree")["jobs"]
     assert git(project, "log", "-1", "--format=%s", job["branch"]) == "Rename"
+
+
+def test_a_tracked_file_that_moves_with_one_is_committed(acm, standin, project):
+    write(project / "draft.md", "mine\n")
+    job = worked(acm, standin, "mkdir docs; mv *.md docs")
+    assert git(project, "ls-tree", "-r", "--name-only", job["branch"]) == "docs/README.md"
 
 
 def test_a_new_file_that_is_left_uncommitted_is_named_in_the_diff(acm, standin, project):
