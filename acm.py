@@ -1575,8 +1575,6 @@ def run_program(
 
 
 NUL = "\0"  # parts the paths that git is given, or prints, under -z
-
-
 FileVersion = tuple[str, str]  # a file's name, and git's id of its content: its blob
 
 
@@ -1673,7 +1671,7 @@ class Git:
         return [line[len("XY ") :] for line in lines]
 
     def versions(self, commit: str = "") -> set[FileVersion]:
-        """Return the files of a commit, or else of the index."""
+        """Return the files of a commit, or else of the index; none if there is no such commit."""
         listing = ("ls-tree", "-r", commit) if commit else ("ls-files", "--stage")
         found = set()
         for line in self.paths(*listing):  # MODE TYPE BLOB, or MODE BLOB STAGE; a tab; a path
@@ -2826,7 +2824,7 @@ class Store:
 
 # Raise this whenever a reader changes what it makes of a transcript, or the archive what it keeps
 # of an event. The archive then reads again every chat whose transcript remains.
-READERS_VERSION = 2
+READERS_VERSION = 3
 
 SAID = (
     "user",  # typed by the person, and nothing else
@@ -4345,9 +4343,8 @@ class CodexParser:
     def later_output(self, session: str, output: str, at: float) -> Iterator[Happening]:
         """Yield a command again when it ends, after the call that started it."""
         if started := self.running.get(session):
-            event = self.command_with_output(started.text, output, at)._replace(
-                folder=started.folder
-            )
+            event = self.command_with_output(started.text, output, at)
+            event = event._replace(folder=started.folder)
             if event.code is not None:
                 yield event
             elif event.detail:
@@ -5379,9 +5376,8 @@ class ClaudeRunner(Runner):
             if get_any(record, "rate_limit_info", "status") == "rejected":
                 output.resets_at = get_int(record, "rate_limit_info", "resetsAt")
         elif kind == "api_retry" and self.retries_in_vain(record):
-            yield TurnEnded.by_error(
-                "The API keeps answering 429: a rate or usage limit.", limit=True
-            )
+            message = "The API keeps answering 429: a rate or usage limit."
+            yield TurnEnded.by_error(message, limit=True)
         elif kind == "init" and record.get("permissionMode") in ("default", "manual"):
             output.warnings.append(
                 "Claude Code has no auto mode for this model or account, so it denies every write."
@@ -5390,9 +5386,8 @@ class ClaudeRunner(Runner):
     def retries_in_vain(self, retry: Json) -> bool:
         has_tried_often = (get_int(retry, "attempt") or 0) >= self.MANY_RETRIES
         will_wait_long = (get_int(retry, "retry_delay_ms") or 0) >= self.LONG_RETRY_MS
-        return retry.get("error_status") == TOO_MANY_REQUESTS and (
-            has_tried_often or will_wait_long
-        )
+        is_throttled = retry.get("error_status") == TOO_MANY_REQUESTS
+        return is_throttled and (has_tried_often or will_wait_long)
 
     def follow_message(self, record: Json, output: RunOutput) -> Iterator[Happening]:
         """Yield what a message says, and what came of the calls whose results it holds."""
@@ -8715,9 +8710,7 @@ class ThreadView:
         """Return a thread as a tool shows it; nothing for none."""
         if not thread:
             return {}
-        return drop_empty(
-            id=thread.id, name=ThreadView(self.call).title(thread), done=bool(thread.is_done)
-        )
+        return drop_empty(id=thread.id, name=self.title(thread), done=bool(thread.is_done))
 
 
 # ---- The files that notes name -------------------------------------------------------------------
@@ -9799,9 +9792,8 @@ class ContextLock:
             yield
         finally:
             try:
-                remove_file(
-                    self.path
-                )  # before the lease ends, or somebody would take it for abandoned
+                # It goes before the lease ends, or somebody would take it for abandoned.
+                remove_file(self.path)
                 os.close(descriptor)
             except PermissionError:  # Windows removes no open file
                 os.close(descriptor)
@@ -9817,9 +9809,8 @@ class ContextLock:
                 stamp = stamp_of(self.path)
                 is_old = time.time() - os.lstat(self.path).st_mtime > self.STALE
                 is_ours = parse_object(read_bytes(self.path, 500)).get("tool") == "acm"
-                if (is_old or (is_ours and not is_leased(self.path))) and stamp == stamp_of(
-                    self.path
-                ):
+                is_abandoned = is_old or (is_ours and not is_leased(self.path))
+                if is_abandoned and stamp == stamp_of(self.path):
                     os.remove(self.path)
             time.sleep(0.01)
         raise AcmError("busy", f"{self.path} is held by another program.")
@@ -10374,9 +10365,8 @@ class Salvage:
                 try:
                     call.problems.append(salvage.run())
                 except (AcmError, OSError) as error:
-                    call.problems.append(
-                        f"{salvage.path} is damaged, and not yet salvaged: {error}"
-                    )
+                    problem = f"{salvage.path} is damaged, and not yet salvaged"
+                    call.problems.append(f"{problem}: {error}")
 
     def run(self) -> str:
         """Return what was saved and what was lost, in words."""
@@ -10400,9 +10390,8 @@ class Salvage:
             with suppress(FileNotFoundError):
                 shutil.copyfile(self.path + suffix, working_copy + suffix)
         with closing(connect_unchecked(working_copy, "mode=rwc")) as db:
-            LoosePages.readable_rows(
-                db, "PRAGMA writable_schema = ON"
-            )  # or a file cut short is refused
+            # Without this, a file that was cut short is refused.
+            LoosePages.readable_rows(db, "PRAGMA writable_schema = ON")
             LoosePages.readable_rows(db, "PRAGMA wal_checkpoint")
             # The index of keys is read from both ends, each time as far as the damage.
             indexed = LoosePages.readable_rows(db, "SELECT base, key FROM chats ORDER BY key")
@@ -12359,9 +12348,8 @@ class Briefing:
     def users_words_in(briefing: str) -> str:
         """Return the user's words in a handoff that was pasted into a chat."""
         blocks = re.findall(r"(?m)^\*\*user\*\* .*((?:\n>.*)+)", briefing)
-        return (
-            "The user said in an earlier chat:" + re.sub(r"(?m)^> ?", "", "".join(blocks)).rstrip()
-        )
+        words = re.sub(r"(?m)^> ?", "", "".join(blocks))
+        return f"The user said in an earlier chat:{words.rstrip()}"
 
 
 # ---- A handoff as a file, for another machine ----------------------------------------------------
@@ -12827,8 +12815,8 @@ class Jobs:
         """Return how deep the caller's next job would be. One that may start none is refused."""
         if not self.call.caller.job:
             return 1
-        job = self.call.jobs.get(self.call.caller.job) if self.call.store.exists() else None
-        deepest = int(self.call.store.settings.chosen("max_depth")) if job else 0
+        job = self.get(self.call.caller.job) if self.store.exists() else None
+        deepest = int(self.store.settings.chosen("max_depth")) if job else 0
         if not job or job.task.is_tidying or job.depth >= deepest:
             self.call.deny_workers("delegate or control jobs (`acm config max_depth`)")
         return job.depth + 1 if job else 1
@@ -13300,8 +13288,6 @@ class Changes:
 
 def may_write(commands: Sequence[str], path: str) -> bool:
     """Return whether any command names a file or its folder, other than to look at it."""
-    from fnmatch import fnmatchcase
-
     for command in commands:
         for step in re.split(STEP_BREAK, command):
             if re.match(LOOKING, step.strip()):
@@ -13309,8 +13295,6 @@ def may_write(commands: Sequence[str], path: str) -> bool:
             for word in re.findall(r"[^\s\"'<>=()]+", step):
                 name = "/" + word.rstrip("/").removeprefix("./")
                 if name.endswith(f"/{path}") or f"{name}/" in f"/{path}/":
-                    return True
-                if "*" in name and fnmatchcase(f"/{path}", f"*{name}"):
                     return True
     return False
 
@@ -13740,7 +13724,8 @@ class UntrackedCopies:
     def __init__(self, tree: str) -> None:
         self.tree = tree
         self.originals = os.path.join(side_folder(tree), "untracked")  # as the user had them
-        self.edited = os.path.join(side_folder(tree), "edited")  # as a later turn found them
+        # as a later turn found them, and under any new names
+        self.edited = os.path.join(side_folder(tree), "edited")
         self.sources: dict[str, str] = {}  # for each that the turn began with, one of those two
 
     @classmethod
@@ -13824,11 +13809,20 @@ class UntrackedCopies:
         removals = [step for step in steps if re.search(self.REMOVING, step)]
         swept = []
         for name in self.gone():
-            if name not in edited and not may_write(removals, name):
+            if name not in edited and not self.is_named_in(removals, name):
                 with suppress(NotADirectoryError, FileExistsError):  # a file has its folder's place
                     copy_files([name], self.sources[name], self.tree)
                     swept.append(name)
         return swept
+
+    @staticmethod
+    def is_named_in(steps: Sequence[str], name: str) -> bool:
+        """Return whether any of some commands names a file, if only by a pattern such as *.orig."""
+        from fnmatch import fnmatchcase
+
+        words = flattened(re.findall(r"[\w./*-]+", step) for step in steps)
+        patterns = [word.removeprefix("./") for word in words if "*" in word and word.strip("./*")]
+        return may_write(steps, name) or any(fnmatchcase(name, f"*{one}") for one in patterns)
 
 
 class PrivateFiles:
@@ -14381,9 +14375,8 @@ class Merge:
         jobs = Jobs.of(self.store)
         with self.store.memory.write():
             if job := jobs.get(self.job_id):
-                advice = (
-                    f"Take what you need of its worktree. Then `acm forget {job.id}` deletes that."
-                )
+                advice = "Take what you need of its worktree."
+                advice += f" Then `acm forget {job.id}` deletes that."
                 worktree = job.workplace(self.store)
                 report = job.report._replace(merged=True, diff="", worktree=worktree, next=advice)
                 jobs.set_report(job, report)
@@ -16286,9 +16279,8 @@ class Context:
         thread = self.session.thread
         entries = []
         if thread:
-            entries = TimelineView(self.call).latest(
-                self.MOST_ENTRIES + 1, thread, self.told.timeline
-            )
+            one_more = self.MOST_ENTRIES + 1  # which shows whether there are earlier ones
+            entries = TimelineView(self.call).latest(one_more, thread, self.told.timeline)
         latest = entries[-self.MOST_ENTRIES :]
         newest = take_within(reversed(latest), self.TIMELINE_BYTES)[::-1]
         result = fit_result(result, self.LISTS_BYTES - json_size(newest))
@@ -16560,10 +16552,8 @@ class Tidier:
             if float(self.settings.distilled_at.get() or 0) > time.time() - HOUR:
                 return
             self.settings.distilled_at.set(time.time())
-        command = self.store.command(
-            "tidy", "--with", agent, "--seconds", "0", "--repo", call.folder
-        )
-        detach(command)
+        arguments = ["tidy", "--with", agent, "--seconds", "0", "--repo", call.folder]
+        detach(self.store.command(*arguments))
 
     def doubtful_pairs(self) -> list[tuple[Note, Note]]:
         """Return the pairs of notes that may contradict each other."""
@@ -16955,7 +16945,8 @@ class Eraser:
             if ".corrupt-" in entry.name or entry.name == OLD_DATABASE:
                 paths.append(entry.path)
         for entry in folder_entries(self.store.path("worktrees")):
-            paths += map(context_path, [entry.path, os.path.join(entry.path, "untracked")])
+            copies = UntrackedCopies(entry.path)
+            paths += map(context_path, [entry.path, copies.originals, copies.edited])
         projects = self.call.projects
         for tree in [*projects.owners("path"), *projects.owners("worktree")]:
             if not leads_out(context_path(tree), tree):
@@ -18775,9 +18766,9 @@ class Param:
         schema = drop_empty(type=self.kind, description=self.help)
         if self.kind != "array":
             return schema | drop_empty(enum=list(self.choices))
-        return schema | {
-            "items": self.object_schema(self.fields) if self.fields else {"type": "string"}
-        }
+        if self.fields:
+            return schema | {"items": self.object_schema(self.fields)}
+        return schema | {"items": {"type": "string"}}
 
     @staticmethod
     def object_schema(params: Sequence[Param]) -> Json:
@@ -18896,12 +18887,10 @@ class Operation:
         # A worker may use one that acts only as deep as `max_depth` allows.
         self.effect = effect
         self.needs_project = needs_project  # otherwise it sees to that itself
-        # if a job's worker is refused: what it is told that it cannot do
-        self.workers_cannot = workers_cannot
+        self.workers_cannot = workers_cannot  # if it refuses a job's worker: "cannot" what
         self.reads_chats = reads_chats  # so that the setting `agents` can refuse it
         # For the command line
-        # where the first words that a model is told would not do for a person
-        self.summary = summary
+        self.summary = summary  # for --help, where the docstring's first words would not do
         self.show = show
         self.refuses_json = refuses_json  # why --json is refused, if it is
 
@@ -21436,9 +21425,9 @@ class CommandLine:
         for name, op in cls.named_commands().items():
             first_words = re.split(r"(?<=\w)[.:] ", op.description)[0].rstrip(".")
             summaries[name] = op.summary or first_words
-        summaries |= {
-            name: command.summary for name, command in PLUMBING.items() if command.summary
-        }
+        for name, command in PLUMBING.items():
+            if command.summary:
+                summaries[name] = command.summary
         lines = [
             "usage: acm [COMMAND] [OPTIONS]\n",
             "One shared memory for coding agents. Alone, acm shows where the project stands.\n",

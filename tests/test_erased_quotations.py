@@ -114,6 +114,18 @@ def test_another_worktrees_shared_file_is_named(acm, project, tmp_path):
     }
 
 
+def test_a_jobs_copies_of_an_uncommitted_shared_file_are_named(acm, standin, state):
+    note = acm.json("note", CODE, "--tier", "long")["id"]
+    acm("share")
+    standin("codex", do.run("echo >> .context/CONTEXT.md"))
+    (job,) = acm.json("delegate", "codex", "Work", "--worktree")["jobs"]
+    acm("job", job["id"], "reply", "Again")
+    named = acm.json("forget", note, "--yes")["still_in"]
+    copies = {str(path) for path in (state / "worktrees").rglob("CONTEXT.md")}
+    assert len(copies) == 3
+    assert copies <= set(named)
+
+
 def test_a_forgotten_job_names_the_note_that_its_worker_wrote(acm, standin):
     standin("codex", runs_acm(acm, "note", "It is walnut-heron"))
     job = Boss(acm).run("codex", task="Find the door code")
@@ -197,9 +209,8 @@ def test_an_excluded_worktrees_chats_stay_so_when_another_repository_takes_its_p
 
 def test_a_note_that_repeats_only_the_code_is_named(acm):
     other = acm.json("note", "Sam has 48151623")["id"]
-    note = acm.json("note", "For the storage room at the north office, staff use the PIN 48151623")[
-        "id"
-    ]
+    text = "For the storage room at the north office, staff use the PIN 48151623"
+    note = acm.json("note", text)["id"]
     assert acm.json("forget", note, "--yes")["still_in"] == [f"the note {other}"]
 
 

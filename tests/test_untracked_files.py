@@ -388,6 +388,7 @@ def test_a_new_file_that_is_left_uncommitted_is_named_in_the_diff(acm, standin, 
     "command",
     [
         "git -C . clean -fdx",
+        "git clean -fdx; echo '* remove [z-a]*' | sh -n",
         "echo 'git clean -fdX' | sh",
         "cat draft.md > /dev/null; git stash --all",
         "git sparse-checkout set --cone other",
