@@ -70,17 +70,30 @@ def state(sandbox):
 
 @pytest.fixture(scope="session")
 def model_project(run_sandbox):
-    """Return the repository that `project` copies, which is quicker than making one."""
+    """Return what `project` copies, which is quicker than making a repository.
+
+    That is each file's content, or None for a folder, by its relative path. Parents come first.
+    """
     folder = make_repo(run_sandbox.root / "trip")
-    for sample in folder.glob(".git/hooks/*.sample"):
-        sample.unlink()
-    return folder
+    return {
+        str(path.relative_to(folder)): path.read_bytes() if path.is_file() else None
+        for path in sorted(folder.rglob("*"))
+        if path.suffix != ".sample"
+    }
 
 
 @pytest.fixture
 def project(sandbox, model_project):
     """Return a git repository named trip, on main, with README.md committed."""
-    return shutil.copytree(model_project, sandbox.root / "trip", copy_function=shutil.copy)
+    folder = sandbox.root / "trip"
+    folder.mkdir()
+    for name, content in model_project.items():
+        if content is None:
+            os.mkdir(f"{folder}/{name}")
+        else:
+            with open(f"{folder}/{name}", "wb", buffering=0) as file:
+                file.write(content)
+    return folder
 
 
 @pytest.fixture(scope="session")

@@ -107,7 +107,8 @@ def test_a_finished_job_leaves_none_of_its_processes(boss, standin, sandbox):
 
 @pytest.mark.parametrize("agent", ["claude", "opencode"])
 def test_a_job_outlives_its_caller_and_a_new_server_collects_it(acm, standin, agent):
-    gate, first = Gate(), Boss(acm, agent)
+    gate = Gate()
+    first = Boss(acm.using(launcher=None), agent)  # a fork leaves the detaching to the launcher
     worker = standin("codex", gate.step, do.edit("plan.md"))
     job = first.start("codex")
     supervisor = worker.started().ppid

@@ -1,10 +1,12 @@
 """Runs acm's commands in forks of a Python that has already loaded it.
 
 Starting Python and acm is two thirds of a short command's time. A fork is a process like any
-other, with its own environment, working folder and streams. `--cold` does without this.
+other, with its own environment, working folder and streams. Where a fork would start acm in the
+background, as for a job's supervisor, that is a fork too. `--cold` does without all this.
 """
 
 import contextlib
+import functools
 import gc
 import importlib
 import json
@@ -19,9 +21,10 @@ import sys
 import tempfile
 import time
 
-LAZY_IMPORTS = (
-    "argparse difflib hashlib locale mmap shlex textwrap threading unicodedata urllib.parse uuid"
-)
+LAZY_IMPORTS = """
+    argparse ctypes difflib hashlib locale mmap queue shlex struct textwrap threading unicodedata
+    urllib.parse uuid
+"""
 AGENTS = ("codex", "claude", "cursor", "opencode", "gemini", "copilot")
 WARM_CHAT = "warm"
 WARM_UP = (
@@ -41,6 +44,8 @@ with open(sys.argv[1], "rb") as file:
     marshal.dump(compile(file.read(), file.name, "exec"), sys.stdout.buffer)
 """
 READ_AT_START = ("LANG", "LC_ALL", "LC_CTYPE")  # a fork cannot change what Python made of these
+IN_BACKGROUND = ["/bin/sh", "-c", '"$@" &', "sh"]  # what acm puts before a command to detach it
+LINE_ROOM = " " * 4000  # an argument that a fork can overwrite with another command line
 
 
 def configures_python(env):
@@ -57,12 +62,14 @@ class Launcher:
         self.locale = [os.environ.get(name) for name in READ_AT_START]
         self.channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
-            command = [sys.executable, "-I", "-S", "-B", __file__, script, str(theirs.fileno())]
+            arguments = [script, str(theirs.fileno()), LINE_ROOM]
+            command = [sys.executable, "-I", "-S", "-B", __file__, *arguments]
             self.process = subprocess.Popen(
                 command, cwd=project, env=env, pass_fds=[theirs.fileno()]
             )
 
     def close(self):
+        self.channel.shutdown(socket.SHUT_RDWR)  # a fork may still have it open
         self.channel.close()
         self.process.wait()
 
@@ -76,13 +83,7 @@ class Launcher:
 
         It runs the Python in `prelude` first.
         """
-        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        with theirs, tempfile.TemporaryFile() as request:
-            request.write(json.dumps([arguments, str(cwd), env, current_umask(), prelude]).encode())
-            request.seek(0)
-            descriptors = [file.fileno() for file in (theirs, request, *streams)]
-            socket.send_fds(self.channel, [b"fork"], descriptors)
-        return Fork(arguments, ours)
+        return request_fork(self.channel, arguments, cwd, env, streams, prelude)
 
     def run(self, arguments, cwd, env, data, timeout, prelude):
         """Return the CompletedProcess of a command that is given `data` as its input."""
@@ -139,6 +140,18 @@ class Fork:
         self.send_signal(signal.SIGTERM)
 
 
+def request_fork(channel, arguments, cwd, env, streams, prelude="", detached_as=""):
+    """Return a running Fork. `detached_as` is the command line of one that is to detach itself."""
+    wishes = [arguments, str(cwd), env, current_umask(), prelude, detached_as]
+    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    with theirs, open(os.memfd_create("request"), "w+b") as request:
+        request.write(json.dumps(wishes).encode())
+        request.seek(0)
+        descriptors = [file.fileno() for file in (theirs, channel, request, *streams)]
+        socket.send_fds(channel, [b"fork"], descriptors)
+    return Fork(arguments, ours)
+
+
 def readable(files, timeout=None):
     """Return those of the files that can be read. select() takes no descriptor above 1,023."""
     with selectors.PollSelector() as selector:
@@ -193,7 +206,7 @@ def serve(channel):
             report_end(*forks.pop(ready))
             os.close(ready)
             continue
-        descriptors = socket.recv_fds(channel, 20, 5)[1]
+        descriptors = socket.recv_fds(channel, 20, 6)[1]
         if not descriptors:
             return []
         news = socket.socket(fileno=descriptors.pop(0))
@@ -212,10 +225,43 @@ def report_end(pid, news):
         news.send(b"%d" % code)
 
 
-def become(request, *streams):
+def show_as(line):
+    """Replace this process's command line in /proc, from which a worker learns whose it is."""
+    with open("/proc/self/stat", "rb") as file:
+        start, end = map(int, file.read().rpartition(b")")[2].split()[45:47])
+    text = os.fsencode(line) + b"\0"
+    assert len(text) < end - start, line
+    with open("/proc/self/mem", "wb") as memory:
+        memory.seek(start)
+        memory.write(text.ljust(end - start))  # without a last NUL, Linux stops at the first
+
+
+def detach(line):
+    """Go on in a process that has this command line, a session of its own and no parent."""
+    show_as(line)
+    os.setsid()
+    if os.fork():
+        os._exit(0)
+
+
+def call_warmly(call, channel, script, command, **options):
+    """Return what `subprocess.call` would, but start a detached acm as a fork."""
+    program = command[len(IN_BACKGROUND) :]
+    if command != IN_BACKGROUND + program or script not in program:
+        return call(command, **options)
+    arguments = program[program.index(script) + 1 :]
+    env = options["env"] or dict(os.environ)
+    with open(os.devnull, "r+b", buffering=0) as nowhere:
+        streams = [nowhere] * 3
+        line = " ".join(program)
+        fork = request_fork(channel, arguments, options["cwd"], env, streams, detached_as=line)
+    return fork.wait()
+
+
+def become(script, channel, request, *streams):
     """Take on the surroundings that a request names. Return its arguments."""
     with open(request, "rb") as file:
-        arguments, cwd, env, umask, prelude = json.load(file)
+        arguments, cwd, env, umask, prelude, detached_as = json.load(file)
     for number, descriptor in enumerate(streams):
         os.dup2(descriptor, number)
         os.close(descriptor)
@@ -228,11 +274,18 @@ def become(request, *streams):
     os.environ.update(env)
     time.tzset()
     sys.executable = shutil.which("python3")
-    exec(prelude, {})
+    if detached_as:
+        detach(detached_as)
+    if prelude:  # a fork of the launcher would not inherit what this does to the process
+        os.close(channel)
+        exec(prelude, {})
+    else:
+        channel = socket.socket(fileno=channel)
+        subprocess.call = functools.partial(call_warmly, subprocess.call, channel, script)
     return arguments
 
 
-def launch(script, descriptor):
+def launch(script, descriptor, _room):
     code = compiled(script)
     warm_up(code, script)
     main = loaded(code, script)["main"]
@@ -240,7 +293,7 @@ def launch(script, descriptor):
     with socket.socket(fileno=int(descriptor)) as channel:
         descriptors = serve(channel)
     if descriptors:
-        status = main(become(*descriptors))
+        status = main(become(script, *descriptors))
         gc.collect()  # closes its databases, which is all of Python's slow exit that shows
         sys.stderr.flush()
         os._exit(status)

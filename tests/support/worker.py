@@ -1,18 +1,17 @@
-"""The program behind a StandIn; standin.py says what each step does."""
+"""The program behind a StandIn; standin.py says what each step does.
+
+Every job starts it afresh, so a module that is slow to import is imported where it is used.
+"""
 
 import contextlib
 import itertools
 import json
 import os
 import re
-import signal
-import subprocess
 import sys
 import time
 import uuid
-from pathlib import Path
 
-from .repos import write
 from .streams import STREAMS
 
 # The exit code of a sample, by "AGENT NAME" or else by its name. Any other exits 0.
@@ -22,7 +21,8 @@ POLL_SECONDS = 0.02
 
 def main(agent, folder):
     """Act as an agent's program: answer a question about it, or follow a script of the plan."""
-    plan = json.loads(Path(folder, "plan.json").read_bytes())
+    with open(f"{folder}/plan.json", "rb") as file:
+        plan = json.load(file)
     args = sys.argv[1:]
     if args in (["--version"], ["-v"], ["-V"]):
         print(plan["version"])
@@ -33,7 +33,14 @@ def main(agent, folder):
     elif args[:1] == ["mcp"]:
         sys.exit("the stand-in has no mcp command")
     else:
-        Worker(agent, Path(folder), args).work(plan["scripts"])
+        Worker(agent, folder, args).work(plan["scripts"])
+
+
+def write(path, text):
+    """Write a text as it is, making folders."""
+    os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
+    with open(path, "wb") as file:
+        file.write(text.encode())
 
 
 class Worker:
@@ -58,7 +65,7 @@ class Worker:
             "ran": [],
             "grandchildren": [],
         }
-        self.path = folder / f"run-{self.claim('number'):04}.json"
+        self.path = f"{folder}/run-{self.claim('number'):04}.json"
         moved = self.option("-C", "--cd", "--dir", "--workspace")
         if not moved and agent == "opencode":  # OpenCode believes $PWD
             moved = os.environ.get("PWD")
@@ -68,7 +75,7 @@ class Worker:
         """Take the lowest number of this kind that no other run has taken, and return it."""
         for number in itertools.count():
             with contextlib.suppress(FileExistsError):
-                (self.folder / f"{kind}-{number}").mkdir()
+                os.mkdir(f"{self.folder}/{kind}-{number}")
                 return number
 
     def option(self, *names):
@@ -93,7 +100,9 @@ class Worker:
 
     def save(self):
         """Write what this run has recorded, so that a reader never sees half of it."""
-        write(self.path.with_suffix(".new"), json.dumps(self.record)).replace(self.path)
+        draft = f"{self.path}.new"
+        write(draft, json.dumps(self.record))
+        os.replace(draft, self.path)
 
     def work(self, scripts):
         """Follow one of the scripts, and close the stream."""
@@ -136,6 +145,8 @@ class Worker:
         self.report(self.stream.command(line, output, code))
 
     def run(self, line, bare):
+        import subprocess
+
         env = {name: os.environ[name] for name in ("HOME", "PATH")} if bare else None
         done = subprocess.run(
             ["sh", "-c", line],
@@ -156,15 +167,15 @@ class Worker:
         self.report(self.stream.edit(os.path.abspath(path), text or ""))
 
     def replay(self, name):
-        from .samples import SAMPLES, relocate  # slow to import, and most runs need none
+        from .samples import SAMPLES, relocate
 
         assert "{}" in self.stream.SAMPLE or name == "done", f"{self.agent} has no {name} sample"
         subfolder, _, name = name.rpartition("/")
         sample = SAMPLES / self.agent / subfolder / self.stream.SAMPLE.format(name)
-        text = relocate(sample.read_bytes().decode(), Path.cwd())
+        text = relocate(sample.read_bytes().decode(), os.getcwd())
         chat = re.search(f'"{self.stream.CHAT_KEY}":"([^"]+)"', text)[1]
         if (errors := sample.with_suffix(".stderr")).exists():
-            self.stderr(relocate(errors.read_bytes().decode(), Path.cwd()))
+            self.stderr(relocate(errors.read_bytes().decode(), os.getcwd()))
         self.emit(text.replace(chat, self.chat).rstrip("\n"))
         sys.exit(EXITS.get(f"{self.agent} {name}", EXITS.get(name, 0)))
 
@@ -172,7 +183,7 @@ class Worker:
         from .chats import FORMS
 
         turns = [{"user": self.stdin} | turn for turn in turns]
-        FORMS[self.agent](Path.cwd(), turns, ending, id=self.chat, at=time.time() - 1)
+        FORMS[self.agent](os.getcwd(), turns, ending, id=self.chat, at=time.time() - 1)
 
     def sleep(self, seconds):
         self.report([])
@@ -184,11 +195,15 @@ class Worker:
             time.sleep(POLL_SECONDS)
 
     def grandchild(self, detached):
+        import subprocess
+
         sleeper = subprocess.Popen(["sleep", "600"], start_new_session=detached)
         self.record["grandchildren"].append(sleeper.pid)
         self.save()
 
     def ignore_sigterm(self):
+        import signal
+
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
 
     write = staticmethod(write)
