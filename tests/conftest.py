@@ -158,8 +158,9 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    # A run in a shell's background ignores SIGINT, and so would every child.
+    # A run in a shell's background, or under nohup, ignores one of these, as would every child.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
     is_hurried = config.option.workers > 1 and not config.option.cold
     if is_hurried and can_hold_tests(RAM_FOLDER):
         os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", RAM_FOLDER)
