@@ -1,6 +1,5 @@
 """acm is one file: a lone copy, a symlink and `make install` all work, far from the checkout."""
 
-import ast
 import json
 import shutil
 import subprocess
@@ -9,6 +8,7 @@ import pytest
 
 from support.chats import CodexChat
 from support.cli import ACM
+from support.outline import imported_modules
 from support.repos import git, make_repo, write
 
 
@@ -81,11 +81,8 @@ def test_the_file_says_how_to_run_it():
 
 
 def test_it_imports_only_the_standard_library(tmp_path):
-    nodes = list(ast.walk(ast.parse(ACM.read_bytes(), feature_version=(3, 9))))
-    names = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
-    names |= {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
-    # Leave out 3.14's modules, and Windows's.
-    tops = {name.partition(".")[0] for name in names} - {"compression", "msvcrt", "winreg"}
+    tops = {name.partition(".")[0] for name in imported_modules()}
+    tops -= {"compression", "msvcrt", "winreg"}  # 3.14's, and Windows's
     missing = (
         "import sys, importlib.util as u;"
         " print(*(name for name in sys.argv[1:] if not u.find_spec(name)))"

@@ -1,6 +1,7 @@
 """acm.py keeps the shape that its guide describes."""
 
 import ast
+import functools
 import importlib.util
 import re
 import symtable
@@ -42,6 +43,7 @@ SQL = r"\b(?:SELECT|INSERT|UPDATE|DELETE|REPLACE INTO) "
 ROW_CALL = r"\.(?:insert|update)\(\s*[\"'](\w+)[\"']"  # db.insert("notes", …)
 
 
+@functools.cache
 def defined(source):
     return {
         symbol.get_name()

@@ -1,6 +1,7 @@
 """The guide at the top of acm.py says all that the file can run, write, delete and send."""
 
 import ast
+import functools
 import re
 
 import pytest
@@ -69,6 +70,7 @@ def git_words(function):
     return set()
 
 
+@functools.cache
 def doers(verb):
     """Return the functions below Basics that run, write or delete something."""
     tools = set()

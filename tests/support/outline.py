@@ -43,6 +43,7 @@ def strings_in(node):
     return [one.value for one in constants if isinstance(one.value, str) and one not in docstrings]
 
 
+@functools.cache
 def imported_modules():
     nodes = list(ast.walk(TREE))
     names = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
