@@ -163,7 +163,7 @@ It deletes:
   - jobs' logs that are a month old, in `acm tidy`: `Tidier.clear_old_files`.
   - its own locks and temporary files: `ContextLock`, `Server.stop`, `Turn.release`, `Merges`,
     `Jobs.end_abandoned`, `Supervisor.save_outcome`, `EnvironmentPipe.start_pane`, `copy_files`,
-    `UntrackedCopies.taken`, `BackupWriter.save`.
+    `UntrackedCopies`, `BackupWriter.save`.
   - never an agent's own transcripts, which it does not change either.
 
 It sends:
@@ -13400,6 +13400,19 @@ def working_state(tree: str, message: str, new_files: Sequence[str] = ()) -> str
     return git.checked(*committing, env=AS_ACM)
 
 
+def is_file_or_link(path: str) -> bool:
+    """Return whether something is there that git would store as one entry."""
+    return os.path.islink(path) or os.path.isfile(path)
+
+
+def file_in_the_way(top: str, name: str) -> str:
+    """Return the name of a file or link that has the place of one of a name's folders, or ""."""
+    for folder in folders_of(name):
+        if is_file_or_link(os.path.join(top, folder)):
+            return folder
+    return ""
+
+
 def copy_files(names: Iterable[str], source: str, target: str) -> None:
     """Copy files, and links as links, from one folder to the same places in another."""
     import shutil
@@ -13651,6 +13664,8 @@ class CommitGuard:
     The files are ignored, so that `git add --all` passes them by. That gives way to --force and to
     a `!` rule, and lets a checkout overwrite them. So they are also put outside a sparse checkout,
     where git 2.34 and later neither add nor write.
+
+    A pattern for a file also matches a folder that takes its place, so a second rule excepts that.
     """
 
     def __init__(self, store: Store, job: Job) -> None:
@@ -13688,7 +13703,11 @@ class CommitGuard:
         usual = os.path.join(folder_from("XDG_CONFIG_HOME", ".config"), "git", "ignore")
         in_use = self.git.ask("config", "--path", "core.excludesFile") or usual
         copy = os.path.join(side_folder(self.tree), "ignore")
-        self.write_rules(copy, read_bytes(resolve(in_use, self.job.tree)), patterns)
+        own_rules = read_bytes(resolve(in_use, self.job.tree))
+        own_rules = own_rules.removeprefix("\ufeff".encode())  # git skips a BOM only at the start
+        rules = [f"{pattern}\n!{pattern}/" for pattern in patterns]
+        rules.append(os.fsdecode(own_rules))  # last, so that they decide on a folder
+        self.write_rules(copy, rules)
         self.set("core.excludesFile", copy)
 
     def leave_out_of_checkout(self, patterns: Sequence[str]) -> None:
@@ -13697,13 +13716,14 @@ class CommitGuard:
         included = b"/*"
         if self.git.ask("config", "--bool", "core.sparseCheckout") == "true":
             included = read_bytes(path) or included
-        self.write_rules(path, included, [f"!{pattern}" for pattern in patterns])
+        rules = [f"!{pattern}\n{pattern}/" for pattern in patterns]
+        self.write_rules(path, [os.fsdecode(included), *rules])
         self.set("core.sparseCheckout", "true")
         self.set("core.sparseCheckoutCone", "false")  # which knows only folders
 
-    def write_rules(self, path: str, start: bytes, lines: Sequence[str]) -> None:
+    def write_rules(self, path: str, lines: Sequence[str]) -> None:
         os.makedirs(os.path.dirname(path), exist_ok=True)
-        write_atomic(path, start + os.fsencode("\n".join(["", *lines, ""])))
+        write_atomic(path, os.fsencode("\n".join([*lines, ""])))
 
     def set(self, key: str, value: str) -> None:
         settings = os.path.join(self.own_folder, "config.worktree")
@@ -13750,7 +13770,7 @@ class UntrackedCopies:
         """Yield the files that git neither tracks nor ignores, in nested repositories too."""
         for name in Git(tree).paths("ls-files", "--others", "--exclude-standard", *also):
             path = os.path.join(tree, name)
-            if os.path.islink(path) or os.path.isfile(path):
+            if is_file_or_link(path):
                 yield name
             elif os.path.isdir(os.path.join(path, ".git")):  # another worktree's .git is a file
                 inner = cls.untracked_in(path, "--cached")
@@ -13765,9 +13785,14 @@ class UntrackedCopies:
         """Their names, and any under which one has turned up since."""
         return unique([*self.names, *files_in(self.edited)])
 
-    def follow(self, new_names: Iterable[str]) -> None:
-        """Record that some have been moved, and now have these names."""
-        copy_files(new_names, self.tree, self.edited)
+    def record(self, names: Iterable[str]) -> None:
+        """Keep copies of some as they are now, whether edited or under a new name."""
+        for name in names:
+            # Since an earlier copy, a file may have become a folder, or the reverse.
+            if former := file_in_the_way(self.edited, name):
+                remove_file(os.path.join(self.edited, former))
+            remove_folder(os.path.join(self.edited, name))
+            copy_files([name], self.tree, self.edited)
 
     def original(self, name: str) -> str:
         return os.path.join(self.originals, name)
@@ -13779,7 +13804,7 @@ class UntrackedCopies:
         copy_files(self.names, self.originals, folder)
 
     def missing(self) -> list[str]:
-        return [name for name in self.names if not os.path.lexists(self.present(name))]
+        return [name for name in self.names if not is_file_or_link(self.present(name))]
 
     def is_changed(self, name: str) -> bool:
         return file_state(self.original(name)) != file_state(self.present(name))
@@ -13789,17 +13814,20 @@ class UntrackedCopies:
     def note_turns_start(self) -> None:
         """See to it that each can be put back as it is now."""
         for name in self.guarded:
-            path = self.present(name)
-            if not os.path.islink(path) and not os.path.isfile(path):
+            if not is_file_or_link(self.present(name)):
                 continue
             self.sources[name] = self.originals
             if self.is_changed(name):
-                copy_files([name], self.tree, self.edited)
+                self.record([name])
                 self.sources[name] = self.edited
 
     def gone(self) -> list[str]:
         """Return those that the turn began with, and that are no longer there."""
-        return [name for name in self.sources if not os.path.lexists(self.present(name))]
+        return [name for name in self.sources if not is_file_or_link(self.present(name))]
+
+    def is_replaced(self, name: str) -> bool:
+        """Return whether a folder has the place of one, or a file the place of its folder."""
+        return os.path.isdir(self.present(name)) or bool(file_in_the_way(self.tree, name))
 
     def put_back_swept(self, commands: Sequence[str], edited: Collection[str]) -> list[str]:
         """Bring back those that a turn's commands removed without naming them, and return them."""
@@ -13809,10 +13837,10 @@ class UntrackedCopies:
         removals = [step for step in steps if re.search(self.REMOVING, step)]
         swept = []
         for name in self.gone():
-            if name not in edited and not self.is_named_in(removals, name):
-                with suppress(NotADirectoryError, FileExistsError):  # a file has its folder's place
-                    copy_files([name], self.sources[name], self.tree)
-                    swept.append(name)
+            if name in edited or self.is_named_in(removals, name) or self.is_replaced(name):
+                continue
+            copy_files([name], self.sources[name], self.tree)
+            swept.append(name)
         return swept
 
     @staticmethod
@@ -13983,7 +14011,7 @@ class Worktree:
         committed = self.history.committed_versions()
         changed = [*self.git.uncommitted_files(), *(name for name, _ in committed)]
         private = PrivateFiles(self.untracked, self.job, changed)
-        self.untracked.follow(private.moved)
+        self.untracked.record(private.moved)
         self.guard.cover(private.moved)
         if exposed := set(filter(private.is_private, committed)):
             self.clean_history(exposed, warn)
@@ -14127,10 +14155,8 @@ class Comparison:
 
     def ours(self, name: str) -> str:
         """Return the state of the user's file. A link in a folder's place is not followed."""
-        for folder in folders_of(name):
-            path = os.path.join(self.tree, folder)
-            if os.path.islink(path) or os.path.isfile(path):
-                return "" if self.is_removed(folder) else "blocked"
+        if folder := file_in_the_way(self.tree, name):
+            return "" if self.is_removed(folder) else "blocked"
         return file_state(os.path.join(self.tree, name))
 
     @cached_property

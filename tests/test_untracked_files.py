@@ -363,6 +363,57 @@ def test_one_that_is_removed_on_purpose_stays_removed(acm, standin, project, com
     assert not Path(job["worktree"], "docs/plan.orig").exists()
 
 
+@pytest.mark.parametrize("kind", ["file", "link"])
+def test_a_folder_that_takes_the_place_of_one_is_the_jobs_work(acm, standin, project, kind):
+    if kind == "file":
+        write(project / "notes", "mine\n")
+    else:
+        (project / "notes").symlink_to("/mnt/notes")
+    job = worked(acm, standin, f"rm notes; mkdir notes; echo Day 1 > notes/a.md; {SAVE} All")
+    assert committed(project) == {"README.md", "notes/a.md"}
+    merged(acm, job["id"])
+    assert (project / "notes/a.md").read_text() == "Day 1\n"
+
+
+def test_the_users_own_rules_decide_on_a_folder_in_the_place_of_one(acm, standin, project, home):
+    write(home / ".config/git/ignore", "packages/\n")
+    (project / "packages").symlink_to("/mnt/packages")
+    worked(acm, standin, f"rm packages; mkdir packages; echo 1 > packages/a.js; {SAVE} All")
+    assert committed(project) == {"README.md"}
+
+
+INTO_FOLDER = "mv notes a; mkdir notes; mv a notes/all.md; echo more >> notes/all.md"
+OUT_OF_FOLDER = "mv notes/all.md a; rm -r notes; mv a notes; echo more >> notes"
+
+
+@pytest.mark.parametrize(
+    "turns, name",
+    [
+        ([INTO_FOLDER], "notes/all.md"),
+        (["echo more >> notes", f"{INTO_FOLDER}; {SAVE} All"], "notes/all.md"),
+        ([INTO_FOLDER, OUT_OF_FOLDER, "true"], "notes"),
+    ],
+)
+def test_one_that_moves_to_a_folder_of_its_own_name_stays_private(
+    acm, standin, project, turns, name
+):
+    write(project / "notes", "a private diary\n")
+    job = worked(acm, standin, *turns)
+    assert committed(project) == {"README.md"}
+    merged(acm, job["id"])
+    assert (project / name).read_text().startswith("a private diary\nmore\n")
+
+
+@pytest.mark.parametrize("making", ["mkdir -p docs/a.md; touch docs/a.md/b", "ln -s {} docs"])
+def test_one_that_was_swept_away_is_not_put_where_something_else_is(
+    acm, standin, project, tmp_path, making
+):
+    write(project / "docs/a.md", "mine\n")
+    job = worked(acm, standin, f"git clean -fdxq; {making.format(tmp_path)}")
+    assert not job.get("warnings")
+    assert list(tmp_path.iterdir()) == []
+
+
 def test_a_tracked_twin_of_one_may_be_committed_under_a_new_name(acm, standin, project):
     commit(project, {"env.example": "KEY=\n"})
     write(project / "prod.env", "KEY=\n")
@@ -425,8 +476,10 @@ def test_none_is_copied_to_a_worktree_that_cannot_be_guarded(acm, project, state
     assert not (state / "worktrees" / job["id"] / "prod.env").exists()
 
 
-def test_the_users_own_ignore_rules_still_hold_for_the_worker(acm, standin, home):
-    write(home / ".config/git/ignore", "*.swp")
+@pytest.mark.parametrize("rules", [b"*.swp", b"\xef\xbb\xbf*.swp\r\n", b"# caf\xe9\n*.swp\n"])
+def test_the_users_own_ignore_rules_still_hold_for_the_worker(acm, standin, project, home, rules):
+    write(home / ".config/git/ignore", rules)
+    write(project / "prod.env", "KEY=made-up\n")
     worker = standin("claude", do.run("touch a.swp b.md; git status --porcelain"))
     acm("delegate", "claude", "Work", "--worktree")
     assert worker.runs[0].ran[0]["output"].strip() == "?? b.md"
