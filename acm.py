@@ -13132,6 +13132,19 @@ def folders_of(name: str) -> list[str]:
     return [name[:end] for end, letter in enumerate(name) if letter == "/"]
 
 
+def is_file_or_link(path: str) -> bool:
+    """Return whether something is there that git would store as one entry."""
+    return os.path.islink(path) or os.path.isfile(path)
+
+
+def file_in_the_way(top: str, name: str) -> str:
+    """Return the name of a file or link that has the place of one of a name's folders, or ""."""
+    for folder in folders_of(name):
+        if is_file_or_link(os.path.join(top, folder)):
+            return folder
+    return ""
+
+
 def file_state(path: str) -> str:
     """Return a text that stands for what is at a path and what it holds, or "" if nothing is."""
     if os.path.islink(path):
@@ -13400,24 +13413,14 @@ def working_state(tree: str, message: str, new_files: Sequence[str] = ()) -> str
     return git.checked(*committing, env=AS_ACM)
 
 
-def is_file_or_link(path: str) -> bool:
-    """Return whether something is there that git would store as one entry."""
-    return os.path.islink(path) or os.path.isfile(path)
-
-
-def file_in_the_way(top: str, name: str) -> str:
-    """Return the name of a file or link that has the place of one of a name's folders, or ""."""
-    for folder in folders_of(name):
-        if is_file_or_link(os.path.join(top, folder)):
-            return folder
-    return ""
-
-
 def copy_files(names: Iterable[str], source: str, target: str) -> None:
     """Copy files, and links as links, from one folder to the same places in another."""
     import shutil
 
     for name in names:
+        if folder := file_in_the_way(target, name):  # a link could lead to any of the user's files
+            problem = f"{name} cannot be copied, as {folder} is not a folder in {target}."
+            raise AcmError("conflict", well_formed(problem))
         copy = os.path.join(target, name)
         os.makedirs(os.path.dirname(copy), exist_ok=True)
         remove_file(copy)
@@ -13755,7 +13758,8 @@ class UntrackedCopies:
         trees = [call.store.path("worktrees", job_id) for job_id in job_ids]
         names = []
         if trees:  # the caller may itself be in a job's worktree, where git ignores them
-            names = [*cls.untracked_in(call.tree), *cls(call.tree).guarded]
+            own = cls(call.tree)
+            names = [*cls.untracked_in(call.tree), *filter(own.is_there, own.guarded)]
         try:
             for tree in trees:
                 copy_files(names, call.tree, private_folder(cls(tree).originals))
@@ -13803,8 +13807,12 @@ class UntrackedCopies:
     def copy_to(self, folder: str) -> None:
         copy_files(self.names, self.originals, folder)
 
+    def is_there(self, name: str) -> bool:
+        """Return whether the worktree has one: not as a folder, nor only by way of a link."""
+        return is_file_or_link(self.present(name)) and not file_in_the_way(self.tree, name)
+
     def missing(self) -> list[str]:
-        return [name for name in self.names if not is_file_or_link(self.present(name))]
+        return [name for name in self.names if not self.is_there(name)]
 
     def is_changed(self, name: str) -> bool:
         return file_state(self.original(name)) != file_state(self.present(name))
@@ -13813,9 +13821,7 @@ class UntrackedCopies:
 
     def note_turns_start(self) -> None:
         """See to it that each can be put back as it is now."""
-        for name in self.guarded:
-            if not is_file_or_link(self.present(name)):
-                continue
+        for name in filter(self.is_there, self.guarded):
             self.sources[name] = self.originals
             if self.is_changed(name):
                 self.record([name])
@@ -13823,7 +13829,7 @@ class UntrackedCopies:
 
     def gone(self) -> list[str]:
         """Return those that the turn began with, and that are no longer there."""
-        return [name for name in self.sources if not is_file_or_link(self.present(name))]
+        return [name for name in self.sources if not self.is_there(name)]
 
     def is_replaced(self, name: str) -> bool:
         """Return whether a folder has the place of one, or a file the place of its folder."""

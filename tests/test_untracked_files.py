@@ -181,6 +181,37 @@ def test_a_job_started_in_another_jobs_worktree_has_them_and_guards_them(acm, pr
     assert committed(project) == {"README.md", "plan.md"}
 
 
+def test_such_a_job_can_start_where_one_has_become_a_folder(acm, project):
+    write(project / "notes", "mine\n")
+    _, first = delegated(acm)
+    (first / "notes").unlink()
+    write(first / "notes/a.md", "Day 1\n")
+    _, second = delegated(acm.using(cwd=first))
+    assert (second / "notes/a.md").read_text() == "Day 1\n"
+
+
+def test_such_a_job_does_not_reach_through_a_link_that_has_a_folders_place(acm, project, tmp_path):
+    write(project / "docs/a.md", "mine\n")
+    _, first = delegated(acm)
+    (first / "docs").rename(tmp_path / "docs")
+    (first / "docs").symlink_to(tmp_path / "docs")
+    delegated(acm.using(cwd=first))
+    assert (tmp_path / "docs/a.md").read_text() == "mine\n"
+
+
+def test_a_merge_writes_none_through_a_link_in_an_older_commit(acm, project, tmp_path):
+    elsewhere = write(tmp_path / "a.md", "another\n")
+    (project / "docs").symlink_to(tmp_path)
+    shell(project, f"{SAVE} Link; rm docs; {SAVE} Unlink")
+    write(project / "docs/a.md", "mine\n")
+    job, theirs = delegated(acm)
+    shell(theirs, "rm -r docs; git checkout HEAD~1")
+    refusal = acm.run("job", job, "merge", code=None).stderr
+    assert elsewhere.read_text() == "another\n"
+    assert (project / "docs/a.md").read_text() == "mine\n"
+    assert "docs/a.md cannot be copied, as docs is not a folder" in refusal
+
+
 def test_a_worker_is_told_of_them_and_can_commit_its_own_files(acm, standin, project):
     commit(project, {".gitignore": "*\n!*.*\n"})
     write(project / "my notes.md", "private\n")
