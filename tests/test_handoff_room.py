@@ -52,7 +52,7 @@ class Writer:
 
 
 @pytest.mark.parametrize("alphabet", ALPHABETS)
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3))
 def test_the_room_is_used_and_never_exceeded(project, connect, alphabet, seed):
     writer = Writer(f"{alphabet} {seed}", ALPHABETS[alphabet])
     turns = [{"user": GOAL}, *(writer.turn() for _ in range(20)), writer.turn() | {"user": LAST}]

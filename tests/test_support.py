@@ -194,3 +194,8 @@ def test_a_herdr_pane_runs_a_line_on_a_terminal(herdr, project):
     assert json.loads(call("pane", "close", pane).stderr)["error"]["code"] == "timeout"
     call("session", "stop", "acm")
     assert server.wait(20) == 0
+
+
+def test_a_command_remembers_nothing_of_the_one_before(acm):
+    assert "cannot" in acm.using(env={"ACM_JOB": "j_0"}).run("backup", code=1).stderr
+    assert "path" in acm.json("backup")

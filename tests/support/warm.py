@@ -2,7 +2,9 @@
 
 Starting Python and acm is two thirds of a short command's time. A fork is a process like any
 other, with its own environment, working folder and streams. Where a fork would start acm in the
-background, as for a job's supervisor, that is a fork too. `--cold` does without all this.
+background, as for a job's supervisor, that is a fork too. A fork whose command has returned empties
+acm's caches and waits for another, since forking is half of what is left. `--cold` does without all
+this.
 """
 
 import contextlib
@@ -45,6 +47,8 @@ with open(sys.argv[1], "rb") as file:
 """
 READ_AT_START = ("LANG", "LC_ALL", "LC_CTYPE")  # a fork cannot change what Python made of these
 IN_BACKGROUND = ["/bin/sh", "-c", '"$@" &', "sh"]  # what acm puts before a command to detach it
+CALL_COLDLY = subprocess.call
+WAITING = b"+"  # marks the exit code of a fork that waits for another command
 LINE_ROOM = " " * 4000  # an argument that a fork can overwrite with another command line
 
 
@@ -60,6 +64,7 @@ class Launcher:
 
     def __init__(self, script, project, env):
         self.locale = [os.environ.get(name) for name in READ_AT_START]
+        self.waiting = []  # forks
         self.channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
             arguments = [script, str(theirs.fileno()), LINE_ROOM]
@@ -69,6 +74,8 @@ class Launcher:
             )
 
     def close(self):
+        for fork in self.waiting:
+            fork.news.close()
         self.channel.shutdown(socket.SHUT_RDWR)  # a fork may still have it open
         self.channel.close()
         self.process.wait()
@@ -78,49 +85,63 @@ class Launcher:
         has_same_locale = [env.get(name) for name in READ_AT_START] == self.locale
         return has_same_locale and not configures_python(env)
 
-    def fork(self, arguments, cwd, env, streams, prelude):
-        """Return a running Fork, whose three standard streams are these files.
-
-        It runs the Python in `prelude` first.
-        """
-        return request_fork(self.channel, arguments, cwd, env, streams, prelude)
-
     def run(self, arguments, cwd, env, data, timeout, prelude):
-        """Return the CompletedProcess of a command that is given `data` as its input."""
+        """Return the CompletedProcess of a command that is given `data` as its input.
+
+        It runs the Python in `prelude` first, and then needs a fork of its own.
+        """
         with contextlib.ExitStack() as stack:
             streams = [stack.enter_context(tempfile.TemporaryFile()) for _ in range(3)]
             streams[0].write(data)
             streams[0].seek(0)
-            code = self.fork(arguments, cwd, env, streams, prelude).wait(timeout)
+            request = Request(arguments, cwd, env, streams, prelude, may_wait=not prelude)
+            fork = self.take_waiting(request) or request.fork(self.channel)
+            code = fork.wait(timeout)
+            if fork.is_waiting:
+                self.waiting.append(fork)
             for file in streams:
                 file.seek(0)
             _, output, errors = (file.read() for file in streams)
         return subprocess.CompletedProcess(arguments, code, output, errors)
+
+    def take_waiting(self, request):
+        """Return a fork that was waiting and has been given a request, or None."""
+        if request.may_wait:
+            with contextlib.suppress(IndexError):
+                fork = self.waiting.pop()
+                request.send(fork.news, self.channel)
+                return Fork(request.arguments, fork.news, fork.pid)
+        return None
 
     def start(self, arguments, cwd, env, stderr, prelude):
         """Return a running Fork that has the pipes `stdin` and `stdout`."""
         their_input, our_input = pipe()
         our_output, their_output = pipe()
         with their_input, their_output:
-            fork = self.fork(arguments, cwd, env, [their_input, their_output, stderr], prelude)
+            streams = [their_input, their_output, stderr]
+            fork = Request(arguments, cwd, env, streams, prelude).fork(self.channel)
         fork.stdin = our_input
         fork.stdout = our_output
         return fork
 
 
 class Fork:
-    """As much of a Popen as tests use. The launcher sends its pid, and later its exit code."""
+    """As much of a Popen as tests use. Its exit code comes through the socket `news`."""
 
-    def __init__(self, arguments, news):
+    def __init__(self, arguments, news, pid):
         self.args = arguments
         self.news = news
-        self.pid = int(news.recv(20))
+        self.pid = pid
         self.returncode = None
+        self.is_waiting = False
 
     def poll(self, timeout=0):
         if self.returncode is None and readable([self.news], timeout):
-            self.returncode = int(self.news.recv(20))
-            self.news.close()
+            message = self.news.recv(20)
+            self.returncode = int(message)
+            self.is_waiting = message.startswith(WAITING)
+            if not self.is_waiting:
+                self.news.close()
         return self.returncode
 
     def wait(self, timeout=None):
@@ -140,16 +161,29 @@ class Fork:
         self.send_signal(signal.SIGTERM)
 
 
-def request_fork(channel, arguments, cwd, env, streams, prelude="", detached_as=""):
-    """Return a running Fork. `detached_as` is the command line of one that is to detach itself."""
-    wishes = [arguments, str(cwd), env, current_umask(), prelude, detached_as]
-    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-    with theirs, open(os.memfd_create("request"), "w+b") as request:
-        request.write(json.dumps(wishes).encode())
-        request.seek(0)
-        descriptors = [file.fileno() for file in (theirs, channel, request, *streams)]
-        socket.send_fds(channel, [b"fork"], descriptors)
-    return Fork(arguments, ours)
+class Request:
+    """A command to run, with its surroundings. `streams` holds its three standard files."""
+
+    def __init__(self, arguments, cwd, env, streams, prelude="", detached_as="", may_wait=False):
+        """`detached_as` is the command line of one that is to detach itself."""
+        self.arguments = arguments
+        self.streams = streams
+        self.may_wait = may_wait
+        self.wishes = [arguments, str(cwd), env, current_umask(), prelude, detached_as, may_wait]
+
+    def send(self, receiver, *sockets):
+        with open(os.memfd_create("request"), "w+b") as request:
+            request.write(json.dumps(self.wishes).encode())
+            request.seek(0)
+            descriptors = [file.fileno() for file in (*sockets, request, *self.streams)]
+            socket.send_fds(receiver, [b"run"], descriptors)
+
+    def fork(self, channel):
+        """Return a new Fork that runs it."""
+        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with theirs:
+            self.send(channel, theirs, channel)
+        return Fork(self.arguments, ours, pid=int(ours.recv(20)))
 
 
 def readable(files, timeout=None):
@@ -198,7 +232,7 @@ def warm_up(code, script):
 
 
 def serve(channel):
-    """Fork for each request. Return, in a fork, its descriptors; in the parent, none at the end."""
+    """Fork for each request. Return, in a fork, its socket and its descriptors; else None."""
     forks = {}  # the pid and the socket of each, by a descriptor that shows its end
     while True:
         ready = readable([channel, *forks])[0]
@@ -208,14 +242,18 @@ def serve(channel):
             continue
         descriptors = socket.recv_fds(channel, 20, 6)[1]
         if not descriptors:
-            return []
+            return None
         news = socket.socket(fileno=descriptors.pop(0))
         pid = os.fork()
         if not pid:
-            return descriptors
+            news.set_inheritable(False)
+            news.send(b"%d" % os.getpid())
+            for ending, (_, others) in forks.items():
+                os.close(ending)
+                others.close()
+            return news, descriptors
         for descriptor in descriptors:
             os.close(descriptor)
-        news.send(b"%d" % pid)
         forks[os.pidfd_open(pid)] = (pid, news)
 
 
@@ -244,24 +282,24 @@ def detach(line):
         os._exit(0)
 
 
-def call_warmly(call, channel, script, command, **options):
+def call_warmly(channel, script, command, **options):
     """Return what `subprocess.call` would, but start a detached acm as a fork."""
     program = command[len(IN_BACKGROUND) :]
     if command != IN_BACKGROUND + program or script not in program:
-        return call(command, **options)
+        return CALL_COLDLY(command, **options)
     arguments = program[program.index(script) + 1 :]
     env = options["env"] or dict(os.environ)
     with open(os.devnull, "r+b", buffering=0) as nowhere:
         streams = [nowhere] * 3
         line = " ".join(program)
-        fork = request_fork(channel, arguments, options["cwd"], env, streams, detached_as=line)
+        fork = Request(arguments, options["cwd"], env, streams, detached_as=line).fork(channel)
     return fork.wait()
 
 
 def become(script, channel, request, *streams):
-    """Take on the surroundings that a request names. Return its arguments."""
+    """Take on the surroundings that a request names. Return its arguments, and if it may wait."""
     with open(request, "rb") as file:
-        arguments, cwd, env, umask, prelude, detached_as = json.load(file)
+        arguments, cwd, env, umask, prelude, detached_as, may_wait = json.load(file)
     for number, descriptor in enumerate(streams):
         os.dup2(descriptor, number)
         os.close(descriptor)
@@ -281,22 +319,49 @@ def become(script, channel, request, *streams):
         exec(prelude, {})
     else:
         channel = socket.socket(fileno=channel)
-        subprocess.call = functools.partial(call_warmly, subprocess.call, channel, script)
-    return arguments
+        subprocess.call = functools.partial(call_warmly, channel, script)
+    return arguments, may_wait
+
+
+def cache_clearers(names):
+    """Return a function for each of the caches among acm's names, which empties it."""
+    classes = [one for one in names.values() if getattr(one, "__module__", "") == "acm"]
+    values = list(names.values())
+    for owner in classes:
+        if isinstance(owner, type):
+            values += [getattr(owner, name) for name in vars(owner)]
+    clearers = [value.cache_clear for value in values if hasattr(value, "cache_clear")]
+    return clearers + [value.clear for value in values if isinstance(value, dict) and not value]
+
+
+def run_commands(script, main, clearers, news, descriptors):
+    """Run a command, and any that follow while this fork may wait for them. Then exit."""
+    while descriptors:
+        arguments, may_wait = become(script, *descriptors)
+        status = main(arguments)
+        sys.stderr.flush()
+        gc.collect()  # closes its databases, which is all of Python's slow exit that shows
+        if not may_wait:
+            os._exit(status)
+        for clear in clearers:
+            clear()
+        tempfile.tempdir = None
+        os.chdir(os.sep)  # or it would be ended with the test's own processes
+        news.send(WAITING + b"%d" % status)
+        descriptors = socket.recv_fds(news, 20, 5)[1]
+    os._exit(0)
 
 
 def launch(script, descriptor, _room):
     code = compiled(script)
     warm_up(code, script)
-    main = loaded(code, script)["main"]
+    names = loaded(code, script)
+    clearers = cache_clearers(names)
     gc.freeze()
     with socket.socket(fileno=int(descriptor)) as channel:
-        descriptors = serve(channel)
-    if descriptors:
-        status = main(become(script, *descriptors))
-        gc.collect()  # closes its databases, which is all of Python's slow exit that shows
-        sys.stderr.flush()
-        os._exit(status)
+        forked = serve(channel)
+    if forked:
+        run_commands(script, names["main"], clearers, *forked)
 
 
 if __name__ == "__main__":
