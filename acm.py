@@ -14000,8 +14000,7 @@ class Worktree:
             self.git.checked("reset", "--quiet", work)
             self.git.update_index(["--index-info"], drafts)
         left_out = {*new, *self.untracked.guarded} - safe - set(self.untracked.names)
-        uncommitted = [name for name in left_out if os.path.lexists(self.untracked.present(name))]
-        return self.diff_to(work, sorted(uncommitted))
+        return self.diff_to(work, sorted(filter(self.untracked.is_there, left_out)))
 
     def new_files(self) -> list[str]:
         """Return the files that the job made, and has not given to git."""

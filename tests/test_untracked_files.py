@@ -522,3 +522,18 @@ def test_an_edit_of_an_untracked_file_is_in_the_jobs_diff(acm, standin, project)
     (job,) = acm.json("delegate", "claude", "Work", "--worktree")["jobs"]
     assert job["files"] == ["draft.md"]
     assert job["diff"] == "Untracked: draft.md\n@@ -1 +1,2 @@\n Day 1\n+Day 2"
+
+
+def test_a_folder_in_the_place_of_a_moved_one_is_not_called_uncommitted(acm, standin, project):
+    write(project / "prod.env", "KEY=made-up\n")
+    job = worked(acm, standin, "mv prod.env keys", "rm keys; mkdir keys; echo a > keys/a.md")
+    left_out = [line for line in job["diff"].splitlines() if "not committed" in line]
+    assert [line.rpartition(": ")[2] for line in left_out] == ["keys/a.md"]
+
+
+def test_the_users_global_exception_lets_no_untracked_file_into_git(acm, standin, project, home):
+    write(home / ".config/git/ignore", "!*.env\n")
+    write(project / "prod.env", "KEY=made-up\n")
+    job = worked(acm, standin, "echo a > a.md")
+    shell(job["worktree"], f"echo b > b.md; {SAVE} All")
+    assert committed(project) == {"README.md", "a.md", "b.md"}
