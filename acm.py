@@ -6,8 +6,8 @@
 """acm: one shared memory for coding agents.
 
 Continue any chat in another agent, have every agent know what one learned, and let one agent put
-the others to work. It knows Codex, Claude Code, Cursor, OpenCode, Gemini CLI and Copilot, and needs
-only Python 3.9 or later. Start with `python3 acm.py setup`. MIT licence.
+the others to work. It knows Codex, Claude Code, Cursor, OpenCode, Gemini CLI, Copilot, Kilo and pi,
+and needs only Python 3.9 or later. Start with `python3 acm.py setup`. MIT licence.
 
 The map
 -------
@@ -3590,6 +3590,8 @@ def add_read_error(problems: list[str], agent: str, path: str, error: Exception)
 class CallerHints:
     """What a tool call offers towards telling which chat made it."""
 
+    LATEST = 8  # chats, and lines of each, in which a call is looked for
+
     def __init__(self, tool: str, arguments: Json, meta: Json, scope: ChatScope, last: str) -> None:
         self.tool = tool
         self.arguments = arguments
@@ -3609,6 +3611,17 @@ class CallerHints:
             return chats[0]
         return self.last if self.last in chats else ""
 
+    def pick_by_transcript(self, reader: Reader) -> str:
+        """Return the caller, for an agent that writes a call down before it makes it."""
+        chats = sorted(reader.chats(self.scope, []), key=lambda chat: -chat.touched)
+        calls = []
+        for chat in chats[: self.LATEST]:
+            end = read_bytes(chat.path, start=max(chat.size - MEGABYTE, 0))
+            records = map(parse_object, reversed(end.split(b"\n")[-self.LATEST :]))
+            if (self.tool, self.arguments) in reader.open_calls(records):
+                calls.append((chat.touched, chat.id))
+        return self.pick(calls)
+
 
 class Agent:
     """One coding agent: where it keeps its files, and how its calls to acm are told apart.
@@ -3620,6 +3633,7 @@ class Agent:
     name: str
     title: str
     client: str  # is part of the name that its MCP client gives
+    fork_of = ""  # an agent whose marks it sets too
     tools = Tools()
     wait = 45  # seconds that a tool call can safely take
     strips_secrets = False  # whether its MCP servers are started without API keys
@@ -3645,6 +3659,10 @@ class Agent:
     def installed(self) -> bool:
         has_program = bool(self.runner and self.runner.is_on_path())
         return os.path.isdir(self.root()) or has_program
+
+    def is_client(self, name: str) -> bool:
+        """Return whether an MCP client of this name is the agent."""
+        return self.client in name.lower()
 
     def caller(self, hints: CallerHints) -> str:
         """Return the id of the chat that is calling, or "" if it cannot be told."""
@@ -3691,6 +3709,13 @@ class Reader:
 
     def title_of(self, chat: Chat) -> str:
         return chat.title
+
+    def open_calls(self, records: Iterable[Json]) -> Iterator[tuple[str, Any]]:
+        """Yield each of acm's tools that a chat awaits, with its arguments.
+
+        `records` holds the chat's last few, the latest first.
+        """
+        return iter(())
 
     def last_folder(self, chat: Chat) -> str:
         """Return the folder where a chat last worked, which may be another worktree."""
@@ -5530,7 +5555,7 @@ class OpenCodeParser:
         "The user rejected permission|This non-interactive run cannot ask"
         "|The user has specified a rule"
     )
-    PLAN_FILE = r"opencode.plans.[^/\\]+$"
+    PLAN_FILE = r"(?:opencode|kilo).plans.[^/\\]+$"
     SKILL_FOLDER = "\nBase directory for this skill: "
 
     def row(self, kind: str, data: Json) -> Iterator[Happening]:
@@ -5645,11 +5670,12 @@ class OpenCodeReader(Reader):
     """
 
     MESSAGE_TABLES: ClassVar = {"session": "message", "session_v2": "session_message"}
+    agent: OpenCode
     parser = OpenCodeParser()
 
     def chats(self, scope: ChatScope, problems: list[str]) -> Iterator[Chat]:
         chats = list(self.file_chats(scope, problems))
-        for path in OpenCode.databases():
+        for path in self.agent.databases():
             with collect_read_errors(problems, self.agent.name, path):
                 chats += self.database_chats(path, scope)
         # An upgrade copies chats and keeps the old ones. The newer of each wins, and in a tie the
@@ -5691,7 +5717,7 @@ class OpenCodeReader(Reader):
 
     def file_chats(self, scope: ChatScope, problems: list[str]) -> Iterator[Chat]:
         """Yield the chats from before OpenCode had a database."""
-        projects = folder_entries(OpenCode.data_path("storage", "session"))
+        projects = folder_entries(self.agent.data_path("storage", "session"))
         for entry in flattened(folder_entries(project.path) for project in projects):
             with collect_read_errors(problems, self.agent.name, entry.path):
                 session = json_file(entry.path)
@@ -5720,7 +5746,7 @@ class OpenCodeReader(Reader):
 
     def stored(self, kind: str, owner: str) -> list[Json]:
         """Return a session's messages or a message's parts, from their files, in order."""
-        entries = folder_entries(OpenCode.data_path("storage", kind, owner))
+        entries = folder_entries(self.agent.data_path("storage", kind, owner))
         paths = sorted(entry.path for entry in entries)
         return [read_object(path) for path in paths]
 
@@ -5785,7 +5811,8 @@ class OpenCodeRunner(Runner):
 
     def variables(self, run: RunOptions) -> dict[str, str]:
         """Return the settings for this run, on top of any that the user gives in the same way."""
-        config = parse_object(os.environ.get("OPENCODE_CONFIG_CONTENT"))
+        variable = f"{self.agent.name.upper()}_CONFIG_CONTENT"
+        config = parse_object(os.environ.get(variable))
         rules = get_dict(config, "permission")
         if for_all_tools := get_str(config, "permission"):
             rules = {"*": for_all_tools}
@@ -5798,7 +5825,7 @@ class OpenCodeRunner(Runner):
         server = OpenCodeIntegration.entry(run.server) | {"environment": run.env}
         config["mcp"] = get_dict(config, "mcp") | {"acm": server}
         config["permission"] = rules
-        return {"OPENCODE_CONFIG_CONTENT": to_json(config)}
+        return {variable: to_json(config)}
 
     def major_version(self) -> int:
         printed = run_program([*find_program(self.program), "--version"], timeout=MINUTE).stdout
@@ -5834,7 +5861,8 @@ class OpenCodeIntegration(Integration):
     """OpenCode's opencode.json, and its namesakes."""
 
     def server_setting(self, install: Install) -> Setting:
-        with_comments = os.path.join(install.project or self.agent.root(), "opencode.jsonc")
+        folder = install.project or self.agent.root()
+        with_comments = os.path.join(folder, f"{self.agent.name}.jsonc")
         if os.path.exists(with_comments):
             path = with_comments
         else:
@@ -5855,7 +5883,7 @@ class OpenCodeIntegration(Integration):
         for tool, rule in rules.items():
             settings.append(Setting(path, "key", ("permission", f"acm_{tool}"), rule))
         # It merges all of these files, so an older entry in any would mix with ours.
-        names = ["opencode.jsonc", "opencode.json"]
+        names = [f"{self.agent.name}.jsonc", f"{self.agent.name}.json"]
         if not install.project:
             names.append("config.json")
         folder = install.project or self.agent.root()
@@ -5885,20 +5913,22 @@ class OpenCode(Agent):
         self.integration = OpenCodeIntegration(self)
 
     def root(self) -> str:
-        return os.path.join(folder_from("XDG_CONFIG_HOME", ".config"), "opencode")
+        return os.path.join(folder_from("XDG_CONFIG_HOME", ".config"), self.name)
 
-    @staticmethod
-    def data_path(*parts: str) -> str:
-        return os.path.join(folder_from("XDG_DATA_HOME", ".local", "share"), "opencode", *parts)
+    def data_path(self, *parts: str) -> str:
+        return os.path.join(folder_from("XDG_DATA_HOME", ".local", "share"), self.name, *parts)
 
-    @classmethod
-    def databases(cls) -> list[str]:
-        """Return OpenCode's databases: each of its release channels has one."""
-        if chosen := os.environ.get("OPENCODE_DB"):
-            path = cls.data_path(chosen)
+    def databases(self) -> list[str]:
+        """Return its databases: each of its release channels has one."""
+        if chosen := os.environ.get(f"{self.name.upper()}_DB"):
+            path = self.data_path(chosen)
             return [path] if os.path.isfile(path) else []
-        entries = folder_entries(cls.data_path())
-        return [entry.path for entry in entries if re.fullmatch(r"opencode(-.*)?\.db", entry.name)]
+        paths = []
+        for entry in folder_entries(self.data_path()):
+            stem, suffix = os.path.splitext(entry.name)  # opencode.db, or opencode-beta.db
+            if stem.partition("-")[0] == self.name and suffix == ".db":
+                paths.append(entry.path)
+        return paths
 
     def caller(self, hints: CallerHints) -> str:
         """Return the calling chat. 2.x names it; 1.x has put the call in its database by now."""
@@ -5937,6 +5967,34 @@ class OpenCode(Agent):
             row = db.execute(f"SELECT parent_id FROM {table} WHERE id = ?", (session,)).fetchone()
             session = (row and row[0]) or session
         return session
+
+
+# ---- Kilo ----------------------------------------------------------------------------------------
+
+
+class KiloRunner(OpenCodeRunner):
+    """`kilo run`."""
+
+    program = "kilo"
+
+    def major_version(self) -> int:
+        """Return that of the OpenCode which it is made from, whatever its own."""
+        return 1
+
+
+class Kilo(OpenCode):
+    """Kilo CLI: OpenCode 1.x under another name."""
+
+    name = "kilo"
+    title = "Kilo CLI"
+    client = "kilo"
+    fork_of = "opencode"
+    folders = ("XDG_CONFIG_HOME", "XDG_DATA_HOME", "KILO_DB")
+    marks = ("KILO", "KILO_PID")
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.runner = KiloRunner(self)
 
 
 # ---- Cursor --------------------------------------------------------------------------------------
@@ -6586,6 +6644,12 @@ class GeminiReader(Reader):
     def parse(self, lines: Iterable[bytes], chat: Chat) -> Iterator[Happening]:
         return GeminiParser().read(lines)
 
+    def open_calls(self, records: Iterable[Json]) -> Iterator[tuple[str, Any]]:
+        last = first_of(record for record in records if record.get("id"))
+        for call in get_list(last, "toolCalls"):
+            if get_any(call, "status") == "scheduled":
+                yield get_str(call, "name").removeprefix("mcp_acm_"), call.get("args")
+
 
 class GeminiRunner(Runner):
     """`gemini`, with a prompt on stdin."""
@@ -6696,7 +6760,6 @@ class Gemini(Agent):
     chat_variable = "GEMINI_SESSION_ID"
     marks = ("GEMINI_CLI",)
     other_traces = ("GEMINI_CLI_NO_RELAUNCH", "GEMINI_CLI_TRUST_WORKSPACE")
-    LATEST = 8  # chats, and lines of each, in which a call is looked for
 
     def __init__(self) -> None:
         self.reader = GeminiReader(self)
@@ -6707,20 +6770,7 @@ class Gemini(Agent):
         return os.path.join(folder_from("GEMINI_CLI_HOME"), ".gemini")
 
     def caller(self, hints: CallerHints) -> str:
-        """Return the chat in whose file this call stands by now, still marked as scheduled."""
-        found = self.reader.chats(hints.scope, [])
-        chats = sorted(found, key=lambda chat: -chat.touched)
-        callers = [chat for chat in chats[: self.LATEST] if self.is_calling(chat, hints)]
-        return hints.pick((chat.touched, chat.id) for chat in callers)
-
-    def is_calling(self, chat: Chat, hints: CallerHints) -> bool:
-        """Return whether a chat's last message has this very call, and no result for it."""
-        end = read_bytes(chat.path, start=max(chat.size - MEGABYTE, 0))
-        records = map(parse_object, reversed(end.split(b"\n")[-self.LATEST :]))
-        last = first_of(record for record in records if record.get("id"))
-        wanted = {"name": f"mcp_acm_{hints.tool}", "args": hints.arguments, "status": "scheduled"}
-        calls = get_list(last, "toolCalls")
-        return any(only(get_dict(call), *wanted) == wanted for call in calls)
+        return hints.pick_by_transcript(self.reader)
 
 
 # ---- Copilot CLI and VS Code ---------------------------------------------------------------------
@@ -7063,11 +7113,217 @@ class VSCode(Agent):
         return get_str(hints.meta, "vscode.conversationId")
 
 
+# ---- pi ------------------------------------------------------------------------------------------
+
+
+class PiParser:
+    """One pass over pi's messages, which are alike in a transcript and in a run's output."""
+
+    TOOLS = Tools(edit="write|edit", shell="bash", outside="mcp__")
+    # What /skill:NAME is turned into, with anything that the user typed after it.
+    SKILL = r'(?s)<skill name="([^"]+)" location="[^"]+">\n(.*?)\n</skill>\s*(.*)'
+    EXIT_LINE = "Command exited with code "
+
+    def __init__(self, state: RunOutput) -> None:
+        self.calls = state.calls
+
+    def read(self, lines: Iterable[bytes]) -> Iterator[Happening]:
+        """Yield what happened on the way to the last entry. The others are branches, left behind.
+
+        An entry whose parent is not among these lines goes on from the one before it.
+        """
+        entries: list[tuple[int, list[Happening]]] = [(-1, [])]  # each with its parent's index
+        indexes: dict[str, int] = {}  # by id
+        for record in map(parse_object, lines):
+            parent = indexes.get(get_str(record, "parentId"), len(entries) - 1)
+            if "parentId" in record and not record["parentId"]:
+                parent = 0
+            if entry_id := get_str(record, "id"):
+                indexes[entry_id] = len(entries)
+            entries.append((parent, list(self.entry(record))))
+        branch = []
+        index = len(entries) - 1
+        while index >= 0:
+            index, events = entries[index]
+            branch.append(events)
+        yield from flattened(reversed(branch))
+        for tool, arguments in self.calls.values():
+            if self.TOOLS.is_action(tool):
+                yield Event.attempt(arguments, NO_RESULT, 0)
+
+    def entry(self, record: Json) -> Iterator[Happening]:
+        at = epoch_seconds(record.get("timestamp"))
+        if record.get("type") == "message":
+            yield from self.message(get_dict(record, "message"), at)
+        elif record.get("type") == "compaction":
+            yield Event("summary", get_str(record, "summary"), at)
+
+    def message(self, message: Json, at: float) -> Iterator[Happening]:
+        """Yield what one message says or did. What extensions add has a role of its own."""
+        role = message.get("role")
+        text = message_text(message.get("content"))
+        if role == "user":
+            self.calls.clear()
+            yield from self.prompt(text, at)
+        elif role == "assistant":
+            yield Event("assistant", text, at)
+            for call in self.calls_in(message):
+                self.calls[get_str(call, "id")] = (get_str(call, "name"), call.get("arguments"))
+            yield self.ending(message, at)
+        elif role == "toolResult":
+            yield from self.outcome(message, text, at)
+        elif role == "bashExecution" and not message.get("excludeFromContext"):  # the user's own
+            code = get_int(message, "exitCode")
+            yield Event.command(get_str(message, "command"), at, code, get_str(message, "output"))
+        elif role is None:
+            yield NotUnderstood()
+
+    @staticmethod
+    def calls_in(message: Json) -> list[Json]:
+        blocks = get_list(message, "content")
+        return [block for block in blocks if get_any(block, "type") == "toolCall"]
+
+    def prompt(self, text: str, at: float) -> Iterator[Happening]:
+        if skill := re.fullmatch(self.SKILL, text):
+            yield Event("user", f"/skill:{skill[1]} {skill[3]}", at)
+            yield Event.report("the skill", skill[2], at)
+        else:
+            yield Event("user", text, at)
+
+    def ending(self, message: Json, at: float) -> TurnEnded:
+        """Return how a chat has ended, should nothing follow one of the assistant's messages."""
+        reason = get_str(message, "stopReason")
+        if reason == "error":
+            return TurnEnded.by_error(get_str(message, "errorMessage"), at)
+        endings = {"stop": "done", "aborted": "interrupted"}
+        return TurnEnded(endings.get(reason, "unfinished"), at)
+
+    def outcome(self, result: Json, output: str, at: float) -> Iterator[Happening]:
+        """Yield what came of a call, given its result and the text of that."""
+        tool, arguments = self.calls.pop(get_str(result, "toolCallId"), ("", None))
+        printed, exit_line, code = output.rstrip().rpartition(self.EXIT_LINE)
+        if not result.get("isError"):
+            yield from self.TOOLS.events(ToolCall(tool, arguments, at, output, code=0))
+        elif exit_line and re.fullmatch(r"\d{1,9}", code):
+            yield from self.TOOLS.events(ToolCall(tool, arguments, at, printed, int(code)))
+        elif self.TOOLS.is_action(tool):
+            last_line = output.strip().rpartition("\n")[2]  # such as that it has timed out
+            yield Event.attempt(arguments, last_line or "failed", at)
+
+
+class PiReader(Reader):
+    """pi's chats: a file for each, whose first line names its id and its folder."""
+
+    def chats(self, scope: ChatScope, problems: list[str]) -> Iterator[Chat]:
+        moved = os.environ.get("PI_CODING_AGENT_SESSION_DIR", "")
+        for path in transcripts_under(os.path.expanduser(moved) or self.agent.path("sessions")):
+            with collect_read_errors(problems, self.agent.name, path):
+                head = cached_until_changed(self.first_line, path)
+                if head and scope.owns(head["cwd"]):
+                    yield Chat.in_file(self.agent.name, head["id"], head["cwd"], path)
+
+    @staticmethod
+    def first_line(path: str) -> Json:
+        """Return a file's first record, or nothing while that is not written."""
+        line = next(file_lines(path), b"")
+        if not line.endswith(b"\n"):
+            return {}
+        head = parse_object(line)
+        if head.get("type") != "session" or not get_str(head, "id") or not get_str(head, "cwd"):
+            raise UnreadableChat.unknown_form("its first line")
+        return head
+
+    def parse(self, lines: Iterable[bytes], chat: Chat) -> Iterator[Happening]:
+        return PiParser(RunOutput()).read(lines)
+
+    def title_of(self, chat: Chat) -> str:
+        return last_value(chat.path, "name", marker="session_info")
+
+    def open_calls(self, records: Iterable[Json]) -> Iterator[tuple[str, Any]]:
+        for record in records:
+            message = get_dict(record, "message")
+            for call in PiParser.calls_in(message):
+                yield get_str(call, "name").removeprefix("mcp__acm__"), call.get("arguments")
+            if message.get("role") in ("assistant", "user"):
+                return
+
+
+class PiRunner(Runner):
+    """`pi -p`."""
+
+    program = "pi"
+    api_keys = ("ANTHROPIC_API_KEY", "OPENAI_API_KEY")
+    takes_server = False
+    resume_flag = "--session"
+
+    def arguments(self, run: RunOptions) -> list[str]:
+        arguments = ["-p", "--mode", "json", "--session-id", run.chat or run.fresh]
+        if run.read_only:
+            arguments += ["--tools", "read,grep,find,ls,mcp__acm__*"]
+        return arguments + option_if_given("--model", run.model)
+
+    def follow(self, record: Json, output: RunOutput) -> Iterator[Happening]:
+        if record.get("type") == "message_end":
+            message = get_dict(record, "message")
+            output.count(message.get("usage"), "input", "output")
+            if message.get("role") != "user":
+                yield from PiParser(output).message(message, 0)
+        elif record.get("type") == "tool_execution_start":
+            yield CommandStarted(get_str(record, "args", "command"))
+
+
+class PiIntegration(Integration):
+    """pi's mcp.json."""
+
+    def server_setting(self, install: Install) -> Setting:
+        path = install.path(self.agent.path("mcp.json"), ".pi", "mcp.json")
+        entry = server_entry(install.server(self.agent.name))
+        entry["exposure"] = "direct"  # or only its code mode would have the tools
+        return Setting(path, "key", ("mcpServers", "acm"), entry)
+
+
+class Pi(Agent):
+    """The pi coding agent."""
+
+    name = "pi"
+    title = "pi"
+    tools = PiParser.TOOLS
+    wait = 240  # progress restarts its 60 s clock
+    folders = ("PI_CODING_AGENT_DIR", "PI_CODING_AGENT_SESSION_DIR")
+    chat_variable = "PI_SESSION_ID"
+    marks = ("PI_CODING_AGENT",)
+    other_traces = ("PI_SESSION_FILE",)
+
+    def __init__(self) -> None:
+        self.reader = PiReader(self)
+        self.runner = PiRunner(self)
+        self.integration = PiIntegration(self)
+
+    def root(self) -> str:
+        return folder_from("PI_CODING_AGENT_DIR", ".pi", "agent")
+
+    def is_client(self, name: str) -> bool:
+        return name == self.name  # which is part of too many other names
+
+    def caller(self, hints: CallerHints) -> str:
+        return hints.pick_by_transcript(self.reader)
+
+
 # ---- All of them ---------------------------------------------------------------------------------
 
 AGENTS: dict[str, Agent] = {
     agent.name: agent
-    for agent in (Codex(), Claude(), Cursor(), OpenCode(), Gemini(), Copilot(), VSCode())
+    for agent in (
+        Codex(),
+        Claude(),
+        Cursor(),
+        OpenCode(),
+        Gemini(),
+        Copilot(),
+        VSCode(),
+        Kilo(),
+        Pi(),
+    )
 }
 RUNNERS = {name: agent.runner for name, agent in AGENTS.items() if agent.runner}
 
@@ -20696,7 +20952,9 @@ class Options:
 
         An agent's marks reach the agents that it starts, so with several it cannot be told.
         """
-        marked = [agent.name for agent in AGENTS.values() if agent.has_marked_shell()]
+        agents = [agent for agent in AGENTS.values() if agent.has_marked_shell()]
+        originals = [agent.fork_of for agent in agents]
+        marked = [agent.name for agent in agents if agent.name not in originals]
         name = caller_name(self.harness)
         if not name:
             name = marked[0] if len(marked) == 1 else "cli"
@@ -21107,7 +21365,7 @@ class Server(Protocol):
         Its own name outranks --harness, as agents load each other's settings and inherit their
         variables.
         """
-        if named := first_of(agent for agent in AGENTS.values() if agent.client in client.lower()):
+        if named := first_of(agent for agent in AGENTS.values() if agent.is_client(client)):
             return named
         assumed = AGENTS.get(caller_name(self.options.harness))
         if client and assumed and assumed.known_by_process:

@@ -6,7 +6,7 @@ import shutil
 import subprocess
 
 from . import PREFIX
-from .agents import AGENTS
+from .agents import PACKAGES
 from .stage import NODE, Unavailable, loopback_only, missing_packages
 
 NODE_VERSION = 24
@@ -65,5 +65,5 @@ def install():
             "--prefix",
             PREFIX / "agents",
         ]
-        subprocess.run([*npm, *(agent.PACKAGE for agent in AGENTS.values())], env=env, check=True)
+        subprocess.run([*npm, *PACKAGES], env=env, check=True)
         shutil.rmtree(home)

@@ -15,7 +15,7 @@ from pathlib import Path
 from support.sandbox import SYSTEM_PATH
 
 from . import PREFIX, script
-from .agents import AGENTS
+from .agents import AGENTS, PACKAGES
 
 CLONE_NEWNET = 0x40000000
 NODE = PREFIX / "node/bin/node"
@@ -32,7 +32,7 @@ def missing_packages():
         manifest = MODULES / name / "package.json"
         return manifest.exists() and json.loads(manifest.read_bytes())["version"] == version
 
-    return [agent.PACKAGE for agent in AGENTS.values() if not installed(agent.PACKAGE)]
+    return [package for package in PACKAGES if not installed(package)]
 
 
 def new_root():
@@ -75,6 +75,9 @@ def model(name, requests):
             status, kind, payload = AGENTS[name].respond(self.path, body)
             with contextlib.suppress(ConnectionError):  # the agent may have been stopped meanwhile
                 self.send_response(status)
+                if script.QUOTA and hasattr(AGENTS[name], "quota_headers"):
+                    for header in AGENTS[name].quota_headers(status).items():
+                        self.send_header(*header)
                 self.send_header("Content-Type", kind)
                 self.send_header("Content-Length", str(len(payload)))
                 self.end_headers()
@@ -98,7 +101,10 @@ def stage(sandbox):
     """Make the agents runnable in an entered Sandbox; give the growing list of model requests."""
     if missing := missing_packages() + ([] if NODE.exists() else ["Node"]):
         raise Unavailable(f"{', '.join(missing)} not in {PREFIX}: run `make live`")
-    programs, requests = {"node": NODE} | {name: MODULES / ".bin" / name for name in AGENTS}, []
+    requests = []
+    programs = {"node": NODE}
+    for name, agent in AGENTS.items():
+        programs[name] = MODULES / getattr(agent, "PROGRAM", f".bin/{name}")
     with loopback_only(), contextlib.ExitStack() as stack:
         for name, agent in AGENTS.items():
             os.environ.update(

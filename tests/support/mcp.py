@@ -40,6 +40,8 @@ CALLERS = {
     "gemini": Caller("gemini", "gemini-cli-mcp-client", "0.72.0", ROOTS),
     "cursor": Caller("cursor", "cursor-vscode", "1.0.0", ROOTS),
     "vscode": Caller("vscode", "Visual Studio Code", "1.0.0", ROOTS),
+    "kilo": Caller("kilo", "kilo", "7.7.9", {"roots": {}}),
+    "pi": Caller("pi", "pi", "1.10.0", {"roots": {}}),
 }
 
 

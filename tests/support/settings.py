@@ -12,10 +12,12 @@ try:
 except ImportError:
     import tomli as tomllib  # the same parser, which pytest brings before Python 3.11
 
-AGENTS = ("codex", "claude", "opencode", "cursor", "gemini", "copilot", "vscode")
+AGENTS = ("codex", "claude", "opencode", "cursor", "gemini", "copilot", "vscode", "kilo", "pi")
 FOLDERS = {name: f".{name}" for name in AGENTS} | {
     "opencode": ".config/opencode",
     "vscode": ".config/Code/User",
+    "kilo": ".config/kilo",
+    "pi": ".pi/agent",
 }
 # The file in the home, the file in a project, and the key that holds the servers.
 SERVERS = {
@@ -26,6 +28,8 @@ SERVERS = {
     "gemini": (".gemini/settings.json", ".gemini/settings.json", "mcpServers"),
     "copilot": (".copilot/mcp-config.json", ".mcp.json", "mcpServers"),
     "vscode": (".config/Code/User/mcp.json", ".vscode/mcp.json", "servers"),
+    "kilo": (".config/kilo/kilo.json", "kilo.json", "mcp"),
+    "pi": (".pi/agent/mcp.json", ".pi/mcp.json", "mcpServers"),
 }
 # The file in the home, and the file in a project.
 HOOKS = {

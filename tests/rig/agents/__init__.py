@@ -1,9 +1,12 @@
-from . import claude, codex, copilot, gemini, opencode
+from . import claude, codex, copilot, gemini, kilo, opencode, pi
 
 AGENTS = {
     "claude": claude,
     "codex": codex,
     "copilot": copilot,
     "gemini": gemini,
+    "kilo": kilo,
     "opencode": opencode,
+    "pi": pi,
 }
+PACKAGES = [*(agent.PACKAGE for agent in AGENTS.values()), opencode.PACKAGE_2]

@@ -11,7 +11,7 @@ import re
 import uuid
 from pathlib import Path
 
-from ..script import Step, next_step
+from ..script import QUOTA, Step, next_step
 
 PACKAGE = "@anthropic-ai/claude-code@2.1.358"
 EXTRA = "toolu_extra"  # id prefix of the calls that do not count as a line of the script
@@ -167,6 +167,28 @@ def error(status: int, kind: str, message: str) -> tuple[int, str, bytes]:
         "application/json",
         json.dumps({"type": "error", "error": {"type": kind, "message": message}}).encode(),
     )
+
+
+def subscribe(home: Path) -> None:
+    """Log in as on a subscription, the only kind of login that reads the quota's headers."""
+    login = {"ANTHROPIC_AUTH_TOKEN": "", "CLAUDE_CODE_OAUTH_TOKEN": "dummy"}
+    merge(home / ".claude/settings.json", env=login)
+
+
+def quota_headers(status: int) -> dict[str, str]:
+    share = 1.0 if status == 429 else QUOTA["used"] / 100
+    state = "rejected" if status == 429 else "allowed_warning" if share >= 0.9 else "allowed"
+    values = {
+        "status": state,
+        "reset": QUOTA["resets"],
+        "representative-claim": "five_hour",
+        "5h-status": state,
+        "5h-utilization": share,
+        "5h-reset": QUOTA["resets"],
+        "7d-utilization": 0.31,
+        "7d-reset": QUOTA["resets"] + 300_000,
+    }
+    return {f"anthropic-ratelimit-unified-{key}": str(value) for key, value in values.items()}
 
 
 def respond(path: str, body: dict) -> tuple[int, str, bytes]:

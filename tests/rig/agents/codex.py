@@ -19,7 +19,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ..script import Step, next_step, steps
+from ..script import QUOTA, Step, next_step, steps
 
 PACKAGE = "@openai/codex@0.177.3"
 Json = dict[str, Any]
@@ -176,6 +176,18 @@ def answer(body: Json) -> Json | None:
     if step.verb == "limit":
         return None
     return say(step.rest) if step.verb == "say" else call(*wanted(step), body)
+
+
+def quota_headers(status: int) -> dict[str, str]:
+    values = {
+        "primary-used-percent": 100 if status == 429 else QUOTA["used"],
+        "primary-window-minutes": 300,
+        "primary-reset-at": QUOTA["resets"],
+        "secondary-used-percent": 31,
+        "secondary-window-minutes": 10080,
+        "secondary-reset-at": QUOTA["resets"] + 300_000,
+    }
+    return {f"x-codex-{key}": str(value) for key, value in values.items()}
 
 
 def respond(path: str, body: Json) -> tuple[int, str, bytes]:

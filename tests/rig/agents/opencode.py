@@ -1,15 +1,20 @@
-"""OpenCode 1.x, through an OpenAI-compatible chat provider.
+"""OpenCode, through an OpenAI-compatible chat provider, which serves Kilo and pi too.
 
-OpenCode retries a 429 five times with backoff, so @limit takes over a minute to end a run.
+OpenCode 1.x retries a 429 five times with backoff, so @limit takes over a minute to end a run.
 """
 
 import json
+import platform
 import uuid
 from pathlib import Path
 
-from ..script import Step, next_step
+from ..script import Step, next_step, steps
 
+PLATFORM = "linux-arm64" if platform.machine() == "aarch64" else "linux-x64"
 PACKAGE = "opencode-ai@1.19.5"
+# The program of 2.x alone, since its command has the same name.
+PACKAGE_2 = f"@opencode/cli-{PLATFORM}@2.2.5"
+PROGRAM_2 = f"@opencode/cli-{PLATFORM}/bin/opencode"
 QUOTA = {
     "message": "You exceeded your current quota.",
     "type": "insufficient_quota",
@@ -19,6 +24,14 @@ QUOTA = {
 
 def configure(home: Path, url: str) -> dict[str, str]:
     """Write config.json, which OpenCode merges under the opencode.json(c) that users edit."""
+    write_config(home / ".config/opencode/config.json", url)
+    return {
+        "OPENCODE_DISABLE_MODELS_FETCH": "1",  # optional: skips a download that would fail
+        "npm_config_offline": "true",  # or with any plugin it waits 100 s for an npm install
+    }
+
+
+def write_config(path: Path, url: str) -> None:
     provider = {
         "npm": "@ai-sdk/openai-compatible",
         "options": {"baseURL": f"{url}/v1", "apiKey": "dummy"},
@@ -30,10 +43,8 @@ def configure(home: Path, url: str) -> dict[str, str]:
         "model": "rig/scripted",
         "autoupdate": False,
     }
-    folder = home / ".config/opencode"
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(config, indent=2))
-    return {"OPENCODE_DISABLE_MODELS_FETCH": "1"}  # optional: skips a download that would fail
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(config, indent=2))
 
 
 def text(message: dict) -> str:
@@ -47,7 +58,10 @@ def decide(body: dict) -> Step:
     if not body.get("tools"):  # a request for a title or a summary
         return Step("say", "Scripted chat")
     messages = body["messages"]
-    turn = max(index for index, message in enumerate(messages) if message["role"] == "user")
+    asks = [index for index, message in enumerate(messages) if message["role"] == "user"]
+    turn = asks[-1]
+    while turn - 1 in asks and not steps(text(messages[turn])):  # a hook's words follow the prompt
+        turn -= 1
     prompt = text(messages[turn])
     # `opencode run` quotes a prompt given as an argument.
     if prompt.startswith('"') and prompt.endswith('"'):
@@ -62,12 +76,14 @@ def todo(item: str) -> dict[str, str]:
     return {"content": item.removeprefix("x "), "status": status, "priority": "medium"}
 
 
-def tool_call(step: Step, offered: list[str]) -> tuple[str, dict]:
+def tool_call(step: Step, offered: dict[str, dict]) -> tuple[str, dict]:
+    """`offered` has each tool's parameters, by which the agents' own tools differ."""
     head, _, tail = step.rest.partition(" ")
     if step.verb == "shell":
-        return "bash", {"command": step.rest}
+        return "bash" if "bash" in offered else "shell", {"command": step.rest}
     if step.verb == "write":
-        return "write", {"filePath": head, "content": tail + "\n"}
+        key = "filePath" if "filePath" in offered.get("write", ()) else "path"
+        return "write", {key: head, "content": tail + "\n"}
     if step.verb == "plan":
         return "todowrite", {"todos": [todo(item.strip()) for item in step.rest.split("|")]}
     names = [name for name in offered if name.endswith(head)]
@@ -88,7 +104,9 @@ def respond(path: str, body: dict) -> tuple[int, str, bytes]:
         return 429, "application/json", json.dumps({"error": QUOTA}).encode()
     if step.verb == "say":
         return stream({"content": step.rest}, "stop")
-    name, arguments = tool_call(step, [tool["function"]["name"] for tool in body["tools"]])
+    functions = (tool["function"] for tool in body["tools"])
+    offered = {one["name"]: one["parameters"].get("properties", {}) for one in functions}
+    name, arguments = tool_call(step, offered)
     function = {"name": name, "arguments": json.dumps(arguments)}
     call = {
         "index": 0,

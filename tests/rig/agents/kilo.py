@@ -1,0 +1,14 @@
+"""Kilo CLI, a fork of OpenCode 1.x with the same wire and tools."""
+
+from pathlib import Path
+
+from . import opencode
+
+PACKAGE = f"@kilocode/cli-{opencode.PLATFORM}@7.7.9"
+PROGRAM = f"@kilocode/cli-{opencode.PLATFORM}/bin/kilo"
+respond = opencode.respond
+
+
+def configure(home: Path, url: str) -> dict[str, str]:
+    opencode.write_config(home / ".config/kilo/config.json", url)
+    return {"KILO_DISABLE_MODELS_FETCH": "1", "KILO_TELEMETRY_LEVEL": "off"}
