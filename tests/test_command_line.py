@@ -40,6 +40,7 @@ COMMANDS = [
         "restore",
         "watch",
         "index",
+        "usage",
         "notes",
         "share",
         "import",

@@ -48,7 +48,9 @@ CHOICES = {
     ("job", "action"): "reply cancel merge",
 }
 COMMANDS = {
-    "setup [AGENTS…]": "--scope --portable --dry-run --print --remove --no-hooks --trust-delegate",
+    "setup [AGENTS…]": (
+        "--scope --portable --dry-run --print --remove --no-hooks --trust-delegate --statusline"
+    ),
     "doctor": "",
     "chats": "--source --limit",
     "resume [CHAT]": "--source --about --in --out --from",
@@ -69,6 +71,7 @@ COMMANDS = {
     "wait": "--seconds",
     "job ID ACTION [TEXT]": "--seconds",
     "status": "--chat",
+    "usage": "",
     "tidy": "--with --seconds",
     "review [ID] [DECISION]": "",
     "config [KEY] [VALUE…]": "--unset",

@@ -114,6 +114,7 @@ def test_working_lists_the_live_chats(connect):
 @pytest.mark.parametrize("agent", ["codex", "claude", None])
 def test_when_nothing_is_new_the_answer_is_under_300_bytes(connect, project, agent):
     CodexChat(project, [edits("a.py")], "limit")
+    CodexChat(project, [edits("c.py")])
     other, client = connect("gemini"), connect(agent)
     other.call("note_add", text="README.md has the plan")
     other.call("record", action_type="test", summary="Ran", outcome="Passed")

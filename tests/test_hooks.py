@@ -5,131 +5,27 @@ These are the very shell lines that setup wrote, with each agent's own payload.
 
 import contextlib
 import json
-import os
 import re
 import shlex
 import sqlite3
-import subprocess
 import time
 
 import pytest
 
-from support import settings
-from support.chats import ClaudeChat, CodexChat, new_id
+from support.chats import ClaudeChat, CodexChat
 from support.cli import ACM
+from support.hooks import EVENTS, MOMENTS, HookedChat, patch
 from support.repos import git, make_repo, write
 from support.sandbox import until
 
-MOMENTS = ("start", "edit", "stop", "compact", "end")
-EVENTS = {
-    "codex": ("SessionStart", "PreToolUse", "Stop", "PreCompact", "SessionEnd"),
-    "claude": ("SessionStart", "PreToolUse", "Stop", "PreCompact", "SessionEnd"),
-    "cursor": ("sessionStart", "preToolUse", "stop", "preCompact", "sessionEnd"),
-    "gemini": ("SessionStart", "BeforeTool", "AfterAgent", "PreCompress", "SessionEnd"),
-    "copilot": ("sessionStart", "preToolUse", "agentStop", "preCompact", "sessionEnd"),
-}
 RULE = "Never book anything before 9 in the morning."
 
 
-def patch(*lines):
-    return "\n".join(["*** Begin Patch", *lines, "*** End Patch\n"])
-
-
-class Chat:
-    """One chat of an agent, as its hooks see it."""
-
-    def __init__(self, agent, home, folder, id=None):
-        self.agent, self.folder, self.id = agent, folder, new_id() if id is None else id
-        self.loads = [(home, agent, False)]  # whose settings it reads
-
-    def payload(self, event, fields):
-        if self.agent == "copilot":
-            return {
-                "sessionId": self.id,
-                "timestamp": int(time.time() * 1000),
-                "cwd": str(self.folder),
-                **fields,
-            }
-        common = {"transcript_path": None, "hook_event_name": event, **fields}
-        if self.agent == "cursor":
-            return {"conversation_id": self.id, "workspace_roots": [str(self.folder)], **common}
-        stamp = {"timestamp": "2026-12-25T10:45:00.000Z"} if self.agent == "gemini" else {}
-        return {"session_id": self.id, "cwd": str(self.folder), **common, **stamp}
-
-    def fire(self, moment, aliases=(), stdin=None, **fields):
-        """Return the replies of the hooks that match.
-
-        None may exit with a failure, which would read as a refusal.
-        """
-        event = dict(zip(MOMENTS, EVENTS[self.agent])).get(moment, moment)
-        lines = [
-            line
-            for source in self.loads
-            for name, found in settings.hooks(*source).items()
-            for matcher, line in found
-            if name.lower() == event.lower()
-            and (not matcher or any(re.fullmatch(matcher, one) for one in aliases))
-        ]
-        data = json.dumps(self.payload(event, fields)).encode() if stdin is None else stdin
-        cwd = os.environ["HOME"] if self.agent == "cursor" else self.folder
-        self.runs = [
-            subprocess.run(["sh", "-c", line], input=data, cwd=cwd, capture_output=True, timeout=60)
-            for line in lines
-        ]
-        assert [run for run in self.runs if run.returncode] == []
-        return [json.loads(run.stdout) for run in self.runs if run.stdout]
-
-    def told(self, moment="start", **fields):
-        """What is added to the model's context."""
-        replies = self.fire(moment, **({"source": "startup"} if moment == "start" else {}) | fields)
-        assert self.runs
-        assert [run.stderr for run in self.runs if run.stderr] == []
-        if self.agent in ("cursor", "copilot"):
-            return "".join(
-                one["additional_context" if self.agent == "cursor" else "additionalContext"]
-                for one in replies
-            )
-        assert moment != "start" or all(
-            one["hookSpecificOutput"]["hookEventName"] == "SessionStart" for one in replies
-        )
-        return "".join(one["hookSpecificOutput"]["additionalContext"] for one in replies)
-
-    def refusal(self, tool, arguments):
-        """Why a tool call is refused; empty when it may go on."""
-        names = ("toolName", "toolArgs") if self.agent == "copilot" else ("tool_name", "tool_input")
-        replies = self.fire("edit", [tool], **dict(zip(names, (tool, arguments))))
-        verdict, reason = {
-            "cursor": ("permission", "agent_message"),
-            "gemini": ("decision", "reason"),
-        }.get(self.agent, ("permissionDecision", "permissionDecisionReason"))
-        replies = [
-            one["hookSpecificOutput"] if self.agent in ("codex", "claude") else one
-            for one in replies
-        ]
-        assert all(one[verdict] == "deny" for one in replies)  # an "allow" would grant a permission
-        return "".join(one[reason] for one in replies)
-
-    def edit(self, name):
-        path = str(self.folder / name)
-        return self.refusal(
-            *{
-                "codex": (
-                    "apply_patch",
-                    {"command": patch(f"*** Update File: {name}", "@@", "-a", "+b")},
-                ),
-                "claude": ("Edit", {"file_path": path, "old_string": "a", "new_string": "b"}),
-                "cursor": ("Write", {"path": path, "contents": "b"}),
-                "gemini": ("write_file", {"file_path": name, "content": "b"}),
-                "copilot": ("edit", {"path": path, "old_str": "a", "new_str": "b"}),
-            }[self.agent]
-        )
-
-
 @pytest.fixture
-def chat(acm, home, project):
+def chat(acm, project):
     """chat(agent) is a new chat of an agent that has been set up."""
     acm("setup", *EVENTS)
-    return lambda agent, id=None, folder=project: Chat(agent, home, folder, id)
+    return lambda agent, id=None, folder=project: HookedChat(acm.using(cwd=folder), agent, id)
 
 
 @pytest.fixture

@@ -137,7 +137,9 @@ def test_a_usage_mistake_changes_nothing(acm, home, arguments, named):
     [
         ("codex", "CODEX_HOME", ["config.toml", "hooks.json"]),
         ("claude", "CLAUDE_CONFIG_DIR", [".claude.json", "settings.json"]),
-        ("opencode", "XDG_CONFIG_HOME", ["opencode/opencode.json"]),
+        ("opencode", "XDG_CONFIG_HOME", ["opencode/opencode.json", "opencode/plugins/acm.js"]),
+        ("kilo", "XDG_CONFIG_HOME", ["kilo/kilo.json", "kilo/plugins/acm.js"]),
+        ("pi", "PI_CODING_AGENT_DIR", ["mcp.json", "extensions/acm.js"]),
         ("gemini", "GEMINI_CLI_HOME", [".gemini/settings.json", ".gemini/policies/acm.toml"]),
         (
             "copilot",

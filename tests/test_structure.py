@@ -23,6 +23,7 @@ OWNERS = {
     "Sessions": "members job_chats",
     "Threads": "threads timeline continuations",
     "Holds": "holds",
+    "Edits": "edits",
     "Notes": "notes marks",
     "Endings": "endings",
     "NoteFiles": "note_files",
@@ -32,7 +33,8 @@ OWNERS = {
     "WordIndex": "documents document_words",
     "SharedFile": "listings",
     "Archive": "roots chats events event_words",
-    "Jobs": "jobs limits",
+    "Usage": "usage limits",
+    "Jobs": "jobs",
 }
 # These work on all the tables at once, or on other programs' databases.
 ACROSS_TABLES = """

@@ -119,6 +119,9 @@ def hooks(table, acm):
         held = table.paired(lambda: hook("PreToolUse", "held.py"))
         table.row("edit hook, a held file", held, None)
         table.row("start hook", table.paired(lambda: hook("SessionStart")), None)
+        table.row("prompt hook, no news", table.paired(lambda: hook("UserPromptSubmit")), 1.7)
+        quiet = table.paired(lambda: hook("PostToolUse", "free.py"))
+        table.row("hook after a tool, no news", quiet, 1.7)
 
 
 def first_chats(acm):

@@ -15,11 +15,14 @@ HEADLESS = {
     "opencode": "opencode run --format json",
     "gemini": "gemini --skip-trust --approval-mode auto_edit -o stream-json",
     "copilot": "copilot --output-format json --no-ask-user --allow-tool write",
+    "kilo": "kilo run --format json",
+    "pi": "pi -p --mode json",
 }
 # Copilot CLI has no setting that approves tools, so this stands for the user's yes.
 APPROVAL = {"copilot": ["--allow-tool", "acm"]}
 CHAT_KEYS = ("thread_id", "session_id", "sessionID", "sessionId")
-RESUME_WORDS = {"codex": "resume", "opencode": "-s"}  # the others take --resume
+# The other agents take --resume.
+RESUME_WORDS = {"codex": "resume", "opencode": "-s", "kilo": "-s", "pi": "--session-id"}
 SHOWN_CHARACTERS = 3000  # of each output, when a run fails
 
 
@@ -66,6 +69,8 @@ class Run(NamedTuple):
     def chat(self):
         """Return the chat's id, from the first event that has one."""
         for event in self.events:
+            if event["type"] == "session":  # pi's
+                return event["id"]
             for key in CHAT_KEYS:
                 if key in event:
                     return event[key]
@@ -82,7 +87,8 @@ class Run(NamedTuple):
             "opencode": lambda e: e["type"] == "text" and e["part"]["text"],
             "gemini": lambda e: e.get("role") == "assistant" and e["content"],
             "copilot": lambda e: e["type"] == "assistant.message" and e["data"]["content"],
-        }[self.agent]
+            "pi": lambda e: e["type"] == "turn_end" and e["message"]["content"][0].get("text"),
+        }[self.agent.replace("kilo", "opencode")]
         return next(filter(None, map(said, reversed(self.events))), "")
 
     @property

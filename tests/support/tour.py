@@ -66,7 +66,8 @@ class Tour:
     def chats(self):
         project = self.acm.cwd
         self.stopped = CodexChat(project, [TURN], "limit", at=time.time() - 120)
-        ClaudeChat(project, [{"user": "Price the hotel"}])
+        turn = {"user": "Price the hotel", "actions": [{"edit": "hotel.md"}]}
+        ClaudeChat(project, [turn], at=time.time() - 60)
         write(project / "plan.md", "Day 1\n")
         self.tool("context")
         self.tool("resume")
@@ -75,6 +76,8 @@ class Tour:
         self.tool("read", id=f"{self.stopped.id}#1")
         self.command("resume", self.stopped.id, "--out", project.parent / "handoff.json")
         self.command("index")
+        ClaudeChat(project.parent, [TURN], "limit", at=time.time() - 30)
+        self.command("usage")
 
     def notes(self):
         text = "The budget is 800, as README.md says"

@@ -1,0 +1,145 @@
+"""Fire the hooks that `acm setup` registered, as each agent does, with that agent's own payload."""
+
+import json
+import os
+import re
+import shlex
+import subprocess
+import time
+
+from . import settings
+from .chats import new_id
+from .sandbox import throwaway_home
+
+MOMENTS = ("start", "prompt", "edit", "tool", "stop", "compact", "end")
+CLAUDES = "SessionStart UserPromptSubmit PreToolUse PostToolUse Stop PreCompact SessionEnd"
+EVENTS = {  # each agent's names for the moments. Cursor's prompt hook can tell the model nothing.
+    "codex": CLAUDES,
+    "claude": CLAUDES,
+    "cursor": "sessionStart beforeSubmitPrompt preToolUse postToolUse stop preCompact sessionEnd",
+    "gemini": "SessionStart BeforeAgent BeforeTool AfterTool AfterAgent PreCompress SessionEnd",
+    "copilot": (
+        "sessionStart userPromptSubmitted preToolUse postToolUse agentStop preCompact sessionEnd"
+    ),
+}
+
+
+def patch(*lines):
+    return "\n".join(["*** Begin Patch", *lines, "*** End Patch\n"])
+
+
+class HookedChat:
+    """One chat of an agent, in the folder of a Cli, as its hooks see it.
+
+    A moment is one of MOMENTS, or else the agent's own name for an event.
+    """
+
+    def __init__(self, acm, agent, id=None, transcript=None):
+        self.acm = acm
+        self.agent = agent
+        self.folder = acm.cwd
+        self.id = new_id() if id is None else id
+        self.transcript = transcript and str(transcript)
+        self.loads = [(throwaway_home(), agent, False)]  # whose settings it reads
+
+    def payload(self, event, fields):
+        if self.agent == "copilot":
+            return {
+                "sessionId": self.id,
+                "timestamp": int(time.time() * 1000),
+                "cwd": str(self.folder),
+                **fields,
+            }
+        common = {"transcript_path": self.transcript, "hook_event_name": event, **fields}
+        if self.agent == "cursor":
+            return {"conversation_id": self.id, "workspace_roots": [str(self.folder)], **common}
+        stamp = {"timestamp": "2026-12-25T10:45:00.000Z"} if self.agent == "gemini" else {}
+        return {"session_id": self.id, "cwd": str(self.folder), **common, **stamp}
+
+    def event(self, moment):
+        return dict(zip(MOMENTS, EVENTS[self.agent].split())).get(moment, moment)
+
+    def run(self, line, data):
+        """Run a hook's shell line. If it is the usual one and acm is warm, a fork stands in."""
+        cwd = os.environ["HOME"] if self.agent == "cursor" else self.folder
+        acm = self.acm.using(cwd=cwd)
+        words = shlex.split(line.removesuffix("|| exit 0"))
+        if acm.is_warm() and os.path.exists(words[0]) and str(acm.script) in words:
+            return acm.execute(words[words.index(str(acm.script)) + 1 :], data)
+        options = {"cwd": cwd, "env": acm.environment(), "capture_output": True, "timeout": 60}
+        return subprocess.run(["sh", "-c", line], input=data, **options)
+
+    def fire(self, moment, aliases=(), stdin=None, **fields):
+        """Return the replies of the hooks that match.
+
+        None may exit with a failure, which would read as a refusal.
+        """
+        event = self.event(moment)
+        lines = [
+            line
+            for source in self.loads
+            for name, found in settings.hooks(*source).items()
+            for matcher, line in found
+            if name.lower() == event.lower()
+            and (not matcher or any(re.fullmatch(matcher, one) for one in aliases))
+        ]
+        data = json.dumps(self.payload(event, fields)).encode() if stdin is None else stdin
+        self.runs = [self.run(line, data) for line in lines]
+        assert [run for run in self.runs if run.returncode] == []
+        return [json.loads(line) for run in self.runs for line in run.stdout.splitlines()]
+
+    def told(self, moment="start", **fields):
+        """Return what is added to the model's context. `shown` is then what the user sees."""
+        usual = {"start": {"source": "startup"}, "prompt": {"prompt": "go on"}}.get(moment, {})
+        replies = self.fire(moment, **usual | fields)
+        assert self.runs
+        assert [run.stderr for run in self.runs if run.stderr] == []
+        keys = ("systemMessage", "message", "terminalSequence")
+        self.shown = "".join(reply.get(key, "") for reply in replies for key in keys)
+        if self.agent in ("cursor", "copilot"):
+            key = "additional_context" if self.agent == "cursor" else "additionalContext"
+            return "".join(reply.get(key, "") for reply in replies)
+        outputs = [
+            reply["hookSpecificOutput"] for reply in replies if "hookSpecificOutput" in reply
+        ]
+        assert all(output["hookEventName"] == self.event(moment) for output in outputs)
+        return "".join(output["additionalContext"] for output in outputs)
+
+    def tool_fields(self, tool, arguments):
+        names = ("toolName", "toolArgs") if self.agent == "copilot" else ("tool_name", "tool_input")
+        return dict(zip(names, (tool, arguments)))
+
+    def refusal(self, tool, arguments):
+        """Why a tool call is refused; empty when it may go on."""
+        replies = self.fire("edit", [tool], **self.tool_fields(tool, arguments))
+        verdict, reason = {
+            "cursor": ("permission", "agent_message"),
+            "gemini": ("decision", "reason"),
+        }.get(self.agent, ("permissionDecision", "permissionDecisionReason"))
+        replies = [
+            one["hookSpecificOutput"] if self.agent in ("codex", "claude") else one
+            for one in replies
+        ]
+        assert all(one[verdict] == "deny" for one in replies)  # an "allow" would grant a permission
+        return "".join(one[reason] for one in replies)
+
+    def edit(self, name):
+        """Return why an edit of a file is refused, or ""."""
+        return self.refusal(*self.edit_call(name))
+
+    def edited(self, name, **fields):
+        """Return what the chat is told after an edit of a file. The file is not touched."""
+        return self.told("tool", **self.tool_fields(*self.edit_call(name)), **fields)
+
+    def edit_call(self, name):
+        path = str(self.folder / name)
+        return {
+            "codex": (
+                "apply_patch",
+                {"command": patch(f"*** Update File: {name}", "@@", "-a", "+b")},
+            ),
+            "claude": ("Edit", {"file_path": path, "old_string": "a", "new_string": "b"}),
+            "cursor": ("Write", {"path": path, "contents": "b"}),
+            "gemini": ("write_file", {"file_path": name, "content": "b"}),
+            "copilot": ("edit", {"path": path, "old_str": "a", "new_str": "b"}),
+        }[self.agent]
