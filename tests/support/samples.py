@@ -26,6 +26,8 @@ PLACES = {  # name: {path under samples/: path under the home}
     "opencode2": {"opencode/v2/opencode.sql": ".local/share/opencode/opencode.db"},
     "gemini": {"gemini/.gemini": ".gemini"},
     "copilot": {"copilot/.copilot": ".copilot"},
+    "kilo": {"kilo/kilo.sql": ".local/share/kilo/kilo.db"},
+    "pi": {"pi/.pi": ".pi"},
 }
 PLACES["cursor"] = PLACES["cursor-transcripts"] | PLACES["cursor-cli"] | PLACES["cursor-ide"]
 EVERY = ("codex", "claude", "cursor", "opencode", "gemini", "copilot")
@@ -45,12 +47,18 @@ def cursor_slug(folder):
     return re.sub(r"[^A-Za-z0-9]+", "-", str(folder)).strip("-")
 
 
+def pi_slug(folder):
+    """Return pi's name for a folder."""
+    return "--" + re.sub(r"[/\\:]", "-", str(folder).removeprefix("/")) + "--"
+
+
 def spellings(project, home):
     """Return every form in which the agents write a project's path, and last the home's."""
     digests = [hashlib.new(kind, bytes(project)).hexdigest() for kind in ("md5", "sha256")]
     return [
         project.as_uri(),
         str(project),
+        pi_slug(project),
         claude_slug(project),
         cursor_slug(project),
         *digests,

@@ -16,6 +16,8 @@ VERSIONS = {
     "cursor": "2026.10.22",
     "gemini": "0.72.0",
     "copilot": "GitHub Copilot CLI 1.0.102.",
+    "kilo": "7.7.9",
+    "pi": "1.10.0",
 }
 FLAGS = {  # what each prints for --help
     "codex": (
@@ -34,7 +36,9 @@ FLAGS = {  # what each prints for --help
         "--output-format --no-ask-user --allow-tool --assisted-approval --session-id --resume "
         "--model"
     ),
+    "pi": "--print --mode --session-id --session --tools --model",
 }
+FLAGS["kilo"] = FLAGS["opencode"]
 
 
 class StandIn:

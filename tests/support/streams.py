@@ -188,6 +188,12 @@ class OpenCode(Stream):
         return [self.event("step_finish", reason="stop", type="step-finish", tokens=tokens, cost=0)]
 
 
+class Kilo(OpenCode):
+    """What `kilo run --format json` prints: OpenCode's events, so its samples serve."""
+
+    SAMPLE = "../opencode/run-{}.jsonl"
+
+
 class Gemini(Stream):
     """What Gemini CLI prints as stream-json."""
 
@@ -263,6 +269,50 @@ class Copilot(Stream):
         return [end | {"exitCode": 0, "usage": {}}]
 
 
+class Pi(Stream):
+    """What `pi -p --mode json` prints."""
+
+    SAMPLE = "headless-{}.jsonl"
+    CHAT_KEY = "id"
+
+    def opening(self):
+        session = {"type": "session", "version": 3, "id": self.chat, "timestamp": now()}
+        return [session | {"cwd": self.cwd}, {"type": "agent_start"}]
+
+    def message(self, role, block, **fields):
+        message = {"role": role, "content": [block], **fields, "timestamp": int(time.time() * 1000)}
+        return [{"type": kind, "message": message} for kind in ("message_start", "message_end")]
+
+    def reply(self, block, reason):
+        usage = {"input": 1200, "output": 40, "totalTokens": 1240}
+        return self.message("assistant", block, usage=usage, stopReason=reason)
+
+    def tool(self, name, arguments, text, failed=False):
+        call = {"toolCallId": new_id("call"), "toolName": name}
+        use = {"type": "toolCall", "id": call["toolCallId"], "name": name, "arguments": arguments}
+        block = {"type": "text", "text": text}
+        ended = {"result": {"content": [block]}, "isError": failed}
+        return [
+            *self.reply(use, "toolUse"),
+            {"type": "tool_execution_start", **call, "args": arguments},
+            {"type": "tool_execution_end", **call, **ended},
+            *self.message("toolResult", block, **call, isError=failed),
+        ]
+
+    def say(self, text):
+        return self.reply({"type": "text", "text": text}, "stop")
+
+    def command(self, line, output, code):
+        text = f"{output}\n\nCommand exited with code {code}" if code else output
+        return self.tool("bash", {"command": line}, text, failed=bool(code))
+
+    def edit(self, path, text):
+        return self.tool("write", {"path": path, "content": text}, f"Successfully wrote to {path}")
+
+    def closing(self, said):
+        return [{"type": "agent_settled", "aborted": False}]
+
+
 STREAMS = {
     "codex": Codex,
     "claude": Claude,
@@ -270,4 +320,6 @@ STREAMS = {
     "opencode": OpenCode,
     "gemini": Gemini,
     "copilot": Copilot,
+    "kilo": Kilo,
+    "pi": Pi,
 }

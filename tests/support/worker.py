@@ -15,7 +15,8 @@ import uuid
 from .streams import STREAMS
 
 # The exit code of a sample, by "AGENT NAME" or else by its name. Any other exits 0.
-EXITS = {"limit": 1, "denied-thrice": 1, "gemini limit": 173}
+EXITS = {"limit": 1, "denied-thrice": 1, "gemini limit": 173, "pi limit": 0}
+OPENCODES = ("opencode", "kilo")
 POLL_SECONDS = 0.02
 
 
@@ -67,7 +68,7 @@ class Worker:
         }
         self.path = f"{folder}/run-{self.claim('number'):04}.json"
         moved = self.option("-C", "--cd", "--dir", "--workspace")
-        if not moved and agent == "opencode":  # OpenCode believes $PWD
+        if not moved and agent in OPENCODES:  # OpenCode believes $PWD
             moved = os.environ.get("PWD")
         os.chdir(moved or ".")
 
@@ -107,7 +108,7 @@ class Worker:
     def work(self, scripts):
         """Follow one of the scripts, and close the stream."""
         script = self.choose(scripts)
-        if self.agent == "opencode":
+        if self.agent in OPENCODES:
             flags = ("-s", "--session")
             fresh = f"ses_{uuid.uuid4().hex[:26]}"
         else:
