@@ -7,8 +7,9 @@ import shutil
 
 import pytest
 
-from rig.stage import new_root, stage
+from rig.stage import new_root, stage, upgrade_opencode
 from support.live import Rig
+from support.terminal import trust_codex_hooks
 
 
 @pytest.fixture
@@ -32,3 +33,21 @@ def launcher():
 def rig(sandbox, project):
     with stage(sandbox) as requests:
         yield Rig(project, requests)
+
+
+@pytest.fixture
+def agent(request, rig, sandbox):
+    """Return the agent of a test that is marked `every_agent`. "opencode2" makes OpenCode 2.x."""
+    if request.param != "opencode2":
+        return request.param
+    upgrade_opencode(sandbox)
+    rig.flags["opencode"] = ["--standalone"]  # or a service would outlive the run
+    return "opencode"
+
+
+@pytest.fixture
+def hooked(acm, project, agent):
+    """Set acm up, and do what the user must before the test's agent runs its hooks."""
+    acm("setup")
+    if agent == "codex":
+        trust_codex_hooks(project)

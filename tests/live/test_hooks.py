@@ -1,53 +1,15 @@
 """Hooks in the real agents: notes arrive unasked, and a held file cannot be edited."""
 
 import shutil
-import time
 from pathlib import Path
 
 import pytest
 
-from support.live import call, job_from
-from support.sandbox import until
-from support.tmux import Tmux
+from support.live import HEADLESS, call, job_from
+from support.terminal import trust_codex_hooks
 
-HOOKED = ("codex", "claude", "gemini", "copilot")
+every_agent = pytest.mark.parametrize("agent", [*HEADLESS, "opencode2"], indirect=True)
 NOTE = "Never book a night bus to 京都"
-
-
-def trust_codex_hooks(project):
-    """Play the user, in Codex's own interface, through /hooks. Gives the page that it shows."""
-    tmux, config, page = Tmux("user"), Path.home() / ".codex/config.toml", ""
-    keys = {
-        "Trust this folder?": "Enter",
-        "Continue without trusting": "Escape",
-        "t trust all": "t",
-        "view and manage lifecycle hooks": "Enter",
-        "Ask Codex to do anything": "/hooks",
-    }
-
-    def respond():
-        """Keys are dropped while a page opens, so go by what is on the screen each time."""
-        nonlocal page
-        screen = tmux("capture-pane", "-p")
-        page = screen if "t trust all" in screen else page
-        tmux("send-keys", next((keys[words] for words in keys if words in screen), "BSpace"))
-        time.sleep(1)  # keys that come faster count as pasted text
-        return "trusted_hash" in config.read_text()
-
-    tmux("new-session", "-d", "-x", 200, "-y", 50, "-c", project, "codex", "--no-daemon")
-    try:
-        until(respond, 180)
-    finally:
-        print(tmux("capture-pane", "-p"))
-        tmux("kill-server")
-    return page
-
-
-@pytest.fixture
-def hooked(acm, project, agent):
-    acm("setup")
-    if agent == "codex":
-        trust_codex_hooks(project)
 
 
 @pytest.fixture
@@ -80,13 +42,13 @@ def test_codex_runs_hooks_once_trusted(acm, rig, project):
     assert "Issues" not in page, page
 
 
-@pytest.mark.parametrize("agent", HOOKED)
+@every_agent
 def test_a_note_arrives_unasked_and_a_held_file_is_refused(
     acm, rig, project, hooked, holder, agent
 ):
     acm("note", NOTE, "--tier", "long")
     run = rig.run(agent, "Plan the trip.", "@write hotels.md Ryokan", "@write plan.md Nara")
-    assert rig.sent(agent, len(rig.requests) - 1).count(NOTE) == 1
+    assert rig.count(NOTE) == 1
     assert (project / "hotels.md").exists()
     assert not (project / "plan.md").exists()
     assert f"plan.md is held by claude (chat {holder.chat})" in run.answer
@@ -101,7 +63,7 @@ def test_a_note_arrives_unasked_and_a_held_file_is_refused(
     assert (project / "plan.md").read_text() == "Nara\n"
 
 
-@pytest.mark.parametrize("agent", HOOKED)
+@every_agent
 def test_a_refused_edit_does_not_make_a_job_need_approval(acm, project, hooked, holder, agent):
     script = call("context", hold=["hotels.md"]), "@write hotels.md Ryokan", "@write plan.md Nara"
     job = job_from(acm, "delegate", agent, "\n".join(["Plan.", *script]))
@@ -128,7 +90,7 @@ def test_claude_gets_the_chats_rules_back_after_compaction(acm, rig):
     assert NOTE in sent.partition("The user said earlier in this chat:")[2][:200]
 
 
-@pytest.mark.parametrize("agent", HOOKED)
+@every_agent
 def test_an_agent_carries_on_when_acm_has_been_moved(acm, rig, project, tmp_path, agent):
     copy = shutil.copy(acm.script, tmp_path)
     acm.using(script=copy)("setup")

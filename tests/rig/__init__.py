@@ -14,5 +14,5 @@ Each agents/NAME.py supplies one agent:
 import os
 from pathlib import Path
 
-# 1.4 GB. Not under /tmp, since homes are made in it too and Codex's sandbox may write to /tmp.
+# 2.4 GB. Not under /tmp, since homes are made in it too and Codex's sandbox may write to /tmp.
 PREFIX = Path(os.environ.get("RIG_PREFIX") or "/var/tmp/acm-cache/rig").resolve()

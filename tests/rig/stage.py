@@ -15,7 +15,7 @@ from pathlib import Path
 from support.sandbox import SYSTEM_PATH
 
 from . import PREFIX, script
-from .agents import AGENTS, PACKAGES
+from .agents import AGENTS, PACKAGES, opencode
 
 CLONE_NEWNET = 0x40000000
 NODE = PREFIX / "node/bin/node"
@@ -106,6 +106,8 @@ def stage(sandbox):
     for name, agent in AGENTS.items():
         programs[name] = MODULES / getattr(agent, "PROGRAM", f".bin/{name}")
     with loopback_only(), contextlib.ExitStack() as stack:
+        stack.callback(script.QUOTA.clear)
+        stack.callback(script.MEANWHILE.clear)
         for name, agent in AGENTS.items():
             os.environ.update(
                 agent.configure(sandbox.home, stack.enter_context(model(name, requests)))
@@ -117,3 +119,11 @@ def stage(sandbox):
         # Agents run commands in login shells, and /etc/profile would bring the machine's PATH back.
         (sandbox.home / ".profile").write_text(f"export PATH='{sandbox.bin}'\n")
         yield requests
+
+
+def upgrade_opencode(sandbox):
+    """Make `opencode` 2.x, in a Sandbox that has been staged. It does not read config.json."""
+    (sandbox.bin / "opencode").unlink()
+    (sandbox.bin / "opencode").symlink_to(MODULES / opencode.PROGRAM_2)
+    config = sandbox.home / ".config/opencode/config.json"
+    config.rename(config.with_name("opencode.json"))

@@ -69,7 +69,7 @@ class Run(NamedTuple):
     def chat(self):
         """Return the chat's id, from the first event that has one."""
         for event in self.events:
-            if event["type"] == "session":  # pi's
+            if event.get("type") == "session":  # pi's
                 return event["id"]
             for key in CHAT_KEYS:
                 if key in event:
@@ -104,6 +104,12 @@ class Rig:
     def __init__(self, cwd, requests):
         self.cwd = cwd
         self.requests = requests
+        self.flags = {}  # by agent, for all its runs
+
+    def count(self, text, since=0):
+        """Return how often a text stands in the one request that has it most, from a number on."""
+        bodies = ("\n".join(strings(one["body"])) for one in self.requests[since:])
+        return max(body.count(text) for body in bodies)
 
     def sent(self, agent=None, since=0):
         """Return every string that the model was sent, one to a line.
@@ -115,7 +121,7 @@ class Rig:
 
     def start(self, agent, *script, flags=(), resume=None, cwd=None, env=None, **pipes):
         """Start an agent whose prompt is the lines of `script`, and return its Popen."""
-        argv = [*HEADLESS[agent].split(), *map(str, flags)]
+        argv = [*HEADLESS[agent].split(), *self.flags.get(agent, ()), *map(str, flags)]
         if resume:
             argv += [RESUME_WORDS.get(agent, "--resume"), resume]
         if agent == "codex":

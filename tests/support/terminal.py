@@ -2,6 +2,7 @@
 
 import contextlib
 import shlex
+import time
 
 from rig.agents.claude import merge
 
@@ -66,10 +67,11 @@ class Terminal:
 
 
 @contextlib.contextmanager
-def terminal(agent, folder, *flags, env=None):
+def terminal(agent, folder, *flags, env=None, columns=160, is_trusted=False):
     """Yield a Terminal with the agent at its prompt.
 
-    The agent is told to exit at the end, so that its transcript is whole.
+    The agent is told to exit at the end, so that its transcript is whole. `is_trusted` says that
+    the user has trusted the folder in an earlier run.
     """
     home = throwaway_home()
     if agent == "claude":  # its own question about trust defaults to "No, exit"
@@ -78,9 +80,9 @@ def terminal(agent, folder, *flags, env=None):
     command = shlex.join(["env", *variables, *COMMANDS[agent].split(), *flags])
     line = f"{command}; echo {EXITED}; cat"  # cat keeps the last screen
     user = Terminal()
-    user.tmux("new-session", "-d", "-x", 160, "-y", 50, "-c", folder, line)
+    user.tmux("new-session", "-d", "-x", columns, "-y", 50, "-c", folder, line)
     try:
-        if agent in TRUST_QUESTION:
+        if agent in TRUST_QUESTION and not is_trusted:
             user.answer(TRUST_QUESTION[agent], "Enter")
         user.wait_for(READY[agent])
         yield user
@@ -89,3 +91,32 @@ def terminal(agent, folder, *flags, env=None):
     finally:
         print(user.screen())  # pytest shows it when the test has failed
         user.tmux("kill-server")
+
+
+def trust_codex_hooks(project):
+    """Play the user, in Codex's own interface, through /hooks. Gives the page that it shows."""
+    tmux, config, page = Tmux("user"), throwaway_home() / ".codex/config.toml", ""
+    keys = {
+        "Trust this folder?": "Enter",
+        "Continue without trusting": "Escape",
+        "t trust all": "t",
+        "view and manage lifecycle hooks": "Enter",
+        "Ask Codex to do anything": "/hooks",
+    }
+
+    def respond():
+        """Keys are dropped while a page opens, so go by what is on the screen each time."""
+        nonlocal page
+        screen = tmux("capture-pane", "-p")
+        page = screen if "t trust all" in screen else page
+        tmux("send-keys", next((keys[words] for words in keys if words in screen), "BSpace"))
+        time.sleep(1)  # keys that come faster count as pasted text
+        return "trusted_hash" in config.read_text()
+
+    tmux("new-session", "-d", "-x", 200, "-y", 50, "-c", project, "codex", "--no-daemon")
+    try:
+        until(respond, 180)
+    finally:
+        print(tmux("capture-pane", "-p"))
+        tmux("kill-server")
+    return page
