@@ -2898,7 +2898,7 @@ class Store:
 
 # Raise this whenever a reader changes what it makes of a transcript, or the archive what it keeps
 # of an event. The archive then reads again every chat whose transcript remains.
-READERS_VERSION = 3
+READERS_VERSION = 4
 
 SAID = (
     "user",  # typed by the person, and nothing else
@@ -3455,7 +3455,7 @@ class Memory:
     """Something that an agent has saved for itself, in a file of its own."""
 
     INDEX = "MEMORY.md"
-    MOST_FILES = 500  # in one folder
+    MOST_FILES = 500  # of one folder, the newest
     FRONT_MATTER = r"(?s)\A---[ \t]*\n(.*?)\n---[ \t]*(?:\n|\Z)"
 
     def __init__(self, author: ChatKey, project: str, path: str, text: str, at: float) -> None:
@@ -3468,19 +3468,27 @@ class Memory:
     @classmethod
     def all_in(cls, folder: str, agent: str, project: str) -> Iterator[Memory]:
         """Yield the memories in a folder of Markdown: one to a file, and several in its index."""
-        entries = sorted(folder_entries(folder), key=lambda entry: entry.name)
-        for entry in entries[: cls.MOST_FILES]:
-            if not entry.name.endswith(".md") or not entry.is_file():
-                continue
-            content = read_bytes(entry.path, 4 * NOTE_CHARS).decode("utf-8-sig", "replace")
-            fields, body = cls.split(content.replace("\r\n", "\n"))
-            author = ChatKey.of(agent, fields.get("originSessionId", ""))
-            at = epoch_seconds(fields.get("modified")) or entry.stat().st_mtime
-            if entry.name == cls.INDEX:
-                texts = list(cls.passages(body))
-            else:
-                texts = non_empty(": ".join(unique(non_empty(fields.get("description", ""), body))))
-            yield from (cls(author, project, entry.path, text, at) for text in texts)
+        files = []
+        for entry in folder_entries(folder):
+            with suppress(OSError):  # such as a link that loops
+                if entry.name.endswith(".md") and entry.name[0] != "." and entry.is_file():
+                    files.append((entry.stat().st_mtime, entry.path))
+        for changed, path in sorted(files, reverse=True)[: cls.MOST_FILES]:
+            with suppress(OSError):
+                yield from cls.in_file(path, changed, agent, project)
+
+    @classmethod
+    def in_file(cls, path: str, changed: float, agent: str, project: str) -> list[Memory]:
+        with open(path, encoding="utf-8-sig", errors="replace") as file:
+            fields, body = cls.split(file.read(4 * NOTE_CHARS))
+        author = ChatKey.of(agent, fields.get("originSessionId", ""))
+        at = epoch_seconds(fields.get("modified")) or changed
+        if os.path.basename(path) == cls.INDEX:
+            texts = list(cls.passages(body))
+        else:
+            parts = unique(non_empty(fields.get("description", ""), body))
+            texts = non_empty(": ".join(parts))
+        return [cls(author, project, path, text, at) for text in texts]
 
     @classmethod
     def split(cls, content: str) -> tuple[dict[str, str], str]:
@@ -3559,7 +3567,13 @@ class Window:
 
     def outdates(self, other: Window) -> bool:
         """Return whether it is newer than another figure, or adds the reset that one lacks."""
-        return self.at > other.at or (not other.resets and (self.resets or 0) > other.at)
+        adds_reset = not other.resets and (self.resets or 0) > other.at
+        return self.lateness() > other.lateness() or adds_reset
+
+    def lateness(self) -> tuple[float, float]:
+        """Return what orders figures in time. One from a clock that was ahead comes first."""
+        is_credible = self.at < time.time() + HOUR
+        return self.at if is_credible else 0, self.used
 
     def view(self) -> Json:
         return drop_empty(
@@ -3588,10 +3602,12 @@ def find_handoff(prompt: str) -> re.Match[str] | None:
 
 def without_news(output: str) -> str:
     """Return a tool's output without the news that some agents store as if it were part of it."""
-    start = output.find(NEWS_HEADING, -2 * HOOK_BYTES)
+    start = output.rfind(f"{NEWS_HEADING}\n- ", -2 * HOOK_BYTES)
     if start < 0:
         return output
-    return output[:start].rstrip().removesuffix("<hook_context>").rstrip()
+    # Gemini CLI and Copilot put words of their own before it.
+    lead_in = r'(?:<hook_context>|Tool "\S+" \w+\. Additional guidance from \w+ hooks:\n)\Z'
+    return re.sub(lead_in, "", output[:start]).rstrip()
 
 
 # ---- Messages and tool calls ---------------------------------------------------------------------
@@ -5108,10 +5124,11 @@ class CodexIntegration(Integration):
         " or type /hooks."
     )
     # In config.toml, [[hooks.Stop]] can be added to, and Stop = [{ … }] cannot.
-    HOOK_TABLE = r"(?m)^[ \t]*\[\[[ \t]*hooks[ \t]*\."
+    HOOK_TABLE = r"""(?m)^[ \t]*\[\[[ \t]*["']?hooks\b"""
     HOOK_LIST = r"""(?mx) ^[ \t]* (?:
         hooks \s*=\s* \{
-        | (?:hooks\.)? (?:Session|Pre|Post|User|Stop|Subagent|Permission)\w* \s*=\s* \[ )"""
+        | (?:hooks\.)? ["']? (?:Session|Pre|Post|User|Stop|Subagent|Permission)\w* ["']?
+          \s*=\s* \[ )"""
 
     def server_setting(self, install: Install) -> Setting:
         entry = self.entry(install.server(self.agent.name), install.allowed, install.asked)
@@ -5135,10 +5152,12 @@ class CodexIntegration(Integration):
         """Return config.toml if the user's hooks are there: Codex warns if both files have some."""
         path = self.file(install, "config.toml")
         config = read_text(path)
-        has_tables = "[[" in config and re.search(self.HOOK_TABLE, config)
-        if has_tables and not re.search(self.HOOK_LIST, config):
-            return path
-        return self.file(install, "hooks.json")
+        json_path = self.file(install, "hooks.json")
+        tables = len(re.findall(self.HOOK_TABLE, config)) if "[[" in config else 0
+        if not tables or re.search(self.HOOK_LIST, config):
+            return json_path
+        are_all_ours = tables == config.count(f" --harness {self.agent.name}")
+        return json_path if are_all_ours and os.path.exists(json_path) else path
 
     def hook_settings(self, install: Install) -> list[Setting]:
         """Return the hooks in their file, and their absence from the other."""
@@ -5173,20 +5192,30 @@ class CodexIntegration(Integration):
     def hooks_trusted(self, install: Install) -> bool:
         """Return whether Codex's settings hold the hash of each of acm's hooks."""
         config = read_text(self.agent.path("config.toml"))
-        hashes = starmap(self.trust_hash, self.registered_groups(install))
-        return all(f"sha256:{expected}" in config for expected in hashes)
+        for event, group in self.registered_groups(install):
+            key = re.escape(self.trust_key(install, event))
+            if not re.search(rf"{key}[^\[]*sha256:{self.trust_hash(event, group)}", config):
+                return False
+        return True
 
     def runs_hooks(self) -> bool:
         """Return whether they seem trusted too. Working out their hashes would slow the start."""
         config = read_text(self.agent.path("config.toml"))
-        seem_trusted = ":session_start:" in config and ":post_tool_use:" in config
+        seem_trusted = all(self.trust_key(Install(), event) in config for event in self.hooks)
         return seem_trusted and super().runs_hooks()
+
+    def trust_key(self, install: Install, event: str) -> str:
+        """Return part of the name under which Codex keeps trust, such as "hooks.json:stop:"."""
+        return f"{os.path.basename(self.hook_file(install))}:{self.snake_case(event)}:"
+
+    @staticmethod
+    def snake_case(event: str) -> str:
+        return re.sub(r"\B(?=[A-Z])", "_", event).lower()
 
     def trust_hash(self, event: str, group: Json) -> str:
         """Return the start of the hash that Codex keeps of a hook that the user has trusted."""
-        snake_case = re.sub(r"\B(?=[A-Z])", "_", event).lower()
         hooks = [{"async": False, **get_dict(hook)} for hook in get_list(group, "hooks")]
-        trusted = group | {"event_name": snake_case, "hooks": hooks}
+        trusted = group | {"event_name": self.snake_case(event), "hooks": hooks}
         text = json.dumps(trusted, sort_keys=True, ensure_ascii=False, separators=(",", ":"))
         return digest(text)
 
@@ -5227,6 +5256,15 @@ class Codex(Agent):
 # ---- Claude Code ---------------------------------------------------------------------------------
 
 CLAUDES_WINDOWS = {"five_hour": 5 * 60, "seven_day": 7 * 24 * 60}  # in minutes
+# The prompts with which it goes on by itself after a usage limit.
+CLAUDES_WAKE_UPS = (
+    "Your claude.ai usage limit has reset. Continue the task you were working on when the limit"
+    " was reached; do not repeat work that is already complete.",
+    "Your claude.ai usage is available again before the usage-limit reset. Continue the task you"
+    " were working on when the limit was reached; do not repeat work that is already complete.",
+    "You can continue now. Continue the task you were working on when the usage limit was reached;"
+    " do not repeat work that is already complete.",
+)
 
 
 class ToolUse:
@@ -5453,7 +5491,8 @@ class ClaudeParser:
         operation = record.get("operation")
         is_command = re.match(r"/[\w:-]+(?:\s|$)", text)  # that gets a row of its own
         is_waiting = any(text == entry.text for entry in self.queued)  # it can be put back
-        if operation == "enqueue" and text and not is_command and not is_waiting:
+        is_typed = text and text not in CLAUDES_WAKE_UPS
+        if operation == "enqueue" and is_typed and not is_command and not is_waiting:
             events = list(self.said(text, {}, at))
             self.queued.append(QueuedMessage(text, self.events, events))
             self.events.extend(events)
@@ -5922,7 +5961,6 @@ class ClaudeIntegration(Integration):
         "PostToolUseFailure": "failed",
         "StopFailure": "stop",
     }
-    WAKE_UP = "Your claude.ai usage limit has reset. Continue the task"  # and the sentence goes on
 
     def server_setting(self, install: Install) -> Setting:
         if install.project:
@@ -5972,17 +6010,21 @@ class ClaudeIntegration(Integration):
         """Yield a status line's figures. An idle chat repeats those of its last answer."""
         at = time.time()
         with suppress(OSError, ValueError):
-            at = os.path.getmtime(transcript)
+            records = map(parse_object, last_lines_with(transcript, b'"assistant"'))
+            answer = first_of(record for record in records if record.get("type") == "assistant")
+            at = epoch_seconds(get_any(answer, "timestamp")) or at
         for name, minutes in CLAUDES_WINDOWS.items():
             figures = get_dict(payload, "rate_limits", name)
             used = get_float(figures, "used_percentage")
             yield from Window.measured(self.agent.name, minutes, used, figures.get("resets_at"), at)
 
     def is_wake_up(self, prompt: str) -> bool:
-        """Return whether a prompt is that and no more. Only its words tell it from a typed one."""
-        rest = prompt.strip().removeprefix(self.WAKE_UP)
-        is_one_sentence = rest.find(".") == len(rest) - 1 and rest.endswith(".")
-        return prompt.startswith(self.WAKE_UP) and is_one_sentence
+        """Return whether it is, word for word: nothing else tells it from a typed prompt."""
+        return prompt.strip() in CLAUDES_WAKE_UPS
+
+    def runs_hooks(self) -> bool:
+        settings = read_object(self.hook_file(Install()))
+        return not settings.get("disableAllHooks") and super().runs_hooks()
 
     def hook_lines(self, given: HookCall, reply: Json, notice: str) -> list[Json]:
         if notice and given.error:  # at a failed turn it shows nothing but a desktop notification
@@ -7752,7 +7794,7 @@ class VSCode(Agent):
 class PiParser:
     """One pass over pi's messages, which are alike in a transcript and in a run's output."""
 
-    TOOLS = Tools(edit="write|edit", shell="bash", outside="mcp__")
+    TOOLS = Tools(edit="write|edit", shell="bash|powershell", outside="mcp__")
     # What /skill:NAME is turned into, with anything that the user typed after it.
     SKILL = r'(?s)<skill name="([^"]+)" location="[^"]+">\n(.*?)\n</skill>\s*(.*)'
     EXIT_LINE = "Command exited with code "
@@ -7771,6 +7813,8 @@ class PiParser:
             parent = indexes.get(get_str(record, "parentId"), len(entries) - 1)
             if "parentId" in record and not record["parentId"]:
                 parent = 0
+            if parent != len(entries) - 1:
+                self.calls.clear()  # they were made on the branch that is left
             if entry_id := get_str(record, "id"):
                 indexes[entry_id] = len(entries)
             entries.append((parent, list(self.entry(record))))
@@ -7804,7 +7848,7 @@ class PiParser:
                 self.calls[get_str(call, "id")] = (get_str(call, "name"), call.get("arguments"))
             yield self.ending(message, at)
         elif role == "toolResult":
-            yield from self.outcome(message, without_news(text), at)
+            yield from self.outcome(message, at)
         elif role == "bashExecution" and not message.get("excludeFromContext"):  # the user's own
             code = get_int(message, "exitCode")
             yield Event.command(get_str(message, "command"), at, code, get_str(message, "output"))
@@ -7831,16 +7875,19 @@ class PiParser:
         endings = {"stop": "done", "aborted": "interrupted"}
         return TurnEnded(endings.get(reason, "unfinished"), at)
 
-    def outcome(self, result: Json, output: str, at: float) -> Iterator[Happening]:
-        """Yield what came of a call, given its result and the text of that."""
+    def outcome(self, result: Json, at: float) -> Iterator[Happening]:
+        """Yield what came of a call. Extensions add blocks to a result, after the tool's own."""
         tool, arguments = self.calls.pop(get_str(result, "toolCallId"), ("", None))
-        printed, exit_line, code = output.rstrip().rpartition(self.EXIT_LINE)
+        blocks = get_list(result, "content")
+        failure = message_text(blocks[:1]).strip()
+        printed, exit_line, code = failure.rpartition(self.EXIT_LINE)
         if not result.get("isError"):
+            output = without_news(message_text(blocks))
             yield from self.TOOLS.events(ToolCall(tool, arguments, at, output, code=0))
         elif exit_line and re.fullmatch(r"\d{1,9}", code):
             yield from self.TOOLS.events(ToolCall(tool, arguments, at, printed, int(code)))
         elif self.TOOLS.is_action(tool):
-            last_line = output.strip().rpartition("\n")[2]  # such as that it has timed out
+            last_line = failure.rpartition("\n")[2]  # such as that it has timed out
             yield Event.attempt(arguments, last_line or "failed", at)
 
 
@@ -7848,12 +7895,20 @@ class PiReader(Reader):
     """pi's chats: a file for each, whose first line names its id and its folder."""
 
     def chats(self, scope: ChatScope, problems: list[str]) -> Iterator[Chat]:
-        moved = os.environ.get("PI_CODING_AGENT_SESSION_DIR", "")
-        for path in transcripts_under(os.path.expanduser(moved) or self.agent.path("sessions")):
+        for path in flattened(map(transcripts_under, self.stores(scope))):
             with collect_read_errors(problems, self.agent.name, path):
                 head = cached_until_changed(self.first_line, path)
                 if head and scope.owns(head["cwd"]):
                     yield Chat.in_file(self.agent.name, head["id"], head["cwd"], path)
+
+    def stores(self, scope: ChatScope) -> list[str]:
+        """Return the folders of its chats. A relative one lies in each folder that pi runs in."""
+        chosen = get_str(read_object(self.agent.path("settings.json")), "sessionDir")
+        moved = os.environ.get("PI_CODING_AGENT_SESSION_DIR") or chosen
+        store = os.path.expanduser(moved) or self.agent.path("sessions")
+        if os.path.isabs(store):
+            return [store]
+        return [os.path.join(tree, store) for tree in scope.trees]
 
     @staticmethod
     def first_line(path: str) -> Json:
@@ -7873,10 +7928,13 @@ class PiReader(Reader):
         return last_value(chat.path, "name", marker="session_info")
 
     def open_calls(self, records: Iterable[Json]) -> Iterator[tuple[str, Any]]:
+        answered = []
         for record in records:
             message = get_dict(record, "message")
+            answered.append(message.get("toolCallId"))
             for call in PiParser.calls_in(message):
-                yield get_str(call, "name").removeprefix("mcp__acm__"), call.get("arguments")
+                if get_str(call, "id") not in answered:
+                    yield get_str(call, "name").removeprefix("mcp__acm__"), call.get("arguments")
             if message.get("role") in ("assistant", "user"):
                 return
 
@@ -9161,6 +9219,11 @@ class Edits:
             WHERE own.chat = ? AND other.chat != own.chat AND min(own.at, other.at) > ?"""
         rows = self.db.rows(query, self.call.caller.chat, time.time() - QUIET)
         return [Edit(ChatKey(chat), *rest) for chat, *rest in rows]
+
+    def own(self) -> list[Edit]:
+        chat = self.call.caller.chat
+        rows = self.db.rows("SELECT tree, path, at FROM edits WHERE chat = ?", chat)
+        return [Edit(chat, *row) for row in rows]
 
     def drop(self, edits: Iterable[Edit]) -> None:
         rows = [(edit.chat, edit.tree, edit.path) for edit in edits]
@@ -11913,22 +11976,40 @@ class Memories:
     The settings `exclude` and `agents` cover it as they do chats.
     """
 
-    def __init__(self, call: Call, scope: ChatScope | None = None) -> None:
+    def __init__(self, call: Call) -> None:
         self.call = call
-        self.scope = scope  # by default the call's project
 
-    def all(self) -> list[Memory]:
-        """Return those that may go to the caller, the newest first."""
+    def here(self) -> list[Memory]:
+        """Return this project's that may go to the caller, the newest first."""
+        return self.within(self.call.scope) if self.call.may_see_chats() else []
+
+    def everywhere(self) -> list[Memory]:
+        """Return the same for every project that acm or an agent has been used in."""
+        call = self.call
+        owners = call.projects.owners("path")
+        chats = Chats(call.store, ChatScope(), problems=[]).find()
+        folders = unique([call.folder, *(chat.folder for chat in chats)])
+        roots = unique([*(checkout_of(folder).root for folder in folders), *owners])
+        allowed = call.store.settings.agents
+        restricted = {
+            project
+            for project, agents in allowed.by_place().items()
+            if not call.caller.is_among(agents)
+        }
+        if restricted:  # a folder that acm has not seen may be a clone of one of those
+            roots = [root for root in roots if root in owners and owners[root] not in restricted]
+        return self.within(ChatScope(roots, roots)) if roots else []
+
+    def within(self, scope: ChatScope) -> list[Memory]:
         call = self.call
         caller = call.caller
-        # A tidying job would make notes of them, which could reach CONTEXT.md.
-        if caller.is_tidying or not (self.scope or call.may_see_chats()):
+        if caller.is_tidying:  # it would make notes of them, which could reach CONTEXT.md
             return []
         found: list[Memory] = []
         for agent in AGENTS.values():
             if agent.name not in (caller.agent, *caller.may_be):
                 with collect_read_errors(call.problems, agent.name, "its memories"):
-                    found += agent.reader.memories(self.scope or call.scope)
+                    found += agent.reader.memories(scope)
         if not found:
             return []
         exclusion = Exclusion(call.store)
@@ -11941,8 +12022,10 @@ class Memories:
 
     def find(self, memory_id: str) -> Memory:
         """Return one of them, or raise an error that says there is none."""
-        if memory := first_of(memory for memory in self.all() if memory.id == memory_id):
-            return memory
+        places = [self.here] if self.call.caller.job else [self.here, self.everywhere]
+        for memory in flattened(place() for place in places):
+            if memory.id == memory_id:
+                return memory
         problem = f"There is no memory {clip(memory_id, 60)}: its agent may have changed it."
         raise AcmError("not_found", problem, advise_reading("memories lists them."))
 
@@ -14100,9 +14183,14 @@ class Jobs:
         self.db.update("jobs", job.id, cancelled=True)
 
     def mark_collected(self, jobs: Iterable[Job]) -> None:
-        """Note that the caller has these results. A cancelled call raises: nobody has seen them."""
+        """Note that the caller has these results. A cancelled call raises: nobody has seen them.
+
+        A chat has yet to hear of its job, though the user has seen it in a shell.
+        """
         self.call.frontend.pause(0)  # only for its check of that
         ended = [job for job in jobs if job.state not in ACTIVE and not job.collected]
+        if self.call.caller.agent == "cli":
+            ended = [job for job in ended if not job.caller.is_identified]
         if ended:
             turns = [(job.id, job.turn) for job in ended]
             with self.db.optional(SOME_PATIENCE), self.db.write():
@@ -16634,7 +16722,7 @@ class Delegation:
                 return name
         spent = usage_in_brief(window.view() for window in usage.reached())
         reasons = [f"At its limit: {figure}." for figure in spent]
-        raise AcmError("not_installed", "No installed agent is free for this task.", *reasons)
+        raise AcmError("not_installed", "No installed agent has room for this task.", *reasons)
 
     def check(self, task: Task) -> None:
         """Refuse a task that its agent, or this project, cannot carry out as asked."""
@@ -17440,13 +17528,23 @@ class Activity:
         """Return those of some edits whose chat is still at work, and that are not committed."""
         latest = {edit.chat: edit.at for edit in sorted(edits, key=lambda edit: edit.at)}
         working = [chat for chat, at in latest.items() if self.is_at_work(chat, at)]
-        edits = [edit for edit in edits if edit.chat in working]
-        still_open = []
+        return self.uncommitted([edit for edit in edits if edit.chat in working])
+
+    @staticmethod
+    def uncommitted(edits: Sequence[Edit]) -> list[Edit]:
+        found = []
         for tree in unique(edit.tree for edit in edits):
             here = [edit for edit in edits if edit.tree == tree]
             committed = Git(tree).committed_among({edit.path for edit in here})
-            still_open += [edit for edit in here if edit.path not in committed]
-        return still_open
+            found += [edit for edit in here if edit.path not in committed]
+        return found
+
+    def take_stock(self) -> None:
+        """Bring the list of edits up to date: with chats that have no hooks, and with commits."""
+        self.editing()
+        own = self.call.edits.own()
+        uncommitted = self.uncommitted(own)
+        self.call.edits.drop(edit for edit in own if edit not in uncommitted)
 
     def editing(self) -> list[Edit]:
         """Return what other chats are editing in this worktree, and keep it for the hooks."""
@@ -17642,7 +17740,7 @@ class Context:
         jobs = call.jobs.own()
         lists = Situation(call).lists() | {"jobs": self.job_views(jobs)}
         digests = {key: digest(to_json(items)) for key, items in lists.items() if items}
-        memories = Memories(call).all()
+        memories = Memories(call).here()
         holding = {note.id for note in call.notes.live_among(told.known_notes())}
         ended = [note for note in told.known_notes() if note not in holding]
         result = drop_empty(
@@ -17778,7 +17876,7 @@ class Welcome:
                 told.news = call.threads.last_entry_number()
             lines = self.own_rules() if self.was_compacted else []
             lines += take_within(self.open_work(), self.WORK_ROOM)
-            memories = Memories(call).all()
+            memories = Memories(call).here()
             reserved = json_size(self.memory_lines(memories, self.MEMORIES_ROOM))
             note_lines, told.welcomed = self.long_notes(self.ROOM - json_size(lines) - reserved)
         lines += note_lines
@@ -17819,7 +17917,7 @@ class Welcome:
             where = f"in the worktree {self.chat_list.worktree_of(chat)}"
         when = time_ago(entry.summary.updated)
         request = in_quotes(entry.summary.first, 90)
-        return f"A {chat.agent} chat {where} hit its usage limit {when}: {request}."
+        return f"A {chat.agent} chat {where} hit its usage limit {when}: {request}"
 
     def open_work(self) -> Iterator[str]:
         """Yield a line for each of a few stopped and working chats, jobs and open threads."""
@@ -17929,8 +18027,9 @@ class News:
     def job_line(job: Job) -> str:
         line = f"- Your job {job.id} ({job.agent}), {in_quotes(job.summary, 70)}, is {job.state}."
         if job.report.question:
-            line += f" It asks: {in_quotes(job.report.question, 200)}."
-        return f"{line} delegate_wait has its report."
+            question = in_quotes(job.report.question, 200)
+            return f"{line} It asks: {question} Answer with acm's job tool (reply)."
+        return f"{line} acm's delegate_wait has its report."
 
     def report_clashes(self) -> Iterator[str]:
         """Tell of others' edits of the same files. Yield a key for each that it has heard of."""
@@ -17949,8 +18048,9 @@ class News:
         for chat in unique(edit.chat for edit in still_open):
             edits = [edit for edit in still_open if edit.chat == chat]
             files = some_files([edit.path for edit in edits], 200)
-            line = f"- A {chat.agent} chat ({chat.id}) has edited {files}, as this one has."
-            if chat == parent or self.bulletin.add(f"{line} Read again before you edit there."):
+            line = f"- Another chat ({chat.agent}, {chat.id}) has edited {files}, as this one has."
+            advice = "Read a file again before you change it."
+            if chat == parent or self.bulletin.add(f"{line} {advice}"):
                 yield from (new[edit] for edit in edits)
 
 
@@ -18020,9 +18120,9 @@ class NoteNews:
         if entry.kind == "retracted":
             if not olds:
                 return ""
-            line = f"- {author} retracted {old_ids}, which said {in_quotes(olds[0].text, 100)}."
+            line = f"- {author} retracted {old_ids}, which said: {in_quotes(olds[0].text, 100)}"
             reason = get_str(call.endings.view(note), "reason")
-            return f"{line} Its reason: {in_quotes(reason, 150)}." if reason else line
+            return f"{line} Its reason: {in_quotes(reason, 150)}" if reason else line
         if note.id not in self.added or call.endings.state_of(note):
             return ""
         text = in_quotes(note.text, self.NOTE_ROOM)
@@ -18040,6 +18140,7 @@ class Sequels:
 
     WORDS_ROOM = 800
     MESSAGE_ROOM = 400
+    LONG_PAUSE = HOUR  # what a chat did before such a pause was other work
 
     def __init__(self, call: Call, told: Told) -> None:
         self.call = call
@@ -18070,12 +18171,17 @@ class Sequels:
         chat = self.readable(key)
         path = chat.path if chat else ""
         stamp = self.stamp(path)
-        events = self.events_after(chat, since, joined) if chat else []
-        details = self.details(chat, events, since or joined - DAY) if chat else []
+        since, events = self.untold(chat, since, joined) if chat else (since, [])
+        details = self.details(chat, events, since) if chat else []
         is_new = joined > max(mark.get("joined", 0), handed_back)
-        if (is_new or details) and not bulletin.add(self.opening(key, joined, is_new), *details):
-            return
-        until = max([since, joined - DAY, *(event.at for event in events)])
+        if is_new or details:
+            opening = self.opening(key, joined, is_new)
+            # Two chats that have each other's all would otherwise resume each other for ever.
+            if details or not handed_back:
+                opening += f" {self.way_to_rest(chat)}"
+            if not bulletin.add(opening, *details):
+                return
+        until = max([since, *(event.at for event in events)])
         self.told.sequels[key] = {"joined": joined, "until": until, "path": path, "stamp": stamp}
 
     def readable(self, key: ChatKey) -> Chat | None:
@@ -18086,25 +18192,35 @@ class Sequels:
         chat = Chats(call.store, call.scope, problems=[]).with_keys([key]).get(key)
         return chat if chat and chat.path else None
 
-    def events_after(self, chat: Chat, since: float, joined: float) -> list[Event]:
-        """Return a chat's events after a time; with none, from the day before it joined.
+    def untold(self, chat: Chat, since: float, joined: float) -> tuple[float, list[Event]]:
+        """Return a time, and a chat's events after it. At first that is when its sitting began.
 
-        Where a transcript has no times, they are told only at first.
+        Where a transcript has no times, its events are told only at first.
         """
-        start = since or joined - DAY
-        events = Chats.recent_events(chat._replace(helpers=()), start)
-        return [event for event in events if event.at > start or not (event.at or since)]
+        events = Chats.recent_events(chat._replace(helpers=()), since or joined - DAY)
+        start = since or self.start_of_sitting(events, joined)
+        return start, [event for event in events if event.at > start or not (event.at or since)]
 
-    def opening(self, key: ChatKey, joined: float, is_new: bool) -> str:
-        if not key.is_identified:
-            where = "another agent" if key.agent == "cli" else key.agent
-            return f"- This chat was continued in {where}, {time_ago(joined)}. context has more."
-        rest = f"Before you go on, get the rest: resume, with chat {key.id}."
-        if not self.call.may_see_chats():
-            rest = "Ask the user what has changed."
+    def start_of_sitting(self, events: Sequence[Event], joined: float) -> float:
+        """Return a time just before the run of prompts in which a chat took another over."""
+        prompts = [event.at for event in events if event.opens_turn and 0 < event.at <= joined]
+        start = prompts.pop() if prompts else joined
+        while prompts and start - prompts[-1] < self.LONG_PAUSE:
+            start = prompts.pop()
+        return start - 1
+
+    @staticmethod
+    def opening(key: ChatKey, joined: float, is_new: bool) -> str:
+        where = "another agent" if key.agent == "cli" else key.agent
         if is_new:
-            return f"- This chat was continued in {key.agent}, {time_ago(joined)}. {rest}"
-        return f"- The work has gone on in {key.agent}. {rest}"
+            return f"- This chat was continued in {where}, {time_ago(joined)}."
+        return f"- The work has gone on in {where}."
+
+    @staticmethod
+    def way_to_rest(chat: Chat | None) -> str:
+        if not chat:
+            return "Ask the user what has changed."
+        return f"Before you go on, call acm's resume with chat {chat.id}: it has the rest."
 
     def details(self, chat: Chat, events: Sequence[Event], since: float) -> list[str]:
         """Return lines with the user's latest words in a chat, and the files that it edited."""
@@ -18119,7 +18235,7 @@ class Sequels:
         just_after = since + 0.001
         if paths := [path for path, _ in edits_since(self.call, [chat], just_after, tree)]:
             where = "" if tree == self.call.tree else f", in the worktree {tree}"
-            lines.append(f"  It edited {some_files(paths, 300)}{where}.")
+            lines.append(f"  That chat edited {some_files(paths, 300)}{where}.")
         return lines
 
     def reason_to_stay_stopped(self) -> str:
@@ -18143,7 +18259,7 @@ class Sequels:
         where = agent.title if agent else "another agent"
         return (
             f"acm: this chat was continued in {where} {time_ago(sequels[later[-1]])}, so it does"
-            " not go on by itself. Type anything to go on here: it is told what happened there."
+            " not go on by itself. To go on here, type anything: acm will pass on what has changed."
         )
 
 
@@ -18185,14 +18301,21 @@ class LimitWarning:
         call = self.call
         warned = call.store.settings.warned
         kind = f"{window.agent} {'limit' if window.used >= USED_UP else window.minutes}"
-        if float(warned.get(kind) or 0) > time.time():
+        if self.covers(warned.get(kind), window):
             return False
         is_first = False
         with call.db.optional(), call.db.write():
-            if float(warned.get(kind) or 0) <= time.time():  # or another chat has been quicker
+            if not self.covers(warned.get(kind), window):  # or another chat has been quicker
                 warned.set(window.ends, kind)
                 is_first = True
         return is_first
+
+    @staticmethod
+    def covers(warned_until: str, window: Window) -> bool:
+        """Return whether a warning was of this window. One that resets much later is another."""
+        until = float(warned_until or 0)
+        is_another = window.is_measured and (window.resets or 0) > until + HOUR
+        return until > time.time() and not is_another
 
     @staticmethod
     def state(window: Window) -> str:
@@ -19598,18 +19721,20 @@ class TomlSource(Source):
         """Return all its statements, or raise an error at the first that is wrong."""
         found = []
         table: tuple[str, ...] = ()
-        defined: set[tuple[str, ...]] = set()
+        defined: dict[tuple[str, ...], Statement] = {}
         at = self.after(self.BLANK, 0)
         while at < len(self.text):
             statement = self.statement_at(at, table)
             path = statement.path
             if not statement.value:
                 table = path
-            if self.opens_list_item(statement):  # which may define the same keys again
-                defined = {known for known in defined if known[: len(path)] != path}
+            earlier = defined.get(path, statement)
+            if self.opens_list_item(statement) and self.opens_list_item(earlier):
+                # Each table of a list may define the same keys again.
+                defined = {key: one for key, one in defined.items() if key[: len(path)] != path}
             if path in defined:
                 raise self.fault(at, f"no second {'.'.join(path)}")
-            defined.add(path)
+            defined[path] = statement
             found.append(statement)
             at = self.after(self.BLANK, statement.end)
         return found
@@ -20055,7 +20180,8 @@ class Setup:
     def is_our_status_line(line: Any) -> bool:
         """Return whether a status line is acm's alone. The user's own may pipe its input to acm."""
         command = get_str(line, "command").removesuffix("|| exit 0")
-        return Source.is_our_hook(line) and not re.search(r"[|<`]|\$\(", command)
+        unquoted = re.sub(r"'[^']*'", "", command)
+        return Source.is_our_hook(line) and not re.search(r"[|&;<>`\n]|\$\(", unquoted)
 
     # Changing the files
 
@@ -20147,27 +20273,32 @@ class Setup:
             return [f"No agent was found. {advice}"]
         notes = []
         for agent in agents:
-            notes += non_empty(agent.integration.advice, self.status_advice(agent))
+            notes += non_empty(agent.integration.advice)
             if self.choices.with_hooks:
                 notes += agent.integration.advice_on_hooks(self.install)
+        if self.choices.with_status_line:
+            notes += self.status_advice(agents)
         kept = f"acm keeps notes and a redacted copy of your chats in {self.store.folder}."
         notes.append(f"{kept} Nothing leaves this machine.")
         notes += non_empty(old_store_notice(self.store))
         notes.append('Restart your agents, then say in any of them: "continue from Codex".')
         return notes
 
-    def status_advice(self, agent: Agent) -> str:
-        """Return how to add acm to the user's own status line, if that is in the way; else ""."""
-        setting = agent.integration.status_setting(self.install)
-        if not setting or not self.choices.with_status_line or agent.integration.has_status_line():
-            return ""
-        if self.present_value(setting) is None:
-            return ""
-        command = shell_line(self.install.hook_command(agent.name, "status"))
-        return (
-            f"{agent.title} has a status line of yours, which stays. To add acm to it, have it keep"
-            f' its input with input=$(cat), and run: printf %s "$input" | {command}'
-        )
+    def status_advice(self, agents: Sequence[Agent]) -> list[str]:
+        """Return lines on why the status line that was asked for is not there, if it is not."""
+        for agent in agents:
+            setting = agent.integration.status_setting(self.install)
+            if not setting:
+                continue
+            if agent.integration.has_status_line() or self.present_value(setting) is None:
+                return []
+            command = shell_line(self.install.hook_command(agent.name, "status"))
+            return [
+                f"{agent.title} has a status line of yours, which stays. To add acm to it, have it"
+                " keep its input with input=$(cat), and run:",
+                f'    printf %s "$input" | {command}',
+            ]
+        return ["--statusline did nothing: it is for Claude Code."]
 
     def notes_after_removing(self, has_removed: bool) -> list[str]:
         notes = [] if has_removed else ["There was nothing to remove."]
@@ -21132,7 +21263,9 @@ def note_search(
     if "chats" in kinds and (chats := searchable_chats(call, everywhere)):
         found = chats.find()
         indexing = chats.catch_up(call, found)
-    memories = searchable_memories(call, everywhere) if "notes" in kinds else []
+    memories = []
+    if "notes" in kinds:
+        memories = Memories(call).everywhere() if everywhere else Memories(call).here()
     search = Search(call, Question.of(query), kinds, found, memories, everywhere)
     hits = search.hits(min(limit or USUAL_HITS, MOST_HITS))
     if json_size(hits) > PAGE_BYTES:
@@ -21140,18 +21273,6 @@ def note_search(
         room = max(PAGE_BYTES // len(hits) - other_keys, 60)
         hits = [hit | {"text": clip(hit["text"], room)} for hit in hits]
     return drop_empty(hits=hits, indexing=indexing)
-
-
-def searchable_memories(call: Call, everywhere: bool) -> list[Memory]:
-    """Return the other agents' memories of this project, or of all that the caller may see."""
-    if not everywhere:
-        return Memories(call).all()
-    allowed = call.store.settings.agents
-    owners = call.projects.owners("path")
-    roots = [root for root, project in owners.items() if call.caller.is_among(allowed.get(project))]
-    if not roots:
-        return []
-    return Memories(call, ChatScope(roots, roots)).all()
 
 
 def searchable_chats(call: Call, everywhere: bool) -> Chats | None:
@@ -21307,7 +21428,7 @@ class Opener:
 
     def memories(self) -> Json:
         """Return all of the other agents' own memories, one to a line."""
-        views = (memory.view(NOTE_CHARS) for memory in Memories(self.call).all())
+        views = (memory.view(NOTE_CHARS) for memory in Memories(self.call).here())
         return {"text": "\n".join(map(to_json, views))}
 
     def situation(self) -> Json:
@@ -21985,12 +22106,12 @@ def usage(call: Call) -> Json:
     measured = {window.agent for window in windows if window.is_measured}
     notes = []
     if not windows:
-        notes.append("No agent has given a figure that still holds, or reported a limit.")
+        notes.append("No usage figures yet, and no agent is known to be at its limit.")
     for agent in AGENTS.values():
         integration = agent.integration
         could_tell = integration.status_setting(Install()) and agent.installed()
         if could_tell and agent.name not in measured and not integration.has_status_line():
-            notes.append(f"{agent.title} gives its figures after `acm setup --statusline`.")
+            notes.append(f"For {agent.title}'s figures, run `acm setup --statusline`.")
     return drop_empty(usage=[window.view() for window in windows], notes=notes)
 
 
@@ -23248,7 +23369,7 @@ class Hook:
     def at_stop(self, call: Call) -> str:
         """Learn what a turn's end shows, and return any warning of a usage limit."""
         activity = Activity(call)
-        activity.editing()  # for the edits of chats that have no hooks
+        activity.take_stock()
         warning = LimitWarning(call)
         usage = warning.usage
         usage.look_at(list(activity.recent.values()))

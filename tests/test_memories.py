@@ -103,13 +103,6 @@ def test_the_start_hook_quotes_each_with_its_author(start, saved):
         assert author in line
 
 
-@pytest.mark.xfail(strict=True, reason="the start hook does not note them as told")
-def test_context_does_not_repeat_what_the_start_hook_gave_whole(acm, connect, start, saved):
-    chat = HookedChat(acm, "codex")
-    assert CLAUDES in chat.told()
-    assert given(connect("codex", chat.id).call("context")) == []
-
-
 def test_search_finds_one_and_read_names_its_file_and_chat(acm, saved):
     (hit,) = acm.json("search", "rail passes")["hits"]
     assert (hit["kind"], hit["by"], hit["text"]) == ("memory", "claude", CLAUDES)
@@ -282,12 +275,10 @@ def test_a_search_of_all_obeys_each_projects_setting_agents(acm, project, saved)
     assert list(map(found, searches)) == [[("claude", CLAUDES)], []]
 
 
-@pytest.mark.xfail(strict=True, reason="only projects in the store are searched")
 def test_a_search_of_all_finds_them_on_first_use(acm, saved):
     assert found(acm.json("search", "rail ryokan", "--all")) == BOTH
 
 
-@pytest.mark.xfail(strict=True, reason="read looks only in the caller's project")
 def test_a_hit_from_another_project_can_be_read(acm, project, saved):
     acm("context")
     elsewhere = acm.using(cwd=make_repo(project.with_name("kiosk")))
@@ -360,7 +351,6 @@ def test_a_long_memory_in_japanese_does_not_keep_all_out_of_the_start_text(acm, 
     assert "京都では電車に乗ること。" in start("codex")
 
 
-@pytest.mark.xfail(strict=True, reason="the first 500 by name are read")
 def test_the_newest_of_hundreds_is_not_lost(acm, project):
     save_many(project, 600)
     assert acm.json("context")["memories"][0]["text"].startswith("Stop 599 ")
@@ -406,13 +396,11 @@ def test_what_is_no_memory_is_passed_over(acm, saved):
     assert given(acm.using(timeout=20).json("context")) == BOTH
 
 
-@pytest.mark.xfail(strict=True, reason="hidden files are read")
 def test_the_file_that_macos_puts_beside_a_copy_is_no_memory(acm, saved):
     write(saved.with_name("._rail.md"), b"\0\5\x16\7\0\2\0\0Mac OS X        \0\2\0\0\0\t")
     assert given(acm.json("context")) == BOTH
 
 
-@pytest.mark.xfail(strict=True, reason="one file's error ends the folder")
 def test_a_link_that_loops_does_not_hide_the_others(acm, saved):
     saved.with_name("loop.md").symlink_to("loop.md")
     assert pairs(acm.json("context")["memories"]) == BOTH

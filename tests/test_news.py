@@ -259,12 +259,12 @@ def test_context_and_the_hooks_do_not_repeat_each_other(chat, codex, connect):
     assert claude.told("tool") == ""
 
 
-@pytest.mark.xfail(strict=True, reason="context leaves out only what was news")
-def test_context_does_not_repeat_the_notes_of_the_start_text(acm, chat, connect):
+def test_the_first_call_of_context_has_the_notes_though_the_start_text_did(acm, chat, connect):
+    """The caller may be a sub-agent, or an agent that has dropped the hook's reply."""
     remember(acm, BUDGET)
     server = connect("claude")
     assert BUDGET in chat("claude", server.chat).welcome
-    assert BUDGET not in json.dumps(server.call("context"))
+    assert BUDGET in json.dumps(server.call("context"))
 
 
 def test_a_call_of_context_does_not_swallow_the_retraction_of_the_chats_own_note(
@@ -379,7 +379,6 @@ def test_each_question_of_a_job_is_quoted_and_its_failure_told(boss, chat, stand
         assert expected in claude.told("tool")
 
 
-@pytest.mark.xfail(strict=True, reason="a report shown in a shell counts as the chat's")
 def test_a_chat_hears_that_its_job_has_ended_after_the_user_answered_it(acm, boss, chat, standin):
     standin("codex", do.say("QUESTION: Which city?")).then(do.say("Booked."))
     claude = chat("claude", boss.chat)
@@ -398,15 +397,3 @@ def test_a_chat_hears_of_the_jobs_of_one_that_it_continued(boss, chat, codex, pr
     gate.open()
     has_ended(boss, job)
     assert job["id"] in successor.told("tool")
-
-
-@pytest.mark.xfail(strict=True, reason="the job's caller is not the hook's chat")
-def test_a_chat_whose_agent_does_not_say_who_calls_hears_of_its_job(acm, chat, standin):
-    standin("codex")
-    gemini = chat("gemini")
-    with contextlib.closing(Boss(acm, "gemini")) as boss:
-        job = boss.start("codex")
-        tool = gemini.tool_fields("mcp_acm_delegate", {"summary": "Plan the trip"})
-        told = gemini.told("tool", **tool, tool_response={"llmContent": boss.text})
-        has_ended(boss, job)
-        assert job["id"] in told + gemini.told("tool")

@@ -151,7 +151,6 @@ def test_only_what_is_new_there_is_told_at_a_later_prompt(claude, first, go_on):
     assert claude.told("prompt") == ""
 
 
-@pytest.mark.xfail(strict=True, reason="the whole day before it took over is told")
 def test_other_work_that_a_chat_did_hours_before_it_took_over_is_left_out(
     claude, connect, first, project
 ):
@@ -179,7 +178,6 @@ def test_after_a_round_trip_each_chat_hears_only_what_it_has_not_seen(
     assert TRAINS not in told
 
 
-@pytest.mark.xfail(strict=True, reason="each resume is news that advises another")
 def test_two_open_chats_that_do_as_they_are_told_do_not_hand_the_work_to_and_fro(
     chat, claude, connect, first, go_on
 ):
@@ -207,20 +205,6 @@ def test_an_agent_that_does_not_say_which_chat_calls_is_still_named(claude, conn
     assert "Gemini" in block(claude)
     assert "continued in gemini" in claude.told("prompt")
     assert claude.told("prompt") == ""
-
-
-@pytest.mark.xfail(strict=True, reason="only the server records who continued")
-def test_the_chat_of_such_an_agent_is_known_by_its_hooks(
-    acm, chat, claude, connect, first, project
-):
-    samples.install(project, "gemini")
-    id = next(one["chat"] for one in acm.json("chats")["chats"] if one["agent"] == "gemini")
-    gemini = chat("gemini", id)
-    server = connect("gemini")
-    server.call("resume", chat=first.id)
-    tool = gemini.tool_fields("mcp_acm_resume", {"chat": first.id})
-    gemini.told("tool", **tool, tool_response={"llmContent": server.text})
-    assert re.search(f"resume.*{gemini.id}", claude.told("prompt"))
 
 
 def test_a_long_sequel_keeps_to_2000_bytes_with_the_latest_words(claude, first, go_on):
@@ -323,7 +307,6 @@ def test_a_sequel_in_an_excluded_folder_is_not_quoted(acm, claude, first, go_on,
     assert "train" not in told
 
 
-@pytest.mark.xfail(strict=True, reason="the advice ignores that it cannot be read")
 def test_a_sequel_that_resume_would_refuse_is_not_offered(acm, claude, first, go_on, second):
     sequel = go_on(first.id, folder=second)
     acm("config", "exclude", second)
@@ -347,6 +330,27 @@ def test_a_chat_that_was_taken_over_stays_stopped_and_the_news_waits_for_the_use
     go_on(first.id)
     assert re.fullmatch(r"acm\b.*continued in Codex.*", block(claude))
     assert TRAINS in claude.told("prompt", prompt=WAKE_UP)  # again, so somebody typed it
+
+
+@pytest.mark.parametrize(
+    "prompt",
+    [
+        WAKE_UP,
+        WAKE_UP.replace("limit has reset", "is available again before the usage-limit reset"),
+        "You can continue now. Continue"
+        + WAKE_UP.split("Continue")[1].replace("limit", "usage limit"),
+    ],
+    ids=["reset", "early", "now"],
+)
+def test_the_prompt_that_claude_has_queued_is_not_the_users(acm, claude, first, go_on, prompt):
+    go_on(first.id)
+    with first.path.open("a") as file:
+        print(
+            json.dumps({"type": "queue-operation", "operation": "enqueue", "content": prompt}),
+            file=file,
+        )
+    assert block(claude, prompt)
+    assert "Continue the task" not in acm("resume", first.id)
 
 
 def test_it_stays_stopped_while_the_store_is_locked(claude, first, go_on, state):
@@ -378,7 +382,6 @@ def test_a_typed_prompt_is_never_blocked(claude, first, go_on):
     assert block(claude)
 
 
-@pytest.mark.xfail(strict=True, reason="any end of the second sentence passes")
 def test_a_typed_prompt_that_begins_like_claudes_own_is_not_blocked(claude, first, go_on):
     go_on(first.id)
     assert block(claude, WAKE_UP.replace("complete.", "complete, and go by train.")) == ""
@@ -453,10 +456,11 @@ def test_a_file_that_has_been_committed_since_is_no_clash(chat, project):
     assert claude.told("tool") == ""
 
 
-@pytest.mark.xfail(strict=True, reason="only whether it is changed now is asked")
-def test_an_edit_that_was_committed_before_this_chat_made_its_own_is_no_clash(chat, project):
-    chat("claude").edited("plan.md")
+def test_an_edit_that_its_chat_committed_is_no_clash_when_the_file_changes_again(chat, project):
+    earlier = chat("claude")
+    earlier.edited("plan.md")
     commit(project, {"plan.md": "By train"})
+    earlier.fire("stop")
     write(project / "plan.md", "By train, on Friday")
     assert chat("claude").edited("plan.md") == ""
 

@@ -91,7 +91,6 @@ def test_sample(acm, project):
     assert "CTX_prompt" not in json.dumps(handoff)
 
 
-@pytest.mark.xfail(strict=True, reason="the exit line must end the last block")
 def test_a_failed_command_keeps_its_exit_code_though_another_extension_adds_to_it(acm, project):
     samples.install(project, "pi")
     failed = f"command: echo $PI_SESSION_ID; exit 3\n(exit 3)\n{CHAT}"
@@ -120,7 +119,6 @@ def test_only_edits_and_commands_that_happened_count(acm, chat):
     check_chat(acm, chat.id, "done", expected)
 
 
-@pytest.mark.xfail(strict=True, reason="only bash is a shell")
 def test_its_shell_on_windows_runs_commands_too(acm, chat):
     chat.use("powershell", {"command": "dir"}, "a.md")
     assert events(acm, chat.id) == ["user: go", "command: dir\na.md"]
@@ -181,7 +179,6 @@ def test_a_new_root_starts_the_chat_afresh(acm, chat):
     assert listing(acm)[chat.id]["last"] == "Take Nara"
 
 
-@pytest.mark.xfail(strict=True, reason="open calls are kept across branches")
 def test_a_call_on_a_branch_that_was_left_is_no_attempt(acm, chat):
     fork = chat.say("Gone.")
     chat.ask("Clear up")
@@ -315,7 +312,6 @@ def test_a_variable_moves_the_chats(acm, project, chat, tmp_path, variable, plac
     assert list(listing(acm.using(env={variable: tmp_path}))) == [chat.id]
 
 
-@pytest.mark.xfail(strict=True, reason="only the variable is read")
 def test_the_setting_session_dir_moves_the_chats(acm, home, chat, tmp_path):
     move(chat.path, tmp_path / chat.path.name)
     write(home / ".pi/agent/settings.json", json.dumps({"sessionDir": str(tmp_path)}))
@@ -334,7 +330,6 @@ def test_the_calling_chat_is_the_one_that_waits_for_this_very_call(connect, proj
     assert who(server) == ("pi", chat.id)
 
 
-@pytest.mark.xfail(strict=True, reason="results are not matched to calls")
 def test_a_chat_whose_call_has_been_answered_is_not_calling(connect, project, chat):
     PiChat(project).use("mcp__acm__context", {"full": True}, "{}")
     chat.call("mcp__acm__context", {"full": True})

@@ -113,17 +113,14 @@ def test_the_advice_for_the_users_own_status_line_works(acm, project, settings):
     assert "input=$(cat)" not in acm("setup", "claude", "--statusline")
 
 
-TAKEN_FOR_ACMS = pytest.mark.xfail(strict=True, reason="a line with ; or && is taken for acm's own")
-
-
 @pytest.mark.parametrize(
     "form",
     [
         pytest.param("~/bin/status.sh", id="without-acm"),
         pytest.param('input=$(cat); echo mine; printf %s "$input" | ACM', id="as-advised"),
         pytest.param("ACM | head -1", id="piped-on"),
-        pytest.param("git branch --show-current; ACM", id="after-a-command", marks=TAKEN_FOR_ACMS),
-        pytest.param("ACM && date", id="before-a-command", marks=TAKEN_FOR_ACMS),
+        pytest.param("git branch --show-current; ACM", id="after-a-command"),
+        pytest.param("ACM && date", id="before-a-command"),
     ],
 )
 def test_the_users_own_status_line_is_never_replaced_or_removed(acm, settings, form):
@@ -288,7 +285,6 @@ def test_the_hooks_move_from_hooks_json_once_the_user_has_inline_ones(acm, confi
     assert acms_events(config) == ALL_EVENTS and not hooks_file.exists()
 
 
-@pytest.mark.xfail(strict=True, reason="acm's own tables count as the user's inline hooks")
 def test_the_hooks_follow_the_users_own_back_to_hooks_json(acm, config, hooks_file):
     write(config, VET)
     acm("setup", "codex")
@@ -314,11 +310,7 @@ def test_neither_trust_nor_a_comment_counts_as_an_inline_hook(acm, config, hooks
         pytest.param(f"hooks.Stop = {RING}\n", id="dotted"),
         pytest.param(f"hooks = {{ Stop = {RING} }}\n", id="inline-table"),
         pytest.param(f"[hooks]\nStop = {RING}\n\n{VET}", id="list-and-table"),
-        pytest.param(
-            f'[hooks]\n"Stop" = {RING}\n\n{VET}',
-            id="quoted-list-and-table",
-            marks=pytest.mark.xfail(strict=True, reason="setup writes TOML that does not parse"),
-        ),
+        pytest.param(f'[hooks]\n"Stop" = {RING}\n\n{VET}', id="quoted-list-and-table"),
     ],
 )
 def test_a_list_that_cannot_be_added_to_is_left_whole_and_the_user_told(
@@ -344,7 +336,6 @@ def test_inline_hooks_count_as_trusted_once_every_one_is(acm, config):
     assert hook_check(acm, "codex")["state"] == "ok"
 
 
-@pytest.mark.xfail(strict=True, reason="doctor looks for the hash under any file's name")
 def test_trust_in_hooks_json_does_not_count_once_the_hooks_have_moved(acm, config, hooks_file):
     acm("setup", "codex")
     trust(config, hooks_file)
@@ -452,7 +443,6 @@ def test_the_first_releases_hooks_bring_no_news_and_so_spare_nothing(acm, connec
     assert asks_for_routine_calls(connect("claude"))
 
 
-@pytest.mark.xfail(strict=True, reason="disableAllHooks is not looked at")
 def test_hooks_that_claude_is_told_not_to_run_spare_nothing(acm, connect, settings):
     acm("setup", "claude")
     write(settings, json.dumps(parsed(settings) | {"disableAllHooks": True}))
@@ -468,7 +458,6 @@ def test_codex_is_spared_once_the_user_trusts_the_hooks(acm, config, connect, ho
     assert not asks_for_routine_calls(connect("codex"))
 
 
-@pytest.mark.xfail(strict=True, reason="trust in any hook of those events counts")
 def test_codex_is_not_spared_by_trust_in_the_users_own_hooks(acm, config, connect):
     write(config, VET.replace("PreToolUse", "SessionStart") + VET.replace("Pre", "Post"))
     acm("setup", "codex")

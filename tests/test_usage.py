@@ -228,7 +228,6 @@ def test_an_idle_chats_status_line_does_not_bring_back_its_old_figure(acm, home,
     assert shares(acm)["claude", FIVE_HOURS] == 70
 
 
-@pytest.mark.xfail(strict=True, reason="a figure is dated by its transcript's last change")
 def test_an_old_figure_does_not_lift_a_limit_when_its_chats_file_is_touched(
     acm, home, hooked, project
 ):
@@ -304,7 +303,6 @@ def test_a_half_written_record_leaves_the_figure_before_it(acm, project):
     assert shares(acm) == {("codex", FIVE_HOURS): 42}
 
 
-@pytest.mark.xfail(strict=True, reason="a figure dated in the future is never outdated")
 def test_a_figure_from_a_clock_that_was_ahead_does_not_hide_the_later_ones(acm, project):
     resets = hence(2 * HOUR)
     chat = MeteredChat(project, window(10.0, resets=resets), ago=-DAY)
@@ -369,7 +367,6 @@ def test_the_next_window_is_warned_of_again(acm, hooked, project, used):
     assert clock(resets) in later("hook", "stop", "--harness", "codex", stdin=payload)
 
 
-@pytest.mark.xfail(strict=True, reason="the warning is held back until the old reset")
 def test_a_window_that_was_reset_early_is_warned_of_again(acm, hooked, project):
     chat = MeteredChat(project, window(92.0, WEEK, hence(4 * DAY)))
     assert "92%" in shown(acm, chat)

@@ -40,7 +40,7 @@ def test_codex_warns_once_at_90_percent_and_once_at_the_limit(acm, rig, project,
             user.wait_for("acm: Codex has used 92% of its 5h limit")
         assert figures(acm) == [("codex", 300, 92), ("codex", 10080, 31)]
         assert acm.json("usage")["usage"][0]["resets"] == resets
-        print(acm("usage"))
+        print(user.screen(), acm("usage"))
 
         user.submit("@limit")
         user.wait_for("hit your usage limit")
@@ -74,10 +74,11 @@ def test_a_claude_worker_gives_its_figures_and_auto_picks_another_agent(acm, hom
 
 
 @pytest.mark.parametrize("agent", ["copilot", "gemini", "opencode"])
-def test_the_user_sees_where_to_go_on_at_the_limit(acm, project, agent):
+def test_the_user_sees_where_to_go_on_at_the_limit(acm, project, monkeypatch, agent):
+    monkeypatch.setitem(script.ANSWERS, "Plan the trip.", "@limit")
     acm("setup")
     with terminal(agent, project) as user:
-        user.submit("@limit")
+        user.submit("Plan the trip.")
         if agent == "gemini":
             user.answer("2. Stop", "2")
         until(lambda: "has hit its usage limit" in words(user), 120)
