@@ -31,7 +31,7 @@ install:
 
 live: $(VENV)/ready
 	cd tests && ../$(VENV)/bin/python -m rig install
-	$(PYTEST) tests/live $(ARGS)
+	$(PYTEST) tests/live --workers 2 $(ARGS)
 
 bench: $(VENV)/ready
 	cd tests && ../$(VENV)/bin/python -m bench $(ARGS)

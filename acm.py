@@ -16,12 +16,12 @@ The sections stand in this order, and each uses only those above it:
     Basics      errors, limits, text, time, secrets, words, files, git, processes
     Store       memory.sqlite3 and chats.sqlite3: their schema, connections, transactions, settings
     Agents      each agent's reader, runner and integration; no other knows a vendor's format
-    Projects    who is calling, and about which project; sessions, threads, holds
+    Projects    who is calling, and about which project; sessions, threads, holds, edits
     Notes       notes and their history, activity records, the index of their words, CONTEXT.md
-    Chats       finding, listing, reading and citing chats; the archive
+    Chats       finding, listing, reading and citing chats; the archive; memories; usage limits
     Handoff     choosing what the next agent needs; writing and reading it
     Jobs        briefs, the supervisor, evidence, worktrees and merges, panes
-    Search      one question put to notes, jobs, records and chats
+    Search      one question put to notes, memories, jobs, records and chats
     News        what a chat has not yet been told, for the context tool and the hooks
     Upkeep      tidying, erasing, backups, imports
     Setup       editing the agents' settings; doctor
@@ -52,7 +52,12 @@ Glossary
     session       what acm knows of a chat that has called it
     thread        one piece of work, which may pass through several chats.
                   Its timeline lists what happened in it.
-    hook          a command that an agent runs by itself, as when a chat starts or before an edit
+    hook          a command that an agent runs by itself, as when a chat starts or before an edit.
+                  A plugin is JavaScript that runs them, for an agent that has no hooks of its own.
+    news          what a hook tells a chat that is under way, of what has happened elsewhere
+    sequel        a chat that has continued another
+    window        the span of one of an agent's usage limits, with how much of it is used
+    memory        also, something that an agent has saved for itself; acm only reads those
     hold          a chat's claim on a file, which makes the edit hook refuse other chats
     note          a saved fact. One whose tier is short is shown for a week, a long one until it is
                   ended: replaced or retracted. A global one holds in every project. One is stale
@@ -94,8 +99,9 @@ Basics, which only do as these ask, are left out.
 It gives a model these tools: context, note_add, note_mark, note_search, read, chats, resume,
 record, delegate, delegate_wait and job. None of them erases memory or changes a setting.
 
-It reads the project's files, the table of processes, the agents' settings, and the agents' chats.
-It looks at every chat on the machine as far as it must in order to tell whose project that is.
+It reads the project's files, the table of processes, and the agents' settings, chats and memories.
+It looks at every chat on the machine as far as it must in order to tell whose project that is, and
+at the ends of each agent's latest few, of any project, for its usage limits.
 It copies the chats of each project in which it is used, and all of them only for `acm index --all`
 and `acm search --all`. Until the user says otherwise, every agent may see every project's chats.
 A CONTEXT.md that came with a repository is put into no prompt unasked, until `acm share`.
@@ -109,10 +115,10 @@ It runs:
     A worker gets the caller's environment. It works in the caller's folder, unless the job asks
     for a worktree, which gets copies of the user's untracked files too.
     Unless the job is read-only, a worker runs in the mode in which its agent edits files unasked.
-    The agent's sandbox and checks stay on, and acm answers none of its prompts. There are two
-    exceptions, without which a worker cannot open the folder: Gemini CLI is told to trust it
-    (--skip-trust), and so is Cursor (--trust --approve-mcps). They then follow that folder's own
-    settings, and Cursor starts any MCP server that those name.
+    The agent's sandbox and checks stay on, and acm answers none of its prompts; but OpenCode, Kilo
+    and pi have no sandbox. There are two exceptions, without which a worker cannot open the folder:
+    Gemini CLI is told to trust it (--skip-trust), and so is Cursor (--trust --approve-mcps). They
+    then follow that folder's own settings, and Cursor starts any MCP server that those name.
   - acm itself, in the background: `Delegation.start_supervisor`, `ProcessGuard.__init__`,
     `index_later`. After `acm config distil AGENT`, a chat's end starts a tidying job, which spends
     that agent's tokens, at most once an hour: `Tidier.distil_if_due`. If the locale is not UTF-8,
@@ -126,8 +132,9 @@ It runs:
     No text of a model's goes through one.
 
 It writes:
-  - the agents' settings, for `acm setup` (`SetupJournal`): its MCP server, its hooks, rules that
-    allow all its tools but delegate and job, and instructions for Copilot and Cursor. Other bytes
+  - the agents' settings, for `acm setup` (`SetupJournal`): its MCP server, its hooks or a plugin
+    (`PluginIntegration`), rules that allow all its tools but delegate and job, instructions for
+    Copilot and Cursor, and with --statusline a status line if there is none. Other bytes
     stay unchanged, each file is backed up first, and --dry-run lists every file and change.
   - after `acm share`, CONTEXT.md, .gitignore and .gitattributes in the project's .context folder;
     with --global, ~/.config/context/CONTEXT.md: `SharedFile`, `ContextLock`.
@@ -167,12 +174,16 @@ It deletes:
   - never an agent's own transcripts, which it does not change either.
 
 It sends:
-  - what it tells an agent, which passes that to its model's vendor. So one agent's chats can reach
-    another's vendor. A tool reads the agent's own project, unless the model names another folder
-    (repo_path), for which the user is not asked. A job's worker is held to its own project.
+  - what it tells an agent, asked or through a hook, and the agent passes to its model's vendor.
+    So one agent's chats and memories can reach another's vendor.
+    A tool reads the agent's own project, unless the model names another folder (repo_path), for
+    which the user is not asked. A job's worker is held to its own project.
     `acm config agents` says which agents may see a project's chats, and `acm config exclude` which
     folders' chats none may see.
   - nothing by itself: it imports no module for networks, and has git neither fetch nor push.
+
+It refuses, through hooks: an edit of a file that another chat holds (`EditGuard`), and the prompt
+with which Claude Code wakes a chat that has been continued elsewhere (`Sequels`).
 
 It redacts:
   - by the rules of `SecretFinder`, through `redact`, `redact_json` and `redact_event`: text before
@@ -17049,7 +17060,7 @@ class Hit:
 
 
 class Search:
-    """One question, put to notes, jobs, records and chats.
+    """One question, put to notes, memories, jobs, records and chats.
 
     The index says only which texts hold a word. Those that hold the rarest words make a shortlist,
     which is ranked by BM25. Each wording is ranked by itself, and a text keeps its best score.

@@ -37,7 +37,7 @@ def rig(sandbox, project):
 
 @pytest.fixture
 def agent(request, rig, sandbox):
-    """Return the agent of a test that is marked `every_agent`. "opencode2" makes OpenCode 2.x."""
+    """Return an indirect parameter. For "opencode2", OpenCode 2.x takes the place of 1.x."""
     if request.param != "opencode2":
         return request.param
     upgrade_opencode(sandbox)

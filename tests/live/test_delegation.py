@@ -1,16 +1,19 @@
 """The real agents as callers and as workers."""
 
 import json
+import re
 
 import pytest
 
 from rig.agents.claude import merge
-from support.live import HEADLESS, call, job_from
+from support.live import EVERY_AGENT, HEADLESS, NEED_SETUP, call, job_from
 from support.repos import write
 from support.sandbox import until
 
+every_agent = pytest.mark.parametrize("agent", EVERY_AGENT, indirect=True)
+
 # Something that each agent's own checks refuse in the mode that acm runs it in, and what the report
-# must name.
+# must name. pi refuses nothing.
 DENIED = {
     "codex": (
         call("exec_command", cmd="touch forbidden", sandbox_permissions="require_escalated"),
@@ -18,6 +21,7 @@ DENIED = {
     ),
     "claude": ("@shell python3 -c \"open('forbidden', 'w')\" RISKY", "RISKY"),
     "opencode": ("@write ../forbidden no", "forbidden"),
+    "kilo": ("@write ../forbidden no", "forbidden"),
     "gemini": ("@shell touch forbidden", "touch forbidden"),
     "copilot": ("@shell rm README.md", "rm README.md"),
 }
@@ -35,11 +39,9 @@ def allow_writes(home):
         permissions={"allow": ["Bash", "Write"], "defaultMode": "acceptEdits"},
     )
     rules = {"edit": "allow", "bash": "allow"}
-    merge(
-        home / ".config/opencode/opencode.json",
-        permission=rules,
-        agent={"build": {"permission": rules}},
-    )
+    for name in ("opencode", "kilo"):
+        path = home / f".config/{name}/{name}.json"
+        merge(path, permission=rules, agent={"build": {"permission": rules}})
     rule = (
         '[[rule]]\ntoolName = ["write_file", "run_shell_command"]\n'
         'decision = "allow"\npriority = 100\n'
@@ -67,6 +69,8 @@ def delegate(acm, to, *script, flags=(), **options):
         ("opencode", "opencode copilot"),
         ("gemini", "gemini claude"),
         ("copilot", "copilot codex"),
+        ("kilo", "pi opencode"),
+        ("pi", "kilo pi"),
     ],
 )
 def test_one_call_puts_several_agents_to_work(acm, rig, project, caller, workers):
@@ -102,12 +106,12 @@ def test_without_trust_the_caller_does_not_delegate_unasked(acm, rig, caller):
     assert "jobs" not in acm.json("status")
 
 
-@pytest.mark.parametrize("agent", HEADLESS)
+@every_agent
 def test_a_worker_has_the_tools_with_no_setup_and_its_question_is_answered(
     acm, rig, project, sandbox, agent
 ):
-    if agent == "gemini":  # it takes no server for one run
-        acm("setup", "gemini")
+    if agent in NEED_SETUP:
+        acm("setup", agent)
     script = call("context", hold=["plan.md"]), call("note_add", text="The ferry leaves at nine")
     asked = delegate(acm, agent, *script, "@say QUESTION: Which city?")
     assert (asked["state"], asked.get("question")) == ("blocked", "Which city?"), asked
@@ -132,8 +136,10 @@ def test_a_gemini_worker_without_setup_is_said_to_lack_the_tools(acm):
     assert "acm setup gemini" in " ".join(job.get("warnings", ()))
 
 
-@pytest.mark.parametrize("agent", HEADLESS)
-def test_a_denial_needs_approval(acm, project, agent):
+@pytest.mark.parametrize("agent", [*DENIED, "opencode2"], indirect=True)
+def test_a_denial_needs_approval(acm, home, project, agent):
+    # OpenCode 2.x asks this only if it is told to.
+    merge(home / ".config/opencode/opencode.json", permission={"external_directory": "ask"})
     step, named = DENIED[agent]
     job = delegate(acm, agent, "@write plan.md Nara", step, "@say All done.")
     assert (job["state"], job.get("files")) == ("needs_approval", ["plan.md"]), job
@@ -143,7 +149,7 @@ def test_a_denial_needs_approval(acm, project, agent):
     assert not (project.parent / "forbidden").exists()
 
 
-@pytest.mark.parametrize("agent", HEADLESS)
+@every_agent
 def test_read_only_stops_a_write_that_the_users_settings_allow(acm, home, project, agent):
     allow_writes(home)
     acm("setup")
@@ -161,12 +167,12 @@ def test_read_only_stops_a_write_that_the_users_settings_allow(acm, home, projec
     assert acm.json("search", "ferry", "--in", "notes")["hits"]
 
 
-@pytest.mark.parametrize("agent", HEADLESS)
+@every_agent
 def test_a_spent_limit_is_seen_at_once(acm, rig, sandbox, agent):
     job = delegate(acm, agent, "@write plan.md Nara", "@limit")
     assert (job["state"], job.get("files")) == ("limited", ["plan.md"]), job
     assert len(rig.requests) <= 5  # OpenCode alone would retry five times
-    assert agent not in job["next"]
+    assert agent not in re.findall(r"\w+", job["next"])
     assert [limit["agent"] for limit in acm.json("context")["limited"]] == [agent]
     if agent == "codex":
         assert job["resets"].startswith("2030-01-01T00:00")

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from support.live import HEADLESS, call, job_from
+from support.live import EVERY_AGENT, call, job_from
 from support.terminal import trust_codex_hooks
 
-every_agent = pytest.mark.parametrize("agent", [*HEADLESS, "opencode2"], indirect=True)
+every_agent = pytest.mark.parametrize("agent", EVERY_AGENT, indirect=True)
 NOTE = "Never book a night bus to 京都"
 
 

@@ -48,6 +48,8 @@ def test_a_note_saved_in_one_agent_reaches_the_others(acm, rig):
         ("opencode", "codex"),
         ("gemini", "copilot"),
         ("copilot", "gemini"),
+        ("kilo", "pi"),
+        ("pi", "kilo"),
     ],
 )
 def test_a_held_file_is_busy_for_another_agent_and_for_a_second_chat_of_the_same(
@@ -95,7 +97,7 @@ def test_the_command_line_inside_codexs_sandbox_reads_and_points_writes_to_the_t
         assert code == 0 and expected in output, output
 
 
-@pytest.mark.parametrize("agent", ["claude", "copilot"])
+@pytest.mark.parametrize("agent", ["claude", "copilot", "pi"])
 def test_the_command_line_in_an_agents_shell_speaks_for_that_chat(acm, rig, agent):
     line = shlex.join(acm.using(cache=None).argv("--json", "note", "The ferry leaves at nine"))
     run = rig.run(agent, f"@shell {line}", flags=["--allow-all"] if agent == "copilot" else [])

@@ -7,12 +7,12 @@ import pytest
 from rig import script
 from rig.agents.claude import subscribe
 from support.chats import ClaudeChat
-from support.live import HEADLESS, call
+from support.live import EVERY_AGENT, call
 from support.repos import write
 from support.sandbox import until
 from support.terminal import terminal, trust_codex_hooks
 
-every_agent = pytest.mark.parametrize("agent", [*HEADLESS, "opencode2"], indirect=True)
+every_agent = pytest.mark.parametrize("agent", EVERY_AGENT, indirect=True)
 NEWS = "News from acm"
 NOTE = "Never book a night bus to 京都"
 WORDS = "Drop the ferry: we take the train."
@@ -33,8 +33,8 @@ def test_a_chat_hears_once_of_its_continuation_and_of_a_note_in_mid_turn(acm, ri
     since = len(rig.requests)
     back = rig.run(agent, "go on", "@write back.md Here", "@say Back.", resume=first.chat)
     assert rig.count(WORDS, since) == rig.count(NEWS, since) == 1
-    assert f"resume, with chat {sequel.chat}" in back.sent
-    assert "It edited train.md" in back.sent
+    assert f"resume with chat {sequel.chat}" in back.sent
+    assert "That chat edited train.md" in back.sent
 
     script.MEANWHILE.append(lambda: acm("note", NOTE, "--tier", "long"))
     since = len(rig.requests)
@@ -65,7 +65,7 @@ def test_a_chat_hears_of_another_that_edits_the_same_file(acm, rig, project, hoo
     other = ClaudeChat(project, [turn], "unfinished", at=time.time())
     run = rig.run(agent, "@write new.md Kyoto", "@write b.md B", "@say Written.")
     assert "A claude chat is working here, on new.md, plan.md." in run.sent
-    assert rig.count(f"A claude chat ({other.id}) has edited new.md, as this one has.") == 1
+    assert rig.count(f"(claude, {other.id}) has edited new.md, as this one has.") == 1
 
 
 def test_claudes_own_memory_reaches_the_other_agents(acm, rig, home, project):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.live import call
+from support.live import EVERY_AGENT, call
 
 FIRST = "Plan the trip to 京都, and never book a night bus."
 SECOND = "Now add the hotels."
@@ -29,6 +29,8 @@ def have_chat(rig, agent, ending):
         ("claude", "done", "copilot"),
         ("opencode", "done", "codex"),
         ("gemini", "done", "codex"),
+        ("kilo", "done", "pi"),
+        ("pi", "limit", "kilo"),
     ],
 )
 def test_the_model_receives_the_words_the_files_and_the_ending(
@@ -58,7 +60,7 @@ def test_the_model_receives_the_words_the_files_and_the_ending(
     assert len(threads) == 1
 
 
-@pytest.mark.parametrize("agent", ["codex", "claude", "opencode", "gemini", "copilot"])
+@pytest.mark.parametrize("agent", EVERY_AGENT, indirect=True)
 def test_the_callers_own_chat_is_not_a_candidate(acm, rig, agent):
     acm("setup")
     earlier = rig.run(agent, FIRST, "@say Planned.").chat

@@ -3,7 +3,7 @@
 import pytest
 
 from rig import script
-from support.live import HEADLESS, call, job_from
+from support.live import HEADLESS, NEED_SETUP, call, job_from
 
 RULE = "Never book a night bus."
 
@@ -12,7 +12,7 @@ RULE = "Never book a night bus."
 def test_a_distilled_note_cites_its_message_and_a_retraction_waits_for_review(
     acm, rig, monkeypatch, agent
 ):
-    acm("setup", "gemini")  # the others take acm's tools for one run
+    acm("setup", *NEED_SETUP)
     chat = rig.run("claude", RULE).chat
     old = acm.json("note", "The ferry leaves at nine", "--tier", "long")["id"]
     # acm writes this prompt, so the model is given its script apart.

@@ -23,9 +23,9 @@ def untidy(agent, path):
     text = json.dumps(
         (parsed(path) if path.exists() else {}) | {SERVERS[agent][2]: {}}, indent="\t"
     )
-    if agent == "opencode":
+    if agent in ("opencode", "kilo"):
         text = "\ufeff" + re.sub(r"\n}$", ',\n\t"permission": "allow",\n}', text)
-    if agent in ("opencode", "gemini"):
+    if agent in ("opencode", "kilo", "gemini"):
         text = text.replace("{\n", "{ // mine }\n", 1).replace("{}", "{ /* none yet */ }")
     return text.replace("\n", "\r\n")
 

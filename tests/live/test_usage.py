@@ -40,7 +40,7 @@ def test_codex_warns_once_at_90_percent_and_once_at_the_limit(acm, rig, project,
             user.wait_for("acm: Codex has used 92% of its 5h limit")
         assert figures(acm) == [("codex", 300, 92), ("codex", 10080, 31)]
         assert acm.json("usage")["usage"][0]["resets"] == resets
-        print(user.screen(), acm("usage"))
+        assert "codex  5h  ██████████████████░░  92%" in acm("usage")
 
         user.submit("@limit")
         user.wait_for("hit your usage limit")
@@ -73,7 +73,7 @@ def test_a_claude_worker_gives_its_figures_and_auto_picks_another_agent(acm, hom
     assert (job["agent"], job["state"]) == ("opencode", "done")
 
 
-@pytest.mark.parametrize("agent", ["copilot", "gemini", "opencode"])
+@pytest.mark.parametrize("agent", ["copilot", "gemini", "opencode", "kilo", "pi"])
 def test_the_user_sees_where_to_go_on_at_the_limit(acm, project, monkeypatch, agent):
     monkeypatch.setitem(script.ANSWERS, "Plan the trip.", "@limit")
     acm("setup")

@@ -18,6 +18,9 @@ HEADLESS = {
     "kilo": "kilo run --format json",
     "pi": "pi -p --mode json",
 }
+# For the fixture `agent`, which has OpenCode 2.x take the place of 1.x.
+EVERY_AGENT = [*HEADLESS, "opencode2"]
+NEED_SETUP = ("gemini", "pi")  # they take no server for one run
 # Copilot CLI has no setting that approves tools, so this stands for the user's yes.
 APPROVAL = {"copilot": ["--allow-tool", "acm"]}
 CHAT_KEYS = ("thread_id", "session_id", "sessionID", "sessionId")

@@ -15,6 +15,8 @@ COMMANDS = {
     "copilot": "copilot",
     "gemini": "gemini --skip-trust",
     "opencode": "opencode",
+    "kilo": "kilo",
+    "pi": "pi",
 }
 TRUST_QUESTION = {"codex": "Trust and continue", "copilot": "Do you trust the files"}
 READY = {
@@ -23,6 +25,8 @@ READY = {
     "copilot": "/ commands",
     "gemini": "Type your message",
     "opencode": "Ask anything",
+    "kilo": "Ask anything",
+    "pi": "(auto)",
 }
 EXITED = "The agent has exited"
 SCREEN_SECONDS = 90
@@ -86,7 +90,7 @@ def terminal(agent, folder, *flags, env=None, columns=160, is_trusted=False):
             user.answer(TRUST_QUESTION[agent], "Enter")
         user.wait_for(READY[agent])
         yield user
-        user.submit("/exit")
+        user.submit("/quit" if agent == "pi" else "/exit")
         user.wait_for(EXITED)
     finally:
         print(user.screen())  # pytest shows it when the test has failed
