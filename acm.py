@@ -132,10 +132,10 @@ It runs:
     No text of a model's goes through one.
 
 It writes:
-  - the agents' settings, for `acm setup` (`SetupJournal`): its MCP server, its hooks or a plugin
-    (`PluginIntegration`), rules that allow all its tools but delegate and job, instructions for
-    Copilot and Cursor, and with --statusline a status line if there is none. Other bytes
-    stay unchanged, each file is backed up first, and --dry-run lists every file and change.
+  - the agents' settings, for `acm setup` (`SetupJournal`): its MCP server, its hooks or a plugin,
+    rules that allow all its tools but delegate and job, instructions for Copilot and Cursor, and
+    with --statusline a status line if there is none. Other bytes stay unchanged, each file is
+    backed up first, and --dry-run lists every file and change.
   - after `acm share`, CONTEXT.md, .gitignore and .gitattributes in the project's .context folder;
     with --global, ~/.config/context/CONTEXT.md: `SharedFile`, `ContextLock`.
     A restore brings back a CONTEXT.md that is missing: `Backups.restore_context_files`.
