@@ -57,7 +57,7 @@ Glossary
     news          what a hook tells a chat that is under way, of what has happened elsewhere
     sequel        a chat that has continued another
     window        the span of one of an agent's usage limits, with how much of it is used
-    memory        also, something that an agent has saved for itself; acm only reads those
+    memories      what agents have saved for themselves, in their own files; acm only reads those
     hold          a chat's claim on a file, which makes the edit hook refuse other chats
     note          a saved fact. One whose tier is short is shown for a week, a long one until it is
                   ended: replaced or retracted. A global one holds in every project. One is stale
@@ -115,8 +115,8 @@ It runs:
     A worker gets the caller's environment. It works in the caller's folder, unless the job asks
     for a worktree, which gets copies of the user's untracked files too.
     Unless the job is read-only, a worker runs in the mode in which its agent edits files unasked.
-    The agent's sandbox and checks stay on, and acm answers none of its prompts; but OpenCode, Kilo
-    and pi have no sandbox. There are two exceptions, without which a worker cannot open the folder:
+    OpenCode, Kilo and pi have no sandbox. The others' sandboxes and checks stay on, and acm answers
+    no agent's prompts. There are two exceptions, without which a worker cannot open the folder:
     Gemini CLI is told to trust it (--skip-trust), and so is Cursor (--trust --approve-mcps). They
     then follow that folder's own settings, and Cursor starts any MCP server that those name.
   - acm itself, in the background: `Delegation.start_supervisor`, `ProcessGuard.__init__`,
@@ -1712,8 +1712,9 @@ class Git:
     def committed_among(self, names: Collection[str]) -> set[str]:
         """Return those of some files that git tracks, and that have not changed since a commit."""
         literally = ["--", *(f":(literal){name}" for name in islice(names, LIST_ITEMS))]
-        tracked = set(self.paths("ls-files", *literally)) if names else set()
-        return tracked and tracked - set(self.uncommitted_files(*literally))
+        if not names or not (tracked := self.paths("ls-files", *literally)):
+            return set()
+        return set(tracked) - set(self.uncommitted_files(*literally))
 
     def versions(self, commit: str = "") -> set[FileVersion]:
         """Return the files of a commit, or else of the index; none if there is no such commit."""
@@ -3567,9 +3568,8 @@ class Window:
         """Return the window for an agent's own figures, or none if they lack something."""
         if used is None or used < 0 or not minutes or minutes < 0:
             return []
-        return [
-            cls(agent, minutes, min(round(used, 1), USED_UP), epoch_seconds(resets) or None, at)
-        ]
+        share = min(round(used, 1), USED_UP)
+        return [cls(agent, minutes, share, epoch_seconds(resets) or None, at)]
 
     @property
     def ends(self) -> float:
@@ -3583,8 +3583,9 @@ class Window:
 
     def lateness(self) -> tuple[float, float]:
         """Return what orders figures in time. One from a clock that was ahead comes first."""
-        is_credible = self.at < time.time() + HOUR
-        return self.at if is_credible else 0, self.used
+        if self.at > time.time() + HOUR:
+            return 0, self.used
+        return self.at, self.used
 
     def view(self) -> Json:
         return drop_empty(
@@ -3688,7 +3689,7 @@ class ToolCall:
 
 
 class Tools:
-    """What one agent calls the tools that all have. Each is a pattern, and by default none's."""
+    """One agent's names for the usual tools, as patterns. In `edit`, only "|" is special."""
 
     def __init__(
         self,
@@ -4272,6 +4273,7 @@ class HookCall:
         self.error = ""  # what went wrong with a turn or a tool
         self.windows: list[Window] = []
         self.reaches_chat = True  # False if the reply goes to a sub-agent, or nowhere
+        self.may_be_compacted = True  # False if a glance at its transcript rules that out
 
 
 class Integration:
@@ -4436,11 +4438,9 @@ function ask(event, session_id, cwd, details) {
         lines = [
             "// Passes this agent's events to acm. `acm setup` writes and removes this file.",
             'import { execFile } from "node:child_process"\n',
-            *(
-                f"const {name} = {json.dumps(value)}"
-                for name, value in self.constants(install).items()
-            ),
         ]
+        for name, value in self.constants(install).items():
+            lines.append(f"const {name} = {json.dumps(value)}")
         module = "\n".join([*lines, self.ASKING + self.script])
         return [Setting(self.hook_file(install), "file", (), module)]
 
@@ -6030,7 +6030,7 @@ class ClaudeIntegration(Integration):
             yield from Window.measured(self.agent.name, minutes, used, figures.get("resets_at"), at)
 
     def is_wake_up(self, prompt: str) -> bool:
-        """Return whether it is, word for word: nothing else tells it from a typed prompt."""
+        """Return whether a prompt is Claude's own. Nothing but its exact words shows that."""
         return prompt.strip() in CLAUDES_WAKE_UPS
 
     def runs_hooks(self) -> bool:
@@ -7414,7 +7414,16 @@ class GeminiIntegration(Integration):
         if given and get_any(payload, "tool_response", "error"):  # then it drops the reply
             given.paths = []
             given.reaches_chat = False
+        if given and given.prompt:  # it announces a compaction at every turn, and seldom makes one
+            given.may_be_compacted = self.may_have_summary(given.transcript)
         return given
+
+    @staticmethod
+    def may_have_summary(transcript: str) -> bool:
+        marks = (GeminiParser.AFTER_SUMMARY, "<state_snapshot>")
+        with suppress(OSError, ValueError):
+            return any(find_last(transcript, mark.encode()) >= 0 for mark in marks)
+        return True
 
     def hook_refusal(self, reason: str) -> Json:
         return {"decision": "deny", "reason": reason}
@@ -9026,7 +9035,7 @@ class Threads:
         return {ChatKey(chat): at for chat, at in self.db.rows(query, source)}
 
     def sequels_of(self, source: ChatKey) -> dict[ChatKey, float]:
-        """Return the same, with those that went on from them in turn, but for jobs' workers."""
+        """Return a chat's continuations, theirs, and so on, oldest first. Workers are left out."""
         found: dict[ChatKey, float] = {}
         waiting = [(source, 0.0)]
         for earlier, since in waiting:
@@ -11995,7 +12004,7 @@ class Memories:
         return self.within(self.call.scope) if self.call.may_see_chats() else []
 
     def everywhere(self) -> list[Memory]:
-        """Return the same for every project that acm or an agent has been used in."""
+        """Return those of every project that acm or an agent has been used in."""
         call = self.call
         owners = call.projects.owners("path")
         chats = Chats(call.store, ChatScope(), problems=[]).find()
@@ -12012,6 +12021,7 @@ class Memories:
         return self.within(ChatScope(roots, roots)) if roots else []
 
     def within(self, scope: ChatScope) -> list[Memory]:
+        """Return a scope's memories, less the caller's own, and the excluded or forgotten."""
         call = self.call
         caller = call.caller
         if caller.is_tidying:  # it would make notes of them, which could reach CONTEXT.md
@@ -17543,6 +17553,7 @@ class Activity:
 
     @staticmethod
     def uncommitted(edits: Sequence[Edit]) -> list[Edit]:
+        """Return those of some edits whose files git does not have as they now are."""
         found = []
         for tree in unique(edit.tree for edit in edits):
             here = [edit for edit in edits if edit.tree == tree]
@@ -17849,6 +17860,12 @@ def in_quotes(text: str, room: int) -> str:
     return to_json(headline(redact(text[: room + OUTPUT_WINDOW]), room))
 
 
+def a_chat_of(agent: str) -> str:
+    """Return "A codex chat" or "An opencode chat"."""
+    article = "An" if agent.startswith(tuple("aeiou")) else "A"
+    return f"{article} {agent} chat"
+
+
 def some_files(paths: Sequence[str], room: int) -> str:
     """Return the first few of some paths, and how many more there are."""
     paths = unique(paths)
@@ -17928,7 +17945,7 @@ class Welcome:
             where = f"in the worktree {self.chat_list.worktree_of(chat)}"
         when = time_ago(entry.summary.updated)
         request = in_quotes(entry.summary.first, 90)
-        return f"A {chat.agent} chat {where} hit its usage limit {when}: {request}"
+        return f"{a_chat_of(chat.agent)} {where} hit its usage limit {when}: {request}"
 
     def open_work(self) -> Iterator[str]:
         """Yield a line for each of a few stopped and working chats, jobs and open threads."""
@@ -17937,12 +17954,12 @@ class Welcome:
             offer = f"Offer to continue it (resume, with chat {entry.chat.id})."
             yield f"{self.stopped_chat(entry)} {offer}"
         for chat, paths in islice(self.files_in_use().items(), 3):
-            yield f"A {chat.agent} chat is working here, on {some_files(paths, 110)}."
+            yield f"{a_chat_of(chat.agent)} is working here, on {some_files(paths, 110)}."
         for job in call.jobs.unfinished()[:3]:
-            yield f"Job {job.id} ({job.agent}) is {job.state}: {headline(job.summary, 70)}"
+            yield f"Job {job.id} ({job.agent}) is {job.state}: {in_quotes(job.summary, 70)}"
         for thread in call.threads.others_open()[:2]:
             if thread.updated > time.time() - SHORT_LIFE:
-                yield f"Open thread {thread.id}: {ThreadView(call).title(thread)}"
+                yield f"Open thread {thread.id}: {in_quotes(ThreadView(call).title(thread), 80)}"
 
     def files_in_use(self) -> dict[ChatKey, list[str]]:
         """Return the other chats that are at work in this worktree, with what they edit or hold."""
@@ -18076,6 +18093,7 @@ class NoteNews:
         self.added: set[str] = set()  # the notes that the chat cannot know of
 
     def report(self, bulletin: Bulletin) -> None:
+        """Add a line for each change since the chat was last told, and count those with no room."""
         call = self.call
         told = self.told
         last_entry = call.threads.last_entry_number()
@@ -18087,7 +18105,8 @@ class NoteNews:
         told.news = max(last_entry, told.news)
         known = set(told.known_notes())
         self.added = {entry.ref for entry in entries if entry.kind == "note"} - known
-        notes = {one.id: one for one in call.notes.visible_among([entry.ref for entry in entries])}
+        visible = call.notes.visible_among([entry.ref for entry in entries])
+        notes = {note.id: note for note in visible}
         left_out = 0
         for entry in entries:
             note = notes.get(entry.ref)
@@ -18113,7 +18132,7 @@ class NoteNews:
         return True
 
     def known_versions(self, note: Note) -> list[Note]:
-        """Return a note itself if the chat may know it, and else those of its forerunners."""
+        """Return the note if the chat may know it, or else the ones it replaced that it may."""
         ids = [note.id]
         for newer in ids:
             if newer in self.added:
@@ -18126,7 +18145,7 @@ class NoteNews:
         call = self.call
         if all(version.tier != "long" for version in [note, *olds]):
             return ""
-        author = "The command line" if entry.chat.agent == "cli" else f"A {entry.chat.agent} chat"
+        author = "The command line" if entry.chat.agent == "cli" else a_chat_of(entry.chat.agent)
         old_ids = ", ".join(old.id for old in olds[:3])
         if entry.kind == "retracted":
             if not olds:
@@ -18160,7 +18179,8 @@ class Sequels:
     def report(self, bulletin: Bulletin, is_prompt: bool) -> None:
         """Tell of new ones; and at a prompt, when the user has come back, of changed ones too."""
         sequels = self.call.threads.sequels_of(self.call.caller.chat)
-        if any(key.agent != "cli" for key in sequels):  # `acm resume --in` has started that one
+        # `acm resume --in` counts as a sequel, until the chat that it has started is known.
+        if any(key.agent != "cli" for key in sequels):
             sequels = {key: at for key, at in sequels.items() if key.agent != "cli"}
         for key, joined in sequels.items():
             mark = self.told.sequels.get(key, {})
@@ -18182,12 +18202,15 @@ class Sequels:
         chat = self.readable(key)
         path = chat.path if chat else ""
         stamp = self.stamp(path)
-        since, events = self.untold(chat, since, joined) if chat else (since, [])
-        details = self.details(chat, events, since) if chat else []
+        events: list[Event] = []
+        details = []
+        if chat:
+            since, events = self.untold(chat, since, joined)
+            details = self.details(chat, events, since)
         is_new = joined > max(mark.get("joined", 0), handed_back)
         if is_new or details:
             opening = self.opening(key, joined, is_new)
-            # Two chats that have each other's all would otherwise resume each other for ever.
+            # With nothing new to fetch, the advice would have two chats resume each other for ever.
             if details or not handed_back:
                 opening += f" {self.way_to_rest(chat)}"
             if not bulletin.add(opening, *details):
@@ -18204,9 +18227,9 @@ class Sequels:
         return chat if chat and chat.path else None
 
     def untold(self, chat: Chat, since: float, joined: float) -> tuple[float, list[Event]]:
-        """Return a time, and a chat's events after it. At first that is when its sitting began.
+        """Return the time up to which a chat needs no telling, and its events after that.
 
-        Where a transcript has no times, its events are told only at first.
+        `since` is 0 the first time. Events that have no times are told only then.
         """
         events = Chats.recent_events(chat._replace(helpers=()), since or joined - DAY)
         start = since or self.start_of_sitting(events, joined)
@@ -18300,8 +18323,9 @@ class LimitWarning:
         """Return the warning, once for each window at 90% and once at the limit; else ""."""
         agent = self.call.caller.agent
         windows = sorted(self.usage.windows(agent), key=lambda one: (-one.used, -one.ends))
-        is_out = bool(windows) and windows[0].used >= USED_UP
-        for window in windows[:1] if is_out else windows:
+        if windows and windows[0].used >= USED_UP:  # then the others no longer matter
+            windows = windows[:1]
+        for window in windows:
             if window.used >= NEARLY_USED_UP and self.is_first_of_its_kind(window):
                 self.usage.look_everywhere()
                 return f"acm: {self.state(window)} {self.way_on()}"
@@ -23314,7 +23338,8 @@ class Hook:
             return self.at_prompt(call), self.warning_at_prompt(call)
         if self.event in ("stop", "compact", "end"):
             self.wind_down(call)
-        return {}, self.at_stop(call) if self.event == "stop" else ""
+        notice = self.at_stop(call) if self.event == "stop" else ""
+        return {}, notice
 
     def telling(self, text: str) -> Json:
         return self.integration.hook_context(self.event, text) if text else {}
@@ -23342,7 +23367,8 @@ class Hook:
             if reason:
                 return self.integration.prompt_refusal(reason)
         join_pasted_handoff(call, prompt)
-        if Compaction(call).has_happened():  # the news then waits for the next hook
+        if self.given.may_be_compacted and Compaction(call).has_happened():
+            # The news then waits for the next hook.
             return self.telling(Welcome(with_job(call), was_compacted=True).text())
         return self.telling(self.news(call, is_prompt=True))
 

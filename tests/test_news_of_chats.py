@@ -15,6 +15,7 @@ from support.hooks import EVENTS, HookedChat
 from support.jobs import Boss, Gate, runs_acm
 from support.repos import commit, git, write
 from support.sandbox import until
+from support.scenes import scene
 
 PLAN = "Plan a weekend in Nara, by plane."
 TRAINS = "Forget the plane: we take the train."
@@ -245,6 +246,18 @@ def test_with_nothing_to_say_a_hook_reads_no_other_chat_and_runs_no_program(
     ]
     assert ".jsonl" in runs[0].stderr
     assert [run.stdout + run.stderr for run in runs[1:]] == ["", ""]
+
+
+def test_geminis_notice_that_it_might_compact_has_no_other_chat_read(acm, project):
+    own, other = scene("gemini", project), scene("gemini", project)
+    (transcript,) = own.top.glob("chats/*")
+    watched = acm.using(prelude=SAY_WHAT_IS_READ)
+    given = {"session_id": own.id, "cwd": str(project), "transcript_path": str(transcript)}
+    acm("hook", "compact", "--harness", "gemini", stdin=json.dumps(given))
+    payload = json.dumps(given | {"prompt": "go on"})
+    opened = watched.run("hook", "prompt", "--harness", "gemini", stdin=payload).stderr
+    assert str(transcript) in opened
+    assert str(other.top) not in opened
 
 
 # What counts as continuing

@@ -48,6 +48,7 @@ with open(sys.argv[1], "rb") as file:
 READ_AT_START = ("LANG", "LC_ALL", "LC_CTYPE")  # a fork cannot change what Python made of these
 IN_BACKGROUND = ["/bin/sh", "-c", '"$@" &', "sh"]  # what acm puts before a command to detach it
 CALL_COLDLY = subprocess.call
+RUN_COLDLY = subprocess.run
 WAITING = b"+"  # marks the exit code of a fork that waits for another command
 LINE_ROOM = " " * 4000  # an argument that a fork can overwrite with another command line
 
@@ -296,6 +297,15 @@ def call_warmly(channel, script, command, **options):
     return fork.wait()
 
 
+def run_warmly(command, **options):
+    """Return what `subprocess.run` would, but try setup's check of this very Python in place."""
+    is_check = command[1:-1] == ["-I", "-S", "-c"] and "sys.version_info" in command[-1]
+    if not is_check or not os.path.samefile(command[0], "/proc/self/exe"):
+        return RUN_COLDLY(command, **options)
+    exec(command[-1], {})
+    return subprocess.CompletedProcess(command, 0, b"", b"")
+
+
 def become(script, channel, request, *streams):
     """Take on the surroundings that a request names. Return its arguments, and if it may wait."""
     with open(request, "rb") as file:
@@ -320,6 +330,7 @@ def become(script, channel, request, *streams):
     else:
         channel = socket.socket(fileno=channel)
         subprocess.call = functools.partial(call_warmly, channel, script)
+        subprocess.run = run_warmly
     return arguments, may_wait
 
 
