@@ -9,14 +9,18 @@ PYTEST := $(VENV)/bin/python -m pytest
 # Twice the cores, as many tests spend their time waiting.
 WORKERS ?= $(shell $(PYTHON) -c 'import os; print(2 * os.cpu_count())')
 QUICK := structure compatibility notes context holds search chats resume reader_codex reader_claude
+JOBS := tests/test_job*.py tests/test_failover.py tests/test_panes.py tests/test_calling_chat.py
 
-.PHONY: test quick lint install live bench soak
+.PHONY: test quick no-proc lint install live windows bench soak
 
 test: $(VENV)/ready
 	$(PYTEST) tests --workers $(WORKERS) $(ARGS)
 
 quick: $(VENV)/ready
 	$(PYTEST) $(QUICK:%=tests/test_%.py) --workers $(WORKERS) $(ARGS)
+
+no-proc: $(VENV)/ready
+	$(PYTEST) $(JOBS) --no-proc --workers $(WORKERS) $(ARGS)
 
 lint: $(LINT)/ready
 	$(LINT)/bin/ruff format --config .ci/ruff.toml --check .
@@ -32,6 +36,10 @@ install:
 live: $(VENV)/ready
 	cd tests && ../$(VENV)/bin/python -m rig install
 	$(PYTEST) tests/live --workers 2 $(ARGS)
+
+windows: $(VENV)/ready
+	cd tests && ../$(VENV)/bin/python -c 'from support import wine; wine.install()'
+	$(PYTEST) tests/windows --workers 2 $(ARGS)
 
 bench: $(VENV)/ready
 	cd tests && ../$(VENV)/bin/python -m bench $(ARGS)

@@ -13,7 +13,7 @@ The map
 -------
 The sections stand in this order, and each uses only those above it:
 
-    Basics      errors, limits, text, time, secrets, words, files, git, processes
+    Basics      errors, limits, text, time, secrets, words, files, git, processes; the platforms
     Store       memory.sqlite3 and chats.sqlite3: their schema, connections, transactions, settings
     Agents      each agent's reader, runner and integration; no other knows a vendor's format
     Projects    who is calling, and about which project; sessions, threads, holds, edits
@@ -54,6 +54,7 @@ Glossary
                   Its timeline lists what happened in it.
     hook          a command that an agent runs by itself, as when a chat starts or before an edit.
                   A plugin is JavaScript that runs them, for an agent that has no hooks of its own.
+    launcher      a few lines of Python that start this file from cached bytecode
     news          what a hook tells a chat that is under way, of what has happened elsewhere
     sequel        a chat that has continued another
     window        the span of one of an agent's usage limits, with how much of it is used
@@ -125,17 +126,18 @@ It runs:
     `use_utf8` starts acm again in Python's UTF-8 mode.
   - a terminal multiplexer, to show a job in a pane: `Herdr` if it is installed, `Tmux` if chosen.
   - the Pythons on PATH, to choose one for setup (`Setup.lasting_python`); and, for doctor, the
-    command that the user's own settings have for acm (`Doctor.server`).
-  - ps, or on Windows taskkill. It ends only the processes of its own jobs: `ProcessGuard.close`,
+    server and the hooks that the user's own settings have for acm (`Registration.ask`).
+  - ps, where there is no /proc. It ends only the processes of its own jobs: `ProcessGuard.close`,
     `Jobs.end_abandoned`.
-  - a shell only to detach acm or herdr from the caller, and to start acm in a pane.
-    No text of a model's goes through one.
+  - a shell only to detach acm or herdr from the caller, to start acm in a pane, and for those
+    hooks. No text of a model's goes through one.
 
 It writes:
   - the agents' settings, for `acm setup` (`SetupJournal`): its MCP server, its hooks or a plugin,
     rules that allow all its tools but delegate and job, instructions for Copilot and Cursor, and
-    with --statusline a status line if there is none. Other bytes stay unchanged, each file is
-    backed up first, and --dry-run lists every file and change.
+    with --statusline a status line if there is none. They start ~/.config/acm/launcher.py, which it
+    writes too. Other bytes stay unchanged, each file is backed up first, and --dry-run lists every
+    file and change.
   - after `acm share`, CONTEXT.md, .gitignore and .gitattributes in the project's .context folder;
     with --global, ~/.config/context/CONTEXT.md: `SharedFile`, `ContextLock`.
     A restore brings back a CONTEXT.md that is missing: `Backups.restore_context_files`.
@@ -146,7 +148,8 @@ It writes:
     worktree's commits, and goes with it: `CommitGuard`. A commit that was made there with one all
     the same is made again without it, and its branches and tags move: `HistoryCleaner`.
   - the file that the user names, for a backup or a handoff: `BackupWriter`, `resume_command`.
-  - this file's bytecode, in ~/.cache/acm.
+  - in ~/.cache/acm, this file's bytecode, and the launcher by which it starts itself:
+    `Store.command`, `use_utf8`.
   - private, short-lived copies of an index or a database, in the temporary folder: `check_out`,
     `Salvage`, `LoosePages.__init__`, `Snapshot.connect`, `Doctor.python`.
   - all else only in the state folder:
@@ -163,7 +166,7 @@ It deletes:
   - a job's worktree and branch (`Worktree`), after a merge that has carried all of its work. Only
     `acm forget` deletes one with unmerged work, and it says so and asks first.
   - for `acm setup --remove`, the files that setup made, and the bytecode: `SetupJournal.remove`,
-    `Setup.remove_bytecode`.
+    `Setup.remove_own_folders`.
   - notes, records, jobs, threads and copies of chats, only for `acm forget`, `acm restore`, and the
     settings exclude and keep_days. The jobs' logs that name them go too: `Eraser.wipe`.
     Otherwise they stay for ever, and a restore first saves what it replaces.
@@ -194,6 +197,11 @@ It redacts:
 from __future__ import annotations
 
 import gc
+import sys
+
+# 3.8 must be able to parse this file. Older ones stop at the first `:=`, and show its line.
+if (python_version := sys.version_info) < (3, 9):  # acm needs Python 3.9 or later
+    sys.exit(f"acm needs Python 3.9 or later, and {sys.executable} is 3.{python_version.minor}.")
 
 gc.disable()  # until the end of this file: loading makes no garbage, and the search for it is slow
 
@@ -201,7 +209,6 @@ import json
 import os
 import re
 import sqlite3
-import sys
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -414,6 +421,15 @@ def to_toml(value: Any) -> str:
     if isinstance(value, list):
         return f"[{', '.join(map(to_toml, value))}]"
     return json.dumps(value, ensure_ascii=False)
+
+
+def decoded(data: bytes) -> str:
+    """Return what a program printed, as text from which `encoded` gets the same bytes back."""
+    return data.decode(errors="surrogateescape")
+
+
+def encoded(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")
 
 
 def well_formed(text: str) -> str:
@@ -1017,7 +1033,7 @@ def rarity(holders: int, total: int) -> float:
     return log(1 + (max(total - holders, 0) + 0.5) / (holders + 0.5))
 
 
-# ---- Files ---------------------------------------------------------------------------------------
+# ---- Paths ---------------------------------------------------------------------------------------
 
 
 def user_home() -> str:
@@ -1042,16 +1058,52 @@ def app_data(name: str) -> str:
     return os.path.join(folder, name)
 
 
-def fold_case(path: str) -> str:
-    """Return a path as this platform's usual file system compares it."""
-    if sys.platform in ("win32", "darwin"):
-        return path.lower()
+def plain_path(path: str) -> str:
+    r"""Return a path without the odd spellings that agents give it on Windows.
+
+    Codex has \\?\C:\work, Cursor /c:/work and Git Bash /c/work.
+    """
+    if path.startswith("\\\\?\\"):
+        return re.sub(r"^UNC\\", r"\\\\", path[4:])
+    if sys.platform == "win32":
+        return re.sub(r"^/([A-Za-z]):?(?:/|$)", r"\1:/", path)
     return path
 
 
+def composed(path: str) -> str:
+    """Return a path with each accent joined to its letter, on macOS: there both open one file."""
+    if sys.platform != "darwin" or path.isascii():
+        return path
+    import unicodedata
+
+    return unicodedata.normalize("NFC", path)
+
+
+def comparable(path: str) -> str:
+    """Return the form that all spellings of a path share, on this platform's usual file system."""
+    if sys.platform == "win32":
+        return plain_path(path).replace("/", os.sep).lower()
+    if sys.platform == "darwin":
+        return composed(path).lower()
+    return path
+
+
+def as_on_disk(path: str) -> str:
+    """Return an absolute path with its accents as macOS has stored them, composed or not."""
+    if sys.platform != "darwin" or path.isascii():
+        return path
+    parent, name = os.path.split(path)
+    parent = as_on_disk(parent)
+    with suppress(OSError):
+        name = min(
+            (one for one in os.listdir(parent) if composed(one) == composed(name)), default=name
+        )
+    return os.path.join(parent, name)
+
+
 def is_inside(path: str, folder: str) -> bool:
-    start = fold_case(folder).rstrip(os.sep) + os.sep
-    return (fold_case(path) + os.sep).startswith(start)
+    start = comparable(folder).rstrip(os.sep) + os.sep
+    return (comparable(path) + os.sep).startswith(start)
 
 
 def from_home(path: str) -> str:
@@ -1064,7 +1116,7 @@ def from_home(path: str) -> str:
 def is_local_path(path: str) -> bool:
     """Return whether a recorded path is absolute on this system, as `D:\\work` is not on Linux."""
     if sys.platform == "win32":
-        return bool(re.match(r"[A-Za-z]:[\\/]|\\\\", path))
+        return bool(re.match(r"[A-Za-z]:[\\/]|\\\\", plain_path(path)))
     return path.startswith("/")
 
 
@@ -1079,8 +1131,11 @@ def relative_path(path: str, folder: str) -> str:
     """Return a path as seen from a folder that holds it, with forward slashes; else unchanged."""
     if not is_inside(path, folder):
         return path
-    rest = path[len(folder) :].strip(os.sep)
-    return rest.replace(os.sep, "/") or "."
+    depth = (
+        comparable(folder).rstrip(os.sep).count(os.sep) + 1
+    )  # the spellings may differ in length
+    names = plain_path(path).replace(os.sep, "/").split("/")
+    return "/".join(names[depth:]).strip("/") or "."
 
 
 def resolve(path: str, folder: str = "") -> str:
@@ -1088,7 +1143,7 @@ def resolve(path: str, folder: str = "") -> str:
     path = path.replace("\0", "")
     if not path.isascii():
         path = re.sub(r"[\ud800-\udc7f\udd00-\udfff]", "", path)  # the others stand for raw bytes
-    return os.path.realpath(os.path.join(folder, path))
+    return as_on_disk(os.path.realpath(os.path.join(plain_path(folder), plain_path(path))))
 
 
 def typed_path(path: str, folder: str = "") -> str:
@@ -1104,6 +1159,9 @@ def from_uri(uri: str) -> str:
     if not path:
         return ""
     return re.sub(r"^/(?=[A-Za-z]:)", "", unquote(path[1]))  # /C:/work is C:/work
+
+
+# ---- Files ---------------------------------------------------------------------------------------
 
 
 def folder_entries(folder: str) -> list[os.DirEntry[str]]:
@@ -1171,8 +1229,10 @@ def cached_until_changed(reader: Callable[[str], T], path: str) -> T:
     clock_tick = 2  # seconds, within which a file system may give two writes the same time
     with suppress(FileNotFoundError):
         stat = os.stat(path)
-        if time.time() - stat.st_ctime > clock_tick:
-            found: T = cached_reading(reader, path, stat.st_ino, stat.st_ctime_ns, stat.st_mtime_ns)
+        if time.time() - max(stat.st_ctime, stat.st_mtime) > clock_tick:
+            # On Windows, only its size changes while a file is being written.
+            state = (stat.st_ino, stat.st_size, stat.st_ctime_ns, stat.st_mtime_ns)
+            found: T = cached_reading(reader, path, *state)
             return found
     return reader(path)
 
@@ -1248,7 +1308,13 @@ def remove_file(path: str) -> None:
 def remove_folder(path: str) -> None:
     import shutil
 
-    shutil.rmtree(path, ignore_errors=True)
+    def try_again(_action: object, refused: str, _error: object) -> None:
+        if sys.platform == "win32":  # which deletes no read-only file, such as git's objects
+            with suppress(OSError):
+                os.chmod(refused, 0o600)
+                os.remove(refused)
+
+    shutil.rmtree(path, onerror=try_again)
 
 
 def remove_empty_folders(path: str, top: str) -> None:
@@ -1267,6 +1333,11 @@ def copy_permissions(source: str, target: str) -> None:
     if sys.platform != "win32":
         with suppress(PermissionError):
             os.chown(target, model.st_uid, model.st_gid)
+
+
+def is_open_to_others(path: str) -> bool:
+    """Return whether a file's mode lets other users at it. Windows does not go by modes."""
+    return sys.platform != "win32" and os.path.exists(path) and bool(os.stat(path).st_mode & 0o077)
 
 
 OWNER_MAY_RUN = 0o100  # the one bit of a file's mode that git records
@@ -1458,7 +1529,7 @@ def branch_in(head: str, tree: str) -> str:
 def locate(folder: str) -> Checkout:
     """Return where a folder stands. Reading git's files is many times faster than starting git."""
     folder = resolve(folder)
-    home = os.path.realpath(user_home())
+    home = resolve(user_home())
     for tree in chain([folder], parents(folder)):
         if tree == home and folder != home:
             break  # a repository of dotfiles does not take in every folder below it
@@ -1474,7 +1545,7 @@ def locate(folder: str) -> Checkout:
 
 def is_no_project(folder: str) -> bool:
     """Return whether a folder is one where programs start when they have no project."""
-    home = os.path.realpath(user_home())
+    home = resolve(user_home())
     return resolve(folder) in (home, os.path.abspath(os.sep))
 
 
@@ -1501,7 +1572,7 @@ class ChatScope:
         above: Sequence[str] = (),
     ) -> None:
         self.roots = roots
-        self.trees = trees
+        self.trees = unique([*trees, *map(composed, trees)])  # agents name files after either
         self.git = git  # whether the project is a repository
         self.above = above  # further folders, each without what lies in it
         self.owns = lru_cache(maxsize=None)(self.includes)
@@ -1513,13 +1584,15 @@ class ChatScope:
 
     def includes(self, folder: str) -> bool:
         """Return whether a chat that ran in a folder is wanted. `owns` remembers the answers."""
-        if not self.roots or not folder or folder in self.roots or folder in self.above:
+        if not self.roots or not folder or folder in self.roots:
             return bool(folder)
+        if comparable(folder) in map(comparable, self.above):
+            return True
         if not is_local_path(folder):
             return False
         place = checkout_of(folder)
         if place.git or not self.git:
-            return fold_case(place.root) in map(fold_case, self.roots)
+            return comparable(place.root) in map(comparable, self.roots)
         # It may be in a worktree that has been removed.
         return any(is_inside(place.folder, tree) for tree in self.trees)
 
@@ -1536,69 +1609,65 @@ def recent_checkout(folder: str, _moment: int) -> Checkout:
     return locate(folder)
 
 
-# ---- Processes -----------------------------------------------------------------------------------
+# ---- Programs and shells -------------------------------------------------------------------------
 
-# Python compiles a script afresh at every start, which costs more than all else that a hook does.
-# This loads acm.py with its bytecode cached. A missing file then exits 1, where Python's own 2
-# would read to an agent as a refusal.
-BYTECODE_FOLDER = "~/.cache/acm"
-LOADER = (
-    "import gc,os,sys,importlib.machinery as m;gc.disable();"
-    "e=os.path.expanduser;__file__=e(sys.argv.pop(1));"
-    f"sys.pycache_prefix=e('{BYTECODE_FOLDER}');"
-    "c=m.SourceFileLoader('acm',__file__).get_code('acm');"
-    "sys.pycache_prefix=None;exec(c)"
+# Where package managers and the agents' installers put programs on macOS.
+MACS_PROGRAM_FOLDERS = (
+    "/opt/homebrew/bin",
+    "/usr/local/bin",
+    "~/.local/bin",
+    "~/.npm-global/bin",
+    "~/.volta/bin",
+    "~/.bun/bin",
+    "~/.opencode/bin",
 )
 
 
-def acm_command(python: str = "", script: str = "") -> list[str]:
-    """Return the command that starts acm. -I keeps out the project's modules and PYTHONPATH."""
-    python = python or sys.executable
-    script = script or os.path.abspath(__file__)
-    return [python, "-I", "-S", "-c", LOADER, script]
+def widen_path() -> None:
+    """On macOS, add the usual folders to the end of PATH: an app from the Dock has none of them."""
+    if sys.platform == "darwin":
+        usual = filter(os.path.isdir, map(os.path.expanduser, MACS_PROGRAM_FOLDERS))
+        os.environ["PATH"] = os.pathsep.join(unique([*path_folders(), *usual]))
 
 
-def arguments_of_acm(line: str) -> str:
-    """Return what follows LOADER in a process's command line, or "" if the process is not acm."""
-    program, _, rest = line.partition(" -I -S -c ")
-    has_own_options = " -" in program  # as in `tmux -L acm … python -I -S -c LOADER …`
-    if has_own_options:
-        return ""
-    return rest.partition("get_code('acm')")[2]
+def path_folders() -> list[str]:
+    return non_empty(*os.environ.get("PATH", os.defpath).split(os.pathsep))
 
 
-def shell_line(command: Sequence[str]) -> str:
-    """Return a command quoted for this platform's shell."""
-    import shlex
-    import subprocess
+def on_path(name: str, folders: Sequence[str] = ()) -> str:
+    """Return where a program is on PATH, or in the given folders; "" if it is not there.
 
-    if sys.platform == "win32":
-        return subprocess.list2cmdline(command)
-    return shlex.join(command)
+    Windows itself, and `shutil.which` there, would prefer a repository's file of that name.
+    """
+    suffixes = (".exe", ".cmd", ".bat") if sys.platform == "win32" else ("",)
+    for folder, suffix in product(folders or path_folders(), suffixes):
+        path = os.path.join(folder, name.removesuffix(suffix) + suffix)
+        if os.access(path, os.X_OK) and os.path.isfile(path):
+            return os.path.abspath(path)
+    return ""
 
 
-def on_path(name: str, folder: str | None = None) -> str:
-    """Return where a program is on PATH, or in the given folder; "" if it is not there."""
-    import shutil
-
-    return shutil.which(name, path=folder) or ""
+def is_batch_file(path: str) -> bool:
+    return path.endswith((".cmd", ".bat"))
 
 
 def find_program(name: str) -> list[str]:
     """Return the command for a program on PATH; empty when there is none."""
     path = on_path(name)
-    if not path.lower().endswith((".cmd", ".bat")):
+    if not is_batch_file(path):
         return non_empty(path)
     # cmd.exe would run parts of the arguments as commands, so start what npm's shim starts.
     targets = re.findall(r'"%~?dp0%?\\([^"]+)"[ \t]+%\*', read_text(path))
-    if not targets:
+    if not targets or targets[-1].endswith((".ps1", ".cmd", ".bat")):
         problem = f"{path} is a batch file, which cannot take arguments safely."
         raise AcmError("unsupported", problem, "Use WSL for it.")
-    parts = targets[-1].split("\\")
-    target = os.path.join(os.path.dirname(path), *parts)
+    folder = os.path.dirname(path)
+    target = os.path.join(folder, *targets[-1].split("\\"))
     if target.endswith(".exe"):
         return [target]
-    return ["node", target]
+    if node := on_path("node", [folder, *path_folders()]):
+        return [node, target]
+    raise AcmError("not_installed", f"{path} needs node, which is not on PATH.")
 
 
 def run_program(
@@ -1607,11 +1676,199 @@ def run_program(
     """Run a program to its end. One that is missing or too slow fails like any other."""
     import subprocess
 
+    name, *arguments = command
+    program = name if os.path.dirname(name) else on_path(name)
     try:
-        return subprocess.run(command, input=data, capture_output=True, check=False, **options)
+        if not program:
+            raise FileNotFoundError(f"{name} is not on PATH")
+        return subprocess.run([program, *arguments], input=data, capture_output=True, **options)
     except (OSError, subprocess.TimeoutExpired) as error:
         return subprocess.CompletedProcess(command, 127, b"", str(error).encode(errors="replace"))
 
+
+def shell_line(*commands: Sequence[str]) -> str:
+    """Return a line for this platform's shells that runs some commands, one after the other."""
+    if sys.platform == "win32":  # where the stock PowerShell has no &&
+        return "; ".join(" ".join(map(quoted_for_windows, words)) for words in commands)
+    return " && ".join(" ".join(map(quoted_for_sh, words)) for words in commands)
+
+
+def quoted_for_sh(word: str) -> str:
+    """Return a word as a POSIX shell takes it. A leading ~/ is left for the shell to expand."""
+    import shlex
+
+    if word.startswith("~/"):
+        return "~/" + shlex.quote(word[2:])
+    return shlex.quote(word)
+
+
+def quoted_for_windows(word: str) -> str:
+    """Return a word as both PowerShell and Git Bash take it: C:/"Program Files/python.exe".
+
+    Bash drops a backslash, and PowerShell runs no program whose name begins with a quote.
+    """
+    word = word.replace("\\", "/")
+    if re.fullmatch(r"[\w=:./-]+", word):
+        return word
+    drive = "".join(re.findall(r"^(?:\w:)?/+", word))
+    # These are special between double quotes, so they go between single ones.
+    rest = re.sub(r'[$`"“”„]+', "\"'\\g<0>'\"", word[len(drive) :])
+    return f'{drive}"{rest}"'
+
+
+def json_for_shell(value: Json) -> str:
+    """Return JSON to be printed. On Windows it is ASCII, which suits any code page."""
+    return json.dumps(value) if sys.platform == "win32" else to_json(value)
+
+
+def failing_with_one(line: str) -> str:
+    """Return a line whose every failure exits 1. It stays one command, as to its input."""
+    if sys.platform == "win32":  # where PowerShell sees to that
+        return line
+    return f"{{ {line} || exit 1; }}"
+
+
+def in_shell(line: str, shell: str, prefers_git_bash: bool = False) -> list[str]:
+    """Return the command that has a shell run a line. On Windows, PowerShell takes its place."""
+    if sys.platform != "win32":
+        return [shell, "-c", line]
+    for folder in parents(on_path("git")) if prefers_git_bash else ():
+        if bash := on_path("bash", [os.path.join(folder, "bin")]):  # the one on PATH may be WSL's
+            return [bash, "-c", line]
+    return [on_path("pwsh") or "powershell", "-NoProfile", "-NonInteractive", "-Command", line]
+
+
+# ---- Starting acm --------------------------------------------------------------------------------
+
+CACHE_FOLDER = "~/.cache/acm"
+LAUNCHER = f'''\
+# Starts acm, the shared memory for coding agents. acm writes and removes this launcher.
+# It runs acm.py from cached bytecode, since compiling that is ten times slower than a hook.
+import gc, os, sys, zlib
+from importlib.machinery import SourceFileLoader
+
+ACM = os.path.expanduser(SCRIPT)
+if not os.path.exists(ACM):
+    sys.exit(f"acm: {{ACM}} is gone. Run its setup again, from where it is now.")
+
+# An app that the desktop starts has a short PATH. This is where git and the agents were.
+folders = os.environ.get("PATH", os.defpath).split(os.pathsep) + FOLDERS
+os.environ["PATH"] = os.pathsep.join(dict.fromkeys(folders))
+
+class Loader(SourceFileLoader):
+    def path_stats(self, path):  # an update may have the same size and date, so go by its content
+        source = self.get_data(path)
+        return {{"mtime": zlib.crc32(source), "size": len(source)}}
+
+gc.disable()  # acm.py turns it on again
+usual, sys.pycache_prefix = sys.pycache_prefix, os.path.expanduser("{CACHE_FOLDER}/compiled")
+code = Loader("acm", ACM).get_code("acm")
+sys.pycache_prefix = usual
+exec(code, {{"__name__": "__main__", "__file__": ACM}})
+'''
+ISOLATED = ("-I", "-S")  # Python's options that keep out the project's modules and PYTHONPATH
+
+
+def own_file() -> str:
+    return os.path.abspath(__file__)
+
+
+def launcher_for(script: str, folders: Sequence[str] = ()) -> str:
+    """Return the text of a launcher for a copy of this file, which adds some folders to PATH."""
+    before, _, after = LAUNCHER.partition("SCRIPT")
+    return before + repr(script) + after.replace("FOLDERS", repr(list(folders)))
+
+
+def acm_command() -> list[str]:
+    """Return the command with which this acm starts itself: by a launcher, if one can be kept."""
+    text = launcher_for(own_file())
+    launcher = os.path.join(os.path.expanduser(CACHE_FOLDER), f"launcher-{checksum_of(text)}.py")
+    try:
+        if not os.path.exists(launcher):
+            private_folder(os.path.dirname(launcher))
+            write_atomic(launcher, text.encode())
+    except OSError:
+        return [sys.executable, *ISOLATED, own_file()]
+    return [sys.executable, *ISOLATED, launcher]
+
+
+def arguments_of_acm(line: str) -> str:
+    """Return what follows ISOLATED in a process's command line, or "" if it is no Python's."""
+    program, _, rest = line.partition(f" {' '.join(ISOLATED)} ")
+    has_own_options = " -" in program  # as in `tmux -L acm … python -I -S launcher.py …`
+    return "" if has_own_options else rest
+
+
+def python_name() -> str:
+    return "python" if sys.platform == "win32" else "python3"
+
+
+def has_portable_python() -> bool:
+    """Return whether a command can start Python on a file in the home, without naming either."""
+    return sys.platform != "win32"
+
+
+def how_to_put_on_path() -> str:
+    """Return how the user gets a command named acm."""
+    if sys.platform == "win32":
+        return f'save @"{sys.executable}" "{own_file()}" %* there as acm.cmd'
+    return "run `make install`, or copy acm.py there as acm"
+
+
+# ---- Terminals -----------------------------------------------------------------------------------
+
+
+def is_terminal(stream: IO[str]) -> bool:
+    """Return whether a person is at a stream. On Windows, `isatty` says that of NUL too."""
+    if sys.platform == "win32" and stream.isatty():
+        import ctypes
+        import msvcrt
+
+        handle = msvcrt.get_osfhandle(stream.fileno())
+        mode = ctypes.c_ulong()
+        if not ctypes.windll.kernel32.GetConsoleMode(handle, ctypes.byref(mode)):
+            return False
+        if stream.writable():
+            understands_colours = 0x4
+            ctypes.windll.kernel32.SetConsoleMode(handle, mode.value | understands_colours)
+    return stream.isatty()
+
+
+def is_discarded(stream: IO[str]) -> bool:
+    """Return whether what is written to a stream goes nowhere, as in a detached process."""
+    with suppress(OSError, ValueError):
+        if sys.platform == "win32":
+            return stream.isatty() and not is_terminal(stream)
+        return os.path.samestat(os.fstat(stream.fileno()), os.stat(os.devnull))
+    return False
+
+
+def discard_typing() -> None:
+    """Drop what has been typed at the terminal, and not yet read."""
+    if sys.platform != "win32" and os.isatty(0):
+        import termios
+
+        termios.tcflush(0, termios.TCIFLUSH)
+
+
+def make_named_pipe(path: str) -> None:
+    if sys.platform == "win32":
+        raise OSError("not on Windows")
+    else:
+        os.mkfifo(path, 0o600)
+
+
+def send_through_pipe(path: str, data: bytes) -> bool:
+    """Write to a named pipe. Return False while nobody reads it."""
+    if sys.platform != "win32":
+        with suppress(OSError), open(os.open(path, os.O_WRONLY | os.O_NONBLOCK), "wb") as pipe:
+            os.set_blocking(pipe.fileno(), True)
+            pipe.write(data)
+            return True
+    return False
+
+
+# ---- git -----------------------------------------------------------------------------------------
 
 NUL = "\0"  # parts the paths that git is given, or prints, under -z
 FileVersion = tuple[str, str]  # a file's name, and git's id of its content: its blob
@@ -1653,15 +1910,15 @@ class Git:
         done = self.run(arguments, **options)
         if done.returncode:
             return ""
-        return os.fsdecode(done.stdout).removesuffix("\n")
+        return decoded(done.stdout).removesuffix("\n")
 
     def checked(self, *arguments: str, **options: Any) -> str:
         """Return what git prints, and raise its complaint if it fails."""
         done = self.run(arguments, **options)
         if done.returncode:
-            complaint = headline(os.fsdecode(done.stderr or done.stdout), 400)
+            complaint = headline(decoded(done.stderr or done.stdout), 400)
             raise AcmError("git", f"git {arguments[0]} failed: {complaint}")
-        return os.fsdecode(done.stdout).removesuffix("\n")
+        return decoded(done.stdout).removesuffix("\n")
 
     def succeeds(self, *arguments: str) -> bool:
         return self.run(arguments).returncode == 0
@@ -1729,29 +1986,96 @@ class Git:
         self, options: Sequence[str], lines: Iterable[str], env: Mapping[str, str] | None = None
     ) -> None:
         """Run `git update-index` with these lines as its input."""
-        data = os.fsencode(NUL.join([*lines, ""]))
+        data = encoded(NUL.join([*lines, ""]))
         if data:
             self.checked("update-index", "-z", *options, data=data, env=env, filters=True)
 
 
-def new_session_options() -> Json:
-    """Return the options of `Popen` that keep our process group's signals from a child."""
-    if sys.platform == "win32":
-        new_group_without_window = 0x200 | 0x8000000
-        return {"creationflags": new_group_without_window}
-    return {"start_new_session": True}
+# ---- Processes -----------------------------------------------------------------------------------
+
+# Windows's flags for a new process
+SUSPENDED = 0x4
+NEW_GROUP = 0x200
+OUT_OF_JOB_OBJECT = 0x1000000
+NO_WINDOW = 0x8000000
 
 
 def detach(command: Sequence[str], env: Mapping[str, str] | None = None) -> None:
-    """Start a program that outlives this one, even if our parent ends all its descendants."""
+    """Start a program that outlives this one, even if our parent ends all its descendants.
+
+    A go-between starts it and exits at once, which leaves no line of descent to follow.
+    """
     import subprocess
 
     options: Json = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
-    options |= {"cwd": os.sep, "env": env, **new_session_options()}
+    options |= {"cwd": os.sep, "env": env}
+    if sys.platform != "win32":
+        go_between = ["/bin/sh", "-c", '"$@" &', "sh"]
+        subprocess.call([*go_between, *command], start_new_session=True, **options)
+        return
+    start = "import subprocess, sys; subprocess.Popen(sys.argv[1:], stderr=sys.stderr)"
+    command = [sys.executable, *ISOLATED, "-c", start, *command]
+    try:
+        subprocess.call(command, creationflags=NEW_GROUP | NO_WINDOW | OUT_OF_JOB_OBJECT, **options)
+    except PermissionError:  # we are in a job object that lets nothing out
+        subprocess.call(command, creationflags=NEW_GROUP | NO_WINDOW, **options)
+
+
+def start_apart(command: Sequence[str], **options: Any) -> tuple[subprocess.Popen[bytes], int]:
+    """Start a program in a process group of its own. Return it, and on Windows its job object.
+
+    That holds all that the program starts, and ends it at `end_job_object` or when this process
+    dies. So there no pid is ever used to find a process again.
+    """
+    import subprocess
+
+    if sys.platform != "win32":
+        return subprocess.Popen(command, start_new_session=True, **options), 0
+    import ctypes
+    import struct
+
+    kernel = ctypes.windll.kernel32
+    job_object = kernel.CreateJobObjectW(None, None)
+    extended_limits = 9
+    kill_on_close = 0x2000
+    # JOBOBJECT_EXTENDED_LIMIT_INFORMATION, of which only the flags are set
+    limits = struct.pack("2qI2NIN2I6Q4N", 0, 0, kill_on_close, *[0] * 16)
+    kernel.SetInformationJobObject(job_object, extended_limits, limits, len(limits))
+    process = subprocess.Popen(command, creationflags=NEW_GROUP | NO_WINDOW | SUSPENDED, **options)
+    all_access = 0x1F0FFF
+    handle = kernel.OpenProcess(all_access, False, process.pid)
+    kernel.AssignProcessToJobObject(job_object, handle)
+    ctypes.windll.ntdll.NtResumeProcess(handle)
+    kernel.CloseHandle(handle)
+    return process, job_object
+
+
+def end_job_object(job_object: int) -> None:
     if sys.platform == "win32":
-        subprocess.Popen(command, **options)
-    else:  # a shell that exits at once leaves no line of descent to follow
-        subprocess.call(["/bin/sh", "-c", '"$@" &', "sh", *command], **options)
+        import ctypes
+
+        ctypes.windll.kernel32.TerminateJobObject(job_object, 1)
+        ctypes.windll.kernel32.CloseHandle(job_object)
+
+
+def run_at_our_death(command: Sequence[str]) -> subprocess.Popen[bytes] | None:
+    """Return a shell that runs a command once its pipe to this process closes; none on Windows."""
+    import subprocess
+
+    if sys.platform == "win32":
+        return None
+    waiting = ["/bin/sh", "-c", 'read _; exec "$@"', "sh", *command]
+    return subprocess.Popen(waiting, stdin=subprocess.PIPE, start_new_session=True)
+
+
+def become(command: Sequence[str], env: Mapping[str, str]) -> NoReturn:
+    """Replace this process with a program. Windows cannot, so there it waits for the program."""
+    import subprocess
+
+    if sys.platform == "win32":
+        sys.exit(subprocess.call(command, env=env))
+    else:
+        os.execve(command[0], list(command), env)
 
 
 class Process:
@@ -1807,14 +2131,15 @@ class Process:
             pid = parent
 
     @classmethod
-    def family_of(cls, known: Mapping[int, str]) -> dict[int, str]:
+    def family_of(cls, known: Mapping[int, str], group: int | None = None) -> dict[int, str]:
         """Return the known processes that live, their descendants, and the groups that they lead.
 
-        `known` and the result both give each process's birth, by its pid.
+        `known` and the result both give each process's birth, by its pid. The members of `group`
+        count as known, though its leader may have ended.
         """
         living = cls.living()
         family: dict[int, str] = {}
-        joining = [process for process in living if known.get(process.pid) == process.birth]
+        joining = [one for one in living if known.get(one.pid) == one.birth or one.group == group]
         while joining:
             family |= {process.pid: process.birth for process in joining}
             others = [process for process in living if process.pid not in family]
@@ -1838,9 +2163,20 @@ class Process:
 
     @staticmethod
     def ps_rows(pattern: str, *options: str) -> list[Any]:
-        """Return a pattern's groups in each line that `ps` prints."""
-        table = os.fsdecode(run_program(["ps", *options]).stdout)
-        return re.findall(f"(?m)^ *{pattern}", table)
+        """Return a pattern's groups in each line of `ps`, but for its own. The first is a pid."""
+        import subprocess
+
+        if sys.platform == "win32" or not on_path("ps"):
+            return []
+        env = {
+            **os.environ,
+            "LC_TIME": "C",
+            "LC_ALL": "",
+            "TZ": "UTC",
+        }  # a birth reads alike to all
+        with subprocess.Popen(["ps", *options], stdout=subprocess.PIPE, env=env) as ps:
+            table = decoded(ps.communicate()[0])
+        return [row for row in re.findall(f"(?m)^ *{pattern}", table) if int(row[0]) != ps.pid]
 
 
 def adopt_orphans() -> None:
@@ -1855,9 +2191,7 @@ def adopt_orphans() -> None:
 
 def end_processes(known: Mapping[int, str]) -> None:
     """End the known processes and all that they started, except this one: asking, then by force."""
-    if sys.platform == "win32":
-        for pid in known.keys() - {os.getpid()}:
-            run_program(["taskkill", "/T", "/F", "/PID", str(pid)])
+    if sys.platform == "win32":  # see `start_apart`
         return
     import signal
 
@@ -2509,6 +2843,7 @@ class Database:
         self.deadline = deadline  # no lock is waited for past it
         self.is_optional = False
         self.refusal: AcmError | None = None  # why it cannot be written
+        self.connection: sqlite3.Connection
         try:
             self.connection = self.connect()
             self.migrate()
@@ -2518,6 +2853,7 @@ class Database:
             else:
                 self.refusal = self.failure(error)
             if self.refusal.code not in ("read_only", "disk_full"):
+                self.let_go()
                 raise self.refusal from None
             self.connect_for_reading()
         self.inode = inode_of(path)
@@ -2525,6 +2861,12 @@ class Database:
     def connect(self) -> sqlite3.Connection:
         touch_privately(self.path)
         return connect_for_writing(self.path, self.waiting_time())
+
+    def let_go(self) -> None:
+        """Close the file, which Windows cannot rename while it is open. An empty one stands in."""
+        if "connection" in vars(self):
+            self.connection.close()
+        self.connection = connect_for_writing(":memory:")
 
     def waiting_time(self) -> float:
         return min(self.patience, self.deadline.left())
@@ -2713,8 +3055,13 @@ def set_aside(path: str) -> str:
     """Move a damaged database out of the way, with its log. Return its new path."""
     kept = f"{path}.corrupt-{int(time.time())}-{os.urandom(2).hex()}"
     for suffix in ("-wal", "-shm", ""):
-        with suppress(FileNotFoundError):
+        try:
             os.replace(path + suffix, kept + suffix)
+        except FileNotFoundError:
+            continue
+        except OSError as error:
+            problem = f"{path} is damaged, and cannot be moved aside: {error.strerror}."
+            raise AcmError("corrupt", problem, "Close the agents, and try again.") from None
     return kept
 
 
@@ -2729,8 +3076,11 @@ class ChatDatabase(Database):
         failure = super().failure(error)
         if failure.code != "corrupt":
             return failure
-        with suppress(OSError):
+        self.let_go()
+        try:
             set_aside(self.path)
+        except AcmError as obstacle:
+            return AcmError("index_corrupt", obstacle.message)
         problem = f"{self.path} was damaged, and has been set aside."
         return AcmError("index_corrupt", problem, "The next acm command salvages what it holds.")
 
@@ -2863,6 +3213,11 @@ class Store:
         for name in ("memory", "chats"):
             if name in opened and not opened[name].is_current():
                 opened.pop(name).connection.close()
+
+    def close(self) -> None:
+        """Let go of both files. They are opened again when they are next needed."""
+        for name in vars(self).keys() & {"memory", "chats"}:
+            vars(self).pop(name).connection.close()
 
     def command(self, *arguments: str) -> list[str]:
         """Return the command that runs acm on this store. `of_command` reads it back."""
@@ -3689,7 +4044,10 @@ class ToolCall:
 
 
 class Tools:
-    """One agent's names for the usual tools, as patterns. In `edit`, only "|" is special."""
+    """One agent's names for the usual tools, as patterns.
+
+    In `edit` and `shell`, only "|" is special.
+    """
 
     def __init__(
         self,
@@ -3713,6 +4071,9 @@ class Tools:
             return []
         return paths_in(arguments)
 
+    def is_shell(self, tool: str) -> bool:
+        return tool in self.shell.split("|")
+
     def is_action(self, tool: str) -> bool:
         """Return whether a tool runs or edits, so that a call of it matters even if it failed."""
         return bool(re.fullmatch(f"{self.shell}|{self.edit}", tool))
@@ -3724,7 +4085,7 @@ class Tools:
     def events(self, call: ToolCall) -> list[Event]:
         """Return what a call did; nothing if its tool is none of these."""
         arguments = call.arguments
-        if re.fullmatch(self.shell, call.tool):
+        if self.is_shell(call.tool):
             command = get_str(arguments, "command")
             folder = get_str(arguments, self.folder_key)
             return [Event.command(command, call.at, call.code, call.output, folder)]
@@ -3946,6 +4307,9 @@ class Reader:
     def title_of(self, chat: Chat) -> str:
         return chat.title
 
+    def last_written(self, path: str) -> float:
+        return os.path.getmtime(path)
+
     def memories(self, scope: ChatScope) -> Iterator[Memory]:
         """Yield what the agent has saved for itself about a scope's projects."""
         return iter(())
@@ -3988,7 +4352,7 @@ class Reader:
         edits = []
         for path in chat.helpers:
             with suppress(FileNotFoundError):
-                if os.path.getmtime(path) >= since:
+                if self.last_written(path) >= since:
                     edits += parents_events(self.helper_events(chat, path))
         return sorted(edits, key=lambda edit: edit.at)
 
@@ -4153,6 +4517,10 @@ class Runner:
     def is_on_path(self) -> bool:
         return bool(on_path(self.program))
 
+    def command(self) -> list[str]:
+        """Return the command that starts the agent; empty if it is not installed."""
+        return find_program(self.program)
+
     def arguments(self, run: RunOptions) -> list[str]:
         """Return the arguments of a headless run, which takes its prompt on stdin."""
         raise NotImplementedError
@@ -4226,17 +4594,22 @@ class Install:
         self.has_hooks = has_hooks
 
     def server(self, agent: str) -> list[str]:
-        return [*self.start, "mcp", *option_if_given("--harness", agent), *self.flags]
+        return self.command(["mcp", *option_if_given("--harness", agent), *self.flags])
 
-    def hook_command(self, agent: str, event: str) -> list[str]:
-        command = [*self.start, "hook", event, "--harness", agent, *self.flags]
+    def command(self, arguments: Sequence[str]) -> list[str]:
+        """Return the command that runs acm. One with a ~ gets a shell, which expands that."""
+        if self.start[-1].startswith("~/"):
+            return ["sh", "-c", f'exec {shell_line(self.start)} "$@"', "acm", *arguments]
+        return [*self.start, *arguments]
+
+    def hook_arguments(self, agent: str, event: str) -> list[str]:
+        arguments = ["hook", event, "--harness", agent, *self.flags]
         if self.project:
-            command.append("--project")
-        return command
+            arguments.append("--project")
+        return arguments
 
-    def hook(self, agent: str, event: str) -> str:
-        """Return a hook's shell line. Whatever goes wrong, even a missing Python, it exits 0."""
-        return f"{shell_line(self.hook_command(agent, event))} || exit 0"
+    def hook_line(self, agent: str, event: str) -> str:
+        return shell_line([*self.start, *self.hook_arguments(agent, event)])
 
     def path(self, users_own: str, *in_project: str) -> str:
         """Return the one of two settings files that this scope means."""
@@ -4265,7 +4638,7 @@ class HookCall:
 
     def __init__(self, chat: str, folder: str, paths: list[str]) -> None:
         self.chat = chat
-        self.folder = folder
+        self.folder = plain_path(folder)
         self.paths = paths  # what a tool would change, or has changed
         self.source = ""  # why a chat starts: "compact" after compaction, or "resume"
         self.prompt = ""
@@ -4276,6 +4649,19 @@ class HookCall:
         self.may_be_compacted = True  # False if a glance at its transcript rules that out
 
 
+HOOK_ENDING = "; exit 0"
+HOOK_PURPOSES = {
+    "start": "shared notes",
+    "prompt": "news from other chats",
+    "edit": "files that others hold",
+    "tool": "news from other chats",
+    "failed": "news from other chats",
+    "stop": "archiving this chat",
+    "compact": "archiving this chat",
+    "end": "archiving this chat",
+}
+
+
 class Integration:
     """One agent's settings and hooks, as data. The defaults suit hooks in Claude Code's form."""
 
@@ -4283,6 +4669,8 @@ class Integration:
     # failed (after one that did), stop (of a turn), compact and end (of a chat).
     hooks: ClassVar[dict[str, str]] = {}
     may_not_compact = False  # whether it says that it might, and nothing once it has
+    shell = "sh"  # that runs a hook's line; empty for the user's own. On Windows it is PowerShell.
+    prefers_git_bash = False  # on Windows
     hook_timeout = 10
     end_timeout = 0  # where it allows less at a chat's end
     advice = ""  # what setup has to leave to the user
@@ -4309,10 +4697,14 @@ class Integration:
         """Return the settings that make the agent run acm's hooks."""
         settings = []
         for theirs, ours in self.hooks.items():
-            entry = self.hook_entry(install.hook(self.agent.name, ours), ours)
+            entry = self.hook_entry(self.hook_line(install, ours), ours)
             path = self.hook_file(install)
             settings.append(Setting(path, "items", ("hooks", theirs), [entry]))
         return settings
+
+    def hook_line(self, install: Install, event: str) -> str:
+        """Return a hook's line, which suits any shell. Whatever is missing or fails, it exits 0."""
+        return install.hook_line(self.agent.name, event) + HOOK_ENDING
 
     def hook_entry(self, line: str, event: str) -> Json:
         """Return what its settings hold for one hook, given that hook's shell line."""
@@ -4320,10 +4712,34 @@ class Integration:
             timeout = self.end_timeout
         else:
             timeout = self.hook_timeout
-        hooks = [{"type": "command", "command": line, "timeout": timeout}]
-        if event == "edit":
-            return {"matcher": self.agent.tools.edit, "hooks": hooks}
-        return {"hooks": hooks}
+        hook = {"type": "command", "command": line, "timeout": timeout, **self.hook_label(event)}
+        return self.matcher(event) | {"hooks": [hook]}
+
+    def hook_label(self, event: str) -> Json:
+        """Return the part of a hook by which the agent shows it to the user."""
+        return {"statusMessage": f"acm: {HOOK_PURPOSES[event]}"}
+
+    def matcher(self, event: str) -> Json:
+        """Return what keeps the hook before a tool to edits, so a broken one stops nothing else."""
+        return {"matcher": self.agent.tools.edit} if event == "edit" else {}
+
+    def registered_lines(self, install: Install) -> list[tuple[str, str]]:
+        """Return each of acm's hook lines in its settings, after acm's name for the event."""
+        text = read_text(self.hook_file(install))
+        literals = re.findall(r'(?:command|bash)"?\s*[:=]\s*"((?:[^"\\\n]|\\.)*)"', text)
+        return [
+            (event, line)
+            for line, event in product(
+                unique(map(json_text, literals)), unique(self.hooks.values())
+            )
+            if f" hook {event} --harness {self.agent.name}" in line
+        ]
+
+    def hook_commands(self, install: Install) -> list[tuple[str, list[str]]]:
+        """Return how the agent would run each of those, after its event."""
+        shell = self.shell or os.environ.get("SHELL") or "sh"
+        lines = self.registered_lines(install)
+        return [(event, in_shell(line, shell, self.prefers_git_bash)) for event, line in lines]
 
     def advice_on_hooks(self, install: Install) -> list[str]:
         return non_empty(self.hook_advice)
@@ -4374,6 +4790,10 @@ class Integration:
     def hook_lines(self, given: HookCall, reply: Json, notice: str) -> list[Json]:
         """Return what a hook prints, given its reply for the model and any line for the user."""
         return [reply | drop_empty(systemMessage=notice)]
+
+    def silence(self, event: str) -> list[Json]:
+        """Return what a hook prints when it has nothing to say."""
+        return []
 
     def hook_context(self, event: str, text: str) -> Json:
         """Return the reply with which a hook puts a text before the model."""
@@ -4430,7 +4850,7 @@ function ask(event, session_id, cwd, details) {
     def constants(self, install: Install) -> Json:
         """Return the values that the module begins with, by their names."""
         return {
-            "COMMAND": install.hook_command(self.agent.name, "EVENT"),
+            "COMMAND": install.command(install.hook_arguments(self.agent.name, "EVENT")),
             "EDIT_TOOLS": self.agent.tools.edit.split("|"),
         }
 
@@ -4448,6 +4868,14 @@ function ask(event, session_id, cwd, details) {
         if '"hook", "EVENT"' in read_text(self.hook_file(install)):
             return set()
         return set(self.hooks.values())
+
+    def hook_commands(self, install: Install) -> list[tuple[str, list[str]]]:
+        """Return the module's one command, for one event."""
+        text = read_text(self.hook_file(install))
+        constant = text.partition("const COMMAND = ")[2].partition("\n")[0]
+        words = map(get_str, get_list(parse_value(constant)))
+        command = ["start" if word == "EVENT" else word for word in words]
+        return [("start", command)] if command else []
 
 
 # ---- Codex ---------------------------------------------------------------------------------------
@@ -4878,9 +5306,21 @@ class CodexReader(Reader):
                 sent += [own for own in its_own if own not in sent]
             with collect_read_errors(problems, self.agent.name, path):
                 chat = Chat.in_file(self.agent.name, chat_id, folder, path, sent, form=head.form)
-                former = head.folder if head.folder != folder else ""
-                title = titles.get(chat_id, "")
-                yield chat._replace(title=title, former=former, headless=head.headless)
+                yield chat._replace(
+                    touched=max(map(self.last_written, [path, *sent])),
+                    title=titles.get(chat_id, ""),
+                    former=head.folder if head.folder != folder else "",
+                    headless=head.headless,
+                )
+
+    def last_written(self, path: str) -> float:
+        """Return when a file last grew. On Windows its own time stands still while it is open."""
+        return max(super().last_written(path), cached_until_changed(self.last_rows_time, path))
+
+    @staticmethod
+    def last_rows_time(path: str) -> float:
+        at = 0.0 if path.endswith(".zst") else epoch_seconds(last_value(path, "timestamp"))
+        return at if at <= time.time() else 0
 
     def rollouts_in(self, scope: ChatScope, problems: list[str]) -> Iterator[tuple[str, str]]:
         """Yield a scope's files, each with the folder where it was last used.
@@ -4914,7 +5354,7 @@ class CodexReader(Reader):
             if re.fullmatch(r"state_\d+\.sqlite", entry.name):
                 with suppress(sqlite3.Error), closing(connect_read_only(entry.path)) as index:
                     for chat_id, folder in index.execute("SELECT id, cwd FROM threads"):
-                        found[chat_id] = get_str(folder).removeprefix("\\\\?\\")
+                        found[chat_id] = plain_path(get_str(folder))
         return found
 
     def titles(self) -> dict[str, str]:
@@ -4952,7 +5392,7 @@ class CodexReader(Reader):
             sender = get_str(source, "subagent", "thread_spawn", "parent_thread_id")
             return Rollout(
                 id=meta["id"],
-                folder=meta["cwd"],
+                folder=plain_path(meta["cwd"]),
                 form=get_str(meta, "history_mode") or "legacy",
                 started=started,
                 base=get_str(meta, "history_base", "thread_id"),
@@ -5129,6 +5569,7 @@ class CodexIntegration(Integration):
         "PreCompact": "compact",
         "SessionEnd": "end",
     }
+    shell = ""
     end_timeout = 3
     hook_advice = (
         'Codex runs a hook only once you trust it: accept "Hooks need review" when it starts,'
@@ -5190,10 +5631,9 @@ class CodexIntegration(Integration):
         """Yield each group of hooks that has one of acm's, after its event."""
         path = self.hook_file(install)
         if path.endswith(".toml"):  # where they are taken to be as setup wrote them
-            lines = re.findall(r'command = "((?:[^"\\\n]|\\.)*)"', read_text(path))
-            for line, (theirs, ours) in product(map(json_text, lines), self.hooks.items()):
-                if f" hook {ours} --harness {self.agent.name}" in line:
-                    yield theirs, self.hook_entry(line, ours)
+            theirs = {ours: name for name, ours in self.hooks.items()}
+            for ours, line in self.registered_lines(install):
+                yield theirs[ours], self.hook_entry(line, ours)
             return
         for event, groups in get_dict(read_object(path), "hooks").items():
             for group in get_list(groups):
@@ -5317,7 +5757,7 @@ class ClaudeParser:
 
     TOOLS = Tools(
         edit="Edit|Write|MultiEdit|NotebookEdit",
-        shell="Bash",
+        shell="Bash|PowerShell",
         todos="TodoWrite",
         outside=f"mcp__|{WEB_TOOL}",
     )
@@ -5337,7 +5777,7 @@ class ClaudeParser:
     )
     ENVELOPE = r"(?s)<((?:teammate|agent|cross-session)-message|channel)\b([^>]*)>(.*?)</\1>"
     AFTER_SUMMARY = r"\n(?:If you need specific details|(?:Please c|C)ontinue the conversation)"
-    NO_OUTPUT = "(Bash completed with no output)"
+    NO_OUTPUT = r"^\((?:Bash|PowerShell) completed with no output\)"
     PASTE_TAG = r"</?pasted_content\b[^>\n]*>\n?"
     USER_REFUSAL = r"The user doesn't want to (?:proceed|take this action)"
     NOT_RUN = r"Permission (?:to use|for this)|<tool_use_error>|PreToolUse:|\[Request interrupted"
@@ -5392,7 +5832,7 @@ class ClaudeParser:
 
     def needs_result(self, call: ToolUse) -> bool:
         """Return whether any of a call's output would be kept."""
-        if call.tool == "Bash":
+        if self.TOOLS.is_shell(call.tool):
             return not only_looks(get_str(call.arguments, "command"))
         only_reads = call.tool in ("Read", "Grep", "Glob")
         return not only_reads and not self.TOOLS.is_action(call.tool)
@@ -5562,7 +6002,7 @@ class ClaudeParser:
             self.typed = between_tags(text, "bash-input")
         elif text.startswith("<bash-stdout>"):
             output = f"{between_tags(text, 'bash-stdout')}\n{between_tags(text, 'bash-stderr')}"
-            output = output.removeprefix(self.NO_OUTPUT)
+            output = re.sub(self.NO_OUTPUT, "", output)
             self.events.append(Event.command(self.typed, at, None, output))
 
     def task_notice(self, text: str, at: float) -> Iterator[Happening]:
@@ -5630,7 +6070,7 @@ class ClaudeParser:
             yield Event.dialog(get_str(record, "userFeedback") or self.refusal_words(output), at)
         elif record.get("toolDenialKind") or (failed and re.match(self.NOT_RUN, output)):
             yield from self.unfinished(call, self.reason(output), at)
-        elif call.tool == "Bash":
+        elif self.TOOLS.is_shell(call.tool):
             yield self.shell_outcome(call, output, failed, record, at)
         elif failed:
             yield from self.unfinished(call, self.reason(output), at)
@@ -5670,7 +6110,7 @@ class ClaudeParser:
         else:
             folder = get_str(record, "cwd") or call.folder
         code = int(failed)
-        output = output.removeprefix(self.NO_OUTPUT)
+        output = re.sub(self.NO_OUTPUT, "", output)
         if failed and (said := re.match(r"(?:Error: )?Exit code (\d{1,9})", output)):
             code = int(said[1])
             output = output[said.end() :]
@@ -5748,10 +6188,10 @@ class ClaudeReader(Reader):
     first_rows: ClassVar[dict[str, tuple[str, bool]]] = {}  # by file, as they never change
 
     def chats(self, scope: ChatScope, problems: list[str]) -> Iterator[Chat]:
-        within = tuple(fold_case(self.slug(tree)) for tree in scope.trees) or ("",)
-        above = [fold_case(self.slug(folder)) for folder in scope.above]
+        within = tuple(comparable(self.slug(tree)) for tree in scope.trees) or ("",)
+        above = [comparable(self.slug(folder)) for folder in scope.above]
         for project in folder_entries(self.agent.path("projects")):
-            if fold_case(project.name).startswith(within) or fold_case(project.name) in above:
+            if comparable(project.name).startswith(within) or comparable(project.name) in above:
                 yield from self.chats_in(project.path, scope, problems)
 
     def chats_in(self, project: str, scope: ChatScope, problems: list[str]) -> Iterator[Chat]:
@@ -5800,15 +6240,15 @@ class ClaudeReader(Reader):
         After /cd, Claude moves the file. After renaming a folder, people move its chats by hand.
         """
         name = os.path.basename(os.path.dirname(path))
-        filed_under = fold_case(name[: self.SLUG_CHARS])
-        if not first or fold_case(self.slug(first)) == filed_under:
+        filed_under = comparable(name[: self.SLUG_CHARS])
+        if not first or comparable(self.slug(first)) == filed_under:
             return first
         last = last_value(path, "cwd")
         candidates = [last_value(path, "relocatedCwd"), last, *parents(last)]
         if is_local_path(first) and not os.path.exists(first):
             candidates += scope.trees
         for folder in candidates:
-            if fold_case(self.slug(folder)) == filed_under:
+            if comparable(self.slug(folder)) == filed_under:
                 return folder
         return first
 
@@ -5832,7 +6272,7 @@ class ClaudeReader(Reader):
             yield from Memory.all_in(typed_path(chosen), self.agent.name, scope.roots[0])
             return
         projects = self.agent.path("projects")
-        for root in scope.roots:
+        for root in unique([*scope.roots, *map(composed, scope.roots)]):
             names = [self.slug(root)]
             if len(names[0]) == self.SLUG_CHARS:  # then a hash follows
                 entries = folder_entries(projects)
@@ -5972,6 +6412,7 @@ class ClaudeIntegration(Integration):
         "PostToolUseFailure": "failed",
         "StopFailure": "stop",
     }
+    prefers_git_bash = True
 
     def server_setting(self, install: Install) -> Setting:
         if install.project:
@@ -6005,7 +6446,7 @@ class ClaudeIntegration(Integration):
         return install.path(self.agent.path("settings.json"), ".claude", "settings.json")
 
     def status_setting(self, install: Install) -> Setting | None:
-        line = {"type": "command", "command": install.hook(self.agent.name, "status")}
+        line = {"type": "command", "command": self.hook_line(install, "status")}
         return Setting(self.agent.path("settings.json"), "key", ("statusLine",), line)
 
     def hook_call(self, payload: Json) -> HookCall | None:
@@ -6375,7 +6816,7 @@ class OpenCodeRunner(Runner):
         return {variable: to_json(config)}
 
     def major_version(self) -> int:
-        printed = run_program([*find_program(self.program), "--version"], timeout=MINUTE).stdout
+        printed = run_program([*self.command(), "--version"], timeout=MINUTE).stdout
         said = re.match(rb"(?:opencode )?v?(\d+)\.", printed)
         return int(said[1]) if said else 1
 
@@ -6902,7 +7343,7 @@ class CursorReader(Reader):
     def md5(self, path: str) -> str:
         import hashlib
 
-        return hashlib.md5(os.fsencode(path), usedforsecurity=False).hexdigest()
+        return hashlib.md5(encoded(path), usedforsecurity=False).hexdigest()
 
     def editor_chats(self, path: str) -> Iterator[Chat]:
         with closing(connect_read_only(path)) as db:
@@ -6984,6 +7425,24 @@ class CursorRunner(Runner):
     can_read_only = False
     takes_server = False
 
+    def command(self) -> list[str]:
+        """Return its command. On Windows, that is what its own batch file would end up starting."""
+        path = on_path(self.program)
+        if is_batch_file(path):
+            own = os.path.dirname(path)
+            versions = [entry.path for entry in folder_entries(os.path.join(own, "versions"))]
+            for folder in [own, *sorted(versions, key=self.build_time, reverse=True)]:
+                command = [os.path.join(folder, name) for name in ("node.exe", "index.js")]
+                if all(map(os.path.isfile, command)):
+                    return command
+        return super().command()
+
+    @staticmethod
+    def build_time(folder: str) -> list[int]:
+        """Return the numbers in a name such as 2026.9.15-d2fe57e or 2026.06.16-20-30-07-a07d3ac."""
+        without_commit, _, _ = os.path.basename(folder).rpartition("-")
+        return [int(number) for number in re.findall(r"\d+", without_commit)]
+
     def arguments(self, run: RunOptions) -> list[str]:
         arguments = ["-p", "--output-format", "stream-json", "--auto-review"]
         arguments += ["--trust", "--approve-mcps", "--workspace", run.folder]
@@ -7062,8 +7521,19 @@ class CursorIntegration(Integration):
         version = Setting(self.hook_file(install), "default", ("version",), 1)
         return [version, *super().hook_settings(install)]
 
+    def hook_line(self, install: Install, event: str) -> str:
+        """Return a line that can have its input put after it, as Cursor's terminal program does.
+
+        Cursor carries on after exit 1. After 2, or after 0 with no answer, it refuses the edit.
+        """
+        line = install.hook_line(self.agent.name, event)
+        return line if install.project else failing_with_one(line)  # acm itself never exits 2
+
     def hook_entry(self, line: str, event: str) -> Json:
-        return {"command": line}
+        return {"command": line} | self.matcher(event)
+
+    def silence(self, event: str) -> list[Json]:
+        return [{"permission": "allow"}] if event == "edit" else []
 
     def hook_call(self, payload: Json) -> HookCall | None:
         roots = get_list(payload, "workspace_roots")
@@ -7117,7 +7587,7 @@ class Cursor(Agent):
         given = os.environ.get("WORKSPACE_FOLDER_PATHS", "")  # one path, a JSON list, or a,b
         in_json = map(get_str, get_list(parse_value(given)))
         candidates = [given, *in_json, *given.split(",")]
-        return first_of(filter(os.path.isdir, candidates)) or ""
+        return first_of(filter(os.path.isdir, map(plain_path, candidates))) or ""
 
 
 # ---- Gemini CLI ----------------------------------------------------------------------------------
@@ -7271,9 +7741,15 @@ class GeminiReader(Reader):
 
     def projects(self, scope: ChatScope) -> Iterator[tuple[str, str]]:
         """Yield Gemini CLI's own folder for each of a scope's, and then that one."""
-        slugs = get_dict(read_object(self.agent.path("projects.json")), "projects")  # by folder
+        root = self.agent.root()
+        under_macos_sandbox = os.path.join(os.path.dirname(root), ".cache", ".gemini")
+        yield from self.projects_in(root, scope)
+        yield from self.projects_in(under_macos_sandbox, scope)
+
+    def projects_in(self, root: str, scope: ChatScope) -> Iterator[tuple[str, str]]:
+        slugs = get_dict(read_object(os.path.join(root, "projects.json")), "projects")  # by folder
         folders = {get_str(slug): folder for folder, slug in slugs.items()}
-        for project in folder_entries(self.agent.path("tmp")):
+        for project in folder_entries(os.path.join(root, "tmp")):
             marked = read_text(os.path.join(project.path, ".project_root")).strip()
             # Older releases name it by its path's hash.
             known = [*scope.trees, *slugs]
@@ -7389,6 +7865,7 @@ class GeminiIntegration(Integration):
         "SessionEnd": "end",
     }
     may_not_compact = True
+    shell = "bash"
     hook_timeout = 10_000  # it counts milliseconds
     advice = "Gemini CLI starts servers and hooks only in folders that you have trusted."
 
@@ -7408,6 +7885,9 @@ class GeminiIntegration(Integration):
 
     def hook_file(self, install: Install) -> str:
         return install.path(self.agent.path("settings.json"), ".gemini", "settings.json")
+
+    def hook_label(self, event: str) -> Json:
+        return {"name": f"acm-{event}", "description": HOOK_PURPOSES[event]}
 
     def hook_call(self, payload: Json) -> HookCall | None:
         given = super().hook_call(payload)
@@ -7463,7 +7943,7 @@ class CopilotParser:
 
     TOOLS = Tools(
         edit="create|edit|apply_patch",
-        shell="bash",
+        shell="bash|powershell",
         outside=f".*-|{WEB_TOOL}",  # an MCP tool is SERVER-TOOL
     )
     PAYMENT_REQUIRED = 402
@@ -7509,7 +7989,7 @@ class CopilotParser:
     def unanswered(self, outcome: str, at: float) -> Iterator[Happening]:
         """Yield the commands that have no result."""
         for tool, arguments in self.state.calls.values():
-            if tool == "bash":
+            if self.TOOLS.is_shell(tool):
                 yield Event.attempt(arguments, outcome, at)
         self.state.calls.clear()
 
@@ -7523,7 +8003,7 @@ class CopilotParser:
             if self.TOOLS.is_action(tool):
                 yield Event.attempt(arguments, REFUSED, at)
             yield Event.dialog(error.partition("User feedback: ")[2], at)
-        elif "shellExecution" in data or (tool == "bash" and data.get("success")):
+        elif "shellExecution" in data or (self.TOOLS.is_shell(tool) and data.get("success")):
             code = get_int(data, "shellExecution", "exitCode")
             output = re.sub(r"<shellId: \S+ completed with exit code \d+>$", "", output)
             yield Event.command(get_str(arguments, "command"), at, code, output)
@@ -7667,6 +8147,7 @@ class CopilotIntegration(Integration):
         "sessionEnd": "end",
     }
     may_not_compact = True
+    shell = "bash"
     advice = "Copilot CLI has no setting that approves tools: it asks once in each project."
 
     def server_setting(self, install: Install) -> Setting:
@@ -7694,11 +8175,11 @@ class CopilotIntegration(Integration):
         return os.path.join(folder, "hooks", "acm.json")
 
     def hook_settings(self, install: Install) -> list[Setting]:
-        shell = "powershell" if sys.platform == "win32" else "bash"
         hooks = {}
         for theirs, ours in self.hooks.items():
-            line = install.hook(self.agent.name, ours)
-            hooks[theirs] = [{"type": "command", shell: line}]
+            line = self.hook_line(install, ours)
+            hook = {"type": "command", "bash": line, "powershell": line}
+            hooks[theirs] = [hook | self.matcher(ours)]
         content = json.dumps({"version": 1, "hooks": hooks}, indent=2) + "\n"
         return [Setting(self.hook_file(install), "file", (), content)]
 
@@ -8554,7 +9035,7 @@ class Projects:
         """Return the project that this very repository was last seen in, or ""."""
         if project := self.owner("inode", clone.birthmark):
             return project
-        project = self.owner("path", clone.root)
+        project = self.owner("path", clone.root) or self.owner("path", composed(clone.root))
         if project and self.is_same_as_before(clone, project):
             return project
         return ""
@@ -11714,8 +12195,9 @@ class Chats:
         if not chat.path.endswith(".jsonl") or not all(map(str.isascii, names)):
             return True
         for path in (chat.path, *chat.helpers):
-            if any(find_last(path, f"{name}{os.sep}".encode()) >= 0 for name in names):
-                return True
+            for name, slash in product(names, {"/", os.sep}):
+                if find_last(path, f"{name}{slash}".encode()) >= 0:
+                    return True
         return False
 
     # Reading
@@ -14029,11 +14511,11 @@ class Job(NamedTuple):
         runner = RUNNERS.get(self.agent)
         if not runner or not self.chat or self.report.merged:  # a merge removes the chat's folder
             return ""
-        line = shell_line([runner.program, runner.resume_flag, self.chat])
+        command = [runner.program, runner.resume_flag, self.chat]
         folder = self.folder(call.store)
         if folder != call.checkout.folder:
-            return f"{shell_line(['cd', folder])} && {line}"
-        return line
+            return shell_line(["cd", folder], command)
+        return shell_line(command)
 
 
 # ---- The table of jobs ---------------------------------------------------------------------------
@@ -14769,7 +15251,7 @@ def check_out(repository: str, commit: str, folder: str) -> None:
         env = {"GIT_INDEX_FILE": os.path.join(scratch, "index")}
         git.checked("read-tree", commit, env=env)
         writing = ("checkout-index", f"--prefix={folder}{os.sep}", "-z", "--stdin")
-        listed_names = os.fsencode(NUL.join([*names, ""]))
+        listed_names = encoded(NUL.join([*names, ""]))
         git.checked(*writing, data=listed_names, env=env, filters=True)
 
 
@@ -14949,7 +15431,7 @@ class HistoryCleaner:
         lines = [f"tree {self.clean_tree(commit)}"]
         lines += [f"parent {self.replaced.get(parent, parent)}" for parent in parents]
         lines += re.findall(r"(?m)^(?:author|committer|encoding) .*", head)
-        content = os.fsencode("\n".join([*lines, "", message, ""]))
+        content = encoded("\n".join([*lines, "", message, ""]))
         return self.git.checked("hash-object", "-w", "-t", "commit", "--stdin", data=content)
 
     def clean_tree(self, commit: str) -> str:
@@ -15031,7 +15513,7 @@ class CommitGuard:
         own_rules = read_bytes(resolve(in_use, self.job.tree))
         own_rules = own_rules.removeprefix("\ufeff".encode())  # git skips a BOM only at the start
         rules = [f"{pattern}\n!{pattern}/" for pattern in patterns]
-        rules.append(os.fsdecode(own_rules))  # last, so that they decide on a folder
+        rules.append(decoded(own_rules))  # last, so that they decide on a folder
         self.write_rules(copy, rules)
         self.set("core.excludesFile", copy)
 
@@ -15042,13 +15524,13 @@ class CommitGuard:
         if self.git.ask("config", "--bool", "core.sparseCheckout") == "true":
             included = read_bytes(path) or included
         rules = [f"!{pattern}\n{pattern}/" for pattern in patterns]
-        self.write_rules(path, [os.fsdecode(included), *rules])
+        self.write_rules(path, [decoded(included), *rules])
         self.set("core.sparseCheckout", "true")
         self.set("core.sparseCheckoutCone", "false")  # which knows only folders
 
     def write_rules(self, path: str, lines: Sequence[str]) -> None:
         os.makedirs(os.path.dirname(path), exist_ok=True)
-        write_atomic(path, os.fsencode("\n".join([*lines, ""])))
+        write_atomic(path, encoded("\n".join([*lines, ""])))
 
     def set(self, key: str, value: str) -> None:
         settings = os.path.join(self.own_folder, "config.worktree")
@@ -15221,7 +15703,7 @@ class PrivateFiles:
             escaped = re.sub(r'["\\\r\n]', lambda match: f"\\{ord(match[0]):03o}", path)
             listed += f'"{escaped}"\n'
         hashing = ("hash-object", "--no-filters", "--stdin-paths")
-        return dict(zip(files, self.git.checked(*hashing, data=os.fsencode(listed)).split()))
+        return dict(zip(files, self.git.checked(*hashing, data=encoded(listed)).split()))
 
     def telling_lines(self, path: str) -> list[bytes]:
         """Return a plain file's first lines, but for those that any file has, such as "{}"."""
@@ -15369,7 +15851,7 @@ class Worktree:
             if len(diff) < enough:
                 versions = (self.untracked.original(name), self.untracked.present(name))
                 printed = run_program(["git", *plainly, "--no-index", "--", *versions]).stdout
-                hunks = "".join(os.fsdecode(printed).partition("\n@@")[1:])
+                hunks = "".join(decoded(printed).partition("\n@@")[1:])
                 diff += f"\nUntracked: {name}{hunks}"
         return clip(redact(diff[:enough].strip("\n")), self.DIFF_BYTES)
 
@@ -15884,7 +16366,7 @@ class Tmux(Panes):
             self.close_old_panes()
             done = self.ask("new-window", "-t", "=acm:", *window)
         if done.returncode:
-            raise AcmError("panes", os.fsdecode(done.stderr))
+            raise AcmError("panes", decoded(done.stderr))
 
     def close_old_panes(self) -> None:
         panes = self.ask("list-panes", "-s", "-t", "=acm", "-F", "#{pane_dead} #{pane_id}")
@@ -15909,7 +16391,7 @@ class Herdr(Panes):
         done = run_program(["herdr", "--session", "acm", *arguments], timeout=self.TIMEOUT)
         if done.returncode:
             error = get_dict(parse_object(done.stderr), "error")
-            message = get_str(error, "message") or os.fsdecode(done.stderr)
+            message = get_str(error, "message") or decoded(done.stderr)
             raise AcmError(get_str(error, "code"), message)
         return get_dict(parse_object(done.stdout), "result")
 
@@ -15962,27 +16444,16 @@ class EnvironmentPipe:
 
     def start_pane(self, panes: Panes) -> None:
         """Start the job's supervisor in a pane, and send it this process's environment."""
-        if sys.platform == "win32":
-            raise AcmError("panes", "not on Windows")
         job = self.job
-        os.mkfifo(self.path, 0o600)
+        variables = json.dumps(dict(os.environ)).encode()
+        make_named_pipe(self.path)
         try:
             command = self.store.command("supervise", job.id, "--pane", panes.program)
             panes.open(f"{job.agent}-{job.id}", job.tree, command)
-            if not wait_until(self.send, seconds=15):
+            if not wait_until(lambda: send_through_pipe(self.path, variables), seconds=15):
                 raise AcmError("panes", "the pane did not start")
         finally:
             remove_file(self.path)
-
-    def send(self) -> bool:
-        """Write the environment to the pipe. Return False while nobody reads it."""
-        if sys.platform != "win32":
-            flags = os.O_WRONLY | os.O_NONBLOCK
-            with suppress(OSError), open(os.open(self.path, flags), "wb") as pipe:
-                os.set_blocking(pipe.fileno(), True)
-                pipe.write(json.dumps(dict(os.environ)).encode())
-                return True
-        return False
 
     def receive(self) -> bool:
         """Take on that environment, but for the pane's own part. Return False if none comes."""
@@ -16079,20 +16550,19 @@ class Worker:
         """Start the agent, send it the prompt, and begin to read what it prints."""
         import subprocess
 
-        program = find_program(self.runner.program)
+        program = self.runner.command()
         if not program:
             problem = f"{self.agent.title} is not installed: put `{self.runner.program}` on PATH."
             raise AcmError("not_installed", problem)
         options = self.options()
         arguments = self.runner.arguments(options)
-        self.process = subprocess.Popen(
+        self.process, self.job_object = start_apart(
             [*program, *arguments],
             cwd=options.folder,
             env=self.environment() | self.runner.variables(options),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
-            **new_session_options(),
         )
         if options.fresh in arguments:
             self.output.chat = options.fresh
@@ -16218,23 +16688,18 @@ class Worker:
 class ProcessGuard:
     """Sees to it that no process of a worker outlives its supervisor's care.
 
-    Should the supervisor be killed, a shell sees its pipe close, and runs `acm sweep`.
+    Should the supervisor be killed, `acm sweep` ends them; on Windows, the system does.
     """
 
     def __init__(self, store: Store, worker: Worker) -> None:
-        import subprocess
-
         self.worker = worker
-        self.known = {worker.process.pid: ""} | Process.identify(worker.process.pid)
-        self.shell = None
-        if os.path.exists("/bin/sh"):
-            command = ["/bin/sh", "-c", 'read _; exec "$@"', "sh", *store.command("sweep")]
-            self.shell = subprocess.Popen(command, stdin=subprocess.PIPE, **new_session_options())
+        self.known: dict[int, str] = {}
+        self.shell = run_at_our_death(store.command("sweep"))
+        self.supervisor = Process.identify(os.getpid())
 
     def processes(self) -> dict[int, str]:
         """Return the worker's processes as they are now, as `end_processes` takes them."""
-        if supervisor := Process.identify(os.getpid()):  # Windows shows none
-            self.known = Process.family_of(self.known | supervisor)
+        self.known = Process.family_of(self.known | self.supervisor, self.worker.process.pid)
         self.known.pop(os.getpid(), None)
         if self.shell:
             self.known.pop(self.shell.pid, None)
@@ -16247,7 +16712,9 @@ class ProcessGuard:
         if self.worker.has_said_all():
             with suppress(subprocess.TimeoutExpired):
                 self.worker.process.wait(timeout=2)  # let it finish its transcript
-        end_processes(self.known | Process.identify(os.getpid()))
+        end_processes(self.processes() | self.supervisor)
+        end_job_object(self.worker.job_object)
+        self.worker.process.kill()  # in case no list of processes can be had
         self.worker.process.wait()
 
 
@@ -16685,10 +17152,7 @@ class Supervision:
         """While a job is blocked, wait for the user to type an answer. Return whether one came."""
         import select
 
-        if sys.platform != "win32" and os.isatty(0):
-            import termios
-
-            termios.tcflush(0, termios.TCIFLUSH)  # what was typed before the question is no answer
+        discard_typing()  # what was typed before the question is no answer
         job = supervisor.job
         call = Call(supervisor.store, job.tree, Caller(ChatKey.of("cli", SHELL_CHAT)))
         prompt = b"Your answer: "
@@ -18370,7 +18834,7 @@ class LimitWarning:
         successor = first_of(filter(call.may_see_chats, others))
         if not successor:
             return "No other installed agent has room."
-        start = ["acm"] if on_path("acm") else ["python3", os.path.abspath(__file__)]
+        start = ["acm"] if on_path("acm") else [python_name(), own_file()]
         arguments = ["resume", call.caller.chat.id, "--in", successor]
         command = shell_line([*start, *arguments, *call.store.flags(call.store.home)])
         return f"To go on in {AGENTS[successor].title}: {command}"
@@ -18576,12 +19040,10 @@ def holds_any(path: str, needles: Sequence[str]) -> bool:
     """Return whether a file's bytes hold any of some texts."""
     import mmap
 
-    with (
-        suppress(OSError, ValueError),
-        open(path, "rb") as file,
-        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data,
-    ):
-        return any(data.find(needle.encode()) >= 0 for needle in needles)
+    with suppress(OSError, ValueError), open(path, "rb") as file:
+        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        with mapped as data:
+            return any(data.find(needle.encode()) >= 0 for needle in needles)
     return False
 
 
@@ -19199,6 +19661,7 @@ class Backups:
         except AcmError as error:
             if error.code != "corrupt":
                 raise
+            self.store.close()
             return False
         return True
 
@@ -19906,7 +20369,7 @@ class TomlSource(Source):
 
 OUR_HOOK = r"acm.* hook \w+ --harness \w+"
 OUR_ENTRY = rb"""(?x)
-    get_code\(.acm  # the loader
+    get_code\(.acm | acm[/\\]+launcher  # a launcher, or its name
     | "acm",\s*"(?:mcp|hook)" | command"?\ ?[:=]\ "acm"  # acm, started from PATH
     | \ hook\ \w+\ --harness\  | [_(]acm[_:]  # a hook; a permission, such as mcp__acm__read
 """
@@ -20073,6 +20536,7 @@ Shared memory is reached with the acm command:
 
 
 LEFT_ALONE = "left alone"  # the state of a file that setup could not change
+REGISTERED_LAUNCHER = "~/.config/acm/launcher.py"
 
 
 class SetupChoices:
@@ -20109,6 +20573,7 @@ class Setup:
         self.store = call.store
         self.choices = choices
         self.journal = SetupJournal(call.store.home)
+        self.launcher = self.launcher_setting()
         trusted = choices.acting_tools if choices.trusts_delegation else ()
         self.install = Install(
             flags=self.store_flags(),
@@ -20138,37 +20603,59 @@ class Setup:
             raise AcmError("bad_argument", problem, "Use a --home inside the home folder.")
         return store.flags(home)
 
+    def launcher_setting(self) -> Setting | None:
+        """Return the launcher that the entries start, or None if they start acm from PATH."""
+        if not self.choices.is_portable:
+            text = launcher_for(own_file(), self.program_folders())
+        elif from_home(own_file()) and has_portable_python() and not self.choices.in_project:
+            text = launcher_for(from_home(own_file()))
+        else:
+            return None
+        path = os.path.normpath(os.path.expanduser(REGISTERED_LAUNCHER))
+        return Setting(path, "file", (), text)
+
+    @staticmethod
+    def program_folders() -> list[str]:
+        """Return the folders of the programs that acm starts, in the order of PATH."""
+        programs = ["git", "node", *PANES, *(runner.program for runner in RUNNERS.values())]
+        used = {os.path.dirname(on_path(program)) for program in programs}
+        return unique(folder for folder in map(os.path.normpath, path_folders()) if folder in used)
+
     def start_command(self) -> list[str]:
         """Return the command that starts acm."""
-        script = os.path.abspath(__file__)
-        if not self.choices.is_portable:
-            return acm_command(self.lasting_python(), script)
-        if from_home(script) and not self.choices.in_project:
-            return acm_command("python3", from_home(script))
-        if not find_program("acm"):
-            self.call.problems.append(
-                "These entries start `acm` from PATH, where it is not yet:"
-                " run `make install`, or copy acm.py there as acm."
-            )
+        if self.launcher and self.choices.is_portable:
+            return [python_name(), *ISOLATED, REGISTERED_LAUNCHER]
+        if self.launcher:
+            return [self.lasting_python(), *ISOLATED, self.launcher.path]
+        if not on_path("acm"):
+            problem = "These entries start `acm` from PATH, where it is not yet"
+            self.call.problems.append(f"{problem}: {how_to_put_on_path()}.")
         return ["acm"]
+
+    def server_by_hand(self) -> list[str]:
+        """Return the command for a client that setup does not know. It needs no launcher."""
+        *python, _ = self.install.start
+        script = from_home(own_file()) if self.choices.is_portable else own_file()
+        start = [*python, script] if self.launcher else self.install.start
+        return Install(start=start, flags=self.install.flags).server("")
 
     @staticmethod
     def lasting_python() -> str:
-        """Return an interpreter's path that survives an upgrade.
+        """Return an interpreter that can run acm: if possible, by a path that survives an upgrade.
 
-        It has no version in it, and is neither in a virtual environment nor a slow shim.
+        That has no version in it, and is neither in a virtual environment nor a slow shim.
         """
-        name = "python" if sys.platform == "win32" else "python3"
         check = "import sys, sqlite3; assert sys.version_info >= (3, 9)"
         check += "; sqlite3.connect('').execute('CREATE VIRTUAL TABLE probe USING fts5 (text)')"
-        for folder in filter(os.path.isabs, os.get_exec_path()):
-            path = on_path(name, folder)
+        for folder in filter(os.path.isabs, path_folders()):
+            path = on_path(python_name(), [folder])
             is_virtual = os.path.exists(os.path.join(os.path.dirname(folder), "pyvenv.cfg"))
             if not path or is_virtual or re.search(r"\d\.\d|(?i:python)\d{2}|shims", folder):
                 continue
-            if run_program([path, "-I", "-S", "-c", check]).returncode == 0:
+            if run_program([path, *ISOLATED, "-c", check]).returncode == 0:
                 return path
-        return name
+        # The one that is running, but not its virtual environment, which `uv run` throws away.
+        return os.path.realpath(getattr(sys, "_base_executable", sys.executable))
 
     def settings_of(self, agent: Agent) -> dict[str, list[Setting]]:
         """Return, by file, what an agent's settings are to have, or to be without."""
@@ -20181,7 +20668,7 @@ class Setup:
         for setting in integration.settings(either):
             if setting.how == "items":
                 former[setting.keys] = setting.value
-        settings = []
+        settings = [self.launcher] if self.launcher else []
         for setting in integration.settings(self.install):
             settings.append(setting._replace(former=former.get(setting.keys, ())))
         for setting in integration.hook_settings(self.install):
@@ -20214,8 +20701,8 @@ class Setup:
     @staticmethod
     def is_our_status_line(line: Any) -> bool:
         """Return whether a status line is acm's alone. The user's own may pipe its input to acm."""
-        command = get_str(line, "command").removesuffix("|| exit 0")
-        unquoted = re.sub(r"'[^']*'", "", command)
+        command = get_str(line, "command").removesuffix(HOOK_ENDING).removesuffix("|| exit 0")
+        unquoted = re.sub(r"""'[^']*'|"[^"$`]*\"""", "", command)
         return Source.is_our_hook(line) and not re.search(r"[|&;<>`\n]|\$\(", unquoted)
 
     # Changing the files
@@ -20231,6 +20718,8 @@ class Setup:
             for path, settings in self.settings_of(agent).items():
                 if path not in spared and (outcome := self.apply_to(path, settings)):
                     outcomes.append({"agent": agent.name, "file": path} | outcome)
+            if self.launcher:  # all share it, and it is listed once
+                spared.add(self.launcher.path)
         return outcomes
 
     def needed_by_others(self, leaving: Sequence[Agent]) -> set[str]:
@@ -20295,10 +20784,12 @@ class Setup:
         """Return whether a file may be written. Its mode counts even for root."""
         return os.access(path, os.W_OK) and bool(os.stat(path).st_mode & 0o222)
 
-    def remove_bytecode(self) -> None:
-        """Delete what the loader has cached, if the user's own settings have been cleared."""
+    def remove_own_folders(self) -> None:
+        """Delete the cache and the launcher's folder, unless only a project has been cleared."""
         if not self.choices.is_dry_run and not self.choices.in_project:
-            remove_folder(os.path.expanduser(BYTECODE_FOLDER))
+            remove_folder(os.path.expanduser(CACHE_FOLDER))
+            with suppress(OSError):
+                os.rmdir(os.path.dirname(os.path.expanduser(REGISTERED_LAUNCHER)))
 
     # What the user is told
 
@@ -20327,7 +20818,7 @@ class Setup:
                 continue
             if agent.integration.has_status_line() or self.present_value(setting) is None:
                 return []
-            command = shell_line(self.install.hook_command(agent.name, "status"))
+            command = self.install.hook_line(agent.name, "status")
             return [
                 f"{agent.title} has a status line of yours, which stays. To add acm to it, have it"
                 " keep its input with input=$(cat), and run:",
@@ -20363,6 +20854,130 @@ class Finding:
         self.fix = fix
 
 
+DOCTOR = "acm doctor"  # the client's name, and the hook's input, to which acm says which file it is
+
+
+class Registration:
+    """Checks that one agent's settings start this acm's server and hooks, by running them."""
+
+    TIMEOUT = 30  # seconds
+
+    def __init__(self, agent: Agent, project: Install | None) -> None:
+        self.name = agent.name
+        self.integration = agent.integration
+        self.project = project
+        self.fix = f"acm setup {agent.name}"
+        self.works = False  # whether its server has been found to start
+        self.absence = self.finding("note", "installed, but acm is not registered")
+
+    def finding(self, state: str, text: str) -> Finding:
+        return Finding(state, self.name, text, "" if state == "ok" else self.fix)
+
+    def findings(self) -> Iterator[Finding]:
+        """Yield the outcome for its server, and then for its hooks."""
+        install = Install()
+        if trouble := self.unusable_file():
+            yield Finding("problem", self.name, trouble, f"mend it, then {self.fix}")
+            return
+        if command := self.registered_command(install):
+            yield self.server(command)
+        elif self.project and self.registered_command(self.project):
+            install = self.project
+            self.fix += " --scope project"
+            self.works = True
+            yield self.finding("ok", "registered in this project's settings")
+        else:
+            yield self.absence
+            return
+        # A repository's commands are not ours to run, and a start that fails is reported once.
+        may_run = self.works and not install.project
+        if self.integration.hooks:
+            yield (may_run and self.broken_hook()) or self.hooks(install)
+
+    def unusable_file(self) -> str:
+        """Return what is wrong with the first of its settings files that does not parse."""
+        settings = self.integration.settings(Install()) + self.integration.hook_settings(Install())
+        for path in unique(setting.path for setting in settings):
+            try:
+                if path.endswith((".json", ".jsonc", ".toml")):
+                    Source.of_file(path, read_text(path))
+            except (CannotEdit, OSError) as error:
+                return f"{path} cannot be used: {error}"
+        return ""
+
+    def registered_command(self, install: Install) -> list[str]:
+        """Return the command with which its settings start acm's server, if any."""
+        entry = Setup.present_value(self.integration.server_setting(install))
+        line = [get_str(entry, "command"), *get_list(entry, "args")]
+        parts = get_list(entry, "command") or line
+        return [get_str(part) for part in parts if part]
+
+    def ask(self, command: Sequence[str], *messages: Json) -> tuple[list[Json], str]:
+        """Return what a command answers, and its last complaint. It is run in no project."""
+        lines = "".join(f"{to_json(message)}\n" for message in messages)
+        done = run_program(command, lines.encode(), timeout=self.TIMEOUT, cwd=os.sep)
+        replies = [parse_object(line) for line in done.stdout.splitlines()]
+        return replies, decoded(done.stderr).strip().rpartition("\n")[2]
+
+    @staticmethod
+    def other_acm(answering: str) -> str:
+        """Return words for the file that has answered, or "" if it is this one or its like."""
+        if not answering:
+            return "an older acm, or another program"
+        is_same = file_hash(answering) == file_hash(own_file())
+        return "" if is_same else f"another acm, {answering}"
+
+    def server(self, command: Sequence[str]) -> Finding:
+        """Start a registered command, and see whether this acm answers with its tools."""
+        if "npx" in os.path.basename(command[0]):
+            return self.finding("problem", "its acm entry is still agent-cowork-memory's")
+        opening = {
+            "protocolVersion": "2025-11-25",
+            "capabilities": {},
+            "clientInfo": {"name": DOCTOR, "version": VERSION},
+        }
+        replies, complaint = self.ask(
+            command,
+            {"jsonrpc": "2.0", "id": 1, "method": "initialize", "params": opening},
+            {"jsonrpc": "2.0", "id": 2, "method": "tools/list"},
+        )
+        count = sum(len(get_list(reply, "result", "tools")) for reply in replies)
+        if not count:
+            why = complaint or "it lists no tools"
+            return self.finding("problem", f"its registered command does not start: {why}")
+        answering = "".join(get_str(reply, "result", "serverInfo", "file") for reply in replies)
+        if other := self.other_acm(answering):
+            return self.finding("problem", f"its registered command starts {other}")
+        self.works = True
+        return self.finding("ok", f"registered; its command starts and lists {count} tools")
+
+    def broken_hook(self) -> Finding | None:
+        """Run each hook as the agent would. Return the first that this acm does not answer."""
+        for event, command in self.integration.hook_commands(Install()):
+            replies, complaint = self.ask(command, {DOCTOR: True})
+            answering = "".join(get_str(reply, DOCTOR) for reply in replies)
+            if not answering:
+                why = complaint or "it prints nothing"
+                return self.finding("problem", f"its {event} hook does not answer: {why}")
+            if other := self.other_acm(answering):
+                return self.finding("problem", f"its {event} hook starts {other}")
+        return None
+
+    def hooks(self, install: Install) -> Finding:
+        """Check that its hooks are all there, as this acm writes them, and trusted."""
+        integration = self.integration
+        if not integration.has_hook(install, "start"):
+            text = "no hooks: holds are not enforced, and neither notes nor news are offered"
+            return self.finding("note", text)
+        has_inline_code = "SourceFileLoader" in read_text(integration.hook_file(install))
+        if has_inline_code or integration.missing_hooks(install):
+            return self.finding("note", "its hooks are from an earlier acm: run setup again")
+        if not integration.hooks_trusted(install):
+            text = "hooks are there, but not trusted yet"
+            return Finding("note", self.name, text, integration.hook_advice)
+        return self.finding("ok", "hooks are in place")
+
+
 class Doctor:
     """Checks Python, the stores, each agent and the programs that acm uses."""
 
@@ -20372,23 +20987,23 @@ class Doctor:
     def __init__(self, call: Call) -> None:
         self.store = call.store
         self.project = None if call.has_no_project else Install(call.tree)
-        self.is_registered = False  # with any agent, in a way that works
-        self.unregistered: list[Finding] = []
 
     def findings(self) -> list[Finding]:
         """Return the outcome of every check."""
         found = [self.python(), *self.stores()]
         can_use_store = self.store.exists() and all(one.state != "problem" for one in found)
+        registrations = []
         for agent in AGENTS.values():
             if agent.installed():
-                found += self.registration(agent)
+                registrations.append(Registration(agent, self.project))
+                found += registrations[-1].findings()
                 found += self.chats(agent, Exclusion(self.store) if can_use_store else None)
             else:
                 found.append(Finding("ok", agent.name, "not installed"))
         found += self.programs(self.store.settings.chosen("panes") if can_use_store else "")
-        if not self.is_registered:  # then acm is of no use yet
-            for finding in self.unregistered:
-                finding.state = "problem"
+        if not any(one.works for one in registrations):  # then acm is of no use yet
+            for registration in registrations:
+                registration.absence.state = "problem"
         return found
 
     def python(self) -> Finding:
@@ -20453,89 +21068,11 @@ class Doctor:
             self.store.path("chats.sqlite3"): "600",
         }
         for path, mode in modes.items():
-            if os.name == "posix" and os.path.exists(path) and os.stat(path).st_mode & 0o077:
+            if is_open_to_others(path):
                 fix = shell_line(["chmod", mode, path])
                 yield Finding("problem", "store", f"others can read {path}", fix)
 
-    # An agent
-
-    def registration(self, agent: Agent) -> Iterator[Finding]:
-        """Check that an agent's settings start acm's server and its hooks."""
-        fix = f"acm setup {agent.name}"
-        if trouble := self.unusable_file(agent):
-            yield Finding("problem", agent.name, trouble, f"mend it, then {fix}")
-            return
-        install = Install()
-        if command := self.registered_command(agent, install):
-            yield self.server(agent, command, fix)
-        elif self.project and self.registered_command(agent, self.project):
-            install = self.project  # a repository's command is not ours to run
-            fix += " --scope project"
-            self.is_registered = True
-            yield Finding("ok", agent.name, "registered in this project's settings")
-        else:
-            finding = Finding("note", agent.name, "installed, but acm is not registered", fix)
-            self.unregistered.append(finding)
-            yield finding
-            return
-        if agent.integration.hooks:
-            yield self.hooks(agent, install, fix)
-
-    def unusable_file(self, agent: Agent) -> str:
-        """Return what is wrong with the first of an agent's settings files that does not parse."""
-        settings = agent.integration.settings(Install())
-        settings += agent.integration.hook_settings(Install())
-        for path in unique(setting.path for setting in settings):
-            try:
-                if path.endswith((".json", ".jsonc", ".toml")):
-                    Source.of_file(path, read_text(path))
-            except (CannotEdit, OSError) as error:
-                return f"{path} cannot be used: {error}"
-        return ""
-
-    def registered_command(self, agent: Agent, install: Install) -> list[str]:
-        """Return the command with which an agent's settings start acm's server, if any."""
-        entry = Setup.present_value(agent.integration.server_setting(install))
-        line = [get_str(entry, "command"), *get_list(entry, "args")]
-        parts = get_list(entry, "command") or line
-        return [get_str(part) for part in parts if part]
-
-    def server(self, agent: Agent, command: Sequence[str], fix: str) -> Finding:
-        """Start a registered command, and see whether it lists any tools."""
-        if "npx" in os.path.basename(command[0]):
-            text = "its acm entry is still agent-cowork-memory's"
-            return Finding("problem", agent.name, text, fix)
-        opening = {
-            "protocolVersion": "2025-11-25",
-            "capabilities": {},
-            "clientInfo": {"name": "acm doctor", "version": VERSION},
-        }
-        requests = [
-            {"jsonrpc": "2.0", "id": 1, "method": "initialize", "params": opening},
-            {"jsonrpc": "2.0", "id": 2, "method": "tools/list"},
-        ]
-        lines = "".join(f"{to_json(request)}\n" for request in requests)
-        done = run_program(command, lines.encode(), timeout=30)
-        replies = map(parse_object, done.stdout.split(b"\n"))
-        if count := sum(len(get_list(reply, "result", "tools")) for reply in replies):
-            self.is_registered = True
-            text = f"registered; its command starts and lists {count} tools"
-            return Finding("ok", agent.name, text)
-        why = os.fsdecode(done.stderr).strip().rpartition("\n")[2] or "it lists no tools"
-        return Finding("problem", agent.name, f"its registered command does not start: {why}", fix)
-
-    def hooks(self, agent: Agent, install: Install, fix: str) -> Finding:
-        integration = agent.integration
-        if not integration.has_hook(install, "start"):
-            text = "no hooks: holds are not enforced, and neither notes nor news are offered"
-            return Finding("note", agent.name, text, fix)
-        if integration.missing_hooks(install):
-            text = "its hooks are from an earlier acm, and bring no news: run setup again"
-            return Finding("note", agent.name, text, fix)
-        if not integration.hooks_trusted(install):
-            text = "hooks are there, but not trusted yet"
-            return Finding("note", agent.name, text, integration.hook_advice)
-        return Finding("ok", agent.name, "hooks are in place")
+    # An agent's chats
 
     def chats(self, agent: Agent, exclusion: Exclusion | None) -> Iterator[Finding]:
         """Read the ends of an agent's newest chats, and name the first few that cannot be."""
@@ -20579,7 +21116,7 @@ TIME_KEYS = ("at", "updated", "resets", "until")
 
 
 def painted(text: str, colour: str) -> str:
-    if not colour or not sys.stdout.isatty() or os.environ.get("NO_COLOR"):
+    if not colour or not is_terminal(sys.stdout) or os.environ.get("NO_COLOR"):
         return text
     return f"\x1b[{colour}m{text}\x1b[0m"
 
@@ -20635,7 +21172,7 @@ class Table:
         """`columns` names the keys to show, or else all are. "a|b" shows a, or failing that b."""
         import shutil
 
-        if sys.stdout.isatty():
+        if is_terminal(sys.stdout):
             self.room = shutil.get_terminal_size().columns
         else:
             self.room = sys.maxsize
@@ -21788,7 +22325,7 @@ def resume_command(
 def command_to_start(call: Call, agent: Agent) -> list[str]:
     """Return the command that opens a new chat in an agent, but for its prompt."""
     runner = agent.runner
-    program = find_program(runner.program) if runner else []
+    program = runner.command() if runner else []
     call.deny_workers("start another agent")
     call.require_chat_access(agent.name)
     if not runner or not program:
@@ -21810,14 +22347,9 @@ def pick_chat(call: Call, chats: list[Json]) -> str:
 
 def become_agent(command: Sequence[str], folder: str) -> NoReturn:
     """Replace this process with an agent that a person works in."""
-    import subprocess
-
     env = without(dict(os.environ), *identity_variables()) | {"PWD": folder}
     os.chdir(folder)
-    if sys.platform == "win32":
-        sys.exit(subprocess.call(command, env=env))
-    else:
-        os.execvpe(command[0], list(command), env)
+    become(command, env)
 
 
 # ---- The activity log ----------------------------------------------------------------------------
@@ -22205,7 +22737,7 @@ class Watcher:
     @staticmethod
     def redraw(lines: Sequence[str]) -> None:
         """Print lines over the last ones on a terminal, or else after them."""
-        if sys.stdout.isatty():
+        if is_terminal(sys.stdout):
             to_top = "\x1b[H"
             clear_line = "\x1b[2K"
             clear_below = "\x1b[J"
@@ -22649,7 +23181,7 @@ def set_up(
     )
     setup = Setup(call, choices)
     if only_print:
-        servers = {"acm": server_entry(setup.install.server(""))}
+        servers = {"acm": server_entry(setup.server_by_hand())}
         guide = instructions(has_hooks=False)
         return {"config": {"mcpServers": servers}, "instructions": guide, "shell": SHELL_GUIDE}
     call.deny_workers("change the agents' settings")
@@ -22659,7 +23191,7 @@ def set_up(
     result = drop_empty(files=files, failed=any(file["state"] == LEFT_ALONE for file in files))
     if remove:
         if not agents:
-            setup.remove_bytecode()
+            setup.remove_own_folders()
         return result | {"notes": setup.notes_after_removing(has_removed=bool(files))}
     if agents:
         skipped = []
@@ -22708,7 +23240,7 @@ def watch(call: Call, job: str = "") -> Json:
     while True:
         afresh = Call(call.store, call.folder, call.caller, is_chosen=not call.has_no_project)
         result = Watcher(afresh).overview()
-        if sys.stdout.isatty():
+        if is_terminal(sys.stdout):
             lines = Watcher.screenful(result)
         else:
             lines = show_fields(result)
@@ -23131,7 +23663,8 @@ class Server(Protocol):
         else:
             revision = HANDSHAKE_REVISIONS[0]
         client = get_str(request.params, "clientInfo", "name")
-        return {"protocolVersion": revision, "serverInfo": SERVER_INFO, **self.introduction(client)}
+        about = SERVER_INFO | {"file": own_file()} if client == DOCTOR else SERVER_INFO
+        return {"protocolVersion": revision, "serverInfo": about, **self.introduction(client)}
 
     def discover(self, request: Request) -> Json:
         return {
@@ -23308,7 +23841,7 @@ class Hook:
             return non_empty(self.status_line())
         if self.event == "edit":
             reason = EditGuard(self.call).refusal(self.given.paths)
-            return [to_json(self.integration.hook_refusal(reason))] if reason else []
+            return [json_for_shell(self.integration.hook_refusal(reason))] if reason else []
         call = self.call_in_project()
         if not call:
             return []
@@ -23316,7 +23849,7 @@ class Hook:
         for problem in unique(call.problems):
             call.store.log_fault(f"hook {self.event}", AcmError("problem", problem))
         lines = self.integration.hook_lines(self.given, reply, notice and printable(notice))
-        return [to_json(line) for line in lines if line]
+        return [json_for_shell(line) for line in lines if line]
 
     def call_in_project(self) -> Call | None:
         """Return the call, or None in a folder that is no project, or is excluded."""
@@ -23441,21 +23974,26 @@ class Hook:
 
 def run_hook(options: Options, arguments: Sequence[str]) -> NoReturn:
     """Answer a hook, and exit. Whatever goes wrong here, the agent carries on."""
+    lines = []
     try:
         agent = agent_named(options.harness)
         integration = agent.integration
-        payload = parse_object(sys.stdin.buffer.read(8 * LINE_BYTES))
         event = integration.hooks.get(arguments[0], arguments[0])
+        lines = [json_for_shell(reply) for reply in integration.silence(event)]
+        payload = parse_object(sys.stdin.buffer.read(8 * LINE_BYTES))
         given = integration.hook_call(payload)
         # A project's hook gives way to the user's own, which would say the same.
         is_doubled = "--project" in arguments and integration.has_hook(Install(), event)
-        if given and payload and not is_doubled:
-            for line in Hook(options, agent, event, given).output():
-                print(line)
+        if DOCTOR in payload:
+            lines = [json_for_shell({DOCTOR: own_file()})]
+        elif given and payload and not is_doubled:
+            lines = Hook(options, agent, event, given).output() or lines
     except Exception as error:
         print(f"acm hook: {printable(redact(describe_error(error)))}", file=sys.stderr)
         with suppress(AcmError):
             options.store().log_fault(f"hook {first_of(arguments) or ''}", error)
+    for line in lines:
+        print(line)
     sys.stdout.flush()
     os._exit(0)  # the agent is waiting, and Python's own tidying up takes a tenth of the time
 
@@ -23589,14 +24127,14 @@ class ShellFrontend(Frontend):
     """A person at a terminal, or an agent that runs a command."""
 
     def __init__(self, options: Options, names_its_wait: bool) -> None:
-        if names_its_wait or sys.stdin.isatty():
+        if names_its_wait or is_terminal(sys.stdin):
             self.wait_limit = None
         else:
             self.wait_limit = Agent.wait
-        self.can_ask = sys.stdin.isatty() and sys.stderr.isatty() and not options.json
+        self.can_ask = is_terminal(sys.stdin) and is_terminal(sys.stderr) and not options.json
 
     def progress(self, message: str) -> None:
-        if sys.stderr.isatty():
+        if is_terminal(sys.stderr):
             over_the_last = "\r\x1b[K"
             line = over_the_last + cut_to(printable(message), 78)
             print(line, end="", file=sys.stderr, flush=True)
@@ -23744,13 +24282,6 @@ PLUMBING = {
 LISTED_FIRST = ("setup", "doctor", "chats", "resume")
 
 
-def is_discarded(stream: IO[str]) -> bool:
-    """Return whether what is written to a stream goes nowhere, as in a detached process."""
-    with suppress(OSError, ValueError):
-        return os.path.samestat(os.fstat(stream.fileno()), os.stat(os.devnull))
-    return False
-
-
 def report_failure(error: Exception, arguments: Sequence[str]) -> int:
     """Say what went wrong, and return the exit code."""
     message = describe_error(error)
@@ -23785,6 +24316,7 @@ def use_utf8(arguments: Sequence[str]) -> None:
 def main(arguments: Sequence[str]) -> int:
     """Run acm, and return the exit code. Neither a closed pipe nor Ctrl-C gives a traceback."""
     use_utf8(arguments)
+    widen_path()
     try:
         try:
             options, rest = Options.split(arguments)

@@ -8,12 +8,12 @@ from contextlib import closing
 
 import pytest
 
-from support import samples
+from support import inner, samples
 from support.chats import ClaudeChat
 from support.cli import ACM, Cli
 from support.herdr import Herdr
 from support.mcp import Client
-from support.repos import make_repo
+from support.repos import make_repo, write
 from support.sandbox import Sandbox
 from support.standin import StandIn
 from support.warm import WARM_CHAT, Launcher
@@ -97,7 +97,15 @@ def project(sandbox, model_project):
 
 
 @pytest.fixture(scope="session")
-def launcher(tmp_path_factory, pytestconfig):
+def script(run_sandbox, pytestconfig):
+    """Return acm.py. Under --no-proc it is a copy that, as on macOS, knows processes only by ps."""
+    if not pytestconfig.option.no_proc:
+        return ACM
+    return write(run_sandbox.root / "acm.py", inner.source_without_proc())
+
+
+@pytest.fixture(scope="session")
+def launcher(tmp_path_factory, pytestconfig, script):
     """Yield a Python that has acm loaded, or None under --cold."""
     if pytestconfig.option.cold:
         yield None
@@ -108,12 +116,12 @@ def launcher(tmp_path_factory, pytestconfig):
         actions = [{"run": "make", "output": "boom", "exit": 2}, {"edit": "a.py"}]
         turn = {"user": "Go to 京都. Never fly.", "assistant": "By train?", "actions": actions}
         ClaudeChat(folder, [turn, turn], id=WARM_CHAT)
-    with closing(Launcher(ACM, folder, place.environment())) as started:
+    with closing(Launcher(script, folder, place.environment())) as started:
         yield started
 
 
 @pytest.fixture
-def acm(project, sandbox, run_sandbox, launcher, request):
+def acm(project, sandbox, run_sandbox, launcher, script, request):
     """Return the command line, run in the project."""
     cache = run_sandbox.root / "bytecode"
     cache.mkdir(exist_ok=True)
@@ -121,7 +129,7 @@ def acm(project, sandbox, run_sandbox, launcher, request):
         # Or each test's supervisors and registered commands would compile acm.py afresh.
         (sandbox.home / ".cache").mkdir(exist_ok=True)
         (sandbox.home / ".cache/acm").symlink_to(cache)
-    return Cli(project, cache=cache, launcher=launcher)
+    return Cli(project, cache=cache, script=script, launcher=launcher)
 
 
 @pytest.fixture
@@ -155,6 +163,7 @@ def herdr(sandbox):
 
 def pytest_addoption(parser):
     parser.addoption("--cold", action="store_true", help="start Python afresh for every command")
+    parser.addoption("--no-proc", action="store_true", help="have acm do without Linux's /proc")
 
 
 def pytest_configure(config):

@@ -1,11 +1,11 @@
-"""The Windows and macOS branches, as far as Linux allows.
-
-acm is told that it runs there, and the rest is real.
-"""
+"""The Windows and macOS branches, as far as Linux allows. windows/ has the rest of Windows."""
 
 import json
+import os
 import subprocess
 import sys
+import time
+import unicodedata
 
 import pytest
 
@@ -14,58 +14,9 @@ from support import standin as do
 from support.chats import ClaudeChat, CodexChat
 from support.faults import under
 from support.mcp import Client
-from support.repos import write
-from support.sandbox import process, until
-
-NPM_SHIM = (
-    '@ECHO off\r\nIF EXIST "%dp0%\\node.exe" (\r\n  SET "_prog=%dp0%\\node.exe"\r\n)\r\n'
-    'endLocal & goto #_undefined_# 2>NUL || title %COMSPEC% & "%_prog%"'
-    '  "%dp0%\\node_modules\\tool\\{}" %*\r\n'
-)
-# Windows finds NAME.cmd for NAME, and takes creation flags, which are recorded here.
-WINDOWS = """\
-import json, os, shutil, subprocess
-which, start = shutil.which, subprocess.Popen.__init__
-shutil.which = lambda name, **options: which(name + ".cmd", **options) or which(name, **options)
-def record(self, command, **options):
-    with open(os.path.expanduser("~/started"), "a") as file:
-        flags = options.pop("creationflags", 0)
-        print(json.dumps([command, flags, options.get("start_new_session")]), file=file)
-    start(self, command, **options)
-subprocess.Popen.__init__ = record
-"""
-NO_PROC = (
-    "import os\nexists = os.path.exists\n"
-    "os.path.exists = lambda p: not str(p).startswith('/proc') and exists(p)\n"
-)
-
-
-def on(platform, acm):
-    """Show the other platform's name to acm alone.
-
-    The standard library would look for modules that are not here.
-    """
-    disguise = f"""\
-import builtins, sys
-class Disguised:
-    platform = {platform!r}
-    def __getattr__(self, name):
-        return getattr(sys, name)
-def disguising(name, scope=None, *rest, real=builtins.__import__, **options):
-    ours = (scope or {{}}).get("__file__") == {str(acm.script)!r}
-    if ours and name == "fcntl" and Disguised.platform == "win32":
-        raise ImportError(name)
-    return Disguised() if ours and name == "sys" else real(name, scope, *rest, **options)
-builtins.__import__ = disguising
-"""
-    return under(
-        acm.using(launcher=None),
-        disguise + {"win32": WINDOWS + NO_PROC, "darwin": NO_PROC, "linux": ""}[platform],
-    )
-
-
-def started(home):
-    return [json.loads(line) for line in (home / "started").read_text().splitlines()]
+from support.platforms import NO_PROC, NPM_SHIM, on
+from support.repos import make_repo, write
+from support.sandbox import process
 
 
 @pytest.mark.parametrize("platform", ["darwin", "win32"])
@@ -127,9 +78,9 @@ def test_an_editors_chats_are_found_where_the_platform_keeps_them(
     )
 
 
-@pytest.mark.parametrize(("target", "runner"), [("cli.js", "node"), ("tool.exe", None)])
+@pytest.mark.parametrize(("target", "runner"), [("cli.js", "node.exe"), ("tool.exe", None)])
 def test_a_cmd_shim_is_bypassed_for_the_program_that_it_starts(
-    acm, project, home, sandbox, standin, target, runner
+    acm, project, sandbox, standin, target, runner
 ):
     CodexChat(project, [{"user": 'Mind "this" & %PATH% | that'}])
     agent = standin("claude", do.exit(7))
@@ -137,10 +88,9 @@ def test_a_cmd_shim_is_bypassed_for_the_program_that_it_starts(
     agent.program.replace(sandbox.bin / runner if runner else program)
     write(sandbox.bin / "claude.cmd", NPM_SHIM.format(target)).chmod(0o755)
     on("win32", acm).run("resume", "--in", "claude", code=7)
-    *command, prompt = started(home)[-1][0]
-    assert command == [runner, str(program)][not runner :]
+    *script, prompt = agent.runs[0].argv
+    assert script == ([str(program)] if runner else [])
     assert 'Mind "this" & %PATH% | that' in prompt
-    assert agent.runs[0].argv[-1] == prompt
 
 
 def test_any_other_batch_file_is_refused(acm, project, sandbox):
@@ -149,16 +99,6 @@ def test_any_other_batch_file_is_refused(acm, project, sandbox):
         0o755
     )
     assert "claude.cmd" in on("win32", acm).json("resume", "--in", "claude", code=1)["message"]
-
-
-def test_windows_detaches_with_a_new_group_and_no_window(acm, project, home, state):
-    chat = ClaudeChat(project, [{"user": "Book the ferry"}])
-    payload = json.dumps({"session_id": chat.id, "cwd": str(project)})
-    assert on("win32", acm).run("hook", "stop", "--harness", "claude", stdin=payload).stderr == ""
-    ((flags, new_session),) = [options for command, *options in started(home) if "index" in command]
-    # The flags are CREATE_NEW_PROCESS_GROUP and CREATE_NO_WINDOW.
-    assert (flags, new_session) == (0x200 | 0x8000000, None)
-    until((state / "chats.sqlite3").exists)
 
 
 def evaluate(acm, code):
@@ -176,6 +116,7 @@ shell = subprocess.Popen(
 print(shell.pid, int(shell.stdout.readline()))
 (found,) = processes(shell.pid)
 assert found.parent == os.getpid()
+assert [one.pid for one in processes() if one.parent == os.getpid()] == [shell.pid]
 parent, line = next(ancestors())
 assert parent == os.getppid() and "pytest" in line
 end_processes({shell.pid: "born at another time"})
@@ -185,21 +126,87 @@ end_processes({shell.pid: found.birth})
     assert [process(int(pid)) for pid in evaluate(acm, code).split()] == [None, None]
 
 
-def test_windows_ends_each_process_tree_but_its_own_with_taskkill(acm, sandbox, home):
-    write(sandbox.bin / "taskkill", '#!/bin/sh\necho "$@" >> ~/killed\n').chmod(0o755)
-    evaluate(acm, "sys.platform = 'win32'\nend_processes({4321: '', os.getpid(): ''})")
-    assert (home / "killed").read_text() == "/T /F /PID 4321\n"
-
-
 def test_windows_quotes_a_command_for_its_own_shell(acm, project, standin):
     standin("codex")
     (project / "my docs").mkdir()
     (job,) = acm.using(cwd=project / "my docs").json("delegate", "codex", "Work")["jobs"]
-    assert (
-        on("win32", acm)
-        .json("read", job["id"])["open"]
-        .startswith(f'cd "{project}/my docs" && codex ')
+    line = on("win32", acm).json("read", job["id"])["open"]
+    assert line.startswith(f'cd /"{str(project)[1:]}/my docs"; codex ')
+
+
+def test_codexs_open_chat_is_found_though_its_files_time_stands_still(acm, project):
+    for minutes in range(25):
+        CodexChat(project, [{"user": "Earlier"}], at=time.time() - 7200 - 60 * minutes)
+    turn = {"user": "Book the ferry", "actions": [{"edit": "ferry.md"}]}
+    chat = CodexChat(project, [turn], "limit", at=time.time() - 30)
+    os.utime(chat.path, (time.time() - 30 * 86400,) * 2)
+    assert acm.json("chats")["chats"][0]["chat"] == chat.id
+    assert chat.id in json.dumps(acm.json("context")["stopped"])
+
+
+@pytest.fixture
+def accented(acm, tmp_path):
+    """Return a Cli in a folder with a decomposed name, and the composed name of that folder."""
+    stored, composed = (
+        tmp_path / unicodedata.normalize(form, "diseño-여행") for form in ("NFD", "NFC")
     )
+    make_repo(stored)
+    return on("darwin", acm.using(cwd=stored)), composed
+
+
+def test_on_macos_claudes_composed_folder_is_the_disks_decomposed_one(accented):
+    mac, composed = accented
+    chat = ClaudeChat(composed, [{"user": "Book the ferry", "actions": [{"edit": "docs/a.md"}]}])
+    write(chat.path.with_name("memory") / "ferry.md", "The ferry leaves at nine.")
+    assert [one["chat"] for one in mac.json("chats")["chats"]] == [chat.id]
+    assert mac.json("resume")["files"] == ["docs/a.md"]
+    assert "leaves at nine" in mac("context", "--harness", "codex")
+
+
+def test_on_macos_a_hold_covers_both_spellings_of_a_folder_and_a_file(accented):
+    mac, composed = accented
+    holder = Client(mac, "codex")
+    holder.call("context", hold=[unicodedata.normalize("NFD", "menú.md")])
+    for name, is_refused in (("menú.md", True), ("menu.md", False)):
+        edit = {"tool_name": "Edit", "tool_input": {"file_path": str(composed / name)}}
+        payload = json.dumps({"session_id": "other", "cwd": str(composed), **edit})
+        assert ("deny" in mac("hook", "edit", "--harness", "claude", stdin=payload)) is is_refused
+
+
+def test_on_linux_the_two_spellings_are_two_folders(acm, accented):
+    mac, composed = accented
+    ClaudeChat(make_repo(composed), [{"user": "Book the ferry"}])
+    assert "chats" not in acm.using(cwd=mac.cwd).json("chats")
+
+
+def test_geminis_chats_are_found_where_its_macos_sandbox_keeps_them(acm, project, home):
+    samples.install(project, "gemini")
+    expected = acm.json("chats")["chats"]
+    (home / ".gemini").rename(home / ".cache/.gemini")
+    assert acm.json("chats", "--profile", "afresh")["chats"] == expected
+
+
+def test_on_macos_an_agent_in_a_usual_folder_is_found_without_its_path(acm, project, home, standin):
+    CodexChat(project, [{"user": "Book the ferry"}])
+    (home / ".local/bin").mkdir(parents=True)
+    standin("claude", do.exit(7)).program.rename(home / ".local/bin/claude")
+    assert acm.json("resume", "--in", "claude", code=1)["error"] == "not_installed"
+    on("darwin", acm).run("resume", "--in", "claude", code=7)
+
+
+def test_an_older_python_is_told_in_one_line_what_acm_needs(acm):
+    """`make lint` checks that 3.8 can parse the file."""
+    older = (
+        "import sys\nclass Version(tuple):\n    minor = 8\nsys.version_info = Version((3, 8, 10))"
+    )
+    (line,) = under(acm.using(launcher=None), older).run("setup", code=1).stderr.splitlines()
+    assert "needs Python 3.9" in line and "3.8" in line
+
+
+def test_the_first_line_that_python_3_7_cannot_parse_says_so_too(acm):
+    lines = acm.script.read_text().splitlines()
+    first = next(line for line in lines if " := " in line)
+    assert "needs Python 3.9" in first
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "cp932", "ascii"])

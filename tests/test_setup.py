@@ -21,6 +21,7 @@ from support.settings import (
     hooks,
     parsed,
     pretend_installed,
+    script_of,
     start,
     traces,
 )
@@ -169,8 +170,8 @@ def test_the_registered_command_serves_the_shared_memory(acm, home, project, age
 def test_the_command_points_at_the_file_itself_wherever_it_lies(acm, home, project, tmp_path):
     script = copy_of_acm(tmp_path / 'it\'s "my" $HOME \\ 工具 🚆' / "acm.py")
     acm.using(script=script)("setup", "codex", "claude")
-    assert str(script) in command_of(entry(home, "codex"))
-    assert str(script) in command_of(entry(home, "claude"))
+    assert script_of(command_of(entry(home, "codex"))) == script
+    assert script_of(command_of(entry(home, "claude"))) == script
     assert "resume" in str(start(entry(home, "codex"), project).tools())
 
     write(script, re.sub(r'(?m)^VERSION = ".*"', 'VERSION = "987.0.1"', ACM.read_text()))

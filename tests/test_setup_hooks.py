@@ -370,10 +370,12 @@ def set_up_as_at_first(acm, home, agent):
     for (group,) in content["hooks"].values():
         for hook in group.get("hooks", [group]):
             key = "bash" if agent == "copilot" else "command"
-            python, *words = shlex.split(hook[key])
+            python, *words = shlex.split(hook[key].removeprefix("{"))
             event = words[words.index("hook") + 1]
             start = [python, "-I", "-S", "-c", FIRST_LOADER, str(ACM)]
             hook[key] = f"{shlex.join(start)} hook {event} --harness {agent} || exit 0"
+            for later in ("statusMessage", "name", "description", "powershell"):
+                hook.pop(later, None)
     write(path, json.dumps(content, indent=2) + "\n")
     return present
 

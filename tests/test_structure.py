@@ -84,6 +84,11 @@ def test_the_agents_know_nothing_of_the_store():
     assert used(sections()["Agents"]) & defined(sections()["Store"]) == set()
 
 
+def test_only_basics_asks_which_platform_this_is():
+    asking = r"sys\.platform|os\.name\b"
+    assert [name for name, source in sections().items() if re.search(asking, source)] == ["Basics"]
+
+
 def top_level_name(node):
     return (
         ast.unparse(node.targets[0]) if isinstance(node, ast.Assign) else getattr(node, "name", "")

@@ -29,10 +29,10 @@ PRIMITIVES = {
     "deletes": r"os\.(remove|removedirs|unlink|rmdir)|shutil\.rmtree",
 }
 # These use one for an end of their own, which the map gives once: git and ps are run, a database is
-# opened to be read, and a draft or a dead lease is removed.
+# opened to be read, a file is made deletable, and a draft or a dead lease is removed.
 SELF_CONTAINED = {
     "runs": {"Git.run", "Process.ps_rows"},
-    "writes": {"connect_unchecked", "exclusive_lock"},
+    "writes": {"connect_unchecked", "exclusive_lock", "remove_folder"},
     "deletes": {"write_atomic", "is_leased"},
 }
 GIT_WRITES = """
@@ -42,9 +42,9 @@ read-tree rebase reset restore revert rm switch tag update-index update-ref work
 GIT_CONNECTS = "clone fetch ls-remote pull push submodule"
 HARMLESS_MODULES = """
 __future__ argparse collections collections.abc contextlib ctypes datetime difflib fcntl fnmatch
-functools gc hashlib heapq importlib itertools json math mmap os queue re select shlex shutil signal
-sqlite3 struct subprocess sys tempfile termios textwrap threading time traceback typing unicodedata
-urllib.parse uuid zlib
+functools gc hashlib heapq importlib itertools json math mmap msvcrt os queue re select shlex shutil
+signal sqlite3 struct subprocess sys tempfile termios textwrap threading time traceback typing
+unicodedata urllib.parse uuid zlib
 """
 
 

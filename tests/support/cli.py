@@ -99,8 +99,8 @@ class Cli:
 
     def is_warm(self):
         """Return False where the way in which acm starts is part of the test."""
-        is_usual = type(self) is Cli and self.cache and self.script == ACM
-        return is_usual and self.launcher and self.launcher.suits(self.environment())
+        is_usual = type(self) is Cli and self.cache and self.launcher
+        return is_usual and self.launcher.suits(self.script, self.environment())
 
     def words(self, *args):
         """Return acm's own arguments, as strings."""

@@ -63,16 +63,16 @@ class HookedChat:
         """Run a hook's shell line. If it is the usual one and acm is warm, a fork stands in."""
         cwd = os.environ["HOME"] if self.agent == "cursor" else self.folder
         acm = self.acm.using(cwd=cwd)
-        words = shlex.split(line.removesuffix("|| exit 0"))
-        if acm.is_warm() and os.path.exists(words[0]) and str(acm.script) in words:
-            return acm.execute(words[words.index(str(acm.script)) + 1 :], data)
+        words = shlex.split(re.sub(r"^\{ | \|\| exit 1; \}$|; exit 0$", "", line))
+        if acm.is_warm() and settings.script_of(words) == acm.script:
+            return acm.execute(words[4:], data)
         options = {"cwd": cwd, "env": acm.environment(), "capture_output": True, "timeout": 60}
         return subprocess.run(["sh", "-c", line], input=data, **options)
 
     def fire(self, moment, aliases=(), stdin=None, **fields):
         """Return the replies of the hooks that match.
 
-        None may exit with a failure, which would read as a refusal.
+        None may exit with a code that the agent would read as a refusal.
         """
         event = self.event(moment)
         lines = [
@@ -85,7 +85,8 @@ class HookedChat:
         ]
         data = json.dumps(self.payload(event, fields)).encode() if stdin is None else stdin
         self.runs = [self.run(line, data) for line in lines]
-        assert [run for run in self.runs if run.returncode] == []
+        harmless = (0, 1, 127) if self.agent == "cursor" else (0,)
+        assert [run for run in self.runs if run.returncode not in harmless] == []
         return [json.loads(line) for run in self.runs for line in run.stdout.splitlines()]
 
     def told(self, moment="start", **fields):
@@ -120,6 +121,9 @@ class HookedChat:
             one["hookSpecificOutput"] if self.agent in ("codex", "claude") else one
             for one in replies
         ]
+        if self.agent == "cursor":  # it takes no answer for a refusal
+            assert all(run.stdout or run.returncode for run in self.runs)
+            replies = [one for one in replies if one != {"permission": "allow"}]
         assert all(one[verdict] == "deny" for one in replies)  # an "allow" would grant a permission
         return "".join(one[reason] for one in replies)
 

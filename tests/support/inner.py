@@ -20,6 +20,15 @@ class Refused(Exception):
     """acm would leave a settings file alone."""
 
 
+def source_without_proc():
+    """Return acm.py as it acts on macOS: it finds no /proc, and adopts no orphans."""
+    source = ACM.read_text(encoding="utf-8")
+    for linuxs, others in (('"/proc/self/stat"', '"/no/proc"'), ("    adopt_orphans()\n", "")):
+        assert linuxs in source, linuxs
+        source = source.replace(linuxs, others)
+    return source
+
+
 @functools.cache
 def acm():
     """Return acm.py as a module. No bytecode is written beside it."""

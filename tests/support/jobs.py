@@ -82,4 +82,5 @@ def nothing_left(sandbox):
         parent = process(one.parent)
         return one.parent == os.getpid() or (parent and warm.__file__ in parent.command)
 
-    until(lambda: all(map(is_own, sandbox.processes())))
+    # Twice, as one look misses a process whose parent starts it and ends in the meantime.
+    until(lambda: all(map(is_own, sandbox.processes() + sandbox.processes())))

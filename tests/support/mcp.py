@@ -61,6 +61,7 @@ class Client:
         self.agent = agent
         self.caller = CALLERS[agent]
         self.cwd = Path(cli.cwd)
+        self.spelled = str  # how the server is told of a folder
         self.timeout = cli.timeout
         fresh = f"ses_{uuid.uuid4().hex[:26]}" if agent == "opencode2" else str(uuid.uuid4())
         self.chat = chat or fresh
@@ -221,7 +222,9 @@ class Client:
         meta = {"progressToken": uuid.uuid4().hex}
         if self.agent == "codex":
             folders = (self.cwd, *self.cwd.parents)
-            repositories = [str(folder) for folder in folders if (folder / ".git").exists()]
+            repositories = [
+                self.spelled(folder) for folder in folders if (folder / ".git").exists()
+            ]
             turn = {
                 "session_id": self.chat,
                 "thread_id": self.chat,

@@ -1,8 +1,11 @@
 """The agents' settings files: where they are and what they hold, read without acm's code."""
 
+import ast
 import json
+import os
 import re
 from dataclasses import dataclass
+from pathlib import Path
 
 from .cli import Cli
 from .mcp import Client
@@ -40,6 +43,7 @@ HOOKS = {
     "copilot": (".copilot/hooks/acm.json", ".github/hooks/acm.json"),
 }
 STRING = r'("(?:[^"\\]|\\.)*")'
+LAUNCHER = ".config/acm/launcher.py"
 
 
 def parse(name, content):
@@ -81,6 +85,15 @@ def command_of(server):
     if isinstance(server["command"], list):
         return server["command"]
     return [server["command"], *server["args"]]
+
+
+def script_of(command):
+    """Return the acm.py that a command starts through a launcher, or None if it does not."""
+    python, _, _, launcher, *_ = command
+    if not (launcher.endswith(LAUNCHER) and os.path.exists(launcher) and os.path.exists(python)):
+        return None
+    named = re.search(r"(?m)^ACM = os.path.expanduser\((.*)\)$", Path(launcher).read_text())
+    return Path(ast.literal_eval(named[1]))
 
 
 def hooks(folder, agent, in_project=False):

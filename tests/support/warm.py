@@ -64,6 +64,7 @@ class Launcher:
     """
 
     def __init__(self, script, project, env):
+        self.script = script
         self.locale = [os.environ.get(name) for name in READ_AT_START]
         self.waiting = []  # forks
         self.channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
@@ -81,10 +82,10 @@ class Launcher:
         self.channel.close()
         self.process.wait()
 
-    def suits(self, env):
-        """Return whether a fork would act as a new Python with this environment does."""
+    def suits(self, script, env):
+        """Return whether a fork would act as a new Python does, on this script and environment."""
         has_same_locale = [env.get(name) for name in READ_AT_START] == self.locale
-        return has_same_locale and not configures_python(env)
+        return script == self.script and has_same_locale and not configures_python(env)
 
     def run(self, arguments, cwd, env, data, timeout, prelude):
         """Return the CompletedProcess of a command that is given `data` as its input.
@@ -283,12 +284,12 @@ def detach(line):
         os._exit(0)
 
 
-def call_warmly(channel, script, command, **options):
+def call_warmly(channel, command, **options):
     """Return what `subprocess.call` would, but start a detached acm as a fork."""
     program = command[len(IN_BACKGROUND) :]
-    if command != IN_BACKGROUND + program or script not in program:
+    if command != IN_BACKGROUND + program or program[1:3] != ["-I", "-S"]:
         return CALL_COLDLY(command, **options)
-    arguments = program[program.index(script) + 1 :]
+    arguments = program[4:]  # after its launcher
     env = options["env"] or dict(os.environ)
     with open(os.devnull, "r+b", buffering=0) as nowhere:
         streams = [nowhere] * 3
@@ -306,7 +307,7 @@ def run_warmly(command, **options):
     return subprocess.CompletedProcess(command, 0, b"", b"")
 
 
-def become(script, channel, request, *streams):
+def become(channel, request, *streams):
     """Take on the surroundings that a request names. Return its arguments, and if it may wait."""
     with open(request, "rb") as file:
         arguments, cwd, env, umask, prelude, detached_as, may_wait = json.load(file)
@@ -329,7 +330,7 @@ def become(script, channel, request, *streams):
         exec(prelude, {})
     else:
         channel = socket.socket(fileno=channel)
-        subprocess.call = functools.partial(call_warmly, channel, script)
+        subprocess.call = functools.partial(call_warmly, channel)
         subprocess.run = run_warmly
     return arguments, may_wait
 
@@ -345,10 +346,10 @@ def cache_clearers(names):
     return clearers + [value.clear for value in values if isinstance(value, dict) and not value]
 
 
-def run_commands(script, main, clearers, news, descriptors):
+def run_commands(main, clearers, news, descriptors):
     """Run a command, and any that follow while this fork may wait for them. Then exit."""
     while descriptors:
-        arguments, may_wait = become(script, *descriptors)
+        arguments, may_wait = become(*descriptors)
         status = main(arguments)
         sys.stderr.flush()
         gc.collect()  # closes its databases, which is all of Python's slow exit that shows
@@ -372,7 +373,7 @@ def launch(script, descriptor, _room):
     with socket.socket(fileno=int(descriptor)) as channel:
         forked = serve(channel)
     if forked:
-        run_commands(script, names["main"], clearers, *forked)
+        run_commands(names["main"], clearers, *forked)
 
 
 if __name__ == "__main__":
