@@ -127,8 +127,8 @@ It runs:
   - a terminal multiplexer, to show a job in a pane: `Herdr` if it is installed, `Tmux` if chosen.
   - the Pythons on PATH, to choose one for setup (`Setup.lasting_python`); and, for doctor, the
     server and the hooks that the user's own settings have for acm (`Registration.ask`).
-  - ps, where there is no /proc. It ends only the processes of its own jobs: `ProcessGuard.close`,
-    `Jobs.end_abandoned`.
+  - ps, where there is no /proc; at a job's end, also to find a mark of the job's in the processes'
+    environments. It ends only its own jobs' processes: `ProcessGuard.close`, `Jobs.end_abandoned`.
   - a shell only to detach acm or herdr from the caller, to start acm in a pane, and for those
     hooks. No text of a model's goes through one.
 
@@ -1302,17 +1302,18 @@ def draft_path(path: str) -> str:
 
 def remove_file(path: str) -> None:
     with suppress(FileNotFoundError):
+        if sys.platform == "win32":  # which deletes no read-only file, such as git's objects
+            os.chmod(path, 0o600)
         os.remove(path)
 
 
 def remove_folder(path: str) -> None:
     import shutil
 
-    def try_again(_action: object, refused: str, _error: object) -> None:
-        if sys.platform == "win32":  # which deletes no read-only file, such as git's objects
+    def try_again(action: object, refused: str, _error: object) -> None:
+        if action is os.unlink:
             with suppress(OSError):
-                os.chmod(refused, 0o600)
-                os.remove(refused)
+                remove_file(refused)
 
     shutil.rmtree(path, onerror=try_again)
 
@@ -1343,10 +1344,15 @@ def is_open_to_others(path: str) -> bool:
 OWNER_MAY_RUN = 0o100  # the one bit of a file's mode that git records
 
 
+def is_executable(path: str) -> bool:
+    """Return whether a file has that bit. Windows has none: Python makes one up from the name."""
+    return sys.platform != "win32" and bool(os.stat(path).st_mode & OWNER_MAY_RUN)
+
+
 def set_executable(path: str, wanted: bool) -> None:
     """Let those who may read a file run it, or let nobody."""
     mode = os.stat(path).st_mode & 0o7777
-    if wanted != bool(mode & OWNER_MAY_RUN):
+    if wanted != is_executable(path):
         os.chmod(path, mode | (mode & 0o444) >> 2 if wanted else mode & ~0o111)
 
 
@@ -2123,12 +2129,25 @@ class Process:
                 pid = process.parent if process else 0
             return
         # A birth and a command both hold spaces, so `Process.living` cannot ask for both.
-        rows = cls.ps_rows(r"(\d+) +(\d+) +(.*)", "-axww", "-o", "pid=,ppid=,command=")
-        table = {int(own): (int(parent), line) for own, parent, line in rows}
+        rows = cls.ps_rows(r"(\d+) +(\d+) +(\d+) +(.*)", "-axww", "-o", "pid=,ppid=,pgid=,command=")
+        lines = {int(own): line for own, _, _, line in rows}
+        # Nothing adopts an orphan here, so the leader of its group stands for its parent.
+        elders = {
+            int(own): int(group if parent == "1" else parent) for own, parent, group, _ in rows
+        }
+        pid = elders.pop(os.getpid(), pid)
         while pid > 1:
-            parent, line = table.pop(pid, (0, ""))
-            yield pid, line
-            pid = parent
+            yield pid, lines.get(pid, "")
+            pid = elders.pop(pid, 0)
+
+    @classmethod
+    def orphans_with(cls, variable: str) -> dict[int, str]:
+        """Return the processes whose environment has a NAME=VALUE; none where we adopt orphans."""
+        if cls.has_proc():
+            return {}
+        rows = cls.ps_rows(rf"(\d+) .* ({variable})\b", "axeww", "-o", "pid=,command=")
+        marked = {int(pid) for pid, _ in rows}
+        return {process.pid: process.birth for process in cls.living() if process.pid in marked}
 
     @classmethod
     def family_of(cls, known: Mapping[int, str], group: int | None = None) -> dict[int, str]:
@@ -14954,7 +14973,7 @@ def file_state(path: str) -> str:
     if os.path.islink(path):
         return f"link:{os.readlink(path)}"
     if os.path.isfile(path):
-        kind = "program" if os.stat(path).st_mode & OWNER_MAY_RUN else "file"
+        kind = "program" if is_executable(path) else "file"
         return f"{kind}:{content_hash(path)}"
     if os.path.isdir(path):
         return FOLDER
@@ -15062,7 +15081,7 @@ class Changes:
             return os.readlink(full)
         if not os.path.isfile(full):
             return ""
-        return f"{file_hash(full)}:{os.stat(full).st_mode & OWNER_MAY_RUN}"
+        return f"{file_hash(full)}:{is_executable(full)}"
 
     def candidates(self) -> list[str]:
         """Return the files that may differ from the commit at the start."""
@@ -15110,7 +15129,7 @@ def may_write(commands: Sequence[str], path: str) -> bool:
             if re.match(LOOKING, step.strip()):
                 step = step.partition(">")[2]
             for word in re.findall(r"[^\s\"'<>=()]+", step):
-                name = "/" + word.rstrip("/").removeprefix("./")
+                name = "/" + word.replace(os.sep, "/").rstrip("/").removeprefix("./")
                 if name.endswith(f"/{path}") or f"{name}/" in f"/{path}/":
                     return True
     return False
@@ -15250,7 +15269,8 @@ def check_out(repository: str, commit: str, folder: str) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         env = {"GIT_INDEX_FILE": os.path.join(scratch, "index")}
         git.checked("read-tree", commit, env=env)
-        writing = ("checkout-index", f"--prefix={folder}{os.sep}", "-z", "--stdin")
+        prefix = folder.replace(os.sep, "/") + "/"  # git makes no folder at a backslash
+        writing = ("checkout-index", f"--prefix={prefix}", "-z", "--stdin")
         listed_names = encoded(NUL.join([*names, ""]))
         git.checked(*writing, data=listed_names, env=env, filters=True)
 
@@ -15964,9 +15984,20 @@ class Comparison:
 
     def ours(self, name: str) -> str:
         """Return the state of the user's file. A link in a folder's place is not followed."""
+        if name in self.respelled:
+            return ""
         if folder := file_in_the_way(self.tree, name):
             return "" if self.is_removed(folder) else "blocked"
         return file_state(os.path.join(self.tree, name))
+
+    @cached_property
+    def respelled(self) -> set[str]:
+        """The new names that, on this platform, still lead to a file that the job has removed.
+
+        README.md is one, if the job renamed readme.md so on macOS or Windows.
+        """
+        removed = set(map(comparable, self.former - self.present))
+        return {name for name in self.present - self.former if comparable(name) in removed}
 
     @cached_property
     def unseen(self) -> set[str]:
@@ -16034,8 +16065,8 @@ class Comparison:
             conflicts = run_program(["git", "merge-file", *versions], cwd=self.scratch).returncode
             if conflicts:
                 return None
-        our_bit, base_bit, their_bit = (os.stat(path).st_mode & OWNER_MAY_RUN for path in paths)
-        os.chmod(result, 0o600 | (our_bit if their_bit == base_bit else their_bit))
+        our_bit, base_bit, their_bit = map(is_executable, paths)
+        set_executable(result, our_bit if their_bit == base_bit else their_bit)
         return result
 
     @staticmethod
@@ -16510,6 +16541,7 @@ class Worker:
         self.job = job
         self.agent = AGENTS[job.agent]
         self.runner = RUNNERS[job.agent]
+        self.mark = new_id("run")  # stands in the environment of all that it starts
         self.output = RunOutput()
         self.ending = TurnEnded(state="")  # the last that it has signalled; none so far
         self.events: list[Event] = []
@@ -16544,7 +16576,7 @@ class Worker:
             if not (name in dropped or is_for_outer_job or re.fullmatch(PANE_VARIABLES, name)):
                 env[name] = value
         env["PWD"] = self.job.folder(self.store)  # OpenCode goes by it
-        return env | self.store.variables() | {"ACM_JOB": self.job.id}
+        return env | self.store.variables() | {"ACM_JOB": self.job.id, "ACM_RUN": self.mark}
 
     def start(self, prompt: str) -> None:
         """Start the agent, send it the prompt, and begin to read what it prints."""
@@ -16712,7 +16744,8 @@ class ProcessGuard:
         if self.worker.has_said_all():
             with suppress(subprocess.TimeoutExpired):
                 self.worker.process.wait(timeout=2)  # let it finish its transcript
-        end_processes(self.processes() | self.supervisor)
+        orphans = Process.orphans_with(f"ACM_RUN={self.worker.mark}")
+        end_processes(self.processes() | orphans | self.supervisor)
         end_job_object(self.worker.job_object)
         self.worker.process.kill()  # in case no list of processes can be had
         self.worker.process.wait()

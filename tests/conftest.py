@@ -97,7 +97,7 @@ def project(sandbox, model_project):
 
 
 @pytest.fixture(scope="session")
-def script(run_sandbox, pytestconfig):
+def acm_file(run_sandbox, pytestconfig):
     """Return acm.py. Under --no-proc it is a copy that, as on macOS, knows processes only by ps."""
     if not pytestconfig.option.no_proc:
         return ACM
@@ -105,7 +105,7 @@ def script(run_sandbox, pytestconfig):
 
 
 @pytest.fixture(scope="session")
-def launcher(tmp_path_factory, pytestconfig, script):
+def launcher(tmp_path_factory, pytestconfig, acm_file):
     """Yield a Python that has acm loaded, or None under --cold."""
     if pytestconfig.option.cold:
         yield None
@@ -116,12 +116,12 @@ def launcher(tmp_path_factory, pytestconfig, script):
         actions = [{"run": "make", "output": "boom", "exit": 2}, {"edit": "a.py"}]
         turn = {"user": "Go to 京都. Never fly.", "assistant": "By train?", "actions": actions}
         ClaudeChat(folder, [turn, turn], id=WARM_CHAT)
-    with closing(Launcher(script, folder, place.environment())) as started:
+    with closing(Launcher(acm_file, folder, place.environment())) as started:
         yield started
 
 
 @pytest.fixture
-def acm(project, sandbox, run_sandbox, launcher, script, request):
+def acm(project, sandbox, run_sandbox, launcher, acm_file, request):
     """Return the command line, run in the project."""
     cache = run_sandbox.root / "bytecode"
     cache.mkdir(exist_ok=True)
@@ -129,7 +129,7 @@ def acm(project, sandbox, run_sandbox, launcher, script, request):
         # Or each test's supervisors and registered commands would compile acm.py afresh.
         (sandbox.home / ".cache").mkdir(exist_ok=True)
         (sandbox.home / ".cache/acm").symlink_to(cache)
-    return Cli(project, cache=cache, script=script, launcher=launcher)
+    return Cli(project, cache=cache, script=acm_file, launcher=launcher)
 
 
 @pytest.fixture

@@ -89,6 +89,45 @@ def test_a_moved_acm_is_found_out_and_the_fix_mends_it(acm, tmp_path):
     assert "starts" in said(healthy(acm), "opencode")
 
 
+def test_another_acm_is_a_problem_and_an_exact_copy_is_none(acm, tmp_path):
+    script = write(tmp_path / "acm.py", ACM.read_bytes())
+    acm.using(script=script)("setup", "vscode")
+    assert "starts" in said(healthy(acm), "vscode")
+    write(script, ACM.read_bytes() + b"# older\n")
+    assert f"another acm, {script}" in said(problems(acm), "vscode")
+
+
+def test_a_server_that_does_not_say_which_file_it_is_is_a_problem(acm, home):
+    tools = json.dumps({"jsonrpc": "2.0", "id": 2, "result": {"tools": [{"name": "context"}]}})
+    server = {"command": "echo", "args": [tools]}
+    write(home / ".cursor/mcp.json", json.dumps({"mcpServers": {"acm": server}}))
+    assert "an older acm, or another program" in said(problems(acm), "cursor")
+
+
+@pytest.mark.parametrize("agent", HOOKS)
+def test_a_hook_line_that_its_shell_cannot_run_is_a_problem(acm, home, agent):
+    acm("setup", agent)
+    path = home / HOOKS[agent][0]
+    write(path, path.read_text().replace("launcher.py hook start", "gone.py hook start"))
+    (problem,) = problems(acm)
+    assert re.search("start hook does not answer.*gone.py", problem["text"])
+    acm(*shlex.split(problem["fix"])[1:])
+    assert "gone.py" not in path.read_text()
+
+
+def test_hooks_are_run_in_their_agents_own_shell(acm, sandbox):
+    acm("setup", "gemini")
+    (sandbox.bin / "bash").unlink()
+    assert "bash is not on PATH" in said(problems(acm), "gemini")
+
+
+def test_a_plugins_command_is_run_too(acm, home):
+    acm("setup", "pi")
+    path = home / ".pi/agent/extensions/acm.js"
+    write(path, path.read_text().replace("launcher.py", "gone.py"))
+    assert "gone.py" in said(problems(acm), "pi")
+
+
 @pytest.mark.parametrize(
     ("command", "cause"), [("true", "no tools"), ("gone", "gone"), ("npx", "agent-cowork-memory")]
 )

@@ -144,7 +144,9 @@ def test_read_only_uses_each_agents_own_means(boss, standin):
     codex, claude, opencode, gemini, copilot = (worker.runs[0] for worker in workers.values())
     assert has(codex, "-s read-only")
     assert "--approve-for-me" not in codex.argv
-    assert {"Edit", "Write", "Bash"} <= set(after(claude, "--disallowedTools").split(","))
+    assert {"Edit", "Write", "Bash", "PowerShell"} <= set(
+        after(claude, "--disallowedTools").split(",")
+    )
     rules = json.loads(opencode.env["OPENCODE_CONFIG_CONTENT"])["permission"]
     assert (rules["edit"], rules["bash"]) == ("deny", "deny")
     assert has(gemini, "--approval-mode default")

@@ -144,6 +144,13 @@ def test_codexs_open_chat_is_found_though_its_files_time_stands_still(acm, proje
     assert chat.id in json.dumps(acm.json("context")["stopped"])
 
 
+def test_claudes_powershell_commands_are_handed_on(acm, project):
+    actions = [{"run": "Invoke-Pester", "output": "1 failed", "exit": 3}]
+    chat = ClaudeChat(project, [{"user": "Fix the fares", "actions": actions}])
+    write(chat.path, chat.path.read_text().replace('"Bash"', '"PowerShell"'))
+    assert acm.json("resume")["failed"]["command"] == "Invoke-Pester"
+
+
 @pytest.fixture
 def accented(acm, tmp_path):
     """Return a Cli in a folder with a decomposed name, and the composed name of that folder."""

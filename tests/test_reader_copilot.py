@@ -151,6 +151,14 @@ def test_a_failed_command(acm, project):
     assert handoff["failed"] == {"command": "make", "exit": 2, "output": "boom"}
 
 
+def test_its_shell_tool_on_windows(acm, project):
+    ran = tool("powershell", {"command": "make"}, result={"content": "built"})
+    refused = tool("powershell", {"command": "del x"}, error={"message": "No", "code": "denied"})
+    actions = acm.json("resume", copilot_chat(project, ASKED, *ran, *refused))["actions"]
+    assert actions[0]["command"] == "make"
+    assert "del x" in str(actions[1])
+
+
 def test_an_answer_to_the_question_tool_is_the_users(acm, project):
     asked = tool("ask_user", {"question": "Which city?"}, result={"content": "User selected: Nara"})
     assert events(acm, copilot_chat(project, ASKED, *asked)) == [

@@ -32,7 +32,7 @@ PRIMITIVES = {
 # opened to be read, a file is made deletable, and a draft or a dead lease is removed.
 SELF_CONTAINED = {
     "runs": {"Git.run", "Process.ps_rows"},
-    "writes": {"connect_unchecked", "exclusive_lock", "remove_folder"},
+    "writes": {"connect_unchecked", "exclusive_lock", "remove_file"},
     "deletes": {"write_atomic", "is_leased"},
 }
 GIT_WRITES = """

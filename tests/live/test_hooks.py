@@ -1,5 +1,6 @@
 """Hooks in the real agents: notes arrive unasked, and a held file cannot be edited."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -88,6 +89,23 @@ def test_claude_gets_the_chats_rules_back_after_compaction(acm, rig):
     rig.run("claude", "/compact", resume=chat)
     sent = rig.run("claude", "@say Hello.", resume=chat).sent
     assert NOTE in sent.partition("The user said earlier in this chat:")[2][:200]
+
+
+def test_a_broken_hook_stops_only_copilots_edits(acm, rig, project, home):
+    acm("setup")
+    path = home / ".copilot/hooks/acm.json"
+    settings = json.loads(path.read_text())
+    settings["hooks"]["preToolUse"][0]["bash"] = "exit 1"
+    path.write_text(json.dumps(settings))
+    assert "# Trip" in rig.use("copilot", "@shell cat README.md").sent
+    rig.use("copilot", "@write plan.md Nara")
+    assert not (project / "plan.md").exists()
+
+
+def test_geminis_chat_is_found_when_it_acts_as_under_its_macos_sandbox(acm, rig, home):
+    run = rig.run("gemini", "Plan the trip.", "@say Planned.", env={"SANDBOX": "sandbox-exec"})
+    assert list(home.glob(".cache/.gemini/tmp/*/chats/*"))
+    assert [one["chat"] for one in acm.json("chats")["chats"]] == [run.chat]
 
 
 @every_agent

@@ -23,7 +23,7 @@ class Refused(Exception):
 def source_without_proc():
     """Return acm.py as it acts on macOS: it finds no /proc, and adopts no orphans."""
     source = ACM.read_text(encoding="utf-8")
-    for linuxs, others in (('"/proc/self/stat"', '"/no/proc"'), ("    adopt_orphans()\n", "")):
+    for linuxs, others in (('"/proc/self/stat"', '"/no/proc"'), ("  adopt_orphans()", "  pass")):
         assert linuxs in source, linuxs
         source = source.replace(linuxs, others)
     return source

@@ -16,6 +16,7 @@ from .warm import pipe
 USER = "Zoë O'Hara"
 PYTHON_FOLDER = "Program Files/Python311"
 POWERSHELL = PREFIX / "powershell/powershell/pwsh"
+GIT = os.environ.get("WINDOWS_GIT")  # a folder with git.exe and its libraries
 PACKAGES = {
     # From 3.12 on, os.getppid needs a function that Wine 8 lacks.
     "windows-python": ["--platform", "win-64", "python=3.11"],

@@ -43,7 +43,7 @@ def state(home):
 
 @pytest.fixture
 def project(home):
-    """Return a repository. Windows has no git here, so acm only reads its files."""
+    """Return a repository, which Linux's git has made."""
     return make_repo(home / "My Projects/voyage d'été")
 
 

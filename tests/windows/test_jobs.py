@@ -6,11 +6,12 @@ import shutil
 import pytest
 
 from support.platforms import NPM_SHIM
-from support.repos import write
+from support.repos import commit, git, snapshot, write
 from support.sandbox import until
 from support.store import sql
+from support.wine import GIT
 
-# It leaves an orphan running, and ends its turn once there is a file named go.
+# It leaves an orphan running, and once there is a file named go, runs that and ends its turn.
 WORKER = """\
 import json, os, subprocess, sys, time
 brief = sys.stdin.buffer.read().decode()
@@ -24,6 +25,8 @@ while not os.path.exists(os.path.expanduser("~/go")):
     time.sleep(0.1)
 with open("plan é.md", "w") as file:
     file.write("Nara")
+with open(os.path.expanduser("~/go"), encoding="utf-8") as steps:
+    exec(steps.read())
 print(json.dumps({"type": "thread.started", "thread_id": "one"}))
 print(json.dumps({"type": "turn.completed"}))
 print(json.dumps({"type": "result", "subtype": "success"}))
@@ -153,3 +156,49 @@ def test_cursors_own_batch_file_leads_to_its_newest_whole_version(acm, machine, 
     write(home / "go", "")
     assert acm.json("delegate", "cursor", "Plan")["jobs"][0]["state"] == "done"
     assert "2026.10.22" in started(home)["argv"][0]
+
+
+IN_WORKTREE = """\
+for name in ("src/latin é.txt", "both.txt", "go.bat", "new.cmd", "my keys/local.env"):
+    with open(name, "ab") as file:
+        file.write(b"more\\r\\n")
+os.chmod("gone.txt", 0o600)
+os.remove("gone.txt")
+os.rename("notes.md", "between")  # Wine ignores a change of case alone
+os.rename("between", "NOTES.md")
+subprocess.run("git add --all".split(), stdout=sys.stderr, check=True)
+subprocess.run("git commit --message Work".split(), stdout=sys.stderr, check=True)
+"""
+
+
+@pytest.mark.skipif(not GIT, reason="WINDOWS_GIT names no folder with a git.exe")
+@pytest.mark.parametrize("autocrlf", ["true", "false"])
+def test_a_worktrees_work_is_merged(acm, machine, home, project, state, autocrlf):
+    shutil.copytree(GIT, machine.programs, dirs_exist_ok=True)
+    git(project, "config", "core.autocrlf", autocrlf)
+    git(project, "config", "core.ignoreCase", "true")
+    git(project, "config", "core.fileMode", "false")
+    lines = b"1\r\n2\r\n3\r\n"
+    tracked = dict.fromkeys(("both.txt", "go.bat", "gone.txt", "notes.md"), lines)
+    commit(project, tracked | {"src/latin é.txt": b"caf\xe9\r\n"})
+    write(project / "my keys/local.env", b"A=1\r\n")
+    (project / "gone.txt").chmod(0o444)
+    write(home / "go", IN_WORKTREE)
+    (job,) = acm.json("delegate", "codex", "Plan", "--worktree", "--seconds", 55)["jobs"]
+    assert job["state"] == "done", job
+    assert "local.env" not in git(project, "ls-tree", "-r", job["branch"])
+
+    write(project / "both.txt", b"0\r\n" + lines)
+    acm("job", job["id"], "merge")
+    files = {name: data for name, data in snapshot(project).items() if not name.startswith(".git/")}
+    assert files == {
+        "README.md": b"# Trip\n",
+        "NOTES.md": lines,
+        "both.txt": b"0\r\n" + lines + b"more\r\n",
+        "go.bat": lines + b"more\r\n",
+        "new.cmd": b"more\r\n",
+        "my keys/local.env": b"A=1\r\nmore\r\n",
+        "plan é.md": b"Nara",
+        "src/latin é.txt": b"caf\xe9\r\nmore\r\n",
+    }
+    assert list((state / "worktrees").iterdir()) == []
