@@ -1182,7 +1182,7 @@ def read_bytes(path: str, limit: int = -1, start: int = 0) -> bytes:
 
 
 def read_text(path: str) -> str:
-    return read_bytes(path).decode("utf-8-sig", "replace")
+    return read_bytes(path).decode(errors="replace").removeprefix("\ufeff")
 
 
 def find_last(path: str, needle: bytes) -> int:
@@ -1750,8 +1750,7 @@ CACHE_FOLDER = "~/.cache/acm"
 LAUNCHER = f'''\
 # Starts acm, the shared memory for coding agents. acm writes and removes this launcher.
 # It runs acm.py from cached bytecode, since compiling that is ten times slower than a hook.
-import gc, os, sys, zlib
-from importlib.machinery import SourceFileLoader
+import gc, os, sys
 
 ACM = os.path.expanduser(SCRIPT)
 if not os.path.exists(ACM):
@@ -1761,10 +1760,14 @@ if not os.path.exists(ACM):
 folders = os.environ.get("PATH", os.defpath).split(os.pathsep) + FOLDERS
 os.environ["PATH"] = os.pathsep.join(dict.fromkeys(folders))
 
-class Loader(SourceFileLoader):
-    def path_stats(self, path):  # an update may have the same size and date, so go by its content
-        source = self.get_data(path)
-        return {{"mtime": zlib.crc32(source), "size": len(source)}}
+class Loader(type(__loader__)):  # Python's SourceFileLoader
+    def path_stats(self, path):  # an update may have the same size and date
+        stat = os.stat(path)
+        change = stat.st_ctime_ns
+        if os.name == "nt":  # where that is only when the file was made
+            import zlib
+            change = zlib.crc32(self.get_data(path))
+        return {{"mtime": change, "size": stat.st_size}}
 
 gc.disable()  # acm.py turns it on again
 usual, sys.pycache_prefix = sys.pycache_prefix, os.path.expanduser("{CACHE_FOLDER}/compiled")

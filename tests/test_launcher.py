@@ -43,7 +43,7 @@ def test_each_line_is_short_has_no_code_and_names_acm_and_its_event(acm, home, s
         assert command_of(entry(home, agent))[:4] == start.split()
         for found in hooks(home, agent).values():
             assert all(line.removeprefix("{ ").startswith(f"{start} hook ") for _, line in found)
-    assert len((home / LAUNCHER).read_text().splitlines()) < 25
+    assert len((home / LAUNCHER).read_text().splitlines()) < 30
 
 
 @pytest.mark.parametrize(
