@@ -1941,10 +1941,12 @@ class Git:
 
     def without_filters(self) -> dict[str, str]:
         """Return a variable that turns off the filters that a repository's own settings define."""
-        keys = []
-        for scope in ("--local", "--worktree"):
-            asking = (scope, "--includes", "--name-only", "--get-regexp", r"^filter\.")
-            keys += self.paths("config", *asking)
+        asking = ("--includes", "--name-only", "--get-regexp", r"^filter\.")
+        if not self.paths("config", *asking):  # as is usual, and so one call is enough
+            return {}
+        keys = self.paths("config", "--local", *asking) + self.paths(
+            "config", "--worktree", *asking
+        )
         drivers = unique(key.rpartition(".")[0] for key in keys)
         settings = product(drivers, ("clean", "process", "required"))
         return self.settings_variable(*((f"{driver}.{part}", "") for driver, part in settings))
@@ -19982,10 +19984,15 @@ class Source:
 
     def after(self, pattern: str, at: int, expected: str = "") -> int:
         """Return where a pattern ends that must match at a place. `expected` names it for users."""
-        found = re.compile(pattern, re.DOTALL).match(self.text, at)
+        found = self.compiled(pattern).match(self.text, at)
         if not found:
             raise self.fault(at, expected)
         return found.end()
+
+    @staticmethod
+    @lru_cache(maxsize=64)  # `re` takes longer to find a pattern in its own cache than to match it
+    def compiled(pattern: str) -> re.Pattern[str]:
+        return re.compile(pattern, re.DOTALL)
 
     def fault(self, at: int, expected: str) -> CannotEdit:
         line = self.text.count("\n", 0, at) + 1
@@ -20033,10 +20040,11 @@ class Source:
             else:
                 for number in reversed(ours):
                     self.put([*keys, position, "hooks", number], None)
+        present = get_list(self.get(keys))
         for item in wanted:
-            present = get_list(self.get(keys))
             if item not in present:
                 self.put([*keys, len(present)], item)
+                present.append(item)
 
     @staticmethod
     def is_our_hook(item: Any) -> bool:
@@ -20058,6 +20066,7 @@ class JsonSource(Source):
     """JSON as editors keep it, with comments and trailing commas."""
 
     BLANK = r"(?:[\s\ufeff]+|//[^\n]*|/\*.*?\*/)*"
+    DECODER = json.JSONDecoder()
 
     def __init__(self, text: str) -> None:
         super().__init__(text)
@@ -20079,7 +20088,7 @@ class JsonSource(Source):
     def value_at(self, at: int) -> tuple[Any, int]:
         """Return the value that starts at a place, and where it ends."""
         with suppress(ValueError):
-            return json.JSONDecoder().raw_decode(self.text, at)
+            return self.DECODER.raw_decode(self.text, at)
         end = self.end_of(at)
         members, _ = self.members(at)
         values = {member.key: self.value_at(member.value)[0] for member in members}
@@ -20090,7 +20099,7 @@ class JsonSource(Source):
     def end_of(self, at: int) -> int:
         """Return where the value ends that starts at a place."""
         with suppress(ValueError):
-            return json.JSONDecoder().raw_decode(self.text, at)[1]
+            return self.DECODER.raw_decode(self.text, at)[1]
         self.after(r"[{\[]", at, "a value")
         _, close = self.members(at)
         return close + 1
@@ -23519,7 +23528,7 @@ class Protocol:
         """Deal with one line. A tool's call is answered in a thread of its own."""
         try:
             # NaN is not JSON, and `int` refuses it.
-            parsed = json.loads(line.decode("utf-8-sig"), parse_constant=int)
+            parsed = json.loads(line.decode().removeprefix("\ufeff"), parse_constant=int)
         except (ValueError, RecursionError):
             self.send(RpcError(PARSE_ERROR, "That line is not JSON in UTF-8.").reply())
             return

@@ -121,9 +121,9 @@ def launcher(tmp_path_factory, pytestconfig, acm_file):
 
 
 @pytest.fixture
-def acm(project, sandbox, run_sandbox, launcher, acm_file, request):
+def acm(project, sandbox, tmp_path_factory, launcher, acm_file, request):
     """Return the command line, run in the project."""
-    cache = run_sandbox.root / "bytecode"
+    cache = tmp_path_factory.getbasetemp() / "bytecode"  # one for all workers
     cache.mkdir(exist_ok=True)
     if not request.node.get_closest_marker("empty_home"):
         # Or each test's supervisors and registered commands would compile acm.py afresh.

@@ -15,6 +15,17 @@ def pytest_addoption(parser):
     parser.addoption("--workers", type=int, default=1, help="how many processes run the tests")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Collect without searching for garbage, and exempt what was collected from later searches."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtestloop(session):
     """Run the tests in workers. Return None to leave them to pytest's own loop."""
@@ -23,7 +34,6 @@ def pytest_runtestloop(session):
     if count < 2 or session.testsfailed or options.collectonly or options.usepdb:
         return None
     session.config._tmp_path_factory.getbasetemp()  # one for all, or each would clear the others'
-    gc.freeze()  # or each worker would search the collected tests for garbage, again and again
     forking = multiprocessing.get_context("fork")
     taken = forking.Value("i", 0)
     workers = {}

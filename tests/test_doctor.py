@@ -162,7 +162,7 @@ def test_a_store_that_others_can_read_is_mended_by_the_fix(acm, tmp_path):
 @pytest.mark.parametrize(("name", "fix"), [("memory", "acm restore"), ("chats", "acm index --all")])
 def test_a_damaged_store_is_named_and_kept(acm, project, state, name, fix):
     ClaudeChat(project, [{"user": "Find a hotel", "assistant": "Found one."}])
-    acm("setup", "claude")
+    acm("setup", "claude", "--no-hooks")
     acm("note", "Trains leave at nine")
     acm("index")
     path = state / f"{name}.sqlite3"
@@ -175,7 +175,7 @@ def test_a_damaged_store_is_named_and_kept(acm, project, state, name, fix):
 
 
 def test_a_changed_transcript_format_is_a_problem(acm, project):
-    acm("setup", "claude")
+    acm("setup", "claude", "--no-hooks")
     chats = [
         ClaudeChat(project, [{"user": "Find a hotel", "assistant": "Found one."}]) for _ in range(3)
     ]

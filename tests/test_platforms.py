@@ -142,6 +142,9 @@ def test_codexs_open_chat_is_found_though_its_files_time_stands_still(acm, proje
     os.utime(chat.path, (time.time() - 30 * 86400,) * 2)
     assert acm.json("chats")["chats"][0]["chat"] == chat.id
     assert chat.id in json.dumps(acm.json("context")["stopped"])
+    chat.add([turn], "unfinished")
+    os.utime(chat.path, (time.time() - 30 * 86400,) * 2)
+    assert "ferry.md" in json.dumps(acm.json("context", "--profile", "afresh")["editing"])
 
 
 def test_claudes_powershell_commands_are_handed_on(acm, project):

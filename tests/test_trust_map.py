@@ -9,6 +9,7 @@ import pytest
 from support.outline import (
     GUIDE,
     SOURCE,
+    TREE,
     functions,
     imported_modules,
     names_in,
@@ -16,8 +17,8 @@ from support.outline import (
     strings_in,
 )
 
-FUNCTIONS = functions(SOURCE)
-BASICS = functions(sections()["Basics"])
+FUNCTIONS = functions(TREE)
+BASICS = functions(ast.parse(sections()["Basics"]))
 
 # What the standard library does each with. A function of Basics that uses one is as good as one.
 PRIMITIVES = {

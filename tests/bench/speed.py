@@ -9,6 +9,7 @@ the process's peak resident size.
 import json
 import re
 import resource
+import shlex
 import subprocess
 import time
 import venv
@@ -74,7 +75,7 @@ class Table:
         command = [self.python, "-c", "import json, sqlite3, argparse"]
         return timed(subprocess.run, command, check=True)
 
-    def paired(self, measure, times=31):
+    def paired(self, measure, times=61):
         """Return a typical time, with F taken again beside each try: a machine's speed drifts."""
         return self.floor * typical(lambda: measure() / self.floor_now(), times)
 
@@ -107,10 +108,11 @@ def hooks(table, acm):
     settings = json.loads(Path(throwaway_home(), ".claude/settings.json").read_text())["hooks"]
     payload = {"session_id": "editor", "cwd": str(acm.cwd), "tool_name": "Edit"}
 
-    def hook(event, path=""):
+    def hook(event, path="", in_shell=False):
         data = json.dumps(payload | {"tool_input": {"file_path": str(acm.cwd / path)}}).encode()
         line = settings[event][0]["hooks"][0]["command"]
-        return timed(subprocess.run, line, shell=True, input=data, stdout=subprocess.DEVNULL)
+        command = ["sh", "-c", line] if in_shell else shlex.split(line.removesuffix("; exit 0"))
+        return timed(subprocess.run, command, input=data, stdout=subprocess.DEVNULL)
 
     with server(acm) as holder:
         holder.call("context", hold=["held.py"])
@@ -122,6 +124,8 @@ def hooks(table, acm):
         table.row("prompt hook, no news", table.paired(lambda: hook("UserPromptSubmit")), 1.7)
         quiet = table.paired(lambda: hook("PostToolUse", "free.py"))
         table.row("hook after a tool, no news", quiet, 1.7)
+        with_shell = table.paired(lambda: hook("PostToolUse", "free.py", in_shell=True))
+        table.row("the same, with the shell that an agent starts it in", with_shell, None)
 
 
 def first_chats(acm):

@@ -17,10 +17,10 @@ def sections():
     return dict(zip(parts[1::2], parts[2::2]))
 
 
-def functions(source):
-    """Return the functions and methods in some source, by names such as `Merge.swap`."""
+def functions(tree):
+    """Return the functions and methods in some parsed source, by names such as `Merge.swap`."""
     found = {}
-    for node in ast.parse(source).body:
+    for node in tree.body:
         if isinstance(node, ast.FunctionDef):
             found[node.name] = node
         elif isinstance(node, ast.ClassDef):
@@ -32,10 +32,17 @@ def functions(source):
 @functools.cache
 def names_in(node):
     """Return the names that some code mentions, dotted ones such as `os.remove` too."""
-    kinds = (ast.Name, ast.Attribute)
-    return {ast.unparse(part) for part in ast.walk(node) if isinstance(part, kinds)}
+    return set(map(dotted, ast.walk(node))) - {""}
 
 
+def dotted(node):
+    """Return a name with its attributes, or "". Anything else before a dot counts as ""."""
+    if isinstance(node, ast.Attribute):
+        return f"{dotted(node.value)}.{node.attr}"
+    return node.id if isinstance(node, ast.Name) else ""
+
+
+@functools.cache
 def strings_in(node):
     """Return the string literals in some code, without its docstrings."""
     docstrings = {part.value for part in ast.walk(node) if isinstance(part, ast.Expr)}

@@ -1,12 +1,17 @@
 """Each agent's headless output, as in tests/samples."""
 
+import os
 import shlex
 import time
-import uuid
 
 
 def new_id(prefix):
-    return f"{prefix}_{uuid.uuid4().hex[:20]}"
+    return f"{prefix}_{os.urandom(10).hex()}"
+
+
+def new_uuid():
+    """Return text in the form of a UUID, without the module that is slow to import."""
+    return "-".join(os.urandom(size).hex() for size in (4, 2, 2, 2, 6))
 
 
 def now():
@@ -235,7 +240,7 @@ class Copilot(Stream):
     CHAT_KEY = "sessionId"
 
     def event(self, kind, **data):
-        return {"type": kind, "data": data, "id": str(uuid.uuid4()), "timestamp": now()}
+        return {"type": kind, "data": data, "id": new_uuid(), "timestamp": now()}
 
     def tool(self, name, arguments, content, **facts):
         call = new_id("call")

@@ -10,9 +10,8 @@ import os
 import re
 import sys
 import time
-import uuid
 
-from .streams import STREAMS
+from .streams import STREAMS, new_uuid
 
 # The exit code of a sample, by "AGENT NAME" or else by its name. Any other exits 0.
 EXITS = {"limit": 1, "denied-thrice": 1, "gemini limit": 173, "pi limit": 0}
@@ -30,7 +29,7 @@ def main(agent, folder):
     elif "--help" in args or "-h" in args:
         print(plan["help"])
     elif args == ["create-chat"]:
-        print(uuid.uuid4())
+        print(new_uuid())
     elif args[:1] == ["mcp"]:
         sys.exit("the stand-in has no mcp command")
     else:
@@ -110,10 +109,10 @@ class Worker:
         script = self.choose(scripts)
         if self.agent in OPENCODES:
             flags = ("-s", "--session")
-            fresh = f"ses_{uuid.uuid4().hex[:26]}"
+            fresh = f"ses_{os.urandom(13).hex()}"
         else:
             flags = ("--session-id", "--resume", "resume")
-            fresh = str(uuid.uuid4())
+            fresh = new_uuid()
         self.chat = self.record["chat"] = self.option(*flags) or script["chat"] or fresh
         self.stream = STREAMS[self.agent](self.chat, os.getcwd())
         self.save()
