@@ -106,6 +106,7 @@ at the ends of each agent's latest few, of any project, for its usage limits.
 It copies the chats of each project in which it is used, and all of them only for `acm index --all`
 and `acm search --all`. Until the user says otherwise, every agent may see every project's chats.
 A CONTEXT.md that came with a repository is put into no prompt unasked, until `acm share`.
+It looks for programs on PATH, then where setup found them, and on macOS in `MACS_PROGRAM_FOLDERS`.
 
 It runs:
   - git (`Git.run`), with hooks and fsmonitor off. The filters that a repository defines run only
@@ -129,8 +130,8 @@ It runs:
     server and the hooks that the user's own settings have for acm (`Registration.ask`).
   - ps, where there is no /proc; at a job's end, also to find a mark of the job's in the processes'
     environments. It ends only its own jobs' processes: `ProcessGuard.close`, `Jobs.end_abandoned`.
-  - a shell only to detach acm or herdr from the caller, to start acm in a pane, and for those
-    hooks. No text of a model's goes through one.
+  - a shell only to start acm in a pane, for doctor's hooks, and to detach acm or herdr from the
+    caller, which on Windows a Python does. No text of a model's goes through one.
 
 It writes:
   - the agents' settings, for `acm setup` (`SetupJournal`): its MCP server, its hooks or a plugin,
@@ -165,7 +166,7 @@ It deletes:
   - the user's working files, only to merge a job that deleted them: `Merge`.
   - a job's worktree and branch (`Worktree`), after a merge that has carried all of its work. Only
     `acm forget` deletes one with unmerged work, and it says so and asks first.
-  - for `acm setup --remove`, the files that setup made, and the bytecode: `SetupJournal.remove`,
+  - for `acm setup --remove`, the files that setup made, and ~/.cache/acm: `SetupJournal.remove`,
     `Setup.remove_own_folders`.
   - notes, records, jobs, threads and copies of chats, only for `acm forget`, `acm restore`, and the
     settings exclude and keep_days. The jobs' logs that name them go too: `Eraser.wipe`.
@@ -186,7 +187,8 @@ It sends:
   - nothing by itself: it imports no module for networks, and has git neither fetch nor push.
 
 It refuses, through hooks: an edit of a file that another chat holds (`EditGuard`), and the prompt
-with which Claude Code wakes a chat that has been continued elsewhere (`Sequels`).
+with which Claude Code wakes a chat that has been continued elsewhere (`Sequels`). To any other edit
+it says nothing, except to Cursor, which needs to hear "allow".
 
 It redacts:
   - by the rules of `SecretFinder`, through `redact`, `redact_json` and `redact_event`: text before
@@ -1128,13 +1130,13 @@ def parents(path: str) -> Iterator[str]:
 
 
 def relative_path(path: str, folder: str) -> str:
-    """Return a path as seen from a folder that holds it, with forward slashes; else unchanged."""
+    """Return a path as git would name it in a folder that holds it; else unchanged."""
     if not is_inside(path, folder):
         return path
     depth = (
         comparable(folder).rstrip(os.sep).count(os.sep) + 1
     )  # the spellings may differ in length
-    names = plain_path(path).replace(os.sep, "/").split("/")
+    names = composed(plain_path(path)).replace(os.sep, "/").split("/")
     return "/".join(names[depth:]).strip("/") or "."
 
 
@@ -1693,7 +1695,7 @@ def run_program(
 
 
 def shell_line(*commands: Sequence[str]) -> str:
-    """Return a line for this platform's shells that runs some commands, one after the other."""
+    """Return a line for this platform's shells that runs some commands in turn."""
     if sys.platform == "win32":  # where the stock PowerShell has no &&
         return "; ".join(" ".join(map(quoted_for_windows, words)) for words in commands)
     return " && ".join(" ".join(map(quoted_for_sh, words)) for words in commands)
@@ -1727,7 +1729,7 @@ def json_for_shell(value: Json) -> str:
     return json.dumps(value) if sys.platform == "win32" else to_json(value)
 
 
-def failing_with_one(line: str) -> str:
+def exiting_1_on_failure(line: str) -> str:
     """Return a line whose every failure exits 1. It stays one command, as to its input."""
     if sys.platform == "win32":  # where PowerShell sees to that
         return line
@@ -1752,12 +1754,13 @@ LAUNCHER = f'''\
 # It runs acm.py from cached bytecode, since compiling that is ten times slower than a hook.
 import gc, os, sys
 
-ACM = os.path.expanduser(SCRIPT)
+ACM = os.path.expanduser(os.fsdecode(SCRIPT))
 if not os.path.exists(ACM):
     sys.exit(f"acm: {{ACM}} is gone. Run its setup again, from where it is now.")
 
 # An app that the desktop starts has a short PATH. This is where git and the agents were.
-folders = os.environ.get("PATH", os.defpath).split(os.pathsep) + FOLDERS
+folders = os.environ.get("PATH", os.defpath).split(os.pathsep)
+folders += map(os.fsdecode, FOLDERS)
 os.environ["PATH"] = os.pathsep.join(dict.fromkeys(folders))
 
 class Loader(type(__loader__)):  # Python's SourceFileLoader
@@ -1785,11 +1788,12 @@ def own_file() -> str:
 def launcher_for(script: str, folders: Sequence[str] = ()) -> str:
     """Return the text of a launcher for a copy of this file, which adds some folders to PATH."""
     before, _, after = LAUNCHER.partition("SCRIPT")
-    return before + repr(script) + after.replace("FOLDERS", repr(list(folders)))
+    after = after.replace("FOLDERS", repr([os.fsencode(folder) for folder in folders]))
+    return before + repr(os.fsencode(script)) + after  # bytes mean the same in every locale
 
 
 def acm_command() -> list[str]:
-    """Return the command with which this acm starts itself: by a launcher, if one can be kept."""
+    """Return the command with which this acm starts itself, having cached a launcher if it can."""
     text = launcher_for(own_file())
     launcher = os.path.join(os.path.expanduser(CACHE_FOLDER), f"launcher-{checksum_of(text)}.py")
     try:
@@ -1812,15 +1816,16 @@ def python_name() -> str:
     return "python" if sys.platform == "win32" else "python3"
 
 
-def has_portable_python() -> bool:
-    """Return whether a command can start Python on a file in the home, without naming either."""
+def has_posix_shell() -> bool:
+    """Return whether `sh` is there, to expand a ~ in a command."""
     return sys.platform != "win32"
 
 
 def how_to_put_on_path() -> str:
     """Return how the user gets a command named acm."""
     if sys.platform == "win32":
-        return f'save @"{sys.executable}" "{own_file()}" %* there as acm.cmd'
+        start = shell_line([sys.executable, own_file()])
+        return f'save `@{start} %*` there as acm.cmd, and for Git Bash `{start} "$@"` as acm'
     return "run `make install`, or copy acm.py there as acm"
 
 
@@ -2147,11 +2152,14 @@ class Process:
 
     @classmethod
     def orphans_with(cls, variable: str) -> dict[int, str]:
-        """Return the processes whose environment has a NAME=VALUE; none where we adopt orphans."""
+        """Return the orphans whose environment has a NAME=VALUE; none where we adopt them.
+
+        An app is left out. One that a worker has opened on macOS is the user's from then on.
+        """
         if cls.has_proc():
             return {}
-        rows = cls.ps_rows(rf"(\d+) .* ({variable})\b", "axeww", "-o", "pid=,command=")
-        marked = {int(pid) for pid, _ in rows}
+        orphan = rf"(\d+) +1 +(?!\S*/(?:Applications|System)/)\S.* ({variable})\b"
+        marked = {int(pid) for pid, _ in cls.ps_rows(orphan, "axeww", "-o", "pid=,ppid=,command=")}
         return {process.pid: process.birth for process in cls.living() if process.pid in marked}
 
     @classmethod
@@ -2190,16 +2198,16 @@ class Process:
         """Return a pattern's groups in each line of `ps`, but for its own. The first is a pid."""
         import subprocess
 
-        if sys.platform == "win32" or not on_path("ps"):
+        if sys.platform == "win32":
             return []
-        env = {
-            **os.environ,
-            "LC_TIME": "C",
-            "LC_ALL": "",
-            "TZ": "UTC",
-        }  # a birth reads alike to all
-        with subprocess.Popen(["ps", *options], stdout=subprocess.PIPE, env=env) as ps:
-            table = decoded(ps.communicate()[0])
+        env = {**os.environ, "LC_ALL": "", "LC_TIME": "C", "TZ": "UTC"}  # so a birth has one form
+        try:
+            ps = subprocess.Popen(
+                ["ps", *options], env=env, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+            )
+        except OSError:  # macOS's sandbox does not let it start
+            return []
+        table = decoded(ps.communicate()[0])
         return [row for row in re.findall(f"(?m)^ *{pattern}", table) if int(row[0]) != ps.pid]
 
 
@@ -4815,8 +4823,8 @@ class Integration:
         """Return what a hook prints, given its reply for the model and any line for the user."""
         return [reply | drop_empty(systemMessage=notice)]
 
-    def silence(self, event: str) -> list[Json]:
-        """Return what a hook prints when it has nothing to say."""
+    def default_replies(self, event: str, payload: Json) -> list[Json]:
+        """Return what a hook prints when it has nothing else to say."""
         return []
 
     def hook_context(self, event: str, text: str) -> Json:
@@ -6482,6 +6490,11 @@ class ClaudeIntegration(Integration):
             given.windows = list(self.windows_in(payload, given.transcript))
         return given
 
+    def default_replies(self, event: str, payload: Json) -> list[Json]:
+        if "conversation_id" in payload:  # Cursor runs these hooks too, and needs its own answer
+            return AGENTS["cursor"].integration.default_replies(event, payload)
+        return []
+
     def windows_in(self, payload: Json, transcript: str) -> Iterator[Window]:
         """Yield a status line's figures. An idle chat repeats those of its last answer."""
         at = time.time()
@@ -7551,12 +7564,12 @@ class CursorIntegration(Integration):
         Cursor carries on after exit 1. After 2, or after 0 with no answer, it refuses the edit.
         """
         line = install.hook_line(self.agent.name, event)
-        return line if install.project else failing_with_one(line)  # acm itself never exits 2
+        return line if install.project else exiting_1_on_failure(line)  # acm itself never exits 2
 
     def hook_entry(self, line: str, event: str) -> Json:
         return {"command": line} | self.matcher(event)
 
-    def silence(self, event: str) -> list[Json]:
+    def default_replies(self, event: str, payload: Json) -> list[Json]:
         return [{"permission": "allow"}] if event == "edit" else []
 
     def hook_call(self, payload: Json) -> HookCall | None:
@@ -14950,9 +14963,9 @@ def files_in(top: str, folder: str = "") -> Iterator[str]:
         if entry.name == ".git":
             continue
         if entry.is_dir(follow_symlinks=False):
-            yield from files_in(top, f"{folder}{entry.name}/")
+            yield from files_in(top, f"{folder}{composed(entry.name)}/")
         elif entry.is_symlink() or entry.is_file():
-            yield folder + entry.name
+            yield folder + composed(entry.name)
 
 
 def folders_of(name: str) -> list[str]:
@@ -20413,15 +20426,16 @@ class TomlSource(Source):
 # ---- Applying settings ---------------------------------------------------------------------------
 
 OUR_HOOK = r"acm.* hook \w+ --harness \w+"
+OUR_LAUNCHER = rb"acm[/\\]+launcher\.py"
 OUR_ENTRY = rb"""(?x)
-    get_code\(.acm | acm[/\\]+launcher  # a launcher, or its name
+    get_code\(.acm  # a launcher's text, or the first release's inline code
     | "acm",\s*"(?:mcp|hook)" | command"?\ ?[:=]\ "acm"  # acm, started from PATH
     | \ hook\ \w+\ --harness\  | [_(]acm[_:]  # a hook; a permission, such as mcp__acm__read
 """
 
 
 def has_our_entries(content: bytes | None) -> bool:
-    return bool(re.search(OUR_ENTRY, content or b""))
+    return any(re.search(pattern, content or b"") for pattern in (OUR_ENTRY, OUR_LAUNCHER))
 
 
 def apply_edits(path: str, before: bytes | None, settings: Sequence[Setting]) -> bytes | None:
@@ -20652,7 +20666,7 @@ class Setup:
         """Return the launcher that the entries start, or None if they start acm from PATH."""
         if not self.choices.is_portable:
             text = launcher_for(own_file(), self.program_folders())
-        elif from_home(own_file()) and has_portable_python() and not self.choices.in_project:
+        elif from_home(own_file()) and has_posix_shell() and not self.choices.in_project:
             text = launcher_for(from_home(own_file()))
         else:
             return None
@@ -20761,16 +20775,29 @@ class Setup:
         outcomes = []
         for agent in agents:
             for path, settings in self.settings_of(agent).items():
-                if path not in spared and (outcome := self.apply_to(path, settings)):
+                if path in spared:
+                    continue
+                if outcome := self.apply_to(path, settings):
                     outcomes.append({"agent": agent.name, "file": path} | outcome)
-            if self.launcher:  # all share it, and it is listed once
-                spared.add(self.launcher.path)
+                if self.launcher and path == self.launcher.path:
+                    spared.add(path)  # all share it, and it is listed once
+                    self.require_launcher(path, outcome)
         return outcomes
+
+    def require_launcher(self, path: str, outcome: Json) -> None:
+        """Stop if the launcher could not be made, since no entry would work."""
+        if outcome.get("state") == LEFT_ALONE and not os.path.isfile(path):
+            advice = "Let that folder be written, and run this again. Nothing was changed."
+            raise AcmError("file", f"{path} cannot be written.", advice)
 
     def needed_by_others(self, leaving: Sequence[Agent]) -> set[str]:
         """Return those of some agents' files that are shared with one which stays set up."""
         going = set(flattened(map(self.settings_of, leaving)))
         needed = set()
+        # The journal also knows the folders that this environment does not name.
+        staying = map(read_bytes, self.journal.files.keys() - going)
+        if self.launcher and any(re.search(OUR_LAUNCHER, content) for content in staying):
+            needed.add(self.launcher.path)
         for agent in AGENTS.values():
             paths = set(self.settings_of(agent))
             if any(has_our_entries(read_bytes(path)) for path in paths - going):
@@ -20934,9 +20961,8 @@ class Registration:
         else:
             yield self.absence
             return
-        # A repository's commands are not ours to run, and a start that fails is reported once.
-        may_run = self.works and not install.project
-        if self.integration.hooks:
+        if self.works and self.integration.hooks:
+            may_run = not install.project  # a repository's commands are not ours to run
             yield (may_run and self.broken_hook()) or self.hooks(install)
 
     def unusable_file(self) -> str:
@@ -21009,7 +21035,7 @@ class Registration:
         return None
 
     def hooks(self, install: Install) -> Finding:
-        """Check that its hooks are all there, as this acm writes them, and trusted."""
+        """Check that its hooks are all there, are not an earlier acm's, and are trusted."""
         integration = self.integration
         if not integration.has_hook(install, "start"):
             text = "no hooks: holds are not enforced, and neither notes nor news are offered"
@@ -23215,7 +23241,7 @@ def set_up(
         )
     choices = SetupChoices(
         in_project=scope == "project",
-        is_portable=portable or scope == "project",
+        is_portable=(portable and not remove) or scope == "project",
         with_hooks=not no_hooks,
         with_status_line=statusline,
         is_removing=remove,
@@ -24024,8 +24050,8 @@ def run_hook(options: Options, arguments: Sequence[str]) -> NoReturn:
         agent = agent_named(options.harness)
         integration = agent.integration
         event = integration.hooks.get(arguments[0], arguments[0])
-        lines = [json_for_shell(reply) for reply in integration.silence(event)]
         payload = parse_object(sys.stdin.buffer.read(8 * LINE_BYTES))
+        lines = [json_for_shell(reply) for reply in integration.default_replies(event, payload)]
         given = integration.hook_call(payload)
         # A project's hook gives way to the user's own, which would say the same.
         is_doubled = "--project" in arguments and integration.has_hook(Install(), event)

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from support import inner
 from support import standin as do
 from support.cli import ACM
 from support.repos import write
@@ -132,6 +133,36 @@ def test_the_running_python_is_registered_if_none_on_path_will_do(acm, home, tmp
     command = [running, *acm.argv("setup", "claude")[1:]]
     subprocess.run(command, env=os.environ | {"PATH": str(tmp_path)}, check=True)
     assert entry(home, "claude")["command"] == running
+
+
+def test_cursor_gets_that_answer_from_claudes_hook_too(acm):
+    said = acm("hook", "edit", "--harness", "claude", stdin='{"conversation_id": "one"}')
+    assert json.loads(said) == {"permission": "allow"}
+
+
+def test_a_path_with_an_accent_starts_in_any_locale(home, stub):
+    moved = stub.rename(stub.with_name("é.py"))
+    write(home / LAUNCHER, inner.launcher_for(moved))
+    command = command_of(entry(home, "claude"))[:4]
+    command[1:2] = ["-X", "utf8=0"]
+    env = os.environ | {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0"}
+    assert subprocess.check_output(command, env=env).startswith(b"first")
+
+
+def test_no_entry_is_written_if_the_launcher_cannot_be(acm, home):
+    write(home / ".config/acm", "in the way")
+    assert "launcher.py cannot be written" in acm.run("setup", "claude", code=1).stderr
+    assert not (home / ".claude.json").exists()
+
+
+def test_the_launcher_stays_for_a_folder_that_the_environment_does_not_name(acm, home, tmp_path):
+    at_work = acm.using(env={"CLAUDE_CONFIG_DIR": tmp_path})
+    acm("setup", "claude")
+    at_work("setup", "claude")
+    at_work("setup", "--remove")
+    assert (home / LAUNCHER).exists()
+    acm("setup", "--remove", "--portable")
+    assert not (home / LAUNCHER).exists()
 
 
 def test_the_launcher_stays_until_the_last_agent_goes(acm, home):

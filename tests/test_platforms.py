@@ -2,10 +2,12 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
 import unicodedata
+from pathlib import Path
 
 import pytest
 
@@ -124,6 +126,33 @@ assert shell.poll() is None
 end_processes({shell.pid: found.birth})
 """
     assert [process(int(pid)) for pid in evaluate(acm, code).split()] == [None, None]
+
+
+def test_without_proc_a_marked_orphan_is_found_and_an_app_is_not(acm, tmp_path):
+    write(tmp_path / "Applications/Editor", Path(shutil.which("sleep")).read_bytes()).chmod(0o755)
+    code = f"""\
+def orphan(program, mark):
+    line = f"MARK={{mark}} {{program}} 600 >/dev/null 2>&1 & echo $!"
+    return int(subprocess.check_output(["sh", "-c", line]))
+ours = orphan("sleep", "a")
+orphan("sleep", "ab")
+orphan("{tmp_path}/Applications/Editor", "a")
+time.sleep(0.2)
+print(list(orphans_with("MARK=a")) == [ours])
+"""
+    assert evaluate(acm, f"import time\n{code}") == b"True\n"
+
+
+def test_a_sandbox_that_refuses_ps_stops_nothing(acm, sandbox):
+    (sandbox.bin / "ps").unlink()
+    write(sandbox.bin / "ps", b"\0").chmod(0o755)
+    assert on("darwin", acm).json("note", "Book the ferry")["id"]
+
+
+def test_on_macos_a_file_is_named_as_git_names_it(acm, project):
+    write(project / unicodedata.normalize("NFD", "menú.md"), "Soup")
+    held = on("darwin", acm).json("context", "--hold", "menú.md")["held"]
+    assert [hold["path"] for hold in held] == [unicodedata.normalize("NFC", "menú.md")]
 
 
 def test_windows_quotes_a_command_for_its_own_shell(acm, project, standin):

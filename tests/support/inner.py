@@ -13,6 +13,7 @@ PROCESSES = """\
 processes = acm["Process"].living
 ancestors = acm["Process"].ancestors
 end_processes = acm["end_processes"]
+orphans_with = acm["Process"].orphans_with
 """
 
 
@@ -35,6 +36,11 @@ def acm():
     module = importlib.util.module_from_spec(importlib.util.spec_from_file_location("acm", ACM))
     exec(compile(ACM.read_bytes(), ACM, "exec"), vars(module))
     return module
+
+
+def launcher_for(script):
+    """Return the text of a launcher that starts a file."""
+    return acm().launcher_for(str(script))
 
 
 def with_migration(script):

@@ -102,6 +102,7 @@ def copy(source, target, project):
         target.parent.mkdir(parents=True, exist_ok=True)
         with contextlib.closing(sqlite3.connect(target)) as db, db:
             db.execute("PRAGMA journal_mode = WAL")
+            db.execute("PRAGMA secure_delete = ON")  # or the samples' own paths stay in free space
             if source.suffix == ".sql":
                 db.executescript(text)
             else:

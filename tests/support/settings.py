@@ -92,8 +92,8 @@ def script_of(command):
     python, _, _, launcher, *_ = command
     if not (launcher.endswith(LAUNCHER) and os.path.exists(launcher) and os.path.exists(python)):
         return None
-    named = re.search(r"(?m)^ACM = os.path.expanduser\((.*)\)$", Path(launcher).read_text())
-    return Path(ast.literal_eval(named[1]))
+    named = re.search(r"(?m)^ACM = .*?fsdecode\((.*)\)\)$", Path(launcher).read_text())
+    return Path(os.fsdecode(ast.literal_eval(named[1])))
 
 
 def hooks(folder, agent, in_project=False):

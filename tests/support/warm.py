@@ -8,6 +8,7 @@ this.
 """
 
 import contextlib
+import ctypes
 import functools
 import gc
 import importlib
@@ -174,7 +175,7 @@ class Request:
         self.wishes = [arguments, str(cwd), env, current_umask(), prelude, detached_as, may_wait]
 
     def send(self, receiver, *sockets):
-        with open(os.memfd_create("request"), "w+b") as request:
+        with tempfile.TemporaryFile() as request:
             request.write(json.dumps(self.wishes).encode())
             request.seek(0)
             descriptors = [file.fileno() for file in (*sockets, request, *self.streams)]
@@ -256,7 +257,15 @@ def serve(channel):
             return news, descriptors
         for descriptor in descriptors:
             os.close(descriptor)
-        forks[os.pidfd_open(pid)] = (pid, news)
+        forks[descriptor_of(pid)] = (pid, news)
+
+
+def descriptor_of(pid):
+    """Return what `os.pidfd_open` would. conda-forge's Pythons are built without that."""
+    pidfd_open = 434  # on every architecture
+    descriptor = ctypes.CDLL(None).syscall(pidfd_open, pid, 0)
+    assert descriptor >= 0
+    return descriptor
 
 
 def report_end(pid, news):
