@@ -1097,9 +1097,8 @@ def as_on_disk(path: str) -> str:
     parent, name = os.path.split(path)
     parent = as_on_disk(parent)
     with suppress(OSError):
-        name = min(
-            (one for one in os.listdir(parent) if composed(one) == composed(name)), default=name
-        )
+        alike = [stored for stored in os.listdir(parent) if composed(stored) == composed(name)]
+        name = min(alike, default=name)
     return os.path.join(parent, name)
 
 
@@ -1133,9 +1132,8 @@ def relative_path(path: str, folder: str) -> str:
     """Return a path as git would name it in a folder that holds it; else unchanged."""
     if not is_inside(path, folder):
         return path
-    depth = (
-        comparable(folder).rstrip(os.sep).count(os.sep) + 1
-    )  # the spellings may differ in length
+    # It goes by the number of names, as two spellings of a folder may differ in length.
+    depth = comparable(folder).rstrip(os.sep).count(os.sep) + 1
     names = composed(plain_path(path)).replace(os.sep, "/").split("/")
     return "/".join(names[depth:]).strip("/") or "."
 
@@ -1277,7 +1275,8 @@ def content_hash(path: str) -> str:
 def private_folder(path: str) -> str:
     """Make a folder, and any that it lies in, for the user alone."""
     if not os.path.isdir(path):
-        private_folder(os.path.dirname(os.path.abspath(path)))
+        if parent := first_of(parents(os.path.abspath(path))):  # a missing drive has none
+            private_folder(parent)
         with suppress(FileExistsError):
             os.mkdir(path, 0o700)
     return path
@@ -1427,7 +1426,7 @@ SQLITE_HEADER = b"SQLite format 3"
 
 def connect_unchecked(path: str, option: str = "mode=ro") -> sqlite3.Connection:
     """Return a connection for reading, which has not yet looked at the file."""
-    slashed = os.path.abspath(path).replace(os.sep, "/").lstrip("/")
+    slashed = os.path.abspath(path).replace(os.sep, "/").removeprefix("/")
     escaped = re.sub(r"[%?#]", lambda match: f"%{ord(match[0]):02x}", slashed)
     connection = sqlite3.connect(
         f"file:///{escaped}?{option}",
@@ -1740,8 +1739,9 @@ def in_shell(line: str, shell: str, prefers_git_bash: bool = False) -> list[str]
     """Return the command that has a shell run a line. On Windows, PowerShell takes its place."""
     if sys.platform != "win32":
         return [shell, "-c", line]
-    for folder in parents(on_path("git")) if prefers_git_bash else ():
-        if bash := on_path("bash", [os.path.join(folder, "bin")]):  # the one on PATH may be WSL's
+    for folder in parents(on_path("git")):
+        bash = on_path("bash", [os.path.join(folder, "bin")])  # the one on PATH may be WSL's
+        if bash and prefers_git_bash:
             return [bash, "-c", line]
     return [on_path("pwsh") or "powershell", "-NoProfile", "-NonInteractive", "-Command", line]
 
@@ -1949,9 +1949,8 @@ class Git:
         asking = ("--includes", "--name-only", "--get-regexp", r"^filter\.")
         if not self.paths("config", *asking):  # as is usual, and so one call is enough
             return {}
-        keys = self.paths("config", "--local", *asking) + self.paths(
-            "config", "--worktree", *asking
-        )
+        keys = self.paths("config", "--local", *asking)
+        keys += self.paths("config", "--worktree", *asking)
         drivers = unique(key.rpartition(".")[0] for key in keys)
         settings = product(drivers, ("clean", "process", "required"))
         return self.settings_variable(*((f"{driver}.{part}", "") for driver, part in settings))
@@ -2140,11 +2139,12 @@ class Process:
             return
         # A birth and a command both hold spaces, so `Process.living` cannot ask for both.
         rows = cls.ps_rows(r"(\d+) +(\d+) +(\d+) +(.*)", "-axww", "-o", "pid=,ppid=,pgid=,command=")
-        lines = {int(own): line for own, _, _, line in rows}
-        # Nothing adopts an orphan here, so the leader of its group stands for its parent.
-        elders = {
-            int(own): int(group if parent == "1" else parent) for own, parent, group, _ in rows
-        }
+        lines = {}
+        elders = {}
+        for own, parent, group, line in rows:
+            lines[int(own)] = line
+            is_orphan = parent == "1"  # then the leader of its group stands for its parent
+            elders[int(own)] = int(group if is_orphan else parent)
         pid = elders.pop(os.getpid(), pid)
         while pid > 1:
             yield pid, lines.get(pid, "")
@@ -4759,13 +4759,12 @@ class Integration:
         """Return each of acm's hook lines in its settings, after acm's name for the event."""
         text = read_text(self.hook_file(install))
         literals = re.findall(r'(?:command|bash)"?\s*[:=]\s*"((?:[^"\\\n]|\\.)*)"', text)
-        return [
-            (event, line)
-            for line, event in product(
-                unique(map(json_text, literals)), unique(self.hooks.values())
-            )
-            if f" hook {event} --harness {self.agent.name}" in line
-        ]
+        lines = unique(map(json_text, literals))
+        found = []
+        for line, event in product(lines, unique(self.hooks.values())):
+            if f" hook {event} --harness {self.agent.name}" in line:
+                found.append((event, line))
+        return found
 
     def hook_commands(self, install: Install) -> list[tuple[str, list[str]]]:
         """Return how the agent would run each of those, after its event."""
@@ -5548,11 +5547,12 @@ class CodexRunner(Runner):
             yield CodexParser.failure(get_dict(record, "error") or record, 0)
 
     def unwrapped(self, line: str) -> str:
-        """Return the script in a line such as /bin/bash -lc 'make test'."""
+        """Return the script in /bin/bash -lc 'make test', or in "…pwsh.exe" -Command 'dir'."""
         import shlex
 
+        through_a_shell = r'(?:"[^"]*"|\S+)(?: -\w+)* -(?:l?c|Command) '
         with suppress(ValueError):
-            if re.match(r"\S+ -l?c ", line) and len(line) < self.LONGEST_SPLIT:
+            if len(line) < self.LONGEST_SPLIT and re.match(through_a_shell, line):
                 return CodexParser.script(shlex.split(line))
         return line
 
@@ -5601,7 +5601,7 @@ class CodexIntegration(Integration):
         "PreCompact": "compact",
         "SessionEnd": "end",
     }
-    shell = ""
+    shell = ""  # the user's own
     end_timeout = 3
     hook_advice = (
         'Codex runs a hook only once you trust it: accept "Hooks need review" when it starts,'
@@ -5733,7 +5733,7 @@ class Codex(Agent):
         return get_str(hints.meta, "threadId") or get_str(turn, "thread_id") or root_chat
 
     def workspace(self, meta: Json) -> str:
-        return first_of(get_dict(meta, "x-codex-turn-metadata", "workspaces")) or ""
+        return plain_path(first_of(get_dict(meta, "x-codex-turn-metadata", "workspaces")) or "")
 
 
 # ---- Claude Code ---------------------------------------------------------------------------------
@@ -19279,7 +19279,7 @@ class Eraser:
         call = self.call
         if name == "project":
             return self.project(call)
-        is_path = os.sep in name or name == "."
+        is_path = os.path.basename(name) != name or name == "."
         if is_path and os.path.isdir(name) and locate(name).tree == resolve(name):
             return self.project(call.in_folder(name))
         as_chats = [ChatKey.of(agent, name) for agent in AGENTS]

@@ -44,6 +44,19 @@ def test_files_commands_and_tokens(boss, standin, agent):
     )
 
 
+@pytest.mark.parametrize(
+    "shell",
+    [
+        r'"C:\\Windows\\System32\\WindowsPowerShell\\v1.0\\powershell.exe" -Command',
+        r'"C:\\Program Files\\PowerShell\\7\\pwsh.exe" -NoProfile -Command',
+    ],
+)
+def test_codexs_commands_on_windows_are_given_without_their_shell(boss, standin, shell):
+    item = {"type": "command_execution", "command": f"{shell} 'npm test'", "exit_code": 0}
+    standin("codex", do.emit({"type": "item.completed", "item": item}), do.say("Ok."))
+    assert boss.run("codex")["commands"] == [{"command": "npm test", "exit": 0}]
+
+
 def test_a_worker_that_says_done_and_changed_nothing_is_flagged(boss, standin, project):
     write(project / "mine.md", "uncommitted\n")
     steps = [

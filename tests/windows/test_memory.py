@@ -117,6 +117,10 @@ def test_a_users_mistake_is_not_logged_as_a_fault(acm, state):
     assert not (state / "faults.log").exists()
 
 
+def test_a_store_on_a_missing_drive_is_an_ordinary_failure(acm):
+    assert acm.json("note", RULE, "--home", "Q:\\store", code=1)["error"] != "internal"
+
+
 def test_a_repositorys_own_git_is_not_run(acm, machine, home, project):
     write(project / "git.exe", machine.python.read_bytes())
     (check,) = [one for one in acm.json("doctor")["checks"] if one["subject"] == "git"]
