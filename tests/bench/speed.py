@@ -2,18 +2,19 @@
 
 F is the time of `python -c "import json, sqlite3, argparse"` in an empty virtual environment, where
 no installed package slows it. P is the time to json.loads every line of the same transcripts. Short
-times are medians, and each start of a process is set against an F taken just after it. Memory is
-the process's peak resident size.
+times are medians, and each start of a process is set against an F taken just after it, on the same
+core. Memory is the process's peak resident size.
 """
 
 import json
+import os
 import re
 import resource
 import shlex
 import subprocess
 import time
 import venv
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from statistics import median
 
@@ -36,6 +37,17 @@ def timed(work, *arguments, **keywords):
 
 def typical(measure, times=15):
     return median(measure() for _ in range(times))
+
+
+@contextmanager
+def on_one_core():
+    """Cores differ in speed, and two programs that start in turn may each keep to its own."""
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cores)})
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, cores)
 
 
 def peak(pid):
@@ -77,7 +89,8 @@ class Table:
 
     def paired(self, measure, times=61):
         """Return a typical time, with F taken again beside each try: a machine's speed drifts."""
-        return self.floor * typical(lambda: measure() / self.floor_now(), times)
+        with on_one_core():
+            return self.floor * typical(lambda: measure() / self.floor_now(), times)
 
     def row(self, work, seconds, target, megabytes=0, parsing=0):
         ratio, unit = (seconds / parsing, "P") if parsing else (seconds / self.floor, "F")
