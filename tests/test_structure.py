@@ -138,6 +138,8 @@ def test_nothing_is_defined_in_vain():
 def is_standard(name):
     if hasattr(sys, "stdlib_module_names"):
         return name in sys.stdlib_module_names
+    if name == "msvcrt":  # which only Windows's Python can find
+        return True
     origin = importlib.util.find_spec(name).origin
     return origin == "built-in" or (
         origin.startswith(sysconfig.get_path("stdlib")) and "site-packages" not in origin
