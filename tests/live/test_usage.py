@@ -83,7 +83,8 @@ def test_the_user_sees_where_to_go_on_at_the_limit(acm, project, monkeypatch, ag
             user.answer("2. Stop", "2")
         until(lambda: "has hit its usage limit" in words(user), 120)
         if agent == "opencode":  # it would go on retrying
-            user.tmux("send-keys", "Escape", "Escape")
+            user.escape()
+            user.escape()
 
 
 @pytest.mark.parametrize("agent", ["claude", "codex"], indirect=True)

@@ -59,6 +59,11 @@ class Terminal:
                 return
         raise AssertionError(f"{key} did not answer {question!r}")
 
+    def escape(self):
+        """Press Escape, and pause: with the next key straight after it, it is read as Alt."""
+        self.tmux("send-keys", "Escape")
+        time.sleep(1)
+
     def type(self, line):
         """Type a line that is not on the screen yet."""
         self.tmux("send-keys", "-l", "--", line)
