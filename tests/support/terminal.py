@@ -3,6 +3,7 @@
 import contextlib
 import shlex
 import time
+import uuid
 
 from rig.agents.claude import merge
 
@@ -38,7 +39,8 @@ class Terminal:
     """The user's screen and keyboard."""
 
     def __init__(self):
-        self.tmux = Tmux("user")
+        # A socket of its own, since a server that has just been killed may still hold the last one.
+        self.tmux = Tmux(f"user-{uuid.uuid4().hex[:6]}")
 
     def screen(self):
         return self.tmux("capture-pane", "-p")
@@ -104,7 +106,9 @@ def terminal(agent, folder, *flags, env=None, columns=160, is_trusted=False):
 
 def trust_codex_hooks(project):
     """Play the user, in Codex's own interface, through /hooks. Gives the page that it shows."""
-    tmux, config, page = Tmux("user"), throwaway_home() / ".codex/config.toml", ""
+    tmux = Terminal().tmux
+    config = throwaway_home() / ".codex/config.toml"
+    page = ""
     keys = {
         "Trust this folder?": "Enter",
         "Continue without trusting": "Escape",
