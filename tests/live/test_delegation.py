@@ -124,8 +124,10 @@ def test_a_worker_has_the_tools_with_no_setup_and_its_question_is_answered(
     assert done["chat"] == asked["chat"]
     assert "QUESTION: Which city?" in rig.sent(agent, since)
     assert (project / "plan.md").read_text() == "Nara\n"
-    # Three model replies, then two more.
-    assert done["tokens"]["output"] == asked["tokens"]["output"] * 5 // 3 > 0
+    replies = [one for one in rig.requests if one["body"].get("tools")]
+    earlier = [one for one in rig.requests[:since] if one["body"].get("tools")]
+    assert len(replies) == len(earlier) + 2
+    assert done["tokens"]["output"] * len(earlier) == asked["tokens"]["output"] * len(replies) > 0
     assert "held" not in acm.json("status")
     until(lambda: not sandbox.processes(), 60)
 

@@ -1,12 +1,13 @@
 """The rig itself: each real agent follows a script, cut off from the network."""
 
+import json
 import os
 import socket
 
 import pytest
 
 from rig import PREFIX
-from support.live import HEADLESS
+from support.live import HEADLESS, call
 
 
 @pytest.mark.parametrize("agent", HEADLESS)
@@ -18,6 +19,19 @@ def test_agent_writes_a_file_and_takes_a_follow_up(rig, project, agent):
     second = rig.run(agent, "@say Still here.", resume=first.chat)
     assert (second.chat, second.answer) == (first.chat, "Still here.")
     assert "Plan the trip to 京都." in second.sent
+
+
+@pytest.mark.parametrize("agent", ["opencode2"], indirect=True)
+def test_a_server_that_starts_late_does_not_put_the_script_out_of_step(acm, rig, home, agent):
+    acm("setup", agent, "--no-hooks")
+    path = home / ".config/opencode/opencode.json"
+    settings = json.loads(path.read_text())
+    settings["mcp"]["acm"]["command"][:0] = ["sh", "-c", 'sleep 3; exec "$@"', "late"]
+    path.write_text(json.dumps(settings))
+    run = rig.run(agent, "@shell true", call("note_add", text="Nara first"), "@say Noted.")
+    assert "<system-update>" in run.sent
+    assert run.answer == "Noted."
+    assert [note["text"] for note in acm.json("notes")["notes"]] == ["Nara first"]
 
 
 def test_agents_share_the_tests_namespace_and_path(rig, sandbox):

@@ -5,6 +5,7 @@ OpenCode 1.x retries a 429 five times with backoff, so @limit takes over a minut
 
 import json
 import platform
+import time
 import uuid
 from pathlib import Path
 
@@ -20,6 +21,11 @@ QUOTA = {
     "type": "insufficient_quota",
     "code": "insufficient_quota",
 }
+# 2.x does not wait for an MCP server. It tells the model of one that is late, in the user's role.
+NOTICE = "<system-update>"
+# Until then the model stalls by calling a tool that is not there, which is no step of its script.
+STALL = "wait_for_the_server"
+MOST_STALLS = 40
 
 
 def configure(home: Path, url: str) -> dict[str, str]:
@@ -57,7 +63,7 @@ def text(message: dict) -> str:
 def decide(body: dict) -> Step:
     if not body.get("tools"):  # a request for a title or a summary
         return Step("say", "Scripted chat")
-    messages = body["messages"]
+    messages = [one for one in body["messages"] if not text(one).startswith(NOTICE)]
     asks = [index for index, message in enumerate(messages) if message["role"] == "user"]
     turn = asks[-1]
     while turn - 1 in asks and not steps(text(messages[turn])):  # a hook's words follow the prompt
@@ -66,9 +72,19 @@ def decide(body: dict) -> Step:
     # `opencode run` quotes a prompt given as an argument.
     if prompt.startswith('"') and prompt.endswith('"'):
         prompt = prompt[1:-1].replace('\\"', '"')
-    return next_step(
-        prompt, [text(message) for message in messages[turn:] if message["role"] == "tool"]
-    )
+    results = [text(message) for message in messages[turn:] if message["role"] == "tool"]
+    stalls = [result for result in results if STALL in result]
+    step = next_step(prompt, [result for result in results if result not in stalls])
+    if step.verb == "call" and awaits_server(body) and len(stalls) < MOST_STALLS:
+        time.sleep(0.25)
+        return Step("call", STALL)
+    return step
+
+
+def awaits_server(body: dict) -> bool:
+    """Whether this is 2.x, whose shell tool has another name, and it lacks acm's tools."""
+    names = [tool["function"]["name"] for tool in body["tools"]]
+    return "shell" in names and not any(name.startswith("acm_") for name in names)
 
 
 def todo(item: str) -> dict[str, str]:
