@@ -4108,7 +4108,7 @@ class Tools:
 
     def is_action(self, tool: str) -> bool:
         """Return whether a tool runs or edits, so that a call of it matters even if it failed."""
-        return bool(re.fullmatch(f"{self.shell}|{self.edit}", tool))
+        return tool in self.writers()
 
     def writers(self) -> list[str]:
         """Return the names of the tools that can change a file."""
