@@ -3297,7 +3297,7 @@ class Store:
 
 # Raise this whenever a reader changes what it makes of a transcript, or the archive what it keeps
 # of an event. The archive then reads again every chat whose transcript remains.
-READERS_VERSION = 4
+READERS_VERSION = 5
 
 SAID = (
     "user",  # typed by the person, and nothing else
@@ -3315,10 +3315,15 @@ DONE = (
     "call",  # of an MCP tool, or to the web
     "attempt",  # a command or an edit that was refused, came to nothing, or has no result
 )
-USAGE_LIMIT = (
-    r"(?i)usage.limit|(?<!disk )quota|rate.?limit|hit your [\w -]{0,20}limit|too many requests"
-)
-TOO_MANY_REQUESTS = 429  # in HTTP
+# How the agents, and the providers that they pass on, say that time or money has run out.
+USAGE_LIMIT = r"""(?xi)
+    (?:usage|rate).?limit | too\ many\ requests | (?<!disk\ )quota
+    | (?:hit|reached)\ your\ [\w\ -]{0,30}(?:limit|allowance)
+    | (?:usage|budget)\ exceeded | allowance\ reached | limit\ exhausted
+    | spend(?:ing)?\ (?:cap|limit) | out\ of\ (?:\w+\ )?(?:credits|usage|budget)
+    | credit\ balance | insufficient.(?:balance|credits)"""
+PAYMENT_REQUIRED = 402  # in HTTP
+TOO_MANY_REQUESTS = 429
 # This opens the edit hook's refusal, and tells it from an agent's own denial.
 HOLD_REFUSAL = "acm hold:"
 HANDOFF_START = "[acm handoff "
@@ -6685,7 +6690,8 @@ class OpenCodeParser:
             return TurnEnded("interrupted", at)
         message = get_str(error, "data", "message") or get_str(error, "message") or name
         statuses = (get_any(error, "data", "statusCode"), get_any(error, "status"))
-        return TurnEnded.by_error(message, at, limit=TOO_MANY_REQUESTS in statuses)
+        is_limit = TOO_MANY_REQUESTS in statuses or PAYMENT_REQUIRED in statuses
+        return TurnEnded.by_error(message, at, is_limit)
 
 
 class OpenCodeReader(Reader):
@@ -7983,7 +7989,6 @@ class CopilotParser:
         shell="bash|powershell",
         outside=f".*-|{WEB_TOOL}",  # an MCP tool is SERVER-TOOL
     )
-    PAYMENT_REQUIRED = 402
 
     def __init__(self, state: RunOutput) -> None:
         self.state = state
@@ -8016,7 +8021,7 @@ class CopilotParser:
         elif kind == "session.compaction_complete":
             yield Event("summary", get_str(data, "summaryContent"), at)
         elif kind == "session.error":
-            has_status = data.get("statusCode") in (self.PAYMENT_REQUIRED, TOO_MANY_REQUESTS)
+            has_status = data.get("statusCode") in (PAYMENT_REQUIRED, TOO_MANY_REQUESTS)
             has_type = data.get("errorType") in ("quota", "rate_limit")
             yield TurnEnded.by_error(get_str(data, "message"), at, limit=has_status or has_type)
         elif kind == "abort":

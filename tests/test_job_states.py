@@ -194,6 +194,51 @@ def test_limited(boss, standin, agent, steps, resets):
     assert (moment(job["resets"]) if "resets" in job else None) == resets
 
 
+def ending_on(agent, message, status=None):
+    """Return the steps with which a worker ends on an error."""
+    events = {
+        "codex": {"type": "turn.failed", "error": {"message": message}},
+        "claude": {"type": "result", "subtype": "success", "is_error": True, "result": message},
+        "opencode": {"type": "error", "error": {"message": message, "status": status}},
+        "pi": {
+            "type": "message_end",
+            "message": {"role": "assistant", "stopReason": "error", "errorMessage": message},
+        },
+    }
+    return do.emit(events[agent]), do.exit(1)
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        ("codex", "Your workspace is out of credits."),
+        ("codex", "You hit your spend cap set in your workspace."),
+        ("claude", "Credit balance is too low"),
+        ("claude", "You're out of extra usage"),
+        ("claude", "You've hit your channel's monthly spend limit."),
+        ("opencode", "Free usage exceeded"),
+        ("opencode", "Pay first", 402),
+        ("pi", "402 Insufficient Balance"),
+        ("pi", "This key is out of budget"),
+        ("pi", "Monthly Google AI Ultra allowance reached"),
+    ],
+    ids=str,
+)
+def test_running_out_of_money_is_a_limit_and_starts_the_fallback(boss, standin, ending):
+    standin(ending[0], *ending_on(*ending))
+    standin("gemini", do.say("Finished."))
+    job = boss.run(ending[0], fallback=["gemini"])
+    assert (job["state"], job["agent"], job["result"]) == ("done", "gemini", "Finished.")
+
+
+@pytest.mark.parametrize(
+    "message", ["Out of memory", "Token limit exceeded", "Selected model is at capacity."]
+)
+def test_running_out_of_something_else_is_a_failure(boss, standin, message):
+    standin("codex", *ending_on("codex", message))
+    assert boss.run("codex")["state"] == "failed"
+
+
 QUOTA = (
     'level=ERROR message="stream error" session.id=ses_1 small={}'
     ' error.error="You exceeded your current quota."'
