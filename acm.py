@@ -329,6 +329,19 @@ def first_of(items: Iterable[T]) -> T | None:
     return next(iter(items), None)
 
 
+def whole_id(start: str, ids: Iterable[str]) -> str:
+    """Return the one of some ids that is meant by its start, or "" if none starts so."""
+    found = unique(one for one in ids if one.startswith(start))
+    if start in found:
+        return start
+    if len(start) <= len("n_"):  # which says only what kind of thing it is
+        return ""
+    if len(found) > 1:
+        problem = f"{len(found)} ids start with {start}: {', '.join(sorted(found)[:8])}."
+        raise AcmError("ambiguous", problem, "Give more of it.")
+    return first_of(found) or ""
+
+
 def flattened(groups: Iterable[Iterable[T]]) -> Iterator[T]:
     return chain.from_iterable(groups)
 
@@ -9418,7 +9431,8 @@ class Threads:
 
     def find(self, thread_id: str) -> Thread:
         """Return one of this project's threads, or raise an error that says there is none."""
-        if thread := first_of(self._select("id = ? AND project = ?", thread_id, self.call.project)):
+        ids = self.db.column("SELECT id FROM threads WHERE project = ?", self.call.project)
+        if thread := first_of(self._select("id = ?", whole_id(thread_id, ids))):
             return thread
         problem = f"This project has no thread {clip(thread_id, 60)}."
         raise AcmError("not_found", problem, self.HOW_TO_LIST)
@@ -9463,8 +9477,7 @@ class Threads:
         with self.db.write():
             thread = first_of(self._select(condition, self.call.project, wanted, name))
             if not thread and re.fullmatch(r"t_\w+", wanted):
-                problem = f"This project has no thread {wanted}."
-                raise AcmError("not_found", problem, self.HOW_TO_LIST)
+                thread = self.find(wanted)
             thread_id = thread.id if thread else self.start(redact(wanted))
             self.join(self.call.caller.chat, thread_id)
 
@@ -9890,7 +9903,9 @@ class Notes:
 
     def find(self, note_id: str) -> Note:
         """Return a note that is visible here, or raise an error that says there is none."""
-        if note := first_of(self.visible_among([note_id])):
+        ids = self.db.column("SELECT id FROM notes WHERE instr(id, ?) = 1", note_id)
+        notes = {note.id: note for note in self.visible_among(ids)}
+        if note := notes.get(whole_id(note_id, notes)):
             return note
         problem = f"This project has no note {clip(note_id, 60)}."
         raise AcmError("not_found", problem, self.HOW_TO_FIND)
@@ -10659,7 +10674,8 @@ class Records:
     def find(self, record_id: str) -> Record:
         """Return a record of this project, or of none; or raise an error."""
         project = Viewpoint(self.call).project
-        if record := first_of(self._select("id = ? AND project IN (?, '')", record_id, project)):
+        ids = self.db.column("SELECT id FROM records WHERE project IN (?, '')", project)
+        if record := first_of(self._select("id = ?", whole_id(record_id, ids))):
             return record
         problem = f"This project has no record {clip(record_id, 60)}."
         raise AcmError("not_found", problem, "`acm log` lists them.")
@@ -12568,8 +12584,9 @@ class Memories:
     def find(self, memory_id: str) -> Memory:
         """Return one of them, or raise an error that says there is none."""
         places = [self.here] if self.call.caller.job else [self.here, self.everywhere]
-        for memory in flattened(place() for place in places):
-            if memory.id == memory_id:
+        for place in places:
+            memories = {memory.id: memory for memory in place()}
+            if memory := memories.get(whole_id(memory_id, memories)):
                 return memory
         problem = f"There is no memory {clip(memory_id, 60)}: its agent may have changed it."
         raise AcmError("not_found", problem, advise_reading("memories lists them."))
@@ -14630,9 +14647,10 @@ class Jobs:
 
     def find(self, job_id: str) -> Job:
         """Return one of this project's jobs, or raise an error that says there is none."""
-        if job := first_of(self._select_here("id = ?", job_id)):
+        ids = self.db.column("SELECT id FROM jobs WHERE project = ?", self.call.project)
+        if job := self.get(whole_id(job_id, ids)):
             return job
-        advice = Advice("`acm status` lists them.", "`acm` lists them.")
+        advice = Advice("`context` lists them.", "`acm jobs` lists them.")
         raise AcmError("not_found", f"This project has no job {clip(job_id, 60)}.", advice)
 
     def running(self) -> list[Job]:
@@ -19296,19 +19314,23 @@ class Eraser:
             return Target(f"the note {headline(text, 70)!r}", twins, [text])
         if name.startswith("j_"):
             job = call.jobs.find(name)
-            texts = [job.summary, job.task.task[:NOTE_CHARS]]
-        elif name.startswith("r_"):
-            texts = [call.records.find(name).text]
-        elif name.startswith("t_"):
-            texts = [ThreadView(call).title(call.threads.find(name))]
-        elif name.startswith("m_"):
+            return self.with_id(job.id, job.summary, job.task.task[:NOTE_CHARS])
+        if name.startswith("r_"):
+            record = call.records.find(name)
+            return self.with_id(record.id, record.text)
+        if name.startswith("t_"):
+            thread = call.threads.find(name)
+            return self.with_id(thread.id, ThreadView(call).title(thread))
+        if name.startswith("m_"):
             path = Memories(call).find(name).path
             raise AcmError("unsupported", f"acm has no copy of that. It is in {path}.")
-        else:
-            chat = call.chats.named(name)
-            description = f"acm's copy of the {chat.agent} chat {chat.id}, and what cites it"
-            return Target(description, [chat.key])
-        return Target(f"{name}, {headline(texts[0], 70)!r}", [name], texts)
+        chat = call.chats.named(name)
+        description = f"acm's copy of the {chat.agent} chat {chat.id}, and what cites it"
+        return Target(description, [chat.key])
+
+    @staticmethod
+    def with_id(key: str, *texts: str) -> Target:
+        return Target(f"{key}, {headline(texts[0], 70)!r}", [key], texts)
 
     def project(self, call: Call) -> Target:
         """Return a call's whole project, described by every folder in it."""
@@ -21671,7 +21693,7 @@ def context(
 ) -> Json:
     """The project's notes, threads, jobs, and who is editing what. Later calls give only what is
     new."""
-    is_workers_own = thread and call.caller.job and thread == call.sessions.own().thread
+    is_workers_own = call.caller.job and whole_id(thread, [call.sessions.own().thread])
     if thread and not is_workers_own:
         call.deny_workers("leave its caller's thread")
         call.threads.choose(thread)
@@ -21748,7 +21770,7 @@ def note_add(
     if scope == "global":
         call = call.in_folder(call.folder)  # that can be said anywhere, even in the home folder
     prepare_project(call)
-    olds = [call.notes.find(note_id) for note_id in unique(split_if_text(supersedes))]
+    olds = unique(map(call.notes.find, split_if_text(supersedes)))
     if call.caller.is_tidying:
         draft = call.notes.draft(text, olds, tier or "long", scope, section)
         citations = CitationFinder(call).cited(sources)
@@ -22922,14 +22944,17 @@ def show_review(result: Json) -> list[str]:
 )
 def review(call: Call, id: str = "", decision: str = "") -> Json:
     """List, accept or reject what a tidying job has proposed."""
-    proposals = [proposal for proposal in call.proposals.waiting() if id in ("", proposal.id)]
+    proposals = call.proposals.waiting()
+    if id:
+        wanted = whole_id(id, (proposal.id for proposal in proposals))
+        proposals = [proposal for proposal in proposals if proposal.id == wanted]
     if id and not proposals:
         problem = f"No proposal {clip(id, 60)} is waiting."
         raise AcmError("not_found", problem, "`acm review` lists them.")
     if id and decision:
         added = call.proposals.decide(proposals[0], decision)
         SharedFile.publish_both(call)
-        return drop_empty(id=id, decision=f"{decision}ed", note=added and added.id)
+        return drop_empty(id=wanted, decision=f"{decision}ed", note=added and added.id)
     if not proposals:
         return {"next": "Nothing is waiting."}
     return {
@@ -23174,9 +23199,11 @@ def forget(call: Call, target: str, yes: bool = False) -> Json:
     question = printable(f"Erase {found.description}{also}? This cannot be undone. [y/N] ")
     if not yes and call.frontend.ask(question).lower() not in ("y", "yes"):
         raise AcmError("cancelled", "Nothing was erased. --yes skips the question.")
-    is_id = target[1:2] == "_"
+    forgotten = found.description
+    if target[1:2] == "_":  # an id, whose words are not to be repeated
+        forgotten = whole_id(target, found.keys) or target
     return drop_empty(
-        forgotten=target if is_id else found.description,
+        forgotten=forgotten,
         still_in=eraser.forget(found),
         discarded=unmerged,
     )
@@ -23311,7 +23338,7 @@ def doctor(call: Call) -> Json:
 def watch(call: Call, job: str = "") -> Json:
     """Keep the project's jobs, holds, chats and timeline on the screen. Ctrl-C leaves."""
     if job:
-        return Watcher(call).follow_job(job)
+        return Watcher(call).follow_job(call.jobs.find(job).id)
     shown: list[str] = []
     while True:
         afresh = Call(call.store, call.folder, call.caller, is_chosen=not call.has_no_project)
