@@ -29,6 +29,7 @@ COMMANDS = [
         "delegate",
         "wait",
         "job",
+        "jobs",
     ),
     *(
         "setup",

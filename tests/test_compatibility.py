@@ -35,7 +35,7 @@ TOOLS = {
 }
 TASK = (
     "*to:string *task:string done_when:string context:string model:string fallback:array"
-    " worktree:boolean read_only:boolean minutes:number"
+    " worktree:boolean read_only:boolean minutes:number verify:string review:string"
 )
 CHOICES = {
     ("note_add", "tier"): "short long",
@@ -45,7 +45,7 @@ CHOICES = {
     ("record", "action_type"): (
         "setup code_change investigation review config_change test deploy blocked note"
     ),
-    ("job", "action"): "reply cancel merge",
+    ("job", "action"): "reply cancel merge diff",
 }
 COMMANDS = {
     "setup [AGENTS…]": (
@@ -66,9 +66,10 @@ COMMANDS = {
     "log": "--all --today --since --type --agent --limit",
     "delegate AGENT TASK": (
         "--done-when --context --model --fallback --worktree --read-only --minutes"
-        " --summary --seconds"
+        " --verify --review --summary --seconds"
     ),
     "wait": "--seconds",
+    "jobs": "--limit",
     "job ID ACTION [TEXT]": "--seconds",
     "status": "--chat",
     "usage": "",
@@ -82,7 +83,7 @@ COMMANDS = {
     "watch [JOB]": "",
 }
 COMMON = "--repo --home --profile --harness --json"
-SETTINGS = "fallback max_jobs max_depth minutes panes distil exclude keep_days agents"
+SETTINGS = "fallback max_jobs max_depth minutes panes distil exclude keep_days agents verify"
 
 
 def check_schema(schema, pinned):

@@ -89,11 +89,29 @@ def test_a_cancelled_call_leaves_its_job_running_and_context_delivers_the_result
     assert job["state"] == "running"
     gate.open()
     until(lambda: boss.status(job)["state"] == "done")
-    assert "jobs" not in connect("gemini").call("context")
+    assert "Written." not in json.dumps(connect("gemini").call("context")["jobs"])
     assert [(job["state"], job["result"]) for job in boss.call("context")["jobs"]] == [
         ("done", "Written.")
     ]
-    assert "jobs" not in boss.call("context", full=True)
+    assert "jobs" not in boss.call("context")
+
+
+def test_a_wait_repeats_nothing_that_the_caller_has(boss, standin):
+    gate = Gate()
+    standin("codex", do.say("QUESTION: Which city?"))
+    standin("claude", gate.step, do.say("Packed."))
+    asking, slow = boss.delegate(*tasks(1), *tasks(1, "claude"))
+    boss.call("delegate_wait", seconds=0)
+    assert [words for words in ("Which city", "Plan the trip") if words in boss.text] == []
+    gate.open()
+    first, second = boss.call("delegate_wait")["jobs"]
+    assert first == {"id": asking["id"], "agent": "codex", "state": "blocked"}
+    assert second["result"] == "Packed."
+    boss.control(asking, "cancel")
+    again = boss.call("delegate_wait")
+    assert [set(job) for job in again["jobs"]] == [{"id", "agent", "state"}] * 2
+    assert "Nothing is new" in again["next"]
+    assert boss.call("read", id=slow["id"])["text"] == "Packed."
 
 
 def test_a_wait_covers_only_the_calling_chats_jobs(boss, acm, standin):
@@ -135,7 +153,6 @@ def test_what_cannot_be_done_to_a_job_is_refused(boss, acm, standin, tmp_path):
     standin("codex", Gate().step)
     running, never_started = boss.start("codex"), boss.run("claude")
     assert "text" in boss.error("job", id=running["id"], action="reply")["message"]
-    assert "still" in boss.error("job", id=running["id"], action="reply", text="Hurry")["message"]
     assert "still" in boss.error("job", id=running["id"], action="merge")["message"]
     assert (
         "no chat"
@@ -155,18 +172,20 @@ def test_a_reply_leaves_the_earlier_trouble_behind(boss, standin, sample):
     assert "limited" not in boss.call("context")
 
 
-def test_of_two_replies_at_once_one_is_taken(boss, acm, standin):
-    worker = standin("codex", do.say("QUESTION: Which?")).then(Gate().step)
-    job, clients = boss.run("codex"), [boss, Boss(acm)]
-    calls = [
-        client.begin("job", id=job["id"], action="reply", text="This", seconds=0)
-        for client in clients
-    ]
-    results = [client.finish(call, failed=None) for client, call in zip(clients, calls)]
-    assert sorted(result.get("error", "") for result in results) == ["", "conflict"]
-    worker.started(2)
-    assert boss.control(job, "cancel")["state"] == "cancelled"
-    assert len(worker.runs) == 2
+def test_two_replies_at_once_are_both_heard_once(boss, acm, standin):
+    gate = Gate()
+    worker = standin("codex", do.say("QUESTION: Which?")).then(gate.step, do.say("Both."))
+    job, clients = boss.run("codex"), {"Kyoto": boss, "Nara": Boss(acm)}
+    calls = {
+        client: client.begin("job", id=job["id"], action="reply", text=city, seconds=0)
+        for city, client in clients.items()
+    }
+    for client, call in calls.items():
+        client.finish(call)
+    gate.open()
+    until(lambda: boss.status(job)["state"] == "done")
+    heard = "".join(run.stdin for run in worker.runs)
+    assert [heard.count(city) for city in clients] == [1, 1]
 
 
 @pytest.mark.parametrize("stubborn", [[], [do.ignore_sigterm()]], ids=["willing", "stubborn"])
@@ -194,7 +213,7 @@ def test_cancel_ends_the_whole_process_tree(boss, standin, sandbox, stubborn):
 def test_cancel_ends_a_blocked_job_and_leaves_a_finished_one(boss, standin):
     standin("codex", do.say("QUESTION: Which?")).then(do.say("Written."))
     assert boss.control(boss.run("codex"), "cancel")["state"] == "cancelled"
-    assert "jobs" not in boss.call("context")
+    assert [job["state"] for job in boss.call("context")["jobs"]] == ["cancelled"]
     assert boss.control(boss.run("codex"), "cancel")["state"] == "done"
 
 
@@ -235,7 +254,7 @@ def test_a_blocked_job_takes_no_slot_and_a_queued_one_can_be_cancelled(boss, acm
     gate.open()
     boss.ended(third)
     assert states(acm) == ["blocked", "done", "cancelled", "done"]
-    assert not any("Part 1." in run.stdin for run in worker.runs)
+    assert not any("Task\nPart 1." in run.stdin for run in worker.runs)
 
 
 # What a worker may do

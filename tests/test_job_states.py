@@ -7,7 +7,8 @@ import time
 import pytest
 
 from support import standin as do
-from support.jobs import WORKERS, Boss, Gate, all_gone, nothing_left
+from support.jobs import ACTIVE, WORKERS, Boss, Gate, all_gone, nothing_left
+from support.sandbox import until
 
 
 @pytest.fixture
@@ -167,10 +168,9 @@ def test_only_a_closing_question_blocks(boss, standin):
     jobs = boss.delegate(
         *({"to": "codex", "task": f"Case {number}."} for number in range(len(answers))), seconds=0
     )
-    states = {}
-    while len(states) < len(jobs):
-        ended = (job for job in boss.call("delegate_wait")["jobs"] if "result" in job)
-        states |= {job["result"]: job["state"] for job in ended}
+    until(lambda: all(boss.status(job)["state"] not in ACTIVE for job in jobs), 60)
+    ended = [boss.call("read", id=job["id"]) for job in jobs]
+    states = {job["text"]: job["state"] for job in ended}
     assert states == answers
 
 
@@ -400,9 +400,8 @@ def test_a_job_is_on_the_timeline_in_search_and_in_chats(boss, standin):
     )
     job = boss.start("codex")
     worker.started()
-    assert {"agent": "codex", "job": job["id"], "summary": "Plan the trip"} in boss.call("context")[
-        "working"
-    ]
+    names = {"summary": "Plan the trip", "task": "Write plan.md"}
+    assert {"agent": "codex", "job": job["id"], **names} in boss.call("context")["working"]
     gate.open()
     job = boss.ended(job)
     assert [text.partition(":")[0] for text in boss.timeline()][-2:] == ["started", "done"]

@@ -30,9 +30,9 @@ class InHerdr:
         )
 
     def panes(self):
-        return [
-            (pane["pane_id"], pane["label"], pane["agent_status"]) for pane in self.herdr.panes()
-        ]
+        """Return the jobs' panes. Each workspace has a plain shell too."""
+        panes = [pane for pane in self.herdr.panes() if "-j_" in pane["label"]]
+        return [(pane["pane_id"], pane["label"], pane["agent_status"]) for pane in panes]
 
     def close(self, pane):
         subprocess.run(["herdr", "--session", "acm", "pane", "close", pane], check=True)
@@ -168,9 +168,10 @@ def test_closing_the_pane_or_cancelling_ends_the_job(boss, session, standin, end
     session.shows(pane, "Half way.")
     if ending == "failed":
         session.close(pane)
+        job = boss.ended(job)
     else:
-        boss.control(job, "cancel")
-    job, run = boss.ended(job), worker.runs[0]
+        job = boss.control(job, "cancel")
+    run = worker.runs[0]
     assert (job["state"], job["result"]) == (ending, "Half way.")
     all_gone(run.pid, run.ppid, *run.grandchildren)
 
@@ -187,7 +188,7 @@ def test_odd_folder_names_survive_the_panes_shell(acm, session, standin, tmp_pat
 def test_herdr_is_asked_as_its_documentation_says(boss, herdr, standin, project):
     standin("codex")
     boss.run("codex", "A private task")
-    (pane,) = herdr.panes("acm")
+    _shell, pane = herdr.panes("acm")
     assert pane["cwd"] == str(project)
     assert herdr.states(pane["pane_id"])[:2] == ["working", "idle"]
     assert all("--no-focus" in call for call in herdr.calls("workspace create"))
@@ -199,8 +200,9 @@ def test_herdr_is_asked_as_its_documentation_says(boss, herdr, standin, project)
     ("command", "fault"),
     [
         ("--version", "garbage"),
-        ("workspace list", "protocol_mismatch"),
+        ("pane list", "protocol_mismatch"),
         ("workspace create", "garbage"),
+        ("tab create", "garbage"),
         ("pane run", "pane_not_found"),
     ],
 )
@@ -217,6 +219,64 @@ def test_trouble_with_herdr_falls_back_to_the_background_and_says_so(
         1,
     )
     assert re.search("background.*herdr", job["warnings"][0])
+
+
+def test_each_project_has_one_workspace_in_herdr(boss, acm, herdr, standin, tmp_path):
+    standin("codex")
+    namesake = Boss(acm.using(cwd=make_repo(tmp_path / "trip")))
+    ours = boss.delegate(*[{"to": "codex", "task": "Go"}] * 2)
+    theirs = namesake.run("codex")
+    ours.append(boss.run("codex", worktree=True))
+    places = {pane["label"].removeprefix("codex-"): pane["workspace_id"] for pane in herdr.panes()}
+    assert [places[job["id"]] for job in [*ours, theirs]] == ["w1", "w1", "w1", "w2"]
+    assert [call[call.index("--label") + 1] for call in herdr.calls("workspace create")] == [
+        "trip",
+        "trip",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("version", "is_too_old"),
+    [("0.7.5", True), ("0.8.1", True), ("0.8.2", False), ("0.10.0", False)],
+)
+def test_doctor_and_delegate_agree_on_which_herdr_is_too_old(
+    boss, acm, herdr, standin, version, is_too_old
+):
+    herdr.claim_version(version)
+    standin("codex")
+    checks = acm.json("doctor", code=None)["checks"]
+    (check,) = [check for check in checks if check["subject"] == "herdr"]
+    warnings = "".join(boss.run("codex").get("warnings", ()))
+    assert [("0.8.2 or later" in said) for said in (check["text"], warnings)] == [is_too_old] * 2
+    assert check["state"] == ("note" if is_too_old else "ok")
+
+
+def test_a_job_that_needs_approval_is_opened_from_its_pane(boss, session, standin, project):
+    went_on = {"user": "Try again", "assistant": "Pushed."}
+    worker = standin("codex", do.transcript({"assistant": "Denied."}), do.replay("denied"))
+    worker.then(do.exit(0)).then(do.write("plan.md"), do.transcript({"user": "Go"}, went_on))
+    job = boss.run("codex")
+    pane = pane_of(session, job, "blocked")
+    for opened in (1, 2):  # the first time, the user only looks
+        until(lambda count=opened: session.screen(pane).count("Press Enter to open") == count)
+        assert (len(worker.runs), boss.status(job)["state"]) == (opened, "needs_approval")
+        session.type(pane, "")
+    run = worker.started(3)
+    assert (run.argv, run.cwd) == (["resume", job["chat"]], str(project))
+    assert "ACM_JOB" not in run.env
+    until(lambda: boss.status(job)["state"] == "done")
+    job = boss.ended(job)
+    assert (job["result"], job["files"], job.get("denied")) == ("Pushed.", ["plan.md"], None)
+    all_gone(run.ppid)
+
+
+def test_the_offer_ends_when_the_job_is_dealt_with_elsewhere(boss, session, standin):
+    worker = standin("codex", do.replay("denied"))
+    job = boss.run("codex")
+    session.shows(pane_of(session, job, "blocked"), "Press Enter")
+    boss.control(job, "cancel")
+    all_gone(worker.runs[0].ppid)
+    assert len(worker.runs) == 1
 
 
 def test_a_state_that_herdr_refuses_does_not_stop_the_job(boss, herdr, standin):

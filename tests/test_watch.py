@@ -67,8 +67,10 @@ def bustle(boss, standin, project):
 def test_bare_acm_shows_where_the_project_stands(acm, bustle):
     in_terminal(acm, rows=40)
     screen = tmux.shows(PANE, "exit 0")
-    assert re.search(rf"{bustle[0]['id']} +opencode +running .*Comparing the", screen)
-    assert re.search(r"claude +blocked .*Which city\?", screen)
+    assert re.search(
+        rf"{bustle[0]['id']} +opencode +running .*Write plan.md\n +Comparing the", screen
+    )
+    assert re.search(r"claude +blocked .*\n +Which city\?", screen)
     assert re.search(r"budget\.md +claude", screen)
     assert re.search(r"codex .*ago .*\n +Find a hotel", screen)
     assert "Rain is due" in screen
@@ -93,7 +95,7 @@ def test_watch_redraws_in_place_and_ctrl_c_leaves(acm, boss, bustle):
     tmux.shows(PANE, "running", "Comparing the", "Which city?", "budget.md", "Find a hotel")
     assert wrapped() == []
     gate.open()
-    screen = tmux.shows(PANE, "done: Plan the trip")
+    screen = tmux.shows(PANE, "done: Write plan.md → Bye.")
     assert re.findall(rf"{job['id']} +opencode +(\w+)", screen) == ["done"]
     assert screen.count("Jobs:") == 1
     tmux("send-keys", "-t", PANE, "C-c")

@@ -2,7 +2,7 @@
 
 A turn is {"user", "assistant"?, "actions"?, "at"?}, and an action one of:
 
-    {"run": COMMAND, "output"?: TEXT, "exit"?: CODE}
+    {"run": COMMAND, "output"?: TEXT, "exit"?: CODE, "folder"?: PATH}    the last only for Codex
     {"edit": PATH, "failed"?: True}    relative to the chat's folder; the file is not touched
     {"plan": [[TEXT, "completed" | "pending"], ...]}
     {"call": TOOL, "arguments"?: {}, "output"?: TEXT}    one of acm's own tools
@@ -351,7 +351,7 @@ class CodexChat(Chat):
         code = action.get("exit", 0)
         item = {
             "command": ["/bin/bash", "-lc", action["run"]],
-            "cwd": self.folder.as_uri(),
+            "cwd": (self.folder / action.get("folder", "")).as_uri(),
             "source": "unified_exec_startup",
             "status": "failed" if code else "completed",
             "aggregated_output": output,

@@ -37,7 +37,11 @@ class Herdr:
         self.folder.mkdir()
         (self.folder / "calls").touch()
         (self.folder / "faults").write_text("{}")
+        self.claim_version("0.8.2")
         sandbox.install("herdr", "herdr", self.folder)
+
+    def claim_version(self, version):
+        (self.folder / "version").write_text(f"herdr {version}")
 
     def fail(self, command, how="protocol_mismatch"):
         """Make the commands that start with `command` fail; "" is all of them.
@@ -111,7 +115,7 @@ def main(folder):
     if fault:
         reply = {"text": "<not json>"} if fault == "garbage" else error(fault)
     elif args == ["--version"]:
-        reply = {"text": "herdr 0.8.2"}
+        reply = {"text": (folder / "version").read_text()}
     elif args == ["server"]:
         if "result" in ask(folder, session, ["workspace", "list"]):
             sys.exit("the server is already running")

@@ -38,9 +38,9 @@ KEY_TRIES = 6
 class Terminal:
     """The user's screen and keyboard."""
 
-    def __init__(self):
+    def __init__(self, socket=None):
         # A socket of its own, since a server that has just been killed may still hold the last one.
-        self.tmux = Tmux(f"user-{uuid.uuid4().hex[:6]}")
+        self.tmux = Tmux(socket or f"user-{uuid.uuid4().hex[:6]}")
 
     def screen(self):
         return self.tmux("capture-pane", "-p")

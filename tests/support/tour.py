@@ -103,11 +103,14 @@ class Tour:
             do.say("QUESTION: Which ferry?"),
         )
         self.standin("gemini", do.replay("denied"))
-        tasks = [{"to": "codex", "task": "Book the ferry", "worktree": True}]
+        tasks = [{"to": "codex", "task": "Book the ferry", "worktree": True, "verify": "make"}]
         (job,) = self.tool("delegate", summary="Ferry", tasks=tasks)["jobs"]
-        self.tool("delegate_wait")
         self.tool("read", id=job["id"])
         self.tool("job", id=job["id"], action="reply", text="The first")
+        self.tool("job", id=job["id"], action="reply", text="The first", seconds=0)
+        self.tool("delegate_wait")
+        self.tool("job", id=job["id"], action="diff")
+        self.command("jobs")
         self.tool("job", id=job["id"], action="merge")
         for agent in ("gemini", "cursor"):
             self.tool("delegate", summary="Hotel", tasks=[{"to": agent, "task": "Book it"}])
@@ -117,13 +120,17 @@ class Tour:
     def context(self):
         gate = Gate()
         worker = self.standin("claude", gate.step)
-        self.tool("delegate", summary="Pack", tasks=[{"to": "claude", "task": "Pack"}], seconds=0)
+        tasks = [{"to": "claude", "task": "Pack", "worktree": True}]
+        (job,) = self.tool("delegate", summary="Pack", tasks=tasks, seconds=0)["jobs"]
         worker.started()
+        self.tool("job", id=job["id"], action="reply", text="Lightly")
         self.tool("context", self.codex, thread="Hotels", hold=["plan.md"])
         self.tool("context", hold=["plan.md"], full=True)
         self.command("status", "--chat", self.claude.chat)
         self.command("context", "--release", "plan.md")
         gate.open()
+        self.acm("watch", job["id"])
+        self.acm("job", job["id"], "merge")
         self.tool("delegate_wait")
 
     def upkeep(self):

@@ -90,8 +90,9 @@ class Worker:
 
     def choose(self, scripts):
         """Return the script whose `when` is in the brief, or else the next one in order."""
+        own_part = re.sub(r"(?m)^- j_\w+ \(.*", "", self.stdin)  # without the other jobs' tasks
         for script in scripts:
-            if script["when"] and script["when"] in self.stdin:
+            if script["when"] and script["when"] in own_part:
                 return script
         ordered = [script for script in scripts if not script["when"]]
         if not ordered:

@@ -1,0 +1,184 @@
+"""Seeing jobs: their list, their diffs, the timeline, and what other chats and workers are told."""
+
+import json
+import re
+import subprocess
+
+import pytest
+
+from support import standin as do
+from support.hooks import HookedChat
+from support.jobs import Boss, Gate
+from support.repos import git, write
+from support.sandbox import until
+
+LONG = "".join(f"line {number} of the timetable\n" for number in range(3000))
+
+
+@pytest.fixture
+def boss(acm):
+    return Boss(acm)
+
+
+def ids(result):
+    return [job["id"] for job in result.get("jobs", ())]
+
+
+def test_the_list_has_each_jobs_own_task_and_how_it_stands(boss, acm, standin):
+    assert "no jobs" in acm("jobs")
+    standin("codex", do.edit("plan.md"), do.command("make", "boom", 2))
+    standin("claude", do.command("make"), do.say("Looked."))
+    failing, passing = boss.delegate(
+        {"to": "codex", "task": "Write the plan", "worktree": True, "verify": "make"},
+        {"to": "claude", "task": "Check the dates", "verify": "make"},
+    )
+    assert acm("jobs").splitlines() == [
+        f"  {failing['id']}  codex   done  just now  Write the plan",
+        "    not verified, waits to be merged",
+        "    Its last command failed.",
+        f"  {passing['id']}  claude  done  just now  Check the dates",
+        "    verified",
+        "    It changed nothing.",
+    ]
+    listed = acm.json("jobs")["jobs"]
+    assert [(job["verified"], job.get("unmerged")) for job in listed] == [
+        (False, True),
+        (True, None),
+    ]
+    assert ids(acm.json("jobs", "--limit", 1)) == [failing["id"], passing["id"]]
+    boss.control(failing, "merge")
+    assert ids(acm.json("jobs", "--limit", 1)) == [passing["id"]]
+
+
+def test_tasks_that_start_alike_are_named_by_where_they_differ(boss, acm, standin):
+    standin("codex")
+    preamble = "You are in the timetable service, which is written in Python. " * 3
+    boss.delegate(
+        *({"to": "codex", "task": f"{preamble}Port {one} now"} for one in ("a.py", "b.py"))
+    )
+    assert [job["task"] for job in acm.json("jobs")["jobs"]] == [
+        "… Port a.py now",
+        "… Port b.py now",
+    ]
+    assert "Port b.py" in acm("log")
+
+
+def test_open_business_never_drops_out_of_sight(boss, acm, connect, standin):
+    worker = standin("codex", do.edit("plan.md")).then(do.say("QUESTION: Which?"))
+    worker.then(do.replay("denied")).then(do.exit(1)).then(do.replay("limit")).then(do.say("Fine."))
+    unmerged = boss.run("codex", worktree=True)
+    troubled = [boss.run("codex") for _ in range(4)]
+    idle = boss.run("codex", worktree=True)  # which has nothing to merge
+    latest = boss.delegate(*[{"to": "codex", "task": "More"}] * 5)
+    assert ids(acm.json()) == ids({"jobs": [unmerged, *troubled, *latest]})
+    assert idle["id"] in acm("jobs")
+    assert set(ids(connect("gemini").call("context"))) >= set(ids({"jobs": [unmerged, *troubled]}))
+    boss.control(unmerged, "merge")
+    for job in troubled:
+        boss.control(job, "cancel")
+    assert ids(acm.json()) == ids({"jobs": latest})
+
+
+def test_another_chat_is_told_of_each_job_once_until_it_moves_on(boss, connect, standin):
+    standin("codex", do.say("QUESTION: Which city?")).then(do.say("Kyoto it is."))
+    other = connect("gemini")
+    job = boss.run("codex")
+    (seen,) = other.call("context")["jobs"]
+    assert (seen["task"], seen["question"]) == ("Write plan.md", "Which city?")
+    assert "jobs" not in other.call("context")
+    boss.control(job, "reply", "Kyoto")
+    assert [seen["state"] for seen in other.call("context")["jobs"]] == ["done"]
+
+
+def test_a_timeline_line_names_the_task_and_the_result_of_its_own_turn(boss, standin):
+    standin("codex", do.say("Nine sailings.")).then(do.say("Ten sailings."))
+    boss.control(boss.run("codex", "Count the sailings"), "reply", "Again")
+    assert [line for line in boss.timeline() if line.startswith("done")] == [
+        "done: Count the sailings",
+        "done: Count the sailings → Ten sailings.",
+    ]
+
+
+# What a worker is told
+
+
+def test_a_brief_names_the_other_jobs(boss, acm, standin):
+    acm("config", "max_jobs", "1")
+    worker = standin("codex")
+    boss.call("delegate", summary="Earlier", tasks=[{"to": "codex", "task": "Pack"}])
+    ferry, hotel = boss.delegate(*({"to": "codex", "task": one} for one in ("Ferry", "Hotel")))
+    assert [re.findall(r"(?m)^- j_.*", run.stdin) for run in worker.runs] == [
+        [],
+        [f"- {hotel['id']} (codex, queued): Hotel"],
+        [f"- {ferry['id']} (codex, done): Ferry"],
+    ]
+
+
+@pytest.mark.parametrize("has_hooks", [True, False])
+def test_a_worker_hears_neither_its_notes_twice_nor_of_its_own_job(
+    boss, acm, connect, standin, has_hooks
+):
+    worker = standin("claude", Gate().step)
+    acm("setup", "claude")
+    acm("note", "Never book a night bus", "--tier", "long")
+    job = boss.start("claude")
+    run = worker.started()
+    acm("note", "The ryokan takes only cash", "--tier", "long")
+    as_worker = {"ACM_JOB": job["id"]}
+    chat = HookedChat(acm.using(env=as_worker), "claude", run.chat)
+    started = chat.told("start") if has_hooks else ""
+    client = connect("claude", run.chat, env=as_worker)
+    context = client.call("context")
+    assert "night bus" in run.stdin
+    assert "night bus" not in started + json.dumps(context["notes"])
+    assert "only cash" in (started or json.dumps(context["notes"]))
+    assert job["id"] not in started + json.dumps([context.get("jobs"), context.get("working")])
+    assert "night bus" in json.dumps(client.call("context", full=True)["notes"])
+    assert "night bus" in chat.told("start", source="compact")
+
+
+# Diffs
+
+
+@pytest.mark.parametrize("worktree", [True, False])
+def test_a_diff_has_the_jobs_own_change_as_a_patch(boss, acm, standin, project, worktree):
+    write(project / "README.md", "the user's\n")
+    write(project / "private.md", "the user's too\n")
+    standin("codex", do.run("echo first >> README.md")).then(do.edit("plan.md", "second\n"))
+    job = boss.control(boss.run("codex", worktree=worktree), "reply", "More")
+    patch = acm("job", job["id"], "diff")
+    assert re.findall(r"(?m)^[+-]\w.*", patch) == ["+first", "+second"]
+    assert boss.control(job, "diff")["diff"] == patch.strip("\n")
+    if worktree:
+        boss.control(job, "merge")
+        assert acm("job", job["id"], "diff") == patch
+    subprocess.run(["git", "apply", "--reverse"], input=patch.encode(), cwd=project, check=True)
+    assert (project / "README.md").read_text() == "the user's\n"
+    assert "private.md" not in git(project, "log", "--all", "--stat")
+
+
+@pytest.mark.parametrize("worktree", [True, False])
+def test_a_running_job_shows_how_far_it_has_got(boss, standin, worktree):
+    standin("codex", do.edit("plan.md", "so far\n"), Gate().step)
+    job = boss.start("codex", worktree=worktree)
+    until(lambda: "+so far" in boss.control(job, "diff").get("diff", ""))
+    assert boss.status(job)["state"] == "running"
+
+
+def test_a_long_diff_is_whole_for_a_shell_and_comes_in_pages_for_a_model(boss, acm, standin):
+    standin("codex", do.edit("times.md", LONG))
+    job = boss.run("codex", worktree=True)
+    assert acm("job", job["id"], "diff").endswith("+line 2999 of the timetable\n")
+    assert "`read`" in boss.call("job", id=job["id"], action="diff")["next"]
+    assert len(boss.text.encode()) <= 16_000
+    page = {"next": job["id"]}
+    while "next" in page:
+        page = boss.call("read", id=page["next"])
+    assert page["text"].endswith("+line 2999 of the timetable")
+
+
+def test_without_a_diff_it_says_what_it_knows(boss, acm, standin, tmp_path):
+    standin("codex", do.say("Fine.")).then(do.edit("plan.md"))
+    assert "No change" in acm("job", boss.run("codex")["id"], "diff")
+    plain = acm.using(cwd=tmp_path)
+    assert "changed plan.md" in plain("job", Boss(plain).run("codex")["id"], "diff")
