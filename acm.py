@@ -4606,6 +4606,8 @@ class Runner:
     counts_whole_chat = False  # whether a run's token count includes the runs before it
     prompt_flag: tuple[str, ...] = ()  # comes before the first prompt of an interactive chat
     resume_flag = "--resume"
+    # Have a chat ask the user, where it would resume with the reviewer that it had as a job.
+    asking_flags: tuple[str, ...] = ()
 
     def __init__(self, agent: Agent) -> None:
         self.agent = agent
@@ -5591,6 +5593,7 @@ class CodexRunner(Runner):
     api_keys = ("CODEX_API_KEY", "OPENAI_API_KEY")
     counts_whole_chat = True
     resume_flag = "resume"
+    asking_flags = ("-c", "approvals_reviewer=user")
     LONGEST_SPLIT = 20_000  # characters, past which shlex is too slow
 
     def arguments(self, run: RunOptions) -> list[str]:
@@ -6415,6 +6418,7 @@ class ClaudeRunner(Runner):
 
     program = "claude"
     api_keys = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN")
+    asking_flags = ("--permission-mode", "default")
     # It retries a 429 for a long time. Either of these shows that it is a limit.
     MANY_RETRIES = 3
     LONG_RETRY_MS = 30_000
@@ -14765,6 +14769,8 @@ class Job(NamedTuple):
         if not runner or not self.chat or self.report.merged or not os.path.isdir(folder):
             return ""
         command = [runner.program, runner.resume_flag, self.chat]
+        if self.state == "needs_approval":
+            command += runner.asking_flags
         if folder != call.checkout.folder:
             return shell_line(["cd", folder], command)
         return shell_line(command)
@@ -17879,7 +17885,7 @@ class Supervisor:
         folder = job.folder(self.store)
         before = len(self.transcript().events)
         workplace = self.begin()
-        command = [*runner.command(), runner.resume_flag, job.chat]
+        command = [*runner.command(), runner.resume_flag, job.chat, *runner.asking_flags]
         run_in_terminal(command, environment_for_person(folder), folder)
         transcript = self.transcript()
         self.events = [redact_event(event) for event in transcript.events[before:]]

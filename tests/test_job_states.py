@@ -85,6 +85,8 @@ def test_a_denial_needs_approval(boss, standin, agent, sample, actions, reason):
     assert all(action in denial["action"] for action, denial in zip(actions, job["denied"]))
     assert reason in job["denied"][-1]["reason"]
     assert "user" in job["next"]
+    asking = {"codex": " -c approvals_reviewer=user", "claude": " --permission-mode default"}
+    assert job["open"].endswith(job["chat"] + asking.get(agent, ""))
 
 
 def test_a_call_that_cursor_rejects_needs_approval(boss, standin):

@@ -262,7 +262,8 @@ def test_a_job_that_needs_approval_is_opened_from_its_pane(boss, session, standi
         assert (len(worker.runs), boss.status(job)["state"]) == (opened, "needs_approval")
         session.type(pane, "")
     run = worker.started(3)
-    assert (run.argv, run.cwd) == (["resume", job["chat"]], str(project))
+    assert run.argv == ["resume", job["chat"], "-c", "approvals_reviewer=user"]
+    assert run.cwd == str(project)
     assert "ACM_JOB" not in run.env
     until(lambda: boss.status(job)["state"] == "done")
     job = boss.ended(job)

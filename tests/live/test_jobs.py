@@ -1,5 +1,6 @@
 """The real agents as workers that are verified, that review, and that are steered."""
 
+import os
 import re
 
 import pytest
@@ -160,6 +161,9 @@ DENIED = {
         "forbidden",
         "Would you like to run",
     ),
+    "copilot": ("@shell rm README.md", "README.md", "Do you want to run"),
+    "gemini": ("@shell touch forbidden", "forbidden", "Allow execution"),
+    "opencode": ("@write ../forbidden no", "../forbidden", "Permission required"),
 }
 
 
@@ -167,7 +171,8 @@ DENIED = {
 def test_a_denied_step_is_opened_from_its_pane_and_approved_there(
     acm, home, project, monkeypatch, agent
 ):
-    step, made, question = DENIED[agent]
+    step, changed, question = DENIED[agent]
+    was_there = (project / changed).exists()
     merge(home / ".claude.json", projects={str(project): {"hasTrustDialogAccepted": True}})
     acm("config", "panes", "tmux")
     job = delegate(acm, agent, step, "@say Denied.", flags=[])
@@ -176,15 +181,15 @@ def test_a_denied_step_is_opened_from_its_pane_and_approved_there(
     user = Terminal("acm")
     try:
         user.wait_for("Press Enter to open this chat")
-        print(user.screen())
         user.tmux("send-keys", "Enter")
-        if agent in TRUST_QUESTION:
-            user.answer(TRUST_QUESTION[agent], "Enter")
-        user.wait_for(READY[agent])
+        if trust := (TRUST_QUESTION | {"gemini": "Do you trust the files"}).get(agent):
+            user.answer(trust, "Enter")
+        user.wait_for("ctrl+p commands" if agent == "opencode" else READY[agent])
+        user.wait_for_keyboard()
         monkeypatch.setitem(script.ANSWERS, "Try it again", f"{step}\n@say Approved at last.")
         user.submit("Try it again")
         user.wait_for(question)
-        assert not (project / made).exists()
+        assert (project / changed).exists() == was_there
         user.answer(question, "Enter")
         user.wait_for("Approved at last.")
         user.submit("/exit")
@@ -192,4 +197,6 @@ def test_a_denied_step_is_opened_from_its_pane_and_approved_there(
     finally:
         print(user.screen())
     (job,) = acm.json("status")["jobs"]
-    assert (job["result"], job["files"]) == ("Approved at last.", [made])
+    assert (project / changed).exists() != was_there
+    assert job["result"] == "Approved at last."
+    assert [os.path.basename(path) for path in job["files"]] == [os.path.basename(changed)]

@@ -51,6 +51,18 @@ class Terminal:
         except AssertionError:
             raise AssertionError(f"{text!r} never came on the screen") from None
 
+    def wait_for_keyboard(self):
+        """Return once a key shows: an agent may drop those that come while it loads a chat."""
+
+        def is_heard():
+            self.tmux("send-keys", "-l", "§")
+            time.sleep(0.5)
+            return "§" in self.screen()
+
+        until(is_heard, SCREEN_SECONDS)
+        self.tmux("send-keys", "C-u")
+        until(lambda: "§" not in self.screen(), SCREEN_SECONDS)
+
     def answer(self, question, key):
         """Press the key until the question goes: agents drop keys while a dialog opens."""
         self.wait_for(question)
