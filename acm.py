@@ -4643,9 +4643,9 @@ class Runner:
         """Return whether a hook would pass a reply on to a worker in the middle of its turn."""
         integration = self.agent.integration
         in_project = Install(project=tree)
-        has_projects = integration.has_hook(in_project, "tool")
-        is_trusted = has_projects and integration.hooks_trusted(in_project)
-        return self.hears_hooks and (integration.runs_hooks() or is_trusted)
+        project_has_hook = integration.has_hook(in_project, "tool")
+        project_runs_hook = project_has_hook and integration.hooks_trusted(in_project)
+        return self.hears_hooks and (integration.runs_hooks() or project_runs_hook)
 
     def lacks_tools(self, tree: str) -> str:
         """Return why a worker would run without acm's tools, or "" if it would have them."""
@@ -15549,7 +15549,8 @@ class Verification:
         changed += [name for name in inside_only(self.files) if self.is_newer(name, run.at)]
         if changed:
             return f"After the command passed, {some_files(changed, 300)} changed."
-        for line in (event.text for event in later if event.kind == "command"):
+        commands = [event.text for event in later if event.kind == "command"]
+        for line in commands:
             if not only_looks(re.sub(self.COMMITTING, "true", line)):
                 return f"After the command passed, this may have changed a file: {headline(line)}"
         return ""
@@ -16444,7 +16445,9 @@ class Review:
             return self.job.stored_diff(self.call.store)
         if self.task.is_tidying or not locate(self.call.tree).git:
             return ""
-        return redact_diff(diff_of(self.call.tree, self.what))
+        with nullcontext() if self.task.review else suppress(AcmError):  # others can do without
+            return redact_diff(diff_of(self.call.tree, self.what))
+        return ""
 
     def require_change(self) -> None:
         """Raise an error if a review was asked for, and there is nothing to review."""
@@ -20409,12 +20412,11 @@ class Eraser:
         """Remove the job files that name these, the log of faults, and every trace of old rows."""
         names = [ChatKey(key).id or key for key in keys]
         folder = self.store.path("jobs")
-        jobs = set(names)
-        for name in files_in(folder):
-            if holds_any(os.path.join(folder, name), names):
-                jobs.add(name.partition(".")[0])
+        naming = [name for name in files_in(folder) if holds_any(os.path.join(folder, name), names)]
+        told = {name.partition(".")[0] for name in naming}  # jobs that may have repeated them
         for entry in folder_entries(folder):
-            if entry.name.partition(".")[0] in jobs:
+            job_id, _, suffix = entry.name.partition(".")
+            if job_id in names or entry.name in naming or (job_id in told and suffix != "diff"):
                 remove_job_file(entry)
         remove_file(self.store.path(FAULT_LOG))
         self.call.db.scrub("document_words")
@@ -23716,7 +23718,7 @@ def delegate_wait(call: Call, seconds: float | None = None) -> Json:
 
 def show_job_action(result: Json) -> list[str]:
     """Return a diff as git prints it, and any other result as `show_jobs` does."""
-    (job,) = result["jobs"]
+    job = first_of(result.get("jobs", ())) or {}
     if "summary" in job or "diff" not in job:
         return show_jobs(result)
     return [printable(job["diff"]), *show_problems(result)]
@@ -24087,7 +24089,8 @@ class ConfigKey:
 
     @staticmethod
     def command_line(values: Sequence[str]) -> str:
-        command = " ".join(values).strip()
+        """Return a command that was typed as one argument, or as its words."""
+        command = shell_line(values) if len(values) > 1 else values[0].strip()
         if len(command) > VERIFY_CHARS:
             raise AcmError("too_large", f"That is over the limit of {VERIFY_CHARS} characters.")
         if redact(command, only_certain=True) != command:
@@ -25253,7 +25256,7 @@ class CommandParser:
         return " ".join([*words, "[OPTIONS]"])
 
     def refuse(self, message: str) -> NoReturn:
-        if self.positionals and re.search(r"arguments: \w", message):
+        if self.positionals and re.search(r"arguments: -?\w", message):
             message += ". Text of several words goes in quotes"
         raise AcmError("usage", f"{message}. Usage: {self.usage()}")
 

@@ -177,6 +177,19 @@ def test_a_long_diff_is_whole_for_a_shell_and_comes_in_pages_for_a_model(boss, a
     assert page["text"].endswith("+line 2999 of the timetable")
 
 
+def test_forgetting_a_job_takes_the_briefs_that_name_it_but_no_other_jobs_diff(
+    boss, acm, standin, state
+):
+    standin("codex", do.edit("plan.md", "Nara\n"))
+    standin("claude", do.say("Looked."))
+    tasks = {"to": "codex", "task": "Plan"}, {"to": "claude", "task": "Find the heron"}
+    kept, forgotten = boss.delegate(*tasks)
+    assert "heron" in (state / f"jobs/{kept['id']}.md").read_text()
+    acm("forget", forgotten["id"], "--yes")
+    assert [path.name for path in (state / "jobs").iterdir()] == [f"{kept['id']}.diff"]
+    assert "+Nara" in acm("job", kept["id"], "diff")
+
+
 def test_without_a_diff_it_says_what_it_knows(boss, acm, standin, tmp_path):
     standin("codex", do.say("Fine.")).then(do.edit("plan.md"))
     assert "No change" in acm("job", boss.run("codex")["id"], "diff")

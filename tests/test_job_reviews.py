@@ -58,6 +58,14 @@ def test_the_uncommitted_work_is_shown_and_nothing_is_touched(
     assert after == before
 
 
+def test_only_a_review_needs_git(boss, reviewer, changed, sandbox):
+    (sandbox.bin / "git").unlink()
+    assert boss.run("claude", "Explain the dates", read_only=True)["state"] == "done"
+    assert lines_shown(reviewer.runs[0]) == set()
+    tasks = [{"to": "claude", "review": True}]
+    assert "git" in boss.error("delegate", summary="Review", tasks=tasks)["message"]
+
+
 def test_other_jobs_are_shown_no_diff(boss, reviewer, changed):
     boss.run("claude", review=False)
     assert lines_shown(reviewer.runs[0]) == set()
