@@ -163,7 +163,7 @@ It writes:
       the databases     `Database`, `connect_for_writing`, `set_aside`, `Eraser.erase`
       jobs' files       `JobLog.append`, `GeminiRunner.write_read_only_policy`, `copy_files`,
                         `Comparison.combined`, `Merges.bring_in`, `Supervisor.save_outcome`,
-                        `UntrackedCopies.taken`, `IncludedFiles.copy`, `Review.change`
+                        `UntrackedCopies.taken`, `IncludedFiles`, `Review.change`
       a log of faults   `Store.log_fault`
       leases            `Server.new_call`, `index_chats`, `Jobs.claim_turn`, `Supervision`
       a named pipe      `EnvironmentPipe`, through which variables reach a pane but not the disk
@@ -14423,7 +14423,7 @@ MOST_WAITING = 64  # queued and running together
 AUTO = "auto"  # in place of an agent's name: any that has room
 VERIFY_CHARS = 500  # so that the evidence keeps such a command whole
 STEERING_BYTES = HOOK_BYTES - 200  # of replies, that one hook passes on to a worker
-UNCOMMITTED = "uncommitted"  # what a review is of, unless it names a git range or a job
+UNCOMMITTED = "uncommitted"  # what a review is of, unless it names commits or a job
 AFTER_FAILURE = "Check its partial work; then reply, or delegate again."
 
 
@@ -14440,7 +14440,7 @@ class Task(NamedTuple):
     read_only: bool = False
     minutes: float = 0
     verify: str = ""  # a command that must pass
-    review: str = ""  # UNCOMMITTED, a git range, or a job's id
+    review: str = ""  # UNCOMMITTED, a job's id, or what `diff_of` takes
 
     title: str = ""  # a line that tells it from the tasks that came with it
     place: str = ""  # the worktree of the job that it reviews
@@ -14499,6 +14499,7 @@ class JobReport(NamedTuple):
     branch: str = ""
     worktree: str = ""
     diff: str = ""
+    sealed: Mapping[str, Any] = {}  # the `commit` of its last turn's work, and `at` what time
     merged: bool = False
     kept: Sequence[str] = ()  # what the merge could not carry
 
@@ -14690,7 +14691,7 @@ class Job(NamedTuple):
                 report = report._replace(doing=waiting)
         names = drop_empty(summary=headline(self.summary, 80), task=self.own_task())
         details = drop_empty(
-            **without(report._asdict(), "base", "usage", "briefing", "verified"),
+            **without(report._asdict(), "base", "usage", "briefing", "verified", "sealed"),
             tokens=self.report.tokens(),
             chat=self.chat,
             open=self.opening_command(call),
@@ -14876,8 +14877,8 @@ class Jobs:
         condition = f"id != ? AND ({self.IS_ACTIVE} OR ({together})) ORDER BY queued"
         return self._select_here(condition, job.id, job.caller, job.summary, job.queued - MINUTE)
 
-    def reviews_of(self, job: Job) -> list[Job]:
-        return self._select_here("json_extract(task, '$.review') = ?", job.id)
+    def reviews(self) -> list[Job]:
+        return self._select_here("json_extract(task, '$.review') != ''")
 
     def worked_on(self) -> Job | None:
         """Return the job whose worker the caller is, if it is one."""
@@ -15485,7 +15486,11 @@ class Verification:
     acm does not run the command itself: that would run a worker's code outside its sandbox.
     """
 
-    COMMITTING = r"(?m)(?:^|(?<=[;&]))\s*git (?:add|commit)\b"  # which changes no file
+    # A step of git's that changes no file, such as `git -C docs status` or `git commit`.
+    HARMLESS_GIT = r"""(?mx) (?:^|(?<=[;&|])) \s* git \ (?: --no-pager\  | -C\ \S+\  )*
+        (?: add | commit | status | diff | log | show | branch | stash\ list ) \b"""
+    # What lets a command that only looks run another. `$(cat <<EOF` only gives a commit's message.
+    INNER_COMMAND = r"\$\((?!cat\b)| -(?:exec|ok)"
 
     def __init__(
         self, store: Store, job: Job, events: Sequence[Event], files: Sequence[str]
@@ -15508,7 +15513,7 @@ class Verification:
     def folder_of(self, line: str) -> str:
         """Return where a line runs the command; "" if it does anything more than `cd` there."""
         folder = self.job.folder(self.store)
-        while line.strip() != self.command:
+        while line.strip() not in (self.command, f"{self.command} 2>&1"):
             moving = re.match(rf"\s*cd ({QUOTED}|[^\s;&|<>$`]+) *&&", line)
             if not moving:
                 return ""
@@ -15520,7 +15525,9 @@ class Verification:
         """Return what the evidence lacks, or "" if it shows a pass."""
         run = self.run
         if not run:
-            return "The command was not run."
+            has_only_talked = not self.files and not self.change_among(self.events, since=0)
+            was_verified = self.job.report.verified  # at the end of the turn before
+            return "" if was_verified and has_only_talked else "The command was not run."
         if not self.folder_of(run.text):
             return f"The command was piped or altered: {headline(run.text, 300)}"
         if run.code is None:
@@ -15530,7 +15537,8 @@ class Verification:
         folder = self.folder_of(self.as_transcript_has(run))
         if comparable(folder) != comparable(self.job.verifying_folder(self.store)):
             return f"The command ran in another folder: {folder}"
-        return self.change_after(run)
+        position = max(number for number, event in enumerate(self.events) if event is run)
+        return self.change_among(self.events[position + 1 :], since=run.at)
 
     def as_transcript_has(self, run: Event) -> str:
         """Return a run's line from the worker's transcript, which alone may show its folder."""
@@ -15541,17 +15549,16 @@ class Verification:
             lines += [one.text for one in self.runs_among(events) if self.folder_of(one.text)]
         return lines[-1]
 
-    def change_after(self, run: Event) -> str:
-        """Return what has changed a file since a run, or may have; "" if nothing has."""
-        position = max(number for number, event in enumerate(self.events) if event is run)
-        later = self.events[position + 1 :]
+    def change_among(self, later: Sequence[Event], since: float) -> str:
+        """Return what has changed a file since a pass, or may have; "" if nothing has."""
         changed = inside_only(self.job.edited_files(self.store, later))
-        changed += [name for name in inside_only(self.files) if self.is_newer(name, run.at)]
+        changed += [name for name in inside_only(self.files) if self.is_newer(name, since)]
         if changed:
             return f"After the command passed, {some_files(changed, 300)} changed."
         commands = [event.text for event in later if event.kind == "command"]
         for line in commands:
-            if not only_looks(re.sub(self.COMMITTING, "true", line)):
+            looks = only_looks(re.sub(self.HARMLESS_GIT, "true", line))
+            if not looks or re.search(self.INNER_COMMAND, line):
                 return f"After the command passed, this may have changed a file: {headline(line)}"
         return ""
 
@@ -16072,8 +16079,29 @@ class IncludedFiles:
             if covering_path(name, ignored) and is_file_or_link(os.path.join(self.source, name)):
                 names.append(name)
         copy_files(names, self.source, self.tree)
+        venvs = [name.removesuffix("pyvenv.cfg") for name in names if name.endswith("/pyvenv.cfg")]
+        for name in names:
+            if covering_path(name, venvs):
+                self.point_here(os.path.join(self.tree, name))
         states = {name: file_state(os.path.join(self.tree, name)) for name in names}
         write_atomic(self.record, json.dumps(states).encode())
+
+    def point_here(self, path: str) -> None:
+        """Have a text in a virtual environment name this worktree's files in place of the user's.
+
+        Its scripts and its editable packages would otherwise run, and test, the user's code.
+        """
+        if os.path.islink(path) or not os.path.isfile(path) or b"\0" in read_bytes(path, KILOBYTE):
+            return
+
+        def moved(found: re.Match[str]) -> str:
+            inner = found[1] or ""
+            return self.tree + inner if os.path.lexists(self.tree + inner) else found[0]
+
+        text = decoded(read_bytes(path))
+        source_and_one_name = re.escape(self.source) + r"""(?:([/\\][^/\\\s'"]*)|(?![^\s'"]))"""
+        if self.source in text:
+            write_atomic(path, encoded(re.sub(source_and_one_name, moved, text)))
 
     @cached_property
     def states(self) -> Json:
@@ -16217,8 +16245,8 @@ class Worktree:
     def is_on_own_branch(self) -> bool:
         return self.git.ask("symbolic-ref", "--quiet", "HEAD") == f"refs/heads/{self.branch}"
 
-    def seal(self, warn: Callable[[str], None]) -> str:
-        """Commit the job's work, on its branch if it is still there. Return its diff, redacted."""
+    def seal(self, warn: Callable[[str], None]) -> tuple[str, str]:
+        """Commit the job's work, on its branch if it is still there. Return that, and its diff."""
         doubtful = self.keep_private(warn) if self.untracked.names else set()
         new = set(self.new_files())
         safe = new - doubtful
@@ -16228,7 +16256,7 @@ class Worktree:
             self.git.checked("reset", "--quiet", work)
             self.git.update_index(["--index-info"], drafts)
         left_out = {*new, *self.untracked.guarded} - safe - set(self.untracked.names)
-        return self.diff_to(work, sorted(filter(self.untracked.is_there, left_out)))
+        return work, self.diff_to(work, sorted(filter(self.untracked.is_there, left_out)))
 
     def new_files(self) -> list[str]:
         """Return the files that the job made, and has not given to git."""
@@ -16266,7 +16294,8 @@ class Worktree:
 
     def diff_to(self, work: str, uncommitted: Sequence[str]) -> str:
         """Return what a commit and the untracked files have changed, redacted."""
-        diff = self.git.ask(*PLAIN_DIFF, "--stat=90", "--patch", self.job.report.base, work, "--")
+        comparing = (*PLAIN_DIFF, "--stat=90", "--patch", self.job.report.base, work, "--")
+        diff = self.git.ask(*comparing, env=Git.settings_variable(PLAIN_NAMES))
         for name in uncommitted:
             diff += f"\nNew, but not committed, as it may be an untracked file of yours: {name}"
         for name in filter(self.untracked.is_changed, self.untracked.names):
@@ -16328,6 +16357,7 @@ def unmerged_work(store: Store) -> dict[str, str]:
 # ---- Diffs ---------------------------------------------------------------------------------------
 
 PLAIN_DIFF = ("diff", "--no-color", "--no-ext-diff", "--no-textconv")
+PLAIN_NAMES = ("core.quotePath", "false")  # or git writes 京 as \344\272\254
 LONGEST_DIFF = 2 * MEGABYTE  # in characters
 
 
@@ -16358,7 +16388,7 @@ class WorkingStates:
         info = private_folder(os.path.join(self.scratch.name, "info"))
         write_atomic(os.path.join(info, "alternates"), encoded(objects))
         self.env = {"GIT_OBJECT_DIRECTORY": self.scratch.name}
-        self.env |= Git.settings_variable(("core.quotePath", "false"))
+        self.env |= Git.settings_variable(PLAIN_NAMES)
         self.taken: set[str] = set()  # untracked files
         self.left_out: set[str] = set()  # of every state, or one would seem to be new
 
@@ -16381,10 +16411,18 @@ class WorkingStates:
 
     def last_commit(self) -> str:
         """Return the commit that HEAD is at; before the first, a state with no files."""
-        return self.git.head() or self.git.checked("hash-object", "-t", "tree", "--stdin")
+        return self.git.head() or self.no_files()
+
+    def no_files(self) -> str:
+        return self.git.checked("hash-object", "-t", "tree", "--stdin")
 
     def diff(self, *arguments: str) -> str:
         return self.git.checked(*PLAIN_DIFF, "--stat=90", "--patch", *arguments, env=self.env)
+
+    def differing_from(self, state: str) -> list[str]:
+        """Return the files that are not as an earlier state has them."""
+        listing = ("diff-tree", "-r", "-z", "--name-only", state, self.take())
+        return non_empty(*self.git.checked(*listing, env=self.env).split(NUL))
 
     def since(self, state: str, among: Sequence[str] = ()) -> str:
         """Return the diff from an earlier state to now, of some files or else of all."""
@@ -16400,28 +16438,90 @@ class WorkingStates:
         return "\n".join(non_empty(*parts))
 
 
-def diff_of(tree: str, what: str) -> str:
-    """Return a worktree's uncommitted work, or what `git diff` shows of a range or a commit."""
+def uncommitted_diff(tree: str) -> str:
+    """Return a worktree's uncommitted work, and then that of each of its submodules."""
     with closing(WorkingStates(tree)) as states:
-        if what == UNCOMMITTED:
-            return states.since(states.last_commit())
-        if states.git.succeeds("rev-parse", "--verify", "--quiet", f"{what}^{{commit}}"):
-            return states.since(what)
-        return states.diff(what, "--")
+        parts = [states.since(states.last_commit())]
+    for line in Git(tree).paths("ls-files", "--stage"):
+        name = line.partition("\t")[2]
+        path = os.path.join(tree, name)
+        is_submodule = line.startswith(GitHistory.SUBMODULE_MODE) and locate(path).tree == path
+        if is_submodule and (inner := uncommitted_diff(path)):
+            parts.append(f"In the submodule {name}:\n{inner}")
+    return "\n".join(non_empty(*parts))
+
+
+def diff_of(tree: str, what: str) -> tuple[str, str]:
+    """Return words for what a review is of, and its diff. It may be a branch, commit or range."""
+    if what == UNCOMMITTED:
+        return "the uncommitted work here, untracked files included", uncommitted_diff(tree)
+    git = Git(tree)
+    full_name = git.ask("rev-parse", "--verify", "--quiet", "--symbolic-full-name", what)
+    is_branch = what != "HEAD" and full_name.startswith(("refs/heads/", "refs/remotes/"))
+    with closing(WorkingStates(tree)) as states:
+        if is_branch:
+            start = git.checked("merge-base", what, "HEAD")
+            return f"the work here that the branch {what} lacks", states.since(start)
+        if git.succeeds("rev-parse", "--verify", "--quiet", f"{what}^{{commit}}"):
+            before = git.ask("rev-parse", "--verify", "--quiet", f"{what}^") or states.no_files()
+            return f"the commit {what}", states.diff(before, what, "--")
+        return f"`git diff {what}`", states.diff(what, "--")
+
+
+class LaterChanges:
+    """What has been changed in a job's worktree since its last turn, as by the user."""
+
+    def __init__(self, store: Store, job: Job) -> None:
+        self.job = job
+        self.tree = job.workplace(store)
+        self.files: list[str] = []
+        self.diff = ""  # redacted
+        sealed = job.report.sealed
+        if not sealed or job.report.merged or job.state in ACTIVE:
+            return
+        with suppress(AcmError), closing(WorkingStates(self.tree)) as states:
+            untracked = UntrackedCopies(self.tree)
+            candidates = states.differing_from(sealed["commit"])
+            candidates += filter(untracked.is_there, untracked.guarded)
+            self.files = [name for name in unique(candidates) if self.is_gone_or_newer(name)]
+            if self.files:
+                heading = f"Changed in its worktree since it ended: {some_files(self.files, 2000)}"
+                self.diff = redact_diff(f"{heading}\n{states.since(sealed['commit'], self.files)}")
+
+    def is_gone_or_newer(self, name: str) -> bool:
+        """Return False for a file that was only left out of the job's commit."""
+        with suppress(OSError):
+            written = os.lstat(os.path.join(self.tree, name)).st_mtime
+            return bool(written > self.job.report.sealed["at"])
+        return True
+
+    def withdraw_verification(self, jobs: Jobs) -> None:
+        """If there are any, record that the job's work is no longer what passed."""
+        job = self.job
+        if not self.files:
+            return
+        reason = f"After it ended, {some_files(self.files, 300)} changed in its worktree."
+        report = job.report._replace(verified=False, unverified={"reason": well_formed(reason)})
+        with jobs.db.write():
+            if jobs.get(job.id) == job:
+                jobs.set_report(job, report)
 
 
 def diff_so_far(job: Job, store: Store) -> str:
     """Return what a job has changed, redacted. Of one at work in place, only edits are known."""
     if job.state != "running":
-        return job.stored_diff(store)
-    if job.task.worktree:
-        is_ready = os.path.exists(Worktree(store, job).ready_marker)
-        return redact_diff(diff_of(job.workplace(store), job.report.base)) if is_ready else ""
+        return "\n".join(non_empty(job.stored_diff(store), LaterChanges(store, job).diff))
+    tree = job.workplace(store)
     edited = inside_only(job.report.files)
-    if not edited or not locate(job.tree).git:
+    if job.task.worktree and os.path.exists(Worktree(store, job).ready_marker):
+        with closing(WorkingStates(tree)) as states:
+            return redact_diff(states.since(job.report.base))
+    if job.task.worktree or not edited or not locate(tree).git:
         return ""
-    with closing(WorkingStates(job.tree)) as states:
-        return redact_diff(states.since(states.last_commit(), among=edited))
+    with closing(WorkingStates(tree)) as states:
+        diff = states.since(states.last_commit(), among=edited)
+    caveat = "Until it ends, this has all that is uncommitted in the files that it has edited."
+    return diff and redact_diff(f"{caveat}\n{diff}")
 
 
 # ---- The brief -----------------------------------------------------------------------------------
@@ -16436,18 +16536,16 @@ class Review:
     def __init__(self, call: Call, task: Task) -> None:
         self.call = call
         self.task = task
-        self.what = task.review or UNCOMMITTED
         self.job = call.jobs.find(task.reviewed_job) if task.reviewed_job else None
-
-    @cached_property
-    def diff(self) -> str:
+        self.subject = ""  # what the diff is of, in words
+        self.diff = ""
         if self.job:
-            return self.job.stored_diff(self.call.store)
-        if self.task.is_tidying or not locate(self.call.tree).git:
-            return ""
-        with nullcontext() if self.task.review else suppress(AcmError):  # others can do without
-            return redact_diff(diff_of(self.call.tree, self.what))
-        return ""
+            self.subject = f"what {self.job.id} changed"
+            self.diff = diff_so_far(self.job, call.store)
+        elif locate(call.tree).git and not task.is_tidying:
+            with nullcontext() if task.review else suppress(AcmError):  # others can do without
+                self.subject, diff = diff_of(call.tree, task.review or UNCOMMITTED)
+                self.diff = redact_diff(diff)
 
     def require_change(self) -> None:
         """Raise an error if a review was asked for, and there is nothing to review."""
@@ -16457,10 +16555,10 @@ class Review:
             why = f"{self.job.id} has changed nothing"
         elif not locate(self.call.tree).git:
             why = "this project is not a git repository"
-        elif self.what == UNCOMMITTED:
-            why = "nothing is uncommitted. Name a range, such as HEAD~1..HEAD"
+        elif self.task.review == UNCOMMITTED:
+            why = "nothing is uncommitted. Name a commit, such as HEAD, or a range"
         else:
-            why = f"`git diff {self.what}` is empty"
+            why = f"{self.subject} is empty"
         raise AcmError("not_found", f"There is nothing to review: {why}.")
 
     def reviewed_job(self) -> str:
@@ -16483,18 +16581,20 @@ class Review:
         """Return the words that give the diff. A long one is written to a file in a folder."""
         if not self.diff:
             return ""
-        if self.job:
-            source = f"This is what {self.job.id} changed."
-        elif self.what == UNCOMMITTED:
-            source = "This is the uncommitted work here, untracked files included."
-        else:
-            source = f"This is `git diff {self.what}`. The files here may be from another commit."
+        source = f"This is {self.subject}."
+        if self.task.review and self.task.review != UNCOMMITTED and not self.job:
+            source += " The files here may be from another commit."
         if json_size(self.diff) <= self.INLINE_BYTES:
             return f"{source}\n\n{fenced(self.diff)}"
         path = os.path.join(private_folder(folder), "change.diff")
         write_atomic(path, f"{self.diff}\n".encode())
         opening = fenced(clip(self.diff, self.OPENING_BYTES))
         return f"{source} It is long, so read it in this file: {path}\nIt begins:\n\n{opening}"
+
+
+def review_task(what: str) -> str:
+    """Return the task of a review that was given none."""
+    return "Review the uncommitted work." if what == UNCOMMITTED else f"Review {what}."
 
 
 HOW_TO_WORK = (
@@ -16622,7 +16722,10 @@ class Brief:
                 f"You are in a worktree of your own. The main checkout is {job.tree}. What git"
                 " ignores, such as a virtual environment, may be only there. Change nothing there."
             )
-        if job.task.worktree and UntrackedCopies(job.workplace(self.store)).names:
+        tree = job.workplace(self.store)
+        if job.task.worktree and os.path.exists(os.path.join(tree, ".gitmodules")):
+            yield "Its submodules are empty. `git submodule update --init` fills them."
+        if job.task.worktree and UntrackedCopies(tree).names:
             yield "git refuses to add the user's untracked files here. Leave it so."
 
 
@@ -17635,7 +17738,9 @@ class Supervisor:
         except Exception as error:
             self.store.log_fault(f"job {self.job.id}", error)
             said = redact(describe_error(error))
-            outcome = Outcome("failed", error=said, next=self.alternatives())
+            outcome = Outcome("failed", error=said)
+            if not isinstance(error, AcmError) or error.code != "not_found":  # no agent would do
+                outcome.next = self.alternatives()
         self.report = outcome.added_to(self.report)
         try:
             self.gather_evidence(outcome.state)
@@ -17644,6 +17749,7 @@ class Supervisor:
         if self.job.task.is_tidying:
             self.note_tidying(outcome.state)
         self.report = self.report._replace(next=self.report.next or self.advice(outcome.state))
+        self.job = self.job._replace(report=self.report)
         self.announce_end(outcome.state)
         return outcome.state
 
@@ -17699,7 +17805,12 @@ class Supervisor:
         if not verification.reason or self.jobs.unheard_replies(self.job.id):
             return outcome
         self.log.show(f"Sent back. {verification.reason}")
-        return self.attempt_with_fallbacks(Brief(self.job, self.store).second_try(verification))
+        first_answer = self.report.result
+        outcome = self.attempt_with_fallbacks(Brief(self.job, self.store).second_try(verification))
+        answers = unique(non_empty(first_answer, self.report.result))
+        result = "\n\n[acm sent it back to verify its work. It then said:]\n\n".join(answers)
+        self.report = self.report._replace(result=result)
+        return outcome
 
     def attempt_with_fallbacks(self, prompt: str) -> Outcome:
         """Run the job's agent, and at a usage limit each that may take over from it."""
@@ -17914,25 +18025,29 @@ class Supervisor:
             if workplace.worktree:
                 self.seal(workplace.worktree)
             elif diff := workplace.diff(evidence.files):
-                self.log.append(".diff", f"{diff}\n")
+                heading = "In a later turn:\n" if self.job.stored_diff(self.store) else ""
+                self.log.append(".diff", f"{heading}{diff}\n")
 
     def seal(self, worktree: Worktree) -> None:
-        diff = worktree.seal(self.warn)
+        commit, diff = worktree.seal(self.warn)
         self.log.replace_diff(diff)
         self.report = self.report._replace(
             branch=worktree.branch,
             worktree=worktree.path,
             diff=clip(diff, self.DIFF_BYTES),
+            sealed={"commit": commit, "at": time.time()},
         )
 
     def advice(self, state: str) -> str:
         """Return what the caller should do, where the turn's outcome does not say."""
         advice = JobAdvice(self.job)
-        if state == "done" and self.job.task.reviewed_job:
+        reviewed = self.jobs.get(self.job.task.reviewed_job)
+        if state == "done" and reviewed and not reviewed.report.merged:
             return advice.pass_on
         if state == "done" and self.report.unverified and not self.job.why_unverifiable():
             return advice.mend
-        return advice.merge if self.report.worktree else ""
+        has_work = self.report.diff or self.report.files
+        return advice.merge if self.report.worktree and has_work else ""
 
     def note_tidying(self, state: str) -> None:
         """Report what a tidying job wrote, and note how far its chats have been distilled."""
@@ -17948,7 +18063,7 @@ class Supervisor:
 
     def announce_end(self, state: str) -> None:
         report = self.report
-        verdict = self.job._replace(state=state, report=report).verdict()
+        verdict = self.job._replace(state=state).verdict()
         lines = non_empty(f"{self.job.id}: {verdict}", report.error)
         lines += non_empty(report.unverified.get("reason", ""))
         lines += [f"{denial['action']}: {denial['reason']}" for denial in report.denied]
@@ -18116,15 +18231,13 @@ class Delegation:
     def as_review(self, task: Task) -> Task:
         """Return a task that asks for a review as it is to be done: where, and read-only."""
         if task.review.startswith("-"):
-            raise AcmError(
-                "bad_argument", f"review takes {UNCOMMITTED}, a git range or a job's id."
-            )
-        task = task._replace(read_only=True, task=task.task.strip() or "Review this change.")
-        if not task.reviewed_job:
-            return task
-        job = self.jobs.find(task.reviewed_job)
-        place = job.tree if job.report.merged else job.workplace(self.call.store)
-        return task._replace(review=job.id, place=place, folder=job.task.folder, worktree=False)
+            problem = f"review takes {UNCOMMITTED}, a commit, a git range, a branch or a job's id."
+            raise AcmError("bad_argument", problem)
+        if task.reviewed_job:
+            job = self.jobs.find(task.reviewed_job)
+            place = job.tree if job.report.merged else job.workplace(self.call.store)
+            task = task._replace(review=job.id, place=place, folder=job.task.folder, worktree=False)
+        return task._replace(read_only=True, task=task.task.strip() or review_task(task.review))
 
     def with_verification(self, task: Task) -> Task:
         """Return a task with its own command that must pass, or else with the project's."""
@@ -18157,10 +18270,11 @@ class Delegation:
         if task.worktree and not Git(self.call.tree).succeeds("rev-parse", "--git-dir"):
             problem = "A worktree needs git, and a project that is a git repository."
             raise AcmError("unsupported", problem)
-        if task.review:
-            review = Review(self.call, task)
-            if not review.job or review.job.state not in ACTIVE:  # or it waits for that job
-                review.require_change()
+        if task.worktree and b"\0" in read_bytes(os.path.join(self.call.tree, IncludedFiles.LIST)):
+            self.call.problems.append(f"{IncludedFiles.LIST} lists nothing, as it is not UTF-8.")
+        is_waiting = task.reviewed_job and self.jobs.find(task.reviewed_job).state in ACTIVE
+        if task.review and not is_waiting:
+            Review(self.call, task).require_change()
 
     def start(self, summary: str, tasks: Sequence[Task]) -> list[str]:
         """Queue a job for each task, and start their supervisors. Return their ids."""
@@ -18216,16 +18330,18 @@ class Delegation:
         self.jobs.require_room(1)
 
     def with_reviews(self, job: Job, reply: str) -> str:
-        """Return a reply with the whole of each review of this job that it names."""
+        """Return a reply with the whole of each review that it names."""
         parts = [reply]
-        reviews = {review.id: review for review in self.jobs.reviews_of(job)}
+        reviews = {review.id: review for review in self.jobs.reviews() if review.id != job.id}
         for name in unique(whole_id(start, reviews) for start in re.findall(r"\bj_\w+", reply)):
             if not (review := reviews.get(name)):
                 continue
             if review.state in ACTIVE or not review.report.result:
                 raise AcmError("conflict", f"{review.id} is {review.state}, and has no review yet.")
-            opening = f"{review.id} is a review of your work, by {review.agent}."
+            opening = f"{review.id} is a review by {review.agent}."
             parts += [f"{opening} Mend what it rightly finds:", block_quote(review.report.result)]
+        if parts == [reply] and re.fullmatch(r"j_\w+", reply.strip()):
+            raise AcmError("not_found", f"{reply.strip()} is no review that could be passed on.")
         return "\n\n".join(parts)
 
     def delivery(self, job: Job) -> Json:
@@ -23574,7 +23690,8 @@ TASK_PARAMS = (
     ),
     Param(
         "review",
-        f"Review this, read-only: {UNCOMMITTED}, a git range, or a job's id (even while it runs).",
+        f"Review this, read-only: {UNCOMMITTED}, a commit, a git range, a base branch,"
+        " or a job's id (even while it runs).",
         limit=200,
         metavar="WHAT",
         alone=UNCOMMITTED,
@@ -23687,7 +23804,7 @@ def delegate_command(
     """Have an agent do a task, and report what really changed."""
     if "task" not in task and " " in task["review"]:  # no range has a space: that is the task
         task |= {"task": task["review"], "review": UNCOMMITTED}
-    words = task.get("task", "").strip() or f"Review {task['review']}"
+    words = task.get("task", "").strip() or review_task(task["review"])
     return delegate(call, summary or headline(redact(words[:2000]), 80), [task], seconds)
 
 
@@ -23741,6 +23858,8 @@ def control_job(
     """Reply to a job, even while it runs (an answer, a follow-up, or the id of a review to pass
     on), cancel it, see its diff, or merge its worktree."""
     job = call.jobs.find(id)
+    if job.report.verified:
+        LaterChanges(call.store, job).withdraw_verification(call.jobs)
     if action == "reply":
         return reply_to_job(call, job, text, seconds)
     if action == "diff":

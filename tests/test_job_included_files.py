@@ -1,5 +1,6 @@
 """A job's worktree gets the ignored files that .worktreeinclude lists."""
 
+import venv
 from pathlib import Path
 
 import pytest
@@ -30,6 +31,30 @@ def test_what_is_listed_is_there_and_the_rest_is_pointed_to(boss, standin, proje
     assert run.ran[0]["output"] == "checked\nMODE=test\nREADME.md\n"
     assert f"The main checkout is {project}." in run.stdin
     assert (job["files"], job.get("ignored_files")) == (["plan.md"], None)
+
+
+def test_a_virtual_environment_runs_the_jobs_code_and_not_the_users(boss, standin, project):
+    commit(project, {"src/trip.py": "CITY = 'Kyoto'\n"})
+    venv.create(project / ".venv", symlinks=True)
+    (packages,) = project.glob(".venv/lib/*/site-packages")
+    write(packages / "__editable__.trip.pth", f"{project}/src\n{project}-tools\n{project}/build\n")
+    script = f"#!{project}/.venv/bin/python\nimport trip; print(trip.CITY)\n"
+    write(project / ".venv/bin/city", script).chmod(0o755)
+    steps = do.edit("src/trip.py", "CITY = 'Nara'\n"), do.run(".venv/bin/city")
+    worker = standin("codex", *steps, do.run("cat .venv/lib/*/*/*.pth"))
+    job = boss.run("codex", worktree=True)
+    city, paths = (ran["output"].split() for ran in worker.runs[0].ran)
+    assert city == ["Nara"]
+    assert paths == [f"{job['worktree']}/src", f"{project}-tools", f"{project}/build"]
+    assert "kept" not in boss.control(job, "merge")
+    assert (project / ".venv/bin/city").read_text() == script
+
+
+def test_a_list_in_utf16_is_named(boss, standin, project):
+    (project / ".worktreeinclude").write_text(".env\n", "utf-16")
+    standin("codex")
+    tasks = [{"to": "codex", "task": "Plan", "worktree": True}]
+    assert "not UTF-8" in boss.call("delegate", summary="Plan", tasks=tasks)["problems"][0]
 
 
 def test_the_copies_hold_up_no_merge_whatever_the_user_has_done_since(boss, standin, project):

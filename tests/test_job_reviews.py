@@ -7,7 +7,7 @@ import pytest
 
 from support import standin as do
 from support.jobs import Boss, Gate
-from support.repos import commit, git, snapshot, write
+from support.repos import commit, git, make_repo, snapshot, write
 from support.sandbox import until
 
 LONG = "".join(f"line {number} of the timetable\n" for number in range(3000))
@@ -76,12 +76,34 @@ def test_other_jobs_are_shown_no_diff(boss, reviewer, changed):
     [
         ("HEAD~1..HEAD", {"+committed", "+doomed"}),
         ("HEAD^!", {"+committed", "+doomed"}),
-        ("HEAD~1", {"+committed", "+unstaged", "+staged", "+untracked"}),
+        ("HEAD", {"+committed", "+doomed"}),
+        ("v1", {"+committed", "+doomed"}),
+        ("base", {"+committed", "+unstaged", "+staged", "+untracked"}),
     ],
 )
-def test_a_range(boss, reviewer, changed, what, shown):
+def test_a_range_a_commit_or_a_base_branch(boss, reviewer, changed, project, what, shown):
+    git(project, "tag", "v1")
+    gone_on = git(project, "commit-tree", "-p", "HEAD~1", "-m", "Elsewhere", "HEAD^{tree}")
+    git(project, "branch", "base", gone_on.strip())
     boss.run("claude", review=what)
     assert lines_shown(reviewer.runs[0]) == shown
+
+
+def test_the_first_commit(acm, reviewer, changed):
+    acm("delegate", "claude", "--review", "HEAD~1")
+    assert "## Task\nReview HEAD~1.\n" in reviewer.runs[0].stdin
+    assert "+++ b/README.md" in reviewer.runs[0].stdin
+    assert lines_shown(reviewer.runs[0]) == set()
+
+
+def test_uncommitted_work_in_a_submodule(boss, reviewer, project, tmp_path):
+    library = make_repo(tmp_path / "library")
+    git(project, "-c", "protocol.file.allow=always", "submodule", "add", "-q", library, "lib")
+    git(project, "commit", "-qm", "Add the library")
+    write(project / "lib/README.md", "inner line\n")
+    boss.run("claude", review=True)
+    assert lines_shown(reviewer.runs[0]) == {"+inner"}
+    assert "In the submodule lib:" in reviewer.runs[0].stdin
 
 
 def test_work_before_the_first_commit(acm, reviewer, tmp_path):
@@ -94,10 +116,9 @@ def test_work_before_the_first_commit(acm, reviewer, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "task"),
     [
-        (["--review"], "Review this change."),
+        (["--review"], "Review the uncommitted work."),
         (["Check the dates", "--review"], "Check the dates"),
         (["--review", "Check the dates"], "Check the dates"),
-        (["--review", "HEAD~1"], "Review this change."),
     ],
 )
 def test_the_command(acm, reviewer, changed, arguments, task):
@@ -188,6 +209,28 @@ def test_build_review_and_send_back(boss, reviewer, standin, project, worktree):
     assert lines_shown(reviewer.runs[1]) == {"+built", "+mended"}
 
 
+def test_any_review_can_be_passed_on_and_no_other_id_passes_for_one(boss, reviewer, standin):
+    builder = standin("codex", do.edit("plan.md"))
+    built = boss.run("codex")
+    boss.control(built, "reply", boss.run("claude", review=True)["id"])
+    assert "> plan.md:1 has no dates." in builder.runs[1].stdin
+    assert "no review" in boss.error("job", id=built["id"], action="reply", text="j_0a")["message"]
+    assert (boss.status(built)["state"], len(builder.runs)) == ("done", 2)
+
+
+def test_a_reviewer_sees_all_that_a_merge_would_bring(boss, reviewer, standin):
+    standin("codex", do.edit("京都.md", "built line\n"))
+    built = boss.run("codex", worktree=True)
+    write(Path(built["worktree"], "later.md"), "later line\n")
+    Path(built["worktree"], "README.md").unlink()
+    boss.run("claude", review=built["id"])
+    assert lines_shown(reviewer.runs[0]) == {"+built", "+later"}
+    assert "+++ b/京都.md" in reviewer.runs[0].stdin
+    assert "since it ended: README.md, later.md\n" in reviewer.runs[0].stdin
+    boss.control(built, "merge")
+    assert "next" not in boss.run("claude", review=built["id"])
+
+
 def test_a_review_waits_for_its_job_and_takes_no_slot_meanwhile(boss, acm, reviewer, standin):
     acm("config", "max_jobs", "2")
     gate = Gate()
@@ -213,6 +256,7 @@ def test_no_tokens_go_on_a_job_that_changed_nothing(boss, reviewer, standin):
     gate.open()
     until(lambda: boss.status(review)["state"] == "failed")
     assert "nothing to review" in boss.status(review)["error"]
+    assert "next" not in boss.status(review)
     tasks = [{"to": "claude", "review": built["id"]}]
     assert "changed nothing" in boss.error("delegate", summary="Again", tasks=tasks)["message"]
     assert reviewer.runs == []

@@ -1,6 +1,8 @@
 """`verified` goes by what a worker ran, and a worker that falls short is sent back once."""
 
 import json
+import re
+from pathlib import Path
 
 import pytest
 
@@ -33,6 +35,8 @@ def test_a_pass_after_the_last_change_is_verified(boss, standin, project, agent)
     [
         do.command("git status --short && git diff | head"),
         do.command('git add -A && git commit -m "Plan; then rm it"'),
+        do.command("git --no-pager diff; git -C . status; git branch; git stash list"),
+        do.command("git commit -m \"$(cat <<'EOF'\nPlan\nEOF\n)\""),
         do.edit("../scratch.md"),
     ],
     ids=str,
@@ -43,7 +47,7 @@ def test_what_changes_none_of_its_files_may_follow(boss, standin, afterwards):
 
 
 def test_it_may_first_go_to_its_own_folder(boss, standin, project):
-    standin("claude", EDIT, do.command(f"cd '{project}' && {CHECK}"))
+    standin("claude", EDIT, do.command(f"cd '{project}' && {CHECK} 2>&1"))
     assert boss.run("claude", verify=CHECK)["verified"] is True
 
 
@@ -61,6 +65,8 @@ SHORTFALLS = {
     "an edit after it": ([PASS, EDIT], "plan.md changed"),
     "a command after it": ([EDIT, PASS, do.run("rm plan.md")], "rm plan.md"),
     "a write after a commit": ([EDIT, PASS, do.command("git add . && rm a")], "rm a"),
+    "a command within a look": ([EDIT, PASS, do.command('echo "$(rm a)"')], "rm a"),
+    "one that find runs": ([EDIT, PASS, do.command("find . -exec git rm {} +")], "git rm"),
     "an unreported write": ([PASS, do.sleep(0.7), do.write("plan.md")], "plan.md changed"),
 }
 
@@ -81,7 +87,8 @@ def test_a_worker_that_is_sent_back_sees_the_output_and_can_mend_it(boss, standi
     worker = standin("codex", EDIT, FAIL, do.say("All pass."))
     worker.then(do.edit("dates.md"), PASS, do.say("Mended."))
     job = boss.run("codex", verify=CHECK)
-    assert (job["verified"], job["result"]) == (True, "Mended.")
+    assert job["verified"] is True
+    assert re.fullmatch(r"All pass\.\s+\[acm sent it back.*\]\s+Mended\.", job["result"])
     assert job["files"] == ["dates.md", "plan.md"]
     assert "1 failed, 2 passed" in worker.runs[1].stdin
 
@@ -131,6 +138,27 @@ def test_each_reply_is_verified_afresh(boss, standin):
     job = boss.run("codex", verify=CHECK)
     assert [job["verified"], boss.control(job, "reply", "More")["verified"]] == [True, False]
     assert CHECK in worker.runs[1].stdin
+
+
+def test_a_reply_that_only_talks_leaves_it_as_it_was(boss, standin):
+    worker = standin("codex", EDIT, PASS).then(do.command("cat plan.md"), do.say("For the deer."))
+    job = boss.control(boss.run("codex", verify=CHECK), "reply", "Why Nara?")
+    assert (job["verified"], job["result"], len(worker.runs)) == (True, "For the deer.", 2)
+    standin("claude", EDIT, FAIL).then(do.say("It fails."))
+    assert boss.control(boss.run("claude", verify=CHECK), "reply", "Why?")["verified"] is False
+
+
+@pytest.mark.parametrize("name", ["plan.md", "new.md", "private.md"])
+def test_an_edit_in_its_worktree_afterwards_takes_the_verdict_back(boss, standin, project, name):
+    (project / "private.md").write_text("the user's\n")
+    standin("codex", EDIT, PASS)
+    job = boss.run("codex", verify=CHECK, worktree=True)
+    assert "since it ended" not in boss.control(job, "diff")["diff"]
+    assert boss.status(job)["verified"] is True
+    Path(job["worktree"], name).write_text("by hand\n")
+    merged = boss.control(job, "merge")
+    assert (merged["verified"], (project / name).read_text()) == (False, "by hand\n")
+    assert f"{name} changed in its worktree" in merged["unverified"]["reason"]
 
 
 def test_a_fallback_is_held_to_it_too(boss, standin):

@@ -41,7 +41,8 @@ def test_a_worker_that_is_sent_back_for_a_failure_is_verified_once_it_passes(
 ):
     monkeypatch.setitem(script.ANSWERS, "exited with 3", f"{RIGHT}\n{RUN}\n@say Mended.")
     job = delegate(acm, agent, "@write draft.md Kyoto", RUN, "@say It passes.")
-    assert (job["state"], job["verified"], job["result"]) == ("done", True, "Mended."), job
+    assert (job["state"], job["verified"]) == ("done", True), job
+    assert job["result"].endswith("Mended.")
     assert re.search(r"Its output ended\n```\n[^`]*1 failed", rig.sent(agent))
 
 
