@@ -81,7 +81,8 @@ def test_one_call_puts_several_agents_to_work(acm, rig, project, caller, workers
         caller, call("delegate", summary="Trip", tasks=tasks), call("delegate_wait"), timeout=600
     )
 
-    jobs = run.result["jobs"]
+    jobs = acm.json("status")["jobs"]
+    assert all(f'"result":"Wrote {worker}.md."' in run.sent.replace("\\", "") for worker in workers)
     assert [(job["agent"], job["state"], job.get("result"), job.get("files")) for job in jobs] == [
         (worker, "done", f"Wrote {worker}.md.", [f"{worker}.md"]) for worker in workers
     ], jobs
@@ -106,6 +107,12 @@ def test_without_trust_the_caller_does_not_delegate_unasked(acm, rig, caller):
     assert "jobs" not in acm.json("status")
 
 
+def offers_tools(request):
+    """Return whether a request is a turn's, and not for a title. Codex's tools are in its input."""
+    body = request["body"]
+    return any(part.get("tools") for part in [body, *body.get("input", ())])
+
+
 @every_agent
 def test_a_worker_has_the_tools_with_no_setup_and_its_question_is_answered(
     acm, rig, project, sandbox, agent
@@ -124,8 +131,8 @@ def test_a_worker_has_the_tools_with_no_setup_and_its_question_is_answered(
     assert done["chat"] == asked["chat"]
     assert "QUESTION: Which city?" in rig.sent(agent, since)
     assert (project / "plan.md").read_text() == "Nara\n"
-    replies = [one for one in rig.requests if one["body"].get("tools")]
-    earlier = [one for one in rig.requests[:since] if one["body"].get("tools")]
+    replies = list(filter(offers_tools, rig.requests))
+    earlier = list(filter(offers_tools, rig.requests[:since]))
     assert len(replies) == len(earlier) + 2
     assert done["tokens"]["output"] * len(earlier) == asked["tokens"]["output"] * len(replies) > 0
     assert "held" not in acm.json("status")
