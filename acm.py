@@ -348,7 +348,7 @@ def whole_id(start: str, ids: Iterable[str]) -> str:
     found = unique(one for one in ids if one.startswith(start))
     if start in found:
         return start
-    if len(start) <= len("n_"):  # which says only what kind of thing it is
+    if len(start) < len("n_3fa8"):  # or one that was made up, such as n_1, could be somebody's
         return ""
     if len(found) > 1:
         problem = f"{len(found)} ids start with {start}: {', '.join(sorted(found)[:8])}."

@@ -4,6 +4,7 @@ import pytest
 
 from support import standin as do
 from support.jobs import Boss
+from support.repos import write
 
 
 def start_of(whole):
@@ -40,22 +41,24 @@ def test_a_job(acm, standin, project):
     acm("read", job, code=1)
 
 
-def test_a_start_that_several_share_names_them_and_changes_nothing(connect, acm):
-    client = connect("codex")
-    more_than_there_are_digits = 17
-    ids = [
-        client.call("note_add", text=f"Fact {n}")["id"] for n in range(more_than_there_are_digits)
-    ]
-    shared = max((one[:3] for one in ids), key=[one[:3] for one in ids].count)
-    said = acm.run("forget", shared, "--yes", code=1).stderr
-    assert all(one in said for one in ids if one.startswith(shared))
-    assert len(acm.json("notes")["notes"]) == len(ids)
+@pytest.fixture
+def twins(project):
+    """Return the ids of two notes, which differ only in their last digit."""
+    ids = ["n_3fa800000001", "n_3fa800000002"]
+    entry = "<!-- ctx: 2026-01-01T00:00:00Z | agent: codex | id: {0} -->\nFact {0}\n"
+    write(project / ".context/CONTEXT.md", "\n".join(map(entry.format, ids)))
+    return ids
 
 
-@pytest.mark.parametrize("given", ["n_", "n_%", "n_*"])
-def test_neither_a_kind_alone_nor_a_pattern_is_a_start(acm, given):
-    acm("note", "The ferry leaves at nine")
-    assert "no note" in acm.run("forget", given, "--yes", code=1).stderr
+def test_a_start_that_several_share_names_them_and_changes_nothing(acm, twins):
+    said = acm.run("mark", "n_3fa8", "retracted", code=1).stderr
+    assert all(one in said for one in twins)
+    assert len(acm.json("notes")["notes"]) == len(twins)
+
+
+@pytest.mark.parametrize("given", ["n_", "n_3", "n_3fa", "n_3fa%", "n_3fa*"])
+def test_neither_three_digits_nor_a_pattern_is_a_start(acm, twins, given):
+    assert "no note" in acm.run("mark", given, "retracted", code=1).stderr
 
 
 def test_another_projects_id_is_not_found(acm, tmp_path):
