@@ -14677,6 +14677,13 @@ class Job(NamedTuple):
         task = self.task.task[:NOTE_CHARS]
         return "\n".join([self.summary, task, self.report.result, *self.report.files])
 
+    def transcript(self, store: Store, output: Sequence[Event]) -> Transcript:
+        """Return its present worker's chat: from its transcript, or else from its output."""
+        chats = self.call(store).chats
+        with suppress(AcmError):
+            return chats.read(chats.named(self.worker))
+        return Transcript.of(output)
+
     def stored_diff(self, store: Store) -> str:
         """Return what its turns have changed, redacted. The whole of that is kept for a month."""
         return read_text(store.path("jobs", f"{self.id}.diff")).strip("\n") or self.report.diff
@@ -14689,14 +14696,13 @@ class Job(NamedTuple):
             if os.path.exists(self.unsaved_marker(call.store)):
                 waiting = "It has ended. Its result waits until the store's disk can be written."
                 report = report._replace(doing=waiting)
-        names = drop_empty(summary=headline(self.summary, 80), task=self.own_task())
         details = drop_empty(
             **without(report._asdict(), "base", "usage", "briefing", "verified", "sealed"),
             tokens=self.report.tokens(),
             chat=self.chat,
             open=self.opening_command(call),
         )
-        return self.heading() | names | self.standing(call.store) | details
+        return self.heading() | self.names() | self.standing(call.store) | details
 
     def news_view(self, call: Call) -> Json:
         """Return it without what its caller has been given already."""
@@ -14754,8 +14760,12 @@ class Job(NamedTuple):
         """Return its title, unless its summary says as much."""
         return "" if self.summary.startswith(self.title.removesuffix("…")) else self.title
 
+    def names(self) -> Json:
+        """Return its `summary`, and its `task` if that says more."""
+        return drop_empty(summary=headline(self.summary, 80), task=self.own_task())
+
     def description(self) -> str:
-        return ": ".join(non_empty(headline(self.summary, 80), self.own_task()))
+        return ": ".join(self.names().values())
 
     def verdict(self) -> str:
         """Return its state, which for work that is done says whether that is verified."""
@@ -15542,12 +15552,9 @@ class Verification:
 
     def as_transcript_has(self, run: Event) -> str:
         """Return a run's line from the worker's transcript, which alone may show its folder."""
-        lines = [run.text]
-        chats = self.job.call(self.store).chats
-        with suppress(AcmError):
-            events = chats.read(chats.named(self.job.worker)).events
-            lines += [one.text for one in self.runs_among(events) if self.folder_of(one.text)]
-        return lines[-1]
+        runs = self.runs_among(self.job.transcript(self.store, self.events).events)
+        lines = [one.text for one in runs if self.folder_of(one.text)]
+        return lines[-1] if lines else run.text
 
     def change_among(self, later: Sequence[Event], since: float) -> str:
         """Return what has changed a file since a pass, or may have; "" if nothing has."""
@@ -17974,18 +17981,12 @@ class Supervisor:
             self.jobs.log(first, f"{first.agent} hit its usage limit; {successor} continues")
         return f"{self.prompt()}\n{handoff}\n"
 
-    def transcript(self) -> Transcript:
-        """Return the present worker's chat: from its transcript, or else from its output."""
-        chats = self.job.call(self.store).chats
-        with suppress(AcmError):
-            return chats.read(chats.named(self.job.worker))
-        return Transcript.of(self.events)
-
     def handoff(self) -> str:
         """Return the present worker's chat as Markdown."""
         job = self.job
         call = job.call(self.store)
-        events = [event for event in self.transcript().events if event.kind != "brief"]
+        transcript = job.transcript(self.store, self.events)
+        events = [event for event in transcript.events if event.kind != "brief"]
         chat = Chat(job.agent, job.worker.id, job.folder(self.store), touched=0, stamp="")
         handoff = Handoff(call, chat, Transcript(events, "limit"))
         return Briefing(handoff.result()).text()
@@ -17997,11 +17998,11 @@ class Supervisor:
         job = self.job
         runner = RUNNERS[job.agent]
         folder = job.folder(self.store)
-        before = len(self.transcript().events)
+        before = len(job.transcript(self.store, self.events).events)
         workplace = self.begin()
         command = [*runner.command(), runner.resume_flag, job.chat, *runner.asking_flags]
         run_in_terminal(command, environment_for_person(folder), folder)
-        transcript = self.transcript()
+        transcript = job.transcript(self.store, self.events)
         self.events = [redact_event(event) for event in transcript.events[before:]]
         answers = [event.text for event in self.events if event.kind == "assistant"]
         if answers and transcript.ended == "done" and self.jobs.is_still(job, "needs_approval"):
@@ -19018,7 +19019,7 @@ LATELY = 2 * DAY  # for how long other chats are told that one hit its usage lim
 
 
 def purpose_of(call: Call, hold: Hold) -> str:
-    """Return what a hold's chat is working on: its job's summary, or its thread's name."""
+    """Return what a hold's chat is working on: its job's description, or its thread's name."""
     if job := call.jobs.get(hold.job):
         return job.description()
     thread = call.threads.of(hold.chat)
@@ -19219,8 +19220,7 @@ class Situation:
                 views.append(view)
         for job in call.jobs.running():
             if job.id != call.caller.job:
-                names = drop_empty(summary=headline(job.summary, 80), task=job.own_task())
-                views.append({"agent": job.agent, "job": job.id} | names)
+                views.append({"agent": job.agent, "job": job.id} | job.names())
         return views
 
     def editing(self) -> list[Json]:
