@@ -193,7 +193,7 @@ def test_a_denied_step_is_opened_from_its_pane_and_approved_there(
         assert (project / changed).exists() == was_there
         user.answer(question, "Enter")
         user.wait_for("Approved at last.")
-        user.submit("/exit")
+        user.leave(agent)
         until(lambda: acm.json("jobs")["jobs"][0]["state"] == "done", 60)
     finally:
         print(user.screen())

@@ -88,6 +88,12 @@ class Terminal:
         self.type(line)
         self.tmux("send-keys", "Enter")
 
+    def leave(self, agent):
+        """Tell an agent to exit. Copilot may never run a command that is typed as its turn ends."""
+        if agent == "copilot":
+            until(lambda: "esc interrupt" not in self.screen(), SCREEN_SECONDS)
+        self.submit("/quit" if agent == "pi" else "/exit")
+
 
 @contextlib.contextmanager
 def terminal(agent, folder, *flags, env=None, columns=160, is_trusted=False):
@@ -109,7 +115,7 @@ def terminal(agent, folder, *flags, env=None, columns=160, is_trusted=False):
             user.answer(TRUST_QUESTION[agent], "Enter")
         user.wait_for(READY[agent])
         yield user
-        user.submit("/quit" if agent == "pi" else "/exit")
+        user.leave(agent)
         user.wait_for(EXITED)
     finally:
         print(user.screen())  # pytest shows it when the test has failed
