@@ -25,7 +25,8 @@ The sections stand in this order, and each uses only those above it:
     News        what a chat has not yet been told, for the context tool and the hooks
     Upkeep      tidying, erasing, backups, imports
     Setup       editing the agents' settings; doctor
-    Operations  each tool and command, declared once with its permissions and its view
+    Views       each result as text for a person
+    Operations  each tool and command, declared once with its permissions, help and view
     Front ends  the MCP server, hooks, the command line
 
 Every transcript, and every job's live output, becomes the same stream of `Event`s. Every request
@@ -51,7 +52,7 @@ Glossary
     tree          the path of one of a project's worktrees; the project's root is its main worktree
     session       what acm knows of a chat that has called it
     thread        one piece of work, which may pass through several chats.
-                  Its timeline lists what happened in it.
+                  Its timeline lists what happened in it. Others hear of it once it is listed.
     hook          a command that an agent runs by itself, as when a chat starts or before an edit.
                   A plugin is JavaScript that runs them, for an agent that has no hooks of its own.
     launcher      a few lines of Python that start this file from cached bytecode
@@ -62,7 +63,7 @@ Glossary
     hold          a chat's claim on a file, which makes the edit hook refuse other chats
     note          a saved fact. One whose tier is short is shown for a week, a long one until it is
                   ended: replaced or retracted. A global one holds in every project. One is stale
-                  once a file that it mentions has changed.
+                  once a file that it mentions has changed. A pinned one comes first.
     entry         a note as it stands in a CONTEXT.md, the file through which git carries notes
     record        a line of the user's activity log, in which agents note what they have done
     document      a note, a record or a job, as a search sees it
@@ -79,7 +80,7 @@ Glossary
     state folder  ~/.agent-cowork-memory, unless --home or $ACM_HOME names another. Only the user
                   can read it. A profile is a separate memory within it.
     room          a budget in bytes of JSON
-    view          a thing as a result shows it
+    view          a thing as a result shows it; of an operation, its result as text for a person
 
 The path of one tool call
 -------------------------
@@ -106,7 +107,8 @@ It reads the project's files, the table of processes, and the agents' settings, 
 It looks at every chat on the machine as far as it must in order to tell whose project that is, and
 at the ends of each agent's latest few, of any project, for its usage limits.
 It copies the chats of each project in which it is used, and all of them only for `acm index --all`
-and `acm search --all`. Until the user says otherwise, every agent may see every project's chats.
+and for a search of all projects: with --all, or from the home folder.
+Until the user says otherwise, every agent may see every project's chats.
 A CONTEXT.md that came with a repository is put into no prompt unasked, until `acm share`.
 It looks for programs on PATH, then where setup found them, and on macOS in `MACS_PROGRAM_FOLDERS`.
 
@@ -131,6 +133,7 @@ It runs:
     that agent's tokens, at most once an hour: `Tidier.distil_if_due`. If the locale is not UTF-8,
     `use_utf8` starts acm again in Python's UTF-8 mode.
   - a terminal multiplexer, to show a job in a pane: `Herdr` if it is installed, `Tmux` if chosen.
+  - the user's pager, or less, for output that is longer than the terminal: `Screen.show`.
   - the Pythons on PATH, to choose one for setup (`Setup.lasting_python`); and, for doctor, the
     server and the hooks that the user's own settings have for acm (`Registration.ask`).
   - ps, where there is no /proc; at a job's end, also to find a mark of the job's in the processes'
@@ -225,7 +228,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import closing, contextmanager, nullcontext, suppress
 from datetime import datetime, timedelta, timezone
 from functools import cached_property, lru_cache
-from itertools import chain, islice, permutations, product, starmap
+from itertools import chain, islice, permutations, product, starmap, takewhile
 from itertools import count as count_from
 from typing import IO, TYPE_CHECKING, Any, ClassVar, Final, NamedTuple, NoReturn, TypeVar, Union
 
@@ -286,7 +289,9 @@ def for_person(value: object) -> str:
 
 
 def advise_reading(what: str) -> Advice:
-    return Advice(f"`read` {what}", f"`acm read` {what}")
+    """Return advice to open something with `read`, such as "j_3fa8 has all of it."."""
+    name, _, rest = what.partition(" ")
+    return Advice(f"`read` {what}", f"`acm read {name}` {rest}".strip())
 
 
 class AcmError(Exception):
@@ -510,9 +515,24 @@ def both_ends(text: str, room: int) -> str:
     return prefix_within(text, room * 3 // 5) + GAP + suffix_within(text, room // 3)
 
 
+def clip_words(text: str, room: int) -> str:
+    """Return what `clip` does, but without the start of a word at its end."""
+    clipped = clip(text, room)
+    if clipped == text or text[len(clipped) - 1].isspace():
+        return clipped
+    return whole_words(clipped[:-1]) + "…"
+
+
+def whole_words(start: str) -> str:
+    """Return the start of a text without its last word, unless that is long, or is all there is."""
+    longest = 20
+    words, _, last = start.rpartition(" ")
+    return words if words.strip() and len(last) <= longest else start
+
+
 def headline(text: str, room: int = 120) -> str:
     """Return the start of a text, on one line."""
-    return clip(" ".join(text[: room * 8].split()), room)
+    return clip_words(" ".join(text[: room * 8].split()), room)
 
 
 def block_quote(text: str) -> str:
@@ -1868,6 +1888,21 @@ def has_posix_shell() -> bool:
     return sys.platform != "win32"
 
 
+def is_acm_on_path() -> bool:
+    """Return whether the command acm is some version of this file, or a script that starts one."""
+    return bool(re.search(rb"acm\.py|acm.launcher\.py", read_bytes(on_path("acm"), 4 * KILOBYTE)))
+
+
+def other_acm_notice() -> str:
+    """Return a line on a program of that name which is not, or "" if PATH has none."""
+    if not on_path("acm") or is_acm_on_path():
+        return ""
+    notice = (
+        f"The `acm` on PATH, {on_path('acm')}, is another program, such as agent-cowork-memory."
+    )
+    return f"{notice} Uninstall that, or put this acm before it."
+
+
 def how_to_put_on_path() -> str:
     """Return how the user gets a command named acm."""
     if sys.platform == "win32":
@@ -1902,6 +1937,99 @@ def is_discarded(stream: IO[str]) -> bool:
             return stream.isatty() and not is_terminal(stream)
         return os.path.samestat(os.fstat(stream.fileno()), os.stat(os.devnull))
     return False
+
+
+BOLD = "1"
+DIM = "2"
+COLOUR_CODE = r"\x1b\[[\d;]*m"
+
+
+def painted(text: str, colour: str) -> str:
+    """Return a text in a colour, if it is for a terminal that wants those."""
+    is_wanted = not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    if not text or not colour or not is_wanted or not is_terminal(sys.stdout):
+        return text
+    return f"\x1b[{colour}m{text}\x1b[0m"
+
+
+def screen_size(stream: IO[str]) -> tuple[int, int]:
+    """Return a terminal's columns and rows. Anything else has room without end."""
+    if not is_terminal(stream):
+        return sys.maxsize, sys.maxsize
+    columns, rows = os.get_terminal_size(stream.fileno())
+    return max(columns or 80, 20), rows or 24
+
+
+def width_of(text: str) -> int:
+    """Return how many columns a text takes on a terminal."""
+    if "\x1b" in text:
+        text = re.sub(COLOUR_CODE, "", text)
+    if text.isascii():
+        return len(text)
+    import unicodedata
+
+    letters = (letter for letter in text if not unicodedata.combining(letter))
+    return sum(2 if unicodedata.east_asian_width(letter) in "WF" else 1 for letter in letters)
+
+
+def cut_to(text: str, columns: int) -> str:
+    """Return a plain text within some columns, ending in … if it was cut."""
+    if width_of(text) <= columns:
+        return text
+    kept = text[:columns]
+    while kept and width_of(kept) >= columns:
+        kept = kept[:-1]
+    return (kept if text[len(kept)] == " " else whole_words(kept)) + "…"
+
+
+def folded(line: str, columns: int, lead: str = "") -> list[str]:
+    """Return a line as rows of some width. The later ones keep its margin, or begin with `lead`."""
+    if columns == sys.maxsize or width_of(line := line.expandtabs(4)) <= columns:
+        return [line]
+    row = re.findall(r"^[ >]*(?:[•*-] )?", line[: columns // 2])[0]
+    lead = lead or re.sub("[^>]", " ", row)
+    rows = []
+    for piece in unbroken_pieces(line[len(row) :], columns - max(len(row), len(lead))):
+        if width_of(row + piece.rstrip()) > columns:
+            rows.append(row.rstrip())
+            row = lead
+        row += piece
+    return [*rows, row.rstrip()]
+
+
+def unbroken_pieces(text: str, room: int) -> list[str]:
+    """Return the largest parts of a text that fit on a row, each with the spaces after it.
+
+    Those are `commands` and words; failing that, the names in a path; and failing that, letters.
+    """
+    pieces = [text]
+    for part in (r"(?:`[^`]{1,99}`|[^ ])* *", r"[^ ]* *", r"[^/]*/? *", rf"{COLOUR_CODE}|."):
+        smaller = []
+        for piece in pieces:
+            fits = width_of(piece.rstrip()) <= room
+            smaller += [piece] if fits else non_empty(*re.findall(part, piece))
+        pieces = smaller
+    return pieces
+
+
+def show_in_pager(text: str) -> bool:
+    """Let the user page through a text. Return False if there is no pager, or they want none."""
+    import shlex
+    import signal
+    import subprocess
+
+    usual = signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C is the pager's to handle
+    try:
+        name, *arguments = shlex.split(os.environ.get("PAGER", "less").replace("\\", "/"))
+        command = [name if os.path.dirname(name) else on_path(name), *arguments]
+        if os.path.basename(name) == "less":
+            command.append("-R")  # for the colours
+        subprocess.run(command, input=text.encode(), env={"LESS": "FX", **os.environ})
+    except (OSError, ValueError):
+        return False
+    finally:
+        signal.signal(signal.SIGINT, usual)
+    return True
 
 
 def discard_typing() -> None:
@@ -2553,6 +2681,16 @@ MEMORY_MIGRATIONS = (
     );
     CREATE INDEX edits_path ON edits (tree, path);
     ALTER TABLE members ADD COLUMN ended REAL NOT NULL DEFAULT 0;
+    """,
+    """
+    -- person: the git name of one who wrote it at the command line. from_user: it is the user's
+    -- own, or repeats their words. pinned_by: the agent that pinned it, or cli.
+    ALTER TABLE notes ADD COLUMN person TEXT NOT NULL DEFAULT '';
+    ALTER TABLE notes ADD COLUMN from_user INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE notes ADD COLUMN pinned_by TEXT NOT NULL DEFAULT '';
+    UPDATE notes SET from_user = 1 WHERE chat GLOB 'cli:*';
+    -- listed: other chats are told that it is open.
+    ALTER TABLE threads ADD COLUMN listed INTEGER NOT NULL DEFAULT 1;
     """,
 )
 
@@ -3210,10 +3348,16 @@ class Settings:
         self.distilled_at = SettingValues(db, "distilled_at")  # when a chat's end last set it off
         self.compacting = SettingValues(db, "compacting")  # by chat: when it said that it might
         self.warned = SettingValues(db, "warned")  # by usage limit: until when the user knows
+        # By file: the one note that it became, or else when it was imported
+        self.imported = SettingValues(db, "imported")
 
     def chosen(self, key: str, project: str = "") -> str:
         """Return the user's choice, for all projects or for one; or else the default."""
         return SettingValues(self.db, key).get(project) or self.DEFAULTS.get(key, "")
+
+    def choices(self, key: str) -> dict[str, str]:
+        """Return the user's choices of a key, by project; under "", the one for all."""
+        return drop_empty(**SettingValues(self.db, key).by_place())
 
     def choose(self, key: str, value: str, project: str = "") -> None:
         SettingValues(self.db, key).set(value, project)
@@ -3249,6 +3393,7 @@ class Tombstones:
 # ---- The state folder ----------------------------------------------------------------------------
 
 FAULT_LOG = "faults.log"
+OLD_DATABASES = ("state.sqlite3", "acm.sqlite3")  # agent-cowork-memory's: of 0.2, and from 0.3 on
 
 
 class Store:
@@ -3331,6 +3476,25 @@ class Store:
         """Return the environment variables that lead acm to this store."""
         return {"ACM_HOME": self.home, "ACM_PROFILE": self.profile}
 
+    def old_databases(self) -> list[str]:
+        """Return those of agent-cowork-memory's that are here. It had the same state folder."""
+        return list(
+            filter(os.path.isfile, (os.path.join(self.home, name) for name in OLD_DATABASES))
+        )
+
+    def old_store_notice(self) -> str:
+        """Return a line on those that have yet to be imported, or ""."""
+        waiting = self.old_databases()
+        if waiting and self.exists():
+            waiting = [path for path in waiting if not self.settings.imported.get(path)]
+        if not waiting:
+            return ""
+        notice = f"agent-cowork-memory's notes are waiting in {' and '.join(waiting)}."
+        return Advice(
+            f"{notice} Tell the user that `acm import` brings them in.",
+            f"{notice} `acm import` brings them in.",
+        )
+
     def log_fault(self, where: str, error: BaseException) -> None:
         """Note a failure that nobody is there to see, for `doctor`. Only the latest are kept."""
         what = headline(printable(redact(describe_error(error))), 400)
@@ -3351,7 +3515,7 @@ class Store:
 
 # Raise this whenever a reader changes what it makes of a transcript, or the archive what it keeps
 # of an event. The archive then reads again every chat whose transcript remains.
-READERS_VERSION = 5
+READERS_VERSION = 6
 
 SAID = (
     "user",  # typed by the person, and nothing else
@@ -3836,7 +4000,7 @@ class Transcript:
     def without_our_words(cls, prompt: Event) -> list[Event]:
         """Return a prompt split by author: a job's brief or a pasted handoff is not the user's."""
         text = prompt.text.strip()
-        if re.match(r"\[acm (?:job j_\w+|continue)\]", text):
+        if re.match(JOB_MARK, text) or text.startswith(CONTINUE_MARK):
             return [prompt._replace(kind="brief", text=text)]
         start = find_handoff(text)
         if not start:
@@ -3893,13 +4057,14 @@ class ChatSummary(NamedTuple):
     job: str = ""  # the job whose worker it is
     resets: int | None = None
     headless: bool = False  # a program or another agent opened it
+    started: float = 0  # if that is known
 
     @classmethod
     def of(cls, chat: Chat, head: Transcript, tail: Transcript) -> ChatSummary:
         """Return the summary of a chat, given its start and its end."""
         opening = head.opening()
         first = opening or first_of(head.events) or Event("", "")
-        job = re.match(r"\[acm job (j_\w+)\](.*)", first.text)
+        job = re.match(f"{JOB_MARK}(.*)", first.text)
         return cls(
             first=head.request_line(first._replace(text=job[2]) if job else first),
             ended=tail.ended or "unfinished",
@@ -3907,15 +4072,71 @@ class ChatSummary(NamedTuple):
             job=job[1] if job else "",
             resets=tail.resets,
             headless=chat.headless or bool(job) or (not opening and first.kind == "report"),
+            started=head.events[0].at if head.events else 0,
         )
+
+
+class MemoryFile:
+    """A Markdown file that holds a memory, with the fields of any front matter."""
+
+    INDEX = "MEMORY.md"  # lists the others in its folder, and may hold several memories itself
+    FRONT_MATTER = r"(?s)\A\s*---[ \t]*\n(.*?)\n---[ \t]*(?:\n|\Z)"
+    # "key: value" at any depth, with the further-indented lines on which its value goes on
+    FIELD = r"(?m)^([ \t]*)(\w+):[ \t]+(\S.*(?:\n+\1[ \t]+\S.*)*)"
+
+    def __init__(self, path: str, content: str, changed: float) -> None:
+        self.path = path
+        self.changed = changed
+        self.fields = {}
+        self.body = content.strip()
+        if front := re.match(self.FRONT_MATTER, content):
+            found = re.findall(self.FIELD, front[1])
+            self.fields = {key: self.scalar(value) for _, key, value in found}
+            self.body = content[front.end() :].strip()
+
+    @staticmethod
+    def scalar(value: str) -> str:
+        """Return the text that a value in YAML stands for, on one line."""
+        text = " ".join(re.sub(r"^[>|][+-]?\s*\n", "", value).split())
+        if re.fullmatch(r'".*"', text):
+            return json_text(text[1:-1]) or text[1:-1].replace('\\"', '"')
+        if re.fullmatch("'.*'", text):
+            return text[1:-1].replace("''", "'")
+        return "" if text in ("null", "~") else text
+
+    def field(self, *keys: str) -> str:
+        """Return the first of some fields that it has, or ""."""
+        return first_of(filter(None, map(self.fields.get, keys))) or ""
+
+    @property
+    def written(self) -> float:
+        return epoch_seconds(self.field("modified", "created")) or self.changed
+
+    def texts(self) -> list[str]:
+        """Return its memory: the front matter's words, then the body. An index has several."""
+        if os.path.basename(self.path) == self.INDEX:
+            return list(self.passages())
+        parts = unique(non_empty(self.field("abstract", "description"), self.body))
+        is_sentence = parts and parts[0].endswith((".", "!", "?"))
+        return non_empty((" " if is_sentence else ": ").join(parts))
+
+    def passages(self) -> Iterator[str]:
+        """Yield an index's paragraphs and items under their headings, but not its links."""
+        heading = ""
+        for part in re.split(r"(?m)\n(?=[-*] |#+ )|\n\n(?=\S)", self.body):
+            text = part.strip()
+            if re.match(r"#+ ", text):
+                title, _, text = text.partition("\n")
+                heading = "" if title.startswith("# ") else title.strip("# ")
+            text = re.sub(r"^[-*] ", "", text.strip())
+            if re.search(r"\w", text) and not re.match(r"\[[^\]\n]*\]\([^)\n]*\.md\)", text):
+                yield ": ".join(non_empty(heading, text))
 
 
 class Memory:
     """Something that an agent has saved for itself, in a file of its own."""
 
-    INDEX = "MEMORY.md"
     MOST_FILES = 500  # of one folder, the newest
-    FRONT_MATTER = r"(?s)\A---[ \t]*\n(.*?)\n---[ \t]*(?:\n|\Z)"
 
     def __init__(self, author: ChatKey, project: str, path: str, text: str, at: float) -> None:
         self.author = author  # with no id, unless the file names the chat
@@ -3939,38 +4160,9 @@ class Memory:
     @classmethod
     def in_file(cls, path: str, changed: float, agent: str, project: str) -> list[Memory]:
         with open(path, encoding="utf-8-sig", errors="replace") as file:
-            fields, body = cls.split(file.read(4 * NOTE_CHARS))
-        author = ChatKey.of(agent, fields.get("originSessionId", ""))
-        at = epoch_seconds(fields.get("modified")) or changed
-        if os.path.basename(path) == cls.INDEX:
-            texts = list(cls.passages(body))
-        else:
-            parts = unique(non_empty(fields.get("description", ""), body))
-            texts = non_empty(": ".join(parts))
-        return [cls(author, project, path, text, at) for text in texts]
-
-    @classmethod
-    def split(cls, content: str) -> tuple[dict[str, str], str]:
-        """Return the one-line fields of a file's front matter, however nested, and its body."""
-        front = re.match(cls.FRONT_MATTER, content)
-        if not front:
-            return {}, content.strip()
-        pairs = re.findall(r"(?m)^[ \t]*(\w+):[ \t]+([^>|\s].*)", front[1])
-        fields = {key: value.strip().strip("\"'") for key, value in pairs}
-        return fields, content[front.end() :].strip()
-
-    @staticmethod
-    def passages(index: str) -> Iterator[str]:
-        """Yield an index's paragraphs and items under their headings, but not its links."""
-        heading = ""
-        for part in re.split(r"(?m)\n(?=[-*] |#+ )|\n\n(?=\S)", index):
-            text = part.strip()
-            if re.match(r"#+ ", text):
-                title, _, text = text.partition("\n")
-                heading = "" if title.startswith("# ") else title.strip("# ")
-            text = re.sub(r"^[-*] ", "", text.strip())
-            if re.search(r"\w", text) and not re.match(r"\[[^\]\n]*\]\([^)\n]*\.md\)", text):
-                yield ": ".join(non_empty(heading, text))
+            found = MemoryFile(path, file.read(4 * NOTE_CHARS), changed)
+        author = ChatKey.of(agent, found.field("originSessionId"))
+        return [cls(author, project, path, text, found.written) for text in found.texts()]
 
     @cached_property
     def id(self) -> str:
@@ -3978,7 +4170,7 @@ class Memory:
         return f"m_{digest(f'{self.path} {self.text}')[:12]}"
 
     def view(self, room: int) -> Json:
-        text = clip(redact(self.text[: room + OUTPUT_WINDOW]), room)
+        text = clip_words(redact(self.text[: room + OUTPUT_WINDOW]), room)
         return {"id": self.id, "text": text, "by": self.author.agent, "at": iso_time(self.at)}
 
 
@@ -4045,6 +4237,7 @@ class Window:
 
 
 CONTINUE_MARK = "[acm continue]"  # opens the prompt that the MCP server offers
+JOB_MARK = r"\[acm job (?:acm_)?(j_\w+)\]"  # the longer ids are agent-cowork-memory 0.2's
 
 
 def job_mark(job_id: str) -> str:
@@ -4326,6 +4519,7 @@ class Agent:
     fork_of = ""  # an agent whose marks it sets too
     tools = Tools()
     wait = 45  # seconds that a tool call can safely take
+    own_arguments: tuple[str, ...] = ()  # that it adds to every tool, for its own use
     strips_secrets = False  # whether its MCP servers are started without API keys
     known_by_process = False  # whether a server's own process tells the chat, and not each call
 
@@ -4737,10 +4931,11 @@ class Setting(NamedTuple):
     how: str
     keys: tuple[str, ...]
     value: Any
-    former: Sequence[Any] = ()  # entries of the list that are ours, wanted or not
+    former: Sequence[Any] = ()  # entries of the list that are ours, wanted or not; or our default
 
     def absent(self) -> Setting:
-        return self._replace(value=None)
+        defaults = [self.value] if self.how == "default" else []
+        return self._replace(value=None, former=[*self.former, *defaults])
 
 
 class HookCall:
@@ -8054,6 +8249,7 @@ class Gemini(Agent):
     client = "gemini"
     tools = GeminiParser.TOOLS
     wait = 240
+    own_arguments = ("wait_for_previous",)
     strips_secrets = True
     folders = ("GEMINI_CLI_HOME",)
     chat_variable = "GEMINI_SESSION_ID"
@@ -8765,6 +8961,7 @@ def identity_variables() -> list[str]:
 # ---- One call: who makes it, and about which project ---------------------------------------------
 
 SHELL_CHAT = "~shell"  # the chat of a command line that no agent is known to be behind
+PERSON = "cli"  # in place of an agent's name, for such a command line
 
 
 class Caller(NamedTuple):
@@ -8781,13 +8978,18 @@ class Caller(NamedTuple):
     def agent(self) -> str:
         return self.chat.agent
 
+    @property
+    def is_person(self) -> bool:
+        """Whether it is a shell on which no agent has left a mark."""
+        return self.agent == PERSON and not (self.may_be or self.job or self.lease)
+
     def is_among(self, allowed: str, agent: str = "") -> bool:
         """Return whether a value of the setting `agents` lets chats go to it, or to an agent.
 
         A person may see them, but a shell that several agents have marked may be any of those.
         """
         agent = agent or self.agent
-        agents = self.may_be if agent == "cli" else [agent]
+        agents = self.may_be if agent == PERSON else [agent]
         return not allowed or set(agents) <= set(allowed.split(","))
 
 
@@ -8796,6 +8998,12 @@ class Frontend:
 
     wait_limit: float | None = None  # seconds that the caller can be kept; None for as it asks
     can_ask = False  # whether a person is there to choose
+    remarks: Mapping[str, Any] = {}  # keys that it adds to the result, which need room there
+    lays_out = False  # whether it shows the result as text, which has no budget and no fixed keys
+
+    def extras(self, **keys: Any) -> Json:
+        """Return keys that only such a text needs, or for a result in JSON none."""
+        return drop_empty(**keys) if self.lays_out else {}
 
     def pause(self, seconds: float) -> None:
         """Sleep. Once the call has been cancelled, raise an error."""
@@ -9473,12 +9681,15 @@ NAMELESS = "(forgotten)"  # in place of a thread's name that has been erased
 class Thread:
     """One piece of work, which may pass through several chats."""
 
-    def __init__(self, id: str, name: str, named_after: str, is_done: bool, updated: float) -> None:
+    def __init__(
+        self, id: str, name: str, named_after: str, is_done: bool, updated: float, is_listed: bool
+    ) -> None:
         self.id = id
         self.name = name
         self.named_after = named_after  # the chat or job whose words make the name, if any
         self.is_done = is_done
         self.updated = updated
+        self.is_listed = is_listed  # once it has joined two chats, or has been asked for by name
 
 
 class TimelineEntry:
@@ -9505,7 +9716,9 @@ class Threads:
         self.sessions = call.sessions
 
     def _select(self, condition: str, *values: Any) -> list[Thread]:
-        query = f"SELECT id, name, named_after, done, updated FROM threads WHERE {condition}"
+        query = (
+            f"SELECT id, name, named_after, done, updated, listed FROM threads WHERE {condition}"
+        )
         return [Thread(*row) for row in self.db.rows(query, *values)]
 
     def get(self, thread_id: str) -> Thread | None:
@@ -9524,13 +9737,13 @@ class Threads:
         raise AcmError("not_found", problem, self.HOW_TO_LIST)
 
     def others_open(self) -> list[Thread]:
-        """Return the latest threads that are not done, apart from the caller's."""
-        condition = "project = ? AND NOT done AND id != ? ORDER BY updated DESC LIMIT ?"
+        """Return the latest listed threads that are not done, apart from the caller's."""
+        condition = "project = ? AND listed AND NOT done AND id != ? ORDER BY updated DESC LIMIT ?"
         own = self.sessions.own().thread
         return self._select(condition, self.call.project, own, self.MOST_OPEN)
 
     def start(self, name: str, named_after: str = "") -> str:
-        """Return the id of a new thread."""
+        """Return the id of a new thread, which is not yet listed."""
         thread_id = new_id("t")
         self.db.insert(
             "threads",
@@ -9539,6 +9752,7 @@ class Threads:
             name=headline(name, self.LONGEST_NAME),
             named_after=named_after,
             updated=time.time(),
+            listed=False,
         )
         return thread_id
 
@@ -9566,6 +9780,7 @@ class Threads:
                 thread = self.find(wanted)
             thread_id = thread.id if thread else self.start(redact(wanted))
             self.join(self.call.caller.chat, thread_id)
+            self.db.update("threads", thread_id, listed=True)
 
     def close_own(self) -> None:
         """Release the caller's holds, and close its thread. A worker's is its caller's to close."""
@@ -9625,6 +9840,7 @@ class Threads:
             if source == own:
                 return thread_id
             self.join(own, thread_id)
+            self.db.update("threads", thread_id, listed=True)
             self.db.insert(
                 "continuations",
                 "REPLACE",
@@ -9881,8 +10097,14 @@ class Edits:
 # ---- Notes ---------------------------------------------------------------------------------------
 
 GLOBAL = "global"  # stands for the worktree, where the user's own CONTEXT.md is meant
+SCOPES = ("project", "private", "global")
 SHORT_LIFE = 7 * DAY  # of a note whose tier is "short"
 MOST_VOTES = 4  # that count in a note's rank, for it or against
+
+
+def plain_name(name: str) -> str:
+    """Return a person's name as it may be stored and shown: short, and on one line."""
+    return headline(printable(redact(name)), 80)
 
 
 class Note(NamedTuple):
@@ -9904,6 +10126,9 @@ class Note(NamedTuple):
     is_from_file: bool = False  # it came from a CONTEXT.md, and holds only where one lists it
     is_shared: bool = False  # it has been written to one
     votes: int = 0
+    person: str = ""  # the git name of its author, if that is no agent
+    from_user: bool = False  # a person wrote it, or it repeats what the user said
+    pinned_by: str = ""  # an agent, or PERSON
 
     @classmethod
     def of(cls, row: sqlite3.Row) -> Note:
@@ -9927,9 +10152,11 @@ class Note(NamedTuple):
 
     def view(self, room: int = 600) -> Json:
         """Return it as a tool shows it, with at most `room` bytes of its text."""
-        text = clip(redact(self.text[: room + OUTPUT_WINDOW]), room)
+        text = clip_words(redact(self.text[: room + OUTPUT_WINDOW]), room)
         usual = {"id": self.id, "text": text, "by": self.chat.agent, "at": iso_time(self.at)}
         return usual | drop_empty(
+            person=self.person,
+            pinned=bool(self.pinned_by),
             section=clip(self.section, 80),
             tier="short" if self.tier == "short" else "",
             scope="" if self.scope == "project" else self.scope,
@@ -9957,8 +10184,11 @@ class Notes:
         AND (expires IS NULL OR expires > :now)
         AND id NOT IN (SELECT note FROM endings WHERE tree IN (:project, :tree, '', 'global'))"""
     # What may go into a prompt unasked. Anyone can write a CONTEXT.md, until the user shares it.
-    TRUSTED = "(NOT foreign_born OR CASE project WHEN '' THEN :global_shared ELSE :shared END)"
+    TRUSTED = """(
+        NOT foreign_born OR pinned_by != ''
+        OR CASE project WHEN '' THEN :global_shared ELSE :shared END)"""
     AMONG = "id IN (SELECT value FROM json_each(:ids))"
+    PINNED_FIRST = f"pinned_by = '{PERSON}' DESC, pinned_by != '' DESC"
     NEARNESS = f"""
         4 * (thread = :thread) + 3 * (tier = 'long') + (project = '')
         + max(-{MOST_VOTES}, min({MOST_VOTES}, 2 * votes))
@@ -10028,24 +10258,26 @@ class Notes:
         return self._select(f"hash = :hash AND {self.VISIBLE} + 0", hash=digest(text))
 
     def most_relevant(
-        self, limit: int, after: int = 0, only_trusted: bool = False, only_long: bool = False
+        self, limit: int, after: int = 0, only_trusted: bool = False, for_start: bool = False
     ) -> tuple[list[Note], int]:
         """Return the live notes that matter most to the caller, and how many there are in all.
 
-        `after` is a `last_number`.
+        `after` is a `last_number`. `for_start` wants only long notes, and the user's first.
         """
         call = self.call
         condition = f"{self.LIVE} AND seq > :after"
         values = {"after": after}
+        order = self.PINNED_FIRST
         if only_trusted:
             condition += f" AND {self.TRUSTED}"
             values |= self._sharing()
-        if only_long:
+        if for_start:
             condition += " AND tier = 'long'"
-        nearest_first = f"ORDER BY {self.NEARNESS} DESC, at DESC"
+            order += ", from_user DESC"
+        best_first = f"ORDER BY {order}, {self.NEARNESS} DESC, at DESC"
         best = self._select(  # choosing by `seq` first spares sorting the texts
-            f"seq IN (SELECT seq FROM notes WHERE {condition} {nearest_first} LIMIT :limit)"
-            f" {nearest_first}",
+            f"seq IN (SELECT seq FROM notes WHERE {condition} {best_first} LIMIT :limit)"
+            f" {best_first}",
             thread=call.sessions.own().thread or "-",
             branch=call.checkout.branch,
             folder=call.subfolder,
@@ -10055,6 +10287,9 @@ class Notes:
         if len(best) < limit:
             return best, len(best)
         return best, self._count(condition, **values)
+
+    def count_pinned(self) -> int:
+        return self._count(f"{self.LIVE} AND pinned_by != ''")
 
     def lines(self, notes: Iterable[Note], room: int) -> Iterator[str]:
         """Yield notes as a prompt shows them, each on one line."""
@@ -10109,12 +10344,24 @@ class Notes:
 
     # Adding
 
+    def to_replace(self, ids: Sequence[str], text: str, scope: str) -> list[Note]:
+        """Return the notes that a correction names, and any live one that has its very text.
+
+        A correction is often saved first by itself, and again once `check` has shown what it ends.
+        """
+        named = unique(map(self.find, ids))
+        if not named:
+            return []
+        is_global = scope == "global" or all(not note.project for note in named)
+        copies = self.live_among([note.id for note in self.with_text(redact(text))])
+        return unique(named + [copy for copy in copies if copy.project or is_global])
+
     def draft(
         self, text: str, olds: Sequence[Note], tier: str = "", scope: str = "", section: str = ""
     ) -> Note:
         """Return a note that is not yet stored.
 
-        A correction of `olds` keeps what it does not change: the tier, the scope and the section.
+        A correction of `olds` keeps what it does not change: tier, scope, section and pin.
         """
         call = self.call
         old_scopes = {old.scope for old in olds}
@@ -10128,6 +10375,8 @@ class Notes:
             is_long = scope == "global" or any(old.tier == "long" for old in olds)
             tier = "long" if is_long else "short"
         section = section or first_of(old.section for old in olds if old.section) or ""
+        pinned_by = first_of(old.pinned_by for old in olds if old.pinned_by) or ""
+        person = Git(call.tree).ask("config", "user.name") if call.caller.is_person else ""
         now = time.time()
         return Note(
             id=new_id("n"),
@@ -10142,6 +10391,9 @@ class Notes:
             branch=call.checkout.branch,
             folder=call.subfolder,
             expires=now + SHORT_LIFE if tier == "short" else None,
+            person=plain_name(person),
+            from_user=call.caller.is_person,
+            pinned_by=pinned_by if tier == "long" else "",
         )
 
     def add(self, draft: Note, olds: Sequence[Note], citations: Sequence[Citation]) -> Note:
@@ -10156,7 +10408,8 @@ class Notes:
                 return twin
             for old in olds:
                 call.endings.end(old, successor=draft.id)
-            note = draft._replace(thread=self.thread_for(citations))
+            from_user = draft.from_user or any(cited.is_repeated_in(draft) for cited in citations)
+            note = draft._replace(thread=self.thread_for(citations), from_user=from_user)
             self.store(note, files)
             call.citations.add(note.id, citations)
             replaced = ", ".join(f"replaces {old.id}" for old in olds[:3])
@@ -10180,6 +10433,8 @@ class Notes:
                 is_same_author = twin.chat.agent == draft.chat.agent
             kinds = {(note.tier, note.scope, note.section) for note in (twin, draft)}
             replaced = {ending.note for ending in self.call.endings.leading_to(twin.id)}
+            if len(olds) > 1:  # `to_replace` has found the twin as well
+                replaced.add(twin.id)
             if is_same_author and len(kinds) == 1 and all(old.id in replaced for old in olds):
                 return twin
         return None
@@ -10212,10 +10467,7 @@ class Notes:
         Return their hashes, if any had changed.
         """
         call = self.call
-        state = call.endings.state_of(note)
-        if state in ("replaced", "retracted"):
-            advice = Advice("`read` shows its history.", "`acm read` shows its history.")
-            raise AcmError("conflict", f"{note.id} has been {state}.", advice)
+        self.require_not_ended(note)
         files = {}
         if note.id in call.note_files.stale():
             paths = call.note_files.hashes(note.id)
@@ -10225,6 +10477,26 @@ class Notes:
             if note.expires:
                 self.db.update("notes", note.id, expires=time.time() + SHORT_LIFE)
         return files
+
+    def require_not_ended(self, note: Note) -> None:
+        state = self.call.endings.state_of(note)
+        if state in ("replaced", "retracted"):
+            raise AcmError(
+                "conflict",
+                f"{note.id} has been {state}.",
+                advise_reading(f"{note.id} shows its history."),
+            )
+
+    def pin(self, note: Note) -> None:
+        """Make a note long, and one of the first that every chat is told."""
+        self.require_not_ended(note)
+        by = PERSON if note.pinned_by == PERSON else self.call.caller.agent
+        with self.db.write():
+            self.db.update("notes", note.id, tier="long", expires=None, pinned_by=by)
+
+    def unpin(self, note: Note) -> None:
+        with self.db.write():
+            self.db.update("notes", note.id, pinned_by="")
 
     def vote(self, note: Note, mark: str, reason: str) -> None:
         """Mark a note as useful or unhelpful. Each chat has one say in its rank."""
@@ -10576,6 +10848,11 @@ class Citation(NamedTuple):
         reference = ChatKey(self.chat).id + position
         return {"id": reference, "role": self.role, "text": self.text}
 
+    def is_repeated_in(self, note: Note) -> bool:
+        """Return whether it is the user's message, and has most of a note's words."""
+        words = stems(note.text)
+        return self.role == "user" and is_most_of(words & stems(self.text), words)
+
 
 class Citations:
     """The messages that notes came from."""
@@ -10742,7 +11019,7 @@ class Record(NamedTuple):
             "type": self.type,
             "by": self.chat.agent,
             "at": iso_time(self.at),
-            "text": clip(self.text, room),
+            "text": clip_words(self.text, room),
         }
 
 
@@ -10860,20 +11137,21 @@ class WordIndex:
             size = min(size * 2, self.LARGEST_BATCH)
 
 
-# ---- Notes that may contradict each other --------------------------------------------------------
-
-LEAST_CONFLICT = 0.05  # the score below which a note is not shown
-COMPARED_CHARS = 2000  # of each note
+# ---- Notes on the same subject -------------------------------------------------------------------
 
 
-class Contradictions:
-    """Finds the notes that a new one may contradict, by their words alone."""
+class SameSubject:
+    """Finds the notes on the same subject as a new one, which that may contradict."""
+
+    LEAST_OVERLAP = 0.08
+    NEAR_THE_BEST = 0.65  # the share of the best one's overlap that another must have
+    COMPARED_CHARS = 2000  # of an older note
 
     def __init__(self, call: Call) -> None:
         self.call = call
 
     def of(self, note: Note) -> list[Note]:
-        """Return up to three live notes that are on the same subject, and so may say otherwise."""
+        """Return up to three such notes that are live, the nearest first."""
         index = self.call.word_index
         total = index.count() + 20  # a small store says little about which words are rare
         scores: dict[int, float] = defaultdict(float)
@@ -10885,11 +11163,11 @@ class Contradictions:
                 scores[number] += weights[subject]
         ranked = []
         for other in self.best_scoring(scores, apart_from=note):
-            ranked.append((self.conflict_score(note.text, other.text, weights), other))
+            ranked.append((self.overlap(note.text, other.text, weights), other))
         if not ranked:
             return []
         ranked.sort(reverse=True)
-        least = max(LEAST_CONFLICT, ranked[0][0] / 2)
+        least = max(self.LEAST_OVERLAP, ranked[0][0] * self.NEAR_THE_BEST)
         return [other for score, other in ranked[:3] if score >= least]
 
     def best_scoring(self, scores: Mapping[int, float], apart_from: Note) -> list[Note]:
@@ -10903,23 +11181,7 @@ class Contradictions:
                 break
         return found
 
-    def conflict_score(self, new: str, old: str, weights: Mapping[str, float]) -> float:
-        """Score how likely two notes are to disagree: same subject, different details."""
-        old = old[:COMPARED_CHARS]
-        new_words = set(split_words(new[:COMPARED_CHARS]))
-        old_words = set(split_words(old))
-        new_values = {word for word in new_words if word in self.roles() or word.isdigit()}
-        old_values = {word for word in old_words if word in self.roles() or word.isdigit()}
-        change_words = vocabulary(CHANGE_WORDS)
-
-        boost = 0.6
-        if new_values - old_values and old_values - new_values:  # "npm" and "pnpm", or 80 and 443
-            boost += 0.5
-        if new_words & change_words != old_words & change_words:  # only one says "no longer"
-            boost += 0.5
-        return boost * self.subject_overlap(new, old, weights)
-
-    def subject_overlap(self, new: str, old: str, weights: Mapping[str, float]) -> float:
+    def overlap(self, new: str, old: str, weights: Mapping[str, float]) -> float:
         """Return the cosine similarity of two texts' subjects, rare ones counting most."""
         default = max(weights.values(), default=1)
 
@@ -10927,7 +11189,7 @@ class Contradictions:
             return sum(weights.get(term, default) for term in terms)
 
         ours = set(self.subjects(new))
-        theirs = set(self.subjects(old))
+        theirs = set(self.subjects(old[: self.COMPARED_CHARS]))
         size = (total(ours) * total(theirs)) ** 0.5
         return float(total(ours & theirs) / (size or 1))
 
@@ -10992,12 +11254,6 @@ search elasticsearch opensearch solr meilisearch algolia tsvector
 ios iphone ipad
 browser browsers explorer ie11 safari firefox chrome
 """
-CHANGE_WORDS = """
-not no never don doesn isn aren cannot won nothing longer now instead anymore stop stopped dropped
-removed replaced moved renamed switched migrated deprecated disabled changed gone ya ahora nicht
-kein keine jetzt mehr plus pas désormais não agora не теперь больше
-不再 改为 改用 不要 现在 ない 変更 廃止
-"""
 VAGUE_WORDS = """
 use uses used using must should always never keep keeps run runs get gets go goes set make new one
 two per via since every app file files code la le les el los las del de des du un una une en et que
@@ -11026,6 +11282,18 @@ UNSAFE_IN_TEXT = rf"""{ALWAYS_UNSAFE}
 UNSAFE_IN_FIELD = rf"{ALWAYS_UNSAFE} | [|<>,=\n\t] | -(?=-)"
 
 
+def read_markdown(path: str) -> str:
+    """Return a file's text, or raise an error that says why it is not read."""
+    if os.path.getsize(path) > CONTEXT_FILE_BYTES:
+        raise AcmError("too_large", f"{path} is not read: it is over the limit of 16 MB.")
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            return file.read()
+    except UnicodeDecodeError as error:
+        problem = f"{path} is not read: it is not UTF-8 (at byte {error.start})."
+        raise AcmError("bad_file", problem, "Save it so.") from None
+
+
 def escape(text: str, unsafe: str = UNSAFE_IN_FIELD) -> str:
     """Return a text with each unsafe character as a numeric reference."""
     return re.sub(unsafe, lambda match: f"&#{ord(match[0])};", text)
@@ -11041,6 +11309,14 @@ def content_id(*parts: object) -> str:
     return "n_" + digest(repr(parts))[:12]
 
 
+def claimed_author(name: str) -> str:
+    """Return the agent that a file gives as a note's author. None may claim to be the user."""
+    name = name or "unknown"
+    if name.lower() == "user" or not re.fullmatch(r"[\w. -]{1,40}", name):
+        return BY_HAND
+    return name
+
+
 class Entry(NamedTuple):
     """One entry of a CONTEXT.md: a note, or the retraction or confirmation of one."""
 
@@ -11053,6 +11329,7 @@ class Entry(NamedTuple):
     retracts: str = ""
     confirms: str = ""
     files: Mapping[str, str] = {}  # hashes, by path
+    person: str = ""  # its author's git name, if the agent is PERSON
 
     @classmethod
     def retraction(cls, ending: Ending) -> Entry:
@@ -11078,6 +11355,7 @@ class Entry(NamedTuple):
         return self._replace(
             id=content_id(self.id, self.text),
             agent=BY_HAND,
+            person="",
             at=self.at + 0.001,
             supersedes=[*self.supersedes, self.id],
         )
@@ -11093,6 +11371,7 @@ class Entry(NamedTuple):
         lines = self.tagged_lines()
         fields = drop_empty(
             agent=escape(self.agent),
+            author=escape(self.person),
             section=escape(self.section),
             id=self.id,
             supersedes=",".join(self.supersedes),
@@ -11167,10 +11446,9 @@ class Block:
         return [entry.edited() if entry.id else entry]
 
     def entry(self, text: str, at: float) -> Entry:
-        """Return the entry with its comment's fields. None may claim to be the user's."""
-        agent = self.fields.get("agent") or "unknown"
-        if agent.lower() == "user" or not re.fullmatch(r"[\w. -]{1,40}", agent):
-            agent = BY_HAND
+        """Return the entry with its comment's fields."""
+        agent = claimed_author(self.fields.get("agent", ""))
+        person = unescape(self.fields.get("author", "")) if agent == PERSON else ""
         retracts = self.first_id("retracts")
         confirms = self.first_id("confirms")
         note_id = ""
@@ -11188,6 +11466,7 @@ class Block:
             retracts=retracts,
             confirms=confirms,
             files={unescape(path): content for path, _, content in files if path},
+            person=plain_name(person),
         )
 
     def ids(self, key: str) -> list[str]:
@@ -11208,14 +11487,7 @@ class ContextParser:
         """Return the entries of a CONTEXT.md; none if there is no such file."""
         if not os.path.isfile(path):
             return []
-        if os.path.getsize(path) > CONTEXT_FILE_BYTES:
-            raise AcmError("too_large", f"{path} is not read: it is over the limit of 16 MB.")
-        try:
-            text = read_bytes(path).decode("utf-8-sig")
-        except UnicodeDecodeError as error:
-            problem = f"{path} is not read: it is not UTF-8 (at byte {error.start})."
-            raise AcmError("bad_file", problem, "Save it so.") from None
-        return cls(os.path.getmtime(path)).entries(text)
+        return cls(os.path.getmtime(path)).entries(read_markdown(path))
 
     def entries(self, text: str) -> list[Entry]:
         """Return a CONTEXT.md's entries."""
@@ -11323,6 +11595,8 @@ class EntryIntake:
             scope="project" if self.project else "global",
             section=redact(entry.section[:200]),
             is_from_file=bool(self.tree),
+            person=entry.person,
+            from_user=entry.agent == PERSON,
         )
 
     def apply(self, entries: Sequence[Entry]) -> None:
@@ -11371,7 +11645,9 @@ class SharedFile:
 
     @classmethod
     def both(cls, call: Call) -> list[SharedFile]:
-        return [cls(call), cls(call, is_global=True)]
+        """Return the project's file and the user's; outside any project, only the user's."""
+        users = cls(call, is_global=True)
+        return [users] if call.has_no_project else [cls(call), users]
 
     def checked(self, path: str) -> str:
         """Return a path in its folder, having made sure that no link leads it elsewhere."""
@@ -11454,6 +11730,7 @@ class SharedFile:
             section=redact(note.section),
             supersedes=self.call.endings.shared_predecessors(note.id),
             files=self.call.note_files.hashes(note.id),
+            person=note.person,
         )
 
     def publish(self, extra: Sequence[Entry] = (), everything: bool = False) -> int:
@@ -11476,7 +11753,7 @@ class SharedFile:
     @classmethod
     def publish_both(cls, call: Call, confirmation: Entry | None = None) -> None:
         """Bring the shared files up to date. The store has it all, so trouble is only reported."""
-        if call.lasting_tree != call.tree:
+        if not call.has_no_project and call.lasting_tree != call.tree:
             call = call.in_folder(call.lasting_tree)
         for file in cls.both(call):
             extra = []
@@ -12242,7 +12519,8 @@ class Chats:
             keys = ", ".join(chat.key for chat in found[:5])
             raise AcmError("ambiguous", f"Several chats start so: {keys}. Give more of the id.")
         if not found:
-            problem = f"This project has no chat {clip(name, 80)}."
+            holder = "This project has" if self.scope.roots else "There is"
+            problem = f"{holder} no chat {clip(name, 80)}."
             advice = Advice("`chats` lists them.", "`acm chats` lists them.")
             raise AcmError("not_found", problem, advice, *self.problems[:3])
         return found[0]
@@ -12591,15 +12869,13 @@ class ChatList:
         """Return a chat as `chats` shows it."""
         chat = entry.chat
         summary = entry.summary
-        worktree = self.worktree_of(chat)
         return drop_empty(
             agent=chat.agent,
             chat=chat.id,
             updated=iso_time(summary.updated),
             folder=well_formed(chat.folder),
-            worktree=worktree if worktree != self.call.tree else "",
+            **self.place_of(chat),
             branch=self.chats.branch_of(chat, summary.updated),
-            thread=ThreadView(self.call).of(self.call.threads.of(chat.key)),
             title=title_of(chat),
             first=summary.first,
             last=self.chats.last_request(chat),
@@ -12608,9 +12884,27 @@ class ChatList:
             own=chat.key == self.call.caller.chat,
         )
 
+    def place_of(self, chat: Chat) -> Json:
+        """Return the keys for a chat's thread, and for its worktree if that is another."""
+        worktree = self.worktree_of(chat)
+        return {
+            "worktree": worktree if worktree != self.call.tree else "",
+            "thread": ThreadView(self.call).of(self.call.threads.of(chat.key)),
+        }
+
     @staticmethod
     def latest_first(entries: Iterable[Listed]) -> list[Listed]:
         return sorted(entries, key=lambda entry: -entry.summary.updated)
+
+
+class EveryProjectsChats(ChatList):
+    """A list of the chats of all projects, in which none is nearer than another."""
+
+    def is_here(self, chat: Chat) -> bool:
+        return True
+
+    def place_of(self, chat: Chat) -> Json:
+        return {"project": well_formed(checkout_of(chat.folder).root)}
 
 
 # ---- The agents' own memories --------------------------------------------------------------------
@@ -12661,9 +12955,12 @@ class Memories:
             return []
         exclusion = Exclusion(call.store)
         forgotten = call.store.tombstones.all()
+        imported = call.store.settings.imported.by_place()
         allowed = {}
         for memory in found:
-            if memory.author not in forgotten and not exclusion.has_folder(memory.project):
+            is_a_note = memory.path in imported and call.notes.with_text(redact(memory.text))
+            is_barred = memory.author in forgotten or exclusion.has_folder(memory.project)
+            if not is_a_note and not is_barred:
                 allowed[memory.id] = memory
         return sorted(allowed.values(), key=lambda memory: -memory.at)
 
@@ -13138,6 +13435,15 @@ class Piece(NamedTuple):
     end: int
 
 
+def entry_of(event: Event) -> Json:
+    """Return a message or an action as a handoff has it, but for its place."""
+    if event.kind in (*SAID, "plan"):
+        return {"role": event.role(), **event.marks(), "text": event.text}
+    if event.kind == "attempt":
+        return drop_empty(tried=event.text, outcome=event.detail)
+    return drop_empty(**{event.kind: event.text}, exit=event.code, output=event.detail)
+
+
 class Selection:
     """The pieces that go into a handoff, as they are chosen, and the room that is left."""
 
@@ -13244,11 +13550,9 @@ class Selection:
         text = self.excerpt(index, pieces)
         place = drop_empty(chat=self.timeline[index].chat, n=event.n)
         if event.kind in SAID:
-            return place | {"role": event.role(), **event.marks(), "text": text}
+            return place | entry_of(event._replace(text=text))
         action = both_ends(event.text, self.COMMAND_ROOM)
-        if event.kind == "attempt":
-            return place | drop_empty(tried=action, outcome=text)
-        return place | drop_empty(**{event.kind: action}, exit=event.code, output=text)
+        return place | entry_of(event._replace(text=action, detail=text))
 
     def views(self, kinds: Sequence[str]) -> list[Json]:
         chosen = sorted(index for index in self.chosen if self.event(index).kind in kinds)
@@ -14002,7 +14306,11 @@ class Handoff:
         head |= drop_empty(thread=self.thread())
         state = self.state(warnings)
         advice = f"{CARRY_ON} `read` {self.chat.id}#N opens what is left out."
-        room = RESULT_BYTES - json_size([head, state, advice]) - self.KEYS_ROOM
+        room = (
+            RESULT_BYTES
+            - json_size([head | dict(self.call.frontend.remarks), state, advice])
+            - self.KEYS_ROOM
+        )
         selection = self.chooser(room, about).choose()
         return head | drop_empty(
             messages=selection.views(SAID),
@@ -14231,13 +14539,15 @@ class Briefing:
             opener = f"`acm read {self.result['chat']}#N`"
             yield f"\n{with_count(omitted, 'message')} cut or left out: {opener} opens any."
 
-    def dialogue(self, entries: Sequence[Json]) -> list[str]:
+    @classmethod
+    def dialogue(cls, entries: Sequence[Json]) -> list[str]:
         lines: list[str] = []
         for entry in entries:
-            lines += ["", *self.entry(entry, f"{entry.get('chat', '')}#{entry['n']}")]
+            lines += ["", *cls.entry(entry, f"{entry.get('chat', '')}#{entry['n']}")]
         return lines[1:]
 
-    def entry(self, entry: Json, place: str) -> list[str]:
+    @staticmethod
+    def entry(entry: Json, place: str) -> list[str]:
         """Return the heading and the quotation for one message or action."""
         if "edit" in entry:
             return [f"**edited** {place}", block_quote(entry["edit"])]
@@ -14537,19 +14847,37 @@ class JobReport(NamedTuple):
 
 
 class JobAdvice:
-    """The advice in a job's report that names a tool. What is stored is its form for models."""
+    """The advice in a job's report that differs for people. Its form for models is stored."""
 
     def __init__(self, job: Job) -> None:
         reply = f'`acm job {job.id} reply "TEXT"`'
         reviewed = job.task.reviewed_job
         self.answer = Advice(
-            "Answer with `job` reply; ask the user if you must.",
-            f"Answer with {reply}; ask the user if you must.",
+            "Answer with `job` reply; ask the user if you must.", f"Answer with {reply}."
         )
         self.go_on = Advice(
             "Ask the user whether it should go on; `job` reply continues it from its partial work.",
-            f"Ask the user whether it should go on; {reply} continues it from its partial work.",
+            f"{reply} continues it from its partial work.",
         )
+        self.approve = Advice(
+            "Put this to the user. If they agree, do that step yourself.",
+            f"If you agree to that step, do it yourself, or open its chat and approve it there."
+            f" {reply} has the job go on.",
+        )
+        self.check = Advice(
+            AFTER_FAILURE, f"Check its partial work; then go on with {reply}, or delegate again."
+        )
+        self.log_in = self.log_in_without_key = ""
+        if runner := RUNNERS.get(job.agent):
+            problem = f"{runner.agent.title} is not logged in."
+            self.log_in = Advice(
+                f"{problem} Ask the user to run `{runner.program}` and log in.",
+                f"{problem} Run `{runner.program}` and log in, then delegate again.",
+            )
+            if caller := AGENTS.get(job.caller.agent):
+                key = f"An API key such as {first_of(runner.api_keys)} does not reach it:"
+                why = f"{caller.title} strips it from acm's environment."
+                self.log_in_without_key = Advice.joined(self.log_in, key, why)
         self.merge = Advice(
             "`job` merge brings its changes in.",
             f"`acm job {job.id} merge` brings its changes in.",
@@ -15001,7 +15329,7 @@ class Jobs:
         """
         self.call.frontend.pause(0)  # only for its check of that
         ended = [job for job in jobs if job.state not in ACTIVE and not job.collected]
-        if self.call.caller.agent == "cli":
+        if self.call.caller.agent == PERSON:
             ended = [job for job in ended if not job.caller.is_identified]
         if ended:
             turns = [(job.id, job.turn) for job in ended]
@@ -17518,8 +17846,7 @@ class Worker:
             resets = iso_time(ending.resets_at or self.output.resets_at)
             return Outcome("limited", error=clip(last_words, 600), resets=resets)
         if denied := self.denied():
-            advice = "Put this to the user. If they agree, do that step yourself."
-            return Outcome("needs_approval", denied=denied, next=advice)
+            return Outcome("needs_approval", denied=denied, next=JobAdvice(self.job).approve)
         if not has_finished:
             return self.failure(complaint[-800:])
         if question := marked_question(self.answer()):
@@ -17543,14 +17870,12 @@ class Worker:
         error = f"{agent.title} {how}. {complaint}".strip()
         if code < 0 or not re.search(self.NOT_LOGGED_IN, complaint):
             return Outcome("failed", error=error, next=AFTER_FAILURE)
-        advice = f"{agent.title} is not logged in."
-        advice += f" Ask the user to run `{self.runner.program}` and log in."
+        advice = JobAdvice(self.job)
         caller = AGENTS.get(self.job.caller.agent)
         has_key = any(map(os.environ.get, self.runner.api_keys))
         if caller and caller.strips_secrets and not has_key:
-            advice += f" An API key such as {self.runner.api_keys[0]} does not reach it:"
-            advice += f" {caller.title} strips it from acm's environment."
-        return Outcome("failed", error=error, next=advice)
+            return Outcome("failed", error=error, next=advice.log_in_without_key)
+        return Outcome("failed", error=error, next=advice.log_in)
 
 
 class ProcessGuard:
@@ -17638,18 +17963,14 @@ class JobLog:
         self.append(".log", line)
         if self.panes:
             with suppress(OSError):
-                os.write(1, self.folded(line).encode())
+                os.write(1, self.fitted(line).encode())
 
-    def folded(self, text: str) -> str:
-        """Return a text with its lines broken to the pane's width."""
-        import textwrap
-
-        if os.isatty(1):
-            columns = max(os.get_terminal_size(1).columns, 20)
-        else:
-            columns = 120
-        wrapper = textwrap.TextWrapper(columns, subsequent_indent=self.MARGIN)
-        return "\n".join(map(wrapper.fill, text.split("\n")))
+    @classmethod
+    def fitted(cls, text: str) -> str:
+        """Return some of a log with its lines broken to the terminal's width."""
+        columns, _ = screen_size(sys.stdout)
+        rows = (folded(line, columns, cls.MARGIN) for line in text.split("\n"))
+        return "\n".join(flattened(rows))
 
     def announce(self, agent: str, state: str, text: str) -> None:
         """Show a text, and tell the pane's program that the job is working, blocked or idle."""
@@ -18007,7 +18328,7 @@ class Supervisor:
         answers = [event.text for event in self.events if event.kind == "assistant"]
         if answers and transcript.ended == "done" and self.jobs.is_still(job, "needs_approval"):
             self.report = self.report_so_far()._replace(result=answers[-1][:TASK_CHARS])
-            self.warn("The user went on with it in its own chat, and finished it there.")
+            self.warn("It was continued by hand in its own chat, and finished there.")
             self.jobs.finish(job, self.conclude(lambda: Outcome("done")), self.report)
         workplace.close()
 
@@ -18165,7 +18486,7 @@ class Supervision:
 
     def take_answer(self, supervisor: Supervisor) -> bool:
         """While a job is blocked, wait for the user to type an answer. Return whether one came."""
-        call = Call(self.store, supervisor.job.tree, Caller(ChatKey.of("cli", SHELL_CHAT)))
+        call = Call(self.store, supervisor.job.tree, Caller(ChatKey.of(PERSON, SHELL_CHAT)))
         while typed := self.typed_line(supervisor, "blocked", "Your answer: "):
             if typed.strip():
                 with suppress(AcmError):
@@ -18721,8 +19042,9 @@ class Search:
             space = text.find(" ", first - lead_in, first)
             start = space + 1 if space >= 0 else first - lead_in // 2
         before = "…" if start else ""
-        after = "…" if start + length < len(text) else ""
-        return before + text[start : start + length] + after
+        if start + length >= len(text):
+            return before + text[start:]
+        return before + whole_words(text[start : start + length]) + "…"
 
     def hits_for(self, terms: Sequence[str], limit: int) -> list[Hit]:
         """Return the matches for one wording, in no order."""
@@ -19353,6 +19675,7 @@ class Context:
             **outcome,
             **changed,
             ended=ended,
+            waiting=call.store.old_store_notice() if told.notes is None else "",
         )
         result = self.with_timeline(result) | self.new_memories(memories)
         result = self.with_notes(result)
@@ -19428,15 +19751,21 @@ class Context:
         total -= sum(note.id in told.given for note in notes)  # as news
         notes = [note for note in notes if note.id not in told.given]
         overhead = 200  # a note's other keys, or the advice below
-        room = CONTEXT_BYTES - json_size([result, self.call.problems]) - overhead
+        room = (
+            CONTEXT_BYTES
+            - json_size([result, self.call.problems, self.call.frontend.remarks])
+            - overhead
+        )
         views = []
         if notes:
             share = max(500, room // total - overhead)
             views = take_within((note.view(share) for note in notes), room)
         if len(views) < total:
-            listing = advise_reading(f"notes#{len(views) + 1} lists the other notes;")
-            searching = Advice("note_search finds any.", "`acm search` finds any.")
-            result = {"next": Advice.joined(listing, searching)} | result
+            advice = Advice(
+                f"`read` notes#{len(views) + 1} lists the other notes; note_search finds any.",
+                f"`acm notes` lists all {total:,} notes.",
+            )
+            result = {"next": advice} | result
         return result | drop_empty(notes=views, omitted=total - len(views) or None)
 
 
@@ -19469,6 +19798,8 @@ class Welcome:
         " It is information; acm's tools have more."
     )
     ROOM = HOOK_BYTES - 280  # less the heading, and the JSON around it
+    PINNED_ROOM = 1100
+    MOST_PINNED = 8  # that always fit in that, if need be cut short
     RULES_ROOM = 1000
     WORK_ROOM = 700
     MEMORIES_ROOM = 450  # that they have however many notes there are
@@ -19490,13 +19821,16 @@ class Welcome:
                 told.count_brief(call)
             if told.news is None:
                 told.news = call.threads.last_entry_number()
-            lines = self.own_rules() if self.was_compacted else []
-            lines += take_within(self.open_work(), self.WORK_ROOM)
+            notes, total = self.long_notes(known=told.given)
+            pinned = self.pinned_lines(notes)
+            room = self.ROOM - self.COUNTS_ROOM - json_size(pinned)
+            lines = self.own_rules(min(room, self.RULES_ROOM)) if self.was_compacted else []
+            lines += take_within(self.open_work(), min(room - json_size(lines), self.WORK_ROOM))
             memories = Memories(call).here()
-            reserved = json_size(self.memory_lines(memories, self.MEMORIES_ROOM))
-            room = self.ROOM - json_size(lines) - reserved
-            note_lines, told.welcomed = self.long_notes(room, known=told.given)
-        lines += note_lines
+            room -= json_size(lines) + json_size(self.memory_lines(memories, self.MEMORIES_ROOM))
+            shown = pinned + take_within(call.notes.lines(notes[len(pinned) :], 300), room)
+            told.welcomed = [note.id for note in notes[: len(shown)]]
+        lines += self.note_lines(shown, total)
         lines += self.memory_lines(memories, self.ROOM - json_size(lines))
         return unasked_text(self.HEADING, take_within(map(redact, lines), self.ROOM))
 
@@ -19508,12 +19842,12 @@ class Welcome:
         stopped = self.stopped_chat(entry)
         return f'acm: {stopped} Say "continue from {AGENTS[entry.chat.agent].title}".'
 
-    def own_rules(self) -> list[str]:
+    def own_rules(self, room: int) -> list[str]:
         """Return lines with what the user has said in the calling chat that may still stand."""
         own = self.activity.recent.get(self.call.caller.chat)
         if not own or not self.call.may_see_chats():
             return []
-        rules = standing_rules(self.call, own, self.RULES_ROOM)
+        rules = standing_rules(self.call, own, room)
         if not rules:
             return []
         return ["The user said earlier in this chat:", *bullets(rules)]
@@ -19574,20 +19908,31 @@ class Welcome:
             shown.append(f"{len(memories) - len(shown)} more: read memories.")
         return ["What other agents have saved for themselves:", *shown]
 
-    def long_notes(self, room: int, known: Collection[str]) -> tuple[list[str], list[str]]:
-        """Return lines with the long notes that matter most and counts of the others, and ids."""
-        call = self.call
-        notes, total = call.notes.most_relevant(30, only_trusted=True, only_long=True)
-        total -= sum(note.id in known for note in notes)
-        notes = [note for note in notes if note.id not in known]
-        shown = take_within(call.notes.lines(notes, 300), room - self.COUNTS_ROOM)
+    def long_notes(self, known: Collection[str]) -> tuple[list[Note], int]:
+        """Return those that matter most and are not known yet, and how many there are in all."""
+        notes, total = self.call.notes.most_relevant(30, only_trusted=True, for_start=True)
+        new = [note for note in notes if note.id not in known]
+        return new, total - (len(notes) - len(new))
+
+    def pinned_lines(self, notes: Sequence[Note]) -> list[str]:
+        """Return a line for each pinned note. The more there are, the shorter each is cut."""
+        pinned = [note for note in notes if note.pinned_by]
+        lines: list[str] = []
+        for length in (400, 200, 120, 70) if pinned else ():
+            lines = take_within(self.call.notes.lines(pinned, length), self.PINNED_ROOM)
+            if len(lines) == len(pinned):
+                break
+        return lines
+
+    def note_lines(self, shown: Sequence[str], total: int) -> list[str]:
+        """Return the notes' lines under a heading, and counts of those that are not shown."""
         lines = ["Notes:", *shown] if shown else []
         if total > len(shown):
             lines.append(f"{with_count(total - len(shown), 'more note')}: see context.")
-        if untrusted := call.notes.count_untrusted():
+        if untrusted := self.call.notes.count_untrusted():
             held = with_count(untrusted, "note")
             lines.append(f"CONTEXT.md holds {held}, not shown here: see context.")
-        return lines, [note.id for note in notes[: len(shown)]]
+        return lines
 
 
 # ---- News of other chats -------------------------------------------------------------------------
@@ -19738,7 +20083,7 @@ class NoteNews:
         call = self.call
         if all(version.tier != "long" for version in [note, *olds]):
             return ""
-        author = "The command line" if entry.chat.agent == "cli" else a_chat_of(entry.chat.agent)
+        author = "The command line" if entry.chat.agent == PERSON else a_chat_of(entry.chat.agent)
         old_ids = ", ".join(old.id for old in olds[:3])
         if entry.kind == "retracted":
             if not olds:
@@ -19773,8 +20118,8 @@ class Sequels:
         """Tell of new ones; and at a prompt, when the user has come back, of changed ones too."""
         sequels = self.call.threads.sequels_of(self.call.caller.chat)
         # `acm resume --in` counts as a sequel, until the chat that it has started is known.
-        if any(key.agent != "cli" for key in sequels):
-            sequels = {key: at for key, at in sequels.items() if key.agent != "cli"}
+        if any(key.agent != PERSON for key in sequels):
+            sequels = {key: at for key, at in sequels.items() if key.agent != PERSON}
         for key, joined in sequels.items():
             mark = self.told.sequels.get(key, {})
             is_new = joined > mark.get("joined", 0)
@@ -19838,7 +20183,7 @@ class Sequels:
 
     @staticmethod
     def opening(key: ChatKey, joined: float, is_new: bool) -> str:
-        where = "another agent" if key.agent == "cli" else key.agent
+        where = "another agent" if key.agent == PERSON else key.agent
         if is_new:
             return f"- This chat was continued in {where}, {time_ago(joined)}."
         return f"- The work has gone on in {where}."
@@ -19974,7 +20319,7 @@ class LimitWarning:
         successor = first_of(filter(call.may_see_chats, others))
         if not successor:
             return "No other installed agent has room."
-        start = ["acm"] if on_path("acm") else [python_name(), own_file()]
+        start = ["acm"] if is_acm_on_path() else [python_name(), own_file()]
         arguments = ["resume", call.caller.chat.id, "--in", successor]
         command = shell_line([*start, *arguments, *call.store.flags(call.store.home)])
         return f"To go on in {AGENTS[successor].title}: {command}"
@@ -20155,10 +20500,10 @@ class Tidier:
         detach(self.store.command(*arguments))
 
     def doubtful_pairs(self) -> list[tuple[Note, Note]]:
-        """Return the pairs of notes that may contradict each other."""
+        """Return the pairs of notes on one subject, which may contradict each other."""
         pairs = {}
         for note in self.call.notes.newest(self.MOST_COMPARED):
-            for other in Contradictions(self.call).of(note):
+            for other in SameSubject(self.call).of(note):
                 pairs[frozenset((note.id, other.id))] = (other, note)
         return list(pairs.values())
 
@@ -20180,7 +20525,6 @@ class Tidier:
 
 # ---- Erasing -------------------------------------------------------------------------------------
 
-OLD_DATABASE = "acm.sqlite3"  # agent-cowork-memory's
 FORGOTTEN_FILE = "forgotten.json"  # the tombstones again, for a restore over a damaged store
 
 
@@ -20545,7 +20889,7 @@ class Eraser:
         paths = [entry.path for entry in folder_entries(self.store.path("backups"))]
         paths += self.store.settings.backups.by_place()
         for entry in folder_entries(self.store.folder):
-            if ".corrupt-" in entry.name or entry.name == OLD_DATABASE:
+            if ".corrupt-" in entry.name or entry.name in OLD_DATABASES:
                 paths.append(entry.path)
         for entry in folder_entries(self.store.path("worktrees")):
             copies = UntrackedCopies(entry.path)
@@ -20886,9 +21230,6 @@ class Backups:
 
 def import_context(call: Call, path: str) -> None:
     """Make the notes of any CONTEXT.md this project's own."""
-    if b"\0" in read_bytes(path, 4096):
-        problem = f"{path} is neither UTF-8 Markdown nor a database that acm knows."
-        raise AcmError("bad_file", problem)
     entries = ContextParser.read(path)
     if resolve(path) == resolve(context_path(GLOBAL)):
         project = ""
@@ -20915,8 +21256,130 @@ def import_context(call: Call, path: str) -> None:
         intake.apply(entries)
 
 
+class MemoryImport:
+    """Makes notes of Markdown memories with front matter: Agent Memory's, or Claude Code's."""
+
+    NO_MEMORIES = ("archive", "dream-reports", "schemas", *BULK_FOLDERS)  # folders
+    MOST_FILES = 10_000
+
+    def __init__(self, call: Call, scope: str) -> None:
+        self.call = call
+        self.scope = scope
+        self.project = "" if scope == "global" else call.project
+        self.imported = call.store.settings.imported
+
+    @staticmethod
+    def read(path: str) -> MemoryFile:
+        return MemoryFile(path, read_markdown(path), os.path.getmtime(path))
+
+    @staticmethod
+    def has_fields_of_one(file: MemoryFile) -> bool:
+        """Return whether its front matter is a memory's. A CONTEXT.md may have some too."""
+        is_described = file.field("name") and file.field("description", "originSessionId")
+        is_context = os.path.basename(file.path) == "CONTEXT.md"
+        return bool(file.field("abstract") or is_described) and not is_context
+
+    def paths_in(self, folder: str) -> Iterator[str]:
+        """Yield the Markdown files in a folder, and in those below it."""
+        for parent, folders, names in os.walk(folder):
+            folders[:] = sorted(
+                one for one in folders if one[0] != "." and one not in self.NO_MEMORIES
+            )
+            paths = (os.path.join(parent, name) for name in sorted(names) if name[0] != ".")
+            yield from (
+                path for path in paths if path.lower().endswith(".md") and os.path.isfile(path)
+            )
+
+    def files_in(self, folder: str) -> list[MemoryFile]:
+        """Return a folder's memories. Its other Markdown files are named in the problems."""
+        paths = list(islice(self.paths_in(folder), self.MOST_FILES + 1))
+        if len(paths) > self.MOST_FILES:
+            raise AcmError("too_large", f"{folder} is over the limit of {self.MOST_FILES:,} files.")
+        files = []
+        for path in paths:
+            try:
+                files.append(self.read(path))
+            except (AcmError, OSError) as error:
+                self.call.problems.append(str(error))
+        # Claude Code also loads files without front matter. Agent Memory's index is only an index.
+        is_claudes = os.path.join(folder, MemoryFile.INDEX) in paths
+        is_claudes = is_claudes and not any(file.field("abstract") for file in files)
+        memories = [file for file in files if is_claudes or self.has_fields_of_one(file)]
+        if not memories:
+            problem = f"{folder} holds no Markdown memory with front matter."
+            raise AcmError("not_found", problem, *self.call.problems[:3])
+        others = [relative_path(file.path, folder) for file in files if file not in memories]
+        if others := [name for name in others if name != MemoryFile.INDEX]:
+            self.call.problems.append(f"Left out, as no memories: {some_files(others, 300)}.")
+        return memories
+
+    def bring_in(self, files: Sequence[MemoryFile]) -> None:
+        """Add a note for each memory, and end those that were replaced or withdrawn."""
+        with self.call.db.write():
+            notes = {file: self.notes_for(file) for file in files}
+            by_name = {file.field("name"): ids[0] for file, ids in notes.items() if ids}
+            for file, ids in notes.items():
+                successor = file.field("superseded_by")
+                if ids and (successor or file.field("status") == "invalid"):
+                    at = epoch_seconds(file.field("invalid_at", "updated")) or file.changed
+                    self.end(
+                        ids[0], successor and by_name.get(successor, ""), at, self.author(file)
+                    )
+
+    def notes_for(self, file: MemoryFile) -> list[str]:
+        """Return the ids of a file's notes. If it has changed since its last import, that ends."""
+        texts = [redact(text) for text in file.texts()]
+        if any(len(text) > NOTE_CHARS for text in texts):
+            limit = f"a note's limit of {NOTE_CHARS:,} characters"
+            self.call.problems.append(f"{file.path} is left out: it is over {limit}.")
+            return []
+        if len(texts) != 1 or os.path.basename(file.path) == MemoryFile.INDEX:
+            self.imported.set(iso_time(time.time()), well_formed(file.path))
+            return [self.add(file, text) for text in texts]
+        before = self.call.notes.get(self.imported.get(well_formed(file.path)))
+        if not before or before.project != self.project:
+            note_id = self.add(file, texts[0])
+        elif before.text == texts[0]:
+            note_id = before.id
+        else:
+            note_id = self.add(file, texts[0], after=before.id)
+            self.end(before.id, note_id, file.changed, self.author(file))
+        self.imported.set(note_id, well_formed(file.path))
+        return [note_id]
+
+    def add(self, file: MemoryFile, text: str, after: str = "") -> str:
+        """Store a note unless it is known or forgotten. Return its id, which never varies."""
+        note = Note(
+            id=content_id(self.project, file.field("name"), text, after),
+            text=text,
+            chat=self.author(file),
+            at=file.changed if after else file.written,
+            project=self.project,
+            scope=self.scope,
+            section=headline(redact(file.field("type")), 200),
+        )
+        if not self.call.notes.get(note.id) and not self.call.store.tombstones.has_any(note.id):
+            self.call.notes.store(note, files={})
+        return note.id
+
+    def end(self, note_id: str, successor: str, at: float, author: ChatKey) -> None:
+        if note_id != successor and not self.call.endings.has_any(note_id):
+            self.call.endings.add(Ending(note_id, successor, at, author, ""), tree="")
+
+    @staticmethod
+    def author(file: MemoryFile) -> ChatKey:
+        """Return who wrote a memory. Only Claude Code's do not say."""
+        usual = "" if file.field("abstract") else Claude.name
+        name = claimed_author(file.field("author") or usual)
+        with suppress(AcmError):
+            name = agent_named(name).name
+        return ChatKey.of(name, file.field("originSessionId")[:200])
+
+
 class OldStore:
-    """agent-cowork-memory's database, as it is brought in."""
+    """The database of agent-cowork-memory, from its version 0.3 on, as it is brought in."""
+
+    TABLES: ClassVar = {"projects", "events", "notes"}  # by which it is known
 
     def __init__(self, call: Call, source: sqlite3.Connection) -> None:
         self.call = call
@@ -20925,23 +21388,33 @@ class OldStore:
         self.projects = {
             row["id"]: call.projects.at(locate(row["root"])) for row in self.rows("projects")
         }
+        self.chats = {
+            row["id"]: ChatKey.of(row["harness"], row["chat"] or "")
+            for row in self.rows("sessions")
+        }
 
-    @classmethod
-    def try_to_import(cls, call: Call, path: str) -> bool:
-        """Bring in a database. Return False if it is not one of these."""
+    @staticmethod
+    def try_to_import(call: Call, path: str) -> bool:
+        """Bring in a database of either version. Return False if it is not one of these."""
         try:
             with closing(open_source(path)) as source:
-                if not {"events", "notes", "projects"} <= table_names(source):
+                kinds = (OldStore, OlderStore)
+                kind = first_of(one for one in kinds if table_names(source) >= one.TABLES)
+                if not kind:
                     return False
-                cls(call, source).bring_in()
+                kind(call, source).bring_in()
         except (sqlite3.Error, KeyError) as error:
             problem = f"{path} cannot be imported ({error!r})."
             raise AcmError("bad_file", problem, "Nothing was changed.") from None
+        for own in call.store.old_databases():
+            if os.path.samefile(own, path):
+                call.store.settings.imported.set(iso_time(time.time()), own)
         return True
 
     def bring_in(self) -> None:
         with self.db.write():
             self.bring_timeline(self.bring_threads())
+            self.bring_sessions()
             self.bring_notes()
             self.bring_jobs()
             Documents(self.db).index_new()
@@ -20963,8 +21436,10 @@ class OldStore:
 
     def new_id(self, prefix: str, old: object) -> str:
         """Return our id for one of its own, the same at every import. One of our form stays."""
-        if old is None or re.fullmatch(rf"{prefix}_[0-9a-f]{{6,32}}", str(old)):
-            return str(old or "")
+        if old is None:
+            return ""
+        if ours := re.fullmatch(rf"(?:acm_)?({prefix}_[0-9a-f]{{6,32}})", str(old)):
+            return ours[1]
         return f"{prefix}_{digest(f'{first_of(self.projects.values())}:{old}')[:12]}"
 
     def is_new(self, table: str, key: str) -> bool:
@@ -21000,11 +21475,21 @@ class OldStore:
                 project=projects[row["thread_id"]],
                 thread=self.new_id("t", row["thread_id"]),
                 at=epoch_seconds(row["at"]),
-                chat=NOBODY,
+                chat=self.chats.get(row.get("session_id"), NOBODY),
                 kind=row["kind"],
                 ref="",
-                text=headline(redact(text or ""), 200),
+                text=headline(redact(text or ""), 1500),
             )
+
+    def bring_sessions(self) -> None:
+        """Put each chat in its last thread, unless it has been given one here."""
+        for row, project in reversed(list(self.owned("sessions"))):
+            chat = self.chats[row["id"]]
+            thread = self.call.threads.get(self.new_id("t", row["thread_id"]))
+            sessions = Call(self.call.store, os.sep, Caller(chat), project=project).sessions
+            if chat.is_identified and thread and not sessions.own().thread:
+                seen = max(sessions.own().seen, epoch_seconds(row["last_seen_at"]))
+                sessions.update_own(thread=thread.id, tree=row["folder"] or "", seen=seen)
 
     def bring_notes(self) -> None:
         """Add its notes, with their files and their corrections."""
@@ -21013,10 +21498,11 @@ class OldStore:
             files[row["note_id"]][row["path"]] = (row["hash"] or "")[:DIGEST_LENGTH]
         written = {row["id"]: epoch_seconds(row["created_at"]) for row in self.rows("notes")}
         for row, project in self.owned("notes"):
+            author = ChatKey.of(row["harness"] or "unknown", "")
             note = Note(
                 id=self.new_id("n", row["id"]),
                 text=redact(row["body"] or ""),
-                chat=ChatKey.of(row["harness"] or "unknown", ""),
+                chat=self.chats.get(row.get("session_id"), author),
                 at=written[row["id"]],
                 project=project,
                 tier="long" if row["tier"] == "long" else "short",
@@ -21025,9 +21511,9 @@ class OldStore:
             )
             if self.is_new("notes", note.id):
                 self.call.notes.store(note, files[row["id"]])
-            if row["replaced_by"] is not None:
+            if row["replaced_by"] is not None or row.get("ended_at"):
                 successor = self.new_id("n", row["replaced_by"])
-                at = written.get(row["replaced_by"], note.at)
+                at = epoch_seconds(row.get("ended_at")) or written.get(row["replaced_by"], note.at)
                 ending = Ending(note.id, successor, at, note.chat, "")
                 self.call.endings.add(ending, tree="")
 
@@ -21035,7 +21521,7 @@ class OldStore:
         """Add its jobs that have ended."""
         for row, project in self.owned("jobs"):
             job_id = self.new_id("j", row["id"])
-            if row["state"] in UNFINISHED or not self.is_new("jobs", job_id):
+            if row["state"] in ("starting", *UNFINISHED) or not self.is_new("jobs", job_id):
                 continue
             task = redact(row["task"] or "")
             started = epoch_seconds(row["started_at"])
@@ -21048,7 +21534,7 @@ class OldStore:
                 caller=NOBODY,
                 agent=row["kind"],
                 state=row["state"] if is_known_state else "failed",
-                summary=headline(task),
+                summary=headline(redact(row.get("summary") or "") or task),
                 task=Task(row["kind"], task).to_json(),
                 queued=started,
                 started=started,
@@ -21056,6 +21542,93 @@ class OldStore:
                 collected=True,
                 report=JobReport(result=redact(row["result"] or "")).to_json(),
             )
+
+
+class OlderStore(OldStore):
+    """The database of agent-cowork-memory 0.2, whose rows are read in the form of 0.3's."""
+
+    TABLES: ClassVar = {"projects", "sessions", "tasks"}
+    # For each of 0.3's tables: the one without which it has no rows, and how they are made.
+    QUERIES: ClassVar = {
+        "projects": (
+            "projects",
+            r"""
+            SELECT id, CASE WHEN git_common_dir GLOB '*[/\].git'
+                THEN substr(git_common_dir, 1, length(git_common_dir) - 5)
+                ELSE coalesce(
+                    (SELECT working_directory FROM sessions WHERE project_id = projects.id),
+                    git_common_dir)
+                END AS root
+            FROM projects""",
+        ),
+        "sessions": (
+            "sessions",
+            """
+            SELECT *, native_id AS chat, working_directory AS folder, active_task_id AS thread_id,
+                attached_at AS started_at
+            FROM sessions ORDER BY last_seen_at""",
+        ),
+        "threads": ("tasks", "SELECT *, title AS name FROM tasks"),
+        "events": (
+            "tasks",
+            """
+            SELECT id AS thread_id, owner_session_id AS session_id, updated_at AS at,
+                'checkpoint' AS kind,
+                coalesce('Goal: ' || goal || ' ', '') || coalesce('So far: ' || summary || ' ', '')
+                || coalesce('Next: ' || next_action || ' ', '')
+                || coalesce('Blocked by: ' || blockers, '') AS text
+            FROM tasks WHERE text != ''
+            """,
+        ),
+        "notes": (
+            "memories",
+            """
+            SELECT *, task_id AS thread_id, author_session_id AS session_id, NULL AS harness,
+                coalesce(superseded_at, promoted_at) AS ended_at,
+                (SELECT id FROM memories later WHERE later.forgotten_at IS NULL AND (
+                    later.supersedes_id = memories.id
+                    OR (later.source = memories.id AND memories.promoted_at IS NOT NULL))
+                ) AS replaced_by
+            FROM memories WHERE forgotten_at IS NULL ORDER BY rowid""",
+        ),
+        "jobs": (
+            "delegations",
+            """
+            SELECT delegations.*, project_id, active_task_id AS thread_id
+            FROM delegations JOIN sessions ON sessions.id = caller_session_id""",
+        ),
+    }
+
+    def rows(self, table: str) -> list[Json]:
+        needed, query = self.QUERIES.get(table, ("", ""))
+        if needed not in table_names(self.source):
+            return []
+        return [dict(row) for row in self.source.execute(query)]
+
+
+def import_from(call: Call, path: str, scope: str) -> int:
+    """Bring in a file or a folder, of whichever kind. Return how many chats were new."""
+    if os.path.isdir(path):
+        memories = MemoryImport(call, scope or "private")
+        memories.bring_in(memories.files_in(path))
+        return 0
+    if not os.path.isfile(path):
+        raise AcmError("not_found", f"There is no file or folder {path}.")
+    start = read_bytes(path, 4096)
+    is_database = start.startswith(SQLITE_HEADER)
+    if b"\0" in start and not is_database:
+        raise AcmError(
+            "bad_file", f"{path} is neither UTF-8 Markdown nor a database that acm knows."
+        )
+    if not is_database and MemoryImport.has_fields_of_one(file := MemoryImport.read(path)):
+        MemoryImport(call, scope or "private").bring_in([file])
+    elif scope:
+        raise AcmError("bad_argument", f"--scope is for Markdown memories, which {path} is not.")
+    elif not is_database:
+        import_context(call, path)
+    elif not OldStore.try_to_import(call, path):
+        return Backups(call).add(path)
+    return 0
 
 
 # ==================================================================================================
@@ -21613,24 +22186,28 @@ class SetupJournal:
             if not has_our_entries(now):
                 return now
         bare = apply_edits(path, now, settings)
-        bare = self.with_empty_places(path, bare, read_bytes(original), settings)
+        bare = self.as_before_setup(path, bare, read_bytes(original), settings)
         is_blank = re.fullmatch(rb'\s*(?:\{\s*(?:"version": 1\s*)?\}\s*)?', bare or b"")
         was_made_by_us = history.after and not original
         return None if is_blank and was_made_by_us else bare
 
     @staticmethod
-    def with_empty_places(
+    def as_before_setup(
         path: str, bare: bytes | None, original: bytes, settings: Sequence[Setting]
     ) -> bytes | None:
-        """Return a file with the empty lists and objects back that it had before setup.
+        """Return a file without the defaults that setup added, and with its empty places back.
 
-        Taking our entries out also takes whatever that empties.
+        Taking our entries out also takes the lists and objects that this empties. A file that was
+        empty keeps a default, which what has been added to it since may need.
         """
         if not bare or not path.endswith((".json", ".jsonc")):
             return bare
         was = JsonSource(original.decode())
         now = JsonSource(bare.decode())
         for setting in settings:
+            is_added = setting.how == "default" and was.get(()) and was.get(setting.keys) is None
+            if is_added and now.get(setting.keys) in setting.former:
+                now.put(setting.keys, None)
             for depth in range(len(setting.keys), 0, -1):
                 keys = setting.keys[:depth]
                 if was.get(keys) in ({}, []) and now.get(keys) is None:
@@ -21759,7 +22336,9 @@ class Setup:
             home = store.home
         if not home:
             problem = f"{store.home} is a path of this machine."
-            raise AcmError("bad_argument", problem, "Use a --home inside the home folder.")
+            raise AcmError(
+                "bad_argument", problem, "Use a --home inside the home folder, or --no-portable."
+            )
         return store.flags(home)
 
     def launcher_setting(self) -> Setting | None:
@@ -21786,7 +22365,7 @@ class Setup:
             return [python_name(), *ISOLATED, REGISTERED_LAUNCHER]
         if self.launcher:
             return [self.lasting_python(), *ISOLATED, self.launcher.path]
-        if not on_path("acm"):
+        if not is_acm_on_path() and not self.choices.is_removing:
             problem = "These entries start `acm` from PATH, where it is not yet"
             self.call.problems.append(f"{problem}: {how_to_put_on_path()}.")
         return ["acm"]
@@ -21856,6 +22435,24 @@ class Setup:
         with suppress(CannotEdit, OSError):
             return Source.of_file(setting.path, read_text(setting.path)).get(setting.keys)
         return None
+
+    @classmethod
+    def registered_command(cls, agent: Agent, install: Install) -> list[str]:
+        """Return the command with which an agent's settings start acm's server, if any."""
+        entry = cls.present_value(agent.integration.server_setting(install))
+        line = [get_str(entry, "command"), *get_list(entry, "args")]
+        parts = get_list(entry, "command") or line
+        return [get_str(part) for part in parts if part]
+
+    @classmethod
+    def was_portable(cls) -> bool:
+        """Return whether some agent's entry is one that --portable writes, on whichever machine."""
+        programs = ["sh", python_name(), *([] if other_acm_notice() else ["acm"])]
+        for agent in AGENTS.values():
+            command = cls.registered_command(agent, Install())
+            if first_of(command) in programs and not any(map(os.path.isabs, command)):
+                return True
+        return False
 
     @staticmethod
     def is_our_status_line(line: Any) -> bool:
@@ -21978,7 +22575,7 @@ class Setup:
             notes += self.status_advice(agents)
         kept = f"acm keeps notes and a redacted copy of your chats in {self.store.folder}."
         notes.append(f"{kept} Nothing leaves this machine.")
-        notes += non_empty(old_store_notice(self.store))
+        notes += non_empty(self.store.old_store_notice(), other_acm_notice())
         notes.append('Restart your agents, then say in any of them: "continue from Codex".')
         return notes
 
@@ -21993,7 +22590,7 @@ class Setup:
             command = self.install.hook_line(agent.name, "status")
             return [
                 f"{agent.title} has a status line of yours, which stays. To add acm to it, have it"
-                " keep its input with input=$(cat), and run:",
+                " keep its input with input=$(cat), and run:\n"
                 f'    printf %s "$input" | {command}',
             ]
         return ["--statusline did nothing: it is for Claude Code."]
@@ -22003,14 +22600,6 @@ class Setup:
         notes.append(f"The memory stays in {self.store.home}.")
         notes += [f"The unmerged work of {work} stays too." for work in unmerged_work(self.store)]
         return notes
-
-
-def old_store_notice(store: Store) -> str:
-    """Return a line on agent-cowork-memory's database, or "" if there is none."""
-    path = os.path.join(store.home, OLD_DATABASE)
-    if not os.path.exists(path):
-        return ""
-    return f"agent-cowork-memory's database is here: `acm import {path}` brings it in."
 
 
 # ---- doctor --------------------------------------------------------------------------------------
@@ -22035,6 +22624,7 @@ class Registration:
     TIMEOUT = 30  # seconds
 
     def __init__(self, agent: Agent, project: Install | None) -> None:
+        self.agent = agent
         self.name = agent.name
         self.integration = agent.integration
         self.project = project
@@ -22051,11 +22641,16 @@ class Registration:
         if trouble := self.unusable_file():
             yield Finding("problem", self.name, trouble, f"mend it, then {self.fix}")
             return
-        if command := self.registered_command(install):
+        if command := Setup.registered_command(self.agent, install):
             yield self.server(command)
-        elif self.project and self.registered_command(self.project):
+        elif self.project and Setup.registered_command(self.agent, self.project):
             install = self.project
             self.fix += " --scope project"
+            if notice := other_acm_notice():
+                yield Finding(
+                    "problem", self.name, f"this project's settings start `acm`. {notice}"
+                )
+                return
             self.works = True
             yield self.finding("ok", "registered in this project's settings")
         else:
@@ -22076,13 +22671,6 @@ class Registration:
                 return f"{path} cannot be used: {error}"
         return ""
 
-    def registered_command(self, install: Install) -> list[str]:
-        """Return the command with which its settings start acm's server, if any."""
-        entry = Setup.present_value(self.integration.server_setting(install))
-        line = [get_str(entry, "command"), *get_list(entry, "args")]
-        parts = get_list(entry, "command") or line
-        return [get_str(part) for part in parts if part]
-
     def ask(self, command: Sequence[str], *messages: Json) -> tuple[list[Json], str]:
         """Return what a command answers, and its last complaint. It is run in no project."""
         lines = "".join(f"{to_json(message)}\n" for message in messages)
@@ -22100,7 +22688,7 @@ class Registration:
 
     def server(self, command: Sequence[str]) -> Finding:
         """Start a registered command, and see whether this acm answers with its tools."""
-        if "npx" in os.path.basename(command[0]):
+        if re.search("npx|uvx", os.path.basename(command[0])):  # which would download it
             return self.finding("problem", "its acm entry is still agent-cowork-memory's")
         opening = {
             "protocolVersion": "2025-11-25",
@@ -22186,6 +22774,8 @@ class Doctor:
         return Finding("problem", "python", f"{versions} without FTS5", fix)
 
     def programs(self, chosen_panes: str) -> Iterator[Finding]:
+        if notice := other_acm_notice():
+            yield Finding("note", "acm", notice)
         if on_path("git"):
             yield Finding("ok", "git", "installed")
         else:
@@ -22214,8 +22804,8 @@ class Doctor:
         if Archive(store).exists():
             yield self.database(lambda: store.chats, fix="acm index --all")
         yield from self.permissions()
-        if notice := old_store_notice(store):
-            yield Finding("note", "store", notice)
+        if notice := store.old_store_notice():
+            yield Finding("note", "store", for_person(notice))
         for salvage in Salvage.all_in(store):
             report = read_text(salvage.report).strip() or f"{salvage.path} is damaged."
             yield Finding("note", "store", report, "delete it, once you have what you need of it")
@@ -22274,10 +22864,13 @@ class Doctor:
 
 
 # ==================================================================================================
-# Operations
+# Views
 # ==================================================================================================
 
-# ---- Showing results to a person -----------------------------------------------------------------
+# A view takes a result that `readable` has prepared, and returns lines of any length.
+# `Screen` fits them to a terminal.
+
+# ---- What views are made of ----------------------------------------------------------------------
 
 COLOURS = {  # by the text of a table's cell
     **dict.fromkeys(("done", "ok", "created", "changed", "removed"), "32"),
@@ -22285,194 +22878,767 @@ COLOURS = {  # by the text of a table's cell
     **dict.fromkeys(("blocked", "needs_approval", "limited", "limit", "note", "interrupted"), "33"),
     **dict.fromkeys(("failed", "problem", LEFT_ALONE), "31"),
 }
-BOLD = "1"
-TIME_KEYS = ("at", "updated", "resets", "until")
+MATCH_COLOUR = "1;33"
 
 
-def painted(text: str, colour: str) -> str:
-    if not colour or not is_terminal(sys.stdout) or os.environ.get("NO_COLOR"):
-        return text
-    return f"\x1b[{colour}m{text}\x1b[0m"
-
-
-def width_of(text: str) -> int:
-    """Return how many columns a text takes on a terminal."""
-    if text.isascii():
-        return len(text)
-    import unicodedata
-
-    return sum(2 if unicodedata.east_asian_width(letter) in "WF" else 1 for letter in text)
-
-
-def cut_to(text: str, columns: int) -> str:
-    """Return a text within some columns, ending in … if it was cut."""
-    if width_of(text) <= columns:
-        return text
-    kept = text[:columns]
-    while kept and width_of(kept) >= columns:
-        kept = kept[:-1]
-    return f"{kept}…"
-
-
-def indented(text: str, margin: int = 4) -> list[str]:
-    return [(" " * margin + line).rstrip() for line in printable(text).split("\n")]
-
-
-def format_value(key: str, value: Any) -> str:
-    """Return any value of a result as text for a person."""
+def readable(value: Any) -> Any:
+    """Return a result with its advice as people need it, and nothing that can drive a terminal."""
     if isinstance(value, dict):
-        parts = []
-        for name, item in value.items():
-            label = "" if isinstance(item, str) else f"{printable(name)} "
-            parts.append(label + format_value(name, item))
-        return "  ".join(parts)
-    if isinstance(value, list):
-        return ", ".join(format_value(key, item) for item in value)
-    if value is True:
-        return f"({printable(key)})"
-    if key in TIME_KEYS and isinstance(value, str) and epoch_seconds(value):
-        return time_ago(epoch_seconds(value))
-    return printable(for_person(value))
+        return {printable(key): readable(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [readable(item) for item in value]
+    return printable(for_person(value)) if isinstance(value, str) else value
+
+
+class Verbatim(str):
+    """A line that is never folded, as it is for copying."""
+
+
+def verbatim(text: str) -> list[str]:
+    return [Verbatim(line) for line in text.split("\n")]
+
+
+def indented(text: str, margin: int = 2) -> list[str]:
+    return [(" " * margin + line).rstrip() for line in text.split("\n")] if text else []
+
+
+def spaced(*blocks: Sequence[str]) -> list[str]:
+    """Return those of some blocks that have any lines, with a blank line between them."""
+    return list(flattened(["", *block] for block in blocks if block))[1:]
+
+
+def titled(title: str, lines: Sequence[str]) -> list[str]:
+    """Return lines under a title; nothing for none."""
+    return [painted(title, BOLD), *lines] if lines else []
+
+
+def hints(*sentences: str) -> list[str]:
+    return [painted(sentence, DIM) for sentence in sentences if sentence]
+
+
+def bullet(text: str, *details: str) -> list[str]:
+    """Return a text as an item of a list, and under it a line of details."""
+    first, _, rest = text.strip().partition("\n")
+    about = " · ".join(non_empty(*details))
+    return [f"• {first}", *indented(rest), *indented(painted(about, DIM))]
+
+
+def ago(when: str) -> str:
+    """Return "3h ago", or for a time of over a month ago its date."""
+    at = epoch_seconds(when)
+    if not at:
+        return ""
+    return time_ago(at) if at > time.time() - 31 * DAY else local_date(when)
+
+
+def local_date(when: str) -> str:
+    return time.strftime("%Y-%m-%d", time.localtime(epoch_seconds(when)))
+
+
+def short_path(path: str) -> str:
+    return from_home(path).removesuffix("/.") or path
+
+
+def with_tildes(text: str) -> str:
+    """Return a text of acm's own, for a terminal with ~ for the home folder in its paths."""
+    if not is_terminal(sys.stdout):
+        return text
+    return re.sub(rf"(?<!\S){re.escape(user_home())}/", "~/", text)
+
+
+def in_series(parts: Sequence[str]) -> str:
+    """Return "a, b and c"."""
+    return " and ".join(non_empty(", ".join(parts[:-1]), *parts[-1:]))
+
+
+def author_of(item: Json) -> str:
+    """Return an agent's name, or a person's."""
+    if item["by"] != PERSON:
+        return str(item["by"])
+    return str(item.get("person", "a person" if "source" in item else "you"))
 
 
 class Table:
-    """Items as aligned lines. On a terminal they are cut to its width."""
+    """Rows of cells as aligned lines, which on a terminal fit its width."""
 
     GAP = "  "
-    WIDE = 140  # columns, below which chats' ids are shortened
-    SHORTEST_ID = 13
+    NARROWEST = 16  # columns, down to which one gives way: so an id or a state stays whole
 
-    def __init__(self, items: Sequence[Json], columns: str = "") -> None:
-        """`columns` names the keys to show, or else all are. "a|b" shows a, or failing that b."""
-        import shutil
+    def __init__(self, rows: Iterable[Sequence[str]], margin: int = 2) -> None:
+        """Columns that are empty in every row are left out."""
+        self.columns = [column for column in zip(*rows) if any(column)]
+        self.margin = margin
 
-        if is_terminal(sys.stdout):
-            self.room = shutil.get_terminal_size().columns
-        else:
-            self.room = sys.maxsize
-        self.columns = []
-        for keys in columns.split() or unique(flattened(items)):
-            cells = [self.cell(item, keys.split("|")) for item in items]
-            if keys == "chat" and self.room < self.WIDE:
-                cells = self.shortened(cells)
-            self.columns.append(cells)
+    def widths(self) -> list[int]:
+        """Return the columns' widths. The widest give way until all fit."""
+        room = screen_size(sys.stdout)[0] - self.margin - len(self.GAP) * (len(self.columns) - 1)
+        widths = [min(max(map(width_of, column)), room) for column in self.columns]
+        while widths and sum(widths) > room and max(widths) > self.NARROWEST:
+            widths[widths.index(max(widths))] -= 1
+        return widths
 
-    def cell(self, item: Json, keys: Sequence[str]) -> str:
-        key = first_of(key for key in keys if key in item)
-        if not key:
-            return ""
-        return " ".join(format_value(key, item[key]).split())
+    def line(self, cells: Sequence[str], widths: Sequence[int]) -> str:
+        """Return the first cells of a row, each cut or padded to its width."""
+        line = " " * self.margin
+        for text, width in zip(cells, widths):
+            shown = cut_to(" ".join(text.split()), width)
+            line += (
+                painted(shown, COLOURS.get(text, "")) + " " * (width - width_of(shown)) + self.GAP
+            )
+        return line
 
-    def shortened(self, ids: Sequence[str]) -> list[str]:
-        """Return the starts of some ids, long enough to tell them apart."""
-        length = self.SHORTEST_ID
-        while len({one[:length] for one in ids}) < len(set(ids)):
-            length += 1
-        return [one[:length] for one in ids]
+    def cut(self) -> list[str]:
+        """Return one line for each row."""
+        widths = self.widths()
+        return [self.line(row, widths).rstrip() for row in zip(*self.columns)]
 
-    def lines(self, margin: int = 2) -> list[str]:
-        widths = [max(map(width_of, cells), default=0) for cells in self.columns]
-        return [self.line(row, widths, margin) for row in zip(*self.columns)]
-
-    def line(self, row: Sequence[str], widths: Sequence[int], margin: int) -> str:
-        cells = []
-        start = margin
-        for text, width in zip(row, widths):
-            if width and start + 1 < self.room:
-                shown = painted(cut_to(text, self.room - start), COLOURS.get(text, ""))
-                cells.append(shown + " " * (width - width_of(text)))
-                start += width + len(self.GAP)
-        return (" " * margin + self.GAP.join(cells)).rstrip()
+    def wrapped(self) -> list[str]:
+        """Return the rows with all of their last cells, which go on below themselves."""
+        widths = self.widths()[:-1]
+        blank = self.line([""] * len(widths), widths)
+        columns, _ = screen_size(sys.stdout)
+        room = columns if columns == sys.maxsize else max(columns - len(blank), self.NARROWEST)
+        lines = []
+        for *cells, text in zip(*self.columns):
+            first, *rest = flattened(folded(line, room) for line in text.split("\n"))
+            lines += [self.line(cells, widths) + first, *(blank + line for line in rest)]
+        return [line.rstrip() for line in lines]
 
 
-def format_cards(items: Sequence[Json]) -> list[str]:
-    """Return items whose text is too long for a table: a line about each, and then its text."""
-    heads = Table([without(item, "text") for item in items]).lines()
-    lines = []
-    for head, item in zip(heads, items):
-        lines += [head, *indented(item.get("text", ""))]
-    return lines
+def facts(values: Mapping[str, str], margin: int = 0) -> list[str]:
+    """Return each value that is not empty, beside its label."""
+    return Table(([label, text] for label, text in values.items() if text), margin).wrapped()
 
 
-def format_chats(chats: Sequence[Json], key: str = "chat") -> list[str]:
-    """Return a line about each chat, and under it how it began and what was asked last."""
-    rows = []
-    for chat in chats:
-        where = chat.get("branch", "")
-        if "worktree" in chat:
-            where += f" in {from_home(chat['worktree']) or chat['worktree']}"
-        rows.append(chat | {"where": where})
-    lines = []
-    for head, chat in zip(Table(rows, f"{key} agent updated ended job where").lines(), chats):
-        requests = [{"text": chat.get("first", "")}]
-        if chat.get("last") not in (None, chat.get("first")):
-            requests.append({"text": f"last: {chat['last']}"})
-        lines += [head, *Table(requests).lines(margin=4)]
-    return lines
+def one_line_each(texts: Iterable[str], margin: int) -> list[str]:
+    return Table(([text] for text in texts if text), margin).cut()
 
 
-def standing_in_words(job: Json) -> list[str]:
-    words = []
-    if "verified" in job:
-        words.append("verified" if job["verified"] else "not verified")
-    if "unmerged" in job:
-        words.append("waits to be merged")
-    return words
-
-
-def format_jobs(jobs: Sequence[Json]) -> list[str]:
-    """Return a line about each job, and under it anything that a person should know."""
-    lines = []
-    for head, job in zip(Table(jobs, "id agent state at task|summary").lines(), jobs):
-        standing = [*standing_in_words(job), *(["merged"] if "merged" in job else [])]
-        remarks = non_empty(", ".join(standing), *only(job, "doing", "question", "error").values())
-        remarks += [f"denied: {denial['action']}" for denial in job.get("denied", ())[:1]]
-        remarks += job.get("flags", ())
-        lines += [head, *Table([{"text": remark} for remark in remarks]).lines(margin=4)]
-    return lines
-
-
-def table_of(columns: str) -> Callable[[Sequence[Json]], list[str]]:
-    return lambda items: Table(items, columns).lines()
-
-
-LAYOUTS: dict[str, Callable[[Sequence[Json]], list[str]]] = {  # for lists, by their key in a result
-    **dict.fromkeys(("notes", "hits", "messages", "sources", "history", "check"), format_cards),
-    "memories": format_cards,
-    "chats": format_chats,
-    "usage": lambda views: indented("\n".join(usage_in_brief(views)), 2),
-    "timeline": table_of("at by kind text"),
-    "entries": table_of("at project by type id task|summary outcome"),
-    "jobs": format_jobs,
-}
-ONE_TO_A_LINE = ("problems", "kept")
-
-
-def show_fields(result: Json) -> list[str]:
-    """Return any result as lines, each value under or beside its key."""
-    lines = []
-    for key, value in result.items():
-        title = painted(key.replace("_", " ").capitalize() + ":", BOLD)
-        if isinstance(value, list) and isinstance(value[0], dict):
-            lines += [title, *LAYOUTS.get(key, table_of(""))(value)]
-        elif key in ONE_TO_A_LINE:
-            lines += [title, *indented("\n".join(value), 2)]
-        elif isinstance(value, str) and "\n" in value:
-            lines += [title, *indented(value, 2)]
-        else:
-            lines.append(f"{title} {format_value(key, value)}")
-    return lines
-
-
-def show_problems(result: Json) -> list[str]:
-    return show_fields(only(result, "problems"))
+def show_advice(result: Json) -> list[str]:
+    return non_empty(result.get("next", ""))
 
 
 def show_json(result: Json) -> list[str]:
     """Return a result as one line of JSON that no terminal takes for anything else."""
     text = well_formed(to_json(result))
-    return [re.sub(r"[\x7f-\x9f]", lambda match: f"\\u{ord(match[0]):04x}", text)]
+    return verbatim(re.sub(r"[\x7f-\x9f]", lambda match: f"\\u{ord(match[0]):04x}", text))
 
+
+# ---- Notes ---------------------------------------------------------------------------------------
+
+
+def standing_of(note: Json) -> list[str]:
+    """Return words for all that sets a note apart from a long one of this project that holds."""
+    words = non_empty(note.get("scope", ""), "short" if note.get("tier") == "short" else "")
+    if "pinned" in note:
+        words.append("pinned")
+    if "source" in note:
+        words.append("from the repository")
+    if "stale" in note:
+        words.append(f"stale: {', '.join(note['stale'])} changed")
+    if "conflict" in note:
+        words.append("conflicts with another correction")
+    if "replaced_by" in note:
+        words.append(f"replaced by {note['replaced_by']}")
+    elif "state" in note:
+        words.append(": ".join(only(note, "state", "reason").values()))
+    return words
+
+
+def note_lines(notes: Iterable[Json]) -> list[str]:
+    """Return notes or memories, each with who wrote it and how it stands."""
+    lines = []
+    for note in notes:
+        when = ago(note["at"])
+        if "until" in note:
+            when = f"held {local_date(note['at'])} to {local_date(note['until'])}"
+        lines += bullet(note["text"], note["id"], author_of(note), when, *standing_of(note))
+    return lines
+
+
+def show_saved_note(result: Json) -> list[str]:
+    if "proposal" in result:
+        return show_advice(result)
+    saved = f"Saved {result['id']}"
+    if "expires" in result:
+        saved += f" for {SHORT_LIFE // DAY} days (`--tier long` keeps it)"
+    if "replaced" in result:
+        saved += f", in place of {in_series(result['replaced'])}"
+    if "redacted" in result:
+        saved += ". A secret in it was redacted"
+    others = titled("On the same subject", note_lines(result.get("check", ())))
+    if others:
+        others += hints("If one no longer holds, save this again with `--supersedes ID`.")
+    return spaced([f"{saved}."], others)
+
+
+MARKED = {
+    "confirmed": "Confirmed {}: it holds for the files as they are now.",
+    "useful": "Marked {} as useful, which raises its rank.",
+    "unhelpful": "Marked {} as unhelpful, which lowers its rank.",
+    "retracted": "Retracted {}. `acm notes --history` still has it.",
+    "pinned": "Pinned {}: every chat is told it at its start.",
+    "unpinned": "Unpinned {}.",
+}
+
+
+def show_mark(result: Json) -> list[str]:
+    return show_advice(result) or [MARKED[result["mark"]].format(result["id"])]
+
+
+def show_notes(result: Json) -> list[str]:
+    """Return the notes under their sections. Those that have none come first."""
+    sections: dict[str, list[Json]] = {"": []}
+    for note in result.get("notes", ()):
+        sections.setdefault(note.get("section", ""), []).append(note)
+    blocks = [note_lines(sections.pop(""))]
+    blocks += [titled(section, note_lines(notes)) for section, notes in sections.items()]
+    return spaced(*blocks, show_advice(result))
+
+
+def show_note(note: Json) -> list[str]:
+    """Return a note's text, and then all that is known about it."""
+    about = {
+        "Note": ", ".join(unique([note["id"], note["tier"], *standing_of(note)])),
+        "By": f"{author_of(note)}, {ago(note['at'])}",
+        "Section": note.get("section", ""),
+        "Branch": note.get("branch", ""),
+    }
+    sources = []
+    for source in note.get("sources", ()):
+        speaker = "you" if source["role"] == "user" else source["role"]
+        sources += bullet(source["text"], speaker, f"`acm read {source['id']}`")
+    history = titled("Its versions", note_lines(note.get("history", ())))
+    return spaced(note["text"].split("\n"), facts(about), history, titled("It came from", sources))
+
+
+def show_share(result: Json) -> list[str]:
+    path = short_path(result["path"])
+    done = f"Added {with_count(result['written'], 'note')} to {path}."
+    if not result["written"]:
+        done = f"{path} is up to date."
+    return [done, " ".join(["New long notes go there too.", *show_advice(result)])]
+
+
+def show_tidy(result: Json) -> list[str]:
+    """Return what was tidied, and what is left for a person to settle."""
+    done = [
+        f"Merged {pair['id']} into its twin {pair['into']}." for pair in result.get("merged", ())
+    ]
+    if cleared := result.get("cleared_files"):
+        done.append(f"Cleared {with_count(cleared, 'old job file')}.")
+    stale = []
+    for note in result.get("stale", ()):
+        stale += bullet(note["text"], note["id"], f"{', '.join(note['files'])} changed")
+    if stale:
+        stale += hints("If one still holds: `acm mark ID confirmed`.")
+    pairs = []
+    for pair in result.get("check", ()):
+        pairs.append(bullet(pair["text"], pair["id"]) + bullet(pair["says"], pair["other"]))
+    if pairs:
+        pairs.append(hints("If two disagree: `acm note TEXT --supersedes ID,ID` replaces both."))
+    on_one_subject = titled("On the same subject", spaced(*pairs))
+    blocks = [done, titled("Stale", stale), on_one_subject, show_jobs(result)]
+    return spaced(*blocks) or ["Nothing to tidy."]
+
+
+def show_review(result: Json) -> list[str]:
+    if "decision" in result:
+        saved = f" Saved {result['note']}." if "note" in result else ""
+        return [f"{result['decision'].capitalize()} {result['id']}.{saved}"]
+    blocks = []
+    for proposal in result.get("proposals", ()):
+        heading = f"{proposal['id']}: {proposal['by']} would {proposal['action']}"
+        why = facts({"With": proposal.get("text", ""), "Because": proposal.get("reason", "")})
+        blocks.append(titled(heading, note_lines(proposal["notes"]) + why))
+    return spaced(*blocks, show_advice(result))
+
+
+# ---- Chats ---------------------------------------------------------------------------------------
+
+
+def short_ids(ids: Sequence[str]) -> list[str]:
+    """Return chats' ids. A terminal gets only as much of them as tells them apart."""
+    length = 13 if is_terminal(sys.stdout) else sys.maxsize
+    while len({one[:length] for one in ids}) < len(set(ids)):
+        length += 1
+    return [one[:length] for one in ids]
+
+
+def chat_lines(chats: Sequence[Json], names: Sequence[str] = ()) -> list[str]:
+    """Return a line about each chat, and under it how it began and what was asked last."""
+    rows = []
+    for chat, name in zip(chats, names or short_ids([chat["chat"] for chat in chats])):
+        place = short_path(chat.get("project") or chat.get("worktree", ""))
+        where = " in ".join(non_empty(chat.get("branch", ""), place))
+        if "project" in chat:
+            where = place
+        job = "job" if "job" in chat else ""
+        rows.append([name, chat["agent"], ago(chat["updated"]), chat["ended"], job, where])
+    lines = []
+    for head, chat in zip(Table(rows, margin=0).cut(), chats):
+        first = chat.get("first", "")
+        last = f"last: {chat['last']}" if chat.get("last", first) != first else ""
+        lines += [head, *one_line_each([first, last], margin=2)]
+    return lines
+
+
+def show_chats(result: Json) -> list[str]:
+    if "chats" not in result:
+        return show_advice(result)
+    more = ""
+    if "more" in result:
+        more = f"Not shown: {with_count(result['more'], 'more chat')}. `--limit` lists more."
+    return spaced(chat_lines(result["chats"]), hints(more, *show_advice(result)))
+
+
+def show_resume(result: Json) -> list[str]:
+    """Return the handoff as Markdown, or else the chats to choose from."""
+    if "choose" in result:
+        advice = "Several chats match. Run this again with one of their ids as CHAT."
+        if "more" in result:
+            advice += (
+                f" Not shown: {with_count(result['more'], 'more chat')}. `--about` narrows them."
+            )
+        return spaced(chat_lines(result["choose"]), [advice])
+    if "saved" in result:
+        command = shell_line(["acm", "resume", "--from", os.path.basename(result["saved"])])
+        return non_empty(
+            f"Saved. On the other machine: `{command}`", HandoffFile.left_behind(result)
+        )
+    return Briefing(result).text().split("\n")
+
+
+def show_messages(result: Json) -> list[str]:
+    """Return a chat, or a part of one, as Markdown."""
+    heading = [f"# {result.get('title', result['chat'])}"]
+    about = f"{a_chat_of(result['agent'])}, {result['chat']}."
+    if len(result["messages"]) < result["length"]:
+        about = (
+            f"Part of a chat in {result['agent']}. `acm read {result['chat']}` prints all of it."
+        )
+    elif "ended" in result:
+        about += f" It {ENDINGS[result['ended']]} on {local_date(result['updated'])}."
+    return spaced(heading, [about], "\n".join(Briefing.dialogue(result["messages"])).split("\n"))
+
+
+def show_usage(result: Json) -> list[str]:
+    """Return a bar for each window, with when it resets and when that was seen."""
+    cells = 16
+    rows = []
+    for view in result.get("usage", ()):
+        filled = int(view["used"] * cells / USED_UP)
+        resets = "reset unknown"
+        if "resets" in view:
+            resets = f"resets {clock_time(epoch_seconds(view['resets']))}"
+        window = window_name(view.get("minutes", 0))
+        bar = "█" * filled + "░" * (cells - filled)
+        rows.append(
+            [view["agent"], window, bar, f"{int(view['used'])}%", resets, f"seen {ago(view['at'])}"]
+        )
+    return spaced(Table(rows, margin=0).cut(), result.get("notes", ()))
+
+
+# ---- Jobs ----------------------------------------------------------------------------------------
+
+
+def job_lines(jobs: Sequence[Json]) -> list[str]:
+    """Return a line about each job, and under it anything that a person should know."""
+    rows = (
+        [
+            job["id"],
+            job["agent"],
+            job["state"],
+            ago(job.get("at", "")),
+            job.get("task") or job["summary"],
+        ]
+        for job in jobs
+    )
+    lines = []
+    for head, job in zip(Table(rows, margin=0).cut(), jobs):
+        standing = []
+        if "verified" in job:
+            standing.append("verified" if job["verified"] else "not verified")
+        if job.keys() & {"merged", "unmerged"}:
+            standing.append("merged" if "merged" in job else "waits to be merged")
+        remarks = [", ".join(standing), *only(job, "doing", "question", "error").values()]
+        remarks += [f"denied: {denial['action']}" for denial in job.get("denied", ())[:1]]
+        lines += [head, *one_line_each([*remarks, *job.get("flags", ())], margin=2)]
+    return lines
+
+
+def show_job_list(result: Json) -> list[str]:
+    return spaced(job_lines(result.get("jobs", ())), show_advice(result))
+
+
+def evidence_of(job: Json) -> dict[str, str]:
+    """Return what a job has changed and run, by label."""
+    commands = []
+    for one in job.get("commands", ()):
+        commands.append(
+            headline(one["command"], 200) + (f" (exit {one['exit']})" if one.get("exit") else "")
+        )
+    unverified = job.get("unverified", {})
+    verdict = "yes" if job.get("verified") else f"no. {unverified.get('reason', '')}".strip()
+    return {
+        "Changed": ", ".join(job.get("files", ())),
+        "Not in git": ", ".join(job.get("ignored_files", ())),
+        "By others?": ", ".join(job.get("unattributed", ())),
+        "Ran": "\n".join(commands),
+        "Verified": verdict if "verified" in job else "",
+        "Output": unverified.get("output", ""),
+        "Notes": ", ".join(job.get("notes", ())),
+        "To review": ", ".join(job.get("proposals", ())),
+    }
+
+
+def job_report(job: Json) -> list[str]:
+    """Return a job's state, its answer, the evidence of its work, and what to do next."""
+    title = job.get("task") or job.get("summary", "")
+    head = Table([[job["id"], job["agent"], job["state"], title]], margin=0).cut()
+    tokens = job.get("tokens")
+    about = {
+        "Doing": job.get("doing", ""),
+        "Asks": "" if job.get("question", "") in job.get("result", "") else job["question"],
+        "Error": job.get("error", ""),
+        "Resets": clock_time(epoch_seconds(job["resets"])) if "resets" in job else "",
+        "Denied": "\n".join(f"{one['action']}: {one['reason']}" for one in job.get("denied", ())),
+        **evidence_of(job),
+        "Look out": "\n".join([*job.get("flags", ()), *job.get("warnings", ())]),
+        "Worktree": short_path(job.get("worktree", "")),
+        "Kept there": "\n".join(job.get("kept", ())),
+        "Tokens": f"{tokens['input']:,} in, {tokens['output']:,} out" if tokens else "",
+        "Its pane": job.get("pane", ""),
+        "Its chat": with_tildes(job.get("open", "")).replace(" && ", " &&\n"),
+    }
+    advice = show_advice(job)
+    if "unmerged" in job:
+        advice.insert(0, f"`acm job {job['id']} diff` shows its changes.")
+    if "merged" in job and "worktree" in job:
+        advice.insert(0, "Merged, as uncommitted changes, but for what is kept in its worktree.")
+    elif "merged" in job:
+        advice.insert(0, "Merged, as uncommitted changes. Its branch is gone.")
+    return spaced(head, indented(job.get("result", "")), facts(about, margin=2), advice)
+
+
+def show_jobs(result: Json) -> list[str]:
+    return spaced(*map(job_report, result.get("jobs", ())), show_advice(result))
+
+
+def show_diff(diff: str) -> list[str]:
+    colours = {"diff ": BOLD, "--- ": BOLD, "+++ ": BOLD, "@@": "36", "+": "32", "-": "31", "": ""}
+    lines = diff.split("\n") if diff else []
+    return [painted(line, colours[next(filter(line.startswith, colours))]) for line in lines]
+
+
+def show_job_action(result: Json) -> list[str]:
+    """Return a diff as git prints it, what a merge has brought, or else the job's report."""
+    job = first_of(result.get("jobs", ())) or {}
+    if result["action"] == "diff":
+        return show_diff(job.get("diff", "")) or show_advice(result)
+    if result["action"] == "merge":
+        return job_report(without(job, "result", "commands", "tokens", "pane"))
+    return show_jobs(result)
+
+
+def show_job(job: Json) -> list[str]:
+    """Return all that is known of a job."""
+    task = titled("Its task", indented(job["task"])) if job["task"] != job.get("summary") else []
+    report = job_report(without(job, "task"))
+    return spaced(report, task, show_diff(job.get("diff", "")))
+
+
+# ---- Search, and the activity log ----------------------------------------------------------------
+
+
+def highlighted(text: str, terms: Collection[str]) -> str:
+    """Return a text in which the words that a search has matched stand out."""
+
+    def root(word: str) -> str:
+        """Return what is the same in "retry" and "retries", or "cap" and "capped"."""
+        return re.sub(r"(?<=\w{3})i$|(?<=(\w))\1$", "", stem(word))
+
+    roots = set(map(root, terms))
+
+    def paint(word: re.Match[str]) -> str:
+        is_match = not roots.isdisjoint(map(root, split_words(word[0])))
+        return painted(word[0], MATCH_COLOUR if is_match else "")
+
+    unspaced = [f"(?:{re.escape(term)})" for term in terms if re.match(UNSPACED_RUN, term)]
+    return re.sub("|".join([*unspaced, rf"[^\W{UNSPACED}]+"]), paint, text)
+
+
+def origin_of(hit: Json) -> str:
+    """Return what a hit is, and whose."""
+    if hit["kind"] != "chat":
+        return f"{hit['kind']} by {author_of(hit)}"
+    forms = {"user": "you, to {}", "command": "{} ran", "edit": "{} edited", "call": "{} called"}
+    origin = forms.get(hit["role"], "{}").format(hit["by"])
+    return f"{origin}, later rewound" if "abandoned" in hit else origin
+
+
+def show_hits(result: Json) -> list[str]:
+    """Return each hit's text, and under it where it is from and how to open it."""
+    blocks = []
+    for hit in result.get("hits", ()):
+        command = f"acm read {hit['id']}"
+        if "project" in hit:
+            command += f" {shell_line(['--repo', short_path(hit['project'])])}"
+        text = highlighted(" ".join(hit["text"].split()), result.get("terms", ()))
+        blocks.append(bullet(text, origin_of(hit), ago(hit["at"]), f"`{command}`"))
+    unfinished = ""
+    if indexing := result.get("indexing"):
+        searched = f"{indexing['done']:,} of {indexing['total']:,} chats were searched."
+        unfinished = f"Only {searched} The rest are being indexed: try again soon."
+    return spaced(*blocks or [["Nothing found."]], hints(unfinished))
+
+
+def day_name(at: float) -> str:
+    """Return "Today", "Yesterday", or a date such as "Mon 14 Dec 2026"."""
+    day = datetime.fromtimestamp(at).date()
+    names = {0: "Today", 1: "Yesterday"}
+    return names.get((midnight().date() - day).days, f"{day:%a} {day.day} {day:%b %Y}")
+
+
+def log_details(entry: Json) -> list[list[str]]:
+    """Return what an entry of the log says, as labels and texts."""
+    if entry["type"] != "chat":
+        done = ": ".join(only(entry, "summary", "task").values())
+        return [["Did", headline(done, 400)], ["Result", headline(entry["outcome"], 400)]]
+    asked = entry.get("asked", [])
+    if "more_asked" in entry:
+        asked.insert(-1, f"({with_count(entry['more_asked'], 'more request')})")
+    rows = [["Then" if number else "Asked", text] for number, text in enumerate(asked)]
+    if "files" in entry:
+        rows.append(["Edited", some_files(entry["files"], 200)])
+    if "answer" in entry:
+        rows.append(["Said", entry["answer"]])
+    ending = ENDINGS[entry["ended"]] if "ended" in entry else "went on later"
+    return [*rows, ["Ended", f"It {ending}."]]
+
+
+def show_log(result: Json) -> list[str]:
+    """Return the chats, jobs and records under their days, the newest first."""
+    entries = sorted(
+        [*result.get("entries", ()), *result.get("chats", ())], key=lambda one: one["at"]
+    )
+    days = defaultdict(list)
+    for entry in reversed(entries):
+        at = epoch_seconds(entry["at"])
+        project = entry["project"] if "everywhere" in result else ""
+        name = short_ids([entry["id"]])[0] if entry["type"] == "chat" else entry["id"]
+        head = [
+            time.strftime("%H:%M", time.localtime(at)),
+            project,
+            author_of(entry),
+            entry["type"],
+        ]
+        lines = ["  ".join([*non_empty(*head), painted(name, DIM)])]
+        days[day_name(at)].append(lines + Table(log_details(entry), margin=7).wrapped())
+    totals = defaultdict(list)
+    for count in result.get("counts", ()):
+        totals[count["project"]].append(f"{count['type']} {count['count']:,}")
+    counts = [
+        f"Jobs and records of {project}: {', '.join(parts)}." for project, parts in totals.items()
+    ]
+    blocks = [titled(day, spaced(*its_entries)) for day, its_entries in days.items()]
+    return spaced(*blocks, hints(*counts), show_advice(result))
+
+
+# ---- Where the project stands --------------------------------------------------------------------
+
+
+def timeline_lines(entries: Sequence[Json]) -> list[str]:
+    verbs = {
+        "note": "noted",
+        "record": "logged",
+        "job": "",
+        "continued": "",
+        "done": "closed a thread",
+    }
+    rows = []
+    for entry in entries:
+        kind: str = entry["kind"]
+        what = non_empty(verbs.get(kind, kind), entry.get("text", ""))
+        if kind != "joined":
+            rows.append([ago(entry["at"]), author_of(entry), ": ".join(what)])
+    return Table(rows, margin=0).cut()
+
+
+def table_of(*cells: str) -> Callable[[Sequence[Json]], list[str]]:
+    """Return a view of a list. Each cell is the first that an item has of some keys: "a|b"."""
+
+    def cell(item: Json, keys: str) -> str:
+        key, value = first_of(only(item, *keys.split("|")).items()) or ("", "")
+        if key == "until":
+            return f"until {clock_time(epoch_seconds(value))}"
+        if key in ("at", "updated"):
+            return ago(value)
+        if isinstance(value, list):
+            return ", ".join(value)
+        return "you" if key in ("agent", "by") and value == PERSON else str(value)
+
+    return lambda items: Table(([cell(one, keys) for keys in cells] for one in items), 0).wrapped()
+
+
+LISTS: dict[
+    str, tuple[str, Callable[[Sequence[Json]], list[str]]]
+] = {  # a title and a view, by key
+    "busy": ("Held by others", table_of("path", "agent", "next|purpose")),
+    "notes": ("Notes", note_lines),
+    "stale": ("Stale, as these files have changed", table_of("id", "files")),
+    "conflicts": ("Rival corrections", table_of("ids", "next")),
+    "memories": ("What agents have saved for themselves", note_lines),
+    "usage": ("Usage", usage_in_brief),
+    "limited": ("At their usage limit", table_of("agent", "until")),
+    "jobs": ("Jobs", job_lines),
+    "working": ("At work", table_of("agent", "job|chat", "task|summary")),
+    "editing": ("Being edited", table_of("agent", "path")),
+    "held": ("Held files", table_of("path", "agent", "next|job|worktree")),
+    "chats": ("Chats", chat_lines),
+    "stopped": ("Stopped by a usage limit", table_of("agent", "at", "first|chat")),
+    "continued": ("Continued in", table_of("agent", "at", "chat")),
+    "open_threads": ("Open threads", table_of("id", "updated", "name")),
+    "recent": ("Logged lately", table_of("at", "by", "text")),
+    "timeline": ("Lately", timeline_lines),
+}
+
+
+def show_situation(result: Json) -> list[str]:
+    """Return the result of `context`, or an overview: each of its lists under a title."""
+    opening = []
+    if "project" in result:
+        opening.append(painted(f"Project: {short_path(result['project'])}", BOLD))
+    if "released" in result:
+        opening.append(f"Released {in_series(result['released'])}.")
+    if thread := result.get("thread"):
+        state = "Closed the thread" if "done" in thread else "In the thread"
+        opening.append(f"{state} {thread['id']}: {thread['name']}")
+    blocks = [
+        titled(title, view(result[key])) for key, (title, view) in LISTS.items() if key in result
+    ]
+    closing = only(result, "note_count", "waiting", "more_memories", "whole", "next")
+    return spaced(opening, *blocks, list(closing.values())) or [
+        "No notes, jobs or held files here."
+    ]
+
+
+def show_document(result: Json) -> list[str]:
+    """Return whatever `read` has opened."""
+    if "messages" in result:
+        return show_messages(result)
+    kind = result.get("id", "")[:2]
+    if not kind:
+        return show_situation(result)
+    if kind in ("n_", "j_"):
+        return show_note(result) if kind == "n_" else show_job(result)
+    if kind == "t_":
+        title = result["name"] + (" (closed)" if "done" in result else "")
+        return [painted(title, BOLD), *table_of("at", "by", "kind", "text")(result["timeline"])]
+    about = {
+        "Record" if kind == "r_" else "Memory": ", ".join(only(result, "id", "type").values()),
+        "By": f"{author_of(result)}, {ago(result['at'])}",
+        "File": short_path(result.get("file", "")),
+        "Its chat": f"`acm read {result['chat']}`" if "chat" in result else "",
+        "Details": to_json(result["metadata"]) if "metadata" in result else "",
+    }
+    return spaced(result["text"].split("\n"), facts(about))
+
+
+# ---- Upkeep and setup ----------------------------------------------------------------------------
+
+
+def what_remains(result: Json) -> list[str]:
+    places = [f"• {short_path(place)}" for place in result.get("still_in", ())]
+    if places:
+        places += hints("Delete or edit a file; `acm forget` erases the rest.")
+    return titled("The text may still be in", places)
+
+
+def show_config(result: Json) -> list[str]:
+    if "commands" in result:
+        return verbatim("\n".join(result["commands"] or ["# Every setting has its default."]))
+    values = {}
+    for setting in result["settings"]:
+        values[setting["key"]] = (
+            f"{with_tildes(setting['value']) or 'not set'}\n{painted(setting['meaning'], DIM)}"
+        )
+    return spaced(facts(values), what_remains(result))
+
+
+def show_index(result: Json) -> list[str]:
+    if not result:
+        return ["Another run is indexing them."]
+    return [
+        f"{with_count(result['chats'], 'chat')} can be searched; {result['indexed']:,} had changed."
+    ]
+
+
+def show_backup(result: Json) -> list[str]:
+    return [f"Saved {short_path(result['path'])}", *hints("`acm restore FILE` goes back to it.")]
+
+
+def show_restore(result: Json) -> list[str]:
+    restored = f"Restored {with_count(result['notes'], 'note')}"
+    if result["chats"]:
+        restored += f", and {with_count(result['chats'], 'chat')} that had gone"
+    return [
+        f"{restored}.",
+        f"The state before is in {short_path(result['previous'])}",
+        *(f"The unmerged work of {work} stays." for work in result.get("unmerged", ())),
+    ]
+
+
+def show_import(result: Json) -> list[str]:
+    gained = [with_count(count, kind[:-1]) for kind, count in result.items() if count > 0]
+    return [f"Imported {in_series(gained)}." if gained else "Nothing was new."]
+
+
+def show_forget(result: Json) -> list[str]:
+    discarded = [
+        f"The unmerged work of {work} went with it." for work in result.get("discarded", ())
+    ]
+    return spaced([f"Erased {result['forgotten']}.", *discarded], what_remains(result))
+
+
+def with_snippet(message: str) -> list[str]:
+    """Return a message's first line, and as they are any further ones, which are for copying."""
+    first, _, snippet = message.partition("\n")
+    return non_empty(with_tildes(first)) + (verbatim(snippet) if snippet else [])
+
+
+def show_setup(result: Json) -> list[str]:
+    """Return what became of each file, or with --print what to add by hand."""
+    if "config" in result:
+        return spaced(
+            titled("For any MCP client", verbatim(json.dumps(result["config"], indent=2))),
+            titled("Its instructions", result["instructions"].split("\n")),
+            titled("For an agent that has only a shell", result["shell"].split("\n")),
+        )
+    files = result.get("files", [])
+    rows = Table(([file["agent"], file["state"], short_path(file["file"])] for file in files), 0)
+    blocks = [rows.wrapped()]
+    for file in files:
+        blocks.append(titled(short_path(file["file"]), with_snippet(file.get("message", ""))))
+        blocks.append(show_diff(file.get("diff", "")))
+    if "skipped" in result:
+        blocks[0] += hints(f"Skipped, as not installed: {', '.join(result['skipped'])}.")
+    return spaced(*blocks, list(flattened(with_snippet(f"• {note}") for note in result["notes"])))
+
+
+def show_doctor(result: Json) -> list[str]:
+    rows = []
+    for check in result["checks"]:
+        fix = f"\nfix: {check['fix']}" if "fix" in check else ""
+        rows.append([check["state"], check["subject"], with_tildes(check["text"] + fix)])
+    count = sum(check["state"] == "problem" for check in result["checks"])
+    verdict = f"Found {with_count(count, 'problem')}." if count else "No problem was found."
+    return spaced(Table(rows, margin=0).wrapped(), [verdict])
+
+
+# ==================================================================================================
+# Operations
+# ==================================================================================================
 
 # ---- Declaring an operation ----------------------------------------------------------------------
 
@@ -22524,6 +23690,7 @@ class Param:
         hint: str = "",
         metavar: str = "",
         alone: str = "",
+        takes_words: bool = False,
     ) -> None:
         self.name = name
         self.help = help
@@ -22539,16 +23706,21 @@ class Param:
         # For the command line
         self.positional = positional
         self.cli_only = cli_only
-        self.hint = hint  # for --help alone, where the name tells a model enough
+        self.hint = hint or help  # for --help, where `help` would not do for a person
         self.metavar = metavar
         self.alone = alone  # what its flag means without a value, as does true from a model
+        self.takes_words = takes_words  # it needs no quotes: all the words that are left make it
 
     def is_needed(self, given: Mapping[str, Any]) -> bool:
         return self.required and not given.get(self.unless)
 
     @property
     def placeholder(self) -> str:
-        return self.metavar or self.name.upper()
+        return self.metavar or ("N" if self.kind in ("integer", "number") else self.name.upper())
+
+    @property
+    def flag(self) -> str:
+        return "--" + self.name.replace("_", "-")
 
     @property
     def may_be_long(self) -> bool:
@@ -22609,6 +23781,19 @@ class Param:
                 found[param.dest or param.name] = param.checked(value)
         return found
 
+    @staticmethod
+    def unknown_among(params: Sequence[Param], given: Json) -> Iterator[str]:
+        """Yield the names of the arguments that a tool does not take, such as tasks.prompt."""
+        known = {param.name: param for param in params if not param.cli_only}
+        for name, value in given.items():
+            if name not in known:
+                yield name
+            elif fields := known[name].fields:
+                for item in get_list(value):
+                    yield from (
+                        f"{name}.{one}" for one in Param.unknown_among(fields, get_dict(item))
+                    )
+
     def checked_text(self, text: str) -> str:
         if len(text) > self.limit:
             problem = f"{self.name} is over the limit of {self.limit:,} characters."
@@ -22656,8 +23841,29 @@ def redact_remembered(value: Any, key: str = "") -> Any:
     return value
 
 
-class Operation:
-    """A tool, a command, or both. Its function's docstring is what models and people are told."""
+class Command:
+    """What the command line knows of a command: its arguments and its help."""
+
+    def __init__(
+        self,
+        command: str,
+        params: Sequence[Param] = (),
+        summary: str = "",
+        about: str = "",
+        examples: Sequence[str] = (),
+    ) -> None:
+        self.command = command
+        self.params = params
+        self.summary = summary  # its line in `acm --help`
+        self.about = about  # what its own --help says first
+        self.examples = examples  # each is what follows "acm "
+
+    def introduction(self) -> str:
+        return self.about
+
+
+class Operation(Command):
+    """A tool, a command, or both. Models are told its function's docstring."""
 
     def __init__(
         self,
@@ -22669,13 +23875,14 @@ class Operation:
         needs_project: bool = True,
         workers_cannot: str = "",
         reads_chats: bool = False,
-        summary: str = "",
-        show: Callable[[Json], list[str]] = show_fields,
+        show: Callable[[Json], list[str]] = show_advice,
+        is_paged: bool = True,
+        is_for_pipes: bool = False,
         refuses_json: str = "",
+        **help: Any,
     ) -> None:
+        super().__init__(command, params, **help)
         self.function = function
-        self.params = params
-        self.command = command
         self.tool = tool
         # reads; writes, to acm's memory alone; or acts, on the user's files, through another agent.
         # A worker may use one that acts only as deep as `max_depth` allows.
@@ -22684,13 +23891,17 @@ class Operation:
         self.workers_cannot = workers_cannot  # if it refuses a job's worker: "cannot" what
         self.reads_chats = reads_chats  # so that the setting `agents` can refuse it
         # For the command line
-        self.summary = summary  # for --help, where the docstring's first words would not do
         self.show = show
+        self.is_paged = is_paged  # if its output is longer than the terminal
+        self.is_for_pipes = is_for_pipes  # so its problems go to stderr
         self.refuses_json = refuses_json  # why --json is refused, if it is
 
     @property
     def description(self) -> str:
         return " ".join((self.function.__doc__ or "").split())
+
+    def introduction(self) -> str:
+        return self.about or self.description
 
     def tool_arguments(self, given: Json) -> Json:
         """Return a model's arguments, without those that only the command line takes."""
@@ -22769,6 +23980,32 @@ def switch(name: str, help: str = "", **fields: Any) -> Param:
     return Param(name, help, "boolean", **fields)
 
 
+def all_projects(help: str) -> Param:
+    return switch("all", help, cli_only=True, dest="everywhere")
+
+
+def spans_projects(call: Call, is_asked: bool) -> bool:
+    """Return whether a call is about all projects: as asked, or as a command outside any."""
+    everywhere = is_asked or (call.has_no_project and not call.caller.lease)
+    if everywhere:
+        call.deny_workers("reach another project")
+    else:
+        prepare_project(call)
+    return everywhere
+
+
+def about_note(call: Call, note_id: str) -> Call:
+    """Return a call that is ready to work on a note. A global one can be reached from anywhere."""
+    if note_id and call.has_no_project:
+        here = call.in_folder(call.folder)
+        prepare_project(here)
+        with suppress(AcmError):
+            here.notes.find(note_id)
+            return here
+    prepare_project(call)
+    return call
+
+
 # ---- context -------------------------------------------------------------------------------------
 
 
@@ -22777,17 +24014,28 @@ def switch(name: str, help: str = "", **fields: Any) -> Param:
         "hold",
         "Files or folders to claim before editing them; an empty list releases yours.",
         "array",
+        hint="Claim these files or folders, so that agents are warned off them.",
         metavar="PATH",
     ),
-    Param("thread", "Id to join, or a new name."),
-    switch("done", "Close this chat's thread."),
-    switch("full", "Everything, not only what is new."),
+    Param(
+        "thread", "Id to join, or a new name.", hint="Join this thread, or start one of this name."
+    ),
+    switch("done", "Close this chat's thread.", hint="Close that thread."),
+    switch(
+        "full",
+        "Everything, not only what is new.",
+        hint="Give everything, as a command always does.",
+    ),
     Param(
         "release", "Free these paths, whoever holds them.", "array", cli_only=True, metavar="PATH"
     ),
     command="context",
     tool="context",
-    summary="Show the project's notes, threads, jobs and holds; claim files",
+    summary="Show what an agent is told of the project; claim or free files",
+    about="Show what an agent is told when it asks about the project: the notes, the jobs, and who"
+    " is editing what.",
+    examples=["context --hold src/api", "context --release src/api"],
+    show=show_situation,
 )
 def context(
     call: Call,
@@ -22807,7 +24055,13 @@ def context(
     if done:
         call.threads.close_own()
     with Told.changed(call) as told:
-        return Context(call, told, full).result(outcome, with_held=bool(hold))
+        result = Context(call, told, full).result(outcome, with_held=bool(hold))
+    if not call.frontend.lays_out:
+        return result
+    if call.caller.is_person and (hold is not None or release is not None):
+        return only(result, "held", *outcome) or {"next": "Nothing is held here."}
+    own = call.threads.of(call.caller.chat)
+    return result if own and own.is_listed else without(result, "thread", "timeline", "earlier")
 
 
 def change_holds(call: Call, hold: list[str] | None, release: list[str] | None) -> Json:
@@ -22822,7 +24076,10 @@ def change_holds(call: Call, hold: list[str] | None, release: list[str] | None) 
         view = Activity(call).hold_view
         return {
             "busy": [view(other) | drop_empty(purpose=purpose_of(call, other)) for other in busy],
-            "next": "Nothing was claimed. Leave these alone, or ask the user.",
+            "next": Advice(
+                "Nothing was claimed. Leave these alone, or ask the user.",
+                "Nothing was claimed. `acm context --release PATH` frees a file.",
+            ),
             "released": released,
         }
     return {"released": released}
@@ -22831,35 +24088,47 @@ def change_holds(call: Call, hold: list[str] | None, release: list[str] | None) 
 # ---- Notes ---------------------------------------------------------------------------------------
 
 
-def show_saved_note(result: Json) -> list[str]:
-    if "proposal" in result:
-        return show_fields(result)
-    saved = f"Saved {result['id']}."
-    if "expires" in result:
-        saved = f"Saved {result['id']} for {SHORT_LIFE // DAY} days (--tier long keeps a note)."
-    if "redacted" in result:
-        saved += " A secret in it was redacted."
-    lines = [saved]
-    if "check" in result:
-        lines.append("It may contradict these (--supersedes ID replaces one):")
-        lines += format_cards(result["check"])
-    return lines + show_problems(result)
-
-
 @operation(
     required("text", "One fact, complete in itself.", limit=NOTE_CHARS),
-    Param("tier", "short (default) lasts 7 days; long until replaced.", choices=("short", "long")),
-    Param("supersedes", "Ids of notes it replaces, comma-separated.", coerce=joined_if_list),
+    Param(
+        "tier",
+        "short (default) lasts 7 days; long until replaced.",
+        choices=("short", "long"),
+        hint="A short note, the default, lasts 7 days; a long one until it is replaced.",
+    ),
+    Param(
+        "supersedes",
+        "Ids of notes it replaces, comma-separated.",
+        coerce=joined_if_list,
+        hint="The notes that it replaces, with commas between them.",
+        metavar="IDS",
+    ),
     Param("section", limit=200, hint="A heading, such as Decisions."),
     Param(
         "scope",
         "private: never in CONTEXT.md. global: for every project.",
-        choices=("project", "private", "global"),
+        choices=SCOPES,
+        hint="A private note is never shared through git. A global one holds in every project.",
     ),
-    Param("sources", "Messages it came from, as CHAT#N.", "array", coerce=split_if_text),
+    Param(
+        "sources",
+        "Messages it came from, as CHAT#N.",
+        "array",
+        coerce=split_if_text,
+        hint="The messages that it came from.",
+        metavar="CHAT#N",
+    ),
     command="note",
     tool="note_add",
     needs_project=False,
+    summary="Save a decision, a rule or a finding for every agent",
+    about="Save a decision, a rule or a finding for every agent. It shows any notes on the same"
+    " subject.",
+    examples=[
+        'note "Amounts are integer cents" --tier long',
+        'note "Answer in British English" --scope global',
+        'note "The port is 8080" --supersedes n_3fa8',
+    ],
     show=show_saved_note,
 )
 def note_add(
@@ -22873,10 +24142,17 @@ def note_add(
 ) -> Json:
     """Save a decision, rule, gotcha or finding for every agent. `check` lists notes that it may
     contradict: supersede any that are now wrong."""
+    named = split_if_text(supersedes)
     if scope == "global":
         call = call.in_folder(call.folder)  # that can be said anywhere, even in the home folder
-    prepare_project(call)
-    olds = unique(map(call.notes.find, split_if_text(supersedes)))
+    elif call.has_no_project and not named:
+        anywhere = Advice(
+            "A global note needs none.", "`--scope global` saves a note for every project."
+        )
+        problem = f"{call.folder} is no project."
+        raise AcmError("no_project", problem, call.how_to_name("the project's folder"), anywhere)
+    call = about_note(call, named[0] if named and not scope else "")
+    olds = call.notes.to_replace(named, text, scope)
     if call.caller.is_tidying:
         draft = call.notes.draft(text, olds, tier or "long", scope, section)
         citations = CitationFinder(call).cited(sources)
@@ -22895,9 +24171,10 @@ def note_add(
     SharedFile.publish_both(call)
     return drop_empty(
         id=note.id,
-        check=[other.view(400) for other in Contradictions(call).of(note)],
+        check=[other.view(400) for other in SameSubject(call).of(note)],
         expires=iso_time(note.expires),
         redacted=note.text != text,
+        **call.frontend.extras(replaced=[old.id for old in olds if old.id != note.id]),
     )
 
 
@@ -22912,66 +24189,68 @@ def propose(
     }
 
 
-def show_mark(result: Json) -> list[str]:
-    if result.keys() == {"id"}:
-        return [f"Marked {result['id']}."]
-    return show_fields(result)
-
-
 @operation(
-    required("id", hint="The note."),
-    required("as", choices=("confirmed", "useful", "unhelpful", "retracted"), dest="mark"),
-    Param("reason", hint="Why."),
+    required("id", hint="The note's id, or the start of it."),
+    required(
+        "as",
+        choices=("confirmed", "useful", "unhelpful", "retracted", "pinned", "unpinned"),
+        dest="mark",
+    ),
+    Param("reason", hint="Why it is retracted, or rated so.", metavar="TEXT"),
     command="mark",
     tool="note_mark",
-    summary="Confirm, rate or retract a note",
+    needs_project=False,
+    summary="Pin, confirm, rate or retract a note",
+    about="Mark a note. A pinned note is long, and every chat is told it at its start. A confirmed"
+    " one is no longer stale. Useful and unhelpful move its rank. A retracted one no longer holds.",
+    examples=["mark n_3fa8 pinned", 'mark n_3fa8 retracted --reason "We moved to Postgres"'],
     show=show_mark,
 )
 def note_mark(call: Call, id: str, mark: str, reason: str = "") -> Json:
     """Mark a note: confirmed (still true, no longer stale), useful or unhelpful (moves its rank),
-    retracted (wrong)."""
+    retracted (wrong), pinned (always given to new chats)."""
+    call = about_note(call, id)
     note = call.notes.find(id)
     reason = redact(reason)
     confirmation = None
+    if mark in ("retracted", "pinned", "unpinned") and not note.project:
+        call.deny_workers("retract or pin global notes")
     if mark == "retracted":
-        if not note.project:
-            call.deny_workers("retract global notes")
         if call.caller.is_tidying:
             return propose(call, [note], "", reason, ())
         call.notes.retract(note, reason)
     elif mark == "confirmed":
         if files := call.notes.confirm(note):
             confirmation = Entry.confirmation(note.id, call.caller.agent, files)
+    elif mark == "pinned":
+        call.notes.pin(note)
+        if (count := call.notes.count_pinned()) > Welcome.MOST_PINNED:
+            room = f"a chat's start is sure to have room for only {Welcome.MOST_PINNED}"
+            call.problems.append(f"{count} notes are pinned, and {room}.")
+    elif mark == "unpinned":
+        call.notes.unpin(note)
     else:
         call.notes.vote(note, mark, reason)
     SharedFile.publish_both(call, confirmation)
-    return {"id": note.id}
-
-
-def show_notes(result: Json) -> list[str]:
-    """Return the notes under their sections, each with how it stands."""
-    sections: dict[str, list[str]] = defaultdict(list)
-    for note in result.get("notes", ()):
-        card = without(note, "section")
-        if "until" in note:
-            card = without(card, "at", "until") | {"held": f"held {note['at']} to {note['until']}"}
-        if "stale" in note:
-            card["stale"] = f"stale: {', '.join(note['stale'])} changed"
-        sections[note.get("section", "")] += format_cards([card])
-    lines = []
-    for section, cards in sections.items():
-        lines += [painted(printable(section) or "(no section)", BOLD), *cards]
-    return lines + show_problems(result)
+    return {"id": note.id} | call.frontend.extras(mark=mark)
 
 
 @operation(
     switch("stale", "Only those whose files have changed."),
     switch("history", "With each earlier version, and the time when it held."),
     command="notes",
+    needs_project=False,
+    summary="List the notes",
+    examples=["notes", "notes --stale"],
     show=show_notes,
 )
 def list_notes(call: Call, stale: bool = False, history: bool = False) -> Json:
-    """List the notes, by section."""
+    """List the project's notes and the global ones, by section."""
+    advice = ""
+    if call.has_no_project:
+        call = call.in_folder(call.folder)
+        advice = "This folder is no project, so only global notes are listed."
+    prepare_project(call)
     changed = call.note_files.stale()
     contested = set(flattened(call.endings.competing_corrections()))
     views = []
@@ -22979,7 +24258,9 @@ def list_notes(call: Call, stale: bool = False, history: bool = False) -> Json:
         if note.id in changed or not stale:
             standing = drop_empty(stale=changed.get(note.id), conflict=note.id in contested)
             views.append(note.view(room=LINE_BYTES) | standing | call.endings.view(note))
-    return drop_empty(notes=views)
+    if not views and not advice:
+        advice = "No note is stale." if stale else "No notes yet. `acm note TEXT` saves one."
+    return drop_empty(notes=views) | call.frontend.extras(next=advice)
 
 
 @operation(
@@ -22988,6 +24269,8 @@ def list_notes(call: Call, stale: bool = False, history: bool = False) -> Json:
     needs_project=False,
     workers_cannot="start sharing",
     summary="Keep long notes in .context/CONTEXT.md, for git to carry",
+    examples=["share", "share --global"],
+    show=show_share,
 )
 def share(call: Call, is_global: bool = False) -> Json:
     """Keep the project's long notes in .context/CONTEXT.md, for git to carry. acm never commits."""
@@ -22996,7 +24279,7 @@ def share(call: Call, is_global: bool = False) -> Json:
     return drop_empty(
         path=file.path,
         written=file.publish(everything=True),
-        next="" if is_global else "Commit .context/ to share it.",
+        next="" if is_global else "Commit .context/ to share them.",
     )
 
 
@@ -23014,29 +24297,37 @@ MOST_HITS = 50
         " It matches words, so give several wordings, parted by |.",
         may_be_blank=True,
         limit=NOTE_CHARS,
+        hint="Words or a question, which may name a date. A quoted | parts several wordings.",
+        takes_words=True,
     ),
-    Param("limit", f"{USUAL_HITS} unless given; at most {MOST_HITS}.", "integer"),
-    Param("in", choices=SEARCHABLE, dest="kind", metavar="KIND"),
-    switch("all", "Search every project.", cli_only=True, dest="everywhere"),
+    Param(
+        "limit",
+        f"{USUAL_HITS} unless given; at most {MOST_HITS}.",
+        "integer",
+        hint=f"How many hits: {USUAL_HITS} unless given, and at most {MOST_HITS}.",
+    ),
+    Param("in", choices=SEARCHABLE, dest="kind", hint="Search only there.", metavar="KIND"),
+    all_projects("Search every project."),
     command="search",
     tool="note_search",
     effect="reads",
     needs_project=False,
-    summary="Search notes, jobs, records and every agent's past chats",
+    summary="Search every agent's past chats, and the notes and jobs",
+    about="Search every agent's past chats, and the notes, jobs and records. From the home folder,"
+    " it searches every project.",
+    examples=["search jitter cap", "search what did codex decide last week --all"],
+    show=show_hits,
 )
 def note_search(
     call: Call, query: str = "", limit: int = 0, kind: str = "", everywhere: bool = False
 ) -> Json:
     """Search the notes, job results, records and every agent's past chats in this project. `read`
     opens a hit."""
-    if everywhere:
-        call.deny_workers("reach another project")
-    else:
-        prepare_project(call)
+    everywhere = spans_projects(call, everywhere)
     kinds = [kind] if kind else SEARCHABLE
     found = []
     indexing = {}
-    if "chats" in kinds and (chats := searchable_chats(call, everywhere)):
+    if "chats" in kinds and (chats := readable_chats(call, everywhere)):
         found = chats.find()
         indexing = chats.catch_up(call, found)
     memories = []
@@ -23044,20 +24335,32 @@ def note_search(
         memories = Memories(call).everywhere() if everywhere else Memories(call).here()
     search = Search(call, Question.of(query), kinds, found, memories, everywhere)
     hits = search.hits(min(limit or USUAL_HITS, MOST_HITS))
-    if json_size(hits) > PAGE_BYTES:
+    if json_size(hits) > PAGE_BYTES and not call.frontend.lays_out:
         other_keys = 180
         room = max(PAGE_BYTES // len(hits) - other_keys, 60)
         hits = [hit | {"text": clip(hit["text"], room)} for hit in hits]
-    return drop_empty(hits=hits, indexing=indexing)
+    terms = call.frontend.extras(terms=search.question.terms)
+    return drop_empty(hits=hits, indexing=indexing, **terms)
 
 
-def searchable_chats(call: Call, everywhere: bool) -> Chats | None:
-    """Return the chats of this project, or of all; or None if the caller may not see them."""
-    if not everywhere and call.may_see_chats():
+def permitted_chats(call: Call, everywhere: bool) -> Chats:
+    """Return the chats of this project, or of all. Refuse a caller who may not see them."""
+    if not everywhere:
+        call.require_chat_access()
         return call.chats
-    allowed_in_each = call.store.settings.agents.by_place().values()
-    if everywhere and all(map(call.caller.is_among, allowed_in_each)):
-        return Chats(call.store, ChatScope(), call.problems)
+    if not all(map(call.caller.is_among, call.store.settings.agents.by_place().values())):
+        problem = "Some projects' chats may not go to this agent (`acm config agents`)."
+        raise AcmError("not_allowed", problem)
+    return Chats(call.store, ChatScope(), call.problems)
+
+
+def readable_chats(call: Call, everywhere: bool) -> Chats | None:
+    """Return the same; or None, with a problem that says so, for a caller who may not."""
+    try:
+        return permitted_chats(call, everywhere)
+    except AcmError as error:
+        if error.code != "not_allowed":
+            raise
     problem = "Chats were not searched: they may not go to this agent (`acm config agents`)."
     call.problems.append(problem)
     return None
@@ -23082,7 +24385,7 @@ class Reference:
         name, *numbers = parts.groups()
         return cls(name, *(int(number or 0) for number in numbers))
 
-    def page(self, whole: Json, problems: Sequence[str]) -> Json:
+    def page(self, whole: Json, call: Call) -> Json:
         """Return as much of a thing's text as fits. Its other keys come with the first page."""
         name = self.name
         offset = self.offset
@@ -23090,40 +24393,60 @@ class Reference:
         details = {"id": name}
         if not offset:
             details = fit_result(without(whole, "text"), RESULT_BYTES // 2 if text else PAGE_BYTES)
-        page = prefix_within(text[offset:], RESULT_BYTES - json_size([details, problems]) - 100)
+        taken = json_size([details, call.problems, call.frontend.remarks])
+        page = prefix_within(text[offset:], RESULT_BYTES - taken - 100)
         end = offset + len(page)
         return details | drop_empty(text=page, next=f"{name}@{end}" if end < len(text) else "")
 
 
 @operation(
-    required("id", "A note, job, record or thread id; CHAT#12; CHAT#10-40; or a `next`."),
+    required(
+        "id",
+        "A note, job, record or thread id; CHAT#12; CHAT#10-40; or a `next`.",
+        hint="A chat's id, or the start of it; CHAT#12 or CHAT#10-40 for a part of it; or the id of"
+        " a note, a job, a record or a thread.",
+    ),
     command="read",
     tool="read",
     effect="reads",
     needs_project=False,
-    summary="Open a note, a job, a record or a chat's messages in full",
+    summary="Print a whole chat as Markdown, or a note or a job",
+    about="Print a chat as Markdown, or all that is known of a note, a job, a record or a thread.",
+    examples=["read 01997a2b > chat.md", "read 01997a2b#12", "read j_3f9a"],
+    show=show_document,
+    is_for_pipes=True,
 )
 def read(call: Call, id: str) -> Json:
     """Open in full a note (with its history and sources), a job, a record, or a chat's messages."""
     reference = Reference.of(id)
     name = reference.name
+    if not Opener.opens(name):
+        chats = permitted_chats(call, spans_projects(call, is_asked=False))
+        page = MessagePage(chats, chats.named(name), reference)
+        return page.whole() if call.frontend.lays_out else page.result()
     if not (call.has_no_project and name.startswith("r_")):  # work outside any is recorded too
-        prepare_project(call)
+        call = about_note(call, name)
+    if call.frontend.lays_out:
+        return ViewsOpener(call).whole(name)
     if name == "notes":
         return Opener(call).notes(max(reference.first, 1))
-    if whole := Opener(call).whole(name):
-        return reference.page(whole, call.problems)
-    return MessagePage(call, call.chats.named(name), reference).result()
+    return reference.page(Opener(call).whole(name), call)
 
 
 class Opener:
     """Opens what `read` is given, other than a chat."""
 
+    MOST_ENTRIES = 5000  # of a thread's timeline
+
     def __init__(self, call: Call) -> None:
         self.call = call
 
+    @staticmethod
+    def opens(name: str) -> bool:
+        return bool(re.fullmatch(r"[njrtm]_.*|context|memories|notes", name, re.DOTALL))
+
     def whole(self, name: str) -> Json:
-        """Return all of what a name stands for; nothing if it can only be a chat's."""
+        """Return all of what a name stands for."""
         if name == "context":
             return self.situation()
         if name == "memories":
@@ -23135,8 +24458,7 @@ class Opener:
             "t_": self.thread,
             "m_": self.memory,
         }
-        open_it = by_prefix.get(name[:2])
-        return open_it(name) if open_it else {}
+        return by_prefix[name[:2]](name)
 
     def notes(self, first: int) -> Json:
         """Return a page of the notes, in the order in which `context` gives them."""
@@ -23192,7 +24514,7 @@ class Opener:
 
     def thread(self, thread_id: str) -> Json:
         thread = self.call.threads.find(thread_id)
-        entries = TimelineView(self.call).latest(5000, thread.id)
+        entries = TimelineView(self.call).latest(self.MOST_ENTRIES, thread.id)
         lines = (" ".join(entry.values()) for entry in entries)
         return ThreadView(self.call).of(thread) | {"text": "\n".join(lines)}
 
@@ -23215,6 +24537,32 @@ class Opener:
         return {"text": "\n".join(lines)}
 
 
+class ViewsOpener(Opener):
+    """Opens the same for a view, which needs no pages, and so has lists in place of long texts."""
+
+    def whole(self, name: str) -> Json:
+        return list_notes(self.call) if name == "notes" else super().whole(name)
+
+    def job(self, job_id: str) -> Json:
+        job = self.call.jobs.find(job_id)
+        whole = drop_empty(task=job.task.task, diff=job.stored_diff(self.call.store))
+        return job.view(self.call) | whole
+
+    def thread(self, thread_id: str) -> Json:
+        thread = self.call.threads.find(thread_id)
+        entries = TimelineView(self.call).latest(self.MOST_ENTRIES, thread.id)
+        return ThreadView(self.call).of(thread) | {"timeline": entries}
+
+    def memories(self) -> Json:
+        views = [memory.view(NOTE_CHARS) for memory in Memories(self.call).here()]
+        return drop_empty(memories=views) or {
+            "next": "No agent has saved anything for itself here."
+        }
+
+    def situation(self) -> Json:
+        return drop_empty(**Situation(self.call).lists())
+
+
 class MessagePage:
     """Some of a chat's messages. One comes with its neighbours; a range comes page by page."""
 
@@ -23222,9 +24570,8 @@ class MessagePage:
     MOST_MESSAGES = 600  # that are looked at for one page
     TO_THE_END = 1 << 30  # past any position
 
-    def __init__(self, call: Call, chat: Chat, reference: Reference) -> None:
-        call.require_chat_access()
-        self.chats = call.chats
+    def __init__(self, chats: Chats, chat: Chat, reference: Reference) -> None:
+        self.chats = chats
         self.chat = chat
         self.first = reference.first
         self.offset = reference.offset
@@ -23236,16 +24583,21 @@ class MessagePage:
             self.low = self.first
             self.high = reference.last or (self.first if self.offset else self.TO_THE_END)
 
-    def events(self) -> tuple[list[Event], int]:
-        """Return the wanted events, redacted, and the position of the chat's last."""
+    def events(self, most: int) -> tuple[list[Event], int]:
+        """Return the first of the wanted events, redacted, and the position of the chat's last."""
+        events, count = self.events_up_to(min(self.high, self.low + most))
+        if self.first > count or not events:
+            raise AcmError("not_found", f"That chat has messages 1 to {count}.")
+        return events, count
+
+    def events_up_to(self, high: int) -> tuple[list[Event], int]:
         archive = self.chats.archive
         copy = archive.copy_of(self.chat)
-        high = min(self.high, self.low + self.MOST_MESSAGES)
         if copy and self.first >= ABANDONED:
             last = max((event.n for event in archive.abandoned(copy)), default=copy.length)
             return archive.events(copy, max(self.low, ABANDONED), high), last
         if copy and copy.stamp == self.chat.stamp and not copy.job:
-            return archive.events(copy, self.low, high), copy.length
+            return archive.events(copy, self.low, min(high, copy.length)), copy.length
         events = self.chats.read(self.chat).events
         wanted = events[max(self.low, 1) - 1 : high]
         return list(map(redact_event, wanted)), len(events)
@@ -23265,12 +24617,31 @@ class MessagePage:
         views[0]["text"] = views[0]["text"][self.offset :]
         return views
 
+    def whole(self) -> Json:
+        """Return all of the wanted messages and actions, as a handoff would have them."""
+        chat = self.chat
+        events, count = self.events(self.TO_THE_END)
+        summary = self.chats.summary(chat) or ChatSummary("", "", 0)
+        return drop_empty(
+            agent=chat.agent,
+            chat=chat.id,
+            title=title_of(chat) or headline(summary.first, 70),
+            ended=summary.ended,
+            length=count,
+            updated=iso_time(summary.updated),
+            messages=[{"n": event.n} | entry_of(self.placed(event)) for event in events],
+        )
+
+    def placed(self, event: Event) -> Event:
+        """Return an event, with an edited file's path as seen from the chat's folder."""
+        if event.kind != "edit":
+            return event
+        return event._replace(text=relative_path(event.text, self.chat.folder))
+
     def result(self) -> Json:
         """Return as many of the messages as fit, and under `next` where to go on."""
         chat = self.chat
-        events, count = self.events()
-        if self.first > count or not events:
-            raise AcmError("not_found", f"That chat has messages 1 to {count}.")
+        events, count = self.events(self.MOST_MESSAGES)
         views = self.views(events)
         end = min(self.high, count)
         page = take_within(views, PAGE_BYTES)
@@ -23287,10 +24658,13 @@ class MessagePage:
 
 
 @operation(
-    switch("all", "Every project's chats.", dest="everywhere"),
+    all_projects("Every project's chats."),
     switch("background", "Leave it to another such run, if one is under way."),
     command="index",
     needs_project=False,
+    summary="Bring the search index up to date",
+    examples=["index --all"],
+    show=show_index,
 )
 def index_chats(call: Call, everywhere: bool = False, background: bool = False) -> Json:
     """Bring the search index up to date. Searching does this by itself, a little at a time."""
@@ -23313,34 +24687,58 @@ def index_chats(call: Call, everywhere: bool = False, background: bool = False) 
 
 # ---- Chats ---------------------------------------------------------------------------------------
 
-SOURCE = Param("source", "An agent, such as codex.", metavar="AGENT")
+SOURCE = Param(
+    "source", "An agent, such as codex.", hint="Only this agent's chats.", metavar="AGENT"
+)
+SINCE = Param(
+    "since",
+    "From a time on, such as 12h, 3d, yesterday or 2026-03-01.",
+    cli_only=True,
+    metavar="WHEN",
+)
 USUAL_CHATS = 20
-
-
-def show_chats(result: Json) -> list[str]:
-    lines = show_fields(without(result, "more"))
-    if "more" in result:
-        lines.append(f"Not shown: {with_count(result['more'], 'more chat')}. --limit lists more.")
-    return lines
 
 
 @operation(
     SOURCE,
-    Param("limit", kind="integer", hint=f"{USUAL_CHATS} unless given."),
+    Param("limit", kind="integer", hint=f"How many: {USUAL_CHATS} unless given."),
+    all_projects("Every project's chats."),
+    SINCE,
     command="chats",
     tool="chats",
     effect="reads",
-    reads_chats=True,
+    needs_project=False,
+    summary="List the project's chats, in every agent",
+    about="List the project's chats in every agent: those stopped by a usage limit, and then the"
+    " newest. From the home folder, it lists every project's.",
+    examples=["chats --all --since 1d", "chats --source codex"],
     show=show_chats,
 )
-def list_chats(call: Call, source: str = "", limit: int = 0) -> Json:
+def list_chats(
+    call: Call, source: str = "", limit: int = 0, everywhere: bool = False, since: str = ""
+) -> Json:
     """List this project's chats in every agent: those stopped by a usage limit, then the newest."""
-    if Exclusion(call.store).has_folder(call.tree):
+    start = time_span(since)[0] if since else 0
+    everywhere = spans_projects(call, everywhere)
+    chats = permitted_chats(call, everywhere)
+    if not everywhere and Exclusion(call.store).has_folder(call.tree):
         call.problems.append("This folder's chats are left alone (`acm config exclude`).")
-    chat_list = ChatList(call)
-    found = chat_list.chats.find(source and agent_named(source).name)
+    chat_list = (EveryProjectsChats if everywhere else ChatList)(call, chats)
+    found = chats.find(source and agent_named(source).name, start)
+    if since:  # a file can be touched long after its last message
+        found = [entry.chat for entry in chat_list.listed(found) if entry.summary.updated >= start]
     entries, more = chat_list.best(found, limit or USUAL_CHATS)
-    return drop_empty(chats=[chat_list.view(entry) for entry in entries], more=more or None)
+    advice = "`acm resume CHAT` continues one, and `acm read CHAT` prints it."
+    if not entries:
+        advice = (
+            "No chat was found."
+            if everywhere
+            else "No chat was found here. `--all` looks in every project."
+        )
+    elif everywhere and not call.has_no_project:
+        advice += " For another project's, add `--repo FOLDER`."
+    views = [chat_list.view(entry) for entry in entries]
+    return drop_empty(chats=views, more=more or None) | call.frontend.extras(next=advice)
 
 
 class Resumption:
@@ -23443,8 +24841,18 @@ class Resumption:
 
 RESUME_PARAMS = (
     SOURCE,
-    Param("chat", "A chat's id, or the start of it.", positional=True),
-    Param("about", "What the chat was about; also steers what is kept."),
+    Param(
+        "chat",
+        "A chat's id, or the start of it.",
+        positional=True,
+        hint="A chat's id, or the start of it; or an agent, for its chat.",
+    ),
+    Param(
+        "about",
+        "What the chat was about; also steers what is kept.",
+        hint="Find the chat by what it was about, and keep more of that.",
+        metavar="WORDS",
+    ),
 )
 
 
@@ -23453,24 +24861,6 @@ def resume(call: Call, source: str = "", chat: str = "", about: str = "") -> Jso
     """Continue a chat from any agent, as when the user says "continue from Codex": gives their
     words, the edits, the plan and where the work stopped. If it returns `choose`, ask the user."""
     return Resumption(call, about).result(source, chat)
-
-
-def show_resume(result: Json) -> list[str]:
-    """Return the handoff as Markdown, or else the chats to choose from."""
-    for problem in result.get("problems", ()):  # apart from the handoff, which may be piped
-        print(f"acm: {printable(problem)}", file=sys.stderr)
-    if "choose" in result:
-        lines = ["Several chats match. Run this again with one of their ids as CHAT:"]
-        lines += format_chats(result["choose"])
-        if "more" in result:
-            more = with_count(result["more"], "more chat")
-            lines.append(f"Not shown: {more}. --about narrows them.")
-        return lines
-    if "saved" in result:
-        name = os.path.basename(result["saved"])
-        saved = f"Saved. On the other machine: acm resume --from {name}"
-        return [printable(line) for line in non_empty(saved, HandoffFile.left_behind(result))]
-    return [printable(Briefing(result).text())]
 
 
 @operation(
@@ -23484,9 +24874,11 @@ def show_resume(result: Json) -> list[str]:
     Param("out", "Save the handoff to this file, for another machine.", metavar="FILE"),
     Param("from", "Take in a handoff that was saved with --out.", dest="saved", metavar="FILE"),
     command="resume",
-    reads_chats=True,
-    summary="Print a chat's handoff, or start another agent on it",
+    needs_project=False,
+    summary="Continue a chat in another agent, or print its handoff",
+    examples=["resume codex --in claude", "resume --about refunds > handoff.md"],
     show=show_resume,
+    is_for_pipes=True,
 )
 def resume_command(
     call: Call,
@@ -23497,20 +24889,26 @@ def resume_command(
     out: str = "",
     saved: str = "",
 ) -> Json:
-    """Print a chat's handoff as Markdown, for pasting anywhere, or start another agent on it."""
+    """Start another agent on a chat's handoff: what was asked, what was done, and where the work
+    stopped. Without --in, print that as Markdown, for pasting anywhere."""
+    if chat.lower() in AGENTS:  # `acm resume codex`
+        source = chat
+        chat = ""
+    if chat and call.has_no_project:
+        everywhere = permitted_chats(call, spans_projects(call, is_asked=True))
+        call = call.in_folder(everywhere.named(chat).folder)
+    prepare_project(call)
+    call.require_chat_access()
     if successor:
         start = command_to_start(call, agent_named(successor))
     else:
         start = None
     if out:
         HandoffFile(out).require_writable()
-    if chat.lower() in AGENTS:  # `acm resume codex`
-        source = chat
-        chat = ""
     if saved:
         chat = HandoffFile(saved).receive(call).key
     # A person who only prints a handoff has not continued the chat; an agent that runs this has.
-    resumption = Resumption(call, about, takes_over=bool(start) or call.caller.agent != "cli")
+    resumption = Resumption(call, about, takes_over=bool(start) or call.caller.agent != PERSON)
     result = resumption.result(source, chat)
     if "choose" in result and call.frontend.can_ask:
         result = resumption.result(source, pick_chat(call, result["choose"]))
@@ -23540,12 +24938,10 @@ def command_to_start(call: Call, agent: Agent) -> list[str]:
 
 def pick_chat(call: Call, chats: list[Json]) -> str:
     """Return the id of the chat that the user picks. With none, the command ends."""
-    numbered = [chat | {"n": number} for number, chat in enumerate(redact_remembered(chats), 1)]
-    lines = format_chats(numbered, "n")
-    answer = call.frontend.ask("\n".join([*lines, "Which chat? "]))
-    for chat in numbered:
-        if str(chat["n"]) == answer:
-            return str(chat["chat"])
+    by_number = {str(number): chat["chat"] for number, chat in enumerate(chats, 1)}
+    lines = chat_lines(readable(redact_remembered(chats)), list(by_number))
+    if chosen := by_number.get(call.frontend.ask("\n".join([*lines, "", "Which chat? "]))):
+        return str(chosen)
     sys.exit(1)
 
 
@@ -23559,14 +24955,24 @@ def become_agent(command: Sequence[str], folder: str) -> NoReturn:
 
 
 @operation(
-    required("action_type", choices=RECORD_TYPES, metavar="TYPE"),
+    required("action_type", choices=RECORD_TYPES, hint="The kind of task.", metavar="TYPE"),
     required("summary", "What was done.", limit=NOTE_CHARS),
     required("outcome", "What was verified.", limit=NOTE_CHARS),
-    Param("event_key", "Makes a retry harmless.", limit=200),
+    Param(
+        "event_key",
+        "Makes a retry harmless.",
+        limit=200,
+        hint="A name for it, so that a retry logs it only once.",
+        metavar="KEY",
+    ),
     Param("metadata", kind="object", hint="Any further details.", metavar="JSON"),
     command="record",
     tool="record",
     needs_project=False,
+    summary="Add a finished task to the log",
+    about="Add a finished or blocked task to what `acm log` shows.",
+    examples=['record deploy "Released 2.1" "The smoke tests pass"'],
+    show=lambda result: [f"Logged {result['id']}."],
 )
 def add_record(
     call: Call,
@@ -23582,33 +24988,120 @@ def add_record(
     return {"id": call.records.add(action_type, summary, outcome, event_key, metadata or {})}
 
 
-def parse_moment(text: str) -> float:
-    """Return the time that 2026-03-01, 12h, yesterday or week stands for."""
+def time_span(text: str) -> tuple[float, float]:
+    """Return the start and the end of what 12h, yesterday, monday or 2026-03-01 stands for."""
     units = {"m": MINUTE, "h": HOUR, "d": DAY, "w": 7 * DAY}
     if length := re.fullmatch(r"(\d{1,5}) ?([mhdw])", text):
-        return time.time() - int(length[1]) * units[length[2]]
-    if at := epoch_seconds(text):
-        return at
+        return time.time() - int(length[1]) * units[length[2]], NEVER
+    if ":" in text and (at := epoch_seconds(text)):
+        return at, NEVER
     if span := Question.of(text).span or Question.of(f"last {text}").span:
-        return span[0]
-    raise bad_argument(f"{text!r} is not a time. Try 2026-03-01, 12h, 3d or yesterday.")
+        return span
+    if at := epoch_seconds(text):
+        return at, NEVER
+    raise bad_argument(f"{clip(text, 80)!r} is not a time. Try yesterday, 12h, 3d or 2026-03-01.")
+
+
+class Diary:
+    """What was asked and done in chats within a span of time, day by day."""
+
+    FIRST_REQUESTS = 3  # that a day's entry has, with the last
+
+    def __init__(self, call: Call, chats: Chats, start: float, end: float) -> None:
+        self.call = call
+        self.chats = chats
+        self.start = start
+        self.end = end
+
+    def entries(self, agent: str, limit: int) -> tuple[list[Json], bool]:
+        """Return the entries of the latest chats, oldest first, and whether there may be more."""
+        found = self.chats.find(since=self.start)
+        wanted = (chat for chat in found if agent in ("", chat.agent))
+        listed = ChatList(self.call, self.chats).listed(wanted, jobs=False)
+        in_span = (one for one in ChatList.latest_first(listed) if one.summary.started < self.end)
+        by_chat = list(islice(filter(None, map(self.days_of, in_span)), limit + 1))
+        entries = sorted(flattened(by_chat[:limit]), key=lambda entry: entry["at"])
+        return entries, len(by_chat) > limit
+
+    def days_of(self, listed: Listed) -> list[Json]:
+        """Return an entry for each day on which a chat was used. Only its last has an ending."""
+        chat = listed.chat
+        events = []
+        if chat.path and self.start:
+            events = Chats.recent_events(chat, self.start)
+        else:
+            with suppress(AcmError):  # it has gone since it was listed
+                events = self.chats.read(chat).events
+        days = defaultdict(list)
+        at = first_of(event.at for event in events if event.at) or listed.summary.updated
+        for event in events:
+            at = event.at or at
+            if self.start <= at < self.end:
+                days[time.localtime(at)[:3]].append(event._replace(at=at))
+        entries = [self.entry(chat, its_events) for its_events in days.values()]
+        if entries and at < self.end:
+            entries[-1]["ended"] = listed.summary.ended
+        return entries
+
+    def entry(self, chat: Chat, events: Sequence[Event]) -> Json:
+        """Return what was asked in some events, the files that they edited, and the last answer."""
+        root = checkout_of(chat.folder).root
+        projects = self.call.projects
+        requests = [event for event in events if event.kind == "user" and event.opens_turn]
+        shown = unique(requests[: self.FIRST_REQUESTS] + requests[-1:])
+        answer = first_of(
+            event for event in reversed(events) if event.kind in ("user", "assistant")
+        )
+        paths = (resolve(redact(one.text), chat.folder) for one in events if one.kind == "edit")
+        files = [
+            relative_path(path, checkout_of(os.path.dirname(path)).tree) for path in unique(paths)
+        ]
+        return drop_empty(
+            id=chat.id,
+            at=iso_time(events[0].at),
+            project=projects.titles().get(projects.that_had(root)) or os.path.basename(root),
+            by=chat.agent,
+            type="chat",
+            asked=list(map(self.line, shown)),
+            more_asked=len(requests) - len(shown) or None,
+            files=list(map(well_formed, files)),
+            answer=self.line(answer) if answer and answer.kind == "assistant" else "",
+        )
+
+    @staticmethod
+    def line(message: Event) -> str:
+        return headline(redact(message.text[:OUTPUT_WINDOW]), 120)
 
 
 USUAL_LOG_ENTRIES = 100
 
 
 @operation(
-    switch("all", "Every project, and work outside any.", dest="everywhere"),
+    Param(
+        "when",
+        "A day or a span, such as yesterday, monday, last week or 2026-03-01.",
+        positional=True,
+        takes_words=True,
+    ),
+    all_projects("Every project, and work outside any."),
     switch("today", "Since midnight."),
-    Param("since", "Such as 2026-03-01, 12h, 3d or yesterday."),
-    Param("type", choices=(*RECORD_TYPES, "job"), dest="kind"),
+    SINCE,
+    Param("type", "Only entries of one type.", choices=("chat", "job", *RECORD_TYPES), dest="kind"),
     Param("agent", "Only this agent's."),
-    Param("limit", f"{USUAL_LOG_ENTRIES} unless given. The counts cover all.", "integer"),
+    Param(
+        "limit",
+        f"How many chats ({USUAL_CHATS} unless given), and other entries ({USUAL_LOG_ENTRIES}).",
+        "integer",
+    ),
     command="log",
     needs_project=False,
+    summary="Show what was done, day by day",
+    examples=["log yesterday", "log --all --since 3d"],
+    show=show_log,
 )
 def activity_log(
     call: Call,
+    when: str = "",
     everywhere: bool = False,
     today: bool = False,
     since: str = "",
@@ -23616,23 +25109,34 @@ def activity_log(
     agent: str = "",
     limit: int = 0,
 ) -> Json:
-    """Show what the agents have done: records and finished jobs, with counts by project and
-    type."""
-    everywhere = everywhere or call.has_no_project
-    if everywhere:
-        call.deny_workers("reach another project")
-    start = parse_moment(since) if since else 0
-    if today:
-        start = max(start, midnight().timestamp())
+    """Show what was done, day by day: each chat with what was asked, its files and its ending; the
+    finished jobs; and what was logged with `acm record`. From the home folder, it covers every
+    project."""
+    start, end = time_span(when) if when else (0, NEVER)
+    for bound in non_empty(since, "today" if today else ""):
+        start = max(start, time_span(bound)[0])
+    everywhere = spans_projects(call, everywhere)
+    agent = agent.lower()
     entries = log_entries(call, start, "" if everywhere else call.project)
-    entries = [one for one in entries if kind in ("", one["type"])]
-    entries = [one for one in entries if agent.lower() in ("", one["by"])]
+    entries = [one for one in entries if epoch_seconds(one["at"]) < end]
+    entries = [one for one in entries if kind in ("", one["type"]) and agent in ("", one["by"])]
     totals = Counter((entry["project"], entry["type"]) for entry in entries)
     counts = [
         {"project": project, "type": of_type, "count": count}
         for (project, of_type), count in sorted(totals.items())
     ]
-    return drop_empty(entries=entries[-(limit or USUAL_LOG_ENTRIES) :], counts=counts)
+    shown = entries[-(limit or USUAL_LOG_ENTRIES) :]
+    days: list[Json] = []
+    has_more = False
+    if kind in ("", "chat") and (chats := readable_chats(call, everywhere)):
+        days, has_more = Diary(call, chats, start, end).entries(agent, limit or USUAL_CHATS)
+    advice = (
+        "" if shown or days else "Nothing was found. `acm log --all` covers every project and day."
+    )
+    if has_more or len(shown) < len(entries):
+        advice = "Earlier ones are not shown. `--limit` shows more."
+    extras = call.frontend.extras(everywhere=everywhere, next=advice)
+    return drop_empty(entries=shown, counts=counts, chats=days, more_chats=has_more, **extras)
 
 
 def log_entries(call: Call, start: float, project: str) -> list[Json]:
@@ -23663,14 +25167,28 @@ SECONDS = Param(
     "seconds",
     "To wait; 0 for not at all.",
     "number",
-    hint="Otherwise to the end on a terminal, else 45.",
+    hint="Wait only this long; 0 for not at all. Without a terminal, 45 unless given.",
 )
 TASK_PARAMS = (
     required("to", f"{', '.join(RUNNERS)}; or {AUTO}, for one with room.", metavar="AGENT"),
-    required("task", "In the user's words.", limit=TASK_CHARS, unless="review"),
-    Param("done_when", limit=NOTE_CHARS, hint="How it can tell that it has finished."),
-    Param("context", "What it needs to know from this chat.", limit=TASK_CHARS),
-    Param("model", limit=200, hint="As that agent names it."),
+    required(
+        "task",
+        "In the user's words.",
+        limit=TASK_CHARS,
+        unless="review",
+        hint="What it is to do. A review needs none.",
+    ),
+    Param(
+        "done_when", limit=NOTE_CHARS, hint="How it can tell that it has finished.", metavar="TEXT"
+    ),
+    Param(
+        "context",
+        "What it needs to know from this chat.",
+        limit=TASK_CHARS,
+        hint="What else it needs to know.",
+        metavar="TEXT",
+    ),
+    Param("model", limit=200, hint="The model, as that agent names it."),
     Param(
         "fallback",
         "Agents that take over at a usage limit.",
@@ -23678,14 +25196,20 @@ TASK_PARAMS = (
         coerce=split_if_text,
         metavar="AGENT",
     ),
-    switch("worktree", "Work on a branch of its own."),
+    switch(
+        "worktree",
+        "Work on a branch of its own.",
+        hint="Work on a branch of its own, which you then merge.",
+    ),
     switch("read_only", hint="It may look, but not change files."),
-    Param("minutes", "Time limit; 15 unless given.", "number"),
+    Param(
+        "minutes", "Time limit; 15 unless given.", "number", hint="Its time limit: 15 unless given."
+    ),
     Param(
         "verify",
         "A command that must pass; see `verified`.",
         limit=VERIFY_CHARS,
-        hint="Otherwise the project's (`acm config verify`); off for none.",
+        hint="A command that must pass, or off. Otherwise the one from `acm config verify`.",
         metavar="COMMAND",
     ),
     Param(
@@ -23730,48 +25254,19 @@ def jobs_result(
 ) -> Json:
     """Return as much of some jobs as fits. Those that have ended then count as collected."""
     views = [view_of(job, call) for job in jobs]
-    if json_size(views) > PAGE_BYTES:
+    if json_size(views) > PAGE_BYTES and not call.frontend.lays_out:
         least = 330
         share = max(PAGE_BYTES // len(views) - 2, least)
-        views = [fit_result(view, share) for view in views]
-    views = take_within(views, PAGE_BYTES)
+        views = take_within((fit_result(view, share) for view in views), PAGE_BYTES)
     advice = []
     if any(job.state in ACTIVE for job in jobs):
         advice += ["Some are still at work:", Advice("call delegate_wait.", "run `acm wait`.")]
     elif len(views) < len(jobs):
         advice += [Advice("Call delegate_wait", "run `acm wait`"), "for the rest."]
     if any("cut" in view for view in views):
-        advice.append(advise_reading("opens a job that is cut short."))
+        advice.append("`read` opens a job that is cut short.")
     call.jobs.mark_collected(jobs[: len(views)] if is_delivery else ())
     return drop_empty(jobs=views, next=Advice.joined(*advice))
-
-
-def show_jobs(result: Json) -> list[str]:
-    """Return a line for each job, and its details under that."""
-    lines = []
-    for job in result.get("jobs", ()):
-        lines += [line.lstrip() for line in Table([job], "id agent state task|summary").lines()]
-        details = show_verification(job)
-        in_other_words = ("task", "summary", "verified", "unverified", "unmerged", "merged", "next")
-        details += show_fields(without(job, "id", "agent", "state", *in_other_words))
-        if "next" in job:
-            details.append(f"Next: {for_person(job['next'])}")
-        if "merged" in job and "worktree" in job:
-            details.append("Merged, as uncommitted changes, but for what is kept in its worktree.")
-        elif "merged" in job:
-            details.append("Merged, as uncommitted changes. Its branch is gone.")
-        lines += [f"  {line}" for line in details]
-    return lines + show_fields(without(result, "jobs", "delivery"))
-
-
-def show_verification(job: Json) -> list[str]:
-    if "verified" not in job:
-        return []
-    if job["verified"]:
-        return show_fields({"verified": "yes"})
-    unverified = job.get("unverified", {})
-    verdict = f"no. {unverified.get('reason', '')}".strip()
-    return show_fields({"verified": verdict} | only(unverified, "output"))
 
 
 @operation(
@@ -23792,18 +25287,24 @@ def delegate(call: Call, summary: str, tasks: list[Json], seconds: float | None 
 
 @operation(
     *TASK_PARAMS,
-    Param("summary", "One line on it.", limit=1000),
+    Param("summary", "A line by which to list it.", limit=1000, metavar="TEXT"),
     SECONDS,
     command="delegate",
     effect="acts",
+    summary="Have an agent do a task, or review your changes",
+    examples=[
+        'delegate codex "Add refunds" --worktree --verify "make test"',
+        "delegate claude --review",
+    ],
     show=show_jobs,
 )
 def delegate_command(
     call: Call, summary: str = "", seconds: float | None = None, **task: Any
 ) -> Json:
-    """Have an agent do a task, and report what really changed."""
-    if "task" not in task and " " in task["review"]:  # no range has a space: that is the task
-        task |= {"task": task["review"], "review": UNCOMMITTED}
+    """Have an agent do a task, and report what really changed. The job goes on by itself if you
+    stop waiting for it."""
+    if task.get("fallback") and task.get("task") in RUNNERS:  # the last of those was taken for it
+        raise bad_argument("TASK is required.")
     words = task.get("task", "").strip() or review_task(task["review"])
     return delegate(call, summary or headline(redact(words[:2000]), 80), [task], seconds)
 
@@ -23813,7 +25314,9 @@ def delegate_command(
     command="wait",
     tool="delegate_wait",
     effect="reads",
-    summary="Wait for jobs, until all have ended or one needs attention",
+    summary="Wait for the jobs, and show their results",
+    about="Wait for the jobs until all have ended or one needs attention, and show their results.",
+    examples=["wait", "wait --seconds 60"],
     show=show_jobs,
 )
 def delegate_wait(call: Call, seconds: float | None = None) -> Json:
@@ -23822,7 +25325,9 @@ def delegate_wait(call: Call, seconds: float | None = None) -> Json:
     adopted = [] if own or call.caller.job else call.jobs.orphaned()
     jobs = own or adopted or call.jobs.own(only_open=False)[-5:]
     if not jobs:
-        return {"next": "This chat has no jobs."}
+        return {
+            "next": Advice("This chat has no jobs.", "No job is at work. `acm jobs` lists them.")
+        }
     may_come_back = any(job.caller.is_identified for job in adopted)  # for its own results
     jobs = Delegation(call).wait([job.id for job in jobs], seconds)
     if adopted or not call.caller.lease:  # a shell's next command may be anybody's
@@ -23833,23 +25338,23 @@ def delegate_wait(call: Call, seconds: float | None = None) -> Json:
     return result
 
 
-def show_job_action(result: Json) -> list[str]:
-    """Return a diff as git prints it, and any other result as `show_jobs` does."""
-    job = first_of(result.get("jobs", ())) or {}
-    if "summary" in job or "diff" not in job:
-        return show_jobs(result)
-    return [printable(job["diff"]), *show_problems(result)]
-
-
 @operation(
-    required("id", hint="The job."),
+    required("id", hint="The job's id, or the start of it."),
     required("action", choices=("reply", "cancel", "merge", "diff")),
-    Param("text", positional=True, limit=TASK_CHARS, hint="The reply."),
+    Param(
+        "text",
+        positional=True,
+        limit=TASK_CHARS,
+        hint="The reply: an answer, a follow-up, or the id of a review to pass on.",
+    ),
     SECONDS,
     command="job",
     tool="job",
     effect="acts",
-    summary="Reply to a job, cancel it, see its diff, or merge its worktree",
+    summary="Reply to a job, cancel it, see its diff, or merge its work",
+    about="Reply to a job, even while it runs; cancel it; see its diff; or merge its work"
+    " as uncommitted changes. `acm read ID` shows its report.",
+    examples=["job j_3f9a merge", 'job j_3f9a reply "Use the staging database"'],
     show=show_job_action,
 )
 def control_job(
@@ -23860,15 +25365,16 @@ def control_job(
     job = call.jobs.find(id)
     if job.report.verified:
         LaterChanges(call.store, job).withdraw_verification(call.jobs)
+    extras = call.frontend.extras(action=action)
     if action == "reply":
-        return reply_to_job(call, job, text, seconds)
+        return reply_to_job(call, job, text, seconds) | extras
     if action == "diff":
-        return job_diff(call, job)
+        return job_diff(call, job) | extras
     if action == "cancel":
         Delegation(call).cancel(job.id)
     else:
         Merges(call).merge(job.id)
-    return jobs_result(call, call.jobs.with_ids([job.id]))
+    return jobs_result(call, call.jobs.with_ids([job.id])) | extras
 
 
 def reply_to_job(call: Call, job: Job, text: str, seconds: float | None) -> Json:
@@ -23904,15 +25410,12 @@ def job_diff(call: Call, job: Job) -> Json:
 USUAL_JOBS = 20
 
 
-def show_job_list(result: Json) -> list[str]:
-    return format_jobs(result.get("jobs", ())) + show_fields(without(result, "jobs"))
-
-
 @operation(
-    Param("limit", f"{USUAL_JOBS} unless given.", "integer"),
+    Param("limit", f"How many: {USUAL_JOBS} unless given.", "integer"),
     command="jobs",
     effect="reads",
     summary="List the project's jobs, and what each waits for",
+    examples=["jobs --limit 5"],
     show=show_job_list,
 )
 def list_jobs(call: Call, limit: int = 0) -> Json:
@@ -23927,7 +25430,14 @@ def list_jobs(call: Call, limit: int = 0) -> Json:
 # ---- Where the project stands --------------------------------------------------------------------
 
 
-@operation(Param("chat", "Also give this chat's thread."), command="status", show=show_json)
+@operation(
+    Param("chat", "Also give this chat's thread."),
+    command="status",
+    summary="Print the project's jobs and held files, as JSON",
+    examples=["status"],
+    show=show_json,
+    is_paged=False,
+)
 def status(call: Call, chat: str = "") -> Json:
     """Print the project's jobs and held files, as JSON."""
     key: ChatKey | None = call.caller.chat
@@ -23949,29 +25459,14 @@ def status(call: Call, chat: str = "") -> Json:
     )
 
 
-BAR_CELLS = 20
-
-
-def show_usage(result: Json) -> list[str]:
-    """Return a bar for each window, with when it resets and when that was seen."""
-    rows = []
-    for view in result.get("usage", ()):
-        filled = int(view["used"] * BAR_CELLS / USED_UP)
-        row = {
-            "agent": view["agent"],
-            "window": window_name(view.get("minutes", 0)) or "?",
-            "bar": "█" * filled + "░" * (BAR_CELLS - filled),
-            "used": f"{int(view['used'])}%",
-            "reset": "reset unknown",
-            "seen": f"seen {format_value('at', view['at'])}",
-        }
-        if "resets" in view:
-            row["reset"] = f"resets {clock_time(epoch_seconds(view['resets']))}"
-        rows.append(row)
-    return [*Table(rows).lines(margin=0), *result.get("notes", ()), *show_problems(result)]
-
-
-@operation(command="usage", effect="reads", needs_project=False, show=show_usage)
+@operation(
+    command="usage",
+    effect="reads",
+    needs_project=False,
+    summary="Show how much of each agent's usage limits is used",
+    examples=["usage"],
+    show=show_usage,
+)
 def usage(call: Call) -> Json:
     """Show how much of each agent's usage limits is used. The figures are the agents' own, as of
     their last request on this machine."""
@@ -24001,14 +25496,24 @@ class Watcher:
         prepare_project(call)
         state = status(call)
         listed = {job.id for job in call.jobs.open_and_latest(5)}
+        chat_list = ChatList(call)
+        chats = chat_list.best(call.chats.find(), limit=5)[0] if call.may_see_chats() else []
         return drop_empty(
             project=state["project"],
             usage=[window.view() for window in call.usage.windows()],
             jobs=[job for job in state.get("jobs", ()) if job["id"] in listed],
             held=state.get("held"),
-            chats=list_chats(call, limit=5).get("chats") if call.may_see_chats() else None,
+            chats=[chat_list.view(entry) for entry in chats],
             timeline=TimelineView(call).latest(limit=8),
+            note_count=self.note_count(),
         )
+
+    def note_count(self) -> str:
+        """Return a line on how many notes hold, or "" if none do."""
+        count = len(self.call.notes.live_ids())
+        stale = len(self.call.note_files.stale())
+        of_them = f", {stale:,} stale" if stale else ""
+        return f"{with_count(count, 'note')}{of_them}: `acm notes`" if count else ""
 
     def follow_job(self, job_id: str) -> Json:
         """Print a job's log as it grows. Return how the job ended."""
@@ -24018,27 +25523,25 @@ class Watcher:
             job = self.call.jobs.find(job_id)
             new = read_bytes(self.call.store.path("jobs", f"{job.id}.log"), start=position)
             position += len(new)
-            print(printable(new.decode(errors="replace")), end="", flush=True)
+            print(JobLog.fitted(printable(new.decode(errors="replace"))), end="", flush=True)
             if job.state not in ACTIVE:
-                return drop_empty(state=job.state, error=job.report.error, next=job.advice)
+                state = f"{job.id}: {job.verdict()}. `acm read {job.id}` has its report."
+                return {"next": Advice.joined(*non_empty(state, job.advice))}
             time.sleep(0.2)
 
     @staticmethod
     def screenful(result: Json) -> list[str]:
         """Return an overview in lines that fit the terminal. The timeline gives way first."""
-        import shutil
+        columns, rows = screen_size(sys.stdout)
+        result = readable(result)
 
-        columns, rows = shutil.get_terminal_size()
-        result = result | {"project": cut_to(result["project"], columns - len("Project:  "))}
+        def lines() -> list[str]:
+            return list(flattened(folded(line, columns) for line in show_situation(result)))
+
         for key in ("timeline", "chats", "held", "jobs"):
-            if key in result:
-                excess = max(len(show_fields(result)) - rows + 1, 0)
-                kept = max(len(result[key]) - excess, 2)
-                if key == "chats":
-                    result[key] = result[key][:kept]
-                else:
-                    result[key] = result[key][-kept:]
-        return show_fields(result)[: rows - 1]
+            while len(result.get(key, ())) > 2 and len(lines()) >= rows:
+                result[key].pop(-1 if key == "chats" else 0)
+        return lines()[: rows - 1]
 
     @staticmethod
     def redraw(lines: Sequence[str]) -> None:
@@ -24053,42 +25556,31 @@ class Watcher:
             print("\n".join(lines), end="\n\n", flush=True)
 
 
-@operation(command=NO_COMMAND, effect="reads", needs_project=False)
+@operation(
+    command=NO_COMMAND, effect="reads", needs_project=False, show=show_situation, is_paged=False
+)
 def where_it_stands(call: Call) -> Json:
     """Alone, acm shows where the project stands."""
     more = "`acm --help` lists the commands."
     is_set_up = os.path.exists(SetupJournal(call.store.home).path)
+    waiting = drop_empty(waiting=call.store.old_store_notice())
     if not call.store.exists() and not is_set_up:
-        return {"next": f"Run `acm setup` to give your coding agents one shared memory. {more}"}
+        advice = f"Run `acm setup` to give your coding agents one shared memory. {more}"
+        return waiting | {"next": advice}
     windows = call.usage.look_everywhere().windows()
     if call.has_no_project:
-        advice = f"Run acm in a project's folder to see where it stands. {more}"
-        return drop_empty(usage=[window.view() for window in windows], next=advice)
+        advice = (
+            "This folder is no project. `acm chats` and `acm log` show all projects' work here."
+        )
+        usage = [window.view() for window in windows]
+        return drop_empty(usage=usage, **waiting, next=f"{advice} {more}")
     result = Watcher(call).overview()
     if result.keys() <= {"project", "usage"}:
-        result["next"] = "No chats, jobs or notes here yet. Start an agent in this folder."
-    return result
+        result["next"] = f"No chats, jobs or notes here yet. Start an agent in this folder. {more}"
+    return result | waiting
 
 
 # ---- Upkeep --------------------------------------------------------------------------------------
-
-
-def show_tidy(result: Json) -> list[str]:
-    """Return what was tidied, and what is left for a person to settle."""
-    lines = [f"Merged {pair['id']} into {pair['into']}." for pair in result.get("merged", ())]
-    if cleared := result.get("cleared_files"):
-        lines.append(f"Cleared {with_count(cleared, 'old job file')}.")
-    if "stale" in result:
-        lines.append("Stale, as these files changed (acm mark ID confirmed, if it holds):")
-        lines += Table(result["stale"]).lines()
-    if "check" in result:
-        how = "acm note TEXT --supersedes ID,ID settles it"
-        lines.append(f"These may contradict each other ({how}):")
-        for pair in result["check"]:
-            notes = [only(pair, "id", "text"), {"id": pair["other"], "text": pair["says"]}]
-            lines += [*Table(notes).lines(), ""]
-    lines += show_jobs(only(result, "jobs", "next", "problems"))
-    return lines or ["Nothing to tidy."]
 
 
 @operation(
@@ -24101,22 +25593,27 @@ def show_tidy(result: Json) -> list[str]:
     SECONDS,
     command="tidy",
     workers_cannot="tidy",
-    summary="Merge duplicate notes, and report stale or conflicting ones",
+    summary="Merge duplicate notes, and list those that need a look",
+    examples=["tidy", "tidy --with claude"],
     show=show_tidy,
 )
 def tidy(call: Call, agent: str = "", seconds: float | None = None) -> Json:
-    """Merge duplicate notes, clear old job files, and report notes that are stale or may contradict
-    each other."""
+    """Merge duplicate notes, clear old job files, and list the notes that are stale or on the
+    same subject as another."""
     if agent:
         return tidy_with(call, runner_named(agent).agent, seconds)
     tidier = Tidier(call)
     merged = call.notes.merge_duplicates()
     SharedFile.publish_both(call)
     Eraser(call).enforce_settings(call.chats.find())
+    stale = call.note_files.stale()
     return drop_empty(
         merged=[{"id": note, "into": keeper} for note, keeper in merged.items()],
         cleared_files=tidier.clear_old_files(),
-        stale=[{"id": note, "files": files} for note, files in call.note_files.stale().items()],
+        stale=[
+            {"id": note.id, "files": stale[note.id], "text": headline(redact(note.text))}
+            for note in call.notes.visible_among(list(stale))
+        ],
         check=[
             {"id": one.id, "text": headline(one.text), "other": two.id, "says": headline(two.text)}
             for one, two in tidier.doubtful_pairs()
@@ -24133,41 +25630,35 @@ def tidy_with(call: Call, agent: Agent, seconds: float | None) -> Json:
     return jobs_result(call, delegation.wait(ids, seconds))
 
 
-def show_review(result: Json) -> list[str]:
-    lines = []
-    for proposal in result.get("proposals", ()):
-        heading = f"{proposal['id']}  {proposal['by']} would {proposal['action']}:"
-        lines += [painted(heading, BOLD), *format_cards(proposal["notes"])]
-        details = {"with": proposal.get("text"), "because": proposal.get("reason")}
-        lines += [f"  {line}" for line in show_fields(drop_empty(**details))]
-    return lines + show_fields(without(result, "proposals"))
-
-
 @operation(
     Param("id", "A proposal. Without one, they are listed.", positional=True),
     Param("decision", positional=True, choices=("accept", "reject")),
     command="review",
     workers_cannot="review proposals",
+    summary="Accept or reject the changes that `tidy --with` proposes",
+    examples=["review", "review q_77c0 accept"],
     show=show_review,
 )
 def review(call: Call, id: str = "", decision: str = "") -> Json:
-    """List, accept or reject what a tidying job has proposed."""
+    """List, accept or reject the changes to notes that `acm tidy --with AGENT` has proposed. To
+    have code reviewed, run `acm delegate AGENT --review`."""
+    for_code = "To have your code reviewed, run `acm delegate AGENT --review`."
     proposals = call.proposals.waiting()
     if id:
         wanted = whole_id(id, (proposal.id for proposal in proposals))
         proposals = [proposal for proposal in proposals if proposal.id == wanted]
     if id and not proposals:
         problem = f"No proposal {clip(id, 60)} is waiting."
-        raise AcmError("not_found", problem, "`acm review` lists them.")
+        raise AcmError("not_found", problem, "`acm review` lists them.", for_code)
     if id and decision:
         added = call.proposals.decide(proposals[0], decision)
         SharedFile.publish_both(call)
         return drop_empty(id=wanted, decision=f"{decision}ed", note=added and added.id)
     if not proposals:
-        return {"next": "Nothing is waiting."}
+        return {"next": f"No change to the notes is waiting for you. {for_code}"}
     return {
         "proposals": [proposal.view(call) for proposal in proposals],
-        "next": "acm review ID accept, or acm review ID reject",
+        "next": "Decide with `acm review ID accept` or `acm review ID reject`.",
     }
 
 
@@ -24181,12 +25672,14 @@ class ConfigKey:
         has_off: bool = False,
         erases: bool = False,
         is_projects: bool = False,
+        words: Callable[[str], list[str]] = lambda value: [value],
     ) -> None:
         self.meaning = meaning
         self.parse = parse  # gives what is stored for the words that were typed
         self.has_off = has_off  # "off" and "none" unset it
         self.erases = erases  # what it does not allow goes at once
         self.is_projects = is_projects  # each project has its own
+        self.words = words  # undoes `parse`
 
     @staticmethod
     def agent_list(values: Sequence[str]) -> str:
@@ -24259,7 +25752,12 @@ CONFIG = {
     "distil": ConfigKey(
         "the agent that distils a chat when it ends", ConfigKey.distiller_name, has_off=True
     ),
-    "exclude": ConfigKey("folders whose chats are never read", ConfigKey.folder_list, erases=True),
+    "exclude": ConfigKey(
+        "folders whose chats are never read",
+        ConfigKey.folder_list,
+        erases=True,
+        words=lambda value: list(map(short_path, value.splitlines())),
+    ),
     "keep_days": ConfigKey(
         "how long copies of chats are kept",
         ConfigKey.one_matching(r"[1-9]\d{0,4}", "a number of days"),
@@ -24273,30 +25771,27 @@ CONFIG = {
 }
 
 
-def show_what_remains(result: Json) -> list[str]:
-    lines = []
-    if "still_in" in result:
-        advice = "Delete or edit a file; `acm forget` the rest"
-        lines.append(f"The text may still be in these. {advice}:")
-        lines += indented("\n".join(result["still_in"]), 2)
-    return lines + show_problems(result)
-
-
-def show_config(result: Json) -> list[str]:
-    rows = [setting | {"value": setting["value"] or "(not set)"} for setting in result["settings"]]
-    return Table(rows).lines() + show_what_remains(result)
-
-
 @operation(
     Param("key", "Without one, all are listed.", positional=True, choices=tuple(CONFIG)),
     Param("value", "Several for a list, which they replace.", "array", positional=True),
     switch("unset", "Go back to the default."),
+    switch("export", "Print the settings of all projects as commands, for a script."),
     command="config",
     needs_project=False,
+    summary="Show, change or export the settings",
+    examples=["config fallback claude gemini", 'config verify "make test"', "config --export"],
     show=show_config,
 )
-def config(call: Call, key: str = "", value: Sequence[str] = (), unset: bool = False) -> Json:
+def config(
+    call: Call, key: str = "", value: Sequence[str] = (), unset: bool = False, export: bool = False
+) -> Json:
     """Show or change acm's settings."""
+    if export and (value or unset):
+        raise bad_argument("--export changes nothing: give it no value, and no --unset.")
+    if export:
+        call.deny_workers("reach another project")
+        names = [key] if key else CONFIG
+        return {"commands": list(flattened(commands_that_set(call, name) for name in names))}
     still_in = []
     if key and (value or unset):
         call.deny_workers("change settings")
@@ -24310,6 +25805,17 @@ def config(call: Call, key: str = "", value: Sequence[str] = (), unset: bool = F
 
 def store_setting(call: Call, key: str, value: str) -> None:
     call.store.settings.choose(key, value, call.project if CONFIG[key].is_projects else "")
+
+
+def commands_that_set(call: Call, key: str) -> Iterator[str]:
+    """Yield the commands that would set a key as it is now, with ~ for the home folder."""
+    store = call.store
+    for project, value in store.settings.choices(key).items():
+        words = CONFIG[key].words(value) + store.flags(short_path(store.home))
+        if not project:
+            yield shell_line(["acm", "config", key, *words])
+        elif folder := first_of(filter(os.path.isdir, call.projects.names(project, "path"))):
+            yield shell_line(["acm", "config", key, *words, "--repo", short_path(folder)])
 
 
 def setting_view(call: Call, key: str) -> Json:
@@ -24328,6 +25834,8 @@ def setting_view(call: Call, key: str) -> Json:
     needs_project=False,
     workers_cannot="make backups",
     summary="Save the memory and the copies of chats in one file",
+    examples=["backup --to ~/acm-backup.sqlite3"],
+    show=show_backup,
 )
 def backup(call: Call, to: str = "") -> Json:
     """Save the memory, the copies of chats and the shared CONTEXT.md files in one file."""
@@ -24337,22 +25845,13 @@ def backup(call: Call, to: str = "") -> Json:
     return {"path": path}
 
 
-def show_restore(result: Json) -> list[str]:
-    notes = with_count(result["notes"], "note")
-    chats = with_count(result["chats"], "chat")
-    lines = [
-        f"Restored {notes}, and {chats} that were missing here.",
-        f"The state before is in {printable(result['previous'])}.",
-    ]
-    lines += [f"The unmerged work of {printable(one)} stays." for one in result.get("unmerged", ())]
-    return lines + show_problems(result)
-
-
 @operation(
     required("file", "A file from `acm backup`."),
     command="restore",
     needs_project=False,
     workers_cannot="restore a backup",
+    summary="Go back to a backup",
+    examples=["restore ~/acm-backup.sqlite3"],
     show=show_restore,
 )
 def restore(call: Call, file: str) -> Json:
@@ -24363,42 +25862,33 @@ def restore(call: Call, file: str) -> Json:
 @operation(
     Param(
         "file",
-        "A CONTEXT.md, an acm backup, or agent-cowork-memory's database (the default).",
+        "A backup of acm's, a CONTEXT.md, or a folder of Markdown memories. Without one,"
+        " agent-cowork-memory's databases.",
         positional=True,
     ),
+    Param("scope", "What Markdown memories become: private notes, unless given.", choices=SCOPES),
     command="import",
     needs_project=False,
     workers_cannot="import",
+    summary="Bring in notes from another tool or another machine",
+    examples=["import", "import ~/agent-memory-store --scope global"],
+    show=show_import,
 )
-def import_file(call: Call, file: str = "") -> Json:
+def import_files(call: Call, file: str = "", scope: str = "") -> Json:
     """Bring in notes and history from elsewhere. The source is left as it is, and a second run adds
     nothing."""
-    if file:
-        path = os.path.abspath(file)
-    else:
-        path = os.path.join(call.store.home, OLD_DATABASE)
-    if not os.path.isfile(path):
-        advice = "Give a backup or a CONTEXT.md to import."
-        raise AcmError("not_found", f"There is no file {path}.", advice)
+    paths = [os.path.abspath(file)] if file else call.store.old_databases()
+    if not paths:
+        problem = f"{call.store.home} has no database of agent-cowork-memory's."
+        advice = "Give a backup, a CONTEXT.md or a folder of Markdown memories to import."
+        raise AcmError("not_found", problem, advice)
     backups = Backups(call)
     before = backups.own_ids()
-    chats = 0
-    if read_bytes(path, len(SQLITE_HEADER)) != SQLITE_HEADER:
-        import_context(call, path)
-    elif not OldStore.try_to_import(call, path):
-        chats = backups.add(path)
-    if not call.has_no_project:
-        SharedFile.publish_both(call)
+    chats = sum(import_from(call, path, scope) for path in paths)
+    SharedFile.publish_both(call)
     after = backups.own_ids()
     gained = {table: len(ids) - len(before[table]) for table, ids in after.items()}
     return gained | {"chats": chats}
-
-
-def show_forget(result: Json) -> list[str]:
-    lines = [f"Erased {printable(result['forgotten'])}."]
-    for work in result.get("discarded", ()):
-        lines.append(f"The unmerged work of {printable(work)} went with it.")
-    return lines + show_what_remains(result)
 
 
 @operation(
@@ -24407,6 +25897,8 @@ def show_forget(result: Json) -> list[str]:
     command="forget",
     needs_project=False,
     workers_cannot="erase anything",
+    summary="Erase a note, a job, a chat or a whole project for good",
+    examples=["forget n_3fa8", "forget project"],
     show=show_forget,
 )
 def forget(call: Call, target: str, yes: bool = False) -> Json:
@@ -24436,37 +25928,18 @@ def forget(call: Call, target: str, yes: bool = False) -> Json:
 # ---- setup, doctor and watch ---------------------------------------------------------------------
 
 
-def show_setup(result: Json) -> list[str]:
-    """Return what became of each file, or with --print what to add by hand."""
-    if "config" in result:
-        parts = [
-            "For any MCP client:",
-            json.dumps(result["config"], indent=2),
-            "Its instructions:",
-            result["instructions"],
-            "For an agent that has only a shell:",
-            result["shell"],
-        ]
-        return ["\n\n".join(parts)]
-    files = result.get("files", [])
-    rows = [file | {"file": from_home(file["file"]) or file["file"]} for file in files]
-    lines = []
-    for head, file in zip(Table(rows, "agent state file").lines(), files):
-        lines.append(head)
-        for text in only(file, "message", "diff").values():
-            lines += indented(text)
-    if "skipped" in result:
-        lines.append(f"Skipped, as not installed: {', '.join(result['skipped'])}.")
-    notes = result["notes"] + result.get("problems", [])
-    return lines + [printable(note) for note in notes]
-
-
 @operation(
-    Param("agents", "Otherwise all that are installed.", "array", positional=True),
+    Param(
+        "agents",
+        "The agents to set up. Without any, all that are installed.",
+        "array",
+        positional=True,
+    ),
     Param(
         "scope", "Your own settings (the default), or this project's.", choices=("user", "project")
     ),
-    switch("portable", "Write no path of this machine, as for dotfiles. Project scope never does."),
+    switch("portable", "Write no path of this machine, as for dotfiles. Later runs keep to that."),
+    switch("no_portable", "Go back from --portable."),
     switch("dry_run", "Show the changes, and touch nothing."),
     switch("print", "Show what any other agent needs, and touch nothing.", dest="only_print"),
     switch("remove", "Take out what setup put in. The memory stays."),
@@ -24475,6 +25948,9 @@ def show_setup(result: Json) -> list[str]:
     switch("trust_delegate", "Let agents delegate without asking you."),
     command="setup",
     needs_project=False,
+    summary="Register acm with your coding agents, or take it out",
+    examples=["setup", "setup codex claude --dry-run", "setup --remove"],
+    is_paged=False,
     show=show_setup,
 )
 def set_up(
@@ -24482,6 +25958,7 @@ def set_up(
     agents: Sequence[str] = (),
     scope: str = "user",
     portable: bool = False,
+    no_portable: bool = False,
     dry_run: bool = False,
     only_print: bool = False,
     remove: bool = False,
@@ -24495,9 +25972,13 @@ def set_up(
         raise bad_argument(
             "A project's status line would replace its users' own: leave out --scope."
         )
+    if no_portable and (portable or scope == "project"):
+        raise bad_argument("--no-portable goes with neither --portable nor --scope project.")
+    is_as_before = not (portable or no_portable or only_print or remove or scope == "project")
+    stays_portable = is_as_before and Setup.was_portable()
     choices = SetupChoices(
         in_project=scope == "project",
-        is_portable=(portable and not remove) or scope == "project",
+        is_portable=(portable and not remove) or stays_portable or scope == "project",
         with_hooks=not no_hooks,
         with_status_line=statusline,
         is_removing=remove,
@@ -24524,24 +26005,18 @@ def set_up(
         skipped = []
     else:
         skipped = [name for name, agent in AGENTS.items() if agent not in chosen]
-    return result | drop_empty(skipped=skipped, notes=setup.notes_after_adding(chosen))
-
-
-def show_doctor(result: Json) -> list[str]:
-    lines = []
-    heads = Table(result["checks"], "state subject").lines()
-    for head, check in zip(heads, result["checks"]):
-        padding = " " * (10 - len(check["subject"]))
-        lines.append(head + padding + printable(check["text"]))
-        if "fix" in check:
-            lines += indented(f"fix: {check['fix']}", 6)
-    return lines
+    notes = setup.notes_after_adding(chosen)
+    if stays_portable:
+        notes.insert(0, "The entries stay portable, as they were. `--no-portable` changes that.")
+    return result | drop_empty(skipped=skipped, notes=notes)
 
 
 @operation(
     command="doctor",
     needs_project=False,
-    summary="Say what is wrong, and how to mend it",
+    summary="Check the setup, and say how to mend what is wrong",
+    examples=["doctor"],
+    is_paged=False,
     show=show_doctor,
 )
 def doctor(call: Call) -> Json:
@@ -24557,6 +26032,8 @@ def doctor(call: Call) -> Json:
     Param("job", "Follow this job until it ends.", positional=True),
     command="watch",
     needs_project=False,
+    summary="Keep the project's jobs and chats on the screen, or follow a job",
+    examples=["watch", "watch j_3f9a"],
     refuses_json="watch has no --json. `acm status` prints JSON.",
 )
 def watch(call: Call, job: str = "") -> Json:
@@ -24566,11 +26043,7 @@ def watch(call: Call, job: str = "") -> Json:
     shown: list[str] = []
     while True:
         afresh = Call(call.store, call.folder, call.caller, is_chosen=not call.has_no_project)
-        result = Watcher(afresh).overview()
-        if is_terminal(sys.stdout):
-            lines = Watcher.screenful(result)
-        else:
-            lines = show_fields(result)
+        lines = Watcher.screenful(redact_remembered(Watcher(afresh).overview()))
         if lines != shown:
             Watcher.redraw(lines)
             shown = lines
@@ -24647,7 +26120,7 @@ class Options:
             return os.environ.get("PWD") or os.path.abspath(os.sep)
 
     def shell_caller(self) -> Caller:
-        """Return the agent whose shell this is, or "cli" for a person's.
+        """Return the agent whose shell this is, or PERSON.
 
         An agent's marks reach the agents that it starts, so with several it cannot be told.
         """
@@ -24656,7 +26129,7 @@ class Options:
         marked = [agent.name for agent in agents if agent.name not in originals]
         name = caller_name(self.harness)
         if not name:
-            name = marked[0] if len(marked) == 1 else "cli"
+            name = marked[0] if len(marked) == 1 else PERSON
         chat_id = AGENTS[name].shell_chat() if name in AGENTS else ""
         return Caller(ChatKey.of(name, well_formed(chat_id) or SHELL_CHAT), may_be=marked)
 
@@ -24896,11 +26369,19 @@ class Protocol:
 class ToolFrontend(Frontend):
     """The client, as one of its tool calls sees it."""
 
-    def __init__(self, protocol: Protocol, request: Request, wait_limit: float) -> None:
+    IGNORED_BYTES = 200
+
+    def __init__(
+        self, protocol: Protocol, request: Request, op: Operation, agent: Agent | None
+    ) -> None:
         self.protocol = protocol
         self.request = request
-        self.wait_limit = wait_limit
+        self.wait_limit = (agent or Agent).wait
         self.reports = 0
+        given = without(get_dict(request.params, "arguments"), *(agent or Agent).own_arguments)
+        ignored = unique(Param.unknown_among([*op.params, REPO_PATH], given))
+        names = (headline(redact(name[:OUTPUT_WINDOW]), 60) for name in ignored)
+        self.remarks = drop_empty(ignored=take_within(names, self.IGNORED_BYTES))
 
     def pause(self, seconds: float) -> None:
         time.sleep(seconds)
@@ -25028,15 +26509,16 @@ class Server(Protocol):
         if self.needs_roots(request, arguments):
             asked = {"roots": {"method": "roots/list"}}
             return {"resultType": "input_required", "inputRequests": asked}
+        frontend = ToolFrontend(self, request, op, self.client_agent(request.client))
         store = self.take_store()
         try:
             with file_errors_explained():
-                call = self.new_call(store, request, arguments)
+                call = self.new_call(store, request, frontend)
                 result = op.perform(call, op.tool_arguments(arguments))
-            return self.text_result(fit_result(result, RESULT_BYTES))
+            return self.text_result(fit_result({**result, **frontend.remarks}, RESULT_BYTES))
         except AcmError as error:
             failure = {"error": error.code, "message": clip(redact(str(error)), 4000)}
-            return self.text_result(failure) | {"isError": True}
+            return self.text_result({**failure, **frontend.remarks}) | {"isError": True}
         finally:
             self.idle.append(store)
 
@@ -25050,10 +26532,11 @@ class Server(Protocol):
         self.store = self.options.effective_store()
         return self.store
 
-    def new_call(self, store: Store, request: Request, arguments: Json) -> Call:
+    def new_call(self, store: Store, request: Request, frontend: Frontend) -> Call:
         """Return the call for a request: its folder, its chat, and any job that it works on."""
         store.refresh()
         agent = self.client_agent(request.client)
+        arguments = get_dict(request.params, "arguments")
         given = Param.check_all([REPO_PATH], arguments).get("repo_path", "")
         if given:
             folder = typed_path(given, self.options.folder())
@@ -25063,7 +26546,6 @@ class Server(Protocol):
         if not os.path.exists(store.lease_path(self.name)):
             with suppress(OSError):
                 take_lease(store.lease_path(self.name))
-        frontend = ToolFrontend(self, request, agent.wait if agent else Agent.wait)
         is_chosen = bool(given or self.options.repo)
         return with_job(Call(store, folder, caller, frontend, is_chosen=is_chosen))
 
@@ -25328,15 +26810,288 @@ def run_hook(options: Options, arguments: Sequence[str]) -> NoReturn:
     os._exit(0)  # the agent is waiting, and Python's own tidying up takes a tenth of the time
 
 
-# ---- The command line: parsing -------------------------------------------------------------------
+# ---- The command line: help ----------------------------------------------------------------------
 
-COMMON_FLAGS = """\
-options for every command, before or after it:
-  --repo DIR       the project (default: the working folder)
-  --home DIR       the state folder (default: $ACM_HOME, or ~/.agent-cowork-memory)
-  --profile NAME   a separate memory, such as work (default: $ACM_PROFILE)
-  --harness AGENT  the agent that is calling
-  --json           print the result as JSON"""
+COMMON_FLAGS = (
+    Param("repo", "The project's folder, if that is not the working one.", metavar="DIR"),
+    Param(
+        "home",
+        "Where acm keeps its data: else $ACM_HOME, or ~/.agent-cowork-memory.",
+        metavar="DIR",
+    ),
+    Param("profile", "A separate memory, such as work: else $ACM_PROFILE.", metavar="NAME"),
+    Param("harness", "The agent that is calling.", metavar="AGENT"),
+    switch("json", "Print the result as JSON."),
+)
+GROUPS = {  # of the commands, in the order of `acm --help`
+    "Continue a chat, or look back": "resume search chats read log usage",
+    "Remember": "note mark notes share tidy review",
+    "Put agents to work": "delegate job jobs wait watch",
+    "Set up": "setup config doctor import completion",
+    "Keep or erase": "backup forget restore",
+    "For agents and scripts": "context record mcp hook index status",
+}
+# What other tools, and people's guesses, call acm's commands.
+OTHER_WORDS = {
+    "note": "write add save remember checkpoint note_add",
+    "notes": "list ls memories",
+    "search": "recall find query grep note_search",
+    "read": "show get view cat transcript",
+    "mark ID pinned": "pin",
+    "forget": "delete rm erase",
+    "chats": "sessions session",
+    "resume": "continue handoff attach",
+    "log": "recent history activity timeline",
+    "context --hold PATH": "claim hold",
+    "job ID reply|cancel|diff|merge": "reply cancel diff merge",
+    "wait": "delegate-wait delegate_wait",
+    "setup": "install init",
+    "setup --remove": "uninstall remove",
+    "doctor": "health check",
+    "backup": "snapshot export",
+    "mcp": "serve server",
+    "--version": "version",
+}
+# Likewise for a first argument of `acm note`, which would otherwise be saved as its text.
+OTHER_WORDS_AFTER_NOTE = {
+    "notes": "list ls",
+    'note "TEXT"': "add new save",
+    'note "TEXT" --supersedes ID': "edit update",
+    "search WORDS": "search find",
+    "read ID": "show read get",
+    "mark ID pinned": "promote pin",
+    "forget ID": "forget delete remove rm",
+    "note --help": "help",
+}
+
+
+def listed_commands() -> dict[str, Command]:
+    """Return the commands that people are told of, by name, in the order of their groups."""
+    known = {one.command: one for one in [*OPERATIONS, *PLUMBING.values()]}
+    return {name: known[name] for name in " ".join(GROUPS.values()).split()}
+
+
+def meant_by(word: str, other_words: Mapping[str, str]) -> str:
+    """Return the command that a table gives for a word, or ""."""
+    return first_of(one for one, words in other_words.items() if word in words.split()) or ""
+
+
+def not_a_command(name: str) -> AcmError:
+    import difflib
+
+    near = difflib.get_close_matches(name, listed_commands(), n=1, cutoff=0.7)
+    meant = meant_by(name, OTHER_WORDS) or first_of(near)
+    guess = f"Did you mean `acm {meant}`? " if meant else ""
+    return AcmError("usage", f"{name[:80]!r} is not a command. {guess}`acm --help` lists them.")
+
+
+def example_lines(examples: Iterable[str]) -> list[str]:
+    return hints(*(f"  $ acm {example}" for example in examples))
+
+
+def parameter_lines(params: Iterable[Param]) -> list[str]:
+    """Return each parameter as it is typed, beside what it is for."""
+    rows = []
+    for param in params:
+        value = param.placeholder + ("…" if param.kind == "array" else "")
+        typed = f"{param.flag} [{value}]" if param.alone else f"{param.flag} {value}"
+        if param.positional or param.kind == "boolean":
+            typed = value if param.positional else param.flag
+        sentences = non_empty(param.hint)
+        if param.choices:
+            sentences.append(f"One of: {', '.join(param.choices)}.")
+        if param.may_be_long and param.positional and not param.takes_words:
+            sentences.append("Give - to read it from stdin.")
+        rows.append([typed, " ".join(sentences)])
+    return Table(rows).wrapped()
+
+
+def general_help() -> list[str]:
+    """Return the lines of `acm --help`."""
+    known = listed_commands()
+    groups = []
+    for title, names in GROUPS.items():
+        members = [known[name] for name in names.split()]
+        lines = [f"  {op.command:<10}  {op.summary}" for op in members]
+        groups.append(titled(title, lines + example_lines(op.examples[0] for op in members[:2])))
+    flags = [*COMMON_FLAGS, switch("version", "Print acm's version.")]
+    return spaced(
+        ["usage: acm [COMMAND] [OPTIONS]"],
+        [
+            "One shared memory for coding agents. Start with `acm setup`.",
+            "Alone, acm shows where the project stands. `acm COMMAND --help` says more.",
+        ],
+        *groups,
+        titled("Options for every command", parameter_lines(flags)),
+    )
+
+
+def usage_of(op: Command) -> str:
+    words = ["acm", op.command]
+    for param in op.params:
+        if param.positional:
+            name = param.placeholder + ("…" if param.kind == "array" else "")
+            words.append(name if param.required else f"[{name}]")
+    return " ".join([*words, "[OPTIONS]"])
+
+
+def help_on(op: Command) -> list[str]:
+    """Return the lines of `acm COMMAND --help`."""
+    return spaced(
+        [f"usage: {usage_of(op)}"],
+        [op.introduction()],
+        titled("Examples", example_lines(op.examples)),
+        titled("Arguments", parameter_lines(one for one in op.params if one.positional)),
+        titled("Options", parameter_lines(one for one in op.params if not one.positional)),
+        titled("Options for every command", parameter_lines(COMMON_FLAGS)),
+    )
+
+
+# ---- The command line: completion ----------------------------------------------------------------
+
+
+class Completion:
+    """Writes the scripts with which shells complete acm's commands.
+
+    Each has a table of what may follow. Its keys are a command and a slot: a flag that takes a
+    value, the number of an argument, or "-" for the flags. Before the command, that is "".
+    """
+
+    FILES = "FILES"
+    # For bash and zsh. It is given the word at the cursor, and then those before that.
+    CHOICES = """
+_acm_choices() {
+    local current=$1 command= flag= place=1 word
+    shift
+    for word in "$@"; do
+        if [[ -n $flag ]]; then
+            [[ $word == "=" ]] || flag=
+        elif [[ $word == -* ]]; then
+            _acm_table "$command $word" >/dev/null && flag=$word
+        elif [[ -z $command ]]; then
+            command=$word
+        else
+            place=$((place + 1))
+        fi
+    done
+    [[ $current == -* ]] && place=-
+    _acm_table "$command ${flag:-$place}"
+}
+"""
+    BASH = """
+_acm() {
+    local current=${COMP_WORDS[COMP_CWORD]} line
+    COMPREPLY=()
+    while read -r line; do
+        if [[ $line == FILES ]]; then
+            compopt -o default 2>/dev/null
+        elif [[ -n $line && $line == "$current"* ]]; then
+            COMPREPLY+=("${line%%:*}")
+        fi
+    done <<<"$(_acm_choices "$current" "${COMP_WORDS[@]:1:COMP_CWORD-1}")"
+}
+complete -F _acm acm"""
+    ZSH = """
+_acm() {
+    local -a choices
+    choices=(${(f)"$(_acm_choices "$words[CURRENT]" "${(@)words[2,CURRENT-1]}")"})
+    if [[ $choices == FILES ]]; then
+        _files
+    else
+        _describe acm choices
+    fi
+}
+if [[ $funcstack[1] == _acm ]]; then _acm; else compdef _acm acm; fi"""
+    FISH = """
+function _acm_choices
+    set -l command ''
+    set -l flag
+    set -l place 1
+    for word in (commandline -opc)[2..-1]
+        if set -q flag[1]
+            set flag
+        else if string match -q -- '-*' $word
+            _acm_table "$command $word" >/dev/null; and set flag $word
+        else if test -z "$command"
+            set command $word
+        else
+            set place (math $place + 1)
+        end
+    end
+    string match -q -- '-*' (commandline -ct); and set place -
+    set -l slot $flag $place
+    set -l choices (_acm_table "$command $slot[1]")
+    if test "$choices" = FILES
+        __fish_complete_path (commandline -ct)
+    else
+        string replace -- : \\t $choices
+    end
+end
+complete -c acm -f -a '(_acm_choices)'"""
+
+    def values_of(self, param: Param) -> list[str]:
+        """Return what may be given for a parameter, as far as that is known beforehand."""
+        if param.placeholder in ("FILE", "DIR", "PATH"):
+            return [self.FILES]
+        if param.placeholder in ("AGENT", "AGENTS"):
+            return list(
+                AGENTS if param.name in ("source", "agent", "agents", "harness") else RUNNERS
+            )
+        return list(param.choices)
+
+    def slots_of(self, params: Sequence[Param]) -> Iterator[tuple[str, list[str]]]:
+        """Yield a command's slots, each with its choices. What follows a colon describes one."""
+        flags = [param for param in params if not param.positional]
+        yield "-", [f"{one.flag}:{one.hint.partition('. ')[0].rstrip('.')}" for one in flags]
+        for param in flags:
+            if param.kind != "boolean" and param not in COMMON_FLAGS:
+                yield param.flag, self.values_of(param)
+        for place, param in enumerate((one for one in params if one.positional), 1):
+            for later in range(len(AGENTS) if param.kind == "array" else 1):
+                if values := self.values_of(param):
+                    yield str(place + later), values
+
+    def table(self) -> Iterator[tuple[str, list[str]]]:
+        """Yield the table's patterns, quoted, each with its choices."""
+        known = listed_commands()
+        yield "' 1'", [f"{name}:{op.summary}" for name, op in known.items()]
+        for param in COMMON_FLAGS:
+            if param.kind != "boolean":
+                yield f"*' {param.flag}'", self.values_of(param)
+        common = [*COMMON_FLAGS, switch("help", "Say what it does.")]
+        for name, params in [("", ()), *((name, op.params) for name, op in known.items())]:
+            for slot, choices in self.slots_of([*params, *common]):
+                yield f"'{name} {slot}'", choices
+
+    def script(self, shell: str) -> str:
+        rows = [
+            (key, " ".join(map(quoted_for_sh, ["printf", r"%s\n", *choices])))
+            for key, choices in self.table()
+        ]
+        if shell == "fish":
+            cases = [
+                f"        case '{key.replace(chr(39), '')}'\n            {line}"
+                for key, line in rows
+            ]
+            ending = ["        case '*'", "            return 1", "    end", "end"]
+            return "\n".join(
+                ["function _acm_table", "    switch $argv[1]", *cases, *ending, self.FISH]
+            )
+        cases = [f"        {key}) {line} ;;" for key, line in rows]
+        lines = [
+            "_acm_table() {",
+            '    case "$1" in',
+            *cases,
+            "        *) return 1 ;;",
+            "    esac",
+            "}",
+        ]
+        if shell == "zsh":
+            return "\n".join(["#compdef acm", *lines, self.CHOICES + self.ZSH])
+        return "\n".join([*lines, self.CHOICES + self.BASH])
+
+
+# ---- The command line: parsing -------------------------------------------------------------------
 
 
 def json_object(text: str) -> Json:
@@ -25357,32 +27112,21 @@ class CommandParser:
         "number": {"type": float},
         "array": {"nargs": "*", "action": "extend"},
         "object": {"type": json_object},
+        "boolean": {"action": "store_true"},
     }
-    POSITIONAL = "positional:"  # tells such an argument's destination from its flag's
 
-    def __init__(self, op: Operation) -> None:
+    def __init__(self, op: Command) -> None:
         self.op = op
         self.positionals = [param for param in op.params if param.positional]
 
-    def usage(self) -> str:
-        words = ["acm", self.op.command]
-        for param in self.positionals:
-            if param.kind == "array":
-                name = f"{param.placeholder}…"
-            else:
-                name = param.placeholder
-            words.append(name if param.required else f"[{name}]")
-        return " ".join([*words, "[OPTIONS]"])
-
     def refuse(self, message: str) -> NoReturn:
-        if self.positionals and re.search(r"arguments: -?\w", message):
+        if self.positionals and re.match(r"unrecognized arguments: -?\w", message):
             message += ". Text of several words goes in quotes"
-        raise AcmError("usage", f"{message}. Usage: {self.usage()}")
+        raise AcmError("usage", f"{message}. Usage: `{usage_of(self.op)}`")
 
     def parser(self) -> argparse.ArgumentParser:
         """Return a parser for this command alone: building them all would slow every start."""
         import argparse
-        import textwrap
 
         refuse = self.refuse
 
@@ -25393,86 +27137,132 @@ class CommandParser:
                 refuse(message)
 
         parser = Parser(
-            prog=f"acm {self.op.command}",
-            usage=self.usage(),
-            description=textwrap.fill(self.op.description, 79),
-            epilog=COMMON_FLAGS,
-            formatter_class=argparse.RawDescriptionHelpFormatter,
-            argument_default=argparse.SUPPRESS,
-            allow_abbrev=False,
+            usage="", argument_default=argparse.SUPPRESS, add_help=False, allow_abbrev=False
         )
         for param in self.op.params:
-            self.add(parser, param)
+            how = (
+                {"nargs": "?", "const": param.alone}
+                if param.alone
+                else self.BY_KIND.get(param.kind, {})
+            )
+            parser.add_argument(param.flag, dest=param.name, **how)
+        parser.add_argument("words", nargs="*", default=[])
         return parser
-
-    def add(self, parser: argparse.ArgumentParser, param: Param) -> None:
-        """Give a parser the flag for a parameter, and any positional argument."""
-        import argparse
-
-        how = {"metavar": param.placeholder, **self.BY_KIND.get(param.kind, {})}
-        if param.kind == "boolean":
-            how = {"action": "store_true"}
-        elif param.alone:
-            how |= {"nargs": "?", "const": param.alone}
-        text = self.help_for(param)
-        flag = "--" + param.name.replace("_", "-")
-        flag_help = argparse.SUPPRESS if param.positional else text
-        parser.add_argument(flag, dest=param.name, help=flag_help, **how)
-        if param.positional:
-            count = "*" if param.kind == "array" else "?"
-            name = self.POSITIONAL + param.name
-            parser.add_argument(name, nargs=count, metavar=param.placeholder, help=text)
-
-    def help_for(self, param: Param) -> str:
-        sentences = non_empty(param.help, param.hint)
-        if param.choices:
-            sentences.append(f"One of: {', '.join(param.choices)}.")
-        if param.may_be_long and param.positional:
-            sentences.append("Give - to read it from stdin.")
-        return " ".join(sentences).replace("%", "%%")
 
     def parse(self, arguments: Sequence[str]) -> Json:
         """Return the arguments that were given, by name, as a tool would get them."""
-        parser = self.parser()
-        if "--" in arguments:
-            parse = parser.parse_args
-        else:
-            parse = parser.parse_intermixed_args
-        given = vars(parse(arguments))
+        self.refuse_subcommand(arguments)
+        end = arguments.index("--") if "--" in arguments else len(arguments)
+        given = vars(self.parser().parse_intermixed_args(arguments[:end]))
+        words = [*given.pop("words"), *arguments[end + 1 :]]
+        unnamed = [param for param in self.positionals if param.name not in given]
+        given |= self.by_position(unnamed, words + self.swallowed(given, unnamed[len(words) :]))
         for param in self.op.params:
-            positional = given.pop(self.POSITIONAL + param.name, None)
-            if positional not in (None, []):
-                given[param.name] = positional
-            if param.is_needed(given) and param.name not in given:
-                self.refuse(f"{param.placeholder} is required")
+            self.check(param, given)
             if param.may_be_long and given.get(param.name) == "-":
                 just_over_the_limit = 4 * (param.limit + 2)  # a character takes up to four bytes
                 raw = sys.stdin.buffer.read(just_over_the_limit)
                 given[param.name] = raw.decode("utf-8-sig", "replace").removesuffix("\n")
         return given
 
+    def refuse_subcommand(self, arguments: Sequence[str]) -> None:
+        word = first_of(arguments) or ""
+        if self.op.command == "note" and (meant := meant_by(word, OTHER_WORDS_AFTER_NOTE)):
+            advice = f"To save that very word: `acm note -- {word}`"
+            raise AcmError("usage", f"Nothing was saved. Did you mean `acm {meant}`?", advice)
+
+    def swallowed(self, given: Json, lacking: Sequence[Param]) -> list[str]:
+        """Take back from the flags, and return, the words that were meant for lacking arguments.
+
+        A flag for a list takes all that follows it, and --review whatever comes next. A word was
+        meant otherwise if the command needs it, or if it is a sentence.
+        """
+        taken: list[str] = []
+        for flag in self.op.params:
+            values = get_list(given, flag.name) or [get_str(given, flag.name)]
+            kept = 1 if flag.kind == "array" else 0
+            while (flag.alone or flag.kind == "array") and len(values) > kept:
+                still_lacking = lacking[: len(lacking) - len(taken)]
+                is_needed = any(param.is_needed(given) for param in still_lacking)
+                is_sentence = " " in values[-1] or values[-1] == "-"
+                if values[-1] in ("", flag.alone) or not (
+                    is_needed or (still_lacking and is_sentence)
+                ):
+                    break
+                taken.insert(0, values.pop())
+                given[flag.name] = values or flag.alone
+        return taken
+
+    def by_position(self, params: Sequence[Param], words: list[str]) -> Json:
+        """Return the words that stand without a flag, by the names of their parameters."""
+        found: Json = {}
+        for param in params:
+            if words and (param.kind == "array" or param.takes_words):
+                found[param.name] = " ".join(words) if param.takes_words else words
+                words = []
+            elif words:
+                found[param.name], *words = words
+        if words:
+            self.refuse(f"unrecognized arguments: {clip(' '.join(words), 200)}")
+        return found
+
+    def check(self, param: Param, given: Json) -> None:
+        """Refuse a missing argument, or a wrong choice, by the name that --help gives it."""
+        name = param.placeholder if param.positional else param.flag
+        choices = ", ".join(param.choices)
+        if param.is_needed(given) and param.name not in given:
+            self.refuse(f"{name} is required" + (f", one of: {choices}" if choices else ""))
+        if choices and given.get(param.name, "") not in ("", *param.choices):
+            self.refuse(f"{name} must be one of: {choices}")
+
 
 # ---- The command line: running -------------------------------------------------------------------
+
+
+class Screen:
+    """Standard output or standard error, which may be a terminal."""
+
+    def __init__(self, stream: IO[str]) -> None:
+        self.stream = stream
+        self.columns, self.rows = screen_size(stream)
+
+    def text(self, lines: Iterable[str]) -> str:
+        """Return lines as one text, in which none is wider than a terminal."""
+        rows = []
+        for line in lines:
+            if isinstance(line, Verbatim):
+                rows.append(str(line))
+            else:
+                rows += flattened(folded(part, self.columns) for part in line.split("\n"))
+        return "\n".join(rows)
+
+    def show(self, lines: Iterable[str], may_page: bool = False) -> None:
+        text = self.text(lines)
+        can_page = may_page and is_terminal(sys.stdin) and os.environ.get("TERM") != "dumb"
+        is_long = text.count("\n") + 1 >= self.rows
+        if not (can_page and is_long and show_in_pager(f"{text}\n")):
+            print(text, file=self.stream)
 
 
 class ShellFrontend(Frontend):
     """A person at a terminal, or an agent that runs a command."""
 
-    def __init__(self, options: Options, names_its_wait: bool) -> None:
+    def __init__(self, wants_json: bool, names_its_wait: bool) -> None:
         if names_its_wait or is_terminal(sys.stdin):
             self.wait_limit = None
         else:
             self.wait_limit = Agent.wait
-        self.can_ask = is_terminal(sys.stdin) and is_terminal(sys.stderr) and not options.json
+        self.can_ask = is_terminal(sys.stdin) and is_terminal(sys.stderr) and not wants_json
+        self.lays_out = not wants_json
 
     def progress(self, message: str) -> None:
         if is_terminal(sys.stderr):
             over_the_last = "\r\x1b[K"
-            line = over_the_last + cut_to(printable(message), 78)
-            print(line, end="", file=sys.stderr, flush=True)
+            line = cut_to(printable(message), Screen(sys.stderr).columns - 1)
+            print(over_the_last + line, end="", file=sys.stderr, flush=True)
 
     def ask(self, question: str) -> str:
-        print(question, end="", file=sys.stderr, flush=True)
+        print(Screen(sys.stderr).text([question]).rstrip(), end=" ", file=sys.stderr, flush=True)
         return sys.stdin.readline().strip()
 
 
@@ -25486,93 +27276,72 @@ class CommandLine:
         """Run the command that the arguments name, and return the exit code."""
         name = first_of(arguments) or NO_COMMAND
         rest = arguments[1:]
-        if name == "help" and rest:
-            return self.dispatch([rest[0], "--help"])
-        if op := first_of(op for op in OPERATIONS if op.command == name):
-            return self.perform(op, rest)
+        flags = takewhile(lambda word: word != "--", rest)
         if name in ("-h", "--help", "help"):
-            print(self.usage())
+            self.show_help(first_of(rest) or "")
+        elif {"-h", "--help"}.intersection(flags):
+            self.show_help(name)
         elif name == "--version":
             print(f"acm {VERSION}")
-        elif name not in PLUMBING:
-            raise self.not_a_command(name)
-        elif PLUMBING[name].help and {"-h", "--help"} & set(rest):
-            print(f"{PLUMBING[name].help}\n\n{COMMON_FLAGS}")
-        else:
+        elif name in PLUMBING:
             PLUMBING[name].run(self.options, rest)
+        elif op := first_of(op for op in OPERATIONS if op.command == name):
+            return self.perform(op, rest)
+        else:
+            raise not_a_command(name)
         return 0
+
+    def show_help(self, command: str) -> None:
+        known = listed_commands()
+        if command and command not in known:
+            raise not_a_command(command)
+        self.show(help_on(known[command]) if command else general_help(), may_page=True)
+
+    def show(self, lines: Sequence[str], may_page: bool) -> None:
+        """Print lines. An agent may have a terminal too, but would wait for ever in a pager."""
+        Screen(sys.stdout).show(lines, may_page and self.options.shell_caller().is_person)
 
     def perform(self, op: Operation, arguments: Sequence[str]) -> int:
         """Perform an operation, print its result, and return the exit code."""
-        if self.options.json and op.refuses_json:
+        options = self.options
+        if options.json and op.refuses_json:
             raise AcmError("usage", op.refuses_json)
-        if op.command != NO_COMMAND:
-            given = CommandParser(op).parse(arguments)
-        else:
-            given = {}
-        frontend = ShellFrontend(self.options, names_its_wait=SECONDS.name in given)
+        given = CommandParser(op).parse(arguments) if op.command != NO_COMMAND else {}
+        wants_json = options.json or op.show is show_json
+        frontend = ShellFrontend(wants_json, names_its_wait=SECONDS.name in given)
         try:
             with file_errors_explained():
-                store = self.options.effective_store()
-                caller = self.options.shell_caller()
-                call = Call(
-                    store,
-                    self.options.folder(),
-                    caller,
-                    frontend,
-                    is_chosen=bool(self.options.repo),
-                )
+                store = options.effective_store()
+                caller = options.shell_caller()
+                call = Call(store, options.folder(), caller, frontend, is_chosen=bool(options.repo))
                 result = op.perform(with_job(call), given)
         finally:
             frontend.progress("")  # which wipes its line
-        show = show_json if self.options.json else op.show
-        print("\n".join(show(result)) or "Nothing found.")
+        if wants_json:
+            self.show(show_json(result), may_page=False)
+        else:
+            self.lay_out(op, readable(result))
         return 1 if result.get("failed") is True else 0  # a handoff's `failed` is a command
 
-    @classmethod
-    def usage(cls) -> str:
-        """Return the text of `acm --help`."""
-        summaries = dict.fromkeys(LISTED_FIRST, "")
-        for name, op in cls.named_commands().items():
-            first_words = re.split(r"(?<=\w)[.:] ", op.description)[0].rstrip(".")
-            summaries[name] = op.summary or first_words
-        for name, command in PLUMBING.items():
-            if command.summary:
-                summaries[name] = command.summary
-        lines = [
-            "usage: acm [COMMAND] [OPTIONS]\n",
-            "One shared memory for coding agents. Alone, acm shows where the project stands.\n",
-            "commands (acm COMMAND --help says more):",
-            *(f"  {name:<9} {summary}" for name, summary in summaries.items()),
-            f"\n{COMMON_FLAGS}",
-            "  --version        print acm's version",
-        ]
-        return "\n".join(lines)
-
-    @classmethod
-    def not_a_command(cls, name: str) -> AcmError:
-        import difflib
-
-        near = difflib.get_close_matches(name, cls.named_commands(), n=1, cutoff=0.7)
-        guesses = [f"Did you mean `acm {command}`?" for command in near]
-        problem = f"{name[:80]!r} is not a command."
-        return AcmError("usage", problem, *guesses, "`acm --help` lists them.")
-
-    @staticmethod
-    def named_commands() -> dict[str, Operation]:
-        return {op.command: op for op in OPERATIONS if op.command not in ("", NO_COMMAND)}
+    def lay_out(self, op: Operation, result: Json) -> None:
+        """Print a result through its view, and after that its problems."""
+        lines = op.show(without(result, "problems"))
+        problems = [f"acm: {problem}" for problem in result.get("problems", ())]
+        self.show(lines if op.is_for_pipes else spaced(lines, problems), op.is_paged)
+        if problems and op.is_for_pipes:
+            Screen(sys.stderr).show(problems)
 
 
 def run_server(options: Options, arguments: Sequence[str]) -> None:
     if arguments:
-        raise CommandLine.not_a_command(" ".join(["mcp", *arguments]))
+        raise AcmError("usage", f"acm mcp takes no {arguments[0][:80]!r}.")
     Server(options).run()
 
 
 def run_supervisor(options: Options, arguments: Sequence[str]) -> None:
     """Run `acm supervise JOB`, or `acm supervise JOB --pane PROGRAM`."""
     if not arguments:
-        raise CommandLine.not_a_command("supervise")
+        raise not_a_command("supervise")
     store = Store(options.home, options.profile)
     job_id, *flags = arguments
     if first_of(flags) == "--pane":
@@ -25585,33 +27354,57 @@ def run_sweep(options: Options, _arguments: Sequence[str]) -> None:
     Jobs.of(Store(options.home, options.profile)).sweep()
 
 
-class Plumbing:
-    """A command that has no result, for an agent or acm itself to start."""
+def print_completion(_options: Options, arguments: Sequence[str]) -> None:
+    shell = CommandParser(PLUMBING["completion"]).parse(arguments)["shell"]
+    print(Completion().script(shell))
+
+
+class Plumbing(Command):
+    """A command that has no result. Without a summary, it is only for acm itself to start."""
 
     def __init__(
-        self, run: Callable[[Options, Sequence[str]], None], summary: str = "", help: str = ""
+        self, command: str, run: Callable[[Options, Sequence[str]], None], **help: Any
     ) -> None:
+        super().__init__(command, **help)
         self.run = run
-        self.summary = summary  # without one, --help does not list it
-        self.help = help
 
 
+HOOK_EVENTS = ("start", "prompt", "edit", "tool", "failed", "stop", "compact", "end", "status")
 PLUMBING = {
-    "mcp": Plumbing(
-        run_server,
-        "Serve the tools over stdio (the agents start this)",
-        "Serve the tools over stdio. `acm setup` has the agents start this.",
-    ),
-    "hook": Plumbing(
-        run_hook,
-        "Answer an agent's hook (the agents start this)",
-        "Answer an agent's hook: acm hook EVENT --harness AGENT.\n"
-        "The events are start, prompt, edit, tool, failed, stop, compact, end and status.",
-    ),
-    "supervise": Plumbing(run_supervisor),
-    "sweep": Plumbing(run_sweep),
+    plumbing.command: plumbing
+    for plumbing in (
+        Plumbing(
+            "mcp",
+            run_server,
+            summary="Serve the tools over stdio (the agents start this)",
+            about="Serve the tools over stdio. `acm setup` has the agents start this.",
+            examples=["mcp --harness codex"],
+        ),
+        Plumbing(
+            "hook",
+            run_hook,
+            params=[required("event", choices=HOOK_EVENTS)],
+            summary="Answer an agent's hook (the agents start this)",
+            about="Answer the hook that comes on stdin. `acm setup` has the agents start this.",
+            examples=["hook start --harness codex"],
+        ),
+        Plumbing(
+            "completion",
+            print_completion,
+            params=[required("shell", choices=("bash", "zsh", "fish"))],
+            summary="Print the script that has Tab complete acm's commands",
+            about="Print the script that has Tab complete acm's commands and flags. Save it where"
+            " your shell looks for such scripts; for zsh, that is a folder in $fpath.",
+            examples=[
+                "completion bash > ~/.local/share/bash-completion/completions/acm",
+                "completion zsh > ~/.zfunc/_acm",
+                "completion fish > ~/.config/fish/completions/acm.fish",
+            ],
+        ),
+        Plumbing("supervise", run_supervisor),
+        Plumbing("sweep", run_sweep),
+    )
 }
-LISTED_FIRST = ("setup", "doctor", "chats", "resume")
 
 
 def report_failure(error: Exception, arguments: Sequence[str]) -> int:
@@ -25627,7 +27420,7 @@ def report_failure(error: Exception, arguments: Sequence[str]) -> int:
             options.store().log_fault(arguments[0], error)
     if "--json" in arguments:
         print(*show_json({"error": failure.code, "message": redact(message)}))
-    print(f"acm: {printable(redact(failure.message.for_person))}", file=sys.stderr)
+    Screen(sys.stderr).show([f"acm: {printable(redact(failure.message.for_person))}"])
     if first_of(arguments) == "hook":
         return 0
     if failure.code in ("usage", "bad_argument"):

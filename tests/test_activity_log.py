@@ -168,7 +168,7 @@ def test_the_log_filters_by_project_type_and_agent(acm):
     assert [entry["summary"] for entry in limited["entries"]] == ["D"]
     counts = [tuple(count.values()) for count in limited["counts"]]
     assert counts == [("other", "test", 1), ("trip", "deploy", 1), ("trip", "test", 2)]
-    assert re.search(r"trip +codex +test +r_\w+ +A\b", acm("log"))
+    assert re.search(r"trip +codex +test +r_\w+\n +Did +A\n", acm("log", "--all"))
 
 
 def test_today_and_since_follow_the_local_clock(acm, state):
@@ -224,7 +224,7 @@ def test_notes_are_listed_by_section(acm):
     ):
         remember(acm, text, "--section", section)
     lines = [line.strip() for line in acm("notes").splitlines() if "n_" not in line]
-    assert lines == ["Facts", "The port is 80", "Style", "Use tabs", "Name things well"]
+    assert lines == ["Facts", "• The port is 80", "", "Style", "• Use tabs", "• Name things well"]
 
 
 def test_notes_stale_lists_only_those_whose_files_changed(acm, project):
@@ -248,7 +248,7 @@ def test_notes_history_gives_the_dates_when_each_version_held(acm, state):
     assert states == {old: "replaced", new: None, short: "expired"}
     assert list(notes(acm)) == [new]
     assert re.search(
-        rf"{old}.*2026-03-01.*2026-04-01.*\n +The port is 80\n", acm("notes", "--history")
+        rf"The port is 80\n +{old}.*2026-03-01 to 2026-04-01", acm("notes", "--history")
     )
 
 

@@ -1,10 +1,9 @@
-"""The command line: help, exit codes, common flags, and output safe on any terminal or pipe."""
+"""The command line: exit codes, common flags, and output safe on any terminal or pipe."""
 
-import contextlib
 import json
 import os
-import pty
 import re
+import shlex
 import signal
 import stat
 import subprocess
@@ -13,84 +12,15 @@ import pytest
 
 from support.chats import CodexChat
 from support.repos import make_repo, write
+from support.screen import on_terminal
 from support.store import sql
 
-COMMANDS = [
-    *(
-        "context",
-        "note",
-        "mark",
-        "search",
-        "read",
-        "chats",
-        "resume",
-        "record",
-        "log",
-        "delegate",
-        "wait",
-        "job",
-        "jobs",
-    ),
-    *(
-        "setup",
-        "mcp",
-        "hook",
-        "status",
-        "doctor",
-        "backup",
-        "restore",
-        "watch",
-        "index",
-        "usage",
-        "notes",
-        "share",
-        "import",
-    ),
-    *("tidy", "review", "forget", "config"),
-]
 CONTROLS = r"[\x00-\x08\x0b-\x1f\x7f-\x9f]"
 UNRULY = "kyoto \x1b[2J\x1b]0;title\x07\x1bc\x9b31m\x08\rgone"
 
 
 def notes(acm):
     return [note["text"] for note in acm.json("notes").get("notes", ())]
-
-
-def on_terminal(acm, *args):
-    """What a command shows when its output is a terminal."""
-    screen, terminal = pty.openpty()
-    command, shown = acm.start(*args, stdout=terminal), b""
-    os.close(terminal)
-    # Reading fails with EIO once the command has ended.
-    with open(screen, "rb", buffering=0) as source, contextlib.suppress(OSError):
-        while block := source.read(4096):
-            shown += block
-    assert (command.communicate()[1], command.returncode) == (b"", 0)
-    return shown.decode().replace("\r\n", "\n")
-
-
-# Help
-
-
-@pytest.mark.empty_home
-def test_help_lists_every_command(acm, home):
-    shown = acm("--help")
-    assert set(re.findall(r"(?m)^  (\w+) +\S", shown)) == set(COMMANDS)
-    assert acm("-h") == acm("help") == shown
-    assert re.fullmatch(r"acm \d+\.\d+\.\d+\n", acm("--version"))
-    assert "acm setup" in acm()
-    assert list(home.iterdir()) == []
-
-
-@pytest.mark.parametrize("command", COMMANDS)
-@pytest.mark.empty_home
-def test_every_command_has_help(acm, home, command):
-    done = acm.run(command, "--help")
-    assert command in ("mcp", "hook") or done.stdout.startswith(f"usage: acm {command} ")
-    assert all(
-        flag in done.stdout for flag in ("--home", "--profile", "--repo", "--harness", "--json")
-    )
-    assert (done.stderr, list(home.iterdir())) == ("", [])
 
 
 # Exit codes
@@ -102,7 +32,12 @@ def test_every_command_has_help(acm, home, command):
         ("frobnicate", 2, "frobnicate"),
         ("--frobnicate", 2, "frobnicate"),
         ("note", 2, "TEXT is required"),
-        ("note a b", 2, "unrecognized"),
+        ("note a b", 2, "in quotes"),
+        ("job j_0", 2, "reply, cancel"),
+        ("log soon", 2, "yesterday"),
+        ("delegate codex --fallback claude gemini", 2, "TASK is required"),
+        ("config max_jobs 2 --export", 2, "--export"),
+        ("setup --portable --no-portable", 2, "--no-portable"),
         ("note a --tier medium", 2, "long"),
         ("note a --colour red", 2, "--colour"),
         ("mark n_0 liked", 2, "confirmed"),
@@ -261,6 +196,45 @@ def test_text_that_looks_like_something_else_stays_text(acm):
     acm("note", os.fsdecode(b"na\xefve"))
     assert sorted(notes(acm)) == sorted([*plain, "--json", "caf\ufffd", "na\ufffdve"])
     assert acm.json("search", "") == {}
+
+
+@pytest.mark.parametrize(
+    ("line", "task", "more"),
+    [
+        ("codex --fallback claude 'Bump it'", "Bump it", {"fallback": ["claude"]}),
+        ("codex --fallback claude gemini Bump", "Bump", {"fallback": ["claude", "gemini"]}),
+        ("codex Bump --fallback claude gemini", "Bump", {"fallback": ["claude", "gemini"]}),
+        ("--fallback claude codex 'Bump it'", "Bump it", {"fallback": ["claude"]}),
+        ("codex --fallback claude -", "From stdin", {"fallback": ["claude"]}),
+        ("codex --review 'Mind the dates'", "Mind the dates", {"review": "uncommitted"}),
+        ("codex --review --fallback claude 'Mind it'", "Mind it", {"review": "uncommitted"}),
+        ("--review codex", None, {"review": "uncommitted"}),
+        ("codex --review main", None, {"review": "main"}),
+    ],
+)
+def test_a_flag_never_swallows_the_task(acm, project, state, standin, line, task, more):
+    standin("codex")
+    write(project / "README.md", "changed")
+    acm("delegate", *shlex.split(line), stdin="From stdin")
+    stored = json.loads(sql(state, "SELECT task FROM jobs")[0][0])
+    assert {key: stored[key] for key in ("to", *more)} == {"to": "codex", **more}
+    assert stored["task"] == task or (task is None and stored["task"].startswith("Review"))
+
+
+def test_a_list_of_sources_leaves_the_note_its_text(acm, project):
+    chat = CodexChat(project, [{"user": "Use tabs", "assistant": "Yes."}]).id
+    note = acm.json("note", "--sources", f"{chat}#1", f"{chat}#2", "Tabs")["id"]
+    opened = acm.json("read", note)
+    assert (opened["text"], len(opened["sources"])) == ("Tabs", 2)
+
+
+def test_a_search_needs_no_quotes(acm):
+    for text in ("The jitter is random", "The jitter cap is 30", "A cap is a hat"):
+        acm("note", text)
+    assert acm.json("search", "jitter", "--limit", "2", "cap") == acm.json(
+        "search", "jitter cap", "--limit", "2"
+    )
+    assert acm("search", "jitter", "cap").startswith("• The jitter cap is 30\n")
 
 
 # Text out

@@ -40,7 +40,7 @@ TASK = (
 CHOICES = {
     ("note_add", "tier"): "short long",
     ("note_add", "scope"): "project private global",
-    ("note_mark", "as"): "confirmed useful unhelpful retracted",
+    ("note_mark", "as"): "confirmed useful unhelpful retracted pinned unpinned",
     ("note_search", "in"): "notes jobs records chats",
     ("record", "action_type"): (
         "setup code_change investigation review config_change test deploy blocked note"
@@ -50,9 +50,10 @@ CHOICES = {
 COMMANDS = {
     "setup [AGENTS…]": (
         "--scope --portable --dry-run --print --remove --no-hooks --trust-delegate --statusline"
+        " --no-portable"
     ),
     "doctor": "",
-    "chats": "--source --limit",
+    "chats": "--source --limit --all --since",
     "resume [CHAT]": "--source --about --in --out --from",
     "context": "--hold --thread --done --full --release",
     "note TEXT": "--tier --supersedes --section --scope --sources",
@@ -63,7 +64,7 @@ COMMANDS = {
     "read ID": "",
     "index": "--all",
     "record TYPE SUMMARY OUTCOME": "--event-key --metadata",
-    "log": "--all --today --since --type --agent --limit",
+    "log [WHEN]": "--all --today --since --type --agent --limit",
     "delegate AGENT TASK": (
         "--done-when --context --model --fallback --worktree --read-only --minutes"
         " --verify --review --summary --seconds"
@@ -75,10 +76,11 @@ COMMANDS = {
     "usage": "",
     "tidy": "--with --seconds",
     "review [ID] [DECISION]": "",
-    "config [KEY] [VALUE…]": "--unset",
+    "config [KEY] [VALUE…]": "--unset --export",
     "backup": "--to",
     "restore FILE": "",
-    "import [FILE]": "",
+    "import [FILE]": "--scope",
+    "completion SHELL": "",
     "forget TARGET": "--yes",
     "watch [JOB]": "",
 }

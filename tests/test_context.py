@@ -118,7 +118,7 @@ def test_when_nothing_is_new_the_answer_is_under_300_bytes(connect, project, age
     other, client = connect("gemini"), connect(agent)
     other.call("note_add", text="README.md has the plan")
     other.call("record", action_type="test", summary="Ran", outcome="Passed")
-    other.call("context", hold=["b.py"])
+    other.call("context", hold=["b.py"], thread="Plans")
     write(project / "README.md", "changed")
     first = client.call("context", thread="京都" * 100)
     assert first.keys() >= {

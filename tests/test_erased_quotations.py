@@ -26,7 +26,9 @@ def remember(project, connect):
     def remember(words, text, folder=project, **options):
         chat = CodexChat(folder, [{"user": words, "assistant": "Saving that."}], **options)
         server = connect("codex", chat.id, cwd=folder)
-        return server, server.call("note_add", text=text, tier="long")["id"]
+        note = server.call("note_add", text=text, tier="long")["id"]
+        server.call("context", thread=server.call("read", id=note)["thread"])  # which lists it
+        return server, note
 
     return remember
 

@@ -170,7 +170,7 @@ def test_setup_and_doctor_mention_an_old_database(acm, standin, old_path, comman
     standin("codex")
     assert "acm import" not in acm(*command, code=None)
     old_path.touch()
-    assert f"acm import {old_path}" in acm(*command, code=None)
+    assert f"{old_path}. `acm import` brings" in acm(*command, code=None)
 
 
 # CONTEXT.md

@@ -102,7 +102,7 @@ def test_a_failure_shows_wherever_the_job_does(boss, acm, standin):
     for command in ([], ["jobs"], ["log"]):
         assert "not verified" in acm(*command)
     shown = acm("job", job["id"], "cancel")
-    assert "Verified: no. The command exited with 2." in shown
+    assert "Verified  no. The command exited with 2." in shown
     assert "1 failed, 2 passed" in shown
 
 

@@ -713,3 +713,33 @@ def test_the_server_ends_with_its_parent_though_its_input_stays_open(acm, gate, 
         (server,) = [one.pid for one in sandbox.processes() if one.parent == parent.pid]
         parent.kill()
         until(lambda: not process(server), timeout=10)
+
+
+# Arguments that a tool does not take
+
+
+def test_an_ignored_argument_is_named(connect):
+    client = connect("codex")
+    work = {"action_type": "test", "summary": "Ran", "outcome": "Green"}
+    assert "ignored" not in client.call("record", **work, repo_path=None)
+    assert client.call("record", **work, project=None)["ignored"] == ["project"]
+    assert client.call("note_search", query="x", all=True)["ignored"] == ["all"]
+    assert client.error("note_add", content="Use tabs")["ignored"] == ["content"]
+    tasks = [{"to": "codex", "prompt": "Pack"}] * 2
+    assert client.error("delegate", summary="Pack", tasks=tasks)["ignored"] == ["tasks.prompt"]
+
+
+def test_what_an_agent_adds_to_every_tool_is_not_named(connect):
+    assert "ignored" not in connect("gemini").call("chats", wait_for_previous=True)
+
+
+def test_ignored_arguments_take_nothing_from_the_end_of_a_full_result(connect, project):
+    turns = [
+        {"user": f"Rule {n}: never " + "fly " * 30, "assistant": f"No {n}."} for n in range(200)
+    ]
+    client = connect("claude")
+    unknown = {f"{'x' * 50}{number}": 1 for number in range(500)}
+    handoff = client.call("resume", chat=CodexChat(project, turns).id, **unknown)
+    assert len(client.text.encode()) <= 16_000
+    assert ("cut" in handoff, handoff["messages"][-1]["text"]) == (False, "No 199.")
+    assert handoff["ignored"][0] == "x" * 50 + "0"

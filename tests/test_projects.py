@@ -205,7 +205,7 @@ def test_the_home_and_the_root_are_no_project(acm, connect, project, home, where
         ("note_add", {"text": "Lost"}),
     ]:
         assert "repo_path" in server.error(tool, **arguments)["message"]
-    assert "--repo" in acm.using(cwd=folder).run("chats", code=1).stderr
+    assert "--repo" in acm.using(cwd=folder).run("context", code=1).stderr
     server.call("note_add", text="Use tabs", repo_path=project)
     assert notes_in(acm, project) == ["Use tabs"]
 

@@ -474,11 +474,6 @@ def test_opencode_with_one_permission_for_everything_is_registered(acm, home):
     assert rules == "allow" or rules["*"] == "allow"
 
 
-def test_the_older_tools_database_is_pointed_out(acm, home, state):
-    write(state / "acm.sqlite3", b"")
-    assert f"acm import {state / 'acm.sqlite3'}" in acm("setup", "codex")
-
-
 # Backups and removal
 
 

@@ -14,7 +14,7 @@ from support.outline import GUIDE, SOURCE, TREE, imported_modules, sections, str
 
 SECTIONS = [
     "Basics", "Store", "Agents", "Projects", "Notes", "Chats", "Handoff", "Jobs", "Search", "News",
-    "Upkeep", "Setup", "Operations", "Front ends",
+    "Upkeep", "Setup", "Views", "Operations", "Front ends",
 ]  # fmt: skip
 OWNERS = {
     "Settings SettingValues": "settings",
@@ -39,7 +39,7 @@ OWNERS = {
 # These work on all the tables at once, or on other programs' databases.
 ACROSS_TABLES = """
 Database ProjectRows LoosePages Salvage Documents Quotations RowEraser Snapshot BackupWriter Backups
-OldStore table_names MEMORY_MIGRATIONS CHATS_MIGRATIONS TABLES
+OldStore OlderStore table_names MEMORY_MIGRATIONS CHATS_MIGRATIONS TABLES
 """
 SQL = r"\b(?:SELECT|INSERT|UPDATE|DELETE|REPLACE INTO) "
 ROW_CALL = r"\.(?:insert|update)\(\s*[\"'](\w+)[\"']"  # db.insert("notes", …)

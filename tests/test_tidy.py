@@ -93,7 +93,9 @@ def test_stale_and_contradictory_notes_are_only_reported(acm, project, standin, 
     pair = {remember(acm, f"The staging database listens on port {port}") for port in (5432, 6543)}
     write(project / "README.md", "# Tour\n")
     report = acm.json("tidy")
-    assert report["stale"] == [{"id": stale, "files": ["README.md"]}]
+    assert report["stale"] == [
+        {"id": stale, "files": ["README.md"], "text": "README.md has the title"}
+    ]
     assert [{one["id"], one["other"]} for one in report["check"]] == [pair]
     assert all(key in acm("tidy") for key in (stale, *pair))
     assert (set(notes(acm)), codex.runs) == ({stale, *pair}, [])

@@ -467,7 +467,7 @@ def test_the_command_in_a_warning_continues_that_chat_with_the_same_store(
 def test_the_warning_names_an_installed_agent_that_has_room(acm, hooked, project, sandbox, standin):
     for agent in ("codex", "claude", "copilot"):
         standin(agent)
-    (sandbox.bin / "acm").symlink_to(sandbox.bin / "true")
+    (sandbox.bin / "acm").symlink_to(acm.script)
     ClaudeChat(make_repo(sandbox.root / "other"), [TURN], "limit")
     chat = MeteredChat(project, window(92.0))
     assert command_in(shown(acm, chat)) == f"acm resume {chat.id} --in copilot"

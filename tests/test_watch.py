@@ -97,7 +97,7 @@ def test_watch_redraws_in_place_and_ctrl_c_leaves(acm, boss, bustle):
     gate.open()
     screen = tmux.shows(PANE, "done: Write plan.md → Bye.")
     assert re.findall(rf"{job['id']} +opencode +(\w+)", screen) == ["done"]
-    assert screen.count("Jobs:") == 1
+    assert screen.count("Jobs\n") == 1
     tmux("send-keys", "-t", PANE, "C-c")
     assert "Traceback" not in tmux.shows(PANE, "exit ")
     # Looking collects nothing.
