@@ -23384,7 +23384,8 @@ def show_hits(result: Json) -> list[str]:
         command = f"acm read {hit['id']}"
         if "project" in hit:
             command += f" {shell_line(['--repo', short_path(hit['project'])])}"
-        text = highlighted(" ".join(hit["text"].split()), result.get("terms", ()))
+        text = short_path(hit["text"]) if hit.get("role") == "edit" else hit["text"]
+        text = highlighted(" ".join(text.split()), result.get("terms", ()))
         blocks.append(bullet(text, origin_of(hit), ago(hit["at"]), f"`{command}`"))
     unfinished = ""
     if indexing := result.get("indexing"):
@@ -23994,6 +23995,14 @@ def spans_projects(call: Call, is_asked: bool) -> bool:
     return everywhere
 
 
+def without_unlisted_thread(call: Call, result: Json) -> Json:
+    """Return a result, for a view without a thread that has yet to join anything."""
+    thread = call.threads.get(get_str(result, "thread", "id"))
+    if call.frontend.lays_out and thread and not thread.is_listed:
+        return without(result, "thread", "timeline", "earlier")
+    return result
+
+
 def about_note(call: Call, note_id: str) -> Call:
     """Return a call that is ready to work on a note. A global one can be reached from anywhere."""
     if note_id and call.has_no_project:
@@ -24056,12 +24065,10 @@ def context(
         call.threads.close_own()
     with Told.changed(call) as told:
         result = Context(call, told, full).result(outcome, with_held=bool(hold))
-    if not call.frontend.lays_out:
-        return result
-    if call.caller.is_person and (hold is not None or release is not None):
+    is_about_holds = hold is not None or release is not None
+    if is_about_holds and call.frontend.lays_out and call.caller.is_person:
         return only(result, "held", *outcome) or {"next": "Nothing is held here."}
-    own = call.threads.of(call.caller.chat)
-    return result if own and own.is_listed else without(result, "thread", "timeline", "earlier")
+    return without_unlisted_thread(call, result)
 
 
 def change_holds(call: Call, hold: list[str] | None, release: list[str] | None) -> Json:
@@ -24921,7 +24928,7 @@ def resume_command(
         call.holds.release_own()
         prompt = Briefing(result).text().replace("\0", "")
         become_agent([*start, prompt], call.checkout.folder)
-    return result
+    return without_unlisted_thread(call, result)
 
 
 def command_to_start(call: Call, agent: Agent) -> list[str]:

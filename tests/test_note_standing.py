@@ -143,9 +143,9 @@ def test_a_note_or_a_printed_handoff_announces_no_thread(acm, project, connect):
     chat = CodexChat(project, [{"user": "Plan the trip"}])
     connect("gemini").call("note_add", text="The ferry is blue")
     remember(acm, "Use tabs")
-    acm("resume", chat.id)
+    handoff = acm("resume", chat.id)
     assert "open_threads" not in connect("cursor").call("context")
-    told = hook(acm, "start") + acm("context") + acm()
+    told = handoff + hook(acm, "start") + acm("context") + acm()
     assert not re.search(r"(?i)thread\b|\bt_", told.replace(str(project), ""))
 
 
