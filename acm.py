@@ -2689,8 +2689,12 @@ MEMORY_MIGRATIONS = (
     ALTER TABLE notes ADD COLUMN from_user INTEGER NOT NULL DEFAULT 0;
     ALTER TABLE notes ADD COLUMN pinned_by TEXT NOT NULL DEFAULT '';
     UPDATE notes SET from_user = 1 WHERE chat GLOB 'cli:*';
-    -- listed: other chats are told that it is open.
+    -- listed: other chats are told that it is open. One that acm named, for one chat, is not.
     ALTER TABLE threads ADD COLUMN listed INTEGER NOT NULL DEFAULT 1;
+    UPDATE threads SET listed = 0 WHERE id IN (
+        SELECT thread FROM members JOIN threads ON threads.id = thread
+        GROUP BY thread HAVING count(*) = 1 AND (
+            named_after != '' OR name GLOB substr(chat, 1, instr(chat, ':') - 1) || ' in *'));
     """,
 )
 
@@ -4082,7 +4086,7 @@ class MemoryFile:
     INDEX = "MEMORY.md"  # lists the others in its folder, and may hold several memories itself
     FRONT_MATTER = r"(?s)\A\s*---[ \t]*\n(.*?)\n---[ \t]*(?:\n|\Z)"
     # "key: value" at any depth, with the further-indented lines on which its value goes on
-    FIELD = r"(?m)^([ \t]*)(\w+):[ \t]+(\S.*(?:\n+\1[ \t]+\S.*)*)"
+    FIELD = r"(?m)^([ \t]*)(\w+):[^\S\n]+(\S.*(?:\n+\1[ \t]+\S.*)*)"
 
     def __init__(self, path: str, content: str, changed: float) -> None:
         self.path = path
@@ -8799,7 +8803,7 @@ class PiRunner(Runner):
 class PiIntegration(PluginIntegration):
     """pi's mcp.json, and an extension."""
 
-    advice = "pi asks nothing by itself: only with acm's hooks does it ask before it delegates."
+    advice = "pi has no approvals of its own, so acm's hooks ask you before it delegates."
     script = """
 export default function (pi) {
   let source = "resume" // acm then gives the start text only to a chat that has not had it
@@ -12869,6 +12873,7 @@ class ChatList:
         """Return a chat as `chats` shows it."""
         chat = entry.chat
         summary = entry.summary
+        sequels = [key.agent for key in self.call.threads.sequels_of(chat.key)]
         return drop_empty(
             agent=chat.agent,
             chat=chat.id,
@@ -12881,6 +12886,7 @@ class ChatList:
             last=self.chats.last_request(chat),
             job=summary.job,
             ended=summary.ended,
+            continued_in=first_of(agent for agent in reversed(sequels) if agent != PERSON),
             own=chat.key == self.call.caller.chat,
         )
 
@@ -15019,6 +15025,9 @@ class Job(NamedTuple):
     def view(self, call: Call) -> Json:
         """Return it as a tool shows it: while it is active, only with how far it has got."""
         report = self.report._replace(next=self.advice, warnings=self.warnings())
+        reviewed = call.jobs.get(self.task.reviewed_job) if self.state == "done" else None
+        if reviewed and reviewed.report.merged:  # too late to send the review back
+            report = report._replace(next="")
         if self.state in ACTIVE:
             report = JobReport(doing=report.doing, pane=report.pane, warnings=report.warnings)
             if os.path.exists(self.unsaved_marker(call.store)):
@@ -16638,7 +16647,7 @@ class Worktree:
                 versions = (self.untracked.original(name), self.untracked.present(name))
                 printed = run_program(["git", *PLAIN_DIFF, "--no-index", "--", *versions]).stdout
                 hunks = "".join(decoded(printed).partition("\n@@")[1:])
-                diff += f"\nUntracked: {name}{hunks}"
+                diff += f"\nChanged, and not tracked by git: {name}{hunks}"
         return redact_diff(diff)
 
     def staged_drafts(self) -> dict[str, str]:
@@ -22790,7 +22799,7 @@ class Doctor:
             elif name == chosen_panes:
                 yield Finding("note", name, "not installed", "acm config panes off")
             else:
-                yield Finding("ok", name, "not installed")
+                yield Finding("ok", name, "not installed, and needed only to watch jobs in panes")
 
     # The state folder
 
@@ -22855,7 +22864,9 @@ class Doctor:
         if agent.runner:  # VS Code's own chats are known not to be read
             state = "problem"
             fix = "update acm.py; if it is current, the format has changed: please report it"
-            text = f"{with_count(understood, 'chat')} read, {len(problems)} not understood"
+            text = f"{with_count(understood, 'chat')} read" if found else "no chats yet"
+            if problems:
+                text += f", {len(problems)} not understood"
             if len(found) > self.MOST_CHATS:
                 text += f" (the newest {self.MOST_CHATS} of {len(found):,})"
             yield Finding("problem" if problems else "ok", agent.name, text)
@@ -22982,9 +22993,8 @@ class Table:
         line = " " * self.margin
         for text, width in zip(cells, widths):
             shown = cut_to(" ".join(text.split()), width)
-            line += (
-                painted(shown, COLOURS.get(text, "")) + " " * (width - width_of(shown)) + self.GAP
-            )
+            padding = " " * (width - width_of(shown))
+            line += painted(shown, COLOURS.get(text, "")) + padding + self.GAP
         return line
 
     def cut(self) -> list[str]:
@@ -23019,8 +23029,11 @@ def show_advice(result: Json) -> list[str]:
 
 
 def show_json(result: Json) -> list[str]:
-    """Return a result as one line of JSON that no terminal takes for anything else."""
-    text = well_formed(to_json(result))
+    """Return a result as JSON that no terminal takes for anything else; for a pipe, on one line."""
+    text = to_json(result)
+    if is_terminal(sys.stdout):
+        text = json.dumps(result, ensure_ascii=False, indent=2)
+    text = well_formed(text)
     return verbatim(re.sub(r"[\x7f-\x9f]", lambda match: f"\\u{ord(match[0]):04x}", text))
 
 
@@ -23057,6 +23070,7 @@ def note_lines(notes: Iterable[Json]) -> list[str]:
 
 
 def show_saved_note(result: Json) -> list[str]:
+    """Return what was saved, and then any notes on the same subject."""
     if "proposal" in result:
         return show_advice(result)
     saved = f"Saved {result['id']}"
@@ -23122,9 +23136,7 @@ def show_share(result: Json) -> list[str]:
 
 def show_tidy(result: Json) -> list[str]:
     """Return what was tidied, and what is left for a person to settle."""
-    done = [
-        f"Merged {pair['id']} into its twin {pair['into']}." for pair in result.get("merged", ())
-    ]
+    done = [f"Merged {one['id']} into its twin {one['into']}." for one in result.get("merged", ())]
     if cleared := result.get("cleared_files"):
         done.append(f"Cleared {with_count(cleared, 'old job file')}.")
     stale = []
@@ -23143,6 +23155,7 @@ def show_tidy(result: Json) -> list[str]:
 
 
 def show_review(result: Json) -> list[str]:
+    """Return what was decided, or else the proposals that wait."""
     if "decision" in result:
         saved = f" Saved {result['note']}." if "note" in result else ""
         return [f"{result['decision'].capitalize()} {result['id']}.{saved}"]
@@ -23169,17 +23182,18 @@ def chat_lines(chats: Sequence[Json], names: Sequence[str] = ()) -> list[str]:
     """Return a line about each chat, and under it how it began and what was asked last."""
     rows = []
     for chat, name in zip(chats, names or short_ids([chat["chat"] for chat in chats])):
-        place = short_path(chat.get("project") or chat.get("worktree", ""))
-        where = " in ".join(non_empty(chat.get("branch", ""), place))
-        if "project" in chat:
-            where = place
-        job = "job" if "job" in chat else ""
-        rows.append([name, chat["agent"], ago(chat["updated"]), chat["ended"], job, where])
+        where = " in ".join(non_empty(chat.get("branch", ""), short_path(chat.get("worktree", ""))))
+        if "job" in chat:
+            where = f"job {chat['job']}"
+        elif "project" in chat:
+            where = short_path(chat["project"])
+        rows.append([name, chat["agent"], ago(chat["updated"]), chat["ended"], where])
     lines = []
     for head, chat in zip(Table(rows, margin=0).cut(), chats):
         first = chat.get("first", "")
         last = f"last: {chat['last']}" if chat.get("last", first) != first else ""
-        lines += [head, *one_line_each([first, last], margin=2)]
+        sequel = f"continued in {chat['continued_in']}" if "continued_in" in chat else ""
+        lines += [head, *one_line_each([first, last, sequel], margin=2)]
     return lines
 
 
@@ -23196,30 +23210,26 @@ def show_resume(result: Json) -> list[str]:
     """Return the handoff as Markdown, or else the chats to choose from."""
     if "choose" in result:
         advice = "Several chats match. Run this again with one of their ids as CHAT."
-        if "more" in result:
-            advice += (
-                f" Not shown: {with_count(result['more'], 'more chat')}. `--about` narrows them."
-            )
+        if more := result.get("more"):
+            advice += f" Not shown: {with_count(more, 'more chat')}. `--about` narrows them."
         return spaced(chat_lines(result["choose"]), [advice])
     if "saved" in result:
         command = shell_line(["acm", "resume", "--from", os.path.basename(result["saved"])])
-        return non_empty(
-            f"Saved. On the other machine: `{command}`", HandoffFile.left_behind(result)
-        )
+        saved = f"Saved. On the other machine: `{command}`"
+        return non_empty(saved, HandoffFile.left_behind(result))
     return Briefing(result).text().split("\n")
 
 
 def show_messages(result: Json) -> list[str]:
     """Return a chat, or a part of one, as Markdown."""
-    heading = [f"# {result.get('title', result['chat'])}"]
-    about = f"{a_chat_of(result['agent'])}, {result['chat']}."
+    chat = result["chat"]
+    about = f"{a_chat_of(result['agent'])}, {chat}."
     if len(result["messages"]) < result["length"]:
-        about = (
-            f"Part of a chat in {result['agent']}. `acm read {result['chat']}` prints all of it."
-        )
+        about = f"Part of a chat in {result['agent']}. `acm read {chat}` prints all of it."
     elif "ended" in result:
         about += f" It {ENDINGS[result['ended']]} on {local_date(result['updated'])}."
-    return spaced(heading, [about], "\n".join(Briefing.dialogue(result["messages"])).split("\n"))
+    dialogue = "\n".join(Briefing.dialogue(result["messages"]))
+    return spaced([f"# {result.get('title', chat)}"], [about], dialogue.split("\n"))
 
 
 def show_usage(result: Json) -> list[str]:
@@ -23233,29 +23243,29 @@ def show_usage(result: Json) -> list[str]:
             resets = f"resets {clock_time(epoch_seconds(view['resets']))}"
         window = window_name(view.get("minutes", 0))
         bar = "█" * filled + "░" * (cells - filled)
-        rows.append(
-            [view["agent"], window, bar, f"{int(view['used'])}%", resets, f"seen {ago(view['at'])}"]
-        )
+        used = f"{int(view['used'])}%"
+        rows.append([view["agent"], window, bar, used, resets, f"seen {ago(view['at'])}"])
     return spaced(Table(rows, margin=0).cut(), result.get("notes", ()))
 
 
 # ---- Jobs ----------------------------------------------------------------------------------------
 
 
-def job_lines(jobs: Sequence[Json]) -> list[str]:
-    """Return a line about each job, and under it anything that a person should know."""
-    rows = (
-        [
-            job["id"],
-            job["agent"],
-            job["state"],
-            ago(job.get("at", "")),
-            job.get("task") or job["summary"],
-        ]
-        for job in jobs
-    )
-    lines = []
-    for head, job in zip(Table(rows, margin=0).cut(), jobs):
+class JobView:
+    """One job, in a list or by itself."""
+
+    def __init__(self, job: Json) -> None:
+        self.job = job
+
+    def heading(self) -> list[str]:
+        """Return the cells of its first line."""
+        job = self.job
+        title = job.get("task") or job.get("summary", "")
+        return [job["id"], job["agent"], job["state"], ago(job.get("at", "")), title]
+
+    def remarks(self) -> list[str]:
+        """Return what a person should know of it, even in a list."""
+        job = self.job
         standing = []
         if "verified" in job:
             standing.append("verified" if job["verified"] else "not verified")
@@ -23263,7 +23273,78 @@ def job_lines(jobs: Sequence[Json]) -> list[str]:
             standing.append("merged" if "merged" in job else "waits to be merged")
         remarks = [", ".join(standing), *only(job, "doing", "question", "error").values()]
         remarks += [f"denied: {denial['action']}" for denial in job.get("denied", ())[:1]]
-        lines += [head, *one_line_each([*remarks, *job.get("flags", ())], margin=2)]
+        return [*remarks, *job.get("flags", ())]
+
+    def report(self) -> list[str]:
+        """Return its state, its answer, the evidence of its work, and what to do next."""
+        head = Table([self.heading()], margin=0).cut()
+        about = facts(self.standing() | self.evidence() | self.whereabouts(), margin=2)
+        return spaced(head, indented(self.job.get("result", "")), about, self.advice())
+
+    def standing(self) -> dict[str, str]:
+        """Return, by label, what it is doing or why it has stopped."""
+        job = self.job
+        question = job.get("question", "")
+        denials = (f"{one['action']}: {one['reason']}" for one in job.get("denied", ()))
+        return {
+            "Doing": job.get("doing", ""),
+            "Asks": "" if question in job.get("result", "") else question,
+            "Error": job.get("error", ""),
+            "Resets": clock_time(epoch_seconds(job["resets"])) if "resets" in job else "",
+            "Denied": "\n".join(denials),
+        }
+
+    def evidence(self) -> dict[str, str]:
+        """Return, by label, what it has changed and run."""
+        job = self.job
+        commands = []
+        for one in job.get("commands", ()):
+            failure = f" (exit {one['exit']})" if one.get("exit") else ""
+            commands.append(headline(one["command"], 200) + failure)
+        unverified = job.get("unverified", {})
+        verdict = "yes" if job.get("verified") else f"no. {unverified.get('reason', '')}".strip()
+        return {
+            "Changed": ", ".join(job.get("files", ())),
+            "Not in git": ", ".join(job.get("ignored_files", ())),
+            "By others?": ", ".join(job.get("unattributed", ())),
+            "Ran": "\n".join(commands),
+            "Verified": verdict if "verified" in job else "",
+            "Output": unverified.get("output", ""),
+            "Notes": ", ".join(job.get("notes", ())),
+            "To review": ", ".join(job.get("proposals", ())),
+            "Look out": "\n".join([*job.get("flags", ()), *job.get("warnings", ())]),
+        }
+
+    def whereabouts(self) -> dict[str, str]:
+        """Return, by label, where its work is, what it cost, and how to see more."""
+        job = self.job
+        tokens = job.get("tokens")
+        return {
+            "Worktree": short_path(job.get("worktree", "")),
+            "Kept there": "\n".join(job.get("kept", ())),
+            "Tokens": f"{tokens['input']:,} in, {tokens['output']:,} out" if tokens else "",
+            "Its pane": job.get("pane", ""),
+            "Its chat": with_tildes(job.get("open", "")).replace(" && ", " &&\n"),
+        }
+
+    def advice(self) -> list[str]:
+        job = self.job
+        first = ""
+        if "unmerged" in job:
+            first = f"`acm job {job['id']} diff` shows its changes."
+        elif "merged" in job and "worktree" in job:
+            first = "Merged, as uncommitted changes, but for what is kept in its worktree."
+        elif "merged" in job:
+            first = "Merged, as uncommitted changes. Its branch is gone."
+        return non_empty(first, *show_advice(job))
+
+
+def job_lines(jobs: Sequence[Json]) -> list[str]:
+    """Return a line about each job, and under it any remarks."""
+    views = [JobView(job) for job in jobs]
+    lines = []
+    for head, view in zip(Table(map(JobView.heading, views), margin=0).cut(), views):
+        lines += [head, *one_line_each(view.remarks(), margin=2)]
     return lines
 
 
@@ -23271,58 +23352,8 @@ def show_job_list(result: Json) -> list[str]:
     return spaced(job_lines(result.get("jobs", ())), show_advice(result))
 
 
-def evidence_of(job: Json) -> dict[str, str]:
-    """Return what a job has changed and run, by label."""
-    commands = []
-    for one in job.get("commands", ()):
-        commands.append(
-            headline(one["command"], 200) + (f" (exit {one['exit']})" if one.get("exit") else "")
-        )
-    unverified = job.get("unverified", {})
-    verdict = "yes" if job.get("verified") else f"no. {unverified.get('reason', '')}".strip()
-    return {
-        "Changed": ", ".join(job.get("files", ())),
-        "Not in git": ", ".join(job.get("ignored_files", ())),
-        "By others?": ", ".join(job.get("unattributed", ())),
-        "Ran": "\n".join(commands),
-        "Verified": verdict if "verified" in job else "",
-        "Output": unverified.get("output", ""),
-        "Notes": ", ".join(job.get("notes", ())),
-        "To review": ", ".join(job.get("proposals", ())),
-    }
-
-
-def job_report(job: Json) -> list[str]:
-    """Return a job's state, its answer, the evidence of its work, and what to do next."""
-    title = job.get("task") or job.get("summary", "")
-    head = Table([[job["id"], job["agent"], job["state"], title]], margin=0).cut()
-    tokens = job.get("tokens")
-    about = {
-        "Doing": job.get("doing", ""),
-        "Asks": "" if job.get("question", "") in job.get("result", "") else job["question"],
-        "Error": job.get("error", ""),
-        "Resets": clock_time(epoch_seconds(job["resets"])) if "resets" in job else "",
-        "Denied": "\n".join(f"{one['action']}: {one['reason']}" for one in job.get("denied", ())),
-        **evidence_of(job),
-        "Look out": "\n".join([*job.get("flags", ()), *job.get("warnings", ())]),
-        "Worktree": short_path(job.get("worktree", "")),
-        "Kept there": "\n".join(job.get("kept", ())),
-        "Tokens": f"{tokens['input']:,} in, {tokens['output']:,} out" if tokens else "",
-        "Its pane": job.get("pane", ""),
-        "Its chat": with_tildes(job.get("open", "")).replace(" && ", " &&\n"),
-    }
-    advice = show_advice(job)
-    if "unmerged" in job:
-        advice.insert(0, f"`acm job {job['id']} diff` shows its changes.")
-    if "merged" in job and "worktree" in job:
-        advice.insert(0, "Merged, as uncommitted changes, but for what is kept in its worktree.")
-    elif "merged" in job:
-        advice.insert(0, "Merged, as uncommitted changes. Its branch is gone.")
-    return spaced(head, indented(job.get("result", "")), facts(about, margin=2), advice)
-
-
 def show_jobs(result: Json) -> list[str]:
-    return spaced(*map(job_report, result.get("jobs", ())), show_advice(result))
+    return spaced(*(JobView(job).report() for job in result.get("jobs", ())), show_advice(result))
 
 
 def show_diff(diff: str) -> list[str]:
@@ -23336,15 +23367,17 @@ def show_job_action(result: Json) -> list[str]:
     job = first_of(result.get("jobs", ())) or {}
     if result["action"] == "diff":
         return show_diff(job.get("diff", "")) or show_advice(result)
+    if result["action"] == "merge" and "was_merged" in result and "worktree" not in job:
+        return [f"{job['id']} has been merged already."]
     if result["action"] == "merge":
-        return job_report(without(job, "result", "commands", "tokens", "pane"))
+        return JobView(without(job, "result", "commands", "tokens", "pane")).report()
     return show_jobs(result)
 
 
 def show_job(job: Json) -> list[str]:
     """Return all that is known of a job."""
-    task = titled("Its task", indented(job["task"])) if job["task"] != job.get("summary") else []
-    report = job_report(without(job, "task"))
+    report = JobView(without(job, "task")).report()
+    task = titled("Its task", indented(job.get("task", "")))
     return spaced(report, task, show_diff(job.get("diff", "")))
 
 
@@ -23391,72 +23424,73 @@ def show_hits(result: Json) -> list[str]:
     if indexing := result.get("indexing"):
         searched = f"{indexing['done']:,} of {indexing['total']:,} chats were searched."
         unfinished = f"Only {searched} The rest are being indexed: try again soon."
-    return spaced(*blocks or [["Nothing found."]], hints(unfinished))
+    return spaced(show_advice(result), *blocks or [["Nothing found."]], hints(unfinished))
 
 
-def day_name(at: float) -> str:
-    """Return "Today", "Yesterday", or a date such as "Mon 14 Dec 2026"."""
-    day = datetime.fromtimestamp(at).date()
-    names = {0: "Today", 1: "Yesterday"}
-    return names.get((midnight().date() - day).days, f"{day:%a} {day.day} {day:%b %Y}")
+class LogView:
+    """The chats, jobs and records of `acm log`, under their days, the newest first."""
 
+    def __init__(self, result: Json) -> None:
+        self.result = result
+        ids = unique(entry["id"] for entry in result.get("chats", ()))
+        self.short_ids = dict(zip(ids, short_ids(ids)))
 
-def log_details(entry: Json) -> list[list[str]]:
-    """Return what an entry of the log says, as labels and texts."""
-    if entry["type"] != "chat":
-        done = ": ".join(only(entry, "summary", "task").values())
-        return [["Did", headline(done, 400)], ["Result", headline(entry["outcome"], 400)]]
-    asked = entry.get("asked", [])
-    if "more_asked" in entry:
-        asked.insert(-1, f"({with_count(entry['more_asked'], 'more request')})")
-    rows = [["Then" if number else "Asked", text] for number, text in enumerate(asked)]
-    if "files" in entry:
-        rows.append(["Edited", some_files(entry["files"], 200)])
-    if "answer" in entry:
-        rows.append(["Said", entry["answer"]])
-    ending = ENDINGS[entry["ended"]] if "ended" in entry else "went on later"
-    return [*rows, ["Ended", f"It {ending}."]]
+    def lines(self) -> list[str]:
+        entries = [*self.result.get("entries", ()), *self.result.get("chats", ())]
+        days = defaultdict(list)
+        for entry in sorted(entries, key=lambda entry: entry["at"])[::-1]:
+            details = Table(self.details(entry), margin=len("00:00  ")).wrapped()
+            days[self.day_name(entry["at"])].append([self.heading(entry), *details])
+        blocks = [titled(day, spaced(*its_entries)) for day, its_entries in days.items()]
+        return spaced(*blocks, hints(*self.counts()), show_advice(self.result))
 
+    @staticmethod
+    def day_name(when: str) -> str:
+        """Return "Today", "Yesterday", or a date such as "Mon 14 Dec 2026"."""
+        day = datetime.fromtimestamp(epoch_seconds(when)).date()
+        names = {0: "Today", 1: "Yesterday"}
+        return names.get((midnight().date() - day).days, f"{day:%a} {day.day} {day:%b %Y}")
 
-def show_log(result: Json) -> list[str]:
-    """Return the chats, jobs and records under their days, the newest first."""
-    entries = sorted(
-        [*result.get("entries", ()), *result.get("chats", ())], key=lambda one: one["at"]
-    )
-    days = defaultdict(list)
-    for entry in reversed(entries):
-        at = epoch_seconds(entry["at"])
-        project = entry["project"] if "everywhere" in result else ""
-        name = short_ids([entry["id"]])[0] if entry["type"] == "chat" else entry["id"]
-        head = [
-            time.strftime("%H:%M", time.localtime(at)),
-            project,
-            author_of(entry),
-            entry["type"],
-        ]
-        lines = ["  ".join([*non_empty(*head), painted(name, DIM)])]
-        days[day_name(at)].append(lines + Table(log_details(entry), margin=7).wrapped())
-    totals = defaultdict(list)
-    for count in result.get("counts", ()):
-        totals[count["project"]].append(f"{count['type']} {count['count']:,}")
-    counts = [
-        f"Jobs and records of {project}: {', '.join(parts)}." for project, parts in totals.items()
-    ]
-    blocks = [titled(day, spaced(*its_entries)) for day, its_entries in days.items()]
-    return spaced(*blocks, hints(*counts), show_advice(result))
+    def heading(self, entry: Json) -> str:
+        clock = time.strftime("%H:%M", time.localtime(epoch_seconds(entry["at"])))
+        project = entry.get("project", "") if "everywhere" in self.result else ""
+        name = painted(self.short_ids.get(entry["id"]) or entry["id"], DIM)
+        return "  ".join(non_empty(clock, project, author_of(entry), entry["type"], name))
+
+    @staticmethod
+    def details(entry: Json) -> list[list[str]]:
+        """Return what an entry says, as labels and texts."""
+        if entry["type"] != "chat":
+            done = ": ".join(only(entry, "summary", "task").values())
+            return [["Did", headline(done, 400)], ["Result", headline(entry["outcome"], 400)]]
+        asked = list(entry.get("asked", ()))
+        if "more_asked" in entry:
+            asked.insert(-1, f"({with_count(entry['more_asked'], 'more request')})")
+        rows = [["Then" if number else "Asked", text] for number, text in enumerate(asked)]
+        if "files" in entry:
+            rows.append(["Edited", some_files(entry["files"], 200)])
+        if "answer" in entry:
+            rows.append(["Said", entry["answer"]])
+        ending = ENDINGS[entry["ended"]] if "ended" in entry else "went on later"
+        return [*rows, ["Ended", f"It {ending}."]]
+
+    def counts(self) -> Iterator[str]:
+        """Yield a line for each project, with how many jobs and records it has of each type."""
+        by_project = defaultdict(list)
+        for count in self.result.get("counts", ()):
+            noun = "job" if count["type"] == "job" else f"{count['type']} record"
+            by_project[count["project"]].append(with_count(count["count"], noun))
+        for project, parts in by_project.items():
+            yield f"Besides any chats, {project} has {in_series(parts)}."
 
 
 # ---- Where the project stands --------------------------------------------------------------------
 
 
 def timeline_lines(entries: Sequence[Json]) -> list[str]:
-    verbs = {
-        "note": "noted",
-        "record": "logged",
-        "job": "",
-        "continued": "",
-        "done": "closed a thread",
-    }
+    """Return a line for each thing that happened. The text of some kinds needs no verb."""
+    verbs = {"note": "noted", "record": "logged", "done": "closed a thread"}
+    verbs |= {"job": "", "continued": ""}
     rows = []
     for entry in entries:
         kind: str = entry["kind"]
@@ -23466,7 +23500,10 @@ def timeline_lines(entries: Sequence[Json]) -> list[str]:
     return Table(rows, margin=0).cut()
 
 
-def table_of(*cells: str) -> Callable[[Sequence[Json]], list[str]]:
+ListView = Callable[[Sequence[Json]], list[str]]
+
+
+def table_of(*cells: str) -> ListView:
     """Return a view of a list. Each cell is the first that an item has of some keys: "a|b"."""
 
     def cell(item: Json, keys: str) -> str:
@@ -23482,9 +23519,7 @@ def table_of(*cells: str) -> Callable[[Sequence[Json]], list[str]]:
     return lambda items: Table(([cell(one, keys) for keys in cells] for one in items), 0).wrapped()
 
 
-LISTS: dict[
-    str, tuple[str, Callable[[Sequence[Json]], list[str]]]
-] = {  # a title and a view, by key
+LISTS: dict[str, tuple[str, ListView]] = {  # a title and a view, by the list's key in a result
     "busy": ("Held by others", table_of("path", "agent", "next|purpose")),
     "notes": ("Notes", note_lines),
     "stale": ("Stale, as these files have changed", table_of("id", "files")),
@@ -23515,13 +23550,11 @@ def show_situation(result: Json) -> list[str]:
     if thread := result.get("thread"):
         state = "Closed the thread" if "done" in thread else "In the thread"
         opening.append(f"{state} {thread['id']}: {thread['name']}")
-    blocks = [
-        titled(title, view(result[key])) for key, (title, view) in LISTS.items() if key in result
-    ]
+    blocks = [opening]
+    for key, (title, view) in LISTS.items():
+        blocks.append(titled(title, view(result.get(key, ()))))
     closing = only(result, "note_count", "waiting", "more_memories", "whole", "next")
-    return spaced(opening, *blocks, list(closing.values())) or [
-        "No notes, jobs or held files here."
-    ]
+    return spaced(*blocks, list(closing.values())) or ["No notes, jobs or held files here."]
 
 
 def show_document(result: Json) -> list[str]:
@@ -23561,18 +23594,16 @@ def show_config(result: Json) -> list[str]:
         return verbatim("\n".join(result["commands"] or ["# Every setting has its default."]))
     values = {}
     for setting in result["settings"]:
-        values[setting["key"]] = (
-            f"{with_tildes(setting['value']) or 'not set'}\n{painted(setting['meaning'], DIM)}"
-        )
+        value = with_tildes(setting["value"]) or "not set"
+        values[setting["key"]] = f"{value}\n{painted(setting['meaning'], DIM)}"
     return spaced(facts(values), what_remains(result))
 
 
 def show_index(result: Json) -> list[str]:
     if not result:
         return ["Another run is indexing them."]
-    return [
-        f"{with_count(result['chats'], 'chat')} can be searched; {result['indexed']:,} had changed."
-    ]
+    chats = with_count(result["chats"], "chat")
+    return [f"{chats} can be searched; {result['indexed']:,} had changed."]
 
 
 def show_backup(result: Json) -> list[str]:
@@ -23596,9 +23627,7 @@ def show_import(result: Json) -> list[str]:
 
 
 def show_forget(result: Json) -> list[str]:
-    discarded = [
-        f"The unmerged work of {work} went with it." for work in result.get("discarded", ())
-    ]
+    discarded = [f"The unmerged work of {one} went with it." for one in result.get("discarded", ())]
     return spaced([f"Erased {result['forgotten']}.", *discarded], what_remains(result))
 
 
@@ -23617,8 +23646,11 @@ def show_setup(result: Json) -> list[str]:
             titled("For an agent that has only a shell", result["shell"].split("\n")),
         )
     files = result.get("files", [])
-    rows = Table(([file["agent"], file["state"], short_path(file["file"])] for file in files), 0)
-    blocks = [rows.wrapped()]
+    rows = []
+    for file in files:
+        agent = "all" if short_path(file["file"]) == REGISTERED_LAUNCHER else file["agent"]
+        rows.append([agent, file["state"], short_path(file["file"])])
+    blocks = [Table(rows, margin=0).wrapped()]
     for file in files:
         blocks.append(titled(short_path(file["file"]), with_snippet(file.get("message", ""))))
         blocks.append(show_diff(file.get("diff", "")))
@@ -23628,12 +23660,17 @@ def show_setup(result: Json) -> list[str]:
 
 
 def show_doctor(result: Json) -> list[str]:
+    """Return a line for each check, any fix under it, and a verdict."""
     rows = []
     for check in result["checks"]:
         fix = f"\nfix: {check['fix']}" if "fix" in check else ""
         rows.append([check["state"], check["subject"], with_tildes(check["text"] + fix)])
-    count = sum(check["state"] == "problem" for check in result["checks"])
-    verdict = f"Found {with_count(count, 'problem')}." if count else "No problem was found."
+    states = Counter(check["state"] for check in result["checks"])
+    verdict = "All is well."
+    if states["problem"]:
+        verdict = f"Found {with_count(states['problem'], 'problem')}."
+    elif states["note"]:
+        verdict = f"acm works, but see the {with_count(states['note'], 'note')} above."
     return spaced(Table(rows, margin=0).wrapped(), [verdict])
 
 
@@ -24005,7 +24042,7 @@ def without_unlisted_thread(call: Call, result: Json) -> Json:
 
 def about_note(call: Call, note_id: str) -> Call:
     """Return a call that is ready to work on a note. A global one can be reached from anywhere."""
-    if note_id and call.has_no_project:
+    if note_id.startswith("n_") and call.has_no_project:
         here = call.in_folder(call.folder)
         prepare_project(here)
         with suppress(AcmError):
@@ -24340,14 +24377,19 @@ def note_search(
     memories = []
     if "notes" in kinds:
         memories = Memories(call).everywhere() if everywhere else Memories(call).here()
-    search = Search(call, Question.of(query), kinds, found, memories, everywhere)
+    question = Question.of(query)
+    search = Search(call, question, kinds, found, memories, everywhere)
     hits = search.hits(min(limit or USUAL_HITS, MOST_HITS))
     if json_size(hits) > PAGE_BYTES and not call.frontend.lays_out:
         other_keys = 180
         room = max(PAGE_BYTES // len(hits) - other_keys, 60)
         hits = [hit | {"text": clip(hit["text"], room)} for hit in hits]
-    terms = call.frontend.extras(terms=search.question.terms)
-    return drop_empty(hits=hits, indexing=indexing, **terms)
+    advice = ""
+    is_timely = (question.timely(epoch_seconds(hit["at"])) == 1 for hit in hits)
+    if hits and question.span and not any(is_timely):
+        advice = "Nothing was found from that time. These are from other days."
+    extras = call.frontend.extras(terms=question.terms, next=advice)
+    return drop_empty(hits=hits, indexing=indexing, **extras)
 
 
 def permitted_chats(call: Call, everywhere: bool) -> Chats:
@@ -24709,6 +24751,7 @@ USUAL_CHATS = 20
 @operation(
     SOURCE,
     Param("limit", kind="integer", hint=f"How many: {USUAL_CHATS} unless given."),
+    Param("agent", "The same as --source.", positional=True, cli_only=True, dest="source"),
     all_projects("Every project's chats."),
     SINCE,
     command="chats",
@@ -24718,7 +24761,7 @@ USUAL_CHATS = 20
     summary="List the project's chats, in every agent",
     about="List the project's chats in every agent: those stopped by a usage limit, and then the"
     " newest. From the home folder, it lists every project's.",
-    examples=["chats --all --since 1d", "chats --source codex"],
+    examples=["chats --all --since 1d", "chats codex"],
     show=show_chats,
 )
 def list_chats(
@@ -24771,8 +24814,13 @@ class Resumption:
         entries, more = self.candidates(source)
         if not entries:
             root = self.call.checkout.root
-            problem = f"There is no {source or 'other'} chat to continue in {root}."
-            advice = Advice("`chats` lists all that it has.", "`acm chats` lists all that it has.")
+            problem = Advice(
+                f"There is no {source or 'other'} chat to continue in {root}.",
+                f"There is no {source + ' ' if source else ''}chat to continue in {root}.",
+            )
+            advice = Advice(
+                "`chats` lists all that it has.", "`acm chats --all` lists every project's."
+            )
             raise AcmError("not_found", problem, advice, *self.call.problems[:3])
         chosen, *others = self.nearest(entries)
         if others:
@@ -24947,7 +24995,11 @@ def pick_chat(call: Call, chats: list[Json]) -> str:
     """Return the id of the chat that the user picks. With none, the command ends."""
     by_number = {str(number): chat["chat"] for number, chat in enumerate(chats, 1)}
     lines = chat_lines(readable(redact_remembered(chats)), list(by_number))
-    if chosen := by_number.get(call.frontend.ask("\n".join([*lines, "", "Which chat? "]))):
+    if chosen := by_number.get(
+        call.frontend.ask(
+            "\n".join([*lines, "", "Which chat? Type its number, or only Enter for none:"])
+        )
+    ):
         return str(chosen)
     sys.exit(1)
 
@@ -25104,7 +25156,7 @@ USUAL_LOG_ENTRIES = 100
     needs_project=False,
     summary="Show what was done, day by day",
     examples=["log yesterday", "log --all --since 3d"],
-    show=show_log,
+    show=lambda result: LogView(result).lines(),
 )
 def activity_log(
     call: Call,
@@ -25137,9 +25189,10 @@ def activity_log(
     has_more = False
     if kind in ("", "chat") and (chats := readable_chats(call, everywhere)):
         days, has_more = Diary(call, chats, start, end).entries(agent, limit or USUAL_CHATS)
-    advice = (
-        "" if shown or days else "Nothing was found. `acm log --all` covers every project and day."
-    )
+    advice = ""
+    if not shown and not days:
+        advice = "Nothing was found" + (" from that time." if start else ".")
+        advice += "" if everywhere else " `--all` looks in every project."
     if has_more or len(shown) < len(entries):
         advice = "Earlier ones are not shown. `--limit` shows more."
     extras = call.frontend.extras(everywhere=everywhere, next=advice)
@@ -25312,6 +25365,8 @@ def delegate_command(
     stop waiting for it."""
     if task.get("fallback") and task.get("task") in RUNNERS:  # the last of those was taken for it
         raise bad_argument("TASK is required.")
+    if task.get("review", "").startswith("j_"):
+        task["review"] = call.jobs.find(task["review"]).id
     words = task.get("task", "").strip() or review_task(task["review"])
     return delegate(call, summary or headline(redact(words[:2000]), 80), [task], seconds)
 
@@ -25330,7 +25385,9 @@ def delegate_wait(call: Call, seconds: float | None = None) -> Json:
     """Wait for this chat's jobs, until all have ended or one needs attention."""
     own = call.jobs.own()
     adopted = [] if own or call.caller.job else call.jobs.orphaned()
-    jobs = own or adopted or call.jobs.own(only_open=False)[-5:]
+    jobs = own or adopted
+    if not jobs and not (call.frontend.lays_out and call.caller.is_person):
+        jobs = call.jobs.own(only_open=False)[-5:]
     if not jobs:
         return {
             "next": Advice("This chat has no jobs.", "No job is at work. `acm jobs` lists them.")
@@ -25372,7 +25429,7 @@ def control_job(
     job = call.jobs.find(id)
     if job.report.verified:
         LaterChanges(call.store, job).withdraw_verification(call.jobs)
-    extras = call.frontend.extras(action=action)
+    extras = call.frontend.extras(action=action, was_merged=job.report.merged)
     if action == "reply":
         return reply_to_job(call, job, text, seconds) | extras
     if action == "diff":
@@ -25486,7 +25543,7 @@ def usage(call: Call) -> Json:
         integration = agent.integration
         could_tell = integration.status_setting(Install()) and agent.installed()
         if could_tell and agent.name not in measured and not integration.has_status_line():
-            notes.append(f"For {agent.title}'s figures, run `acm setup --statusline`.")
+            notes.append(f"For {agent.title}'s figures, run `acm setup --statusline {agent.name}`.")
     return drop_empty(usage=[window.view() for window in windows], notes=notes)
 
 
@@ -25919,7 +25976,7 @@ def forget(call: Call, target: str, yes: bool = False) -> Json:
     also = ""
     if unmerged:
         also = f", and the unmerged work of {', '.join(unmerged)}"
-    question = printable(f"Erase {found.description}{also}? This cannot be undone. [y/N] ")
+    question = printable(f"Erase {found.description}{also}?\nThis cannot be undone. [y/N]")
     if not yes and call.frontend.ask(question).lower() not in ("y", "yes"):
         raise AcmError("cancelled", "Nothing was erased. --yes skips the question.")
     forgotten = found.description
@@ -26850,7 +26907,7 @@ OTHER_WORDS = {
     "resume": "continue handoff attach",
     "log": "recent history activity timeline",
     "context --hold PATH": "claim hold",
-    "job ID reply|cancel|diff|merge": "reply cancel diff merge",
+    **{f"job ID {action}": action for action in ("reply", "cancel", "diff", "merge")},
     "wait": "delegate-wait delegate_wait",
     "setup": "install init",
     "setup --remove": "uninstall remove",
@@ -26872,6 +26929,16 @@ OTHER_WORDS_AFTER_NOTE = {
 }
 
 
+# And for flags.
+OTHER_FLAGS = {
+    "--in": "--to --into",
+    "--tier long": "--long",
+    "--scope global": "--global",
+    "--scope private": "--private",
+    "--limit": "-n",
+}
+
+
 def listed_commands() -> dict[str, Command]:
     """Return the commands that people are told of, by name, in the order of their groups."""
     known = {one.command: one for one in [*OPERATIONS, *PLUMBING.values()]}
@@ -26889,7 +26956,11 @@ def not_a_command(name: str) -> AcmError:
     near = difflib.get_close_matches(name, listed_commands(), n=1, cutoff=0.7)
     meant = meant_by(name, OTHER_WORDS) or first_of(near)
     guess = f"Did you mean `acm {meant}`? " if meant else ""
-    return AcmError("usage", f"{name[:80]!r} is not a command. {guess}`acm --help` lists them.")
+    if name in ("update", "upgrade"):
+        guess = f"To update, replace {own_file()} and run `acm setup`. "
+    return AcmError(
+        "usage", f"{name[:80]!r} is not a command. {guess}`acm --help` lists the commands."
+    )
 
 
 def example_lines(examples: Iterable[str]) -> list[str]:
@@ -26965,8 +27036,15 @@ class Completion:
     """
 
     FILES = "FILES"
-    # For bash and zsh. It is given the word at the cursor, and then those before that.
-    CHOICES = """
+    # For bash and zsh. _acm_choices is given the word at the cursor, and then those before that.
+    TABLE = """\
+_acm_table() {
+    case "$1" in
+CASES
+        *) return 1 ;;
+    esac
+}
+
 _acm_choices() {
     local current=$1 command= flag= place=1 word
     shift
@@ -27010,6 +27088,13 @@ _acm() {
 }
 if [[ $funcstack[1] == _acm ]]; then _acm; else compdef _acm acm; fi"""
     FISH = """
+function _acm_table
+    switch $argv[1]
+CASES
+        case '*'; return 1
+    end
+end
+
 function _acm_choices
     set -l command ''
     set -l flag
@@ -27041,9 +27126,8 @@ complete -c acm -f -a '(_acm_choices)'"""
         if param.placeholder in ("FILE", "DIR", "PATH"):
             return [self.FILES]
         if param.placeholder in ("AGENT", "AGENTS"):
-            return list(
-                AGENTS if param.name in ("source", "agent", "agents", "harness") else RUNNERS
-            )
+            is_for_a_worker = param.name in ("to", "fallback", "with", "in")
+            return list(RUNNERS if is_for_a_worker else AGENTS)
         return list(param.choices)
 
     def slots_of(self, params: Sequence[Param]) -> Iterator[tuple[str, list[str]]]:
@@ -27059,43 +27143,34 @@ complete -c acm -f -a '(_acm_choices)'"""
                     yield str(place + later), values
 
     def table(self) -> Iterator[tuple[str, list[str]]]:
-        """Yield the table's patterns, quoted, each with its choices."""
+        """Yield the table's keys, each with its choices. A * in one stands for any command."""
         known = listed_commands()
-        yield "' 1'", [f"{name}:{op.summary}" for name, op in known.items()]
+        yield " 1", [f"{name}:{op.summary}" for name, op in known.items()]
         for param in COMMON_FLAGS:
             if param.kind != "boolean":
-                yield f"*' {param.flag}'", self.values_of(param)
+                yield f"* {param.flag}", self.values_of(param)
         common = [*COMMON_FLAGS, switch("help", "Say what it does.")]
-        for name, params in [("", ()), *((name, op.params) for name, op in known.items())]:
-            for slot, choices in self.slots_of([*params, *common]):
-                yield f"'{name} {slot}'", choices
+        params_by_command = {"": [], **{name: list(op.params) for name, op in known.items()}}
+        for name, params in params_by_command.items():
+            for slot, choices in self.slots_of(params + common):
+                yield f"{name} {slot}", choices
 
     def script(self, shell: str) -> str:
-        rows = [
-            (key, " ".join(map(quoted_for_sh, ["printf", r"%s\n", *choices])))
-            for key, choices in self.table()
-        ]
-        if shell == "fish":
-            cases = [
-                f"        case '{key.replace(chr(39), '')}'\n            {line}"
-                for key, line in rows
-            ]
-            ending = ["        case '*'", "            return 1", "    end", "end"]
-            return "\n".join(
-                ["function _acm_table", "    switch $argv[1]", *cases, *ending, self.FISH]
-            )
-        cases = [f"        {key}) {line} ;;" for key, line in rows]
-        lines = [
-            "_acm_table() {",
-            '    case "$1" in',
-            *cases,
-            "        *) return 1 ;;",
-            "    esac",
-            "}",
-        ]
-        if shell == "zsh":
-            return "\n".join(["#compdef acm", *lines, self.CHOICES + self.ZSH])
-        return "\n".join([*lines, self.CHOICES + self.BASH])
+        """Return the script for bash, zsh or fish."""
+        cases = []
+        for key, choices in self.table():
+            printing = " ".join(map(quoted_for_sh, ["printf", r"%s\n", *choices]))
+            if shell == "fish":
+                cases.append(f"        case '{key}'; {printing}")
+            else:
+                pattern = key.replace(" ", "' '")
+                cases.append(f"        {pattern}) {printing} ;;")
+        forms = {
+            "bash": self.TABLE + self.BASH,
+            "zsh": f"#compdef acm\n{self.TABLE}{self.ZSH}",
+            "fish": self.FISH,
+        }
+        return forms[shell].replace("CASES", "\n".join(cases)).strip()
 
 
 # ---- The command line: parsing -------------------------------------------------------------------
@@ -27127,9 +27202,21 @@ class CommandParser:
         self.positionals = [param for param in op.params if param.positional]
 
     def refuse(self, message: str) -> NoReturn:
-        if self.positionals and re.match(r"unrecognized arguments: -?\w", message):
-            message += ". Text of several words goes in quotes"
         raise AcmError("usage", f"{message}. Usage: `{usage_of(self.op)}`")
+
+    def refuse_extra(self, words: Sequence[str]) -> NoReturn:
+        """Refuse arguments that the command does not take, with a guess at what was meant."""
+        import difflib
+
+        message = f"unrecognized arguments: {clip(' '.join(words), 200)}"
+        flags = [param.flag for param in (*self.op.params, *COMMON_FLAGS) if not param.positional]
+        near = difflib.get_close_matches(words[0], flags, n=1, cutoff=0.75)
+        meant = meant_by(words[0], OTHER_FLAGS) or first_of(near) or ""
+        if meant.partition(" ")[0] in flags:
+            message += f". Perhaps you meant `{meant}`"
+        elif any(param.may_be_long or param.kind == "array" for param in self.positionals):
+            message += ". Text of several words goes in quotes"
+        self.refuse(message)
 
     def parser(self) -> argparse.ArgumentParser:
         """Return a parser for this command alone: building them all would slow every start."""
@@ -27147,23 +27234,25 @@ class CommandParser:
             usage="", argument_default=argparse.SUPPRESS, add_help=False, allow_abbrev=False
         )
         for param in self.op.params:
-            how = (
-                {"nargs": "?", "const": param.alone}
-                if param.alone
-                else self.BY_KIND.get(param.kind, {})
-            )
+            how = self.BY_KIND.get(param.kind, {})
+            if param.alone:
+                how = {"nargs": "?", "const": param.alone}
             parser.add_argument(param.flag, dest=param.name, **how)
         parser.add_argument("words", nargs="*", default=[])
         return parser
 
     def parse(self, arguments: Sequence[str]) -> Json:
         """Return the arguments that were given, by name, as a tool would get them."""
-        self.refuse_subcommand(arguments)
+        self.refuse_guess(arguments)
         end = arguments.index("--") if "--" in arguments else len(arguments)
-        given = vars(self.parser().parse_intermixed_args(arguments[:end]))
+        parsed, unknown = self.parser().parse_known_intermixed_args(arguments[:end])
+        if unknown:
+            self.refuse_extra(unknown)
+        given = vars(parsed)
         words = [*given.pop("words"), *arguments[end + 1 :]]
         unnamed = [param for param in self.positionals if param.name not in given]
-        given |= self.by_position(unnamed, words + self.swallowed(given, unnamed[len(words) :]))
+        words += self.swallowed(given, lacking=unnamed[len(words) :])
+        given |= self.by_position(unnamed, words)
         for param in self.op.params:
             self.check(param, given)
             if param.may_be_long and given.get(param.name) == "-":
@@ -27172,11 +27261,14 @@ class CommandParser:
                 given[param.name] = raw.decode("utf-8-sig", "replace").removesuffix("\n")
         return given
 
-    def refuse_subcommand(self, arguments: Sequence[str]) -> None:
+    def refuse_guess(self, arguments: Sequence[str]) -> None:
+        """Refuse the forms that people guess at, naming the command that they are after."""
         word = first_of(arguments) or ""
         if self.op.command == "note" and (meant := meant_by(word, OTHER_WORDS_AFTER_NOTE)):
             advice = f"To save that very word: `acm note -- {word}`"
             raise AcmError("usage", f"Nothing was saved. Did you mean `acm {meant}`?", advice)
+        if self.op.command == "job" and len(arguments) == 1 and re.fullmatch(r"j_\w+", word):
+            self.refuse(f"ACTION is required; `acm read {word}` shows the job's report")
 
     def swallowed(self, given: Json, lacking: Sequence[Param]) -> list[str]:
         """Take back from the flags, and return, the words that were meant for lacking arguments.
@@ -27185,24 +27277,27 @@ class CommandParser:
         meant otherwise if the command needs it, or if it is a sentence.
         """
         taken: list[str] = []
+
+        def is_meant_otherwise(word: str) -> bool:
+            still_lacking = lacking[: len(lacking) - len(taken)]
+            is_needed = any(param.is_needed(given) for param in still_lacking)
+            return is_needed or (bool(still_lacking) and (" " in word or word == "-"))
+
         for flag in self.op.params:
-            values = get_list(given, flag.name) or [get_str(given, flag.name)]
-            kept = 1 if flag.kind == "array" else 0
-            while (flag.alone or flag.kind == "array") and len(values) > kept:
-                still_lacking = lacking[: len(lacking) - len(taken)]
-                is_needed = any(param.is_needed(given) for param in still_lacking)
-                is_sentence = " " in values[-1] or values[-1] == "-"
-                if values[-1] in ("", flag.alone) or not (
-                    is_needed or (still_lacking and is_sentence)
-                ):
-                    break
-                taken.insert(0, values.pop())
-                given[flag.name] = values or flag.alone
+            value = given.get(flag.name)
+            if flag.alone and value not in (None, flag.alone) and is_meant_otherwise(str(value)):
+                taken.insert(0, str(value))
+                given[flag.name] = flag.alone
+            while isinstance(value, list) and len(value) > 1 and is_meant_otherwise(value[-1]):
+                taken.insert(0, value.pop())
         return taken
 
     def by_position(self, params: Sequence[Param], words: list[str]) -> Json:
         """Return the words that stand without a flag, by the names of their parameters."""
         found: Json = {}
+        choices = params[1].choices if len(params) > 1 else ()
+        if len(words) > 1 and words[0] in choices and words[1] not in choices:
+            words = [words[1], words[0], *words[2:]]  # `acm job merge ID`, as other tools have it
         for param in params:
             if words and (param.kind == "array" or param.takes_words):
                 found[param.name] = " ".join(words) if param.takes_words else words
@@ -27210,17 +27305,17 @@ class CommandParser:
             elif words:
                 found[param.name], *words = words
         if words:
-            self.refuse(f"unrecognized arguments: {clip(' '.join(words), 200)}")
+            self.refuse_extra(words)
         return found
 
     def check(self, param: Param, given: Json) -> None:
-        """Refuse a missing argument, or a wrong choice, by the name that --help gives it."""
-        name = param.placeholder if param.positional else param.flag
+        """Refuse a missing argument or a wrong choice, in the words of --help."""
         choices = ", ".join(param.choices)
         if param.is_needed(given) and param.name not in given:
-            self.refuse(f"{name} is required" + (f", one of: {choices}" if choices else ""))
+            which = f", one of: {choices}" if choices else ""
+            self.refuse(f"{param.placeholder} is required{which}")
         if choices and given.get(param.name, "") not in ("", *param.choices):
-            self.refuse(f"{name} must be one of: {choices}")
+            self.refuse(f"{clip(given[param.name], 60)!r} is not one of: {choices}")
 
 
 # ---- The command line: running -------------------------------------------------------------------
@@ -27326,6 +27421,8 @@ class CommandLine:
             frontend.progress("")  # which wipes its line
         if wants_json:
             self.show(show_json(result), may_page=False)
+            if not options.json and is_terminal(sys.stdout):
+                Screen(sys.stderr).show(["That is for scripts. `acm` alone shows it for people."])
         else:
             self.lay_out(op, readable(result))
         return 1 if result.get("failed") is True else 0  # a handoff's `failed` is a command
@@ -27400,13 +27497,9 @@ PLUMBING = {
             print_completion,
             params=[required("shell", choices=("bash", "zsh", "fish"))],
             summary="Print the script that has Tab complete acm's commands",
-            about="Print the script that has Tab complete acm's commands and flags. Save it where"
-            " your shell looks for such scripts; for zsh, that is a folder in $fpath.",
-            examples=[
-                "completion bash > ~/.local/share/bash-completion/completions/acm",
-                "completion zsh > ~/.zfunc/_acm",
-                "completion fish > ~/.config/fish/completions/acm.fish",
-            ],
+            about="Print the script that has Tab complete acm's commands and flags. Save it, and"
+            " source it in ~/.bashrc, in ~/.zshrc after compinit, or in fish's config.fish.",
+            examples=["completion bash > ~/.acm.bash", "completion zsh > ~/.acm.zsh"],
         ),
         Plumbing("supervise", run_supervisor),
         Plumbing("sweep", run_sweep),
@@ -27426,7 +27519,7 @@ def report_failure(error: Exception, arguments: Sequence[str]) -> int:
             options, _ = Options.split(arguments)
             options.store().log_fault(arguments[0], error)
     if "--json" in arguments:
-        print(*show_json({"error": failure.code, "message": redact(message)}))
+        Screen(sys.stdout).show(show_json({"error": failure.code, "message": redact(message)}))
     Screen(sys.stderr).show([f"acm: {printable(redact(failure.message.for_person))}"])
     if first_of(arguments) == "hook":
         return 0

@@ -222,7 +222,7 @@ def test_a_chat_whose_folder_is_a_path_of_another_system_is_no_projects(acm, fol
         scene(agent, PurePosixPath(folder)).edit("ferry.md")
     assert listing(acm) == {}
     assert hits(acm, "arrange") == []
-    assert "no other chat" in acm.run("resume", code=1).stderr
+    assert "no chat to continue" in acm.run("resume", code=1).stderr
 
 
 def test_indexing_every_project_does_not_file_such_a_chat_under_this_one(acm):

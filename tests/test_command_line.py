@@ -33,7 +33,14 @@ def notes(acm):
         ("--frobnicate", 2, "frobnicate"),
         ("note", 2, "TEXT is required"),
         ("note a b", 2, "in quotes"),
-        ("job j_0", 2, "reply, cancel"),
+        ("job j_0", 2, "`acm read j_0`"),
+        ("job merge j_0", 1, "no job j_0"),
+        ("mark n_0", 2, "pinned"),
+        ("note a --long", 2, "`--tier long`"),
+        ("resume --to claude", 2, "`--in`"),
+        ("chats --limt 3", 2, "`--limit`"),
+        ("merge j_0", 2, "`acm job ID merge`"),
+        ("update", 2, "replace"),
         ("log soon", 2, "yesterday"),
         ("delegate codex --fallback claude gemini", 2, "TASK is required"),
         ("config max_jobs 2 --export", 2, "--export"),
@@ -50,7 +57,7 @@ def notes(acm):
         ("mcp extra", 2, "extra"),
         ("read n_0", 1, "n_0"),
         ("job j_0 cancel", 1, "j_0"),
-        ("resume", 1, "no other chat"),
+        ("resume", 1, "no chat to continue"),
         ("context --hold ../a.py", 1, "../a.py"),
         ("context --repo missing", 1, "missing"),
         ("note a --home README.md", 1, "README.md"),
@@ -152,6 +159,13 @@ def test_json_prints_the_tools_object(acm, connect, project):
     assert acm.json("context")["notes"] == client.call("context")["notes"]
 
 
+def test_json_on_a_terminal_is_indented_and_status_points_to_the_view(acm):
+    shown = on_terminal(acm, "status")
+    assert shown.startswith('{\n  "project": ')
+    assert shown.endswith("}\nThat is for scripts. `acm` alone shows it for people.\n")
+    assert json.loads(on_terminal(acm, "status", "--json")) == json.loads(acm("status"))
+
+
 def test_status_is_always_json_and_gives_a_chats_thread(acm, connect):
     codex = connect("codex")
     thread = codex.call("context", thread="Hotels", hold=["a.py"])["thread"]
@@ -235,6 +249,12 @@ def test_a_search_needs_no_quotes(acm):
         "search", "jitter cap", "--limit", "2"
     )
     assert acm("search", "jitter", "cap").startswith("• The jitter cap is 30\n")
+
+
+def test_a_search_says_when_no_hit_is_from_the_time_that_it_names(acm):
+    acm("note", "The jitter cap is 30")
+    assert acm("search", "jitter", "yesterday").startswith("Nothing was found from that time.")
+    assert acm("search", "jitter", "today").startswith("• The jitter cap")
 
 
 # Text out

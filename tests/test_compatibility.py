@@ -13,6 +13,7 @@ import pytest
 
 from support.repos import git, write
 from support.sandbox import TESTS
+from support.store import sql
 from support.tour import Tour
 
 # A star marks what is required.
@@ -194,6 +195,21 @@ def test_a_released_store_opens_whole(stored, project):
     assert (handoff["ended"], handoff["files"]) == ("limit", ["plan.md"])
     assert handoff["plan"] == [{"text": "Book the ryokan", "done": False}]
     assert handoff["failed"] == {"command": "make check", "exit": 2, "output": "no dates"}
+
+
+def test_of_format_1s_threads_those_stay_listed_that_joined_chats_or_were_named(
+    acm, project, state
+):
+    git(project, "remote", "add", "origin", "git@example.com:team/trip.git")
+    state.mkdir()
+    shutil.copy(STORES[0] / "memory.sqlite3", state)
+    ((own, joining),) = sql(state, "SELECT project, name FROM threads")
+    for name, named_after in (("codex in main", ""), ("Fix it", "codex:1"), ("Fares in May", "")):
+        sql(state, "INSERT INTO threads VALUES (?, ?, ?, ?, 0, 1)", name, own, name, named_after)
+        joined = "INSERT INTO members (project, chat, thread) VALUES (?, ?, ?)"
+        sql(state, joined, own, f"codex:{name}", name)
+    listed = acm.json("context", "--harness", "pi")["open_threads"]
+    assert [thread["name"] for thread in listed] == [joining, "Fares in May"]
 
 
 @pytest.mark.parametrize("store", STORES, ids=lambda store: store.name)

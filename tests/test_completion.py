@@ -8,11 +8,12 @@ from support.repos import write
 from support.sandbox import SYSTEM_PATH
 from support.tmux import Tmux
 
-# How each shell starts, and where --help says that its script goes.
-SHELLS = {
-    "bash": (["--norc", "-i"], "acm.bash", "source ~/acm.bash"),
-    "zsh": (["-f"], ".zfunc/_acm", "fpath+=(~/.zfunc); autoload compinit; compinit -u"),
-    "fish": ([], ".config/fish/completions/acm.fish", "set fish_autosuggestion_enabled 0"),
+# How each shell starts, where the script is saved, and what loads it.
+WAYS = {
+    "bash": ("bash --norc -i", ".acm.bash", ". ~/.acm.bash"),
+    "zsh": ("zsh -f", ".acm.zsh", "autoload compinit; compinit -u; . ~/.acm.zsh"),
+    "zsh-fpath": ("zsh -f", ".zfunc/_acm", "fpath+=(~/.zfunc); autoload compinit; compinit -u"),
+    "fish": ("fish", ".config/fish/completions/acm.fish", "set fish_autosuggestion_enabled 0"),
 }
 COMPLETED = {
     "acm dele": "acm delegate",
@@ -28,12 +29,13 @@ COMPLETED = {
 }
 
 
-@pytest.mark.parametrize("shell", SHELLS)
-def test_tab_completes_commands_flags_choices_and_files(acm, home, project, sandbox, shell):
+@pytest.mark.parametrize("way", WAYS)
+def test_tab_completes_commands_flags_choices_and_files(acm, home, project, sandbox, way):
+    command, place, opening = WAYS[way]
+    shell, *flags = command.split()
     program = shutil.which(shell, path=SYSTEM_PATH)
     if not program:
         pytest.skip(f"{shell} is not installed")
-    flags, place, opening = SHELLS[shell]
     write(home / place, acm("completion", shell))
     (sandbox.bin / "acm").symlink_to(acm.script)  # fish completes only what it can run
     (home / ".local/share/fish/generated_completions").mkdir(parents=True)  # or it makes them

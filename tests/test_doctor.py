@@ -179,7 +179,7 @@ def test_a_changed_transcript_format_is_a_problem(acm, project):
     chats = [
         ClaudeChat(project, [{"user": "Find a hotel", "assistant": "Found one."}]) for _ in range(3)
     ]
-    assert "3 chats read, 0 not understood" in said(healthy(acm), "claude")
+    assert said(healthy(acm), "claude").endswith("3 chats read")
     write(chats[0].path, chats[0].path.read_text().replace('"message":', '"utterance":'))
     found = said(problems(acm), "claude")
     assert "2 chats read, 1 not understood" in found

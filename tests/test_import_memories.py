@@ -105,7 +105,14 @@ def test_memories_stay_out_of_git_unless_asked(acm, project, store, flags, is_sh
         'Say "hi":\n  always',
     ],
 )
-@pytest.mark.parametrize("saved", [str, lambda text: "\ufeff" + text.replace("\n", "\r\n")])
+@pytest.mark.parametrize(
+    "saved",
+    [
+        str,
+        lambda text: "\ufeff" + text.replace("\n", "\r\n"),
+        lambda text: text.replace("t: ", "t:\xa0"),
+    ],
+)
 def test_front_matter_as_people_and_editors_write_it(acm, tmp_path, written, saved):
     acm("import", write(tmp_path / "a.md", saved(fact("a", written)).encode()))
     assert [(note["text"], note["by"]) for note in notes(acm).values()] == [

@@ -133,6 +133,14 @@ def test_chats_takes_all_and_since(acm, two_projects, tmp_path):
     assert str(tmp_path / "blog") in acm("chats", "--all")
 
 
+def test_chats_takes_an_agent_and_says_where_one_was_continued(acm, connect, project):
+    chat = CodexChat(project, [{"user": "Plan the trip"}], "limit")
+    claude = connect("claude", ClaudeChat(project, [{"user": "Continue"}]).id)
+    claude.call("resume", chat=chat.id)
+    assert firsts(acm, "codex") == firsts(acm, "--source", "codex") == ["Plan the trip"]
+    assert "  Plan the trip\n  continued in claude\n" in acm("chats")
+
+
 def test_the_home_folder_sees_every_project(acm, home, two_projects):
     at_home = acm.using(cwd=home)
     chat = two_projects[1].id

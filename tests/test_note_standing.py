@@ -119,15 +119,15 @@ def test_a_repositorys_note_reaches_the_start_once_it_is_pinned(acm, project):
 
 
 def test_a_persons_git_name_goes_into_the_shared_file(acm, project, tmp_path):
-    git(project, "config", "user.name", "Zoë | Dev --> Team")
+    git(project, "config", "user.name", "Équipe | Dev --> Team")
     acm("share")
     remember(acm, "Use tabs")
     remember(acm.using(env={"CLAUDECODE": 1}), "The build is slow")
-    assert (project / CONTEXT).read_text().count("author: Zoë") == 1
+    assert (project / CONTEXT).read_text().count("author: Équipe") == 1
     mate = acm.using(env={"ACM_HOME": tmp_path / "mate"})
     authors = [(note["by"], note.get("person")) for note in notes(mate).values()]
-    assert authors == [("cli", "Zoë | Dev --> Team"), ("claude", None)]
-    assert "· Zoë | Dev --> Team ·" in mate("notes")
+    assert authors == [("cli", "Équipe | Dev --> Team"), ("claude", None)]
+    assert "· Équipe | Dev --> Team ·" in mate("notes")
     assert "2 notes" in mate()
 
 

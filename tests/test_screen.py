@@ -56,9 +56,9 @@ def test_folding_loses_no_word_and_a_pipe_gets_none_of_it(acm):
 
 
 def test_an_error_is_folded_too_but_not_within_a_command(acm):
-    assert on_terminal(acm, "recall", columns=48, code=2).splitlines() == [
+    assert on_terminal(acm, "recall", columns=49, code=2).splitlines() == [
         "acm: 'recall' is not a command. Did you mean",
-        "`acm search`? `acm --help` lists them.",
+        "`acm search`? `acm --help` lists the commands.",
     ]
 
 
@@ -162,3 +162,16 @@ def test_a_hold_is_answered_in_a_few_words(acm, connect, project):
     refusal = acm("context", "--hold", "a.py")
     assert "`acm context --release PATH`" in refusal
     assert "the user" not in refusal
+
+
+def test_what_is_over_is_not_offered_again(acm, standin):
+    standin("codex", do.edit("a.md"), do.say("Written."))
+    standin("claude", do.say("Looks right."))
+    job = acm.json("delegate", "codex", "Write it", "--worktree")["jobs"][0]["id"]
+    shown = acm("delegate", "claude", "--review", job[:6])
+    assert "sends this review back" in shown
+    assert "Merged, as uncommitted changes" in acm("job", "merge", job)
+    assert acm("job", job, "merge") == f"{job} has been merged already.\n"
+    assert "review back" not in acm("read", shown.split()[0])
+    assert acm("wait").startswith("No job is at work.")
+    assert f"Did     Review {job}.\n" in acm("log")
