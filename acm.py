@@ -20839,8 +20839,8 @@ class Eraser:
                 if locate(folder).git:
                     self.call.projects.at(locate(folder))  # so that its worktrees are known
             elif not any(is_inside(chat.folder, folder) for chat in chats):
-                problem = f"exclude: there is no folder {folder}, nor a chat in it."
-                advice = "Give each folder by itself, with no comma or wildcard."
+                problem = f"{folder} is excluded, but there is no folder of that name yet."
+                advice = "A comma or a wildcard counts as part of the name."
                 self.call.problems.append(f"{problem} {advice}")
         return self.enforce_settings(chats, thoroughly=True)
 
@@ -21233,6 +21233,17 @@ class Backups:
             ids[table] = self.db.column(f"SELECT id FROM {table}")
         return ids
 
+    def missing_folders(self, notes: set[str]) -> list[str]:
+        """Return the folders of these notes' projects that are known by path alone and not here."""
+        projects = self.call.projects
+        missing = []
+        for project in projects.ids():
+            paths = projects.names(project, "path")
+            can_be_found = projects.names(project, "remote") or any(map(os.path.isdir, paths))
+            if not can_be_found and notes.intersection(ProjectRows(self.db, project).ids()):
+                missing += paths[-1:]
+        return missing
+
 
 # ---- Importing from other programs ---------------------------------------------------------------
 
@@ -21583,9 +21594,13 @@ class OlderStore(OldStore):
             """
             SELECT id AS thread_id, owner_session_id AS session_id, updated_at AS at,
                 'checkpoint' AS kind,
-                coalesce('Goal: ' || goal || ' ', '') || coalesce('So far: ' || summary || ' ', '')
-                || coalesce('Next: ' || next_action || ' ', '')
-                || coalesce('Blocked by: ' || blockers, '') AS text
+                ltrim(
+                    coalesce('Goal: ' || goal, '')
+                    || coalesce(' · So far: ' || summary, '')
+                    || coalesce(' · Next: ' || next_action, '')
+                    || coalesce(' · Blocked by: ' || blockers, ''),
+                    ' ·'
+                ) AS text
             FROM tasks WHERE text != ''
             """,
         ),
@@ -22583,7 +22598,7 @@ class Setup:
         if self.choices.with_status_line:
             notes += self.status_advice(agents)
         kept = f"acm keeps notes and a redacted copy of your chats in {self.store.folder}."
-        notes.append(f"{kept} Nothing leaves this machine.")
+        notes.append(f"{kept} It sends nothing anywhere.")
         notes += non_empty(self.store.old_store_notice(), other_acm_notice())
         notes.append('Restart your agents, then say in any of them: "continue from Codex".')
         return notes
@@ -22735,7 +22750,7 @@ class Registration:
         """Check that its hooks are all there, are not an earlier acm's, and are trusted."""
         integration = self.integration
         if not integration.has_hook(install, "start"):
-            text = "no hooks: holds are not enforced, and neither notes nor news are offered"
+            text = "no hooks, so its chats hear of no notes or news unless they ask"
             return self.finding("note", text)
         has_inline_code = "SourceFileLoader" in read_text(integration.hook_file(install))
         if has_inline_code or integration.missing_hooks(install):
@@ -23091,8 +23106,8 @@ MARKED = {
     "useful": "Marked {} as useful, which raises its rank.",
     "unhelpful": "Marked {} as unhelpful, which lowers its rank.",
     "retracted": "Retracted {}. `acm notes --history` still has it.",
-    "pinned": "Pinned {}: every chat is told it at its start.",
-    "unpinned": "Unpinned {}.",
+    "pinned": "Pinned {}: it lasts, and every chat is told it at its start.",
+    "unpinned": "Unpinned {}. It stays as a long note.",
 }
 
 
@@ -23101,9 +23116,9 @@ def show_mark(result: Json) -> list[str]:
 
 
 def show_notes(result: Json) -> list[str]:
-    """Return the notes under their sections. Those that have none come first."""
+    """Return the notes under their sections, after those that have none. Pins lead in each."""
     sections: dict[str, list[Json]] = {"": []}
-    for note in result.get("notes", ()):
+    for note in sorted(result.get("notes", ()), key=lambda note: "pinned" not in note):
         sections.setdefault(note.get("section", ""), []).append(note)
     blocks = [note_lines(sections.pop(""))]
     blocks += [titled(section, note_lines(notes)) for section, notes in sections.items()]
@@ -23131,7 +23146,11 @@ def show_share(result: Json) -> list[str]:
     done = f"Added {with_count(result['written'], 'note')} to {path}."
     if not result["written"]:
         done = f"{path} is up to date."
-    return [done, " ".join(["New long notes go there too.", *show_advice(result)])]
+    return [
+        done,
+        " ".join(["New long notes go there too.", *show_advice(result)]),
+        "New chats are now told the notes in that file, whoever wrote them.",
+    ]
 
 
 def show_tidy(result: Json) -> list[str]:
@@ -23265,7 +23284,7 @@ class JobView:
 
     def remarks(self) -> list[str]:
         """Return what a person should know of it, even in a list."""
-        job = self.job
+        job = without(self.job, "question") if self.job["state"] == "cancelled" else self.job
         standing = []
         if "verified" in job:
             standing.append("verified" if job["verified"] else "not verified")
@@ -23332,6 +23351,8 @@ class JobView:
         first = ""
         if "unmerged" in job:
             first = f"`acm job {job['id']} diff` shows its changes."
+            if job["state"] == "cancelled":
+                first += f" Merge them, or discard them with `acm forget {job['id']}`."
         elif "merged" in job and "worktree" in job:
             first = "Merged, as uncommitted changes, but for what is kept in its worktree."
         elif "merged" in job:
@@ -23607,7 +23628,11 @@ def show_index(result: Json) -> list[str]:
 
 
 def show_backup(result: Json) -> list[str]:
-    return [f"Saved {short_path(result['path'])}", *hints("`acm restore FILE` goes back to it.")]
+    lines = [f"Saved {short_path(result['path'])}", *hints("`acm restore FILE` goes back to it.")]
+    if count := result.get("not_copied"):
+        lines.append(f"It lacks {with_count(count, 'chat')} that acm has not copied in full.")
+        lines.append("For those too, run `acm index --all` and back up again.")
+    return lines
 
 
 def show_restore(result: Json) -> list[str]:
@@ -23622,13 +23647,21 @@ def show_restore(result: Json) -> list[str]:
 
 
 def show_import(result: Json) -> list[str]:
-    gained = [with_count(count, kind[:-1]) for kind, count in result.items() if count > 0]
-    return [f"Imported {in_series(gained)}." if gained else "Nothing was new."]
+    counts = without(result, "missing")
+    gained = [with_count(count, kind[:-1]) for kind, count in counts.items() if count > 0]
+    missing = [f"• {short_path(folder)}" for folder in result.get("missing", ())]
+    if missing:
+        missing += hints("Put each project at that path and run `acm` in it. Then it can be moved.")
+    return spaced(
+        [f"Imported {in_series(gained)}." if gained else "Nothing was new."],
+        titled("Notes wait for these folders, whose projects have no git origin", missing),
+    )
 
 
 def show_forget(result: Json) -> list[str]:
     discarded = [f"The unmerged work of {one} went with it." for one in result.get("discarded", ())]
-    return spaced([f"Erased {result['forgotten']}.", *discarded], what_remains(result))
+    erased = [f"Erased {result['forgotten']}.", *discarded]
+    return spaced(list(map(with_tildes, erased)), what_remains(result))
 
 
 def with_snippet(message: str) -> list[str]:
@@ -24304,6 +24337,8 @@ def list_notes(call: Call, stale: bool = False, history: bool = False) -> Json:
             views.append(note.view(room=LINE_BYTES) | standing | call.endings.view(note))
     if not views and not advice:
         advice = "No note is stale." if stale else "No notes yet. `acm note TEXT` saves one."
+    elif not advice and call.notes.count_untrusted():
+        advice = "New chats are told the repository's notes once you have run `acm share` here."
     return drop_empty(notes=views) | call.frontend.extras(next=advice)
 
 
@@ -25320,7 +25355,7 @@ def jobs_result(
         views = take_within((fit_result(view, share) for view in views), PAGE_BYTES)
     advice = []
     if any(job.state in ACTIVE for job in jobs):
-        advice += ["Some are still at work:", Advice("call delegate_wait.", "run `acm wait`.")]
+        advice += ["Work is still going on:", Advice("call delegate_wait.", "run `acm wait`.")]
     elif len(views) < len(jobs):
         advice += [Advice("Call delegate_wait", "run `acm wait`"), "for the rest."]
     if any("cut" in view for view in views):
@@ -25906,7 +25941,10 @@ def backup(call: Call, to: str = "") -> Json:
     path = BackupWriter(call.store).save(to)
     with call.db.optional():
         call.store.settings.backups.set(iso_time(time.time()), path)  # so that `forget` can name it
-    return {"path": path}
+    if not call.frontend.lays_out:
+        return {"path": path}
+    chats = Chats(call.store, ChatScope(), call.problems)
+    return drop_empty(path=path, not_copied=len(chats.archive.behind_on(chats.find())))
 
 
 @operation(
@@ -25952,7 +25990,10 @@ def import_files(call: Call, file: str = "", scope: str = "") -> Json:
     SharedFile.publish_both(call)
     after = backups.own_ids()
     gained = {table: len(ids) - len(before[table]) for table, ids in after.items()}
-    return gained | {"chats": chats}
+    new_notes = set(after["notes"]) - set(before["notes"])
+    return (
+        gained | {"chats": chats} | call.frontend.extras(missing=backups.missing_folders(new_notes))
+    )
 
 
 @operation(
@@ -25969,24 +26010,34 @@ def forget(call: Call, target: str, yes: bool = False) -> Json:
     """Erase something for good: no later index, import, restore or shared file brings it back."""
     eraser = Eraser(call)
     found = eraser.target(target)
-    jobs = {job.id: job.state for job in eraser.jobs(found)}
-    if set(jobs.values()) & set(ACTIVE):
+    jobs = {job.id: job for job in eraser.jobs(found)}
+    if any(job.state in ACTIVE for job in jobs.values()):
         raise AcmError("conflict", "One of its jobs is still at work. Cancel that first.")
-    unmerged = [work for work, job in unmerged_work(call.store).items() if job in jobs]
-    also = ""
-    if unmerged:
-        also = f", and the unmerged work of {', '.join(unmerged)}"
-    question = printable(f"Erase {found.description}{also}?\nThis cannot be undone. [y/N]")
-    if not yes and call.frontend.ask(question).lower() not in ("y", "yes"):
-        raise AcmError("cancelled", "Nothing was erased. --yes skips the question.")
+    unmerged = {work: jobs[job] for work, job in unmerged_work(call.store).items() if job in jobs}
+    if not yes:
+        confirm_erasing(call, found, unmerged)
     forgotten = found.description
     if target[1:2] == "_":  # an id, whose words are not to be repeated
         forgotten = whole_id(target, found.keys) or target
     return drop_empty(
         forgotten=forgotten,
         still_in=eraser.forget(found),
-        discarded=unmerged,
+        discarded=list(unmerged),
     )
+
+
+def confirm_erasing(call: Call, target: Target, unmerged: Mapping[str, Job]) -> None:
+    """Say what would be lost, and raise an error unless the user agrees."""
+    lines = [f"Erase {target.description}?"]
+    for work, job in unmerged.items():
+        lines.append(f"The unmerged work of {work} goes too.")
+        if job.report.files:
+            lines.append(f"  It changed {some_files(job.report.files, 200)}.")
+    lines.append("This cannot be undone. [y/N]")
+    answer = call.frontend.ask(with_tildes(printable("\n".join(lines))))
+    if answer.lower() not in ("y", "yes"):
+        advice = "" if answer else "--yes skips the question."
+        raise AcmError("cancelled", "Nothing was erased.", advice)
 
 
 # ---- setup, doctor and watch ---------------------------------------------------------------------
@@ -26072,6 +26123,8 @@ def set_up(
     notes = setup.notes_after_adding(chosen)
     if stays_portable:
         notes.insert(0, "The entries stay portable, as they were. `--no-portable` changes that.")
+    elif portable and scope == "user":
+        notes.insert(0, "The entries are portable, and stay so until you give `--no-portable`.")
     return result | drop_empty(skipped=skipped, notes=notes)
 
 

@@ -31,6 +31,14 @@ def test_backups_are_dated_private_and_all_kept(acm, state):
     assert {path.stat().st_mode & 0o777 for path in made} == {0o600}
 
 
+def test_a_backup_says_how_to_take_in_the_chats_that_it_lacks(acm, project):
+    ClaudeChat(project, [{"user": "Mind the zebra crossing"}])
+    said = acm("backup")
+    assert "1 chat that acm has not copied" in said and "`acm index --all`" in said
+    acm("index", "--all")
+    assert "not copied" not in acm("backup")
+
+
 def test_a_backup_goes_where_it_is_told_but_over_no_other_file(acm, state, tmp_path):
     remember(acm, "Use tabs")
     assert back_up(acm, "--to", tmp_path).parent == tmp_path

@@ -203,7 +203,7 @@ def test_of_format_1s_threads_those_stay_listed_that_joined_chats_or_were_named(
     git(project, "remote", "add", "origin", "git@example.com:team/trip.git")
     state.mkdir()
     shutil.copy(STORES[0] / "memory.sqlite3", state)
-    ((own, joining),) = sql(state, "SELECT project, name FROM threads")
+    ((own, joining),) = sql(state, "SELECT project, name FROM threads WHERE named_after != ''")
     for name, named_after in (("codex in main", ""), ("Fix it", "codex:1"), ("Fares in May", "")):
         sql(state, "INSERT INTO threads VALUES (?, ?, ?, ?, 0, 1)", name, own, name, named_after)
         joined = "INSERT INTO members (project, chat, thread) VALUES (?, ?, ?)"

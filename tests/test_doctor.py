@@ -30,7 +30,8 @@ def test_a_bare_machine_is_described_and_left_as_it_is(acm, herdr, sandbox, stat
     (sandbox.bin / "tmux").unlink(missing_ok=True)
     checks = healthy(acm)
     assert re.search(r"Python 3\..*SQLite 3\..*with FTS5", said(checks, "python"))
-    assert {said(checks, name) for name in (*AGENTS, "tmux")} == {"not installed"}
+    assert {said(checks, name) for name in AGENTS} == {"not installed"}
+    assert said(checks, "tmux").startswith("not installed")
     assert said(checks, "herdr") == "installed"
     assert not state.exists()
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import random
+import shutil
 import sqlite3
 from contextlib import closing
 
@@ -291,6 +292,22 @@ def test_a_backup_is_mapped_by_git_remote_and_imported_once(acm, laptop, standin
     assert note["sources"][0]["text"] == "Mind the zebra crossing"
     assert acm.json("resume", chat.id)["messages"][0]["text"] == "Mind the zebra crossing"
     assert [path.read_bytes() == before for path in tmp_path.glob("laptop.sqlite3*")] == [True]
+
+
+def test_notes_that_no_origin_will_find_are_said_to_wait_for_their_folder(acm, laptop, tmp_path):
+    there = other_project(laptop)
+    remember(laptop, "A project with an origin")
+    note = remember(there, "A project without one")
+    source = laptop.json("backup")["path"]
+    shutil.rmtree(laptop.cwd)
+    moved = there.cwd.rename(tmp_path / "moved")
+
+    said = acm("import", source)
+    assert [line for line in said.splitlines() if line.startswith("•")] == [f"• {there.cwd}"]
+    moved.rename(there.cwd)
+    acm.using(cwd=there.cwd)()
+    there.cwd.rename(moved)
+    assert set(notes(acm.using(cwd=moved))) == {note}
 
 
 def test_backups_can_go_back_and_forth(acm, laptop):

@@ -138,7 +138,7 @@ def test_version_2_comes_with_its_history_its_jobs_and_its_checkpoints(acm, vers
         "retracted",
         "expired",
     ]
-    assert "So far: Adults are done. Next: Children." in acm("read", THREAD)
+    assert "So far: Adults are done. · Next: Children." in acm("read", THREAD)
     assert acm.json("search", "zebra")["hits"][0]["id"] == "j_00000000cccc"
     assert (acm("import"), version_2.read_bytes()) == ("Nothing was new.\n", before)
 

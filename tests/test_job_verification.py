@@ -202,7 +202,7 @@ def test_a_projects_default(boss, acm, standin, tmp_path):
 def test_a_default_with_flags_of_its_own(acm):
     assert "in quotes" in acm.run("config", "verify", "pytest", "-q", code=2).stderr
     assert "pytest -k 'a or b'\n" in acm("config", "verify", "--", "pytest", "-k", "a or b")
-    assert "make && make test " in acm("config", "verify", "make && make test")
+    assert "make && make test\n" in acm("config", "verify", "make && make test")
 
 
 def test_the_default_runs_at_the_top_and_a_tasks_own_where_its_caller_is(acm, standin, project):

@@ -118,6 +118,17 @@ def test_a_repositorys_note_reaches_the_start_once_it_is_pinned(acm, project):
 # A person's name
 
 
+def test_the_list_has_pins_first_and_says_what_share_would_change(acm, project):
+    write(project / CONTEXT, "## Money\nAmounts are in cents\n")
+    remember(acm, "An older note")
+    acm("mark", remember(acm, "A newer note"), "pinned")
+    listed = acm("notes")
+    assert listed.index("A newer note") < listed.index("An older note")
+    assert "`acm share`" in listed
+    assert "New chats are now told the notes in that file" in acm("share")
+    assert "`acm share`" not in acm("notes")
+
+
 def test_a_persons_git_name_goes_into_the_shared_file(acm, project, tmp_path):
     git(project, "config", "user.name", "Équipe | Dev --> Team")
     acm("share")

@@ -175,3 +175,14 @@ def test_what_is_over_is_not_offered_again(acm, standin):
     assert "review back" not in acm("read", shown.split()[0])
     assert acm("wait").startswith("No job is at work.")
     assert f"Did     Review {job}.\n" in acm("log")
+
+
+def test_a_cancelled_job_asks_nothing_and_its_work_is_named_before_it_goes(acm, standin):
+    standin("claude", do.edit("db.py", "port = 1\n"), do.say("QUESTION: Which port?"))
+    job = acm.json("delegate", "claude", "Pick one", "--worktree")["jobs"][0]["id"]
+    assert "Which port?" in acm("jobs")
+    assert f"`acm forget {job}`" in acm("job", job, "cancel")
+    assert "Which port?" not in acm("jobs")
+    refused = acm.run("forget", job, stdin="n\n", code=1).stderr
+    assert "It changed db.py." in refused and "--yes" not in refused
+    assert "--yes" in acm.run("forget", job, stdin="", code=1).stderr
