@@ -1897,10 +1897,8 @@ def other_acm_notice() -> str:
     """Return a line on a program of that name which is not, or "" if PATH has none."""
     if not on_path("acm") or is_acm_on_path():
         return ""
-    notice = (
-        f"The `acm` on PATH, {on_path('acm')}, is another program, such as agent-cowork-memory."
-    )
-    return f"{notice} Uninstall that, or put this acm before it."
+    notice = f"The `acm` on PATH, {on_path('acm')}, is another program"
+    return f"{notice}, such as agent-cowork-memory. Uninstall that, or put this acm before it."
 
 
 def how_to_put_on_path() -> str:
@@ -3482,9 +3480,8 @@ class Store:
 
     def old_databases(self) -> list[str]:
         """Return those of agent-cowork-memory's that are here. It had the same state folder."""
-        return list(
-            filter(os.path.isfile, (os.path.join(self.home, name) for name in OLD_DATABASES))
-        )
+        paths = (os.path.join(self.home, name) for name in OLD_DATABASES)
+        return list(filter(os.path.isfile, paths))
 
     def old_store_notice(self) -> str:
         """Return a line on those that have yet to be imported, or ""."""
@@ -9720,9 +9717,8 @@ class Threads:
         self.sessions = call.sessions
 
     def _select(self, condition: str, *values: Any) -> list[Thread]:
-        query = (
-            f"SELECT id, name, named_after, done, updated, listed FROM threads WHERE {condition}"
-        )
+        columns = "id, name, named_after, done, updated, listed"
+        query = f"SELECT {columns} FROM threads WHERE {condition}"
         return [Thread(*row) for row in self.db.rows(query, *values)]
 
     def get(self, thread_id: str) -> Thread | None:
@@ -14312,11 +14308,8 @@ class Handoff:
         head |= drop_empty(thread=self.thread())
         state = self.state(warnings)
         advice = f"{CARRY_ON} `read` {self.chat.id}#N opens what is left out."
-        room = (
-            RESULT_BYTES
-            - json_size([head | dict(self.call.frontend.remarks), state, advice])
-            - self.KEYS_ROOM
-        )
+        taken = json_size([head | dict(self.call.frontend.remarks), state, advice])
+        room = RESULT_BYTES - taken - self.KEYS_ROOM
         selection = self.chooser(room, about).choose()
         return head | drop_empty(
             messages=selection.views(SAID),
@@ -19760,11 +19753,8 @@ class Context:
         total -= sum(note.id in told.given for note in notes)  # as news
         notes = [note for note in notes if note.id not in told.given]
         overhead = 200  # a note's other keys, or the advice below
-        room = (
-            CONTEXT_BYTES
-            - json_size([result, self.call.problems, self.call.frontend.remarks])
-            - overhead
-        )
+        taken = json_size([result, self.call.problems, self.call.frontend.remarks])
+        room = CONTEXT_BYTES - taken - overhead
         views = []
         if notes:
             share = max(500, room // total - overhead)
@@ -21302,13 +21292,13 @@ class MemoryImport:
     def paths_in(self, folder: str) -> Iterator[str]:
         """Yield the Markdown files in a folder, and in those below it."""
         for parent, folders, names in os.walk(folder):
-            folders[:] = sorted(
-                one for one in folders if one[0] != "." and one not in self.NO_MEMORIES
-            )
-            paths = (os.path.join(parent, name) for name in sorted(names) if name[0] != ".")
-            yield from (
-                path for path in paths if path.lower().endswith(".md") and os.path.isfile(path)
-            )
+            visible = (name for name in folders if not name.startswith("."))
+            folders[:] = sorted(name for name in visible if name not in self.NO_MEMORIES)
+            for name in sorted(names):
+                path = os.path.join(parent, name)
+                is_markdown = name.lower().endswith(".md") and not name.startswith(".")
+                if is_markdown and os.path.isfile(path):
+                    yield path
 
     def files_in(self, folder: str) -> list[MemoryFile]:
         """Return a folder's memories. Its other Markdown files are named in the problems."""
@@ -21342,9 +21332,8 @@ class MemoryImport:
                 successor = file.field("superseded_by")
                 if ids and (successor or file.field("status") == "invalid"):
                     at = epoch_seconds(file.field("invalid_at", "updated")) or file.changed
-                    self.end(
-                        ids[0], successor and by_name.get(successor, ""), at, self.author(file)
-                    )
+                    successor_id = by_name.get(successor, "") if successor else ""
+                    self.end(ids[0], successor_id, at, self.author(file))
 
     def notes_for(self, file: MemoryFile) -> list[str]:
         """Return the ids of a file's notes. If it has changed since its last import, that ends."""
@@ -22671,9 +22660,8 @@ class Registration:
             install = self.project
             self.fix += " --scope project"
             if notice := other_acm_notice():
-                yield Finding(
-                    "problem", self.name, f"this project's settings start `acm`. {notice}"
-                )
+                text = f"this project's settings start `acm`. {notice}"
+                yield Finding("problem", self.name, text)
                 return
             self.works = True
             yield self.finding("ok", "registered in this project's settings")
@@ -23651,7 +23639,7 @@ def show_import(result: Json) -> list[str]:
     gained = [with_count(count, kind[:-1]) for kind, count in counts.items() if count > 0]
     missing = [f"• {short_path(folder)}" for folder in result.get("missing", ())]
     if missing:
-        missing += hints("Put each project at that path and run `acm` in it. Then it can be moved.")
+        missing += hints("Put each there, and run `acm` in it. A repository can then be moved.")
     return spaced(
         [f"Imported {in_series(gained)}." if gained else "Nothing was new."],
         titled("Notes wait for these folders, whose projects have no git origin", missing),
@@ -23660,8 +23648,8 @@ def show_import(result: Json) -> list[str]:
 
 def show_forget(result: Json) -> list[str]:
     discarded = [f"The unmerged work of {one} went with it." for one in result.get("discarded", ())]
-    erased = [f"Erased {result['forgotten']}.", *discarded]
-    return spaced(list(map(with_tildes, erased)), what_remains(result))
+    erased = [f"Erased {result['forgotten']}.", *map(with_tildes, discarded)]
+    return spaced(erased, what_remains(result))
 
 
 def with_snippet(message: str) -> list[str]:
@@ -23703,7 +23691,7 @@ def show_doctor(result: Json) -> list[str]:
     if states["problem"]:
         verdict = f"Found {with_count(states['problem'], 'problem')}."
     elif states["note"]:
-        verdict = f"acm works, but see the {with_count(states['note'], 'note')} above."
+        verdict = f"acm works, with {with_count(states['note'], 'note')} above."
     return spaced(Table(rows, margin=0).wrapped(), [verdict])
 
 
@@ -23861,9 +23849,8 @@ class Param:
                 yield name
             elif fields := known[name].fields:
                 for item in get_list(value):
-                    yield from (
-                        f"{name}.{one}" for one in Param.unknown_among(fields, get_dict(item))
-                    )
+                    unknown = Param.unknown_among(fields, get_dict(item))
+                    yield from (f"{name}.{one}" for one in unknown)
 
     def checked_text(self, text: str) -> str:
         if len(text) > self.limit:
@@ -24639,9 +24626,9 @@ class ViewsOpener(Opener):
 
     def memories(self) -> Json:
         views = [memory.view(NOTE_CHARS) for memory in Memories(self.call).here()]
-        return drop_empty(memories=views) or {
-            "next": "No agent has saved anything for itself here."
-        }
+        if not views:
+            return {"next": "No agent has saved anything for itself here."}
+        return {"memories": views}
 
     def situation(self) -> Json:
         return drop_empty(**Situation(self.call).lists())
@@ -24814,12 +24801,10 @@ def list_chats(
         found = [entry.chat for entry in chat_list.listed(found) if entry.summary.updated >= start]
     entries, more = chat_list.best(found, limit or USUAL_CHATS)
     advice = "`acm resume CHAT` continues one, and `acm read CHAT` prints it."
-    if not entries:
-        advice = (
-            "No chat was found."
-            if everywhere
-            else "No chat was found here. `--all` looks in every project."
-        )
+    if not entries and everywhere:
+        advice = "No chat was found."
+    elif not entries:
+        advice = "No chat was found here. `--all` looks in every project."
     elif everywhere and not call.has_no_project:
         advice += " For another project's, add `--repo FOLDER`."
     views = [chat_list.view(entry) for entry in entries]
@@ -25030,11 +25015,8 @@ def pick_chat(call: Call, chats: list[Json]) -> str:
     """Return the id of the chat that the user picks. With none, the command ends."""
     by_number = {str(number): chat["chat"] for number, chat in enumerate(chats, 1)}
     lines = chat_lines(readable(redact_remembered(chats)), list(by_number))
-    if chosen := by_number.get(
-        call.frontend.ask(
-            "\n".join([*lines, "", "Which chat? Type its number, or only Enter for none:"])
-        )
-    ):
+    lines += ["", "Which chat? Type its number, or only Enter for none:"]
+    if chosen := by_number.get(call.frontend.ask("\n".join(lines))):
         return str(chosen)
     sys.exit(1)
 
@@ -25143,13 +25125,10 @@ class Diary:
         projects = self.call.projects
         requests = [event for event in events if event.kind == "user" and event.opens_turn]
         shown = unique(requests[: self.FIRST_REQUESTS] + requests[-1:])
-        answer = first_of(
-            event for event in reversed(events) if event.kind in ("user", "assistant")
-        )
-        paths = (resolve(redact(one.text), chat.folder) for one in events if one.kind == "edit")
-        files = [
-            relative_path(path, checkout_of(os.path.dirname(path)).tree) for path in unique(paths)
-        ]
+        answer = first_of(one for one in reversed(events) if one.kind in ("user", "assistant"))
+        edits = [event for event in events if event.kind == "edit"]
+        paths = unique(resolve(redact(edit.text), chat.folder) for edit in edits)
+        files = [relative_path(path, checkout_of(os.path.dirname(path)).tree) for path in paths]
         return drop_empty(
             id=chat.id,
             at=iso_time(events[0].at),
@@ -25424,9 +25403,8 @@ def delegate_wait(call: Call, seconds: float | None = None) -> Json:
     if not jobs and not (call.frontend.lays_out and call.caller.is_person):
         jobs = call.jobs.own(only_open=False)[-5:]
     if not jobs:
-        return {
-            "next": Advice("This chat has no jobs.", "No job is at work. `acm jobs` lists them.")
-        }
+        advice = Advice("This chat has no jobs.", "No job is at work. `acm jobs` lists them.")
+        return {"next": advice}
     may_come_back = any(job.caller.is_identified for job in adopted)  # for its own results
     jobs = Delegation(call).wait([job.id for job in jobs], seconds)
     if adopted or not call.caller.lease:  # a shell's next command may be anybody's
@@ -25668,9 +25646,7 @@ def where_it_stands(call: Call) -> Json:
         return waiting | {"next": advice}
     windows = call.usage.look_everywhere().windows()
     if call.has_no_project:
-        advice = (
-            "This folder is no project. `acm chats` and `acm log` show all projects' work here."
-        )
+        advice = "This folder is no project. `acm chats` and `acm log` show every project's work."
         usage = [window.view() for window in windows]
         return drop_empty(usage=usage, **waiting, next=f"{advice} {more}")
     result = Watcher(call).overview()
@@ -25990,10 +25966,8 @@ def import_files(call: Call, file: str = "", scope: str = "") -> Json:
     SharedFile.publish_both(call)
     after = backups.own_ids()
     gained = {table: len(ids) - len(before[table]) for table, ids in after.items()}
-    new_notes = set(after["notes"]) - set(before["notes"])
-    return (
-        gained | {"chats": chats} | call.frontend.extras(missing=backups.missing_folders(new_notes))
-    )
+    missing = backups.missing_folders(set(after["notes"]) - set(before["notes"]))
+    return gained | {"chats": chats} | call.frontend.extras(missing=missing)
 
 
 @operation(
@@ -26030,11 +26004,11 @@ def confirm_erasing(call: Call, target: Target, unmerged: Mapping[str, Job]) -> 
     """Say what would be lost, and raise an error unless the user agrees."""
     lines = [f"Erase {target.description}?"]
     for work, job in unmerged.items():
-        lines.append(f"The unmerged work of {work} goes too.")
+        lines.append(f"The unmerged work of {with_tildes(work)} goes too.")
         if job.report.files:
             lines.append(f"  It changed {some_files(job.report.files, 200)}.")
     lines.append("This cannot be undone. [y/N]")
-    answer = call.frontend.ask(with_tildes(printable("\n".join(lines))))
+    answer = call.frontend.ask(printable("\n".join(lines)))
     if answer.lower() not in ("y", "yes"):
         advice = "" if answer else "--yes skips the question."
         raise AcmError("cancelled", "Nothing was erased.", advice)
@@ -26980,8 +26954,6 @@ OTHER_WORDS_AFTER_NOTE = {
     "forget ID": "forget delete remove rm",
     "note --help": "help",
 }
-
-
 # And for flags.
 OTHER_FLAGS = {
     "--in": "--to --into",
