@@ -4042,6 +4042,8 @@ class Transcript:
 
     def request_line(self, request: Event) -> str:
         """Return a prompt as one redacted line. "Implement this plan:" comes with its plan."""
+        if request.kind == "brief" and request.detail:  # a pasted handoff
+            return f"Continues {request.detail[:120]}"
         text = request.text[:OUTPUT_WINDOW]
         following = self.events[request.n : request.n + 1]
         if text.endswith(":") and following and following[0].kind == "proposal":
@@ -9326,6 +9328,16 @@ class Projects:
     def that_had(self, folder: str) -> str:
         """Return the project of which a folder was last seen to be a worktree, or ""."""
         return self.owner("path", folder) or self.owner("worktree", folder)
+
+    def adrift(self) -> dict[str, str]:
+        """Return, by folder, the projects that are known only by a folder which is not here."""
+        found: dict[str, str] = {}
+        for project in self.ids():
+            paths = self.names(project, "path")
+            is_known_otherwise = self.names(project, "remote") or self.names(project, "inode")
+            if not is_known_otherwise and not any(map(os.path.isdir, paths)):
+                found |= dict.fromkeys(paths, project)
+        return found
 
     def scope_of(self, project: str, checkout: Checkout, folder: str) -> ChatScope:
         """Return the folders in which a project's chats may have run. `folder` is one of them."""
@@ -18695,6 +18707,14 @@ class Delegation:
 
     def wait(self, ids: Sequence[str], seconds: float | None) -> list[Job]:
         """Return some jobs once all have ended, one needs attention, or the time is up."""
+        try:
+            return self.poll(ids, seconds)
+        except KeyboardInterrupt:
+            going_on = f"{ids[0]} goes on." if len(ids) == 1 else f"{', '.join(ids)} go on."
+            advice = "`acm wait` waits again, and `acm job ID cancel` stops a job."
+            raise KeyboardInterrupt(f"{going_on} {advice}") from None
+
+    def poll(self, ids: Sequence[str], seconds: float | None) -> list[Job]:
         frontend = self.call.frontend
         limits = [limit for limit in (seconds, frontend.wait_limit) if limit is not None]
         deadline = Deadline(min(limits, default=NEVER))
@@ -21223,17 +21243,6 @@ class Backups:
             ids[table] = self.db.column(f"SELECT id FROM {table}")
         return ids
 
-    def missing_folders(self, notes: set[str]) -> list[str]:
-        """Return the folders of these notes' projects that are known by path alone and not here."""
-        projects = self.call.projects
-        missing = []
-        for project in projects.ids():
-            paths = projects.names(project, "path")
-            can_be_found = projects.names(project, "remote") or any(map(os.path.isdir, paths))
-            if not can_be_found and notes.intersection(ProjectRows(self.db, project).ids()):
-                missing += paths[-1:]
-        return missing
-
 
 # ---- Importing from other programs ---------------------------------------------------------------
 
@@ -21617,6 +21626,19 @@ class OlderStore(OldStore):
         if needed not in table_names(self.source):
             return []
         return [dict(row) for row in self.source.execute(query)]
+
+
+def take_over_project(call: Call, folder: str) -> None:
+    """Give a call's project the notes and chats of the one that was in a folder elsewhere."""
+    project = call.project
+    adrift = call.projects.adrift()
+    former = adrift.get(folder) or adrift.get(os.path.abspath(os.path.expanduser(folder)))
+    if not former:
+        advice = "Either it has its folder already, or its backup has yet to be imported."
+        known = f"These are waiting: {some_files(list(adrift), 600)}." if adrift else ""
+        raise AcmError("not_found", f"No project of {clip(folder, 200)} is waiting.", advice, known)
+    with call.db.write():
+        ProjectRows(call.db, former).move_all(project)
 
 
 def import_from(call: Call, path: str, scope: str) -> int:
@@ -23155,7 +23177,7 @@ def show_tidy(result: Json) -> list[str]:
     for pair in result.get("check", ()):
         pairs.append(bullet(pair["text"], pair["id"]) + bullet(pair["says"], pair["other"]))
     if pairs:
-        pairs.append(hints("If two disagree: `acm note TEXT --supersedes ID,ID` replaces both."))
+        pairs.append(hints("To make one of two: `acm note TEXT --supersedes ID,ID`."))
     on_one_subject = titled("On the same subject", spaced(*pairs))
     blocks = [done, titled("Stale", stale), on_one_subject, show_jobs(result)]
     return spaced(*blocks) or ["Nothing to tidy."]
@@ -23340,7 +23362,7 @@ class JobView:
         if "unmerged" in job:
             first = f"`acm job {job['id']} diff` shows its changes."
             if job["state"] == "cancelled":
-                first += f" Merge them, or discard them with `acm forget {job['id']}`."
+                first += f"\n`acm forget {job['id']}` discards them."
         elif "merged" in job and "worktree" in job:
             first = "Merged, as uncommitted changes, but for what is kept in its worktree."
         elif "merged" in job:
@@ -23616,7 +23638,8 @@ def show_index(result: Json) -> list[str]:
 
 
 def show_backup(result: Json) -> list[str]:
-    lines = [f"Saved {short_path(result['path'])}", *hints("`acm restore FILE` goes back to it.")]
+    lines = [f"Saved {short_path(result['path'])}"]
+    lines += hints("`acm restore FILE` goes back to it; `acm import FILE` adds it elsewhere.")
     if count := result.get("not_copied"):
         lines.append(f"It lacks {with_count(count, 'chat')} that acm has not copied in full.")
         lines.append("For those too, run `acm index --all` and back up again.")
@@ -23624,9 +23647,9 @@ def show_backup(result: Json) -> list[str]:
 
 
 def show_restore(result: Json) -> list[str]:
-    restored = f"Restored {with_count(result['notes'], 'note')}"
+    restored = f"The memory is back to the backup's {with_count(result['notes'], 'note')}"
     if result["chats"]:
-        restored += f", and {with_count(result['chats'], 'chat')} that had gone"
+        restored += f", with {with_count(result['chats'], 'chat')} that had gone"
     return [
         f"{restored}.",
         f"The state before is in {short_path(result['previous'])}",
@@ -23635,15 +23658,17 @@ def show_restore(result: Json) -> list[str]:
 
 
 def show_import(result: Json) -> list[str]:
-    counts = without(result, "missing")
+    """Return what was gained, and the folders whose projects have yet to be found."""
+    counts = without(result, "was", "missing")
     gained = [with_count(count, kind[:-1]) for kind, count in counts.items() if count > 0]
+    done = [f"Imported {in_series(gained)}."] if gained else []
+    if "was" in result:
+        done.append(f"This project now has the notes and chats of {short_path(result['was'])}.")
     missing = [f"• {short_path(folder)}" for folder in result.get("missing", ())]
     if missing:
-        missing += hints("Put each there, and run `acm` in it. A repository can then be moved.")
-    return spaced(
-        [f"Imported {in_series(gained)}." if gained else "Nothing was new."],
-        titled("Notes wait for these folders, whose projects have no git origin", missing),
-    )
+        missing += hints("If one has moved, run `acm import --was OLD_FOLDER` in its new folder.")
+    waiting = titled("Notes and chats are waiting for these folders, which are not here", missing)
+    return spaced(done or ["Nothing was new."], waiting)
 
 
 def show_forget(result: Json) -> list[str]:
@@ -25668,12 +25693,12 @@ def where_it_stands(call: Call) -> Json:
     SECONDS,
     command="tidy",
     workers_cannot="tidy",
-    summary="Merge duplicate notes, and list those that need a look",
+    summary="Merge identical notes, and list those that need a look",
     examples=["tidy", "tidy --with claude"],
     show=show_tidy,
 )
 def tidy(call: Call, agent: str = "", seconds: float | None = None) -> Json:
-    """Merge duplicate notes, clear old job files, and list the notes that are stale or on the
+    """Merge identical notes, clear old job files, and list the notes that are stale or on the
     same subject as another."""
     if agent:
         return tidy_with(call, runner_named(agent).agent, seconds)
@@ -25945,18 +25970,29 @@ def restore(call: Call, file: str) -> Json:
         positional=True,
     ),
     Param("scope", "What Markdown memories become: private notes, unless given.", choices=SCOPES),
+    Param(
+        "was",
+        "The folder that this project had on the other machine, if it has no git origin.",
+        metavar="DIR",
+    ),
     command="import",
     needs_project=False,
     workers_cannot="import",
     summary="Bring in notes from another tool or another machine",
-    examples=["import", "import ~/agent-memory-store --scope global"],
+    examples=[
+        "import",
+        "import ~/agent-memory-store --scope global",
+        "import ~/acm-backup.sqlite3 --was ~/old/shop",
+    ],
     show=show_import,
 )
-def import_files(call: Call, file: str = "", scope: str = "") -> Json:
+def import_files(call: Call, file: str = "", scope: str = "", was: str = "") -> Json:
     """Bring in notes and history from elsewhere. The source is left as it is, and a second run adds
     nothing."""
     paths = [os.path.abspath(file)] if file else call.store.old_databases()
-    if not paths:
+    if was and not file:
+        paths = []
+    elif not paths:
         problem = f"{call.store.home} has no database of agent-cowork-memory's."
         advice = "Give a backup, a CONTEXT.md or a folder of Markdown memories to import."
         raise AcmError("not_found", problem, advice)
@@ -25966,8 +26002,11 @@ def import_files(call: Call, file: str = "", scope: str = "") -> Json:
     SharedFile.publish_both(call)
     after = backups.own_ids()
     gained = {table: len(ids) - len(before[table]) for table, ids in after.items()}
-    missing = backups.missing_folders(set(after["notes"]) - set(before["notes"]))
-    return gained | {"chats": chats} | call.frontend.extras(missing=missing)
+    if was:
+        take_over_project(call, was)
+    adrift = call.projects.adrift()
+    missing = [folder for folder in adrift if ProjectRows(call.db, adrift[folder]).ids()]
+    return gained | {"chats": chats} | call.frontend.extras(was=was, missing=missing)
 
 
 @operation(
@@ -25985,8 +26024,9 @@ def forget(call: Call, target: str, yes: bool = False) -> Json:
     eraser = Eraser(call)
     found = eraser.target(target)
     jobs = {job.id: job for job in eraser.jobs(found)}
-    if any(job.state in ACTIVE for job in jobs.values()):
-        raise AcmError("conflict", "One of its jobs is still at work. Cancel that first.")
+    if active := first_of(job.id for job in jobs.values() if job.state in ACTIVE):
+        advice = f"Cancel it first, with `acm job {active} cancel`."
+        raise AcmError("conflict", f"{active} is still at work.", advice)
     unmerged = {work: jobs[job] for work, job in unmerged_work(call.store).items() if job in jobs}
     if not yes:
         confirm_erasing(call, found, unmerged)
@@ -27581,7 +27621,9 @@ def main(arguments: Sequence[str]) -> int:
         nowhere = os.open(os.devnull, os.O_WRONLY)
         os.dup2(nowhere, sys.stdout.fileno())  # or Python complains as it exits
         return 0
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as interruption:
+        if interruption.args:  # what goes on all the same
+            Screen(sys.stderr).show([f"acm: {interruption}"])
         return 130
 
 

@@ -294,20 +294,27 @@ def test_a_backup_is_mapped_by_git_remote_and_imported_once(acm, laptop, standin
     assert [path.read_bytes() == before for path in tmp_path.glob("laptop.sqlite3*")] == [True]
 
 
-def test_notes_that_no_origin_will_find_are_said_to_wait_for_their_folder(acm, laptop, tmp_path):
+@pytest.mark.parametrize("at_once", [True, False], ids=["with-the-file", "afterwards"])
+def test_a_project_without_an_origin_is_found_by_its_former_folder(acm, laptop, tmp_path, at_once):
     there = other_project(laptop)
     remember(laptop, "A project with an origin")
     note = remember(there, "A project without one")
+    chat = ClaudeChat(there.cwd, [{"user": "Mind the zebra crossing"}], home=tmp_path)
+    there("index")
     source = laptop.json("backup")["path"]
     shutil.rmtree(laptop.cwd)
-    moved = there.cwd.rename(tmp_path / "moved")
+    here = acm.using(cwd=there.cwd.rename(tmp_path / "moved"))
+    own = remember(here, "Written here before")
 
-    said = acm("import", source)
-    assert [line for line in said.splitlines() if line.startswith("•")] == [f"• {there.cwd}"]
-    moved.rename(there.cwd)
-    acm.using(cwd=there.cwd)()
-    there.cwd.rename(moved)
-    assert set(notes(acm.using(cwd=moved))) == {note}
+    for _ in range(0 if at_once else 2):
+        listed = [line for line in here("import", source).splitlines() if line.startswith("•")]
+        assert listed == [f"• {there.cwd}"]
+        assert str(there.cwd) in here.run("import", "--was", laptop.cwd, code=1).stderr
+    assert "waiting" not in here("import", *([source] if at_once else []), "--was", there.cwd)
+    assert here("import", source) == "Nothing was new.\n"
+    assert set(notes(here)) == {note, own}
+    assert [hit["id"] for hit in here.json("search", "zebra")["hits"]] == [f"{chat.id}#1"]
+    assert [one["chat"] for one in here.json("chats")["chats"]] == [chat.id]
 
 
 def test_backups_can_go_back_and_forth(acm, laptop):

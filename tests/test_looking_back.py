@@ -195,3 +195,10 @@ def test_a_whole_chat_is_printed_as_markdown(acm, project, is_indexed):
 def test_a_long_note_is_printed_whole(acm):
     text = "京" * 15_000
     assert text in acm("read", remember(acm, text))
+
+
+def test_a_chat_that_has_only_a_handoff_is_listed_by_the_one_that_it_continues(acm, project):
+    first = CodexChat(project, [{"user": "Add refunds"}], at=time.time() - 600)
+    ClaudeChat(project, [{"user": acm("resume", first.id), "assistant": "On it."}])
+    (listed,) = acm.json("chats", "claude")["chats"]
+    assert listed["first"] == f"Continues codex:{first.id}"

@@ -186,3 +186,16 @@ def test_a_cancelled_job_asks_nothing_and_its_work_is_named_before_it_goes(acm, 
     refused = acm.run("forget", job, stdin="n\n", code=1).stderr
     assert "It changed db.py." in refused and "--yes" not in refused
     assert "--yes" in acm.run("forget", job, stdin="", code=1).stderr
+
+
+def test_ctrl_c_says_that_the_job_goes_on(acm, standin):
+    standin("codex", do.sleep(60))
+    job = acm.json("delegate", "codex", "Take long", "--seconds", "0")["jobs"][0]["id"]
+    tmux = Tmux("user")
+    line = f'trap : INT; {shlex.join(acm.argv("wait"))}; echo "exit $?"; sleep 600'
+    tmux("new-session", "-d", "-s", "user", "-c", acm.cwd, "sh", "-c", line)
+    tmux.shows("user", "codex:")
+    tmux("send-keys", "-t", "user", "C-c")
+    assert f"{job} goes on." in tmux.shows("user", "exit 130")
+    assert f"`acm job {job} cancel`" in acm.run("forget", job, "--yes", code=1).stderr
+    assert acm.json("job", job, "cancel")["jobs"][0]["state"] == "cancelled"
