@@ -25881,6 +25881,7 @@ CONFIG = {
     summary="Show, change or export the settings",
     examples=["config fallback claude gemini", 'config verify "make test"', "config --export"],
     show=show_config,
+    is_for_pipes=True,
 )
 def config(
     call: Call, key: str = "", value: Sequence[str] = (), unset: bool = False, export: bool = False

@@ -218,7 +218,7 @@ def test_a_note_that_repeats_only_the_code_is_named(acm):
 
 @pytest.mark.parametrize("value", ["{0},{0}", "{0}*"], ids=["comma", "wildcard"])
 def test_an_exclusion_that_matches_nothing_is_reported(acm, project, value):
-    assert "there is no folder" in acm("config", "exclude", value.format(project))
+    assert "there is no folder" in acm.run("config", "exclude", value.format(project)).stderr
 
 
 def test_a_project_forgotten_on_a_fast_clock_keeps_what_is_written_afterwards(acm, tmp_path):

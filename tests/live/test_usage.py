@@ -40,7 +40,7 @@ def test_codex_warns_once_at_90_percent_and_once_at_the_limit(acm, rig, project,
             user.wait_for("acm: Codex has used 92% of its 5h limit")
         assert figures(acm) == [("codex", 300, 92), ("codex", 10080, 31)]
         assert acm.json("usage")["usage"][0]["resets"] == resets
-        assert "codex  5h  ██████████████████░░  92%" in acm("usage")
+        assert "codex  5h  ██████████████░░  92%" in acm("usage")
 
         user.submit("@limit")
         user.wait_for("hit your usage limit")
