@@ -1266,6 +1266,17 @@ def find_last(path: str, needle: bytes) -> int:
     return -1
 
 
+def holds_any(path: str, needles: Sequence[str]) -> bool:
+    """Return whether a file's bytes hold any of some texts."""
+    import mmap
+
+    with suppress(OSError, ValueError), open(path, "rb") as file:
+        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        with mapped as data:
+            return any(data.find(needle.encode()) >= 0 for needle in needles)
+    return False
+
+
 def last_lines_with(path: str, needle: bytes) -> Iterator[bytes]:
     """Yield the lines near a file's end that hold some bytes, the last first."""
     reach = 256 * KILOBYTE
@@ -8090,8 +8101,12 @@ class GeminiReader(Reader):
                 yield project.path, folder
 
     def chats_in(self, store: str, folder: str, problems: list[str]) -> Iterable[Chat]:
-        """Return one project's chats. Of two files with one id, the later name wins."""
-        chats = {}
+        """Return one project's chats.
+
+        Of two files with one id, the later name wins, unless the model says nothing in it.
+        Resuming a chat can leave such a file behind, while the chat goes on in its first.
+        """
+        chats: dict[str, Chat] = {}
         for path in sorted(entry.path for entry in folder_entries(store)):
             if not path.endswith((".json", ".jsonl")):
                 continue
@@ -8102,6 +8117,8 @@ class GeminiReader(Reader):
                     raise UnreadableChat.unknown_form("its first line")
                 if named and not re.search(rb'"kind": ?"subagent"', start):
                     chat_id = named[1].decode()
+                    if chat_id in chats and not holds_any(path, ['"gemini"']):
+                        continue
                     helpers = transcripts_under(os.path.join(store, chat_id))
                     chats[chat_id] = Chat.in_file(self.agent.name, chat_id, folder, path, helpers)
         return chats.values()
@@ -20545,17 +20562,6 @@ class Tidier:
 # ---- Erasing -------------------------------------------------------------------------------------
 
 FORGOTTEN_FILE = "forgotten.json"  # the tombstones again, for a restore over a damaged store
-
-
-def holds_any(path: str, needles: Sequence[str]) -> bool:
-    """Return whether a file's bytes hold any of some texts."""
-    import mmap
-
-    with suppress(OSError, ValueError), open(path, "rb") as file:
-        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        with mapped as data:
-            return any(data.find(needle.encode()) >= 0 for needle in needles)
-    return False
 
 
 class Quotations:

@@ -125,6 +125,16 @@ def test_sub_agents_and_chats_with_no_prompt_are_not_chats(acm, project, home):
     assert list(listing(acm)) == [chat]
 
 
+@pytest.mark.parametrize("time", ["08-59", "09-00-1", "09-01"])
+def test_the_empty_file_that_a_resume_leaves_does_not_hide_its_chat(acm, project, home, time):
+    chat = gemini_chat(project, user("go"), reply("Gone."))
+    context = user('<session_context>\nA file named "gemini"</session_context>', id="1")
+    records = [{"sessionId": chat, "kind": "main"}, context]
+    name = f"session-2026-01-05T{time}-{chat[:8]}.jsonl"
+    write(home / ".gemini/tmp/trip/chats" / name, jsonl(records))
+    assert events(acm, chat) == ["user: go", "assistant: Gone."]
+
+
 @pytest.mark.parametrize(
     ("last", "ended"),
     [
