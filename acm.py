@@ -18732,6 +18732,7 @@ class Delegation:
             raise KeyboardInterrupt(f"{going_on} {advice}") from None
 
     def poll(self, ids: Sequence[str], seconds: float | None) -> list[Job]:
+        """Return what `wait` does, reporting the jobs' progress meanwhile."""
         frontend = self.call.frontend
         limits = [limit for limit in (seconds, frontend.wait_limit) if limit is not None]
         deadline = Deadline(min(limits, default=NEVER))
@@ -19953,8 +19954,9 @@ class Welcome:
     def pinned_lines(self, notes: Sequence[Note]) -> list[str]:
         """Return a line for each pinned note. The more there are, the shorter each is cut."""
         pinned = [note for note in notes if note.pinned_by]
-        lines: list[str] = []
-        for length in (400, 200, 120, 70) if pinned else ():
+        if not pinned:
+            return []
+        for length in (400, 200, 120, 70):
             lines = take_within(self.call.notes.lines(pinned, length), self.PINNED_ROOM)
             if len(lines) == len(pinned):
                 break
@@ -23553,7 +23555,10 @@ def table_of(*cells: str) -> ListView:
             return ", ".join(value)
         return "you" if key in ("agent", "by") and value == PERSON else str(value)
 
-    return lambda items: Table(([cell(one, keys) for keys in cells] for one in items), 0).wrapped()
+    def row(item: Json) -> list[str]:
+        return [cell(item, keys) for keys in cells]
+
+    return lambda items: Table(map(row, items), margin=0).wrapped()
 
 
 LISTS: dict[str, tuple[str, ListView]] = {  # a title and a view, by the list's key in a result
