@@ -227,7 +227,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, nullcontext, suppress
 from datetime import datetime, timedelta, timezone
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, reduce
 from itertools import chain, islice, permutations, product, starmap, takewhile
 from itertools import count as count_from
 from typing import IO, TYPE_CHECKING, Any, ClassVar, Final, NamedTuple, NoReturn, TypeVar, Union
@@ -2749,6 +2749,10 @@ CHATS_MIGRATIONS = (
         columnsize = 0
     );
     """,
+    """
+    -- Where a long chat's transcript is to be read on from. base is the chat's.
+    CREATE TABLE bookmarks (base INTEGER PRIMARY KEY, bookmark TEXT NOT NULL);
+    """,
 )
 
 
@@ -3527,7 +3531,7 @@ class Store:
 
 # Raise this whenever a reader changes what it makes of a transcript, or the archive what it keeps
 # of an event. The archive then reads again every chat whose transcript remains.
-READERS_VERSION = 6
+READERS_VERSION = 7
 
 SAID = (
     "user",  # typed by the person, and nothing else
@@ -3805,18 +3809,23 @@ class PlanDrafted:
         new = get_str(arguments, "new_string") or get_str(arguments, "newString")
         return cls(get_str(arguments, "content") or new, old, at)
 
-    @staticmethod
-    def into_proposals(items: Iterable[Happening]) -> Iterator[Happening]:
+
+class Draft:
+    """The text of a plan, as far as it has been drafted."""
+
+    def __init__(self, text: str = "") -> None:
+        self.text = text
+
+    def into_proposals(self, items: Iterable[Happening]) -> Iterator[Happening]:
         """Yield the events, giving each proposal the text that was last drafted for it."""
-        draft = ""
         for item in items:
             if isinstance(item, PlanDrafted):
                 if item.replaces:
-                    draft = draft.replace(item.replaces, item.text, 1)
+                    self.text = self.text.replace(item.replaces, item.text, 1)
                 else:
-                    draft = item.text
+                    self.text = item.text
             elif isinstance(item, Event) and item.kind == "proposal":
-                yield item._replace(text=draft.strip())
+                yield item._replace(text=self.text.strip())
             else:
                 yield item
 
@@ -3840,6 +3849,10 @@ class NotUnderstood:
 
 # What a reader yields. Only the events are kept.
 Happening = Union[Event, TurnEnded, Rewind, CommandStarted, PlanDrafted, TaskChanged, NotUnderstood]
+
+
+def count_turns(events: Iterable[Event]) -> int:
+    return sum(1 for event in events if event.opens_turn)
 
 
 def parents_events(happenings: Iterable[Happening]) -> list[Event]:
@@ -3954,6 +3967,32 @@ class Chat(NamedTuple):
         return chat._replace(helpers=tuple(sorted(helpers)))
 
 
+class Bookmark(NamedTuple):
+    """A place between two lines of a transcript, with all that it takes to read on from there."""
+
+    offset: int = 0
+    memo: Json | None = None  # the parser's. Without one, the lines before are not to count.
+
+    # What those lines add up to
+    length: int = 0  # in events
+    ended: str = ""
+    updated: float = 0
+    resets: int | None = None
+    helped: Mapping[str, int] = {}  # how many of the events are each sub-agent's, by its file
+
+    # The file as it was last read
+    size: int = 0
+    written: int = 0  # its time, in nanoseconds
+    seal: str = ""  # see `Reading.seal`
+
+
+BEGINNING = Bookmark()
+
+
+class CannotReadOn(Exception):
+    """What lies before a bookmark has changed, or a later line goes back to it."""
+
+
 class Transcript:
     """A chat's events, numbered, and what they say about the chat as a whole."""
 
@@ -3973,12 +4012,12 @@ class Transcript:
         self.unknown = unknown  # how many records were not understood
 
     @classmethod
-    def of(cls, stream: Iterable[Happening]) -> Transcript:
+    def of(cls, stream: Iterable[Happening], after: Bookmark = BEGINNING) -> Transcript:
         """Return what a reader's events and signals add up to."""
         events: list[Event] = []
-        ended = ""
-        updated = 0.0
-        resets = None
+        ended = after.ended
+        updated = after.updated
+        resets = after.resets
         unknown = 0
         for item in stream:
             updated = max(updated, item.at)
@@ -3988,11 +4027,14 @@ class Transcript:
                     ended = "unfinished"
                     parts = cls.without_our_words(item)
                 for kind, text, at, code, detail, _, _ in parts:
-                    events.append(Event(kind, text, at, code, detail, len(events) + 1))
+                    n = after.length + len(events) + 1
+                    events.append(Event(kind, text, at, code, detail, n))
             elif isinstance(item, TurnEnded):
                 ended = item.state
                 resets = item.resets_at
             elif isinstance(item, Rewind):
+                if after.memo is not None and item.turns > count_turns(events):
+                    raise CannotReadOn
                 cls.drop_last_turns(events, item.turns)
                 ended = "done"
             elif isinstance(item, NotUnderstood):
@@ -4044,12 +4086,14 @@ class Transcript:
         own = (event for event in prompts if event.kind == "user" or not event.detail)
         return first_of(own) or first_of(prompts)
 
+    def last_prompt(self) -> Event | None:
+        typed = (event for event in reversed(self.events) if event.kind == "user")
+        return first_of(event for event in typed if event.opens_turn)
+
     def last_request(self) -> str:
         """Return the user's last prompt as one redacted line, or "" if there is none."""
-        for event in reversed(self.events):
-            if event.kind == "user" and event.opens_turn:
-                return self.request_line(event)
-        return ""
+        prompt = self.last_prompt()
+        return self.request_line(prompt) if prompt else ""
 
     def request_line(self, request: Event) -> str:
         """Return a prompt as one redacted line. "Implement this plan:" comes with its plan."""
@@ -4060,6 +4104,29 @@ class Transcript:
         if text.endswith(":") and following and following[0].kind == "proposal":
             text += " " + following[0].text[:OUTPUT_WINDOW]
         return headline(redact(text), 160)
+
+
+class Stretch:
+    """What one read has made of a chat, from a bookmark on. It replaces all that was after that."""
+
+    def __init__(
+        self,
+        transcript: Transcript,
+        start: Bookmark = BEGINNING,
+        bookmark: Bookmark = BEGINNING,
+        is_last: bool = True,
+    ) -> None:
+        self.transcript = transcript
+        self.start = start
+        self.bookmark = bookmark  # where the next read begins
+        self.is_last = is_last  # it runs to the chat's end, which may be past that bookmark
+
+    def followed_by(self, later: Stretch) -> Stretch:
+        """Return it together with one that was read on from its bookmark, or from the beginning."""
+        settled = [event for event in self.transcript.events if event.n <= later.start.length]
+        rest = later.transcript
+        both = Transcript(settled + rest.events, rest.ended, rest.updated, rest.resets)
+        return Stretch(both, self.start, later.bookmark, later.is_last)
 
 
 class ChatSummary(NamedTuple):
@@ -4412,6 +4479,14 @@ def file_lines(path: str, end: int | None = None) -> Iterator[bytes]:
             yield line
 
 
+def next_line(path: str, offset: int) -> int:
+    """Return where the first line begins that is after a byte offset, or 0 if none does."""
+    with open(path, "rb") as file:
+        file.seek(offset)
+        file.readline()
+        return file.tell() if file.peek(1) else 0
+
+
 def open_transcript(path: str) -> IO[bytes]:
     """Open a transcript, which Codex may have compressed."""
     if not path.endswith(".zst"):
@@ -4581,6 +4656,36 @@ class Agent:
         return os.environ.get(self.chat_variable, "")
 
 
+class LineParser:
+    """One pass over some lines of a transcript, which need not be its first.
+
+    A later pass can go on where this one stops. That gives what a single pass would have given, or
+    else raises CannotReadOn.
+    """
+
+    is_reading_on = False
+
+    def read(self, lines: Iterable[bytes]) -> Iterable[Happening]:
+        """Return what happened in the lines."""
+        raise NotImplementedError
+
+    def is_at_rest(self) -> bool:
+        """Return whether it could stop here: nothing so far waits for a later line."""
+        return True
+
+    def memo(self) -> Json:
+        """Return what the next pass has to know. That is stored, so its texts are redacted."""
+        return {}
+
+    def recall(self, memo: Json) -> None:
+        """Take in the memo of the pass before."""
+
+    def need_earlier_lines(self) -> None:
+        """Give up, if this pass has been spared some lines that now turn out to matter."""
+        if self.is_reading_on:
+            raise CannotReadOn
+
+
 class Reader:
     """Finds and reads one agent's chats. The defaults suit a JSON-lines file for each chat."""
 
@@ -4593,16 +4698,28 @@ class Reader:
         """Yield the chats of a scope, adding to `problems` what cannot be read."""
         raise NotImplementedError
 
-    def parse(self, lines: Iterable[bytes], chat: Chat) -> Iterable[Happening]:
-        """Return what happened in some lines of a transcript, which need not be its first."""
+    def line_parser(self, chat: Chat) -> LineParser:
         raise NotImplementedError
+
+    def before_lines(self, chat: Chat) -> Iterable[Happening]:
+        """Return what a chat has taken over from other files, ahead of its own lines."""
+        return ()
+
+    def after_lines(self, chat: Chat) -> Iterable[Happening]:
+        """Return how a chat stands now, as far as the agent keeps that apart from its lines."""
+        return ()
 
     def events(self, chat: Chat) -> Iterable[Happening]:
         """Return all that happened in a chat itself."""
-        return self.parse(file_lines(chat.path), chat)
+        own = self.line_parser(chat).read(file_lines(chat.path))
+        return chain(self.before_lines(chat), own, self.after_lines(chat))
+
+    def can_read_on(self, chat: Chat) -> bool:
+        """Return whether a chat grows by lines, and so can have a bookmark."""
+        return chat.path.endswith(".jsonl")
 
     def reads_in_parts(self, chat: Chat) -> bool:
-        """Return whether `parse` can be given only the start or the end of a chat's file."""
+        """Return whether the first and the last lines of a chat's file are its start and end."""
         return chat.path.endswith(".jsonl")
 
     def title_of(self, chat: Chat) -> str:
@@ -4646,31 +4763,36 @@ class Reader:
 
     def helper_events(self, chat: Chat, path: str) -> Iterable[Happening]:
         """Return the events in the transcript of one of a chat's sub-agents."""
-        return self.parse(file_lines(path), chat)
+        return self.line_parser(chat).read(file_lines(path))
 
-    def helper_edits(self, chat: Chat, since: float = 0) -> list[Event]:
-        """Return its sub-agents' edits, and what the user said to them, oldest first."""
-        edits = []
+    def edits_by_helper(self, chat: Chat, since: float) -> dict[str, list[Event]]:
+        """Return what `helper_edits` does, by file. Those not written since a time are left out."""
+        edits = {}
         for path in chat.helpers:
             with suppress(FileNotFoundError):
                 if self.last_written(path) >= since:
-                    edits += parents_events(self.helper_events(chat, path))
+                    edits[path] = parents_events(self.helper_events(chat, path))
+        return edits
+
+    def helper_edits(self, chat: Chat, since: float = 0) -> list[Event]:
+        """Return its sub-agents' edits, and what the user said to them, oldest first."""
+        edits = flattened(self.edits_by_helper(chat, since).values())
         return sorted(edits, key=lambda edit: edit.at)
 
     def with_helpers(self, chat: Chat) -> Iterable[Happening]:
         """Return a chat's events, with its sub-agents' edits where they fell in time."""
-        if edits := self.helper_edits(chat):
-            import heapq
-
-            return heapq.merge(self.events(chat), edits, key=lambda event: event.at)
-        return self.events(chat)
+        return interleaved(self.events(chat), self.helper_edits(chat))
 
     def read(self, chat: Chat) -> Transcript:
-        """Return a whole chat. One whose messages have an unknown form does not pass as empty."""
+        """Return a whole chat."""
         transcript = Transcript.of(map(chat.placed, self.with_helpers(chat)))
-        if not transcript.events and (transcript.unknown or self.seems_answered(chat)):
-            raise UnreadableChat.unknown_form("its messages")
+        self.require_understood(chat, transcript)
         return transcript
+
+    def require_understood(self, chat: Chat, whole: Transcript) -> None:
+        """Refuse to let a chat pass as empty if its messages have an unknown form."""
+        if not whole.events and (whole.unknown or self.seems_answered(chat)):
+            raise UnreadableChat.unknown_form("its messages")
 
     def seems_answered(self, chat: Chat) -> bool:
         answer = rb'"(?:role|type)": ?"(?:assistant|gemini)'
@@ -4678,36 +4800,253 @@ class Reader:
             return False
         return bool(re.search(answer, read_bytes(chat.path, MEGABYTE)))
 
+    def stretches(self, chat: Chat, start: Bookmark | None = BEGINNING) -> Iterator[Stretch]:
+        """Yield a chat from a bookmark on, in stretches that are small enough to hold.
+
+        With no bookmark, or if reading on fails, the last stretch is the whole chat.
+        """
+        if start:
+            with suppress(CannotReadOn):
+                yield from Reading(self, chat, start).stretches()
+                return
+        yield from Reading(self, chat, BEGINNING).stretches(longest=sys.maxsize)
+
     def head(self, chat: Chat) -> Transcript:
         """Return the start of a chat, as far as its first prompt."""
         if self.reads_in_parts(chat):
             for line_count in (12, 50, 400):
                 lines = islice(file_lines(chat.path), line_count)
-                part = Transcript.of(self.parse(lines, chat))
+                part = Transcript.of(self.line_parser(chat).read(lines))
                 if part.opening():
                     return part
-        return self.read(chat)
+        return self.tail(chat)
 
-    def tail(self, chat: Chat, enough: Callable[[Transcript], object]) -> Transcript:
-        """Return the end of a chat, widened until it shows enough."""
-        span = 2 * KILOBYTE
-        while self.reads_in_parts(chat) and span * 2 < chat.size:
-            _cut_line, *lines = read_bytes(chat.path, span, chat.size - span).split(b"\n")
-            part = Transcript.of(self.parse(lines, chat))
-            if enough(part):
-                return part
-            span *= 4
-        return self.read(chat)
+    def tail(self, chat: Chat, enough: Callable[[Transcript], object] | None = None) -> Transcript:
+        """Return the end of a chat, widened until it shows enough; failing that, all of it."""
+        return Tail.of(self, chat._replace(helpers=()), enough)
 
     def summary(self, chat: Chat) -> ChatSummary:
         """Return how a chat began and ended, reading as little of it as that takes."""
-        chat = chat._replace(helpers=())
         if not self.reads_in_parts(chat) or chat.size < self.SMALL_CHAT:
-            whole = self.read(chat)
+            whole = self.tail(chat)
             return ChatSummary.of(chat, whole, whole)
-        head = self.head(chat)
+        head = self.head(chat._replace(helpers=()))
         tail = self.tail(chat, lambda part: part.ended)
         return ChatSummary.of(chat, head, tail)
+
+
+def commands_as_memo(commands: Mapping[str, Event]) -> Json:
+    """Return commands that go on in the background, each as its line and its folder."""
+    return {key: [redact(event.text), event.folder] for key, event in commands.items()}
+
+
+def commands_in_memo(memo: Json) -> dict[str, Event]:
+    return {key: Event("command", line, folder=folder) for key, (line, folder) in memo.items()}
+
+
+def interleaved(happenings: Iterable[Happening], edits: Sequence[Event]) -> Iterable[Happening]:
+    """Return what happened, with each edit before the first thing that is later."""
+    if not edits:
+        return happenings
+    import heapq
+
+    return heapq.merge(happenings, edits, key=lambda event: event.at)
+
+
+class Reading:
+    """One read of a chat, from a bookmark to its end."""
+
+    LONGEST_STRETCH = 8 * MEGABYTE
+    # The last bookmark stays this far from the end, where lines are still taken back or answered.
+    # A shorter chat gets none.
+    MARGIN = 256 * KILOBYTE
+    SEALED = 4 * KILOBYTE
+
+    def __init__(self, reader: Reader, chat: Chat, start: Bookmark) -> None:
+        self.reader = reader
+        self.chat = chat
+        self.start = start
+        self.offset = start.offset  # how far its lines have been read
+        self.has_rested = False  # whether it stopped there for a bookmark
+
+    @cached_property
+    def file(self) -> os.stat_result:
+        return os.stat(self.chat.path)
+
+    @cached_property
+    def helpers_edits(self) -> dict[str, list[Event]]:
+        return self.reader.edits_by_helper(self.chat, self.start.updated)
+
+    def stretches(self, longest: int = LONGEST_STRETCH) -> Iterator[Stretch]:
+        """Yield the stretches. Each waits until the next is read, as that may go back into it."""
+        if not self.start.offset and not self.is_worth_bookmarks():
+            yield Stretch(self.reader.read(self.chat))
+            return
+        if self.start.memo is not None and not self.is_only_added_to():
+            raise CannotReadOn
+        held = self.stretch(self.start, self.next_stop(self.start, longest))
+        while not held.is_last:
+            try:
+                following = self.stretch(held.bookmark, self.next_stop(held.bookmark, longest))
+            except CannotReadOn:
+                twice_as_far = 2 * self.offset - held.start.offset  # so that retries are few
+                held = self.stretch(held.start, min(twice_as_far, self.file.st_size))
+                continue
+            if following.is_last:
+                held = held.followed_by(following)
+            else:
+                yield held
+                held = following
+        if not held.start.offset:
+            self.reader.require_understood(self.chat, held.transcript)
+        yield held
+
+    def is_worth_bookmarks(self) -> bool:
+        return self.reader.can_read_on(self.chat) and self.chat.size > self.MARGIN
+
+    def next_stop(self, start: Bookmark, longest: int) -> float:
+        """Return the offset from which the next bookmark is wanted, or NEVER."""
+        stop = min(start.offset + longest, self.file.st_size - self.MARGIN)
+        return stop if stop > start.offset else NEVER
+
+    def is_only_added_to(self) -> bool:
+        """Return whether all is as it was before the bookmark, as far as a glance shows."""
+        start = self.start
+        has_grown = self.file.st_size > start.size
+        is_untouched = self.file.st_mtime_ns == start.written
+        helped = self.helped_before(start.updated)
+        return (
+            (has_grown or is_untouched)
+            and self.reader.can_read_on(self.chat)
+            and self.seal(start.offset) == start.seal
+            and helped == start.helped
+        )
+
+    def seal(self, offset: int) -> str:
+        """Return a digest of the two ends of what is before an offset, and of how that is read."""
+        chat = self.chat
+        way = (READERS_VERSION, chat.path, chat.folder, chat.former, bool(chat.helpers))
+        length = min(offset, self.SEALED)
+        ends = read_bytes(chat.path, length) + read_bytes(chat.path, length, offset - length)
+        return digest(repr((way, self.file.st_ino, ends)))
+
+    def helped_before(self, moment: float) -> dict[str, int]:
+        """Return how many edits each sub-agent that made any had made before a time."""
+        counts = only(dict(self.start.helped), *self.chat.helpers)
+        for path, edits in self.helpers_edits.items():
+            counts[path] = sum(edit.at < moment for edit in edits)
+        return {path: count for path, count in counts.items() if count}
+
+    def stretch(self, start: Bookmark, stop: float) -> Stretch:
+        """Return what lies between a bookmark and the first place for another from `stop` on."""
+        parser = self.reader.line_parser(self.chat)
+        if start.memo is not None:
+            parser.is_reading_on = True
+            parser.recall(start.memo)
+        happenings = [] if start.offset else list(self.reader.before_lines(self.chat))
+        happenings += parser.read(self.lines(parser, start.offset, stop))
+        if not self.has_rested:
+            happenings += self.reader.after_lines(self.chat)
+            transcript = self.transcript(happenings, start, until=NEVER)
+            return Stretch(transcript, start, self.dated(start))
+        latest = max((happening.at for happening in happenings), default=0)
+        transcript = self.transcript(happenings, start, until=latest)
+        bookmark = Bookmark(
+            offset=self.offset,
+            memo=parser.memo(),
+            length=start.length + len(transcript.events),
+            ended=transcript.ended,
+            updated=transcript.updated,
+            resets=transcript.resets,
+            helped=self.helped_before(transcript.updated),
+            seal=self.seal(self.offset),
+        )
+        return Stretch(transcript, start, self.dated(bookmark), is_last=False)
+
+    def dated(self, bookmark: Bookmark) -> Bookmark:
+        return bookmark._replace(size=self.file.st_size, written=self.file.st_mtime_ns)
+
+    def lines(self, parser: LineParser, offset: int, stop: float) -> Iterator[bytes]:
+        """Yield the lines from an offset on, until the parser is at rest at `stop` or past it."""
+        self.offset = offset
+        self.has_rested = False
+        size = self.file.st_size  # what is written meanwhile is left to the next read
+        with open_transcript(self.chat.path) as file:
+            file.seek(offset)
+            while self.offset < size and not self.has_rested and (line := file.readline()):
+                self.offset += len(line)
+                yield line
+                is_whole = self.offset >= stop and line.endswith(b"\n")
+                self.has_rested = is_whole and parser.is_at_rest()
+
+    def transcript(self, happenings: list[Happening], start: Bookmark, until: float) -> Transcript:
+        """Return what some lines add up to, with the sub-agents' edits from before a time."""
+        edits = flattened(self.helpers_edits.values())
+        due = (edit for edit in edits if start.updated <= edit.at < until)
+        stream = interleaved(happenings, sorted(due, key=lambda edit: edit.at))
+        return Transcript.of(map(self.chat.placed, stream), start)
+
+
+class Tail:
+    """The end of a chat, without its sub-agents. A long one is kept, and then only read on."""
+
+    FIRST_SPAN = 2 * KILOBYTE
+    MOST_KEPT = 8
+    MOST_EVENTS = 20_000  # in all that are kept
+    kept: ClassVar[dict[ChatKey, Tail]] = {}  # the one that was used last comes last
+
+    def __init__(self, chat: Chat, stretch: Stretch, outgrown_at: int) -> None:
+        self.chat = chat  # as it was when it was read
+        self.stretch = stretch
+        self.outgrown_at = outgrown_at  # the size from which a shorter tail is looked for
+
+    @classmethod
+    def of(
+        cls, reader: Reader, chat: Chat, enough: Callable[[Transcript], object] | None
+    ) -> Transcript:
+        """Return the end of a chat, widened until it shows enough; failing that, all of it."""
+        known = cls.kept.pop(chat.key, None)
+        for tail in chain(known.read_on(reader, chat) if known else (), cls.widening(reader, chat)):
+            is_whole = not tail.stretch.start.offset
+            if is_whole or (enough and enough(tail.stretch.transcript)):
+                break
+        if tail.stretch.bookmark.memo is not None or not reader.reads_in_parts(chat):
+            tail.keep()
+        return tail.stretch.transcript
+
+    @classmethod
+    def widening(cls, reader: Reader, chat: Chat) -> Iterator[Tail]:
+        """Yield ever longer tails. The last is the whole chat."""
+        span = cls.FIRST_SPAN
+        while reader.reads_in_parts(chat) and span * 2 < chat.size:
+            if start := next_line(chat.path, chat.size - span):
+                yield cls.starting_at(reader, chat, start)
+            span *= 4
+        yield cls.starting_at(reader, chat, 0)
+
+    @classmethod
+    def starting_at(cls, reader: Reader, chat: Chat, offset: int) -> Tail:
+        (stretch,) = Reading(reader, chat, Bookmark(offset)).stretches(longest=sys.maxsize)
+        return cls(chat, stretch, outgrown_at=2 * chat.size - offset + Reading.MARGIN)
+
+    def read_on(self, reader: Reader, chat: Chat) -> Iterator[Tail]:
+        """Yield it with what its chat has gained, unless it has to be read afresh."""
+        bookmark = self.stretch.bookmark
+        if chat == self.chat:
+            yield self
+        elif bookmark.memo is not None and chat.size < self.outgrown_at:
+            with suppress(CannotReadOn):
+                (gained,) = Reading(reader, chat, bookmark).stretches(longest=sys.maxsize)
+                yield Tail(chat, self.stretch.followed_by(gained), self.outgrown_at)
+
+    def keep(self) -> None:
+        """Keep it, and let go of those that were used longest ago if there are too many."""
+        self.kept[self.chat.key] = self
+        events = 0
+        for place, tail in enumerate(reversed(list(self.kept.values())), 1):
+            events += len(tail.stretch.transcript.events)
+            if place > self.MOST_KEPT or events > self.MOST_EVENTS:
+                self.kept.pop(tail.chat.key, None)
 
 
 class RunOptions:
@@ -5225,7 +5564,7 @@ class Rollout:
         self.headless = headless
 
 
-class CodexParser:
+class CodexParser(LineParser):
     """One pass over one of Codex's files.
 
     The paginated form has an item for most things that happen. In the older forms, a tool's call
@@ -5254,9 +5593,25 @@ class CodexParser:
         self.folder = folder  # where a patch's paths start; a chat can be resumed elsewhere
         self.calls: dict[str, tuple[Json, float]] = {}  # those that await their output
         self.running: dict[str, Event] = {}  # commands that outlast their call, by session
-        self.reports: set[str] = set()  # a sub-agent's report can arrive in two ways
-        self.goal = ""
+        self.reports: set[str] = set()  # digests, as a sub-agent's report can arrive in two ways
+        self.goal = ""  # a digest too
         self.last_spoke = 0.0
+
+    def is_at_rest(self) -> bool:
+        return not self.calls
+
+    def memo(self) -> Json:
+        return only(vars(self), "folder", "goal", "last_spoke") | {
+            "running": commands_as_memo(self.running),
+            "reports": sorted(self.reports),
+        }
+
+    def recall(self, memo: Json) -> None:
+        self.folder = memo["folder"]
+        self.goal = memo["goal"]
+        self.last_spoke = memo["last_spoke"]
+        self.running = commands_in_memo(memo["running"])
+        self.reports = set(memo["reports"])
 
     def read(self, lines: Iterable[bytes]) -> Iterator[Happening]:
         """Yield what happened. A line's first bytes tell whether it is worth parsing."""
@@ -5367,11 +5722,12 @@ class CodexParser:
     def goal_change(self, payload: Json, at: float) -> Iterator[Happening]:
         """Yield the objective of a /goal, once: it is repeated whenever its state changes."""
         objective = get_str(payload, "goal", "objective")
+        goal = objective and digest(objective)
         is_first = not self.goal and not get_int(payload, "goal", "tokensUsed")
-        is_new = is_first or self.goal not in ("", objective)
+        is_new = is_first or self.goal not in ("", goal)
         if is_new and not payload.get("turnId"):  # with a turn, it is the model that set it
             yield Event("user", objective, at)
-        self.goal = objective
+        self.goal = goal
 
     def item(self, item: Json, at: float) -> Iterator[Happening]:
         """Yield what one completed item of the paginated form says or did."""
@@ -5452,8 +5808,8 @@ class CodexParser:
         return Event.errand({"description": get_str(arguments, "task_name"), "prompt": message}, at)
 
     def report(self, text: str, at: float) -> Iterator[Happening]:
-        if text not in self.reports:
-            self.reports.add(text)
+        if digest(text) not in self.reports:
+            self.reports.add(digest(text))
             yield Event.report(SUB_AGENT, text, at)
 
     def outcome(self, call: Json, output: str, at: float) -> Iterator[Happening]:
@@ -5494,6 +5850,7 @@ class CodexParser:
             event = self.command_with_output(started.text, output, at)
             event = event._replace(folder=started.folder)
             if event.code is not None:
+                del self.running[session]
                 yield event
             elif event.detail:
                 yield self.still_running(event)
@@ -5740,14 +6097,14 @@ class CodexReader(Reader):
         goes_on_from_another = bool(head and head.base)
         return super().reads_in_parts(chat) and not goes_on_from_another
 
-    def events(self, chat: Chat) -> Iterator[Happening]:
-        """Yield a chat from its start, which after a rewind or a fork is in earlier files."""
-        ends: dict[str, int | None] = {chat.path: None}  # how much of each counts, latest first
+    def before_lines(self, chat: Chat) -> Iterator[Happening]:
+        """Yield the start of a chat, which after a rewind or a fork is in earlier files."""
+        ends: dict[str, int | None] = {}  # how much of each counts, latest first
         head = self.first_line(chat.path)
         while head and head.base:
             names = (f"{head.base}.jsonl", f"{head.base}.jsonl.zst")
-            bases = (path for path in self.rollouts() if path.endswith(names) and path not in ends)
-            base = first_of(bases)
+            others = (path for path in self.rollouts() if path != chat.path and path not in ends)
+            base = first_of(path for path in others if path.endswith(names))
             if not base:
                 lost = "(The start of this chat was in a file that Codex no longer has.)"
                 yield Event("summary", lost)
@@ -5756,10 +6113,10 @@ class CodexReader(Reader):
             head = self.first_line(base)
         for path, end in reversed(ends.items()):
             form = self.heads[path].form if path in self.heads else chat.form
-            yield from self.parse(file_lines(path, end), chat._replace(form=form))
+            yield from CodexParser(form, chat.former).read(file_lines(path, end))
 
-    def parse(self, lines: Iterable[bytes], chat: Chat) -> Iterator[Happening]:
-        return CodexParser(chat.form, chat.former).read(lines)
+    def line_parser(self, chat: Chat) -> LineParser:
+        return CodexParser(chat.form, chat.former)
 
     def helper_events(self, chat: Chat, path: str) -> Iterator[Happening]:
         return CodexParser(self.heads[path].form).read(file_lines(path))
@@ -6068,9 +6425,10 @@ class QueuedMessage:
         self.text = text
         self.turn = turn
         self.events = events  # its own, which stand in that turn
+        self.is_absorbed = False  # whether the model has been given it mid-turn
 
 
-class ClaudeParser:
+class ClaudeParser(LineParser):
     """One pass over one of Claude Code's transcripts.
 
     A rewind leaves the abandoned turns in the file: the next prompt just names an earlier row as
@@ -6086,6 +6444,7 @@ class ClaudeParser:
     )
     AGENT_TOOLS = ("Agent", "Task")
     LONG_LINE = 8000  # bytes, from which a row is worth skimming
+    RECALLED_ROWS = 40  # that a row after a bookmark may name as its parent
     # A long result that worked: its start, and what follows its content.
     RESULT = (
         rb'\{"parentUuid":.{0,300}?"content":\[\{"tool_use_id":"(\w+)","type":"tool_result",'
@@ -6114,10 +6473,13 @@ class ClaudeParser:
         self.calls: dict[str, ToolUse] = {}
         self.early_results: dict[str, tuple[Json, Json]] = {}  # written before their calls
         self.queued: list[QueuedMessage] = []
-        self.absorbed: list[str] = []  # of those, what the model has been given mid-turn
         self.background: dict[str, Event] = {}  # commands, by task
         self.typed = ""  # the user's own last shell command
-        self.command: Happening | None = None  # the last slash command
+        self.command: Happening | None = None  # a slash command that the model has yet to answer
+        self.tasks: dict[str, Json] = {}  # the to-do list, by number
+        self.latest = 0.0  # the time of any row
+        self.bookmarked_at = 0.0  # that time, as of the bookmark
+        self.unpaired: list[str] = []  # the calls before that which lack a result, or the reverse
 
     @property
     def events(self) -> list[Happening]:
@@ -6137,6 +6499,40 @@ class ClaudeParser:
             turn, events = self.turns[turn]
             kept.append(events)
         return self.with_plans(flattened(reversed(kept)))
+
+    def is_at_rest(self) -> bool:
+        is_calling = any(call.events is self.events for call in self.calls.values())
+        return not (is_calling or self.queued or self.command or self.is_changing_tasks())
+
+    def is_changing_tasks(self) -> bool:
+        """Return whether the last thing done was a change to a task, which more may join."""
+        for happening in reversed(self.events):
+            if isinstance(happening, TaskChanged):
+                return True
+            if isinstance(happening, Event) and happening.text:
+                break
+        return False
+
+    def memo(self) -> Json:
+        current = len(self.turns) - 1
+        last_rows = islice(reversed(self.turn_of), self.RECALLED_ROWS)
+        rows = list(takewhile(lambda uuid: self.turn_of[uuid] == current, last_rows))
+        return {
+            "rows": rows[::-1],
+            "latest": self.latest,
+            "unpaired": [*self.unpaired, *self.calls, *self.early_results],
+            "background": commands_as_memo(self.background),
+            "typed": redact(self.typed),
+            "tasks": redact_json(self.tasks),
+        }
+
+    def recall(self, memo: Json) -> None:
+        self.turn_of = dict.fromkeys(memo["rows"], 0)
+        self.latest = self.bookmarked_at = memo["latest"]
+        self.unpaired = memo["unpaired"]
+        self.background = commands_in_memo(memo["background"])
+        self.typed = memo["typed"]
+        self.tasks = dict(memo["tasks"])
 
     def skim(self, line: bytes) -> Json:
         """Parse a row. Most of a chat is files that were shown to the model: those are left out."""
@@ -6165,6 +6561,9 @@ class ClaudeParser:
         kind = record.get("type")
         uuid = get_str(record, "uuid")
         at = epoch_seconds(record.get("timestamp"))
+        self.latest = max(self.latest, at)
+        if uuid and at <= self.bookmarked_at and not self.knows(record):
+            self.need_earlier_lines()  # it may repeat one of them
         if uuid in self.turn_of:
             pass  # a line that was written twice
         elif record.get("isSidechain"):
@@ -6172,6 +6571,7 @@ class ClaudeParser:
         elif kind == "progress" and not self.has_helper_files:
             self.tools(get_dict(record, "data", "message"), at, by_helper=True)
         elif kind == "assistant":
+            self.command = None
             self.events.extend(self.reply(record, at))
             self.tools(record, at)
         elif kind == "user":
@@ -6186,6 +6586,10 @@ class ClaudeParser:
             self.command_output(get_str(record, "content"), at)
         if uuid:
             self.turn_of[uuid] = len(self.turns) - 1
+
+    def knows(self, record: Json) -> bool:
+        """Return whether this pass has seen a row, or the one that it names as its parent."""
+        return any(get_str(record, key) in self.turn_of for key in ("uuid", "parentUuid"))
 
     # What was said
 
@@ -6224,17 +6628,16 @@ class ClaudeParser:
             self.command_output(text, at)
             self.prompt(text, record, at)
             if not record.get("isMeta"):
-                self.queued = [entry for entry in self.queued if entry.text not in self.absorbed]
-                self.absorbed = []
+                self.queued = [entry for entry in self.queued if not entry.is_absorbed]
 
     def follow_parent(self, record: Json) -> None:
         """Go back to an earlier turn, if this row names one as its parent."""
         current = len(self.turns) - 1
-        is_root = "parentUuid" in record and not record["parentUuid"]
-        if is_root:
-            parent = 0
-        else:
-            parent = self.turn_of.get(get_str(record, "parentUuid"), current)
+        parent = self.turn_of.get(get_str(record, "parentUuid"), current)
+        if "parentUuid" in record and not self.knows(record):
+            self.need_earlier_lines()
+            if not record["parentUuid"]:
+                parent = 0
         if parent != current:
             self.turns.append((parent, []))
 
@@ -6267,11 +6670,12 @@ class ClaudeParser:
         is_waiting = any(text == entry.text for entry in self.queued)  # it can be put back
         is_typed = text and text not in CLAUDES_WAKE_UPS
         if operation == "enqueue" and is_typed and not is_command and not is_waiting:
-            events = list(self.said(text, {}, at))
-            self.queued.append(QueuedMessage(text, self.events, events))
-            self.events.extend(events)
+            if events := list(self.said(text, {}, at)):
+                self.queued.append(QueuedMessage(text, self.events, events))
+                self.events.extend(events)
         elif operation == "remove":
-            self.absorbed = [entry.text for entry in self.queued]
+            for entry in self.queued:
+                entry.is_absorbed = True
         elif operation == "popAll":  # the user took it back into the editor
             self.unqueue(text)
 
@@ -6327,6 +6731,7 @@ class ClaudeParser:
             output = f"{between_tags(text, 'bash-stdout')}\n{between_tags(text, 'bash-stderr')}"
             output = re.sub(self.NO_OUTPUT, "", output)
             self.events.append(Event.command(self.typed, at, None, output))
+            self.typed = ""
 
     def task_notice(self, text: str, at: float) -> Iterator[Happening]:
         """Yield the end of a command or a sub-agent that ran in the background."""
@@ -6362,6 +6767,8 @@ class ClaudeParser:
         for block in get_list(record, "message", "content"):
             kind = get_any(block, "type")
             call_id = get_str(block, "id") or get_str(block, "tool_use_id")
+            if call_id in self.unpaired:
+                self.need_earlier_lines()
             if kind == "tool_use":
                 tool = get_str(block, "name")
                 folder = get_str(record, "cwd")
@@ -6482,12 +6889,13 @@ class ClaudeParser:
 
     def with_plans(self, events: Iterable[Happening]) -> Iterator[Happening]:
         """Yield the events, with each run of changes to single tasks as the whole to-do list."""
-        tasks: dict[str, Json] = {}
+        tasks = self.tasks
         changed = None
         for event in events:
             if isinstance(event, TaskChanged):
-                task = tasks.setdefault(event.id or str(len(tasks) + 1), {})
-                task.update(drop_empty(subject=event.subject, status=event.status))
+                number = event.id or str(len(tasks) + 1)
+                change = drop_empty(subject=event.subject, status=event.status)
+                tasks[number] = tasks.get(number, {}) | change
                 named = (task for task in tasks.values() if task.get("subject"))
                 kept = (task for task in named if task.get("status") != "deleted")
                 changed = Event.plan(kept, "subject", event.at)
@@ -6575,8 +6983,8 @@ class ClaudeReader(Reader):
                 return folder
         return first
 
-    def parse(self, lines: Iterable[bytes], chat: Chat) -> Iterator[Happening]:
-        return ClaudeParser(has_helper_files=bool(chat.helpers)).read(lines)
+    def line_parser(self, chat: Chat) -> LineParser:
+        return ClaudeParser(has_helper_files=bool(chat.helpers))
 
     def last_folder(self, chat: Chat) -> str:
         return last_value(chat.path, "cwd") or chat.folder
@@ -7057,10 +7465,10 @@ class OpenCodeReader(Reader):
 
     def events(self, chat: Chat) -> Iterator[Happening]:
         if chat.form == "files":
-            yield from PlanDrafted.into_proposals(self.file_events(chat))
+            yield from Draft().into_proposals(self.file_events(chat))
             return
         with closing(connect_read_only(chat.path)) as db:
-            yield from PlanDrafted.into_proposals(self.session_events(db, chat.form, chat.id))
+            yield from Draft().into_proposals(self.session_events(db, chat.form, chat.id))
 
     def file_events(self, chat: Chat) -> Iterator[Happening]:
         """Yield a chat from its files, up to the message that /undo took back."""
@@ -7433,7 +7841,7 @@ class Kilo(OpenCode):
 # ---- Cursor --------------------------------------------------------------------------------------
 
 
-class CursorParser:
+class CursorParser(LineParser):
     """One pass over a Cursor chat's messages, which record neither times nor tools' results."""
 
     TOOLS = Tools(
@@ -7445,7 +7853,17 @@ class CursorParser:
     def __init__(self) -> None:
         self.todos: dict[str, Json] = {}
 
-    def read(self, messages: Iterable[Json]) -> Iterator[Happening]:
+    def memo(self) -> Json:
+        return {"todos": redact_json(self.todos)}
+
+    def recall(self, memo: Json) -> None:
+        self.todos = dict(memo["todos"])
+
+    def read(self, lines: Iterable[bytes]) -> Iterator[Happening]:
+        records = map(parse_object, lines)
+        return self.messages(record | get_dict(record, "message") for record in records)
+
+    def messages(self, messages: Iterable[Json]) -> Iterator[Happening]:
         for message in messages:
             if message.get("type") == "turn_ended":
                 yield self.ending(message)
@@ -7484,7 +7902,7 @@ class CursorParser:
                 self.todos.clear()
             for todo in get_list(arguments, "todos"):
                 key = get_str(todo, "id") or get_str(todo, "content")
-                self.todos.setdefault(key, {}).update(get_dict(todo))
+                self.todos[key] = self.todos.get(key, {}) | get_dict(todo)
             yield Event.plan(self.todos.values(), "content", 0)
         elif tool == "Task":
             yield Event.errand(arguments, 0)
@@ -7706,13 +8124,15 @@ class CursorReader(Reader):
             with closing(connect_read_only(chat.path)) as db:
                 yield from self.blobs(db)
         elif chat.path.endswith(".txt"):
-            yield from CursorParser().read(CursorParser.messages_in_text(read_text(chat.path)))
+            yield from CursorParser().messages(CursorParser.messages_in_text(read_text(chat.path)))
         else:
             yield from super().events(chat)
 
-    def parse(self, lines: Iterable[bytes], chat: Chat) -> Iterator[Happening]:
-        records = map(parse_object, lines)
-        return CursorParser().read(record | get_dict(record, "message") for record in records)
+    def line_parser(self, chat: Chat) -> LineParser:
+        return CursorParser()
+
+    def can_read_on(self, chat: Chat) -> bool:
+        return super().can_read_on(chat) and not chat.helpers  # see `with_helpers`
 
     def blobs(self, db: sqlite3.Connection) -> Iterator[Happening]:
         """Yield a chat of the terminal program's, from those of its blobs that are JSON."""
@@ -7727,7 +8147,7 @@ class CursorReader(Reader):
             SELECT data FROM blobs WHERE CAST(substr(data, 1, 1) AS TEXT) = '{' ORDER BY rowid"""
         if db.execute(f"{readable} LIMIT 1").fetchone():
             rows = db.execute(readable)
-            yield from CursorParser().read(parse_object(row[0]) for row in rows)
+            yield from CursorParser().messages(parse_object(row[0]) for row in rows)
         elif db.execute("SELECT 1 FROM blobs").fetchone():
             if meta.get("blobEncryptionKey"):
                 raise UnreadableChat("it is encrypted")
@@ -7935,7 +8355,7 @@ class Cursor(Agent):
 # ---- Gemini CLI ----------------------------------------------------------------------------------
 
 
-class GeminiParser:
+class GeminiParser(LineParser):
     """One pass over one of Gemini CLI's files, where a message is written again when it changes."""
 
     TOOLS = Tools(
@@ -7955,17 +8375,42 @@ class GeminiParser:
     def __init__(self) -> None:
         self.messages: dict[str, list[Happening]] = {}  # by id
         self.copies: list[str] = []  # the messages that a compression wrote after its summary
+        self.draft = Draft()
+        self.latest = 0.0  # the time of any message
+        self.bookmarked_at = 0.0  # that time, as of the bookmark
+
+    def is_at_rest(self) -> bool:
+        """Return whether the last message is a prompt, which is not written again."""
+        last = first_of(reversed(self.messages.values())) or []
+        return not self.copies and any(isinstance(one, Event) and one.opens_turn for one in last)
+
+    def memo(self) -> Json:
+        return {"draft": redact(self.draft.text), "latest": self.latest}
+
+    def recall(self, memo: Json) -> None:
+        self.draft = Draft(memo["draft"])
+        self.latest = self.bookmarked_at = memo["latest"]
 
     def read(self, lines: Iterable[bytes]) -> Iterator[Happening]:
         for line in lines:
             self.row(parse_object(line))
-        return PlanDrafted.into_proposals(flattened(self.messages.values()))
+        return self.draft.into_proposals(flattened(self.messages.values()))
 
     def row(self, record: Json) -> None:
         """Take in one line: a message, or a change to the list of them."""
         key = get_str(record, "id")
         rewound = get_str(record, "$rewindTo")
         all_messages = get_any(record, "$set", "messages")
+        at = epoch_seconds(record.get("timestamp"))
+        self.latest = max(self.latest, at)
+        follows_summary = key and message_text(record.get("content")) == self.AFTER_SUMMARY
+        if (
+            (rewound and rewound not in self.messages)
+            or isinstance(all_messages, list)
+            or (follows_summary and not self.messages)
+            or (key and key not in self.messages and at <= self.bookmarked_at)
+        ):
+            self.need_earlier_lines()
         if rewound in self.messages:
             while rewound in self.messages:
                 self.messages.popitem()
@@ -7978,7 +8423,7 @@ class GeminiParser:
             # stay, as a rewind may name one.
             self.messages |= {copy: [] for copy in self.copies if copy in self.messages}
             self.copies = []
-        elif key and self.messages and message_text(record.get("content")) == self.AFTER_SUMMARY:
+        elif follows_summary and self.messages:
             last = next(reversed(self.messages))
             said = (event for event in self.messages[last] if isinstance(event, Event))
             self.messages[last] = [event._replace(kind="summary") for event in said]
@@ -8127,10 +8572,10 @@ class GeminiReader(Reader):
         if chat.path.endswith(".jsonl"):
             return super().events(chat)
         messages = get_list(json_file(chat.path), "messages")
-        return PlanDrafted.into_proposals(flattened(map(GeminiParser().message, messages)))
+        return Draft().into_proposals(flattened(map(GeminiParser().message, messages)))
 
-    def parse(self, lines: Iterable[bytes], chat: Chat) -> Iterator[Happening]:
-        return GeminiParser().read(lines)
+    def line_parser(self, chat: Chat) -> LineParser:
+        return GeminiParser()
 
     def open_calls(self, records: Iterable[Json]) -> Iterator[tuple[str, Any]]:
         last = first_of(record for record in records if record.get("id"))
@@ -8291,7 +8736,7 @@ class Gemini(Agent):
 # ---- Copilot CLI and VS Code ---------------------------------------------------------------------
 
 
-class CopilotParser:
+class CopilotParser(LineParser):
     """One pass over Copilot's records, which are alike in a transcript and in a run's output."""
 
     TOOLS = Tools(
@@ -8302,6 +8747,15 @@ class CopilotParser:
 
     def __init__(self, state: RunOutput) -> None:
         self.state = state
+
+    def is_at_rest(self) -> bool:
+        return not self.state.calls
+
+    def read(self, lines: Iterable[bytes]) -> Iterator[Happening]:
+        for line in lines:
+            if not line.startswith((b'{"type":"system.message"', b'{"type":"model.')):
+                yield from self.record(parse_object(line))
+        yield from self.unanswered(NO_RESULT, 0)
 
     def record(self, record: Json) -> Iterable[Happening]:
         """Return what one record holds. A sub-agent's records stand among its chat's."""
@@ -8423,16 +8877,12 @@ class CopilotReader(Reader):
         moved_to = last_value(chat.path, "branch", marker="session.context_changed")
         return moved_to or super().branch_of(chat, updated)
 
-    def parse(self, lines: Iterable[bytes], chat: Chat) -> Iterator[Happening]:
-        parser = CopilotParser(RunOutput())
-        for line in lines:
-            if not line.startswith((b'{"type":"system.message"', b'{"type":"model.')):
-                yield from parser.record(parse_object(line))
-        yield from parser.unanswered(NO_RESULT, 0)
+    def line_parser(self, chat: Chat) -> LineParser:
+        return CopilotParser(RunOutput())
 
-    def events(self, chat: Chat) -> Iterator[Happening]:
-        yield from super().events(chat)
-        path = os.path.join(os.path.dirname(chat.path), "session.db")  # its to-dos are rows of SQL
+    def after_lines(self, chat: Chat) -> Iterator[Happening]:
+        """Yield its to-dos, which are rows of SQL."""
+        path = os.path.join(os.path.dirname(chat.path), "session.db")
         if os.path.isfile(path):
             with suppress(sqlite3.Error), closing(connect_read_only(path)) as db:
                 todos = db.execute("SELECT title, status FROM todos ORDER BY rowid")
@@ -8644,7 +9094,7 @@ class VSCode(Agent):
 # ---- pi ------------------------------------------------------------------------------------------
 
 
-class PiParser:
+class PiParser(LineParser):
     """One pass over pi's messages, which are alike in a transcript and in a run's output."""
 
     TOOLS = Tools(edit="write|edit", shell="bash|powershell", outside="mcp__")
@@ -8654,6 +9104,16 @@ class PiParser:
 
     def __init__(self, state: RunOutput) -> None:
         self.calls = state.calls
+        self.last_id = ""  # of the last entry
+
+    def is_at_rest(self) -> bool:
+        return bool(self.last_id) and not self.calls
+
+    def memo(self) -> Json:
+        return {"last_id": self.last_id}
+
+    def recall(self, memo: Json) -> None:
+        self.last_id = memo["last_id"]
 
     def read(self, lines: Iterable[bytes]) -> Iterator[Happening]:
         """Yield what happened on the way to the last entry. The others are branches, left behind.
@@ -8661,15 +9121,18 @@ class PiParser:
         An entry whose parent is not among these lines goes on from the one before it.
         """
         entries: list[tuple[int, list[Happening]]] = [(-1, [])]  # each with its parent's index
-        indexes: dict[str, int] = {}  # by id
+        indexes = {self.last_id: 0} if self.last_id else {}  # by id
         for record in map(parse_object, lines):
             parent = indexes.get(get_str(record, "parentId"), len(entries) - 1)
-            if "parentId" in record and not record["parentId"]:
-                parent = 0
+            if "parentId" in record and get_str(record, "parentId") not in indexes:
+                self.need_earlier_lines()
+                if not record["parentId"]:
+                    parent = 0
             if parent != len(entries) - 1:
                 self.calls.clear()  # they were made on the branch that is left
-            if entry_id := get_str(record, "id"):
-                indexes[entry_id] = len(entries)
+            self.last_id = get_str(record, "id")
+            if self.last_id:
+                indexes[self.last_id] = len(entries)
             entries.append((parent, list(self.entry(record))))
         branch = []
         index = len(entries) - 1
@@ -8774,8 +9237,8 @@ class PiReader(Reader):
             raise UnreadableChat.unknown_form("its first line")
         return head
 
-    def parse(self, lines: Iterable[bytes], chat: Chat) -> Iterator[Happening]:
-        return PiParser(RunOutput()).read(lines)
+    def line_parser(self, chat: Chat) -> LineParser:
+        return PiParser(RunOutput())
 
     def title_of(self, chat: Chat) -> str:
         return last_value(chat.path, "name", marker="session_info")
@@ -11900,6 +12363,9 @@ def redact_event(event: Event) -> Event:
 # ---- The archive ---------------------------------------------------------------------------------
 
 
+PARTIAL = "in part"  # in place of a transcript's stamp, until a long chat has been read to its end
+
+
 class Copy(NamedTuple):
     """The archive's row for one chat."""
 
@@ -11928,6 +12394,9 @@ class Copy(NamedTuple):
     def is_outdated(self) -> bool:
         """Return whether an older acm's reader made it."""
         return not self.stamp.startswith(with_readers_version(""))
+
+    def is_partial(self) -> bool:
+        return self.stamp.endswith(PARTIAL)
 
     def is_of(self, chat: Chat) -> bool:
         """Return whether it was made from a transcript as that is now, by whichever acm."""
@@ -12086,6 +12555,33 @@ class Archive:
         start = self.db.value(query, copy.base, copy.base + ACTION_SLOTS) or 0
         return Transcript.of(self.events(copy, start, start + 1))
 
+    def opening(self, base: int) -> Transcript:
+        """Return a chat's first prompt with any message right after it; else its first event."""
+        prompts = "SELECT id, n FROM events WHERE id BETWEEN ? AND ? AND {} LIMIT 1"
+        messages = (base, base + ACTION_SLOTS)
+        own = "(kind = 'user' OR (kind = 'brief' AND detail = ''))"
+        found = self.db.rows(prompts.format(own), *messages)
+        found = found or self.db.rows(prompts.format("kind = 'brief'"), *messages)
+        query = "SELECT kind, text, at, code, detail FROM events WHERE id IN (?, ?) AND n <= ?"
+        if found:
+            slot, position = found[0]
+            rows = self.db.rows(query, slot, slot + 1, position + 1)
+        else:
+            rows = self.db.rows(query, *(low + self.FIRST_SLOT for low in messages), 1)
+        return Transcript.of(starmap(Event, rows))
+
+    def edited_paths(self, copy: Copy) -> list[str]:
+        query = "SELECT DISTINCT text FROM events WHERE id BETWEEN ? AND ? AND kind = 'edit'"
+        return self.db.column(query, copy.base + ACTION_SLOTS, copy.base + ABANDONED_SLOTS - 1)
+
+    def bookmark_of(self, chat: Chat) -> Bookmark | None:
+        """Return where to read a chat on from; None if its copy has to be compared with it all."""
+        query = "SELECT bookmark FROM chats LEFT JOIN bookmarks USING (base) WHERE key = ?"
+        stored = self.db.column(query, chat.key)
+        if not stored:
+            return BEGINNING
+        return Bookmark(**json.loads(stored[0])) if stored[0] else None
+
     # Writing
 
     def keep_since(self) -> float:
@@ -12100,32 +12596,51 @@ class Archive:
         wanted = [chat for chat in chats if chat.path and chat.touched >= since]
         return [chat for chat in wanted if stamps.get(chat.key) != chat.stamp]
 
-    def keep(self, chat: Chat, transcript: Transcript, root: str, branch: str) -> None:
-        """Bring the copy of one chat in step with it, filed under a project's folder."""
-        summary = ChatSummary.of(chat, transcript, transcript)
+    def keep(self, chat: Chat, stretch: Stretch, root: str, branch: str) -> bool:
+        """Bring a chat's copy in step with a stretch of it, and file it under a project's folder.
+
+        Return whether the next stretch is wanted. It is not if another process has been quicker.
+        """
+        transcript = stretch.transcript
+        updated = (stretch.is_last and transcript.updated) or chat.touched
         with self.db.write():
-            if self.store.tombstones.has_any(chat.key) or summary.updated < self.keep_since():
-                return
             before = self.copy_of(chat)
+            if stretch.start.offset and self.bookmark_of(chat) != stretch.start:
+                return False
+            if self.store.tombstones.has_any(chat.key) or updated < self.keep_since():
+                if before and before.is_partial():
+                    self.drop(before.base)
+                return False
             base = self.base_for(chat.key, well_formed(root))
-            replaced = self.write_events(base, transcript.events, summary.updated)
+            replaced = self.write_events(base, transcript.events, updated, stretch.start.length)
             if before and not before.is_of(chat):  # else only the reader has changed
                 gone = self.still_worth_keeping(replaced, transcript.events, before.is_outdated())
                 self.write_abandoned(before._replace(base=base), gone, transcript.events)
+            head = self.opening(base) if stretch.start.offset else transcript
+            summary = ChatSummary.of(chat, head, transcript)
             copy = Copy(
                 base=base,
                 key=chat.key,
                 folder=well_formed(chat.folder),
-                updated=summary.updated,
-                stamp=chat.stamp,
+                updated=updated,
+                stamp=chat.stamp if stretch.is_last else with_readers_version(PARTIAL),
                 title=title_of(chat),
                 first=summary.first,
                 ended=summary.ended,
                 job=summary.job,
                 branch=well_formed(branch),
-                length=len(transcript.events),
+                length=stretch.start.length + len(transcript.events),
             )
             self.db.run(f"REPLACE INTO chats VALUES ({placeholders(copy)})", *copy)
+            self.set_bookmark(base, stretch.bookmark)
+        return True
+
+    def set_bookmark(self, base: int, bookmark: Bookmark) -> None:
+        if bookmark.offset:
+            stored = json.dumps(bookmark._asdict())
+            self.db.insert("bookmarks", "REPLACE", base=base, bookmark=stored)
+        else:
+            self.db.run("DELETE FROM bookmarks WHERE base = ?", base)
 
     def renew(self, copy: Copy, root: str = "") -> None:
         """Index an outdated copy again from its own events, and file it under a root if given."""
@@ -12145,7 +12660,7 @@ class Archive:
             if is_new:
                 live = [event for event in events if event.n < ABANDONED]
                 transcript = Transcript(live, copy.ended, copy.updated)
-                self.keep(copy.chat(), transcript, root, copy.branch)
+                self.keep(copy.chat(), Stretch(transcript), root, copy.branch)
             own = self.copy_of(copy.chat())
             if own:
                 present = self.events(own)
@@ -12173,14 +12688,20 @@ class Archive:
             self.drop(base)
         return new
 
-    def write_events(self, base: int, events: Sequence[Event], updated: float) -> list[Event]:
-        """Write the events that differ from the stored ones. Return the stored ones that went."""
+    def write_events(
+        self, base: int, events: Sequence[Event], updated: float, after: int = 0
+    ) -> list[Event]:
+        """Write the events after a position where they differ. Return the stored ones that went."""
         from zlib import crc32
 
+        actions = base + ACTION_SLOTS
+        first_message = self.slot_after(after, base, actions - 1)
+        first_action = self.slot_after(after, actions, base + ABANDONED_SLOTS - 1)
         query = "SELECT id, checksum FROM events WHERE id BETWEEN ? AND ?"
-        stale = self.db.pairs(query, base, base + ABANDONED_SLOTS - 1)
-        message_ids = count_from(base + self.FIRST_SLOT)
-        action_ids = count_from(base + ACTION_SLOTS + self.FIRST_SLOT)
+        stale = self.db.pairs(query, first_message, actions - 1)
+        stale |= self.db.pairs(query, first_action, base + ABANDONED_SLOTS - 1)
+        message_ids = count_from(first_message)
+        action_ids = count_from(first_action)
         changed = []
         for event in events:
             slot = next(action_ids if event.kind in DONE else message_ids)
@@ -12197,6 +12718,12 @@ class Archive:
         for start in range(0, len(changed), self.BATCH):
             self.insert_events(changed[start : start + self.BATCH], updated)
         return sorted(replaced, key=lambda event: event.n)
+
+    def slot_after(self, position: int, low: int, high: int) -> int:
+        """Return the first of some slots that holds no event from a position or before it."""
+        query = "SELECT id + 1 FROM events WHERE id BETWEEN ? AND ? AND n <= ? ORDER BY id DESC"
+        following = position and self.db.value(f"{query} LIMIT 1", low, high, position)
+        return following or low + self.FIRST_SLOT
 
     def delete_events(self, ids: Collection[int]) -> None:
         self.db.run_many("DELETE FROM event_words WHERE rowid = ?", ([slot] for slot in ids))
@@ -12263,6 +12790,7 @@ class Archive:
         with self.db.write():
             self.db.run("DELETE FROM event_words WHERE rowid BETWEEN ? AND ?", *chat_span(base))
             self.db.run("DELETE FROM events WHERE id BETWEEN ? AND ?", *chat_span(base))
+            self.set_bookmark(base, BEGINNING)
             self.db.run("DELETE FROM chats WHERE base = ?", base)
 
     def drop_expired(self) -> None:
@@ -12505,7 +13033,7 @@ class Chats:
     """
 
     CATCH_UP_SECONDS = 2
-    TOO_LARGE_TO_WAIT_FOR = 200_000_000
+    TOO_LARGE_TO_WAIT_FOR = 200_000_000  # bytes, that have yet to be read
 
     def __init__(
         self, store: Store, scope: ChatScope, problems: list[str], former: Collection[str] = ()
@@ -12624,7 +13152,7 @@ class Chats:
         edits: Iterable[str] = ()
         copy = self.archive.copy_of(chat)
         if copy and copy.stamp == chat.stamp:
-            edits = (event.text for event in self.archive.events(copy) if event.kind == "edit")
+            edits = self.archive.edited_paths(copy)
         else:
             with collect_read_errors(self.problems, chat.agent, chat.path):
                 edits = self.edits_at_source(chat) if self.may_name_project(chat) else ()
@@ -12637,7 +13165,8 @@ class Chats:
     @staticmethod
     @lru_cache(maxsize=2048)
     def edits_at_source(chat: Chat) -> frozenset[str]:
-        events = reader_of(chat).read(chat).events
+        reader = reader_of(chat)
+        events = reader.tail(chat).events + reader.helper_edits(chat)
         return frozenset(event.text for event in events if event.kind == "edit")
 
     def may_name_project(self, chat: Chat) -> bool:
@@ -12654,23 +13183,28 @@ class Chats:
     # Reading
 
     def read(self, chat: Chat) -> Transcript:
-        """Return a whole chat, not yet redacted: from its agent, or else from the archive."""
+        """Return a whole chat, not yet redacted."""
+        return self.gathered(chat, Stretch.followed_by).transcript
+
+    def gathered(self, chat: Chat, join: Callable[[Stretch, Stretch], Stretch]) -> Stretch:
+        """Return a chat's stretches, joined in turn: from its agent, or else from the archive."""
         problems: list[str] = []
+        nothing = Stretch(Transcript([]))
         if chat.path:
             with collect_read_errors(problems, chat.agent, chat.path):
-                return reader_of(chat).read(chat)
+                return reduce(join, reader_of(chat).stretches(chat), nothing)
         if copy := self.archive.copy_of(chat):
             self.problems += problems
-            return self.archive.transcript(copy)
+            return join(nothing, Stretch(self.archive.transcript(copy)))
         raise AcmError("unreadable", "".join(problems) or f"The chat {chat.id} is gone.")
 
     @staticmethod
-    @lru_cache(maxsize=32)
     def recent_events(chat: Chat, since: float = 0) -> list[Event]:
-        """Return at least a chat's last turn, and all that came after a time."""
+        """Return at least all that came after a time; where none is known, a chat's last turn."""
 
         def enough(part: Transcript) -> bool:
-            return bool(part.opening()) and (not since or part.events[0].at < since)
+            first_time = first_of(event.at for event in part.events if event.at)
+            return first_time < since if first_time and since else bool(part.opening())
 
         with collect_read_errors([], chat.agent, chat.path):
             return reader_of(chat).tail(chat, enough).events
@@ -12706,8 +13240,7 @@ class Chats:
     @staticmethod
     @lru_cache(maxsize=2048)
     def last_request_at_source(chat: Chat) -> str:
-        end = reader_of(chat).tail(chat._replace(helpers=()), Transcript.last_request)
-        return end.last_request()
+        return reader_of(chat).tail(chat, Transcript.last_prompt).last_request()
 
     def branch_of(self, chat: Chat, updated: float) -> str:
         if chat.path:
@@ -12724,22 +13257,29 @@ class Chats:
 
     # Archiving
 
-    def keep(self, chat: Chat, transcript: Transcript) -> None:
-        """Copy a chat into the archive, under the project whose folder it is in."""
+    def keep(self, chat: Chat, stretch: Stretch) -> bool:
+        """Copy a stretch of a chat into the archive, under the project whose folder it is in.
+
+        Return whether the next stretch is wanted.
+        """
         is_ours = self.scope.roots and self.scope.owns(chat.folder)
         if is_ours:
             root = self.scope.roots[0]
         else:
             root = checkout_of(chat.folder).root
-        self.archive.keep(chat, transcript, root, self.branch_of(chat, transcript.updated))
+        branch = self.branch_of(chat, stretch.transcript.updated)
+        return self.archive.keep(chat, stretch, root, branch)
+
+    def stretches(self, chat: Chat, start: Bookmark | None) -> Iterator[Stretch]:
+        """Yield a chat's stretches from its agent, as far as they can be read."""
+        with collect_read_errors(self.problems, chat.agent, chat.path):
+            yield from reader_of(chat).stretches(chat, start)
 
     def index(self, chat: Chat) -> None:
-        """Read a chat from its agent, and archive it."""
-        transcript = None
-        with collect_read_errors(self.problems, chat.agent, chat.path):
-            transcript = reader_of(chat).read(chat)
-        if transcript:
-            self.keep(chat, transcript)
+        """Archive what a chat has gained since it was last read."""
+        for stretch in self.stretches(chat, self.archive.bookmark_of(chat)):
+            if not self.keep(chat, stretch):
+                return
 
     def catch_up(self, call: Call, chats: Sequence[Chat]) -> Json:
         """Index the newest chats for a moment, and leave the rest to another process.
@@ -12751,7 +13291,8 @@ class Chats:
         with self.archive.db.optional(1):
             self.archive.drop_expired()
             for chat in list(waiting):
-                if chat.size < self.TOO_LARGE_TO_WAIT_FOR and not deadline.has_passed():
+                unread = chat.size - (self.archive.bookmark_of(chat) or BEGINNING).offset
+                if unread < self.TOO_LARGE_TO_WAIT_FOR and not deadline.has_passed():
                     self.index(chat)
                     waiting.remove(chat)
         if not waiting:
@@ -12780,8 +13321,7 @@ def edits_since(
     for chat in chats:
         if not chat.path or chat.touched < since:
             continue
-        rounded = since - since % (5 * MINUTE)  # so that the answer is cached
-        events = Chats.recent_events(chat._replace(helpers=()), rounded)
+        events = Chats.recent_events(chat, since)
         last_turn = max((event.n for event in events if event.kind == "user"), default=0)
         edits = []
         for event in events:
@@ -13688,13 +14228,17 @@ class Scorer:
     def users_words(self) -> list[Candidate]:
         """Return the user's short messages and the sentences of their long ones, the best first."""
         prompts = [index for index, event in enumerate(self.events) if event.kind == "user"]
-        first, last = self.MOST_PROMPTS
-        weighed = prompts[:first] + prompts[first:][-last:]
-        latest = {self.events[index].text: index for index in weighed}
+        latest = {self.events[index].text: index for index in self.weighed(prompts)}
         found: list[Candidate] = []
         for index in sorted(latest.values()):
             found += self.prompt(index)
         return sorted(self.with_reversals(found), key=lambda candidate: -candidate.worth)
+
+    @classmethod
+    def weighed(cls, prompts: list[int]) -> list[int]:
+        """Return those of a chat's prompts that are weighed at all."""
+        first, last = cls.MOST_PROMPTS
+        return prompts[:first] + prompts[first:][-last:]
 
     def prompt(self, index: int) -> Iterator[Candidate]:
         """Yield the ways to keep one of the user's messages: with its question, whole, or cut."""
@@ -13877,10 +14421,6 @@ class Scorer:
 
 
 # ---- Choosing ------------------------------------------------------------------------------------
-
-
-def count_turns(events: Iterable[Event]) -> int:
-    return sum(1 for event in events if event.opens_turn)
 
 
 class Chooser:
@@ -14213,12 +14753,69 @@ CARRY_ON = "Carry on from here; the user's words still apply."
 OTHER_MACHINE = "the other machine"  # the author of what a carried handoff says was left behind
 
 
+class Shortlist:
+    """A chat as it is read for a handoff: a long one is thinned to what could be chosen from it.
+
+    So memory does not grow with the chat. Events are kept or dropped whole, and not yet redacted.
+    """
+
+    RECENT = 3000  # events, which are all kept
+    # Of the earlier ones, so many of the latest are kept, besides the prompts.
+    EDITED_FILES = 400
+    CHECKS = 200
+    MILESTONES = 20
+    OF_EACH_KIND = 20
+
+    def __init__(self, chats: Chats, chat: Chat) -> None:
+        self.left_out = 0  # messages
+        self.thinned_to = self.RECENT
+        self.stretch = chats.gathered(chat, self.join)
+        self.thin(self.stretch.transcript)
+        self.part = Part(chat, self.stretch.transcript.events, self.left_out)
+
+    def join(self, earlier: Stretch, later: Stretch) -> Stretch:
+        """Return two stretches as one, which is thinned whenever it has doubled."""
+        if not later.start.offset:
+            self.left_out = 0
+        both = earlier.followed_by(later)
+        if len(both.transcript.events) > 2 * self.thinned_to:
+            self.thin(both.transcript)
+        return both
+
+    def thin(self, transcript: Transcript) -> None:
+        earlier = transcript.events[: -self.RECENT]
+        wanted = self.prompts_among(earlier) | self.landmarks_among(earlier)
+        self.left_out += sum(event.kind in SAID for event in earlier if event.n not in wanted)
+        transcript.events[: len(earlier)] = [event for event in earlier if event.n in wanted]
+        self.thinned_to = max(len(transcript.events), self.RECENT)
+
+    @staticmethod
+    def prompts_among(events: Sequence[Event]) -> set[int]:
+        """Return the positions of the prompts that are weighed, and of the event before each."""
+        prompts = Scorer.weighed([event.n for event in events if event.kind == "user"])
+        return {1, *prompts, *(position - 1 for position in prompts)}
+
+    def landmarks_among(self, events: Sequence[Event]) -> set[int]:
+        """Return the positions of the latest edits, checks and milestones, and of each kind."""
+        latest = {event.wording: event for event in events}.values()
+        backwards = sorted(latest, key=lambda event: -event.n)
+        groups = [
+            islice((event for event in backwards if event.kind == "edit"), self.EDITED_FILES),
+            islice(filter(Commands.is_working_check, backwards), self.CHECKS),
+            islice(filter(is_milestone, backwards), self.MILESTONES),
+        ]
+        for kind in SAID + DONE:
+            groups.append(islice([one for one in backwards if one.kind == kind], self.OF_EACH_KIND))
+        return {event.n for event in flattened(groups)}
+
+
 class Part:
     """One chat's share of a piece of work."""
 
-    def __init__(self, chat: Chat, events: list[Event]) -> None:
+    def __init__(self, chat: Chat, events: list[Event], left_out: int = 0) -> None:
         self.chat = chat
         self.events = events
+        self.left_out = left_out  # the messages that are not on its shortlist
 
     def last_time(self) -> float:
         latest = max((event.at for event in self.events), default=0)
@@ -14231,10 +14828,10 @@ class Story:
     MOST_CHATS = 12  # of each of the two kinds
     STOCK = 40  # characters; a shorter message, such as "go on", can come twice without a fork
 
-    def __init__(self, call: Call, chat: Chat, transcript: Transcript) -> None:
+    def __init__(self, call: Call, own: Part) -> None:
         self.call = call
         self.chats = call.chats
-        self.own = Part(chat, transcript.events)
+        self.own = own
         self.sources = self.find_sources()
         self.others = self.find_others()
 
@@ -14244,7 +14841,7 @@ class Story:
         for key in keys:
             if key in known:
                 try:
-                    yield Part(known[key], self.chats.read(known[key]).events)
+                    yield Shortlist(self.chats, known[key]).part
                 except AcmError as error:
                     self.call.problems.append(str(error))
 
@@ -14322,11 +14919,12 @@ class Handoff:
     LEFT_BEHIND_TURNS = 3  # a to-do list that was not touched for so long is history
     LEFT_BEHIND_EDITS = 25
 
-    def __init__(self, call: Call, chat: Chat, transcript: Transcript) -> None:
+    def __init__(self, call: Call, chat: Chat, transcript: Transcript, left_out: int = 0) -> None:
+        """`left_out` counts the messages that the transcript lacks, if it is a shortlist."""
         self.call = call
         self.chat = chat
         self.transcript = transcript
-        self.story = Story(call, chat, transcript)
+        self.story = Story(call, Part(chat, transcript.events, left_out))
         self.events = list(flattened(part.events for part in self.story.work()))
         self.short_paths: dict[str, str] = {}
 
@@ -14340,11 +14938,12 @@ class Handoff:
         taken = json_size([head | dict(self.call.frontend.remarks), state, advice])
         room = RESULT_BYTES - taken - self.KEYS_ROOM
         selection = self.chooser(room, about).choose()
+        left_out = sum(part.left_out for part in [*self.story.sources, self.story.own])
         return head | drop_empty(
             messages=selection.views(SAID),
             actions=selection.views(DONE),
             **state,
-            omitted=selection.omitted() or None,
+            omitted=selection.omitted() + left_out or None,
             next=advice,
         )
 
@@ -14480,7 +15079,7 @@ class Handoff:
 
 def standing_rules(call: Call, chat: Chat, room: int) -> list[str]:
     """Return the user's words in a chat that are likeliest to still stand, in order."""
-    story = Story(call, chat, call.chats.read(chat))
+    story = Story(call, Shortlist(call.chats, chat).part)
     selection = Selection(story.timeline(story.work()), room)
     for candidate in Scorer(selection, "").users_words():
         own = [piece for piece in candidate.pieces if selection.event(piece.item).kind == "user"]
@@ -14682,7 +15281,8 @@ class HandoffFile:
         known = chats.with_keys([chat.key]).get(chat.key)
         if not known or known.stamp == chat.stamp:  # the chat itself is better than its handoff
             branch = get_str(given, "branch") or get_str(given, "git", "branch")
-            chats.archive.keep(chat, self.transcript_of(given), call.checkout.root, branch)
+            whole = Stretch(self.transcript_of(given))
+            chats.archive.keep(chat, whole, call.checkout.root, branch)
         return chats.named(chat.key)
 
     def transcript_of(self, given: Json) -> Transcript:
@@ -20207,7 +20807,7 @@ class Sequels:
 
         `since` is 0 the first time. Events that have no times are told only then.
         """
-        events = Chats.recent_events(chat._replace(helpers=()), since or joined - DAY)
+        events = Chats.recent_events(chat, since or joined - DAY)
         start = since or self.start_of_sitting(events, joined)
         return start, [event for event in events if event.at > start or not (event.at or since)]
 
@@ -20392,7 +20992,7 @@ class Compaction:
             return False
         compacting.set("", call.caller.chat)
         since = float(announced) - 5  # the hook runs a moment after the agent has begun
-        events = call.chats.read(call.chats.named(call.caller.chat)).events
+        events = Chats.recent_events(call.chats.named(call.caller.chat), since)
         return any(event.kind == "summary" and event.at > since for event in events)
 
 
@@ -24852,7 +25452,7 @@ class Resumption:
 
     MOST_CHOICES = 12
     MOST_DESCRIBED = 500  # chats, among which a description is looked for
-    QUICK_TO_INDEX = 1500  # events
+    QUICK_TO_INDEX = Shortlist.RECENT // 2  # events. A chat of so few has not been thinned.
 
     def __init__(self, call: Call, about: str, takes_over: bool = True) -> None:
         """Without `takes_over`, the caller only looks, and gets neither thread nor holds."""
@@ -24925,15 +25525,16 @@ class Resumption:
 
     def hand_over(self, chat: Chat, warnings: Sequence[str] = ()) -> Json:
         """Return a chat's handoff, having joined its thread and kept a copy of it."""
-        transcript = self.chats.read(chat)
+        shortlist = Shortlist(self.chats, chat)
+        transcript = shortlist.stretch.transcript
         name = title_of(chat) or ChatSummary.of(chat, transcript, transcript).first
         self.join_thread(chat, name)
         if chat.path and len(transcript.events) < self.QUICK_TO_INDEX:
             with self.chats.archive.db.optional():  # for when its agent has cleaned it away
-                self.chats.keep(chat, transcript)
+                self.chats.keep(chat, shortlist.stretch)
         elif chat.path:
             index_later(self.call)
-        return Handoff(self.call, chat, transcript).result(self.about, warnings)
+        return Handoff(self.call, chat, transcript, shortlist.left_out).result(self.about, warnings)
 
     def join_thread(self, chat: Chat, name: str) -> None:
         """Give the chat a thread if it has none, and put the caller in it if it takes over."""
@@ -25139,7 +25740,7 @@ class Diary:
         """Return an entry for each day on which a chat was used. Only its last has an ending."""
         chat = listed.chat
         events = []
-        if chat.path and self.start:
+        if chat.path and self.start and not chat.helpers:
             events = Chats.recent_events(chat, self.start)
         else:
             with suppress(AcmError):  # it has gone since it was listed

@@ -108,7 +108,7 @@ def stored(event):
 def read_transcript(agent, lines, form):
     """Return what a reader makes of some lines: an object with `events` and `ended`."""
     chat = acm().Chat(agent, "id", "/trip", 0, "", form=form)
-    return acm().Transcript.of(acm().AGENTS[agent].reader.parse(lines, chat))
+    return acm().Transcript.of(acm().AGENTS[agent].reader.line_parser(chat).read(lines))
 
 
 def follow_worker(agent, lines):
