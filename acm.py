@@ -333,6 +333,13 @@ def checksum_of(data: str | bytes) -> str:
     return digest(data)[:8]
 
 
+def crc_of(text: str) -> int:
+    """Return a number that shows a change in a text. Loading what `digest` needs takes 4 ms."""
+    from zlib import crc32
+
+    return crc32(text.encode(errors="replace"))
+
+
 def unique(items: Iterable[T]) -> list[T]:
     """Return the items in order, each once."""
     return list(dict.fromkeys(items))
@@ -412,10 +419,25 @@ def get_any(value: Any, *keys: str) -> Any:
     return value
 
 
+# The three busiest repeat that loop, since a call for it would add a tenth to reading a chat.
+
+
 def get_str(value: Any, *keys: str) -> str:
-    for key in keys:  # as `get_any` does, which in this busiest of functions is not worth a call
+    for key in keys:
         value = value.get(key) if isinstance(value, dict) else None
     return value if isinstance(value, str) else ""
+
+
+def get_dict(value: Any, *keys: str) -> Json:
+    for key in keys:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value if isinstance(value, dict) else {}
+
+
+def get_list(value: Any, *keys: str) -> list[Any]:
+    for key in keys:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value if isinstance(value, list) else []
 
 
 def get_int(value: Any, *keys: str) -> int | None:
@@ -428,16 +450,6 @@ def get_float(value: Any, *keys: str) -> float | None:
     if get_int(value, *keys) is None:
         return None
     return float(get_any(value, *keys))
-
-
-def get_dict(value: Any, *keys: str) -> Json:
-    found = get_any(value, *keys)
-    return found if isinstance(found, dict) else {}
-
-
-def get_list(value: Any, *keys: str) -> list[Any]:
-    found = get_any(value, *keys)
-    return found if isinstance(found, list) else []
 
 
 # ---- Text and its size ---------------------------------------------------------------------------
@@ -623,8 +635,10 @@ def epoch_seconds(value: Any) -> float:
     """Return seconds since 1970, given ISO text, seconds or milliseconds; 0 for anything else."""
     seconds = 0.0
     if isinstance(value, str):
-        with suppress(ValueError, OverflowError, OSError):
+        try:
             seconds = datetime.fromisoformat(value.replace("Z", "+00:00")).timestamp()
+        except (ValueError, OverflowError, OSError):
+            return 0.0
     elif type(value) in (int, float) and 0 < value < LAST_TIME * 1000:
         seconds = value / 1000 if value > FIRST_MILLISECONDS else value
     return seconds if 0 < seconds < LAST_TIME else 0.0
@@ -698,7 +712,10 @@ key token secret credential auth bearer cookie sig= hook clé clave chave schlü
 """
 # What only hides the edge of a word: a colour code, or a line break or a quote that is written out.
 DISGUISE = r"(?:\x1b|\\(?:x1b|u001b|033|e))\[[0-9;]{0,20}m|\\[nrt](?![a-z]{2,20}\\)|\\(?=[\"'])"
-LONG_RUN = r"[A-Za-z0-9+/_-]{20,}={0,2}"
+SHORTEST_RUN = 20
+IN_RUN = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/_-"
+LONG_RUN = f"[{IN_RUN}]{{{SHORTEST_RUN},}}={{0,2}}"
+RUNS_AS_X = bytes.maketrans(IN_RUN.encode(), b"x" * len(IN_RUN))
 VENDOR_PREFIX = (  # of tokens that do not look random: they are hexadecimal, or in one case
     r"(?:dapi|(?:sk|rk|key)[-_](?:or-v1-)?)(?=[a-f\d]{24})|A[KS]IA(?=[A-Z\d]{16}$)"
     r"|(?:gh[pousr]|github_pat|hf|npm|sbp|shp[a-z]{2}|do[a-z]_v1|whsec|[sr]k_live|[sr]k_test)_"
@@ -807,6 +824,19 @@ class SecretFinder:
         | [<{\[(] | %[s(] | \*\*\* | \.\.\.  # <your password>
         | [/~] | \w+://  # a path or an address
         | [A-Za-z_][\w.]* [(\[<] (?![A-Za-z\d!@\#$%^&*+=_-]{16})  # getpass(), or Vec<u8>"""
+    # Where only a password can stand, each after a mark that is quicker to look for.
+    POSITIONS: ClassVar = {
+        "://": (
+            r"://[^\s/:@]{0,200}:(?!\d+/)([^\s\"']{1,200}?)@(?![^\s/]*@)"
+            r"|://([A-Za-z\d_-]{24,200})@"
+        ),
+        "@tcp(": r"\w:([^\s/:]{1,200})@tcp\(",
+        " -u": r" (?:-u|--user) ?[\"']?[\w.@-]{1,80}:(?!\d+\s)([^\s\"']{6,200})",
+        "mysql": r"mysql[^\n|;&]{0,120}? -p['\"]?([^\s'\"]{4,200})",
+        "PASSWORD '": r"PASSWORD '([^'\n]{4,200})'",
+        "IDENTIFIED BY '": r"IDENTIFIED BY '([^'\n]{4,200})'",
+        "/bot": r"/bot\d{6,12}:([\w-]{30,60})",
+    }
 
     def __init__(self, text: str) -> None:
         if "\\" in text or "\x1b" in text:
@@ -862,6 +892,8 @@ class SecretFinder:
 
     def long_runs(self) -> Iterator[Secret]:
         """Yield tokens such as ghp_…, and long random runs that are no hash, id or address."""
+        if not self.may_have_long_run():
+            return
         for found in re.finditer(LONG_RUN, self.text):
             run = found[0]
             start, end = found.span()
@@ -876,21 +908,13 @@ class SecretFinder:
                 if not is_public and not run.startswith(("/", "./")):
                     yield Secret(start, end, is_certain=bool(re.match(r"AIza|[a-z]{2,6}[-_]", run)))
 
+    def may_have_long_run(self) -> bool:
+        """Return False if the text has none. This is several times quicker than the pattern."""
+        return b"x" * SHORTEST_RUN in self.text.encode().translate(RUNS_AS_X)
+
     def by_position(self) -> Iterator[Secret]:
         """Yield whatever stands where only a password can, as in postgres://admin:HERE@host."""
-        forms = {
-            "://": (
-                r"://[^\s/:@]{0,200}:(?!\d+/)([^\s\"']{1,200}?)@(?![^\s/]*@)"
-                r"|://([A-Za-z\d_-]{24,200})@"
-            ),
-            "@tcp(": r"\w:([^\s/:]{1,200})@tcp\(",
-            " -u": r" (?:-u|--user) ?[\"']?[\w.@-]{1,80}:(?!\d+\s)([^\s\"']{6,200})",
-            "mysql": r"mysql[^\n|;&]{0,120}? -p['\"]?([^\s'\"]{4,200})",
-            "PASSWORD '": r"PASSWORD '([^'\n]{4,200})'",
-            "IDENTIFIED BY '": r"IDENTIFIED BY '([^'\n]{4,200})'",
-            "/bot": r"/bot\d{6,12}:([\w-]{30,60})",
-        }
-        for mark, form in forms.items():
+        for mark, form in self.POSITIONS.items():
             if mark not in self.text:
                 continue
             for found in re.finditer(form, self.text):
@@ -1220,12 +1244,15 @@ def typed_path(path: str, folder: str = "") -> str:
 
 def from_uri(uri: str) -> str:
     """Return the path in a file:// address, or "" for any other text."""
-    from urllib.parse import unquote
-
-    path = re.match(r"file://[^/]*(/.*)", uri)
-    if not path:
+    if not uri.startswith("file://"):
         return ""
-    return re.sub(r"^/(?=[A-Za-z]:)", "", unquote(path[1]))  # /C:/work is C:/work
+    _host, slash, rest = uri.removeprefix("file://").partition("/")
+    path = slash + rest
+    if "%" in path:
+        from urllib.parse import unquote
+
+        path = unquote(path)
+    return re.sub(r"^/(?=[A-Za-z]:)", "", path)  # /C:/work is C:/work
 
 
 # ---- Files ---------------------------------------------------------------------------------------
@@ -1655,17 +1682,29 @@ class ChatScope:
         trees: Sequence[str] = (),
         git: bool = False,
         above: Sequence[str] = (),
+        since: float = 0,
     ) -> None:
         self.roots = roots
         self.trees = unique([*trees, *map(composed, trees)])  # agents name files after either
         self.git = git  # whether the project is a repository
         self.above = above  # further folders, each without what lies in it
+        self.since = since  # older chats are not wanted, though they may still be found
         self.owns = lru_cache(maxsize=None)(self.includes)
 
-    def with_parents(self) -> ChatScope:
+    def with_parents(self, since: float) -> ChatScope:
         """Return this scope and the folders above it, where a chat may have been started."""
         above = unique(flattened(map(parents, self.trees)))
-        return ChatScope(self.roots, self.trees, self.git, above)
+        return ChatScope(self.roots, self.trees, self.git, above, since)
+
+    def is_too_old(self, path: str) -> bool:
+        """Return whether a transcript's time shows that it need not be opened.
+
+        It is given a week's grace, as sub-agents work in files of their own. On Windows a file's
+        time stands still for as long as it is open.
+        """
+        if not self.since or sys.platform == "win32":
+            return False
+        return os.stat(path).st_mtime < self.since - 7 * DAY
 
     def includes(self, folder: str) -> bool:
         """Return whether a chat that ran in a folder is wanted. `owns` remembers the answers."""
@@ -4351,8 +4390,12 @@ def message_text(content: Any) -> str:
     """Return the text of a message whose content is a string or a list of blocks."""
     if isinstance(content, str):
         return content
-    shown = (block for block in get_list(content) if get_any(block, "type") != "reasoning")
-    return "\n".join(filter(None, (get_str(block, "text") for block in shown)))
+    texts = []
+    for block in get_list(content):
+        text = get_str(block, "text")
+        if text and block.get("type") != "reasoning":
+            texts.append(text)
+    return "\n".join(texts)
 
 
 # The start of a command that changes nothing.
@@ -4367,6 +4410,7 @@ QUOTED = r"\"[^\"]*\"|'[^']*'"
 WEB_TOOL = r"(?i:(?:google_)?web_?(?:fetch|search))$"
 
 
+@lru_cache(maxsize=256)  # a reader asks twice of each command, and a handoff again
 def only_looks(command: str) -> bool:
     """Return whether a command line does nothing but show files, as `cat a.py | head` does."""
     bare = re.sub(f"{QUOTED}|2>&1|2> ?/dev/null", "", command[:2000])
@@ -4814,10 +4858,10 @@ class Reader:
     def head(self, chat: Chat) -> Transcript:
         """Return the start of a chat, as far as its first prompt."""
         if self.reads_in_parts(chat):
-            for line_count in (12, 50, 400):
+            for line_count in (6, 24, 100, 400):
                 lines = islice(file_lines(chat.path), line_count)
                 part = Transcript.of(self.line_parser(chat).read(lines))
-                if part.opening():
+                if part.opening() and len(part.events) > 1:  # alone, it may yet be taken back
                     return part
         return self.tail(chat)
 
@@ -4971,7 +5015,8 @@ class Reading:
         self.offset = offset
         self.has_rested = False
         size = self.file.st_size  # what is written meanwhile is left to the next read
-        with open_transcript(self.chat.path) as file:
+        buffer = min(max(size - offset, KILOBYTE), MEGABYTE)
+        with open(self.chat.path, "rb", buffering=buffer) as file:
             file.seek(offset)
             while self.offset < size and not self.has_rested and (line := file.readline()):
                 self.offset += len(line)
@@ -6008,6 +6053,8 @@ class CodexReader(Reader):
         is_there = lru_cache(maxsize=None)(os.path.isdir)
         for path, folder in folders.items():
             try:
+                if scope.is_too_old(path):
+                    continue
                 if not folder and follows_moves and path.endswith(".jsonl"):
                     folder = last_value(path, "cwd", marker="turn_context")
                 if not scope.owns(folder) and not is_there(folder):
@@ -6041,7 +6088,8 @@ class CodexReader(Reader):
     def first_folder(self, path: str) -> str:
         """Return the folder where a file was begun, or "" while it is empty."""
         if not self.first_folders.get(path):
-            quick = re.search(rb'"cwd": ?"([^"\\]+)"', read_bytes(path, KILOBYTE))
+            with open(path, "rb", buffering=0) as file:  # a buffer would double the time
+                quick = re.search(rb'"cwd": ?"([^"\\]+)"', file.read(KILOBYTE))
             if quick:
                 self.first_folders[path] = quick[1].decode(errors="replace")
             elif head := self.first_line(path):
@@ -6614,7 +6662,7 @@ class ClaudeParser(LineParser):
         """Add a row in the user's role: a tool's result, a compaction's summary, or a prompt."""
         content = get_any(record, "message", "content")
         text = self.text_of(content)
-        if any(get_any(block, "type") == "tool_result" for block in get_list(content)):
+        if "tool_result" in [get_str(block, "type") for block in get_list(content)]:
             self.tools(record, at)
             if "userFeedback" not in record and text not in ("", "Tool loaded."):
                 self.events.extend(self.said(text, record, at))  # typed while allowing the tool
@@ -6643,12 +6691,11 @@ class ClaudeParser(LineParser):
 
     def text_of(self, content: Any) -> str:
         """Return a message's text, without the blocks that an editor or Claude added."""
-        blocks = get_list(content)
-        own = []
-        for block in blocks:
-            if not re.match(self.EDITOR_BLOCK, get_str(block, "text")):
-                own.append(block)
-        return (get_str(content) or message_text(own)).strip()
+        if isinstance(content, str):
+            return content.strip()
+        with_text = [block for block in get_list(content) if get_str(block, "text")]
+        own = [block for block in with_text if not re.match(self.EDITOR_BLOCK, block["text"])]
+        return message_text(own).strip()
 
     def prompt(self, text: str, record: Json, at: float) -> None:
         """Add a message that reached the model. It takes the place of its copy from the queue."""
@@ -6933,6 +6980,8 @@ class ClaudeReader(Reader):
             if not name.endswith(".jsonl") or name.startswith("agent-"):
                 continue
             with collect_read_errors(problems, self.agent.name, path):
+                if scope.is_too_old(path):
+                    continue
                 first, headless = self.first_row(path)
                 folder = self.folder_now(path, first, scope)
                 if not scope.owns(folder):
@@ -8842,9 +8891,10 @@ class CopilotReader(Reader):
         for entry in folder_entries(self.agent.path("session-state")):
             path = os.path.join(entry.path, "events.jsonl")
             with collect_read_errors(problems, self.agent.name, path):
-                if entry.is_dir() and not self.first_folders.get(path):
-                    self.first_folders[path] = self.first_folder(path)
-                first = self.first_folders.get(path, "")
+                if not entry.is_dir() or scope.is_too_old(path):
+                    continue
+                first = self.first_folders.get(path) or self.first_folder(path)
+                self.first_folders[path] = first
                 if first and scope.owns(folder := self.folder_now(path, first)):
                     former = first if first != folder else ""
                     yield Chat.in_file(self.agent.name, entry.name, folder, path, former=former)
@@ -9213,6 +9263,8 @@ class PiReader(Reader):
     def chats(self, scope: ChatScope, problems: list[str]) -> Iterator[Chat]:
         for path in flattened(map(transcripts_under, self.stores(scope))):
             with collect_read_errors(problems, self.agent.name, path):
+                if scope.is_too_old(path):
+                    continue
                 head = cached_until_changed(self.first_line, path)
                 if head and scope.owns(head["cwd"]):
                     yield Chat.in_file(self.agent.name, head["id"], head["cwd"], path)
@@ -11251,7 +11303,8 @@ class NoteFiles:
         """Return the live notes whose files have changed in this worktree, with those files."""
         query = f"""
             SELECT note, path, hash, max(at) FROM note_files
-            WHERE tree IN ('', :tree) AND note IN (SELECT id FROM notes WHERE {Notes.LIVE})
+            WHERE tree IN ('', :tree)
+            AND EXISTS (SELECT 1 FROM notes WHERE id = note_files.note AND ({Notes.LIVE}) + 0)
             GROUP BY note, path"""
         tree = self.call.tree
         rows = self.db.rows(query, project=self.call.project, tree=tree, now=time.time())
@@ -12349,7 +12402,12 @@ def redact_event(event: Event) -> Event:
     """Return an event redacted, and cut to what may be stored or passed on."""
     text = redact(event.text)
     if event.kind not in ("command", "attempt", "call"):
-        return event._replace(text=text, detail=event.detail and redact(event.detail))
+        detail = event.detail and redact(event.detail)
+        is_unchanged = text == event.text and detail == event.detail
+        return event if is_unchanged else event._replace(text=text, detail=detail)
+    text = both_ends(text, KEPT_COMMAND)
+    if event.detail in ("", LEFT_OUT):
+        return event._replace(text=text)
     output = redact(printable(re.sub(OVERWRITTEN, "", event.detail)))
     if event.code:
         output = output[-KEPT_FAILURE:]
@@ -12357,7 +12415,7 @@ def redact_event(event: Event) -> Event:
         output = output[:KEPT_OUTPUT]
     else:
         output = output[-KEPT_OUTPUT:]
-    return event._replace(text=both_ends(text, KEPT_COMMAND), detail=output)
+    return event._replace(text=text, detail=output)
 
 
 # ---- The archive ---------------------------------------------------------------------------------
@@ -12692,8 +12750,6 @@ class Archive:
         self, base: int, events: Sequence[Event], updated: float, after: int = 0
     ) -> list[Event]:
         """Write the events after a position where they differ. Return the stored ones that went."""
-        from zlib import crc32
-
         actions = base + ACTION_SLOTS
         first_message = self.slot_after(after, base, actions - 1)
         first_action = self.slot_after(after, actions, base + ABANDONED_SLOTS - 1)
@@ -12706,7 +12762,7 @@ class Archive:
         for event in events:
             slot = next(action_ids if event.kind in DONE else message_ids)
             content = f"{event.n}{event.kind}{event.code}{event.detail}{event.text}"
-            checksum = crc32(with_readers_version(content).encode(errors="replace"))
+            checksum = crc_of(with_readers_version(content))
             if stale.get(slot) == checksum:
                 del stale[slot]
             else:
@@ -13059,7 +13115,7 @@ class Chats:
 
     def find(self, source: str = "", since: float = 0) -> list[Chat]:
         """Return the chats, or one agent's, that were touched since a time; newest first."""
-        return self.matching(source, lambda chat: chat.touched >= since)
+        return self.matching(source, lambda chat: chat.touched >= since, since)
 
     def with_keys(self, keys: Collection[str]) -> dict[str, Chat]:
         found = self.matching("", lambda chat: chat.key in keys)
@@ -13082,14 +13138,19 @@ class Chats:
             raise AcmError("not_found", problem, advice, *self.problems[:3])
         return found[0]
 
-    def matching(self, source: str, is_wanted: Callable[[Chat], bool]) -> list[Chat]:
-        """Return the chats that pass a test, newest first. `source` is one agent, or "" for all."""
-        wider = self.scope.with_parents()
+    def matching(
+        self, source: str, is_wanted: Callable[[Chat], bool], since: float = 0
+    ) -> list[Chat]:
+        """Return the chats that pass a test, newest first. None from before `since` would pass it.
+
+        `source` is one agent, or "" for all.
+        """
+        wider = self.scope.with_parents(since)
         found = self.at_source(wider, source, self.problems)
         copies = self.archive.copies(self.scope.trees if self.scope.roots else None)
         filed_above = self.archive.copies(wider.above)
         copies += [copy for copy in filed_above if copy.folder in wider.above]
-        copies = [copy for copy in copies if source in ("", copy.key.agent)]
+        copies = [one for one in copies if source in ("", one.key.agent) and one.updated >= since]
         for copy in self.mended([copy for copy in copies if copy.key not in found]):
             found[copy.key] = copy.chat()
         is_allowed = chat_filter(self.store)
@@ -13228,6 +13289,13 @@ class Chats:
     def summary_at_source(chat: Chat) -> ChatSummary:
         return reader_of(chat).summary(chat)
 
+    def may_have_hit_limit(self, chat: Chat) -> bool:
+        """Return False if a chat's last lines rule that out, which is quicker than a summary."""
+        if chat.path and reader_of(chat).reads_in_parts(chat):
+            with collect_read_errors([], chat.agent, chat.path):
+                return reader_of(chat).tail(chat, lambda part: part.ended).ended == "limit"
+        return True
+
     def last_request(self, chat: Chat) -> str:
         if chat.path:
             with collect_read_errors(self.problems, chat.agent, chat.path):
@@ -13360,6 +13428,7 @@ class ChatList:
     def __init__(self, call: Call, chats: Chats | None = None) -> None:
         self.call = call
         self.chats = chats or call.chats
+        self.worktrees: dict[str, str] = {}  # by chat
 
     def listed(self, chats: Iterable[Chat], jobs: bool = True) -> Iterator[Listed]:
         """Yield the chats that hold anything, with or without those of jobs' workers."""
@@ -13411,25 +13480,32 @@ class ChatList:
         return chosen, len(entries) - len(chosen) + len(chats) - len(seen)
 
     def far_enough(self, chats: Sequence[Chat], limit: int, jobs: bool) -> list[Listed | None]:
-        """Summarise the chats in turn, until no older one could make the list. None is no entry."""
+        """Summarise those of the chats that could make the list. None is no entry."""
         seen: list[Listed | None] = []
         times: list[float] = []  # of people's chats, newest first
+        here = 0  # how many of those are this worktree's, as far as that matters
         for chat in chats:
             # A file can be touched long after its last message, so that time is only a bound.
-            is_full = len(times) >= limit
-            if is_full and chat.touched < min(times[-1], times[0] - self.LIMIT_MATTERS):
-                break
+            if len(times) >= limit and chat.touched < times[-1]:
+                if chat.touched < times[0] - self.LIMIT_MATTERS:
+                    break
+                if here >= self.HERE_AT_LEAST and not self.chats.may_have_hit_limit(chat):
+                    continue
             entry = next(self.listed([chat], jobs), None)
             seen.append(entry)
             if entry and not entry.summary.headless:
                 times = sorted([*times, entry.summary.updated], reverse=True)[:limit]
+                if here < self.HERE_AT_LEAST and self.is_here(chat):
+                    here += 1
         return seen
 
     def worktree_of(self, chat: Chat) -> str:
         """Return the project's worktree that a chat last worked in, or "" if it is above them."""
-        last = checkout_of(self.chats.last_folder(chat)).folder
-        first = checkout_of(chat.folder).folder
-        return self.call.tree_of(last) or self.call.tree_of(first)
+        if chat.key not in self.worktrees:
+            last = checkout_of(self.chats.last_folder(chat)).folder
+            first = checkout_of(chat.folder).folder
+            self.worktrees[chat.key] = self.call.tree_of(last) or self.call.tree_of(first)
+        return self.worktrees[chat.key]
 
     def is_here(self, chat: Chat) -> bool:
         return self.worktree_of(chat) in ("", self.call.tree)
@@ -13983,6 +14059,10 @@ class Judge:
             score += self.TERSE
         return score
 
+    def has_cue(self, text: str) -> bool:
+        """Return whether any word in a text speaks for its still standing."""
+        return any(cues.count_in(text) for cues, weight in self.CUE_WEIGHTS.items() if weight > 0)
+
     def rare_words(self, text: str) -> list[str]:
         return [word for word in stems(text) if self.spread[word] <= self.RARE]
 
@@ -14209,7 +14289,9 @@ class Scorer:
     ASSENT = 25  # bytes; a shorter reply means nothing without its question
     MOST_SENTENCES = 2000  # of one message
     MOST_TURNS = 300  # for the agent's words
-    MOST_PROMPTS = (100, 1500)  # from the start, and from the end
+    FIRST_PROMPTS = 100  # which are always weighed, as are the last
+    LAST_PROMPTS = 200
+    MOST_PROMPTS = 1500  # from the end, that are looked at
 
     def __init__(self, selection: Selection, about: str) -> None:
         self.selection = selection
@@ -14228,17 +14310,35 @@ class Scorer:
     def users_words(self) -> list[Candidate]:
         """Return the user's short messages and the sentences of their long ones, the best first."""
         prompts = [index for index, event in enumerate(self.events) if event.kind == "user"]
-        latest = {self.events[index].text: index for index in self.weighed(prompts)}
+        latest = {self.events[index].text: index for index in self.promising(prompts)}
         found: list[Candidate] = []
         for index in sorted(latest.values()):
             found += self.prompt(index)
         return sorted(self.with_reversals(found), key=lambda candidate: -candidate.worth)
 
     @classmethod
-    def weighed(cls, prompts: list[int]) -> list[int]:
-        """Return those of a chat's prompts that are weighed at all."""
-        first, last = cls.MOST_PROMPTS
-        return prompts[:first] + prompts[first:][-last:]
+    def within_reach(cls, prompts: list[int]) -> list[int]:
+        """Return those of a chat's prompts that are looked at: the first few, and the latest."""
+        return prompts[: cls.FIRST_PROMPTS] + prompts[cls.FIRST_PROMPTS :][-cls.MOST_PROMPTS :]
+
+    def promising(self, prompts: list[int]) -> list[int]:
+        """Return the prompts that are worth redacting and weighing.
+
+        One in the middle of a long chat has to sound like a rule, or come back to one that does.
+        """
+        prompts = self.within_reach(prompts)
+        passed_over = set()
+        ruled_on: set[str] = set()
+        for place, index in enumerate(prompts[: -self.LAST_PROMPTS]):
+            event = self.events[index]
+            text = event.text[: Judge.OPENING]
+            rare = self.judge.rare_words(text)
+            is_wanted = place < self.FIRST_PROMPTS or event.is_dialog_answer or self.steer(text)
+            if is_wanted or self.judge.has_cue(event.text):
+                ruled_on.update(rare)
+            elif len(ruled_on.intersection(rare)) < 2:
+                passed_over.add(index)
+        return [index for index in prompts if index not in passed_over]
 
     def prompt(self, index: int) -> Iterator[Candidate]:
         """Yield the ways to keep one of the user's messages: with its question, whole, or cut."""
@@ -14791,8 +14891,8 @@ class Shortlist:
 
     @staticmethod
     def prompts_among(events: Sequence[Event]) -> set[int]:
-        """Return the positions of the prompts that are weighed, and of the event before each."""
-        prompts = Scorer.weighed([event.n for event in events if event.kind == "user"])
+        """Return the positions of the prompts within reach, and of the event before each."""
+        prompts = Scorer.within_reach([event.n for event in events if event.kind == "user"])
         return {1, *prompts, *(position - 1 for position in prompts)}
 
     def landmarks_among(self, events: Sequence[Event]) -> set[int]:
@@ -14974,6 +15074,8 @@ class Handoff:
                 timeline.append(Item(chat, event._replace(text=f"edit {path}")))
             elif event.kind != "plan" and not self.is_from_other_machine(event):
                 timeline.append(item)
+        if not later:
+            return Chooser(timeline, room, about)
         known = {(item.event.wording, item.event.at) for item in timeline}
         new_words = []
         for item in self.story.timeline(later):
@@ -20303,7 +20405,7 @@ class Context:
         last_entry = call.threads.last_entry_number()
         jobs = call.jobs.own()
         lists = Situation(call).lists() | {"jobs": self.job_views(jobs)}
-        digests = {key: digest(to_json(items)) for key, items in lists.items() if items}
+        digests = {key: crc_of(to_json(items)) for key, items in lists.items() if items}
         memories = Memories(call).here()
         holding = {note.id for note in call.notes.live_among(told.known_notes())}
         ended = [note for note in told.known_notes() if note not in holding]
