@@ -157,8 +157,8 @@ It writes:
     worktree's commits, and goes with it: `CommitGuard`. A commit that was made there with one all
     the same is made again without it, and its branches and tags move: `HistoryCleaner`.
   - the file that the user names, for a backup or a handoff: `BackupWriter`, `resume_command`.
-  - in ~/.cache/acm, this file's bytecode, and the launcher by which it starts itself:
-    `Store.command`, `use_utf8`.
+  - in ~/.cache/acm, this file's bytecode, the launcher by which it starts itself (`Store.command`,
+    `use_utf8`), and a shortcut to that for hooks that start acm from PATH (`run_hook`).
   - private, short-lived copies of an index or a database, in the temporary folder: `check_out`,
     `files_as_tree`, `Salvage`, `LoosePages.__init__`, `Snapshot.connect`, `Doctor.python`.
     For a diff, git's copies of the changed and untracked files go there too: `WorkingStates`.
@@ -1895,6 +1895,19 @@ code = Loader("acm", ACM).get_code("acm")
 sys.pycache_prefix = usual
 exec(code, {{"__name__": "__main__", "__file__": ACM}})
 '''
+# A hook's line that names no path of this machine puts this folder first on PATH. Until a hook has
+# left the shortcut there, it finds the plain script.
+SHORTCUT_FOLDER = f"{CACHE_FOLDER}/bin"
+WITH_SHORTCUT = f'env PATH="$HOME{SHORTCUT_FOLDER[1:]}:$PATH"'
+SHORTCUT = """\
+#!/bin/sh
+# Starts the acm that is next on PATH: from cached bytecode, if it is still the same one.
+PATH=${{PATH#*:}}
+if [ "$(command -v acm)" = {acm} ] && [ -x {python} ] && [ -f {launcher} ]; then
+    exec {python} {options} {launcher} "$@"
+fi
+exec acm "$@"
+"""
 ISOLATED = ("-I", "-S")  # Python's options that keep out the project's modules and PYTHONPATH
 
 
@@ -1920,6 +1933,19 @@ def acm_command() -> list[str]:
     except OSError:
         return [sys.executable, *ISOLATED, own_file()]
     return [sys.executable, *ISOLATED, launcher]
+
+
+def cache_shortcut() -> None:
+    """If this is the acm on PATH, have the hooks that start it from there use the launcher."""
+    if not has_posix_shell() or on_path("acm") != own_file():
+        return
+    python, *options, launcher = map(quoted_for_sh, acm_command())
+    script = SHORTCUT.format(
+        acm=quoted_for_sh(own_file()), python=python, options=" ".join(options), launcher=launcher
+    )
+    with suppress(OSError):
+        folder = private_folder(os.path.expanduser(SHORTCUT_FOLDER))
+        write_atomic(os.path.join(folder, "acm"), encoded(script), 0o700)
 
 
 def arguments_of_acm(line: str) -> str:
@@ -4410,10 +4436,14 @@ QUOTED = r"\"[^\"]*\"|'[^']*'"
 WEB_TOOL = r"(?i:(?:google_)?web_?(?:fetch|search))$"
 
 
-@lru_cache(maxsize=256)  # a reader asks twice of each command, and a handoff again
 def only_looks(command: str) -> bool:
     """Return whether a command line does nothing but show files, as `cat a.py | head` does."""
-    bare = re.sub(f"{QUOTED}|2>&1|2> ?/dev/null", "", command[:2000])
+    return has_only_looking_steps(command[:2000])
+
+
+@lru_cache(maxsize=2048)  # a reader asks twice of each command, and a handoff several times more
+def has_only_looking_steps(command: str) -> bool:
+    bare = re.sub(f"{QUOTED}|2>&1|2> ?/dev/null", "", command)
     steps = [step for step in re.split(STEP_BREAK, bare) if step.strip()]
     return ">" not in bare and all(re.match(LOOKING, step) for step in steps)
 
@@ -4851,9 +4881,9 @@ class Reader:
         """
         if start:
             with suppress(CannotReadOn):
-                yield from Reading(self, chat, start).stretches()
+                yield from Reading(self, chat, start).stretches(Reading.LONGEST_STRETCH)
                 return
-        yield from Reading(self, chat, BEGINNING).stretches(longest=sys.maxsize)
+        yield from Reading(self, chat, BEGINNING).stretches(longest=NEVER)
 
     def head(self, chat: Chat) -> Transcript:
         """Return the start of a chat, as far as its first prompt."""
@@ -4921,7 +4951,7 @@ class Reading:
     def helpers_edits(self) -> dict[str, list[Event]]:
         return self.reader.edits_by_helper(self.chat, self.start.updated)
 
-    def stretches(self, longest: int = LONGEST_STRETCH) -> Iterator[Stretch]:
+    def stretches(self, longest: float) -> Iterator[Stretch]:
         """Yield the stretches. Each waits until the next is read, as that may go back into it."""
         if not self.start.offset and not self.is_worth_bookmarks():
             yield Stretch(self.reader.read(self.chat))
@@ -4948,7 +4978,7 @@ class Reading:
     def is_worth_bookmarks(self) -> bool:
         return self.reader.can_read_on(self.chat) and self.chat.size > self.MARGIN
 
-    def next_stop(self, start: Bookmark, longest: int) -> float:
+    def next_stop(self, start: Bookmark, longest: float) -> float:
         """Return the offset from which the next bookmark is wanted, or NEVER."""
         stop = min(start.offset + longest, self.file.st_size - self.MARGIN)
         return stop if stop > start.offset else NEVER
@@ -5071,7 +5101,7 @@ class Tail:
 
     @classmethod
     def starting_at(cls, reader: Reader, chat: Chat, offset: int) -> Tail:
-        (stretch,) = Reading(reader, chat, Bookmark(offset)).stretches(longest=sys.maxsize)
+        (stretch,) = Reading(reader, chat, Bookmark(offset)).stretches(longest=NEVER)
         return cls(chat, stretch, outgrown_at=2 * chat.size - offset + Reading.MARGIN)
 
     def read_on(self, reader: Reader, chat: Chat) -> Iterator[Tail]:
@@ -5081,7 +5111,7 @@ class Tail:
             yield self
         elif bookmark.memo is not None and chat.size < self.outgrown_at:
             with suppress(CannotReadOn):
-                (gained,) = Reading(reader, chat, bookmark).stretches(longest=sys.maxsize)
+                (gained,) = Reading(reader, chat, bookmark).stretches(longest=NEVER)
                 yield Tail(chat, self.stretch.followed_by(gained), self.outgrown_at)
 
     def keep(self) -> None:
@@ -5310,8 +5340,23 @@ class Install:
             arguments.append("--project")
         return arguments
 
-    def hook_line(self, agent: str, event: str) -> str:
+    def plain_hook_line(self, agent: str, event: str) -> str:
         return shell_line([*self.start, *self.hook_arguments(agent, event)])
+
+    def hook_line(self, agent: str, event: str) -> str:
+        line = self.plain_hook_line(agent, event)
+        return f"{WITH_SHORTCUT} {line}" if self.has_shortcut() else line
+
+    def hook_command(self, agent: str, event: str) -> list[str]:
+        """Return the same for a plugin, which has no shell of its own."""
+        arguments = self.hook_arguments(agent, event)
+        if self.has_shortcut():
+            return ["sh", "-c", f'exec {WITH_SHORTCUT} acm "$@"', "acm", *arguments]
+        return self.command(arguments)
+
+    def has_shortcut(self) -> bool:
+        """Return whether the hooks start acm from PATH, in a way that needs a POSIX shell."""
+        return list(self.start) == ["acm"] and has_posix_shell()
 
     def path(self, users_own: str, *in_project: str) -> str:
         """Return the one of two settings files that this scope means."""
@@ -5552,7 +5597,7 @@ function ask(event, session_id, cwd, details) {
     def constants(self, install: Install) -> Json:
         """Return the values that the module begins with, by their names."""
         return {
-            "COMMAND": install.command(install.hook_arguments(self.agent.name, "EVENT")),
+            "COMMAND": install.hook_command(self.agent.name, "EVENT"),
             "EDIT_TOOLS": self.agent.tools.edit.split("|"),
         }
 
@@ -8837,6 +8882,8 @@ class CopilotParser(LineParser):
             has_status = data.get("statusCode") in (PAYMENT_REQUIRED, TOO_MANY_REQUESTS)
             has_type = data.get("errorType") in ("quota", "rate_limit")
             yield TurnEnded.by_error(get_str(data, "message"), at, limit=has_status or has_type)
+        elif kind == "session.resume":  # the run that made any open calls has died
+            yield from self.unanswered(NO_RESULT, at)
         elif kind == "abort":
             yield from self.unanswered("interrupted by the user", at)
             yield TurnEnded("interrupted", at)
@@ -9029,8 +9076,11 @@ class CopilotIntegration(Integration):
     def hook_settings(self, install: Install) -> list[Setting]:
         hooks = {}
         for theirs, ours in self.hooks.items():
-            line = self.hook_line(install, ours)
-            hook = {"type": "command", "bash": line, "powershell": line}
+            hook = {
+                "type": "command",
+                "bash": self.hook_line(install, ours),
+                "powershell": install.plain_hook_line(self.agent.name, ours) + HOOK_ENDING,
+            }
             hooks[theirs] = [hook | self.matcher(ours)]
         content = json.dumps({"version": 1, "hooks": hooks}, indent=2) + "\n"
         return [Setting(self.hook_file(install), "file", (), content)]
@@ -13289,13 +13339,6 @@ class Chats:
     def summary_at_source(chat: Chat) -> ChatSummary:
         return reader_of(chat).summary(chat)
 
-    def may_have_hit_limit(self, chat: Chat) -> bool:
-        """Return False if a chat's last lines rule that out, which is quicker than a summary."""
-        if chat.path and reader_of(chat).reads_in_parts(chat):
-            with collect_read_errors([], chat.agent, chat.path):
-                return reader_of(chat).tail(chat, lambda part: part.ended).ended == "limit"
-        return True
-
     def last_request(self, chat: Chat) -> str:
         if chat.path:
             with collect_read_errors(self.problems, chat.agent, chat.path):
@@ -13480,23 +13523,18 @@ class ChatList:
         return chosen, len(entries) - len(chosen) + len(chats) - len(seen)
 
     def far_enough(self, chats: Sequence[Chat], limit: int, jobs: bool) -> list[Listed | None]:
-        """Summarise those of the chats that could make the list. None is no entry."""
+        """Summarise the chats in turn, until no older one could make the list. None is no entry."""
         seen: list[Listed | None] = []
         times: list[float] = []  # of people's chats, newest first
-        here = 0  # how many of those are this worktree's, as far as that matters
         for chat in chats:
             # A file can be touched long after its last message, so that time is only a bound.
-            if len(times) >= limit and chat.touched < times[-1]:
-                if chat.touched < times[0] - self.LIMIT_MATTERS:
-                    break
-                if here >= self.HERE_AT_LEAST and not self.chats.may_have_hit_limit(chat):
-                    continue
+            is_full = len(times) >= limit
+            if is_full and chat.touched < min(times[-1], times[0] - self.LIMIT_MATTERS):
+                break
             entry = next(self.listed([chat], jobs), None)
             seen.append(entry)
             if entry and not entry.summary.headless:
                 times = sorted([*times, entry.summary.updated], reverse=True)[:limit]
-                if here < self.HERE_AT_LEAST and self.is_here(chat):
-                    here += 1
         return seen
 
     def worktree_of(self, chat: Chat) -> str:
@@ -23316,6 +23354,11 @@ class Setup:
             notes += non_empty(agent.integration.advice)
             if self.choices.with_hooks:
                 notes += agent.integration.advice_on_hooks(self.install)
+        if self.choices.in_project and self.choices.with_hooks and self.install.has_shortcut():
+            notes.append(
+                "These hooks need a POSIX shell. If part of the team is on Windows, run this setup"
+                " there: its hooks work everywhere, but start more slowly."
+            )
         if self.choices.with_status_line:
             notes += self.status_advice(agents)
         kept = f"acm keeps notes and a redacted copy of your chats in {self.store.folder}."
@@ -27634,6 +27677,8 @@ def run_hook(options: Options, arguments: Sequence[str]) -> NoReturn:
     """Answer a hook, and exit. Whatever goes wrong here, the agent carries on."""
     lines = []
     try:
+        if not sys.flags.isolated:  # as it would be under a launcher
+            cache_shortcut()
         agent = agent_named(options.harness)
         integration = agent.integration
         event = integration.hooks.get(arguments[0], arguments[0])

@@ -59,3 +59,20 @@ def test_why_codex_changed_its_to_do_list_is_its_own_words(acm, project, agent):
         "assistant: No seats are left.",
         "plan: [ ] Try the train",
     ]
+
+
+def test_a_command_that_has_ended_is_not_running_when_it_is_polled_again(acm, project):
+    codex = scene("codex-legacy", project)
+    codex.use("exec_command", {"cmd": "make"}, "Process running with session ID 7\nOutput:\n")
+    codex.use("write_stdin", {"session_id": 7}, "Process exited with code 2\nOutput:\nboom")
+    codex.use("write_stdin", {"session_id": 7}, "write_stdin failed: Unknown process id 7")
+    assert events(acm, codex.id)[-1] == "command: make\n(exit 2)\nboom"
+
+
+def test_a_command_of_a_copilot_that_was_killed_stays_where_it_was_started(acm, project):
+    copilot = scene("copilot", project)
+    copilot.start("bash", {"command": "make"})
+    copilot.add("session.resume")
+    copilot.ask("Go on.")
+    attempt = "attempt: make\nstarted, but no result was recorded"
+    assert events(acm, copilot.id)[-2:] == [attempt, "user: Go on."]

@@ -1,66 +1,16 @@
 """pi's chats: a tree of entries in each file, of which the last line's branch is the chat."""
 
 import json
-import time
 
 import pytest
 
 from support import samples
-from support.chats import iso, new_id
+from support.pi import PiChat, text
 from support.reading import check_chat, ending, events, hits, jsonl, listing, move
 from support.repos import make_repo, write
-from support.sandbox import throwaway_home
 
 CHAT = "5d1c7a52-0b7e-4c55-9a41-6f2e8d3b9c10"
 QUOTA = '429: {"message":"You exceeded your current quota.","type":"insufficient_quota"}'
-
-
-class PiChat:
-    """A chat in which the user has said "go". Each step is on disk when it returns its id."""
-
-    def __init__(self, folder, **header):
-        self.id = new_id()
-        self.leaf = None  # set it to an earlier entry's id to branch from there
-        self.clock = time.time() - 30
-        name = f"{samples.pi_slug(folder)}/2026-01-05T09-00-00-000Z_{self.id}.jsonl"
-        first = {"type": "session", "version": 3, "id": self.id, "timestamp": iso(self.clock)}
-        first |= {"cwd": str(folder), **header}
-        self.path = write(throwaway_home() / ".pi/agent/sessions" / name, jsonl([first]))
-        self.ask("go")
-
-    def append(self, data):
-        with self.path.open("ab") as file:
-            file.write(data)
-
-    def add(self, kind, /, **fields):
-        self.clock += 0.1
-        entry = {"type": kind, "id": new_id()[-8:], "parentId": self.leaf}
-        self.append(jsonl([entry | {"timestamp": iso(self.clock), **fields}]))
-        self.leaf = entry["id"]
-        return self.leaf
-
-    def message(self, role, **fields):
-        return self.add("message", message={"role": role, **fields})
-
-    def ask(self, words):
-        return self.message("user", content=[text(words)])
-
-    def say(self, words):
-        return self.message("assistant", content=[text(words)], stopReason="stop")
-
-    def call(self, tool, arguments):
-        call = {"type": "toolCall", "id": new_id(), "name": tool, "arguments": arguments}
-        self.message("assistant", content=[call], stopReason="toolUse")
-        return {"toolCallId": call["id"], "toolName": tool}
-
-    def use(self, tool, arguments, *outputs, failed=False):
-        content = list(map(text, outputs))
-        call = self.call(tool, arguments)
-        return self.message("toolResult", **call, content=content, isError=failed)
-
-
-def text(words):
-    return {"type": "text", "text": words}
 
 
 @pytest.fixture

@@ -195,3 +195,12 @@ def test_a_review_that_codex_was_asked_for_is_the_users_request(acm, project):
     legacy.add(legacy.chat.event("entered_review_mode", user_facing_hint="current changes"))
     assert events(acm, paginated.id) == [ASKED, "user: /review current changes"]
     assert events(acm, legacy.id) == [ASKED, "user: /review current changes"]
+
+
+def test_a_slash_command_that_was_answered_outlasts_a_later_ones_output(acm, project):
+    claude = scene("claude", project)
+    claude.inject("<command-name>/review</command-name><command-message>review</command-message>")
+    claude.say("It looks sound.")
+    claude.inject("<command-name>/model</command-name><command-message>model</command-message>")
+    claude.inject("<local-command-stdout>Set the model</local-command-stdout>")
+    assert events(acm, claude.id) == [ASKED, "user: /review", "assistant: It looks sound."]

@@ -32,7 +32,7 @@ OWNERS = {
     "Records": "records",
     "WordIndex": "documents document_words",
     "SharedFile": "listings",
-    "Archive": "roots chats events event_words",
+    "Archive": "bookmarks roots chats events event_words",
     "Usage": "usage limits",
     "Jobs": "jobs",
 }

@@ -18,6 +18,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from statistics import median
 
+from support.repos import write
 from support.sandbox import throwaway_home
 
 from . import corpus
@@ -62,6 +63,10 @@ def parse_all(chats):
         with chat.path.open("rb") as file:
             for line in file:
                 json.loads(line)
+
+
+def time_to_parse(chats):
+    return min(timed(parse_all, chats) for _ in range(2))
 
 
 def time_to_tools(command, project):
@@ -110,11 +115,9 @@ def starting(table, acm):
         1.7,
     )
     plain = [table.python, acm.script, "mcp"]
-    table.row(
-        "spawn to tools/list, as a plain script",
-        table.paired(lambda: time_to_tools(plain, acm.cwd), 5),
-        None,
-    )
+    seconds = table.paired(lambda: time_to_tools(plain, acm.cwd), 5)
+    with server(acm.using(cache=None)) as client:
+        table.row("spawn to tools/list, as a plain script", seconds, None, peak(client.process.pid))
 
 
 def hooks(table, acm):
@@ -141,29 +144,45 @@ def hooks(table, acm):
         table.row("the same, with the shell that an agent starts it in", with_shell, None)
 
 
-def first_chats(acm):
-    with server(acm) as client:
-        return timed(client.call, "chats")
+def project_hooks(table, acm):
+    """A project's hooks start acm from PATH, and give way to the user's own."""
+    acm("setup", "gemini", "--scope", "project")
+    settings = json.loads((acm.cwd / ".gemini/settings.json").read_text())["hooks"]
+    folder = acm.cwd.parent / "on-path"
+    write(folder / "acm", acm.script.read_bytes()).chmod(0o755)
+    env = {**os.environ, "PATH": f"{folder}:{table.python.parent}:{os.environ['PATH']}"}
+    data = json.dumps({"session_id": "looker", "cwd": str(acm.cwd), "tool_name": "glob"}).encode()
+    command = ["sh", "-c", settings["AfterTool"][0]["hooks"][0]["command"]]
+    seconds = table.paired(lambda: timed(subprocess.run, command, input=data, env=env))
+    table.row("the same, from a project's settings", seconds, None)
+
+
+def first_call(acm, tool):
+    def measure():
+        with server(acm) as client:
+            return timed(client.call, tool)
+
+    return typical(measure, 9)
 
 
 def notes(table, acm, count):
-    writer = corpus.Writer()
     with server(acm) as client:
-        times = [
-            timed(client.call, "note_add", text=writer.text(15), tier="long") for _ in range(count)
-        ]
+        texts = (f"Rule {n}: module m{n} keeps invariant v{n}" for n in range(count))
+        times = [timed(client.call, "note_add", text=text, tier="long") for text in texts]
         table.row(
             f"note_add, with {count:,} notes", median(times[-50:]), None, peak(client.process.pid)
         )
         full = typical(lambda: timed(client.call, "context", full=True))
-        table.row(f"context in full, with {count:,} notes", full, 0.5, peak(client.process.pid))
+        table.row("context, a server's first call", first_call(acm, "context"), 0.5)
+        table.row("context in full, a later call", full, None, peak(client.process.pid))
         table.row("context, nothing new", typical(lambda: timed(client.call, "context")), None)
 
 
 def resuming(table, acm, chat):
-    acm("config", "keep_days", "1")  # or indexing in the background would be measured too
+    acm = acm.using(flags=("--profile", "resuming"))
     with server(acm) as client:
-        parsing, seconds = timed(parse_all, [chat]), timed(client.call, "resume", chat=chat.id)
+        parsing = time_to_parse([chat])
+        seconds = timed(client.call, "resume", chat=chat.id)
         megabytes = chat.path.stat().st_size / 1e6
         table.row(
             f"resume of the {megabytes:,.0f} MB chat",
@@ -172,11 +191,13 @@ def resuming(table, acm, chat):
             peak(client.process.pid),
             parsing,
         )
-    acm("config", "keep_days", "--unset")
+    acm("index")  # so that what resume has begun in the background does not slow the next row
 
 
 def indexing(table, acm, chats):
-    parsing, before, most = timed(parse_all, chats), resource.getrusage(resource.RUSAGE_CHILDREN), 0
+    parsing = time_to_parse(chats)
+    before = resource.getrusage(resource.RUSAGE_CHILDREN)
+    most = 0
     with acm.start("index", "--all") as process:
         while process.poll() is None:
             most = max(most, peak(process.pid))
@@ -194,30 +215,53 @@ def indexing(table, acm, chats):
 
 def searching(table, acm, where):
     with server(acm) as client:
-        for label, query in (("a rare word", corpus.RARE), ("common words", "test file error")):
+        for label, query in (("a rare word", corpus.RARE), ("common words", "invoice ledger")):
             assert client.call("note_search", query=query)["hits"]
             seconds = typical(lambda query=query: timed(client.call, "note_search", query=query))
             table.row(f"search for {label}{where}", seconds, 0.5, peak(client.process.pid))
 
 
+def one_more_line(table, acm, chat):
+    chat.add([{"user": "One more thing, about the okapi."}], "unfinished")
+    with server(acm) as client:
+        seconds = timed(client.call, "note_search", query="okapi")
+        assert "about the okapi" in client.text
+        work = "search after one more line in the large chat"
+        table.row(work, seconds, 0.3, peak(client.process.pid), time_to_parse([chat]))
+
+
+def beside_a_long_turn(table, acm):
+    chat = corpus.long_turn(acm.cwd)
+
+    def after_a_step():
+        chat.append(chat.run({"run": "make", "output": "ok"}))
+        return timed(client.call, "context")
+
+    with server(acm) as client:
+        for calls in (20, 200):
+            seconds = typical(after_a_step, calls)
+            work = f"context beside a growing turn of 37 MB, {calls} calls"
+            table.row(work, seconds, None, peak(client.process.pid))
+
+
 def main(options):
     with workplace() as acm:
         projects, chats, large = corpus.build(acm.cwd.parent, options.scale)
-        table, usual, busy = (
-            Table(acm.cwd.parent / "venv"),
-            acm.using(cwd=projects[0]),
-            acm.using(cwd=projects[-1]),
-        )
+        table = Table(acm.cwd.parent / "venv")
+        usual = acm.using(cwd=projects[0])
+        busy = acm.using(cwd=projects[-1])
         starting(table, usual)
         usual("status")
-        table.row(
-            "chats, a server's first call, nothing indexed",
-            typical(lambda: first_chats(usual), 9),
-            0.6,
-        )
+        table.row("chats, a server's first call, nothing indexed", first_call(usual, "chats"), 0.6)
         notes(table, usual, 1000 * options.scale)
         hooks(table, usual)
+        project_hooks(table, usual)
         resuming(table, busy, large)
         indexing(table, acm, chats)
         searching(table, usual, "")
         searching(table, busy, ", beside the large chat")
+        one_more_line(table, busy, large)
+        corpus.write_codex_index(chats)
+        table.row("chats, a first call, with Codex's own index", first_call(usual, "chats"), None)
+        table.row("context, likewise", first_call(usual, "context"), None)
+        beside_a_long_turn(table, usual)

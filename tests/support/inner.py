@@ -5,6 +5,7 @@ Names inside acm.py are no interface, so this is the only module that knows any.
 
 import functools
 import importlib.util
+from pathlib import Path
 
 from .cli import ACM
 
@@ -120,3 +121,55 @@ def follow_worker(agent, lines):
         events += runner.follow(acm().parse_object(line), output)
         events += runner.follow_stderr(line.decode(errors="replace"), output)
     return [event for event in events if isinstance(event, acm().Event)], output
+
+
+# Reading on
+
+
+class Follower:
+    """Keeps up with the home's one chat, in an archive and as a running server does."""
+
+    def __init__(self, state, monkeypatch):
+        """Bookmarks come every few lines, where acm would have them megabytes apart."""
+        self.chats = acm().Chats(acm().Store(str(state)), acm().ChatScope(), [])
+        self.read_on = 0  # how often a read began at a bookmark, and did not have to start again
+        monkeypatch.setattr(acm().Reading, "MARGIN", 700)
+        monkeypatch.setattr(acm().Reading, "LONGEST_STRETCH", 2500)
+        monkeypatch.setattr(acm().Reading, "SEALED", 300)
+        monkeypatch.setattr(acm().Tail, "kept", {})
+
+    @staticmethod
+    def gist(transcript):
+        events = map(acm().redact_event, transcript.events)
+        return [event._replace(at=0) for event in events], transcript.ended or "unfinished"
+
+    def path(self):
+        (chat,) = self.chats.find()
+        return Path(chat.path)
+
+    def readings(self):
+        """Return pairs that must be equal, by name: what was read on, and what is read afresh."""
+        (chat,) = self.chats.find()
+        reader = acm().reader_of(chat)
+        whole = reader.read(chat)
+        alone = reader.read(chat._replace(helpers=()))
+        start = self.chats.archive.bookmark_of(chat)
+        if start and start.offset:
+            *_, last = reader.stretches(chat, start)
+            self.read_on += bool(last.start.offset)
+        self.chats.index(chat)
+        assert self.chats.problems == []
+        copy = self.chats.archive.copy_of(chat)
+        summary = acm().ChatSummary.of(chat, whole, whole)
+        return {
+            "archive": (self.gist(self.chats.archive.transcript(copy)), self.gist(whole)),
+            "row": (
+                (copy.first, copy.updated, copy.length, copy.stamp),
+                (summary.first, summary.updated, len(whole.events), chat.stamp),
+            ),
+            "stretches": (self.gist(self.chats.read(chat)), self.gist(whole)),
+            "server": (self.gist(reader.tail(chat)), self.gist(alone)),
+        }
+
+    def close(self):
+        self.chats.store.close()

@@ -139,7 +139,9 @@ def gemini_chat(folder, *records, chat=None, slug="trip"):
 def copilot_chat(folder, *records, chat=None):
     """Write a chat from (type, data) or (type, data, more keys), and return its id."""
     chat = chat or new_id()
-    start = ("session.start", {"sessionId": chat, "context": {"cwd": str(folder)}})
+    first_keys = dict(*records[0][2:]) if records else {}
+    began = {"id": chat, "timestamp": first_keys.get("timestamp", iso(time.time()))}
+    start = ("session.start", {"sessionId": chat, "context": {"cwd": str(folder)}}, began)
     lines = []
     for kind, data, *more in (start, *records):
         line = {"type": kind, "data": data, "id": new_id(), "timestamp": iso(time.time())}

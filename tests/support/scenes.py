@@ -307,7 +307,8 @@ class CopilotScene:
         self.keys = {}  # added to every record
 
     def add(self, kind, **data):
-        self.records.append((kind, data, {"timestamp": iso(self.clock.tick()), **self.keys}))
+        keys = {"id": new_id(), "timestamp": iso(self.clock.tick()), **self.keys}
+        self.records.append((kind, data, keys))
         copilot_chat(self.folder, *self.records, chat=self.id)
 
     def ask(self, words):

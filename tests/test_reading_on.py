@@ -1,0 +1,136 @@
+"""A long chat is read on from where the last read ended, and gives what reading it afresh gives."""
+
+import os
+import time
+
+import pytest
+
+from support.chats import ClaudeChat, CodexChat
+from support.growing import AGENTS, play
+from support.reading import hits, listing
+from support.repos import write
+from support.scenes import scene
+from support.store import sql
+
+DAY = 86400
+LISTING = "a line of some file\n" * 2500  # 50 KB
+TOKEN = "gh" + "p_" + "Zq7Lm2Xv9Tb4Rk8Wn3Hd6Jc5Fs1Gy0Pa2Ue4"
+
+
+def looks(count):
+    """Yield turns of 50 KB or more each."""
+    for number in range(count):
+        actions = [{"run": f"cat part{number}.py", "output": LISTING}]
+        yield {"user": f"Show part{number}.", "actions": actions, "assistant": "There."}
+
+
+def bookmarks(state):
+    rows = sql(state, "SELECT bookmark FROM bookmarks", file="chats.sqlite3")
+    return [text for (text,) in rows]
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("agent", AGENTS)
+def test_reading_on_gives_what_reading_afresh_gives(agent, seed, project, state, monkeypatch):
+    read_on = play(agent, seed, project, state, monkeypatch)
+    assert read_on or agent == "opencode"  # whose chats are rows of a database
+
+
+@pytest.fixture(params=[ClaudeChat, CodexChat])
+def archived(request, acm, project):
+    """A chat of a megabyte, with a word near its start, as the archive has read it."""
+    turns = [*looks(3), {"user": "Book the ferry."}, *looks(20)]
+    chat = request.param(project, turns)
+    assert hits(acm, "ferry") == ["user: Book the ferry."]
+    return chat
+
+
+def test_the_archive_reads_only_what_a_chat_has_gained(acm, archived):
+    """A word is swapped within the file, where only a new read of it would see that."""
+    write(archived.path, archived.path.read_bytes().replace(b"ferry", b"tapir"))
+    archived.add([{"user": "And the okapi."}], "limit")
+    assert hits(acm, "okapi | ferry") == ["user: And the okapi.", "user: Book the ferry."]
+    archived.path.unlink()
+    entry = listing(acm)[archived.id]
+    assert (entry["first"], entry["ended"]) == ("Show part0.", "limit")
+
+
+@pytest.mark.parametrize("how", ["another file", "a longer start", "the same size"])
+def test_a_chat_that_was_replaced_is_read_afresh(acm, archived, how):
+    word = "tapir, please" if how == "a longer start" else "tapir"
+    content = archived.path.read_bytes().replace(b"ferry", word.encode())
+    if how == "another file":
+        write(archived.path.with_suffix(".new"), content).replace(archived.path)
+    else:
+        write(archived.path, content)
+    if how != "the same size":
+        archived.add([{"user": "Go on."}])
+    assert hits(acm, "tapir") == [f"user: Book the {word}."]
+
+
+def test_a_rewind_to_before_the_bookmark_abandons_what_came_after(acm, project):
+    chat = ClaudeChat(project, looks(3))
+    leaf = chat.leaf
+    chat.add([{"user": "Book the ferry."}, *looks(20)])
+    acm("index")
+    chat.leaf = leaf
+    chat.add([{"user": "Take the train."}])
+    (hit,) = acm.json("search", "ferry")["hits"]
+    assert hit["abandoned"]
+    assert acm.json("search", "train")["hits"][0]["id"] == f"{chat.id}#10"
+
+
+def test_a_chat_of_several_stretches_is_archived_whole(acm, project):
+    chat = ClaudeChat(project, looks(200))
+    assert chat.path.stat().st_size > 17_000_000
+    acm("index")
+    assert acm.json("index")["indexed"] == 0
+    chat.path.unlink()
+    messages = acm.json("read", f"{chat.id}#1-9999")["messages"]
+    assert [message["n"] for message in messages[:50]] == list(range(1, 51))
+    assert acm.json("search", "part199")["hits"][0]["id"] in (f"{chat.id}#598", f"{chat.id}#599")
+
+
+def test_no_part_is_kept_of_a_long_chat_that_is_too_old(acm, project, state):
+    chat = ClaudeChat(project, looks(200), at=time.time() - 9 * DAY)
+    os.utime(chat.path)
+    acm("config", "keep_days", "2")
+    acm("index")
+    assert sql(state, "SELECT count(*) FROM events", file="chats.sqlite3") == [(0,)]
+    assert bookmarks(state) == []
+
+
+def test_a_bookmark_holds_no_secret_and_goes_with_its_chat(acm, project, state):
+    claude = scene("claude", project)
+    claude.use("TaskCreate", {"subject": f"Revoke {TOKEN}"}, "Created", {"task": {"id": "1"}})
+    claude.use("Bash", {"command": f"serve --token {TOKEN}"}, "", {"backgroundTaskId": "b1"})
+    claude.chat.add(looks(10))
+    acm("index")
+    (bookmark,) = bookmarks(state)
+    assert "Revoke [redacted]" in bookmark
+    assert "serve --token [redacted]" in bookmark
+    acm("forget", claude.id, "--yes")
+    assert bookmarks(state) == []
+    assert b"Revoke" not in (state / "chats.sqlite3").read_bytes()
+
+
+def test_a_running_server_reads_only_what_a_neighbour_has_gained(connect, project):
+    first = {"user": "Port it.", "actions": [{"edit": "early.py"}]}
+    chat = ClaudeChat(project, [*looks(2), first, *looks(20)], "unfinished", at=time.time() - 60)
+    codex = connect("codex")
+
+    def editing():
+        return [edit["path"] for edit in codex.call("context", full=True)["editing"]]
+
+    assert editing() == ["early.py"]
+    write(chat.path, chat.path.read_bytes().replace(b"early.py", b"other.py"))
+    chat.add([{"user": "More.", "actions": [{"edit": "late.py"}]}], "unfinished")
+    assert editing() == ["early.py", "late.py"]
+
+
+def test_a_chat_that_is_taken_up_again_after_a_month_is_seen_at_work(connect, project):
+    chat = CodexChat(project, looks(1), at=time.time() - 30 * DAY)
+    claude = connect("claude")
+    assert "editing" not in claude.call("context")
+    chat.add([{"at": time.time() - 9, "user": "Go on.", "actions": [{"edit": "a.py"}]}])
+    assert [edit["path"] for edit in claude.call("context")["editing"]] == ["a.py"]
