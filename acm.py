@@ -42,7 +42,8 @@ Glossary
 --------
     agent         a coding program, such as Codex or Claude Code
     chat          one conversation in an agent; its transcript is the agent's own file of it
-    event         one thing said or done in a chat
+    event         one thing said or done in a chat. Its position counts from 1; its slot is its id
+                  in the archive.
     signal        what else a transcript tells, such as that a turn has ended; it is not stored
     happening     an event or a signal
     turn          a prompt and all that answers it; of a job, its task or one reply to it
@@ -59,7 +60,7 @@ Glossary
     hook          a command that an agent runs by itself, as when a chat starts or before an edit.
                   A plugin is JavaScript that runs them, for an agent that has no hooks of its own.
     launcher      a few lines of Python that start this file from cached bytecode.
-                  The shortcut is a shell script that leads a hook there from a plain `acm`.
+                  The shortcut is a shell script that lets a hook which runs plain `acm` use it.
     news          what a hook tells a chat that is under way, of what has happened elsewhere
     sequel        a chat that has continued another
     window        the span of one of an agent's usage limits, with how much of it is used
@@ -126,8 +127,8 @@ It runs:
     Setup has the agent ask the user before either, unless it is given --trust-delegate.
     A worker gets the caller's environment. It works in the caller's folder, unless the job asks
     for a worktree, which gets copies of the user's untracked files too, and of the ignored ones
-    that .worktreeinclude lists. A read-only one is sent the uncommitted work, redacted, and is let
-    read one folder of acm's if that is long. acm itself runs no command to verify a job.
+    that .worktreeinclude lists. A read-only one is sent the uncommitted work, redacted; if that is
+    long, in a folder of acm's that it may read. acm itself runs no command to verify a job.
     Unless the job is read-only, a worker runs in the mode in which its agent edits files unasked.
     OpenCode, Kilo and pi have no sandbox. The others' sandboxes and checks stay on, and acm answers
     no agent's prompts. There are two exceptions, without which a worker cannot open the folder:
@@ -159,8 +160,8 @@ It writes:
   - in the repository's .git, for a job with a worktree: commits, the branch acm/JOB, and git's
     entry for the worktree: `working_state`, `Worktree`. The user's commits and index stay as they
     are. If there are untracked files, .git/config gets an entry that keeps them out of that
-    worktree's commits, and goes with it: `CommitGuard`. A commit that was made there with one all
-    the same is made again without it, and its branches and tags move: `HistoryCleaner`.
+    worktree's commits, and goes with it: `CommitGuard`. If a worker commits one anyway, that commit
+    is made again without the file, and its branches and tags move: `HistoryCleaner`.
   - the file that the user names, for a backup or a handoff: `BackupWriter`, `resume_command`.
   - in ~/.cache/acm, this file's bytecode, the launcher by which it starts itself (`Store.command`,
     `use_utf8`), and a shortcut to that for hooks that start acm from PATH (`run_hook`).
@@ -1705,7 +1706,7 @@ class ChatScope:
         """Return whether a transcript's time shows that it need not be opened.
 
         It is given a week's grace, as sub-agents work in files of their own. On Windows a file's
-        time stands still for as long as it is open.
+        time stands still for as long as it is open, so there none is too old.
         """
         if not self.since or sys.platform == "win32":
             return False
@@ -1907,7 +1908,7 @@ WITH_SHORTCUT = f'env PATH="$HOME{SHORTCUT_FOLDER[1:]}:$PATH"'
 SHORTCUT = """\
 #!/bin/sh
 # Starts the acm that is next on PATH: from cached bytecode, if it is still the same one.
-PATH=${{PATH#*:}}
+PATH=${{PATH#*:}}  # without this folder, which the hook's line has put first
 if [ "$(command -v acm)" = {acm} ] && [ -x {python} ] && [ -f {launcher} ]; then
     exec {python} {options} {launcher} "$@"
 fi
@@ -4041,7 +4042,7 @@ class Bookmark(NamedTuple):
     """A place between two lines of a transcript, with all that it takes to read on from there."""
 
     offset: int = 0
-    memo: Json | None = None  # the parser's. Without one, the lines before are not to count.
+    memo: Json | None = None  # the parser's. With none, parse as if the file began here.
 
     # What those lines add up to
     length: int = 0  # in events
@@ -4170,14 +4171,15 @@ class Transcript:
         if request.kind == "brief" and request.detail:  # a pasted handoff
             return f"Continues {request.detail[:120]}"
         text = request.text[:OUTPUT_WINDOW]
-        following = self.events[request.n : request.n + 1]
-        if text.endswith(":") and following and following[0].kind == "proposal":
-            text += " " + following[0].text[:OUTPUT_WINDOW]
+        if text.endswith(":"):
+            following = first_of(event for event in self.events if event.n == request.n + 1)
+            if following and following.kind == "proposal":
+                text += " " + following.text[:OUTPUT_WINDOW]
         return headline(redact(text), 160)
 
 
 class Stretch:
-    """What one read has made of a chat, from a bookmark on. It replaces all that was after that."""
+    """A chat's events from the bookmark `start` on. They replace any that were known after it."""
 
     def __init__(
         self,
@@ -4191,11 +4193,15 @@ class Stretch:
         self.bookmark = bookmark  # where the next read begins
         self.is_last = is_last  # it runs to the chat's end, which may be past that bookmark
 
+    def is_whole(self) -> bool:
+        return self.is_last and not self.start.offset
+
     def followed_by(self, later: Stretch) -> Stretch:
         """Return it together with one that was read on from its bookmark, or from the beginning."""
         settled = [event for event in self.transcript.events if event.n <= later.start.length]
         rest = later.transcript
-        both = Transcript(settled + rest.events, rest.ended, rest.updated, rest.resets)
+        unknown = self.transcript.unknown + rest.unknown
+        both = Transcript(settled + rest.events, rest.ended, rest.updated, rest.resets, unknown)
         return Stretch(both, self.start, later.bookmark, later.is_last)
 
 
@@ -4759,8 +4765,8 @@ class LineParser:
     def recall(self, memo: Json) -> None:
         """Take in the memo of the pass before."""
 
-    def need_earlier_lines(self) -> None:
-        """Give up, if this pass has been spared some lines that now turn out to matter."""
+    def give_up_if_reading_on(self) -> None:
+        """Raise CannotReadOn if this pass has skipped lines, which now turn out to matter."""
         if self.is_reading_on:
             raise CannotReadOn
 
@@ -4882,7 +4888,8 @@ class Reader:
     def stretches(self, chat: Chat, start: Bookmark | None = BEGINNING) -> Iterator[Stretch]:
         """Yield a chat from a bookmark on, in stretches that are small enough to hold.
 
-        With no bookmark, or if reading on fails, the last stretch is the whole chat.
+        If `start` is None or reading on fails, the last stretch is the whole chat, and replaces any
+        that came before it.
         """
         if start:
             with suppress(CannotReadOn):
@@ -4936,10 +4943,10 @@ class Reading:
     """One read of a chat, from a bookmark to its end."""
 
     LONGEST_STRETCH = 8 * MEGABYTE
-    # The last bookmark stays this far from the end, where lines are still taken back or answered.
+    # The last bookmark is aimed this far from the end, where lines are still taken back.
     # A shorter chat gets none.
     MARGIN = 256 * KILOBYTE
-    SEALED = 4 * KILOBYTE
+    SEALED_BYTES = 4 * KILOBYTE
 
     def __init__(self, reader: Reader, chat: Chat, start: Bookmark) -> None:
         self.reader = reader
@@ -4971,7 +4978,8 @@ class Reading:
                 twice_as_far = 2 * self.offset - held.start.offset  # so that retries are few
                 held = self.stretch(held.start, min(twice_as_far, self.file.st_size))
                 continue
-            if following.is_last:
+            is_empty_so_far = not following.start.length  # so it may be in an unknown form
+            if following.is_last or is_empty_so_far:
                 held = held.followed_by(following)
             else:
                 yield held
@@ -5005,7 +5013,7 @@ class Reading:
         """Return a digest of the two ends of what is before an offset, and of how that is read."""
         chat = self.chat
         way = (READERS_VERSION, chat.path, chat.folder, chat.former, bool(chat.helpers))
-        length = min(offset, self.SEALED)
+        length = min(offset, self.SEALED_BYTES)
         ends = read_bytes(chat.path, length) + read_bytes(chat.path, length, offset - length)
         return digest(repr((way, self.file.st_ino, ends)))
 
@@ -5068,7 +5076,10 @@ class Reading:
 
 
 class Tail:
-    """The end of a chat, without its sub-agents. A long one is kept, and then only read on."""
+    """The end of a chat, without its sub-agents.
+
+    One that was costly to read is kept, and if it has a bookmark it is then only read on.
+    """
 
     FIRST_SPAN = 2 * KILOBYTE
     MOST_KEPT = 8
@@ -5086,18 +5097,17 @@ class Tail:
     ) -> Transcript:
         """Return the end of a chat, widened until it shows enough; failing that, all of it."""
         known = cls.kept.pop(chat.key, None)
-        for tail in chain(known.read_on(reader, chat) if known else (), cls.widening(reader, chat)):
-            is_whole = not tail.stretch.start.offset
-            if is_whole or (enough and enough(tail.stretch.transcript)):
+        afresh = cls.widening(reader, chat, cls.FIRST_SPAN if enough else chat.size)
+        for tail in chain(known.read_on(reader, chat) if known else (), afresh):
+            if tail.stretch.is_whole() or (enough and enough(tail.stretch.transcript)):
                 break
         if tail.stretch.bookmark.memo is not None or not reader.reads_in_parts(chat):
             tail.keep()
         return tail.stretch.transcript
 
     @classmethod
-    def widening(cls, reader: Reader, chat: Chat) -> Iterator[Tail]:
-        """Yield ever longer tails. The last is the whole chat."""
-        span = cls.FIRST_SPAN
+    def widening(cls, reader: Reader, chat: Chat, span: int) -> Iterator[Tail]:
+        """Yield ever longer tails, from one of `span` bytes. The last is the whole chat."""
         while reader.reads_in_parts(chat) and span * 2 < chat.size:
             if start := next_line(chat.path, chat.size - span):
                 yield cls.starting_at(reader, chat, start)
@@ -5121,6 +5131,8 @@ class Tail:
 
     def keep(self) -> None:
         """Keep it, and let go of those that were used longest ago if there are too many."""
+        if len(self.stretch.transcript.events) > self.MOST_EVENTS:
+            return
         self.kept[self.chat.key] = self
         events = 0
         for place, tail in enumerate(reversed(list(self.kept.values())), 1):
@@ -6577,7 +6589,7 @@ class ClaudeParser(LineParser):
         self.tasks: dict[str, Json] = {}  # the to-do list, by number
         self.latest = 0.0  # the time of any row
         self.bookmarked_at = 0.0  # that time, as of the bookmark
-        self.unpaired: list[str] = []  # the calls before that which lack a result, or the reverse
+        self.unpaired: list[str] = []  # ids of the calls and results that were unmatched there
 
     @property
     def events(self) -> list[Happening]:
@@ -6661,7 +6673,7 @@ class ClaudeParser(LineParser):
         at = epoch_seconds(record.get("timestamp"))
         self.latest = max(self.latest, at)
         if uuid and at <= self.bookmarked_at and not self.knows(record):
-            self.need_earlier_lines()  # it may repeat one of them
+            self.give_up_if_reading_on()  # it may repeat one of them
         if uuid in self.turn_of:
             pass  # a line that was written twice
         elif record.get("isSidechain"):
@@ -6733,7 +6745,7 @@ class ClaudeParser(LineParser):
         current = len(self.turns) - 1
         parent = self.turn_of.get(get_str(record, "parentUuid"), current)
         if "parentUuid" in record and not self.knows(record):
-            self.need_earlier_lines()
+            self.give_up_if_reading_on()
             if not record["parentUuid"]:
                 parent = 0
         if parent != current:
@@ -6865,7 +6877,7 @@ class ClaudeParser(LineParser):
             kind = get_any(block, "type")
             call_id = get_str(block, "id") or get_str(block, "tool_use_id")
             if call_id in self.unpaired:
-                self.need_earlier_lines()
+                self.give_up_if_reading_on()
             if kind == "tool_use":
                 tool = get_str(block, "name")
                 folder = get_str(record, "cwd")
@@ -8509,7 +8521,7 @@ class GeminiParser(LineParser):
             or (follows_summary and not self.messages)
             or (key and key not in self.messages and at <= self.bookmarked_at)
         ):
-            self.need_earlier_lines()
+            self.give_up_if_reading_on()
         if rewound in self.messages:
             while rewound in self.messages:
                 self.messages.popitem()
@@ -9230,7 +9242,7 @@ class PiParser(LineParser):
         for record in map(parse_object, lines):
             parent = indexes.get(get_str(record, "parentId"), len(entries) - 1)
             if "parentId" in record and get_str(record, "parentId") not in indexes:
-                self.need_earlier_lines()
+                self.give_up_if_reading_on()
                 if not record["parentId"]:
                     parent = 0
             if parent != len(entries) - 1:
@@ -12680,7 +12692,8 @@ class Archive:
             slot, position = found[0]
             rows = self.db.rows(query, slot, slot + 1, position + 1)
         else:
-            rows = self.db.rows(query, *(low + self.FIRST_SLOT for low in messages), 1)
+            first_message = base + self.FIRST_SLOT
+            rows = self.db.rows(query, first_message, first_message + ACTION_SLOTS, 1)
         return Transcript.of(starmap(Event, rows))
 
     def edited_paths(self, copy: Copy) -> list[str]:
@@ -12712,13 +12725,14 @@ class Archive:
     def keep(self, chat: Chat, stretch: Stretch, root: str, branch: str) -> bool:
         """Bring a chat's copy in step with a stretch of it, and file it under a project's folder.
 
-        Return whether the next stretch is wanted. It is not if another process has been quicker.
+        Return whether the next stretch is wanted: not if the chat is forgotten or too old, nor if
+        another process has been quicker.
         """
         transcript = stretch.transcript
         updated = (stretch.is_last and transcript.updated) or chat.touched
         with self.db.write():
             before = self.copy_of(chat)
-            if stretch.start.offset and self.bookmark_of(chat) != stretch.start:
+            if not stretch.is_whole() and self.bookmark_of(chat) != stretch.start:
                 return False
             if self.store.tombstones.has_any(chat.key) or updated < self.keep_since():
                 if before and before.is_partial():
@@ -12831,7 +12845,7 @@ class Archive:
         return sorted(replaced, key=lambda event: event.n)
 
     def slot_after(self, position: int, low: int, high: int) -> int:
-        """Return the first of some slots that holds no event from a position or before it."""
+        """Return the slot from `low` to `high` that follows the events up to a position."""
         query = "SELECT id + 1 FROM events WHERE id BETWEEN ? AND ? AND n <= ? ORDER BY id DESC"
         following = position and self.db.value(f"{query} LIMIT 1", low, high, position)
         return following or low + self.FIRST_SLOT
@@ -14367,7 +14381,8 @@ class Scorer:
     def promising(self, prompts: list[int]) -> list[int]:
         """Return the prompts that are worth redacting and weighing.
 
-        One in the middle of a long chat has to sound like a rule, or come back to one that does.
+        One in the middle of a long chat has to sound like a rule, answer a dialog or be about what
+        was asked; or else share two rare words with an earlier one that is kept in its own right.
         """
         prompts = self.within_reach(prompts)
         passed_over = set()
@@ -14899,7 +14914,8 @@ OTHER_MACHINE = "the other machine"  # the author of what a carried handoff says
 class Shortlist:
     """A chat as it is read for a handoff: a long one is thinned to what could be chosen from it.
 
-    So memory does not grow with the chat. Events are kept or dropped whole, and not yet redacted.
+    So one that comes in stretches is never held whole. Events are kept or dropped as they are, and
+    not yet redacted.
     """
 
     RECENT = 3000  # events, which are all kept
@@ -14934,9 +14950,11 @@ class Shortlist:
 
     @staticmethod
     def prompts_among(events: Sequence[Event]) -> set[int]:
-        """Return the positions of the prompts within reach, and of the event before each."""
+        """Return the positions of the prompts within reach, and of what may explain them."""
         prompts = Scorer.within_reach([event.n for event in events if event.kind == "user"])
-        return {1, *prompts, *(position - 1 for position in prompts)}
+        before = (position - 1 for position in prompts)
+        after_first = (position + 1 for position in prompts[:1])
+        return {1, *prompts, *before, *after_first}
 
     def landmarks_among(self, events: Sequence[Event]) -> set[int]:
         """Return the positions of the latest edits, checks and milestones, and of each kind."""

@@ -4,6 +4,7 @@ import pytest
 
 from support.chats import ClaudeChat
 from support.handoffs import GOAL, LAST, RULE, all_said, busy_work, chores, resumed, said
+from support.scenes import scene
 
 DECISION = "Always store the fares in Cassandra, in the keyspace called tariffs."
 REVERSAL = "Cassandra is out, so the tariffs keyspace moves to Postgres after the weekend."
@@ -41,6 +42,18 @@ def test_the_goal_the_rules_and_the_state_of_the_work_are_kept(handoff):
     assert handoff["commands"] == ["make lint-fares"]
     assert "git push origin fares" in [action.get("command") for action in handoff["actions"]]
     assert handoff["omitted"] == 2 * handoff["turns"] - len(handoff["messages"])
+
+
+def test_a_thread_is_named_after_the_plan_that_its_long_chat_began_with(connect, project):
+    claude = scene("claude", project, ask=None)
+    claude.inject("Implement the following plan:\n\nMove the fares.", planContent="Move the fares.")
+    claude.say("Starting.")
+    for step in range(30):
+        claude.chat.add([{"user": "Go on.", "actions": [{"propose": f"Step {step}."}]}])
+    claude.chat.add(chores(1600))
+    codex = connect("codex")
+    resumed(codex, claude.chat)
+    assert "Move the fares." in codex.call("context")["thread"]["name"]
 
 
 def test_the_request_of_one_very_long_turn_is_kept_and_what_is_not_is_counted(connect, project):

@@ -2,11 +2,14 @@
 
 import os
 import time
+from contextlib import closing
 
 import pytest
 
 from support.chats import ClaudeChat, CodexChat
 from support.growing import AGENTS, play
+from support.inner import Follower
+from support.pi import PiChat
 from support.reading import hits, listing
 from support.repos import write
 from support.scenes import scene
@@ -89,6 +92,24 @@ def test_a_chat_of_several_stretches_is_archived_whole(acm, project):
     messages = acm.json("read", f"{chat.id}#1-9999")["messages"]
     assert [message["n"] for message in messages[:50]] == list(range(1, 51))
     assert acm.json("search", "part199")["hits"][0]["id"] in (f"{chat.id}#598", f"{chat.id}#599")
+
+
+def test_a_reader_that_was_overtaken_leaves_the_copy_whole(project, state, monkeypatch):
+    ClaudeChat(project, looks(5))
+    with closing(Follower(state, monkeypatch)) as follower:
+        before, after = follower.overtaken()
+    assert len(before) == 15
+    assert after == before
+
+
+@pytest.mark.parametrize("turns", [10, 400])
+def test_a_long_chat_in_an_unknown_form_does_not_pass_as_empty(acm, project, turns):
+    pi = PiChat(project)
+    write(pi.path, pi.path.read_bytes().splitlines(keepends=True)[0])
+    for _ in range(turns):
+        pi.add("message", message={"speaker": "user", "words": LISTING})
+    for _ in range(2):
+        assert "does not know the form" in acm("index")
 
 
 def test_no_part_is_kept_of_a_long_chat_that_is_too_old(acm, project, state):

@@ -135,7 +135,7 @@ class Follower:
         self.read_on = 0  # how often a read began at a bookmark, and did not have to start again
         monkeypatch.setattr(acm().Reading, "MARGIN", 700)
         monkeypatch.setattr(acm().Reading, "LONGEST_STRETCH", 2500)
-        monkeypatch.setattr(acm().Reading, "SEALED", 300)
+        monkeypatch.setattr(acm().Reading, "SEALED_BYTES", 300)
         monkeypatch.setattr(acm().Tail, "kept", {})
 
     @staticmethod
@@ -170,6 +170,15 @@ class Follower:
             "stretches": (self.gist(self.chats.read(chat)), self.gist(whole)),
             "server": (self.gist(reader.tail(chat)), self.gist(alone)),
         }
+
+    def overtaken(self):
+        """Return the archive's events before and after a slower reader brings its first stretch."""
+        (chat,) = self.chats.find()
+        first = next(acm().reader_of(chat).stretches(chat))
+        self.chats.index(chat)
+        before = self.chats.archive.events(self.chats.archive.copy_of(chat))
+        self.chats.keep(chat, first)
+        return before, self.chats.archive.events(self.chats.archive.copy_of(chat))
 
     def close(self):
         self.chats.store.close()
