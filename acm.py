@@ -60,7 +60,7 @@ Glossary
     hook          a command that an agent runs by itself, as when a chat starts or before an edit.
                   A plugin is JavaScript that runs them, for an agent that has no hooks of its own.
     launcher      a few lines of Python that start this file from cached bytecode.
-                  The shortcut is a shell script that lets a hook which runs plain `acm` use it.
+                  The shortcut is a shell script that lets a hook which runs acm from PATH use it.
     news          what a hook tells a chat that is under way, of what has happened elsewhere
     sequel        a chat that has continued another
     window        the span of one of an agent's usage limits, with how much of it is used
@@ -4898,12 +4898,12 @@ class Reader:
         yield from Reading(self, chat, BEGINNING).stretches(longest=NEVER)
 
     def head(self, chat: Chat) -> Transcript:
-        """Return the start of a chat, to just past its first prompt; failing that, all of it."""
+        """Return the start of a chat, as far as its first prompt; failing that, all of it."""
         if self.reads_in_parts(chat):
-            for line_count in (6, 24, 100, 400):
+            for line_count in (12, 50, 400):
                 lines = islice(file_lines(chat.path), line_count)
                 part = Transcript.of(self.line_parser(chat).read(lines))
-                if part.opening() and len(part.events) > 1:  # alone, it may yet be taken back
+                if part.opening():
                     return part
         return self.tail(chat)
 

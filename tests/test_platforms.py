@@ -164,15 +164,16 @@ def test_windows_quotes_a_command_for_its_own_shell(acm, project, standin):
 
 
 def test_codexs_open_chat_is_found_though_its_files_time_stands_still(acm, project):
+    """As when WSL reads a Windows home. On Windows itself, it may stand still for over a week."""
     for minutes in range(25):
         CodexChat(project, [{"user": "Earlier"}], at=time.time() - 7200 - 60 * minutes)
     turn = {"user": "Book the ferry", "actions": [{"edit": "ferry.md"}]}
     chat = CodexChat(project, [turn], "limit", at=time.time() - 30)
-    os.utime(chat.path, (time.time() - 30 * 86400,) * 2)
+    os.utime(chat.path, (time.time() - 6 * 86400,) * 2)
     assert acm.json("chats")["chats"][0]["chat"] == chat.id
     assert chat.id in json.dumps(acm.json("context")["stopped"])
     chat.add([turn], "unfinished")
-    os.utime(chat.path, (time.time() - 30 * 86400,) * 2)
+    os.utime(chat.path, (time.time() - 6 * 86400,) * 2)
     assert "ferry.md" in json.dumps(acm.json("context", "--profile", "afresh")["editing"])
 
 

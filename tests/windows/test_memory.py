@@ -75,6 +75,13 @@ def test_codexs_long_form_of_a_folder_is_the_same_folder(acm, machine, home, pro
     assert len(acm.json("chats", "--limit", 100, "--profile", "afresh")["chats"]) == 55
 
 
+def test_codexs_open_chat_is_seen_however_old_its_file_seems(acm, machine, home, project):
+    turns = [{"user": "Book the ferry", "actions": [{"edit": "ferry.md"}]}]
+    chat = CodexChat(machine.spelled(project), turns, "limit", home=home, at=time.time() - 30)
+    os.utime(chat.path, (time.time() - 30 * 86400,) * 2)
+    assert [one["chat"] for one in acm.json("context")["stopped"]] == [chat.id]
+
+
 def test_a_chat_that_began_above_the_project_counts_by_its_edits(acm, machine, home, project):
     turn = {"user": "Book the ferry", "actions": [{"edit": f"{project.name}/plan.md"}]}
     chat = ClaudeChat(machine.spelled(project.parent).lower(), [turn], home=home, at=time.time())
