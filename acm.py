@@ -1299,17 +1299,6 @@ def find_last(path: str, needle: bytes) -> int:
     return -1
 
 
-def holds_any(path: str, needles: Sequence[str]) -> bool:
-    """Return whether a file's bytes hold any of some texts."""
-    import mmap
-
-    with suppress(OSError, ValueError), open(path, "rb") as file:
-        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        with mapped as data:
-            return any(data.find(needle.encode()) >= 0 for needle in needles)
-    return False
-
-
 def last_lines_with(path: str, needle: bytes) -> Iterator[bytes]:
     """Yield the lines near a file's end that hold some bytes, the last first."""
     reach = 256 * KILOBYTE
@@ -8673,7 +8662,7 @@ class GeminiReader(Reader):
                     raise UnreadableChat.unknown_form("its first line")
                 if named and not re.search(rb'"kind": ?"subagent"', start):
                     chat_id = named[1].decode()
-                    if chat_id in chats and not holds_any(path, ['"gemini"']):
+                    if chat_id in chats and find_last(path, b'"gemini"') < 0:
                         continue
                     helpers = transcripts_under(os.path.join(store, chat_id))
                     chats[chat_id] = Chat.in_file(self.agent.name, chat_id, folder, path, helpers)
@@ -21327,6 +21316,17 @@ class Tidier:
 # ---- Erasing -------------------------------------------------------------------------------------
 
 FORGOTTEN_FILE = "forgotten.json"  # the tombstones again, for a restore over a damaged store
+
+
+def holds_any(path: str, needles: Sequence[str]) -> bool:
+    """Return whether a file's bytes hold any of some texts."""
+    import mmap
+
+    with suppress(OSError, ValueError), open(path, "rb") as file:
+        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        with mapped as data:
+            return any(data.find(needle.encode()) >= 0 for needle in needles)
+    return False
 
 
 class Quotations:
