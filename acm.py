@@ -662,11 +662,16 @@ def time_ago(at: float) -> str:
 
 
 def clock_time(at: float) -> str:
-    """Return a moment that is to come, in local time: "17:00", "Thu 17:00" or "Jan 08 17:00"."""
+    """Return a moment to come, in local time: "17:00", "Thu 17:00", "Jan 08 17:00" or a date."""
     days_on = (at - midnight().timestamp()) // DAY
-    form = "%b %d %H:%M"
-    if days_on < 7:
-        form = "%a %H:%M" if days_on else "%H:%M"
+    if days_on == 0:
+        form = "%H:%M"
+    elif days_on < 7:
+        form = "%a %H:%M"
+    elif days_on < 90:
+        form = "%b %d %H:%M"
+    else:
+        form = "%Y-%m-%d"
     return time.strftime(form, time.localtime(at))
 
 
@@ -1315,6 +1320,18 @@ def stamp_of(path: str) -> str:
         stat = os.stat(path)
         return f"{stat.st_ino}:{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns}"
     return ""
+
+
+def database_stamp(path: str) -> str:
+    """Return the same for a file that may be a database, whose latest changes are in its log.
+
+    Merely reading one can make an empty log, or change the log's ctime.
+    """
+    with suppress(OSError, ValueError):
+        log = os.stat(f"{path}-wal")
+        if path and log.st_size:
+            return f"{stamp_of(path)}+{log.st_size}:{log.st_mtime_ns}"
+    return stamp_of(path)
 
 
 def inode_of(path: str) -> int:
@@ -8195,7 +8212,7 @@ class CursorReader(Reader):
                         chat = Chat.in_file(self.agent.name, entry.name, folder, path, form="blobs")
                         yield chat._replace(
                             touched=epoch_seconds(meta.get("updatedAtMs")) or chat.touched,
-                            stamp=chat.stamp + stamp_of(path + "-wal"),
+                            stamp=database_stamp(path),
                             title=get_str(meta, "title"),
                         )
 
@@ -10744,6 +10761,15 @@ class Note(NamedTuple):
         renamed = {"foreign_born": self.is_from_file, "shared": self.is_shared}
         return without(self._asdict(), "is_from_file", "is_shared") | renamed
 
+    @property
+    def author(self) -> str:
+        """Who wrote it, as a prompt names them. A repository's person may not be this user."""
+        if self.chat.agent != PERSON:
+            return self.chat.agent
+        if self.is_from_file:
+            return "a person"
+        return "the user" if self.from_user else "a shell"
+
     def has_expired(self) -> bool:
         return bool(self.expires and self.expires < time.time())
 
@@ -10895,7 +10921,7 @@ class Notes:
         """Yield notes as a prompt shows them, each on one line."""
         stale = self.call.note_files.stale()
         for note in notes:
-            labels = non_empty(note.id, note.chat.agent)
+            labels = non_empty(note.id, note.author)
             if note.is_from_file:
                 labels.append("from the repository")
             if note.id in stale:
@@ -15659,7 +15685,7 @@ class JobAdvice:
                 self.log_in_without_key = Advice.joined(self.log_in, key, why)
         self.merge = Advice(
             "`job` merge brings its changes in.",
-            f"`acm job {job.id} merge` brings its changes in.",
+            f"`acm job {job.id} merge` brings its changes in, and removes its worktree.",
         )
         self.mend = Advice(
             "Its work is not verified: tell the user so. `job` reply sends it back.",
@@ -15811,6 +15837,7 @@ class Job(NamedTuple):
             tokens=self.report.tokens(),
             chat=self.chat,
             open=self.opening_command(call),
+            **call.frontend.extras(is_in_worktree=self.workplace(call.store) != self.tree),
         )
         return self.heading() | self.names() | self.standing(call.store) | details
 
@@ -19957,8 +19984,12 @@ class Search:
         standing = self.PER_VOTE ** max(-MOST_VOTES, min(MOST_VOTES, note.votes))
         if not self.everywhere and (note.tree, note.branch) == (call.tree, call.checkout.branch):
             standing *= self.WRITTEN_HERE
-        view = note.view() | {"kind": "note", "text": note.text}
+        view = note.view() | drop_empty(kind="note", text=note.text, stale=self.stale.get(note.id))
         return Found(view, self.terms_of(note), note.project, note.at, standing)
+
+    @cached_property
+    def stale(self) -> dict[str, list[str]]:
+        return {} if self.call.has_no_project else self.call.note_files.stale()
 
     def found_record(self, record: Record) -> Found:
         view = record.view(2 * NOTE_CHARS) | {"kind": "record"}
@@ -20176,6 +20207,8 @@ class TimelineView:
     @staticmethod
     def text_on_job(entry: TimelineEntry, job: Job) -> str:
         """Return the words with the job's task, and at the end of its last turn with its result."""
+        if entry.text in ("merged", "cancelled"):  # they stand in the name of the job's worker
+            return f"had its job {entry.text}: {job.title}"
         is_last_ending = entry.text == job.state and entry.at >= (job.finished or NEVER)
         if not is_last_ending:
             return f"{entry.text}: {job.title}"
@@ -20915,13 +20948,8 @@ class Sequels:
         for key, joined in sequels.items():
             mark = self.told.sequels.get(key, {})
             is_new = joined > mark.get("joined", 0)
-            if is_new or (is_prompt and mark["stamp"] != self.stamp(mark["path"])):
+            if is_new or (is_prompt and mark["stamp"] != database_stamp(mark["path"])):
                 self.tell(key, joined, bulletin)
-
-    @staticmethod
-    def stamp(path: str) -> str:
-        """Return what changes with a transcript, be it a file or a database."""
-        return path and stamp_of(path) + stamp_of(f"{path}-wal")
 
     def tell(self, key: ChatKey, joined: float, bulletin: Bulletin) -> None:
         """Add what is new of one such chat, and mark that as told if it fits."""
@@ -20931,7 +20959,7 @@ class Sequels:
         since = max(mark.get("until", 0), handed_back)
         chat = self.readable(key)
         path = chat.path if chat else ""
-        stamp = self.stamp(path)
+        stamp = database_stamp(path)
         events: list[Event] = []
         details = []
         if chat:
@@ -23841,6 +23869,10 @@ def show_json(result: Json) -> list[str]:
 # ---- Notes ---------------------------------------------------------------------------------------
 
 
+def staleness(note: Json) -> str:
+    return f"stale: {', '.join(note['stale'])} changed" if "stale" in note else ""
+
+
 def standing_of(note: Json) -> list[str]:
     """Return words for all that sets a note apart from a long one of this project that holds."""
     words = non_empty(note.get("scope", ""), "short" if note.get("tier") == "short" else "")
@@ -23849,7 +23881,7 @@ def standing_of(note: Json) -> list[str]:
     if "source" in note:
         words.append("from the repository")
     if "stale" in note:
-        words.append(f"stale: {', '.join(note['stale'])} changed")
+        words.append(staleness(note))
     if "conflict" in note:
         words.append("conflicts with another correction")
     if "replaced_by" in note:
@@ -24129,8 +24161,18 @@ class JobView:
             "Kept there": "\n".join(job.get("kept", ())),
             "Tokens": f"{tokens['input']:,} in, {tokens['output']:,} out" if tokens else "",
             "Its pane": job.get("pane", ""),
-            "Its chat": with_tildes(job.get("open", "")).replace(" && ", " &&\n"),
+            "Its chat": self.way_to_chat(),
         }
+
+    def way_to_chat(self) -> str:
+        """Return the command that opens its chat in its agent, or failing that prints it."""
+        job = self.job
+        if "open" not in job:
+            return f"`acm read {job['chat']}`" if "chat" in job else ""
+        command = with_tildes(job["open"]).replace(" && ", " &&\n")
+        if "is_in_worktree" in job:
+            return f"{command}\n(until that worktree is merged)"
+        return command
 
     def advice(self) -> list[str]:
         job = self.job
@@ -24177,7 +24219,7 @@ def show_job_action(result: Json) -> list[str]:
     if result["action"] == "merge" and "was_merged" in result and "worktree" not in job:
         return [f"{job['id']} has been merged already."]
     if result["action"] == "merge":
-        return JobView(without(job, "result", "commands", "tokens", "pane")).report()
+        return JobView(without(job, "result", "commands", "tokens", "pane", "chat")).report()
     return show_jobs(result)
 
 
@@ -24226,7 +24268,7 @@ def show_hits(result: Json) -> list[str]:
             command += f" {shell_line(['--repo', short_path(hit['project'])])}"
         text = short_path(hit["text"]) if hit.get("role") == "edit" else hit["text"]
         text = highlighted(" ".join(text.split()), result.get("terms", ()))
-        blocks.append(bullet(text, origin_of(hit), ago(hit["at"]), f"`{command}`"))
+        blocks.append(bullet(text, origin_of(hit), ago(hit["at"]), staleness(hit), f"`{command}`"))
     unfinished = ""
     if indexing := result.get("indexing"):
         searched = f"{indexing['done']:,} of {indexing['total']:,} chats were searched."
@@ -24282,13 +24324,16 @@ class LogView:
         return [*rows, ["Ended", f"It {ending}."]]
 
     def counts(self) -> Iterator[str]:
-        """Yield a line for each project, with how many jobs and records it has of each type."""
+        """Yield how many jobs and records each project has, unless all of them are listed."""
+        counts = self.result.get("counts", ())
+        if sum(count["count"] for count in counts) == len(self.result.get("entries", ())):
+            return
         by_project = defaultdict(list)
-        for count in self.result.get("counts", ()):
+        for count in counts:
             noun = "job" if count["type"] == "job" else f"{count['type']} record"
             by_project[count["project"]].append(with_count(count["count"], noun))
         for project, parts in by_project.items():
-            yield f"Besides any chats, {project} has {in_series(parts)}."
+            yield f"In all, {project} has {in_series(parts)}."
 
 
 # ---- Where the project stands --------------------------------------------------------------------
@@ -24421,7 +24466,7 @@ def show_backup(result: Json) -> list[str]:
     lines += hints("`acm restore FILE` goes back to it; `acm import FILE` adds it elsewhere.")
     if count := result.get("not_copied"):
         lines.append(f"It lacks {with_count(count, 'chat')} that acm has not copied in full.")
-        lines.append("For those too, run `acm index --all` and back up again.")
+        lines.append("To have every chat in it, run `acm index --all` and back up again.")
     return lines
 
 
@@ -25557,7 +25602,8 @@ def index_chats(call: Call, everywhere: bool = False, background: bool = False) 
             chats.index(chat)
             bar = "#" * (30 * number // len(waiting))
             call.frontend.progress(f"[{bar:.<30}] {number}/{len(waiting)} chats")
-    return {"chats": len(found), "indexed": len(waiting)}
+    copies = chats.archive.copies_of(found)
+    return {"chats": len(copies), "indexed": sum(chat.key in copies for chat in waiting)}
 
 
 # ---- Chats ---------------------------------------------------------------------------------------
@@ -26235,7 +26281,7 @@ def delegate_wait(call: Call, seconds: float | None = None) -> Json:
     effect="acts",
     summary="Reply to a job, cancel it, see its diff, or merge its work",
     about="Reply to a job, even while it runs; cancel it; see its diff; or merge its work"
-    " as uncommitted changes. `acm read ID` shows its report.",
+    " as uncommitted changes. Without an ACTION, it shows the job's report.",
     examples=["job j_3f9a merge", 'job j_3f9a reply "Use the staging database"'],
     show=show_job_action,
 )
@@ -28110,13 +28156,11 @@ class CommandParser:
         return given
 
     def refuse_guess(self, arguments: Sequence[str]) -> None:
-        """Refuse the forms that people guess at, naming the command that they are after."""
+        """Refuse `acm note list` and the like, naming the command that is meant."""
         word = first_of(arguments) or ""
         if self.op.command == "note" and (meant := meant_by(word, OTHER_WORDS_AFTER_NOTE)):
             advice = f"To save that very word: `acm note -- {word}`"
             raise AcmError("usage", f"Nothing was saved. Did you mean `acm {meant}`?", advice)
-        if self.op.command == "job" and len(arguments) == 1 and re.fullmatch(r"j_\w+", word):
-            self.refuse(f"ACTION is required; `acm read {word}` shows the job's report")
 
     def swallowed(self, given: Json, lacking: Sequence[Param]) -> list[str]:
         """Take back from the flags, and return, the words that were meant for lacking arguments.
@@ -28226,6 +28270,8 @@ class CommandLine:
         """Run the command that the arguments name, and return the exit code."""
         name = first_of(arguments) or NO_COMMAND
         rest = arguments[1:]
+        if name == "job" and len(rest) == 1 and rest[0].startswith("j_"):  # with no action
+            name = "read"
         flags = takewhile(lambda word: word != "--", rest)
         if name in ("-h", "--help", "help"):
             self.show_help(first_of(rest) or "")

@@ -33,7 +33,6 @@ def notes(acm):
         ("--frobnicate", 2, "frobnicate"),
         ("note", 2, "TEXT is required"),
         ("note a b", 2, "in quotes"),
-        ("job j_0", 2, "`acm read j_0`"),
         ("job merge j_0", 1, "no job j_0"),
         ("mark n_0", 2, "pinned"),
         ("note a --long", 2, "`--tier long`"),

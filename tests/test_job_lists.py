@@ -99,6 +99,31 @@ def test_a_timeline_line_names_the_task_and_the_result_of_its_own_turn(boss, sta
     ]
 
 
+def test_a_worker_is_not_said_to_have_merged_or_cancelled_its_own_job(acm, standin):
+    standin("codex", do.edit("plan.md"), do.say("Planned."))
+    standin("claude", do.say("Which ferry?"))
+    planned, asked = (
+        ids(acm.json("delegate", *task))[0]
+        for task in (("codex", "Plan", "--worktree"), ("claude", "Book"))
+    )
+    acm("job", planned, "merge")
+    acm("job", asked, "cancel")
+    assert re.search(
+        r"codex +had its job merged: Plan\n.* claude +had its job cancelled: Book", acm()
+    )
+
+
+def test_a_report_says_how_long_its_way_into_the_chat_lasts(acm, standin):
+    standin("claude", do.transcript({"user": "Plan the ferry"}), do.edit("plan.md"))
+    (job,) = ids(acm.json("delegate", "claude", "Plan", "--worktree"))
+    assert acm("job", job) == acm("read", job)
+    assert "(until that worktree is merged)" in acm("job", job)
+    acm("job", job, "merge")
+    chat = re.search(r"Its chat +`acm read (\S+)`", acm("job", job))[1]
+    assert "Plan the ferry" in acm("read", chat)
+    assert "until" not in acm("delegate", "claude", "Plan again")
+
+
 # What a worker is told
 
 

@@ -92,6 +92,13 @@ def test_chats_stand_among_records_and_jobs_and_are_filtered_like_them(acm, proj
     assert days(acm, "--type", "job") == days(acm, "--agent", "claude") == []
 
 
+def test_the_log_counts_its_entries_only_if_it_cannot_list_them_all(acm):
+    acm("record", "test", "Ran", "Red")
+    acm("record", "test", "Ran again", "Green")
+    assert "In all" not in acm("log")
+    assert "In all, trip has 2 test records." in acm("log", "--limit", "1")
+
+
 def test_a_chat_that_only_the_archive_has_is_in_the_log(acm, project):
     chat = CodexChat(project, [turn("Plan", noon(1), "a.md")])
     before = days(acm, "yesterday")

@@ -49,6 +49,11 @@ def test_a_person_is_told_only_that_notes_share_a_subject(acm):
 # A chat's start
 
 
+def test_the_start_names_the_author_of_a_persons_note_in_plain_words(acm):
+    note = remember(acm, "Answer briefly")
+    assert f"- Answer briefly ({note}, the user)" in hook(acm, "start")
+
+
 @pytest.fixture
 def flood(connect):
     """Return a function that has an agent save more long notes than a chat's start can hold."""

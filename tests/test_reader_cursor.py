@@ -1,6 +1,8 @@
 """Cursor's three stores, in samples constructed from its documentation and from other readers."""
 
 import json
+import sqlite3
+from contextlib import closing
 
 import pytest
 
@@ -235,12 +237,22 @@ def test_meta_json_may_say_that_it_is_no_chat(acm, project, blobs, extra):
     assert not listing(acm)
 
 
+def test_a_store_is_indexed_again_when_its_log_grows_but_not_for_being_read(acm, blobs):
+    with database(blobs) as db:
+        db.execute("PRAGMA journal_mode = WAL")
+    assert [acm.json("index")["indexed"] for _ in range(2)] == [1, 0]
+    with closing(sqlite3.connect(blobs, isolation_level=None)) as cursor_itself:
+        cursor_itself.execute("INSERT INTO blobs VALUES ('new', x'00')")
+        assert [acm.json("index")["indexed"] for _ in range(2)] == [1, 0]
+
+
 def test_an_encrypted_store_is_a_problem(acm, blobs):
     with database(blobs) as db:
         db.execute("UPDATE meta SET value = ?", [json.dumps({"blobEncryptionKey": "k"})])
         db.execute("UPDATE blobs SET data = x'00ff10'")
     (problem,) = acm.json("chats")["problems"]
     assert "encrypted" in problem
+    assert "0 chats can be searched" in acm("index")
 
 
 # The editor's database

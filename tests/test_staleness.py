@@ -33,6 +33,16 @@ def stale(client, **arguments):
     }
 
 
+def test_a_search_says_which_of_its_notes_are_stale(acm, codex, project, home):
+    changed = codex.call("note_add", text="Routes are in src/app.py")["id"]
+    same = codex.call("note_add", text="Routes are built by the Makefile")["id"]
+    write(project / "src/app.py", "after")
+    hits = codex.call("note_search", query="routes")["hits"]
+    assert {hit["id"]: hit.get("stale") for hit in hits} == {changed: ["src/app.py"], same: None}
+    assert f"stale: src/app.py changed · `acm read {changed}`" in acm("search", "routes")
+    assert changed in acm.using(cwd=home)("search", "routes")
+
+
 def test_the_ways_to_mention_a_file(codex, project):
     mentions = {
         "Routes are in src/app.py.": ["src/app.py"],

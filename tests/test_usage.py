@@ -141,6 +141,12 @@ def test_the_bars_are_aligned_in_proportion_and_within_80_columns(acm, home, pro
     assert re.search(r" 100%.* 3h ago", rows["claude", "5h"])
 
 
+def test_a_reset_that_is_far_off_has_its_year(acm, project):
+    resets = hence(400 * DAY)
+    MeteredChat(project, window(42.0, resets=resets))
+    assert time.strftime("resets %Y-%m-%d", time.gmtime(resets)) in acm("usage")
+
+
 def test_a_reset_is_shown_in_the_users_own_time(acm, project):
     resets = hence(2 * HOUR)
     MeteredChat(project, window(42.0, resets=resets))
