@@ -11155,7 +11155,7 @@ class Notes:
         # The order is the same in every clone, or each would keep its own twin and end the other's.
         furthest_first = """
             ORDER BY tier, scope = 'private', NOT (shared OR foreign_born), chat = 'repository:',
-            CAST(at * 1000 AS INT), id"""
+            NOT (from_user AND NOT shared AND NOT foreign_born), CAST(at * 1000 AS INT), id"""
         keepers: dict[tuple[str, str, bool], Note] = {}
         merged = {}
         with self.db.write():
@@ -11169,8 +11169,16 @@ class Notes:
                 self.call.endings.end(note, keeper.id, "an exact duplicate")
                 if not note.is_from_file:  # a branch switch must not take its words away
                     self.adopt([keeper.id], keeper.project)
+                self.pass_on_rank(note, keeper)
                 merged[note.id] = keeper.id
         return merged
+
+    def pass_on_rank(self, note: Note, keeper: Note) -> None:
+        """Give a note's pin, and its standing as the user's word, to the twin that replaces it."""
+        if note.pinned_by and keeper.pinned_by != PERSON:
+            self.db.update("notes", keeper.id, pinned_by=note.pinned_by)
+        if note.from_user:
+            self.db.update("notes", keeper.id, from_user=True)
 
 
 # ---- How notes end -------------------------------------------------------------------------------
@@ -15456,11 +15464,22 @@ class HandoffFile:
         chats = call.chats
         chat = Chat(agent, chat_id, call.tree, time.time(), with_readers_version("handoff"))
         known = chats.with_keys([chat.key]).get(chat.key)
+        if not known:
+            self.require_not_elsewhere(call, chat.key)
         if not known or known.stamp == chat.stamp:  # the chat itself is better than its handoff
             branch = get_str(given, "branch") or get_str(given, "git", "branch")
             whole = Stretch(self.transcript_of(given))
             chats.archive.keep(chat, whole, call.checkout.root, branch)
         return chats.named(chat.key)
+
+    @staticmethod
+    def require_not_elsewhere(call: Call, key: ChatKey) -> None:
+        """Refuse the handoff of a chat that another project on this machine has."""
+        own = Chats(call.store, ChatScope(), []).with_keys([key]).get(key)
+        if own and own.path:
+            problem = f"That chat is on this machine already, as part of {own.folder}."
+            command = shell_line(["acm", "resume", key.id, "--repo", own.folder])
+            raise AcmError("conflict", problem, f"`{command}` gives its handoff.")
 
     def transcript_of(self, given: Json) -> Transcript:
         """Return a chat that is made of what a handoff's file holds."""
@@ -15877,7 +15896,9 @@ class Job(NamedTuple):
         task = self.task
         warnings = non_empty(self.why_unverifiable())
         if task.unheard and self.state not in ACTIVE:
-            warnings.append("It ended before it heard your last reply. That goes with your next.")
+            warnings.append(
+                "It ended before it heard your last reply. A new one passes that on too."
+            )
         return [*warnings, *self.report.warnings]
 
     def why_unverifiable(self) -> str:
@@ -19764,9 +19785,10 @@ class Found:
 class Hit:
     """One match, with the words of the question that it has."""
 
-    def __init__(self, score: float, terms: frozenset[str], view: Json) -> None:
+    def __init__(self, score: float, terms: frozenset[str], timely: float, view: Json) -> None:
         self.score = score
         self.terms = terms
+        self.timely = timely  # from 0 to 1, as `Question.timely` has it
         self.view = view  # with its whole text
 
 
@@ -19793,6 +19815,7 @@ class Search:
     JUST_SAID = 0.3  # the caller's own question is no answer to it
     PER_VOTE = 1.3
     WRITTEN_HERE = 1.05  # for a note from this worktree and branch
+    SAME_TIME = 0.1  # the difference in `timely` within which two hits are equally so
 
     def __init__(
         self,
@@ -19892,14 +19915,18 @@ class Search:
         return documents + chatter
 
     def below(self, notes: Sequence[Hit], hit: Hit) -> Hit:
-        """Return a chat's hit, lowered to just under any note that has all of its words."""
-        if not hit.terms or self.question.span or self.question.agents:
+        """Return a chat's hit, lowered to just under any note that has all of its words.
+
+        A note does not count if it is clearly further from the time that is asked about.
+        """
+        if not hit.terms or self.question.agents:
             return hit
-        covering = [note.score for note in notes if hit.terms <= note.terms]
+        as_timely = (note for note in notes if note.timely > hit.timely - self.SAME_TIME)
+        covering = [note.score for note in as_timely if hit.terms <= note.terms]
         ceiling = max(covering, default=None)
         if ceiling is None or hit.score < ceiling:
             return hit
-        return Hit(ceiling * (0.99 + hit.score / 1e4), hit.terms, hit.view)
+        return Hit(ceiling * (0.99 + hit.score / 1e4), hit.terms, hit.timely, hit.view)
 
     def summed_weights(
         self, postings: Mapping[str, set[int]], terms: Sequence[str]
@@ -19945,14 +19972,14 @@ class Search:
         view = found.view
         brevity = (1 + len(view["text"]) / 300) ** -0.1
         written_to_be_found = 2
-        score = written_to_be_found * match * brevity + self.question.timely(found.at)
-        score *= found.standing
+        timely = self.question.timely(found.at)
+        score = (written_to_be_found * match * brevity + timely) * found.standing
         if view["by"] in self.question.agents:
             score *= self.BY_NAMED_AGENT
         if self.everywhere:
             paths = self.call.projects.names(found.project, "path")
             view |= drop_empty(project=first_of(reversed(paths)))
-        return Hit(score, found.terms, view)
+        return Hit(score, found.terms, timely, view)
 
     def terms_of(self, document: Document) -> frozenset[str]:
         number = self.call.word_index.number_of(document.id)
@@ -20097,7 +20124,8 @@ class Search:
         """Return the hit for an event, with its score weighed by who said it, and when."""
         event = found.event
         copy = self.copies[chat_base(event_id)]
-        score += self.question.timely(event.at)
+        timely = self.question.timely(event.at)
+        score += timely
         if found.ends_turn:
             score *= self.LAST_ANSWER
         elif event.kind not in ("user", "assistant", "proposal"):
@@ -20120,7 +20148,7 @@ class Search:
             project=copy.folder if self.everywhere else "",
         )
         terms = frozenset(term for term, holders in self.events.items() if event_id in holders)
-        return Hit(score, terms, view)
+        return Hit(score, terms, timely, view)
 
 
 # ---- Finding a chat by its description -----------------------------------------------------------
@@ -21599,6 +21627,7 @@ class Eraser:
         sources = {chat for note, chat in origins if note in keys and chat.is_identified}
         # A note that came from a forgotten chat may repeat it.
         quoting = unique(note for note, chat in origins if chat in keys)[: self.MOST_NAMED]
+        files += self.transcripts_of(keys)
         self.erase(target, sources, jobs)
         if sources:
             quoting += Chats(self.store, ChatScope(), []).with_keys(sources)
@@ -21610,6 +21639,18 @@ class Eraser:
         quoting = unique(quoting)
         files = self.files_holding([*needles, *quoting]) + files
         return unique([*files, *map(self.in_words, quoting)])
+
+    def transcripts_of(self, keys: Collection[str]) -> list[str]:
+        """Return the agents' own files of the chats among some keys, and a count of any more."""
+        if not any(map(ChatKey.is_one, keys)):
+            return []
+        everywhere = ChatScope()
+        found = Chats(self.store, everywhere, []).at_source(everywhere, "", [])
+        chats = only(found, *keys).values()
+        paths = unique(flattened([chat.path, *chat.helpers] for chat in chats))
+        if more := len(paths[self.MOST_NAMED :]):
+            return [*paths[: self.MOST_NAMED], f"{more:,} more of the agents' own files"]
+        return paths
 
     @staticmethod
     def in_words(key: str) -> str:
@@ -21930,11 +21971,14 @@ class BackupWriter:
 class Restored:
     """What a restore did."""
 
-    def __init__(self, notes: int, chats: int, previous: str, unmerged: list[str]) -> None:
+    def __init__(
+        self, notes: int, chats: int, previous: str, unmerged: list[str], shared: list[str]
+    ) -> None:
         self.notes = notes  # all that the backup has
         self.chats = chats  # that were missing here
         self.previous = previous  # the file that has the state before
         self.unmerged = unmerged  # as "JOB (in FOLDER)", for each worktree that stays
+        self.shared = shared  # each CONTEXT.md that stays other than it was in the backup
 
 
 class Backups:
@@ -21958,15 +22002,18 @@ class Backups:
             previous = set_aside(store.path("memory.sqlite3"))
         store.refresh()
         clones = store.settings.shared.by_place() | Settings(snapshot).shared.by_place()
+        present = dict(BackupWriter(store).context_files())
         with self.db.write():  # so that nothing is written between the saving and the replacing
             previous = previous or BackupWriter(Store(store.home, store.profile)).save()
             store.tombstones.add_missing(read_object(store.path(FORGOTTEN_FILE)))
             unmerged = unmerged_work(store)
             self.replace_rows(snapshot, unmerged.values())
-        self.restore_context_files(snapshot.context_files(), clones)
+        files = snapshot.context_files()
+        self.restore_context_files(files, clones)
+        changed = [path for path, content in present.items() if content != files.get(path)]
         chats = self.take_chats(snapshot, moved={})
         notes = snapshot.value("SELECT count(*) FROM notes")
-        return Restored(notes, chats, previous, list(unmerged))
+        return Restored(notes, chats, previous, list(unmerged), changed)
 
     def is_sound(self) -> bool:
         try:
@@ -22432,6 +22479,10 @@ def take_over_project(call: Call, folder: str) -> None:
     project = call.project
     adrift = call.projects.adrift()
     former = adrift.get(folder) or adrift.get(os.path.abspath(os.path.expanduser(folder)))
+    if not former and os.path.isdir(folder):
+        problem = f"{clip(folder, 200)} is on this machine, so its notes and chats stay with it."
+        advice = "--was is for a folder that is not here. Clones with one git origin share theirs."
+        raise AcmError("not_found", problem, advice)
     if not former:
         advice = "Either it has its folder already, or its backup has yet to be imported."
         known = f"These are waiting: {some_files(list(adrift), 600)}." if adrift else ""
@@ -22454,6 +22505,9 @@ def import_from(call: Call, path: str, scope: str) -> int:
         raise AcmError(
             "bad_file", f"{path} is neither UTF-8 Markdown nor a database that acm knows."
         )
+    if re.match(rb'(\xef\xbb\xbf)?[\s\[]*\{\s*"', start):
+        advice = "`acm resume --from FILE` takes a handoff, and acm finds agents' chats by itself."
+        raise AcmError("bad_file", f"{path} is JSON, which holds no notes to import.", advice)
     if not is_database and MemoryImport.has_fields_of_one(file := MemoryImport.read(path)):
         MemoryImport(call, scope or "private").bring_in([file])
     elif scope:
@@ -24030,6 +24084,8 @@ def chat_lines(chats: Sequence[Json], names: Sequence[str] = ()) -> list[str]:
         first = chat.get("first", "")
         last = f"last: {chat['last']}" if chat.get("last", first) != first else ""
         sequel = f"continued in {chat['continued_in']}" if "continued_in" in chat else ""
+        if "thread" in chat and not chat.keys() & {"last", "job"}:  # it has only a handoff
+            last = f"about: {chat['thread']['name']}"
         lines += [head, *one_line_each([first, last, sequel], margin=2)]
     return lines
 
@@ -24347,6 +24403,8 @@ def timeline_lines(entries: Sequence[Json]) -> list[str]:
     for entry in entries:
         kind: str = entry["kind"]
         what = non_empty(verbs.get(kind, kind), entry.get("text", ""))
+        if kind in ("note", "retracted") and "text" not in entry and "id" in entry:
+            what = [f"{what[0]} {entry['id']}", "it no longer holds"]
         if kind != "joined":
             rows.append([ago(entry["at"]), author_of(entry), ": ".join(what)])
     return Table(rows, margin=0).cut()
@@ -24440,7 +24498,9 @@ def show_document(result: Json) -> list[str]:
 def what_remains(result: Json) -> list[str]:
     places = [f"• {short_path(place)}" for place in result.get("still_in", ())]
     if places:
-        places += hints("Delete or edit a file; `acm forget` erases the rest.")
+        places += hints(
+            "Files are yours to delete or edit. `acm forget ID` erases any other of these."
+        )
     return titled("The text may still be in", places)
 
 
@@ -24478,6 +24538,10 @@ def show_restore(result: Json) -> list[str]:
         f"{restored}.",
         f"The state before is in {short_path(result['previous'])}",
         *(f"The unmerged work of {work} stays." for work in result.get("unmerged", ())),
+        *(
+            f"{short_path(path)} is left as it is now, so its notes still hold."
+            for path in result.get("shared", ())
+        ),
     ]
 
 
@@ -24758,12 +24822,14 @@ class Command:
         summary: str = "",
         about: str = "",
         examples: Sequence[str] = (),
+        refuses_json: str = "",
     ) -> None:
         self.command = command
         self.params = params
         self.summary = summary  # its line in `acm --help`
         self.about = about  # what its own --help says first
         self.examples = examples  # each is what follows "acm "
+        self.refuses_json = refuses_json  # why --json is refused, if it is
 
     def introduction(self) -> str:
         return self.about
@@ -24785,7 +24851,6 @@ class Operation(Command):
         show: Callable[[Json], list[str]] = show_advice,
         is_paged: bool = True,
         is_for_pipes: bool = False,
-        refuses_json: str = "",
         **help: Any,
     ) -> None:
         super().__init__(command, params, **help)
@@ -24801,7 +24866,6 @@ class Operation(Command):
         self.show = show
         self.is_paged = is_paged  # if its output is longer than the terminal
         self.is_for_pipes = is_for_pipes  # so its problems go to stderr
-        self.refuses_json = refuses_json  # why --json is refused, if it is
 
     @property
     def description(self) -> str:
@@ -25007,7 +25071,8 @@ def change_holds(call: Call, hold: list[str] | None, release: list[str] | None) 
         "tier",
         "short (default) lasts 7 days; long until replaced.",
         choices=("short", "long"),
-        hint="A short note, the default, lasts 7 days; a long one until it is replaced.",
+        hint="A short note lasts 7 days; a long one until it is replaced. Unless given, it is"
+        " short, but long for a global note or the correction of a long one.",
     ),
     Param(
         "supersedes",
@@ -26785,7 +26850,8 @@ def backup(call: Call, to: str = "") -> Json:
     show=show_restore,
 )
 def restore(call: Call, file: str) -> Json:
-    """Go back to a backup. The present state is saved first, and running servers carry on."""
+    """Go back to a backup. The present state is saved first, and running servers carry on. A
+    CONTEXT.md comes back only if it is missing."""
     return drop_empty(**vars(Backups(call).restore(os.path.abspath(file))))
 
 
@@ -27909,13 +27975,14 @@ def usage_of(op: Command) -> str:
 
 def help_on(op: Command) -> list[str]:
     """Return the lines of `acm COMMAND --help`."""
+    common = [flag for flag in COMMON_FLAGS if flag.name != "json" or not op.refuses_json]
     return spaced(
         [f"usage: {usage_of(op)}"],
         [op.introduction()],
         titled("Examples", example_lines(op.examples)),
         titled("Arguments", parameter_lines(one for one in op.params if one.positional)),
         titled("Options", parameter_lines(one for one in op.params if not one.positional)),
-        titled("Options for every command", parameter_lines(COMMON_FLAGS)),
+        titled("Options for every command", parameter_lines(common)),
     )
 
 

@@ -220,3 +220,16 @@ def test_what_is_written_during_a_restore_is_in_the_store_or_in_the_saved_state(
     saved = acm.using(env={"ACM_HOME": tmp_path})
     saved("restore", previous)
     assert set(acknowledged) - notes(acm).keys() - notes(saved).keys() == set()
+
+
+@pytest.mark.parametrize("was_shared", [True, False])
+def test_a_restore_says_that_a_context_file_stays_as_it_is(acm, was_shared):
+    remember(acm, "Use tabs")
+    if was_shared:
+        acm("share")
+    backup = back_up(acm)
+    assert "CONTEXT.md" not in acm("restore", backup)
+    acm("share")
+    remember(acm, "Pack light")
+    assert "CONTEXT.md is left as it is now" in acm("restore", backup)
+    assert texts(acm) == ["Pack light", "Use tabs"]

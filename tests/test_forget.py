@@ -209,7 +209,7 @@ def test_a_chat_store_that_was_set_aside_is_named(acm, state, chat):
         file.write(b"damage")
     acm("index")
     still_in = forget(acm, chat.id)["still_in"]
-    assert {str(state / path) for path in holding(state, WORD)} == set(still_in)
+    assert {str(state / path) for path in [*holding(state, WORD), chat.path]} == set(still_in)
 
 
 @pytest.mark.parametrize("moment", ["rebuild", "VACUUM", "DELETE FROM events"])
@@ -394,3 +394,15 @@ def test_the_name_of_a_subfolder_does_not_stand_for_the_project(acm, project):
     (project / "db").mkdir()
     acm.run("forget", "db", "--yes", code=1)
     assert hits(acm) == [TEXT]
+
+
+@pytest.mark.parametrize("is_whole_project", [False, True])
+def test_the_agents_own_file_is_named_as_still_holding_a_chat(acm, chat, is_whole_project):
+    assert forget(acm, "project" if is_whole_project else chat.id)["still_in"] == [str(chat.path)]
+
+
+def test_many_such_files_are_counted(acm, project):
+    for _ in range(32):
+        ClaudeChat(project, [{"user": TEXT}])
+    *named, count = forget(acm, "project")["still_in"]
+    assert (len(named), count) == (30, "2 more of the agents' own files")

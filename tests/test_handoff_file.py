@@ -148,3 +148,22 @@ def test_a_file_in_the_earlier_format_is_still_taken_in(elsewhere, file):
         assert handoff[key] == EARLIER_FORMAT[key]
     assert handoff["branch"] == "refunds"
     assert "src/refund.py" in handoff["warning"]
+
+
+def test_import_points_a_handoff_or_a_transcript_elsewhere(acm, project, file):
+    chat = ClaudeChat(project, [{"user": GOAL}])
+    acm("resume", chat.id, "--out", file)
+    for path in (file, chat.path):
+        assert "`acm resume --from FILE`" in acm.run("import", path, code=1).stderr
+    assert "notes" not in acm.json("notes")
+
+
+def test_a_chat_that_this_machine_has_in_another_project_is_pointed_to(
+    acm, project, file, tmp_path
+):
+    chat = ClaudeChat(project, [{"user": GOAL}])
+    acm("resume", chat.id, "--out", file)
+    other = acm.using(cwd=make_repo(tmp_path / "other"))
+    refusal = other.run("resume", "--from", file, code=1).stderr
+    assert f"`acm resume {chat.id} --repo {project}`" in refusal
+    assert GOAL in other("resume", chat.id, "--repo", project)

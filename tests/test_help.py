@@ -43,8 +43,9 @@ def test_every_command_has_help_for_people(acm, home, command):
     done = acm.run(command, "--help")
     assert done.stdout.startswith(f"usage: acm {command} ")
     assert acm("help", command) == done.stdout
-    for flag in ("--home", "--profile", "--repo", "--harness", "--json"):
+    for flag in ("--home", "--profile", "--repo", "--harness"):
         assert flag in done.stdout
+    assert ("--json" in done.stdout) == (command != "watch")  # which refuses it
     assert not re.search(FOR_MODELS, done.stdout)
     assert not re.search(r"(?m)^  (--[\w-]+ ?)?\S*$", done.stdout)  # one that is not explained
     assert (done.stderr, list(home.iterdir())) == ("", [])

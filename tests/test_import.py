@@ -310,6 +310,7 @@ def test_a_project_without_an_origin_is_found_by_its_former_folder(acm, laptop, 
         listed = [line for line in here("import", source).splitlines() if line.startswith("•")]
         assert listed == [f"• {there.cwd}"]
         assert str(there.cwd) in here.run("import", "--was", laptop.cwd, code=1).stderr
+    assert "is on this machine" in here.run("import", "--was", acm.cwd, code=1).stderr
     assert "waiting" not in here("import", *([source] if at_once else []), "--was", there.cwd)
     assert here("import", source) == "Nothing was new.\n"
     assert set(notes(here)) == {note, own}

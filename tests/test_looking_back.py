@@ -209,3 +209,10 @@ def test_a_chat_that_has_only_a_handoff_is_listed_by_the_one_that_it_continues(a
     ClaudeChat(project, [{"user": acm("resume", first.id), "assistant": "On it."}])
     (listed,) = acm.json("chats", "claude")["chats"]
     assert listed["first"] == f"Continues codex:{first.id}"
+
+
+def test_such_a_chat_is_shown_with_what_its_thread_is_about(acm, connect, project):
+    first = CodexChat(project, [{"user": "Add refunds"}], at=time.time() - 600)
+    sequel = ClaudeChat(project, [{"user": acm("resume", first.id), "assistant": "On it."}])
+    connect("claude", sequel.id).call("resume", chat=first.id)
+    assert "about: Add refunds" in acm("chats", "claude")

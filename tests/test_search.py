@@ -294,6 +294,13 @@ def test_a_live_note_outranks_chatter_that_says_the_same(server, search, project
     note = add(server, text)
     for asked in ("staging database port", "which port is the staging database on?", "5433"):
         assert search(asked, "id")[0] == note
+        assert search(f"{asked} last year", "id")[0] == note
+
+
+def test_but_not_chatter_from_the_time_that_is_asked_about(server, search, project):
+    chat = ClaudeChat(project, [{"user": "Deploys use rsync", "at": time.time() - 3 * DAY}])
+    note = add(server, "Deploys use a tarball")
+    assert search("deploys 3 days ago", "id")[:2] == [f"{chat.id}#1", note]
 
 
 def test_ended_notes_appear_only_in_history(server, search, state):

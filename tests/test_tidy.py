@@ -376,3 +376,19 @@ def test_cursor_is_refused_as_the_distiller(acm, standin):
     acm("config", "distil", "codex")
     assert "cursor" in acm.run("config", "distil", "cursor", code=2).stderr.lower()
     assert acm.json("config", "distil")["settings"][0]["value"] == "codex"
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_a_merged_twin_keeps_the_pin_and_the_users_rank(acm, connect, is_shared):
+    if is_shared:
+        acm("share")
+    codex = connect("codex")
+    codex.call("note_add", text="Use tabs", tier="long")
+    own = remember(acm, "Use tabs")
+    codex.call("note_add", text="Pack light", tier="long")
+    acm("mark", remember(acm, "Pack light", "--harness", "claude"), "pinned")
+    codex.call("note_add", text="A later finding", tier="long")
+    assert len(acm.json("tidy")["merged"]) == 2
+    told = hook(acm, "start")
+    assert told.index("Pack light") < told.index("Use tabs") < told.index("A later finding")
+    assert is_shared or own in notes(acm)

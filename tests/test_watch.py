@@ -150,3 +150,12 @@ def test_watch_ends_quietly_when_its_pipe_closes(acm, boss):
     boss.call("note_add", text="Second")
     watcher.wait(20)
     assert watcher.stderr.read() == b""
+
+
+def test_a_note_that_no_longer_holds_is_named_but_not_quoted(acm):
+    note = acm.json("note", "The port is 3000")["id"]
+    acm("mark", note, "retracted")
+    shown = acm()
+    assert f"noted {note}: it no longer holds" in shown
+    assert f"retracted {note}: it no longer holds" in shown
+    assert "3000" not in shown
