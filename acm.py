@@ -21023,7 +21023,8 @@ class Sequels:
 
     def start_of_sitting(self, events: Sequence[Event], joined: float) -> float:
         """Return a time just before the run of prompts in which a chat took another over."""
-        prompts = [event.at for event in events if event.opens_turn and 0 < event.at <= joined]
+        latest = joined + 5  # a prompt's hook can run a moment before the prompt is dated
+        prompts = [event.at for event in events if event.opens_turn and 0 < event.at <= latest]
         start = prompts.pop() if prompts else joined
         while prompts and start - prompts[-1] < self.LONG_PAUSE:
             start = prompts.pop()

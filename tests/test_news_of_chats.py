@@ -152,11 +152,12 @@ def test_only_what_is_new_there_is_told_at_a_later_prompt(claude, first, go_on):
     assert claude.told("prompt") == ""
 
 
+@pytest.mark.parametrize("prompt_is_dated_later", [0, 2])
 def test_other_work_that_a_chat_did_hours_before_it_took_over_is_left_out(
-    claude, connect, first, project
+    claude, connect, first, project, prompt_is_dated_later
 ):
     sequel = CodexChat(project, [turn("Sort the photos.", "photos.md")], at=time.time() - 5 * HOUR)
-    say(sequel, TRAINS)
+    sequel.add([turn(TRAINS) | {"at": time.time() + prompt_is_dated_later}])
     connect("codex", sequel.id).call("resume", chat=first.id)
     told = claude.told("prompt")
     assert TRAINS in told
