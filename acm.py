@@ -1279,7 +1279,8 @@ def folder_entries(folder: str) -> list[os.DirEntry[str]]:
 def read_bytes(path: str, limit: int = -1, start: int = 0) -> bytes:
     """Return a file's content; nothing when it is not there."""
     no_such_file = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
-    with suppress(*no_such_file), open(path, "rb") as file:
+    buffering = 0 if limit < 0 else -1  # a buffer only slows the reading of all that is left
+    with suppress(*no_such_file), open(path, "rb", buffering=buffering) as file:
         if start:
             file.seek(start)
         return file.read(limit)
@@ -1605,14 +1606,13 @@ class Checkout:
 
     def origin(self) -> str:
         """Return the origin as example.com/team/app, however it is spelled, and with no login."""
-        if self.git:
-            config = read_text(os.path.join(self.git, "config"))
-        else:
-            config = ""
+        if not self.git:
+            return ""
+        config = read_text(os.path.join(self.git, "config"))
         found = re.search(r'\[remote "origin"\][^\[]*?\burl[ \t]*=[ \t]*"?([^\n"]+)', config)
-        url = ""
-        if found:
-            url = re.sub(r"^(?:\w+://)?(?:[^/]*@)?", "", found[1].strip())
+        if not found:
+            return ""
+        url = re.sub(r"^(?:\w+://)?(?:[^/]*@)?", "", found[1].strip())  # its scheme and login
         if url.startswith((".", "/")):
             return resolve(url, self.root)
         without_port = re.sub(r":(?:\d+/)?", "/", url)
@@ -1868,10 +1868,10 @@ def in_shell(line: str, shell: str, prefers_git_bash: bool = False) -> list[str]
     """Return the command that has a shell run a line. On Windows, PowerShell takes its place."""
     if sys.platform != "win32":
         return [shell, "-c", line]
-    for folder in parents(on_path("git")):
-        bash = on_path("bash", [os.path.join(folder, "bin")])  # the one on PATH may be WSL's
-        if bash and prefers_git_bash:
-            return [bash, "-c", line]
+    if prefers_git_bash:  # the bash on PATH may be WSL's
+        for folder in parents(on_path("git")):
+            if bash := on_path("bash", [os.path.join(folder, "bin")]):
+                return [bash, "-c", line]
     return [on_path("pwsh") or "powershell", "-NoProfile", "-NonInteractive", "-Command", line]
 
 
@@ -2453,13 +2453,16 @@ class Process:
     @classmethod
     def in_proc(cls, pid: int) -> Process | None:
         """Return what /proc says of a process, or None if it has ended."""
-        with suppress(OSError):
-            # 4242 (any name) STATE PARENT GROUP …, and as the 20th after the name, its start
-            fields = read_text(f"/proc/{pid}/stat").rpartition(")")[2].split()
-            if fields and fields[0] != "Z":
-                parent, group = map(int, fields[1:3])
-                return cls(pid, parent, group, birth=fields[19])
-        return None
+        try:
+            with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
+                status = file.read(KILOBYTE)
+        except OSError:
+            return None
+        # 4242 (any name) STATE PARENT GROUP …, and as the 20th after the name, its start
+        fields = status.rpartition(b")")[2].split(maxsplit=20)
+        if not fields or fields[0] == b"Z":
+            return None
+        return cls(pid, parent=int(fields[1]), group=int(fields[2]), birth=fields[19].decode())
 
     @staticmethod
     def ps_rows(pattern: str, *options: str) -> list[Any]:
@@ -3309,7 +3312,8 @@ class Database:
             yield
             return
         self.run(f"PRAGMA busy_timeout = {self.waiting_time() * 1000:.0f}")
-        self.run(f"PRAGMA synchronous = {'FULL' if self.is_precious() else 'NORMAL'}")
+        durability = "FULL" if self.is_precious() else "NORMAL"
+        self.run(f"PRAGMA synchronous = {durability}")
         self.run("BEGIN IMMEDIATE")
         try:
             yield
@@ -4160,7 +4164,7 @@ class Transcript:
     def opening(self) -> Event | None:
         """Return the first prompt. A pasted handoff says little, so any other comes before it."""
         prompts = [event for event in self.events if event.kind in ("user", "brief")]
-        own = (event for event in prompts if event.kind == "user" or not event.detail)
+        own = (event for event in prompts if not event.is_pasted_handoff)
         return first_of(own) or first_of(prompts)
 
     def last_prompt(self) -> Event | None:
@@ -4174,7 +4178,7 @@ class Transcript:
 
     def request_line(self, request: Event) -> str:
         """Return a prompt as one redacted line. "Implement this plan:" comes with its plan."""
-        if request.kind == "brief" and request.detail:  # a pasted handoff
+        if request.is_pasted_handoff:
             return f"Continues {request.detail[:120]}"
         text = request.text[:OUTPUT_WINDOW]
         if text.endswith(":"):
@@ -4790,6 +4794,7 @@ class Reader:
         raise NotImplementedError
 
     def line_parser(self, chat: Chat) -> LineParser:
+        """Return a new parser for a chat's lines."""
         raise NotImplementedError
 
     def before_lines(self, chat: Chat) -> Iterable[Happening]:
@@ -6896,7 +6901,10 @@ class ClaudeParser(LineParser):
             if call_id in self.calls and call_id in self.early_results:
                 call = self.calls.pop(call_id)
                 events = self.outcome(call, *self.early_results.pop(call_id), at)
-                call.events.extend(parents_events(events) if call.by_helper else events)
+                if call.by_helper:
+                    call.events.extend(parents_events(events))
+                else:
+                    call.events.extend(events)
 
     def errand(self, call: ToolUse) -> Iterator[Happening]:
         if call.tool in self.AGENT_TOOLS:
@@ -7484,7 +7492,8 @@ class OpenCodeParser:
             error = get_str(state, "error") or get_str(state, "error", "message")
             is_refused = re.match(self.REFUSAL, error)
             if self.TOOLS.is_action(tool):
-                yield Event.attempt(arguments, REFUSED if is_refused else error or NO_RESULT, at)
+                outcome = REFUSED if is_refused else error
+                yield Event.attempt(arguments, outcome or NO_RESULT, at)
             if is_refused:
                 yield Event.dialog(error.partition("with the following feedback: ")[2], at)
 
@@ -8228,9 +8237,8 @@ class CursorReader(Reader):
                 chat_id = get_str(header, "composerId")
                 if chat_id and not header.get("isSubagent") and not header.get("isDraft"):
                     at = epoch_seconds(header.get("lastUpdatedAt") or header.get("createdAt"))
-                    chat = Chat(
-                        self.agent.name, chat_id, store.folder_of(header), at, str(at), path
-                    )
+                    folder = store.folder_of(header)
+                    chat = Chat(self.agent.name, chat_id, folder, at, str(at), path)
                     yield chat._replace(form="editor", title=get_str(header, "name"))
 
     def events(self, chat: Chat) -> Iterator[Happening]:
@@ -10874,7 +10882,8 @@ class Notes:
         return {row["id"] for row in self._rows(f"SELECT id FROM notes WHERE {self.LIVE}")}
 
     def by_section(self, with_ended: bool) -> list[Note]:
-        return self._select(f"{self.VISIBLE if with_ended else self.LIVE} ORDER BY section, at")
+        condition = self.VISIBLE if with_ended else self.LIVE
+        return self._select(f"{condition} ORDER BY section, at")
 
     def newest(self, limit: int) -> list[Note]:
         return self._select(f"{self.LIVE} ORDER BY at DESC LIMIT :limit", limit=limit)
@@ -11153,9 +11162,10 @@ class Notes:
         Return the ids of those that were ended, each with its keeper's.
         """
         # The order is the same in every clone, or each would keep its own twin and end the other's.
+        # So the user's own comes first only among those that no other clone has.
         furthest_first = """
             ORDER BY tier, scope = 'private', NOT (shared OR foreign_born), chat = 'repository:',
-            NOT (from_user AND NOT shared AND NOT foreign_born), CAST(at * 1000 AS INT), id"""
+            shared OR foreign_born OR NOT from_user, CAST(at * 1000 AS INT), id"""
         keepers: dict[tuple[str, str, bool], Note] = {}
         merged = {}
         with self.db.write():
@@ -15174,14 +15184,18 @@ class Handoff:
             self.short_paths[path] = relative_path(full, tree) if tree else path
         return self.short_paths[path]
 
+    def as_in_its_tree(self, path: str) -> str:
+        """Return an absolute path as seen from the project's worktree that holds it, if any."""
+        tree = self.call.tree_of(path)
+        return relative_path(path, tree) if tree else path
+
     def state(self, warnings: Sequence[str]) -> Json:
         """Return the keys that say where the work stands: files, commands, to-dos and git."""
         paths = self.edited_paths()
-        trees = {path: self.call.tree_of(path) for path in paths}
-        files = unique(relative_path(path, tree) if tree else path for path, tree in trees.items())
+        files = unique(map(self.as_in_its_tree, paths))
         shown = take_within(files, self.FILES_ROOM)
         last_tree = ChatList(self.call).worktree_of(self.chat)
-        worked_in = unique([*trees.values(), last_tree])
+        worked_in = unique([*map(self.call.tree_of, paths), last_tree])
         elsewhere = [tree for tree in worked_in if tree != self.call.tree and os.path.isdir(tree)]
         here = git_state(self.call.tree)
         branch = self.story.chats.branch_of(self.chat, self.transcript.updated)
@@ -17708,9 +17722,12 @@ class Review:
             self.subject = f"what {self.job.id} changed"
             self.diff = diff_so_far(self.job, call.store)
         elif locate(call.tree).git and not task.is_tidying:
-            with nullcontext() if task.review else suppress(AcmError):  # others can do without
+            try:
                 self.subject, diff = diff_of(call.tree, task.review or UNCOMMITTED)
                 self.diff = redact_diff(diff)
+            except AcmError:
+                if task.review:  # any other read-only job can do without
+                    raise
 
     def require_change(self) -> None:
         """Raise an error if a review was asked for, and there is nothing to review."""
@@ -18142,7 +18159,8 @@ class Merge:
                     shutil.copyfileobj(source, result)
                 result.flush()
                 os.fsync(result.fileno())
-            copy_permissions(step.path if is_regular(step.before) else step.source, step.result)
+            model = step.path if is_regular(step.before) else step.source
+            copy_permissions(model, step.result)
             set_executable(step.result, step.after.startswith("program:"))
         except OSError as error:
             error.filename = step.path  # the spare name means nothing to the user
@@ -18777,10 +18795,8 @@ class JobLog:
         self.append(".diff", f"{diff}\n")
 
     def describe(self, step: Event | CommandStarted) -> str:
-        if isinstance(step, Event):
-            event = step
-        else:
-            event = Event("command", step.line)
+        """Return a line for a worker's step, such as "$ make test  (exit 2)"."""
+        event = step if isinstance(step, Event) else Event("command", step.line)
         text = event.text
         if event.kind == "edit":
             text = relative_path(text, self.job.workplace(self.store))
@@ -18788,6 +18804,7 @@ class JobLog:
         return self.LABELS.get(event.kind, "") + clip(text, 4000) + status
 
     def show(self, text: str) -> None:
+        """Add a text to the log, with the time, and print it in the job's pane."""
         text = printable(text).strip().replace("\n", f"\n{self.MARGIN}")
         line = f"{time.strftime('%H:%M:%S')} {text}\n"
         self.append(".log", line)
@@ -19185,6 +19202,7 @@ class Supervisor:
                 self.log.append(".diff", f"{heading}{diff}\n")
 
     def seal(self, worktree: Worktree) -> None:
+        """Commit a worktree's work, and put that commit and its diff in the report."""
         commit, diff = worktree.seal(self.warn)
         self.log.replace_diff(diff)
         self.report = self.report._replace(
@@ -19250,10 +19268,8 @@ class Supervisor:
             stored = self.jobs.get(self.job.id)
             if not stored:  # it has been forgotten
                 return True
-            can_go_on = state in ("done", "blocked") and not (
-                stored.cancelled or self.was_signalled
-            )
-            if stored.task.unheard and can_go_on:
+            is_stopped = stored.cancelled or self.was_signalled
+            if stored.task.unheard and state in ("done", "blocked") and not is_stopped:
                 return False
             self.jobs.save_worker(self.job)
             self.enrol_chat()
@@ -19957,7 +19973,8 @@ class Search:
 
         `best` is the best score of any document or event.
         """
-        enough = max(limit, self.TIMELY_DOCUMENTS if self.question.span else self.DOCUMENTS)
+        usual = self.TIMELY_DOCUMENTS if self.question.span else self.DOCUMENTS
+        enough = max(limit, usual)
         spare = 12  # for those that turn out not to be shown
         hits: list[Hit] = []
         for batch in self.call.word_index.best_first(scores, limit + spare):
@@ -20284,7 +20301,8 @@ class Activity:
         call = self.call
         session = call.sessions.of(key)
         summary = self.summary_of(key)
-        job = call.jobs.get(summary.job if summary else Sessions.job_of(call.db, key))
+        job_id = summary.job if summary else Sessions.job_of(call.db, key)
+        job = call.jobs.get(job_id)
         stops = [session.ended, *call.threads.sequels_of(key).values()]
         if job and job.finished:
             stops.append(job.finished)
@@ -20350,6 +20368,7 @@ class Situation:
         self.activity = Activity(call)
 
     def lists(self) -> dict[str, list[Json]]:
+        """Return each list as it is now, by its key in the result."""
         call = self.call
         stale = call.note_files.stale()
         return {
@@ -21133,7 +21152,9 @@ class LimitWarning:
         """Return True if the user has not been warned of a window, and note that they now are."""
         call = self.call
         warned = call.store.settings.warned
-        kind = f"{window.agent} {'limit' if window.used >= USED_UP else window.minutes}"
+        kind = f"{window.agent} {window.minutes}"
+        if window.used >= USED_UP:
+            kind = f"{window.agent} limit"
         if self.covers(warned.get(kind), window):
             return False
         is_first = False
@@ -22492,6 +22513,16 @@ def take_over_project(call: Call, folder: str) -> None:
         ProjectRows(call.db, former).move_all(project)
 
 
+def require_markdown(path: str, start: bytes) -> None:
+    """Refuse a file whose start shows it to be binary or JSON: its text would make junk notes."""
+    if b"\0" in start:
+        problem = f"{path} is neither UTF-8 Markdown nor a database that acm knows."
+        raise AcmError("bad_file", problem)
+    if re.match(r'[\s\[]*\{\s*"', start.decode("utf-8-sig", "replace")):
+        advice = "`acm resume --from FILE` takes a handoff, and acm finds agents' chats by itself."
+        raise AcmError("bad_file", f"{path} is JSON, which holds no notes to import.", advice)
+
+
 def import_from(call: Call, path: str, scope: str) -> int:
     """Bring in a file or a folder, of whichever kind. Return how many chats were new."""
     if os.path.isdir(path):
@@ -22502,13 +22533,8 @@ def import_from(call: Call, path: str, scope: str) -> int:
         raise AcmError("not_found", f"There is no file or folder {path}.")
     start = read_bytes(path, 4096)
     is_database = start.startswith(SQLITE_HEADER)
-    if b"\0" in start and not is_database:
-        raise AcmError(
-            "bad_file", f"{path} is neither UTF-8 Markdown nor a database that acm knows."
-        )
-    if re.match(rb'(\xef\xbb\xbf)?[\s\[]*\{\s*"', start):
-        advice = "`acm resume --from FILE` takes a handoff, and acm finds agents' chats by itself."
-        raise AcmError("bad_file", f"{path} is JSON, which holds no notes to import.", advice)
+    if not is_database:
+        require_markdown(path, start)
     if not is_database and MemoryImport.has_fields_of_one(file := MemoryImport.read(path)):
         MemoryImport(call, scope or "private").bring_in([file])
     elif scope:
@@ -23225,9 +23251,8 @@ class Setup:
             home = store.home
         if not home:
             problem = f"{store.home} is a path of this machine."
-            raise AcmError(
-                "bad_argument", problem, "Use a --home inside the home folder, or --no-portable."
-            )
+            advice = "Use a --home inside the home folder, or --no-portable."
+            raise AcmError("bad_argument", problem, advice)
         return store.flags(home)
 
     def launcher_setting(self) -> Setting | None:
@@ -23452,6 +23477,7 @@ class Setup:
     # What the user is told
 
     def notes_after_adding(self, agents: Sequence[Agent]) -> list[str]:
+        """Return what the user has yet to do, or should know, once these agents are set up."""
         if not agents:
             advice = "Install one and run this again, or name it: acm setup codex."
             return [f"No agent was found. {advice}"]
@@ -23644,15 +23670,20 @@ class Doctor:
         """Return the outcome of every check."""
         found = [self.python(), *self.stores()]
         can_use_store = self.store.exists() and all(one.state != "problem" for one in found)
+        exclusion = None
+        chosen_panes = ""
+        if can_use_store:
+            exclusion = Exclusion(self.store)
+            chosen_panes = self.store.settings.chosen("panes")
         registrations = []
         for agent in AGENTS.values():
             if agent.installed():
                 registrations.append(Registration(agent, self.project))
                 found += registrations[-1].findings()
-                found += self.chats(agent, Exclusion(self.store) if can_use_store else None)
+                found += self.chats(agent, exclusion)
             else:
                 found.append(Finding("ok", agent.name, "not installed"))
-        found += self.programs(self.store.settings.chosen("panes") if can_use_store else "")
+        found += self.programs(chosen_panes)
         if not any(one.works for one in registrations):  # then acm is of no use yet
             for registration in registrations:
                 registration.absence.state = "problem"
@@ -23667,6 +23698,7 @@ class Doctor:
         return Finding("problem", "python", f"{versions} without FTS5", fix)
 
     def programs(self, chosen_panes: str) -> Iterator[Finding]:
+        """Check which `acm` is on PATH, and whether git and the programs for panes are there."""
         if notice := other_acm_notice():
             yield Finding("note", "acm", notice)
         if on_path("git"):
@@ -23930,7 +23962,9 @@ def staleness(note: Json) -> str:
 
 def standing_of(note: Json) -> list[str]:
     """Return words for all that sets a note apart from a long one of this project that holds."""
-    words = non_empty(note.get("scope", ""), "short" if note.get("tier") == "short" else "")
+    words = non_empty(note.get("scope", ""))
+    if note.get("tier") == "short":
+        words.append("short")
     if "pinned" in note:
         words.append("pinned")
     if "source" in note:
@@ -24403,11 +24437,13 @@ def timeline_lines(entries: Sequence[Json]) -> list[str]:
     rows = []
     for entry in entries:
         kind: str = entry["kind"]
-        what = non_empty(verbs.get(kind, kind), entry.get("text", ""))
-        if kind in ("note", "retracted") and "text" not in entry and "id" in entry:
-            what = [f"{what[0]} {entry['id']}", "it no longer holds"]
+        verb = verbs.get(kind, kind)
+        what = ": ".join(non_empty(verb, entry.get("text", "")))
+        is_of_ended_note = entry.get("id", "").startswith("n_") and "text" not in entry
+        if is_of_ended_note:
+            what = f"{verb} {entry['id']}: it no longer holds"
         if kind != "joined":
-            rows.append([ago(entry["at"]), author_of(entry), ": ".join(what)])
+            rows.append([ago(entry["at"]), author_of(entry), what])
     return Table(rows, margin=0).cut()
 
 
@@ -24689,7 +24725,9 @@ class Param:
 
     @property
     def placeholder(self) -> str:
-        return self.metavar or ("N" if self.kind in ("integer", "number") else self.name.upper())
+        """What stands for its value in --help."""
+        usual = "N" if self.kind in ("integer", "number") else self.name.upper()
+        return self.metavar or usual
 
     @property
     def flag(self) -> str:
@@ -24897,7 +24935,7 @@ class Operation(Command):
         """Check a call's arguments and permissions, carry it out, and return its result."""
         arguments = Param.check_all(self.params, given)
         if self.effect == "acts":
-            call.jobs.depth_for_caller()
+            call.jobs.depth_for_caller()  # which refuses a worker that may not
         if self.workers_cannot:
             call.deny_workers(self.workers_cannot)
         if self.needs_project:
@@ -25378,7 +25416,8 @@ class Reference:
         text = redact(whole.get("text", ""))
         details = {"id": name}
         if not offset:
-            details = fit_result(without(whole, "text"), RESULT_BYTES // 2 if text else PAGE_BYTES)
+            room = RESULT_BYTES // 2 if text else PAGE_BYTES
+            details = fit_result(without(whole, "text"), room)
         taken = json_size([details, call.problems, call.frontend.remarks])
         page = prefix_within(text[offset:], RESULT_BYTES - taken - 100)
         end = offset + len(page)
@@ -25566,8 +25605,9 @@ class MessagePage:
             self.low = self.first - self.NEIGHBOURS
             self.high = self.first + self.NEIGHBOURS
         else:
+            usual_end = self.first if self.offset else self.TO_THE_END
             self.low = self.first
-            self.high = reference.last or (self.first if self.offset else self.TO_THE_END)
+            self.high = reference.last or usual_end
 
     def events(self, most: int) -> tuple[list[Event], int]:
         """Return the first of the wanted events, redacted, and the position of the chat's last."""
@@ -25752,7 +25792,7 @@ class Resumption:
             root = self.call.checkout.root
             problem = Advice(
                 f"There is no {source or 'other'} chat to continue in {root}.",
-                f"There is no {source + ' ' if source else ''}chat to continue in {root}.",
+                f"There is no {' '.join(non_empty(source, 'chat'))} to continue in {root}.",
             )
             advice = Advice(
                 "`chats` lists all that it has.", "`acm chats --all` lists every project's."
@@ -26438,19 +26478,29 @@ def status(call: Call, chat: str = "") -> Json:
     if chat:
         keys = (session.chat for session in call.sessions.all())
         key = first_of(one for one in keys if one.startswith(chat) or one.id.startswith(chat))
-    jobs = []
-    for job in call.jobs.open_and_latest(USUAL_JOBS):
-        jobs.append(fit_result(job.view(call), 2000) | {"at": iso_time(job.latest_time)})
-    held = []
-    for hold in call.holds.live():
-        elsewhere = hold.tree if hold.tree != call.tree else ""
-        held.append(hold.view() | drop_empty(worktree=elsewhere))
     return drop_empty(
         project=call.checkout.root,
         thread=ThreadView(call).of(call.threads.of(key) if key else None),
-        jobs=jobs,
-        held=held,
+        jobs=job_statuses(call, USUAL_JOBS),
+        held=hold_statuses(call),
     )
+
+
+def job_statuses(call: Call, latest: int) -> list[Json]:
+    """Return a short view of each of the latest jobs, and of those that are open business."""
+    return [
+        fit_result(job.view(call), 2000) | {"at": iso_time(job.latest_time)}
+        for job in call.jobs.open_and_latest(latest)
+    ]
+
+
+def hold_statuses(call: Call) -> list[Json]:
+    """Return a view of each of the project's holds, with its worktree if that is another."""
+    views = []
+    for hold in call.holds.live():
+        elsewhere = hold.tree if hold.tree != call.tree else ""
+        views.append(hold.view() | drop_empty(worktree=elsewhere))
+    return views
 
 
 @operation(
@@ -26488,15 +26538,13 @@ class Watcher:
         call = self.call
         call.store.refresh()
         prepare_project(call)
-        state = status(call)
-        listed = {job.id for job in call.jobs.open_and_latest(5)}
         chat_list = ChatList(call)
         chats = chat_list.best(call.chats.find(), limit=5)[0] if call.may_see_chats() else []
         return drop_empty(
-            project=state["project"],
+            project=call.checkout.root,
             usage=[window.view() for window in call.usage.windows()],
-            jobs=[job for job in state.get("jobs", ()) if job["id"] in listed],
-            held=state.get("held"),
+            jobs=job_statuses(call, latest=5),
+            held=hold_statuses(call),
             chats=[chat_list.view(entry) for entry in chats],
             timeline=TimelineView(call).latest(limit=8),
             note_count=self.note_count(),
@@ -27625,7 +27673,9 @@ class Server(Protocol):
         here = self.options.folder()
         if self.options.repo:
             return here
-        named = [*self.roots_for(request), agent.workspace(request.meta) if agent else ""]
+        named = list(self.roots_for(request))
+        if agent:
+            named.append(agent.workspace(request.meta))
         named = [root for root in named if os.path.isdir(root)]
         if not named or any(is_inside(resolve(here), resolve(root)) for root in named):
             return here
@@ -27912,6 +27962,7 @@ def meant_by(word: str, other_words: Mapping[str, str]) -> str:
 
 
 def not_a_command(name: str) -> AcmError:
+    """Return the error for an unknown word, with the command that may be meant."""
     import difflib
 
     near = difflib.get_close_matches(name, listed_commands(), n=1, cutoff=0.7)
@@ -27919,9 +27970,8 @@ def not_a_command(name: str) -> AcmError:
     guess = f"Did you mean `acm {meant}`? " if meant else ""
     if name in ("update", "upgrade"):
         guess = f"To update, replace {own_file()} and run `acm setup`. "
-    return AcmError(
-        "usage", f"{name[:80]!r} is not a command. {guess}`acm --help` lists the commands."
-    )
+    problem = f"{name[:80]!r} is not a command."
+    return AcmError("usage", problem, f"{guess}`acm --help` lists the commands.")
 
 
 def example_lines(examples: Iterable[str]) -> list[str]:

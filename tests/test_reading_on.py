@@ -32,9 +32,9 @@ def bookmarks(state):
     return [text for (text,) in rows]
 
 
-@pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("agent", AGENTS)
-def test_reading_on_gives_what_reading_afresh_gives(agent, seed, project, state, monkeypatch):
+def test_reading_on_gives_what_reading_afresh_gives(agent, project, state, monkeypatch):
+    seed = 0  # `make soak` has the others
     read_on = play(agent, seed, project, state, monkeypatch)
     assert read_on or agent == "opencode"  # whose chats are rows of a database
 

@@ -19,8 +19,6 @@ import termios
 import time
 from pathlib import Path
 
-from .sandbox import until
-
 ESCAPES = re.compile(r"\x1b(?:\[[0-9;?]*[A-Za-z]|\][^\x07]*\x07)|\r")
 HANG_SECONDS = 600
 PANE_ROWS = 40
@@ -72,6 +70,8 @@ class Herdr:
 
     def shows(self, pane, text):
         """Wait until a pane has shown a text."""
+        from .sandbox import until  # here, as the program starts often and does not need it
+
         until(lambda: text in self.screen(pane))
 
     def type(self, pane, line, session="acm"):
