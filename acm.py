@@ -13,7 +13,7 @@ The map
 -------
 The sections stand in this order, and each uses only those above it:
 
-    Basics      errors, limits, text, time, secrets, words, files, git, processes; the platforms
+    Basics      errors, text, time, secrets, words, files, git, processes, terminals; the platforms
     Store       memory.sqlite3 and chats.sqlite3: their schema, connections, transactions, settings
     Agents      each agent's reader, runner and integration; no other knows a vendor's format
     Projects    who is calling, and about which project; sessions, threads, holds, edits
@@ -21,12 +21,12 @@ The sections stand in this order, and each uses only those above it:
     Chats       finding, listing, reading and citing chats; the archive; memories; usage limits
     Handoff     choosing what the next agent needs; writing and reading it
     Jobs        briefs, the supervisor, evidence, worktrees and merges, panes
-    Search      one question put to notes, memories, jobs, records and chats
+    Search      documents of every kind; one question put to them, to memories and to chats
     News        what a chat has not yet been told, for the context tool and the hooks
-    Upkeep      tidying, erasing, backups, imports
+    Upkeep      tidying, erasing, backups; imports, as of the old store of agent-cowork-memory
     Setup       editing the agents' settings; doctor
     Views       each result as text for a person
-    Operations  each tool and command, declared once with its permissions, help and view
+    Operations  each tool and command: its permissions, help and view, and what makes its result
     Front ends  the MCP server, hooks, the command line
 
 Every transcript, and every job's live output, becomes the same stream of `Event`s. Every request
@@ -48,19 +48,22 @@ Glossary
     happening     an event or a signal
     turn          a prompt and all that answers it; of a job, its task or one reply to it
     helper        an agent's own sub-agent; an errand is what it was sent to do
-    archive       acm's redacted, searchable copy of the chats; a copy is one chat's part of it
-    bookmark      a place in a long transcript, with all that it takes to read on from there
+    archive       acm's redacted, searchable copy of the chats; a copy is one chat's part of it.
+                  It keeps as abandoned the events that a transcript has lost, as to a rewind.
+    stamp         a text that changes whenever a file or a chat does
+    bookmark      a place in a long transcript, with all that it takes to read on from there.
+                  Its memo is what the parser knew at that place.
     stretch       what one read makes of a chat from a bookmark on; a tail is a chat's last part
     project       a git repository with its worktrees and clones; outside git, a folder
     alias         what a project is known by: a path, an origin, or a mark of one of its clones
     tree          the path of one of a project's worktrees; the project's root is its main worktree
-    session       what acm knows of a chat that has called it
+    session       what acm knows of a chat that has called it; its table is members
     thread        one piece of work, which may pass through several chats.
                   Its timeline lists what happened in it. Others hear of it once it is listed.
     hook          a command that an agent runs by itself, as when a chat starts or before an edit.
                   A plugin is JavaScript that runs them, for an agent that has no hooks of its own.
     launcher      a few lines of Python that start this file from cached bytecode.
-                  The shortcut is a shell script that lets a hook which runs acm from PATH use it.
+                  The shortcut is a script that leads hooks there, if they start acm from PATH.
     news          what a hook tells a chat that is under way, of what has happened elsewhere
     sequel        a chat that has continued another
     window        the span of one of an agent's usage limits, with how much of it is used
@@ -75,7 +78,8 @@ Glossary
     handoff       what the next agent needs in order to go on from a chat; in Markdown, a briefing
     shortlist     those of a long chat's events from which its handoff is chosen
     job           a task delegated to another agent; its worker is the run of that agent, and its
-                  supervisor the acm process that sees it through
+                  supervisor the acm process that sees it through. It is open business while it is
+                  at work, needs attention or waits to be merged. Its workplace is its worktree.
     brief         what a worker is told; the evidence is what it really changed and ran
     verified      said of a job whose evidence shows a given command passing after the last change
     review        a read-only job whose brief holds a change
@@ -83,9 +87,9 @@ Glossary
     tidying job   one that distils chats into notes, and checks stale notes
     lease         a locked file, which shows that a process still lives
     tombstone     the mark of something forgotten, which keeps it from coming back
-    state folder  ~/.agent-cowork-memory, unless --home or $ACM_HOME names another. Only the user
-                  can read it. A profile is a separate memory within it.
-    room          a budget in bytes of JSON
+    state folder  ~/.agent-cowork-memory, unless --home or $ACM_HOME names another. No other
+                  account can read it. A profile is a separate memory within it.
+    room          a budget: in bytes of JSON, or on a terminal in columns
     view          a thing as a result shows it; of an operation, its result as text for a person
 
 The path of one tool call
@@ -107,33 +111,38 @@ here, or if the file gains a way to send. A class stands for all its methods. Th
 Basics, which only do as these ask, are left out.
 
 It gives a model these tools: context, note_add, note_mark, note_search, read, chats, resume,
-record, delegate, delegate_wait and job. None of them erases memory or changes a setting.
+record, delegate, delegate_wait and job. None of them erases memory or changes a setting. A model
+can correct or retract a note, which then stays in that note's history.
 
 It reads the project's files, the table of processes, and the agents' settings, chats and memories.
+Where there is no /proc, that table has the processes' environments too, to find a job's own.
 It looks at every chat on the machine as far as it must in order to tell whose project that is, and
 at the ends of each agent's latest few, of any project, for its usage limits.
-It copies the chats of each project in which it is used, and all of them only for `acm index --all`
-and for a search of all projects: with --all, or from the home folder.
+It copies a project's chats once a command, a hook or a tool has been about that project. All
+projects' at once are copied only by `acm index --all`, and by a search of all projects.
 Until the user says otherwise, every agent may see every project's chats.
 A CONTEXT.md that came with a repository is put into no prompt unasked, until `acm share`.
 It looks for programs on PATH, then where setup found them, and on macOS in `MACS_PROGRAM_FOLDERS`.
 
 It runs:
-  - git (`Git.run`), with hooks and fsmonitor off. The filters that a repository defines run only
-    for a job. `Worktree.diff_to` and `Comparison.combined` have git compare plain files.
+  - git (`Git.run`), with git's own hooks and fsmonitor off. A repository's filters, which can be
+    any program, run only for a job. `Worktree.diff_to` and `Comparison.combined` have git compare
+    plain files.
   - an agent, for `acm resume --in` (`become_agent`), when the user opens a job's chat from its pane
     (`Supervisor.let_user_go_on`), or as a job's worker (`Worker.start`, after
     `OpenCodeRunner.major_version`). Models start and merge jobs with the tools delegate and job.
     Setup has the agent ask the user before either, unless it is given --trust-delegate.
+    A worker may do neither, unless the user has raised the setting max_depth.
     A worker gets the caller's environment. It works in the caller's folder, unless the job asks
     for a worktree, which gets copies of the user's untracked files too, and of the ignored ones
     that .worktreeinclude lists. A read-only one is sent the uncommitted work, redacted; if that is
-    long, in a folder of acm's that it may read. acm itself runs no command to verify a job.
+    long, as a file that its agent is let read. acm itself runs no command to verify a job.
     Unless the job is read-only, a worker runs in the mode in which its agent edits files unasked.
+    A read-only one is held to that by its agent's own sandbox or list of tools.
     OpenCode, Kilo and pi have no sandbox. The others' sandboxes and checks stay on, and acm answers
-    no agent's prompts. There are two exceptions, without which a worker cannot open the folder:
-    Gemini CLI is told to trust it (--skip-trust), and so is Cursor (--trust --approve-mcps). They
-    then follow that folder's own settings, and Cursor starts any MCP server that those name.
+    no agent's prompts, but for one: whether to trust the folder, which a worker has to open.
+    Gemini CLI is told to (--skip-trust), and so is Cursor (--trust --approve-mcps). They then
+    follow that folder's own settings, and Cursor starts any MCP server that those name.
   - acm itself, in the background: `Delegation.start_supervisor`, `ProcessGuard.__init__`,
     `index_later`. After `acm config distil AGENT`, a chat's end starts a tidying job, which spends
     that agent's tokens, at most once an hour: `Tidier.distil_if_due`. If the locale is not UTF-8,
@@ -142,8 +151,8 @@ It runs:
   - the user's pager, or less, for output that is longer than the terminal: `Screen.show`.
   - the Pythons on PATH, to choose one for setup (`Setup.lasting_python`); and, for doctor, the
     server and the hooks that the user's own settings have for acm (`Registration.ask`).
-  - ps, where there is no /proc; at a job's end, also to find a mark of the job's in the processes'
-    environments. It ends only its own jobs' processes: `ProcessGuard.close`, `Jobs.end_abandoned`.
+  - ps, where there is no /proc.
+    It ends only its own jobs' processes: `ProcessGuard.close`, `Jobs.end_abandoned`.
   - a shell only to start acm in a pane or for a hook, and to detach acm or herdr from the caller,
     which on Windows a Python does. No text of a model's goes through one.
 
@@ -151,8 +160,8 @@ It writes:
   - the agents' settings, for `acm setup` (`SetupJournal`): its MCP server, its hooks or a plugin,
     rules that allow all its tools but delegate and job, instructions for Copilot and Cursor, and
     with --statusline a status line if there is none. They start ~/.config/acm/launcher.py, which it
-    writes too. Other bytes stay unchanged, each file is backed up first, and --dry-run lists every
-    file and change.
+    writes too. Other bytes stay unchanged, each file is first backed up in the state folder, and
+    --dry-run lists every file and change.
   - after `acm share`, CONTEXT.md, .gitignore and .gitattributes in the project's .context folder;
     with --global, ~/.config/context/CONTEXT.md: `SharedFile`, `ContextLock`.
     A restore brings back a CONTEXT.md that is missing: `Backups.restore_context_files`.
@@ -161,10 +170,11 @@ It writes:
     entry for the worktree: `working_state`, `Worktree`. The user's commits and index stay as they
     are. If there are untracked files, .git/config gets an entry that keeps them out of that
     worktree's commits, and goes with it: `CommitGuard`. If a worker commits one anyway, that commit
-    is made again without the file, and its branches and tags move: `HistoryCleaner`.
+    is made again without the file. Only branches and tags that are at that worker's own commits
+    then move: `HistoryCleaner`.
   - the file that the user names, for a backup or a handoff: `BackupWriter`, `resume_command`.
-  - in ~/.cache/acm, this file's bytecode, the launcher by which it starts itself (`Store.command`,
-    `use_utf8`), and a shortcut to that for hooks that start acm from PATH (`run_hook`).
+  - in ~/.cache/acm, this file's bytecode, a second launcher by which it starts itself
+    (`Store.command`, `use_utf8`), and the shortcut to that (`run_hook`).
   - private, short-lived copies of an index or a database, in the temporary folder: `check_out`,
     `files_as_tree`, `Salvage`, `LoosePages.__init__`, `Snapshot.connect`, `Doctor.python`.
     For a diff, git's copies of the changed and untracked files go there too: `WorkingStates`.
@@ -179,13 +189,16 @@ It writes:
 
 It deletes:
   - the user's working files, only to merge a job that deleted them: `Merge`.
-  - a job's worktree and branch (`Worktree`), after a merge that has carried all of its work. Only
-    `acm forget` deletes one with unmerged work, and it says so and asks first.
+  - a job's worktree, branch and entry in .git/config (`Worktree`), after a merge that has carried
+    all of its work. Only `acm forget` deletes one with unmerged work, and it says so and asks
+    first.
   - for `acm setup --remove`, the files that setup made, and ~/.cache/acm: `SetupJournal.remove`,
     `Setup.remove_own_folders`.
-  - notes, records, jobs, threads and copies of chats, only for `acm forget`, `acm restore`, and the
-    settings exclude and keep_days. The jobs' logs that name them go too: `Eraser.wipe`.
+  - notes, records, jobs, threads and copies of chats, only for `acm forget` and `acm restore`; and
+    for the settings exclude and keep_days, copies and quotations of chats.
+    The jobs' logs that name them go too: `Eraser.wipe`.
     Otherwise they stay for ever, and a restore first saves what it replaces.
+    Backups and CONTEXT.md files are not changed: `acm forget` names those that hold the words.
   - jobs' logs and diffs that are a month old, in `acm tidy`: `Tidier.clear_old_files`,
     `remove_job_file`.
   - its own locks and temporary files: `ContextLock`, `Server.stop`, `Turn.release`, `Merges`,
@@ -197,19 +210,20 @@ It sends:
   - what it tells an agent, asked or through a hook, and the agent passes to its model's vendor.
     So one agent's chats and memories can reach another's vendor.
     A tool reads the agent's own project, unless the model names another folder (repo_path), for
-    which the user is not asked. A job's worker is held to its own project.
+    which the user is not asked. For a job's worker, the tools refuse other projects.
     `acm config agents` says which agents may see a project's chats, and `acm config exclude` which
     folders' chats none may see.
   - nothing by itself: it imports no module for networks, and has git neither fetch nor push.
 
 It refuses, through hooks: an edit of a file that another chat holds (`EditGuard`), and the prompt
 with which Claude Code wakes a chat that has been continued elsewhere (`Sequels`). To any other edit
-it says nothing, except to Cursor, which needs to hear "allow".
+it says nothing, except to Cursor, which hears "allow" as it would refuse the edit otherwise.
 
 It redacts:
   - by the rules of `SecretFinder`, through `redact`, `redact_json`, `redact_event` and
-    `redact_diff`: text before it is stored or given to a worker, each result again
-    (`redact_remembered`), and each backup (`BackupWriter.redact_all`).
+    `redact_diff`: text before it is stored or put in a worker's brief, each result again
+    (`redact_remembered`), and each backup (`BackupWriter.redact_all`). Files are never redacted,
+    not even the copies in a job's worktree.
     The rules miss some secrets, above all plain words in prose.
 """
 
@@ -4207,7 +4221,7 @@ class Stretch:
         return self.is_last and not self.start.offset
 
     def followed_by(self, later: Stretch) -> Stretch:
-        """Return it together with one that was read on from its bookmark, or from the beginning."""
+        """Return it joined to a later one, whose events replace any of its own that they repeat."""
         settled = [event for event in self.transcript.events if event.n <= later.start.length]
         rest = later.transcript
         unknown = self.transcript.unknown + rest.unknown
@@ -4493,7 +4507,7 @@ def paths_in(arguments: Any) -> list[str]:
 
 
 class ToolCall:
-    """A call of one of an agent's tools that went through."""
+    """A call of one of an agent's own tools that went through, as its transcript has it."""
 
     def __init__(
         self, tool: str, arguments: Any, at: float = 0, output: str = "", code: int | None = None
@@ -4975,7 +4989,11 @@ class Reading:
         return self.reader.edits_by_helper(self.chat, self.start.updated)
 
     def stretches(self, longest: float) -> Iterator[Stretch]:
-        """Yield the stretches. Each waits until the next is read, as that may go back into it."""
+        """Yield the chat in stretches of about `longest` bytes.
+
+        Each is held back until the next has been read: that may refer to its lines, as a rewind
+        does, and then it is read again to a later end.
+        """
         if not self.start.offset and not self.is_worth_bookmarks():
             yield Stretch(self.reader.read(self.chat))
             return
@@ -4986,10 +5004,11 @@ class Reading:
             try:
                 following = self.stretch(held.bookmark, self.next_stop(held.bookmark, longest))
             except CannotReadOn:
-                twice_as_far = 2 * self.offset - held.start.offset  # so that retries are few
-                held = self.stretch(held.start, min(twice_as_far, self.file.st_size))
+                read_so_far = self.offset - held.start.offset
+                later_end = self.offset + read_so_far  # doubling keeps the retries few
+                held = self.stretch(held.start, min(later_end, self.file.st_size))
                 continue
-            is_empty_so_far = not following.start.length  # so it may be in an unknown form
+            is_empty_so_far = not following.start.length  # then `require_understood` must see it
             if following.is_last or is_empty_so_far:
                 held = held.followed_by(following)
             else:
@@ -9342,7 +9361,7 @@ class PiReader(Reader):
     """pi's chats: a file for each, whose first line names its id and its folder."""
 
     def chats(self, scope: ChatScope, problems: list[str]) -> Iterator[Chat]:
-        for path in flattened(map(transcripts_under, self.stores(scope))):
+        for path in flattened(map(transcripts_under, self.chat_folders(scope))):
             with collect_read_errors(problems, self.agent.name, path):
                 if scope.is_too_old(path):
                     continue
@@ -9350,8 +9369,8 @@ class PiReader(Reader):
                 if head and scope.owns(head["cwd"]):
                     yield Chat.in_file(self.agent.name, head["id"], head["cwd"], path)
 
-    def stores(self, scope: ChatScope) -> list[str]:
-        """Return the folders of its chats. A relative one lies in each folder that pi runs in."""
+    def chat_folders(self, scope: ChatScope) -> list[str]:
+        """Return the folders of its chats. A relative one is looked for in each worktree."""
         chosen = get_str(read_object(self.agent.path("settings.json")), "sessionDir")
         moved = os.environ.get("PI_CODING_AGENT_SESSION_DIR") or chosen
         store = os.path.expanduser(moved) or self.agent.path("sessions")
@@ -12556,7 +12575,7 @@ class Copy(NamedTuple):
     def is_partial(self) -> bool:
         return self.stamp.endswith(PARTIAL)
 
-    def is_of(self, chat: Chat) -> bool:
+    def has_same_source_as(self, chat: Chat) -> bool:
         """Return whether it was made from a transcript as that is now, by whichever acm."""
         transcripts_stamp = re.sub(r"^v\d+:", "", self.stamp)
         return bool(chat.path) and with_readers_version(transcripts_stamp) == chat.stamp
@@ -12773,7 +12792,7 @@ class Archive:
                 return False
             base = self.base_for(chat.key, well_formed(root))
             replaced = self.write_events(base, transcript.events, updated, stretch.start.length)
-            if before and not before.is_of(chat):  # else only the reader has changed
+            if before and not before.has_same_source_as(chat):  # else only the reader differs
                 gone = self.still_worth_keeping(replaced, transcript.events, before.is_outdated())
                 self.write_abandoned(before._replace(base=base), gone, transcript.events)
             head = self.opening(base) if stretch.start.offset else transcript
@@ -16531,7 +16550,8 @@ class Changes:
         """Return whether a file that git does not see, ignored or outside, has been written."""
         full = os.path.join(self.tree, path)
         is_unseen = os.path.isabs(path) or self.git.succeeds("check-ignore", "--", path)
-        return is_unseen and os.path.isfile(full) and os.path.getmtime(full) > self.since - 1
+        earliest = self.since - 1  # as a file's time may be in whole seconds
+        return is_unseen and os.path.isfile(full) and os.path.getmtime(full) > earliest
 
     def shown(self, paths: Iterable[str]) -> list[str]:
         return sorted(well_formed(path) for path in paths if not path.startswith(".context/"))
@@ -17674,7 +17694,7 @@ class LaterChanges:
             return bool(written > self.job.report.sealed["at"])
         return True
 
-    def withdraw_verification(self, jobs: Jobs) -> None:
+    def unverify_if_any(self, jobs: Jobs) -> None:
         """If there are any, record that the job's work is no longer what passed."""
         job = self.job
         if not self.files:
@@ -17992,14 +18012,14 @@ class Comparison:
         return {name for name in self.present - self.former if comparable(name) in removed}
 
     @cached_property
-    def unseen(self) -> set[str]:
-        """The files that the user's checkout lacks because it is sparse."""
+    def sparse_files(self) -> set[str]:
+        """The changed files that the user's checkout lacks because it is sparse."""
         left_out = Git(self.tree).skipped_files() & self.changed
         return {name for name in left_out if not self.ours(name)}
 
-    def is_unseen_and_unchanged(self, name: str) -> bool:
-        """Return whether such a file is, in the user's index, as the job first had it."""
-        if name not in self.unseen:
+    def is_sparse_and_unchanged(self, name: str) -> bool:
+        """Return whether a file is in the user's index alone, and there as the job first had it."""
+        if name not in self.sparse_files:
             return False
         git = Git(self.tree)
         start = self.worktree.history.starting_commit
@@ -18029,7 +18049,7 @@ class Comparison:
         theirs = ""
         if name in self.present:
             theirs = os.path.join(self.worktree.path, name)
-        if ours == base or (not ours and self.is_unseen_and_unchanged(name)):
+        if ours == base or (not ours and self.is_sparse_and_unchanged(name)):
             return theirs
         if ours == FOLDER and not base:
             inner = files_in(os.path.join(self.tree, name))
@@ -18104,7 +18124,7 @@ class Comparison:
         untracked = worktree.untracked
         for name in filter(self.is_removed, untracked.names):
             found.append(f"your untracked {name}, which it deleted: see {untracked.originals}")
-        for name in filter(self.is_removed, sorted(self.unseen)):
+        for name in filter(self.is_removed, sorted(self.sparse_files)):
             found.append(f"its deletion of {name}, which is outside your sparse checkout")
         return [well_formed(line) for line in found]
 
@@ -19171,7 +19191,7 @@ class Supervisor:
         runner = RUNNERS[job.agent]
         folder = job.folder(self.store)
         before = len(job.transcript(self.store, self.events).events)
-        workplace = self.begin()
+        workplace = self.begin()  # so that `conclude` sees what the user has the agent change
         command = [*runner.command(), runner.resume_flag, job.chat, *runner.asking_flags]
         run_in_terminal(command, environment_for_person(folder), folder)
         transcript = job.transcript(self.store, self.events)
@@ -21475,8 +21495,8 @@ class Target:
     ) -> None:
         self.description = description
         self.keys = keys  # ids and chats, which get tombstones
-        self.texts = texts  # its words, which may stand elsewhere too
-        self.folders = folders
+        self.texts = texts  # its words, whose other copies are then looked for
+        self.folders = folders  # a whole project's; none for anything less
 
 
 class RowEraser:
@@ -22050,11 +22070,11 @@ class Backups:
     def replace_rows(self, snapshot: Snapshot, unmerged: Iterable[str]) -> None:
         """Replace the memory's rows with a backup's.
 
-        Running and unmerged jobs stay, as do what was forgotten and what is kept from agents.
+        Running and unmerged jobs stay, as do the tombstones and what is kept from agents.
         """
         db = self.db
         snapshot.catch_up_with(db)
-        given = "WITH unmerged AS (SELECT value FROM json_each(?))"
+        given = "WITH unmerged AS (SELECT value FROM json_each(?))"  # for `outlasts_restore`
         jobs = to_json(list(unmerged))
         for table in TABLES:
             db.run(f"{given} DELETE FROM {table.name} WHERE NOT ({table.outlasts_restore})", jobs)
@@ -26398,7 +26418,7 @@ def control_job(
     on), cancel it, see its diff, or merge its worktree."""
     job = call.jobs.find(id)
     if job.report.verified:
-        LaterChanges(call.store, job).withdraw_verification(call.jobs)
+        LaterChanges(call.store, job).unverify_if_any(call.jobs)
     extras = call.frontend.extras(action=action, was_merged=job.report.merged)
     if action == "reply":
         return reply_to_job(call, job, text, seconds) | extras
@@ -26406,7 +26426,7 @@ def control_job(
         return job_diff(call, job) | extras
     if action == "cancel":
         Delegation(call).cancel(job.id)
-    else:
+    elif action == "merge":
         Merges(call).merge(job.id)
     return jobs_result(call, call.jobs.with_ids([job.id])) | extras
 
@@ -26488,8 +26508,9 @@ def status(call: Call, chat: str = "") -> Json:
 
 def job_statuses(call: Call, latest: int) -> list[Json]:
     """Return a short view of each of the latest jobs, and of those that are open business."""
+    room = 2000
     return [
-        fit_result(job.view(call), 2000) | {"at": iso_time(job.latest_time)}
+        fit_result(job.view(call), room) | {"at": iso_time(job.latest_time)}
         for job in call.jobs.open_and_latest(latest)
     ]
 
