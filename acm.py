@@ -20194,16 +20194,18 @@ NOT_A_SUBJECT = ("chat", "session", "conversation", "one", "code")
 NEARLY_AS_GOOD = 0.7
 
 
-def chats_about(call: Call, entries: Sequence[Listed], about: str) -> list[Chat]:
-    """Return the chats that fit "the Codex chat about the trip"; all of them when none does."""
+def chats_about(call: Call, entries: Sequence[Listed], about: str) -> tuple[list[Chat], bool]:
+    """Return the chats that fit "the Codex chat about the trip" best, and whether its subject is
+    known to be in none of them. An agent, a time or a subject that fits no chat is passed over.
+    """
     question = Question.of(about)
     entries = [entry for entry in entries if entry.chat.agent in question.agents] or entries
     entries = [entry for entry in entries if question.timely(entry.summary.updated) == 1] or entries
     chats = [entry.chat for entry in entries]
     terms = [term for term in question.terms if term not in [*question.agents, *NOT_A_SUBJECT]]
-    if len(chats) < 2 or not terms:
-        return chats
-    call.chats.catch_up(call, chats)
+    if not chats or not terms:
+        return chats, False
+    are_all_indexed = not call.chats.catch_up(call, chats)
     archive = Archive(call.store)
     copies = {copy.base: copy for copy in archive.copies_of(chats).values()}
     openings = {base: stems(f"{copy.title} {copy.first}") for base, copy in copies.items()}
@@ -20218,7 +20220,8 @@ def chats_about(call: Call, entries: Sequence[Listed], about: str) -> list[Chat]
             elif base in said_in:
                 scores[copy.key] += weight
     best = max(scores[chat.key] for chat in chats)
-    return [chat for chat in chats if scores[chat.key] >= best * NEARLY_AS_GOOD]
+    fitting = [chat for chat in chats if scores[chat.key] >= best * NEARLY_AS_GOOD]
+    return fitting, are_all_indexed and not best
 
 
 # ==================================================================================================
@@ -20255,6 +20258,8 @@ class TimelineView:
                 id="" if ChatKey.is_one(entry.ref) else entry.ref,
                 text=self.text_of(entry),
             )
+            if entry.kind == "note" and self.call.frontend.lays_out:
+                view |= drop_empty(note=self.subject_of(entry), is_correction=bool(entry.text))
             views.append(view)
         return views
 
@@ -20263,11 +20268,16 @@ class TimelineView:
         document = Documents(self.call.db).get(entry.ref)
         if isinstance(document, Job):
             return self.text_on_job(entry, document)
-        about = document.summary if isinstance(document, Record) else ""
-        if isinstance(document, Note):
-            has_ended = document.has_expired() or self.call.endings.has_any(document.id)
-            about = "" if has_ended else document.text
-        return ": ".join(non_empty(entry.text, headline(about, 70)))
+        return ": ".join(non_empty(entry.text, self.subject_of(entry)))
+
+    def subject_of(self, entry: TimelineEntry) -> str:
+        """Return the start of an entry's record, or of its note if that still holds; else ""."""
+        document = Documents(self.call.db).get(entry.ref)
+        if isinstance(document, Record):
+            return headline(document.summary, 70)
+        if not isinstance(document, Note) or document.has_expired():
+            return ""
+        return "" if self.call.endings.has_any(document.id) else headline(document.text, 70)
 
     @staticmethod
     def text_on_job(entry: TimelineEntry, job: Job) -> str:
@@ -23985,7 +23995,7 @@ def standing_of(note: Json) -> list[str]:
     words = non_empty(note.get("scope", ""))
     if note.get("tier") == "short":
         words.append("short")
-    if "pinned" in note:
+    if "pinned" in note and "state" not in note:
         words.append("pinned")
     if "source" in note:
         words.append("from the repository")
@@ -24157,10 +24167,10 @@ def show_chats(result: Json) -> list[str]:
 def show_resume(result: Json) -> list[str]:
     """Return the handoff as Markdown, or else the chats to choose from."""
     if "choose" in result:
-        advice = "Several chats match. Run this again with one of their ids as CHAT."
+        advice = "Several chats could be meant. Run this again with one of their ids as CHAT."
         if more := result.get("more"):
             advice += f" Not shown: {with_count(more, 'more chat')}. `--about` narrows them."
-        return spaced(chat_lines(result["choose"]), [advice])
+        return spaced(non_empty(result.get("warning", "")), chat_lines(result["choose"]), [advice])
     if "saved" in result:
         command = shell_line(["acm", "resume", "--from", os.path.basename(result["saved"])])
         saved = f"Saved. On the other machine: `{command}`"
@@ -24286,17 +24296,23 @@ class JobView:
         return command
 
     def advice(self) -> list[str]:
+        """Return what has become of its work, and the commands that take it further."""
         job = self.job
-        first = ""
+        name = job["id"]
+        lines = []
         if "unmerged" in job:
-            first = f"`acm job {job['id']} diff` shows its changes."
+            lines.append(f"`acm job {name} diff` shows its changes.")
             if job["state"] == "cancelled":
-                first += f"\n`acm forget {job['id']}` discards them."
+                lines.append(f"`acm forget {name}` discards them.")
+            elif job["state"] in ("limited", "failed"):
+                lines.append(f"`acm job {name} merge` brings them in, for others to build on.")
         elif "merged" in job and "worktree" in job:
-            first = "Merged, as uncommitted changes, but for what is kept in its worktree."
+            lines.append("Merged, as uncommitted changes, but for what is kept in its worktree.")
         elif "merged" in job:
-            first = "Merged, as uncommitted changes. Its branch is gone."
-        return non_empty(first, *show_advice(job))
+            lines.append("Merged, as uncommitted changes. Its branch is gone.")
+        if job["state"] == "limited" and "chat" in job:
+            lines.append(f"`acm resume {name} --in AGENT` continues its chat, with you there.")
+        return [*lines, *show_advice(job)]
 
 
 def job_lines(jobs: Sequence[Json]) -> list[str]:
@@ -24327,6 +24343,8 @@ def show_job_action(result: Json) -> list[str]:
     job = first_of(result.get("jobs", ())) or {}
     if result["action"] == "diff":
         return show_diff(job.get("diff", "")) or show_advice(result)
+    if result["action"] == "cancel" and job["state"] == "done":
+        return spaced(show_jobs(result), ["It was done already, so there was nothing to cancel."])
     if result["action"] == "merge" and "was_merged" in result and "worktree" not in job:
         return [f"{job['id']} has been merged already."]
     if result["action"] == "merge":
@@ -24451,19 +24469,20 @@ class LogView:
 
 
 def timeline_lines(entries: Sequence[Json]) -> list[str]:
-    """Return a line for each thing that happened. The text of some kinds needs no verb."""
-    verbs = {"note": "noted", "record": "logged", "done": "closed a thread"}
-    verbs |= {"job": "", "continued": ""}
+    """Return a line for each thing that happened, but for notes that no longer hold."""
+    verbs = {"record": "logged", "done": "closed a thread", "job": "", "continued": ""}
     rows = []
     for entry in entries:
         kind: str = entry["kind"]
-        verb = verbs.get(kind, kind)
-        what = ": ".join(non_empty(verb, entry.get("text", "")))
-        is_of_ended_note = entry.get("id", "").startswith("n_") and "text" not in entry
-        if is_of_ended_note:
-            what = f"{verb} {entry['id']}: it no longer holds"
-        if kind != "joined":
-            rows.append([ago(entry["at"]), author_of(entry), what])
+        what = ": ".join(non_empty(verbs.get(kind, kind), entry.get("text", "")))
+        if kind == "retracted":
+            what = f"retracted the note {entry['id']}"
+        elif "note" in entry:
+            verb = "corrected a note to" if "is_correction" in entry else "noted"
+            what = f"{verb}: {entry['note']}"
+        elif kind in ("note", "joined"):
+            continue
+        rows.append([ago(entry["at"]), author_of(entry), what])
     return Table(rows, margin=0).cut()
 
 
@@ -24556,7 +24575,7 @@ def what_remains(result: Json) -> list[str]:
     places = [f"• {short_path(place)}" for place in result.get("still_in", ())]
     if places:
         places += hints(
-            "Files are yours to delete or edit. `acm forget ID` erases any other of these."
+            "Delete or edit a file yourself. For a note, a job or a chat, run `acm forget ID`."
         )
     return titled("The text may still be in", places)
 
@@ -24854,7 +24873,7 @@ REPO_PATH = Param("repo_path")
 
 REMEMBERED_KEYS = """
 text says name title first last summary outcome reason purpose result question task error diff
-command doing metadata section output flags
+command doing metadata section output flags note
 """
 
 
@@ -25286,7 +25305,7 @@ def list_notes(call: Call, stale: bool = False, history: bool = False) -> Json:
     advice = ""
     if call.has_no_project:
         call = call.in_folder(call.folder)
-        advice = "This folder is no project, so only global notes are listed."
+        advice = "This folder is no project, so only global notes are listed, if there are any."
     prepare_project(call)
     changed = call.note_files.stale()
     contested = set(flattened(call.endings.competing_corrections()))
@@ -25801,28 +25820,41 @@ class Resumption:
         self.takes_over = takes_over
         self.chat_list = ChatList(call)
         self.chats = self.chat_list.chats
+        self.mismatch = ""  # a warning, if no chat turns out to fit `about`
 
     def result(self, source: str, chat: str) -> Json:
         """Return a handoff, or under `choose` the chats that may be meant."""
         source = source and agent_named(source).name
+        if chat.startswith("j_"):
+            chat = self.call.jobs.find(chat).worker
         if chat:
             return self.hand_over(self.chats.named(chat, source))
         entries, more = self.candidates(source)
         if not entries:
-            root = self.call.checkout.root
-            problem = Advice(
-                f"There is no {source or 'other'} chat to continue in {root}.",
-                f"There is no {' '.join(non_empty(source, 'chat'))} to continue in {root}.",
-            )
-            advice = Advice(
-                "`chats` lists all that it has.", "`acm chats --all` lists every project's."
-            )
-            raise AcmError("not_found", problem, advice, *self.call.problems[:3])
+            raise self.lack_of_chats(source)
         chosen, *others = self.nearest(entries)
         if others:
             return self.choice(entries, more)
         passed_over = [entry for entry in entries if entry is not chosen]
-        return self.hand_over(chosen.chat, self.warnings(passed_over))
+        return self.hand_over(chosen.chat, [*non_empty(self.mismatch), *self.warnings(passed_over)])
+
+    def lack_of_chats(self, source: str) -> AcmError:
+        """Return the error for a project that has no chat to continue, or only those of jobs."""
+        root = self.call.checkout.root
+        problem = Advice(
+            f"There is no {source or 'other'} chat to continue in {root}.",
+            f"There is no {' '.join(non_empty(source, 'chat'))} to continue in {root}.",
+        )
+        advice = Advice(
+            "`chats` lists all that it has.", "`acm chats --all` lists every project's."
+        )
+        summaries = (entry.summary for entry in self.chat_list.listed(self.chats.find(source)))
+        if job := first_of(summary.job for summary in summaries if summary.job):
+            advice = Advice(
+                f"A job's chat is taken only by name, as with chat {job}.",
+                f"A job's chat is taken only by name, as in `acm resume {job}`.",
+            )
+        return AcmError("not_found", problem, advice, *self.call.problems[:3])
 
     def candidates(self, source: str) -> tuple[list[Listed], int]:
         """Return the chats that may be meant, and how many more there are."""
@@ -25830,7 +25862,10 @@ class Resumption:
         found = [chat for chat in self.chats.find(source) if chat.key != caller.chat]
         if self.about:
             described = self.chat_list.listed(found[: self.MOST_DESCRIBED], jobs=False)
-            found = chats_about(self.call, list(described), self.about)
+            found, is_missed = chats_about(self.call, list(described), self.about)
+            if is_missed:
+                about = in_quotes(self.about, 80)
+                self.mismatch = f"No chat was found about {about}. Jobs' chats were left aside."
         entries, more = self.chat_list.best(found, self.MOST_CHOICES, jobs=False)
         if caller.lease and not caller.chat.is_identified:
             nearest = self.nearest(entries)
@@ -25853,7 +25888,7 @@ class Resumption:
         if more:
             advice += " `about` finds those that are not listed."
         views = [self.chat_list.view(entry) for entry in entries]
-        return drop_empty(choose=views, more=more or None, next=advice)
+        return drop_empty(choose=views, more=more or None, warning=self.mismatch, next=advice)
 
     def warnings(self, passed_over: Sequence[Listed]) -> list[str]:
         stopped = [entry.chat for entry in passed_over if self.chat_list.is_stopped(entry)]
@@ -25897,7 +25932,7 @@ RESUME_PARAMS = (
         "chat",
         "A chat's id, or the start of it.",
         positional=True,
-        hint="A chat's id, or the start of it; or an agent, for its chat.",
+        hint="A chat's id, or the start of it; or an agent or a job's id, for its chat.",
     ),
     Param(
         "about",
@@ -25963,7 +25998,7 @@ def resume_command(
     resumption = Resumption(call, about, takes_over=bool(start) or call.caller.agent != PERSON)
     result = resumption.result(source, chat)
     if "choose" in result and call.frontend.can_ask:
-        result = resumption.result(source, pick_chat(call, result["choose"]))
+        result = resumption.result(source, pick_chat(call, result))
     if "choose" in result:
         return result | drop_empty(failed=bool(out or start))
     if out:
@@ -25988,11 +26023,16 @@ def command_to_start(call: Call, agent: Agent) -> list[str]:
     return [*program, *runner.prompt_flag]
 
 
-def pick_chat(call: Call, chats: list[Json]) -> str:
+def pick_chat(call: Call, choice: Json) -> str:
     """Return the id of the chat that the user picks. With none, the command ends."""
+    choice = readable(redact_remembered(choice))
+    chats = choice["choose"]
     by_number = {str(number): chat["chat"] for number, chat in enumerate(chats, 1)}
-    lines = chat_lines(readable(redact_remembered(chats)), list(by_number))
-    lines += ["", "Which chat? Type its number, or only Enter for none:"]
+    lines = spaced(
+        non_empty(choice.get("warning", "")),
+        chat_lines(chats, list(by_number)),
+        ["Which chat? Type its number, or only Enter for none:"],
+    )
     if chosen := by_number.get(call.frontend.ask("\n".join(lines))):
         return str(chosen)
     sys.exit(1)
@@ -27136,7 +27176,8 @@ def watch(call: Call, job: str = "") -> Json:
         return Watcher(call).follow_job(call.jobs.find(job).id)
     shown: list[str] = []
     while True:
-        afresh = Call(call.store, call.folder, call.caller, is_chosen=not call.has_no_project)
+        is_chosen = not call.has_no_project
+        afresh = Call(call.store, call.folder, call.caller, call.frontend, is_chosen=is_chosen)
         lines = Watcher.screenful(redact_remembered(Watcher(afresh).overview()))
         if lines != shown:
             Watcher.redraw(lines)
@@ -28295,11 +28336,14 @@ class CommandParser:
         return given
 
     def refuse_guess(self, arguments: Sequence[str]) -> None:
-        """Refuse `acm note list` and the like, naming the command that is meant."""
+        """Refuse the forms that people guess at, naming the command that they are after."""
         word = first_of(arguments) or ""
         if self.op.command == "note" and (meant := meant_by(word, OTHER_WORDS_AFTER_NOTE)):
             advice = f"To save that very word: `acm note -- {word}`"
             raise AcmError("usage", f"Nothing was saved. Did you mean `acm {meant}`?", advice)
+        if self.op.command == "wait" and re.fullmatch(r"j_\w+", word):
+            advice = f"`acm watch {word}` follows that one until it ends."
+            raise AcmError("usage", "wait takes no id, as it waits for all jobs.", advice)
 
     def swallowed(self, given: Json, lacking: Sequence[Param]) -> list[str]:
         """Take back from the flags, and return, the words that were meant for lacking arguments.

@@ -124,6 +124,24 @@ def test_a_report_says_how_long_its_way_into_the_chat_lasts(acm, standin):
     assert "until" not in acm("delegate", "claude", "Plan again")
 
 
+def test_a_limited_job_shows_how_to_go_on_from_its_work_and_its_chat(acm, standin):
+    chat = do.transcript({"user": "[acm job j_0123] Plan the ferry"}, ending="limit")
+    steps = chat, do.edit("plan.md"), do.replay("limit")
+    standin("claude", *steps)
+    (job,) = ids(acm.json("delegate", "claude", "Plan", "--worktree"))
+    report = acm("job", job)
+    assert f"`acm job {job} merge`" in report and f"`acm resume {job} --in AGENT`" in report
+    assert "taken only by name" in acm.run("resume", "claude", code=1).stderr
+    assert "Plan the ferry" in acm("resume", job[:6])
+
+
+def test_a_job_that_is_done_cannot_be_cancelled_or_waited_for_by_id(acm, standin):
+    standin("codex")
+    (job,) = ids(acm.json("delegate", "codex", "Plan"))
+    assert "nothing to cancel" in acm("job", job, "cancel")
+    assert f"`acm watch {job}`" in acm.run("wait", job, code=2).stderr
+
+
 # What a worker is told
 
 

@@ -397,3 +397,13 @@ def test_the_command_names_unreadable_stores_apart_from_the_handoff(acm, project
     done = acm.run("resume", worked(project))
     assert "opencode.db" in done.stderr
     assert "Plan the trip" in done.stdout and "opencode.db" not in done.stdout
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_it_says_when_no_chat_is_about_what_was_asked(acm, project, count):
+    for _ in range(count):
+        ClaudeChat(project, [{"user": "Fix the login page", "assistant": "Fixed."}])
+    miss = 'No chat was found about "refunds"'
+    assert miss in acm.json("resume", "--about", "refunds")["warning"]
+    assert miss in acm("resume", "--about", "refunds")
+    assert "warning" not in acm.json("resume", "--about", "login")

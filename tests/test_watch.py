@@ -152,10 +152,14 @@ def test_watch_ends_quietly_when_its_pipe_closes(acm, boss):
     assert watcher.stderr.read() == b""
 
 
-def test_a_note_that_no_longer_holds_is_named_but_not_quoted(acm):
-    note = acm.json("note", "The port is 3000")["id"]
-    acm("mark", note, "retracted")
-    shown = acm()
-    assert f"noted {note}: it no longer holds" in shown
-    assert f"retracted {note}: it no longer holds" in shown
-    assert "3000" not in shown
+def test_the_timeline_has_corrections_and_retractions_but_no_ended_note(acm):
+    first = acm.json("note", "The port is 3000")["id"]
+    acm("note", "The port is 8080", "--supersedes", first)
+    lunch = acm.json("note", "Lunch is at noon")["id"]
+    acm("mark", lunch, "retracted")
+    acm("note", "Pack light")
+    assert re.findall(r"just now +you +(.*)", acm()) == [
+        "corrected a note to: The port is 8080",
+        f"retracted the note {lunch}",
+        "noted: Pack light",
+    ]
