@@ -3713,6 +3713,10 @@ class Event(NamedTuple):
     def is_pasted_handoff(self) -> bool:
         return self.kind == "brief" and bool(self.detail)
 
+    def handoff_line(self) -> str:
+        """Return the line that stands for a pasted handoff, where a request would be shown."""
+        return f"Continues {self.detail[:120]}"
+
     def role(self) -> str:
         """Return the role that tools show: for an action its kind, and else who speaks.
 
@@ -4193,7 +4197,7 @@ class Transcript:
     def request_line(self, request: Event) -> str:
         """Return a prompt as one redacted line. "Implement this plan:" comes with its plan."""
         if request.is_pasted_handoff:
-            return f"Continues {request.detail[:120]}"
+            return request.handoff_line()
         text = request.text[:OUTPUT_WINDOW]
         if text.endswith(":"):
             following = first_of(event for event in self.events if event.n == request.n + 1)
@@ -15227,6 +15231,7 @@ class Handoff:
             branch=branch if branch != here.get("branch") else "",
             git=here,
             worktree=elsewhere and {"path": elsewhere[0], **git_state(elsewhere[0])},
+            went_on_in=first_of(part.chat.key for part in reversed(self.story.later())),
             warning=" ".join([*self.warnings(elsewhere), *warnings]),
             problems=take_within(unique(self.call.problems), 600),
         )
@@ -15521,6 +15526,8 @@ class HandoffFile:
         edits = [Event("edit", get_str(file)) for file in get_list(given, "files")]
         lines = [get_str(line) for line in reversed(get_list(given, "commands"))]
         commands = [Event.command(line, 0, 0) for line in lines]
+        placed = {event.wording for event in timeline if not event.code}
+        unplaced = [event for event in edits + commands if event.wording not in placed]
         failed = get_dict(given, "failed")
         code = get_int(failed, "exit")
         if failed and Commands(timeline).last_failure().get("exit") != code:
@@ -15536,7 +15543,7 @@ class HandoffFile:
             timeline.append(Event.report(OTHER_MACHINE, notice, 0))
         ended = get_str(given, "ended")
         ending = TurnEnded(ended if ended in ENDINGS else "unfinished")
-        return Transcript.of([*edits, *commands, *timeline, ending])
+        return Transcript.of([*unplaced, *timeline, ending])
 
     def event_of(self, entry: Json) -> Event:
         """Return the event that a message or an action in a handoff's file stands for."""
@@ -15560,13 +15567,18 @@ class HandoffFile:
 
     @staticmethod
     def left_behind(handoff: Json) -> str:
-        """Return a sentence on the work that a handoff's file cannot carry, or ""."""
+        """Return sentences on the work that a handoff's file cannot carry, or ""."""
         state = get_dict(handoff, "worktree") or get_dict(handoff, "git")
         kinds = (
             ("uncommitted", "more", "Uncommitted files"),
             ("unpushed", "more_unpushed", "Unpushed commits"),
         )
         found = []
+        if later := ChatKey(get_str(handoff, "went_on_in")):
+            found.append(
+                f"The work went on in the {later.agent} chat {later.id}. This handoff ends with"
+                " what the user said there, but lacks what was done: that chat's own has it."
+            )
         for key, more, name in kinds:
             items = [get_str(item) for item in get_list(state, key)]
             if count := get_int(state, more):
@@ -16017,6 +16029,9 @@ class Jobs:
         """Return the jobs that have any of these ids, in the order in which they were made."""
         among = "id IN (SELECT value FROM json_each(?)) ORDER BY rowid"
         return self._select(among, to_json(list(ids)))
+
+    def active(self) -> list[Job]:
+        return self._select(self.IS_ACTIVE)
 
     def unfinished_ids(self) -> list[str]:
         return self.db.column(f"SELECT id FROM jobs WHERE {self.IS_UNFINISHED}")
@@ -23546,9 +23561,16 @@ class Setup:
         return ["--statusline did nothing: it is for Claude Code."]
 
     def notes_after_removing(self, has_removed: bool) -> list[str]:
+        """Return lines on what stays: the memory, unmerged work, and jobs that are at work."""
         notes = [] if has_removed else ["There was nothing to remove."]
         notes.append(f"The memory stays in {self.store.home}.")
         notes += [f"The unmerged work of {work} stays too." for work in unmerged_work(self.store)]
+        if not self.store.exists():
+            return notes
+        with suppress(AcmError):  # a damaged store must not keep acm from being removed
+            for job in self.call.jobs.active():
+                command = shell_line(["acm", "job", job.id, "cancel", "--repo", job.tree])
+                notes.append(f"The job {job.id} is still {job.state}. `{command}` stops it.")
         return notes
 
 
@@ -26000,6 +26022,8 @@ def resume_command(
     if "choose" in result and call.frontend.can_ask:
         result = resumption.result(source, pick_chat(call, result))
     if "choose" in result:
+        if call.frontend.lays_out:  # for stderr, as the list may go where a handoff was meant to
+            call.problems.append("That is a list of chats to choose from, and not yet a handoff.")
         return result | drop_empty(failed=bool(out or start))
     if out:
         write_atomic(out, json.dumps(result, ensure_ascii=False, indent=1).encode())
@@ -26141,6 +26165,7 @@ class Diary:
         root = checkout_of(chat.folder).root
         projects = self.call.projects
         requests = [event for event in events if event.kind == "user" and event.opens_turn]
+        requests = requests or [event for event in events if event.is_pasted_handoff]
         shown = unique(requests[: self.FIRST_REQUESTS] + requests[-1:])
         answer = first_of(one for one in reversed(events) if one.kind in ("user", "assistant"))
         edits = [event for event in events if event.kind == "edit"]
@@ -26160,6 +26185,8 @@ class Diary:
 
     @staticmethod
     def line(message: Event) -> str:
+        if message.is_pasted_handoff:
+            return message.handoff_line()
         return headline(redact(message.text[:OUTPUT_WINDOW]), 120)
 
 

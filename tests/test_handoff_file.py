@@ -1,10 +1,11 @@
 """What a handoff's file brings to another machine, and what it says was left behind."""
 
 import json
+import time
 
 import pytest
 
-from support.chats import ClaudeChat
+from support.chats import ClaudeChat, CodexChat
 from support.handoffs import GOAL, LAST, all_said, done, prose, reported_chores, said
 from support.repos import commit, git, make_repo, write
 
@@ -167,3 +168,23 @@ def test_a_chat_that_this_machine_has_in_another_project_is_pointed_to(
     refusal = other.run("resume", "--from", file, code=1).stderr
     assert f"`acm resume {chat.id} --repo {project}`" in refusal
     assert GOAL in other("resume", chat.id, "--repo", project)
+
+
+def test_both_machines_are_told_that_the_work_went_on_in_a_later_chat(
+    acm, connect, project, elsewhere, file
+):
+    first = CodexChat(project, [{"user": GOAL}], "limit", at=time.time() - 86400)
+    later = ClaudeChat(project, [{"user": "Go on, with bankers' rounding", "assistant": "Done."}])
+    connect("claude", later.id).call("resume", chat=first.id)
+    notice = f"The work went on in the claude chat {later.id}."
+    assert notice in acm("resume", first.id, "--out", file)
+    assert notice in elsewhere("resume", "--from", file)
+
+
+def test_a_short_chat_keeps_its_positions_and_has_nothing_twice(acm, project, elsewhere, carry):
+    actions = [{"edit": "ledger.py"}, {"run": "make test", "output": "3 passed"}]
+    chat = ClaudeChat(project, [{"user": GOAL, "actions": actions}], "limit")
+    carried = carry(chat)
+    assert [(message["n"], message["text"]) for message in carried["messages"]] == [(1, GOAL)]
+    assert [action["n"] for action in carried["actions"]] == [2, 3]
+    assert (carried["files"], carried["commands"]) == (["ledger.py"], ["make test"])

@@ -142,6 +142,16 @@ def test_a_job_that_is_done_cannot_be_cancelled_or_waited_for_by_id(acm, standin
     assert f"`acm watch {job}`" in acm.run("wait", job, code=2).stderr
 
 
+def test_removing_acm_names_a_job_that_is_still_at_work(acm, standin, project, home):
+    worker = standin("codex", do.sleep(60))
+    (job,) = ids(acm.json("delegate", "codex", "Plan", "--seconds", "0"))
+    worker.started()
+    outside = acm.using(cwd=home)
+    assert f"`acm job {job} cancel --repo {project}`" in outside("setup", "codex", "--remove")
+    outside("job", job, "cancel", "--repo", project)
+    assert job not in outside("setup", "codex", "--remove")
+
+
 # What a worker is told
 
 

@@ -209,6 +209,7 @@ def test_a_chat_that_has_only_a_handoff_is_listed_by_the_one_that_it_continues(a
     ClaudeChat(project, [{"user": acm("resume", first.id), "assistant": "On it."}])
     (listed,) = acm.json("chats", "claude")["chats"]
     assert listed["first"] == f"Continues codex:{first.id}"
+    assert days(acm, "--agent", "claude")[0]["asked"] == [listed["first"]]
 
 
 def test_such_a_chat_is_shown_with_what_its_thread_is_about(acm, connect, project):

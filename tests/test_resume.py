@@ -407,3 +407,10 @@ def test_it_says_when_no_chat_is_about_what_was_asked(acm, project, count):
     assert miss in acm.json("resume", "--about", "refunds")["warning"]
     assert miss in acm("resume", "--about", "refunds")
     assert "warning" not in acm.json("resume", "--about", "login")
+
+
+def test_a_list_that_goes_where_a_handoff_was_meant_to_is_remarked_on(acm, project):
+    for _ in range(2):
+        ClaudeChat(project, [{"user": "Add refunds", "assistant": "Added."}])
+    assert "not yet a handoff" in acm.run("resume", "--about", "refunds").stderr
+    assert "problems" not in acm.json("resume", "--about", "refunds")
