@@ -11137,13 +11137,10 @@ class Notes:
         return files
 
     def require_not_ended(self, note: Note) -> None:
-        state = self.call.endings.state_of(note)
-        if state in ("replaced", "retracted"):
-            raise AcmError(
-                "conflict",
-                f"{note.id} has been {state}.",
-                advise_reading(f"{note.id} shows its history."),
-            )
+        if ending := first_of(self.call.endings.of(note.id)):
+            how = f"replaced by {ending.successor}" if ending.successor else "retracted"
+            advice = advise_reading(f"{note.id} shows its history.")
+            raise AcmError("conflict", f"{note.id} has been {how}.", advice)
 
     def pin(self, note: Note) -> None:
         """Make a note long, and one of the first that every chat is told."""
@@ -19863,7 +19860,7 @@ class Search:
     SECOND_HAND = 0.8  # for all but the user's and the agent's own words
     TAKEN_BACK = 0.4  # for what its chat no longer has, as after a rewind
     BY_NAMED_AGENT = 1.5
-    JUST_SAID = 0.3  # the caller's own question is no answer to it
+    JUST_SAID = 0.02  # the caller's own question matches best, but is no answer to it
     PER_VOTE = 1.3
     WRITTEN_HERE = 1.05  # for a note from this worktree and branch
     SAME_TIME = 0.1  # the difference in `timely` within which two hits are equally so
@@ -24407,6 +24404,8 @@ def origin_of(hit: Json) -> str:
         return f"{hit['kind']} by {author_of(hit)}"
     forms = {"user": "you, to {}", "command": "{} ran", "edit": "{} edited", "call": "{} called"}
     origin = forms.get(hit["role"], "{}").format(hit["by"])
+    if "author" in hit:
+        origin = f"{hit['author']}, to {hit['by']}"
     return f"{origin}, later rewound" if "abandoned" in hit else origin
 
 
@@ -24597,7 +24596,8 @@ def what_remains(result: Json) -> list[str]:
     places = [f"• {short_path(place)}" for place in result.get("still_in", ())]
     if places:
         places += hints(
-            "Delete or edit a file yourself. For a note, a job or a chat, run `acm forget ID`."
+            "Delete or edit a file yourself. A note, a job or a chat is listed if it is linked to"
+            " the text or shares most of its words: look with `acm read ID` before you forget it."
         )
     return titled("The text may still be in", places)
 
@@ -26023,7 +26023,7 @@ def resume_command(
         result = resumption.result(source, pick_chat(call, result))
     if "choose" in result:
         if call.frontend.lays_out:  # for stderr, as the list may go where a handoff was meant to
-            call.problems.append("That is a list of chats to choose from, and not yet a handoff.")
+            call.problems.append("Several chats could be meant, so no handoff was printed.")
         return result | drop_empty(failed=bool(out or start))
     if out:
         write_atomic(out, json.dumps(result, ensure_ascii=False, indent=1).encode())

@@ -179,6 +179,7 @@ def test_both_machines_are_told_that_the_work_went_on_in_a_later_chat(
     notice = f"The work went on in the claude chat {later.id}."
     assert notice in acm("resume", first.id, "--out", file)
     assert notice in elsewhere("resume", "--from", file)
+    assert "the other machine, to codex" in elsewhere("search", "another machine")
 
 
 def test_a_short_chat_keeps_its_positions_and_has_nothing_twice(acm, project, elsewhere, carry):

@@ -170,3 +170,9 @@ def test_a_thread_is_announced_once_it_joins_two_chats(acm, project, connect):
     acm("resume", chat.id)
     thread = connect("claude").call("resume", chat=chat.id)["thread"]["id"]
     assert [one["id"] for one in acm.json("context")["open_threads"]] == [thread]
+
+
+def test_marking_a_replaced_note_names_its_replacement(acm):
+    old = remember(acm, "The port is 3000")
+    new = remember(acm, "The port is 8080", "--supersedes", old)
+    assert f"replaced by {new}" in acm.run("mark", old, "pinned", code=1).stderr

@@ -297,6 +297,16 @@ def test_a_live_note_outranks_chatter_that_says_the_same(server, search, project
         assert search(f"{asked} last year", "id")[0] == note
 
 
+def test_the_question_that_was_just_asked_comes_after_a_note_with_part_of_its_words(
+    connect, project
+):
+    ClaudeChat(project, [{"user": f"Refunds, part {number}"} for number in range(9)])
+    asked = "what did we decide about refunds?"
+    caller = connect("claude", ClaudeChat(project, [{"user": asked}], at=time.time() - 5).id)
+    note = caller.call("note_add", text="Refunds take five days")["id"]
+    assert caller.call("note_search", query=asked)["hits"][0]["id"] == note
+
+
 def test_but_not_chatter_from_the_time_that_is_asked_about(server, search, project):
     chat = ClaudeChat(project, [{"user": "Deploys use rsync", "at": time.time() - 3 * DAY}])
     note = add(server, "Deploys use a tarball")
