@@ -15097,6 +15097,16 @@ class Story:
         cut = sum(1 for event in events if event.at < left_at)
         return [Part(chat, events[:cut]), *self.sources, Part(chat, events[cut:])]
 
+    def so_far(self) -> list[Part]:
+        """Return the work, with each other chat that is not a later one where it falls in time."""
+        parts = [part for part in self.work() if part.events]
+        later = self.later()
+        for other in self.others:
+            if other not in later:
+                place = sum(part.last_time() <= other.last_time() for part in parts)
+                parts.insert(place, other)
+        return parts
+
     def timeline(self, parts: Sequence[Part]) -> list[Item]:
         """Return what the parts hold, less what a fork repeats and what the caller already has."""
         entries = []
@@ -15171,10 +15181,9 @@ class Handoff:
     def chooser(self, room: int, about: str) -> Chooser:
         """Return a chooser over the whole story, with short paths and without to-do lists."""
         later = self.story.later()
-        earlier = [part for part in self.story.others if part not in later]
         to_dos = self.to_do_list()
         timeline = []
-        for item in self.story.timeline([*earlier, *self.story.work()]):
+        for item in self.story.timeline(self.story.so_far()):
             chat = item.chat
             event = item.event
             if event is to_dos and self.is_left_behind(event):
@@ -24593,13 +24602,17 @@ def show_document(result: Json) -> list[str]:
 
 
 def what_remains(result: Json) -> list[str]:
-    places = [f"• {short_path(place)}" for place in result.get("still_in", ())]
-    if places:
-        places += hints(
-            "Delete or edit a file yourself. A note, a job or a chat is listed if it is linked to"
-            " the text or shares most of its words: look with `acm read ID` before you forget it."
+    """Return the places that may still hold what was erased, and what to do about them."""
+    places = result.get("still_in", ())
+    lines = [f"• {short_path(place)}" for place in places]
+    if any(map(os.path.isabs, places)):
+        lines += hints("acm leaves such files to you, to delete or to edit.")
+    if not all(map(os.path.isabs, places)):
+        lines += hints(
+            "A note, a job or a chat is listed if it is linked to the text, or shares most of its"
+            " words. Look with `acm read ID` before you forget that too."
         )
-    return titled("The text may still be in", places)
+    return titled("The text may still be in", lines)
 
 
 def show_config(result: Json) -> list[str]:
@@ -25985,7 +25998,7 @@ def resume(call: Call, source: str = "", chat: str = "", about: str = "") -> Jso
     command="resume",
     needs_project=False,
     summary="Continue a chat in another agent, or print its handoff",
-    examples=["resume codex --in claude", "resume --about refunds > handoff.md"],
+    examples=["resume codex --in claude", "resume --about refunds", "resume 01997a2b > handoff.md"],
     show=show_resume,
     is_for_pipes=True,
 )

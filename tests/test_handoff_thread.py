@@ -154,3 +154,13 @@ def test_a_chat_is_not_sent_its_own_words_as_the_threads_name(project, connect):
 def test_a_chat_that_asks_for_itself_by_id_gets_its_own_words(project, connect):
     chat = CodexChat(project, [{"user": OLD_RULE}])
     assert said(resumed(connect("codex", chat.id), chat)) == [OLD_RULE]
+
+
+def test_a_chat_that_was_continued_twice_has_the_users_words_in_their_order(acm, connect, project):
+    said = ["Amounts are integer cents.", "Change of plan: use Decimal.", "Now add the tests."]
+    first = CodexChat(project, [{"user": said[0]}], "limit", at=time.time() - 3000)
+    for words, ago in ((said[1], 2000), (said[2], 1000)):
+        sequel = ClaudeChat(project, [{"user": words}], at=time.time() - ago)
+        connect("claude", sequel.id).call("resume", chat=first.id)
+    messages = acm.json("resume", sequel.id)["messages"]
+    assert [message["text"] for message in messages if message["role"] == "user"] == said
