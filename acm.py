@@ -15582,8 +15582,9 @@ class HandoffFile:
         found = []
         if later := ChatKey(get_str(handoff, "went_on_in")):
             found.append(
-                f"The work went on in the {later.agent} chat {later.id}. This handoff ends with"
-                " what the user said there, but lacks what was done: that chat's own has it."
+                f"The work went on in the {later.agent} chat {later.id}. This handoff has what was"
+                " typed there, at its end, but not what was done there. For that, run"
+                f" `acm resume {later.id} --out FILE` on the machine that has the chat."
             )
         for key, more, name in kinds:
             items = [get_str(item) for item in get_list(state, key)]
@@ -24255,8 +24256,12 @@ class JobView:
         standing = []
         if "verified" in job:
             standing.append("verified" if job["verified"] else "not verified")
-        if job.keys() & {"merged", "unmerged"}:
-            standing.append("merged" if "merged" in job else "waits to be merged")
+        if "merged" in job:
+            standing.append("merged")
+        elif "unmerged" in job and job["state"] == "cancelled":
+            standing.append("its partial work is kept")
+        elif "unmerged" in job:
+            standing.append("waits to be merged")
         remarks = [", ".join(standing), *only(job, "doing", "question", "error").values()]
         remarks += [f"denied: {denial['action']}" for denial in job.get("denied", ())[:1]]
         return [*remarks, *job.get("flags", ())]
@@ -25811,8 +25816,8 @@ USUAL_CHATS = 20
     effect="reads",
     needs_project=False,
     summary="List the project's chats, in every agent",
-    about="List the project's chats in every agent: those stopped by a usage limit, and then the"
-    " newest. From the home folder, it lists every project's.",
+    about="List the project's chats in every agent: those that a usage limit has stopped and"
+    " nobody has continued, and then the newest. From the home folder, it lists every project's.",
     examples=["chats --all --since 1d", "chats codex"],
     show=show_chats,
 )
@@ -26036,7 +26041,7 @@ def resume_command(
         result = resumption.result(source, pick_chat(call, result))
     if "choose" in result:
         if call.frontend.lays_out:  # for stderr, as the list may go where a handoff was meant to
-            call.problems.append("Several chats could be meant, so no handoff was printed.")
+            call.problems.append("A chat has yet to be chosen, so no handoff was printed.")
         return result | drop_empty(failed=bool(out or start))
     if out:
         write_atomic(out, json.dumps(result, ensure_ascii=False, indent=1).encode())
@@ -28411,6 +28416,8 @@ class CommandParser:
         """Return the words that stand without a flag, by the names of their parameters."""
         found: Json = {}
         choices = params[1].choices if len(params) > 1 else ()
+        if len(words) == 1 and words[0] in choices:  # `acm job merge`, which lacks its ID
+            return {params[1].name: words[0]}
         if len(words) > 1 and words[0] in choices and words[1] not in choices:
             words = [words[1], words[0], *words[2:]]  # `acm job merge ID`, as other tools have it
         for param in params:
@@ -28480,7 +28487,10 @@ class ShellFrontend(Frontend):
 
     def ask(self, question: str) -> str:
         print(Screen(sys.stderr).text([question]).rstrip(), end=" ", file=sys.stderr, flush=True)
-        return sys.stdin.readline().strip()
+        answer = sys.stdin.readline().strip()
+        if not is_terminal(sys.stdin):  # so no Enter has ended the line
+            print(file=sys.stderr)
+        return answer
 
 
 class CommandLine:

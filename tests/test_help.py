@@ -105,3 +105,8 @@ def test_such_a_word_can_still_be_saved(acm):
 def test_review_with_nothing_to_accept_points_to_code_review(acm):
     assert "`acm delegate AGENT --review`" in acm("review")
     assert "`acm delegate AGENT --review`" in acm.run("review", "main", code=1).stderr
+
+
+@pytest.mark.parametrize("line", ["job merge", "mark pinned"])
+def test_a_missing_id_is_not_blamed_on_the_word_after_it(acm, line):
+    assert "ID is required" in acm.run(*line.split(), code=2).stderr
