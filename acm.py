@@ -174,7 +174,8 @@ It writes:
     then move: `HistoryCleaner`.
   - the file that the user names, for a backup or a handoff: `BackupWriter`, `resume_command`.
   - in ~/.cache/acm, this file's bytecode, a second launcher by which it starts itself
-    (`Store.command`, `use_utf8`), and the shortcut to that (`run_hook`).
+    (`Store.command`, `use_utf8`), and the shortcut to that (`run_hook`). Where Codex has no index
+    of its chats, a list of their files and folders goes there too: `CodexReader.first_folders`.
   - private, short-lived copies of an index or a database, in the temporary folder: `check_out`,
     `files_as_tree`, `Salvage`, `LoosePages.__init__`, `Snapshot.connect`, `Doctor.python`.
     For a diff, git's copies of the changed and untracked files go there too: `WorkingStates`.
@@ -1376,9 +1377,13 @@ def cached_reading(reader: Callable[[str], Any], path: str, *_state: int) -> Any
 
 def files_and_folders(folder: str) -> tuple[list[str], list[str]]:
     """Return the paths of a folder's files, and those of its folders."""
-    entries = folder_entries(folder)
-    files = [entry.path for entry in entries if not entry.is_dir()]
-    folders = [entry.path for entry in entries if entry.is_dir()]
+    files = []
+    folders = []
+    for entry in folder_entries(folder):
+        if entry.is_dir():
+            folders.append(entry.path)
+        else:
+            files.append(entry.path)
     return files, folders
 
 
@@ -1508,6 +1513,14 @@ def write_atomic(path: str, data: bytes, mode: int = 0o600) -> None:
         raise
     finally:
         remove_file(draft)
+
+
+def write_cache(path: str, value: Json) -> None:
+    """Save what can be worked out again, if possible. Half a file reads as an empty object."""
+    with suppress(OSError):
+        private_folder(os.path.dirname(path))
+        with open(path, "wb", opener=private_opener) as file:
+            file.write(json.dumps(value).encode())
 
 
 def take_lease(path: str, flags: int = 0) -> int:
@@ -1738,13 +1751,22 @@ class ChatScope:
             return bool(folder)
         if comparable(folder) in map(comparable, self.above):
             return True
-        if not is_local_path(folder):
+        if not is_local_path(folder) or self.is_another_repository(folder):
             return False
         place = checkout_of(folder)
         if place.git or not self.git:
             return comparable(place.root) in map(comparable, self.roots)
         # It may be in a worktree that has been removed.
         return any(is_inside(place.folder, tree) for tree in self.trees)
+
+    def is_another_repository(self, folder: str) -> bool:
+        """Return True if a folder is plainly the main worktree of another project.
+
+        Most are, and in `make bench` this tells so ten times sooner than `locate` does.
+        """
+        if not os.path.exists(f"{folder}/.git/config"):
+            return False
+        return inode_of(f"{folder}/.git") not in [inode_of(f"{root}/.git") for root in self.roots]
 
 
 def checkout_of(folder: str) -> Checkout:
@@ -4654,19 +4676,18 @@ def collect_read_errors(problems: list[str], agent: str, path: str) -> Iterator[
     """Add any failure in the block to `problems`, so that one bad file does not stop the rest."""
     try:
         yield
+    except FileNotFoundError:
+        pass  # its agent deleted it a moment ago
     except Exception as error:
-        add_read_error(problems, agent, path, error)
+        problems.append(headline(f"{agent}: {why_unread(path, error)}", 400))
 
 
-def add_read_error(problems: list[str], agent: str, path: str, error: Exception) -> None:
-    """Add a line that says why a file was not read, and whether that is acm's own fault."""
-    if isinstance(error, FileNotFoundError):  # its agent deleted it a moment ago
-        return
+def why_unread(path: str, error: Exception) -> str:
+    """Return why a file was not read, and whether that is acm's own fault."""
     is_the_files = isinstance(error, (OSError, EOFError, UnreadableChat, sqlite3.DatabaseError))
     if is_the_files or type(error).__name__ == "ZstdError":
-        problems.append(headline(f"{agent}: cannot read {path}: {error}", 400))
-    else:
-        problems.append(headline(f"{agent}: {path} was left out. {describe_error(error)}", 400))
+        return f"cannot read {path}: {error}"
+    return f"{path} was left out. {describe_error(error)}"
 
 
 # ---- An agent, and its three parts ---------------------------------------------------------------
@@ -5474,6 +5495,7 @@ class Integration:
     end_timeout = 0  # where it allows less at a chat's end
     advice = ""  # what setup has to leave to the user
     hook_advice = ""  # and what only if it has added the hooks
+    asking_advice = ""  # or only if some tools need the user's yes
 
     def __init__(self, agent: Agent) -> None:
         self.agent = agent
@@ -6092,9 +6114,8 @@ class CodexReader(Reader):
     """Codex's chats: a file for each, and another for each rewind, fork and sub-agent."""
 
     INDEX_LAG = 50  # more files than this outside the index means a Codex that has none
-    # What the first line says never changes. Both are by file.
-    heads: ClassVar[dict[str, Rollout]] = {}
-    first_folders: ClassVar[dict[str, str]] = {}
+    FOLDERS_CACHE = f"{CACHE_FOLDER}/codex-folders.json"
+    heads: ClassVar[dict[str, Rollout]] = {}  # by file, as a first line never changes
 
     def rollouts(self) -> list[str]:
         archived = transcripts_under(self.agent.path("archived_sessions"))
@@ -6143,22 +6164,31 @@ class CodexReader(Reader):
 
         If that folder is gone, a chat belongs where it began.
         """
-        indexed = self.indexed_folders()
-        folders = {path: indexed.get(self.id_in(path), "") for path in self.rollouts()}
-        follows_moves = list(folders.values()).count("") <= self.INDEX_LAG
-        is_there = lru_cache(maxsize=None)(os.path.isdir)
+        folders = self.known_folders()
+        present = filter(os.path.isdir, set(folders.values()))
+        elsewhere = {folder for folder in present if not scope.owns(folder)}
         for path, folder in folders.items():
-            try:
+            if folder in elsewhere:
+                continue
+            with collect_read_errors(problems, self.agent.name, path):
                 if scope.is_too_old(path):
                     continue
-                if not folder and follows_moves and path.endswith(".jsonl"):
+                if not folder and path.endswith(".jsonl"):
                     folder = last_value(path, "cwd", marker="turn_context")
-                if not scope.owns(folder) and not is_there(folder):
+                if not scope.owns(folder) and not os.path.isdir(folder):
                     folder = self.first_folder(path)
                 if scope.owns(folder) and self.first_line(path):
                     yield path, folder
-            except Exception as error:  # `collect_read_errors` is too slow for every file
-                add_read_error(problems, self.agent.name, path, error)
+
+    def known_folders(self) -> dict[str, str]:
+        """Return every file with its folder, or with "" if that has to be looked for in it."""
+        folders = dict.fromkeys(self.rollouts(), "")
+        if indexed := self.indexed_folders():
+            folders = {path: indexed.get(self.id_in(path), "") for path in folders}
+        unindexed = [path for path, folder in folders.items() if not folder]
+        if len(unindexed) > self.INDEX_LAG:
+            folders |= self.first_folders(unindexed)
+        return folders
 
     def id_in(self, path: str) -> str:
         """Return the chat's id in a name such as rollout-2026-01-05T09-00-00-ID.jsonl."""
@@ -6181,16 +6211,36 @@ class CodexReader(Reader):
         records = map(parse_object, filter(None, lines))
         return {get_str(record, "id"): get_str(record, "thread_name") for record in records}
 
+    def first_folders(self, paths: Sequence[str]) -> dict[str, str]:
+        """Return where some files were begun, leaving out any that do not say.
+
+        The answers are cached in a file. In `make bench`, opening every project's chats was most
+        of the time of a hook that looks at chats.
+        """
+        cache = os.path.expanduser(self.FOLDERS_CACHE)
+        cached = {}
+        with suppress(OSError):
+            cached = cached_until_changed(read_object, cache)
+        folders = {}
+        for path in paths:
+            folder = get_str(cached, path)
+            if not folder:
+                with suppress(Exception):  # `rollouts_in` meets it again, and reports it
+                    folder = self.first_folder(path)
+            if folder:
+                folders[path] = folder
+        if folders != cached:
+            write_cache(cache, folders)
+        return folders
+
     def first_folder(self, path: str) -> str:
         """Return the folder where a file was begun, or "" while it is empty."""
-        if not self.first_folders.get(path):
-            with open(path, "rb", buffering=0) as file:  # a buffer would double the time
-                quick = re.search(rb'"cwd": ?"([^"\\]+)"', file.read(KILOBYTE))
-            if quick:
-                self.first_folders[path] = quick[1].decode(errors="replace")
-            elif head := self.first_line(path):
-                self.first_folders[path] = head.folder
-        return self.first_folders.get(path, "")
+        with open(path, "rb", buffering=0) as file:  # a buffer would double the time
+            quick = re.search(rb'"cwd": ?"([^"\\]+)"', file.read(KILOBYTE))
+        if quick:
+            return quick[1].decode(errors="replace")
+        head = self.first_line(path)
+        return head.folder if head else ""
 
     def first_line(self, path: str) -> Rollout | None:
         """Return what a file's first line says, or None while that is not written."""
@@ -7302,6 +7352,10 @@ class ClaudeIntegration(Integration):
         "StopFailure": "stop",
     }
     prefers_git_bash = True
+    asking_advice = (
+        'Claude Code asks before each job, even after its "don\'t ask again".'
+        " `acm setup claude --trust-delegate` ends that."
+    )
 
     def server_setting(self, install: Install) -> Setting:
         if install.project:
@@ -10497,7 +10551,8 @@ class Threads:
                 source=source,
                 at=time.time(),
             )
-            text = f"continued the {source.agent} chat {source.id}"
+            verb = "handed on" if own.agent == PERSON else "continued"
+            text = f"{verb} the {source.agent} chat {source.id}"
             self.log(thread_id, "continued", source, text)
             self.call.holds.take_over(source)
         return thread_id
@@ -13802,23 +13857,27 @@ class Usage:
 
     def follow_endings(self, agent: Agent, entries: Sequence[Listed]) -> None:
         """Note the last limit that stopped one of an agent's chats, unless it has worked since."""
-        worked_at = max(
-            (one.summary.updated for one in entries if one.summary.ended == "done"), default=0
-        )
+        finished = [one for one in entries if one.summary.ended == "done"]
         if stopped := first_of(one for one in entries if one.summary.ended == "limit"):
             summary = stopped.summary
             with suppress(OSError):
                 minutes = agent.reader.minutes_of_limit(stopped.chat)
                 limit = Window.reached(agent.name, summary.updated, summary.resets, minutes)
-                if not self.is_lifted(limit, worked_at):
+                if not any(self.lifts(limit, one) for one in finished):
                     self.note([limit])
         known = self.known.get((agent.name, 0))
-        if known and self.is_lifted(known, worked_at):
+        if known and any(self.lifts(known, one) for one in finished):
             self.lift_limit(agent.name)
 
-    def is_lifted(self, limit: Window, worked_at: float) -> bool:
-        """Return whether a turn that ended well at some time shows that a limit holds no longer."""
-        return worked_at > limit.at + (self.LAST_TURNS if limit.resets else 0)
+    def lifts(self, limit: Window, finished: Listed) -> bool:
+        """Return whether a chat whose last turn ended well shows that a limit holds no longer."""
+        later_by = finished.summary.updated - limit.at
+        if later_by <= 0:
+            return False
+        if later_by > self.LAST_TURNS or not limit.resets:
+            return True
+        events = Chats.recent_events(finished.chat, since=limit.at)
+        return any(event.opens_turn and event.at > limit.at for event in events)
 
     # Telling
 
@@ -16751,7 +16810,9 @@ class Verification:
         if not run:
             has_only_talked = not self.files and not self.change_among(self.events, since=0)
             was_verified = self.job.report.verified  # at the end of the turn before
-            return "" if was_verified and has_only_talked else "The command was not run."
+            if was_verified and has_only_talked:
+                return ""
+            return f"The command was not run: {headline(self.command, 300)}"
         if not self.folder_of(run.text):
             return f"The command was piped or altered: {headline(run.text, 300)}"
         if run.code is None:
@@ -19192,7 +19253,7 @@ class Supervisor:
         with self.db.write():
             self.jobs.save_worker(self.job)
             self.jobs.release_holds(first)
-            self.jobs.log(first, f"{first.agent} hit its usage limit; {successor} continues")
+            self.jobs.log(first, f"hit its usage limit; {successor} continues")
         return f"{self.prompt()}\n{handoff}\n"
 
     def handoff(self) -> str:
@@ -23536,6 +23597,8 @@ class Setup:
         notes = []
         for agent in agents:
             notes += non_empty(agent.integration.advice)
+            if self.install.asked:
+                notes += non_empty(agent.integration.asking_advice)
             if self.choices.with_hooks:
                 notes += agent.integration.advice_on_hooks(self.install)
         if self.choices.in_project and self.choices.with_hooks and self.install.has_shortcut():
@@ -23552,13 +23615,13 @@ class Setup:
         return notes
 
     def status_advice(self, agents: Sequence[Agent]) -> list[str]:
-        """Return lines on why the status line that was asked for is not there, if it is not."""
+        """Return lines on what the status line that was asked for shows, or why it is not there."""
         for agent in agents:
             setting = agent.integration.status_setting(self.install)
             if not setting:
                 continue
             if agent.integration.has_status_line() or self.present_value(setting) is None:
-                return []
+                return [f"{agent.title}'s status line shows the agents' usage, once it is known."]
             command = self.install.hook_line(agent.name, "status")
             return [
                 f"{agent.title} has a status line of yours, which stays. To add acm to it, have it"
@@ -24614,8 +24677,8 @@ def what_remains(result: Json) -> list[str]:
         lines += hints("acm leaves such files to you, to delete or to edit.")
     if not all(map(os.path.isabs, places)):
         lines += hints(
-            "A note, a job or a chat is listed if it is linked to the text, or shares most of its"
-            " words. Look with `acm read ID` before you forget that too."
+            "Each id above is linked to the text, or has most of its words."
+            " `acm read ID` shows it, and `acm forget ID` erases it too."
         )
     return titled("The text may still be in", lines)
 

@@ -33,7 +33,9 @@ def test_the_fallback_continues_the_job_with_a_handoff(boss, standin, first, sec
     for part in ("\nPlan two days\n", "Both exist", "Fushimi", "day1.md", "limit", job["id"]):
         assert part in heir.runs[0].stdin
     assert {"first-only", "resume", "--resume"} & set(heir.runs[0].argv) == set()
-    assert any(first in text and second in text and "limit" in text for text in boss.timeline())
+    timeline = boss.call("context", full=True)["timeline"]
+    (limited,) = [entry for entry in timeline if "limit" in entry.get("text", "")]
+    assert limited["by"] == first and f"{second} continues" in limited["text"]
 
 
 def test_the_handoff_comes_from_the_first_workers_own_chat(boss, standin):

@@ -52,7 +52,7 @@ def test_it_may_first_go_to_its_own_folder(boss, standin, project):
 
 
 SHORTFALLS = {
-    "a claim": ([EDIT, do.say(f"I ran {CHECK}, and it passed.")], "was not run"),
+    "a claim": ([EDIT, do.say(f"I ran {CHECK}, and it passed.")], f"was not run: {CHECK}"),
     "a failure": ([EDIT, FAIL], "exited with 2"),
     "a failure after a pass": ([EDIT, PASS, FAIL], "exited with 2"),
     "a pipe": ([EDIT, do.command(f"{CHECK} | tail -1", "1 failed")], "piped or altered"),

@@ -626,3 +626,9 @@ def test_a_file_is_not_changed_when_its_backup_cannot_be_made(acm, home, state):
     done = acm.run("setup", code=1)
     assert "backups" in done.stdout + done.stderr
     assert path.read_text() == 'model = "gpt-5.5"\n'
+
+
+def test_setup_says_how_to_end_claudes_asking_for_as_long_as_it_asks(acm):
+    advice = "acm setup claude --trust-delegate"
+    assert advice in acm("setup", "claude")
+    assert advice not in acm(*advice.split()[1:])

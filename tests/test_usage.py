@@ -158,7 +158,7 @@ def test_with_no_figures_it_says_so_and_how_to_get_claudes(acm, home):
     assert acm("usage").strip() and "--statusline" not in acm("usage")
     pretend_installed(home, "claude")
     assert "acm setup --statusline" in acm("usage")
-    acm("setup", "--statusline")
+    assert "status line shows" in acm("setup", "--statusline")
     assert "--statusline" not in acm("usage")
 
 
@@ -272,6 +272,23 @@ def test_a_limit_is_over_once_the_agent_has_worked_again(acm, project):
     assert shares(acm) == {("claude", FIVE_HOURS): 100}
     ClaudeChat(project, [TURN], at=hence(-60))
     assert shares(acm) == {}
+
+
+@pytest.mark.parametrize("is_known", [True, False])
+def test_a_turn_that_began_just_after_a_limit_ends_it(acm, project, is_known):
+    stopped = ClaudeChat(project, [TURN], "limit", at=hence(-120))
+    if is_known:
+        assert shares(acm) == {("claude", FIVE_HOURS): 100}
+    ClaudeChat(project, [TURN], at=stopped.clock + 10)
+    assert shares(acm) == {}
+
+
+def test_a_turn_that_was_under_way_at_a_limit_does_not_end_it(acm, project):
+    stopped = ClaudeChat(project, [TURN], "limit", at=hence(-120))
+    steps = [{"run": "make", "output": "ok"}] * 20
+    under_way = ClaudeChat(project, [TURN | {"actions": steps}], at=stopped.clock - 0.2)
+    assert under_way.clock > stopped.clock
+    assert shares(acm) == {("claude", FIVE_HOURS): 100}
 
 
 # Odd figures, and a store that cannot be written

@@ -219,7 +219,7 @@ def test_claude_finishes_the_job_on_which_codex_hit_its_limit(acm, rig, project)
     assert (project / "hotels.md").read_text() == "Ryokan\n"
     (first,) = acm.json("chats", "--source", "codex")["chats"]
     assert f"[acm handoff codex:{first['chat']}]" in rig.sent("claude")
-    assert "codex hit its usage limit; claude continues" in json.dumps(acm.json())
+    assert "hit its usage limit; claude continues" in json.dumps(acm.json())
 
 
 @pytest.mark.parametrize("caller", HEADLESS)
