@@ -6220,7 +6220,7 @@ class CodexReader(Reader):
         cache = os.path.expanduser(self.FOLDERS_CACHE)
         cached = {}
         with suppress(OSError):
-            cached = cached_until_changed(read_object, cache)
+            cached = read_object(cache)
         folders = {}
         for path in paths:
             folder = get_str(cached, path)

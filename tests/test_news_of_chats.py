@@ -285,6 +285,7 @@ def test_a_chat_that_resume_started_is_told_of_as_one(acm, chat, claude, first, 
     codex = standin("codex")
     acm("resume", first.id, "--in", "codex")
     assert block(claude)
+    assert re.search(r"you +handed on the claude chat", acm())
     prompt = codex.started().argv[-1]
     sequel = CodexChat(project, [turn(prompt), turn(TRAINS)], at=time.time())
     chat("codex", sequel.id).told("prompt", prompt=prompt)

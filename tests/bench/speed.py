@@ -157,8 +157,12 @@ def project_hooks(table, acm):
     table.row("the same, from a project's settings", seconds, None)
 
 
-def first_call(acm, tool):
+def first_call(acm, tool, is_cold=False):
+    """With `is_cold`, acm has not yet cached the folders of Codex's chats."""
+
     def measure():
+        if is_cold:
+            Path(throwaway_home(), ".cache/acm/codex-folders.json").unlink(missing_ok=True)
         with server(acm) as client:
             return timed(client.call, tool)
 
@@ -252,7 +256,9 @@ def main(options):
         busy = acm.using(cwd=projects[-1])
         starting(table, usual)
         usual("status")
-        table.row("chats, a server's first call, nothing indexed", first_call(usual, "chats"), 0.6)
+        cold = first_call(usual, "chats", is_cold=True)
+        table.row("chats, a server's first call, nothing indexed", cold, 0.6)
+        table.row("the same, with Codex's folders cached", first_call(usual, "chats"), None)
         notes(table, usual, 1000 * options.scale)
         hooks(table, usual)
         project_hooks(table, usual)
