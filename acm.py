@@ -18,7 +18,7 @@ The sections stand in this order, and each uses only those above it:
     Agents      each agent's reader, runner and integration; no other knows a vendor's format
     Projects    who is calling, and about which project; sessions, threads, holds, edits
     Notes       notes and their history, activity records, the index of their words, CONTEXT.md
-    Chats       finding, listing, reading and citing chats; the archive; memories; usage limits
+    Chats       finding, reading and citing chats; the archive, its salvage; memories; usage limits
     Handoff     choosing what the next agent needs; writing and reading it
     Jobs        briefs, the supervisor, evidence, worktrees and merges, panes
     Search      documents of every kind; one question put to them, to memories and to chats
@@ -55,7 +55,9 @@ Glossary
                   Its memo is what the parser knew at that place.
     stretch       what one read makes of a chat from a bookmark on; a tail is a chat's last part
     project       a git repository with its worktrees and clones; outside git, a folder
-    alias         what a project is known by: a path, an origin, or a mark of one of its clones
+    alias         what a project is known by: a path, an origin (of kind remote), or a birthmark
+                  (of kind inode), which stays with a clone when it is moved
+    checkout      where a folder stands: in which worktree, of which repository, on which branch
     tree          the path of one of a project's worktrees; the project's root is its main worktree
     session       what acm knows of a chat that has called it; its table is members
     thread        one piece of work, which may pass through several chats.
@@ -84,7 +86,7 @@ Glossary
     verified      said of a job whose evidence shows a given command passing after the last change
     review        a read-only job whose brief holds a change
     pane          a window of tmux or herdr (terminal multiplexers) in which a job can be watched
-    tidying job   one that distils chats into notes, and checks stale notes
+    tidying job   one that distils chats into notes, and checks stale notes: `acm tidy --with`
     lease         a locked file, which shows that a process still lives
     tombstone     the mark of something forgotten, which keeps it from coming back
     state folder  ~/.agent-cowork-memory, unless --home or $ACM_HOME names another. No other
@@ -111,15 +113,16 @@ here, or if the file gains a way to send. A class stands for all its methods. Th
 Basics, which only do as these ask, are left out.
 
 It gives a model these tools: context, note_add, note_mark, note_search, read, chats, resume,
-record, delegate, delegate_wait and job. None of them erases memory or changes a setting. A model
-can correct or retract a note, which then stays in that note's history.
+record, delegate, delegate_wait and job. Only delegate and job can change the user's files.
+None erases memory or changes a setting. A model can correct or retract a note, which then stays in
+that note's history.
 
 It reads the project's files, the table of processes, and the agents' settings, chats and memories.
 Where there is no /proc, that table has the processes' environments too, to find a job's own.
 It looks at every chat on the machine as far as it must in order to tell whose project that is, and
 at the ends of each agent's latest few, of any project, for its usage limits.
 It copies a project's chats once a command, a hook or a tool has been about that project. All
-projects' at once are copied only by `acm index --all`, and by a search of all projects.
+projects' at once are copied only by commands: `acm index --all`, and a search of all projects.
 Until the user says otherwise, every agent may see every project's chats.
 A CONTEXT.md that came with a repository is put into no prompt unasked, until `acm share`.
 It looks for programs on PATH, then where setup found them, and on macOS in `MACS_PROGRAM_FOLDERS`.
@@ -135,12 +138,13 @@ It runs:
     A worker may do neither, unless the user has raised the setting max_depth.
     A worker gets the caller's environment. It works in the caller's folder, unless the job asks
     for a worktree, which gets copies of the user's untracked files too, and of the ignored ones
-    that .worktreeinclude lists. A read-only one is sent the uncommitted work, redacted; if that is
-    long, as a file that its agent is let read. acm itself runs no command to verify a job.
-    Unless the job is read-only, a worker runs in the mode in which its agent edits files unasked.
-    A read-only one is held to that by its agent's own sandbox or list of tools.
-    OpenCode, Kilo and pi have no sandbox. The others' sandboxes and checks stay on, and acm answers
-    no agent's prompts, but for one: whether to trust the folder, which a worker has to open.
+    that .worktreeinclude lists. acm itself runs no command to verify a job.
+    A read-only job's worker is held to reading by its agent's sandbox or list of tools. It is sent
+    the uncommitted work, redacted; if that is long, as a file that its agent is let read.
+    Any other worker runs in the mode in which its agent edits files unasked. OpenCode, Kilo and pi
+    have no sandbox, so theirs can do all that the user can.
+    The other agents' sandboxes and checks stay on, and acm answers no agent's prompts, but for one:
+    whether to trust the folder, which a worker has to open.
     Gemini CLI is told to (--skip-trust), and so is Cursor (--trust --approve-mcps). They then
     follow that folder's own settings, and Cursor starts any MCP server that those name.
   - acm itself, in the background: `Delegation.start_supervisor`, `ProcessGuard.__init__`,
@@ -152,9 +156,9 @@ It runs:
   - the Pythons on PATH, to choose one for setup (`Setup.lasting_python`); and, for doctor, the
     server and the hooks that the user's own settings have for acm (`Registration.ask`).
   - ps, where there is no /proc.
-    It ends only its own jobs' processes: `ProcessGuard.close`, `Jobs.end_abandoned`.
   - a shell only to start acm in a pane or for a hook, and to detach acm or herdr from the caller,
     which on Windows a Python does. No text of a model's goes through one.
+  It ends only its own jobs' processes: `ProcessGuard.close`, `Jobs.end_abandoned`.
 
 It writes:
   - the agents' settings, for `acm setup` (`SetupJournal`): its MCP server, its hooks or a plugin,
@@ -165,7 +169,8 @@ It writes:
   - after `acm share`, CONTEXT.md, .gitignore and .gitattributes in the project's .context folder;
     with --global, ~/.config/context/CONTEXT.md: `SharedFile`, `ContextLock`.
     A restore brings back a CONTEXT.md that is missing: `Backups.restore_context_files`.
-  - the user's working files, only to merge a job: `Merge`. A worker edits them by itself.
+  - the user's working files, only to merge a job: `Merge`. That commits nothing, and at a conflict
+    changes nothing. A worker edits them by itself.
   - in the repository's .git, for a job with a worktree: commits, the branch acm/JOB, and git's
     entry for the worktree: `working_state`, `Worktree`. The user's commits and index stay as they
     are. If there are untracked files, .git/config gets an entry that keeps them out of that
@@ -223,8 +228,8 @@ it says nothing, except to Cursor, which hears "allow" as it would refuse the ed
 It redacts:
   - by the rules of `SecretFinder`, through `redact`, `redact_json`, `redact_event` and
     `redact_diff`: text before it is stored or put in a worker's brief, each result again
-    (`redact_remembered`), and each backup (`BackupWriter.redact_all`). Files are never redacted,
-    not even the copies in a job's worktree.
+    (`redact_remembered`), and each backup (`BackupWriter.redact_all`). The user's files are never
+    redacted: neither their copies in a job's worktree, nor those of the agents' settings.
     The rules miss some secrets, above all plain words in prose.
 """
 
@@ -813,7 +818,7 @@ def is_opaque(value: str) -> bool:
     return bool(is_one_run) and runs_of_digits >= 3 and not value.replace("-", "").isdigit()
 
 
-def is_made_up(value: str) -> bool:
+def is_human_chosen(value: str) -> bool:
     """Return whether a value is the kind of password that people think up, such as Summer2024!."""
     technical = r"(?i)(?:sha|md|aes|rsa|utf|int|base|tls|ssl|rfc|iso|error|http|v|x)-?\d|^[a-f\d]+$"
     is_technical = re.search(technical, value)
@@ -965,7 +970,7 @@ class SecretFinder:
             return
         if self.is_password(value, found, is_sure=name not in ("pass", "secret")):
             end = found.start(group) + len(value)
-            is_certain = len(value) >= 12 and value.isalnum() and not is_made_up(value)
+            is_certain = len(value) >= 12 and value.isalnum() and not is_human_chosen(value)
             yield Secret(found.start(group), end, is_certain)
 
     def is_password(self, value: str, found: re.Match[str], is_sure: bool) -> bool:
@@ -975,7 +980,7 @@ class SecretFinder:
         is_label = re.search("(?i)passw|secret|example|your", value) and not re.search(r"\d", value)
         if len(value) < 4 or is_label or (" " in value and not is_variable):
             return False
-        if is_random(value[-40:]) or is_made_up(value):
+        if is_random(value[-40:]) or is_human_chosen(value):
             return True
         if is_variable or (found["quote"] and is_sure):
             return not re.fullmatch(r"(?i)true|false|none|null|\d{1,5}", value)
@@ -1035,7 +1040,7 @@ class SecretFinder:
         if is_opaque(value):
             public = r"(?:cache|idempotency|primary|foreign|public|pub|sort|partition|row)[ _-]?key"
             return not re.search(rf"{public}|commit|\b(?:in|at|from|on) \W?$", between)
-        return is_password and is_made_up(value)
+        return is_password and is_human_chosen(value)
 
 
 # ---- Words ---------------------------------------------------------------------------------------
@@ -9917,9 +9922,8 @@ class Clone:
     def __init__(self, checkout: Checkout, origin: str, birthmark: str, born: float) -> None:
         self.checkout = checkout
         self.origin = origin
-        # stays with the repository when it is moved, but not when it is copied
-        self.birthmark = birthmark
-        self.born = born
+        self.birthmark = birthmark  # stays with it when it is moved, but not when it is copied
+        self.born = born  # when it was made
 
     @classmethod
     def at(cls, checkout: Checkout) -> Clone:
@@ -9972,7 +9976,7 @@ class Projects:
     """Says which project a folder is, by the folders' present state. Owns projects and aliases.
 
     Clones are one project for as long as they have the same origin. When they part, each takes
-    what was written in it, and when they meet again, so does what they took.
+    what was written in it. When they have one origin again, all of that is joined again.
     """
 
     def __init__(self, db: Database) -> None:
@@ -10101,9 +10105,11 @@ class Projects:
             return True
         if not clone.checkout.git:
             return False
-        commits = [name.partition(" ")[2] for name in self.names(project, "commit")]
+        marks_and_commits = self.names(project, "commit")
+        commits = [name.partition(" ")[2] for name in marks_and_commits]
         if commits and on_path("git"):
             return any(map(clone.has_commit, commits))
+        # A repository that was begun after the project's last use must be another.
         _, first_used = clone.first_logged()
         return min(clone.born, first_used) <= ProjectRows(self.db, project).last_written()
 
@@ -11038,7 +11044,7 @@ class Notes:
         """Return the ids of these chats' notes."""
         return self.db.column(f"SELECT id FROM notes WHERE chat IN ({placeholders(chats)})", *chats)
 
-    def of_other_projects(self, project: str) -> set[str]:
+    def ids_outside(self, project: str) -> set[str]:
         """Return the ids of all notes that are not one project's."""
         return set(self.db.column("SELECT id FROM notes WHERE project != ?", project))
 
@@ -11825,7 +11831,7 @@ class WordIndex:
         self.db.run("DELETE FROM documents")
 
     def count(self) -> int:
-        """Return about how many texts there are."""
+        """Return about how many notes, jobs and records there are."""
         return int(self.db.value("SELECT max(seq) FROM documents") or 0)
 
     def number_of(self, document_id: str) -> int:
@@ -13137,9 +13143,10 @@ class LoosePages:
                 self.file.seek(0)
                 self.file.write(self.first_page + page)
                 self.file.flush()
-                yield from self.rows_in_place()
+                yield from self.rows_of_present_leaf()
 
-    def rows_in_place(self) -> Iterator[tuple[Any, ...]]:
+    def rows_of_present_leaf(self) -> Iterator[tuple[Any, ...]]:
+        """Yield the readable rows of that one leaf. SQLite stores an integer key as the rowid."""
         with closing(connect_unchecked(self.file.name, "immutable=1")) as db:
             for (rowid,) in self.readable_rows(db, "SELECT rowid FROM page"):
                 # One at a time, as a long row goes on in other pages, which may be the bad ones.
@@ -14854,10 +14861,12 @@ class Chooser:
         plan = self.plan()
         if plan is not None:
             selection.take(selection.ends(plan, self.PLAN))
-        # In a teammate's chat, another agent's first message stands for the goal.
+        # In a chat that another agent opened, that one's first message stands for the brief.
         brief = self.last(lambda event: event.kind == "brief")
-        if brief is not None or (self.events and self.events[0].kind == "report"):
-            selection.take(selection.ends(brief or 0, self.BRIEF))
+        if brief is None and self.events and self.events[0].kind == "report":
+            brief = 0
+        if brief is not None:
+            selection.take(selection.ends(brief, self.BRIEF))
 
     def take_all_if_it_fits(self) -> None:
         selection = self.selection
@@ -16008,7 +16017,7 @@ class Job(NamedTuple):
         warnings = non_empty(self.why_unverifiable())
         if task.unheard and self.state not in ACTIVE:
             warnings.append(
-                "It ended before it heard your last reply. A new one passes that on too."
+                "It ended before it heard your last reply. If you reply again, it gets both."
             )
         return [*warnings, *self.report.warnings]
 
@@ -16546,10 +16555,10 @@ def is_cache(tree: str, name: str) -> bool:
 class Changed:
     """What has changed in a worktree."""
 
-    def __init__(self, files: list[str], ignored: list[str], is_certain: bool) -> None:
+    def __init__(self, files: list[str], ignored: list[str], is_complete: bool) -> None:
         self.files = files
         self.ignored = ignored  # the files and folders that git ignores, in which something changed
-        self.is_certain = is_certain  # that there is nothing else
+        self.is_complete = is_complete
 
 
 class Changes:
@@ -16615,7 +16624,7 @@ class Changes:
         files |= {path for path in edited if path not in judged and self.was_written(path)}
         stamps = self.take_stamps()
         if stamps is None or self.stamps is None:
-            return Changed(self.shown(files), [], is_certain=False)
+            return Changed(self.shown(files), [], is_complete=False)
         touched = {name for name, _ in stamps.items() ^ self.stamps.items()}
         if not self.head:  # its list of files stops at a limit, and so may have gained others
             files -= judged - touched
@@ -16625,7 +16634,7 @@ class Changes:
         tops = {name: covering_path(name, ignored) for name in touched - judged - files}
         files |= {name for name, top in tops.items() if not top}
         others = {top for name, top in tops.items() if top and not is_cache(self.tree, name)}
-        return Changed(self.shown(files), self.shown(others), is_certain=True)
+        return Changed(self.shown(files), self.shown(others), is_complete=True)
 
     def was_written(self, path: str) -> bool:
         """Return whether a file that git does not see, ignored or outside, has been written."""
@@ -16757,7 +16766,7 @@ class Evidence:
             if self.files:
                 yield "It changed files, though it was read-only."
         elif state == "done" and not report.files and not report.ignored_files:
-            if not self.changed.is_certain:
+            if not self.changed.is_complete:
                 yield "No change was seen, but not every file could be watched."
             elif not self.unexplained:
                 yield "It changed nothing."
@@ -17634,6 +17643,11 @@ def unmerged_work(store: Store) -> dict[str, str]:
             words += f" with what may be the last copy of your untracked {well_formed(deleted)}"
         found[words] = entry.name
     return found
+
+
+def worktree_stays(words: str) -> str:
+    """Return a sentence on one of those that is not removed."""
+    return f"The worktree of {words} stays, with any unmerged work."
 
 
 # ---- Diffs ---------------------------------------------------------------------------------------
@@ -19624,10 +19638,17 @@ class Delegation:
         fits = len(take_within(unheard, STEERING_BYTES)) == len(unheard)
         if job.state == "queued":
             return {"delivery": "at_start", "next": "It gets the reply when it starts."}
-        if fits and RUNNERS[job.agent].can_be_steered(job.workplace(self.call.store)):
+        runner = RUNNERS[job.agent]
+        if fits and runner.can_be_steered(job.workplace(self.call.store)):
             told = "It gets the reply after its next tool; if it uses none, as its next turn."
             return {"delivery": "after_next_tool", "next": told}
-        why = "no hook of acm's can reach it" if fits else "that is too long for a hook"
+        title = runner.agent.title
+        if not fits:
+            why = "that is too long for a hook"
+        elif runner.hears_hooks:
+            why = f"{title} is not running acm's hooks (`acm doctor` says why)"
+        else:
+            why = f"no hook reaches a worker in {title}"
         return {"delivery": "next_turn", "next": f"It gets the reply as its next turn, as {why}."}
 
     def cancel(self, job_id: str) -> None:
@@ -21258,7 +21279,7 @@ class LimitWarning:
         for window in windows:
             if window.used >= NEARLY_USED_UP and self.is_first_of_its_kind(window):
                 self.usage.look_everywhere()
-                return f"acm: {self.state(window)} {self.way_on()}"
+                return f"acm: {self.state(window)} {self.way_on(window)}"
         return ""
 
     def is_first_of_its_kind(self, window: Window) -> bool:
@@ -21295,7 +21316,18 @@ class LimitWarning:
             return f"{title} has hit {limit}."
         return f"{title} has used {int(window.used)}% of {limit}."
 
-    def way_on(self) -> str:
+    def way_on(self, window: Window) -> str:
+        """Return the command with which the calling chat's work goes on in another agent."""
+        sequels = self.call.threads.sequels_of(self.call.caller.chat)
+        for chat, at in reversed(sequels.items()):
+            runner = RUNNERS.get(chat.agent)
+            has_room = self.usage.used_by(chat.agent) < USED_UP
+            if runner and has_room and chat.is_identified and at > window.at:
+                command = shell_line([runner.program, runner.resume_flag, chat.id])
+                return f"This chat was continued in {runner.agent.title}: {command}"
+        return self.way_to_new_chat()
+
+    def way_to_new_chat(self) -> str:
         """Return the command that continues the calling chat in an agent that has room."""
         call = self.call
         others = (name for name in self.usage.free_agents() if name != call.caller.agent)
@@ -22229,7 +22261,7 @@ class Backups:
 
 
 def import_context(call: Call, path: str) -> None:
-    """Make the notes of any CONTEXT.md this project's own."""
+    """Make the notes of any CONTEXT.md this project's own; those of the user's own file, global."""
     entries = ContextParser.read(path)
     if resolve(path) == resolve(context_path(GLOBAL)):
         project = ""
@@ -22237,7 +22269,7 @@ def import_context(call: Call, path: str) -> None:
         project = call.project
     intake = EntryIntake(call, project)
     with call.db.write():
-        taken = call.notes.of_other_projects(project)
+        taken = call.notes.ids_outside(project)
 
         def own_id(note_id: str) -> str:
             if note_id in taken:
@@ -22970,7 +23002,7 @@ class TomlSource(Source):
         super().__init__(text)
         if lone := re.search(r"\r(?!\n)", text):
             raise self.fault(lone.start(), "no carriage return without a line feed")
-        self.statements()
+        self.statements()  # which refuses a text that does not parse
 
     # Reading
 
@@ -23606,6 +23638,8 @@ class Setup:
                 "These hooks need a POSIX shell. If part of the team is on Windows, run this setup"
                 " there: its hooks work everywhere, but start more slowly."
             )
+        if self.choices.trusts_delegation:
+            notes.append("These agents may start and merge jobs without asking you.")
         if self.choices.with_status_line:
             notes += self.status_advice(agents)
         kept = f"acm keeps notes and a redacted copy of your chats in {self.store.folder}."
@@ -23632,9 +23666,12 @@ class Setup:
 
     def notes_after_removing(self, has_removed: bool) -> list[str]:
         """Return lines on what stays: the memory, unmerged work, and jobs that are at work."""
-        notes = [] if has_removed else ["There was nothing to remove."]
+        if has_removed:
+            notes = ["Agents that are open keep acm until you restart them."]
+        else:
+            notes = ["There was nothing to remove."]
         notes.append(f"The memory stays in {self.store.home}.")
-        notes += [f"The unmerged work of {work} stays too." for work in unmerged_work(self.store)]
+        notes += map(worktree_stays, unmerged_work(self.store))
         if not self.store.exists():
             return notes
         with suppress(AcmError):  # a damaged store must not keep acm from being removed
@@ -24716,7 +24753,7 @@ def show_restore(result: Json) -> list[str]:
     return [
         f"{restored}.",
         f"The state before is in {short_path(result['previous'])}",
-        *(f"The unmerged work of {work} stays." for work in result.get("unmerged", ())),
+        *map(worktree_stays, result.get("unmerged", ())),
         *(
             f"{short_path(path)} is left as it is now, so its notes still hold."
             for path in result.get("shared", ())
@@ -24739,7 +24776,7 @@ def show_import(result: Json) -> list[str]:
 
 
 def show_forget(result: Json) -> list[str]:
-    discarded = [f"The unmerged work of {one} went with it." for one in result.get("discarded", ())]
+    discarded = [f"The worktree of {one} went with it." for one in result.get("discarded", ())]
     erased = [f"Erased {result['forgotten']}.", *map(with_tildes, discarded)]
     return spaced(erased, what_remains(result))
 
@@ -25927,6 +25964,9 @@ class Resumption:
 
     def result(self, source: str, chat: str) -> Json:
         """Return a handoff, or under `choose` the chats that may be meant."""
+        if chat.lower() in AGENTS:  # as in `acm resume codex`
+            source = chat
+            chat = ""
         source = source and agent_named(source).name
         if chat.startswith("j_"):
             chat = self.call.jobs.find(chat).worker
@@ -26081,10 +26121,7 @@ def resume_command(
 ) -> Json:
     """Start another agent on a chat's handoff: what was asked, what was done, and where the work
     stopped. Without --in, print that as Markdown, for pasting anywhere."""
-    if chat.lower() in AGENTS:  # `acm resume codex`
-        source = chat
-        chat = ""
-    if chat and call.has_no_project:
+    if chat and chat.lower() not in AGENTS and call.has_no_project:
         everywhere = permitted_chats(call, spans_projects(call, is_asked=True))
         call = call.in_folder(everywhere.named(chat).folder)
     prepare_project(call)
@@ -26104,7 +26141,7 @@ def resume_command(
         result = resumption.result(source, pick_chat(call, result))
     if "choose" in result:
         if call.frontend.lays_out:  # for stderr, as the list may go where a handoff was meant to
-            call.problems.append("A chat has yet to be chosen, so no handoff was printed.")
+            call.problems.append("No handoff was printed: choose a chat first.")
         return result | drop_empty(failed=bool(out or start))
     if out:
         write_atomic(out, json.dumps(result, ensure_ascii=False, indent=1).encode())
@@ -27155,9 +27192,11 @@ def confirm_erasing(call: Call, target: Target, unmerged: Mapping[str, Job]) -> 
     """Say what would be lost, and raise an error unless the user agrees."""
     lines = [f"Erase {target.description}?"]
     for work, job in unmerged.items():
-        lines.append(f"The unmerged work of {with_tildes(work)} goes too.")
+        lines.append(f"The worktree of {with_tildes(work)} goes too, with any unmerged work.")
         if job.report.files:
-            lines.append(f"  It changed {some_files(job.report.files, 200)}.")
+            lines.append(f"  The job changed {some_files(job.report.files, 200)}.")
+        else:
+            lines.append("  The job's report lists no changed file.")
     lines.append("This cannot be undone. [y/N]")
     answer = call.frontend.ask(printable("\n".join(lines)))
     if answer.lower() not in ("y", "yes"):
@@ -28024,8 +28063,9 @@ class Hook:
         usage = warning.usage
         usage.note(self.given.windows)
         parts = usage_in_brief(window.view() for window in usage.windows())
-        if usage.used_by(self.agent.name) >= NEARLY_USED_UP and not call.has_no_project:
-            return f"{' · '.join(parts)}\n{printable(warning.way_on())}"
+        fullest = usage.fullest(self.agent.name)
+        if fullest and fullest.used >= NEARLY_USED_UP and not call.has_no_project:
+            return f"{' · '.join(parts)}\n{printable(warning.way_on(fullest))}"
         return " · ".join(parts)
 
 

@@ -502,6 +502,12 @@ def test_out_replaces_a_handoff_but_no_other_file(acm, project, tmp_path):
     assert "Plan the trip" in (tmp_path / "trip.json").read_text()
 
 
+def test_the_tool_too_takes_an_agents_name_for_its_chat(connect, project):
+    chat = CodexChat(project, [{"user": "Plan the trip"}])
+    ClaudeChat(project, [{"user": "Pack"}])
+    assert connect("gemini").call("resume", chat="Codex")["chat"] == chat.id
+
+
 def test_out_fails_while_the_chat_is_not_chosen_and_a_terminal_is_asked(acm, project, tmp_path):
     CodexChat(project, [{"user": "Plan the trip"}], at=time.time() - 600)
     CodexChat(project, [{"user": "Pack the bags"}], at=time.time() - 60)

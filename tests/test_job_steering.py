@@ -75,6 +75,7 @@ def test_otherwise_it_is_the_next_turn(boss, acm, standin, gate, agent, setup, t
     result = reply(boss, job, text)
     assert (result["delivery"], result["jobs"][0]["state"]) == (delivery, "running")
     assert "next turn" in result["next"]
+    assert ("acm doctor" in result["next"]) == (setup in ("--no-hooks", "codex"))
     if agent == "cursor" or len(text) > 2000:
         assert chat.told("tool") == ""
     gate.open()

@@ -412,5 +412,5 @@ def test_it_says_when_no_chat_is_about_what_was_asked(acm, project, count):
 def test_a_list_that_goes_where_a_handoff_was_meant_to_is_remarked_on(acm, project):
     for _ in range(2):
         ClaudeChat(project, [{"user": "Add refunds", "assistant": "Added."}])
-    assert "no handoff was printed" in acm.run("resume", "--about", "refunds").stderr
+    assert "No handoff was printed" in acm.run("resume", "--about", "refunds").stderr
     assert "problems" not in acm.json("resume", "--about", "refunds")

@@ -184,8 +184,14 @@ def test_a_cancelled_job_asks_nothing_and_its_work_is_named_before_it_goes(acm, 
     assert f"`acm forget {job}`" in acm("job", job, "cancel")
     assert "Which port?" not in acm("jobs")
     refused = acm.run("forget", job, stdin="n\n", code=1).stderr
-    assert "It changed db.py." in refused and "--yes" not in refused
+    assert "The job changed db.py." in refused and "--yes" not in refused
     assert "--yes" in acm.run("forget", job, stdin="", code=1).stderr
+
+
+def test_a_job_that_changed_nothing_is_not_said_to_have_work(acm, standin):
+    standin("claude", do.say("There is nothing to do."))
+    job = acm.json("delegate", "claude", "Look", "--worktree")["jobs"][0]["id"]
+    assert "lists no changed file" in acm.run("forget", job, stdin="n\n", code=1).stderr
 
 
 def test_ctrl_c_says_that_the_job_goes_on(acm, standin):

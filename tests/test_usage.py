@@ -370,6 +370,23 @@ def test_the_user_is_warned_once_at_90_percent_and_once_at_the_limit(acm, hooked
     assert shown(acm, chat, "prompt") == ""
 
 
+@pytest.mark.parametrize("is_since_limit", [True, False])
+def test_the_warning_leads_to_a_chat_that_has_gone_on_since_the_limit(
+    acm, connect, hooked, project, standin, is_since_limit
+):
+    standin("claude")
+    chat = MeteredChat(project, window(100.0), ending="limit")
+    sequel = connect("claude")
+    sequel.call("resume", chat=chat.id)
+    if not is_since_limit:
+        chat.goes_on(window(100.0), ending="limit", at=time.time() + 1)
+    back = HookedChat(acm, "codex", chat.id, chat.path)
+    back.told("prompt")
+    warning = back.shown
+    assert (f"claude --resume {sequel.chat}" in warning) == is_since_limit
+    assert (f"{chat.id} --in claude" in warning) != is_since_limit
+
+
 def test_the_week_has_a_warning_of_its_own(acm, hooked, project):
     chat = MeteredChat(project, window(92.0), window(31.0, WEEK))
     assert "5h" in shown(acm, chat)
