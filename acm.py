@@ -15,7 +15,7 @@ The sections stand in this order, and each uses only those above it:
 
     Basics      errors, text, time, secrets, words, files, git, processes, terminals; the platforms
     Store       memory.sqlite3 and chats.sqlite3: their schema, connections, transactions, settings
-    Agents      each agent's reader, runner and integration; no other knows a vendor's format
+    Agents      events; each agent's reader, runner and integration. No other knows their formats.
     Projects    who is calling, and about which project; sessions, threads, holds, edits
     Notes       notes and their history, activity records, the index of their words, CONTEXT.md
     Chats       finding, reading and citing chats; the archive, its salvage; memories; usage limits
@@ -67,7 +67,7 @@ Glossary
     launcher      a few lines of Python that start this file from cached bytecode.
                   The shortcut is a script that leads hooks there, if they start acm from PATH.
     news          what a hook tells a chat that is under way, of what has happened elsewhere
-    sequel        a chat that has continued another
+    sequel        a chat that has continued another, and taken over its thread and its holds
     window        the span of one of an agent's usage limits, with how much of it is used
     memories      what agents have saved for themselves, in their own files; acm only reads those
     hold          a chat's claim on a file, which makes the edit hook refuse other chats
@@ -113,9 +113,9 @@ here, or if the file gains a way to send. A class stands for all its methods. Th
 Basics, which only do as these ask, are left out.
 
 It gives a model these tools: context, note_add, note_mark, note_search, read, chats, resume,
-record, delegate, delegate_wait and job. Only delegate and job can change the user's files.
-None erases memory or changes a setting. A model can correct or retract a note, which then stays in
-that note's history.
+record, delegate, delegate_wait and job. Only delegate and job can change the user's files, apart
+from adding notes to a shared CONTEXT.md. None erases memory or changes a setting. A model can
+correct or retract a note, which then stays in that note's history.
 
 It reads the project's files, the table of processes, and the agents' settings, chats and memories.
 Where there is no /proc, that table has the processes' environments too, to find a job's own.
@@ -151,7 +151,8 @@ It runs:
     `index_later`. After `acm config distil AGENT`, a chat's end starts a tidying job, which spends
     that agent's tokens, at most once an hour: `Tidier.distil_if_due`. If the locale is not UTF-8,
     `use_utf8` starts acm again in Python's UTF-8 mode.
-  - a terminal multiplexer, to show a job in a pane: `Herdr` if it is installed, `Tmux` if chosen.
+  - a terminal multiplexer, to show a job in a pane: `Herdr` unasked, if it is installed; `Tmux`
+    if it is chosen.
   - the user's pager, or less, for output that is longer than the terminal: `Screen.show`.
   - the Pythons on PATH, to choose one for setup (`Setup.lasting_python`); and, for doctor, the
     server and the hooks that the user's own settings have for acm (`Registration.ask`).
@@ -198,13 +199,14 @@ It deletes:
   - a job's worktree, branch and entry in .git/config (`Worktree`), after a merge that has carried
     all of its work. Only `acm forget` deletes one with unmerged work, and it says so and asks
     first.
-  - for `acm setup --remove`, the files that setup made, and ~/.cache/acm: `SetupJournal.remove`,
-    `Setup.remove_own_folders`.
+  - for `acm setup --remove`, its entries, the files that setup made, and ~/.cache/acm:
+    `SetupJournal.remove`, `Setup.remove_own_folders`. The state folder stays.
   - notes, records, jobs, threads and copies of chats, only for `acm forget` and `acm restore`; and
-    for the settings exclude and keep_days, copies and quotations of chats.
+    once exclude or keep_days is set, copies of such chats, and the messages that notes cite there.
     The jobs' logs that name them go too: `Eraser.wipe`.
     Otherwise they stay for ever, and a restore first saves what it replaces.
-    Backups and CONTEXT.md files are not changed: `acm forget` names those that hold the words.
+    Backups, CONTEXT.md files and damaged databases, which are moved aside and kept, are not
+    changed: `acm forget` names those that hold the words.
   - jobs' logs and diffs that are a month old, in `acm tidy`: `Tidier.clear_old_files`,
     `remove_job_file`.
   - its own locks and temporary files: `ContextLock`, `Server.stop`, `Turn.release`, `Merges`,
@@ -562,7 +564,7 @@ def clip_words(text: str, room: int) -> str:
 
 
 def whole_words(start: str) -> str:
-    """Return the start of a text without its last word, unless that is long, or is all there is."""
+    """Return a text that was cut, without its last word; unless that is long, or the only one."""
     longest = 20
     words, _, last = start.rpartition(" ")
     return words if words.strip() and len(last) <= longest else start
@@ -1225,6 +1227,7 @@ def as_on_disk(path: str) -> str:
 
 
 def is_inside(path: str, folder: str) -> bool:
+    """Return whether a path is a folder itself, or lies in it."""
     start = comparable(folder).rstrip(os.sep) + os.sep
     return (comparable(path) + os.sep).startswith(start)
 
@@ -1261,10 +1264,10 @@ def relative_path(path: str, folder: str) -> str:
 
 
 def resolve(path: str, folder: str = "") -> str:
-    """Return the real path, less any character that no path can hold."""
+    """Return the real path, as seen from a folder, less any character that no path can hold."""
     path = path.replace("\0", "")
     if not path.isascii():
-        path = re.sub(r"[\ud800-\udc7f\udd00-\udfff]", "", path)  # the others stand for raw bytes
+        path = re.sub(r"[\ud800-\udc7f\udd00-\udfff]", "", path)  # DC80 to DCFF are raw bytes
     return as_on_disk(os.path.realpath(os.path.join(plain_path(folder), plain_path(path))))
 
 
@@ -15612,8 +15615,8 @@ class HandoffFile:
             status = "done" if get_any(step, "done") else "pending"
             steps.append({"text": get_str(step, "text"), "status": status})
         timeline.append(Event.plan(steps, "text", 0))
-        if missing := self.left_behind(given):
-            notice = f"This chat came from another machine. {missing}"
+        if missing := self.left_behind(given, machine="on that machine"):
+            notice = " ".join(["This chat came from another machine.", *missing])
             timeline.append(Event.report(OTHER_MACHINE, notice, 0))
         ended = get_str(given, "ended")
         ending = TurnEnded(ended if ended in ENDINGS else "unfinished")
@@ -15640,8 +15643,8 @@ class HandoffFile:
         return Event(role if role in ("user", "assistant") else "summary", text)
 
     @staticmethod
-    def left_behind(handoff: Json) -> str:
-        """Return sentences on the work that a handoff's file cannot carry, or ""."""
+    def left_behind(handoff: Json, machine: str) -> list[str]:
+        """Return lines on the work that a handoff's file cannot carry. `machine` has that work."""
         state = get_dict(handoff, "worktree") or get_dict(handoff, "git")
         kinds = (
             ("uncommitted", "more", "Uncommitted files"),
@@ -15652,7 +15655,7 @@ class HandoffFile:
             found.append(
                 f"The work went on in the {later.agent} chat {later.id}. This handoff has what was"
                 " typed there, at its end, but not what was done there. For that, run"
-                f" `acm resume {later.id} --out FILE` on the machine that has the chat."
+                f" `acm resume {later.id} --out FILE` {machine}."
             )
         for key, more, name in kinds:
             items = [get_str(item) for item in get_list(state, key)]
@@ -15660,7 +15663,7 @@ class HandoffFile:
                 items.append(f"{count:,} more")
             if items:
                 found.append(f"{name} do not travel with a handoff: {', '.join(items)}.")
-        return " ".join(found)
+        return found
 
 
 # ==================================================================================================
@@ -17170,6 +17173,7 @@ class CommitGuard:
 
     @cached_property
     def own_folder(self) -> str:
+        """Where git keeps what is this worktree's own."""
         return git_folder(self.tree)
 
     def cover(self, names: Collection[str]) -> None:
@@ -18123,6 +18127,7 @@ class Comparison:
         return git.ask("rev-parse", f":0:{name}") == git.ask("rev-parse", f"{start}:{name}")
 
     def is_removed(self, name: str) -> bool:
+        """Return whether the job has removed a file."""
         return name in self.changed and name not in self.present
 
     def steps(self) -> list[Step]:
@@ -18158,21 +18163,20 @@ class Comparison:
         return None
 
     def combined(self, name: str) -> str | None:
-        """Return a file with both sides' changes, as `source_of` does."""
-        tops = (self.tree, self.start, self.worktree.path)
+        """Return a path that has both sides' changes; "" to remove it; None if they clash."""
+        tops = (self.tree, self.start, self.worktree.path)  # the user's, the base and the job's
         paths = [os.path.join(top, name) for top in tops]
         ours, base, theirs = self.with_same_line_ends([read_bytes(path) for path in paths])
         if name not in self.present:
             return "" if ours == base else None
         result = os.path.join(self.scratch, new_id("merged"))
-        versions = {result: theirs if ours == base else ours}
-        if base not in (ours, theirs) and ours != theirs:
-            versions |= {f"{result}.base": base, f"{result}.theirs": theirs}
-        for path, content in versions.items():
-            write_atomic(path, content)
-        if len(versions) > 1:
-            conflicts = run_program(["git", "merge-file", *versions], cwd=self.scratch).returncode
-            if conflicts:
+        write_atomic(result, theirs if ours == base else ours)
+        all_three_differ = len({ours, base, theirs}) == 3
+        if all_three_differ:
+            write_atomic(f"{result}.base", base)
+            write_atomic(f"{result}.theirs", theirs)
+            merging = ["git", "merge-file", result, f"{result}.base", f"{result}.theirs"]
+            if run_program(merging, cwd=self.scratch).returncode:
                 return None
         our_bit, base_bit, their_bit = map(is_executable, paths)
         set_executable(result, our_bit if their_bit == base_bit else their_bit)
@@ -20744,7 +20748,7 @@ class Context:
         return result
 
     def new_memories(self, memories: Sequence[Memory]) -> Json:
-        """Return the keys for those of the other agents' memories that are new or have changed."""
+        """Return the part of the result with the untold memories. A changed one has a new id."""
         new = [memory for memory in memories if memory.id not in self.told.memories]
         views = take_within((memory.view(400) for memory in new), self.MEMORIES_BYTES)
         more = ""
@@ -23621,6 +23625,26 @@ class Setup:
 
     # What the user is told
 
+    def loses_trust(self, agent: Agent) -> bool:
+        """Return whether an agent's files let it delegate unasked, which this run will end."""
+        install = self.install
+        every_tool = [*install.allowed, *install.asked]
+        trusting = Install(**vars(install) | {"allowed": every_tool, "asked": []})
+        planned = self.settings_under(install, agent)
+        differing = [one for one in self.settings_under(trusting, agent) if one not in planned]
+        return bool(differing) and all(map(self.holds_already, differing))
+
+    @staticmethod
+    def settings_under(install: Install, agent: Agent) -> list[Setting]:
+        return agent.integration.settings(install) + agent.integration.hook_settings(install)
+
+    @staticmethod
+    def holds_already(setting: Setting) -> bool:
+        with suppress(CannotEdit, OSError):
+            content = content_of(setting.path)
+            return apply_edits(setting.path, content, [setting]) == content
+        return False
+
     def notes_after_adding(self, agents: Sequence[Agent]) -> list[str]:
         """Return what the user has yet to do, or should know, once these agents are set up."""
         if not agents:
@@ -23740,7 +23764,7 @@ class Registration:
 
     def unusable_file(self) -> str:
         """Return what is wrong with the first of its settings files that does not parse."""
-        settings = self.integration.settings(Install()) + self.integration.hook_settings(Install())
+        settings = Setup.settings_under(Install(), self.agent)
         for path in unique(setting.path for setting in settings):
             try:
                 if path.endswith((".json", ".jsonc", ".toml")):
@@ -24233,7 +24257,7 @@ def show_tidy(result: Json) -> list[str]:
     for pair in result.get("check", ()):
         pairs.append(bullet(pair["text"], pair["id"]) + bullet(pair["says"], pair["other"]))
     if pairs:
-        pairs.append(hints("To make one of two: `acm note TEXT --supersedes ID,ID`."))
+        pairs.append(hints("To merge two notes: `acm note TEXT --supersedes ID,ID`."))
     on_one_subject = titled("On the same subject", spaced(*pairs))
     blocks = [done, titled("Stale", stale), on_one_subject, show_jobs(result)]
     return spaced(*blocks) or ["Nothing to tidy."]
@@ -24303,7 +24327,8 @@ def show_resume(result: Json) -> list[str]:
     if "saved" in result:
         command = shell_line(["acm", "resume", "--from", os.path.basename(result["saved"])])
         saved = f"Saved. On the other machine: `{command}`"
-        return non_empty(saved, HandoffFile.left_behind(result))
+        missing = HandoffFile.left_behind(result, machine="here")
+        return [saved, *(f"• {line}" for line in missing)]
     return Briefing(result).text().split("\n")
 
 
@@ -26729,7 +26754,7 @@ def usage(call: Call) -> Json:
         integration = agent.integration
         could_tell = integration.status_setting(Install()) and agent.installed()
         if could_tell and agent.name not in measured and not integration.has_status_line():
-            notes.append(f"For {agent.title}'s figures, run `acm setup --statusline {agent.name}`.")
+            notes.append(f"For {agent.title}'s figures, add `--statusline` to your `acm setup`.")
     return drop_empty(usage=[window.view() for window in windows], notes=notes)
 
 
@@ -27274,6 +27299,7 @@ def set_up(
     call.deny_workers("change the agents' settings")
     chosen = unique(map(agent_named, agents))
     chosen = chosen or [agent for agent in AGENTS.values() if remove or agent.installed()]
+    untrusted = [agent.title for agent in chosen if not remove and setup.loses_trust(agent)]
     files = setup.apply(chosen)
     result = drop_empty(files=files, failed=any(file["state"] == LEFT_ALONE for file in files))
     if remove:
@@ -27285,6 +27311,9 @@ def set_up(
     else:
         skipped = [name for name, agent in AGENTS.items() if agent not in chosen]
     notes = setup.notes_after_adding(chosen)
+    if untrusted:
+        reason = "Without `--trust-delegate`, setup takes back your earlier trust"
+        notes.insert(0, f"{reason}: {in_series(untrusted)} will ask before each job again.")
     if stays_portable:
         notes.insert(0, "The entries stay portable, as they were. `--no-portable` changes that.")
     elif portable and scope == "user":

@@ -632,3 +632,13 @@ def test_setup_says_how_to_end_claudes_asking_for_as_long_as_it_asks(acm):
     advice = "acm setup claude --trust-delegate"
     assert advice in acm("setup", "claude")
     assert advice not in acm(*advice.split()[1:])
+
+
+@pytest.mark.parametrize("agent", ["codex", "claude", "opencode", "gemini", "cursor", "pi"])
+def test_setup_says_when_it_takes_back_an_earlier_trust(acm, agent):
+    said = "takes back your earlier trust"
+    assert said not in acm("setup", agent)
+    for _ in range(2):
+        assert said not in acm("setup", agent, "--trust-delegate")
+    assert said in acm("setup", agent, "--statusline")
+    assert said not in acm("setup", agent)

@@ -157,7 +157,7 @@ def test_with_no_figures_it_says_so_and_how_to_get_claudes(acm, home):
     assert "usage" not in acm.json("usage")
     assert acm("usage").strip() and "--statusline" not in acm("usage")
     pretend_installed(home, "claude")
-    assert "acm setup --statusline" in acm("usage")
+    assert "`--statusline` to your `acm setup`" in acm("usage")
     assert "status line shows" in acm("setup", "--statusline")
     assert "--statusline" not in acm("usage")
 
