@@ -21270,9 +21270,12 @@ def join_pasted_handoff(call: Call, prompt: str) -> None:
 class LimitWarning:
     """Tells the user that the calling agent is nearly or wholly out, and where to go on."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Call, own_figures: Sequence[Window] = ()) -> None:
+        """`own_figures` are from the calling chat's last request, unless that was just now."""
         self.call = call
         self.usage = call.usage
+        self.usage.note(own_figures)
+        self.last_request = max((window.at for window in own_figures), default=time.time())
 
     def line(self) -> str:
         """Return the warning, once for each window at 90% and once at the limit; else ""."""
@@ -21283,7 +21286,7 @@ class LimitWarning:
         for window in windows:
             if window.used >= NEARLY_USED_UP and self.is_first_of_its_kind(window):
                 self.usage.look_everywhere()
-                return f"acm: {self.state(window)} {self.way_on(window)}"
+                return f"acm: {self.state(window)} {self.way_on()}"
         return ""
 
     def is_first_of_its_kind(self, window: Window) -> bool:
@@ -21320,13 +21323,13 @@ class LimitWarning:
             return f"{title} has hit {limit}."
         return f"{title} has used {int(window.used)}% of {limit}."
 
-    def way_on(self, window: Window) -> str:
+    def way_on(self) -> str:
         """Return the command with which the calling chat's work goes on in another agent."""
         sequels = self.call.threads.sequels_of(self.call.caller.chat)
         for chat, at in reversed(sequels.items()):
             runner = RUNNERS.get(chat.agent)
             has_room = self.usage.used_by(chat.agent) < USED_UP
-            if runner and has_room and chat.is_identified and at > window.at:
+            if runner and has_room and chat.is_identified and at > self.last_request:
                 command = shell_line([runner.program, runner.resume_flag, chat.id])
                 return f"This chat was continued in {runner.agent.title}: {command}"
         return self.way_to_new_chat()
@@ -21565,8 +21568,10 @@ class Quotations:
         UNION ALL SELECT note, reason FROM marks WHERE reason != ''
         UNION ALL SELECT note, reason FROM endings WHERE reason != ''"""
 
-    def __init__(self, call: Call, text: str) -> None:
+    def __init__(self, call: Call, text: str, only_whole: bool = False) -> None:
+        """With `only_whole`, most of the words are not enough."""
         self.call = call
+        self.only_whole = only_whole
         self.archive = Archive(call.store)
         self.terms = keywords(text)[:MOST_TERMS]
         self.codes = [term for term in self.terms if len(term) > 5 and re.search(r"\d", term)]
@@ -21603,7 +21608,11 @@ class Quotations:
         return may_be and self.is_enough(set(self.terms).intersection(split_words(text)))
 
     def is_enough(self, found: set[str]) -> bool:
-        return is_most_of(found, self.terms) or not found.isdisjoint(self.codes)
+        if not found.isdisjoint(self.codes):
+            return True
+        if self.only_whole and len(found) < len(self.terms):
+            return False
+        return is_most_of(found, self.terms)
 
     def unindexed_chats(self) -> list[str]:
         """Return those of the project's chats that a search would yet bring in."""
@@ -21723,6 +21732,7 @@ class Eraser:
     """Erases things together with what quotes them, and finds the quotations that it may not."""
 
     MOST_NAMED = 30
+    SHORT_TASK = 8  # keywords
 
     def __init__(self, call: Call) -> None:
         self.call = call
@@ -21804,7 +21814,9 @@ class Eraser:
             quoting += Chats(self.store, ChatScope(), []).with_keys(sources)
         needles = list(target.keys[:LIST_ITEMS])
         for text in unique(target.texts):
-            quotations = Quotations(self.call, text)
+            # Tasks are alike: any two that are short share most of their words.
+            is_short_task = bool(jobs) and len(keywords(text)) <= self.SHORT_TASK
+            quotations = Quotations(self.call, text, only_whole=is_short_task)
             quoting += islice(quotations.holders(), self.MOST_NAMED)
             needles += quotations.needles
         quoting = unique(quoting)
@@ -24739,8 +24751,8 @@ def what_remains(result: Json) -> list[str]:
         lines += hints("acm leaves such files to you, to delete or to edit.")
     if not all(map(os.path.isabs, places)):
         lines += hints(
-            "Each id above is linked to the text, or has most of its words."
-            " `acm read ID` shows it, and `acm forget ID` erases it too."
+            "An id is listed if it has much the same words, which may be chance."
+            " `acm read ID` shows it."
         )
     return titled("The text may still be in", lines)
 
@@ -28081,20 +28093,16 @@ class Hook:
         is_near = any(window.used >= NEARLY_USED_UP for window in windows)
         if not is_near or os.environ.get("ACM_JOB"):
             return ""
-        warning = LimitWarning(call)
-        warning.usage.note(windows)
-        return warning.line()
+        return LimitWarning(call, windows).line()
 
     def status_line(self) -> str:
         """Keep the figures that it is given. Return all agents', and near a limit where to go."""
         call = self.call
-        warning = LimitWarning(call)
+        warning = LimitWarning(call, self.given.windows)
         usage = warning.usage
-        usage.note(self.given.windows)
         parts = usage_in_brief(window.view() for window in usage.windows())
-        fullest = usage.fullest(self.agent.name)
-        if fullest and fullest.used >= NEARLY_USED_UP and not call.has_no_project:
-            return f"{' · '.join(parts)}\n{printable(warning.way_on(fullest))}"
+        if usage.used_by(self.agent.name) >= NEARLY_USED_UP and not call.has_no_project:
+            return f"{' · '.join(parts)}\n{printable(warning.way_on())}"
         return " · ".join(parts)
 
 

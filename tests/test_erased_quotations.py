@@ -241,3 +241,11 @@ def test_random_erasures_leave_the_words_nowhere_but_in_named_files(
     acm, connect, state, tmp_path, seed
 ):
     play(acm, connect, state, tmp_path, seed)
+
+
+def test_a_short_task_is_not_taken_for_quoted_in_one_that_is_only_alike(acm, standin):
+    standin("claude")
+    tasks = ["Fix the failing refund test", "Fix the failing login test"]
+    refund, _ = (acm.json("delegate", "claude", task)["jobs"][0]["id"] for task in tasks)
+    note = acm.json("note", "Claude was asked to fix the failing refund test")["id"]
+    assert acm.json("forget", refund, "--yes")["still_in"] == [f"the note {note}"]

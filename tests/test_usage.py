@@ -378,6 +378,8 @@ def test_the_warning_leads_to_a_chat_that_has_gone_on_since_the_limit(
     chat = MeteredChat(project, window(100.0), ending="limit")
     sequel = connect("claude")
     sequel.call("resume", chat=chat.id)
+    MeteredChat(project, window(100.0), ending="limit", ago=-1)  # another, which stopped later
+    acm("usage")
     if not is_since_limit:
         chat.goes_on(window(100.0), ending="limit", at=time.time() + 1)
     back = HookedChat(acm, "codex", chat.id, chat.path)
