@@ -15432,7 +15432,7 @@ class Briefing:
         sections = {
             "Earlier": self.dialogue(entries[:cut]),
             progress: self.dialogue(entries[cut:]),
-            verdict: [block_quote(failed[key]) for key in ("command", "output") if key in failed],
+            verdict: self.failure(failed, entries),
             "To do": [self.step(step) for step in result.get("plan", ())],
             "Edited files": self.some(result, "files", "more_files"),
             "Commands that built or tested it": bullets(result.get("commands", ())),
@@ -15445,6 +15445,15 @@ class Briefing:
             if items:
                 lines += ["", f"## {title}", "", *items]
         return "\n".join([*lines, *self.closing(), "", HANDOFF_END])
+
+    @staticmethod
+    def failure(failed: Json, entries: Sequence[Json]) -> list[str]:
+        """Return a failed command, and its output unless the dialogue has just shown that."""
+        lines = [block_quote(failed["command"])] if "command" in failed else []
+        last_output = get_str(entries[-1], "output") if entries else ""
+        if failed.get("output", "") not in last_output:
+            lines.append(block_quote(failed["output"]))
+        return lines
 
     def opening(self) -> Iterator[str]:
         result = self.result
@@ -17598,7 +17607,7 @@ class Worktree:
                 versions = (self.untracked.original(name), self.untracked.present(name))
                 printed = run_program(["git", *PLAIN_DIFF, "--no-index", "--", *versions]).stdout
                 hunks = "".join(decoded(printed).partition("\n@@")[1:])
-                diff += f"\nChanged, and not tracked by git: {name}{hunks}"
+                diff += f"\nChanged, and merged like the rest, though untracked: {name}{hunks}"
         return redact_diff(diff)
 
     def staged_drafts(self) -> dict[str, str]:
@@ -24332,7 +24341,8 @@ def show_chats(result: Json) -> list[str]:
 def show_resume(result: Json) -> list[str]:
     """Return the handoff as Markdown, or else the chats to choose from."""
     if "choose" in result:
-        advice = "Several chats could be meant. Run this again with one of their ids as CHAT."
+        first, *_ = short_ids([chat["chat"] for chat in result["choose"]])
+        advice = f"Several chats could be meant. Name one, as in `acm resume {first}`."
         if more := result.get("more"):
             advice += f" Not shown: {with_count(more, 'more chat')}. `--about` narrows them."
         return spaced(non_empty(result.get("warning", "")), chat_lines(result["choose"]), [advice])
@@ -24495,7 +24505,8 @@ def job_lines(jobs: Sequence[Json]) -> list[str]:
 
 
 def show_job_list(result: Json) -> list[str]:
-    return spaced(job_lines(result.get("jobs", ())), show_advice(result))
+    newest_first = result.get("jobs", [])[::-1]
+    return spaced(job_lines(newest_first), show_advice(result))
 
 
 def show_jobs(result: Json) -> list[str]:

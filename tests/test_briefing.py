@@ -45,11 +45,18 @@ def test_it_goes_from_the_history_to_the_last_request_to_the_state_of_the_work(a
     ]
     assert found["Earlier"] == ["**user** #1", f"> {GOAL}", "**assistant** #2", "> Started."]
     assert found["The last request, and how far it got"][:2] == ["**user** #3", f"> {LAST}"]
-    assert found["Still failing (exit 2)"] == ["> make test", "> 1 failed"]
+    assert found["Still failing (exit 2)"] == ["> make test"]
     assert found["To do"] == ["- [x] Write it", "- [ ] Test it"]
     assert found["Edited files"] == ["- refund.py"]
     assert found["Commands that built or tested it"] == ["- make lint"]
     assert found["Git"][:2] == ["- branch main", "- uncommitted: refund.py"]
+
+
+def test_a_failure_has_its_output_if_the_story_went_on(acm, project):
+    failing = {"run": "make test", "output": "1 failed", "exit": 2}
+    turn = {"user": LAST, "actions": [failing, {"say": "I will look at that next."}]}
+    found = sections(acm("resume", CodexChat(project, [turn], "limit").id))
+    assert found["Still failing (exit 2)"] == ["> make test", "> 1 failed"]
 
 
 def test_words_and_actions_are_told_as_one_story(acm, project):

@@ -309,7 +309,6 @@ def test_the_command_prints_markdown(acm, first):
     ]
     wanted += [
         "> make test",
-        "> 1 failed: test_refund",
         "- [x] Write it",
         "- [ ] Test it",
         "- src/refund.py",

@@ -33,12 +33,12 @@ def test_the_list_has_each_jobs_own_task_and_how_it_stands(boss, acm, standin):
         {"to": "claude", "task": "Check the dates", "verify": "make"},
     )
     assert acm("jobs").splitlines() == [
-        f"{failing['id']}  codex   done  just now  Write the plan",
-        "  not verified, waits to be merged",
-        "  Its last command failed.",
         f"{passing['id']}  claude  done  just now  Check the dates",
         "  verified",
         "  It changed nothing.",
+        f"{failing['id']}  codex   done  just now  Write the plan",
+        "  not verified, waits to be merged",
+        "  Its last command failed.",
     ]
     listed = acm.json("jobs")["jobs"]
     assert [(job["verified"], job.get("unmerged")) for job in listed] == [

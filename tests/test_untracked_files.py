@@ -521,7 +521,12 @@ def test_an_edit_of_an_untracked_file_is_in_the_jobs_diff(acm, standin, project)
     standin("claude", do.edit("draft.md", "Day 1\nDay 2\n"))
     (job,) = acm.json("delegate", "claude", "Work", "--worktree")["jobs"]
     assert job["files"] == ["draft.md"]
-    assert job["diff"] == "Changed, and not tracked by git: draft.md\n@@ -1 +1,2 @@\n Day 1\n+Day 2"
+    assert job["diff"].splitlines() == [
+        "Changed, and merged like the rest, though untracked: draft.md",
+        "@@ -1 +1,2 @@",
+        " Day 1",
+        "+Day 2",
+    ]
 
 
 def test_a_folder_in_the_place_of_a_moved_one_is_not_called_uncommitted(acm, standin, project):
