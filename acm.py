@@ -1328,6 +1328,17 @@ def find_last(path: str, needle: bytes) -> int:
     return -1
 
 
+def holds_any(path: str, needles: Sequence[str]) -> bool:
+    """Return whether a file's bytes hold any of some texts."""
+    import mmap
+
+    with suppress(OSError, ValueError), open(path, "rb") as file:
+        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        with mapped as data:
+            return any(data.find(needle.encode()) >= 0 for needle in needles)
+    return False
+
+
 def last_lines_with(path: str, needle: bytes) -> Iterator[bytes]:
     """Yield the lines near a file's end that hold some bytes, the last first."""
     reach = 256 * KILOBYTE
@@ -9628,6 +9639,13 @@ def agent_named(name: str) -> Agent:
     raise AcmError("bad_argument", problem, f"Choose from: {', '.join(AGENTS)}.")
 
 
+def caller_name(given: str) -> str:
+    """Return the name under which an agent's calls are stored. Any agent may call."""
+    with suppress(AcmError):
+        return agent_named(given).name
+    return re.sub(r"[^\w.-]", "-", given)[:40]
+
+
 def runner_named(name: str) -> Runner:
     """Return an agent's runner, or raise an error if it cannot run jobs."""
     agent = agent_named(name)
@@ -11428,6 +11446,9 @@ class Endings:
             AND note NOT IN (SELECT note FROM endings WHERE tree = :tree)
             AND successor NOT IN (SELECT id FROM notes WHERE shared AND id NOT IN ({listed}))"""
         return self._parse(self.db.rows(query, tree=tree, project=project))
+
+
+# ---- Threads, whose names may repeat a note ------------------------------------------------------
 
 
 class ThreadView:
@@ -13269,6 +13290,17 @@ class Salvage:
 # ---- Finding and reading chats -------------------------------------------------------------------
 
 
+def chats_at_source(scope: ChatScope, problems: list[str], source: str = "") -> dict[str, Chat]:
+    """Return the chats that the agents themselves still have, or that one of them has; by key."""
+    found: dict[str, Chat] = {}
+    for agent in AGENTS.values():
+        if source in ("", agent.name):
+            with collect_read_errors(problems, agent.name, agent.root()):
+                for chat in agent.reader.chats(scope, problems):
+                    found[chat.key] = chat._replace(stamp=with_readers_version(chat.stamp))
+    return found
+
+
 class Chats:
     """The chats of one project, or of all, whether their agents have them or only the archive.
 
@@ -13333,7 +13365,7 @@ class Chats:
         `source` is one agent, or "" for all.
         """
         wider = self.scope.with_parents(since)
-        found = self.at_source(wider, source, self.problems)
+        found = chats_at_source(wider, self.problems, source)
         copies = self.archive.copies(self.scope.trees if self.scope.roots else None)
         filed_above = self.archive.copies(wider.above)
         copies += [copy for copy in filed_above if copy.folder in wider.above]
@@ -13364,20 +13396,10 @@ class Chats:
         is_older = chat.touched < self.births.get(path, 0)
         return is_older != (path in self.former)
 
-    def at_source(self, scope: ChatScope, source: str, problems: list[str]) -> dict[str, Chat]:
-        """Return the chats that the agents themselves still have, by key."""
-        found: dict[str, Chat] = {}
-        for agent in AGENTS.values():
-            if source in ("", agent.name):
-                with collect_read_errors(problems, agent.name, agent.root()):
-                    for chat in agent.reader.chats(scope, problems):
-                        found[chat.key] = chat._replace(stamp=with_readers_version(chat.stamp))
-        return found
-
     def mended(self, copies: Sequence[Copy]) -> Iterator[Copy]:
         """Yield those of the copies that belong here, having filed the others where they do."""
         if any(map(Copy.is_in_doubt, copies)):
-            anywhere = self.at_source(ChatScope(), "", [])
+            anywhere = chats_at_source(ChatScope(), problems=[])
         else:
             anywhere = {}
         is_allowed = chat_filter(self.store)
@@ -13996,7 +14018,7 @@ class CitationFinder:
         call = self.call
         if not call.caller.chat.is_identified or call.caller.agent not in AGENTS:
             return []
-        chats = Chats(call.store, call.scope, [])
+        chats = Chats(call.store, call.scope, problems=[])
         with suppress(AcmError):
             chat = chats.named(call.caller.chat)
             if chat.path and chat.size < QUICK_TO_READ:
@@ -15599,7 +15621,7 @@ class HandoffFile:
     @staticmethod
     def require_not_elsewhere(call: Call, key: ChatKey) -> None:
         """Refuse the handoff of a chat that another project on this machine has."""
-        own = Chats(call.store, ChatScope(), []).with_keys([key]).get(key)
+        own = Chats(call.store, ChatScope(), problems=[]).with_keys([key]).get(key)
         if own and own.path:
             problem = f"That chat is on this machine already, as part of {own.folder}."
             command = shell_line(["acm", "resume", key.id, "--repo", own.folder])
@@ -15844,7 +15866,7 @@ class JobAdvice:
         )
         self.pass_on = Advice(
             f"To send this review back, `job` reply to {reviewed}, naming {job.id} in the text.",
-            f"`acm job {reviewed} reply {job.id}` sends this review back.",
+            f"If it found faults, `acm job {reviewed} reply {job.id}` sends this review back.",
         )
 
     def restored(self, stored: str) -> str:
@@ -20257,7 +20279,7 @@ class Search:
 
     @cached_property
     def roots(self) -> dict[str, str]:
-        """Return how the forms of each word begin. A short word has to stand whole."""
+        """How the forms of each word begin. A short word has to stand whole."""
         roots = {}
         for term in self.question.terms:
             roots[term] = stem(term) if len(term) > 3 else f"{term} "
@@ -21557,17 +21579,6 @@ class Tidier:
 FORGOTTEN_FILE = "forgotten.json"  # the tombstones again, for a restore over a damaged store
 
 
-def holds_any(path: str, needles: Sequence[str]) -> bool:
-    """Return whether a file's bytes hold any of some texts."""
-    import mmap
-
-    with suppress(OSError, ValueError), open(path, "rb") as file:
-        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        with mapped as data:
-            return any(data.find(needle.encode()) >= 0 for needle in needles)
-    return False
-
-
 class Quotations:
     """Finds what has most of a text's words, or a code from it."""
 
@@ -21820,7 +21831,7 @@ class Eraser:
         files += self.transcripts_of(keys)
         self.erase(target, sources, jobs)
         if sources:
-            quoting += Chats(self.store, ChatScope(), []).with_keys(sources)
+            quoting += Chats(self.store, ChatScope(), problems=[]).with_keys(sources)
         needles = list(target.keys[:LIST_ITEMS])
         for text in unique(target.texts):
             # Tasks are alike: any two that are short share most of their words.
@@ -21836,9 +21847,7 @@ class Eraser:
         """Return the agents' own files of the chats among some keys, and a count of any more."""
         if not any(map(ChatKey.is_one, keys)):
             return []
-        everywhere = ChatScope()
-        found = Chats(self.store, everywhere, []).at_source(everywhere, "", [])
-        chats = only(found, *keys).values()
+        chats = only(chats_at_source(ChatScope(), problems=[]), *keys).values()
         paths = unique(flattened([chat.path, *chat.helpers] for chat in chats))
         if more := len(paths[self.MOST_NAMED :]):
             return [*paths[: self.MOST_NAMED], f"{more:,} more of the agents' own files"]
@@ -21873,9 +21882,7 @@ class Eraser:
 
     def enforce_everywhere(self) -> list[str]:
         """Erase what the settings do not allow of any chat. Return the files that still hold it."""
-        everywhere = ChatScope()
-        found = Chats(self.store, everywhere, []).at_source(everywhere, "", [])
-        chats = list(found.values())
+        chats = list(chats_at_source(ChatScope(), problems=[]).values())
         for folder in self.store.settings.chosen("exclude").splitlines():
             if os.path.isdir(folder):
                 if locate(folder).git:
@@ -23684,7 +23691,8 @@ class Setup:
                 " there: its hooks work everywhere, but start more slowly."
             )
         if self.choices.trusts_delegation:
-            notes.append("These agents may start and merge jobs without asking you.")
+            titles = ", ".join(agent.title for agent in agents)
+            notes.append(f"{titles} may now start and merge jobs without asking you.")
         if self.choices.with_status_line:
             notes += self.status_advice(agents)
         kept = f"acm keeps notes and a redacted copy of your chats in {self.store.folder}."
@@ -25927,7 +25935,7 @@ def index_chats(call: Call, everywhere: bool = False, background: bool = False) 
         return {}
     with open(take_lease(lease), "rb"):
         chats = Chats(call.store, scope, call.problems)
-        at_source = chats.at_source(scope, "", [])
+        at_source = chats_at_source(scope, problems=[])
         Eraser(call).enforce_settings(list(at_source.values()))
         found = chats.find()
         waiting = chats.archive.behind_on(found)
@@ -26399,10 +26407,11 @@ def activity_log(
     for bound in non_empty(since, "today" if today else ""):
         start = max(start, time_span(bound)[0])
     everywhere = spans_projects(call, everywhere)
-    agent = agent.lower()
+    agent = caller_name(agent).lower()
     entries = log_entries(call, start, "" if everywhere else call.project)
     entries = [one for one in entries if epoch_seconds(one["at"]) < end]
-    entries = [one for one in entries if kind in ("", one["type"]) and agent in ("", one["by"])]
+    entries = [one for one in entries if kind in ("", one["type"])]
+    entries = [one for one in entries if agent in ("", one["by"].lower())]
     totals = Counter((entry["project"], entry["type"]) for entry in entries)
     counts = [
         {"project": project, "type": of_type, "count": count}
@@ -26546,7 +26555,7 @@ def jobs_result(
     if any(job.state in ACTIVE for job in jobs):
         advice += ["Work is still going on:", Advice("call delegate_wait.", "run `acm wait`.")]
     elif len(views) < len(jobs):
-        advice += [Advice("Call delegate_wait", "run `acm wait`"), "for the rest."]
+        advice += [Advice("Call delegate_wait", "Run `acm wait`"), "for the rest."]
     if any("cut" in view for view in views):
         advice.append("`read` opens a job that is cut short.")
     call.jobs.mark_collected(jobs[: len(views)] if is_delivery else ())
@@ -26830,6 +26839,8 @@ class Watcher:
         """Return an overview in lines that fit the terminal. The timeline gives way first."""
         columns, rows = screen_size(sys.stdout)
         result = readable(result)
+        if is_terminal(sys.stdout):
+            result["next"] = "Ctrl-C leaves."
 
         def lines() -> list[str]:
             return list(flattened(folded(line, columns) for line in show_situation(result)))
@@ -27466,13 +27477,6 @@ class Options:
             name = marked[0] if len(marked) == 1 else PERSON
         chat_id = AGENTS[name].shell_chat() if name in AGENTS else ""
         return Caller(ChatKey.of(name, well_formed(chat_id) or SHELL_CHAT), may_be=marked)
-
-
-def caller_name(given: str) -> str:
-    """Return the name under which an agent's calls are stored. Any agent may call."""
-    with suppress(AcmError):
-        return agent_named(given).name
-    return re.sub(r"[^\w.-]", "-", given)[:40]
 
 
 @contextmanager

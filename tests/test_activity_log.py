@@ -163,6 +163,7 @@ def test_the_log_filters_by_project_type_and_agent(acm):
     assert summaries(acm) == ["A", "B", "C"]
     assert summaries(acm, "--type", "test") == ["A", "B"]
     assert summaries(acm, "--agent", "Claude") == ["B", "C"]
+    assert summaries(acm, "--agent", "Claude Code") == ["B", "C"]
     assert summaries(acm, "--all", "--type", "test", "--agent", "claude") == ["B", "D"]
     limited = acm.json("log", "--all", "--limit", "1")
     assert [entry["summary"] for entry in limited["entries"]] == ["D"]

@@ -631,7 +631,9 @@ def test_a_file_is_not_changed_when_its_backup_cannot_be_made(acm, home, state):
 def test_setup_says_how_to_end_claudes_asking_for_as_long_as_it_asks(acm):
     advice = "acm setup claude --trust-delegate"
     assert advice in acm("setup", "claude")
-    assert advice not in acm(*advice.split()[1:])
+    said = acm(*advice.split()[1:])
+    assert advice not in said
+    assert "Claude Code may now start and merge jobs" in said
 
 
 @pytest.mark.parametrize("agent", ["codex", "claude", "opencode", "gemini", "cursor", "pi"])

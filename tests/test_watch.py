@@ -98,6 +98,7 @@ def test_watch_redraws_in_place_and_ctrl_c_leaves(acm, boss, bustle):
     screen = tmux.shows(PANE, "done: Write plan.md → Bye.")
     assert re.findall(rf"{job['id']} +opencode +(\w+)", screen) == ["done"]
     assert screen.count("Jobs\n") == 1
+    assert "Ctrl-C leaves." in screen
     tmux("send-keys", "-t", PANE, "C-c")
     assert "Traceback" not in tmux.shows(PANE, "exit ")
     # Looking collects nothing.
