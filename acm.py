@@ -642,6 +642,11 @@ def fit_result(result: Json, room: int) -> Json:
     return {key: value for key, value in result.items() if value or value == 0}  # False stays too
 
 
+def in_series(parts: Sequence[str]) -> str:
+    """Return "a, b and c"."""
+    return " and ".join(non_empty(", ".join(parts[:-1]), *parts[-1:]))
+
+
 def with_count(count: int, noun: str) -> str:
     """Return "1 note" or "1,200 notes"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
@@ -23691,7 +23696,7 @@ class Setup:
                 " there: its hooks work everywhere, but start more slowly."
             )
         if self.choices.trusts_delegation:
-            titles = ", ".join(agent.title for agent in agents)
+            titles = in_series([agent.title for agent in agents])
             notes.append(f"{titles} may now start and merge jobs without asking you.")
         if self.choices.with_status_line:
             notes += self.status_advice(agents)
@@ -24083,11 +24088,6 @@ def with_tildes(text: str) -> str:
     if not is_terminal(sys.stdout):
         return text
     return re.sub(rf"(?<!\S){re.escape(user_home())}/", "~/", text)
-
-
-def in_series(parts: Sequence[str]) -> str:
-    """Return "a, b and c"."""
-    return " and ".join(non_empty(", ".join(parts[:-1]), *parts[-1:]))
 
 
 def author_of(item: Json) -> str:
@@ -26803,10 +26803,13 @@ class Watcher:
         prepare_project(call)
         chat_list = ChatList(call)
         chats = chat_list.best(call.chats.find(), limit=5)[0] if call.may_see_chats() else []
+        jobs = job_statuses(call, latest=5)
+        if call.frontend.lays_out:  # the newest first, as `acm jobs` shows them
+            jobs.reverse()
         return drop_empty(
             project=call.checkout.root,
             usage=[window.view() for window in call.usage.windows()],
-            jobs=job_statuses(call, latest=5),
+            jobs=jobs,
             held=hold_statuses(call),
             chats=[chat_list.view(entry) for entry in chats],
             timeline=TimelineView(call).latest(limit=8),
@@ -26847,7 +26850,7 @@ class Watcher:
 
         for key in ("timeline", "chats", "held", "jobs"):
             while len(result.get(key, ())) > 2 and len(lines()) >= rows:
-                result[key].pop(-1 if key == "chats" else 0)
+                result[key].pop(-1 if key in ("chats", "jobs") else 0)  # the oldest
         return lines()[: rows - 1]
 
     @staticmethod

@@ -40,6 +40,7 @@ def test_the_list_has_each_jobs_own_task_and_how_it_stands(boss, acm, standin):
         "  not verified, waits to be merged",
         "  Its last command failed.",
     ]
+    assert re.findall(r"(?m)^j_\w+", acm()) == [passing["id"], failing["id"]]
     listed = acm.json("jobs")["jobs"]
     assert [(job["verified"], job.get("unmerged")) for job in listed] == [
         (False, True),
