@@ -23,7 +23,7 @@ The sections stand in this order, and each uses only those above it:
     Jobs        briefs, the supervisor, evidence, worktrees and merges, panes
     Search      documents of every kind; one question put to them, to memories and to chats
     News        what a chat has not yet been told, for the context tool and the hooks
-    Upkeep      tidying, erasing, backups; imports, as of the old store of agent-cowork-memory
+    Upkeep      tidying, erasing, backups; imports, as from the earlier tool agent-cowork-memory
     Setup       editing the agents' settings; doctor
     Views       each result as text for a person
     Operations  each tool and command: its permissions, help and view, and what makes its result
@@ -50,6 +50,7 @@ Glossary
     helper        an agent's own sub-agent; an errand is what it was sent to do
     archive       acm's redacted, searchable copy of the chats; a copy is one chat's part of it.
                   It keeps as abandoned the events that a transcript has lost, as to a rewind.
+    salvage       copying into a new archive what can still be read of a damaged one
     stamp         a text that changes whenever a file or a chat does
     bookmark      a place in a long transcript, with all that it takes to read on from there.
                   Its memo is what the parser knew at that place.
@@ -86,7 +87,8 @@ Glossary
     verified      said of a job whose evidence shows a given command passing after the last change
     review        a read-only job whose brief holds a change
     pane          a window of tmux or herdr (terminal multiplexers) in which a job can be watched
-    tidying job   one that distils chats into notes, and checks stale notes: `acm tidy --with`
+    tidying job   one that distils chats, which is to make notes of them, and checks stale notes.
+                  `acm tidy --with AGENT` starts one.
     lease         a locked file, which shows that a process still lives
     tombstone     the mark of something forgotten, which keeps it from coming back
     state folder  ~/.agent-cowork-memory, unless --home or $ACM_HOME names another. No other
@@ -114,8 +116,8 @@ Basics, which only do as these ask, are left out.
 
 It gives a model these tools: context, note_add, note_mark, note_search, read, chats, resume,
 record, delegate, delegate_wait and job. Only delegate and job can change the user's files, apart
-from adding notes to a shared CONTEXT.md. None erases memory or changes a setting. A model can
-correct or retract a note, which then stays in that note's history.
+from adding notes to a shared CONTEXT.md. None erases what acm keeps, or changes a setting. A model
+can correct or retract a note, which then stays in that note's history.
 
 It reads the project's files, the table of processes, and the agents' settings, chats and memories.
 Where there is no /proc, that table has the processes' environments too, to find a job's own.
@@ -123,7 +125,6 @@ It looks at every chat on the machine as far as it must in order to tell whose p
 at the ends of each agent's latest few, of any project, for its usage limits.
 It copies a project's chats once a command, a hook or a tool has been about that project. All
 projects' at once are copied only by commands: `acm index --all`, and a search of all projects.
-Until the user says otherwise, every agent may see every project's chats.
 A CONTEXT.md that came with a repository is put into no prompt unasked, until `acm share`.
 It looks for programs on PATH, then where setup found them, and on macOS in `MACS_PROGRAM_FOLDERS`.
 
@@ -143,10 +144,10 @@ It runs:
     the uncommitted work, redacted; if that is long, as a file that its agent is let read.
     Any other worker runs in the mode in which its agent edits files unasked. OpenCode, Kilo and pi
     have no sandbox, so theirs can do all that the user can.
-    The other agents' sandboxes and checks stay on, and acm answers no agent's prompts, but for one:
-    whether to trust the folder, which a worker has to open.
-    Gemini CLI is told to (--skip-trust), and so is Cursor (--trust --approve-mcps). They then
-    follow that folder's own settings, and Cursor starts any MCP server that those name.
+    The other agents' sandboxes and checks stay on, and acm answers no agent's prompts, except those
+    that keep a worker from opening its folder. Gemini CLI and Cursor are told to trust that
+    (--skip-trust, --trust), and then follow its own settings. Cursor is also told to start any MCP
+    server that those name (--approve-mcps).
   - acm itself, in the background: `Delegation.start_supervisor`, `ProcessGuard.__init__`,
     `index_later`. After `acm config distil AGENT`, a chat's end starts a tidying job, which spends
     that agent's tokens, at most once an hour: `Tidier.distil_if_due`. If the locale is not UTF-8,
@@ -219,8 +220,8 @@ It sends:
     So one agent's chats and memories can reach another's vendor.
     A tool reads the agent's own project, unless the model names another folder (repo_path), for
     which the user is not asked. For a job's worker, the tools refuse other projects.
-    `acm config agents` says which agents may see a project's chats, and `acm config exclude` which
-    folders' chats none may see.
+    `acm config agents` says which agents may see a project's chats; until then, all may.
+    `acm config exclude` says which folders' chats none may see, and deletes acm's copies of them.
   - nothing by itself: it imports no module for networks, and has git neither fetch nor push.
 
 It refuses, through hooks: an edit of a file that another chat holds (`EditGuard`), and the prompt
@@ -5754,8 +5755,8 @@ class Rollout:
 class CodexParser(LineParser):
     """One pass over one of Codex's files.
 
-    The paginated form has an item for most things that happen. In the older forms, a tool's call
-    and its output are rows of their own.
+    The paginated form has an item for most things that happen. In the older forms, legacy and
+    bare, a tool's call and its output are rows of their own.
     """
 
     NOISE = (
@@ -5817,7 +5818,7 @@ class CodexParser(LineParser):
         payload = get_dict(record, "payload")
         at = epoch_seconds(record.get("timestamp"))
         if kind == "event_msg":
-            yield from self.notice(payload, at)
+            yield from self.event_row(payload, at)
         elif kind == "turn_context":
             self.folder = get_str(payload, "cwd")
         elif kind == "compacted":
@@ -5865,7 +5866,7 @@ class CodexParser(LineParser):
             return read_text(named[1])
         return ""
 
-    def notice(self, payload: Json, at: float) -> Iterator[Happening]:
+    def event_row(self, payload: Json, at: float) -> Iterator[Happening]:
         """Yield what an `event_msg` row holds."""
         kind = payload.get("type")
         if kind == "item_completed":
@@ -5882,13 +5883,13 @@ class CodexParser(LineParser):
         elif kind == "error" or (kind == "task_complete" and payload.get("error")):
             yield self.failure(get_dict(payload, "error") or payload, at)
         elif kind == "task_complete":
-            # At the usage limit, older versions record only that there was no last message.
+            # In the older forms, a turn that ends with no message may have hit the usage limit.
             if payload.get("last_agent_message") or self.form == "paginated":
                 yield TurnEnded("done", at)
         elif self.form != "paginated":
-            yield from self.legacy_notice(payload, at)
+            yield from self.older_event_row(payload, at)
 
-    def legacy_notice(self, payload: Json, at: float) -> Iterator[Happening]:
+    def older_event_row(self, payload: Json, at: float) -> Iterator[Happening]:
         """Yield what such a row holds in the forms that have no items."""
         kind = payload.get("type")
         if kind == "user_message":
@@ -11241,7 +11242,7 @@ class Notes:
             self.db.update("notes", note.id, pinned_by="")
 
     def vote(self, note: Note, mark: str, reason: str) -> None:
-        """Mark a note as useful or unhelpful. Each chat has one say in its rank."""
+        """Mark a note as useful or unhelpful. Each chat has one vote on the note's rank."""
         chat = self.call.caller.chat
         counting = """
             SELECT sum(CASE mark WHEN 'useful' THEN 1 ELSE -1 END) FROM marks WHERE note = ?"""
@@ -13551,7 +13552,7 @@ class Chats:
             yield from reader_of(chat).stretches(chat, start)
 
     def index(self, chat: Chat) -> None:
-        """Archive what a chat has gained since it was last read."""
+        """Copy into the archive, and so index, what a chat has gained since it was last read."""
         for stretch in self.stretches(chat, self.archive.bookmark_of(chat)):
             if not self.keep(chat, stretch):
                 return
@@ -16564,7 +16565,7 @@ def ignored_paths(tree: str, nested: Sequence[str]) -> Iterator[str]:
 
 
 def covering_path(name: str, paths: Collection[str]) -> str:
-    """Return the one of these paths that is a file or holds it, or ""."""
+    """Return the one of some paths that is `name`, or a folder above it such as "src/"; or ""."""
     candidates = [*(f"{folder}/" for folder in folders_of(name)), name]
     return next((path for path in candidates if path in paths), "")
 
@@ -17390,17 +17391,17 @@ class UntrackedCopies:
 
 
 class IncludedFiles:
-    """The copies of ignored files, such as .env, that .worktreeinclude gets a job's worktree."""
+    """A job's copies of the ignored files, such as .env, that .worktreeinclude lists."""
 
     LIST = ".worktreeinclude"  # at the top of the user's checkout, in the form of a .gitignore
 
     def __init__(self, tree: str, source: str) -> None:
         self.tree = tree
         self.source = source  # the user's checkout
-        self.record = os.path.join(side_folder(tree), "included.json")
+        self.states_file = os.path.join(side_folder(tree), "included.json")
 
     def copy(self) -> None:
-        """Copy the files that are both listed and ignored, and record what each holds."""
+        """Copy them in, point any virtual environment at the worktree, and note their states."""
         if not os.path.isfile(os.path.join(self.source, self.LIST)):
             return
         listing = ("ls-files", "--others", "--ignored", f"--exclude-from={self.LIST}")
@@ -17415,7 +17416,7 @@ class IncludedFiles:
             if covering_path(name, venvs):
                 self.point_here(os.path.join(self.tree, name))
         states = {name: file_state(os.path.join(self.tree, name)) for name in names}
-        write_atomic(self.record, json.dumps(states).encode())
+        write_atomic(self.states_file, json.dumps(states).encode())
 
     def point_here(self, path: str) -> None:
         """Have a text in a virtual environment name this worktree's files in place of the user's.
@@ -17437,7 +17438,7 @@ class IncludedFiles:
     @cached_property
     def states(self) -> Json:
         """What each was when it was copied, by its name."""
-        return read_object(self.record)
+        return read_object(self.states_file)
 
     def unchanged_in(self, tree: str, among: Iterable[str]) -> set[str]:
         """Return those of some names whose files in a worktree are still as they were copied."""
@@ -26592,16 +26593,17 @@ def delegate(call: Call, summary: str, tasks: list[Json], seconds: float | None 
     show=show_jobs,
 )
 def delegate_command(
-    call: Call, summary: str = "", seconds: float | None = None, **task: Any
+    call: Call, summary: str = "", seconds: float | None = None, **given: Any
 ) -> Json:
     """Have an agent do a task, and report what really changed. The job goes on by itself if you
     stop waiting for it."""
-    if task.get("fallback") and task.get("task") in RUNNERS:  # the last of those was taken for it
+    wording = given.get("task", "").strip()
+    if given.get("fallback") and wording in RUNNERS:  # as in `delegate codex --fallback claude pi`
         raise bad_argument("TASK is required.")
-    if task.get("review", "").startswith("j_"):
-        task["review"] = call.jobs.find(task["review"]).id
-    words = task.get("task", "").strip() or review_task(task["review"])
-    return delegate(call, summary or headline(redact(words[:2000]), 80), [task], seconds)
+    if given.get("review", "").startswith("j_"):  # a job's id, or the start of it
+        given["review"] = call.jobs.find(given["review"]).id
+    wording = wording or review_task(given["review"])  # only a review needs no task
+    return delegate(call, summary or headline(redact(wording[:2000]), 80), [given], seconds)
 
 
 @operation(
