@@ -31,8 +31,9 @@ The sections stand in this order, and each uses only those above it:
 
 Every transcript, and every job's live output, becomes the same stream of `Event`s. Every request
 becomes a `Call`. Each table has one class that holds its SQL, reached from the call as in
-call.holds.release(paths). Only what is done to all `TABLES`, such as erasing, goes across them.
-A chat that has grown is read on from a `Bookmark`, and read again only if its past has changed.
+call.holds.release(paths). Only what is done to all `TABLES`, such as erasing and importing, goes
+across them. A chat that has grown is read on from a `Bookmark`, and read again only if its past has
+changed.
 
 Agents start this file for every chat and before every edit, so slow modules are imported where
 they are used, and regular expressions are kept as strings until then. A NamedTuple is slow to
@@ -116,8 +117,8 @@ Basics, which only do as these ask, are left out.
 
 It gives a model these tools: context, note_add, note_mark, note_search, read, chats, resume,
 record, delegate, delegate_wait and job. Only delegate and job can change the user's files, apart
-from adding notes to a shared CONTEXT.md. None erases what acm keeps, or changes a setting. A model
-can correct or retract a note, which then stays in that note's history.
+from adding notes to a shared CONTEXT.md. None erases a note or a chat, or changes a setting. A
+model can correct or retract a note, which then stays in that note's history.
 
 It reads the project's files, the table of processes, and the agents' settings, chats and memories.
 Where there is no /proc, that table has the processes' environments too, to find a job's own.
@@ -206,8 +207,8 @@ It deletes:
     once exclude or keep_days is set, copies of such chats, and the messages that notes cite there.
     The jobs' logs that name them go too: `Eraser.wipe`.
     Otherwise they stay for ever, and a restore first saves what it replaces.
-    Backups, CONTEXT.md files and damaged databases, which are moved aside and kept, are not
-    changed: `acm forget` names those that hold the words.
+    Nothing is erased from backups, CONTEXT.md files, or damaged databases that were moved aside:
+    `acm forget` names those that still hold what it has erased.
   - jobs' logs and diffs that are a month old, in `acm tidy`: `Tidier.clear_old_files`,
     `remove_job_file`.
   - its own locks and temporary files: `ContextLock`, `Server.stop`, `Turn.release`, `Merges`,
@@ -919,8 +920,8 @@ class SecretFinder:
         return [(clue, clue in passwords) for clue in clues]
 
     def private_keys(self) -> Iterator[Secret]:
-        """Yield each BEGIN RSA PRIVATE KEY block, however a diff or a program frames its lines."""
-        block = (
+        """Yield each BEGIN … PRIVATE KEY block, however a diff or a program frames its lines."""
+        block = (  # its heading; its lines of base64, or of headers; and any ending
             r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY(?: BLOCK)?-----"
             r"(?:[^A-Za-z]{0,40}?(?:[A-Za-z\d+/=]{16,}|(?:Proc-Type|DEK-Info): \S+))*"
             r"(?:[^A-Za-z]{0,40}?[A-Za-z\d+/=]{0,16}[^A-Za-z]{0,40}?-----END [A-Z ]{0,40}-----)?"
@@ -1221,7 +1222,7 @@ def comparable(path: str) -> str:
 
 
 def as_on_disk(path: str) -> str:
-    """Return an absolute path with its accents as macOS has stored them, composed or not."""
+    """Return a path, which must be absolute, with its accents as macOS has stored them."""
     if sys.platform != "darwin" or path.isascii():
         return path
     parent, name = os.path.split(path)
@@ -3717,7 +3718,8 @@ PLAN_DRAFT = r"(?:(?:\.claude|\.gemini.+).plans.[^/\\]+|session-state.[\w-]+.pla
 SHORT_OUTPUT = 800
 SEARCHED_CHARS = 50_000  # of a script, or of an output
 ERROR_CHARS = 2000
-OUTPUT_WINDOW = 4000  # wide enough to hold a private key together with its heading
+# So much of a long text is redacted before it is cut. That holds a private key with its heading.
+REDACTED_SPAN = 4000
 LOOKING_TOOL = r"(?i)(?<![a-z])(?:get|list|read|find|view|query|snapshot|screenshot)|search|fetch"
 # A line in which a test runner or a compiler says what failed: "FAIL: test_a", "2 errors".
 VERDICT = r"(?m)^(?:[- ]{0,8}FAIL|.{0,80}?\b[1-9]\d{0,5} (?:fail|errors?\b)).{0,120}$"
@@ -3806,9 +3808,9 @@ class Event(NamedTuple):
         if not code and len(output) > SHORT_OUTPUT and only_looks(command):
             return cls("command", command, at, code, LEFT_OUT, folder=folder)
         end = output
-        if len(output) > OUTPUT_WINDOW:
+        if len(output) > REDACTED_SPAN:
             # Cut at a line's start, so that no secret is parted from the name that gives it away.
-            window = output[-OUTPUT_WINDOW:]
+            window = output[-REDACTED_SPAN:]
             end = window.partition("\n")[2] or window
         if code and (verdict := cls.buried_verdict(output)):
             end = f"{end.rstrip()}\n{LEFT_OUT} Further up: {verdict}"
@@ -3842,7 +3844,7 @@ class Event(NamedTuple):
         if re.search(LOOKING_TOOL, tool):
             result = LEFT_OUT
         else:
-            result = output[:OUTPUT_WINDOW].strip()
+            result = output[:REDACTED_SPAN].strip()
         line = " ".join([tool, *given])
         return [cls("call", line, at, None, result)]
 
@@ -3854,7 +3856,7 @@ class Event(NamedTuple):
             action = f"edit {', '.join(paths)}"
         else:
             action = get_str(arguments, "command")
-        return cls("attempt", action, at, None, outcome[:OUTPUT_WINDOW])
+        return cls("attempt", action, at, None, outcome[:REDACTED_SPAN])
 
     @classmethod
     def dialog(cls, words: str, at: float) -> Event:
@@ -4245,11 +4247,11 @@ class Transcript:
         """Return a prompt as one redacted line. "Implement this plan:" comes with its plan."""
         if request.is_pasted_handoff:
             return request.handoff_line()
-        text = request.text[:OUTPUT_WINDOW]
+        text = request.text[:REDACTED_SPAN]
         if text.endswith(":"):
             following = first_of(event for event in self.events if event.n == request.n + 1)
             if following and following.kind == "proposal":
-                text += " " + following.text[:OUTPUT_WINDOW]
+                text += " " + following.text[:REDACTED_SPAN]
         return headline(redact(text), 160)
 
 
@@ -4402,7 +4404,7 @@ class Memory:
         return f"m_{digest(f'{self.path} {self.text}')[:12]}"
 
     def view(self, room: int) -> Json:
-        text = clip_words(redact(self.text[: room + OUTPUT_WINDOW]), room)
+        text = clip_words(redact(self.text[: room + REDACTED_SPAN]), room)
         return {"id": self.id, "text": text, "by": self.author.agent, "at": iso_time(self.at)}
 
 
@@ -8900,7 +8902,7 @@ class GeminiIntegration(Integration):
         return Setting(self.hook_file(install), "key", ("mcpServers", "acm"), entry)
 
     def other_settings(self, install: Install) -> list[Setting]:
-        """Return a policy that allows some tools, since `trust` can only allow them all."""
+        """Return a policy file that allows some tools. A server's key "trust" would allow all."""
         folder = os.path.dirname(self.hook_file(install))
         path = os.path.join(folder, "policies", "acm.toml")
         rule = '[[rule]]\nmcpName = "acm"\ntoolName = {}\ndecision = "allow"\npriority = 100\n'
@@ -10352,6 +10354,7 @@ class Sessions:
         return [session for session in served if self.is_served(session.lease)]
 
     def is_served(self, lease: str) -> bool:
+        """Return whether the MCP server that took a lease still runs."""
         return is_leased(self.call.store.lease_path(lease))
 
     def in_thread_of(self, chat: ChatKey) -> list[ChatKey]:
@@ -10679,12 +10682,12 @@ class Holds:
         return holds
 
     def in_the_way(self, paths: Sequence[str], tree: str) -> list[Hold]:
-        """Return others' holds on these paths. A worker passes its job's, and its caller's."""
+        """Return others' holds on these paths, but not a worker's own job's or its parent's."""
         caller = self.call.caller
         found = []
         for hold in self.live(tree):
-            is_own_jobs = hold.job and hold.job == caller.job
-            is_ours = is_own_jobs or hold.chat in (caller.chat, caller.parent)
+            is_same_job = hold.job and hold.job == caller.job
+            is_ours = is_same_job or hold.chat in (caller.chat, caller.parent)
             if not is_ours and any(map(hold.overlaps, paths)):
                 found.append(hold)
         return found
@@ -10897,7 +10900,7 @@ class Note(NamedTuple):
 
     def view(self, room: int = 600) -> Json:
         """Return it as a tool shows it, with at most `room` bytes of its text."""
-        text = clip_words(redact(self.text[: room + OUTPUT_WINDOW]), room)
+        text = clip_words(redact(self.text[: room + REDACTED_SPAN]), room)
         usual = {"id": self.id, "text": text, "by": self.chat.agent, "at": iso_time(self.at)}
         return usual | drop_empty(
             person=self.person,
@@ -15927,7 +15930,7 @@ class Job(NamedTuple):
     @property
     def title(self) -> str:
         """Its own task, as one line. Jobs that were started together share their summary."""
-        return self.task.title or headline(redact(self.task.task[:OUTPUT_WINDOW]), 80)
+        return self.task.title or headline(redact(self.task.task[:REDACTED_SPAN]), 80)
 
     @property
     def latest_time(self) -> float:
@@ -19079,7 +19082,7 @@ class Supervisor:
             said = redact(describe_error(error))
             outcome = Outcome("failed", error=said)
             if not isinstance(error, AcmError) or error.code != "not_found":  # no agent would do
-                outcome.next = self.alternatives()
+                outcome.next = self.advice_to_switch()
         self.report = outcome.added_to(self.report)
         try:
             self.gather_evidence(outcome.state)
@@ -19158,7 +19161,7 @@ class Supervisor:
         while outcome.state == "limited":
             successor = self.successor(tried)
             if not successor:
-                outcome.next = self.alternatives()
+                outcome.next = self.advice_to_switch()
                 break
             tried.append(successor)
             outcome = self.attempt(self.fail_over(successor))
@@ -19292,8 +19295,8 @@ class Supervisor:
                 return name
         return ""
 
-    def alternatives(self) -> str:
-        """Return the advice for a job that its agent cannot finish."""
+    def advice_to_switch(self) -> str:
+        """Return advice that names the other installed agents which are under their limits."""
         free = ", ".join(name for name in self.free_agents() if name != self.job.agent)
         if not free:
             return "No other agent is free here."
@@ -20827,7 +20830,7 @@ def unasked_text(heading: str, lines: Sequence[str]) -> str:
 
 def in_quotes(text: str, room: int) -> str:
     """Return the start of somebody's words: redacted, on one line, and safely within quotes."""
-    return to_json(headline(redact(text[: room + OUTPUT_WINDOW]), room))
+    return to_json(headline(redact(text[: room + REDACTED_SPAN]), room))
 
 
 def a_chat_of(agent: str) -> str:
@@ -22503,7 +22506,7 @@ class OldStore:
             if project and epoch_seconds(written) > forgotten.get(project, -1):
                 yield row, project
 
-    def new_id(self, prefix: str, old: object) -> str:
+    def own_id(self, prefix: str, old: object) -> str:
         """Return our id for one of its own, the same at every import. One of our form stays."""
         if old is None:
             return ""
@@ -22519,7 +22522,7 @@ class OldStore:
         """Return the project of each thread that was new, by its old id."""
         projects = {}
         for row, project in self.owned("threads"):
-            thread_id = self.new_id("t", row["id"])
+            thread_id = self.own_id("t", row["id"])
             if self.is_new("threads", thread_id):
                 projects[row["id"]] = project
                 self.db.insert(
@@ -22542,7 +22545,7 @@ class OldStore:
                 "timeline",
                 "IGNORE",
                 project=projects[row["thread_id"]],
-                thread=self.new_id("t", row["thread_id"]),
+                thread=self.own_id("t", row["thread_id"]),
                 at=epoch_seconds(row["at"]),
                 chat=self.chats.get(row.get("session_id"), NOBODY),
                 kind=row["kind"],
@@ -22554,7 +22557,7 @@ class OldStore:
         """Put each chat in its last thread, unless it has been given one here."""
         for row, project in reversed(list(self.owned("sessions"))):
             chat = self.chats[row["id"]]
-            thread = self.call.threads.get(self.new_id("t", row["thread_id"]))
+            thread = self.call.threads.get(self.own_id("t", row["thread_id"]))
             sessions = Call(self.call.store, os.sep, Caller(chat), project=project).sessions
             if chat.is_identified and thread and not sessions.own().thread:
                 seen = max(sessions.own().seen, epoch_seconds(row["last_seen_at"]))
@@ -22569,19 +22572,19 @@ class OldStore:
         for row, project in self.owned("notes"):
             author = ChatKey.of(row["harness"] or "unknown", "")
             note = Note(
-                id=self.new_id("n", row["id"]),
+                id=self.own_id("n", row["id"]),
                 text=redact(row["body"] or ""),
                 chat=self.chats.get(row.get("session_id"), author),
                 at=written[row["id"]],
                 project=project,
                 tier="long" if row["tier"] == "long" else "short",
-                thread=self.new_id("t", row["thread_id"]),
+                thread=self.own_id("t", row["thread_id"]),
                 expires=epoch_seconds(row["expires_at"]) or None,
             )
             if self.is_new("notes", note.id):
                 self.call.notes.store(note, files[row["id"]])
             if row["replaced_by"] is not None or row.get("ended_at"):
-                successor = self.new_id("n", row["replaced_by"])
+                successor = self.own_id("n", row["replaced_by"])
                 at = epoch_seconds(row.get("ended_at")) or written.get(row["replaced_by"], note.at)
                 ending = Ending(note.id, successor, at, note.chat, "")
                 self.call.endings.add(ending, tree="")
@@ -22589,7 +22592,7 @@ class OldStore:
     def bring_jobs(self) -> None:
         """Add its jobs that have ended."""
         for row, project in self.owned("jobs"):
-            job_id = self.new_id("j", row["id"])
+            job_id = self.own_id("j", row["id"])
             if row["state"] in ("starting", *UNFINISHED) or not self.is_new("jobs", job_id):
                 continue
             task = redact(row["task"] or "")
@@ -22599,7 +22602,7 @@ class OldStore:
                 "jobs",
                 id=job_id,
                 project=project,
-                thread=self.new_id("t", row["thread_id"]),
+                thread=self.own_id("t", row["thread_id"]),
                 caller=NOBODY,
                 agent=row["kind"],
                 state=row["state"] if is_known_state else "failed",
@@ -26362,7 +26365,7 @@ class Diary:
     def line(message: Event) -> str:
         if message.is_pasted_handoff:
             return message.handoff_line()
-        return headline(redact(message.text[:OUTPUT_WINDOW]), 120)
+        return headline(redact(message.text[:REDACTED_SPAN]), 120)
 
 
 USUAL_LOG_ENTRIES = 100
@@ -27723,7 +27726,7 @@ class ToolFrontend(Frontend):
         self.reports = 0
         given = without(get_dict(request.params, "arguments"), *(agent or Agent).own_arguments)
         ignored = unique(Param.unknown_among([*op.params, REPO_PATH], given))
-        names = (headline(redact(name[:OUTPUT_WINDOW]), 60) for name in ignored)
+        names = (headline(redact(name[:REDACTED_SPAN]), 60) for name in ignored)
         self.remarks = drop_empty(ignored=take_within(names, self.IGNORED_BYTES))
 
     def pause(self, seconds: float) -> None:
