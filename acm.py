@@ -25939,16 +25939,15 @@ def index_chats(call: Call, everywhere: bool = False, background: bool = False) 
         return {}
     with open(take_lease(lease), "rb"):
         chats = Chats(call.store, scope, call.problems)
-        at_source = chats_at_source(scope, problems=[])
-        Eraser(call).enforce_settings(list(at_source.values()))
+        Eraser(call).enforce_settings(list(chats_at_source(scope, problems=[]).values()))
         found = chats.find()
         waiting = chats.archive.behind_on(found)
         for number, chat in enumerate(waiting, 1):
             chats.index(chat)
             bar = "#" * (30 * number // len(waiting))
             call.frontend.progress(f"[{bar:.<30}] {number}/{len(waiting)} chats")
-    copies = chats.archive.copies_of(found)
-    return {"chats": len(copies), "indexed": sum(chat.key in copies for chat in waiting)}
+    copied = {chat.key for chat in found if chats.archive.copy_of(chat)}
+    return {"chats": len(copied), "indexed": sum(chat.key in copied for chat in waiting)}
 
 
 # ---- Chats ---------------------------------------------------------------------------------------

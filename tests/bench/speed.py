@@ -2,8 +2,8 @@
 
 F is the time of `python -c "import json, sqlite3, argparse"` in an empty virtual environment, where
 no installed package slows it. P is the time to json.loads every line of the same transcripts. Short
-times are medians, and each start of a process is set against an F taken just after it, on the same
-core. Memory is the process's peak resident size.
+times are medians of tries that are each set against an F taken just afterwards; for a new process,
+on the same core. Memory is the process's peak resident size.
 """
 
 import json
@@ -15,6 +15,7 @@ import subprocess
 import time
 import venv
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -157,7 +158,7 @@ def project_hooks(table, acm):
     table.row("the same, from a project's settings", seconds, None)
 
 
-def first_call(acm, tool, is_cold=False):
+def first_call(table, acm, tool, is_cold=False):
     """With `is_cold`, acm has not yet cached the folders of Codex's chats."""
 
     def measure():
@@ -166,7 +167,7 @@ def first_call(acm, tool, is_cold=False):
         with server(acm) as client:
             return timed(client.call, tool)
 
-    return typical(measure, 9)
+    return table.paired(measure, 21)
 
 
 def notes(table, acm, count):
@@ -176,10 +177,11 @@ def notes(table, acm, count):
         table.row(
             f"note_add, with {count:,} notes", median(times[-50:]), None, peak(client.process.pid)
         )
-        full = typical(lambda: timed(client.call, "context", full=True))
-        table.row("context, a server's first call", first_call(acm, "context"), 0.5)
+        full = table.paired(lambda: timed(client.call, "context", full=True), 21)
+        table.row("context, a server's first call", first_call(table, acm, "context"), 0.5)
         table.row("context in full, a later call", full, None, peak(client.process.pid))
-        table.row("context, nothing new", typical(lambda: timed(client.call, "context")), None)
+        quiet = table.paired(lambda: timed(client.call, "context"), 21)
+        table.row("context, nothing new", quiet, None)
 
 
 def resuming(table, acm, chat):
@@ -221,7 +223,7 @@ def searching(table, acm, where):
     with server(acm) as client:
         for label, query in (("a rare word", corpus.RARE), ("common words", "invoice ledger")):
             assert client.call("note_search", query=query)["hits"]
-            seconds = typical(lambda query=query: timed(client.call, "note_search", query=query))
+            seconds = table.paired(partial(timed, client.call, "note_search", query=query), 21)
             table.row(f"search for {label}{where}", seconds, 0.5, peak(client.process.pid))
 
 
@@ -243,7 +245,7 @@ def beside_a_long_turn(table, acm):
 
     with server(acm) as client:
         for calls in (20, 200):
-            seconds = typical(after_a_step, calls)
+            seconds = table.paired(after_a_step, calls)
             work = f"context beside a growing turn of 37 MB, {calls} calls"
             table.row(work, seconds, None, peak(client.process.pid))
 
@@ -256,9 +258,9 @@ def main(options):
         busy = acm.using(cwd=projects[-1])
         starting(table, usual)
         usual("status")
-        cold = first_call(usual, "chats", is_cold=True)
+        cold = first_call(table, usual, "chats", is_cold=True)
         table.row("chats, a server's first call, nothing indexed", cold, 0.6)
-        table.row("the same, with Codex's folders cached", first_call(usual, "chats"), None)
+        table.row("the same, with Codex's folders cached", first_call(table, usual, "chats"), None)
         notes(table, usual, 1000 * options.scale)
         hooks(table, usual)
         project_hooks(table, usual)
@@ -268,6 +270,8 @@ def main(options):
         searching(table, busy, ", beside the large chat")
         one_more_line(table, busy, large)
         corpus.write_codex_index(chats)
-        table.row("chats, a first call, with Codex's own index", first_call(usual, "chats"), None)
-        table.row("context, likewise", first_call(usual, "context"), None)
+        table.row(
+            "chats, a first call, with Codex's own index", first_call(table, usual, "chats"), None
+        )
+        table.row("context, likewise", first_call(table, usual, "context"), None)
         beside_a_long_turn(table, usual)
