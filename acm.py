@@ -5336,6 +5336,10 @@ class Runner:
     def is_on_path(self) -> bool:
         return bool(on_path(self.program))
 
+    def reopening_command(self, chat_id: str) -> list[str]:
+        """Return what a person types to open one of its chats again."""
+        return [self.program, self.resume_flag, chat_id]
+
     def command(self) -> list[str]:
         """Return the command that starts the agent; empty if it is not installed."""
         return find_program(self.program)
@@ -5537,6 +5541,10 @@ class Integration:
 
     def settings(self, install: Install) -> list[Setting]:
         return [self.server_setting(install), *self.other_settings(install)]
+
+    def all_settings(self, install: Install) -> list[Setting]:
+        """Return the server's settings, and then the hooks'."""
+        return self.settings(install) + self.hook_settings(install)
 
     def hook_file(self, install: Install) -> str:
         raise NotImplementedError
@@ -16100,7 +16108,7 @@ class Job(NamedTuple):
         folder = self.folder(call.store)
         if not runner or not self.chat or self.report.merged or not os.path.isdir(folder):
             return ""
-        command = [runner.program, runner.resume_flag, self.chat]
+        command = runner.reopening_command(self.chat)
         if self.state == "needs_approval":
             command += runner.asking_flags
         if folder != call.checkout.folder:
@@ -21370,7 +21378,7 @@ class LimitWarning:
             runner = RUNNERS.get(chat.agent)
             has_room = self.usage.used_by(chat.agent) < USED_UP
             if runner and has_room and chat.is_identified and at > self.last_request:
-                command = shell_line([runner.program, runner.resume_flag, chat.id])
+                command = shell_line(runner.reopening_command(chat.id))
                 return f"This chat was continued in {runner.agent.title}: {command}"
         return self.way_to_new_chat()
 
@@ -23667,13 +23675,9 @@ class Setup:
         install = self.install
         every_tool = [*install.allowed, *install.asked]
         trusting = Install(**vars(install) | {"allowed": every_tool, "asked": []})
-        planned = self.settings_under(install, agent)
-        differing = [one for one in self.settings_under(trusting, agent) if one not in planned]
+        planned = agent.integration.all_settings(install)
+        differing = [one for one in agent.integration.all_settings(trusting) if one not in planned]
         return bool(differing) and all(map(self.holds_already, differing))
-
-    @staticmethod
-    def settings_under(install: Install, agent: Agent) -> list[Setting]:
-        return agent.integration.settings(install) + agent.integration.hook_settings(install)
 
     @staticmethod
     def holds_already(setting: Setting) -> bool:
@@ -23802,7 +23806,7 @@ class Registration:
 
     def unusable_file(self) -> str:
         """Return what is wrong with the first of its settings files that does not parse."""
-        settings = Setup.settings_under(Install(), self.agent)
+        settings = self.integration.all_settings(Install())
         for path in unique(setting.path for setting in settings):
             try:
                 if path.endswith((".json", ".jsonc", ".toml")):
