@@ -290,6 +290,7 @@ def test_a_live_note_outranks_chatter_that_says_the_same(server, search, project
     ClaudeChat(
         project,
         [{"user": text, "assistant": f"Understood: {text}, and I will use that from here on."}] * 5,
+        at=time.time(),  # an hour ago may be last year
     )
     note = add(server, text)
     for asked in ("staging database port", "which port is the staging database on?", "5433"):
