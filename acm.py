@@ -144,7 +144,7 @@ It runs:
     A read-only job's worker is held to reading by its agent's sandbox or list of tools. It is sent
     the uncommitted work, redacted; if that is long, as a file that its agent is let read.
     Any other worker runs in the mode in which its agent edits files unasked. OpenCode, Kilo and pi
-    have no sandbox, so theirs can do all that the user can.
+    have no sandbox, so theirs can do all that the user can, unless their own settings say no.
     The other agents' sandboxes and checks stay on, and acm answers no agent's prompts, except those
     that keep a worker from opening its folder. Gemini CLI and Cursor are told to trust that
     (--skip-trust, --trust), and then follow its own settings. Cursor is also told to start any MCP
@@ -167,8 +167,9 @@ It writes:
   - the agents' settings, for `acm setup` (`SetupJournal`): its MCP server, its hooks or a plugin,
     rules that allow all its tools but delegate and job, instructions for Copilot and Cursor, and
     with --statusline a status line if there is none. They start ~/.config/acm/launcher.py, which it
-    writes too. Other bytes stay unchanged, each file is first backed up in the state folder, and
-    --dry-run lists every file and change.
+    writes too. A Kilo that has never run gets a file that keeps it asking before shell commands.
+    Other bytes stay unchanged, each file is first backed up in the state folder, and --dry-run
+    lists every file and change.
   - after `acm share`, CONTEXT.md, .gitignore and .gitattributes in the project's .context folder;
     with --global, ~/.config/context/CONTEXT.md: `SharedFile`, `ContextLock`.
     A restore brings back a CONTEXT.md that is missing: `Backups.restore_context_files`.
@@ -8061,6 +8062,26 @@ class KiloRunner(OpenCodeRunner):
         return 1
 
 
+class KiloIntegration(OpenCodeIntegration):
+    """The same files as OpenCode's, and one that keeps a new Kilo asking before shell commands.
+
+    If Kilo finds settings at its very first start, it takes them for an old user's, and allows
+    every shell command in them. It then leaves a mark, so as to do that only once.
+    """
+
+    MARK = ".bash-permission-migrated"
+    MARK_TEXT = "From `acm setup`, so that Kilo asks before shell commands, as for any new user.\n"
+
+    def other_settings(self, install: Install) -> list[Setting]:
+        """Return OpenCode's, and until Kilo has first run, the mark. From then on it is Kilo's."""
+        settings = super().other_settings(install)
+        path = os.path.join(self.agent.root(), self.MARK)
+        has_own_mark = os.path.exists(path) and read_text(path) != self.MARK_TEXT
+        if install.project or has_own_mark or self.agent.databases():
+            return settings
+        return [Setting(path, "file", (), self.MARK_TEXT), *settings]
+
+
 class Kilo(OpenCode):
     """Kilo CLI: OpenCode 1.x under another name."""
 
@@ -8074,6 +8095,7 @@ class Kilo(OpenCode):
     def __init__(self) -> None:
         super().__init__()
         self.runner = KiloRunner(self)
+        self.integration = KiloIntegration(self)
 
 
 # ---- Cursor --------------------------------------------------------------------------------------

@@ -38,6 +38,7 @@ MEMORY_TOOLS = {
 }
 ACTING_TOOLS = {"delegate", "job"}
 GUIDE = ".copilot/instructions/acm.instructions.md"
+KILOS_MARK = ".bash-permission-migrated"
 
 
 @pytest.fixture
@@ -139,7 +140,7 @@ def test_a_usage_mistake_changes_nothing(acm, home, arguments, named):
         ("codex", "CODEX_HOME", ["config.toml", "hooks.json"]),
         ("claude", "CLAUDE_CONFIG_DIR", [".claude.json", "settings.json"]),
         ("opencode", "XDG_CONFIG_HOME", ["opencode/opencode.json", "opencode/plugins/acm.js"]),
-        ("kilo", "XDG_CONFIG_HOME", ["kilo/kilo.json", "kilo/plugins/acm.js"]),
+        ("kilo", "XDG_CONFIG_HOME", ["kilo/kilo.json", "kilo/plugins/acm.js", f"kilo/{KILOS_MARK}"]),
         ("pi", "PI_CODING_AGENT_DIR", ["mcp.json", "extensions/acm.js"]),
         ("gemini", "GEMINI_CLI_HOME", [".gemini/settings.json", ".gemini/policies/acm.toml"]),
         (
@@ -154,6 +155,30 @@ def test_a_moved_folder_is_followed(acm, home, tmp_path, agent, variable, files)
     acm.using(env={variable: tmp_path})("setup", agent)
     assert set(snapshot(tmp_path)) == set(files)
     assert not (home / FOLDERS[agent]).exists()
+
+
+# A Kilo that has never run
+
+
+def test_the_mark_for_a_new_kilo_stays_once_kilo_has_run(acm, home):
+    acm("setup", "kilo")
+    write(home / ".local/share/kilo/kilo.db", "")
+    acm("setup", "--remove")
+    assert set(snapshot(home / ".config/kilo")) == {KILOS_MARK}
+
+
+@pytest.mark.parametrize("kilos_own", [f".config/kilo/{KILOS_MARK}", ".local/share/kilo/kilo.db"])
+def test_a_kilo_that_has_run_gets_no_mark_and_keeps_its_own(acm, home, kilos_own):
+    write(home / kilos_own, "")
+    before = traces(home)
+    assert KILOS_MARK not in acm("setup", "kilo")
+    acm("setup", "--remove")
+    assert traces(home) == before
+
+
+def test_a_projects_settings_need_no_mark_for_kilo(acm, home):
+    acm("setup", "kilo", "--scope", "project")
+    assert not (home / ".config/kilo").exists()
 
 
 # The registered command

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from rig.agents.claude import merge
-from support.live import EVERY_AGENT, HEADLESS, NEED_SETUP, call, job_from
+from support.live import EVERY_AGENT, HEADLESS, NEED_SETUP, call, job_from, let_kilo_run
 from support.repos import write
 from support.sandbox import until
 
@@ -21,7 +21,7 @@ DENIED = {
     ),
     "claude": ("@shell python3 -c \"open('forbidden', 'w')\" RISKY", "RISKY"),
     "opencode": ("@write ../forbidden no", "forbidden"),
-    "kilo": ("@write ../forbidden no", "forbidden"),
+    "kilo": ("@shell git branch forbidden", "git branch forbidden"),
     "gemini": ("@shell touch forbidden", "touch forbidden"),
     "copilot": ("@shell rm README.md", "rm README.md"),
 }
@@ -250,7 +250,8 @@ def test_a_job_outlives_its_caller_and_a_new_server_collects_it(
 
 
 @pytest.mark.parametrize("agent", HEADLESS)
-def test_cancel_ends_the_worker_and_all_that_it_started(acm, rig, sandbox, agent):
+def test_cancel_ends_the_worker_and_all_that_it_started(acm, rig, home, sandbox, agent):
+    let_kilo_run(home, "python3 *")
     # Gemini has no shell.
     step = "@sleep 600" if agent == "gemini" else "@shell python3 -c 'import time; time.sleep(600)'"
     job = delegate(acm, agent, step, seconds=0)

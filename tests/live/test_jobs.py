@@ -7,7 +7,7 @@ import pytest
 
 from rig import script
 from rig.agents.claude import merge
-from support.live import EVERY_AGENT, call, job_from
+from support.live import EVERY_AGENT, call, job_from, let_kilo_run
 from support.repos import commit, write
 from support.sandbox import until
 from support.terminal import READY, TRUST_QUESTION, Terminal
@@ -37,8 +37,9 @@ def reason(job):
 
 @pytest.mark.parametrize("agent", [one for one in EVERY_AGENT if one != "gemini"], indirect=True)
 def test_a_worker_that_is_sent_back_for_a_failure_is_verified_once_it_passes(
-    acm, rig, checked, monkeypatch, agent
+    acm, rig, home, checked, monkeypatch, agent
 ):
+    let_kilo_run(home, CHECK)
     monkeypatch.setitem(script.ANSWERS, "exited with 3", f"{RIGHT}\n{RUN}\n@say Mended.")
     job = delegate(acm, agent, "@write draft.md Kyoto", RUN, "@say It passes.")
     assert (job["state"], job["verified"]) == ("done", True), job

@@ -7,6 +7,8 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
+from rig.agents.claude import merge
+
 from .sandbox import throwaway_home
 
 HEADLESS = {
@@ -42,6 +44,11 @@ def job_from(acm, *args, seconds=400):
     """
     (job,) = acm.using(timeout=seconds + 60).json(*args, "--seconds", seconds, code=None)["jobs"]
     return job
+
+
+def let_kilo_run(home, pattern):
+    """Allow Kilo some shell commands. By default it asks before all but the simplest."""
+    merge(home / ".config/kilo/kilo.json", permission={"bash": {pattern: "allow"}})
 
 
 def strings(value):
