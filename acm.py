@@ -16107,6 +16107,11 @@ class Job(NamedTuple):
         at = self.finished or 0
         return Record(self.id, self.project, self.worker, at, "job", self.summary, self.verdict())
 
+    def log_details(self) -> Json:
+        """Return what that entry tells beyond a record."""
+        report = self.report
+        return drop_empty(task=self.own_task(), files=list(report.files), merged=report.merged)
+
     def own_task(self) -> str:
         """Return its title, unless its summary says as much."""
         return "" if self.summary.startswith(self.title.removesuffix("…")) else self.title
@@ -22364,6 +22369,7 @@ class MemoryImport:
 
     NO_MEMORIES = ("archive", "dream-reports", "schemas", *BULK_FOLDERS)  # folders
     MOST_FILES = 10_000
+    NEEDS = "A memory's front matter has an abstract, or a name and a description."
 
     def __init__(self, call: Call, scope: str) -> None:
         self.call = call
@@ -22409,11 +22415,12 @@ class MemoryImport:
         is_claudes = is_claudes and not any(file.field("abstract") for file in files)
         memories = [file for file in files if is_claudes or self.has_fields_of_one(file)]
         if not memories:
-            problem = f"{folder} holds no Markdown memory with front matter."
-            raise AcmError("not_found", problem, *self.call.problems[:3])
+            problem = f"{folder} holds no Markdown memory."
+            raise AcmError("not_found", problem, self.NEEDS, *self.call.problems[:3])
         others = [relative_path(file.path, folder) for file in files if file not in memories]
         if others := [name for name in others if name != MemoryFile.INDEX]:
-            self.call.problems.append(f"Left out, as no memories: {some_files(others, 300)}.")
+            names = some_files(others, 300)
+            self.call.problems.append(f"Left out, as no memories: {names}. {self.NEEDS}")
         return memories
 
     def bring_in(self, files: Sequence[MemoryFile]) -> None:
@@ -23404,6 +23411,7 @@ Shared memory is reached with the acm command:
 
 LEFT_ALONE = "left alone"  # the state of a file that setup could not change
 REGISTERED_LAUNCHER = "~/.config/acm/launcher.py"
+ONLY_A_DRY_RUN = "Nothing was changed. The same command without `--dry-run` makes these changes."
 
 
 class SetupChoices:
@@ -23708,7 +23716,7 @@ class Setup:
             return apply_edits(setting.path, content, [setting]) == content
         return False
 
-    def notes_after_adding(self, agents: Sequence[Agent]) -> list[str]:
+    def notes_after_adding(self, agents: Sequence[Agent], has_changed: bool) -> list[str]:
         """Return what the user has yet to do, or should know, once these agents are set up."""
         if not agents:
             advice = "Install one and run this again, or name it: acm setup codex."
@@ -23733,8 +23741,14 @@ class Setup:
         kept = f"acm keeps notes and a redacted copy of your chats in {self.store.folder}."
         notes.append(f"{kept} It sends nothing anywhere.")
         notes += non_empty(self.store.old_store_notice(), other_acm_notice())
-        notes.append('Restart your agents, then say in any of them: "continue from Codex".')
-        return notes
+        return [*notes, self.next_step(has_changed)]
+
+    def next_step(self, has_changed: bool) -> str:
+        if not has_changed:
+            return "All this was set up already. `acm doctor` tests it."
+        if self.choices.is_dry_run:
+            return ONLY_A_DRY_RUN
+        return 'Restart your agents, then say in any of them: "continue from Codex".'
 
     def status_advice(self, agents: Sequence[Agent]) -> list[str]:
         """Return lines on what the status line that was asked for shows, or why it is not there."""
@@ -23754,10 +23768,12 @@ class Setup:
 
     def notes_after_removing(self, has_removed: bool) -> list[str]:
         """Return lines on what stays: the memory, unmerged work, and jobs that are at work."""
-        if has_removed:
-            notes = ["Agents that are open keep acm until you restart them."]
-        else:
+        if not has_removed:
             notes = ["There was nothing to remove."]
+        elif self.choices.is_dry_run:
+            notes = [ONLY_A_DRY_RUN]
+        else:
+            notes = ["Agents that are open keep acm until you restart them."]
         notes.append(f"The memory stays in {self.store.home}.")
         notes += map(worktree_stays, unmerged_work(self.store))
         if not self.store.exists():
@@ -24380,7 +24396,8 @@ def show_resume(result: Json) -> list[str]:
     """Return the handoff as Markdown, or else the chats to choose from."""
     if "choose" in result:
         first, *_ = short_ids([chat["chat"] for chat in result["choose"]])
-        advice = f"Several chats could be meant. Name one, as in `acm resume {first}`."
+        command = shell_line(["acm", "resume", first, *result.get("flags", ())])
+        advice = f"Several chats could be meant. Name one, as in `{command}`."
         if more := result.get("more"):
             advice += f" Not shown: {with_count(more, 'more chat')}. `--about` narrows them."
         return spaced(non_empty(result.get("warning", "")), chat_lines(result["choose"]), [advice])
@@ -24659,15 +24676,16 @@ class LogView:
     @staticmethod
     def details(entry: Json) -> list[list[str]]:
         """Return what an entry says, as labels and texts."""
+        edited = [["Edited", some_files(entry["files"], 200)]] if "files" in entry else []
         if entry["type"] != "chat":
             done = ": ".join(only(entry, "summary", "task").values())
-            return [["Did", headline(done, 400)], ["Result", headline(entry["outcome"], 400)]]
+            outcome = headline(entry["outcome"], 400) + ("; merged" if "merged" in entry else "")
+            return [["Did", headline(done, 400)], *edited, ["Result", outcome]]
         asked = list(entry.get("asked", ()))
         if "more_asked" in entry:
             asked.insert(-1, f"({with_count(entry['more_asked'], 'more request')})")
         rows = [["Then" if number else "Asked", text] for number, text in enumerate(asked)]
-        if "files" in entry:
-            rows.append(["Edited", some_files(entry["files"], 200)])
+        rows += edited
         if "answer" in entry:
             rows.append(["Said", entry["answer"]])
         ending = ENDINGS[entry["ended"]] if "ended" in entry else "went on later"
@@ -26001,8 +26019,9 @@ USUAL_CHATS = 20
     effect="reads",
     needs_project=False,
     summary="List the project's chats, in every agent",
-    about="List the project's chats in every agent: those that a usage limit has stopped and"
-    " nobody has continued, and then the newest. From the home folder, it lists every project's.",
+    about="List the project's chats in every agent, the newest first. Those that a usage limit has"
+    " stopped come before the rest until they are continued, and those in other worktrees, such as"
+    " jobs', come last. From the home folder, it lists every project's.",
     examples=["chats --all --since 1d", "chats codex"],
     show=show_chats,
 )
@@ -26226,8 +26245,9 @@ def resume_command(
         result = resumption.result(source, pick_chat(call, result))
     if "choose" in result:
         if call.frontend.lays_out:  # for stderr, as the list may go where a handoff was meant to
-            call.problems.append("No handoff was printed: choose a chat first.")
-        return result | drop_empty(failed=bool(out or start))
+            call.problems.append("No handoff was made: choose a chat first.")
+        flags = option_if_given("--in", successor) + option_if_given("--out", out)
+        return result | drop_empty(failed=bool(flags)) | call.frontend.extras(flags=flags)
     if out:
         write_atomic(out, json.dumps(result, ensure_ascii=False, indent=1).encode())
         result["saved"] = os.path.abspath(out)
@@ -26466,7 +26486,7 @@ def log_entries(call: Call, start: float, project: str) -> list[Json]:
     records = call.records.since(start, project)
     jobs = call.jobs.finished_since(start, project)
     records += [job.as_record() for job in jobs]
-    tasks = {job.id: job.own_task() for job in jobs}
+    details = {job.id: job.log_details() for job in jobs}
     titles = call.projects.titles()
     return [
         {
@@ -26476,8 +26496,8 @@ def log_entries(call: Call, start: float, project: str) -> list[Json]:
             "by": record.chat.agent,
             "type": record.type,
             "summary": record.summary,
-            **drop_empty(task=tasks.get(record.id)),
             "outcome": record.outcome,
+            **details.get(record.id, {}),
         }
         for record in sorted(records, key=lambda record: record.at)
     ]
@@ -26831,10 +26851,12 @@ class Watcher:
         call = self.call
         call.store.refresh()
         prepare_project(call)
+        is_for_a_person = call.frontend.lays_out  # who sees the jobs, and needs not their chats too
         chat_list = ChatList(call)
-        chats = chat_list.best(call.chats.find(), limit=5)[0] if call.may_see_chats() else []
+        found = call.chats.find() if call.may_see_chats() else []
+        chats, _ = chat_list.best(found, limit=5, jobs=not is_for_a_person)
         jobs = job_statuses(call, latest=5)
-        if call.frontend.lays_out:  # the newest first, as `acm jobs` shows them
+        if is_for_a_person:  # the newest first, as `acm jobs` shows them
             jobs.reverse()
         return drop_empty(
             project=call.checkout.root,
@@ -27377,7 +27399,8 @@ def set_up(
         skipped = []
     else:
         skipped = [name for name, agent in AGENTS.items() if agent not in chosen]
-    notes = setup.notes_after_adding(chosen)
+    has_changed = any(file["state"] != "unchanged" for file in files)
+    notes = setup.notes_after_adding(chosen, has_changed)
     if untrusted:
         reason = "Without `--trust-delegate`, setup takes back your earlier trust"
         notes.insert(0, f"{reason}: {in_series(untrusted)} will ask before each job again.")

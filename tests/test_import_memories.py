@@ -146,6 +146,11 @@ def test_what_is_left_out_is_named(acm, store):
     assert texts(acm) == FACTS
 
 
+def test_front_matter_that_lacks_a_field_is_told_what_it_needs(acm, tmp_path):
+    write(tmp_path / "ferry.md", "---\nname: ferry\n---\nIt leaves at nine.\n")
+    assert "a name and a description" in acm.run("import", tmp_path, code=1).stderr
+
+
 def test_a_folder_without_memories_is_refused(acm, project):
     assert "no Markdown memory" in acm.run("import", project, code=1).stderr
     assert "--scope" in acm.run("import", "README.md", "--scope", "global", code=2).stderr

@@ -92,6 +92,14 @@ def test_chats_stand_among_records_and_jobs_and_are_filtered_like_them(acm, proj
     assert days(acm, "--type", "job") == days(acm, "--agent", "claude") == []
 
 
+def test_a_job_in_the_log_has_its_files_and_says_once_it_is_merged(acm, standin):
+    standin("claude", do.edit("plan.md"), do.say("Planned."))
+    (job,) = acm.json("delegate", "claude", "Plan", "--worktree")["jobs"]
+    assert re.search(r"Edited +plan.md\n +Result +done\n", acm("log"))
+    acm("job", job["id"], "merge")
+    assert re.search(r"Result +done; merged\n", acm("log"))
+
+
 def test_the_log_counts_its_entries_only_if_it_cannot_list_them_all(acm):
     acm("record", "test", "Ran", "Red")
     acm("record", "test", "Ran again", "Green")

@@ -3,6 +3,8 @@
 Which one, what the handoff holds, what is taken over, and reading what was left out.
 """
 
+import re
+import shlex
 import time
 
 import pytest
@@ -409,8 +411,17 @@ def test_it_says_when_no_chat_is_about_what_was_asked(acm, project, count):
     assert "warning" not in acm.json("resume", "--about", "login")
 
 
+def test_the_command_that_names_one_of_several_chats_keeps_the_flags(acm, project, tmp_path):
+    for _ in range(2):
+        ClaudeChat(project, [{"user": "Add refunds", "assistant": "Added."}])
+    out = tmp_path / "my trip.json"
+    (command,) = re.findall(r"`acm (.*)`", acm.run("resume", "--out", out, code=1).stdout)
+    acm(*shlex.split(command))
+    assert "Add refunds" in out.read_text()
+
+
 def test_a_list_that_goes_where_a_handoff_was_meant_to_is_remarked_on(acm, project):
     for _ in range(2):
         ClaudeChat(project, [{"user": "Add refunds", "assistant": "Added."}])
-    assert "No handoff was printed" in acm.run("resume", "--about", "refunds").stderr
+    assert "No handoff was made" in acm.run("resume", "--about", "refunds").stderr
     assert "problems" not in acm.json("resume", "--about", "refunds")

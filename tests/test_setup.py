@@ -100,6 +100,14 @@ def test_only_the_installed_agent_is_set_up_once_and_removed_without_a_trace(acm
     assert traces(home) == before
 
 
+def test_only_a_run_that_has_changed_something_asks_for_a_restart(acm):
+    assert "without `--dry-run`" in acm.json("setup", "codex", "--dry-run")["notes"][-1]
+    assert "Restart" in acm.json("setup", "codex")["notes"][-1]
+    assert "set up already" in acm.json("setup", "codex")["notes"][-1]
+    assert "without `--dry-run`" in acm.json("setup", "--remove", "--dry-run")["notes"][0]
+    assert "restart" in acm.json("setup", "--remove")["notes"][0]
+
+
 def test_an_agent_on_the_path_counts_though_it_has_never_run(acm, home, standin):
     codex = standin("codex")
     shown = acm("setup")
@@ -140,7 +148,11 @@ def test_a_usage_mistake_changes_nothing(acm, home, arguments, named):
         ("codex", "CODEX_HOME", ["config.toml", "hooks.json"]),
         ("claude", "CLAUDE_CONFIG_DIR", [".claude.json", "settings.json"]),
         ("opencode", "XDG_CONFIG_HOME", ["opencode/opencode.json", "opencode/plugins/acm.js"]),
-        ("kilo", "XDG_CONFIG_HOME", ["kilo/kilo.json", "kilo/plugins/acm.js", f"kilo/{KILOS_MARK}"]),
+        (
+            "kilo",
+            "XDG_CONFIG_HOME",
+            ["kilo/kilo.json", "kilo/plugins/acm.js", f"kilo/{KILOS_MARK}"],
+        ),
         ("pi", "PI_CODING_AGENT_DIR", ["mcp.json", "extensions/acm.js"]),
         ("gemini", "GEMINI_CLI_HOME", [".gemini/settings.json", ".gemini/policies/acm.toml"]),
         (

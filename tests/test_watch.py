@@ -84,6 +84,15 @@ def test_bare_acm_in_a_pipe_and_as_json(acm, boss, bustle):
     assert [job["state"] for job in acm.json()["jobs"]] == ["blocked", "running"]
 
 
+def test_bare_acm_leaves_its_list_of_chats_to_those_that_are_no_jobs(acm, project):
+    acm("note", "Rain is due")
+    CodexChat(project, [{"user": "Find a hotel"}])
+    CodexChat(project, [{"user": "[acm job j_0123] Pack"}])
+    assert "Find a hotel" in acm()
+    assert "j_0123" not in acm()
+    assert {chat.get("job") for chat in acm.json()["chats"]} == {None, "j_0123"}
+
+
 def test_bare_acm_before_anything_has_happened(acm, state):
     assert "acm setup" in acm()
     assert not state.exists()
