@@ -2952,7 +2952,7 @@ TABLES = (
     ),
     TablePolicy(
         "settings",
-        imported="key IN ('exclude', 'agents')",
+        imported="key = 'agents'",  # and `Backups.add` joins the two lists of `exclude`
         outlasts_restore="key IN ('backup', 'exclude', 'keep_days', 'agents', 'born')",
     ),
     TablePolicy("tombstones", imported="key NOT GLOB 'p_*'"),
@@ -3522,6 +3522,14 @@ class Settings:
 
     def choose(self, key: str, value: str, project: str = "") -> None:
         SettingValues(self.db, key).set(value, project)
+
+    def excluded(self) -> list[str]:
+        return self.chosen("exclude").splitlines()
+
+    def exclude(self, folders: Sequence[str]) -> None:
+        """Have these folders excluded, and no others. With none, the setting stays as it is."""
+        if folders:
+            self.choose("exclude", "\n".join(unique(folders)))
 
     def clear_place(self, place: str) -> None:
         self.db.run("DELETE FROM settings WHERE place = ?", place)
@@ -7770,6 +7778,7 @@ class OpenCodeRunner(Runner):
     prompt_flag = ("--prompt",)
     resume_flag = "--session"
     READ_ONLY_AGENT = "acm-read-only"  # one of OpenCode's "agents", whose rules outrank all others
+    NOBODY_TO_ASK = "Nobody can be asked in a job. A `permission` rule in its settings allows it."
     parser = OpenCodeParser()
 
     def arguments(self, run: RunOptions) -> list[str]:
@@ -7820,8 +7829,7 @@ class OpenCodeRunner(Runner):
             yield TurnEnded("done" if part.get("reason") == "stop" else "unfinished")
         elif re.match(self.parser.REFUSAL, error):
             call = get_str(part, "callID") or get_str(part, "id")
-            unasked = "It needs permission, and nobody can give that in a headless run."
-            reason = error if "a rule" in error else unasked
+            reason = error if "a rule" in error else self.NOBODY_TO_ASK
             output.deny(call, get_str(part, "tool"), get_any(part, "state", "input"), reason)
         else:
             yield from self.parser.part(part, 0)
@@ -9661,7 +9669,7 @@ def reader_of(chat: Chat) -> Reader:
     return AGENTS[chat.agent].reader
 
 
-def agent_named(name: str) -> Agent:
+def agent_named(name: str, to_suggest: Collection[str] = AGENTS) -> Agent:
     """Return an agent by its name, its title or its program, in any case and punctuation."""
 
     def letters(text: str) -> str:
@@ -9674,7 +9682,7 @@ def agent_named(name: str) -> Agent:
         if letters(name) in map(letters, names):
             return agent
     problem = f"There is no agent called {clip(name, 60)!r}."
-    raise AcmError("bad_argument", problem, f"Choose from: {', '.join(AGENTS)}.")
+    raise AcmError("bad_argument", problem, f"Choose from: {', '.join(to_suggest)}.")
 
 
 def caller_name(given: str) -> str:
@@ -9686,7 +9694,7 @@ def caller_name(given: str) -> str:
 
 def runner_named(name: str) -> Runner:
     """Return an agent's runner, or raise an error if it cannot run jobs."""
-    agent = agent_named(name)
+    agent = agent_named(name, to_suggest=RUNNERS)
     if not agent.runner:
         advice = f"Choose from: {', '.join(RUNNERS)}."
         raise AcmError("unsupported", f"{agent.title} cannot run jobs.", advice)
@@ -11297,6 +11305,23 @@ class Notes:
             WHERE id = ? AND project = ? AND foreign_born"""
         self.db.run_many(adopting, [(note_id, project) for note_id in ids])
 
+    def lift_privacy(self, ids: Sequence[str]) -> int:
+        """Leave what these notes say in no private note. Return how many of those there were.
+
+        One that is among them becomes the project's. Any other gives way to its twin among them.
+        """
+        live = self._select(f"{self.LIVE} AND {self.AMONG}", ids=to_json(ids))
+        twins = {note.text: note for note in live}
+        private = self._select(f"{self.LIVE} AND scope = 'private'")
+        private = [note for note in private if note.text in twins]
+        for note in private:
+            if note.id in ids:
+                self.db.update("notes", note.id, scope="project")
+            else:
+                self.call.endings.end(note, twins[note.text].id, "an exact duplicate")
+                self.pass_on_rank(note, twins[note.text])
+        return len(private)
+
     def merge_duplicates(self) -> dict[str, str]:
         """Of notes that say exactly the same, keep the one that reaches furthest.
 
@@ -12755,7 +12780,7 @@ class Exclusion:
 
     def __init__(self, store: Store) -> None:
         self.store = store
-        self.folders = store.settings.chosen("exclude").splitlines()
+        self.folders = store.settings.excluded()
         self.until = dict.fromkeys(self.folders, NEVER)
         if self.folders:  # once a worktree has been removed, nothing else tells whose it was
             self.until = Projects(store.memory).former_trees(self.folders) | self.until
@@ -18441,6 +18466,8 @@ class Merge:
 class Merges:
     """Brings jobs' work into the caller's worktree, one merge at a time."""
 
+    HOW_TO_SETTLE = "Combine each such file by hand, save it both here and there, and merge again."
+
     def __init__(self, call: Call) -> None:
         self.call = call
 
@@ -18485,7 +18512,7 @@ class Merges:
     def bring_in(self, worktree: Worktree) -> list[str]:
         """Merge a worktree's files into the caller's. Return what the worktree alone still has."""
         job = worktree.job
-        untouched = f"Nothing was changed. Its work is in {worktree.path}, on {worktree.branch}."
+        outlook = [f"Nothing was changed. Its work is in {worktree.path}, on {worktree.branch}."]
         scratch = f"{worktree.path}.merging"
         applying = Merge(self.call.store, job.id)
         try:
@@ -18494,6 +18521,7 @@ class Merges:
             steps = comparison.steps()
             if comparison.conflicts:
                 names = ", ".join(comparison.conflicts[:40])
+                outlook.append(self.HOW_TO_SETTLE)
                 raise AcmError("conflict", f"{job.id} conflicts with this worktree in: {names}.")
             kept = comparison.left_over()
             applying.apply(steps)
@@ -18505,7 +18533,7 @@ class Merges:
                 code = "merge_failed"
                 said = f"The merge failed: {error}."
             notices = applying.settle()
-            raise AcmError(code, said, *notices, untouched) from None
+            raise AcmError(code, said, *notices, *outlook) from None
         except KeyboardInterrupt:
             applying.settle()
             raise
@@ -20961,7 +20989,8 @@ class Welcome:
             offer = f"Offer to continue it (resume, with chat {entry.chat.id})."
             yield f"{self.stopped_chat(entry)} {offer}"
         for chat, paths in islice(self.files_in_use().items(), 3):
-            yield f"{a_chat_of(chat.agent)} is working here, on {some_files(paths, 110)}."
+            who = "Somebody at the command line" if chat.agent == PERSON else a_chat_of(chat.agent)
+            yield f"{who} is working here, on {some_files(paths, 110)}."
         jobs = [] if call.caller.job else call.jobs.unfinished()  # a worker's brief names them
         for job in jobs[:3]:
             yield f"Job {job.id} ({job.agent}) is {job.state}: {in_quotes(job.description(), 110)}"
@@ -21927,13 +21956,15 @@ class Eraser:
     def enforce_everywhere(self) -> list[str]:
         """Erase what the settings do not allow of any chat. Return the files that still hold it."""
         chats = list(chats_at_source(ChatScope(), problems=[]).values())
-        for folder in self.store.settings.chosen("exclude").splitlines():
+        for folder in self.store.settings.excluded():
             if os.path.isdir(folder):
                 if locate(folder).git:
                     self.call.projects.at(locate(folder))  # so that its worktrees are known
             elif not any(is_inside(chat.folder, folder) for chat in chats):
                 problem = f"{folder} is excluded, but there is no folder of that name yet."
-                advice = "A comma or a wildcard counts as part of the name."
+                advice = "If it has another name here, give that to `acm config exclude`."
+                if re.search(r"[,*?]", folder):
+                    advice = "A comma or a wildcard counts as part of the name."
                 self.call.problems.append(f"{problem} {advice}")
         return self.enforce_settings(chats, thoroughly=True)
 
@@ -22038,11 +22069,15 @@ class Snapshot(Database):
         return AcmError("bad_file", problem, "Nothing was changed.")
 
     def catch_up_with(self, memory: Database) -> None:
-        """Give its projects the ids that they have here, and erase what has been forgotten since.
+        """Give its projects and folders their names here, and erase what has been forgotten since.
 
         A project's tombstone stands for all that it held then, some of which only this may know.
         """
         self.match_projects(Projects(memory))
+        if "backup_excluded" in table_names(self.connection):
+            folders = self.column("SELECT folder FROM backup_excluded")
+            here = [typed_path(one) if one.startswith("~") else one for one in folders]
+            Settings(self).exclude(here)
         tombstones = Tombstones(self)
         since = dict(Tombstones(memory).all().items() - tombstones.all().items())
         with self.write():
@@ -22163,6 +22198,10 @@ class BackupWriter:
             backup.execute("PRAGMA journal_mode = DELETE")
             backup.execute("CREATE TABLE backup_files (path TEXT, content BLOB)")
             backup.executemany("INSERT INTO backup_files VALUES (?, ?)", self.context_files())
+            # These start with ~ where they can, as the next machine's home may be elsewhere.
+            excluded = [(from_home(folder) or folder,) for folder in self.store.settings.excluded()]
+            backup.execute("CREATE TABLE backup_excluded (folder TEXT)")
+            backup.executemany("INSERT INTO backup_excluded VALUES (?)", excluded)
             if self.has_archive:
                 backup.execute("ATTACH ? AS copies", (self.store.chats.path,))
                 backup.executescript("""
@@ -22318,6 +22357,8 @@ class Backups:
             for table in TABLES:
                 if table.imported:
                     snapshot.copy_rows(table, db, only_imported=True)
+            settings = self.store.settings
+            settings.exclude(settings.excluded() + Settings(snapshot).excluded())
             RowEraser(db).erase_forgotten()
             Documents(db).index_new()
         moved = {}
@@ -22423,8 +22464,11 @@ class MemoryImport:
             self.call.problems.append(f"Left out, as no memories: {names}. {self.NEEDS}")
         return memories
 
-    def bring_in(self, files: Sequence[MemoryFile]) -> None:
-        """Add a note for each memory, and end those that were replaced or withdrawn."""
+    def bring_in(self, files: Sequence[MemoryFile]) -> dict[str, int]:
+        """Add a note for each memory, and end those that were replaced or withdrawn.
+
+        Return how many were taken as `private`, or else how many `were_private` until now.
+        """
         with self.call.db.write():
             notes = {file: self.notes_for(file) for file in files}
             by_name = {file.field("name"): ids[0] for file, ids in notes.items() if ids}
@@ -22434,6 +22478,10 @@ class MemoryImport:
                     at = epoch_seconds(file.field("invalid_at", "updated")) or file.changed
                     successor_id = by_name.get(successor, "") if successor else ""
                     self.end(ids[0], successor_id, at, self.author(file))
+            ids = list(flattened(notes.values()))
+            if self.scope == "private":
+                return {"private": len(ids)}
+            return {"were_private": self.call.notes.lift_privacy(ids)}  # from an earlier import
 
     def notes_for(self, file: MemoryFile) -> list[str]:
         """Return the ids of a file's notes. If it has changed since its last import, that ends."""
@@ -22477,8 +22525,11 @@ class MemoryImport:
 
     @staticmethod
     def author(file: MemoryFile) -> ChatKey:
-        """Return who wrote a memory. Only Claude Code's do not say."""
-        usual = "" if file.field("abstract") else Claude.name
+        """Return who wrote a memory. Claude Code's do not say, but show it by place or by form."""
+        has_its_type = file.field("type") in ("user", "feedback", "project", "reference")
+        has_its_form = file.field("originSessionId") or has_its_type
+        is_claudes = has_its_form or is_inside(file.path, AGENTS[Claude.name].root())
+        usual = Claude.name if is_claudes and not file.field("abstract") else ""
         name = claimed_author(file.field("author") or usual)
         with suppress(AcmError):
             name = agent_named(name).name
@@ -22746,12 +22797,11 @@ def require_markdown(path: str, start: bytes) -> None:
         raise AcmError("bad_file", f"{path} is JSON, which holds no notes to import.", advice)
 
 
-def import_from(call: Call, path: str, scope: str) -> int:
-    """Bring in a file or a folder, of whichever kind. Return how many chats were new."""
+def import_from(call: Call, path: str, scope: str) -> dict[str, int]:
+    """Bring in a file or a folder, of whichever kind. Return any counts, such as of new `chats`."""
     if os.path.isdir(path):
         memories = MemoryImport(call, scope or "private")
-        memories.bring_in(memories.files_in(path))
-        return 0
+        return memories.bring_in(memories.files_in(path))
     if not os.path.isfile(path):
         raise AcmError("not_found", f"There is no file or folder {path}.")
     start = read_bytes(path, 4096)
@@ -22759,14 +22809,14 @@ def import_from(call: Call, path: str, scope: str) -> int:
     if not is_database:
         require_markdown(path, start)
     if not is_database and MemoryImport.has_fields_of_one(file := MemoryImport.read(path)):
-        MemoryImport(call, scope or "private").bring_in([file])
-    elif scope:
+        return MemoryImport(call, scope or "private").bring_in([file])
+    if scope:
         raise AcmError("bad_argument", f"--scope is for Markdown memories, which {path} is not.")
-    elif not is_database:
+    if not is_database:
         import_context(call, path)
     elif not OldStore.try_to_import(call, path):
-        return Backups(call).add(path)
-    return 0
+        return {"chats": Backups(call).add(path)}
+    return {}
 
 
 # ==================================================================================================
@@ -24867,9 +24917,13 @@ def show_restore(result: Json) -> list[str]:
 
 def show_import(result: Json) -> list[str]:
     """Return what was gained, and the folders whose projects have yet to be found."""
-    counts = without(result, "was", "missing")
+    counts = without(result, "was", "missing", "private", "were_private")
     gained = [with_count(count, kind[:-1]) for kind, count in counts.items() if count > 0]
     done = [f"Imported {in_series(gained)}."] if gained else []
+    if gained and "private" in result:
+        done += hints("They are private. To share them, run this again with `--scope project`.")
+    if count := result.get("were_private"):
+        done.append(f"No longer private: {with_count(count, 'note')}.")
     if "was" in result:
         done.append(f"This project now has the notes and chats of {short_path(result['was'])}.")
     missing = [f"• {short_path(folder)}" for folder in result.get("missing", ())]
@@ -24983,6 +25037,7 @@ class Param:
         metavar: str = "",
         alone: str = "",
         takes_words: bool = False,
+        suggests: Collection[str] = (),
     ) -> None:
         self.name = name
         self.help = help
@@ -25002,6 +25057,7 @@ class Param:
         self.metavar = metavar
         self.alone = alone  # what its flag means without a value, as does true from a model
         self.takes_words = takes_words  # it needs no quotes: all the words that are left make it
+        self.suggests = suggests  # what Tab offers, if there are no `choices`
 
     def is_needed(self, given: Mapping[str, Any]) -> bool:
         return self.required and not given.get(self.unless)
@@ -25369,6 +25425,8 @@ def change_holds(call: Call, hold: list[str] | None, release: list[str] | None) 
     if release:
         call.deny_workers("free others' holds")
         released = call.holds.release(release)
+        if not released:
+            call.problems.append("Nothing was released, as nobody holds that.")
     if hold == [] or release == []:
         call.holds.release_own()
     if hold and (busy := call.holds.claim(hold)):
@@ -26180,6 +26238,7 @@ RESUME_PARAMS = (
         "A chat's id, or the start of it.",
         positional=True,
         hint="A chat's id, or the start of it; or an agent or a job's id, for its chat.",
+        suggests=AGENTS,
     ),
     Param(
         "about",
@@ -26204,6 +26263,7 @@ def resume(call: Call, source: str = "", chat: str = "", about: str = "") -> Jso
         f"Start this agent on the handoff: {', '.join(RUNNERS)}.",
         dest="successor",
         metavar="AGENT",
+        suggests=RUNNERS,
     ),
     Param("out", "Save the handoff to this file, for another machine.", metavar="FILE"),
     Param("from", "Take in a handoff that was saved with --out.", dest="saved", metavar="FILE"),
@@ -26512,7 +26572,12 @@ SECONDS = Param(
     hint="Wait only this long; 0 for not at all. Without a terminal, 45 unless given.",
 )
 TASK_PARAMS = (
-    required("to", f"{', '.join(RUNNERS)}; or {AUTO}, for one with room.", metavar="AGENT"),
+    required(
+        "to",
+        f"{', '.join(RUNNERS)}; or {AUTO}, for one with room.",
+        metavar="AGENT",
+        suggests=[*RUNNERS, AUTO],
+    ),
     required(
         "task",
         "In the user's words.",
@@ -26537,6 +26602,7 @@ TASK_PARAMS = (
         "array",
         coerce=split_if_text,
         metavar="AGENT",
+        suggests=RUNNERS,
     ),
     switch(
         "worktree",
@@ -26949,6 +27015,7 @@ def where_it_stands(call: Call) -> Json:
         "Have this agent distil chats into notes, and re-check stale ones. It spends tokens.",
         dest="agent",
         metavar="AGENT",
+        suggests=RUNNERS,
     ),
     SECONDS,
     command="tidy",
@@ -27033,6 +27100,7 @@ class ConfigKey:
         erases: bool = False,
         is_projects: bool = False,
         words: Callable[[str], list[str]] = lambda value: [value],
+        suggests: Collection[str] = (),
     ) -> None:
         self.meaning = meaning
         self.parse = parse  # gives what is stored for the words that were typed
@@ -27040,6 +27108,7 @@ class ConfigKey:
         self.erases = erases  # what it does not allow goes at once
         self.is_projects = is_projects  # each project has its own
         self.words = words  # undoes `parse`
+        self.suggests = suggests  # what Tab offers
 
     @staticmethod
     def agent_list(values: Sequence[str]) -> str:
@@ -27087,7 +27156,10 @@ class ConfigKey:
 
 CONFIG = {
     "fallback": ConfigKey(
-        "agents that take over a job at a usage limit", ConfigKey.worker_list, has_off=True
+        "agents that take over a job at a usage limit",
+        ConfigKey.worker_list,
+        has_off=True,
+        suggests=RUNNERS,
     ),
     "max_jobs": ConfigKey(
         "jobs that run at once", ConfigKey.one_matching(r"[1-9]\d?", "a number from 1 to 99")
@@ -27108,9 +27180,13 @@ CONFIG = {
     "panes": ConfigKey(
         "auto (herdr if installed), herdr, tmux or off",
         ConfigKey.one_matching("auto|herdr|tmux|off", "auto, herdr, tmux or off"),
+        suggests=("auto", "herdr", "tmux", "off"),
     ),
     "distil": ConfigKey(
-        "the agent that distils a chat when it ends", ConfigKey.distiller_name, has_off=True
+        "the agent that distils a chat when it ends",
+        ConfigKey.distiller_name,
+        has_off=True,
+        suggests=RUNNERS,
     ),
     "exclude": ConfigKey(
         "folders whose chats are never read",
@@ -27126,6 +27202,7 @@ CONFIG = {
     "agents": ConfigKey(
         "the only agents that this project's chats may go to",
         ConfigKey.agent_list,
+        suggests=AGENTS,
         is_projects=True,
     ),
 }
@@ -27260,7 +27337,9 @@ def import_files(call: Call, file: str = "", scope: str = "", was: str = "") -> 
         raise AcmError("not_found", problem, advice)
     backups = Backups(call)
     before = backups.own_ids()
-    chats = sum(import_from(call, path, scope) for path in paths)
+    counts: Counter[str] = Counter()
+    for path in paths:
+        counts.update(import_from(call, path, scope))
     SharedFile.publish_both(call)
     after = backups.own_ids()
     gained = {table: len(ids) - len(before[table]) for table, ids in after.items()}
@@ -27268,7 +27347,8 @@ def import_files(call: Call, file: str = "", scope: str = "", was: str = "") -> 
         take_over_project(call, was)
     adrift = call.projects.adrift()
     missing = [folder for folder in adrift if ProjectRows(call.db, adrift[folder]).ids()]
-    return gained | {"chats": chats} | call.frontend.extras(was=was, missing=missing)
+    gained["chats"] = counts.pop("chats", 0)
+    return gained | call.frontend.extras(was=was, missing=missing, **counts)
 
 
 @operation(
@@ -28361,8 +28441,9 @@ def help_on(op: Command) -> list[str]:
 class Completion:
     """Writes the scripts with which shells complete acm's commands.
 
-    Each has a table of what may follow. Its keys are a command and a slot: a flag that takes a
-    value, the number of an argument, or "-" for the flags. Before the command, that is "".
+    Each has a table of what may follow. Its keys are a command, which is "" before there is one,
+    and a slot. That is a flag that takes a value, the number of an argument, or "-" for the flags;
+    or as ":panes", an argument that decides what follows it.
     """
 
     FILES = "FILES"
@@ -28385,8 +28466,8 @@ _acm_choices() {
             _acm_table "$command $word" >/dev/null && flag=$word
         elif [[ -z $command ]]; then
             command=$word
-        else
-            place=$((place + 1))
+        elif [[ $place != :* ]]; then
+            _acm_table "$command :$word" >/dev/null && place=:$word || place=$((place + 1))
         fi
     done
     [[ $current == -* ]] && place=-
@@ -28436,29 +28517,24 @@ function _acm_choices
             _acm_table "$command $word" >/dev/null; and set flag $word
         else if test -z "$command"
             set command $word
-        else
-            set place (math $place + 1)
+        else if not string match -q ':*' $place
+            _acm_table "$command :$word" >/dev/null; and set place :$word
+            or set place (math $place + 1)
         end
     end
     string match -q -- '-*' (commandline -ct); and set place -
     set -l slot $flag $place
-    set -l choices (_acm_table "$command $slot[1]")
-    if test "$choices" = FILES
-        __fish_complete_path (commandline -ct)
-    else
-        string replace -- : \\t $choices
-    end
+    _acm_table "$command $slot[1]"
 end
-complete -c acm -f -a '(_acm_choices)'"""
+complete -c acm -f -a '(_acm_choices | string match -v FILES | string replace : \\t)'
+complete -c acm -F -n '_acm_choices | string match -q FILES'"""
 
     def values_of(self, param: Param) -> list[str]:
         """Return what may be given for a parameter, as far as that is known beforehand."""
         if param.placeholder in ("FILE", "DIR", "PATH"):
             return [self.FILES]
-        if param.placeholder in ("AGENT", "AGENTS"):
-            is_for_a_worker = param.name in ("to", "fallback", "with", "in")
-            return list(RUNNERS if is_for_a_worker else AGENTS)
-        return list(param.choices)
+        is_an_agent = param.placeholder in ("AGENT", "AGENTS")
+        return list(param.choices or param.suggests or (AGENTS if is_an_agent else ()))
 
     def slots_of(self, params: Sequence[Param]) -> Iterator[tuple[str, list[str]]]:
         """Yield a command's slots, each with its choices. What follows a colon describes one."""
@@ -28479,6 +28555,8 @@ complete -c acm -f -a '(_acm_choices)'"""
         for param in COMMON_FLAGS:
             if param.kind != "boolean":
                 yield f"* {param.flag}", self.values_of(param)
+        for key, setting in CONFIG.items():
+            yield f"config :{key}", [self.FILES] if key == "exclude" else list(setting.suggests)
         common = [*COMMON_FLAGS, switch("help", "Say what it does.")]
         params_by_command = {"": [], **{name: list(op.params) for name, op in known.items()}}
         for name, params in params_by_command.items():

@@ -211,6 +211,25 @@ def test_a_job_is_found_by_the_same_words_after_a_restore(acm, standin):
     ]
 
 
+@pytest.mark.parametrize("way", ["import", "restore"])
+def test_an_excluded_folder_in_the_home_folder_is_excluded_in_the_next(acm, home, tmp_path, way):
+    acm("config", "exclude", home / "secret", "/srv/clients")
+    there = acm.using(env={"HOME": tmp_path})
+    said = there(way, acm.json("backup")["path"])
+    assert there.json("config", "exclude")["settings"][0]["value"] == (
+        f"{tmp_path / 'secret'}, /srv/clients"
+    )
+    assert "/srv/clients is excluded, but there is no folder" in said
+
+
+def test_an_import_adds_to_the_folders_that_are_excluded(acm):
+    acm("config", "exclude", "/srv/theirs", "/srv/both")
+    backup = acm.json("backup")["path"]
+    acm("config", "exclude", "/srv/ours", "/srv/both")
+    acm("import", backup)
+    assert "exclude /srv/ours /srv/both /srv/theirs" in acm("config", "--export")
+
+
 @pytest.mark.parametrize("way", ["salvage", "import", "restore"])
 @pytest.mark.parametrize("is_above", [False, True], ids=["inside", "above"])
 def test_an_excluded_chat_does_not_come_back_from_another_archive(

@@ -24,6 +24,14 @@ COMPLETED = {
     "acm mark --reason x n_1 pi": "acm mark --reason x n_1 pinned",
     "acm setup codex gem": "acm setup codex gemini",
     "acm import READ": "acm import README.md",
+    "acm import ~/.acm.n": "acm import ~/.acm.notes",
+    "acm --repo ~/.acm.n": "acm --repo ~/.acm.notes",
+    "acm resume cod": "acm resume codex",
+    "acm delegate au": "acm delegate auto",
+    "acm config panes tm": "acm config panes tmux",
+    "acm config fallback codex gem": "acm config fallback codex gemini",
+    "acm config exclude READ": "acm config exclude README.md",
+    "acm config panes off --uns": "acm config panes off --unset",
     "acm chats --prof": "acm chats --profile",
     "acm chats --harness ki": "acm chats --harness kilo",
 }
@@ -37,6 +45,7 @@ def test_tab_completes_commands_flags_choices_and_files(acm, home, project, sand
     if not program:
         pytest.skip(f"{shell} is not installed")
     write(home / place, acm("completion", shell))
+    write(home / ".acm.notes", "")
     (sandbox.bin / "acm").symlink_to(acm.script)  # fish completes only what it can run
     (home / ".local/share/fish/generated_completions").mkdir(parents=True)  # or it makes them
     tmux = Tmux("user")

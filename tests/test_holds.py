@@ -203,6 +203,10 @@ def test_the_user_can_free_any_hold_but_a_model_cannot(codex, claude, acm):
     assert held(claude) == [("a.py", "codex")]
 
 
+def test_releasing_what_nobody_holds_says_so(acm):
+    assert "nobody holds" in acm("context", "--release", "a.py")
+
+
 def test_one_command_releases_one_path_and_holds_another(acm):
     acm("context", "--hold", "a.py", "--hold", "b.py")
     acm("context", "--release", "a.py", "--hold", "c.py")

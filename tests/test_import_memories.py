@@ -45,7 +45,7 @@ def store(tmp_path):
 
 def test_each_fact_comes_with_its_author_and_what_replaced_it(acm, store):
     before = snapshot(store)
-    assert acm("import", store) == "Imported 4 notes.\n"
+    assert acm("import", store).startswith("Imported 4 notes.\nThey are private.")
     assert (texts(acm), snapshot(store)) == (FACTS, before)
     found = {note["text"]: note for note in notes(acm, "--history").values()}
     old = found["Quay 4"]
@@ -94,6 +94,28 @@ def test_memories_stay_out_of_git_unless_asked(acm, project, store, flags, is_sh
     acm("import", store, *flags)
     assert ("crowns" in (project / CONTEXT).read_text()) == is_shared
     assert texts(other_project(acm)) == elsewhere
+
+
+@pytest.mark.parametrize("scope", ["project", "global"])
+def test_a_later_run_with_a_scope_ends_their_privacy_and_leaves_one_of_each(
+    acm, project, store, scope
+):
+    acm("share")
+    acm("import", store)
+    assert "No longer private: 2 notes." in acm("import", store, "--scope", scope)
+    assert acm("import", store, "--scope", scope) == "Nothing was new.\n"
+    assert texts(acm) == FACTS
+    assert "private" not in acm("notes")
+    assert ("crowns" in (project / CONTEXT).read_text()) == (scope == "project")
+
+
+@pytest.mark.parametrize(
+    ("fields", "author"),
+    [({}, "unknown"), ({"type": "feedback"}, "claude"), ({"originSessionId": "f678"}, "claude")],
+)
+def test_a_memory_is_claude_codes_only_if_something_shows_that(acm, tmp_path, fields, author):
+    acm("import", write(tmp_path / "rail.md", memory(name="rail", description="Rail", **fields)))
+    assert [note["by"] for note in notes(acm).values()] == [author]
 
 
 @pytest.mark.parametrize(

@@ -83,6 +83,18 @@ def test_every_kind_of_change_is_merged(boss, standin, project):
     assert os.access(project / "tool", os.X_OK)
 
 
+def test_a_conflict_is_settled_as_its_message_says(boss, standin, project):
+    standin("codex", do.edit("README.md", "theirs\n"), do.edit("fine.md"))
+    job = boss.run("codex", worktree=True)
+    write(project / "README.md", "ours\n")
+    assert "both here and there" in boss.error("job", id=job["id"], action="merge")["message"]
+    for folder in (project, Path(job["worktree"])):
+        write(folder / "README.md", "ours and theirs\n")
+    assert "kept" not in boss.control(job, "merge")
+    assert (project / "README.md").read_text() == "ours and theirs\n"
+    assert (project / "fine.md").exists()
+
+
 @pytest.mark.parametrize("committed", [False, True])
 def test_a_conflict_names_the_files_and_changes_nothing(boss, standin, project, committed):
     standin(
