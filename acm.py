@@ -6657,13 +6657,24 @@ class ToolUse:
 
 
 class QueuedMessage:
-    """What was typed in the middle of a turn, while it waits for the model."""
+    """What came in the middle of a turn, while it waits for the model. Some wait for ever."""
 
-    def __init__(self, text: str, turn: list[Happening], events: list[Happening]) -> None:
+    def __init__(
+        self, text: str, turn: list[Happening], events: list[Happening], is_absorbed: bool = False
+    ) -> None:
         self.text = text
         self.turn = turn
-        self.events = events  # its own, which stand in that turn
-        self.is_absorbed = False  # whether the model has been given it mid-turn
+        self.events = events  # its own, which stand in that turn; none if that is before a bookmark
+        self.is_absorbed = is_absorbed  # whether the model has been given it mid-turn
+
+    def is_due(self, now: float) -> bool:
+        """Return whether it is likely to be sent yet, and so is worth a bookmark's waiting."""
+        return not self.is_absorbed and any(event.at > now - HOUR for event in self.events)
+
+    @cached_property
+    def holds_secret(self) -> bool:
+        """Whether it must stay out of a memo, where its very text would be needed."""
+        return redact(self.text) != self.text
 
 
 class ClaudeParser(LineParser):
@@ -6740,7 +6751,8 @@ class ClaudeParser(LineParser):
 
     def is_at_rest(self) -> bool:
         is_calling = any(call.events is self.events for call in self.calls.values())
-        return not (is_calling or self.queued or self.command or self.is_changing_tasks())
+        is_queuing = any(one.holds_secret or one.is_due(self.latest) for one in self.queued)
+        return not (is_calling or is_queuing or self.command or self.is_changing_tasks())
 
     def is_changing_tasks(self) -> bool:
         """Return whether the last thing done was a change to a task, which more may join."""
@@ -6760,6 +6772,7 @@ class ClaudeParser(LineParser):
             "latest": self.latest,
             "unpaired": [*self.unpaired, *self.calls, *self.early_results],
             "background": commands_as_memo(self.background),
+            "queued": [[entry.text, entry.is_absorbed] for entry in self.queued],
             "typed": redact(self.typed),
             "tasks": redact_json(self.tasks),
         }
@@ -6769,6 +6782,8 @@ class ClaudeParser(LineParser):
         self.latest = self.bookmarked_at = memo["latest"]
         self.unpaired = memo["unpaired"]
         self.background = commands_in_memo(memo["background"])
+        for text, is_absorbed in get_list(memo, "queued"):
+            self.queued.append(QueuedMessage(text, [], [], is_absorbed))
         self.typed = memo["typed"]
         self.tasks = dict(memo["tasks"])
 
@@ -6920,6 +6935,8 @@ class ClaudeParser(LineParser):
         """Take back the queued messages that a text holds. Several can be sent as one."""
         for entry in reversed(self.queued):
             if f"\n{entry.text}\n" in f"\n{text}\n":
+                if not entry.events:
+                    self.give_up_if_reading_on()
                 text = text.replace(entry.text, "", 1)
                 self.queued.remove(entry)
                 for event in entry.events:
@@ -21962,7 +21979,7 @@ class Eraser:
                     self.call.projects.at(locate(folder))  # so that its worktrees are known
             elif not any(is_inside(chat.folder, folder) for chat in chats):
                 problem = f"{folder} is excluded, but there is no folder of that name yet."
-                advice = "If it has another name here, give that to `acm config exclude`."
+                advice = "Check that it has no other name here."
                 if re.search(r"[,*?]", folder):
                     advice = "A comma or a wildcard counts as part of the name."
                 self.call.problems.append(f"{problem} {advice}")
@@ -27234,7 +27251,11 @@ def config(
     if key and (value or unset):
         call.deny_workers("change settings")
         is_off = CONFIG[key].has_off and value in (["off"], ["none"])
+        excluded = call.store.settings.excluded()
         store_setting(call, key, "" if unset or is_off else CONFIG[key].parse(value))
+        if dropped := [one for one in excluded if not Exclusion(call.store).has_folder(one)]:
+            advice = "" if unset else " To exclude several folders, name them all in one command."
+            call.problems.append(f"No longer excluded: {in_series(dropped)}.{advice}")
         if CONFIG[key].erases:
             still_in = Eraser(call).enforce_everywhere()
     settings = [setting_view(call, name) for name in CONFIG if key in ("", name)]

@@ -222,6 +222,12 @@ def test_an_excluded_folder_in_the_home_folder_is_excluded_in_the_next(acm, home
     assert "/srv/clients is excluded, but there is no folder" in said
 
 
+def test_a_folder_that_a_new_list_no_longer_excludes_is_named(acm, home, project):
+    acm("config", "exclude", home, project / "docs")
+    (warning,) = acm.json("config", "exclude", project)["problems"]
+    assert warning.startswith(f"No longer excluded: {home}. To exclude several")
+
+
 def test_an_import_adds_to_the_folders_that_are_excluded(acm):
     acm("config", "exclude", "/srv/theirs", "/srv/both")
     backup = acm.json("backup")["path"]

@@ -121,6 +121,36 @@ def test_no_part_is_kept_of_a_long_chat_that_is_too_old(acm, project, state):
     assert bookmarks(state) == []
 
 
+def with_forgotten_message(project, words):
+    """Return a long chat in which a message was queued hours ago, and never sent."""
+    claude = scene("claude", project)
+    claude.clock.now -= DAY
+    claude.ask("Plan the trip.")
+    claude.chat.add(looks(3))
+    claude.queue("enqueue", words)
+    claude.clock.now += DAY
+    claude.ask("Book the ferry.")
+    claude.chat.add(looks(20))
+    return claude
+
+
+def test_a_message_that_stays_queued_does_not_hold_the_bookmark_back(acm, project):
+    claude = with_forgotten_message(project, "Mind the okapi.")
+    acm("index")
+    write(claude.chat.path, claude.chat.path.read_bytes().replace(b"ferry", b"tapir"))
+    claude.say("Done.")
+    assert hits(acm, "ferry | tapir") == ["user: Book the ferry."]  # so it was not read again
+    claude.ask("Mind the okapi.")
+    assert acm("read", claude.id).count("okapi") == 1
+    assert hits(acm, "tapir") == ["user: Book the tapir."]  # as its late sending makes it
+
+
+def test_a_queued_message_with_a_secret_gets_into_no_bookmark(acm, project, state):
+    with_forgotten_message(project, f"Use {TOKEN}")
+    acm("index")
+    assert TOKEN.encode() not in (state / "chats.sqlite3").read_bytes()
+
+
 def test_a_bookmark_holds_no_secret_and_goes_with_its_chat(acm, project, state):
     claude = scene("claude", project)
     claude.use("TaskCreate", {"subject": f"Revoke {TOKEN}"}, "Created", {"task": {"id": "1"}})

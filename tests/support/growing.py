@@ -96,8 +96,8 @@ class Player:
 
 class ClaudePlayer(Player):
     STEPS = f"""{Player.STEPS} add_task add_task finish_task start_server end_server queue absorb
-        send_queued repeat_line slash_command command_output shell_input shell_output call
-        answer_call"""
+        send_queued deliver_late pause repeat_line slash_command command_output shell_input
+        shell_output call answer_call"""
 
     def __init__(self, chat, dice):
         super().__init__(chat, dice)
@@ -127,6 +127,12 @@ class ClaudePlayer(Player):
     def absorb(self, word):
         self.chat.queue("remove")
         self.queued.clear()
+
+    def deliver_late(self, word):
+        self.chat.deliver(f"And {self.earlier_word()}")
+
+    def pause(self, word):
+        self.chat.clock.now += 4000  # after an hour, a message is no longer waited for
 
     def send_queued(self, word):
         if self.queued:
