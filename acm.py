@@ -16008,12 +16008,31 @@ class Job(NamedTuple):
     def latest_time(self) -> float:
         return self.finished or self.started or self.queued
 
-    def is_unmerged(self, store: Store) -> bool:
-        """Return whether it has ended, with work in its worktree that waits to be merged."""
+    @property
+    def branch(self) -> str:
+        """The branch of its worktree, if it has one."""
+        return f"acm/{self.id}"
+
+    def has_work_to_merge(self) -> bool:
+        """Return whether it has ended with changes in a worktree, wherever that now is."""
         report = self.report
         if not self.task.worktree or self.state in ACTIVE or report.merged:
             return False
-        return bool(report.diff or report.files) and os.path.isdir(self.workplace(store))
+        return bool(report.diff or report.files)
+
+    def is_unmerged(self, store: Store) -> bool:
+        """Return whether that worktree is here, and so waits to be merged."""
+        return self.has_work_to_merge() and os.path.isdir(self.workplace(store))
+
+    def has_branch(self) -> bool:
+        return Git(self.tree).succeeds("rev-parse", "--verify", f"refs/heads/{self.branch}")
+
+    def why_out_of_reach(self, store: Store) -> str:
+        """Return why its work can be neither merged nor continued here, or ""."""
+        if not self.has_work_to_merge() or self.is_unmerged(store) or self.has_branch():
+            return ""
+        gone = f"Neither the worktree of {self.id} nor its branch {self.branch} is here."
+        return f"{gone} If it ran on another machine, its work is still there."
 
     def is_open_business(self, store: Store) -> bool:
         """Return whether it is at work, needs attention, or waits to be merged."""
@@ -16081,6 +16100,8 @@ class Job(NamedTuple):
         reviewed = call.jobs.get(self.task.reviewed_job) if self.state == "done" else None
         if reviewed and reviewed.report.merged:  # too late to send the review back
             report = report._replace(next="")
+        if gone := self.why_out_of_reach(call.store):
+            report = report._replace(next=gone, worktree="", branch="")
         if self.state in ACTIVE:
             report = JobReport(doing=report.doing, pane=report.pane, warnings=report.warnings)
             if os.path.exists(self.unsaved_marker(call.store)):
@@ -17619,7 +17640,7 @@ class Worktree:
         self.job = job
         self.path = job.workplace(store)
         self.git = Git(self.path)
-        self.branch = f"acm/{job.id}"
+        self.branch = job.branch
         self.side_folder = side_folder(self.path)
         self.ready_marker = os.path.join(self.side_folder, "opened")
         self.untracked = UntrackedCopies(self.path)
@@ -17644,7 +17665,7 @@ class Worktree:
         remove_file(self.ready_marker)
         remove_folder(self.path)
         start = ["-b", self.branch, self.path, self.job.report.base]
-        if Git(self.job.tree).succeeds("rev-parse", "--verify", f"refs/heads/{self.branch}"):
+        if self.job.has_branch():
             start = [self.path, self.branch]
         # Forced twice, as git may still have a locked entry for the half-made one.
         adding = ("worktree", "add", "--force", "--force", "--quiet", *start)
@@ -17715,7 +17736,7 @@ class Worktree:
                 versions = (self.untracked.original(name), self.untracked.present(name))
                 printed = run_program(["git", *PLAIN_DIFF, "--no-index", "--", *versions]).stdout
                 hunks = "".join(decoded(printed).partition("\n@@")[1:])
-                diff += f"\nChanged, and merged like the rest, though untracked: {name}{hunks}"
+                diff += f"\nChanged, and part of its work, though untracked: {name}{hunks}"
         return redact_diff(diff)
 
     def staged_drafts(self) -> dict[str, str]:
@@ -18515,6 +18536,8 @@ class Merges:
             raise AcmError("conflict", f"{job.id} is still {job.state}.")
         if not job.task.worktree:
             raise AcmError("conflict", f"{job.id} has no worktree: its changes are in place.")
+        if gone := job.why_out_of_reach(self.call.store):
+            raise AcmError("not_found", gone, "Nothing was merged.")
         worktree = Worktree(self.call.store, job)
         if self.call.tree == worktree.path:
             advice = f"Merge from the checkout that is to get its work, such as {job.tree}."
@@ -18523,6 +18546,9 @@ class Merges:
             if other.state in ACTIVE and other.task.place == worktree.path:
                 advice = "Wait for that, or cancel it."
                 raise AcmError("conflict", f"{other.id} is still reviewing {job.id}.", advice)
+        if job.has_work_to_merge() and not job.is_unmerged(self.call.store):
+            lacking = "without what it did to files that git does not track"
+            self.call.problems.append(f"Its worktree was made again from its branch, {lacking}.")
         worktree.open()
         return worktree
 
@@ -19730,13 +19756,15 @@ class Delegation:
         return job
 
     def require_able_to_go_on(self, job: Job) -> None:
-        problem = ""
+        problem = job.why_out_of_reach(self.call.store)
         if not job.chat:
             problem = f"{job.id} has no chat to go on with."
         elif job.report.merged:
             problem = f"{job.id} has been merged."
         elif job.task.place and not os.path.isdir(job.task.place):
             problem = f"The worktree that {job.id} reviewed is gone."
+        elif not any(map(os.path.isdir, [job.tree, job.workplace(self.call.store)])):
+            problem = f"{job.id} was started in {job.tree}, which is not here."
         if problem:
             raise AcmError("conflict", problem, "Delegate anew.")
         self.jobs.require_room(1)
@@ -22394,8 +22422,11 @@ class Backups:
 # ---- Importing from other programs ---------------------------------------------------------------
 
 
-def import_context(call: Call, path: str) -> None:
-    """Make the notes of any CONTEXT.md this project's own; those of the user's own file, global."""
+def import_context(call: Call, path: str) -> int:
+    """Make the notes of any CONTEXT.md this project's own; those of the user's own file, global.
+
+    Return how many of its entries are the project's.
+    """
     entries = ContextParser.read(path)
     if resolve(path) == resolve(context_path(GLOBAL)):
         project = ""
@@ -22420,6 +22451,7 @@ def import_context(call: Call, path: str) -> None:
         entries = intake.admit(map(with_own_ids, entries))
         call.notes.adopt([entry.id for entry in entries], project)
         intake.apply(entries)
+    return len(entries) if project else 0
 
 
 class MemoryImport:
@@ -22825,15 +22857,14 @@ def import_from(call: Call, path: str, scope: str) -> dict[str, int]:
     is_database = start.startswith(SQLITE_HEADER)
     if not is_database:
         require_markdown(path, start)
-    if not is_database and MemoryImport.has_fields_of_one(file := MemoryImport.read(path)):
-        return MemoryImport(call, scope or "private").bring_in([file])
-    if scope:
+    if scope and (is_database or os.path.basename(path) == "CONTEXT.md"):
         raise AcmError("bad_argument", f"--scope is for Markdown memories, which {path} is not.")
-    if not is_database:
-        import_context(call, path)
-    elif not OldStore.try_to_import(call, path):
-        return {"chats": Backups(call).add(path)}
-    return {}
+    if is_database:
+        return {} if OldStore.try_to_import(call, path) else {"chats": Backups(call).add(path)}
+    file = MemoryImport.read(path)
+    if scope or MemoryImport.has_fields_of_one(file):
+        return MemoryImport(call, scope or "private").bring_in([file])
+    return {"for_the_team": import_context(call, path)}
 
 
 # ==================================================================================================
@@ -23833,6 +23864,16 @@ class Setup:
             ]
         return ["--statusline did nothing: it is for Claude Code."]
 
+    def note_on_entries_elsewhere(self) -> list[str]:
+        """Return a line on files that setup has written but that are not the user's own, if any."""
+        own = set(flattened(map(self.settings_of, AGENTS.values())))
+        others = sorted(self.journal.files.keys() - own)
+        others = [path for path in others if has_our_entries(read_bytes(path))]
+        if not others or self.choices.in_project:
+            return []
+        staying = f"acm's entries stay in {with_count(len(others), 'file')}, such as {others[0]}."
+        return [f"{staying} To clear a project, run `acm setup --remove --scope project` in it."]
+
     def notes_after_removing(self, has_removed: bool) -> list[str]:
         """Return lines on what stays: the memory, unmerged work, and jobs that are at work."""
         if not has_removed:
@@ -24563,6 +24604,7 @@ class JobView:
             commands.append(headline(one["command"], 200) + failure)
         unverified = job.get("unverified", {})
         verdict = "yes" if job.get("verified") else f"no. {unverified.get('reason', '')}".strip()
+        cautions = [*job.get("flags", ()), *job.get("warnings", ())]
         return {
             "Changed": ", ".join(job.get("files", ())),
             "Not in git": ", ".join(job.get("ignored_files", ())),
@@ -24572,7 +24614,7 @@ class JobView:
             "Output": unverified.get("output", ""),
             "Notes": ", ".join(job.get("notes", ())),
             "To review": ", ".join(job.get("proposals", ())),
-            "Look out": "\n".join([*job.get("flags", ()), *job.get("warnings", ())]),
+            "Look out": "\n".join(one for one in cautions if one != unverified.get("reason")),
         }
 
     def whereabouts(self) -> dict[str, str]:
@@ -24914,6 +24956,8 @@ def show_backup(result: Json) -> list[str]:
     if count := result.get("not_copied"):
         lines.append(f"It lacks {with_count(count, 'chat')} that acm has not copied in full.")
         lines.append("To have every chat in it, run `acm index --all` and back up again.")
+    for work in result.get("unmerged", ()):
+        lines.append(f"It has no code, and so lacks any unmerged work of {with_tildes(work)}.")
     return lines
 
 
@@ -24934,11 +24978,13 @@ def show_restore(result: Json) -> list[str]:
 
 def show_import(result: Json) -> list[str]:
     """Return what was gained, and the folders whose projects have yet to be found."""
-    counts = without(result, "was", "missing", "private", "were_private")
+    counts = only(result, "notes", "threads", "jobs", "records", "chats")
     gained = [with_count(count, kind[:-1]) for kind, count in counts.items() if count > 0]
     done = [f"Imported {in_series(gained)}."] if gained else []
     if gained and "private" in result:
         done += hints("They are private. To share them, run this again with `--scope project`.")
+    if gained and result.get("for_the_team"):
+        done.append("They are not private: with `acm share`, they are in your team's CONTEXT.md.")
     if count := result.get("were_private"):
         done.append(f"No longer private: {with_count(count, 'note')}.")
     if "was" in result:
@@ -27289,11 +27335,12 @@ def setting_view(call: Call, key: str) -> Json:
         "The file to write. Otherwise a dated one, under backups/ in the state folder.",
         metavar="FILE",
     ),
+    Param("file", "The same as --to.", positional=True, dest="to"),
     command="backup",
     needs_project=False,
     workers_cannot="make backups",
     summary="Save the memory and the copies of chats in one file",
-    examples=["backup --to ~/acm-backup.sqlite3"],
+    examples=["backup ~/acm-backup.sqlite3"],
     show=show_backup,
 )
 def backup(call: Call, to: str = "") -> Json:
@@ -27304,7 +27351,8 @@ def backup(call: Call, to: str = "") -> Json:
     if not call.frontend.lays_out:
         return {"path": path}
     chats = Chats(call.store, ChatScope(), call.problems)
-    return drop_empty(path=path, not_copied=len(chats.archive.behind_on(chats.find())))
+    not_copied = len(chats.archive.behind_on(chats.find()))
+    return drop_empty(path=path, not_copied=not_copied, unmerged=list(unmerged_work(call.store)))
 
 
 @operation(
@@ -27325,7 +27373,8 @@ def restore(call: Call, file: str) -> Json:
 @operation(
     Param(
         "file",
-        "A backup of acm's, a CONTEXT.md, or a folder of Markdown memories. Without one,"
+        "A backup of acm's, a CONTEXT.md, or Markdown memories with front matter: one, or a folder"
+        " of them. Other Markdown is read as a CONTEXT.md, unless --scope is given. Without a file,"
         " agent-cowork-memory's databases.",
         positional=True,
     ),
@@ -27493,9 +27542,11 @@ def set_up(
     files = setup.apply(chosen)
     result = drop_empty(files=files, failed=any(file["state"] == LEFT_ALONE for file in files))
     if remove:
+        notes = setup.notes_after_removing(has_removed=bool(files))
         if not agents:
             setup.remove_own_folders()
-        return result | {"notes": setup.notes_after_removing(has_removed=bool(files))}
+            notes += setup.note_on_entries_elsewhere()
+        return result | {"notes": notes}
     if agents:
         skipped = []
     else:

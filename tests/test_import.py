@@ -215,7 +215,7 @@ def test_another_projects_file_can_be_imported(acm):
 
 def test_imported_notes_reach_the_shared_file(acm, project, tmp_path):
     acm("share")
-    acm("import", write(tmp_path / "notes.md", MARKDOWN))
+    assert "They are not private" in acm("import", write(tmp_path / "notes.md", MARKDOWN))
     assert texts(acm.using(env={"ACM_HOME": tmp_path / "fresh"})) == [
         "- Use tabs",
         "The port is 8080",
@@ -292,6 +292,28 @@ def test_a_backup_is_mapped_by_git_remote_and_imported_once(acm, laptop, standin
     assert note["sources"][0]["text"] == "Mind the zebra crossing"
     assert acm.json("resume", chat.id)["messages"][0]["text"] == "Mind the zebra crossing"
     assert [path.read_bytes() == before for path in tmp_path.glob("laptop.sqlite3*")] == [True]
+
+
+@pytest.mark.parametrize("is_at_same_path", [True, False])
+def test_a_job_whose_work_stayed_on_the_other_machine_is_not_merged_or_continued(
+    acm, laptop, standin, project, tmp_path, is_at_same_path
+):
+    standin("codex", do.edit("plan.md"), do.say("Planned."))
+    job = Boss(laptop).run("codex", worktree=True)["id"]
+    assert f"lacks any unmerged work of {job}" in laptop("backup", tmp_path / "laptop.sqlite3")
+    moved = laptop.cwd.rename(tmp_path / "out-of-reach")
+    if is_at_same_path:
+        git(tmp_path, "clone", moved, laptop.cwd)
+        git(laptop.cwd, "remote", "set-url", "origin", "https://example.invalid/team/trip")
+    here = acm.using(cwd=laptop.cwd if is_at_same_path else project)
+    here("import", tmp_path / "laptop.sqlite3")
+    report = here("job", job)
+    assert "is still there" in report
+    assert "merge" not in report.replace(str(tmp_path), "")
+    assert "Nothing was merged" in here.run("job", job, "merge", code=1).stderr
+    assert "Delegate anew" in here.run("job", job, "reply", "Go on", code=1).stderr
+    (listed,) = here.json("jobs")["jobs"]
+    assert (listed["state"], listed.get("merged")) == ("done", None)
 
 
 @pytest.mark.parametrize("at_once", [True, False], ids=["with-the-file", "afterwards"])

@@ -173,7 +173,15 @@ def test_front_matter_that_lacks_a_field_is_told_what_it_needs(acm, tmp_path):
     assert "a name and a description" in acm.run("import", tmp_path, code=1).stderr
 
 
-def test_a_folder_without_memories_is_refused(acm, project):
+def test_a_folder_without_memories_is_refused(acm, project, tmp_path):
     assert "no Markdown memory" in acm.run("import", project, code=1).stderr
-    assert "--scope" in acm.run("import", "README.md", "--scope", "global", code=2).stderr
+    file = write(tmp_path / "CONTEXT.md", "Use tabs\n")
+    assert "--scope" in acm.run("import", file, "--scope", "global", code=2).stderr
     assert texts(acm) == []
+
+
+def test_with_a_scope_a_plain_file_is_a_memory(acm, project, tmp_path):
+    acm("share")
+    acm("import", write(tmp_path / "mine.md", "My review is on Friday.\n"), "--scope", "private")
+    assert texts(acm) == ["My review is on Friday."]
+    assert "Friday" not in (project / CONTEXT).read_text()

@@ -83,6 +83,22 @@ def test_every_kind_of_change_is_merged(boss, standin, project):
     assert os.access(project / "tool", os.X_OK)
 
 
+@pytest.mark.parametrize("has_branch", [True, False])
+def test_a_deleted_worktree_is_merged_from_its_branch_or_not_at_all(
+    boss, standin, project, has_branch
+):
+    standin("codex", do.edit("plan.md"))
+    job = boss.run("codex", worktree=True)
+    git(project, "worktree", "remove", "--force", job["worktree"])
+    if has_branch:
+        (warning,) = boss.call("job", id=job["id"], action="merge")["problems"]
+        assert "made again from its branch" in warning
+    else:
+        git(project, "branch", "-D", job["branch"])
+        assert "Nothing was merged" in boss.error("job", id=job["id"], action="merge")["message"]
+    assert (project / "plan.md").exists() == has_branch
+
+
 def test_a_conflict_is_settled_as_its_message_says(boss, standin, project):
     standin("codex", do.edit("README.md", "theirs\n"), do.edit("fine.md"))
     job = boss.run("codex", worktree=True)

@@ -108,6 +108,15 @@ def test_only_a_run_that_has_changed_something_asks_for_a_restart(acm):
     assert "restart" in acm.json("setup", "--remove")["notes"][0]
 
 
+def test_a_removal_names_the_entries_that_stay_in_a_project(acm, project):
+    acm("setup", "claude")
+    acm("setup", "claude", "--scope", "project")
+    staying = f"stay in 2 files, such as {project / '.claude/settings.json'}."
+    assert staying in acm("setup", "--remove")
+    acm("setup", "--remove", "--scope", "project")
+    assert "entries stay" not in acm("setup", "--remove")
+
+
 def test_an_agent_on_the_path_counts_though_it_has_never_run(acm, home, standin):
     codex = standin("codex")
     shown = acm("setup")
