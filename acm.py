@@ -835,7 +835,9 @@ def is_human_chosen(value: str) -> bool:
     word = r"[A-Za-z][A-Za-z@$013]{2,20}[A-Za-z]"
     ending = r"[_.!@#$%&*-]?\d{2,8}[!@#$%&*?]{0,3}|\d[!@#$%&*]{1,3}"
     shape = rf"{word}(?:{ending})|[A-Z][a-z013]{{5,20}}\d"
-    return len(value) >= 7 and bool(re.fullmatch(shape, value)) and not is_technical
+    one_of_each = r"(?=.*[A-Z])(?=.*[a-z])(?=.*\d)(?=.*[!#$&^])[A-Za-z\d][A-Za-z\d!#$&^%*@]{7,40}"
+    has_shape = re.fullmatch(f"{shape}|{one_of_each}", value)  # the second, as in Blue7!Horse9
+    return len(value) >= 7 and bool(has_shape) and not is_technical
 
 
 class SecretFinder:
@@ -1010,7 +1012,9 @@ class SecretFinder:
             value = found[0].rstrip(".")
             if not re.search(self.CANDIDATE, f"{value} "):
                 continue
-            value = re.split(r"&\w*$|&&", value.removeprefix("-p"))[0]
+            if self.text.startswith("=", found.end()):  # it ends in a URL's next name: …&page=2
+                value = re.sub(r"&\w+$", "", value)
+            value = re.split(r"&$|&&", value.removeprefix("-p"))[0]
             begin = self.text.index(value, found.start())
             between = self.lowered[max(start - 12, 0) : begin]
             is_adjacent = re.fullmatch(self.ADJACENT, self.lowered[after:begin]) or clue == "cookie"
@@ -10235,8 +10239,16 @@ class Projects:
         for kind, name in clone.aliases():
             if self.owner(kind, name) != project:
                 self.db.insert("aliases", "REPLACE", kind=kind, name=name, project=project)
+        self.go_on_sharing(project, clone)
         self.regroup(project, clone)
         return self.owner("path", clone.root)
+
+    def go_on_sharing(self, project: str, clone: Clone) -> None:
+        """If `acm share` was run in a folder from which a clone has moved, have that still hold."""
+        shared = Settings(self.db).shared
+        for tree in self.seen_trees(project, clone.birthmark):
+            if self.owner("path", tree) == project and (since := shared.get(tree)):
+                shared.set(since, clone.root)
 
     def create(self, clone: Clone) -> str:
         """Return the id of a new project, named after a clone's folder."""
@@ -12310,6 +12322,8 @@ class Block:
 class ContextParser:
     """Reads the text of a CONTEXT.md."""
 
+    ENTRY_MARK = r"(?m)^[ \t]{0,3}<!--[ \t]?ctx:(.*)\n?"
+
     def __init__(self, at: float) -> None:
         self.at = at  # dates the entries that do not say when they were written
 
@@ -12327,7 +12341,7 @@ class ContextParser:
         text = re.sub(r"\r\n?", "\n", text)
         text = re.sub(conflict_marker, "", text)
         text = re.sub(front_matter, "", text)
-        start, *pieces = re.split(r"(?m)^[ \t]{0,3}<!--[ \t]?ctx:(.*)\n?", text)
+        start, *pieces = re.split(self.ENTRY_MARK, text)
         pairs = zip(pieces[::2], pieces[1::2])
         blocks = [Block.of(comment, body) for comment, body in pairs]
         texts_by_checksum = {checksum_of(own): own for own in map(Block.text, blocks)}
@@ -12393,10 +12407,13 @@ class EntryIntake:
     With a worktree, they hold for as long as its file has them. With none, they hold for good.
     """
 
-    def __init__(self, call: Call, project: str, tree: str = "") -> None:
+    def __init__(self, call: Call, project: str, tree: str = "", is_private: bool = False) -> None:
         self.call = call
         self.project = project
         self.tree = tree
+        self.scope = "project" if project else "global"
+        if is_private:
+            self.scope = "private"
 
     def admit(self, entries: Iterable[Entry]) -> list[Entry]:
         """Store the notes that are new. Return the entries, emptied where they were forgotten."""
@@ -12423,7 +12440,7 @@ class EntryIntake:
             chat=entry.author,
             at=entry.at,
             project=self.project,
-            scope="project" if self.project else "global",
+            scope=self.scope,
             section=redact(entry.section[:200]),
             is_from_file=bool(self.tree),
             person=entry.person,
@@ -15693,11 +15710,38 @@ class HandoffFile:
         known = chats.with_keys([chat.key]).get(chat.key)
         if not known:
             self.require_not_elsewhere(call, chat.key)
-        if not known or known.stamp == chat.stamp:  # the chat itself is better than its handoff
-            branch = get_str(given, "branch") or get_str(given, "git", "branch")
-            whole = Stretch(self.transcript_of(given))
-            chats.archive.keep(chat, whole, call.checkout.root, branch)
+        if known and known.path:
+            return known  # the chat itself is better than its handoff
+        transcript = self.transcript_of(given)
+        if known and known.stamp != chat.stamp:  # so is a copy, as from a backup, that is not older
+            copy = chats.read(known)
+            if len(copy.events) >= self.last_position(given):
+                chat = known
+                transcript = self.with_postscript(copy, given)
+        branch = get_str(given, "branch") or get_str(given, "git", "branch")
+        chats.archive.keep(chat, Stretch(transcript), call.checkout.root, branch)
         return chats.named(chat.key)
+
+    @staticmethod
+    def last_position(given: Json) -> int:
+        """Return how far into its own chat a handoff reaches."""
+        own = (entry for entry in Briefing.in_order(given) if "chat" not in entry)
+        return max((get_int(entry, "n") or 0 for entry in own), default=0)
+
+    def with_postscript(self, copy: Transcript, given: Json) -> Transcript:
+        """Return a chat's copy, with what only the file tells: later words, and what was left."""
+        from_later_chats = takewhile(lambda entry: "chat" in entry, Briefing.in_order(given)[::-1])
+        postscript = [*map(self.event_of, list(from_later_chats)[::-1]), *self.notice(given)]
+        present = {event.wording for event in copy.events}
+        new = [event for event in postscript if redact_event(event).wording not in present]
+        return Transcript.of([*copy.events, *new, TurnEnded(copy.ended or "unfinished")])
+
+    def notice(self, given: Json) -> list[Event]:
+        """Return the event that says what a handoff's file has left behind, if anything."""
+        if missing := self.left_behind(given, machine="on that machine"):
+            words = " ".join(["This chat came from another machine.", *missing])
+            return [Event.report(OTHER_MACHINE, words, 0)]
+        return []
 
     @staticmethod
     def require_not_elsewhere(call: Call, key: ChatKey) -> None:
@@ -15727,9 +15771,7 @@ class HandoffFile:
             status = "done" if get_any(step, "done") else "pending"
             steps.append({"text": get_str(step, "text"), "status": status})
         timeline.append(Event.plan(steps, "text", 0))
-        if missing := self.left_behind(given, machine="on that machine"):
-            notice = " ".join(["This chat came from another machine.", *missing])
-            timeline.append(Event.report(OTHER_MACHINE, notice, 0))
+        timeline += self.notice(given)
         ended = get_str(given, "ended")
         ending = TurnEnded(ended if ended in ENDINGS else "unfinished")
         return Transcript.of([*unplaced, *timeline, ending])
@@ -17674,6 +17716,17 @@ class Worktree:
         self.untracked.copy_to(self.path)
         self.included.copy()
         write_atomic(self.ready_marker, b"")
+
+    def follow(self, repository: Checkout) -> None:
+        """If the checkout has lost its repository because that has moved, lead it to the new place.
+
+        `git worktree repair` would do that too, but also to the user's own worktrees.
+        """
+        link = os.path.join(self.path, ".git")
+        if repository.git and os.path.isfile(link) and not os.path.isdir(git_folder(self.path)):
+            entry = os.path.join(repository.git, "worktrees", os.path.basename(self.path))
+            if os.path.isdir(entry):
+                write_atomic(link, encoded(f"gitdir: {entry}\n"))
 
     def is_on_own_branch(self) -> bool:
         return self.git.ask("symbolic-ref", "--quiet", "HEAD") == f"refs/heads/{self.branch}"
@@ -19673,6 +19726,8 @@ class Delegation:
             raise AcmError("bad_argument", problem)
         if task.reviewed_job:
             job = self.jobs.find(task.reviewed_job)
+            if job.task.worktree:
+                Worktree(self.call.store, job).follow(self.call.checkout)
             place = job.tree if job.report.merged else job.workplace(self.call.store)
             task = task._replace(review=job.id, place=place, folder=job.task.folder, worktree=False)
         return task._replace(read_only=True, task=task.task.strip() or review_task(task.review))
@@ -19710,6 +19765,10 @@ class Delegation:
             raise AcmError("unsupported", problem)
         if task.worktree and b"\0" in read_bytes(os.path.join(self.call.tree, IncludedFiles.LIST)):
             self.call.problems.append(f"{IncludedFiles.LIST} lists nothing, as it is not UTF-8.")
+        for name in task.fallback:
+            if not self.call.may_see_chats(name):
+                why = "this project's chats may not go to it (`acm config agents`)"
+                self.call.problems.append(f"{name} will not take over, as {why}.")
         is_waiting = task.reviewed_job and self.jobs.find(task.reviewed_job).state in ACTIVE
         if task.review and not is_waiting:
             Review(self.call, task).require_change()
@@ -21990,7 +22049,9 @@ class Eraser:
         write_atomic(self.store.path(FORGOTTEN_FILE), to_json(forgotten).encode())
         for job in jobs:
             if job.task.worktree:
-                Worktree(self.store, job).remove()
+                worktree = Worktree(self.store, job)
+                worktree.follow(self.call.checkout)
+                worktree.remove()
         self.wipe(forgotten)
 
     # The settings `exclude` and `keep_days`
@@ -22422,17 +22483,19 @@ class Backups:
 # ---- Importing from other programs ---------------------------------------------------------------
 
 
-def import_context(call: Call, path: str) -> int:
-    """Make the notes of any CONTEXT.md this project's own; those of the user's own file, global.
-
-    Return how many of its entries are the project's.
-    """
-    entries = ContextParser.read(path)
+def usual_scope(path: str) -> str:
+    """Return the scope for a Markdown file's notes: private, unless it was made for sharing."""
     if resolve(path) == resolve(context_path(GLOBAL)):
-        project = ""
-    else:
-        project = call.project
-    intake = EntryIntake(call, project)
+        return "global"
+    has_entries = re.search(ContextParser.ENTRY_MARK, read_markdown(path))
+    return "project" if has_entries or os.path.basename(path) == "CONTEXT.md" else "private"
+
+
+def import_context(call: Call, path: str, scope: str) -> list[str]:
+    """Make notes for good of what a CONTEXT.md or any other Markdown holds. Return their ids."""
+    entries = ContextParser.read(path)
+    project = "" if scope == "global" else call.project
+    intake = EntryIntake(call, project, is_private=scope == "private")
     with call.db.write():
         taken = call.notes.ids_outside(project)
 
@@ -22451,7 +22514,7 @@ def import_context(call: Call, path: str) -> int:
         entries = intake.admit(map(with_own_ids, entries))
         call.notes.adopt([entry.id for entry in entries], project)
         intake.apply(entries)
-    return len(entries) if project else 0
+    return [entry.id for entry in entries]
 
 
 class MemoryImport:
@@ -22513,11 +22576,8 @@ class MemoryImport:
             self.call.problems.append(f"Left out, as no memories: {names}. {self.NEEDS}")
         return memories
 
-    def bring_in(self, files: Sequence[MemoryFile]) -> dict[str, int]:
-        """Add a note for each memory, and end those that were replaced or withdrawn.
-
-        Return how many were taken as `private`, or else how many `were_private` until now.
-        """
+    def bring_in(self, files: Sequence[MemoryFile]) -> list[str]:
+        """Add a note for each memory, end those that were replaced or withdrawn; return the ids."""
         with self.call.db.write():
             notes = {file: self.notes_for(file) for file in files}
             by_name = {file.field("name"): ids[0] for file, ids in notes.items() if ids}
@@ -22527,10 +22587,7 @@ class MemoryImport:
                     at = epoch_seconds(file.field("invalid_at", "updated")) or file.changed
                     successor_id = by_name.get(successor, "") if successor else ""
                     self.end(ids[0], successor_id, at, self.author(file))
-            ids = list(flattened(notes.values()))
-            if self.scope == "private":
-                return {"private": len(ids)}
-            return {"were_private": self.call.notes.lift_privacy(ids)}  # from an earlier import
+        return list(flattened(notes.values()))
 
     def notes_for(self, file: MemoryFile) -> list[str]:
         """Return the ids of a file's notes. If it has changed since its last import, that ends."""
@@ -22848,23 +22905,33 @@ def require_markdown(path: str, start: bytes) -> None:
 
 def import_from(call: Call, path: str, scope: str) -> dict[str, int]:
     """Bring in a file or a folder, of whichever kind. Return any counts, such as of new `chats`."""
-    if os.path.isdir(path):
-        memories = MemoryImport(call, scope or "private")
-        return memories.bring_in(memories.files_in(path))
-    if not os.path.isfile(path):
+    if not os.path.isdir(path) and not os.path.isfile(path):
         raise AcmError("not_found", f"There is no file or folder {path}.")
-    start = read_bytes(path, 4096)
-    is_database = start.startswith(SQLITE_HEADER)
-    if not is_database:
-        require_markdown(path, start)
-    if scope and (is_database or os.path.basename(path) == "CONTEXT.md"):
-        raise AcmError("bad_argument", f"--scope is for Markdown memories, which {path} is not.")
-    if is_database:
-        return {} if OldStore.try_to_import(call, path) else {"chats": Backups(call).add(path)}
-    file = MemoryImport.read(path)
-    if scope or MemoryImport.has_fields_of_one(file):
-        return MemoryImport(call, scope or "private").bring_in([file])
-    return {"for_the_team": import_context(call, path)}
+    if not read_bytes(path, len(SQLITE_HEADER)).startswith(SQLITE_HEADER):
+        return import_markdown(call, path, scope)
+    if scope:
+        raise AcmError("bad_argument", f"--scope is for Markdown, which {path} is not.")
+    return {} if OldStore.try_to_import(call, path) else {"chats": Backups(call).add(path)}
+
+
+def import_markdown(call: Call, path: str, scope: str) -> dict[str, int]:
+    """Bring in a folder of memories, or one file.
+
+    Return how many notes were taken as `private`, or else how many `were_private` until now.
+    """
+    require_markdown(path, read_bytes(path, 4096))
+    if os.path.isdir(path) or MemoryImport.has_fields_of_one(MemoryImport.read(path)):
+        scope = scope or "private"
+        memories = MemoryImport(call, scope)
+        files = memories.files_in(path) if os.path.isdir(path) else [memories.read(path)]
+        ids = memories.bring_in(files)
+    else:
+        scope = scope or usual_scope(path)
+        ids = import_context(call, path, scope)
+    if scope == "private":
+        return {"private": len(ids)}
+    with call.db.write():
+        return {"were_private": call.notes.lift_privacy(ids)}
 
 
 # ==================================================================================================
@@ -24982,9 +25049,7 @@ def show_import(result: Json) -> list[str]:
     gained = [with_count(count, kind[:-1]) for kind, count in counts.items() if count > 0]
     done = [f"Imported {in_series(gained)}."] if gained else []
     if gained and "private" in result:
-        done += hints("They are private. To share them, run this again with `--scope project`.")
-    if gained and result.get("for_the_team"):
-        done.append("They are not private: with `acm share`, they are in your team's CONTEXT.md.")
+        done += hints("That is kept private. To share it, run this again with `--scope project`.")
     if count := result.get("were_private"):
         done.append(f"No longer private: {with_count(count, 'note')}.")
     if "was" in result:
@@ -26127,6 +26192,7 @@ SINCE = Param(
     metavar="WHEN",
 )
 USUAL_CHATS = 20
+FOLDER_IS_EXCLUDED = "This folder's chats are left alone (`acm config exclude`)."
 
 
 @operation(
@@ -26154,7 +26220,7 @@ def list_chats(
     everywhere = spans_projects(call, everywhere)
     chats = permitted_chats(call, everywhere)
     if not everywhere and Exclusion(call.store).has_folder(call.tree):
-        call.problems.append("This folder's chats are left alone (`acm config exclude`).")
+        call.problems.append(FOLDER_IS_EXCLUDED)
     chat_list = (EveryProjectsChats if everywhere else ChatList)(call, chats)
     found = chats.find(source and agent_named(source).name, start)
     if since:  # a file can be touched long after its last message
@@ -26838,6 +26904,8 @@ def control_job(
     """Reply to a job, even while it runs (an answer, a follow-up, or the id of a review to pass
     on), cancel it, see its diff, or merge its worktree."""
     job = call.jobs.find(id)
+    if job.task.worktree:
+        Worktree(call.store, job).follow(call.checkout)
     if job.report.verified:
         LaterChanges(call.store, job).unverify_if_any(call.jobs)
     extras = call.frontend.extras(action=action, was_merged=job.report.merged)
@@ -27065,7 +27133,10 @@ def where_it_stands(call: Call) -> Json:
         return drop_empty(usage=usage, **waiting, next=f"{advice} {more}")
     result = Watcher(call).overview()
     if result.keys() <= {"project", "usage"}:
-        result["next"] = f"No chats, jobs or notes here yet. Start an agent in this folder. {more}"
+        advice = "No chats, jobs or notes here yet. Start an agent in this folder."
+        if Exclusion(call.store).has_folder(call.tree):
+            advice = FOLDER_IS_EXCLUDED
+        result["next"] = f"{advice} {more}"
     return result | waiting
 
 
@@ -27259,7 +27330,7 @@ CONFIG = {
     ),
     "keep_days": ConfigKey(
         "how long copies of chats are kept",
-        ConfigKey.one_matching(r"[1-9]\d{0,4}", "a number of days"),
+        ConfigKey.one_matching(r"[1-9]\d{0,4}", "a number of days, from 1"),
         erases=True,
     ),
     "agents": ConfigKey(
@@ -27373,12 +27444,15 @@ def restore(call: Call, file: str) -> Json:
 @operation(
     Param(
         "file",
-        "A backup of acm's, a CONTEXT.md, or Markdown memories with front matter: one, or a folder"
-        " of them. Other Markdown is read as a CONTEXT.md, unless --scope is given. Without a file,"
-        " agent-cowork-memory's databases.",
+        "A backup of acm's, a Markdown file, or a folder of Markdown memories with front matter."
+        " Without one, agent-cowork-memory's databases.",
         positional=True,
     ),
-    Param("scope", "What Markdown memories become: private notes, unless given.", choices=SCOPES),
+    Param(
+        "scope",
+        "What Markdown becomes. Unless given: private notes, or from a CONTEXT.md the project's.",
+        choices=SCOPES,
+    ),
     Param(
         "was",
         "The folder that this project had on the other machine, if it has no git origin.",
@@ -28747,6 +28821,8 @@ class CommandParser:
         if self.op.command == "note" and (meant := meant_by(word, OTHER_WORDS_AFTER_NOTE)):
             advice = f"To save that very word: `acm note -- {word}`"
             raise AcmError("usage", f"Nothing was saved. Did you mean `acm {meant}`?", advice)
+        if self.op.command == "delegate" and len(word.split()) > 2 and "--to" not in arguments:
+            self.refuse(f"AGENT comes before the task: {', '.join(RUNNERS)} or {AUTO}")
         if self.op.command == "wait" and re.fullmatch(r"j_\w+", word):
             advice = f"`acm watch {word}` follows that one until it ends."
             raise AcmError("usage", "wait takes no id, as it waits for all jobs.", advice)

@@ -327,3 +327,7 @@ def test_a_closed_standard_stream_is_no_error(acm, closing):
         line, cwd=acm.cwd, env=acm.environment(), input="", capture_output=True, text=True
     )
     assert (done.returncode, done.stderr, notes(acm)) == (0, "", ["Use tabs"])
+
+
+def test_a_task_without_its_agent_is_told_what_is_missing(acm):
+    assert "AGENT comes before the task" in acm.run("delegate", "Fix the test", code=2).stderr

@@ -149,3 +149,10 @@ def test_the_first_workers_holds_are_freed_and_its_successor_can_be_cancelled(bo
         None,
     )
     assert boss.control(job, "cancel")["state"] == "cancelled"
+
+
+def test_a_fallback_that_may_not_see_the_chats_is_named_at_the_start(acm, standin):
+    standin("codex", do.say("Planned."))
+    acm("config", "agents", "codex", "pi")
+    (warning,) = acm.json("delegate", "codex", "Plan", "--fallback", "kilo", "pi")["problems"]
+    assert warning.startswith("kilo will not take over")

@@ -182,6 +182,43 @@ def test_both_machines_are_told_that_the_work_went_on_in_a_later_chat(
     assert "the other machine, to codex" in elsewhere("search", "another machine")
 
 
+def import_backup(acm, elsewhere):
+    for clone in (acm.cwd, elsewhere.cwd):
+        git(clone, "remote", "add", "origin", "https://example.invalid/team/trip")
+    acm("index")
+    assert elsewhere.json("import", acm.json("backup")["path"])["chats"]
+
+
+def test_beside_a_backups_copy_the_file_still_tells_what_came_later_and_what_was_left(
+    acm, connect, project, elsewhere, file
+):
+    first = CodexChat(project, [{"user": GOAL}], "limit", at=time.time() - 86400)
+    later = ClaudeChat(project, [{"user": "Go on, with bankers' rounding", "assistant": "Done."}])
+    connect("claude", later.id).call("resume", chat=first.id)
+    write(project / "refund.py", "")
+    acm("resume", first.id, "--out", file)
+    import_backup(acm, elsewhere)
+    elsewhere("resume", "--from", file)
+    again = elsewhere("resume", "--from", file)
+    assert "do not travel with a handoff: refund.py" in again
+    assert again.count("bankers' rounding") == 1
+    assert elsewhere("read", first.id).count("came from another machine") == 1
+
+
+@pytest.mark.parametrize("is_copy_older", [True, False])
+def test_a_backups_copy_is_used_unless_the_file_is_newer(
+    acm, project, elsewhere, carry, is_copy_older
+):
+    steps = [{"run": f"step {number}", "output": "fine"} for number in range(300)]
+    chat = CodexChat(project, [{"user": GOAL, "actions": steps}, {"user": "Then test."}])
+    import_backup(acm, elsewhere)
+    if is_copy_older:
+        chat.add([{"user": LAST}])
+    assert (LAST in all_said(carry(chat))) == is_copy_older
+    is_whole = elsewhere("read", chat.id).count("$ step") == len(steps)
+    assert is_whole != is_copy_older
+
+
 def test_a_short_chat_keeps_its_positions_and_has_nothing_twice(acm, project, elsewhere, carry):
     actions = [{"edit": "ledger.py"}, {"run": "make test", "output": "3 passed"}]
     chat = ClaudeChat(project, [{"user": GOAL, "actions": actions}], "limit")

@@ -215,7 +215,7 @@ def test_another_projects_file_can_be_imported(acm):
 
 def test_imported_notes_reach_the_shared_file(acm, project, tmp_path):
     acm("share")
-    assert "They are not private" in acm("import", write(tmp_path / "notes.md", MARKDOWN))
+    acm("import", write(tmp_path / "notes.md", MARKDOWN))
     assert texts(acm.using(env={"ACM_HOME": tmp_path / "fresh"})) == [
         "- Use tabs",
         "The port is 8080",

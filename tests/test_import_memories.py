@@ -45,7 +45,7 @@ def store(tmp_path):
 
 def test_each_fact_comes_with_its_author_and_what_replaced_it(acm, store):
     before = snapshot(store)
-    assert acm("import", store).startswith("Imported 4 notes.\nThey are private.")
+    assert acm("import", store).startswith("Imported 4 notes.\nThat is kept private.")
     assert (texts(acm), snapshot(store)) == (FACTS, before)
     found = {note["text"]: note for note in notes(acm, "--history").values()}
     old = found["Quay 4"]
@@ -173,15 +173,21 @@ def test_front_matter_that_lacks_a_field_is_told_what_it_needs(acm, tmp_path):
     assert "a name and a description" in acm.run("import", tmp_path, code=1).stderr
 
 
-def test_a_folder_without_memories_is_refused(acm, project, tmp_path):
+def test_a_folder_without_memories_is_refused(acm, project):
     assert "no Markdown memory" in acm.run("import", project, code=1).stderr
-    file = write(tmp_path / "CONTEXT.md", "Use tabs\n")
-    assert "--scope" in acm.run("import", file, "--scope", "global", code=2).stderr
+    backup = acm.json("backup")["path"]
+    assert "--scope" in acm.run("import", backup, "--scope", "global", code=2).stderr
     assert texts(acm) == []
 
 
-def test_with_a_scope_a_plain_file_is_a_memory(acm, project, tmp_path):
+@pytest.mark.parametrize(("name", "is_shared"), [("mine.md", False), ("CONTEXT.md", True)])
+def test_plain_markdown_stays_out_of_git_unless_it_is_a_context_file_or_asked(
+    acm, project, tmp_path, name, is_shared
+):
     acm("share")
-    acm("import", write(tmp_path / "mine.md", "My review is on Friday.\n"), "--scope", "private")
+    file = write(tmp_path / name, "My review is on Friday.\n")
+    assert ("kept private" in acm("import", file)) != is_shared
+    assert ("Friday" in (project / CONTEXT).read_text()) == is_shared
+    acm("import", file, "--scope", "project")
     assert texts(acm) == ["My review is on Friday."]
-    assert "Friday" not in (project / CONTEXT).read_text()
+    assert "Friday" in (project / CONTEXT).read_text()

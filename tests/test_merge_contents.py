@@ -1,7 +1,6 @@
 """What a merge carries over, and what it keeps and names, where git's own view would miss it."""
 
 import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -153,14 +152,22 @@ def test_a_job_is_not_merged_into_its_own_worktree(acm, project):
     assert (project / "plan.md").read_text() == "Day 1\n"
 
 
-def test_the_advice_for_a_repository_that_has_moved_works(acm, project, tmp_path):
-    job, theirs = delegated(acm)
-    write(theirs / "plan.md", "Day 1\n")
+def test_a_job_goes_on_and_is_merged_after_its_repository_has_moved(
+    acm, standin, project, tmp_path
+):
+    standin("codex", do.edit("plan.md")).then(do.edit("hotel.md"))
+    job, _ = delegated(acm)
     moved = acm.using(cwd=project.rename(tmp_path / "moved"))
-    advice = moved.json("job", job, "merge", code=1)["message"].partition("in the repository: ")[2]
-    subprocess.run(advice, shell=True, cwd=moved.cwd, check=True)
+    assert moved.json("job", job, "reply", "And a hotel")["jobs"][0]["state"] == "done"
     merged(moved, job)
-    assert (moved.cwd / "plan.md").exists()
+    assert git(moved.cwd, "status", "--porcelain").split() == ["??", "hotel.md", "??", "plan.md"]
+
+
+def test_a_job_is_forgotten_with_its_branch_after_its_repository_has_moved(acm, project, tmp_path):
+    job, _ = delegated(acm)
+    moved = project.rename(tmp_path / "moved")
+    acm.using(cwd=moved)("forget", job, "--yes")
+    assert job not in git(moved, "branch") + git(moved, "worktree", "list")
 
 
 def test_nothing_is_written_through_a_link_in_a_folders_place(acm, project, tmp_path):

@@ -405,6 +405,10 @@ def test_what_weaker_rules_let_into_the_store_is_not_shown_shared_or_backed_up(
         ("DB_PASSWORD={}", "MySecret_pw!9x"),
         ("API_KEY={}", "prod_" + SECRETS["gitlab"]),
         ("postgres://app:{}@db/app", "p/9fKx@2vQz"),
+        ("the password is {}", "Green4!Otter8"),
+        ("the password is {} for now", "qT7w&Lm42xRb"),
+        ("the API key is {}", "aB3dE9fG7Kq2&hJ2kL7mN"),
+        ("https://example.com/?token={}&page=2", "aB3dE9fG7Kq2"),
     ],
 )
 def test_a_password_that_does_not_look_like_one_goes_where_only_a_password_can_stand(form, secret):

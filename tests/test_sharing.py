@@ -590,3 +590,10 @@ def test_a_private_correction_of_a_shared_note_stays_a_correction_here(acm, proj
     assert f"retracts: {old}" in (project / ".context/CONTEXT.md").read_text()
     note = acm.json("read", old)
     assert (note["state"], note["replaced_by"]) == ("replaced", new)
+
+
+def test_sharing_goes_on_when_the_repository_has_moved(acm, project, tmp_path):
+    acm("share")
+    moved = acm.using(cwd=project.rename(tmp_path / "moved"))
+    remember(moved, "Trains leave at nine")
+    assert "Trains leave at nine" in (moved.cwd / CONTEXT).read_text()

@@ -93,6 +93,11 @@ def test_bare_acm_leaves_its_list_of_chats_to_those_that_are_no_jobs(acm, projec
     assert {chat.get("job") for chat in acm.json()["chats"]} == {None, "j_0123"}
 
 
+def test_bare_acm_says_that_a_folder_is_excluded(acm, project):
+    acm("config", "exclude", project)
+    assert "left alone" in acm()
+
+
 def test_bare_acm_before_anything_has_happened(acm, state):
     assert "acm setup" in acm()
     assert not state.exists()
