@@ -10646,19 +10646,18 @@ class Threads:
                 return thread_id
             self.join(own, thread_id)
             self.db.update("threads", thread_id, listed=True)
-            self.db.insert(
-                "continuations",
-                "REPLACE",
-                project=self.call.project,
-                chat=own,
-                source=source,
-                at=time.time(),
-            )
+            self.add_continuation(own, source)
             verb = "handed on" if own.agent == PERSON else "continued"
             text = f"{verb} the {source.agent} chat {source.id}"
             self.log(thread_id, "continued", source, text)
             self.call.holds.take_over(source)
         return thread_id
+
+    def add_continuation(self, chat: ChatKey, source: ChatKey) -> None:
+        """Record that a chat has continued another, as of now."""
+        row = {"project": self.call.project, "chat": chat, "source": source, "at": time.time()}
+        with self.db.write():
+            self.db.insert("continuations", "REPLACE", **row)
 
     def sources_of(self, chat: ChatKey) -> list[str]:
         """Return the chats that a chat has continued, the latest first."""
@@ -15453,8 +15452,8 @@ class Handoff:
             yield f"The work went on in the {chat.agent} chat {chat.id}."
             yield "The user's words there come last here, and outrank the earlier ones;"
             yield "resume that chat for what was done in it."
-        for event in self.events:
-            if self.is_from_other_machine(event):
+        for event in filter(self.is_from_other_machine, self.events):
+            if self.chat.id not in event.text:  # an earlier chat's notice may send for this one
                 yield clip(event.text, 1200)
 
     def is_from_other_machine(self, event: Event) -> bool:
@@ -15699,28 +15698,35 @@ class HandoffFile:
         if not os.path.exists(path):
             raise AcmError("not_found", f"There is no file {path}.")
         given = parse_object(read_bytes(path, HANDOFF_FILE_BYTES))
-        agent = get_str(given, "from")
-        chat_id = get_str(given, "chat")
-        names_chat = agent in AGENTS and re.fullmatch(r"[\w.-]{1,200}", chat_id)
-        if not names_chat or not get_list(given, "messages"):
+        key = ChatKey.of(get_str(given, "from"), get_str(given, "chat"))
+        if not self.is_sound(key) or not get_list(given, "messages"):
             advice = "Make one with `acm resume --out FILE`."
             raise AcmError("bad_file", f"{path} is not a handoff.", advice)
-        chats = call.chats
-        chat = Chat(agent, chat_id, call.tree, time.time(), with_readers_version("handoff"))
-        known = chats.with_keys([chat.key]).get(chat.key)
+        known = call.chats.with_keys([key]).get(key)
         if not known:
-            self.require_not_elsewhere(call, chat.key)
+            self.require_not_elsewhere(call, key)
         if known and known.path:
             return known  # the chat itself is better than its handoff
+        self.keep(call, given, key, known)
+        if self.is_sound(later := ChatKey(get_str(given, "went_on_in"))):
+            call.threads.add_continuation(later, key)
+        return call.chats.named(key)
+
+    @staticmethod
+    def is_sound(key: ChatKey) -> bool:
+        return key.agent in AGENTS and bool(re.fullmatch(r"[\w.-]{1,200}", key.id))
+
+    def keep(self, call: Call, given: Json, key: ChatKey, known: Chat | None) -> None:
+        """Archive a handoff. A copy of its chat, as from a backup, stays unless it is older."""
+        chat = Chat(key.agent, key.id, call.tree, time.time(), with_readers_version("handoff"))
         transcript = self.transcript_of(given)
-        if known and known.stamp != chat.stamp:  # so is a copy, as from a backup, that is not older
-            copy = chats.read(known)
+        if known and known.stamp != chat.stamp:
+            copy = call.chats.read(known)
             if len(copy.events) >= self.last_position(given):
                 chat = known
                 transcript = self.with_postscript(copy, given)
         branch = get_str(given, "branch") or get_str(given, "git", "branch")
-        chats.archive.keep(chat, Stretch(transcript), call.checkout.root, branch)
-        return chats.named(chat.key)
+        call.chats.archive.keep(chat, Stretch(transcript), call.checkout.root, branch)
 
     @staticmethod
     def last_position(given: Json) -> int:
@@ -18580,7 +18586,8 @@ class Merges:
                 report = merged.report._replace(kept=named, branch=worktree.branch)
             else:
                 worktree.remove()
-                report = merged.report._replace(branch="", worktree="", next="")
+                branch = job.branch if job.has_branch() else ""  # git keeps one that is in use
+                report = merged.report._replace(branch=branch, worktree="", next="")
             call.jobs.set_report(job, report)
 
     def worktree_of(self, job: Job) -> Worktree:
@@ -22483,17 +22490,24 @@ class Backups:
 # ---- Importing from other programs ---------------------------------------------------------------
 
 
+def is_context_file(path: str) -> bool:
+    """Return whether a Markdown file is a CONTEXT.md, by its name or by its entries."""
+    has_entries = re.search(ContextParser.ENTRY_MARK, read_markdown(path))
+    return bool(has_entries) or os.path.basename(path) == "CONTEXT.md"
+
+
 def usual_scope(path: str) -> str:
     """Return the scope for a Markdown file's notes: private, unless it was made for sharing."""
     if resolve(path) == resolve(context_path(GLOBAL)):
         return "global"
-    has_entries = re.search(ContextParser.ENTRY_MARK, read_markdown(path))
-    return "project" if has_entries or os.path.basename(path) == "CONTEXT.md" else "private"
+    return "project" if is_context_file(path) else "private"
 
 
 def import_context(call: Call, path: str, scope: str) -> list[str]:
     """Make notes for good of what a CONTEXT.md or any other Markdown holds. Return their ids."""
     entries = ContextParser.read(path)
+    if not is_context_file(path):  # so it is not a repository's
+        entries = [entry._replace(agent=claimed_author("")) for entry in entries]
     project = "" if scope == "global" else call.project
     intake = EntryIntake(call, project, is_private=scope == "private")
     with call.db.write():
@@ -22522,7 +22536,10 @@ class MemoryImport:
 
     NO_MEMORIES = ("archive", "dream-reports", "schemas", *BULK_FOLDERS)  # folders
     MOST_FILES = 10_000
-    NEEDS = "A memory's front matter has an abstract, or a name and a description."
+    NEEDS = (
+        "A memory's front matter has an abstract, or a name and a description."
+        " Other Markdown can be imported one file at a time."
+    )
 
     def __init__(self, call: Call, scope: str) -> None:
         self.call = call
@@ -22573,7 +22590,7 @@ class MemoryImport:
         others = [relative_path(file.path, folder) for file in files if file not in memories]
         if others := [name for name in others if name != MemoryFile.INDEX]:
             names = some_files(others, 300)
-            self.call.problems.append(f"Left out, as no memories: {names}. {self.NEEDS}")
+            self.call.problems.append(f"Left out, as they are no memories: {names}. {self.NEEDS}")
         return memories
 
     def bring_in(self, files: Sequence[MemoryFile]) -> list[str]:
@@ -24720,7 +24737,8 @@ class JobView:
         elif "merged" in job and "worktree" in job:
             lines.append("Merged, as uncommitted changes, but for what is kept in its worktree.")
         elif "merged" in job:
-            lines.append("Merged, as uncommitted changes. Its branch is gone.")
+            outcome = "stays, as another checkout has it" if "branch" in job else "is gone"
+            lines.append(f"Merged, as uncommitted changes. Its branch {outcome}.")
         if job["state"] == "limited" and "chat" in job:
             lines.append(f"`acm resume {name} --in AGENT` continues its chat, with you there.")
         return [*lines, *show_advice(job)]

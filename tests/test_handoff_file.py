@@ -182,6 +182,20 @@ def test_both_machines_are_told_that_the_work_went_on_in_a_later_chat(
     assert "the other machine, to codex" in elsewhere("search", "another machine")
 
 
+def test_a_chat_that_went_on_there_is_not_offered_here_nor_its_sequel_sent_for(
+    acm, connect, project, elsewhere, carry
+):
+    first = CodexChat(project, [{"user": GOAL}], "limit", at=time.time() - 86400)
+    later = ClaudeChat(project, [{"user": "Go on, with bankers' rounding", "assistant": "Done."}])
+    connect("claude", later.id).call("resume", chat=first.id)
+    carry(first)
+    handoff = carry(later)
+    assert "warning" not in handoff
+    assert all_said(handoff).count(GOAL) == 1
+    assert "continued in claude" in elsewhere("chats")
+    assert "stopped" not in elsewhere.json("context")
+
+
 def import_backup(acm, elsewhere):
     for clone in (acm.cwd, elsewhere.cwd):
         git(clone, "remote", "add", "origin", "https://example.invalid/team/trip")

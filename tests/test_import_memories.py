@@ -190,4 +190,5 @@ def test_plain_markdown_stays_out_of_git_unless_it_is_a_context_file_or_asked(
     assert ("Friday" in (project / CONTEXT).read_text()) == is_shared
     acm("import", file, "--scope", "project")
     assert texts(acm) == ["My review is on Friday."]
+    assert ("repository" in acm("notes")) == is_shared
     assert "Friday" in (project / CONTEXT).read_text()

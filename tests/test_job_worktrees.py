@@ -99,6 +99,14 @@ def test_a_deleted_worktree_is_merged_from_its_branch_or_not_at_all(
     assert (project / "plan.md").exists() == has_branch
 
 
+def test_a_branch_that_git_keeps_is_not_said_to_be_gone(acm, boss, standin, project, tmp_path):
+    standin("codex", do.edit("plan.md"))
+    job = boss.run("codex", worktree=True)
+    git(project, "worktree", "add", "--force", tmp_path / "look", job["branch"])
+    assert "Its branch stays" in acm("job", job["id"], "merge")
+    assert job["branch"] in git(project, "branch")
+
+
 def test_a_conflict_is_settled_as_its_message_says(boss, standin, project):
     standin("codex", do.edit("README.md", "theirs\n"), do.edit("fine.md"))
     job = boss.run("codex", worktree=True)
