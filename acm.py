@@ -13759,8 +13759,8 @@ class ChatList:
     ) -> tuple[list[Listed], int]:
         """Return up to `limit` of the chats, and how many more there are.
 
-        Those that hit a limit come first, then this worktree's, and otherwise the newest. A chat
-        that a program made gets a place only if no person's needs it.
+        Those that hit a limit come first, then this worktree's, and jobs' last; otherwise the
+        newest. A chat that a program made gets a place only if no person's needs it.
         """
         seen = self.far_enough(chats, limit, jobs)
         entries = self.latest_first(filter(None, seen))
@@ -13775,7 +13775,8 @@ class ChatList:
         in_turn = [*first, *islice(here, self.HERE_AT_LEAST), *by_people, *entries]
         chosen = unique(in_turn)[:limit]
         chosen = self.latest_first(chosen)
-        chosen.sort(key=lambda entry: (entry not in first, not self.is_here(entry.chat)))
+        chosen.sort(key=lambda entry: not self.is_here(entry.chat))
+        chosen.sort(key=lambda entry: (entry not in first, bool(entry.summary.job)))
         return chosen, len(entries) - len(chosen) + len(chats) - len(seen)
 
     def far_enough(self, chats: Sequence[Chat], limit: int, jobs: bool) -> list[Listed | None]:
@@ -22007,13 +22008,14 @@ class Eraser:
         jobs = self.jobs(target)
         workers = flattened(self.call.sessions.chats_of(job.id) for job in jobs)
         keys = {*target.keys, *workers}
-        files = [context_path(tree) for tree in self.rows.trees_listing(keys)]
+        context_files = [context_path(tree) for tree in self.rows.trees_listing(keys)]
         origins = [] if target.folders else self.rows.origins()
         sources = {chat for note, chat in origins if note in keys and chat.is_identified}
         # A note that came from a forgotten chat may repeat it.
         quoting = unique(note for note, chat in origins if chat in keys)[: self.MOST_NAMED]
-        files += self.transcripts_of(keys)
+        transcripts = self.transcripts_of(keys)
         self.erase(target, sources, jobs)
+        files = [*filter(os.path.isfile, context_files), *transcripts]
         if sources:
             quoting += Chats(self.store, ChatScope(), problems=[]).with_keys(sources)
         needles = list(target.keys[:LIST_ITEMS])
@@ -22587,10 +22589,14 @@ class MemoryImport:
         if not memories:
             problem = f"{folder} holds no Markdown memory."
             raise AcmError("not_found", problem, self.NEEDS, *self.call.problems[:3])
-        others = [relative_path(file.path, folder) for file in files if file not in memories]
-        if others := [name for name in others if name != MemoryFile.INDEX]:
-            names = some_files(others, 300)
-            self.call.problems.append(f"Left out, as they are no memories: {names}. {self.NEEDS}")
+        plain = [file.path for file in files if not self.has_fields_of_one(file)]
+        plain = [relative_path(path, folder) for path in plain]
+        if names := some_files([name for name in plain if name != MemoryFile.INDEX], 300):
+            outcome = f"Left out, as they are no memories: {names}. {self.NEEDS}"
+            if is_claudes:
+                why = f"as Claude Code takes all Markdown beside a {MemoryFile.INDEX}"
+                outcome = f"Taken without front matter, {why}: {names}."
+            self.call.problems.append(outcome)
         return memories
 
     def bring_in(self, files: Sequence[MemoryFile]) -> list[str]:
@@ -25047,7 +25053,8 @@ def show_backup(result: Json) -> list[str]:
 
 
 def show_restore(result: Json) -> list[str]:
-    restored = f"The memory is back to the backup's {with_count(result['notes'], 'note')}"
+    notes = f"{with_count(result['notes'], 'note')} (counting all projects' and ended ones)"
+    restored = f"The memory is back to the backup's {notes}"
     if result["chats"]:
         restored += f", with {with_count(result['chats'], 'chat')} that had gone"
     return [
@@ -26225,8 +26232,8 @@ FOLDER_IS_EXCLUDED = "This folder's chats are left alone (`acm config exclude`).
     needs_project=False,
     summary="List the project's chats, in every agent",
     about="List the project's chats in every agent, the newest first. Those that a usage limit has"
-    " stopped come before the rest until they are continued, and those in other worktrees, such as"
-    " jobs', come last. From the home folder, it lists every project's.",
+    " stopped come before the rest until they are continued. Other worktrees' come after this"
+    " one's, and jobs' last. From the home folder, it lists every project's.",
     examples=["chats --all --since 1d", "chats codex"],
     show=show_chats,
 )
@@ -26438,7 +26445,7 @@ def resume_command(
     prepare_project(call)
     call.require_chat_access()
     if successor:
-        start = command_to_start(call, agent_named(successor))
+        start = command_to_start(call, agent_named(successor, to_suggest=RUNNERS))
     else:
         start = None
     if out:
@@ -27462,8 +27469,9 @@ def restore(call: Call, file: str) -> Json:
 @operation(
     Param(
         "file",
-        "A backup of acm's, a Markdown file, or a folder of Markdown memories with front matter."
-        " Without one, agent-cowork-memory's databases.",
+        "A backup of acm's, a Markdown file, or a folder of Markdown memories. Those need front"
+        " matter, unless the folder has a MEMORY.md, as Claude Code's has. Without a file,"
+        " agent-cowork-memory's databases.",
         positional=True,
     ),
     Param(
@@ -28839,7 +28847,8 @@ class CommandParser:
         if self.op.command == "note" and (meant := meant_by(word, OTHER_WORDS_AFTER_NOTE)):
             advice = f"To save that very word: `acm note -- {word}`"
             raise AcmError("usage", f"Nothing was saved. Did you mean `acm {meant}`?", advice)
-        if self.op.command == "delegate" and len(word.split()) > 2 and "--to" not in arguments:
+        is_a_task = " " in word and caller_name(word) not in AGENTS  # "Claude Code" is an agent
+        if self.op.command == "delegate" and is_a_task and "--to" not in arguments:
             self.refuse(f"AGENT comes before the task: {', '.join(RUNNERS)} or {AUTO}")
         if self.op.command == "wait" and re.fullmatch(r"j_\w+", word):
             advice = f"`acm watch {word}` follows that one until it ends."

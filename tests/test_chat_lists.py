@@ -172,6 +172,12 @@ def test_chats_that_programs_made_do_not_crowd_out_peoples(project, listed, form
     assert {stopped.id, finished.id} <= set(ids(entries))
 
 
+def test_jobs_chats_come_after_peoples_also_after_those_of_another_worktree(acm, project, side):
+    theirs = CodexChat(side, [{"user": "Plan the trip"}], at=time.time() - 600)
+    workers = CodexChat(project, [{"user": "[acm job j_0123] Pack"}], at=time.time() - 60)
+    assert [chat["chat"] for chat in acm.json("chats")["chats"]] == [theirs.id, workers.id]
+
+
 def test_a_list_that_is_cut_says_by_how_many(project, listed):
     for hours in range(1, 31):
         chat_in(project, hours)

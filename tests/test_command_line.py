@@ -330,4 +330,4 @@ def test_a_closed_standard_stream_is_no_error(acm, closing):
 
 
 def test_a_task_without_its_agent_is_told_what_is_missing(acm):
-    assert "AGENT comes before the task" in acm.run("delegate", "Fix the test", code=2).stderr
+    assert "AGENT comes before the task" in acm.run("delegate", "Fix it", code=2).stderr

@@ -8,7 +8,7 @@ import pytest
 from support import standin as do
 from support.chats import ClaudeChat, CodexChat
 from support.faults import assert_sound, holding, killed_at_statement, query, under
-from support.repos import git, make_repo, write
+from support.repos import commit, git, make_repo, write
 
 WORD = "quokka"  # short, and its own stem: a search index would hold it as it is
 TEXT = f"The {WORD} deal closes in spring"
@@ -406,3 +406,13 @@ def test_many_such_files_are_counted(acm, project):
         ClaudeChat(project, [{"user": TEXT}])
     *named, count = forget(acm, "project")["still_in"]
     assert (len(named), count) == (30, "2 more of the agents' own files")
+
+
+def test_a_context_file_that_has_gone_with_its_worktree_is_not_named(acm, project, tmp_path):
+    note = acm.json("note", "Quokka accounts never expire", "--tier", "long")["id"]
+    acm("share")
+    commit(project, {})
+    git(project, "worktree", "add", tmp_path / "side")
+    acm("notes", "--repo", tmp_path / "side")
+    git(project, "worktree", "remove", "--force", tmp_path / "side")
+    assert acm.json("forget", note, "--yes")["still_in"] == [str(project / ".context/CONTEXT.md")]

@@ -151,7 +151,7 @@ def test_claude_codes_folder_imports_and_is_then_not_told_twice(acm, project, ho
     )
     write(folder / "plain.md", "The hotel has no lift.")
     write(folder / "MEMORY.md", "- [Rail](rail.md) — a hint\n- Pack light\n")
-    acm("import", folder)
+    assert "beside a MEMORY.md: plain.md." in acm("import", folder)
     assert texts(acm) == ["Pack light", "Rail: Use [redacted]", "The hotel has no lift."]
     assert {note["by"] for note in notes(acm).values()} == {"claude"}
     assert acm.json("read", acm.json("search", "rail")["hits"][0]["id"])["chat"] == "f678"
