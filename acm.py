@@ -12598,6 +12598,15 @@ class SharedFile:
         return len(entries)
 
     @classmethod
+    def reminder(cls, call: Call) -> str:
+        """Return a line for a clone that has a CONTEXT.md but is not shared; otherwise ""."""
+        if call.has_no_project or not os.path.isfile(context_path(call.tree)):
+            return ""
+        if call.store.settings.shared.get(call.checkout.root):
+            return ""
+        return "Your notes go into this project's CONTEXT.md only once you run `acm share` here."
+
+    @classmethod
     def publish_both(cls, call: Call, confirmation: Entry | None = None) -> None:
         """Bring the shared files up to date. The store has it all, so trouble is only reported."""
         if not call.has_no_project and call.lasting_tree != call.tree:
@@ -13770,9 +13779,9 @@ class ChatList:
         stopped = self.stopped_since(entries, since)
         first = [entry for entry in stopped if not entry.summary.headless]
         first += [entry for entry in stopped if entry.summary.headless][: self.HEADLESS_AT_THE_TOP]
-        by_people = [entry for entry in entries if not entry.summary.headless]
-        here = (entry for entry in unique(by_people + entries) if self.is_here(entry.chat))
-        in_turn = [*first, *islice(here, self.HERE_AT_LEAST), *by_people, *entries]
+        ranked = sorted(entries, key=lambda one: (bool(one.summary.job), one.summary.headless))
+        here = (entry for entry in ranked if not entry.summary.job and self.is_here(entry.chat))
+        in_turn = [*first, *islice(here, self.HERE_AT_LEAST), *ranked]
         chosen = unique(in_turn)[:limit]
         chosen = self.latest_first(chosen)
         chosen.sort(key=lambda entry: not self.is_here(entry.chat))
@@ -15725,7 +15734,7 @@ class HandoffFile:
             copy = call.chats.read(known)
             if len(copy.events) >= self.last_position(given):
                 chat = known
-                transcript = self.with_postscript(copy, given)
+                transcript = self.with_postscript(copy, self.without_sequel(call, given, known))
         branch = get_str(given, "branch") or get_str(given, "git", "branch")
         call.chats.archive.keep(chat, Stretch(transcript), call.checkout.root, branch)
 
@@ -15734,6 +15743,18 @@ class HandoffFile:
         """Return how far into its own chat a handoff reaches."""
         own = (entry for entry in Briefing.in_order(given) if "chat" not in entry)
         return max((get_int(entry, "n") or 0 for entry in own), default=0)
+
+    @staticmethod
+    def without_sequel(call: Call, given: Json, chat: Chat) -> Json:
+        """Return a handoff less its later chat, if that is here. Then the two get one thread."""
+        later = ChatKey(get_str(given, "went_on_in"))
+        if not call.chats.with_keys([later]):
+            return given
+        with call.db.write():
+            summary = call.chats.summary(chat)
+            name = summary.first if summary else chat.id
+            call.threads.join(later, call.threads.ensure(chat.key, name, named_after=chat.key))
+        return without(given, "went_on_in", "messages", "actions")
 
     def with_postscript(self, copy: Transcript, given: Json) -> Transcript:
         """Return a chat's copy, with what only the file tells: later words, and what was left."""
@@ -24461,7 +24482,7 @@ def show_saved_note(result: Json) -> list[str]:
     others = titled("On the same subject", note_lines(result.get("check", ())))
     if others:
         others += hints("If one no longer holds, save this again with `--supersedes ID`.")
-    return spaced([f"{saved}."], others)
+    return spaced([f"{saved}.", *hints(result.get("reminder", ""))], others)
 
 
 MARKED = {
@@ -25083,7 +25104,7 @@ def show_import(result: Json) -> list[str]:
     if missing:
         missing += hints("If one has moved, run `acm import --was OLD_FOLDER` in its new folder.")
     waiting = titled("Notes and chats are waiting for these folders, which are not here", missing)
-    return spaced(done or ["Nothing was new."], waiting)
+    return spaced((done or ["Nothing was new."]) + hints(result.get("reminder", "")), waiting)
 
 
 def show_forget(result: Json) -> list[str]:
@@ -25680,12 +25701,15 @@ def note_add(
             citations = CitationFinder(call).last_words()
     note = call.notes.add(draft, olds, citations)
     SharedFile.publish_both(call)
+    replaced = [old.id for old in olds if old.id != note.id]
+    is_for_the_team = (note.tier, note.scope) == ("long", "project")
+    reminder = SharedFile.reminder(call) if is_for_the_team else ""
     return drop_empty(
         id=note.id,
         check=[other.view(400) for other in SameSubject(call).of(note)],
         expires=iso_time(note.expires),
         redacted=note.text != text,
-        **call.frontend.extras(replaced=[old.id for old in olds if old.id != note.id]),
+        **call.frontend.extras(replaced=replaced, reminder=reminder),
     )
 
 
@@ -27518,7 +27542,8 @@ def import_files(call: Call, file: str = "", scope: str = "", was: str = "") -> 
     adrift = call.projects.adrift()
     missing = [folder for folder in adrift if ProjectRows(call.db, adrift[folder]).ids()]
     gained["chats"] = counts.pop("chats", 0)
-    return gained | call.frontend.extras(was=was, missing=missing, **counts)
+    reminder = "" if "private" in counts else SharedFile.reminder(call)
+    return gained | call.frontend.extras(was=was, missing=missing, reminder=reminder, **counts)
 
 
 @operation(

@@ -9,7 +9,7 @@ import pytest
 
 from support.chats import ClaudeChat, CodexChat, HeadlessClaudeChat
 from support.reading import listing, simple_chat
-from support.repos import git
+from support.repos import git, write
 from support.samples import EVERY
 
 HOUR = 3600
@@ -176,6 +176,13 @@ def test_jobs_chats_come_after_peoples_also_after_those_of_another_worktree(acm,
     theirs = CodexChat(side, [{"user": "Plan the trip"}], at=time.time() - 600)
     workers = CodexChat(project, [{"user": "[acm job j_0123] Pack"}], at=time.time() - 60)
     assert [chat["chat"] for chat in acm.json("chats")["chats"]] == [theirs.id, workers.id]
+
+
+def test_a_jobs_chat_takes_no_other_chats_place(acm, project):
+    scripted = ClaudeChat(project, [{"user": "Plan the trip"}], at=time.time() - 600)
+    write(scripted.path, scripted.path.read_text().replace('"cli"', '"sdk-cli"'))
+    CodexChat(project, [{"user": "[acm job j_0123] Pack"}], at=time.time() - 60)
+    assert [chat["chat"] for chat in acm.json("chats", "--limit", 1)["chats"]] == [scripted.id]
 
 
 def test_a_list_that_is_cut_says_by_how_many(project, listed):

@@ -203,20 +203,26 @@ def import_backup(acm, elsewhere):
     assert elsewhere.json("import", acm.json("backup")["path"])["chats"]
 
 
+@pytest.mark.parametrize("has_later_chat", [True, False])
 def test_beside_a_backups_copy_the_file_still_tells_what_came_later_and_what_was_left(
-    acm, connect, project, elsewhere, file
+    acm, connect, project, elsewhere, file, has_later_chat
 ):
     first = CodexChat(project, [{"user": GOAL}], "limit", at=time.time() - 86400)
     later = ClaudeChat(project, [{"user": "Go on, with bankers' rounding", "assistant": "Done."}])
     connect("claude", later.id).call("resume", chat=first.id)
     write(project / "refund.py", "")
     acm("resume", first.id, "--out", file)
+    if not has_later_chat:
+        acm("forget", later.id, "--yes")
     import_backup(acm, elsewhere)
     elsewhere("resume", "--from", file)
     again = elsewhere("resume", "--from", file)
     assert "do not travel with a handoff: refund.py" in again
     assert again.count("bankers' rounding") == 1
-    assert elsewhere("read", first.id).count("came from another machine") == 1
+    assert ("--out FILE` on that machine" in again) != has_later_chat
+    copy = elsewhere("read", first.id)
+    assert copy.count("came from another machine") == 1
+    assert ("bankers' rounding" in copy) != has_later_chat
 
 
 @pytest.mark.parametrize("is_copy_older", [True, False])

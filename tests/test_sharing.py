@@ -597,3 +597,14 @@ def test_sharing_goes_on_when_the_repository_has_moved(acm, project, tmp_path):
     moved = acm.using(cwd=project.rename(tmp_path / "moved"))
     remember(moved, "Trains leave at nine")
     assert "Trains leave at nine" in (moved.cwd / CONTEXT).read_text()
+
+
+def test_a_person_is_reminded_that_a_clone_with_the_file_is_not_shared(acm, project):
+    reminder = "only once you run `acm share` here"
+    assert reminder not in acm("note", "There is no file yet", "--tier", "long")
+    write(project / CONTEXT, "## Style\nUse tabs\n")
+    assert reminder in acm("note", "Trains leave at nine", "--tier", "long")
+    assert reminder in acm("import", acm.json("backup")["path"])
+    assert reminder not in acm("note", "For me alone", "--tier", "long", "--scope", "private")
+    acm("share")
+    assert reminder not in acm("note", "Ferries leave at ten", "--tier", "long")
