@@ -25110,7 +25110,8 @@ def show_import(result: Json) -> list[str]:
 def show_forget(result: Json) -> list[str]:
     discarded = [f"The worktree of {one} went with it." for one in result.get("discarded", ())]
     erased = [f"Erased {result['forgotten']}.", *map(with_tildes, discarded)]
-    return spaced(erased, what_remains(result))
+    beyond = "acm cannot list the agents' chats that were told it, or handoffs that you have saved."
+    return spaced(erased, what_remains(result), hints(f"{beyond} They keep their copies."))
 
 
 def with_snippet(message: str) -> list[str]:

@@ -408,6 +408,11 @@ def test_many_such_files_are_counted(acm, project):
     assert (len(named), count) == (30, "2 more of the agents' own files")
 
 
+def test_a_person_is_told_which_copies_cannot_be_listed(acm):
+    note = acm.json("note", "Quokka accounts never expire")["id"]
+    assert "chats that were told it" in acm("forget", note, "--yes")
+
+
 def test_a_context_file_that_has_gone_with_its_worktree_is_not_named(acm, project, tmp_path):
     note = acm.json("note", "Quokka accounts never expire", "--tier", "long")["id"]
     acm("share")
