@@ -7419,7 +7419,7 @@ class ClaudeIntegration(Integration):
     prefers_git_bash = True
     asking_advice = (
         'Claude Code asks before each job, even after its "don\'t ask again".'
-        " `acm setup claude --trust-delegate` ends that."
+        " To end that, run this command again with `--trust-delegate`."
     )
 
     def server_setting(self, install: Install) -> Setting:
@@ -18616,6 +18616,8 @@ class Merges:
         """Return a job's worktree, or raise an error that says why it cannot be merged here."""
         if job.state in ACTIVE:
             raise AcmError("conflict", f"{job.id} is still {job.state}.")
+        if reviewed := job.task.reviewed_job:
+            raise AcmError("conflict", f"{job.id} is a review. The work is that of {reviewed}.")
         if not job.task.worktree:
             raise AcmError("conflict", f"{job.id} has no worktree: its changes are in place.")
         if gone := job.why_out_of_reach(self.call.store):
@@ -23911,12 +23913,38 @@ class Setup:
 
     def loses_trust(self, agent: Agent) -> bool:
         """Return whether an agent's files let it delegate unasked, which this run will end."""
-        install = self.install
-        every_tool = [*install.allowed, *install.asked]
-        trusting = Install(**vars(install) | {"allowed": every_tool, "asked": []})
-        planned = agent.integration.all_settings(install)
-        differing = [one for one in agent.integration.all_settings(trusting) if one not in planned]
+        project = self.install.project
+        return not self.choices.trusts_delegation and self.has_rules(agent, project, trusting=True)
+
+    def has_rules(self, agent: Agent, project: str, trusting: bool) -> bool:
+        """Return whether the user's or a project's files say to trust delegation, or to ask."""
+        choices = self.choices
+
+        def settings(is_trusted: bool) -> list[Setting]:
+            asked = [] if is_trusted else choices.acting_tools
+            allowed = [*choices.memory_tools, *(choices.acting_tools if is_trusted else ())]
+            changes = {"project": project, "allowed": allowed, "asked": asked}
+            return agent.integration.all_settings(Install(**vars(self.install) | changes))
+
+        opposite = settings(not trusting)
+        differing = [one for one in settings(trusting) if one not in opposite]
         return bool(differing) and all(map(self.holds_already, differing))
+
+    def trust_notes(self, agents: Sequence[Agent]) -> list[str]:
+        """Return lines on who may now delegate unasked, and on the other scope's say in that."""
+        titles = in_series([agent.title for agent in agents])
+        if self.choices.in_project:
+            project, owner, scope = "", "Your own", "user"
+        else:
+            project, owner, scope = self.call.tree, "This project's", "project"
+        asking = [agent.title for agent in agents if self.has_rules(agent, project, trusting=False)]
+        if not asking or self.call.has_no_project:
+            return [f"{titles} may now start and merge jobs without asking you."]
+        return [
+            f"These settings now let {titles} start and merge jobs without asking you.",
+            f"{owner} settings for {in_series(asking)} still say to ask, and may outrank them."
+            f" Give `--trust-delegate` to your setup with `--scope {scope}` too.",
+        ]
 
     @staticmethod
     def holds_already(setting: Setting) -> bool:
@@ -23943,8 +23971,7 @@ class Setup:
                 " there: its hooks work everywhere, but start more slowly."
             )
         if self.choices.trusts_delegation:
-            titles = in_series([agent.title for agent in agents])
-            notes.append(f"{titles} may now start and merge jobs without asking you.")
+            notes += self.trust_notes(agents)
         if self.choices.with_status_line:
             notes += self.status_advice(agents)
         kept = f"acm keeps notes and a redacted copy of your chats in {self.store.folder}."
@@ -25069,7 +25096,7 @@ def show_backup(result: Json) -> list[str]:
         lines.append(f"It lacks {with_count(count, 'chat')} that acm has not copied in full.")
         lines.append("To have every chat in it, run `acm index --all` and back up again.")
     for work in result.get("unmerged", ()):
-        lines.append(f"It has no code, and so lacks any unmerged work of {with_tildes(work)}.")
+        lines.append(f"It lacks the worktree of {with_tildes(work)}, which a merge would need.")
     return lines
 
 
@@ -26305,7 +26332,7 @@ class Resumption:
 
     def result(self, source: str, chat: str) -> Json:
         """Return a handoff, or under `choose` the chats that may be meant."""
-        if chat.lower() in AGENTS:  # as in `acm resume codex`
+        if caller_name(chat) in AGENTS:  # as in `acm resume codex`
             source = chat
             chat = ""
         source = source and agent_named(source).name
@@ -26464,7 +26491,7 @@ def resume_command(
 ) -> Json:
     """Start another agent on a chat's handoff: what was asked, what was done, and where the work
     stopped. Without --in, print that as Markdown, for pasting anywhere."""
-    if chat and chat.lower() not in AGENTS and call.has_no_project:
+    if chat and caller_name(chat) not in AGENTS and call.has_no_project:
         everywhere = permitted_chats(call, spans_projects(call, is_asked=True))
         call = call.in_folder(everywhere.named(chat).folder)
     prepare_project(call)

@@ -300,7 +300,7 @@ def test_a_job_whose_work_stayed_on_the_other_machine_is_not_merged_or_continued
 ):
     standin("codex", do.edit("plan.md"), do.say("Planned."))
     job = Boss(laptop).run("codex", worktree=True)["id"]
-    assert f"lacks any unmerged work of {job}" in laptop("backup", tmp_path / "laptop.sqlite3")
+    assert f"lacks the worktree of {job}" in laptop("backup", tmp_path / "laptop.sqlite3")
     moved = laptop.cwd.rename(tmp_path / "out-of-reach")
     if is_at_same_path:
         git(tmp_path, "clone", moved, laptop.cwd)

@@ -275,3 +275,11 @@ def test_a_merge_does_not_take_the_worktree_from_under_its_reviewer(boss, standi
     assert "is gone" in boss.error("job", id=review["id"], action="reply", text="More")["message"]
     boss.run("claude", review=built["id"])
     assert (reviewer.runs[1].cwd, lines_shown(reviewer.runs[1])) == (str(project), {"+built"})
+
+
+def test_merging_a_review_names_the_job_that_it_reviewed(acm, standin):
+    standin("codex", do.edit("plan.md"))
+    standin("claude", do.say("Fine."))
+    (work,) = acm.json("delegate", "codex", "Plan", "--worktree")["jobs"]
+    (review,) = acm.json("delegate", "claude", "--review", work["id"])["jobs"]
+    assert work["id"] in acm.run("job", review["id"], "merge", code=1).stderr

@@ -411,6 +411,11 @@ def test_it_says_when_no_chat_is_about_what_was_asked(acm, project, count):
     assert "warning" not in acm.json("resume", "--about", "login")
 
 
+def test_an_agent_may_be_named_as_setup_takes_it(acm, project):
+    chat = ClaudeChat(project, [{"user": "Add refunds", "assistant": "Added."}])
+    assert acm.json("resume", "claude-code")["chat"] == chat.id
+
+
 def test_the_command_that_names_one_of_several_chats_keeps_the_flags(acm, project, tmp_path):
     for _ in range(2):
         ClaudeChat(project, [{"user": "Add refunds", "assistant": "Added."}])

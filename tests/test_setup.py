@@ -675,11 +675,20 @@ def test_a_file_is_not_changed_when_its_backup_cannot_be_made(acm, home, state):
 
 
 def test_setup_says_how_to_end_claudes_asking_for_as_long_as_it_asks(acm):
-    advice = "acm setup claude --trust-delegate"
+    advice = "run this command again with `--trust-delegate`"
     assert advice in acm("setup", "claude")
-    said = acm(*advice.split()[1:])
+    said = acm("setup", "claude", "--trust-delegate")
     assert advice not in said
     assert "Claude Code may now start and merge jobs" in said
+
+
+@pytest.mark.parametrize("agent", ["claude", "opencode"])
+@pytest.mark.parametrize(("asking", "trusting"), [("user", "project"), ("project", "user")])
+def test_trust_in_one_scope_names_the_other_while_that_still_asks(acm, agent, asking, trusting):
+    acm("setup", agent, "--scope", asking)
+    said = acm("setup", agent, "--scope", trusting, "--trust-delegate")
+    assert f"with `--scope {asking}` too" in said
+    assert "may now start" in acm("setup", agent, "--scope", asking, "--trust-delegate")
 
 
 @pytest.mark.parametrize("agent", ["codex", "claude", "opencode", "gemini", "cursor", "pi"])
