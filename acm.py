@@ -22082,7 +22082,7 @@ class Eraser:
         for job in jobs:
             if job.task.worktree:
                 worktree = Worktree(self.store, job)
-                worktree.follow(self.call.checkout)
+                worktree.follow(locate(self.call.folder))  # which may be no project
                 worktree.remove()
         self.wipe(forgotten)
 
@@ -23933,13 +23933,16 @@ class Setup:
     def trust_notes(self, agents: Sequence[Agent]) -> list[str]:
         """Return lines on who may now delegate unasked, and on the other scope's say in that."""
         titles = in_series([agent.title for agent in agents])
+        granted = f"{titles} may now start and merge jobs without asking you."
+        if self.call.has_no_project:
+            return [granted]
         if self.choices.in_project:
             project, owner, scope = "", "Your own", "user"
         else:
             project, owner, scope = self.call.tree, "This project's", "project"
         asking = [agent.title for agent in agents if self.has_rules(agent, project, trusting=False)]
-        if not asking or self.call.has_no_project:
-            return [f"{titles} may now start and merge jobs without asking you."]
+        if not asking:
+            return [granted]
         return [
             f"These settings now let {titles} start and merge jobs without asking you.",
             f"{owner} settings for {in_series(asking)} still say to ask, and may outrank them."

@@ -170,6 +170,13 @@ def test_a_job_is_forgotten_with_its_branch_after_its_repository_has_moved(acm, 
     assert job not in git(moved, "branch") + git(moved, "worktree", "list")
 
 
+def test_a_project_is_forgotten_with_its_jobs_branches_from_the_home_folder(acm, project, home):
+    job, theirs = delegated(acm)
+    acm.using(cwd=home)("forget", project, "--yes")
+    assert not theirs.exists()
+    assert job not in git(project, "branch")
+
+
 def test_nothing_is_written_through_a_link_in_a_folders_place(acm, project, tmp_path):
     job, theirs = delegated(acm)
     write(theirs / "docs/plan.md", "Day 1\n")

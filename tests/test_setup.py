@@ -682,6 +682,14 @@ def test_setup_says_how_to_end_claudes_asking_for_as_long_as_it_asks(acm):
     assert "Claude Code may now start and merge jobs" in said
 
 
+@pytest.mark.parametrize(
+    "flags", ["--trust-delegate", "--trust-delegate --dry-run", "--no-hooks", "--remove"]
+)
+def test_the_users_own_setup_needs_no_project(acm, home, flags):
+    acm("setup", "claude")
+    assert ".claude/settings.json" in acm.using(cwd=home)("setup", "claude", *flags.split())
+
+
 @pytest.mark.parametrize("agent", ["claude", "opencode"])
 @pytest.mark.parametrize(("asking", "trusting"), [("user", "project"), ("project", "user")])
 def test_trust_in_one_scope_names_the_other_while_that_still_asks(acm, agent, asking, trusting):
