@@ -105,7 +105,8 @@ def test_at_the_reset_claude_goes_on_unless_it_was_taken_over(
         user.wait_for("continue automatically")
         script.QUOTA.update(used=1, resets=int(time.time()) + 18_000)
         if is_taken_over:
-            (chat,) = acm.json("chats")["chats"]
+            # Claude may show the limit before it has written its transcript.
+            (chat,) = until(lambda: acm.json("chats").get("chats"))
             continue_elsewhere(rig, chat["chat"], "codex")
             until(lambda: "was continued in Codex" in user.screen(), 300)
             assert WAKE_UP not in rig.sent("claude")
