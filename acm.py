@@ -6755,7 +6755,7 @@ class ClaudeParser(LineParser):
 
     def is_at_rest(self) -> bool:
         is_calling = any(call.events is self.events for call in self.calls.values())
-        is_queuing = any(one.holds_secret or one.is_due(self.latest) for one in self.queued)
+        is_queuing = any(one.is_due(self.latest) or one.holds_secret for one in self.queued)
         return not (is_calling or is_queuing or self.command or self.is_changing_tasks())
 
     def is_changing_tasks(self) -> bool:
@@ -13784,8 +13784,9 @@ class ChatList:
         in_turn = [*first, *islice(here, self.HERE_AT_LEAST), *ranked]
         chosen = unique(in_turn)[:limit]
         chosen = self.latest_first(chosen)
-        chosen.sort(key=lambda entry: not self.is_here(entry.chat))
-        chosen.sort(key=lambda entry: (entry not in first, bool(entry.summary.job)))
+        chosen.sort(
+            key=lambda one: (one not in first, bool(one.summary.job), not self.is_here(one.chat))
+        )
         return chosen, len(entries) - len(chosen) + len(chats) - len(seen)
 
     def far_enough(self, chats: Sequence[Chat], limit: int, jobs: bool) -> list[Listed | None]:
@@ -23650,6 +23651,12 @@ class SetupChoices:
         self.memory_tools = memory_tools  # which always run unasked
         self.acting_tools = acting_tools  # which put other agents to work
 
+    def tools(self, is_trusting: bool) -> Json:
+        """Return the tools that are `allowed`, and those that are `asked` about, as for Install."""
+        if is_trusting:
+            return {"allowed": [*self.memory_tools, *self.acting_tools], "asked": []}
+        return {"allowed": list(self.memory_tools), "asked": list(self.acting_tools)}
+
 
 class Setup:
     """Registers acm in the agents' settings, or takes it out again."""
@@ -23660,13 +23667,11 @@ class Setup:
         self.choices = choices
         self.journal = SetupJournal(call.store.home)
         self.launcher = self.launcher_setting()
-        trusted = choices.acting_tools if choices.trusts_delegation else ()
         self.install = Install(
             flags=self.store_flags(),
             start=self.start_command(),
             project=call.tree if choices.in_project else "",
-            allowed=[*choices.memory_tools, *trusted],
-            asked=[tool for tool in choices.acting_tools if tool not in trusted],
+            **choices.tools(choices.trusts_delegation),
             env={} if choices.is_portable else only(dict(os.environ), *self.moved_folders()),
             has_hooks=choices.with_hooks,
         )
@@ -23918,12 +23923,9 @@ class Setup:
 
     def has_rules(self, agent: Agent, project: str, trusting: bool) -> bool:
         """Return whether the user's or a project's files say to trust delegation, or to ask."""
-        choices = self.choices
 
-        def settings(is_trusted: bool) -> list[Setting]:
-            asked = [] if is_trusted else choices.acting_tools
-            allowed = [*choices.memory_tools, *(choices.acting_tools if is_trusted else ())]
-            changes = {"project": project, "allowed": allowed, "asked": asked}
+        def settings(is_trusting: bool) -> list[Setting]:
+            changes = {"project": project, **self.choices.tools(is_trusting)}
             return agent.integration.all_settings(Install(**vars(self.install) | changes))
 
         opposite = settings(not trusting)
@@ -23936,13 +23938,12 @@ class Setup:
         granted = f"{titles} may now start and merge jobs without asking you."
         if self.call.has_no_project:
             return [granted]
-        if self.choices.in_project:
-            project, owner, scope = "", "Your own", "user"
-        else:
-            project, owner, scope = self.call.tree, "This project's", "project"
+        project = "" if self.choices.in_project else self.call.tree  # of the other scope
         asking = [agent.title for agent in agents if self.has_rules(agent, project, trusting=False)]
         if not asking:
             return [granted]
+        owner = "This project's" if project else "Your own"
+        scope = "project" if project else "user"
         return [
             f"These settings now let {titles} start and merge jobs without asking you.",
             f"{owner} settings for {in_series(asking)} still say to ask, and may outrank them."
@@ -25734,7 +25735,7 @@ def note_add(
     SharedFile.publish_both(call)
     replaced = [old.id for old in olds if old.id != note.id]
     is_for_the_team = (note.tier, note.scope) == ("long", "project")
-    reminder = SharedFile.reminder(call) if is_for_the_team else ""
+    reminder = SharedFile.reminder(call) if is_for_the_team and call.frontend.lays_out else ""
     return drop_empty(
         id=note.id,
         check=[other.view(400) for other in SameSubject(call).of(note)],
@@ -27450,7 +27451,8 @@ def config(
         is_off = CONFIG[key].has_off and value in (["off"], ["none"])
         excluded = call.store.settings.excluded()
         store_setting(call, key, "" if unset or is_off else CONFIG[key].parse(value))
-        if dropped := [one for one in excluded if not Exclusion(call.store).has_folder(one)]:
+        exclusion = Exclusion(call.store)
+        if dropped := [one for one in excluded if not exclusion.has_folder(one)]:
             advice = "" if unset else " To exclude several folders, name them all in one command."
             call.problems.append(f"No longer excluded: {in_series(dropped)}.{advice}")
         if CONFIG[key].erases:
@@ -28903,8 +28905,8 @@ class CommandParser:
         if self.op.command == "note" and (meant := meant_by(word, OTHER_WORDS_AFTER_NOTE)):
             advice = f"To save that very word: `acm note -- {word}`"
             raise AcmError("usage", f"Nothing was saved. Did you mean `acm {meant}`?", advice)
-        is_a_task = " " in word and caller_name(word) not in AGENTS  # "Claude Code" is an agent
-        if self.op.command == "delegate" and is_a_task and "--to" not in arguments:
+        may_be_task = self.op.command == "delegate" and " " in word and "--to" not in arguments
+        if may_be_task and caller_name(word) not in AGENTS:  # "Claude Code" is an agent
             self.refuse(f"AGENT comes before the task: {', '.join(RUNNERS)} or {AUTO}")
         if self.op.command == "wait" and re.fullmatch(r"j_\w+", word):
             advice = f"`acm watch {word}` follows that one until it ends."

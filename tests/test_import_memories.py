@@ -45,7 +45,10 @@ def store(tmp_path):
 
 def test_each_fact_comes_with_its_author_and_what_replaced_it(acm, store):
     before = snapshot(store)
-    assert acm("import", store).startswith("Imported 4 notes.\nThat is kept private.")
+    assert acm("import", store).splitlines() == [
+        "Imported 4 notes.",
+        "That is kept private. To share it, run this again with `--scope project`.",
+    ]
     assert (texts(acm), snapshot(store)) == (FACTS, before)
     found = {note["text"]: note for note in notes(acm, "--history").values()}
     old = found["Quay 4"]

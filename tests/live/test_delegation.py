@@ -21,7 +21,7 @@ DENIED = {
     ),
     "claude": ("@shell python3 -c \"open('forbidden', 'w')\" RISKY", "RISKY"),
     "opencode": ("@write ../forbidden no", "forbidden"),
-    "kilo": ("@shell git branch forbidden", "git branch forbidden"),
+    "kilo": ("@shell git init ../forbidden", "git init ../forbidden"),
     "gemini": ("@shell touch forbidden", "touch forbidden"),
     "copilot": ("@shell rm README.md", "rm README.md"),
 }
