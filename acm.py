@@ -1005,17 +1005,7 @@ class SecretFinder:
             reach = after + self.REACH
         else:
             reach = min(after + self.REACH, following)
-        find_values = re.compile(self.VALUE).finditer
-        for found in find_values(self.text, after, reach + 300):
-            if found.start() > reach:
-                return
-            value = found[0].rstrip(".")
-            if not re.search(self.CANDIDATE, f"{value} "):
-                continue
-            if self.text.startswith("=", found.end()):  # it ends in a URL's next name: …&page=2
-                value = re.sub(r"&\w+$", "", value)
-            value = re.split(r"&$|&&", value.removeprefix("-p"))[0]
-            begin = self.text.index(value, found.start())
+        for begin, value in self.candidates(after, reach):
             between = self.lowered[max(start - 12, 0) : begin]
             is_adjacent = re.fullmatch(self.ADJACENT, self.lowered[after:begin]) or clue == "cookie"
             if re.match(IDENTIFIER, value) and not is_adjacent:
@@ -1025,6 +1015,24 @@ class SecretFinder:
             if self.is_secret(value, clue, between, is_password):
                 is_certain = is_random(value[-60:]) or (is_opaque(value) and bool(is_adjacent))
                 yield Secret(begin, begin + len(value), is_certain)
+
+    def candidates(self, start: int, reach: int) -> Iterator[tuple[int, str]]:
+        """Yield the values that begin between two places and may be opaque, after their starts.
+
+        What follows a last & may be a URL's next name or more of a password, so both are tried.
+        """
+        find_values = re.compile(self.VALUE).finditer
+        for found in find_values(self.text, start, reach + 300):
+            if found.start() > reach:
+                return
+            value = found[0].rstrip(".")
+            if not re.search(self.CANDIDATE, f"{value} "):
+                continue
+            value = value.removeprefix("-p")
+            begin = self.text.index(value, found.start())
+            yield begin, re.split(r"&\w*$|&&", value)[0]
+            if "&" in value and not self.text.startswith("=", found.end()):  # as in …&page=2
+                yield begin, re.split(r"&$|&&", value)[0]
 
     def named_afterwards(self, start: int, clue: str, is_password: bool) -> Iterator[Secret]:
         """Yield an opaque value that comes before its clue: use Vk7dQx2m as the admin password."""

@@ -409,6 +409,7 @@ def test_what_weaker_rules_let_into_the_store_is_not_shown_shared_or_backed_up(
         ("the password is {} for now", "qT7w&Lm42xRb"),
         ("the API key is {}", "aB3dE9fG7Kq2&hJ2kL7mN"),
         ("https://example.com/?token={}&page=2", "aB3dE9fG7Kq2"),
+        ("https://example.com/?token={}&raw", "4c1e9a07d3b85f62e0a94d7c13f8b256"),
     ],
 )
 def test_a_password_that_does_not_look_like_one_goes_where_only_a_password_can_stand(form, secret):
