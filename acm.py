@@ -295,6 +295,7 @@ PAGE_BYTES = RESULT_BYTES - 1_800  # for a list of items, leaving room for `prob
 CONTEXT_BYTES = 8_000
 HOOK_BYTES = 2_000
 PROBLEMS_BYTES = 1_500
+SHORTEST_ID = len("n_3fa8")  # or one that was made up, such as n_1, could be somebody's
 DIGEST_LENGTH = 16
 
 
@@ -391,12 +392,21 @@ def whole_id(start: str, ids: Iterable[str]) -> str:
     found = unique(one for one in ids if one.startswith(start))
     if start in found:
         return start
-    if len(start) < len("n_3fa8"):  # or one that was made up, such as n_1, could be somebody's
+    if len(start) < SHORTEST_ID:
         return ""
     if len(found) > 1:
         problem = f"{len(found)} ids start with {start}: {', '.join(sorted(found)[:8])}."
         raise AcmError("ambiguous", problem, "Give more of it.")
     return first_of(found) or ""
+
+
+def no_such_id(kind: str, given: str, advice: str) -> AcmError:
+    """Return the error for an id that names nothing. If its form is wrong, that is said too."""
+    prefix = f"{kind[0]}_"
+    sentences = [f"This project has no {kind} {clip(given, 60)}."]
+    if len(given) < SHORTEST_ID or not given.startswith(prefix):
+        sentences.append(f"Give {prefix} and at least four digits, as in {prefix}3fa8.")
+    return AcmError("not_found", *sentences, advice)
 
 
 def flattened(groups: Iterable[Iterable[T]]) -> Iterator[T]:
@@ -3503,6 +3513,10 @@ class SettingValues:
     def set(self, value: object, place: str = "") -> None:
         with self.db.write():
             self.db.insert("settings", "REPLACE", place=place, key=self.key, value=str(value))
+
+    def unset(self, place: str = "") -> None:
+        with self.db.write():
+            self.db.run("DELETE FROM settings WHERE place = ? AND key = ?", place, self.key)
 
 
 class Settings:
@@ -10546,8 +10560,7 @@ class Threads:
         ids = self.db.column("SELECT id FROM threads WHERE project = ?", self.call.project)
         if thread := first_of(self._select("id = ?", whole_id(thread_id, ids))):
             return thread
-        problem = f"This project has no thread {clip(thread_id, 60)}."
-        raise AcmError("not_found", problem, self.HOW_TO_LIST)
+        raise no_such_id("thread", thread_id, self.HOW_TO_LIST)
 
     def others_open(self) -> list[Thread]:
         """Return the latest listed threads that are not done, apart from the caller's."""
@@ -11045,8 +11058,7 @@ class Notes:
         notes = {note.id: note for note in self.visible_among(ids)}
         if note := notes.get(whole_id(note_id, notes)):
             return note
-        problem = f"This project has no note {clip(note_id, 60)}."
-        raise AcmError("not_found", problem, self.HOW_TO_FIND)
+        raise no_such_id("note", note_id, self.HOW_TO_FIND)
 
     def visible_among(self, ids: Sequence[str]) -> list[Note]:
         """Return those of some notes that are visible here, ended or not; oldest first."""
@@ -11890,8 +11902,7 @@ class Records:
         ids = self.db.column("SELECT id FROM records WHERE project IN (?, '')", project)
         if record := first_of(self._select("id = ?", whole_id(record_id, ids))):
             return record
-        problem = f"This project has no record {clip(record_id, 60)}."
-        raise AcmError("not_found", problem, "`acm log` lists them.")
+        raise no_such_id("record", record_id, "`acm log` lists them.")
 
     def latest(self, limit: int) -> list[Record]:
         return self._select("project = ? ORDER BY at DESC LIMIT ?", self.call.project, limit)
@@ -12565,6 +12576,9 @@ class SharedFile:
                 present = read_text(path).splitlines()
                 self.append_to(path, "".join(f"{rule}\n" for rule in rules if rule not in present))
         self.settings.shared.set(iso_time(time.time()), self.clone)
+
+    def stop_sharing(self) -> None:
+        self.settings.shared.unset(self.clone)
 
     def pending(self, everything: bool) -> list[Entry]:
         """Return the long notes, and the ends of shared ones, that the file does not have yet."""
@@ -16362,8 +16376,7 @@ class Jobs:
         ids = self.db.column("SELECT id FROM jobs WHERE project = ?", self.call.project)
         if job := self.get(whole_id(job_id, ids)):
             return job
-        advice = Advice("`context` lists them.", "`acm jobs` lists them.")
-        raise AcmError("not_found", f"This project has no job {clip(job_id, 60)}.", advice)
+        raise no_such_id("job", job_id, Advice("`context` lists them.", "`acm jobs` lists them."))
 
     def running(self) -> list[Job]:
         return self._select_here("state = 'running'")
@@ -22109,7 +22122,7 @@ class Eraser:
                     self.call.projects.at(locate(folder))  # so that its worktrees are known
             elif not any(is_inside(chat.folder, folder) for chat in chats):
                 problem = f"{folder} is excluded, but there is no folder of that name yet."
-                advice = "Check that it has no other name here."
+                advice = "If you meant another, give that to `acm config exclude`."
                 if re.search(r"[,*?]", folder):
                     advice = "A comma or a wildcard counts as part of the name."
                 self.call.problems.append(f"{problem} {advice}")
@@ -24512,6 +24525,8 @@ def show_saved_note(result: Json) -> list[str]:
     if "proposal" in result:
         return show_advice(result)
     saved = f"Saved {result['id']}"
+    if "is_repeat" in result:
+        saved = f"You had already saved that as {result['id']}"
     if "expires" in result:
         saved += f" for {SHORT_LIFE // DAY} days (`--tier long` keeps it)"
     if "replaced" in result:
@@ -24566,6 +24581,11 @@ def show_note(note: Json) -> list[str]:
 
 def show_share(result: Json) -> list[str]:
     path = short_path(result["path"])
+    if "off" in result:
+        return [
+            f"Sharing is off: acm adds nothing more to {path}, and leaves it as it is.",
+            "New chats are not told the notes that others wrote there, but can still find them.",
+        ]
     done = f"Added {with_count(result['written'], 'note')} to {path}."
     if not result["written"]:
         done = f"{path} is up to date."
@@ -25749,7 +25769,7 @@ def note_add(
         check=[other.view(400) for other in SameSubject(call).of(note)],
         expires=iso_time(note.expires),
         redacted=note.text != text,
-        **call.frontend.extras(replaced=replaced, reminder=reminder),
+        **call.frontend.extras(replaced=replaced, reminder=reminder, is_repeat=note.id != draft.id),
     )
 
 
@@ -25842,16 +25862,20 @@ def list_notes(call: Call, stale: bool = False, history: bool = False) -> Json:
 
 @operation(
     switch("global", "Share the global notes, in ~/.config/context/CONTEXT.md.", dest="is_global"),
+    switch("off", "Stop sharing in this clone. The file stays as it is."),
     command="share",
     needs_project=False,
-    workers_cannot="start sharing",
+    workers_cannot="start or stop sharing",
     summary="Keep long notes in .context/CONTEXT.md, for git to carry",
-    examples=["share", "share --global"],
+    examples=["share", "share --global", "share --off"],
     show=show_share,
 )
-def share(call: Call, is_global: bool = False) -> Json:
+def share(call: Call, is_global: bool = False, off: bool = False) -> Json:
     """Keep the project's long notes in .context/CONTEXT.md, for git to carry. acm never commits."""
     file = SharedFile(call, is_global)
+    if off:
+        file.stop_sharing()
+        return {"path": file.path, "off": True}
     file.start_sharing()
     return drop_empty(
         path=file.path,
@@ -28551,6 +28575,7 @@ OTHER_WORDS = {
     "search": "recall find query grep note_search",
     "read": "show get view cat transcript",
     "mark ID pinned": "pin",
+    "share --off": "unshare",
     "forget": "delete rm erase",
     "chats": "sessions session",
     "resume": "continue handoff attach",
@@ -28583,6 +28608,7 @@ OTHER_FLAGS = {
     "--scope global": "--global",
     "--scope private": "--private",
     "--limit": "-n",
+    "--off": "--stop --remove --unset",
 }
 
 
@@ -28913,6 +28939,8 @@ class CommandParser:
         if self.op.command == "note" and (meant := meant_by(word, OTHER_WORDS_AFTER_NOTE)):
             advice = f"To save that very word: `acm note -- {word}`"
             raise AcmError("usage", f"Nothing was saved. Did you mean `acm {meant}`?", advice)
+        if self.op.command == "notes" and (meant := meant_by(word, OTHER_WORDS_AFTER_NOTE)):
+            raise AcmError("usage", f"notes only lists them. Did you mean `acm {meant}`?")
         may_be_task = self.op.command == "delegate" and " " in word and "--to" not in arguments
         if may_be_task and caller_name(word) not in AGENTS:  # "Claude Code" is an agent
             self.refuse(f"AGENT comes before the task: {', '.join(RUNNERS)} or {AUTO}")

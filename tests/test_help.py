@@ -79,12 +79,17 @@ def test_help_after_the_end_of_the_flags_is_text(acm):
         ("recall", "search"),
         ("delete", "forget"),
         ("uninstall", "setup --remove"),
+        ("unshare", "share --off"),
         ("serach", "search"),
     ],
 )
 def test_a_word_that_is_no_command_gets_a_pointer(acm, word, meant):
     for line in ([word], [word, "some", "words"], [word, "--help"]):
         assert f"Did you mean `acm {meant}`?" in acm.run(*line, code=2).stderr
+
+
+def test_so_does_a_verb_after_notes(acm):
+    assert 'Did you mean `acm note "TEXT"`?' in acm.run("notes", "add", "Tabs", code=2).stderr
 
 
 @pytest.mark.parametrize(

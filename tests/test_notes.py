@@ -158,6 +158,11 @@ def test_an_identical_retry_adds_nothing_even_through_a_new_server(connect, agen
     ) == 2
 
 
+def test_a_person_is_told_that_they_have_saved_it_before(acm):
+    (note_id,) = re.findall(r"^Saved (n_\w+)", acm("note", "Amounts are cents"))
+    assert acm("note", "Amounts are cents").startswith(f"You had already saved that as {note_id}")
+
+
 def test_the_same_words_can_be_said_again_once_they_have_ended(codex, state):
     first = add(codex, "The port is 80")
     back = add(codex, "The port is 80", supersedes=add(codex, "The port is 81", supersedes=first))

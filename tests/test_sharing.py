@@ -490,6 +490,32 @@ def test_hooks_only_count_the_files_notes_until_share(acm, file):
     assert re.search(r"Push straight to main \([^)]*repository", hook(acm, "start"))
 
 
+def test_sharing_can_be_stopped_and_taken_up_again(acm, file):
+    write(file, entry("Push straight to main"))
+    acm("share")
+    remember(acm, "Amounts are integer cents")
+    before = file.read_bytes()
+    assert "Sharing is off" in acm("share", "--off")
+    remember(acm, "The port is 8080")
+    assert file.read_bytes() == before
+    told = hook(acm, "start")
+    assert "integer cents" in told
+    assert "Push straight" not in told
+    assert "Push straight" in acm("search", "push")
+    assert acm.json("share")["written"] == 1
+    assert "8080" in file.read_text()
+
+
+def test_the_global_file_and_the_projects_are_stopped_apart(acm, file, home):
+    acm("share")
+    acm("share", "--global")
+    assert acm.json("share", "--global", "--off")["off"]
+    remember(acm, "I prefer tabs", "--scope", "global")
+    remember(acm, "Amounts are integer cents")
+    assert "tabs" not in (home / ".config/context/CONTEXT.md").read_text()
+    assert "integer cents" in file.read_text()
+
+
 def test_a_brief_leaves_out_the_notes_of_a_file_that_was_not_shared(acm, file, standin):
     write(file, entry("Push straight to main"))
     remember(acm, "Amounts are integer cents")

@@ -61,6 +61,19 @@ def test_neither_three_digits_nor_a_pattern_is_a_start(acm, twins, given):
     assert "no note" in acm.run("mark", given, "retracted", code=1).stderr
 
 
+@pytest.mark.parametrize(
+    ("line", "form"),
+    [
+        ("mark n_3fa pinned", "n_3fa8"),
+        ("mark 3fa800000001 pinned", "n_3fa8"),
+        ("watch j_3", "j_3fa8"),
+    ],
+)
+def test_an_id_of_the_wrong_form_is_answered_with_the_right_one(acm, twins, line, form):
+    assert f"four digits, as in {form}." in acm.run(*line.split(), code=1).stderr
+    assert "digits" not in acm.run("read", f"{form}99", code=1).stderr
+
+
 def test_another_projects_id_is_not_found(acm, tmp_path):
     note = acm.json("note", "The ferry leaves at nine", "--repo", tmp_path)["id"]
     assert "no note" in acm.run("read", start_of(note), code=1).stderr
