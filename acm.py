@@ -311,7 +311,8 @@ class Advice(str):
 
     @classmethod
     def joined(cls, *sentences: str) -> Advice:
-        return cls(" ".join(sentences), " ".join(map(for_person, sentences)))
+        persons = non_empty(*map(for_person, sentences))
+        return cls(" ".join(non_empty(*sentences)), " ".join(persons))
 
 
 def for_person(value: object) -> str:
@@ -5559,6 +5560,7 @@ class Integration:
     prefers_git_bash = False  # on Windows
     hook_timeout = 10
     end_timeout = 0  # where it allows less at a chat's end
+    needs_trusted_project = False  # whether it passes over the settings of any other
     advice = ""  # what setup has to leave to the user
     hook_advice = ""  # and what only if it has added the hooks
     asking_advice = ""  # or only if some tools need the user's yes
@@ -6515,6 +6517,7 @@ class CodexIntegration(Integration):
     }
     shell = ""  # the user's own
     end_timeout = 3
+    needs_trusted_project = True
     hook_advice = (
         'Codex runs a hook only once you trust it: accept "Hooks need review" when it starts,'
         " or type /hooks."
@@ -8974,6 +8977,7 @@ class GeminiIntegration(Integration):
     may_not_compact = True
     shell = "bash"
     hook_timeout = 10_000  # it counts milliseconds
+    needs_trusted_project = True
     advice = "Gemini CLI starts servers and hooks only in folders that you have trusted."
 
     def server_setting(self, install: Install) -> Setting:
@@ -9263,6 +9267,7 @@ class CopilotIntegration(Integration):
     }
     may_not_compact = True
     shell = "bash"
+    needs_trusted_project = True
     advice = "Copilot CLI has no setting that approves tools: it asks once in each project."
 
     def server_setting(self, install: Install) -> Setting:
@@ -9600,6 +9605,7 @@ class PiRunner(Runner):
 class PiIntegration(PluginIntegration):
     """pi's mcp.json, and an extension."""
 
+    needs_trusted_project = True
     advice = "pi has no approvals of its own, so acm's hooks ask you before it delegates."
     script = """
 export default function (pi) {
@@ -10134,14 +10140,18 @@ class Projects:
         return self.owner("path", folder) or self.owner("worktree", folder)
 
     def adrift(self) -> dict[str, str]:
-        """Return, by folder, the projects that are known only by a folder which is not here."""
+        """Return, by folder, the projects that have no origin, and no folder that is here."""
         found: dict[str, str] = {}
         for project in self.ids():
             paths = self.names(project, "path")
-            is_known_otherwise = self.names(project, "remote") or self.names(project, "inode")
-            if not is_known_otherwise and not any(map(os.path.isdir, paths)):
+            if not self.names(project, "remote") and not any(map(os.path.isdir, paths)):
                 found |= dict.fromkeys(paths, project)
         return found
+
+    def missing_folders(self) -> list[str]:
+        """Return the folders of those of them in which anything was written."""
+        adrift = self.adrift()
+        return [folder for folder in adrift if ProjectRows(self.db, adrift[folder]).ids()]
 
     def scope_of(self, project: str, checkout: Checkout, folder: str) -> ChatScope:
         """Return the folders in which a project's chats may have run. `folder` is one of them."""
@@ -13468,8 +13478,8 @@ class Chats:
         found = self.matching("", lambda chat: chat.key in keys)
         return {chat.key: chat for chat in found}
 
-    def named(self, name: str, source: str = "") -> Chat:
-        """Return a chat by its id or the start of it."""
+    def named(self, name: str, source: str = "", otherwise: str = "") -> Chat:
+        """Return a chat by its id or the start of it. If there is none, advise `otherwise` too."""
         agent, _, start = name.strip().rpartition(":")
         found = self.matching(agent or source, lambda chat: chat.id.startswith(start))
         found = [chat for chat in found if chat.id == start] or found
@@ -13482,7 +13492,7 @@ class Chats:
             holder = "This project has" if self.scope.roots else "There is"
             problem = f"{holder} no chat {clip(name, 80)}."
             advice = Advice("`chats` lists them.", "`acm chats` lists them.")
-            raise AcmError("not_found", problem, advice, *self.problems[:3])
+            raise AcmError("not_found", problem, advice, otherwise, *self.problems[:3])
         return found[0]
 
     def matching(
@@ -15733,8 +15743,8 @@ class HandoffFile:
         given = parse_object(read_bytes(path, HANDOFF_FILE_BYTES))
         key = ChatKey.of(get_str(given, "from"), get_str(given, "chat"))
         if not self.is_sound(key) or not get_list(given, "messages"):
-            advice = "Make one with `acm resume --out FILE`."
-            raise AcmError("bad_file", f"{path} is not a handoff.", advice)
+            advice = "Make one with `acm resume --out FILE`. One in Markdown is only for pasting."
+            raise AcmError("bad_file", f"{path} is not a handoff in JSON.", advice)
         known = call.chats.with_keys([key]).get(key)
         if not known:
             self.require_not_elsewhere(call, key)
@@ -17839,7 +17849,7 @@ class Worktree:
                 versions = (self.untracked.original(name), self.untracked.present(name))
                 printed = run_program(["git", *PLAIN_DIFF, "--no-index", "--", *versions]).stdout
                 hunks = "".join(decoded(printed).partition("\n@@")[1:])
-                diff += f"\nChanged, and part of its work, though untracked: {name}{hunks}"
+                diff += f"\nIt also changed this untracked file of yours: {name}{hunks}"
         return redact_diff(diff)
 
     def staged_drafts(self) -> dict[str, str]:
@@ -22949,16 +22959,29 @@ def take_over_project(call: Call, folder: str) -> None:
     project = call.project
     adrift = call.projects.adrift()
     former = adrift.get(folder) or adrift.get(os.path.abspath(os.path.expanduser(folder)))
-    if not former and os.path.isdir(folder):
+    if former:
+        with call.db.write():
+            ProjectRows(call.db, former).move_all(project)
+        return
+    if os.path.isdir(folder):
         problem = f"{clip(folder, 200)} is on this machine, so its notes and chats stay with it."
         advice = "--was is for a folder that is not here. Clones with one git origin share theirs."
-        raise AcmError("not_found", problem, advice)
-    if not former:
-        advice = "Either it has its folder already, or its backup has yet to be imported."
-        known = f"These are waiting: {some_files(list(adrift), 600)}." if adrift else ""
-        raise AcmError("not_found", f"No project of {clip(folder, 200)} is waiting.", advice, known)
-    with call.db.write():
-        ProjectRows(call.db, former).move_all(project)
+    else:
+        problem = f"No project of {clip(folder, 200)} is waiting."
+        advice = "It may have its folder already, go by its git origin, or not be imported yet."
+    known = f"These are waiting: {some_files(list(adrift), 600)}." if adrift else ""
+    raise AcmError("not_found", problem, advice, known)
+
+
+def namesake_notice(call: Call) -> str:
+    """Return a line on a missing folder that has the name of the call's project, or ""."""
+    if call.has_no_project:
+        return ""
+    for folder in call.projects.missing_folders():
+        if os.path.basename(folder) == os.path.basename(call.checkout.root):
+            command = shell_line(["acm", "import", "--was", folder])
+            return f"If this project was in {folder}, `{command}` brings its notes and chats."
+    return ""
 
 
 def require_markdown(path: str, start: bytes) -> None:
@@ -23944,17 +23967,26 @@ class Setup:
 
     def has_rules(self, agent: Agent, project: str, trusting: bool) -> bool:
         """Return whether the user's or a project's files say to trust delegation, or to ask."""
+        rules = self.trust_rules(agent, project, trusting)
+        return bool(rules) and all(map(self.holds_already, rules))
+
+    def trust_rules(self, agent: Agent, project: str, trusting: bool) -> list[Setting]:
+        """Return the settings that would say so; none if the agent has no such setting."""
 
         def settings(is_trusting: bool) -> list[Setting]:
             changes = {"project": project, **self.choices.tools(is_trusting)}
             return agent.integration.all_settings(Install(**vars(self.install) | changes))
 
         opposite = settings(not trusting)
-        differing = [one for one in settings(trusting) if one not in opposite]
-        return bool(differing) and all(map(self.holds_already, differing))
+        return [one for one in settings(trusting) if one not in opposite]
 
     def trust_notes(self, agents: Sequence[Agent]) -> list[str]:
         """Return lines on who may now delegate unasked, and on the other scope's say in that."""
+        agents = [
+            one for one in agents if self.trust_rules(one, self.install.project, trusting=True)
+        ]
+        if not agents:
+            return ["--trust-delegate did nothing, as there is no setting for it there."]
         titles = in_series([agent.title for agent in agents])
         granted = f"{titles} may now start and merge jobs without asking you."
         if self.call.has_no_project:
@@ -23990,11 +24022,8 @@ class Setup:
                 notes += non_empty(agent.integration.asking_advice)
             if self.choices.with_hooks:
                 notes += agent.integration.advice_on_hooks(self.install)
-        if self.choices.in_project and self.choices.with_hooks and self.install.has_shortcut():
-            notes.append(
-                "These hooks need a POSIX shell. If part of the team is on Windows, run this setup"
-                " there: its hooks work everywhere, but start more slowly."
-            )
+        if self.choices.in_project:
+            notes += self.project_notes(agents)
         if self.choices.trusts_delegation:
             notes += self.trust_notes(agents)
         if self.choices.with_status_line:
@@ -24003,6 +24032,23 @@ class Setup:
         notes.append(f"{kept} It sends nothing anywhere.")
         notes += non_empty(self.store.old_store_notice(), other_acm_notice())
         return [*notes, self.next_step(has_changed)]
+
+    def project_notes(self, agents: Sequence[Agent]) -> list[str]:
+        """Return lines on what a project's entries need, here and on a teammate's machine."""
+        notes = []
+        wary = [agent.title for agent in agents if agent.integration.needs_trusted_project]
+        if wary:
+            titles = in_series(wary)
+            notes.append(
+                f"These entries count in {titles} only once you have trusted this folder there."
+            )
+        notes.append("Commit these files for your team. Each teammate needs `acm` on their PATH.")
+        if self.choices.with_hooks and self.install.has_shortcut():
+            notes.append(
+                "These hooks need a POSIX shell. If part of the team is on Windows, run this setup"
+                " there: its hooks work everywhere, but start more slowly."
+            )
+        return notes
 
     def next_step(self, has_changed: bool) -> str:
         if not has_changed:
@@ -24034,7 +24080,7 @@ class Setup:
         others = [path for path in others if has_our_entries(read_bytes(path))]
         if not others or self.choices.in_project:
             return []
-        staying = f"acm's entries stay in {with_count(len(others), 'file')}, such as {others[0]}."
+        staying = f"acm's entries stay in other files, such as {others[0]}."
         return [f"{staying} To clear a project, run `acm setup --remove --scope project` in it."]
 
     def notes_after_removing(self, has_removed: bool) -> list[str]:
@@ -24095,23 +24141,35 @@ class Registration:
         if trouble := self.unusable_file():
             yield Finding("problem", self.name, trouble, f"mend it, then {self.fix}")
             return
+        projects_command = self.project and Setup.registered_command(self.agent, self.project)
+        if projects_command and projects_command[0] == "acm" and not is_acm_on_path():
+            yield self.missing_from_path()
+            return
         if command := Setup.registered_command(self.agent, install):
             yield self.server(command)
-        elif self.project and Setup.registered_command(self.agent, self.project):
+        elif self.project and projects_command:
             install = self.project
             self.fix += " --scope project"
-            if notice := other_acm_notice():
-                text = f"this project's settings start `acm`. {notice}"
-                yield Finding("problem", self.name, text)
-                return
             self.works = True
-            yield self.finding("ok", "registered in this project's settings")
+            text = "registered in this project's settings"
+            if self.integration.needs_trusted_project:
+                text += f", which count once you have trusted this folder in {self.agent.title}"
+            yield self.finding("ok", text)
         else:
             yield self.absence
             return
         if self.works and self.integration.hooks:
             may_run = not install.project  # a repository's commands are not ours to run
             yield (may_run and self.broken_hook()) or self.hooks(install)
+
+    def missing_from_path(self) -> Finding:
+        """Return the problem with a project's entries, where PATH has no acm or another program."""
+        text = "this project's settings start `acm`"
+        if notice := other_acm_notice():
+            return Finding("problem", self.name, f"{text}. {notice}")
+        return Finding(
+            "problem", self.name, f"{text} from PATH, where it is not", how_to_put_on_path()
+        )
 
     def unusable_file(self) -> str:
         """Return what is wrong with the first of its settings files that does not parse."""
@@ -25132,25 +25190,31 @@ def show_backup(result: Json) -> list[str]:
     return lines
 
 
+def missing_folder_lines(result: Json) -> list[str]:
+    lines = [f"• {short_path(folder)}" for folder in result.get("missing", ())]
+    if lines:
+        lines += hints("If one has moved, run `acm import --was OLD_FOLDER` in its new folder.")
+    return titled("Notes and chats are waiting for these folders, which are not here", lines)
+
+
 def show_restore(result: Json) -> list[str]:
-    notes = f"{with_count(result['notes'], 'note')} (counting all projects' and ended ones)"
-    restored = f"The memory is back to the backup's {notes}"
+    """Return what has come back, and what stays as it was."""
+    notes = with_count(result["notes"], "note")
+    lines = [f"Restored the backup. It has {notes} in all, counting any that no longer hold."]
     if result["chats"]:
-        restored += f", with {with_count(result['chats'], 'chat')} that had gone"
-    return [
-        f"{restored}.",
-        f"The state before is in {short_path(result['previous'])}",
-        *map(worktree_stays, result.get("unmerged", ())),
-        *(
-            f"{short_path(path)} is left as it is now, so its notes still hold."
-            for path in result.get("shared", ())
-        ),
-    ]
+        lines.append(f"It also brought {with_count(result['chats'], 'chat')}.")
+    lines.append(f"The state before is in {short_path(result['previous'])}")
+    lines += map(worktree_stays, result.get("unmerged", ()))
+    for path in result.get("shared", ()):
+        lines.append(f"{short_path(path)} is left as it is now, so its notes still hold.")
+    return spaced(lines, missing_folder_lines(result))
 
 
 def show_import(result: Json) -> list[str]:
     """Return what was gained, and the folders whose projects have yet to be found."""
-    counts = only(result, "notes", "threads", "jobs", "records", "chats")
+    counts = only(result, "notes", "jobs", "records", "chats")
+    if not any(counts.values()):  # most threads are out of sight, and their number would puzzle
+        counts = only(result, "threads")
     gained = [with_count(count, kind[:-1]) for kind, count in counts.items() if count > 0]
     done = [f"Imported {in_series(gained)}."] if gained else []
     if gained and "private" in result:
@@ -25159,11 +25223,8 @@ def show_import(result: Json) -> list[str]:
         done.append(f"No longer private: {with_count(count, 'note')}.")
     if "was" in result:
         done.append(f"This project now has the notes and chats of {short_path(result['was'])}.")
-    missing = [f"• {short_path(folder)}" for folder in result.get("missing", ())]
-    if missing:
-        missing += hints("If one has moved, run `acm import --was OLD_FOLDER` in its new folder.")
-    waiting = titled("Notes and chats are waiting for these folders, which are not here", missing)
-    return spaced((done or ["Nothing was new."]) + hints(result.get("reminder", "")), waiting)
+    done = (done or ["Nothing was new."]) + hints(result.get("reminder", ""))
+    return spaced(done, missing_folder_lines(result))
 
 
 def show_forget(result: Json) -> list[str]:
@@ -25855,6 +25916,7 @@ def list_notes(call: Call, stale: bool = False, history: bool = False) -> Json:
             views.append(note.view(room=LINE_BYTES) | standing | call.endings.view(note))
     if not views and not advice:
         advice = "No note is stale." if stale else "No notes yet. `acm note TEXT` saves one."
+        advice = " ".join(non_empty(advice, "" if stale else namesake_notice(call)))
     elif not advice and call.notes.count_untrusted():
         advice = "New chats are told the repository's notes once you have run `acm share` here."
     return drop_empty(notes=views) | call.frontend.extras(next=advice)
@@ -25949,8 +26011,16 @@ def note_search(
     return drop_empty(hits=hits, indexing=indexing, **extras)
 
 
+def exclusion_notice(call: Call) -> str:
+    """Return a line for a caller in an excluded folder, who would else just find no chats."""
+    if call.has_no_project or not Exclusion(call.store).has_folder(call.tree):
+        return ""
+    return "This folder's chats are left alone (`acm config exclude`)."
+
+
 def permitted_chats(call: Call, everywhere: bool) -> Chats:
     """Return the chats of this project, or of all. Refuse a caller who may not see them."""
+    call.problems.extend(non_empty(exclusion_notice(call)))
     if not everywhere:
         call.require_chat_access()
         return call.chats
@@ -26305,7 +26375,6 @@ SINCE = Param(
     metavar="WHEN",
 )
 USUAL_CHATS = 20
-FOLDER_IS_EXCLUDED = "This folder's chats are left alone (`acm config exclude`)."
 
 
 @operation(
@@ -26332,8 +26401,6 @@ def list_chats(
     start = time_span(since)[0] if since else 0
     everywhere = spans_projects(call, everywhere)
     chats = permitted_chats(call, everywhere)
-    if not everywhere and Exclusion(call.store).has_folder(call.tree):
-        call.problems.append(FOLDER_IS_EXCLUDED)
     chat_list = (EveryProjectsChats if everywhere else ChatList)(call, chats)
     found = chats.find(source and agent_named(source).name, start)
     if since:  # a file can be touched long after its last message
@@ -26375,7 +26442,7 @@ class Resumption:
         if chat.startswith("j_"):
             chat = self.call.jobs.find(chat).worker
         if chat:
-            return self.hand_over(self.chats.named(chat, source))
+            return self.hand_over(self.chats.named(chat, source, self.other_ways(chat)))
         entries, more = self.candidates(source)
         if not entries:
             raise self.lack_of_chats(source)
@@ -26384,6 +26451,13 @@ class Resumption:
             return self.choice(entries, more)
         passed_over = [entry for entry in entries if entry is not chosen]
         return self.hand_over(chosen.chat, [*non_empty(self.mismatch), *self.warnings(passed_over)])
+
+    @staticmethod
+    def other_ways(word: str) -> str:
+        """Return advice for a person who has given a file or a subject where a chat's id goes."""
+        if word.endswith(".json"):
+            return Advice("", "`acm resume --from FILE` takes a saved handoff.")
+        return Advice("", "`acm resume --about WORDS` finds one by its subject.")
 
     def lack_of_chats(self, source: str) -> AcmError:
         """Return the error for a project that has no chat to continue, or only those of jobs."""
@@ -26395,6 +26469,8 @@ class Resumption:
         advice = Advice(
             "`chats` lists all that it has.", "`acm chats --all` lists every project's."
         )
+        if notice := exclusion_notice(self.call):
+            return AcmError("not_found", problem, notice)
         summaries = (entry.summary for entry in self.chat_list.listed(self.chats.find(source)))
         if job := first_of(summary.job for summary in summaries if summary.job):
             advice = Advice(
@@ -27245,12 +27321,11 @@ def where_it_stands(call: Call) -> Json:
         usage = [window.view() for window in windows]
         return drop_empty(usage=usage, **waiting, next=f"{advice} {more}")
     result = Watcher(call).overview()
+    advice = exclusion_notice(call)
     if result.keys() <= {"project", "usage"}:
-        advice = "No chats, jobs or notes here yet. Start an agent in this folder."
-        if Exclusion(call.store).has_folder(call.tree):
-            advice = FOLDER_IS_EXCLUDED
-        result["next"] = f"{advice} {more}"
-    return result | waiting
+        nothing = "No chats, jobs or notes here yet. Start an agent in this folder."
+        advice = " ".join(non_empty(advice or nothing, namesake_notice(call), more))
+    return result | drop_empty(next=advice) | waiting
 
 
 # ---- Upkeep --------------------------------------------------------------------------------------
@@ -27343,7 +27418,7 @@ class ConfigKey:
         self,
         meaning: str,
         parse: Callable[[Sequence[str]], str],
-        has_off: bool = False,
+        defaults: Collection[str] = (),
         erases: bool = False,
         is_projects: bool = False,
         words: Callable[[str], list[str]] = lambda value: [value],
@@ -27351,7 +27426,7 @@ class ConfigKey:
     ) -> None:
         self.meaning = meaning
         self.parse = parse  # gives what is stored for the words that were typed
-        self.has_off = has_off  # "off" and "none" unset it
+        self.defaults = defaults  # words for its default, which unset it
         self.erases = erases  # what it does not allow goes at once
         self.is_projects = is_projects  # each project has its own
         self.words = words  # undoes `parse`
@@ -27405,7 +27480,7 @@ CONFIG = {
     "fallback": ConfigKey(
         "agents that take over a job at a usage limit",
         ConfigKey.worker_list,
-        has_off=True,
+        defaults=("off", "none"),
         suggests=RUNNERS,
     ),
     "max_jobs": ConfigKey(
@@ -27421,7 +27496,7 @@ CONFIG = {
     "verify": ConfigKey(
         "the command that this project's jobs must pass",
         ConfigKey.command_line,
-        has_off=True,
+        defaults=("off", "none"),
         is_projects=True,
     ),
     "panes": ConfigKey(
@@ -27432,7 +27507,7 @@ CONFIG = {
     "distil": ConfigKey(
         "the agent that distils a chat when it ends",
         ConfigKey.distiller_name,
-        has_off=True,
+        defaults=("off", "none"),
         suggests=RUNNERS,
     ),
     "exclude": ConfigKey(
@@ -27444,11 +27519,13 @@ CONFIG = {
     "keep_days": ConfigKey(
         "how long copies of chats are kept",
         ConfigKey.one_matching(r"[1-9]\d{0,4}", "a number of days, from 1"),
+        defaults=("off", "forever", "for ever"),
         erases=True,
     ),
     "agents": ConfigKey(
         "the only agents that this project's chats may go to",
         ConfigKey.agent_list,
+        defaults=("all",),
         suggests=AGENTS,
         is_projects=True,
     ),
@@ -27480,7 +27557,7 @@ def config(
     still_in = []
     if key and (value or unset):
         call.deny_workers("change settings")
-        is_off = CONFIG[key].has_off and value in (["off"], ["none"])
+        is_off = " ".join(value) in CONFIG[key].defaults
         excluded = call.store.settings.excluded()
         store_setting(call, key, "" if unset or is_off else CONFIG[key].parse(value))
         exclusion = Exclusion(call.store)
@@ -27552,7 +27629,9 @@ def backup(call: Call, to: str = "") -> Json:
 def restore(call: Call, file: str) -> Json:
     """Go back to a backup. The present state is saved first, and running servers carry on. A
     CONTEXT.md comes back only if it is missing."""
-    return drop_empty(**vars(Backups(call).restore(os.path.abspath(file))))
+    restored = Backups(call).restore(os.path.abspath(file))
+    missing = call.projects.missing_folders()
+    return drop_empty(**vars(restored)) | call.frontend.extras(missing=missing)
 
 
 @operation(
@@ -27604,8 +27683,7 @@ def import_files(call: Call, file: str = "", scope: str = "", was: str = "") -> 
     gained = {table: len(ids) - len(before[table]) for table, ids in after.items()}
     if was:
         take_over_project(call, was)
-    adrift = call.projects.adrift()
-    missing = [folder for folder in adrift if ProjectRows(call.db, adrift[folder]).ids()]
+    missing = call.projects.missing_folders()
     gained["chats"] = counts.pop("chats", 0)
     reminder = "" if "private" in counts else SharedFile.reminder(call)
     return gained | call.frontend.extras(was=was, missing=missing, reminder=reminder, **counts)

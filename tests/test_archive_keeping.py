@@ -254,3 +254,20 @@ def test_an_excluded_chat_does_not_come_back_from_another_archive(
     if way != "salvage":
         acm(way, backup)
     assert query(state / "chats.sqlite3", "SELECT text FROM events") == ["the heron terms", "Done."]
+
+
+@pytest.mark.parametrize("line", ["", "chats", "chats --all", "log", "search zebra", "resume"])
+def test_in_an_excluded_folder_each_command_says_why_it_has_no_chats(acm, project, line):
+    acm("note", "Amounts are integer cents")
+    acm("config", "exclude", project)
+    done = acm.run(*line.split(), code=None)
+    assert (done.stdout + done.stderr).count("left alone (`acm config exclude`)") == 1
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "default"), [("agents", "codex", "all"), ("keep_days", "90", "forever")]
+)
+def test_a_setting_is_cleared_by_the_word_for_its_default(acm, key, value, default):
+    unset = acm.json("config", key)
+    assert acm.json("config", key, value) != unset
+    assert acm.json("config", key, default) == unset

@@ -46,7 +46,8 @@ def test_after_setup_every_agent_starts_and_is_hooked(acm, connect, home):
     assert snapshot(home) == before
 
 
-def test_what_the_user_may_have_chosen_is_no_problem(acm, home):
+def test_what_the_user_may_have_chosen_is_no_problem(acm, home, sandbox):
+    (sandbox.bin / "acm").symlink_to(ACM)
     pretend_installed(home, "gemini")
     acm("setup", "claude", "--no-hooks")
     acm("setup", "cursor", "--scope", "project")
@@ -55,6 +56,28 @@ def test_what_the_user_may_have_chosen_is_no_problem(acm, home):
     assert "not registered" in said(checks, "gemini")
     assert "no hooks" in said(checks, "claude")
     assert "project" in said(checks, "cursor")
+
+
+@pytest.mark.parametrize("scopes", ["project", "user project"])
+def test_a_projects_entries_need_acm_on_path(acm, home, sandbox, scopes):
+    pretend_installed(home, "claude")
+    for scope in scopes.split():
+        acm("setup", "claude", "--scope", scope)
+    (problem,) = problems(acm)
+    assert "from PATH, where it is not" in problem["text"]
+    assert "copy acm.py" in problem["fix"]
+    (sandbox.bin / "acm").symlink_to(ACM)
+    assert "registered" in said(healthy(acm), "claude")
+
+
+def test_setup_and_doctor_name_the_agents_that_must_trust_a_project_first(acm, home, sandbox):
+    (sandbox.bin / "acm").symlink_to(ACM)
+    pretend_installed(home, "codex")
+    pretend_installed(home, "opencode")
+    assert "count in Codex only once you have trusted" in acm("setup", "--scope", "project")
+    checks = healthy(acm)
+    assert "trusted this folder" in said(checks, "codex")
+    assert "trusted this folder" not in said(checks, "opencode")
 
 
 def test_codex_hooks_count_as_trusted_until_they_change(acm, home):

@@ -340,6 +340,25 @@ def test_a_project_without_an_origin_is_found_by_its_former_folder(acm, laptop, 
     assert [one["chat"] for one in here.json("chats")["chats"]] == [chat.id]
 
 
+@pytest.mark.parametrize("commands", ["import", "restore", "restore import"])
+def test_a_copy_at_another_path_is_told_how_to_get_its_notes(acm, tmp_path, commands):
+    there = other_project(acm, "old/blog").using(env={"ACM_HOME": tmp_path / "old-state"})
+    note = remember(there, "Posts are built with Hugo")
+    source = there.json("backup")["path"]
+    here = acm.using(cwd=shutil.copytree(there.cwd, tmp_path / "new/blog"))
+    shutil.rmtree(there.cwd)
+    for command in commands.split():
+        assert f"• {there.cwd}" in here(command, source)
+
+    advice = f"`acm import --was {there.cwd}`"
+    assert advice in here()
+    assert advice in here("notes")
+    assert "--was" not in acm("notes")
+    assert f"waiting: {there.cwd}" in here.run("import", "--was", here.cwd, code=1).stderr
+    here("import", "--was", there.cwd)
+    assert set(notes(here)) == {note}
+
+
 def test_backups_can_go_back_and_forth(acm, laptop):
     def swap():
         acm("import", laptop.json("backup")["path"])

@@ -125,7 +125,7 @@ def test_a_chat_keeps_the_thread_that_it_has_here(acm, connect, chats, either):
 
 def test_version_2_comes_with_its_history_its_jobs_and_its_checkpoints(acm, version_2):
     before = version_2.read_bytes()
-    assert acm("import", version_2) == "Imported 6 notes, 1 thread and 1 job.\n"
+    assert acm("import", version_2) == "Imported 6 notes and 1 job.\n"
     assert texts(acm) == ["Dogs ride free", "Fares are crowns"]
     ended = {
         key: note.get("replaced_by") or note.get("state")
@@ -192,7 +192,8 @@ def test_setup_and_doctor_notice_the_other_program(acm, home, other_acm):
 def test_this_acm_on_path_is_not_taken_for_it(acm, other_acm, form):
     wrapper = f'#!/bin/sh\nexec python3 {acm.script} "$@"\n'.encode()
     write(other_acm, wrapper if form == "wrapper" else acm.script.read_bytes())
-    assert "PATH" not in acm("setup", "cursor", "--scope", "project") + acm("doctor", code=None)
+    assert "problems" not in acm.json("setup", "cursor", "--scope", "project")
+    assert "PATH" not in acm("doctor")
 
 
 def test_its_entry_through_uvx_is_named_and_not_run(acm, home):

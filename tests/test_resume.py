@@ -430,3 +430,8 @@ def test_a_list_that_goes_where_a_handoff_was_meant_to_is_remarked_on(acm, proje
         ClaudeChat(project, [{"user": "Add refunds", "assistant": "Added."}])
     assert "No handoff was made" in acm.run("resume", "--about", "refunds").stderr
     assert "problems" not in acm.json("resume", "--about", "refunds")
+
+
+def test_a_subject_or_a_file_in_place_of_a_chat_gets_its_flag(acm):
+    assert "--about WORDS" in acm.run("resume", "refunds", code=1).stderr
+    assert "--from FILE" in acm.run("resume", "refunds.json", code=1).stderr

@@ -111,7 +111,7 @@ def test_only_a_run_that_has_changed_something_asks_for_a_restart(acm):
 def test_a_removal_names_the_entries_that_stay_in_a_project(acm, project):
     acm("setup", "claude")
     acm("setup", "claude", "--scope", "project")
-    staying = f"stay in 2 files, such as {project / '.claude/settings.json'}."
+    staying = f"stay in other files, such as {project / '.claude/settings.json'}."
     assert staying in acm("setup", "--remove")
     acm("setup", "--remove", "--scope", "project")
     assert "entries stay" not in acm("setup", "--remove")
@@ -680,6 +680,11 @@ def test_setup_says_how_to_end_claudes_asking_for_as_long_as_it_asks(acm):
     said = acm("setup", "claude", "--trust-delegate")
     assert advice not in said
     assert "Claude Code may now start and merge jobs" in said
+
+
+def test_trust_is_not_announced_for_an_agent_that_has_no_setting_for_it(acm):
+    assert "• Claude Code may now" in acm("setup", "claude", "copilot", "--trust-delegate")
+    assert "--trust-delegate did nothing" in acm("setup", "copilot", "--trust-delegate")
 
 
 @pytest.mark.parametrize(
