@@ -2080,7 +2080,7 @@ def how_to_put_on_path() -> str:
     if sys.platform == "win32":
         start = shell_line([sys.executable, own_file()])
         return f'save `@{start} %*` there as acm.cmd, and for Git Bash `{start} "$@"` as acm'
-    return "run `make install`, or copy acm.py there as acm"
+    return "copy acm.py to a folder on PATH, under the name acm"
 
 
 # ---- Terminals -----------------------------------------------------------------------------------
@@ -11201,6 +11201,13 @@ class Notes:
         copies = self.live_among([note.id for note in self.with_text(redact(text))])
         return unique(named + [copy for copy in copies if copy.project or is_global])
 
+    def short_twins(self, text: str, scope: str) -> list[Note]:
+        """Return the caller's live short notes that a long one of the same text makes needless."""
+        scopes = [scope] if scope else ["project", "private"]
+        twins = self.live_among([note.id for note in self.with_text(redact(text))])
+        own = [twin for twin in twins if twin.chat.agent == self.call.caller.chat.agent]
+        return [twin for twin in own if twin.tier == "short" and twin.scope in scopes]
+
     def draft(
         self, text: str, olds: Sequence[Note], tier: str = "", scope: str = "", section: str = ""
     ) -> Note:
@@ -15739,7 +15746,8 @@ class HandoffFile:
         """Keep the handoff as a chat of the call's project, which any agent can resume."""
         path = self.path
         if not os.path.exists(path):
-            raise AcmError("not_found", f"There is no file {path}.")
+            advice = f"`acm resume {path}` takes that agent's chat." if path in AGENTS else ""
+            raise AcmError("not_found", f"There is no file {path}.", advice)
         given = parse_object(read_bytes(path, HANDOFF_FILE_BYTES))
         key = ChatKey.of(get_str(given, "from"), get_str(given, "chat"))
         if not self.is_sound(key) or not get_list(given, "messages"):
@@ -22157,6 +22165,18 @@ class Eraser:
             return self.files_holding(sorted(keys)[:LIST_ITEMS])
         return []
 
+    def only_copies_ended_by(self, key: str, value: str) -> set[str]:
+        """Return the chats that a new value of a setting would erase, and no agent still has."""
+        settings = self.store.settings
+        at_source = chats_at_source(ChatScope(), problems=[])
+        only_copies = {copy.key for copy in self.archive.copies()} - at_source.keys()
+        with self.call.db.write():  # so that no other process sees the value that is tried
+            present = settings.chosen(key)
+            settings.choose(key, value)
+            ended = self.disallowed([])
+            settings.choose(key, present)
+        return ended.intersection(only_copies)
+
     def disallowed(self, chats: Sequence[Chat]) -> set[str]:
         """Return the keys of the chats that are excluded or too old: these, archived or cited."""
         exclusion = Exclusion(self.store)
@@ -22974,14 +22994,19 @@ def take_over_project(call: Call, folder: str) -> None:
 
 
 def namesake_notice(call: Call) -> str:
-    """Return a line on a missing folder that has the name of the call's project, or ""."""
+    """Return, while a project is unused, a line on any missing folder of the same name."""
     if call.has_no_project:
         return ""
-    for folder in call.projects.missing_folders():
-        if os.path.basename(folder) == os.path.basename(call.checkout.root):
-            command = shell_line(["acm", "import", "--was", folder])
-            return f"If this project was in {folder}, `{command}` brings its notes and chats."
-    return ""
+    root = call.checkout.root
+    others = call.projects.owners("path").keys() - {root}
+    namesakes = {one for one in others if os.path.basename(one) == os.path.basename(root)}
+    if not namesakes or ProjectRows(call.db, call.project).ids():
+        return ""
+    folder = first_of(one for one in call.projects.missing_folders() if one in namesakes)
+    if not folder:
+        return ""
+    command = shell_line(["acm", "import", "--was", folder])
+    return f"If this project was in {folder}, `{command}` brings its notes and chats."
 
 
 def require_markdown(path: str, start: bytes) -> None:
@@ -23581,7 +23606,8 @@ class SetupJournal:
                 return now
         bare = apply_edits(path, now, settings)
         bare = self.as_before_setup(path, bare, read_bytes(original), settings)
-        is_blank = re.fullmatch(rb'\s*(?:\{\s*(?:"version": 1\s*)?\}\s*)?', bare or b"")
+        mere_form = rb'"version": 1|"\$schema": "[^"]*",?'  # OpenCode adds the second by itself
+        is_blank = re.fullmatch(rb"\s*(?:\{\s*(?:%b)?\s*\}\s*)?" % mere_form, bare or b"")
         was_made_by_us = history.after and not original
         return None if is_blank and was_made_by_us else bare
 
@@ -23843,6 +23869,18 @@ class Setup:
         return [get_str(part) for part in parts if part]
 
     @classmethod
+    def earlier_flags(cls, agent: Agent, install: Install) -> list[str]:
+        """Return the flags for the store and the hooks with which an agent was last set up."""
+        command = cls.registered_command(agent, install)
+        harness = ["mcp", "--harness", agent.name]
+        for start in range(len(command)):
+            if command[start : start + len(harness)] == harness:
+                integration = agent.integration
+                lacks_hooks = integration.hooks and not integration.has_hook(install, "start")
+                return command[start + len(harness) :] + (["--no-hooks"] if lacks_hooks else [])
+        return []
+
+    @classmethod
     def was_portable(cls) -> bool:
         """Return whether some agent's entry is one that --portable writes, on whichever machine."""
         programs = ["sh", python_name(), *([] if other_acm_notice() else ["acm"])]
@@ -23952,13 +23990,30 @@ class Setup:
         return os.access(path, os.W_OK) and bool(os.stat(path).st_mode & 0o222)
 
     def remove_own_folders(self) -> None:
-        """Delete the cache and the launcher's folder, unless only a project has been cleared."""
-        if not self.choices.is_dry_run and not self.choices.in_project:
+        """Delete the cache, which any entry that stays makes anew; and the launcher's folder."""
+        if not self.choices.is_dry_run:
             remove_folder(os.path.expanduser(CACHE_FOLDER))
             with suppress(OSError):
                 os.rmdir(os.path.dirname(os.path.expanduser(REGISTERED_LAUNCHER)))
 
     # What the user is told
+
+    def notes_before_adding(self, agents: Sequence[Agent]) -> list[str]:
+        """Return lines on what these agents were set up with, and this run is about to end."""
+        notes = []
+        if untrusted := [agent.title for agent in agents if self.loses_trust(agent)]:
+            reason = "Without `--trust-delegate`, setup takes back your earlier trust"
+            notes.append(f"{reason}: {in_series(untrusted)} will ask before each job again.")
+        present = [*self.install.flags, *([] if self.choices.with_hooks else ["--no-hooks"])]
+        ended = defaultdict(list)
+        for agent in agents:
+            earlier = self.earlier_flags(agent, self.install)
+            if not set(earlier) <= set(present):
+                ended[shell_line(earlier)].append(agent.title)
+        for flags, titles in ended.items():
+            advice = "To keep that, give it at every run of setup."
+            notes.append(f"This ends your earlier `{flags}` for {in_series(titles)}. {advice}")
+        return notes
 
     def loses_trust(self, agent: Agent) -> bool:
         """Return whether an agent's files let it delegate unasked, which this run will end."""
@@ -24017,6 +24072,10 @@ class Setup:
             return [f"No agent was found. {advice}"]
         notes = []
         for agent in agents:
+            if agent.runner and not agent.runner.is_on_path():
+                notes.append(
+                    f"{agent.title} takes no jobs until `{agent.runner.program}` is on PATH."
+                )
             notes += non_empty(agent.integration.advice)
             if self.install.asked:
                 notes += non_empty(agent.integration.asking_advice)
@@ -24128,9 +24187,13 @@ class Registration:
         self.name = agent.name
         self.integration = agent.integration
         self.project = project
-        self.fix = f"acm setup {agent.name}"
+        self.flags = Setup.earlier_flags(agent, Install())  # which mending it must not drop
         self.works = False  # whether its server has been found to start
         self.absence = self.finding("note", "installed, but acm is not registered")
+
+    @property
+    def fix(self) -> str:
+        return shell_line(["acm", "setup", self.name, *self.flags])
 
     def finding(self, state: str, text: str) -> Finding:
         return Finding(state, self.name, text, "" if state == "ok" else self.fix)
@@ -24149,7 +24212,7 @@ class Registration:
             yield self.server(command)
         elif self.project and projects_command:
             install = self.project
-            self.fix += " --scope project"
+            self.flags = ["--scope", "project", *Setup.earlier_flags(self.agent, install)]
             self.works = True
             text = "registered in this project's settings"
             if self.integration.needs_trusted_project:
@@ -24238,6 +24301,7 @@ class Registration:
         integration = self.integration
         if not integration.has_hook(install, "start"):
             text = "no hooks, so its chats hear of no notes or news unless they ask"
+            self.flags = [flag for flag in self.flags if flag != "--no-hooks"]
             return self.finding("note", text)
         has_inline_code = "SourceFileLoader" in read_text(integration.hook_file(install))
         if has_inline_code or integration.missing_hooks(install):
@@ -24273,6 +24337,9 @@ class Doctor:
                 registrations.append(Registration(agent, self.project))
                 found += registrations[-1].findings()
                 found += self.chats(agent, exclusion)
+                if agent.runner and not agent.runner.is_on_path():
+                    text = f"takes no jobs, as `{agent.runner.program}` is not on PATH"
+                    found.append(Finding("note", agent.name, text))
             else:
                 found.append(Finding("ok", agent.name, "not installed"))
         found += self.programs(chosen_panes)
@@ -24734,6 +24801,8 @@ def show_resume(result: Json) -> list[str]:
         first, *_ = short_ids([chat["chat"] for chat in result["choose"]])
         command = shell_line(["acm", "resume", first, *result.get("flags", ())])
         advice = f"Several chats could be meant. Name one, as in `{command}`."
+        if "warning" in result:
+            advice = f"To go on with one all the same, name it, as in `{command}`."
         if more := result.get("more"):
             advice += f" Not shown: {with_count(more, 'more chat')}. `--about` narrows them."
         return spaced(non_empty(result.get("warning", "")), chat_lines(result["choose"]), [advice])
@@ -25169,7 +25238,10 @@ def show_config(result: Json) -> list[str]:
     for setting in result["settings"]:
         value = with_tildes(setting["value"]) or "not set"
         values[setting["key"]] = f"{value}\n{painted(setting['meaning'], DIM)}"
-    return spaced(facts(values), what_remains(result))
+    erased = []
+    if count := result.get("erased"):
+        erased = [f"Erased acm's copy of {with_count(count, 'chat')}. The agents' own files stay."]
+    return spaced(facts(values), erased, what_remains(result))
 
 
 def show_index(result: Json) -> list[str]:
@@ -25815,6 +25887,8 @@ def note_add(
             needed = "the messages that it came from, as CHAT#N"
             raise bad_argument(f"A distilled note needs sources: {needed}.")
     else:
+        if tier == "long" and not olds:
+            olds = call.notes.short_twins(text, scope)
         draft = call.notes.draft(text, olds, tier, scope, section)
         if sources:
             citations = CitationFinder(call).cited(sources)
@@ -26011,16 +26085,16 @@ def note_search(
     return drop_empty(hits=hits, indexing=indexing, **extras)
 
 
-def exclusion_notice(call: Call) -> str:
-    """Return a line for a caller in an excluded folder, who would else just find no chats."""
-    if call.has_no_project or not Exclusion(call.store).has_folder(call.tree):
-        return ""
-    return "This folder's chats are left alone (`acm config exclude`)."
+def why_chats_are_missing(call: Call) -> str:
+    """Return a line for a caller whose folder is excluded, or seems to have moved; else ""."""
+    if not call.has_no_project and Exclusion(call.store).has_folder(call.tree):
+        return "This folder's chats are not read (`acm config exclude`)."
+    return namesake_notice(call)
 
 
 def permitted_chats(call: Call, everywhere: bool) -> Chats:
     """Return the chats of this project, or of all. Refuse a caller who may not see them."""
-    call.problems.extend(non_empty(exclusion_notice(call)))
+    call.problems.extend(non_empty(why_chats_are_missing(call)))
     if not everywhere:
         call.require_chat_access()
         return call.chats
@@ -26447,7 +26521,7 @@ class Resumption:
         if not entries:
             raise self.lack_of_chats(source)
         chosen, *others = self.nearest(entries)
-        if others:
+        if others or (self.mismatch and self.call.frontend.lays_out):  # a model reads the warning
             return self.choice(entries, more)
         passed_over = [entry for entry in entries if entry is not chosen]
         return self.hand_over(chosen.chat, [*non_empty(self.mismatch), *self.warnings(passed_over)])
@@ -26469,7 +26543,7 @@ class Resumption:
         advice = Advice(
             "`chats` lists all that it has.", "`acm chats --all` lists every project's."
         )
-        if notice := exclusion_notice(self.call):
+        if notice := why_chats_are_missing(self.call):
             return AcmError("not_found", problem, notice)
         summaries = (entry.summary for entry in self.chat_list.listed(self.chats.find(source)))
         if job := first_of(summary.job for summary in summaries if summary.job):
@@ -27131,6 +27205,7 @@ def job_diff(call: Call, job: Job) -> Json:
     advice = ""
     if not diff and job.report.files:
         advice = f"acm has no diff of it. It changed {some_files(job.report.files, 1000)}."
+        advice += " A backup lacks merged jobs' diffs, and `acm tidy` clears them after a month."
     elif not diff:
         advice = "No change has been seen."
     elif call.caller.lease and json_size(diff) > PAGE_BYTES:
@@ -27321,10 +27396,10 @@ def where_it_stands(call: Call) -> Json:
         usage = [window.view() for window in windows]
         return drop_empty(usage=usage, **waiting, next=f"{advice} {more}")
     result = Watcher(call).overview()
-    advice = exclusion_notice(call)
+    advice = why_chats_are_missing(call)
     if result.keys() <= {"project", "usage"}:
         nothing = "No chats, jobs or notes here yet. Start an agent in this folder."
-        advice = " ".join(non_empty(advice or nothing, namesake_notice(call), more))
+        advice = f"{advice or nothing} {more}"
     return result | drop_empty(next=advice) | waiting
 
 
@@ -27511,13 +27586,13 @@ CONFIG = {
         suggests=RUNNERS,
     ),
     "exclude": ConfigKey(
-        "folders whose chats are never read",
+        "folders whose chats are never read; acm erases its copies of them",
         ConfigKey.folder_list,
         erases=True,
         words=lambda value: list(map(short_path, value.splitlines())),
     ),
     "keep_days": ConfigKey(
-        "how long copies of chats are kept",
+        "how long copies of chats are kept; older ones are erased",
         ConfigKey.one_matching(r"[1-9]\d{0,4}", "a number of days, from 1"),
         defaults=("off", "forever", "for ever"),
         erases=True,
@@ -27554,35 +27629,54 @@ def config(
         call.deny_workers("reach another project")
         names = [key] if key else CONFIG
         return {"commands": list(flattened(commands_that_set(call, name) for name in names))}
-    still_in = []
+    erasure = {}
     if key and (value or unset):
         call.deny_workers("change settings")
-        is_off = " ".join(value) in CONFIG[key].defaults
-        excluded = call.store.settings.excluded()
-        store_setting(call, key, "" if unset or is_off else CONFIG[key].parse(value))
-        exclusion = Exclusion(call.store)
-        if dropped := [one for one in excluded if not exclusion.has_folder(one)]:
-            advice = "" if unset else " To exclude several folders, name them all in one command."
-            call.problems.append(f"No longer excluded: {in_series(dropped)}.{advice}")
+        is_default = unset or " ".join(value) in CONFIG[key].defaults
+        new = "" if is_default else CONFIG[key].parse(value)
         if CONFIG[key].erases:
-            still_in = Eraser(call).enforce_everywhere()
+            erasure = choose_and_erase(call, key, new)
+        else:
+            call.store.settings.choose(key, new, call.project if CONFIG[key].is_projects else "")
     settings = [setting_view(call, name) for name in CONFIG if key in ("", name)]
-    return drop_empty(settings=settings, still_in=still_in)
+    return {"settings": settings} | erasure
 
 
-def store_setting(call: Call, key: str, value: str) -> None:
-    call.store.settings.choose(key, value, call.project if CONFIG[key].is_projects else "")
+def choose_and_erase(call: Call, key: str, value: str) -> Json:
+    """Change a setting that erases. Return how many chats' copies went, and what still has them.
+
+    A person at a terminal is asked first if any of those is the only one.
+    """
+    eraser = Eraser(call)
+    if call.frontend.can_ask and (lost := eraser.only_copies_ended_by(key, value)):
+        chats = with_count(len(lost), "chat")
+        require_yes(call, [f"Erase {chats} of which acm has the only copy?"])
+    excluded = call.store.settings.excluded()
+    copies = len(eraser.archive.copies())
+    call.store.settings.choose(key, value)
+    exclusion = Exclusion(call.store)
+    if dropped := [one for one in excluded if not exclusion.has_folder(one)]:
+        advice = " To exclude several folders, name them all in one command." if value else ""
+        call.problems.append(f"No longer excluded: {in_series(dropped)}.{advice}")
+    still_in = eraser.enforce_everywhere()
+    erased = max(copies - len(eraser.archive.copies()), 0)
+    return drop_empty(erased=erased or None, still_in=still_in)
 
 
 def commands_that_set(call: Call, key: str) -> Iterator[str]:
     """Yield the commands that would set a key as it is now, with ~ for the home folder."""
     store = call.store
     for project, value in store.settings.choices(key).items():
-        words = CONFIG[key].words(value) + store.flags(short_path(store.home))
+        words = ["acm", "config", key, *CONFIG[key].words(value)]
+        words += store.flags(short_path(store.home))
         if not project:
-            yield shell_line(["acm", "config", key, *words])
+            yield shell_line(words)
         elif folder := first_of(filter(os.path.isdir, call.projects.names(project, "path"))):
-            yield shell_line(["acm", "config", key, *words, "--repo", short_path(folder)])
+            yield shell_line([*words, "--repo", short_path(folder)])
+        else:
+            name = call.projects.titles().get(project, "a project")
+            line = f"# For {name}, which has no folder here: {shell_line(words)}"
+            yield " ".join(line.splitlines())  # all of it has to stay a comment
 
 
 def setting_view(call: Call, key: str) -> Json:
@@ -27729,11 +27823,14 @@ def confirm_erasing(call: Call, target: Target, unmerged: Mapping[str, Job]) -> 
             lines.append(f"  The job changed {some_files(job.report.files, 200)}.")
         else:
             lines.append("  The job's report lists no changed file.")
-    lines.append("This cannot be undone. [y/N]")
-    answer = call.frontend.ask(printable("\n".join(lines)))
+    require_yes(call, lines, if_unanswered="--yes skips the question.")
+
+
+def require_yes(call: Call, question: Sequence[str], if_unanswered: str = "") -> None:
+    """Ask whether to erase something, and raise an error unless the user agrees."""
+    answer = call.frontend.ask(printable("\n".join([*question, "This cannot be undone. [y/N]"])))
     if answer.lower() not in ("y", "yes"):
-        advice = "" if answer else "--yes skips the question."
-        raise AcmError("cancelled", "Nothing was erased.", advice)
+        raise AcmError("cancelled", "Nothing was erased.", "" if answer else if_unanswered)
 
 
 # ---- setup, doctor and watch ---------------------------------------------------------------------
@@ -27806,7 +27903,7 @@ def set_up(
     call.deny_workers("change the agents' settings")
     chosen = unique(map(agent_named, agents))
     chosen = chosen or [agent for agent in AGENTS.values() if remove or agent.installed()]
-    untrusted = [agent.title for agent in chosen if not remove and setup.loses_trust(agent)]
+    ending = [] if remove else setup.notes_before_adding(chosen)
     files = setup.apply(chosen)
     result = drop_empty(files=files, failed=any(file["state"] == LEFT_ALONE for file in files))
     if remove:
@@ -27820,10 +27917,7 @@ def set_up(
     else:
         skipped = [name for name, agent in AGENTS.items() if agent not in chosen]
     has_changed = any(file["state"] != "unchanged" for file in files)
-    notes = setup.notes_after_adding(chosen, has_changed)
-    if untrusted:
-        reason = "Without `--trust-delegate`, setup takes back your earlier trust"
-        notes.insert(0, f"{reason}: {in_series(untrusted)} will ask before each job again.")
+    notes = ending + setup.notes_after_adding(chosen, has_changed)
     if stays_portable:
         notes.insert(0, "The entries stay portable, as they were. `--no-portable` changes that.")
     elif portable and scope == "user":
@@ -29022,6 +29116,10 @@ class CommandParser:
         may_be_task = self.op.command == "delegate" and " " in word and "--to" not in arguments
         if may_be_task and caller_name(word) not in AGENTS:  # "Claude Code" is an agent
             self.refuse(f"AGENT comes before the task: {', '.join(RUNNERS)} or {AUTO}")
+        if self.op.command == "resume" and len(arguments) == 2 and set(arguments) <= AGENTS.keys():
+            self.refuse(f"Perhaps you meant `acm resume {word} --in {arguments[1]}`")
+        if self.op.command == "job" and len(arguments) == 1 and re.fullmatch(r"[\da-f]+", word):
+            self.refuse(f"A job's id starts with j_, as in j_{word}")
         if self.op.command == "wait" and re.fullmatch(r"j_\w+", word):
             advice = f"`acm watch {word}` follows that one until it ends."
             raise AcmError("usage", "wait takes no id, as it waits for all jobs.", advice)

@@ -2,6 +2,7 @@
 
 import random
 import sqlite3
+import time
 from contextlib import closing
 
 import pytest
@@ -12,6 +13,7 @@ from support.faults import assert_sound, query
 from support.reading import listing, move
 from support.repos import make_repo
 from support.samples import claude_slug
+from support.screen import on_terminal
 
 PAGE = 4096
 
@@ -261,7 +263,7 @@ def test_in_an_excluded_folder_each_command_says_why_it_has_no_chats(acm, projec
     acm("note", "Amounts are integer cents")
     acm("config", "exclude", project)
     done = acm.run(*line.split(), code=None)
-    assert (done.stdout + done.stderr).count("left alone (`acm config exclude`)") == 1
+    assert (done.stdout + done.stderr).count("not read (`acm config exclude`)") == 1
 
 
 @pytest.mark.parametrize(
@@ -271,3 +273,30 @@ def test_a_setting_is_cleared_by_the_word_for_its_default(acm, key, value, defau
     unset = acm.json("config", key)
     assert acm.json("config", key, value) != unset
     assert acm.json("config", key, default) == unset
+
+
+@pytest.fixture(params=["exclude", "keep_days"])
+def erasing(acm, project, request):
+    """The command for a setting that erases the copy of an old chat, and that chat."""
+    chat = ClaudeChat(project, [{"user": "Mind the zebra"}], at=time.time() - 5 * 86400)
+    acm("index")
+    return ["config", request.param, project if request.param == "exclude" else "2"], chat
+
+
+def test_a_setting_says_what_it_erases_and_does_not_ask_while_the_agent_has_it(acm, erasing):
+    command, _ = erasing
+    assert "Erased acm's copy of 1 chat." in on_terminal(acm, *command)
+    assert "Erased" not in acm(*command)
+
+
+def test_a_setting_asks_before_it_erases_the_only_copy(acm, erasing):
+    command, chat = erasing
+    chat.path.unlink()
+    before = acm.json("config")
+    assert "Erase 1 chat of which acm has the only copy?" in on_terminal(
+        acm, *command, typed="n\n", code=1
+    )
+    assert acm.json("config") == before
+    assert marks(acm, "zebra") == [("Mind the zebra", None)]
+    assert "Erased" in on_terminal(acm, *command, typed="y\n")
+    assert marks(acm, "zebra") == []

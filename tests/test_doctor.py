@@ -203,8 +203,27 @@ def test_a_changed_transcript_format_is_a_problem(acm, project):
     chats = [
         ClaudeChat(project, [{"user": "Find a hotel", "assistant": "Found one."}]) for _ in range(3)
     ]
-    assert said(healthy(acm), "claude").endswith("3 chats read")
+    assert "3 chats read" in said(healthy(acm), "claude").splitlines()
     write(chats[0].path, chats[0].path.read_text().replace('"message":', '"utterance":'))
     found = said(problems(acm), "claude")
     assert "2 chats read, 1 not understood" in found
     assert chats[0].id in found
+
+
+def test_a_fix_keeps_the_flags_of_the_earlier_setup(acm, home):
+    acm("setup", "opencode", "--no-hooks", "--profile", "work")
+    launcher = home / ".config/acm/launcher.py"
+    before = snapshot(home / ".config")
+    launcher.unlink()
+    (problem,) = problems(acm)
+    assert "ends your earlier" not in acm(*shlex.split(problem["fix"])[1:])
+    assert snapshot(home / ".config") == before
+    assert "ends your earlier `--profile=work --no-hooks` for OpenCode" in acm("setup", "opencode")
+
+
+def test_an_agent_without_its_program_is_said_to_take_no_jobs(acm, standin):
+    standin("codex")
+    assert re.findall(r"(\w+) takes no jobs", acm("setup", "codex", "cursor")) == ["Cursor"]
+    checks = healthy(acm)
+    assert "`cursor-agent` is not on PATH" in said(checks, "cursor")
+    assert "no jobs" not in said(checks, "codex")

@@ -39,6 +39,14 @@ def test_the_exported_commands_set_the_same_in_another_home(acm, home, sandbox, 
     )
 
 
+def test_the_setting_of_a_project_that_has_no_folder_here_is_a_comment(acm, tmp_path):
+    gone = make_repo(tmp_path / "ferry")
+    acm("config", "verify", "make\nmake test", "--repo", gone)
+    shutil.rmtree(gone)
+    expected = "# For ferry, which has no folder here: acm config verify 'make make test'\n"
+    assert acm("config", "--export") == expected
+
+
 @pytest.fixture
 def vendored(acm, home):
     return acm.using(script=shutil.copy(acm.script, home / "acm.py"))

@@ -351,8 +351,9 @@ def test_a_copy_at_another_path_is_told_how_to_get_its_notes(acm, tmp_path, comm
         assert f"• {there.cwd}" in here(command, source)
 
     advice = f"`acm import --was {there.cwd}`"
-    assert advice in here()
-    assert advice in here("notes")
+    for line in ("", "notes", "chats", "resume", "search hugo", "log"):
+        done = here.run(*line.split(), code=None)
+        assert advice in done.stdout + done.stderr
     assert "--was" not in acm("notes")
     assert f"waiting: {there.cwd}" in here.run("import", "--was", here.cwd, code=1).stderr
     here("import", "--was", there.cwd)

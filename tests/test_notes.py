@@ -163,6 +163,15 @@ def test_a_person_is_told_that_they_have_saved_it_before(acm):
     assert acm("note", "Amounts are cents").startswith(f"You had already saved that as {note_id}")
 
 
+@pytest.mark.parametrize("scope", ["project", "private"])
+def test_a_short_note_that_is_saved_again_as_long_is_there_once(acm, scope):
+    short = acm.json("note", "Use tabs", "--scope", scope)["id"]
+    assert f"in place of {short}" in acm("note", "Use tabs", "--tier", "long")
+    (note,) = acm.json("notes")["notes"]
+    assert note.get("tier", "long") == "long"
+    assert note.get("scope", "project") == scope
+
+
 def test_the_same_words_can_be_said_again_once_they_have_ended(codex, state):
     first = add(codex, "The port is 80")
     back = add(codex, "The port is 80", supersedes=add(codex, "The port is 81", supersedes=first))

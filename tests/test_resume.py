@@ -408,6 +408,8 @@ def test_it_says_when_no_chat_is_about_what_was_asked(acm, project, count):
     miss = 'No chat was found about "refunds"'
     assert miss in acm.json("resume", "--about", "refunds")["warning"]
     assert miss in acm("resume", "--about", "refunds")
+    assert miss in acm("resume", "--about", "refunds", "--out", "saved.json", code=1)
+    assert not (project / "saved.json").exists()
     assert "warning" not in acm.json("resume", "--about", "login")
 
 
@@ -435,3 +437,8 @@ def test_a_list_that_goes_where_a_handoff_was_meant_to_is_remarked_on(acm, proje
 def test_a_subject_or_a_file_in_place_of_a_chat_gets_its_flag(acm):
     assert "--about WORDS" in acm.run("resume", "refunds", code=1).stderr
     assert "--from FILE" in acm.run("resume", "refunds.json", code=1).stderr
+
+
+def test_an_agent_in_the_wrong_place_gets_the_right_command(acm):
+    assert "`acm resume codex`" in acm.run("resume", "--from", "codex", code=1).stderr
+    assert "`acm resume codex --in pi`" in acm.run("resume", "codex", "pi", code=2).stderr

@@ -406,7 +406,7 @@ def test_a_relative_home_is_written_in_full(acm, home, project):
 
 def test_project_scope_can_be_committed(acm, everyone, home, project, sandbox):
     before = traces(home)
-    assert "make install" in acm("setup", "--scope", "project")
+    assert "copy acm.py to a folder on PATH" in acm("setup", "--scope", "project")
     assert traces(home) == before
     written = traces(project)
     for name, content in written.items():
@@ -712,3 +712,21 @@ def test_setup_says_when_it_takes_back_an_earlier_trust(acm, agent):
         assert said not in acm("setup", agent, "--trust-delegate")
     assert said in acm("setup", agent, "--statusline")
     assert said not in acm("setup", agent)
+
+
+def test_a_file_that_setup_made_goes_though_opencode_has_added_its_schema(acm, project):
+    acm("setup", "opencode", "--scope", "project")
+    path = project / "opencode.json"
+    schema = {"$schema": "https://opencode.ai/config.json"}
+    path.write_text(json.dumps(schema | json.loads(path.read_text()), indent=2))
+    acm("setup", "--remove", "--scope", "project")
+    assert not path.exists()
+
+
+def test_removing_a_projects_entries_takes_the_cache_that_their_hooks_made(acm, home):
+    cache = home / ".cache/acm"
+    cache.unlink()  # the other tests' bytecode
+    acm("setup", "claude", "--scope", "project")
+    write(cache / "bin/acm", "#!/bin/sh\n")
+    acm("setup", "--remove", "--scope", "project")
+    assert not cache.exists()

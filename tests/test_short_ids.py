@@ -74,6 +74,10 @@ def test_an_id_of_the_wrong_form_is_answered_with_the_right_one(acm, twins, line
     assert "digits" not in acm.run("read", f"{form}99", code=1).stderr
 
 
+def test_a_job_without_an_action_is_told_of_its_lacking_prefix(acm):
+    assert "as in j_4cb9" in acm.run("job", "4cb9", code=2).stderr
+
+
 def test_another_projects_id_is_not_found(acm, tmp_path):
     note = acm.json("note", "The ferry leaves at nine", "--repo", tmp_path)["id"]
     assert "no note" in acm.run("read", start_of(note), code=1).stderr

@@ -95,7 +95,7 @@ def test_bare_acm_leaves_its_list_of_chats_to_those_that_are_no_jobs(acm, projec
 
 def test_bare_acm_says_that_a_folder_is_excluded(acm, project):
     acm("config", "exclude", project)
-    assert "left alone" in acm()
+    assert "not read" in acm()
 
 
 def test_bare_acm_before_anything_has_happened(acm, state):

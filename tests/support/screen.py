@@ -10,12 +10,13 @@ import termios
 import unicodedata
 
 
-def on_terminal(acm, *args, columns=80, rows=1000, code=0):
+def on_terminal(acm, *args, columns=80, rows=1000, code=0, typed=""):
     """Return all that a command prints when its three streams are one terminal."""
     screen, terminal = pty.openpty()
     fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
     command = acm.start(*args, stdin=terminal, stdout=terminal, stderr=terminal)
     os.close(terminal)
+    os.write(screen, typed.encode())
     shown = b""
     # Reading fails with EIO once the command has ended.
     with open(screen, "rb", buffering=0) as source, contextlib.suppress(OSError):
