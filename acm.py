@@ -7442,6 +7442,7 @@ class ClaudeIntegration(Integration):
         "StopFailure": "stop",
     }
     prefers_git_bash = True
+    needs_trusted_project = True
     asking_advice = (
         'Claude Code asks before each job, even after its "don\'t ask again".'
         " To end that, run this command again with `--trust-delegate`."
@@ -12619,12 +12620,12 @@ class SharedFile:
             person=note.person,
         )
 
-    def publish(self, extra: Sequence[Entry] = (), everything: bool = False) -> int:
-        """Append what is pending, if the user shares the file. Return how many entries that was."""
+    def publish(self, extra: Sequence[Entry] = (), everything: bool = False) -> list[Entry]:
+        """Append what is pending, if the user shares the file. Return those entries."""
         if not self.settings.shared.get(self.clone):
-            return 0
+            return []
         if not (extra or everything or self.pending(everything)):
-            return 0
+            return []
         if not everything and not os.path.lexists(self.path):
             # Made here, it would stand in the way of a checkout.
             raise AcmError("not_found", "This branch does not have the file.")
@@ -12634,7 +12635,7 @@ class SharedFile:
                 raise AcmError("bad_file", trouble)
             entries = [*self.pending(everything), *extra]
             self.append(entries)
-        return len(entries)
+        return entries
 
     @classmethod
     def reminder(cls, call: Call) -> str:
@@ -18659,7 +18660,8 @@ class Merges:
         if reviewed := job.task.reviewed_job:
             raise AcmError("conflict", f"{job.id} is a review. The work is that of {reviewed}.")
         if not job.task.worktree:
-            raise AcmError("conflict", f"{job.id} has no worktree: its changes are in place.")
+            why = "its changes are in place" if job.report.files else "no change of its was seen"
+            raise AcmError("conflict", f"{job.id} has no worktree to merge: {why}.")
         if gone := job.why_out_of_reach(self.call.store):
             raise AcmError("not_found", gone, "Nothing was merged.")
         worktree = Worktree(self.call.store, job)
@@ -20020,6 +20022,15 @@ class Documents:
         if not kind:
             return None
         return first_of(self._select(kind, "id = ?", document_id))
+
+    def project_of(self, start: str) -> str:
+        """Return the project of the one that is meant by the start of its id, or ""."""
+        kind = KINDS.get(start[:2])
+        if not kind:
+            return ""
+        query = f"SELECT id, project FROM {kind.table} WHERE instr(id, ?) = 1"
+        projects: dict[str, str] = self.db.pairs(query, start)
+        return projects.get(whole_id(start, projects), "")
 
     def numbers_between(self, start: float, end: float) -> list[int]:
         """Return the word index's numbers for all that was written in a span of time."""
@@ -22131,8 +22142,11 @@ class Eraser:
     def has_settings(self) -> bool:
         return any(map(self.store.settings.chosen, ("exclude", "keep_days")))
 
-    def enforce_everywhere(self) -> list[str]:
-        """Erase what the settings do not allow of any chat. Return the files that still hold it."""
+    def enforce_everywhere(self, if_missing: str) -> list[str]:
+        """Erase what the settings do not allow of any chat. Return the files that still hold it.
+
+        `if_missing` is the advice for an excluded folder that does not exist.
+        """
         chats = list(chats_at_source(ChatScope(), problems=[]).values())
         for folder in self.store.settings.excluded():
             if os.path.isdir(folder):
@@ -22140,7 +22154,7 @@ class Eraser:
                     self.call.projects.at(locate(folder))  # so that its worktrees are known
             elif not any(is_inside(chat.folder, folder) for chat in chats):
                 problem = f"{folder} is excluded, but there is no folder of that name yet."
-                advice = "If you meant another, give that to `acm config exclude`."
+                advice = if_missing
                 if re.search(r"[,*?]", folder):
                     advice = "A comma or a wildcard counts as part of the name."
                 self.call.problems.append(f"{problem} {advice}")
@@ -22530,7 +22544,10 @@ class Backups:
         count = snapshot.copy_chats(Archive(self.store), moved)
         eraser = Eraser(self.call)
         if eraser.has_settings():
-            eraser.enforce_everywhere()
+            eraser.enforce_everywhere(
+                "A backup brings its exclusions along. There is nothing to do, unless that folder"
+                " has another place here: then give that to `acm config exclude`."
+            )
         return count
 
     def add(self, path: str) -> int:
@@ -22994,13 +23011,13 @@ def take_over_project(call: Call, folder: str) -> None:
 
 
 def namesake_notice(call: Call) -> str:
-    """Return, while a project is unused, a line on any missing folder of the same name."""
+    """Return, while a project has no notes, a line on any missing folder of the same name."""
     if call.has_no_project:
         return ""
     root = call.checkout.root
     others = call.projects.owners("path").keys() - {root}
     namesakes = {one for one in others if os.path.basename(one) == os.path.basename(root)}
-    if not namesakes or ProjectRows(call.db, call.project).ids():
+    if not namesakes or any(one[:2] == "n_" for one in ProjectRows(call.db, call.project).ids()):
         return ""
     folder = first_of(one for one in call.projects.missing_folders() if one in namesakes)
     if not folder:
@@ -23696,6 +23713,86 @@ REGISTERED_LAUNCHER = "~/.config/acm/launcher.py"
 ONLY_A_DRY_RUN = "Nothing was changed. The same command without `--dry-run` makes these changes."
 
 
+class ToolRules:
+    """Which of acm's tools an agent may call unasked."""
+
+    def __init__(self, memory: Sequence[str], acting: Sequence[str]) -> None:
+        self.memory = memory  # which always run unasked
+        self.acting = acting  # which put other agents to work
+
+    def lists(self, is_trusting: bool) -> Json:
+        """Return the tools that are `allowed`, and those that are `asked` about, as for Install."""
+        if is_trusting:
+            return {"allowed": [*self.memory, *self.acting], "asked": []}
+        return {"allowed": list(self.memory), "asked": list(self.acting)}
+
+
+class PresentSetup:
+    """What an agent's settings, the user's own or a project's, show of how it was last set up."""
+
+    def __init__(self, agent: Agent, project: str, tools: ToolRules) -> None:
+        self.agent = agent
+        self.tools = tools
+        self.install = Install(project)
+        self.command = self.server_command(agent, project)
+        self.is_acms = "mcp" in self.command[1:] and not self.is_old_tools()
+        if self.is_acms:
+            middle = self.command.index("mcp", 1)
+            flags = self.command[middle + 1 :]
+            if flags[:1] == ["--harness"]:
+                flags = flags[2:]
+            has_hooks = agent.integration.has_hook(self.install, "start")
+            self.install = Install(project, self.command[:middle], flags, has_hooks=has_hooks)
+
+    @staticmethod
+    def value_at(setting: Setting) -> Any:
+        """Return what a settings file has in a setting's place, or None."""
+        with suppress(CannotEdit, OSError):
+            return Source.of_file(setting.path, read_text(setting.path)).get(setting.keys)
+        return None
+
+    @classmethod
+    def server_command(cls, agent: Agent, project: str = "") -> list[str]:
+        """Return the command with which an agent's settings start acm's server, if any."""
+        entry = cls.value_at(agent.integration.server_setting(Install(project)))
+        line = [get_str(entry, "command"), *get_list(entry, "args")]
+        parts = get_list(entry, "command") or line
+        return [get_str(part) for part in parts if part]
+
+    def flags(self) -> list[str]:
+        """Return the flags with which setup would keep its store and its lack of hooks."""
+        if not self.is_acms:
+            return []
+        lacks_hooks = self.agent.integration.hooks and not self.install.has_hooks
+        return [*self.install.flags, *(["--no-hooks"] if lacks_hooks else [])]
+
+    def is_old_tools(self) -> bool:
+        """Return whether the command is agent-cowork-memory's, which would download that."""
+        return bool(re.search("npx|uvx", os.path.basename(self.command[0])))
+
+    def trust_rules(self, trusting: bool) -> list[Setting]:
+        """Return the settings, if it has any, that would say to trust delegation, or to ask."""
+
+        def settings(is_trusting: bool) -> list[Setting]:
+            install = Install(**vars(self.install) | self.tools.lists(is_trusting))
+            return self.agent.integration.all_settings(install)
+
+        opposite = settings(not trusting)
+        return [one for one in settings(trusting) if one not in opposite]
+
+    def has_rules(self, trusting: bool) -> bool:
+        """Return whether its files say so."""
+        rules = self.trust_rules(trusting)
+        return bool(rules) and all(map(self.holds, rules))
+
+    @staticmethod
+    def holds(setting: Setting) -> bool:
+        with suppress(CannotEdit, OSError):
+            content = content_of(setting.path)
+            return apply_edits(setting.path, content, [setting]) == content
+        return False
+
+
 class SetupChoices:
     """What the user asks of setup."""
 
@@ -23708,8 +23805,7 @@ class SetupChoices:
         is_removing: bool,
         is_dry_run: bool,
         trusts_delegation: bool,
-        memory_tools: Sequence[str],
-        acting_tools: Sequence[str],
+        tools: ToolRules,
     ) -> None:
         self.in_project = in_project
         self.is_portable = is_portable  # no path of this machine may be written
@@ -23718,14 +23814,7 @@ class SetupChoices:
         self.is_removing = is_removing
         self.is_dry_run = is_dry_run
         self.trusts_delegation = trusts_delegation
-        self.memory_tools = memory_tools  # which always run unasked
-        self.acting_tools = acting_tools  # which put other agents to work
-
-    def tools(self, is_trusting: bool) -> Json:
-        """Return the tools that are `allowed`, and those that are `asked` about, as for Install."""
-        if is_trusting:
-            return {"allowed": [*self.memory_tools, *self.acting_tools], "asked": []}
-        return {"allowed": list(self.memory_tools), "asked": list(self.acting_tools)}
+        self.tools = tools
 
 
 class Setup:
@@ -23741,7 +23830,7 @@ class Setup:
             flags=self.store_flags(),
             start=self.start_command(),
             project=call.tree if choices.in_project else "",
-            **choices.tools(choices.trusts_delegation),
+            **choices.tools.lists(choices.trusts_delegation),
             env={} if choices.is_portable else only(dict(os.environ), *self.moved_folders()),
             has_hooks=choices.with_hooks,
         )
@@ -23823,8 +23912,8 @@ class Setup:
         """Return, by file, what an agent's settings are to have, or to be without."""
         choices = self.choices
         # Each list also knows what a run with the other choice of trust would have put in it.
-        every_tool = [*choices.memory_tools, *choices.acting_tools]
-        either = Install(self.install.project, allowed=every_tool, asked=choices.acting_tools)
+        every_tool = [*choices.tools.memory, *choices.tools.acting]
+        either = Install(self.install.project, allowed=every_tool, asked=choices.tools.acting)
         integration = agent.integration
         former = {}
         for setting in integration.settings(either):
@@ -23846,7 +23935,7 @@ class Setup:
         setting = agent.integration.status_setting(self.install)
         if not setting or self.choices.in_project:
             return []
-        present = self.present_value(setting)
+        present = PresentSetup.value_at(setting)
         if present is None:
             return [setting] if self.choices.with_status_line else []
         if not self.is_our_status_line(present):
@@ -23854,38 +23943,11 @@ class Setup:
         return [setting._replace(value=present | setting.value)]
 
     @staticmethod
-    def present_value(setting: Setting) -> Any:
-        """Return what a settings file has in a setting's place, or None."""
-        with suppress(CannotEdit, OSError):
-            return Source.of_file(setting.path, read_text(setting.path)).get(setting.keys)
-        return None
-
-    @classmethod
-    def registered_command(cls, agent: Agent, install: Install) -> list[str]:
-        """Return the command with which an agent's settings start acm's server, if any."""
-        entry = cls.present_value(agent.integration.server_setting(install))
-        line = [get_str(entry, "command"), *get_list(entry, "args")]
-        parts = get_list(entry, "command") or line
-        return [get_str(part) for part in parts if part]
-
-    @classmethod
-    def earlier_flags(cls, agent: Agent, install: Install) -> list[str]:
-        """Return the flags for the store and the hooks with which an agent was last set up."""
-        command = cls.registered_command(agent, install)
-        harness = ["mcp", "--harness", agent.name]
-        for start in range(len(command)):
-            if command[start : start + len(harness)] == harness:
-                integration = agent.integration
-                lacks_hooks = integration.hooks and not integration.has_hook(install, "start")
-                return command[start + len(harness) :] + (["--no-hooks"] if lacks_hooks else [])
-        return []
-
-    @classmethod
-    def was_portable(cls) -> bool:
+    def was_portable() -> bool:
         """Return whether some agent's entry is one that --portable writes, on whichever machine."""
         programs = ["sh", python_name(), *([] if other_acm_notice() else ["acm"])]
         for agent in AGENTS.values():
-            command = cls.registered_command(agent, Install())
+            command = PresentSetup.server_command(agent)
             if first_of(command) in programs and not any(map(os.path.isabs, command)):
                 return True
         return False
@@ -23998,48 +24060,32 @@ class Setup:
 
     # What the user is told
 
+    def present(self, agent: Agent, project: str) -> PresentSetup:
+        return PresentSetup(agent, project, self.choices.tools)
+
     def notes_before_adding(self, agents: Sequence[Agent]) -> list[str]:
         """Return lines on what these agents were set up with, and this run is about to end."""
-        notes = []
-        if untrusted := [agent.title for agent in agents if self.loses_trust(agent)]:
-            reason = "Without `--trust-delegate`, setup takes back your earlier trust"
-            notes.append(f"{reason}: {in_series(untrusted)} will ask before each job again.")
-        present = [*self.install.flags, *([] if self.choices.with_hooks else ["--no-hooks"])]
+        given = [*self.install.flags, *([] if self.choices.with_hooks else ["--no-hooks"])]
+        untrusted = []
         ended = defaultdict(list)
         for agent in agents:
-            earlier = self.earlier_flags(agent, self.install)
-            if not set(earlier) <= set(present):
-                ended[shell_line(earlier)].append(agent.title)
+            present = self.present(agent, self.install.project)
+            if not self.choices.trusts_delegation and present.has_rules(trusting=True):
+                untrusted.append(agent.title)
+            if not set(present.flags()) <= set(given):
+                ended[shell_line(present.flags())].append(agent.title)
+        notes = []
+        if untrusted:
+            reason = "Without `--trust-delegate`, setup takes back your earlier trust"
+            notes.append(f"{reason}: {in_series(untrusted)} will ask before each job again.")
         for flags, titles in ended.items():
             advice = "To keep that, give it at every run of setup."
             notes.append(f"This ends your earlier `{flags}` for {in_series(titles)}. {advice}")
         return notes
 
-    def loses_trust(self, agent: Agent) -> bool:
-        """Return whether an agent's files let it delegate unasked, which this run will end."""
-        project = self.install.project
-        return not self.choices.trusts_delegation and self.has_rules(agent, project, trusting=True)
-
-    def has_rules(self, agent: Agent, project: str, trusting: bool) -> bool:
-        """Return whether the user's or a project's files say to trust delegation, or to ask."""
-        rules = self.trust_rules(agent, project, trusting)
-        return bool(rules) and all(map(self.holds_already, rules))
-
-    def trust_rules(self, agent: Agent, project: str, trusting: bool) -> list[Setting]:
-        """Return the settings that would say so; none if the agent has no such setting."""
-
-        def settings(is_trusting: bool) -> list[Setting]:
-            changes = {"project": project, **self.choices.tools(is_trusting)}
-            return agent.integration.all_settings(Install(**vars(self.install) | changes))
-
-        opposite = settings(not trusting)
-        return [one for one in settings(trusting) if one not in opposite]
-
     def trust_notes(self, agents: Sequence[Agent]) -> list[str]:
         """Return lines on who may now delegate unasked, and on the other scope's say in that."""
-        agents = [
-            one for one in agents if self.trust_rules(one, self.install.project, trusting=True)
-        ]
+        agents = [one for one in agents if self.present(one, "").trust_rules(trusting=True)]
         if not agents:
             return ["--trust-delegate did nothing, as there is no setting for it there."]
         titles = in_series([agent.title for agent in agents])
@@ -24047,7 +24093,9 @@ class Setup:
         if self.call.has_no_project:
             return [granted]
         project = "" if self.choices.in_project else self.call.tree  # of the other scope
-        asking = [agent.title for agent in agents if self.has_rules(agent, project, trusting=False)]
+        asking = [
+            one.title for one in agents if self.present(one, project).has_rules(trusting=False)
+        ]
         if not asking:
             return [granted]
         owner = "This project's" if project else "Your own"
@@ -24057,13 +24105,6 @@ class Setup:
             f"{owner} settings for {in_series(asking)} still say to ask, and may outrank them."
             f" Give `--trust-delegate` to your setup with `--scope {scope}` too.",
         ]
-
-    @staticmethod
-    def holds_already(setting: Setting) -> bool:
-        with suppress(CannotEdit, OSError):
-            content = content_of(setting.path)
-            return apply_edits(setting.path, content, [setting]) == content
-        return False
 
     def notes_after_adding(self, agents: Sequence[Agent], has_changed: bool) -> list[str]:
         """Return what the user has yet to do, or should know, once these agents are set up."""
@@ -24122,7 +24163,7 @@ class Setup:
             setting = agent.integration.status_setting(self.install)
             if not setting:
                 continue
-            if agent.integration.has_status_line() or self.present_value(setting) is None:
+            if agent.integration.has_status_line() or PresentSetup.value_at(setting) is None:
                 return [f"{agent.title}'s status line shows the agents' usage, once it is known."]
             command = self.install.hook_line(agent.name, "status")
             return [
@@ -24132,10 +24173,18 @@ class Setup:
             ]
         return ["--statusline did nothing: it is for Claude Code."]
 
+    @staticmethod
+    def projects_files(call: Call) -> list[str]:
+        """Return the files in which a call's project registers acm's server, whoever wrote them."""
+        if call.has_no_project:
+            return []
+        agents = (one for one in AGENTS.values() if PresentSetup.server_command(one, call.tree))
+        return [agent.integration.server_setting(Install(call.tree)).path for agent in agents]
+
     def note_on_entries_elsewhere(self) -> list[str]:
-        """Return a line on files that setup has written but that are not the user's own, if any."""
+        """Return a line on any other files with entries: that setup wrote, or this project's."""
         own = set(flattened(map(self.settings_of, AGENTS.values())))
-        others = sorted(self.journal.files.keys() - own)
+        others = sorted({*self.journal.files, *self.projects_files(self.call)} - own)
         others = [path for path in others if has_our_entries(read_bytes(path))]
         if not others or self.choices.in_project:
             return []
@@ -24182,48 +24231,45 @@ class Registration:
 
     TIMEOUT = 30  # seconds
 
-    def __init__(self, agent: Agent, project: Install | None) -> None:
+    def __init__(self, agent: Agent, project: str, tools: ToolRules) -> None:
         self.agent = agent
         self.name = agent.name
         self.integration = agent.integration
-        self.project = project
-        self.flags = Setup.earlier_flags(agent, Install())  # which mending it must not drop
-        self.works = False  # whether its server has been found to start
+        self.projects_command = PresentSetup.server_command(agent, project) if project else []
+        is_only_projects = self.projects_command and not PresentSetup.server_command(agent)
+        self.present = PresentSetup(agent, project if is_only_projects else "", tools)
         self.absence = self.finding("note", "installed, but acm is not registered")
 
-    @property
-    def fix(self) -> str:
-        return shell_line(["acm", "setup", self.name, *self.flags])
+    def fix(self, without: str = "") -> str:
+        """Return the setup command that keeps the user's earlier choices, but for any one flag."""
+        flags = ["--scope", "project"] if self.present.install.project else []
+        flags += [flag for flag in self.present.flags() if flag != without]
+        if self.present.has_rules(trusting=True):
+            flags.append("--trust-delegate")
+        return shell_line(["acm", "setup", self.name, *flags])
 
     def finding(self, state: str, text: str) -> Finding:
-        return Finding(state, self.name, text, "" if state == "ok" else self.fix)
+        return Finding(state, self.name, text, "" if state == "ok" else self.fix())
 
     def findings(self) -> Iterator[Finding]:
         """Yield the outcome for its server, and then for its hooks."""
-        install = Install()
+        project = self.present.install.project
         if trouble := self.unusable_file():
-            yield Finding("problem", self.name, trouble, f"mend it, then {self.fix}")
-            return
-        projects_command = self.project and Setup.registered_command(self.agent, self.project)
-        if projects_command and projects_command[0] == "acm" and not is_acm_on_path():
-            yield self.missing_from_path()
-            return
-        if command := Setup.registered_command(self.agent, install):
-            yield self.server(command)
-        elif self.project and projects_command:
-            install = self.project
-            self.flags = ["--scope", "project", *Setup.earlier_flags(self.agent, install)]
-            self.works = True
+            server = Finding("problem", self.name, trouble, f"mend it, then {self.fix()}")
+        elif first_of(self.projects_command) == "acm" and not is_acm_on_path():
+            server = self.missing_from_path()
+        elif not self.present.command:
+            server = self.absence
+        elif project:  # a repository's commands are not ours to run
             text = "registered in this project's settings"
             if self.integration.needs_trusted_project:
                 text += f", which count once you have trusted this folder in {self.agent.title}"
-            yield self.finding("ok", text)
+            server = self.finding("ok", text)
         else:
-            yield self.absence
-            return
-        if self.works and self.integration.hooks:
-            may_run = not install.project  # a repository's commands are not ours to run
-            yield (may_run and self.broken_hook()) or self.hooks(install)
+            server = self.server(self.present.command)
+        yield server
+        if server.state == "ok" and self.integration.hooks:
+            yield (not project and self.broken_hook()) or self.hooks(Install(project))
 
     def missing_from_path(self) -> Finding:
         """Return the problem with a project's entries, where PATH has no acm or another program."""
@@ -24262,7 +24308,7 @@ class Registration:
 
     def server(self, command: Sequence[str]) -> Finding:
         """Start a registered command, and see whether this acm answers with its tools."""
-        if re.search("npx|uvx", os.path.basename(command[0])):  # which would download it
+        if self.present.is_old_tools():
             return self.finding("problem", "its acm entry is still agent-cowork-memory's")
         opening = {
             "protocolVersion": "2025-11-25",
@@ -24281,7 +24327,6 @@ class Registration:
         answering = "".join(get_str(reply, "result", "serverInfo", "file") for reply in replies)
         if other := self.other_acm(answering):
             return self.finding("problem", f"its registered command starts {other}")
-        self.works = True
         return self.finding("ok", f"registered; its command starts and lists {count} tools")
 
     def broken_hook(self) -> Finding | None:
@@ -24301,8 +24346,7 @@ class Registration:
         integration = self.integration
         if not integration.has_hook(install, "start"):
             text = "no hooks, so its chats hear of no notes or news unless they ask"
-            self.flags = [flag for flag in self.flags if flag != "--no-hooks"]
-            return self.finding("note", text)
+            return Finding("note", self.name, text, self.fix(without="--no-hooks"))
         has_inline_code = "SourceFileLoader" in read_text(integration.hook_file(install))
         if has_inline_code or integration.missing_hooks(install):
             return self.finding("note", "its hooks are from an earlier acm: run setup again")
@@ -24318,9 +24362,10 @@ class Doctor:
     MOST_CHATS = 500  # of each agent, that are read
     MOST_FAULTS = 5
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Call, tools: ToolRules) -> None:
         self.store = call.store
-        self.project = None if call.has_no_project else Install(call.tree)
+        self.project = "" if call.has_no_project else call.tree
+        self.tools = tools
 
     def findings(self) -> list[Finding]:
         """Return the outcome of every check."""
@@ -24334,7 +24379,7 @@ class Doctor:
         registrations = []
         for agent in AGENTS.values():
             if agent.installed():
-                registrations.append(Registration(agent, self.project))
+                registrations.append(Registration(agent, self.project, self.tools))
                 found += registrations[-1].findings()
                 found += self.chats(agent, exclusion)
                 if agent.runner and not agent.runner.is_on_path():
@@ -24343,7 +24388,7 @@ class Doctor:
             else:
                 found.append(Finding("ok", agent.name, "not installed"))
         found += self.programs(chosen_panes)
-        if not any(one.works for one in registrations):  # then acm is of no use yet
+        if not any(one.present.command for one in registrations):  # then acm is of no use yet
             for registration in registrations:
                 registration.absence.state = "problem"
         return found
@@ -24711,9 +24756,10 @@ def show_share(result: Json) -> list[str]:
             f"Sharing is off: acm adds nothing more to {path}, and leaves it as it is.",
             "New chats are not told the notes that others wrote there, but can still find them.",
         ]
-    done = f"Added {with_count(result['written'], 'note')} to {path}."
-    if not result["written"]:
-        done = f"{path} is up to date."
+    retractions = result.get("retractions", 0)
+    counts = {"note": result["written"] - retractions, "retraction": retractions}
+    added = [with_count(count, kind) for kind, count in counts.items() if count]
+    done = f"Added {in_series(added)} to {path}." if added else f"{path} is up to date."
     return [
         done,
         " ".join(["New long notes go there too.", *show_advice(result)]),
@@ -25990,9 +26036,9 @@ def list_notes(call: Call, stale: bool = False, history: bool = False) -> Json:
             views.append(note.view(room=LINE_BYTES) | standing | call.endings.view(note))
     if not views and not advice:
         advice = "No note is stale." if stale else "No notes yet. `acm note TEXT` saves one."
-        advice = " ".join(non_empty(advice, "" if stale else namesake_notice(call)))
     elif not advice and call.notes.count_untrusted():
         advice = "New chats are told the repository's notes once you have run `acm share` here."
+    advice = " ".join(non_empty(advice, namesake_notice(call)))
     return drop_empty(notes=views) | call.frontend.extras(next=advice)
 
 
@@ -26013,9 +26059,11 @@ def share(call: Call, is_global: bool = False, off: bool = False) -> Json:
         file.stop_sharing()
         return {"path": file.path, "off": True}
     file.start_sharing()
+    written = file.publish(everything=True)
     return drop_empty(
         path=file.path,
-        written=file.publish(everything=True),
+        written=len(written),
+        retractions=sum(bool(entry.retracts) for entry in written) or None,
         next="" if is_global else "Commit .context/ to share them.",
     )
 
@@ -26175,6 +26223,8 @@ def read(call: Call, id: str) -> Json:
         chats = permitted_chats(call, spans_projects(call, is_asked=False))
         page = MessagePage(chats, chats.named(name), reference)
         return page.whole() if call.frontend.lays_out else page.result()
+    if call.has_no_project and not call.caller.lease and (folder := project_folder(call, name)):
+        call = call.in_folder(folder)
     if not (call.has_no_project and name.startswith("r_")):  # work outside any is recorded too
         call = about_note(call, name)
     if call.frontend.lays_out:
@@ -26182,6 +26232,13 @@ def read(call: Call, id: str) -> Json:
     if name == "notes":
         return Opener(call).notes(max(reference.first, 1))
     return reference.page(Opener(call).whole(name), call)
+
+
+def project_folder(call: Call, start: str) -> str:
+    """Return the folder of the project that has a note, a job or a record, or ""."""
+    call.deny_workers("reach another project")
+    project = Documents(call.db).project_of(start)
+    return first_of(filter(os.path.isdir, call.projects.names(project, "path"))) or ""
 
 
 class Opener:
@@ -26562,7 +26619,9 @@ class Resumption:
             found, is_missed = chats_about(self.call, list(described), self.about)
             if is_missed:
                 about = in_quotes(self.about, 80)
-                self.mismatch = f"No chat was found about {about}. Jobs' chats were left aside."
+                self.mismatch = f"No chat was found about {about}."
+                if self.call.jobs.open_and_latest(1):
+                    self.mismatch += " Jobs' chats were left aside."
         entries, more = self.chat_list.best(found, self.MOST_CHOICES, jobs=False)
         if caller.lease and not caller.chat.is_identified:
             nearest = self.nearest(entries)
@@ -26696,10 +26755,13 @@ def resume_command(
     if "choose" in result and call.frontend.can_ask:
         result = resumption.result(source, pick_chat(call, result))
     if "choose" in result:
-        if call.frontend.lays_out:  # for stderr, as the list may go where a handoff was meant to
-            call.problems.append("No handoff was made: choose a chat first.")
         flags = option_if_given("--in", successor) + option_if_given("--out", out)
-        return result | drop_empty(failed=bool(flags)) | call.frontend.extras(flags=flags)
+        has_failed = bool(flags)
+        if call.frontend.lays_out and resumption.mismatch:
+            has_failed = True
+        elif call.frontend.lays_out:  # for stderr, as the list may go where a handoff was meant to
+            call.problems.append("No handoff was made: choose a chat first.")
+        return result | drop_empty(failed=has_failed) | call.frontend.extras(flags=flags)
     if out:
         write_atomic(out, json.dumps(result, ensure_ascii=False, indent=1).encode())
         result["saved"] = os.path.abspath(out)
@@ -27387,7 +27449,7 @@ def where_it_stands(call: Call) -> Json:
     more = "`acm --help` lists the commands."
     is_set_up = os.path.exists(SetupJournal(call.store.home).path)
     waiting = drop_empty(waiting=call.store.old_store_notice())
-    if not call.store.exists() and not is_set_up:
+    if not call.store.exists() and not is_set_up and not Setup.projects_files(call):
         advice = f"Run `acm setup` to give your coding agents one shared memory. {more}"
         return waiting | {"next": advice}
     windows = call.usage.look_everywhere().windows()
@@ -27658,7 +27720,7 @@ def choose_and_erase(call: Call, key: str, value: str) -> Json:
     if dropped := [one for one in excluded if not exclusion.has_folder(one)]:
         advice = " To exclude several folders, name them all in one command." if value else ""
         call.problems.append(f"No longer excluded: {in_series(dropped)}.{advice}")
-    still_in = eraser.enforce_everywhere()
+    still_in = eraser.enforce_everywhere("If you meant another, give that to `acm config exclude`.")
     erased = max(copies - len(eraser.archive.copies()), 0)
     return drop_empty(erased=erased or None, still_in=still_in)
 
@@ -27836,6 +27898,10 @@ def require_yes(call: Call, question: Sequence[str], if_unanswered: str = "") ->
 # ---- setup, doctor and watch ---------------------------------------------------------------------
 
 
+def tool_rules() -> ToolRules:
+    return ToolRules(memory=tool_names("reads", "writes"), acting=tool_names("acts"))
+
+
 @operation(
     Param(
         "agents",
@@ -27882,6 +27948,8 @@ def set_up(
         )
     if no_portable and (portable or scope == "project"):
         raise bad_argument("--no-portable goes with neither --portable nor --scope project.")
+    if scope == "project" and not remove and is_inside(os.path.expanduser("~"), call.tree):
+        raise bad_argument("The home folder's settings are your own: leave out --scope.")
     is_as_before = not (portable or no_portable or only_print or remove or scope == "project")
     stays_portable = is_as_before and Setup.was_portable()
     choices = SetupChoices(
@@ -27892,8 +27960,7 @@ def set_up(
         is_removing=remove,
         is_dry_run=dry_run,
         trusts_delegation=trust_delegate,
-        memory_tools=tool_names("reads", "writes"),
-        acting_tools=tool_names("acts"),
+        tools=tool_rules(),
     )
     setup = Setup(call, choices)
     if only_print:
@@ -27935,7 +28002,7 @@ def set_up(
 )
 def doctor(call: Call) -> Json:
     """Check Python, the stores and each agent, and say how to mend what is wrong."""
-    findings = Doctor(call).findings()
+    findings = Doctor(call, tool_rules()).findings()
     return drop_empty(
         checks=[drop_empty(**vars(finding)) for finding in findings],
         failed=any(finding.state == "problem" for finding in findings),

@@ -227,3 +227,13 @@ def test_an_agent_without_its_program_is_said_to_take_no_jobs(acm, standin):
     checks = healthy(acm)
     assert "`cursor-agent` is not on PATH" in said(checks, "cursor")
     assert "no jobs" not in said(checks, "codex")
+
+
+@pytest.mark.parametrize("agent", ["codex", "claude", "opencode", "gemini", "cursor"])
+@pytest.mark.parametrize("flags", [[], ["--profile=work", "--no-hooks"]])
+def test_a_fix_keeps_the_trust_in_delegation(acm, home, agent, flags):
+    acm("setup", agent, "--trust-delegate", *flags)
+    pretend_installed(home, "kilo")
+    (home / ".config/acm/launcher.py").unlink()
+    (problem,) = problems(acm)  # an agent that was left out is none
+    assert shlex.split(problem["fix"]) == ["acm", "setup", agent, *flags, "--trust-delegate"]

@@ -350,6 +350,7 @@ def test_a_copy_at_another_path_is_told_how_to_get_its_notes(acm, tmp_path, comm
     for command in commands.split():
         assert f"• {there.cwd}" in here(command, source)
 
+    remember(here, "Answer in British English", "--scope", "global")
     advice = f"`acm import --was {there.cwd}`"
     for line in ("", "notes", "chats", "resume", "search hugo", "log"):
         done = here.run(*line.split(), code=None)
@@ -357,7 +358,7 @@ def test_a_copy_at_another_path_is_told_how_to_get_its_notes(acm, tmp_path, comm
     assert "--was" not in acm("notes")
     assert f"waiting: {there.cwd}" in here.run("import", "--was", here.cwd, code=1).stderr
     here("import", "--was", there.cwd)
-    assert set(notes(here)) == {note}
+    assert note in notes(here)
 
 
 def test_backups_can_go_back_and_forth(acm, laptop):

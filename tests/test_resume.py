@@ -407,7 +407,7 @@ def test_it_says_when_no_chat_is_about_what_was_asked(acm, project, count):
         ClaudeChat(project, [{"user": "Fix the login page", "assistant": "Fixed."}])
     miss = 'No chat was found about "refunds"'
     assert miss in acm.json("resume", "--about", "refunds")["warning"]
-    assert miss in acm("resume", "--about", "refunds")
+    assert miss in acm("resume", "--about", "refunds", code=1)
     assert miss in acm("resume", "--about", "refunds", "--out", "saved.json", code=1)
     assert not (project / "saved.json").exists()
     assert "warning" not in acm.json("resume", "--about", "login")

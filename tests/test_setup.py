@@ -730,3 +730,19 @@ def test_removing_a_projects_entries_takes_the_cache_that_their_hooks_made(acm, 
     write(cache / "bin/acm", "#!/bin/sh\n")
     acm("setup", "--remove", "--scope", "project")
     assert not cache.exists()
+
+
+def test_a_teammate_is_told_of_the_entries_that_came_with_the_clone(acm, project, state):
+    acm("setup", "claude", "--scope", "project")
+    teammate = acm.using(env={"ACM_HOME": state.parent / "teammate"})
+    assert f"such as {project / '.mcp.json'}" in teammate("setup", "--remove")
+    assert "Run `acm setup`" not in teammate()
+
+
+def test_the_home_folder_gets_no_projects_entries(acm, home):
+    before = snapshot(home)
+    assert (
+        "leave out --scope"
+        in acm.run("setup", "claude", "--scope", "project", "--repo", home, code=None).stderr
+    )
+    assert snapshot(home) == before

@@ -634,3 +634,11 @@ def test_a_person_is_reminded_that_a_clone_with_the_file_is_not_shared(acm, proj
     assert reminder not in acm("note", "For me alone", "--tier", "long", "--scope", "private")
     acm("share")
     assert reminder not in acm("note", "Ferries leave at ten", "--tier", "long")
+
+
+def test_share_counts_a_retraction_apart_from_the_notes(acm):
+    note = remember(acm, "Refunds go to the card")
+    acm("share")
+    acm("share", "--off")
+    acm("mark", note, "retracted")
+    assert acm("share").startswith("Added 1 retraction to")

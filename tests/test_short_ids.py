@@ -81,3 +81,11 @@ def test_a_job_without_an_action_is_told_of_its_lacking_prefix(acm):
 def test_another_projects_id_is_not_found(acm, tmp_path):
     note = acm.json("note", "The ferry leaves at nine", "--repo", tmp_path)["id"]
     assert "no note" in acm.run("read", start_of(note), code=1).stderr
+
+
+def test_any_projects_note_or_job_is_read_from_the_home_folder(acm, standin, home):
+    standin("codex", do.say("Counted the cabins."))
+    job = Boss(acm).run("codex")["id"]
+    note = acm.json("note", "The ferry leaves at nine")["id"]
+    assert "leaves at nine" in acm.using(cwd=home)("read", start_of(note))
+    assert "Counted the cabins." in acm.using(cwd=home)("read", start_of(job))
