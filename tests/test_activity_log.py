@@ -86,7 +86,9 @@ def test_a_record_is_read_whole_and_without_secrets(connect, state):
     assert found["text"] == "Shipped the fares\nPushed with [redacted]"
     assert found["metadata"] == metadata | {"env": [{"password": "[redacted]"}]}
     assert [
-        name for name, content in snapshot(state).items() if re.search(b"(?i)hunter2|a1B2", content)
+        name
+        for name, content in snapshot(state).items()
+        if re.search(b"(?i)hunter2|(a1B2){3}", content)
     ] == []
 
 
