@@ -10140,6 +10140,19 @@ class Projects:
         """Return the project of which a folder was last seen to be a worktree, or ""."""
         return self.owner("path", folder) or self.owner("worktree", folder)
 
+    def folder_here(self, project: str) -> str:
+        """Return the latest of a project's folders that is on this machine, or ""."""
+        return first_of(filter(os.path.isdir, reversed(self.names(project, "path")))) or ""
+
+    def after_moves(self, folder: str) -> str:
+        """Return a folder; or if it was in a project that has moved, where that is now."""
+        if not folder or os.path.isdir(folder):
+            return folder
+        for root, project in self.owners("path").items():
+            if is_inside(folder, root) and not os.path.isdir(root):
+                return self.folder_here(project) or folder
+        return folder
+
     def adrift(self) -> dict[str, str]:
         """Return, by folder, the projects that have no origin, and no folder that is here."""
         found: dict[str, str] = {}
@@ -13849,7 +13862,8 @@ class ChatList:
         if chat.key not in self.worktrees:
             last = checkout_of(self.chats.last_folder(chat)).folder
             first = checkout_of(chat.folder).folder
-            self.worktrees[chat.key] = self.call.tree_of(last) or self.call.tree_of(first)
+            tree = self.call.tree_of(last) or self.call.tree_of(first)
+            self.worktrees[chat.key] = self.call.projects.after_moves(tree)
         return self.worktrees[chat.key]
 
     def is_here(self, chat: Chat) -> bool:
@@ -13896,7 +13910,8 @@ class EveryProjectsChats(ChatList):
         return True
 
     def place_of(self, chat: Chat) -> Json:
-        return {"project": well_formed(checkout_of(chat.folder).root)}
+        root = well_formed(checkout_of(chat.folder).root)
+        return {"project": self.call.projects.after_moves(root)}
 
 
 # ---- The agents' own memories --------------------------------------------------------------------
@@ -18119,7 +18134,7 @@ class Review:
         elif not locate(self.call.tree).git:
             why = "this project is not a git repository"
         elif self.task.review == UNCOMMITTED:
-            why = "nothing is uncommitted. Name a commit, such as HEAD, or a range"
+            why = "nothing is uncommitted. Name a job, a commit such as HEAD, or a range"
         else:
             why = f"{self.subject} is empty"
         raise AcmError("not_found", f"There is nothing to review: {why}.")
@@ -20411,8 +20426,8 @@ class Search:
         if view["by"] in self.question.agents:
             score *= self.BY_NAMED_AGENT
         if self.everywhere:
-            paths = self.call.projects.names(found.project, "path")
-            view |= drop_empty(project=first_of(reversed(paths)))
+            latest = first_of(reversed(self.call.projects.names(found.project, "path"))) or ""
+            view |= drop_empty(project=self.call.projects.after_moves(latest))
         return Hit(score, found.terms, timely, view)
 
     def terms_of(self, document: Document) -> frozenset[str]:
@@ -20579,7 +20594,7 @@ class Search:
             **event.marks(),
             at=iso_time(event.at),
             text=event.full_text(),
-            project=copy.folder if self.everywhere else "",
+            project=self.call.projects.after_moves(copy.folder) if self.everywhere else "",
         )
         terms = frozenset(term for term, holders in self.events.items() if event_id in holders)
         return Hit(score, terms, timely, view)
@@ -22995,17 +23010,21 @@ def take_over_project(call: Call, folder: str) -> None:
     """Give a call's project the notes and chats of the one that was in a folder elsewhere."""
     project = call.project
     adrift = call.projects.adrift()
-    former = adrift.get(folder) or adrift.get(os.path.abspath(os.path.expanduser(folder)))
+    path = os.path.abspath(os.path.expanduser(folder))
+    former = adrift.get(folder) or adrift.get(path)
     if former:
         with call.db.write():
             ProjectRows(call.db, former).move_all(project)
         return
-    if os.path.isdir(folder):
+    is_ours = project in (call.projects.that_had(folder), call.projects.that_had(path))
+    if is_ours and not os.path.isdir(path):  # by an earlier run, or by its origin
+        return
+    if os.path.isdir(path):
         problem = f"{clip(folder, 200)} is on this machine, so its notes and chats stay with it."
         advice = "--was is for a folder that is not here. Clones with one git origin share theirs."
     else:
         problem = f"No project of {clip(folder, 200)} is waiting."
-        advice = "It may have its folder already, go by its git origin, or not be imported yet."
+        advice = "" if adrift else "Import its backup first. One with a git origin needs no --was."
     known = f"These are waiting: {some_files(list(adrift), 600)}." if adrift else ""
     raise AcmError("not_found", problem, advice, known)
 
@@ -26237,8 +26256,7 @@ def read(call: Call, id: str) -> Json:
 def project_folder(call: Call, start: str) -> str:
     """Return the folder of the project that has a note, a job or a record, or ""."""
     call.deny_workers("reach another project")
-    project = Documents(call.db).project_of(start)
-    return first_of(filter(os.path.isdir, call.projects.names(project, "path"))) or ""
+    return call.projects.folder_here(Documents(call.db).project_of(start))
 
 
 class Opener:
@@ -27219,7 +27237,7 @@ def delegate_wait(call: Call, seconds: float | None = None) -> Json:
     effect="acts",
     summary="Reply to a job, cancel it, see its diff, or merge its work",
     about="Reply to a job, even while it runs; cancel it; see its diff; or merge its work"
-    " as uncommitted changes. Without an ACTION, it shows the job's report.",
+    " as uncommitted changes. `acm read ID` shows the job's report.",
     examples=["job j_3f9a merge", 'job j_3f9a reply "Use the staging database"'],
     show=show_job_action,
 )
@@ -27733,7 +27751,7 @@ def commands_that_set(call: Call, key: str) -> Iterator[str]:
         words += store.flags(short_path(store.home))
         if not project:
             yield shell_line(words)
-        elif folder := first_of(filter(os.path.isdir, call.projects.names(project, "path"))):
+        elif folder := call.projects.folder_here(project):
             yield shell_line([*words, "--repo", short_path(folder)])
         else:
             name = call.projects.titles().get(project, "a project")
@@ -27837,8 +27855,12 @@ def import_files(call: Call, file: str = "", scope: str = "", was: str = "") -> 
     SharedFile.publish_both(call)
     after = backups.own_ids()
     gained = {table: len(ids) - len(before[table]) for table, ids in after.items()}
-    if was:
-        take_over_project(call, was)
+    try:
+        if was:
+            take_over_project(call, was)
+    except AcmError as error:
+        done = f"{file} was imported, but --was did nothing." if file else ""
+        raise AcmError(error.code, done, error.message) from None
     missing = call.projects.missing_folders()
     gained["chats"] = counts.pop("chats", 0)
     reminder = "" if "private" in counts else SharedFile.reminder(call)

@@ -361,6 +361,23 @@ def test_a_copy_at_another_path_is_told_how_to_get_its_notes(acm, tmp_path, comm
     assert note in notes(here)
 
 
+def test_a_moved_projects_chats_are_shown_at_its_new_folder(acm, tmp_path):
+    there = other_project(acm, "old/blog").using(env={"ACM_HOME": tmp_path / "old-state"})
+    ClaudeChat(there.cwd, [{"user": "Mind the zebra crossing"}])
+    there("index")
+    source = there.json("backup")["path"]
+    here = acm.using(cwd=shutil.copytree(there.cwd, tmp_path / "new/blog"))
+    shutil.rmtree(there.cwd)
+
+    mistyped = here.run("import", source, "--was", f"{there.cwd}g", code=1).stderr
+    assert "was imported, but --was did nothing" in mistyped
+    for _ in range(2):
+        assert "now has the notes and chats" in here("import", source, "--was", there.cwd)
+    assert str(there.cwd) not in here("chats")
+    for line in ("chats --all", "search zebra --all"):
+        assert str(here.cwd) in here(*line.split())
+
+
 def test_backups_can_go_back_and_forth(acm, laptop):
     def swap():
         acm("import", laptop.json("backup")["path"])
