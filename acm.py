@@ -11215,12 +11215,18 @@ class Notes:
         copies = self.live_among([note.id for note in self.with_text(redact(text))])
         return unique(named + [copy for copy in copies if copy.project or is_global])
 
-    def short_twins(self, text: str, scope: str) -> list[Note]:
-        """Return the caller's live short notes that a long one of the same text makes needless."""
+    def first_tries(self, text: str, tier: str, scope: str) -> list[Note]:
+        """Return the caller's own notes of some text, if it is now saved as long or as private."""
         scopes = [scope] if scope else ["project", "private"]
         twins = self.live_among([note.id for note in self.with_text(redact(text))])
         own = [twin for twin in twins if twin.chat.agent == self.call.caller.chat.agent]
-        return [twin for twin in own if twin.tier == "short" and twin.scope in scopes]
+        found = []
+        for twin in own:
+            becomes_long = (twin.tier, tier) == ("short", "long") and twin.scope in scopes
+            becomes_private = (twin.scope, scope) == ("project", "private")
+            if (becomes_long or becomes_private) and not twin.is_from_file:
+                found.append(twin)
+        return found
 
     def draft(
         self, text: str, olds: Sequence[Note], tier: str = "", scope: str = "", section: str = ""
@@ -11408,8 +11414,9 @@ class Notes:
         """
         # The order is the same in every clone, or each would keep its own twin and end the other's.
         # So the user's own comes first only among those that no other clone has.
-        furthest_first = """
+        furthest_first = f"""
             ORDER BY tier, scope = 'private', NOT (shared OR foreign_born), chat = 'repository:',
+            shared OR foreign_born OR chat NOT GLOB '{PERSON}:*',
             shared OR foreign_born OR NOT from_user, CAST(at * 1000 AS INT), id"""
         keepers: dict[tuple[str, str, bool], Note] = {}
         merged = {}
@@ -19280,6 +19287,9 @@ class Workplace:
             warn(f"{removed} It is back, as it was when this turn began.")
 
 
+CHATS_ARE_WITHHELD = "this project's chats may not go to it (`acm config agents`)"
+
+
 def may_stand_in(agent: str, task: Task, call: Call) -> bool:
     """Return whether an agent may be given a task that does not name it."""
     is_able = RUNNERS[agent].can_read_only or not task.read_only
@@ -19535,11 +19545,14 @@ class Supervisor:
     def successor(self, tried: Sequence[str]) -> str:
         """Return the first of the fallback agents that can take the job over, or ""."""
         task = self.job.task
+        call = self.job.call(self.store)
         free = self.free_agents()
         for name in task.fallback or self.store.settings.chosen("fallback").split(","):
             is_untried = name in free and name not in tried
-            if is_untried and may_stand_in(name, task, self.job.call(self.store)):
+            if is_untried and may_stand_in(name, task, call):
                 return name
+            if is_untried and not call.may_see_chats(name):
+                self.warn(f"{name} did not take over, as {CHATS_ARE_WITHHELD}.")
         return ""
 
     def advice_to_switch(self) -> str:
@@ -19855,8 +19868,7 @@ class Delegation:
             self.call.problems.append(f"{IncludedFiles.LIST} lists nothing, as it is not UTF-8.")
         for name in task.fallback:
             if not self.call.may_see_chats(name):
-                why = "this project's chats may not go to it (`acm config agents`)"
-                self.call.problems.append(f"{name} will not take over, as {why}.")
+                self.call.problems.append(f"{name} will not take over, as {CHATS_ARE_WITHHELD}.")
         is_waiting = task.reviewed_job and self.jobs.find(task.reviewed_job).state in ACTIVE
         if task.review and not is_waiting:
             Review(self.call, task).require_change()
@@ -22160,14 +22172,14 @@ class Eraser:
     def enforce_everywhere(self, if_missing: str) -> list[str]:
         """Erase what the settings do not allow of any chat. Return the files that still hold it.
 
-        `if_missing` is the advice for an excluded folder that does not exist.
+        An excluded folder that does not exist is reported with the advice `if_missing`, if any.
         """
         chats = list(chats_at_source(ChatScope(), problems=[]).values())
         for folder in self.store.settings.excluded():
             if os.path.isdir(folder):
                 if locate(folder).git:
                     self.call.projects.at(locate(folder))  # so that its worktrees are known
-            elif not any(is_inside(chat.folder, folder) for chat in chats):
+            elif if_missing and not any(is_inside(chat.folder, folder) for chat in chats):
                 problem = f"{folder} is excluded, but there is no folder of that name yet."
                 advice = if_missing
                 if re.search(r"[,*?]", folder):
@@ -22196,14 +22208,17 @@ class Eraser:
 
     def only_copies_ended_by(self, key: str, value: str) -> set[str]:
         """Return the chats that a new value of a setting would erase, and no agent still has."""
-        settings = self.store.settings
+        setting = SettingValues(self.call.db, key)
         at_source = chats_at_source(ChatScope(), problems=[])
         only_copies = {copy.key for copy in self.archive.copies()} - at_source.keys()
         with self.call.db.write():  # so that no other process sees the value that is tried
-            present = settings.chosen(key)
-            settings.choose(key, value)
+            present = setting.by_place()
+            setting.set(value)
             ended = self.disallowed([])
-            settings.choose(key, present)
+            if present:
+                setting.set(present[""])
+            else:
+                setting.unset()  # an empty value would count as a choice at a restore
         return ended.intersection(only_copies)
 
     def disallowed(self, chats: Sequence[Chat]) -> set[str]:
@@ -25337,7 +25352,9 @@ def missing_folder_lines(result: Json) -> list[str]:
 def show_restore(result: Json) -> list[str]:
     """Return what has come back, and what stays as it was."""
     notes = with_count(result["notes"], "note")
-    lines = [f"Restored the backup. It has {notes} in all, counting any that no longer hold."]
+    lines = [f"Restored the backup, with {notes} of all projects, replaced ones included."]
+    if "has_forgotten" in result:
+        lines.append("Whatever you have erased with `acm forget` stays erased.")
     if result["chats"]:
         lines.append(f"It also brought {with_count(result['chats'], 'chat')}.")
     lines.append(f"The state before is in {short_path(result['previous'])}")
@@ -25952,8 +25969,7 @@ def note_add(
             needed = "the messages that it came from, as CHAT#N"
             raise bad_argument(f"A distilled note needs sources: {needed}.")
     else:
-        if tier == "long" and not olds:
-            olds = call.notes.short_twins(text, scope)
+        olds = olds or call.notes.first_tries(text, tier, scope)
         draft = call.notes.draft(text, olds, tier, scope, section)
         if sources:
             citations = CitationFinder(call).cited(sources)
@@ -27738,7 +27754,8 @@ def choose_and_erase(call: Call, key: str, value: str) -> Json:
     if dropped := [one for one in excluded if not exclusion.has_folder(one)]:
         advice = " To exclude several folders, name them all in one command." if value else ""
         call.problems.append(f"No longer excluded: {in_series(dropped)}.{advice}")
-    still_in = eraser.enforce_everywhere("If you meant another, give that to `acm config exclude`.")
+    if_missing = "If you meant another, give that to `acm config exclude`."
+    still_in = eraser.enforce_everywhere(if_missing if key == "exclude" else "")
     erased = max(copies - len(eraser.archive.copies()), 0)
     return drop_empty(erased=erased or None, still_in=still_in)
 
@@ -27805,7 +27822,8 @@ def restore(call: Call, file: str) -> Json:
     CONTEXT.md comes back only if it is missing."""
     restored = Backups(call).restore(os.path.abspath(file))
     missing = call.projects.missing_folders()
-    return drop_empty(**vars(restored)) | call.frontend.extras(missing=missing)
+    extras = call.frontend.extras(missing=missing, has_forgotten=bool(call.store.tombstones.all()))
+    return drop_empty(**vars(restored)) | extras
 
 
 @operation(

@@ -300,3 +300,8 @@ def test_a_setting_asks_before_it_erases_the_only_copy(acm, erasing):
     assert marks(acm, "zebra") == [("Mind the zebra", None)]
     assert "Erased" in on_terminal(acm, *command, typed="y\n")
     assert marks(acm, "zebra") == []
+
+
+def test_keep_days_does_not_warn_of_a_missing_excluded_folder(acm):
+    assert "no folder" in acm.run("config", "exclude", "/srv/clients").stderr
+    assert acm.run("config", "keep_days", "90").stderr == ""

@@ -117,7 +117,7 @@ def test_a_restore_does_not_bring_back_what_was_forgotten(acm, state):
     note = remember(acm, "The zebra is secret")
     backup = back_up(acm)
     acm("forget", note, "--yes")
-    acm("restore", backup)
+    assert "stays erased" in acm("restore", backup)
     assert notes(acm, "--history") == {}
     assert [path.name for path in state.glob("memory.*") if b"zebra" in path.read_bytes()] == []
 

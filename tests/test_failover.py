@@ -156,3 +156,11 @@ def test_a_fallback_that_may_not_see_the_chats_is_named_at_the_start(acm, standi
     acm("config", "agents", "codex", "pi")
     (warning,) = acm.json("delegate", "codex", "Plan", "--fallback", "kilo", "pi")["problems"]
     assert warning.startswith("kilo will not take over")
+
+
+def test_a_fallback_from_the_settings_that_may_not_see_them_is_named_at_the_limit(acm, standin):
+    standin("codex", do.replay("limit"))
+    standin("claude", do.say("Planned."))
+    acm("config", "agents", "codex")
+    acm("config", "fallback", "claude")
+    assert "claude did not take over" in acm("delegate", "codex", "Plan")

@@ -172,6 +172,13 @@ def test_a_short_note_that_is_saved_again_as_long_is_there_once(acm, scope):
     assert note.get("scope", "project") == scope
 
 
+def test_a_note_that_is_saved_again_as_private_is_no_longer_for_the_team(acm):
+    first = acm.json("note", "Ask about pay", "--tier", "long")["id"]
+    assert f"in place of {first}" in acm("note", "Ask about pay", "--scope", "private")
+    acm("tidy")
+    assert acm.json("share")["written"] == 0
+
+
 def test_the_same_words_can_be_said_again_once_they_have_ended(codex, state):
     first = add(codex, "The port is 80")
     back = add(codex, "The port is 80", supersedes=add(codex, "The port is 81", supersedes=first))

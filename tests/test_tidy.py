@@ -68,6 +68,14 @@ def test_exact_duplicates_are_merged_and_nothing_is_erased(acm):
     assert "merged" not in acm.json("tidy")
 
 
+def test_a_merge_keeps_the_persons_note_over_an_agents_that_repeats_their_words(acm, state):
+    remember(acm, "Use tabs", "--harness", "claude")
+    sql(state, "UPDATE notes SET from_user = 1")
+    own = remember(acm, "Use tabs")
+    acm("tidy")
+    assert list(notes(acm)) == [own]
+
+
 def test_a_merge_keeps_the_shared_note_over_a_private_twin(acm, state):
     acm("share")
     remember(acm, "Use tabs", "--scope", "private")
