@@ -9604,10 +9604,23 @@ class PiRunner(Runner):
 
 
 class PiIntegration(PluginIntegration):
-    """pi's mcp.json, and an extension."""
+    """pi's mcp.json; an extension that runs the hooks, and one that asks before a job."""
 
     needs_trusted_project = True
-    advice = "pi has no approvals of its own, so acm's hooks ask you before it delegates."
+    asking_advice = "pi has no approvals of its own, so an extension asks you before it delegates."
+    APPROVAL = """\
+// Asks you before pi starts or controls a job. `acm setup` writes and removes this file.
+const ASKED_TOOLS = %s.map((tool) => `mcp__acm__${tool}`)
+
+export default function (pi) {
+  pi.on("tool_call", async ({ toolName, input }, context) => {
+    if (!ASKED_TOOLS.includes(toolName) || process.env.ACM_JOB) return
+    const question = [`Allow ${toolName}?`, JSON.stringify(input)]
+    const isAllowed = context.hasUI && (await context.ui.confirm(...question))
+    if (!isAllowed) return { block: true, reason: "This needs the user's yes, and has none." }
+  })
+}
+"""
     script = """
 export default function (pi) {
   let source = "resume" // acm then gives the start text only to a chat that has not had it
@@ -9630,10 +9643,6 @@ export default function (pi) {
     if (EDIT_TOOLS.includes(toolName)) {
       const { refusal } = await tell("edit", context, { tool_name: toolName, tool_input: input })
       if (refusal) return { block: true, reason: refusal }
-    } else if (ASKED_TOOLS.includes(toolName) && !process.env.ACM_JOB) {
-      const question = [`Allow ${toolName}?`, JSON.stringify(input)]
-      const isAllowed = context.hasUI && (await context.ui.confirm(...question))
-      if (!isAllowed) return { block: true, reason: "This needs the user's yes, and has none." }
     }
   })
   pi.on("tool_result", async (result, context) => {
@@ -9654,7 +9663,6 @@ export default function (pi) {
 
     def constants(self, install: Install) -> Json:
         return super().constants(install) | {
-            "ASKED_TOOLS": [f"mcp__acm__{tool}" for tool in install.asked],
             # pi keeps a server's own instructions from the model.
             "GUIDE": f"The acm tools.\n{instructions(has_hooks=True)}",
         }
@@ -9667,6 +9675,11 @@ export default function (pi) {
         entry = server_entry(install.server(self.agent.name))
         entry["exposure"] = "direct"  # or only its code mode would have the tools
         return Setting(path, "key", ("mcpServers", "acm"), entry)
+
+    def other_settings(self, install: Install) -> list[Setting]:
+        """Return the extension that asks. It is a file of its own, so that --no-hooks leaves it."""
+        path = os.path.join(os.path.dirname(self.hook_file(install)), "acm-approval.js")
+        return [Setting(path, "file", (), self.APPROVAL % json.dumps(list(install.asked)))]
 
 
 class Pi(Agent):
@@ -22094,7 +22107,9 @@ class Eraser:
         trees = filter(call.tree_of, call.scope.trees)
         worktrees = [tree for tree in trees if locate(tree).tree == tree]
         folders = unique([*call.scope.roots, *worktrees])
-        what = f"all notes, threads, jobs, records and chats of {', '.join(folders)}"
+        jobs_folder = self.store.path("worktrees")  # those go with their jobs, which are named
+        named = [folder for folder in folders if not is_inside(folder, jobs_folder)]
+        what = f"all notes, threads, jobs, records and chats of {', '.join(named)}"
         if above := unique(chat.folder for chat in found if not chats.scope.owns(chat.folder)):
             what += f", with the chats started in {', '.join(above)} that edited it"
         return Target(what, unique(keys), folders=folders)
@@ -25031,7 +25046,12 @@ class JobView:
             lines.append("Merged, as uncommitted changes, but for what is kept in its worktree.")
         elif "merged" in job:
             outcome = "stays, as another checkout has it" if "branch" in job else "is gone"
-            lines.append(f"Merged, as uncommitted changes. Its branch {outcome}.")
+            merged = (
+                "Merged, as uncommitted changes." if "files" in job else "It had nothing to merge."
+            )
+            lines.append(f"{merged} Its branch {outcome}.")
+        elif "worktree" in job and job["state"] == "done" and "files" not in job:
+            lines.append(f"`acm job {name} merge` removes its worktree, and keeps its report.")
         if job["state"] == "limited" and "chat" in job:
             lines.append(f"`acm resume {name} --in AGENT` continues its chat, with you there.")
         return [*lines, *show_advice(job)]

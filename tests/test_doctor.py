@@ -229,7 +229,7 @@ def test_an_agent_without_its_program_is_said_to_take_no_jobs(acm, standin):
     assert "no jobs" not in said(checks, "codex")
 
 
-@pytest.mark.parametrize("agent", ["codex", "claude", "opencode", "gemini", "cursor"])
+@pytest.mark.parametrize("agent", ["codex", "claude", "opencode", "gemini", "cursor", "pi"])
 @pytest.mark.parametrize("flags", [[], ["--profile=work", "--no-hooks"]])
 def test_a_fix_keeps_the_trust_in_delegation(acm, home, agent, flags):
     acm("setup", agent, "--trust-delegate", *flags)

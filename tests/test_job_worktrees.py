@@ -280,3 +280,13 @@ def test_a_long_note_from_a_worktree_reaches_the_users_shared_file(boss, acm, st
     standin("codex", runs_acm(acm, "note", "The ferry needs booking", "--tier", "long"))
     boss.run("codex", worktree=True)
     assert "The ferry needs booking" in (project / ".context/CONTEXT.md").read_text()
+
+
+def test_a_job_that_changed_nothing_says_how_its_worktree_goes(acm, boss, standin):
+    standin("codex", do.say("All is well."))
+    job = boss.run("codex", worktree=True)["id"]
+    assert f"`acm job {job} merge` removes its worktree" in acm("read", job)
+    assert "It had nothing to merge. Its branch is gone." in acm("job", job, "merge")
+    question = acm.run("forget", "project", code=1)
+    assert "Erase all notes" in question.stderr
+    assert job not in question.stdout + question.stderr

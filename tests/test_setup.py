@@ -162,7 +162,11 @@ def test_a_usage_mistake_changes_nothing(acm, home, arguments, named):
             "XDG_CONFIG_HOME",
             ["kilo/kilo.json", "kilo/plugins/acm.js", f"kilo/{KILOS_MARK}"],
         ),
-        ("pi", "PI_CODING_AGENT_DIR", ["mcp.json", "extensions/acm.js"]),
+        (
+            "pi",
+            "PI_CODING_AGENT_DIR",
+            ["mcp.json", "extensions/acm.js", "extensions/acm-approval.js"],
+        ),
         ("gemini", "GEMINI_CLI_HOME", [".gemini/settings.json", ".gemini/policies/acm.toml"]),
         (
             "copilot",
@@ -746,3 +750,8 @@ def test_the_home_folder_gets_no_projects_entries(acm, home):
         in acm.run("setup", "claude", "--scope", "project", "--repo", home, code=None).stderr
     )
     assert snapshot(home) == before
+
+
+def test_pi_is_said_to_ask_only_while_it_does(acm):
+    assert "asks you before" in acm("setup", "pi", "--no-hooks")
+    assert "asks you before" not in acm("setup", "pi", "--trust-delegate")

@@ -501,4 +501,5 @@ def test_a_projects_plugin_has_no_path_of_this_machine_and_goes_with_no_hooks(
     acm("setup", agent, "--scope", "project")
     assert [path for path in (sandbox.root, ACM) if str(path) in plugin.read_text()] == []
     acm("setup", agent, "--scope", "project", "--no-hooks")
-    assert not plugin.parent.exists()
+    assert not plugin.exists()
+    assert plugin.parent.exists() == (agent == "pi")  # whose approvals are no hook

@@ -266,3 +266,11 @@ def test_cancel_ends_the_worker_and_all_that_it_started(acm, rig, home, sandbox,
         )
     assert acm.json("job", job["id"], "cancel", code=None)["jobs"][0]["state"] == "cancelled"
     until(lambda: not sandbox.processes(), 60)
+
+
+@pytest.mark.parametrize("flags", [[], ["--no-hooks"]])
+def test_pi_starts_no_job_without_the_users_yes(acm, rig, flags):
+    acm("setup", "pi", *flags)
+    run = rig.use("pi", call("delegate", summary="Trip", tasks=[writing("claude", "plan.md")]))
+    assert "This needs the user's yes" in run.sent
+    assert "jobs" not in acm.json("jobs")
