@@ -25372,7 +25372,7 @@ def missing_folder_lines(result: Json) -> list[str]:
 def show_restore(result: Json) -> list[str]:
     """Return what has come back, and what stays as it was."""
     notes = with_count(result["notes"], "note")
-    lines = [f"Restored the backup, with {notes} of all projects, replaced ones included."]
+    lines = [f"Restored the backup. Your projects now have {notes}, counting earlier versions."]
     if "has_forgotten" in result:
         lines.append("Whatever you have erased with `acm forget` stays erased.")
     if result["chats"]:
