@@ -10126,6 +10126,12 @@ class Projects:
             project = self.owner("path", checkout.root)
         return project or self.owner("remote", clone.origin) or "unsaved"
 
+    def catch_up(self) -> None:
+        """Record each known clone as it is now: another machine goes by its present origin."""
+        for project in self.ids():
+            for clone in self.clones(project):
+                self.at(clone.checkout)
+
     # Looking up
 
     def ids(self) -> list[str]:
@@ -18060,6 +18066,10 @@ def diff_of(tree: str, what: str) -> tuple[str, str]:
         if git.succeeds("rev-parse", "--verify", "--quiet", f"{what}^{{commit}}"):
             before = git.ask("rev-parse", "--verify", "--quiet", f"{what}^") or states.no_files()
             return f"the commit {what}", states.diff(before, what, "--")
+        if not git.succeeds("rev-parse", what, "--"):
+            problem = f"This repository has no commit, range or branch {clip(what, 80)}."
+            advice = "Name one of those, or a job. To have one file reviewed, say so in the task."
+            raise AcmError("git", problem, advice)
         return f"`git diff {what}`", states.diff(what, "--")
 
 
@@ -20321,6 +20331,10 @@ class Search:
         """Return the question's words that a memory has, which is in no index."""
         own = stems(redact(memory.text))
         return frozenset(term for term in self.question.terms if stem(term) in own)
+
+    def has_any_word(self) -> bool:
+        """Return whether any text has a word of the question. A date finds others too."""
+        return any([*self.events.values(), *self.documents.values(), *self.memories.values()])
 
     def hits(self, limit: int) -> list[Json]:
         """Return the best matches, each cut to the part of its text that has most of the words."""
@@ -26184,6 +26198,8 @@ def note_search(
     is_timely = (question.timely(epoch_seconds(hit["at"])) == 1 for hit in hits)
     if hits and question.span and not any(is_timely):
         advice = "Nothing was found from that time. These are from other days."
+    if hits and question.terms and not search.has_any_word():
+        advice = "Nothing has those words. These are only from that time, or near it."
     extras = call.frontend.extras(terms=question.terms, next=advice)
     return drop_empty(hits=hits, indexing=indexing, **extras)
 
@@ -27818,6 +27834,7 @@ def setting_view(call: Call, key: str) -> Json:
 )
 def backup(call: Call, to: str = "") -> Json:
     """Save the memory, the copies of chats and the shared CONTEXT.md files in one file."""
+    call.projects.catch_up()
     path = BackupWriter(call.store).save(to)
     with call.db.optional():
         call.store.settings.backups.set(iso_time(time.time()), path)  # so that `forget` can name it
@@ -28903,9 +28920,7 @@ OTHER_WORDS_AFTER_NOTE = {
 # And for flags.
 OTHER_FLAGS = {
     "--in": "--to --into",
-    "--tier long": "--long",
-    "--scope global": "--global",
-    "--scope private": "--private",
+    "--remove": "--uninstall",
     "--limit": "-n",
     "--off": "--stop --remove --unset",
 }
@@ -29180,13 +29195,16 @@ class CommandParser:
         import difflib
 
         message = f"unrecognized arguments: {clip(' '.join(words), 200)}"
-        flags = [param.flag for param in (*self.op.params, *COMMON_FLAGS) if not param.positional]
-        near = difflib.get_close_matches(words[0], flags, n=1, cutoff=0.75)
-        meant = meant_by(words[0], OTHER_FLAGS) or first_of(near) or ""
-        if meant.partition(" ")[0] in flags:
-            message += f". Perhaps you meant `{meant}`"
+        options = [param for param in (*self.op.params, *COMMON_FLAGS) if not param.positional]
+        flags = [param.flag for param in options]
+        value = words[0].removeprefix("--")  # as --long is typed for --tier long
+        guesses = [f"{param.flag} {value}" for param in options if value in param.choices]
+        guesses += [flag for flag in flags if words[0] in OTHER_FLAGS.get(flag, "").split()]
+        guesses += difflib.get_close_matches(words[0], flags, n=1, cutoff=0.75)
+        if guesses:
+            message += f". Perhaps you meant `{guesses[0]}`"
         elif any(param.may_be_long or param.kind == "array" for param in self.positionals):
-            message += ". Text of several words goes in quotes"
+            message += ". If that is part of a text, the text goes in quotes"
         self.refuse(message)
 
     def parser(self) -> argparse.ArgumentParser:

@@ -115,3 +115,9 @@ def test_review_with_nothing_to_accept_points_to_code_review(acm):
 @pytest.mark.parametrize("line", ["job merge", "mark pinned"])
 def test_a_missing_id_is_not_blamed_on_the_word_after_it(acm, line):
     assert "ID is required" in acm.run(*line.split(), code=2).stderr
+
+
+def test_only_a_flag_that_the_command_would_take_is_suggested(acm):
+    assert "`--scope project`" in acm.run("setup", "--project", code=2).stderr
+    assert "`--remove`" in acm.run("setup", "--uninstall", code=2).stderr
+    assert "--scope global" not in acm.run("setup", "--global", code=2).stderr

@@ -438,3 +438,14 @@ def test_a_backup_does_not_join_projects_at_one_path_whose_remotes_differ(acm, p
     payroll = other_project(acm)
     git(payroll.cwd, "remote", "add", "origin", "https://example.invalid/team/payroll")
     assert (texts(acm), texts(payroll)) == (["Deploy on Fridays"], ["Wages go out on Mondays"])
+
+
+def test_a_backup_has_an_origin_that_was_added_since_acm_last_ran_there(acm, project, tmp_path):
+    there = other_project(acm, "late").using(env={"ACM_HOME": tmp_path / "old-state"})
+    note = remember(there, "Amounts are integer cents")
+    for clone in (there.cwd, project):
+        git(clone, "remote", "add", "origin", "https://example.invalid/team/late")
+    source = there.using(cwd=tmp_path).json("backup")["path"]
+    shutil.rmtree(there.cwd)
+    acm("import", source)
+    assert list(notes(acm)) == [note]

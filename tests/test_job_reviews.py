@@ -283,3 +283,11 @@ def test_merging_a_review_names_the_job_that_it_reviewed(acm, standin):
     (work,) = acm.json("delegate", "codex", "Plan", "--worktree")["jobs"]
     (review,) = acm.json("delegate", "claude", "--review", work["id"])["jobs"]
     assert work["id"] in acm.run("job", review["id"], "merge", code=1).stderr
+
+
+@pytest.mark.parametrize("what", ["mian", "mian..HEAD", "plan.md"])
+def test_a_review_of_what_is_no_revision_says_what_can_be_reviewed(acm, project, standin, what):
+    standin("claude", do.say("Fine."))
+    commit(project, {"plan.md": "Nara\n"})
+    said = acm.run("delegate", "claude", "--review", what, code=1).stderr
+    assert f"no commit, range or branch {what}." in said

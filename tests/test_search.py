@@ -489,3 +489,9 @@ def test_no_query_is_syntax(server, search, project, state):
         assert "error" not in server.attempt("note_search", query=asked), asked
     assert search('"ferry" AND NOT (leaves*')[0] == "The ferry leaves at nine"
     assert_sound(state)
+
+
+def test_a_person_is_told_when_only_the_date_has_found_the_hits(acm):
+    acm("note", "The port is 80")
+    assert "Nothing has those words" in acm("search", "bananas", "today")
+    assert "Nothing has those words" not in acm("search", "port", "today")
