@@ -11231,13 +11231,19 @@ class Notes:
         if not named:
             return []
         is_global = scope == "global" or all(not note.project for note in named)
-        copies = self.live_among([note.id for note in self.with_text(redact(text))])
+        copies = self.live_with_text(text)
         return unique(named + [copy for copy in copies if copy.project or is_global])
+
+    def live_with_text(self, text: str) -> list[Note]:
+        """Return the live notes that have a text, as it would be stored."""
+        return self.live_among([note.id for note in self.with_text(redact(text))])
 
     def first_tries(self, text: str, tier: str, scope: str) -> list[Note]:
         """Return the caller's own notes of some text, if it is now saved as long or as private."""
+        if tier != "long" and scope != "private":
+            return []
         scopes = [scope] if scope else ["project", "private"]
-        twins = self.live_among([note.id for note in self.with_text(redact(text))])
+        twins = self.live_with_text(text)
         own = [twin for twin in twins if twin.chat.agent == self.call.caller.chat.agent]
         found = []
         for twin in own:
@@ -24329,7 +24335,7 @@ class Registration:
                 text += f", which count once you have trusted this folder in {self.agent.title}"
             server = self.finding("ok", text)
         else:
-            server = self.server(self.present.command)
+            server = self.server()
         yield server
         if server.state == "ok" and self.integration.hooks:
             yield (not project and self.broken_hook()) or self.hooks(Install(project))
@@ -24369,8 +24375,8 @@ class Registration:
         is_same = file_hash(answering) == file_hash(own_file())
         return "" if is_same else f"another acm, {answering}"
 
-    def server(self, command: Sequence[str]) -> Finding:
-        """Start a registered command, and see whether this acm answers with its tools."""
+    def server(self) -> Finding:
+        """Start the registered command, and see whether this acm answers with its tools."""
         if self.present.is_old_tools():
             return self.finding("problem", "its acm entry is still agent-cowork-memory's")
         opening = {
@@ -24379,7 +24385,7 @@ class Registration:
             "clientInfo": {"name": DOCTOR, "version": VERSION},
         }
         replies, complaint = self.ask(
-            command,
+            self.present.command,
             {"jsonrpc": "2.0", "id": 1, "method": "initialize", "params": opening},
             {"jsonrpc": "2.0", "id": 2, "method": "tools/list"},
         )
