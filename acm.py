@@ -252,21 +252,36 @@ gc.disable()  # until the end of this file: loading makes no garbage, and the se
 import json
 import os
 import re
-import sqlite3
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, nullcontext, suppress
-from datetime import datetime, timedelta, timezone
 from functools import cached_property, lru_cache, reduce
 from itertools import chain, islice, permutations, product, starmap, takewhile
 from itertools import count as count_from
 from typing import IO, TYPE_CHECKING, Any, ClassVar, Final, NamedTuple, NoReturn, TypeVar, Union
 
+
+class LateSqlite:
+    """Stands for the module sqlite3, and imports it at its first use.
+
+    A server lists its tools without it, and so in `make bench` starts a twentieth sooner.
+    """
+
+    def __getattr__(self, name: str) -> Any:
+        import sqlite3
+
+        return getattr(sqlite3, name)
+
+
 if TYPE_CHECKING:
     import argparse
+    import sqlite3
     import subprocess
     import threading
+    from datetime import datetime
+else:
+    sqlite3 = LateSqlite()
 
 Json = dict[str, Any]
 T = TypeVar("T")
@@ -680,10 +695,12 @@ def iso_time(at: float | None) -> str:
 
 def epoch_seconds(value: Any) -> float:
     """Return seconds since 1970, given ISO text, seconds or milliseconds; 0 for anything else."""
+    import datetime
+
     seconds = 0.0
     if isinstance(value, str):
         try:
-            seconds = datetime.fromisoformat(value.replace("Z", "+00:00")).timestamp()
+            seconds = datetime.datetime.fromisoformat(value.replace("Z", "+00:00")).timestamp()
         except (ValueError, OverflowError, OSError):
             return 0.0
     elif type(value) in (int, float) and 0 < value < LAST_TIME * 1000:
@@ -744,6 +761,8 @@ def wait_until(check: Callable[[], bool], seconds: float, interval: float = 0.05
 
 def midnight() -> datetime:
     """Return the start of today, in local time."""
+    from datetime import datetime
+
     now = datetime.fromtimestamp(time.time())
     return now.replace(hour=0, minute=0, second=0, microsecond=0)
 
@@ -5372,6 +5391,10 @@ class Runner:
     def is_on_path(self) -> bool:
         return bool(on_path(self.program))
 
+    def why_it_takes_no_jobs(self) -> str:
+        """Return words that follow its agent's name; "" if it does take them."""
+        return "" if self.is_on_path() else f"takes no jobs until `{self.program}` is on PATH"
+
     def reopening_command(self, chat_id: str) -> list[str]:
         """Return what a person types to open one of its chats again."""
         return [self.program, self.resume_flag, chat_id]
@@ -9662,10 +9685,9 @@ export default function (pi) {
 """
 
     def constants(self, install: Install) -> Json:
-        return super().constants(install) | {
-            # pi keeps a server's own instructions from the model.
-            "GUIDE": f"The acm tools.\n{instructions(has_hooks=True)}",
-        }
+        """Return the usual ones, and acm's instructions: pi keeps a server's own from the model."""
+        guide = f"The acm tools.\n{instructions(has_hooks=True)}"
+        return super().constants(install) | {"GUIDE": guide}
 
     def hook_file(self, install: Install) -> str:
         return os.path.join(install.path(self.agent.root(), ".pi"), "extensions", "acm.js")
@@ -10752,6 +10774,11 @@ class Threads:
                     found[chat] = at
                     waiting.append((chat, at))
         return {chat: found[chat] for chat in sorted(found, key=found.__getitem__)}
+
+    def last_agent_after(self, source: ChatKey, since: float = 0) -> str:
+        """Return the agent of a chat's latest sequel from a time on, or ""."""
+        agents = [chat.agent for chat, at in self.sequels_of(source).items() if at >= since]
+        return first_of(agent for agent in reversed(agents) if agent != PERSON) or ""
 
     def began_round_trip(self, chat: ChatKey) -> bool:
         """Return whether a chat was continued elsewhere, and only then continued another itself."""
@@ -12292,6 +12319,8 @@ class Entry(NamedTuple):
 
     def markdown(self) -> str:
         """Return it as it is appended to the file."""
+        from datetime import datetime, timezone
+
         lines = self.tagged_lines()
         fields = drop_empty(
             agent=escape(self.agent),
@@ -12905,9 +12934,10 @@ def title_of(chat: Chat) -> str:
 class Exclusion:
     """Says which chats the setting `exclude` puts out of acm's reach."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, folders: Sequence[str] | None = None) -> None:
+        """`folders` stands in for the setting."""
         self.store = store
-        self.folders = store.settings.excluded()
+        self.folders = store.settings.excluded() if folders is None else folders
         self.until = dict.fromkeys(self.folders, NEVER)
         if self.folders:  # once a worktree has been removed, nothing else tells whose it was
             self.until = Projects(store.memory).former_trees(self.folders) | self.until
@@ -12930,6 +12960,11 @@ class Exclusion:
             return False
         scope = ChatScope(roots=below_it, trees=below_it)
         return Chats(self.store, scope, problems=[]).has_edited_here(chat)
+
+
+def start_of_keeping(keep_days: str) -> float:
+    """Return the time before which a value of that setting lets chats go; 0 for none."""
+    return time.time() - int(keep_days) * DAY if keep_days else 0
 
 
 def chat_filter(store: Store) -> Callable[[Chat], bool]:
@@ -13040,9 +13075,7 @@ class Archive:
     # Writing
 
     def keep_since(self) -> float:
-        """Return the time before which the setting `keep_days` lets chats go; 0 if it is unset."""
-        days = int(self.store.settings.chosen("keep_days") or 0)
-        return time.time() - days * DAY if days else 0
+        return start_of_keeping(self.store.settings.chosen("keep_days"))
 
     def behind_on(self, chats: Sequence[Chat]) -> list[Chat]:
         """Return the chats whose transcripts say more than their copies, or are read better now."""
@@ -13615,8 +13648,9 @@ class Chats:
         if copy and copy.stamp == chat.stamp:
             edits = self.archive.edited_paths(copy)
         else:
+            names = frozenset(map(os.path.basename, self.scope.trees))
             with collect_read_errors(self.problems, chat.agent, chat.path):
-                edits = self.edits_at_source(chat) if self.may_name_project(chat) else ()
+                edits = self.edits_at_source(chat) if self.may_name(chat, names) else ()
         for given in set(edits):
             path = resolve(given, chat.folder)
             if any(is_inside(path, tree) for tree in self.scope.trees):
@@ -13630,9 +13664,10 @@ class Chats:
         events = reader.tail(chat).events + reader.helper_edits(chat)
         return frozenset(event.text for event in events if event.kind == "edit")
 
-    def may_name_project(self, chat: Chat) -> bool:
-        """Return False if a search of its bytes, far quicker than reading it, rules it out."""
-        names = {os.path.basename(tree) for tree in self.scope.trees}
+    @staticmethod
+    @lru_cache(maxsize=2048)
+    def may_name(chat: Chat, names: frozenset[str]) -> bool:
+        """Return False if a chat's bytes lack these folders' names. Reading it is far slower."""
         if not chat.path.endswith(".jsonl") or not all(map(str.isascii, names)):
             return True
         for path in (chat.path, *chat.helpers):
@@ -13905,7 +13940,6 @@ class ChatList:
         """Return a chat as `chats` shows it."""
         chat = entry.chat
         summary = entry.summary
-        sequels = [key.agent for key in self.call.threads.sequels_of(chat.key)]
         return drop_empty(
             agent=chat.agent,
             chat=chat.id,
@@ -13918,7 +13952,7 @@ class ChatList:
             last=self.chats.last_request(chat),
             job=summary.job,
             ended=summary.ended,
-            continued_in=first_of(agent for agent in reversed(sequels) if agent != PERSON),
+            continued_in=self.call.threads.last_agent_after(chat.key),
             own=chat.key == self.call.caller.chat,
         )
 
@@ -16261,6 +16295,8 @@ class Job(NamedTuple):
             report = report._replace(next="")
         if gone := self.why_out_of_reach(call.store):
             report = report._replace(next=gone, worktree="", branch="")
+        if self.continued_in(call.store):  # so it is not to be delegated again
+            report = report._replace(next="")
         if self.state in ACTIVE:
             report = JobReport(doing=report.doing, pane=report.pane, warnings=report.warnings)
             if os.path.exists(self.unsaved_marker(call.store)):
@@ -16285,11 +16321,19 @@ class Job(NamedTuple):
         return {"id": self.id, "agent": self.agent, "state": self.state}
 
     def standing(self, store: Store) -> Json:
-        """Return whether its work is verified, if that was asked, and waits to be merged."""
-        standing = drop_empty(unmerged=self.is_unmerged(store))
+        """Return whether it is verified, if that was asked; waits to be merged; was continued."""
+        standing = drop_empty(
+            unmerged=self.is_unmerged(store), continued_in=self.continued_in(store)
+        )
         if self.task.verify and self.state not in ACTIVE:
             return {"verified": self.report.verified} | standing
         return standing
+
+    def continued_in(self, store: Store) -> str:
+        """Return the agent that has taken its chat over since a usage limit stopped it, or ""."""
+        if self.state != "limited":
+            return ""
+        return self.call(store).threads.last_agent_after(self.worker, since=self.latest_time)
 
     def list_view(self, store: Store) -> Json:
         """Return it as a list of jobs shows it."""
@@ -17815,9 +17859,12 @@ class Worktree:
         is_complete = os.path.exists(self.ready_marker) or is_from_format_1
         if os.path.isdir(self.path) and is_complete:
             if locate(self.path).tree != self.path or not locate(self.path).git:
-                repair = shell_line(["git", "worktree", "repair", self.path])
-                advice = f"Run this in the repository: {repair}"
-                raise AcmError("git", f"{self.path} has lost its repository. {advice}")
+                raise AcmError(
+                    "git",
+                    f"{self.path} has lost its repository. If that has moved, try again there.",
+                    "If it is gone, as after a new clone, copy what you need from this worktree;",
+                    f"`acm forget {self.job.id}` then deletes it.",
+                )
             return
         private_folder(self.side_folder)
         remove_file(self.ready_marker)
@@ -17905,7 +17952,7 @@ class Worktree:
                 versions = (self.untracked.original(name), self.untracked.present(name))
                 printed = run_program(["git", *PLAIN_DIFF, "--no-index", "--", *versions]).stdout
                 hunks = "".join(decoded(printed).partition("\n@@")[1:])
-                diff += f"\nIt also changed this untracked file of yours: {name}{hunks}"
+                diff += f"\nIt changed this untracked file of yours: {name}{hunks}"
         return redact_diff(diff)
 
     def staged_drafts(self) -> dict[str, str]:
@@ -20113,11 +20160,17 @@ MONTH = (
     r"(jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?"
     r"|sept?(?:ember)?|oct(?:ober)?|nov(?:ember)?|dec(?:ember)?)"
 )
-Span = tuple[datetime, datetime]
+Span = tuple["datetime", "datetime"]
+
+
+def days_later(start: datetime, count: int) -> datetime:
+    from datetime import timedelta
+
+    return start + timedelta(days=count)
 
 
 def days_from(start: datetime, count: int = 1) -> Span:
-    return start, start + timedelta(days=count)
+    return start, days_later(start, count)
 
 
 def calendar_span(year: str | None, month: str, day: str | None) -> Span:
@@ -20127,24 +20180,25 @@ def calendar_span(year: str | None, month: str, day: str | None) -> Span:
         number = int(month)
     else:
         number = short_names.index(month[:3]) + 1
-    start = datetime(int(year or midnight().year), number, int(day or 1))
-    if not year and start > midnight():
+    today = midnight()
+    start = today.replace(int(year or today.year), number, int(day or 1))
+    if not year and start > today:
         start = start.replace(year=start.year - 1)
     if day:
         return days_from(start)
-    return start, (start + timedelta(days=32)).replace(day=1)
+    return start, days_later(start, 32).replace(day=1)
 
 
 def period_span(unit: str, back: int) -> Span:
     """Return this day, week, month or year, or one so many before it."""
     today = midnight()
     if unit == "day":
-        return days_from(today - timedelta(days=back))
+        return days_from(days_later(today, -back))
     if unit == "week":
-        return days_from(today - timedelta(days=today.weekday() + 7 * back), 7)
+        return days_from(days_later(today, -today.weekday() - 7 * back), 7)
     if unit == "year":
         year = today.year - back
-        return datetime(year, 1, 1), datetime(year + 1, 1, 1)
+        return today.replace(year, 1, 1), today.replace(year + 1, 1, 1)
     year, month = divmod(today.year * 12 + today.month - 1 - back, 12)
     return calendar_span(str(year), str(month + 1), None)
 
@@ -22201,8 +22255,12 @@ class Eraser:
 
     # The settings `exclude` and `keep_days`
 
+    def limits(self) -> dict[str, str]:
+        """Return the values of both, by key."""
+        return {key: self.store.settings.chosen(key) for key in ("exclude", "keep_days")}
+
     def has_settings(self) -> bool:
-        return any(map(self.store.settings.chosen, ("exclude", "keep_days")))
+        return any(self.limits().values())
 
     def enforce_everywhere(self, if_missing: str) -> list[str]:
         """Erase what the settings do not allow of any chat. Return the files that still hold it.
@@ -22232,7 +22290,7 @@ class Eraser:
         if not self.has_settings():
             self.archive.prune()
             return []
-        keys = self.disallowed(chats)
+        keys = self.disallowed(chats, self.limits())
         has_erased = self.rows.erase_quotations(keys)
         self.archive.prune()
         if has_erased or thoroughly:
@@ -22243,23 +22301,14 @@ class Eraser:
 
     def only_copies_ended_by(self, key: str, value: str) -> set[str]:
         """Return the chats that a new value of a setting would erase, and no agent still has."""
-        setting = SettingValues(self.call.db, key)
-        at_source = chats_at_source(ChatScope(), problems=[])
-        only_copies = {copy.key for copy in self.archive.copies()} - at_source.keys()
-        with self.call.db.write():  # so that no other process sees the value that is tried
-            present = setting.by_place()
-            setting.set(value)
-            ended = self.disallowed([])
-            if present:
-                setting.set(present[""])
-            else:
-                setting.unset()  # an empty value would count as a choice at a restore
-        return ended.intersection(only_copies)
+        only_copies = {copy.key for copy in self.archive.copies()}
+        only_copies -= chats_at_source(ChatScope(), problems=[]).keys()
+        return self.disallowed([], self.limits() | {key: value}).intersection(only_copies)
 
-    def disallowed(self, chats: Sequence[Chat]) -> set[str]:
+    def disallowed(self, chats: Sequence[Chat], limits: Mapping[str, str]) -> set[str]:
         """Return the keys of the chats that are excluded or too old: these, archived or cited."""
-        exclusion = Exclusion(self.store)
-        since = self.archive.keep_since()
+        exclusion = Exclusion(self.store, limits["exclude"].splitlines())
+        since = start_of_keeping(limits["keep_days"])
         archived = [copy.chat() for copy in self.archive.copies()]
         known: dict[str, Chat] = {chat.key: chat for chat in [*archived, *chats]}
         keys = {key for key, chat in known.items() if chat.touched < since or exclusion.has(chat)}
@@ -24182,10 +24231,8 @@ class Setup:
             return [f"No agent was found. {advice}"]
         notes = []
         for agent in agents:
-            if agent.runner and not agent.runner.is_on_path():
-                notes.append(
-                    f"{agent.title} takes no jobs until `{agent.runner.program}` is on PATH."
-                )
+            if agent.runner and (lack := agent.runner.why_it_takes_no_jobs()):
+                notes.append(f"{agent.title} {lack}.")
             notes += non_empty(agent.integration.advice)
             if self.install.asked:
                 notes += non_empty(agent.integration.asking_advice)
@@ -24305,8 +24352,9 @@ class Registration:
         self.name = agent.name
         self.integration = agent.integration
         self.projects_command = PresentSetup.server_command(agent, project) if project else []
-        is_only_projects = self.projects_command and not PresentSetup.server_command(agent)
-        self.present = PresentSetup(agent, project if is_only_projects else "", tools)
+        self.present = PresentSetup(agent, "", tools)
+        if self.projects_command and not self.present.command:
+            self.present = PresentSetup(agent, project, tools)
         self.absence = self.finding("note", "installed, but acm is not registered")
 
     def fix(self, without: str = "") -> str:
@@ -24451,9 +24499,8 @@ class Doctor:
                 registrations.append(Registration(agent, self.project, self.tools))
                 found += registrations[-1].findings()
                 found += self.chats(agent, exclusion)
-                if agent.runner and not agent.runner.is_on_path():
-                    text = f"takes no jobs, as `{agent.runner.program}` is not on PATH"
-                    found.append(Finding("note", agent.name, text))
+                if agent.runner and (lack := agent.runner.why_it_takes_no_jobs()):
+                    found.append(Finding("note", agent.name, lack))
             else:
                 found.append(Finding("ok", agent.name, "not installed"))
         found += self.programs(chosen_panes)
@@ -24819,6 +24866,7 @@ def show_note(note: Json) -> list[str]:
 
 
 def show_share(result: Json) -> list[str]:
+    """Return what went into the file, or that sharing is off; and what follows from that."""
     path = short_path(result["path"])
     if "off" in result:
         return [
@@ -24922,8 +24970,9 @@ def show_resume(result: Json) -> list[str]:
             advice += f" Not shown: {with_count(more, 'more chat')}. `--about` narrows them."
         return spaced(non_empty(result.get("warning", "")), chat_lines(result["choose"]), [advice])
     if "saved" in result:
-        command = shell_line(["acm", "resume", "--from", os.path.basename(result["saved"])])
-        saved = f"Saved. On the other machine: `{command}`"
+        path = short_path(result["saved"])
+        command = shell_line(["acm", "resume", "--from", path])
+        saved = f"Saved {path}. Copy it to the other machine, and in the project run `{command}`."
         missing = HandoffFile.left_behind(result, machine="here")
         return [saved, *(f"• {line}" for line in missing)]
     return Briefing(result).text().split("\n")
@@ -24984,6 +25033,8 @@ class JobView:
             standing.append("its partial work is kept")
         elif "unmerged" in job:
             standing.append("waits to be merged")
+        if "continued_in" in job:
+            standing.append(f"continued in {job['continued_in']}")
         remarks = [", ".join(standing), *only(job, "doing", "question", "error").values()]
         remarks += [f"denied: {denial['action']}" for denial in job.get("denied", ())[:1]]
         return [*remarks, *job.get("flags", ())]
@@ -25034,7 +25085,7 @@ class JobView:
         job = self.job
         tokens = job.get("tokens")
         return {
-            "Worktree": short_path(job.get("worktree", "")),
+            "Worktree": with_tildes(job.get("worktree", "")),
             "Kept there": "\n".join(job.get("kept", ())),
             "Tokens": f"{tokens['input']:,} in, {tokens['output']:,} out" if tokens else "",
             "Its pane": job.get("pane", ""),
@@ -25072,9 +25123,14 @@ class JobView:
             lines.append(f"{merged} Its branch {outcome}.")
         elif "worktree" in job and job["state"] == "done" and "files" not in job:
             lines.append(f"`acm job {name} merge` removes its worktree, and keeps its report.")
-        if job["state"] == "limited" and "chat" in job:
+        if "continued_in" in job:
+            lines.append(f"Its chat was continued in {job['continued_in']}.")
+        elif job["state"] == "limited" and "chat" in job:
             lines.append(f"`acm resume {name} --in AGENT` continues its chat, with you there.")
-        return [*lines, *show_advice(job)]
+        lines += show_advice(job)
+        if job["state"] in ("limited", "failed") and "merged" not in job:
+            lines.append(f"Once it needs no more attention, `acm job {name} cancel` closes it.")
+        return lines
 
 
 def job_lines(jobs: Sequence[Json]) -> list[str]:
@@ -25190,6 +25246,8 @@ class LogView:
     @staticmethod
     def day_name(when: str) -> str:
         """Return "Today", "Yesterday", or a date such as "Mon 14 Dec 2026"."""
+        from datetime import datetime
+
         day = datetime.fromtimestamp(epoch_seconds(when)).date()
         names = {0: "Today", 1: "Yesterday"}
         return names.get((midnight().date() - day).days, f"{day:%a} {day.day} {day:%b %Y}")
@@ -25372,7 +25430,8 @@ def show_index(result: Json) -> list[str]:
 
 
 def show_backup(result: Json) -> list[str]:
-    lines = [f"Saved {short_path(result['path'])}"]
+    replacing = ", in place of the earlier backup there" if "was_there" in result else ""
+    lines = [f"Saved {short_path(result['path'])}{replacing}"]
     lines += hints("`acm restore FILE` goes back to it; `acm import FILE` adds it elsewhere.")
     if count := result.get("not_copied"):
         lines.append(f"It lacks {with_count(count, 'chat')} that acm has not copied in full.")
@@ -25392,7 +25451,7 @@ def missing_folder_lines(result: Json) -> list[str]:
 def show_restore(result: Json) -> list[str]:
     """Return what has come back, and what stays as it was."""
     notes = with_count(result["notes"], "note")
-    lines = [f"Restored the backup. Your projects now have {notes}, counting earlier versions."]
+    lines = [f"Restored the backup, which has {notes}, counting earlier versions."]
     if "has_forgotten" in result:
         lines.append("Whatever you have erased with `acm forget` stays erased.")
     if result["chats"]:
@@ -25400,7 +25459,10 @@ def show_restore(result: Json) -> list[str]:
     lines.append(f"The state before is in {short_path(result['previous'])}")
     lines += map(worktree_stays, result.get("unmerged", ()))
     for path in result.get("shared", ()):
-        lines.append(f"{short_path(path)} is left as it is now, so its notes still hold.")
+        lines.append(
+            f"{short_path(path)} is left as it is now, so its notes hold too. Those that the"
+            " backup lacks are listed as from the repository, even if you wrote them."
+        )
     return spaced(lines, missing_folder_lines(result))
 
 
@@ -27435,7 +27497,8 @@ def usage(call: Call) -> Json:
         integration = agent.integration
         could_tell = integration.status_setting(Install()) and agent.installed()
         if could_tell and agent.name not in measured and not integration.has_status_line():
-            notes.append(f"For {agent.title}'s figures, add `--statusline` to your `acm setup`.")
+            advice = "add `--statusline` to your `acm setup`"
+            notes.append(f"For {agent.title}'s usage below 100%, {advice}.")
     return drop_empty(usage=[window.view() for window in windows], notes=notes)
 
 
@@ -27841,6 +27904,7 @@ def setting_view(call: Call, key: str) -> Json:
 def backup(call: Call, to: str = "") -> Json:
     """Save the memory, the copies of chats and the shared CONTEXT.md files in one file."""
     call.projects.catch_up()
+    was_there = os.path.isfile(os.path.expanduser(to))
     path = BackupWriter(call.store).save(to)
     with call.db.optional():
         call.store.settings.backups.set(iso_time(time.time()), path)  # so that `forget` can name it
@@ -27848,7 +27912,8 @@ def backup(call: Call, to: str = "") -> Json:
         return {"path": path}
     chats = Chats(call.store, ChatScope(), call.problems)
     not_copied = len(chats.archive.behind_on(chats.find()))
-    return drop_empty(path=path, not_copied=not_copied, unmerged=list(unmerged_work(call.store)))
+    unmerged = list(unmerged_work(call.store))
+    return drop_empty(path=path, was_there=was_there, not_copied=not_copied, unmerged=unmerged)
 
 
 @operation(
@@ -28477,6 +28542,7 @@ class Server(Protocol):
         serving = in_background(self.serve)
         while serving.is_alive() and os.getppid() == parent:
             serving.join(timeout=0.4)
+            import sqlite3  # noqa: F401  (now, to spare the first call that time)
         self.stop()
 
     def stop(self) -> None:
@@ -29165,6 +29231,58 @@ complete -c acm -F -n '_acm_choices | string match -q FILES'"""
         return forms[shell].replace("CASES", "\n".join(cases)).strip()
 
 
+# ---- The command line: forms that people guess at ------------------------------------------------
+# Each function is given a command's arguments. It returns what to type instead, or "".
+
+
+def guess_after_note(word: str, *_rest: str) -> str:
+    meant = meant_by(word, OTHER_WORDS_AFTER_NOTE)
+    literally = f"To save that very word: `acm note -- {word}`"
+    return meant and f"Nothing was saved. Did you mean `acm {meant}`? {literally}"
+
+
+def guess_after_notes(word: str, *_rest: str) -> str:
+    meant = meant_by(word, OTHER_WORDS_AFTER_NOTE)
+    return meant and f"notes only lists them. Did you mean `acm {meant}`?"
+
+
+def guess_after_delegate(word: str, *rest: str) -> str:
+    if " " in word and "--to" not in rest and caller_name(word) not in AGENTS:  # not "Claude Code"
+        return f"AGENT comes before the task: {', '.join(RUNNERS)} or {AUTO}."
+    return ""
+
+
+def guess_after_resume(word: str, *rest: str) -> str:
+    if word == "from" and rest:
+        return f"Perhaps you meant `{shell_line(['acm', 'resume', *rest])}`."
+    if len(rest) == 1 and {word, *rest} <= AGENTS.keys():
+        return f"Perhaps you meant `acm resume {word} --in {rest[0]}`."
+    return ""
+
+
+def guess_after_job(word: str, *rest: str) -> str:
+    if not rest and re.fullmatch(r"[\da-f]+", word):
+        return f"A job's id starts with j_, as in j_{word}."
+    return ""
+
+
+def guess_after_wait(word: str, *_rest: str) -> str:
+    if re.fullmatch(r"j_\w+", word):
+        advice = f"`acm watch {word}` follows that one until it ends."
+        return f"wait takes no id, as it waits for all jobs. {advice}"
+    return ""
+
+
+GUESSES: dict[str, Callable[..., str]] = {
+    "note": guess_after_note,
+    "notes": guess_after_notes,
+    "delegate": guess_after_delegate,
+    "resume": guess_after_resume,
+    "job": guess_after_job,
+    "wait": guess_after_wait,
+}
+
+
 # ---- The command line: parsing -------------------------------------------------------------------
 
 
@@ -29238,7 +29356,9 @@ class CommandParser:
 
     def parse(self, arguments: Sequence[str]) -> Json:
         """Return the arguments that were given, by name, as a tool would get them."""
-        self.refuse_guess(arguments)
+        advice_on_guess = GUESSES.get(self.op.command)
+        if arguments and advice_on_guess and (advice := advice_on_guess(*arguments)):
+            raise AcmError("usage", advice)
         end = arguments.index("--") if "--" in arguments else len(arguments)
         parsed, unknown = self.parser().parse_known_intermixed_args(arguments[:end])
         if unknown:
@@ -29255,25 +29375,6 @@ class CommandParser:
                 raw = sys.stdin.buffer.read(just_over_the_limit)
                 given[param.name] = raw.decode("utf-8-sig", "replace").removesuffix("\n")
         return given
-
-    def refuse_guess(self, arguments: Sequence[str]) -> None:
-        """Refuse the forms that people guess at, naming the command that they are after."""
-        word = first_of(arguments) or ""
-        if self.op.command == "note" and (meant := meant_by(word, OTHER_WORDS_AFTER_NOTE)):
-            advice = f"To save that very word: `acm note -- {word}`"
-            raise AcmError("usage", f"Nothing was saved. Did you mean `acm {meant}`?", advice)
-        if self.op.command == "notes" and (meant := meant_by(word, OTHER_WORDS_AFTER_NOTE)):
-            raise AcmError("usage", f"notes only lists them. Did you mean `acm {meant}`?")
-        may_be_task = self.op.command == "delegate" and " " in word and "--to" not in arguments
-        if may_be_task and caller_name(word) not in AGENTS:  # "Claude Code" is an agent
-            self.refuse(f"AGENT comes before the task: {', '.join(RUNNERS)} or {AUTO}")
-        if self.op.command == "resume" and len(arguments) == 2 and set(arguments) <= AGENTS.keys():
-            self.refuse(f"Perhaps you meant `acm resume {word} --in {arguments[1]}`")
-        if self.op.command == "job" and len(arguments) == 1 and re.fullmatch(r"[\da-f]+", word):
-            self.refuse(f"A job's id starts with j_, as in j_{word}")
-        if self.op.command == "wait" and re.fullmatch(r"j_\w+", word):
-            advice = f"`acm watch {word}` follows that one until it ends."
-            raise AcmError("usage", "wait takes no id, as it waits for all jobs.", advice)
 
     def swallowed(self, given: Json, lacking: Sequence[Param]) -> list[str]:
         """Take back from the flags, and return, the words that were meant for lacking arguments.

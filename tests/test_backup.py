@@ -47,6 +47,8 @@ def test_a_backup_goes_where_it_is_told_but_over_no_other_file(acm, state, tmp_p
         == back_up(acm, "--to", tmp_path / "b")
         == tmp_path / "b"
     )
+    assert "in place of the earlier backup" in acm("backup", tmp_path / "b")
+    assert "in place of" not in acm("backup", tmp_path / "c")
     thesis = write(tmp_path / "thesis.txt", "Years of work")
     for target in (thesis, state / "memory.sqlite3", tmp_path / "no/such/folder"):
         acm.run("backup", "--to", target, code=1)
@@ -108,7 +110,8 @@ def test_a_context_file_that_is_there_is_not_rewritten(acm, project):
     backup = back_up(acm)
     remember(acm, "Amounts are integer cents")
     content = (project / CONTEXT).read_bytes()
-    acm("restore", backup)
+    told = acm("restore", backup)
+    assert "which has 1 note" in told and "listed as from the repository" in told
     assert (project / CONTEXT).read_bytes() == content
     assert texts(acm) == ["Amounts are integer cents", "Use tabs"]
 

@@ -185,6 +185,14 @@ def test_a_sub_agents_edit_is_enough_to_make_it_the_projects_chat(acm, project, 
     assert list(listing(acm)) == [chat.id]
 
 
+def test_a_running_server_sees_when_a_chat_from_above_first_edits_the_project(connect, project):
+    chat = scene("claude", project.parent)
+    client = connect("codex")
+    assert "chats" not in client.call("chats")
+    chat.edit("trip/ferry.md")
+    assert [one["chat"] for one in client.call("chats")["chats"]] == [chat.id]
+
+
 def test_a_chat_from_further_above_belongs_to_each_project_that_it_edited(acm, project, shed):
     chat = scene("claude", project.parent)
     chat.edit(project / "ferry.md")

@@ -331,3 +331,16 @@ def test_a_closed_standard_stream_is_no_error(acm, closing):
 
 def test_a_task_without_its_agent_is_told_what_is_missing(acm):
     assert "AGENT comes before the task" in acm.run("delegate", "Fix it", code=2).stderr
+
+
+@pytest.mark.parametrize(
+    "typed, meant",
+    [
+        ("resume from codex", "`acm resume codex`"),
+        ("resume codex claude", "`acm resume codex --in claude`"),
+        ("job 3f9a", "j_3f9a"),
+        ("wait j_3f9a", "`acm watch j_3f9a`"),
+    ],
+)
+def test_a_form_that_people_guess_at_is_told_the_real_one(acm, typed, meant):
+    assert meant in acm.run(*typed.split(), code=2).stderr

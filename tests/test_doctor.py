@@ -225,7 +225,7 @@ def test_an_agent_without_its_program_is_said_to_take_no_jobs(acm, standin):
     standin("codex")
     assert re.findall(r"(\w+) takes no jobs", acm("setup", "codex", "cursor")) == ["Cursor"]
     checks = healthy(acm)
-    assert "`cursor-agent` is not on PATH" in said(checks, "cursor")
+    assert "until `cursor-agent` is on PATH" in said(checks, "cursor")
     assert "no jobs" not in said(checks, "codex")
 
 

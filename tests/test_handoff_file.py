@@ -72,6 +72,12 @@ def test_both_machines_are_told_which_uncommitted_files_did_not_travel(
     assert told in elsewhere.json("resume")["warning"]
 
 
+def test_the_command_for_the_other_machine_has_the_files_place_in_the_home(acm, project, home):
+    ClaudeChat(project, [{"user": LAST}])
+    told = acm("resume", "--out", home / "refunds.json")
+    assert "`acm resume --from ~/refunds.json`" in told
+
+
 def test_unpushed_commits_are_named_too(project, carry, tmp_path):
     git(tmp_path, "clone", "--quiet", "--bare", project, "remote.git")
     git(project, "remote", "add", "origin", tmp_path / "remote.git")

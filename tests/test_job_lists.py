@@ -136,6 +136,18 @@ def test_a_limited_job_shows_how_to_go_on_from_its_work_and_its_chat(acm, standi
     assert "Plan the ferry" in acm("resume", job[:6])
 
 
+def test_a_limited_job_whose_chat_was_continued_says_so_and_how_to_close_it(acm, standin, connect):
+    chat = do.transcript({"user": "[acm job j_0123] Plan the ferry"}, ending="limit")
+    standin("claude", chat, do.replay("limit"))
+    (job,) = ids(acm.json("delegate", "claude", "Plan"))
+    assert "continued" not in acm("jobs")
+    connect("codex").call("resume", chat=job)
+    assert "continued in codex" in acm("jobs")
+    report = acm("job", job)
+    assert "continued in codex" in report and f"`acm job {job} cancel`" in report
+    assert "--in AGENT" not in report and "is free" not in report
+
+
 def test_a_job_that_is_done_cannot_be_cancelled_or_waited_for_by_id(acm, standin):
     standin("codex")
     (job,) = ids(acm.json("delegate", "codex", "Plan"))

@@ -163,6 +163,21 @@ def test_a_job_goes_on_and_is_merged_after_its_repository_has_moved(
     assert git(moved.cwd, "status", "--porcelain").split() == ["??", "hotel.md", "??", "plan.md"]
 
 
+def test_a_job_whose_repository_was_cloned_anew_keeps_its_files_until_it_is_forgotten(
+    acm, standin, project, tmp_path
+):
+    standin("codex", do.edit("plan.md", "Day 1\n"))
+    origin = make_repo(tmp_path / "origin")
+    git(project, "remote", "add", "origin", origin)
+    job, theirs = delegated(acm)
+    shutil.rmtree(project)
+    git(tmp_path, "clone", "--quiet", origin, project)
+    assert f"`acm forget {job}`" in acm.run("job", job, "merge", code=1).stderr
+    assert (theirs / "plan.md").read_text() == "Day 1\n"
+    acm("forget", job, "--yes")
+    assert not theirs.exists()
+
+
 def test_a_job_is_forgotten_with_its_branch_after_its_repository_has_moved(acm, project, tmp_path):
     job, _ = delegated(acm)
     moved = project.rename(tmp_path / "moved")

@@ -9,7 +9,7 @@ import sys
 import sysconfig
 
 from support import inner
-from support.faults import query
+from support.faults import query, under
 from support.outline import GUIDE, SOURCE, TREE, imported_modules, sections, strings_in
 
 SECTIONS = [
@@ -150,3 +150,9 @@ def test_only_the_standard_library_is_imported():
     names = imported_modules()
     assert {name for name in names if not is_standard(name.partition(".")[0])} == set()
     assert not is_standard("pytest")
+
+
+def test_slow_modules_are_not_imported_at_the_start(acm):
+    slow = ["argparse", "datetime", "hashlib", "sqlite3", "subprocess"]
+    without_them = f"import sys\nsys.modules.update(dict.fromkeys({slow}))"
+    assert under(acm.using(launcher=None), without_them)("--version").startswith("acm ")

@@ -522,7 +522,7 @@ def test_an_edit_of_an_untracked_file_is_in_the_jobs_diff(acm, standin, project)
     (job,) = acm.json("delegate", "claude", "Work", "--worktree")["jobs"]
     assert job["files"] == ["draft.md"]
     assert job["diff"].splitlines() == [
-        "It also changed this untracked file of yours: draft.md",
+        "It changed this untracked file of yours: draft.md",
         "@@ -1 +1,2 @@",
         " Day 1",
         "+Day 2",

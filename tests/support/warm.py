@@ -25,8 +25,8 @@ import tempfile
 import time
 
 LAZY_IMPORTS = """
-    argparse ctypes difflib hashlib locale mmap queue shlex struct textwrap threading unicodedata
-    urllib.parse uuid
+    argparse ctypes difflib hashlib locale mmap queue shlex sqlite3 struct textwrap threading
+    unicodedata urllib.parse uuid
 """
 AGENTS = ("codex", "claude", "cursor", "opencode", "gemini", "copilot")
 WARM_CHAT = "warm"
