@@ -16,7 +16,7 @@ The sections stand in this order, and each uses only those above it:
     Basics      errors, text, time, secrets, words, files, git, processes, terminals; the platforms
     Store       memory.sqlite3 and chats.sqlite3: their schema, connections, transactions, settings
     Agents      events; each agent's reader, runner and integration. No other knows their formats.
-    Projects    who is calling, and about which project; sessions, threads, holds, edits
+    Projects    the `Call`: who makes it, about which project; sessions, threads, holds, edits
     Notes       notes and their history, activity records, the index of their words, CONTEXT.md
     Chats       finding, reading and citing chats; the archive, its salvage; memories; usage limits
     Handoff     choosing what the next agent needs; writing and reading it
@@ -31,9 +31,9 @@ The sections stand in this order, and each uses only those above it:
 
 Every transcript, and every job's live output, becomes the same stream of `Event`s. Every request
 becomes a `Call`. Each table has one class that holds its SQL, reached from the call as in
-call.holds.release(paths). Only what is done to all `TABLES`, such as erasing and importing, goes
-across them. A chat that has grown is read on from a `Bookmark`, and read again only if its past has
-changed.
+call.holds.release(paths); those properties of `Call` are the only uses of a later section. Only
+what is done to all `TABLES`, such as erasing and importing, goes across the tables. A chat that has
+grown is read on from a `Bookmark`, and read again only if its past has changed.
 
 Agents start this file for every chat and before every edit, so slow modules are imported where
 they are used, and regular expressions are kept as strings until then. A NamedTuple is slow to
@@ -76,14 +76,18 @@ Glossary
     note          a saved fact. One whose tier is short is shown for a week, a long one until it is
                   ended: replaced or retracted. A global one holds in every project. One is stale
                   once a file that it mentions has changed. A pinned one comes first.
-    entry         a note as it stands in a CONTEXT.md, the file through which git carries notes
+                  `Endings` has how notes ended. How a chat's last turn did is a signal.
+    entry         a note as it stands in a CONTEXT.md, the file through which git carries notes.
+                  A block is the lines of that file from which one is parsed.
     record        a line of the user's activity log, in which agents note what they have done
     document      a note, a record or a job, as a search sees it
     handoff       what the next agent needs in order to go on from a chat; in Markdown, a briefing
     shortlist     those of a long chat's events from which its handoff is chosen
     job           a task delegated to another agent; its worker is the run of that agent, and its
-                  supervisor the acm process that sees it through. It is open business while it is
-                  at work, needs attention or waits to be merged. Its workplace is its worktree.
+                  supervisor the acm process that sees it through. It is active while queued or
+                  running, and unfinished also while it waits for an answer. It is open business
+                  while it is active, needs attention or waits to be merged.
+    workplace     the worktree in which a job works: one of its own, or else its caller's
     brief         what a worker is told; the evidence is what it really changed and ran
     verified      said of a job whose evidence shows a given command passing after the last change
     review        a read-only job whose brief holds a change
@@ -141,8 +145,9 @@ It runs:
     A worker gets the caller's environment. It works in the caller's folder, unless the job asks
     for a worktree, which gets copies of the user's untracked files too, and of the ignored ones
     that .worktreeinclude lists. acm itself runs no command to verify a job.
-    A read-only job's worker is held to reading by its agent's sandbox or list of tools. It is sent
-    the uncommitted work, redacted; if that is long, as a file that its agent is let read.
+    A read-only job's worker is held to reading: in Codex by its sandbox, in the others by denying
+    it the tools that write. It is sent the uncommitted work, redacted; if that is long, as a file
+    that its agent is let read.
     Any other worker runs in the mode in which its agent edits files unasked. OpenCode, Kilo and pi
     have no sandbox, so theirs can do all that the user can, unless their own settings say no.
     The other agents' sandboxes and checks stay on, and acm answers no agent's prompts, except those
@@ -159,8 +164,8 @@ It runs:
   - the Pythons on PATH, to choose one for setup (`Setup.lasting_python`); and, for doctor, the
     server and the hooks that the user's own settings have for acm (`Registration.ask`).
   - ps, where there is no /proc.
-  - a shell only to start acm in a pane or for a hook, and to detach acm or herdr from the caller,
-    which on Windows a Python does. No text of a model's goes through one.
+  - a shell only to start acm in a pane or for a hook, and to detach acm or herdr from the caller.
+    No text of a model's goes through one. On Windows, a second Python does the detaching.
   It ends only its own jobs' processes: `ProcessGuard.close`, `Jobs.end_abandoned`.
 
 It writes:
@@ -177,10 +182,10 @@ It writes:
     changes nothing. A worker edits them by itself.
   - in the repository's .git, for a job with a worktree: commits, the branch acm/JOB, and git's
     entry for the worktree: `working_state`, `Worktree`. The user's commits and index stay as they
-    are. If there are untracked files, .git/config gets an entry that keeps them out of that
-    worktree's commits, and goes with it: `CommitGuard`. If a worker commits one anyway, that commit
-    is made again without the file. Only branches and tags that are at that worker's own commits
-    then move: `HistoryCleaner`.
+    are. If there are untracked files, .git/config gets an includeIf for as long as that worktree
+    lasts. It names no program, only rules that keep those files out of the worktree's commits:
+    `CommitGuard`. If a worker commits one anyway, that commit is made again without the file. Only
+    branches and tags that are at that worker's own commits then move: `HistoryCleaner`.
   - the file that the user names, for a backup or a handoff: `BackupWriter`, `resume_command`.
   - in ~/.cache/acm, this file's bytecode, a second launcher by which it starts itself
     (`Store.command`, `use_utf8`), and the shortcut to that (`run_hook`). Where Codex has no index
@@ -204,10 +209,11 @@ It deletes:
     first.
   - for `acm setup --remove`, its entries, the files that setup made, and ~/.cache/acm:
     `SetupJournal.remove`, `Setup.remove_own_folders`. The state folder stays.
-  - notes, records, jobs, threads and copies of chats, only for `acm forget` and `acm restore`; and
-    once exclude or keep_days is set, copies of such chats, and the messages that notes cite there.
-    The jobs' logs that name them go too: `Eraser.wipe`.
-    Otherwise they stay for ever, and a restore first saves what it replaces.
+  - notes, records, jobs, threads and copies of chats, only for `acm forget` and `acm restore`.
+    The settings exclude and keep_days also delete the copies of chats that ran in certain folders,
+    or are over a certain age, with the quotations that notes have kept of them.
+    The jobs' logs that name any of these go too: `Eraser.wipe`.
+    All else stays for ever, and a restore first saves what it replaces.
     Nothing is erased from backups, CONTEXT.md files, or damaged databases that were moved aside:
     `acm forget` names those that still hold what it has erased.
   - jobs' logs and diffs that are a month old, in `acm tidy`: `Tidier.clear_old_files`,
@@ -2193,8 +2199,12 @@ def unbroken_pieces(text: str, room: int) -> list[str]:
 
     Those are `commands` and words; failing that, the names in a path; and failing that, letters.
     """
+    command_or_word = r"(?:`[^`]{1,99}`|[^ ])* *"
+    word = r"[^ ]* *"
+    name_in_path = r"[^/]*/? *"
+    letter = rf"{COLOUR_CODE}|."
     pieces = [text]
-    for part in (r"(?:`[^`]{1,99}`|[^ ])* *", r"[^ ]* *", r"[^/]*/? *", rf"{COLOUR_CODE}|."):
+    for part in (command_or_word, word, name_in_path, letter):
         smaller = []
         for piece in pieces:
             fits = width_of(piece.rstrip()) <= room
@@ -12356,8 +12366,8 @@ class Block:
     """A `ctx:` comment in a CONTEXT.md, and the lines up to the next one."""
 
     def __init__(self, fields: dict[str, str], lines: list[str]) -> None:
-        self.fields = fields  # none if the comment was cut off
-        self.lines = lines  # without its section's heading
+        self.fields = fields  # the comment's keys and values; none if it was cut off
+        self.lines = lines  # the note's text, without the heading that names its section
 
     @classmethod
     def of(cls, comment: str, body: str) -> Block:
@@ -16492,6 +16502,7 @@ class Jobs:
         return self._select_here("state = 'running'")
 
     def unfinished(self) -> list[Job]:
+        """Return the project's jobs that are queued, running, or waiting for an answer."""
         return self._select_here(self.IS_UNFINISHED)
 
     def open_and_latest(self, count: int) -> list[Job]:
@@ -17653,7 +17664,7 @@ class UntrackedCopies:
 
     # git takes an ignored file for one that can be made again, as in `git clean -x`.
 
-    def note_turns_start(self) -> None:
+    def mark_turns_start(self) -> None:
         """See to it that each can be put back as it is now."""
         for name in filter(self.is_there, self.guarded):
             self.sources[name] = self.originals
@@ -19327,11 +19338,11 @@ class Workplace:
         self.worktree = Worktree(store, job) if job.task.worktree else None
         if self.worktree:
             self.worktree.open()
-            self.worktree.untracked.note_turns_start()
+            self.worktree.untracked.mark_turns_start()
         tree = job.workplace(store)
-        self.changes = Changes(tree)
-        self.states: WorkingStates | None = None
-        self.start = ""  # the state that they began with
+        self.changes = Changes(tree)  # tells which files change
+        self.states: WorkingStates | None = None  # tells how, where no branch of its own does
+        self.start = ""  # the state in which the turn found the files
         if not self.worktree and not job.task.read_only and locate(tree).git:
             with suppress(AcmError):  # then it has no diff, but can be done all the same
                 self.states = WorkingStates(tree)
