@@ -41,7 +41,7 @@ define, so it serves for values that are stored, compared or copied; the rest ar
 
 Glossary
 --------
-    agent         a coding program, such as Codex or Claude Code
+    agent         a coding program, such as Codex or Claude Code; the flag for one is --harness
     chat          one conversation in an agent; its transcript is the agent's own file of it
     event         one thing said or done in a chat. Its position counts from 1; its slot is its id
                   in the archive.
@@ -63,20 +63,24 @@ Glossary
     tree          the path of one of a project's worktrees; the project's root is its main worktree
     session       what acm knows of a chat that has called it; its table is members
     thread        one piece of work, which may pass through several chats.
-                  Its timeline lists what happened in it. Others hear of it once it is listed.
+                  Its timeline has what happened in it. It is listed, for others to hear of, once
+                  it joins two chats or is given a name.
     hook          a command that an agent runs by itself, as when a chat starts or before an edit.
                   A plugin is JavaScript that runs them, for an agent that has no hooks of its own.
-    launcher      a few lines of Python that start this file from cached bytecode.
-                  The shortcut is a script that leads hooks there, if they start acm from PATH.
+    launcher      a few lines of Python that start this file from cached bytecode. Setup writes one
+                  for the agents, and acm caches another for starting itself.
+    portable      said of settings that name no path of this machine. Where their hooks start acm
+                  from PATH, they find the shortcut first: a script that runs the cached launcher.
     news          what a hook tells a chat that is under way, of what has happened elsewhere
     sequel        a chat that has continued another, and taken over its thread and its holds
     window        the span of one of an agent's usage limits, with how much of it is used
     memories      what agents have saved for themselves, in their own files; acm only reads those
-    hold          a chat's claim on a file, which makes the edit hook refuse other chats
+    hold          a chat's claim on a file, which makes the edit hook refuse other chats. The tool
+                  context takes or frees one. It lapses when the chat ends, or is quiet for 2 hours.
     note          a saved fact. One whose tier is short is shown for a week, a long one until it is
                   ended: replaced or retracted. A global one holds in every project. One is stale
                   once a file that it mentions has changed. A pinned one comes first.
-                  `Endings` has how notes ended. How a chat's last turn did is a signal.
+                  Each replacement or retraction is an `Ending`.
     entry         a note as it stands in a CONTEXT.md, the file through which git carries notes.
                   A block is the lines of that file from which one is parsed.
     record        a line of the user's activity log, in which agents note what they have done
@@ -125,7 +129,8 @@ from adding notes to a shared CONTEXT.md. None erases a note or a chat, or chang
 model can correct or retract a note, which then stays in that note's history.
 
 It reads the project's files, the table of processes, and the agents' settings, chats and memories.
-Where there is no /proc, that table has the processes' environments too, to find a job's own.
+Where there is no /proc, it finds a job's processes by looking for a mark in the environments of
+all that ps shows. It keeps nothing of those.
 It looks at every chat on the machine as far as it must in order to tell whose project that is, and
 at the ends of each agent's latest few, of any project, for its usage limits.
 It copies a project's chats once a command, a hook or a tool has been about that project. All
@@ -146,14 +151,14 @@ It runs:
     for a worktree, which gets copies of the user's untracked files too, and of the ignored ones
     that .worktreeinclude lists. acm itself runs no command to verify a job.
     A read-only job's worker is held to reading: in Codex by its sandbox, in the others by denying
-    it the tools that write. It is sent the uncommitted work, redacted; if that is long, as a file
-    that its agent is let read.
+    it the edit tools and the shell (in Copilot, the commands that write). It is sent the
+    uncommitted work, redacted; if that is long, as a file that its agent is let read.
     Any other worker runs in the mode in which its agent edits files unasked. OpenCode, Kilo and pi
     have no sandbox, so theirs can do all that the user can, unless their own settings say no.
     The other agents' sandboxes and checks stay on, and acm answers no agent's prompts, except those
-    that keep a worker from opening its folder. Gemini CLI and Cursor are told to trust that
-    (--skip-trust, --trust), and then follow its own settings. Cursor is also told to start any MCP
-    server that those name (--approve-mcps).
+    that keep a worker from opening its folder. Gemini CLI and Cursor are told to trust the folder
+    (--skip-trust, --trust), and Cursor to start the MCP servers that it names (--approve-mcps).
+    So a repository's own settings can have those two workers start programs.
   - acm itself, in the background: `Delegation.start_supervisor`, `ProcessGuard.__init__`,
     `index_later`. After `acm config distil AGENT`, a chat's end starts a tidying job, which spends
     that agent's tokens, at most once an hour: `Tidier.distil_if_due`. If the locale is not UTF-8,
@@ -165,7 +170,8 @@ It runs:
     server and the hooks that the user's own settings have for acm (`Registration.ask`).
   - ps, where there is no /proc.
   - a shell only to start acm in a pane or for a hook, and to detach acm or herdr from the caller.
-    No text of a model's goes through one. On Windows, a second Python does the detaching.
+    No text of a model's goes through one, nor through an agent's batch file on Windows: acm starts
+    what that would start. There, a second Python does the detaching.
   It ends only its own jobs' processes: `ProcessGuard.close`, `Jobs.end_abandoned`.
 
 It writes:
@@ -191,7 +197,8 @@ It writes:
     (`Store.command`, `use_utf8`), and the shortcut to that (`run_hook`). Where Codex has no index
     of its chats, a list of their files and folders goes there too: `CodexReader.first_folders`.
   - private, short-lived copies of an index or a database, in the temporary folder: `check_out`,
-    `files_as_tree`, `Salvage`, `LoosePages.__init__`, `Snapshot.connect`, `Doctor.python`.
+    `files_as_tree`, `HistoryCleaner.clean_tree`, `Salvage`, `LoosePages.__init__`,
+    `Snapshot.connect`, `Doctor.python`.
     For a diff, git's copies of the changed and untracked files go there too: `WorkingStates`.
   - all else only in the state folder:
       the databases     `Database`, `connect_for_writing`, `set_aside`, `Eraser.erase`
@@ -232,9 +239,10 @@ It sends:
     `acm config exclude` says which folders' chats none may see, and deletes acm's copies of them.
   - nothing by itself: it imports no module for networks, and has git neither fetch nor push.
 
-It refuses, through hooks: an edit of a file that another chat holds (`EditGuard`), and the prompt
-with which Claude Code wakes a chat that has been continued elsewhere (`Sequels`). To any other edit
-it says nothing, except to Cursor, which hears "allow" as it would refuse the edit otherwise.
+It refuses, through hooks: an edit of a file that another chat holds (`EditGuard`); and the prompt
+that Claude Code gives itself when its usage limit resets, if that chat has since been continued
+elsewhere (`Sequels`). To any other edit it says nothing, except to Cursor, which hears "allow" as
+it would refuse the edit otherwise.
 
 It redacts:
   - by the rules of `SecretFinder`, through `redact`, `redact_json`, `redact_event` and
@@ -10195,14 +10203,11 @@ class Projects:
         """Return the latest of a project's folders that is on this machine, or ""."""
         return first_of(filter(os.path.isdir, reversed(self.names(project, "path")))) or ""
 
-    def after_moves(self, folder: str) -> str:
-        """Return a folder; or if it was in a project that has moved, where that is now."""
-        if not folder or os.path.isdir(folder):
-            return folder
-        for root, project in self.owners("path").items():
-            if is_inside(folder, root) and not os.path.isdir(root):
-                return self.folder_here(project) or folder
-        return folder
+    def present_folder(self, folder: str) -> str:
+        """Return a folder; or if it has gone, as in a move or with a worktree, its project's."""
+        gone = takewhile(lambda path: not os.path.isdir(path), [folder, *parents(folder)])
+        project = first_of(filter(None, map(self.that_had, gone)))
+        return self.folder_here(project or "") or folder
 
     def adrift(self) -> dict[str, str]:
         """Return, by folder, the projects that have no origin, and no folder that is here."""
@@ -13940,7 +13945,9 @@ class ChatList:
             last = checkout_of(self.chats.last_folder(chat)).folder
             first = checkout_of(chat.folder).folder
             tree = self.call.tree_of(last) or self.call.tree_of(first)
-            self.worktrees[chat.key] = self.call.projects.after_moves(tree)
+            projects = self.call.projects
+            is_main = projects.owner("path", tree)  # and so is still there, if it has moved
+            self.worktrees[chat.key] = projects.present_folder(tree) if is_main else tree
         return self.worktrees[chat.key]
 
     def is_here(self, chat: Chat) -> bool:
@@ -13987,7 +13994,7 @@ class EveryProjectsChats(ChatList):
 
     def place_of(self, chat: Chat) -> Json:
         root = well_formed(checkout_of(chat.folder).root)
-        return {"project": self.call.projects.after_moves(root)}
+        return {"project": self.call.projects.present_folder(root)}
 
 
 # ---- The agents' own memories --------------------------------------------------------------------
@@ -16698,6 +16705,7 @@ class Jobs:
         self.db.update("jobs", job.id, agent=job.agent, chat=job.chat)
 
     def save_progress(self, job: Job, processes: Mapping[int, str], report: JobReport) -> None:
+        """Store how far a running job has got. `processes` gives each one's birth, by its pid."""
         changes = {"processes": to_json(processes), "report": report.to_json()}
         self.db.update("jobs", job.id, chat=job.chat, **changes)
 
@@ -19738,6 +19746,9 @@ class Supervisor:
             notes=call.notes.written_by(call.sessions.chats_of(self.job.id)),
             proposals=call.proposals.made_by(self.job.id),
         )
+        if state == "done" and not self.report.notes and not self.report.proposals:
+            flags = [*self.report.flags, "It saved no note, and proposed no change."]
+            self.report = self.report._replace(flags=flags)
         if state == "done" and self.job.task.distils:
             for chat, count in self.job.task.distils.items():
                 with self.db.optional(SOME_PATIENCE):
@@ -20537,7 +20548,7 @@ class Search:
             score *= self.BY_NAMED_AGENT
         if self.everywhere:
             latest = first_of(reversed(self.call.projects.names(found.project, "path"))) or ""
-            view |= drop_empty(project=self.call.projects.after_moves(latest))
+            view |= drop_empty(project=self.call.projects.present_folder(latest))
         return Hit(score, found.terms, timely, view)
 
     def terms_of(self, document: Document) -> frozenset[str]:
@@ -20704,7 +20715,7 @@ class Search:
             **event.marks(),
             at=iso_time(event.at),
             text=event.full_text(),
-            project=self.call.projects.after_moves(copy.folder) if self.everywhere else "",
+            project=self.call.projects.present_folder(copy.folder) if self.everywhere else "",
         )
         terms = frozenset(term for term, holders in self.events.items() if event_id in holders)
         return Hit(score, terms, timely, view)
@@ -23955,20 +23966,22 @@ class Setup:
         self.choices = choices
         self.journal = SetupJournal(call.store.home)
         self.launcher = self.launcher_setting()
+        allowed_and_asked = choices.tools.lists(choices.trusts_delegation)
         self.install = Install(
             flags=self.store_flags(),
             start=self.start_command(),
             project=call.tree if choices.in_project else "",
-            **choices.tools.lists(choices.trusts_delegation),
-            env={} if choices.is_portable else only(dict(os.environ), *self.moved_folders()),
+            **allowed_and_asked,
+            env={} if choices.is_portable else self.moving_variables(),
             has_hooks=choices.with_hooks,
         )
 
     # What is registered
 
-    def moved_folders(self) -> list[str]:
-        """Return the variables by which the user has moved an agent's folder."""
-        return [name for name in folder_variables() if os.environ.get(name)]
+    @staticmethod
+    def moving_variables() -> dict[str, str]:
+        """Return the variables by which the user has moved an agent's folder, with their values."""
+        return drop_empty(**only(dict(os.environ), *folder_variables()))
 
     def store_flags(self) -> list[str]:
         """Return the flags that lead acm to this store."""
@@ -25138,6 +25151,8 @@ class JobView:
             lines.append(f"Its chat was continued in {job['continued_in']}.")
         elif job["state"] == "limited" and "chat" in job:
             lines.append(f"`acm resume {name} --in AGENT` continues its chat, with you there.")
+        if "proposals" in job:
+            lines.append("`acm review` shows the changes that it proposes.")
         lines += show_advice(job)
         if job["state"] in ("limited", "failed") and "merged" not in job:
             lines.append(f"Once it needs no more attention, `acm job {name} cancel` closes it.")
@@ -25462,7 +25477,7 @@ def missing_folder_lines(result: Json) -> list[str]:
 def show_restore(result: Json) -> list[str]:
     """Return what has come back, and what stays as it was."""
     notes = with_count(result["notes"], "note")
-    lines = [f"Restored the backup, which has {notes}, counting earlier versions."]
+    lines = [f"Restored the backup, with its settings and {notes} (ended ones included)."]
     if "has_forgotten" in result:
         lines.append("Whatever you have erased with `acm forget` stays erased.")
     if result["chats"]:
@@ -25950,7 +25965,7 @@ def about_note(call: Call, note_id: str) -> Call:
     ),
     command="context",
     tool="context",
-    summary="Show what an agent is told of the project; claim or free files",
+    summary="Show what an agent that asks is told; claim or free files",
     about="Show what an agent is told when it asks about the project: the notes, the jobs, and who"
     " is editing what.",
     examples=["context --hold src/api", "context --release src/api"],
@@ -29299,9 +29314,10 @@ GUESSES: dict[str, Callable[..., str]] = {
 
 def json_object(text: str) -> Json:
     """Return the object in an argument, or raise the error that argparse expects."""
-    if not parse_object(text) and "".join(text.split()) != "{}":
+    value = parse_value(text)
+    if not isinstance(value, dict):
         raise ValueError(text)
-    return parse_object(text)
+    return value
 
 
 class CommandParser:

@@ -111,7 +111,7 @@ def test_a_context_file_that_is_there_is_not_rewritten(acm, project):
     remember(acm, "Amounts are integer cents")
     content = (project / CONTEXT).read_bytes()
     told = acm("restore", backup)
-    assert "which has 1 note" in told and "listed as from the repository" in told
+    assert "and 1 note" in told and "listed as from the repository" in told
     assert (project / CONTEXT).read_bytes() == content
     assert texts(acm) == ["Amounts are integer cents", "Use tabs"]
 

@@ -8,7 +8,7 @@ import pytest
 
 from support import standin as do
 from support.chats import ClaudeChat, CodexChat
-from support.repos import make_repo
+from support.repos import git, make_repo
 from support.sharing import remember, texts
 
 TOKEN = "ghp_" + "a1B2" * 9
@@ -225,3 +225,16 @@ def test_such_a_chat_is_shown_with_what_its_thread_is_about(acm, connect, projec
     sequel = ClaudeChat(project, [{"user": acm("resume", first.id), "assistant": "On it."}])
     connect("claude", sequel.id).call("resume", chat=first.id)
     assert "about: Add refunds" in acm("chats", "claude")
+
+
+def test_a_removed_worktrees_chat_is_shown_under_its_project(acm, project, home, tmp_path):
+    side = tmp_path / "side"
+    git(project, "worktree", "add", "--quiet", side)
+    ClaudeChat(side, [{"user": "Plan the ferry"}])
+    acm("chats")
+    git(project, "worktree", "remove", side)
+    anywhere = acm.using(cwd=home)
+    (hit,) = anywhere.json("search", "ferry")["hits"]
+    (chat,) = anywhere.json("chats")["chats"]
+    assert hit["project"] == chat["project"] == str(project)
+    assert "Plan the ferry" in anywhere("read", hit["id"], "--repo", hit["project"])

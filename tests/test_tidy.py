@@ -155,6 +155,14 @@ def test_a_distilled_note_is_long_and_cites_its_message(acm, tidy, chat):
     assert [entry["id"] for entry in acm.json("log")["entries"]] == [job["id"]]
 
 
+def test_a_pass_says_so_if_it_has_made_nothing(tidy, chat):
+    job, _ = tidy()
+    assert job["flags"] == ["It saved no note, and proposed no change."]
+    chat.add([{"user": "Use tabs."}])
+    job, _ = tidy(("note", RULE, "--sources", f"{chat.id}#1"))
+    assert "flags" not in job
+
+
 def test_a_citation_that_does_not_exist_is_refused(acm, tidy, chat):
     foreign = ClaudeChat(other_project(acm).cwd, [{"user": "About another project"}])
     sources = [
