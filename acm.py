@@ -70,7 +70,8 @@ Glossary
     launcher      a few lines of Python that start this file from cached bytecode. Setup writes one
                   for the agents, and acm caches another for starting itself.
     portable      said of settings that name no path of this machine. Where their hooks start acm
-                  from PATH, they find the shortcut first: a script that runs the cached launcher.
+                  from PATH, they put ~/.cache/acm/bin first on it. The shortcut is the script
+                  there, which runs the cached launcher.
     news          what a hook tells a chat that is under way, of what has happened elsewhere
     sequel        a chat that has continued another, and taken over its thread and its holds
     window        the span of one of an agent's usage limits, with how much of it is used
@@ -124,9 +125,10 @@ here, or if the file gains a way to send. A class stands for all its methods. Th
 Basics, which only do as these ask, are left out.
 
 It gives a model these tools: context, note_add, note_mark, note_search, read, chats, resume,
-record, delegate, delegate_wait and job. Only delegate and job can change the user's files, apart
-from adding notes to a shared CONTEXT.md. None erases a note or a chat, or changes a setting. A
-model can correct or retract a note, which then stays in that note's history.
+record, delegate, delegate_wait and job. The last replies to a job, cancels it, shows its diff or
+merges it. Only delegate and job can change the user's files, apart from adding notes to a shared
+CONTEXT.md. None erases a note, a chat or a job's work, or changes a setting. A model can correct or
+retract a note, which then stays in that note's history.
 
 It reads the project's files, the table of processes, and the agents' settings, chats and memories.
 Where there is no /proc, it finds a job's processes by looking for a mark in the environments of
@@ -135,7 +137,8 @@ It looks at every chat on the machine as far as it must in order to tell whose p
 at the ends of each agent's latest few, of any project, for its usage limits.
 It copies a project's chats once a command, a hook or a tool has been about that project. All
 projects' at once are copied only by commands: `acm index --all`, and a search of all projects.
-A CONTEXT.md that came with a repository is put into no prompt unasked, until `acm share`.
+Until `acm share`, no hook or brief quotes a CONTEXT.md that came with a repository, but for a note
+that has been pinned. The tools do, if a model calls them, and label its notes as the repository's.
 It looks for programs on PATH, then where setup found them, and on macOS in `MACS_PROGRAM_FOLDERS`.
 
 It runs:
@@ -146,7 +149,8 @@ It runs:
     (`Supervisor.let_user_go_on`), or as a job's worker (`Worker.start`, after
     `OpenCodeRunner.major_version`). Models start and merge jobs with the tools delegate and job.
     Setup has the agent ask the user before either, unless it is given --trust-delegate.
-    A worker may do neither, unless the user has raised the setting max_depth.
+    acm's tools and commands refuse both to a worker, unless the user has raised the setting
+    max_depth. That is no sandbox: a worker with a free shell can start any program itself.
     A worker gets the caller's environment. It works in the caller's folder, unless the job asks
     for a worktree, which gets copies of the user's untracked files too, and of the ignored ones
     that .worktreeinclude lists. acm itself runs no command to verify a job.
@@ -170,15 +174,16 @@ It runs:
     server and the hooks that the user's own settings have for acm (`Registration.ask`).
   - ps, where there is no /proc.
   - a shell only to start acm in a pane or for a hook, and to detach acm or herdr from the caller.
-    No text of a model's goes through one, nor through an agent's batch file on Windows: acm starts
-    what that would start. There, a second Python does the detaching.
+    No text of a model's goes through one. On Windows a second Python does the detaching, and acm
+    starts an agent's program directly, never through its .cmd file.
   It ends only its own jobs' processes: `ProcessGuard.close`, `Jobs.end_abandoned`.
 
 It writes:
   - the agents' settings, for `acm setup` (`SetupJournal`): its MCP server, its hooks or a plugin,
     rules that allow all its tools but delegate and job, instructions for Copilot and Cursor, and
     with --statusline a status line if there is none. They start ~/.config/acm/launcher.py, which it
-    writes too. A Kilo that has never run gets a file that keeps it asking before shell commands.
+    writes too. A Kilo that has never run also gets .bash-permission-migrated, without which it
+    would take acm's settings for an old user's, and allow every shell command.
     Other bytes stay unchanged, each file is first backed up in the state folder, and --dry-run
     lists every file and change.
   - after `acm share`, CONTEXT.md, .gitignore and .gitattributes in the project's .context folder;
@@ -190,8 +195,8 @@ It writes:
     entry for the worktree: `working_state`, `Worktree`. The user's commits and index stay as they
     are. If there are untracked files, .git/config gets an includeIf for as long as that worktree
     lasts. It names no program, only rules that keep those files out of the worktree's commits:
-    `CommitGuard`. If a worker commits one anyway, that commit is made again without the file. Only
-    branches and tags that are at that worker's own commits then move: `HistoryCleaner`.
+    `CommitGuard`. If a worker commits one anyway, its commits from there on are made again without
+    the file. Any branch or plain tag at one of those moves with it: `HistoryCleaner`.
   - the file that the user names, for a backup or a handoff: `BackupWriter`, `resume_command`.
   - in ~/.cache/acm, this file's bytecode, a second launcher by which it starts itself
     (`Store.command`, `use_utf8`), and the shortcut to that (`run_hook`). Where Codex has no index
@@ -217,9 +222,9 @@ It deletes:
   - for `acm setup --remove`, its entries, the files that setup made, and ~/.cache/acm:
     `SetupJournal.remove`, `Setup.remove_own_folders`. The state folder stays.
   - notes, records, jobs, threads and copies of chats, only for `acm forget` and `acm restore`.
-    The settings exclude and keep_days also delete the copies of chats that ran in certain folders,
-    or are over a certain age, with the quotations that notes have kept of them.
-    The jobs' logs that name any of these go too: `Eraser.wipe`.
+    If the user sets exclude or keep_days, the copies of chats that ran in those folders, or are
+    over that age, go too, with the quotations that notes have kept of them.
+    So do the jobs' logs that name any of these: `Eraser.wipe`.
     All else stays for ever, and a restore first saves what it replaces.
     Nothing is erased from backups, CONTEXT.md files, or damaged databases that were moved aside:
     `acm forget` names those that still hold what it has erased.
@@ -1361,6 +1366,11 @@ def folder_entries(folder: str) -> list[os.DirEntry[str]]:
     with suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder) as found:
         return list(found)
     return []
+
+
+def is_file_or_link(path: str) -> bool:
+    """Return whether something is there that git would store as one entry."""
+    return os.path.islink(path) or os.path.isfile(path)
 
 
 def read_bytes(path: str, limit: int = -1, start: int = 0) -> bytes:
@@ -4681,7 +4691,7 @@ class Tools:
         return tool in self.writers()
 
     def writers(self) -> list[str]:
-        """Return the names of the tools that can change a file."""
+        """Return the names of the agent's own tools that can change a file."""
         return [*self.edit.split("|"), *self.shell.split("|")]
 
     def events(self, call: ToolCall) -> list[Event]:
@@ -4941,7 +4951,7 @@ class Reader:
         return ()
 
     def after_lines(self, chat: Chat) -> Iterable[Happening]:
-        """Return how a chat stands now, as far as the agent keeps that apart from its lines."""
+        """Return what an agent keeps of a chat outside its transcript, such as Copilot's to-dos."""
         return ()
 
     def events(self, chat: Chat) -> Iterable[Happening]:
@@ -15658,7 +15668,7 @@ def standing_rules(call: Call, chat: Chat, room: int) -> list[str]:
 
 # ---- A handoff as Markdown -----------------------------------------------------------------------
 
-ENDINGS = {
+HOW_CHATS_END = {
     "done": "finished its turn",
     "limit": "hit its usage limit",
     "interrupted": "was interrupted",
@@ -15726,7 +15736,7 @@ class Briefing:
     def opening(self) -> Iterator[str]:
         result = self.result
         yield ""
-        yield f"It {ENDINGS[result['ended']]}. {CARRY_ON}"
+        yield f"It {HOW_CHATS_END[result['ended']]}. {CARRY_ON}"
         notices = [result.get("warning", "")]
         if branch := result.get("branch"):
             notices.append(f"It was on the branch {branch}, which is not the one checked out here.")
@@ -15941,7 +15951,7 @@ class HandoffFile:
         timeline.append(Event.plan(steps, "text", 0))
         timeline += self.notice(given)
         ended = get_str(given, "ended")
-        ending = TurnEnded(ended if ended in ENDINGS else "unfinished")
+        ending = TurnEnded(ended if ended in HOW_CHATS_END else "unfinished")
         return Transcript.of([*unplaced, *timeline, ending])
 
     def event_of(self, entry: Json) -> Event:
@@ -16834,11 +16844,6 @@ def files_in(top: str, folder: str = "") -> Iterator[str]:
 def folders_of(name: str) -> list[str]:
     """Return the folders that hold a file, as git would name them, the outermost first."""
     return [name[:end] for end, letter in enumerate(name) if letter == "/"]
-
-
-def is_file_or_link(path: str) -> bool:
-    """Return whether something is there that git would store as one entry."""
-    return os.path.islink(path) or os.path.isfile(path)
 
 
 def file_in_the_way(top: str, name: str) -> str:
@@ -20319,6 +20324,7 @@ class Question:
 
     @property
     def terms(self) -> list[str]:
+        """All the words to look for. Each wording is another way to put the whole question."""
         return unique(flattened(self.wordings))
 
     def timely(self, at: float) -> float:
@@ -25009,7 +25015,7 @@ def show_messages(result: Json) -> list[str]:
     if len(result["messages"]) < result["length"]:
         about = f"Part of a chat in {result['agent']}. `acm read {chat}` prints all of it."
     elif "ended" in result:
-        about += f" It {ENDINGS[result['ended']]} on {local_date(result['updated'])}."
+        about += f" It {HOW_CHATS_END[result['ended']]} on {local_date(result['updated'])}."
     dialogue = "\n".join(Briefing.dialogue(result["messages"]))
     return spaced([f"# {result.get('title', chat)}"], [about], dialogue.split("\n"))
 
@@ -25299,7 +25305,7 @@ class LogView:
         rows += edited
         if "answer" in entry:
             rows.append(["Said", entry["answer"]])
-        ending = ENDINGS[entry["ended"]] if "ended" in entry else "went on later"
+        ending = HOW_CHATS_END[entry["ended"]] if "ended" in entry else "went on later"
         return [*rows, ["Ended", f"It {ending}."]]
 
     def counts(self) -> Iterator[str]:
