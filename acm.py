@@ -3009,6 +3009,7 @@ class TablePolicy:
         self.json = json  # and those that hold it within JSON
 
 
+GUARDS_OF_CHATS = ("exclude", "keep_days", "agents")  # the settings that no restore undoes
 BUSY_JOBS = "state IN ('queued', 'running') OR id IN unmerged"
 NOT_A_WORKTREES = "tree = '' OR tree GLOB 'p_*'"
 
@@ -3023,7 +3024,7 @@ TABLES = (
     TablePolicy(
         "settings",
         imported="key = 'agents'",  # and `Backups.add` joins the two lists of `exclude`
-        outlasts_restore="key IN ('backup', 'exclude', 'keep_days', 'agents', 'born')",
+        outlasts_restore=f"key IN ('backup', 'born') OR key IN {GUARDS_OF_CHATS}",
     ),
     TablePolicy("tombstones", imported="key NOT GLOB 'p_*'"),
     TablePolicy(
@@ -22600,13 +22601,20 @@ class Restored:
     """What a restore did."""
 
     def __init__(
-        self, notes: int, chats: int, previous: str, unmerged: list[str], shared: list[str]
+        self,
+        notes: int,
+        chats: int,
+        previous: str,
+        unmerged: list[str],
+        shared: list[str],
+        kept: list[str],
     ) -> None:
         self.notes = notes  # all that the backup has
         self.chats = chats  # that were missing here
         self.previous = previous  # the file that has the state before
         self.unmerged = unmerged  # as "JOB (in FOLDER)", for each worktree that stays
         self.shared = shared  # each CONTEXT.md that stays other than it was in the backup
+        self.kept = kept  # each setting that does
 
 
 class Backups:
@@ -22641,7 +22649,14 @@ class Backups:
         changed = [path for path, content in present.items() if content != files.get(path)]
         chats = self.take_chats(snapshot, moved={})
         notes = snapshot.value("SELECT count(*) FROM notes")
-        return Restored(notes, chats, previous, list(unmerged), changed)
+        kept = self.settings_unlike(snapshot)
+        return Restored(notes, chats, previous, list(unmerged), changed, kept)
+
+    def settings_unlike(self, snapshot: Snapshot) -> list[str]:
+        """Return those of the settings that guard chats which differ from a backup's."""
+        ours = self.store.settings
+        theirs = Settings(snapshot)
+        return [key for key in GUARDS_OF_CHATS if ours.choices(key) != theirs.choices(key)]
 
     def is_sound(self) -> bool:
         try:
@@ -22687,8 +22702,7 @@ class Backups:
         eraser = Eraser(self.call)
         if eraser.has_settings():
             eraser.enforce_everywhere(
-                "A backup brings its exclusions along. There is nothing to do, unless that folder"
-                " has another place here: then give that to `acm config exclude`."
+                "If it has another place on this machine, give that to `acm config exclude`."
             )
         return count
 
@@ -25483,7 +25497,12 @@ def missing_folder_lines(result: Json) -> list[str]:
 def show_restore(result: Json) -> list[str]:
     """Return what has come back, and what stays as it was."""
     notes = with_count(result["notes"], "note")
-    lines = [f"Restored the backup, with its settings and {notes} (ended ones included)."]
+    lines = [f"Restored the backup, with its settings and {notes} (counting any outdated ones)."]
+    if "kept" in result:
+        lines.append(
+            f"It did not change {in_series(result['kept'])}: a restore leaves the settings that"
+            " guard your chats as you last set them. `acm config` shows and changes them."
+        )
     if "has_forgotten" in result:
         lines.append("Whatever you have erased with `acm forget` stays erased.")
     if result["chats"]:
@@ -27554,13 +27573,16 @@ class Watcher:
             jobs.reverse()
         return drop_empty(
             project=call.checkout.root,
-            usage=[window.view() for window in call.usage.windows()],
+            usage=self.usage(),
             jobs=jobs,
             held=hold_statuses(call),
             chats=[chat_list.view(entry) for entry in chats],
             timeline=TimelineView(call).latest(limit=8),
             note_count=self.note_count(),
         )
+
+    def usage(self) -> list[Json]:
+        return [window.view() for window in self.call.usage.look_everywhere().windows()]
 
     def note_count(self) -> str:
         """Return a line on how many notes hold, or "" if none do."""
@@ -27623,11 +27645,9 @@ def where_it_stands(call: Call) -> Json:
     if not call.store.exists() and not is_set_up and not Setup.projects_files(call):
         advice = f"Run `acm setup` to give your coding agents one shared memory. {more}"
         return waiting | {"next": advice}
-    windows = call.usage.look_everywhere().windows()
     if call.has_no_project:
         advice = "This folder is no project. `acm chats` and `acm log` show every project's work."
-        usage = [window.view() for window in windows]
-        return drop_empty(usage=usage, **waiting, next=f"{advice} {more}")
+        return drop_empty(usage=Watcher(call).usage(), **waiting, next=f"{advice} {more}")
     result = Watcher(call).overview()
     advice = why_chats_are_missing(call)
     if result.keys() <= {"project", "usage"}:
@@ -27959,7 +27979,8 @@ def backup(call: Call, to: str = "") -> Json:
 )
 def restore(call: Call, file: str) -> Json:
     """Go back to a backup. The present state is saved first, and running servers carry on. A
-    CONTEXT.md comes back only if it is missing."""
+    CONTEXT.md comes back only if it is missing, and the settings exclude, keep_days and agents only
+    if you have never set them here."""
     restored = Backups(call).restore(os.path.abspath(file))
     missing = call.projects.missing_folders()
     extras = call.frontend.extras(missing=missing, has_forgotten=bool(call.store.tombstones.all()))

@@ -236,3 +236,17 @@ def test_a_restore_says_that_a_context_file_stays_as_it_is(acm, was_shared):
     remember(acm, "Pack light")
     assert "CONTEXT.md is left as it is now" in acm("restore", backup)
     assert texts(acm) == ["Pack light", "Use tabs"]
+
+
+@pytest.mark.parametrize(
+    ("key", "former", "present"),
+    [("keep_days", "90", "30"), ("agents", "codex", "claude"), ("exclude", "/usr", "/etc")],
+)
+def test_a_restore_names_the_setting_that_it_leaves_as_it_is(acm, key, former, present):
+    acm("config", key, former)
+    backup = back_up(acm)
+    assert "did not change" not in acm("restore", backup)
+    acm("config", key, present)
+    acm("config", "max_jobs", "2")
+    assert f"It did not change {key}:" in acm("restore", backup)
+    assert acm("config", "--export").split()[:4] == ["acm", "config", key, present]

@@ -204,7 +204,7 @@ def test_a_limit_message_counts_as_all_used_until_the_time_that_it_names(acm, pr
     resets = hence(DAY) // 60 * 60
     MeteredChat(project, ending="limit", resets=resets)
     assert {one["agent"]: (one["used"], one["resets"]) for one in acm.json("usage")["usage"]} == {
-        "claude": (100, stamp(claude.clock + 5 * HOUR)),
+        "claude": (100, stamp(claude.resets)),
         "codex": (100, stamp(resets)),
     }
 
@@ -239,7 +239,7 @@ def test_an_old_figure_does_not_lift_a_limit_when_its_chats_file_is_touched(
 ):
     idle = ClaudeChat(project, [TURN])
     stopped = ClaudeChat(project, [TURN], "limit", at=hence(-600))
-    resets = int(stopped.clock) + 5 * HOUR
+    resets = stopped.resets
     status_line(acm, home, stopped, 100, resets)
     idle.path.touch()  # as by a slash command, which asks the model nothing
     status_line(acm, home, idle, 20, resets)

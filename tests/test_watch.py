@@ -2,11 +2,12 @@
 
 import re
 import shlex
+import time
 
 import pytest
 
 from support import standin as do
-from support.chats import CodexChat
+from support.chats import ClaudeChat, CodexChat
 from support.jobs import Boss, Gate
 from support.repos import make_repo
 from support.sandbox import until
@@ -117,6 +118,15 @@ def test_watch_redraws_in_place_and_ctrl_c_leaves(acm, boss, bustle):
     assert "Traceback" not in tmux.shows(PANE, "exit ")
     # Looking collects nothing.
     assert job["id"] in [one["id"] for one in boss.call("context")["jobs"]]
+
+
+def test_watch_sees_a_limit_come_and_go_with_no_other_command(acm, project):
+    chat = ClaudeChat(project, [{"user": "Find a hotel"}], "limit")
+    in_terminal(acm, "watch")
+    tmux.shows(PANE, "claude 5h 100%")
+    chat.add([{"user": "Go on", "at": time.time()}])
+    until(lambda: "100%" not in tmux.screen(PANE))
+    assert "Ctrl-C leaves." in tmux.screen(PANE)
 
 
 def test_watch_fits_a_short_terminal_and_a_long_path(acm, standin, tmp_path):

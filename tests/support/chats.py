@@ -235,7 +235,8 @@ class ClaudeChat(Chat):
         }
 
     def limit(self):
-        """Return the record that says the usage limit is reached."""
+        """Return the record that says the usage limit is reached, until `resets`."""
+        self.resets = int(self.clock) + 5 * HOUR
         text = {"type": "text", "text": "You've hit your 5-hour limit · resets 1pm (UTC)"}
         message = {
             "id": new_id(),
@@ -249,7 +250,7 @@ class ClaudeChat(Chat):
             apiError="usage_limit_reached",
             quotaLimits={
                 "status": "rejected",
-                "resetsAt": int(self.clock) + 5 * HOUR,
+                "resetsAt": self.resets,
                 "rateLimitType": "five_hour",
             },
             error="rate_limit",
