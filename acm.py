@@ -10594,7 +10594,7 @@ class Sessions:
 
 # ---- Threads -------------------------------------------------------------------------------------
 
-NAMELESS = "(forgotten)"  # in place of a thread's name that has been erased
+NAMELESS = "(title erased)"  # in place of a thread's name
 
 
 class Thread:
@@ -12685,7 +12685,11 @@ class SharedFile:
     # Writing
 
     def start_sharing(self) -> None:
-        """Make its folder, with the rules that git needs, and note that the user shares it."""
+        self.make_folder()
+        self.settings.shared.set(iso_time(time.time()), self.clone)
+
+    def make_folder(self) -> None:
+        """Make its folder, with the rules that git needs."""
         self.checked(self.path)
         os.makedirs(self.checked(self.folder), exist_ok=True)
         if self.project:
@@ -12693,7 +12697,6 @@ class SharedFile:
                 path = self.checked(os.path.join(self.folder, name))
                 present = read_text(path).splitlines()
                 self.append_to(path, "".join(f"{rule}\n" for rule in rules if rule not in present))
-        self.settings.shared.set(iso_time(time.time()), self.clone)
 
     def stop_sharing(self) -> None:
         self.settings.shared.unset(self.clone)
@@ -22600,21 +22603,15 @@ class BackupWriter:
 class Restored:
     """What a restore did."""
 
-    def __init__(
-        self,
-        notes: int,
-        chats: int,
-        previous: str,
-        unmerged: list[str],
-        shared: list[str],
-        kept: list[str],
-    ) -> None:
-        self.notes = notes  # all that the backup has
-        self.chats = chats  # that were missing here
+    def __init__(self, previous: str, unmerged: list[str]) -> None:
         self.previous = previous  # the file that has the state before
         self.unmerged = unmerged  # as "JOB (in FOLDER)", for each worktree that stays
-        self.shared = shared  # each CONTEXT.md that stays other than it was in the backup
-        self.kept = kept  # each setting that does
+        self.notes = 0  # all that the backup has
+        self.chats = 0  # that were missing here
+        self.kept: list[str] = []  # each setting that stays other than it was in the backup
+        self.shared: list[str] = []  # each CONTEXT.md that does
+        self.put_back: list[str] = []  # each CONTEXT.md that was missing
+        self.sharing_again: list[str] = []  # each CONTEXT.md that new notes did not go to before
 
 
 class Backups:
@@ -22637,7 +22634,8 @@ class Backups:
         else:
             previous = set_aside(store.path("memory.sqlite3"))
         store.refresh()
-        clones = store.settings.shared.by_place() | Settings(snapshot).shared.by_place()
+        shared_before = store.settings.shared.by_place()
+        shared_after = Settings(snapshot).shared.by_place()
         present = dict(BackupWriter(store).context_files())
         with self.db.write():  # so that nothing is written between the saving and the replacing
             previous = previous or BackupWriter(Store(store.home, store.profile)).save()
@@ -22645,12 +22643,15 @@ class Backups:
             unmerged = unmerged_work(store)
             self.replace_rows(snapshot, unmerged.values())
         files = snapshot.context_files()
-        self.restore_context_files(files, clones)
-        changed = [path for path, content in present.items() if content != files.get(path)]
-        chats = self.take_chats(snapshot, moved={})
-        notes = snapshot.value("SELECT count(*) FROM notes")
-        kept = self.settings_unlike(snapshot)
-        return Restored(notes, chats, previous, list(unmerged), changed, kept)
+        done = Restored(previous, list(unmerged))
+        done.chats = self.take_chats(snapshot, moved={})
+        done.notes = snapshot.value("SELECT count(*) FROM notes")
+        done.kept = self.settings_unlike(snapshot)
+        done.put_back = self.restore_context_files(files, shared_before | shared_after)
+        done.shared = [path for path, content in present.items() if content != files.get(path)]
+        newly_shared = (context_path(tree) for tree in shared_after if tree not in shared_before)
+        done.sharing_again = list(filter(os.path.exists, newly_shared))
+        return done
 
     def settings_unlike(self, snapshot: Snapshot) -> list[str]:
         """Return those of the settings that guard chats which differ from a backup's."""
@@ -22686,15 +22687,21 @@ class Backups:
         db.run("UPDATE members SET thread = '' WHERE thread NOT IN (SELECT id FROM threads)")
         Documents(db).index_new()
 
-    def restore_context_files(self, files: Mapping[str, bytes], clones: Iterable[str]) -> None:
-        """Write the CONTEXT.md of each of these clones that has lost its own."""
+    def restore_context_files(self, files: Mapping[str, bytes], clones: Iterable[str]) -> list[str]:
+        """Write the CONTEXT.md of each of these clones that has lost its own. Return the paths."""
+        written = []
         for tree in clones:
             path = context_path(tree)
             is_there = tree == GLOBAL or os.path.isdir(tree)
             is_missing = is_there and not os.path.lexists(path) and not leads_out(path, tree)
             if is_missing and path in files:
-                os.makedirs(os.path.dirname(path), exist_ok=True)
+                if tree == GLOBAL:
+                    os.makedirs(os.path.dirname(path), exist_ok=True)
+                else:
+                    SharedFile(self.call.in_folder(tree)).make_folder()
                 write_atomic(path, files[path], 0o644)
+                written.append(path)
+        return written
 
     def take_chats(self, snapshot: Snapshot, moved: Mapping[str, str]) -> int:
         """Return how many of a backup's chats were new. What the settings forbid then goes."""
@@ -25509,6 +25516,14 @@ def show_restore(result: Json) -> list[str]:
         lines.append(f"It also brought {with_count(result['chats'], 'chat')}.")
     lines.append(f"The state before is in {short_path(result['previous'])}")
     lines += map(worktree_stays, result.get("unmerged", ()))
+    for path in result.get("put_back", ()):
+        lines.append(f"{short_path(path)} was missing, and is back as it was in the backup.")
+    for path in result.get("sharing_again", ()):
+        flag = " --global" if path == context_path(GLOBAL) else ""
+        lines.append(
+            f"Sharing is on again: new long notes go into {short_path(path)}."
+            f" `acm share --off{flag}` stops that."
+        )
     for path in result.get("shared", ()):
         lines.append(
             f"{short_path(path)} is left as it is now, so its notes hold too. Those that the"
@@ -27839,7 +27854,7 @@ CONFIG = {
         suggests=RUNNERS,
     ),
     "exclude": ConfigKey(
-        "folders whose chats are never read; acm erases its copies of them",
+        "folders whose chats are never copied or quoted; acm erases its copies of them",
         ConfigKey.folder_list,
         erases=True,
         words=lambda value: list(map(short_path, value.splitlines())),

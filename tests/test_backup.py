@@ -99,9 +99,22 @@ def test_a_lost_context_file_comes_back(acm, project, state, tmp_path, lost):
     (project / CONTEXT).unlink()
     if lost != "file":
         shutil.rmtree(project / ".context" if lost == "folder" else state)
-    acm("restore", backup)
+    assert "CONTEXT.md was missing, and is back" in acm("restore", backup)
     assert (project / CONTEXT).read_bytes() == content
+    assert (project / ".context/.gitattributes").read_text() == "CONTEXT.md merge=union\n"
     assert texts(acm) == ["Only in the file", "Use tabs"]
+
+
+@pytest.mark.parametrize("flags", [(), ("--global",)])
+def test_a_restore_says_that_sharing_is_on_again_and_how_to_stop_it(acm, flags):
+    remember(acm, "Use tabs")
+    acm("note", "Be brief", "--tier", "long", "--scope", "global")
+    acm("share", *flags)
+    backup = back_up(acm)
+    assert "Sharing" not in acm("restore", backup)
+    acm("share", "--off", *flags)
+    advice = re.search(r"Sharing is on again.*`acm (share .*)`", acm("restore", backup))
+    assert advice[1].split() == ["share", "--off", *flags]
 
 
 def test_a_context_file_that_is_there_is_not_rewritten(acm, project):
