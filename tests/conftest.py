@@ -16,7 +16,7 @@ from support.mcp import Client
 from support.repos import make_repo, write
 from support.sandbox import Sandbox
 from support.standin import StandIn
-from support.warm import WARM_CHAT, Launcher
+from support.warm import WARM_CHAT, Launcher, compiled
 
 TEST_NUMBERS = itertools.count()  # pytest's own numbering lists every earlier test's folder
 RAM_FOLDER = "/dev/shm"  # the tests are a tenth quicker there than on a disk
@@ -171,6 +171,8 @@ def pytest_configure(config):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGHUP, signal.SIG_DFL)
     is_hurried = config.option.workers > 1 and not config.option.cold
+    if is_hurried:
+        compiled(ACM)  # once for all workers
     if is_hurried and can_hold_tests(RAM_FOLDER):
         os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", RAM_FOLDER)
 

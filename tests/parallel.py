@@ -17,12 +17,13 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
-    """Collect without searching for garbage, and exempt what was collected from later searches."""
+    """Collect without searching for garbage. Later searches are rare, and spare what was collected."""
     gc.disable()
     try:
         return (yield)
     finally:
         gc.freeze()
+        gc.set_threshold(20_000)
         gc.enable()
 
 

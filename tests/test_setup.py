@@ -621,25 +621,16 @@ def test_a_tool_that_the_user_has_forbidden_stays_forbidden(acm, home):
 
 DYING = """\
 import os, sys
-from importlib.machinery import SourceFileLoader
-
-sys.pycache_prefix, __file__ = {cache!r}, {script!r}
-code = SourceFileLoader("acm", __file__).get_code("acm")
-sys.pycache_prefix, countdown = None, iter(range({renames}, 0, -1))
-
+countdown = iter(range({renames}, 0, -1))
 def die_at_a_rename(event, _):
     if event == "os.rename" and next(countdown) == 1:
         os.kill(os.getpid(), 9)
-
 sys.addaudithook(die_at_a_rename)
-exec(code)
 """
 
 
 @pytest.mark.parametrize("removing", [False, True])
-def test_a_kill_at_any_write_leaves_whole_files_and_the_way_back(
-    acm, home, state, tmp_path, removing
-):
+def test_a_kill_at_any_write_leaves_whole_files_and_the_way_back(acm, home, state, removing):
     original = {".codex/config.toml": b'model = "gpt-5.5"', ".codex/hooks.json": b'{"hooks": { }}'}
     paths = [write(home / name, content) for name, content in original.items()]
     acm("setup")
@@ -649,15 +640,8 @@ def test_a_kill_at_any_write_leaves_whole_files_and_the_way_back(
         shutil.rmtree(state)
         if removing:
             acm("setup")
-        script = write(
-            tmp_path / "dying.py",
-            DYING.format(cache=str(acm.cache), script=str(ACM), renames=renames),
-        )
-        code = (
-            acm.using(cache=None, script=script)
-            .run("setup", *["--remove"] * removing, code=None)
-            .returncode
-        )
+        dying = acm.using(prelude=DYING.format(renames=renames))
+        code = dying.run("setup", *["--remove"] * removing, code=None).returncode
         for path, old, new in zip(paths, original.values(), wanted):
             assert path.read_bytes() in (old, new), renames
         acm("setup")

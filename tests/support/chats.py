@@ -27,6 +27,7 @@ from .sandbox import throwaway_home
 
 ENDINGS = ("done", "limit", "interrupted", "unfinished")
 FILLER = "You are a coding agent. Follow the instructions below. "
+COMPACT = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
 HOUR = 3600
 
 
@@ -70,11 +71,11 @@ class Chat:
             turn = following
 
     def append(self, records):
-        # backslashreplace writes half an emoji as the agents do, as an escape.
         """Write records at the end of the file, and date the file by the chat's clock."""
+        # backslashreplace writes half an emoji as the agents do, as an escape.
         with self.path.open("a", encoding="utf-8", errors="backslashreplace", newline="") as file:
             for record in records:
-                file.write(json.dumps(record, ensure_ascii=False, separators=(",", ":")) + "\n")
+                file.write(COMPACT.encode(record) + "\n")
         os.utime(self.path, (self.clock, self.clock))
 
     def tick(self):

@@ -8,6 +8,7 @@ import importlib.util
 from pathlib import Path
 
 from .cli import ACM
+from .warm import compiled
 
 # For a test that runs acm's functions in a process of their own, where `acm` holds its names.
 PROCESSES = """\
@@ -35,7 +36,7 @@ def source_without_proc():
 def acm():
     """Return acm.py as a module. No bytecode is written beside it."""
     module = importlib.util.module_from_spec(importlib.util.spec_from_file_location("acm", ACM))
-    exec(compile(ACM.read_bytes(), ACM, "exec"), vars(module))
+    exec(compiled(ACM), vars(module))
     return module
 
 

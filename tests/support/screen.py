@@ -14,8 +14,8 @@ def on_terminal(acm, *args, columns=80, rows=1000, code=0, typed=""):
     """Return all that a command prints when its three streams are one terminal."""
     screen, terminal = pty.openpty()
     fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
-    command = acm.start(*args, stdin=terminal, stdout=terminal, stderr=terminal)
-    os.close(terminal)
+    with open(terminal, "r+b", buffering=0) as streams:
+        command = acm.start_on(streams, *args)
     os.write(screen, typed.encode())
     shown = b""
     # Reading fails with EIO once the command has ended.
@@ -23,7 +23,7 @@ def on_terminal(acm, *args, columns=80, rows=1000, code=0, typed=""):
         while block := source.read(4096):
             shown += block
     text = shown.decode().replace("\r\n", "\n")
-    assert code in (None, command.wait()), text
+    assert code in (None, command.wait(acm.timeout)), text
     return re.sub(r"(?m)^.*\r\x1b\[K", "", text)  # a line of progress, which has been wiped
 
 

@@ -41,11 +41,6 @@ WARM_UP = (
     ["setup", *AGENTS],
     ["setup", "--remove"],
 )
-COMPILE = """\
-import marshal, sys
-with open(sys.argv[1], "rb") as file:
-    marshal.dump(compile(file.read(), file.name, "exec"), sys.stdout.buffer)
-"""
 READ_AT_START = ("LANG", "LC_ALL", "LC_CTYPE")  # a fork cannot change what Python made of these
 IN_BACKGROUND = ["/bin/sh", "-c", '"$@" &', "sh"]  # what acm puts before a command to detach it
 CALL_COLDLY = subprocess.call
@@ -56,6 +51,12 @@ LINE_ROOM = " " * 4000  # an argument that a fork can overwrite with another com
 
 def configures_python(env):
     return any(name.startswith("PYTHON") for name in env)
+
+
+@functools.cache
+def compiled(script):
+    """Return a script's code."""
+    return compile(script.read_bytes(), script, "exec")
 
 
 class Launcher:
@@ -73,8 +74,10 @@ class Launcher:
             arguments = [script, str(theirs.fileno()), LINE_ROOM]
             command = [sys.executable, "-I", "-S", "-B", __file__, *arguments]
             self.process = subprocess.Popen(
-                command, cwd=project, env=env, pass_fds=[theirs.fileno()]
+                command, cwd=project, env=env, stdin=subprocess.PIPE, pass_fds=[theirs.fileno()]
             )
+        with self.process.stdin:  # compiling there would leave memory that every fork copies
+            marshal.dump(compiled(script), self.process.stdin)
 
     def close(self):
         for fork in self.waiting:
@@ -208,11 +211,6 @@ def current_umask():
 
 
 # The warm process itself
-
-
-def compiled(script):
-    """Return a script's code. Compiling it here would leave memory that every fork copies."""
-    return marshal.loads(subprocess.check_output([sys.executable, "-IS", "-c", COMPILE, script]))
 
 
 def loaded(code, script):
@@ -374,11 +372,12 @@ def run_commands(main, clearers, news, descriptors):
 
 
 def launch(script, descriptor, _room):
-    code = compiled(script)
+    code = marshal.loads(sys.stdin.buffer.read())
     warm_up(code, script)
     names = loaded(code, script)
     clearers = cache_clearers(names)
     gc.freeze()
+    gc.set_threshold(20_000)
     with socket.socket(fileno=int(descriptor)) as channel:
         forked = serve(channel)
     if forked:
