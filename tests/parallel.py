@@ -17,7 +17,7 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
-    """Collect without searching for garbage. Later searches are rare, and spare what was collected."""
+    """Collect without searching for garbage. Later searches are rare, and spare all this."""
     gc.disable()
     try:
         return (yield)
