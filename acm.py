@@ -365,7 +365,8 @@ class Advice(str):
     @classmethod
     def joined(cls, *sentences: str) -> Advice:
         persons = non_empty(*map(for_person, sentences))
-        return cls(" ".join(non_empty(*sentences)), " ".join(persons))
+        for_models = " ".join(non_empty(*sentences))
+        return cls(for_models, " ".join(persons))
 
 
 def for_person(value: object) -> str:
@@ -437,8 +438,10 @@ def first_of(items: Iterable[T]) -> T | None:
 
 def shared_length(one: Sequence[T], other: Sequence[T]) -> int:
     """Return how many items two sequences have in common at their start."""
-    differing = (number for number, (a, b) in enumerate(zip(one, other)) if a != b)
-    return next(differing, min(len(one), len(other)))
+    for number, (ours, theirs) in enumerate(zip(one, other)):
+        if ours != theirs:
+            return number
+    return min(len(one), len(other))
 
 
 def whole_id(start: str, ids: Iterable[str]) -> str:
@@ -473,7 +476,8 @@ def non_empty(*texts: str) -> list[str]:
 
 def by_falling_score(scores: Mapping[int, float]) -> list[int]:
     """Return numbers, the best first, and among equals the highest."""
-    return sorted(sorted(scores, reverse=True), key=scores.__getitem__, reverse=True)
+    highest_first = sorted(scores, reverse=True)
+    return sorted(highest_first, key=scores.__getitem__, reverse=True)
 
 
 # ---- JSON that others wrote: any part may be missing, or of another type -------------------------
@@ -558,7 +562,8 @@ GAP = f" {LEFT_OUT} "
 def to_toml(value: Any) -> str:
     """Return a value in TOML's inline form."""
     if isinstance(value, dict):
-        return "{ " + ", ".join(f"{key} = {to_toml(item)}" for key, item in value.items()) + " }"
+        pairs = (f"{key} = {to_toml(item)}" for key, item in value.items())
+        return "{ " + ", ".join(pairs) + " }"
     if isinstance(value, list):
         return f"[{', '.join(map(to_toml, value))}]"
     return json.dumps(value, ensure_ascii=False)
@@ -604,7 +609,8 @@ def prefix_within(text: str, room: int) -> str:
 
 def suffix_within(text: str, room: int) -> str:
     """Return the end of `text` that takes at most `room` bytes in a result."""
-    return prefix_within(text[-room:][::-1], room)[::-1]
+    backwards = text[-room:][::-1]
+    return prefix_within(backwards, room)[::-1]
 
 
 def clip(text: str, room: int) -> str:
@@ -619,7 +625,9 @@ def both_ends(text: str, room: int) -> str:
     """Return a text within `room` bytes. In `git commit -m "…" && git push`, both ends matter."""
     if json_size(text[: room + 1]) <= room:
         return text
-    return prefix_within(text, room * 3 // 5) + GAP + suffix_within(text, room // 3)
+    start = prefix_within(text, room * 3 // 5)
+    end = suffix_within(text, room // 3)
+    return start + GAP + end
 
 
 def clip_words(text: str, room: int) -> str:
@@ -641,16 +649,19 @@ def whole_words(start: str) -> str:
 
 def headline(text: str, room: int = 120) -> str:
     """Return the start of a text, on one line."""
-    return clip_words(" ".join(text[: room * 8].split()), room)
+    one_line = " ".join(text[: room * 8].split())
+    return clip_words(one_line, room)
 
 
 def block_quote(text: str) -> str:
-    return "\n".join(f"> {line}".rstrip() for line in text.splitlines())
+    lines = (f"> {line}".rstrip() for line in text.splitlines())
+    return "\n".join(lines)
 
 
 def fenced(text: str) -> str:
     """Return a text as a block of code in Markdown, which nothing in it can close."""
-    longest_run = max(map(len, re.findall("`+", text)), default=0)
+    runs = re.findall("`+", text)
+    longest_run = max(map(len, runs), default=0)
     fence = "`" * max(longest_run + 1, 3)
     return f"{fence}\n{text}\n{fence}"
 
@@ -669,7 +680,8 @@ def take_within(items: Iterable[T], room: int) -> list[T]:
 def some_files(paths: Sequence[str], room: int) -> str:
     """Return the first few of some paths, and how many more there are."""
     paths = unique(paths)
-    shown = take_within((headline(path, room - 3) for path in paths), room)
+    headlines = (headline(path, room - 3) for path in paths)
+    shown = take_within(headlines, room)
     if len(shown) < len(paths):
         return f"{', '.join(shown)} and {len(paths) - len(shown)} more"
     return ", ".join(shown)
@@ -677,7 +689,11 @@ def some_files(paths: Sequence[str], room: int) -> str:
 
 def drop_empty(**keys: Any) -> Json:
     """Return an object without its empty values. The number 0 stays."""
-    return {key: value for key, value in keys.items() if value or type(value) is int}
+    kept = {}
+    for key, value in keys.items():
+        if value or type(value) is int:
+            kept[key] = value
+    return kept
 
 
 def without(result: Json, *keys: str) -> Json:
@@ -707,13 +723,15 @@ def fit_result(result: Json, room: int) -> Json:
             result[key] = take_within(value, keep)
         cut = result.get("cut", {})
         dropped = len(value) - len(result[key])
-        result["cut"] = cut | {key: cut.get(key, 0) + dropped}
+        dropped_before = cut.get(key, 0)
+        result["cut"] = cut | {key: dropped_before + dropped}
     return {key: value for key, value in result.items() if value or value == 0}  # False stays too
 
 
 def in_series(parts: Sequence[str]) -> str:
     """Return "a, b and c"."""
-    return " and ".join(non_empty(", ".join(parts[:-1]), *parts[-1:]))
+    all_but_last = ", ".join(parts[:-1])
+    return " and ".join(non_empty(all_but_last, *parts[-1:]))
 
 
 def with_count(count: int, noun: str) -> str:
@@ -740,7 +758,8 @@ def epoch_seconds(value: Any) -> float:
     seconds = 0.0
     if isinstance(value, str):
         try:
-            seconds = datetime.datetime.fromisoformat(value.replace("Z", "+00:00")).timestamp()
+            moment = datetime.datetime.fromisoformat(value.replace("Z", "+00:00"))
+            seconds = moment.timestamp()
         except (ValueError, OverflowError, OSError):
             return 0.0
     elif type(value) in (int, float) and 0 < value < LAST_TIME * 1000:
@@ -751,7 +770,8 @@ def epoch_seconds(value: Any) -> float:
 def time_ago(at: float) -> str:
     """Return "3h ago", "just now" or "in 2d"."""
     gap = time.time() - at
-    for unit, name in ((DAY, "d"), (HOUR, "h"), (MINUTE, "m")):
+    units = ((DAY, "d"), (HOUR, "h"), (MINUTE, "m"))
+    for unit, name in units:
         if abs(gap) >= unit:
             if gap > 0:
                 return f"{gap // unit:.0f}{name} ago"
@@ -853,7 +873,8 @@ def redact(text: str, only_certain: bool = False) -> str:
     text = well_formed(text)
     parts = []
     reached = 0
-    for secret in sorted(SecretFinder(text).secrets(), key=lambda found: found.start):
+    found_secrets = SecretFinder(text).secrets()
+    for secret in sorted(found_secrets, key=lambda found: found.start):
         if secret.is_certain or not only_certain:
             if secret.start >= reached:
                 parts += [text[reached : secret.start], REDACTED]
@@ -932,7 +953,8 @@ class SecretFinder:
         yield from self.by_position()
         find_candidate = re.compile(self.CANDIDATE).search
         only_names = not find_candidate(self.text)
-        for clue, is_password in self.clues(self.text.isascii(), only_names):
+        clues = self.clues(self.text.isascii(), only_names)
+        for clue, is_password in clues:
             start = self.lowered.find(clue)
             while start >= 0:
                 following = self.lowered.find(clue, start + len(clue))
@@ -952,7 +974,9 @@ class SecretFinder:
         words only those are kept that can be the name in `password = "hunter"`.
         """
         passwords = PASSWORD_CLUES.split()
-        clues = [clue for clue in passwords + KEY_CLUES.split() if clue.isascii() or not only_ascii]
+        clues = passwords + KEY_CLUES.split()
+        if only_ascii:
+            clues = [clue for clue in clues if clue.isascii()]
         if only_names:
             name = SecretFinder.PASSWORD_NAME
             clues = [clue for clue in clues if re.fullmatch(name, clue) or not clue.isascii()]
@@ -978,14 +1002,18 @@ class SecretFinder:
             start, end = found.span()
             if run.startswith("eyJ"):  # the three parts of a JSON web token
                 parts = re.compile(r"(?:\.[\w-]{8,}){2}").match(self.text, end)
-                yield Secret(start, parts.end() if parts else end, bool(parts))
+                if parts:
+                    yield Secret(start, parts.end(), is_certain=True)
+                else:
+                    yield Secret(start, end, is_certain=False)
             elif token := re.search(rf"(?<![^/])(?:{VENDOR_PREFIX})", run):  # or in a path
                 yield Secret(start + token.start(), end)
             elif len(run) >= 24 and self.is_random(run[:200]) and not re.match(IDENTIFIER, run):
                 before = self.text[max(start - 200, 0) : start]
                 is_public = re.search(self.NO_SECRET_FOLLOWS, before)
                 if not is_public and not run.startswith(("/", "./")):
-                    yield Secret(start, end, is_certain=bool(re.match(r"AIza|[a-z]{2,6}[-_]", run)))
+                    has_key_prefix = bool(re.match(r"AIza|[a-z]{2,6}[-_]", run))
+                    yield Secret(start, end, is_certain=has_key_prefix)
 
     def may_have_long_run(self) -> bool:
         """Return False if the text has none. This is several times quicker than the pattern."""
@@ -999,15 +1027,18 @@ class SecretFinder:
             for found in re.finditer(form, self.text):
                 group = found.lastindex or 1
                 if not re.match(self.NOT_A_LITERAL, found[group]):
-                    is_certain = self.is_random(found[group]) or self.is_opaque(found[group])
+                    value = found[group]
+                    is_certain = self.is_random(value) or self.is_opaque(value)
                     yield Secret(*found.span(group), is_certain)
 
     def assigned(self, start: int, clue: str, is_password: bool) -> Iterator[Secret]:
         """Yield any literal that is given to a password's name, as in password = "hunter2"."""
-        found = re.compile(self.ASSIGNED).match(self.text, start, start + 300)
+        match_assignment = re.compile(self.ASSIGNED).match
+        found = match_assignment(self.text, start, start + 300)
         if not found:
             return
-        name = re.sub(r"_(?:prod\w*|dev|test|stag\w+|local|\d+)$", "", found["name"].lower())
+        stage = r"_(?:prod\w*|dev|test|stag\w+|local|\d+)$"
+        name = re.sub(stage, "", found["name"].lower())
         group = "quoted" if found["quote"] else "bare"
         value = re.split(r"&\w+=|&&|</", found[group])[0]
         if group == "bare":
@@ -1025,7 +1056,8 @@ class SecretFinder:
         """Return whether an assigned value is a password, rather than a word, a name or a label."""
         is_as_in_shell = bool(re.match(r"\w+=", found[0]))
         is_variable = found["name"].isupper() and is_as_in_shell
-        is_label = re.search("(?i)passw|secret|example|your", value) and not re.search(r"\d", value)
+        has_label_word = re.search("(?i)passw|secret|example|your", value)
+        is_label = has_label_word and not re.search(r"\d", value)
         if len(value) < 4 or is_label or (" " in value and not is_variable):
             return False
         if self.is_random(value[-40:]) or self.is_human_chosen(value):
@@ -1043,7 +1075,8 @@ class SecretFinder:
             reach = min(after + self.REACH, following)
         for begin, value in self.candidates(after, reach):
             between = self.lowered[max(start - 12, 0) : begin]
-            is_adjacent = re.fullmatch(self.ADJACENT, self.lowered[after:begin]) or clue == "cookie"
+            gap = self.lowered[after:begin]
+            is_adjacent = re.fullmatch(self.ADJACENT, gap) or clue == "cookie"
             if re.match(IDENTIFIER, value) and not is_adjacent:
                 continue
             if (
@@ -1099,7 +1132,8 @@ class SecretFinder:
         harmless = r"commit|sha\d*|h1|hash|digest|(?:\b|_)id|uuid|etag|sum|version"
         if re.search(rf"(?:{harmless})\W{{0,6}}(?:is )?$", between) and "cookie" not in between:
             return False
-        if len(value) >= (8 if is_password else 12) and self.is_random(value[-60:]):
+        shortest = 8 if is_password else 12
+        if len(value) >= shortest and self.is_random(value[-60:]):
             return True
         if self.is_opaque(value):
             public = r"(?:cache|idempotency|primary|foreign|public|pub|sort|partition|row)[ _-]?key"
@@ -1112,7 +1146,8 @@ class SecretFinder:
         if value.islower() or value.isupper() or not value.isascii():
             return False
         camel_case = r"[a-z]*(?:[A-Z][a-z]+)*[A-Z]?|(?:[A-Z][a-z]{2,}\d?)+"  # GetKeySet, Web3Auth
-        if all(re.fullmatch(camel_case, part) for part in re.split("[./*]", value)):
+        parts = re.split("[./*]", value)
+        if all(re.fullmatch(camel_case, part) for part in parts):
             return False
         word = r"""(?x) [A-Z]? (?=[a-z]{0,3}[aeiouy]) [a-z]{3,}  # one that can be pronounced
             | (?<![A-Za-z\d]) (?: [A-Z]{2,} | [a-z]+ | \d+ ) (?![A-Za-z])  # one set apart"""
@@ -1168,10 +1203,12 @@ you your
 def split_words(text: str) -> list[str]:
     """Return the searchable words of a text in any script, without case or accents."""
     if text.isascii() and len(text) < SHORT_TEXT:
-        return " ".join(map(short_chunk_words, text.split())).split()
+        by_chunk = map(short_chunk_words, text.split())
+        return " ".join(by_chunk).split()
     import unicodedata
 
-    unaccented = re.sub(ACCENTS, "", unicodedata.normalize("NFKD", text))
+    decomposed = unicodedata.normalize("NFKD", text)
+    unaccented = re.sub(ACCENTS, "", decomposed)
     pieces = re.split(UNSPACED_RUN, unicodedata.normalize("NFC", unaccented))
     words: list[str] = []
     for number, piece in enumerate(pieces):
@@ -1201,7 +1238,8 @@ def chunk_words(chunk: str) -> str:
         words += parts
         if len(parts) > 1:
             words.append("".join(parts))
-    return " ".join(word[:WORD_CHARS] for word in words).casefold()
+    shortened = (word[:WORD_CHARS] for word in words)
+    return " ".join(shortened).casefold()
 
 
 short_chunk_words = lru_cache(maxsize=20_000)(chunk_words)
@@ -1242,7 +1280,8 @@ def chunk_stems(chunk: str) -> tuple[str, ...]:
         found = [chunk]
     else:
         found = chunk_words(chunk).split()
-    return tuple(stem(word) for word in found if word not in vocabulary(STOP_WORDS))
+    stop_words = vocabulary(STOP_WORDS)
+    return tuple(stem(word) for word in found if word not in stop_words)
 
 
 QUOTED_SHARE = 0.6  # of a text's words, which make another text a quotation of it
@@ -1256,7 +1295,8 @@ def rarity(holders: int, total: int) -> float:
     """Return the weight of a word that `holders` of `total` texts have, as in BM25."""
     from math import log
 
-    return log(1 + (max(total - holders, 0) + 0.5) / (holders + 0.5))
+    others = max(total - holders, 0)
+    return log(1 + (others + 0.5) / (holders + 0.5))
 
 
 # ---- Paths ---------------------------------------------------------------------------------------
@@ -1321,7 +1361,8 @@ def as_on_disk(path: str) -> str:
     parent, name = os.path.split(path)
     parent = as_on_disk(parent)
     with suppress(OSError):
-        alike = [stored for stored in os.listdir(parent) if composed(stored) == composed(name)]
+        wanted = composed(name)
+        alike = [stored for stored in os.listdir(parent) if composed(stored) == wanted]
         name = min(alike, default=name)
     return os.path.join(parent, name)
 
@@ -1358,8 +1399,10 @@ def relative_path(path: str, folder: str) -> str:
     if not is_inside(path, folder):
         return path
     # It goes by the number of names, as two spellings of a folder may differ in length.
-    depth = comparable(folder).rstrip(os.sep).count(os.sep) + 1
-    names = composed(plain_path(path)).replace(os.sep, "/").split("/")
+    top = comparable(folder).rstrip(os.sep)
+    depth = top.count(os.sep) + 1
+    with_slashes = composed(plain_path(path)).replace(os.sep, "/")
+    names = with_slashes.split("/")
     return "/".join(names[depth:]).strip("/") or "."
 
 
@@ -1368,12 +1411,14 @@ def resolve(path: str, folder: str = "") -> str:
     path = path.replace("\0", "")
     if not path.isascii():
         path = re.sub(r"[\ud800-\udc7f\udd00-\udfff]", "", path)  # DC80 to DCFF are raw bytes
-    return as_on_disk(os.path.realpath(os.path.join(plain_path(folder), plain_path(path))))
+    joined = os.path.join(plain_path(folder), plain_path(path))
+    return as_on_disk(os.path.realpath(joined))
 
 
 def typed_path(path: str, folder: str = "") -> str:
     """Return the real path for one that a person or a model gave, which may begin with "~"."""
-    return resolve(os.path.expanduser(path.replace("\0", "")), folder)
+    expanded = os.path.expanduser(path.replace("\0", ""))
+    return resolve(expanded, folder)
 
 
 def from_uri(uri: str) -> str:
@@ -1425,7 +1470,8 @@ def find_last(path: str, needle: bytes) -> int:
     span = 16 * KILOBYTE
     while end > 0:
         start = max(end - span, 0)
-        found = read_bytes(path, end - start + len(needle), start).rfind(needle)
+        piece = read_bytes(path, end - start + len(needle), start)
+        found = piece.rfind(needle)
         if found >= 0:
             return start + found
         end = start
@@ -1447,7 +1493,8 @@ def holds_any(path: str, needles: Sequence[str]) -> bool:
 def last_lines_with(path: str, needle: bytes) -> Iterator[bytes]:
     """Yield the lines near a file's end that hold some bytes, the last first."""
     reach = 256 * KILOBYTE
-    data = read_bytes(path, start=max(os.path.getsize(path) - reach, 0))
+    offset = max(os.path.getsize(path) - reach, 0)
+    data = read_bytes(path, start=offset)
     start = len(data)
     while (found := data.rfind(needle, 0, start)) >= 0:
         start = data.rfind(b"\n", 0, found) + 1
@@ -1486,9 +1533,15 @@ def cached_until_changed(reader: Callable[[str], T], path: str) -> T:
     clock_tick = 2  # seconds, within which a file system may give two writes the same time
     with suppress(FileNotFoundError):
         stat = os.stat(path)
-        if time.time() - max(stat.st_ctime, stat.st_mtime) > clock_tick:
+        last_change = max(stat.st_ctime, stat.st_mtime)
+        if time.time() - last_change > clock_tick:
             # On Windows, only its size changes while a file is being written.
-            state = (stat.st_ino, stat.st_size, stat.st_ctime_ns, stat.st_mtime_ns)
+            state = (
+                stat.st_ino,
+                stat.st_size,
+                stat.st_ctime_ns,
+                stat.st_mtime_ns,
+            )
             found: T = cached_reading(reader, path, *state)
             return found
     return reader(path)
@@ -1600,7 +1653,9 @@ def copy_permissions(source: str, target: str) -> None:
 
 def is_open_to_others(path: str) -> bool:
     """Return whether a file's mode lets other users at it. Windows does not go by modes."""
-    return sys.platform != "win32" and os.path.exists(path) and bool(os.stat(path).st_mode & 0o077)
+    if sys.platform == "win32" or not os.path.exists(path):
+        return False
+    return bool(os.stat(path).st_mode & 0o077)
 
 
 OWNER_MAY_RUN = 0o100  # the one bit of a file's mode that git records
@@ -1700,7 +1755,8 @@ SQLITE_HEADER = b"SQLite format 3"
 
 def connect_unchecked(path: str, option: str = "mode=ro") -> sqlite3.Connection:
     """Return a connection for reading, which has not yet looked at the file."""
-    slashed = os.path.abspath(path).replace(os.sep, "/").removeprefix("/")
+    absolute = os.path.abspath(path)
+    slashed = absolute.replace(os.sep, "/").removeprefix("/")
     escaped = re.sub(r"[%?#]", lambda match: f"%{ord(match[0]):02x}", slashed)
     connection = sqlite3.connect(
         f"file:///{escaped}?{option}",
@@ -1760,10 +1816,12 @@ class Checkout:
             with suppress(OSError):
                 own = git_folder(tree)
                 if os.path.isdir(own) and (head := read_text(os.path.join(own, "HEAD"))):
-                    common = read_text(os.path.join(own, "commondir")).strip()
+                    pointer = os.path.join(own, "commondir")
+                    common = read_text(pointer).strip()
                     shared = resolve(common, own) if common else own
                     root = shared.removesuffix(os.sep + ".git") if common else tree
-                    return cls(root, tree, folder, shared, cls.branch_in(head, tree))
+                    branch = cls.branch_in(head, tree)
+                    return cls(root, tree, folder, shared, branch)
         return cls(folder, folder, folder)
 
     @classmethod
@@ -1791,7 +1849,8 @@ class Checkout:
         """Return all the worktrees of a repository, the main one first."""
         trees = [self.root, self.tree]
         if self.git:
-            for entry in folder_entries(os.path.join(self.git, "worktrees")):
+            register = os.path.join(self.git, "worktrees")
+            for entry in folder_entries(register):
                 recorded = read_text(os.path.join(entry.path, "gitdir"))
                 marker = resolve(recorded.strip(), entry.path)
                 if marker.endswith(".git"):
@@ -1806,7 +1865,8 @@ class Checkout:
         found = re.search(r'\[remote "origin"\][^\[]*?\burl[ \t]*=[ \t]*"?([^\n"]+)', config)
         if not found:
             return ""
-        url = re.sub(r"^(?:\w+://)?(?:[^/]*@)?", "", found[1].strip())  # its scheme and login
+        scheme_and_login = r"^(?:\w+://)?(?:[^/]*@)?"
+        url = re.sub(scheme_and_login, "", found[1].strip())
         if url.startswith((".", "/")):
             return resolve(url, self.root)
         without_port = re.sub(r":(?:\d+/)?", "/", url)
@@ -1814,7 +1874,8 @@ class Checkout:
 
     def branch_at(self, moment: float) -> str:
         """Return the branch that its worktree was on at a time, or "" if git's log has none."""
-        log = read_text(os.path.join(git_folder(self.tree), "logs", "HEAD"))
+        own_folder = git_folder(self.tree)
+        log = read_text(os.path.join(own_folder, "logs", "HEAD"))
         # ... dev <dev@example.com> 1798217737 +0000	checkout: moving from main to fix/fares
         switch = r"> (\d+) \S+\tcheckout: moving from \S+ to (\S+)"
         for at, target in reversed(re.findall(switch, log)):
@@ -1833,7 +1894,8 @@ class Checkout:
         for folder, folders, names in os.walk(self.tree):
             folders[:] = [name for name in folders if name not in BULK_FOLDERS]
             for name in names:
-                files.append(relative_path(os.path.join(folder, name), self.tree))
+                path = os.path.join(folder, name)
+                files.append(relative_path(path, self.tree))
             if len(files) > most:
                 break
         return files
@@ -1843,7 +1905,8 @@ def git_folder(tree: str) -> str:
     """Return where git keeps what is one worktree's own, such as HEAD."""
     own = os.path.join(tree, ".git")
     if os.path.isfile(own):
-        return resolve(read_text(own).partition("gitdir:")[2].strip(), tree)
+        pointer = read_text(own).partition("gitdir:")[2].strip()
+        return resolve(pointer, tree)
     return own
 
 
@@ -1907,7 +1970,8 @@ class ChatScope:
         """
         if not os.path.exists(f"{folder}/.git/config"):
             return False
-        return inode_of(f"{folder}/.git") not in [inode_of(f"{root}/.git") for root in self.roots]
+        ours = [inode_of(f"{root}/.git") for root in self.roots]
+        return inode_of(f"{folder}/.git") not in ours
 
 
 # ---- Programs and shells -------------------------------------------------------------------------
@@ -1927,12 +1991,15 @@ MACS_PROGRAM_FOLDERS = (
 def widen_path() -> None:
     """On macOS, add the usual folders to the end of PATH: an app from the Dock has none of them."""
     if sys.platform == "darwin":
-        usual = filter(os.path.isdir, map(os.path.expanduser, MACS_PROGRAM_FOLDERS))
-        os.environ["PATH"] = os.pathsep.join(unique([*path_folders(), *usual]))
+        expanded = map(os.path.expanduser, MACS_PROGRAM_FOLDERS)
+        usual = filter(os.path.isdir, expanded)
+        folders = unique([*path_folders(), *usual])
+        os.environ["PATH"] = os.pathsep.join(folders)
 
 
 def path_folders() -> list[str]:
-    return non_empty(*os.environ.get("PATH", os.defpath).split(os.pathsep))
+    path = os.environ.get("PATH", os.defpath)
+    return non_empty(*path.split(os.pathsep))
 
 
 def on_path(name: str, folders: Sequence[str] = ()) -> str:
@@ -1944,7 +2011,8 @@ def on_path(name: str, folders: Sequence[str] = ()) -> str:
     if sys.platform == "win32":
         suffixes = [".exe", ".cmd", ".bat"]
     for folder, suffix in product(folders or path_folders(), suffixes):
-        path = os.path.join(folder, name.removesuffix(suffix) + suffix)
+        file_name = name.removesuffix(suffix) + suffix
+        path = os.path.join(folder, file_name)
         if os.access(path, os.X_OK) and os.path.isfile(path):
             return os.path.abspath(path)
     return ""
@@ -1970,7 +2038,8 @@ def find_program(name: str) -> list[str]:
         problem = f"{path} is a batch file, which cannot take arguments safely."
         raise AcmError("unsupported", problem, "Use WSL for it.")
     folder = os.path.dirname(path)
-    target = os.path.join(folder, *targets[-1].split("\\"))
+    names = targets[-1].split("\\")
+    target = os.path.join(folder, *names)
     if target.endswith(".exe"):
         return [target]
     if node := on_path("node", [folder, *path_folders()]):
@@ -1991,14 +2060,17 @@ def run_program(
             raise FileNotFoundError(f"{name} is not on PATH")
         return subprocess.run([program, *arguments], input=data, capture_output=True, **options)
     except (OSError, subprocess.TimeoutExpired) as error:
-        return subprocess.CompletedProcess(command, 127, b"", str(error).encode(errors="replace"))
+        reason = str(error).encode(errors="replace")
+        return subprocess.CompletedProcess(command, 127, b"", reason)
 
 
 def shell_line(*commands: Sequence[str]) -> str:
     """Return a line for this platform's shells that runs some commands in turn."""
     if sys.platform == "win32":  # where the stock PowerShell has no &&
-        return "; ".join(" ".join(map(quoted_for_windows, words)) for words in commands)
-    return " && ".join(" ".join(map(quoted_for_sh, words)) for words in commands)
+        lines = [" ".join(map(quoted_for_windows, words)) for words in commands]
+        return "; ".join(lines)
+    lines = [" ".join(map(quoted_for_sh, words)) for words in commands]
+    return " && ".join(lines)
 
 
 def quoted_for_sh(word: str) -> str:
@@ -2108,7 +2180,8 @@ class Launcher:
     def text_for(script: str, folders: Sequence[str] = ()) -> str:
         """Return a launcher for a copy of this file, which adds some folders to PATH."""
         before, _, after = LAUNCHER.partition("SCRIPT")
-        after = after.replace("FOLDERS", repr([os.fsencode(folder) for folder in folders]))
+        as_bytes = [os.fsencode(folder) for folder in folders]
+        after = after.replace("FOLDERS", repr(as_bytes))
         return before + repr(os.fsencode(script)) + after  # bytes mean the same in every locale
 
     @classmethod
@@ -2116,7 +2189,8 @@ class Launcher:
         """Return the command with which this acm starts itself, caching a launcher if it can."""
         text = cls.text_for(own_file())
         name = f"launcher-{checksum_of(text)}.py"
-        launcher = os.path.join(os.path.expanduser(CACHE_FOLDER), name)
+        cache = os.path.expanduser(CACHE_FOLDER)
+        launcher = os.path.join(cache, name)
         try:
             if not os.path.exists(launcher):
                 private_folder(os.path.dirname(launcher))
@@ -2139,7 +2213,8 @@ class Launcher:
         )
         with suppress(OSError):
             folder = private_folder(os.path.expanduser(SHORTCUT_FOLDER))
-            write_atomic(os.path.join(folder, "acm"), encoded(script), 0o700)
+            shortcut = os.path.join(folder, "acm")
+            write_atomic(shortcut, encoded(script), 0o700)
 
     @staticmethod
     def arguments_in(line: str) -> str:
@@ -2168,7 +2243,8 @@ class AcmOnPath:
 
     def is_ours(self) -> bool:
         """Return whether it is some version of this file, or a script that starts one."""
-        return bool(re.search(rb"acm\.py|acm.launcher\.py", read_bytes(self.path, 4 * KILOBYTE)))
+        start = read_bytes(self.path, 4 * KILOBYTE)
+        return bool(re.search(rb"acm\.py|acm.launcher\.py", start))
 
     def namesake_notice(self) -> str:
         """Return a line that says so if it is another program, or else ""."""
@@ -2197,7 +2273,8 @@ def is_terminal(stream: IO[str]) -> bool:
 
         handle = msvcrt.get_osfhandle(stream.fileno())
         mode = ctypes.c_ulong()
-        if not ctypes.windll.kernel32.GetConsoleMode(handle, ctypes.byref(mode)):
+        console = ctypes.windll.kernel32
+        if not console.GetConsoleMode(handle, ctypes.byref(mode)):
             return False
         if stream.writable():
             understands_colours = 0x4
@@ -2210,7 +2287,8 @@ def is_discarded(stream: IO[str]) -> bool:
     with suppress(OSError, ValueError):
         if sys.platform == "win32":
             return stream.isatty() and not is_terminal(stream)
-        return os.path.samestat(os.fstat(stream.fileno()), os.stat(os.devnull))
+        opened = os.fstat(stream.fileno())
+        return os.path.samestat(opened, os.stat(os.devnull))
     return False
 
 
@@ -2221,7 +2299,8 @@ COLOUR_CODE = r"\x1b\[[\d;]*m"
 
 def painted(text: str, colour: str) -> str:
     """Return a text in a colour, if it is for a terminal that wants those."""
-    is_wanted = not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    is_dumb = os.environ.get("TERM") == "dumb"
+    is_wanted = not is_dumb and not os.environ.get("NO_COLOR")
     if not text or not colour or not is_wanted or not is_terminal(sys.stdout):
         return text
     return f"\x1b[{colour}m{text}\x1b[0m"
@@ -2244,7 +2323,8 @@ def width_of(text: str) -> int:
     import unicodedata
 
     letters = (letter for letter in text if not unicodedata.combining(letter))
-    return sum(2 if unicodedata.east_asian_width(letter) in "WF" else 1 for letter in letters)
+    kinds = map(unicodedata.east_asian_width, letters)
+    return sum(2 if kind in "WF" else 1 for kind in kinds)
 
 
 def cut_to(text: str, columns: int) -> str:
@@ -2263,10 +2343,13 @@ def folded(line: str, columns: int, lead: str = "") -> list[str]:
     """Return a line as rows of some width. The later ones keep its margin, or begin with `lead`."""
     if columns == sys.maxsize or width_of(line := line.expandtabs(4)) <= columns:
         return [line]
-    row = re.findall(r"^[ >]*(?:[•*-] )?", line[: columns // 2])[0]
+    first_half = line[: columns // 2]
+    row = re.findall(r"^[ >]*(?:[•*-] )?", first_half)[0]
     lead = lead or re.sub("[^>]", " ", row)
     rows = []
-    for piece in unbroken_pieces(line[len(row) :], columns - max(len(row), len(lead))):
+    text = line[len(row) :]
+    room = columns - max(len(row), len(lead))
+    for piece in unbroken_pieces(text, room):
         if width_of(row + piece.rstrip()) > columns:
             rows.append(row.rstrip())
             row = lead
@@ -2303,11 +2386,13 @@ def show_in_pager(text: str) -> bool:
 
     usual = signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C is the pager's to handle
     try:
-        name, *arguments = shlex.split(os.environ.get("PAGER", "less").replace("\\", "/"))
+        pager = os.environ.get("PAGER", "less")
+        name, *arguments = shlex.split(pager.replace("\\", "/"))
         command = [program_path(name), *arguments]
         if os.path.basename(name) == "less":
             command.append("-R")  # for the colours
-        subprocess.run(command, input=text.encode(), env={"LESS": "FX", **os.environ})
+        env = {"LESS": "FX", **os.environ}
+        subprocess.run(command, input=text.encode(), env=env)
     except (OSError, ValueError):
         return False
     finally:
@@ -2397,10 +2482,12 @@ class Git:
 
     def paths(self, command: str, *arguments: str) -> list[str]:
         """Return the paths that a git command lists, or none if it fails."""
-        return non_empty(*self.ask(command, "-z", *arguments).split(NUL))
+        listed = self.ask(command, "-z", *arguments)
+        return non_empty(*listed.split(NUL))
 
     def checked_paths(self, command: str, *arguments: str) -> list[str]:
-        return non_empty(*self.checked(command, "-z", *arguments).split(NUL))
+        listed = self.checked(command, "-z", *arguments)
+        return non_empty(*listed.split(NUL))
 
     def without_filters(self) -> dict[str, str]:
         """Return a variable that turns off the filters that a repository's own settings define."""
@@ -2411,7 +2498,8 @@ class Git:
         keys += self.paths("config", "--worktree", *asking)
         drivers = unique(key.rpartition(".")[0] for key in keys)
         settings = product(drivers, ("clean", "process", "required"))
-        return self.settings_variable(*((f"{driver}.{part}", "") for driver, part in settings))
+        blanks = ((f"{driver}.{part}", "") for driver, part in settings)
+        return self.settings_variable(*blanks)
 
     @staticmethod
     def settings_variable(*settings: tuple[str, str]) -> dict[str, str]:
@@ -2441,7 +2529,8 @@ class Git:
 
     def committed_among(self, names: Collection[str]) -> set[str]:
         """Return those of some files that git tracks, and that have not changed since a commit."""
-        literally = ["--", *(f":(literal){name}" for name in islice(names, LIST_ITEMS))]
+        patterns = (f":(literal){name}" for name in islice(names, LIST_ITEMS))
+        literally = ["--", *patterns]
         if not names or not (tracked := self.paths("ls-files", *literally)):
             return set()
         return set(tracked) - set(self.uncommitted_files(*literally))
@@ -2466,7 +2555,14 @@ class Git:
         """Run `git update-index` with these lines as its input."""
         data = encoded(NUL.join([*lines, ""]))
         if data:
-            self.checked("update-index", "-z", *options, data=data, env=env, filters=True)
+            self.checked(
+                "update-index",
+                "-z",
+                *options,
+                data=data,
+                env=env,
+                filters=True,
+            )
 
 
 # ---- Processes -----------------------------------------------------------------------------------
@@ -2485,7 +2581,8 @@ def detach(command: Sequence[str], env: Mapping[str, str] | None = None) -> None
     """
     import subprocess
 
-    options: Json = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+    streams = ("stdin", "stdout", "stderr")
+    options: Json = dict.fromkeys(streams, subprocess.DEVNULL)
     options |= {"cwd": os.sep, "env": env}
     if sys.platform != "win32":
         go_between = ["/bin/sh", "-c", '"$@" &', "sh"]
@@ -2519,7 +2616,8 @@ def start_apart(command: Sequence[str], **options: Any) -> tuple[subprocess.Pope
     # JOBOBJECT_EXTENDED_LIMIT_INFORMATION, of which only the flags are set
     limits = struct.pack("2qI2NIN2I6Q4N", 0, 0, kill_on_close, *[0] * 16)
     kernel.SetInformationJobObject(job_object, extended_limits, limits, len(limits))
-    process = subprocess.Popen(command, creationflags=NEW_GROUP | NO_WINDOW | SUSPENDED, **options)
+    flags = NEW_GROUP | NO_WINDOW | SUSPENDED
+    process = subprocess.Popen(command, creationflags=flags, **options)
     all_access = 0x1F0FFF
     handle = kernel.OpenProcess(all_access, False, process.pid)
     kernel.AssignProcessToJobObject(job_object, handle)
@@ -2586,7 +2684,8 @@ class Process:
         rows = cls.ps_rows(no_zombie, "-o", "pid=,ppid=,pgid=,stat=,lstart=", *which)
         processes = []
         for own, parent, group, birth in rows:
-            processes.append(cls(int(own), int(parent), int(group), birth))
+            process = cls(int(own), int(parent), int(group), birth)
+            processes.append(process)
         return processes
 
     @classmethod
@@ -2637,8 +2736,13 @@ class Process:
         if cls.has_proc():
             return {}
         orphan = rf"(\d+) +1 +(?!\S*/(?:Applications|System)/)\S.* ({variable})\b"
-        marked = {int(pid) for pid, _ in cls.ps_rows(orphan, "axeww", "-o", "pid=,ppid=,command=")}
-        return {process.pid: process.birth for process in cls.living() if process.pid in marked}
+        rows = cls.ps_rows(orphan, "axeww", "-o", "pid=,ppid=,command=")
+        marked = {int(pid) for pid, _ in rows}
+        orphans = {}
+        for process in cls.living():
+            if process.pid in marked:
+                orphans[process.pid] = process.birth
+        return orphans
 
     @classmethod
     def family_of(cls, known: Mapping[int, str], group: int | None = None) -> dict[int, str]:
@@ -2649,7 +2753,10 @@ class Process:
         """
         living = cls.living()
         family: dict[int, str] = {}
-        joining = [one for one in living if known.get(one.pid) == one.birth or one.group == group]
+        joining = []
+        for process in living:
+            if known.get(process.pid) == process.birth or process.group == group:
+                joining.append(process)
         while joining:
             family |= {process.pid: process.birth for process in joining}
             others = [process for process in living if process.pid not in family]
@@ -2706,7 +2813,12 @@ class Process:
         fields = status.rpartition(b")")[2].split(maxsplit=20)
         if not fields or fields[0] == b"Z":
             return None
-        return cls(pid, parent=int(fields[1]), group=int(fields[2]), birth=fields[19].decode())
+        return cls(
+            pid,
+            parent=int(fields[1]),
+            group=int(fields[2]),
+            birth=fields[19].decode(),
+        )
 
     @staticmethod
     def ps_rows(pattern: str, *options: str) -> list[Any]:
@@ -2721,12 +2833,16 @@ class Process:
         env = {**os.environ, "LC_ALL": "", "LC_TIME": "C", "TZ": "UTC"}  # for one form of times
         try:
             ps = subprocess.Popen(
-                ["ps", *options], env=env, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+                ["ps", *options],
+                env=env,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
             )
         except OSError:  # macOS's sandbox does not let it start
             return []
         table = decoded(ps.communicate()[0])
-        return [row for row in re.findall(f"(?m)^ *{pattern}", table) if int(row[0]) != ps.pid]
+        rows = re.findall(f"(?m)^ *{pattern}", table)
+        return [row for row in rows if int(row[0]) != ps.pid]
 
 
 def on_termination(handler: Callable[[], object]) -> None:
@@ -3300,7 +3416,12 @@ class ProjectRows:
                 moving = f"""{given}
                     UPDATE OR IGNORE {table.name} SET project = :to
                     WHERE project = :project AND ({table.written_in})"""
-                self.db.run(moving, trees=to_json(trees), to=to, project=self.project)
+                self.db.run(
+                    moving,
+                    trees=to_json(trees),
+                    to=to,
+                    project=self.project,
+                )
         for name in ("timeline", "members"):  # a thread is in one project only
             foreign = f"project != (SELECT project FROM threads WHERE id = {name}.thread)"
             self.db.run(f"UPDATE OR REPLACE {name} SET thread = '' WHERE {foreign}")
@@ -3492,11 +3613,13 @@ class Database:
 
     def column(self, sql: str, /, *values: Any, **named: Any) -> list[Any]:
         """Return the first value of each row."""
-        return [row[0] for row in self.rows(sql, *values, **named)]
+        rows = self.rows(sql, *values, **named)
+        return [row[0] for row in rows]
 
     def pairs(self, sql: str, *values: Any) -> dict[Any, Any]:
         """Return each row's second value, by its first."""
-        return {row[0]: row[1] for row in self.rows(sql, *values)}
+        rows = self.rows(sql, *values)
+        return {row[0]: row[1] for row in rows}
 
     def value(self, sql: str, /, *values: Any, **named: Any) -> Any:
         """Return the first value of the first row, or None."""
@@ -3641,7 +3764,13 @@ class SettingValues:
 
     def set(self, value: object, place: str = "") -> None:
         with self.db.write():
-            self.db.insert("settings", "REPLACE", place=place, key=self.key, value=str(value))
+            self.db.insert(
+                "settings",
+                "REPLACE",
+                place=place,
+                key=self.key,
+                value=str(value),
+            )
 
     def unset(self, place: str = "") -> None:
         with self.db.write():
@@ -3669,7 +3798,8 @@ class Settings:
 
     def chosen(self, key: str, project: str = "") -> str:
         """Return the user's choice, for all projects or for one; or else the default."""
-        return SettingValues(self.db, key).get(project) or self.DEFAULTS.get(key, "")
+        choice = SettingValues(self.db, key).get(project)
+        return choice or self.DEFAULTS.get(key, "")
 
     def choices(self, key: str) -> dict[str, str]:
         """Return the user's choices of a key, by project; under "", the one for all."""
@@ -3729,7 +3859,8 @@ class Store:
         if profile and not re.fullmatch(r"(?!\.+$)[A-Za-z0-9._-]{1,64}", profile):
             rule = "A profile's name is 1 to 64 letters, digits, dots, underscores or hyphens."
             raise AcmError("usage", rule)
-        self.home = os.path.abspath(os.path.expanduser(home or "~/.agent-cowork-memory"))
+        expanded = os.path.expanduser(home or "~/.agent-cowork-memory")
+        self.home = os.path.abspath(expanded)
         self.profile = profile
         if profile:
             self.folder = os.path.join(self.home, "profiles", profile)
@@ -3825,7 +3956,8 @@ class Store:
         with suppress(OSError):
             lines = read_text(path).splitlines()
             lines.append(f"{iso_time(time.time())} {where}: {what}")
-            latest = "".join(f"{line}\n" for line in lines[-self.LOGGED_FAULTS :])
+            kept = lines[-self.LOGGED_FAULTS :]
+            latest = "".join(f"{line}\n" for line in kept)
             private_folder(self.folder)
             write_atomic(path, latest.encode())
 
@@ -3944,7 +4076,8 @@ class Event(NamedTuple):
     def marks(self) -> Json:
         """Return the keys that say what a message is, where its role does not."""
         if self.n >= ABANDONED:
-            return {"abandoned": True, **self._replace(n=0).marks()}
+            in_place = self._replace(n=0)
+            return {"abandoned": True, **in_place.marks()}
         if self.kind == "report":
             return {"author": self.detail}
         if self.kind == "proposal":
@@ -3965,10 +4098,18 @@ class Event(NamedTuple):
     def entry(self) -> Json:
         """Return it as a handoff has it, but for its place."""
         if self.kind in (*SAID, "plan"):
-            return {"role": self.role(), **self.marks(), "text": self.text}
+            return {
+                "role": self.role(),
+                **self.marks(),
+                "text": self.text,
+            }
         if self.kind == "attempt":
             return drop_empty(tried=self.text, outcome=self.detail)
-        return drop_empty(**{self.kind: self.text}, exit=self.code, output=self.detail)
+        return drop_empty(
+            **{self.kind: self.text},
+            exit=self.code,
+            output=self.detail,
+        )
 
     # Making one
 
@@ -4044,7 +4185,8 @@ class Event(NamedTuple):
     def errand(cls, arguments: Any, at: float) -> Event:
         """Return the event for a call that starts a sub-agent."""
         parts = [get_str(arguments, key) for key in ("description", "prompt")]
-        return cls("errand", ": ".join(unique(filter(None, parts))), at)
+        distinct = unique(filter(None, parts))
+        return cls("errand", ": ".join(distinct), at)
 
     @classmethod
     def report(cls, author: str, text: str, at: float) -> Event:
@@ -4391,8 +4533,9 @@ class Transcript:
         if not start:
             return [prompt._replace(text=text)]
         handoff, after = cls.split_after_handoff(text[start.start() :])
+        before = text[: start.start()].strip()
         parts = [
-            prompt._replace(text=text[: start.start()].strip()),
+            prompt._replace(text=before),
             Event("brief", handoff, prompt.at, detail=start[1]),
             *cls.without_our_words(prompt._replace(text=after)),
         ]
@@ -4461,7 +4604,13 @@ class Stretch:
         settled = [event for event in self.transcript.events if event.n <= later.start.length]
         rest = later.transcript
         unknown = self.transcript.unknown + rest.unknown
-        both = Transcript(settled + rest.events, rest.ended, rest.updated, rest.resets, unknown)
+        both = Transcript(
+            settled + rest.events,
+            rest.ended,
+            rest.updated,
+            rest.resets,
+            unknown,
+        )
         return Stretch(both, self.start, later.bookmark, later.is_last)
 
 
@@ -4485,13 +4634,14 @@ class ChatSummary(NamedTuple):
         if marked := re.match(f"{JOB_MARK}(.*)", first.text):
             job, task = marked.groups()
             first = first._replace(text=task)
+        is_unattended = chat.headless or bool(job) or (not opening and first.kind == "report")
         return cls(
             first=head.request_line(first),
             ended=tail.ended or "unfinished",
             updated=tail.updated or chat.touched,
             job=job,
             resets=tail.resets,
-            headless=chat.headless or bool(job) or (not opening and first.kind == "report"),
+            headless=is_unattended,
             started=head.events[0].at if head.events else 0,
         )
 
@@ -4517,16 +4667,19 @@ class MemoryFile:
     @staticmethod
     def scalar(value: str) -> str:
         """Return the text that a value in YAML stands for, on one line."""
-        text = " ".join(re.sub(r"^[>|][+-]?\s*\n", "", value).split())
+        unmarked = re.sub(r"^[>|][+-]?\s*\n", "", value)
+        text = " ".join(unmarked.split())
         if re.fullmatch(r'".*"', text):
-            return json_text(text[1:-1]) or text[1:-1].replace('\\"', '"')
+            quoted = text[1:-1]
+            return json_text(quoted) or quoted.replace('\\"', '"')
         if re.fullmatch("'.*'", text):
             return text[1:-1].replace("''", "'")
         return "" if text in ("null", "~") else text
 
     def field(self, *keys: str) -> str:
         """Return the first of some fields that it has, or ""."""
-        return first_of(filter(None, map(self.fields.get, keys))) or ""
+        values = map(self.fields.get, keys)
+        return first_of(filter(None, values)) or ""
 
     @property
     def written(self) -> float:
@@ -4536,7 +4689,8 @@ class MemoryFile:
         """Return its memory: the front matter's words, then the body. An index has several."""
         if os.path.basename(self.path) == self.INDEX:
             return list(self.passages())
-        parts = unique(non_empty(self.field("abstract", "description"), self.body))
+        description = self.field("abstract", "description")
+        parts = unique(non_empty(description, self.body))
         is_sentence = parts and parts[0].endswith((".", "!", "?"))
         joint = " " if is_sentence else ": "
         return non_empty(joint.join(parts))
@@ -4550,7 +4704,8 @@ class MemoryFile:
                 title, _, text = text.partition("\n")
                 heading = "" if title.startswith("# ") else title.strip("# ")
             text = re.sub(r"^[-*] ", "", text.strip())
-            if re.search(r"\w", text) and not re.match(r"\[[^\]\n]*\]\([^)\n]*\.md\)", text):
+            is_link = re.match(r"\[[^\]\n]*\]\([^)\n]*\.md\)", text)
+            if re.search(r"\w", text) and not is_link:
                 yield ": ".join(non_empty(heading, text))
 
 
@@ -4572,9 +4727,11 @@ class Memory:
         files = []
         for entry in folder_entries(folder):
             with suppress(OSError):  # such as a link that loops
-                if entry.name.endswith(".md") and entry.name[0] != "." and entry.is_file():
+                is_markdown = entry.name.endswith(".md") and not entry.name.startswith(".")
+                if is_markdown and entry.is_file():
                     files.append((entry.stat().st_mtime, entry.path))
-        for changed, path in sorted(files, reverse=True)[: cls.MOST_FILES]:
+        newest_first = sorted(files, reverse=True)
+        for changed, path in newest_first[: cls.MOST_FILES]:
             with suppress(OSError):
                 yield from cls.in_file(path, changed, agent, project)
 
@@ -4591,8 +4748,14 @@ class Memory:
         return f"m_{digest(f'{self.path} {self.text}')[:12]}"
 
     def view(self, room: int) -> Json:
-        text = clip_words(redact(self.text[: room + REDACTED_SPAN]), room)
-        return {"id": self.id, "text": text, "by": self.author.agent, "at": iso_time(self.at)}
+        start = redact(self.text[: room + REDACTED_SPAN])
+        text = clip_words(start, room)
+        return {
+            "id": self.id,
+            "text": text,
+            "by": self.author.agent,
+            "at": iso_time(self.at),
+        }
 
 
 USED_UP = 100  # percent of a usage limit
@@ -4669,7 +4832,8 @@ class Window:
         """Return a few words for each agent's windows, such as "codex 5h 92%, 7d 31%"."""
         by_agent = defaultdict(list)
         for view in views:
-            words = non_empty(cls.name_of_length(view.get("minutes", 0)), f"{int(view['used'])}%")
+            length = cls.name_of_length(view.get("minutes", 0))
+            words = non_empty(length, f"{int(view['used'])}%")
             if view["used"] >= USED_UP and "resets" in view:
                 words.append(f"until {clock_time(epoch_seconds(view['resets']))}")
             by_agent[view["agent"]].append(" ".join(words))
@@ -4695,7 +4859,8 @@ def find_handoff(prompt: str) -> re.Match[str] | None:
 def without_news(output: str) -> str:
     """Return a tool's output without the news that some agents store as if it were part of it."""
     openings = (f"{NEWS_HEADING}\n- ", f"{REPLY_HEADING}\n\n")
-    start = max(output.rfind(opening, -2 * HOOK_BYTES) for opening in openings)
+    starts = (output.rfind(opening, -2 * HOOK_BYTES) for opening in openings)
+    start = max(starts)
     if start < 0:
         return output
     # Gemini CLI and Copilot put words of their own before it.
@@ -4739,7 +4904,9 @@ def only_looks(command: str) -> bool:
 def has_only_looking_steps(command: str) -> bool:
     bare = re.sub(f"{QUOTED}|2>&1|2> ?/dev/null", "", command)
     steps = [step for step in re.split(STEP_BREAK, bare) if step.strip()]
-    return ">" not in bare and all(re.match(LOOKING, step) for step in steps)
+    if ">" in bare:
+        return False
+    return all(re.match(LOOKING, step) for step in steps)
 
 
 def between_tags(text: str, tag: str) -> str:
@@ -4761,7 +4928,8 @@ def paths_in(arguments: Any) -> list[str]:
     for key in ("file_path", "filePath", "path", "notebook_path", "target_file"):
         if path := get_str(arguments, key):
             return [path]
-    patches = [get_str(arguments, key) for key in ("command", "input", "patch", "patchText")]
+    keys = ("command", "input", "patch", "patchText")
+    patches = [get_str(arguments, key) for key in keys]
     return files_in_patch("\n".join([get_str(arguments), *patches]))
 
 
@@ -4825,7 +4993,8 @@ class Tools:
             folder = get_str(arguments, self.folder_key)
             return [Event.command(command, call.at, call.code, call.output, folder)]
         if re.fullmatch(self.todos, call.tool):
-            return [Event.plan(get_list(arguments, "todos"), self.todo_key, call.at)]
+            todos = get_list(arguments, "todos")
+            return [Event.plan(todos, self.todo_key, call.at)]
         if paths := self.edited_by(call.tool, arguments):
             return Event.edits(paths, call.at)
         if re.match(self.outside, call.tool):
@@ -4890,7 +5059,8 @@ def last_value(path: str, key: str, marker: str = "") -> str:
 def transcripts_under(folder: str) -> list[str]:
     """Return the JSON-lines files in a folder and in those below it."""
     files, folders = cached_until_changed(files_and_folders, folder)
-    found = [path for path in files if path.endswith((".jsonl", ".jsonl.zst"))]
+    suffixes = (".jsonl", ".jsonl.zst")
+    found = [path for path in files if path.endswith(suffixes)]
     for inner in folders:
         found += transcripts_under(inner)
     return found
@@ -4944,11 +5114,14 @@ class CallerHints:
 
     def pick_by_transcript(self, reader: Reader) -> str:
         """Return the caller, for an agent that writes a call down before it makes it."""
-        chats = sorted(reader.chats(self.scope, []), key=lambda chat: -chat.touched)
+        in_scope = reader.chats(self.scope, [])
+        chats = sorted(in_scope, key=lambda chat: -chat.touched)
         calls = []
         for chat in chats[: self.LATEST]:
-            end = read_bytes(chat.path, start=max(chat.size - MEGABYTE, 0))
-            records = map(parse_object, reversed(end.split(b"\n")[-self.LATEST :]))
+            start = max(chat.size - MEGABYTE, 0)
+            end = read_bytes(chat.path, start=start)
+            lines = end.split(b"\n")[-self.LATEST :]
+            records = map(parse_object, reversed(lines))
             if (self.tool, self.arguments) in reader.open_calls(records):
                 calls.append((chat.touched, chat.id))
         return self.pick(calls)
@@ -5006,12 +5179,14 @@ class Agent:
 
     def has_marked_shell(self) -> bool:
         """Return whether this process's environment shows that the agent started it."""
-        return any(map(os.environ.get, non_empty(self.chat_variable, *self.marks)))
+        variables = non_empty(self.chat_variable, *self.marks)
+        return any(map(os.environ.get, variables))
 
     def shell_chat(self) -> str:
         """Return the id of the chat whose shell command this process is, or ""."""
         if self.known_by_process:
-            return self.caller(CallerHints("", {}, {}, ChatScope(), ""))
+            no_hints = CallerHints("", {}, {}, ChatScope(), "")
+            return self.caller(no_hints)
         return os.environ.get(self.chat_variable, "")
 
 
@@ -5047,11 +5222,17 @@ class LineParser:
     @staticmethod
     def commands_as_memo(commands: Mapping[str, Event]) -> Json:
         """Return commands that go on in the background, each as its line and its folder."""
-        return {key: [redact(event.text), event.folder] for key, event in commands.items()}
+        memo = {}
+        for key, event in commands.items():
+            memo[key] = [redact(event.text), event.folder]
+        return memo
 
     @staticmethod
     def commands_in_memo(memo: Json) -> dict[str, Event]:
-        return {key: Event("command", line, folder=folder) for key, (line, folder) in memo.items()}
+        commands = {}
+        for key, (line, folder) in memo.items():
+            commands[key] = Event("command", line, folder=folder)
+        return commands
 
 
 class Reader:
@@ -5156,7 +5337,8 @@ class Reader:
 
     def read(self, chat: Chat) -> Transcript:
         """Return a whole chat."""
-        transcript = Transcript.of(map(chat.placed, self.with_helpers(chat)))
+        events = map(chat.placed, self.with_helpers(chat))
+        transcript = Transcript.of(events)
         self.require_understood(chat, transcript)
         return transcript
 
@@ -5169,7 +5351,8 @@ class Reader:
         answer = rb'"(?:role|type)": ?"(?:assistant|gemini)'
         if not self.reads_in_parts(chat):
             return False
-        return bool(re.search(answer, read_bytes(chat.path, MEGABYTE)))
+        start = read_bytes(chat.path, MEGABYTE)
+        return bool(re.search(answer, start))
 
     def stretches(self, chat: Chat, start: Bookmark | None = BEGINNING) -> Iterator[Stretch]:
         """Yield a chat from a bookmark on, in stretches that are small enough to hold.
@@ -5254,7 +5437,8 @@ class Reading:
         held = self.stretch(self.start, self.next_stop(self.start, longest))
         while not held.is_last:
             try:
-                following = self.stretch(held.bookmark, self.next_stop(held.bookmark, longest))
+                stop = self.next_stop(held.bookmark, longest)
+                following = self.stretch(held.bookmark, stop)
             except CannotReadOn:
                 read_so_far = self.offset - held.start.offset
                 later_end = self.offset + read_so_far  # doubling keeps the retries few
@@ -5275,7 +5459,8 @@ class Reading:
 
     def next_stop(self, start: Bookmark, longest: float) -> float:
         """Return the offset from which the next bookmark is wanted, or NEVER."""
-        stop = min(start.offset + longest, self.file.st_size - self.MARGIN)
+        last_place = self.file.st_size - self.MARGIN
+        stop = min(start.offset + longest, last_place)
         return stop if stop > start.offset else NEVER
 
     def is_only_added_to(self) -> bool:
@@ -5294,9 +5479,17 @@ class Reading:
     def seal(self, offset: int) -> str:
         """Return a digest of the two ends of what is before an offset, and of how that is read."""
         chat = self.chat
-        way = (READERS_VERSION, chat.path, chat.folder, chat.former, bool(chat.helpers))
+        way = (
+            READERS_VERSION,
+            chat.path,
+            chat.folder,
+            chat.former,
+            bool(chat.helpers),
+        )
         length = min(offset, self.SEALED_BYTES)
-        ends = read_bytes(chat.path, length) + read_bytes(chat.path, length, offset - length)
+        first_bytes = read_bytes(chat.path, length)
+        last_bytes = read_bytes(chat.path, length, offset - length)
+        ends = first_bytes + last_bytes
         return digest(repr((way, self.file.st_ino, ends)))
 
     def helped_before(self, moment: float) -> dict[str, int]:
@@ -5316,7 +5509,8 @@ class Reading:
             happenings = []
         else:
             happenings = list(self.reader.before_lines(self.chat))
-        happenings += parser.read(self.lines(parser, start.offset, stop))
+        lines = self.lines(parser, start.offset, stop)
+        happenings += parser.read(lines)
         if not self.has_rested:
             happenings += self.reader.after_lines(self.chat)
             transcript = self.transcript(happenings, start, until=NEVER)
@@ -5336,7 +5530,10 @@ class Reading:
         return Stretch(transcript, start, self.dated(bookmark), is_last=False)
 
     def dated(self, bookmark: Bookmark) -> Bookmark:
-        return bookmark._replace(size=self.file.st_size, written=self.file.st_mtime_ns)
+        return bookmark._replace(
+            size=self.file.st_size,
+            written=self.file.st_mtime_ns,
+        )
 
     def lines(self, parser: LineParser, offset: int, stop: float) -> Iterator[bytes]:
         """Yield the lines from an offset on, until the parser is at rest at `stop` or past it."""
@@ -5356,7 +5553,8 @@ class Reading:
         """Return what some lines add up to, with the sub-agents' edits from before a time."""
         edits = flattened(self.helpers_edits.values())
         due = (edit for edit in edits if start.updated <= edit.at < until)
-        stream = interleaved(happenings, sorted(due, key=lambda edit: edit.at))
+        in_order = sorted(due, key=lambda edit: edit.at)
+        stream = interleaved(happenings, in_order)
         return Transcript.of(map(self.chat.placed, stream), start)
 
 
@@ -5411,8 +5609,10 @@ class Tail:
 
     @classmethod
     def starting_at(cls, reader: Reader, chat: Chat, offset: int) -> Tail:
-        (stretch,) = Reading(reader, chat, Bookmark(offset)).stretches(longest=NEVER)
-        return cls(chat, stretch, outgrown_at=2 * chat.size - offset + Reading.MARGIN)
+        reading = Reading(reader, chat, Bookmark(offset))
+        (stretch,) = reading.stretches(longest=NEVER)
+        outgrown_at = 2 * chat.size - offset + Reading.MARGIN
+        return cls(chat, stretch, outgrown_at=outgrown_at)
 
     def read_on(self, reader: Reader, chat: Chat) -> Iterator[Tail]:
         """Yield it with what its chat has gained, unless it has to be read afresh."""
@@ -5421,7 +5621,8 @@ class Tail:
             yield self
         elif bookmark.memo is not None and chat.size < self.outgrown_at:
             with suppress(CannotReadOn):
-                (gained,) = Reading(reader, chat, bookmark).stretches(longest=NEVER)
+                reading = Reading(reader, chat, bookmark)
+                (gained,) = reading.stretches(longest=NEVER)
                 yield Tail(chat, self.stretch.followed_by(gained), self.outgrown_at)
 
     def keep(self) -> None:
@@ -5430,7 +5631,8 @@ class Tail:
             return
         self.kept[self.chat.key] = self
         events = 0
-        for place, tail in enumerate(reversed(list(self.kept.values())), 1):
+        latest_first = reversed(list(self.kept.values()))
+        for place, tail in enumerate(latest_first, 1):
             events += len(tail.stretch.transcript.events)
             if place > self.MOST_KEPT or events > self.MOST_EVENTS:
                 self.kept.pop(tail.chat.key, None)
@@ -5516,9 +5718,10 @@ class RunOutput:
 
         Codex prints the reason on stderr and the action on stdout, so they are paired by order.
         """
-        denials = [
-            (action, why) for action, why in self.denials.values() if HOLD_REFUSAL not in why
-        ]
+        denials = []
+        for action, why in self.denials.values():
+            if HOLD_REFUSAL not in why:
+                denials.append((action, why))
         unexplained = sum(1 for _, reason in denials if not reason)
         extra_reasons = len(self.reasons) - unexplained
         if extra_reasons > 0:  # a rejected patch shows on stdout only as a failed edit
@@ -5596,7 +5799,8 @@ class Runner:
         if self.takes_server:
             return ""
         for install in (Install(), Install(project=tree)):
-            if '"acm"' in read_text(self.agent.integration.server_setting(install).path):
+            setting = self.agent.integration.server_setting(install)
+            if '"acm"' in read_text(setting.path):
                 return ""
         return f"{self.agent.title} has acm's tools only after `acm setup {self.agent.name}`."
 
@@ -5648,7 +5852,8 @@ class Install:
         self.has_hooks = has_hooks
 
     def server(self, agent: str) -> list[str]:
-        return self.command(["mcp", *option_if_given("--harness", agent), *self.flags])
+        harness = option_if_given("--harness", agent)
+        return self.command(["mcp", *harness, *self.flags])
 
     def command(self, arguments: Sequence[str]) -> list[str]:
         """Return the command that runs acm. One with a ~ gets a shell, which expands that."""
@@ -5663,7 +5868,8 @@ class Install:
         return arguments
 
     def plain_hook_line(self, agent: str, event: str) -> str:
-        return shell_line([*self.start, *self.hook_arguments(agent, event)])
+        arguments = self.hook_arguments(agent, event)
+        return shell_line([*self.start, *arguments])
 
     def hook_line(self, agent: str, event: str) -> str:
         line = self.plain_hook_line(agent, event)
@@ -5777,7 +5983,8 @@ class Integration:
         for theirs, ours in self.hooks.items():
             entry = self.hook_entry(self.hook_line(install, ours), ours)
             path = self.hook_file(install)
-            settings.append(Setting(path, "items", ("hooks", theirs), [entry]))
+            keys = ("hooks", theirs)
+            settings.append(Setting(path, "items", keys, [entry]))
         return settings
 
     def hook_line(self, install: Install, event: str) -> str:
@@ -5790,7 +5997,12 @@ class Integration:
             timeout = self.end_timeout
         else:
             timeout = self.hook_timeout
-        hook = {"type": "command", "command": line, "timeout": timeout, **self.hook_label(event)}
+        hook = {
+            "type": "command",
+            "command": line,
+            "timeout": timeout,
+            **self.hook_label(event),
+        }
         return self.matcher(event) | {"hooks": [hook]}
 
     def hook_label(self, event: str) -> Json:
@@ -5809,7 +6021,8 @@ class Integration:
         literals = re.findall(r'(?:command|bash)"?\s*[:=]\s*"((?:[^"\\\n]|\\.)*)"', text)
         lines = unique(map(json_text, literals))
         found = []
-        for line, event in product(lines, unique(self.hooks.values())):
+        events = unique(self.hooks.values())
+        for line, event in product(lines, events):
             if f" hook {event} --harness {self.agent.name}" in line:
                 found.append((event, line))
         return found
@@ -5818,7 +6031,10 @@ class Integration:
         """Return how the agent would run each of those, after its event."""
         shell = self.shell or os.environ.get("SHELL") or "sh"
         lines = self.registered_lines(install)
-        return [(event, in_shell(line, shell, self.prefers_git_bash)) for event, line in lines]
+        commands = []
+        for event, line in lines:
+            commands.append((event, in_shell(line, shell, self.prefers_git_bash)))
+        return commands
 
     def advice_on_hooks(self, install: Install) -> list[str]:
         return non_empty(self.hook_advice)
@@ -5853,8 +6069,11 @@ class Integration:
         """Return what a hook was told; None if by another agent, which has hooks of its own."""
         if payload.keys() & {"conversation_id", "cursor_version", "sessionId"}:
             return None
-        paths = self.agent.tools.edited_by(get_str(payload, "tool_name"), payload.get("tool_input"))
-        given = HookCall(get_str(payload, "session_id"), get_str(payload, "cwd"), paths)
+        tool = get_str(payload, "tool_name")
+        paths = self.agent.tools.edited_by(tool, payload.get("tool_input"))
+        chat_id = get_str(payload, "session_id")
+        folder = get_str(payload, "cwd")
+        given = HookCall(chat_id, folder, paths)
         given.source = get_str(payload, "source")
         given.prompt = get_str(payload, "prompt")
         given.transcript = get_str(payload, "transcript_path")
@@ -5951,7 +6170,8 @@ function ask(event, session_id, cwd, details) {
     def hook_commands(self, install: Install) -> list[tuple[str, list[str]]]:
         """Return the module's one command, for one event."""
         text = read_text(self.hook_file(install))
-        constant = text.partition("const COMMAND = ")[2].partition("\n")[0]
+        rest = text.partition("const COMMAND = ")[2]
+        constant = rest.partition("\n")[0]
         words = map(get_str, get_list(parse_value(constant)))
         command = ["start" if word == "EVENT" else word for word in words]
         return [("start", command)] if command else []
@@ -6083,13 +6303,15 @@ class CodexParser(LineParser):
             yield Event.report(f"chat {sender}", between_tags(text, "input"), at)
         elif accepted := re.match(self.ACCEPTED_PLAN, text):
             yield Event("user", "Implement this plan:", at)
-            yield Event.proposal(text[accepted.end() :], APPROVED, at)
+            accepted_plan = text[accepted.end() :]
+            yield Event.proposal(accepted_plan, APPROVED, at)
         elif plan := self.attached_plan(text):
             yield Event("user", "Implement this plan:", at)
             yield Event.proposal(plan, APPROVED, at)
         elif heading and text.startswith(("#", "<")):
             yield Event("user", text[heading.end() :], at)
-            yield Event.report("the Codex app", text[: heading.start()], at)
+            preamble = text[: heading.start()]
+            yield Event.report("the Codex app", preamble, at)
         else:
             yield Event("user", text, at)
 
@@ -6135,7 +6357,8 @@ class CodexParser(LineParser):
             self.calls.pop(get_str(payload, "call_id"), None)
             yield from self.changes(payload, at)
         elif kind == "mcp_tool_call_end" and get_any(payload, "result", "Ok"):
-            yield from self.mcp_call(get_dict(payload, "invocation"), payload["result"]["Ok"], at)
+            invocation = get_dict(payload, "invocation")
+            yield from self.mcp_call(invocation, payload["result"]["Ok"], at)
         elif kind == "entered_review_mode":
             yield Event("user", f"/review {get_str(payload, 'user_facing_hint')}", at)
         elif kind == "exited_review_mode":
@@ -6165,12 +6388,14 @@ class CodexParser(LineParser):
         elif kind == "EnteredReviewMode":
             yield Event("user", f"/review {get_str(item, 'user_facing_hint')}", at)
         elif kind == "CommandExecution" and status == "declined":
-            yield Event.attempt({"command": self.script(item.get("command"))}, REFUSED, at)
+            script = self.script(item.get("command"))
+            yield Event.attempt({"command": script}, REFUSED, at)
         elif kind == "CommandExecution":
             output = get_str(item, "aggregated_output")
             folder = from_uri(get_str(item, "cwd")) or get_str(item, "cwd")
             command = self.script(item.get("command"))
-            yield Event.command(command, at, get_int(item, "exit_code"), output, folder)
+            code = get_int(item, "exit_code")
+            yield Event.command(command, at, code, output, folder)
         elif kind == "FileChange" and status == "completed":
             yield from self.changes(item, at)
         elif kind == "FileChange":
@@ -6200,13 +6425,16 @@ class CodexParser(LineParser):
         call_id = get_str(item, "call_id")
         if kind == "message":
             news = between_tags(message_text(item.get("content")), "subagent_notification")
-            yield from self.report(get_str(parse_object(news), "status", "completed"), at)
+            answer = get_str(parse_object(news), "status", "completed")
+            yield from self.report(answer, at)
         elif kind == "agent_message":
             message = message_text(item.get("content"))
-            yield from self.report(message.split("\nPayload:", 1)[-1], at)
+            body = message.split("\nPayload:", 1)[-1]
+            yield from self.report(body, at)
         elif kind.endswith("_output") and call_id in self.calls:
             call, _ = self.calls.pop(call_id)
-            yield from self.outcome(call, message_text(item.get("output")), at)
+            output = message_text(item.get("output"))
+            yield from self.outcome(call, output, at)
         elif kind == "web_search_call":
             asked = {key: get_str(item, "action", key) for key in ("query", "url")}
             yield from Event.calls("web_search", drop_empty(**asked), "", at)
@@ -6227,7 +6455,8 @@ class CodexParser(LineParser):
         message = get_str(arguments, "message") or message_text(arguments.get("items"))
         if message.startswith("gAAAA"):  # OpenAI's own service encrypts it
             message = ""
-        return Event.errand({"description": get_str(arguments, "task_name"), "prompt": message}, at)
+        name = get_str(arguments, "task_name")
+        return Event.errand({"description": name, "prompt": message}, at)
 
     def report(self, text: str, at: float) -> Iterator[Happening]:
         if digest(text) not in self.reports:
@@ -6253,9 +6482,11 @@ class CodexParser(LineParser):
                 if "Success." in output[: self.HEADING_CHARS]:
                     yield Event("edit", os.path.join(self.folder, path), at)
                 else:
-                    yield Event.attempt({"path": path}, self.refusal(output) or "failed", at)
+                    reason = self.refusal(output) or "failed"
+                    yield Event.attempt({"path": path}, reason, at)
         elif name == "write_stdin":
-            yield from self.later_output(str(arguments.get("session_id")), output, at)
+            session_id = str(arguments.get("session_id"))
+            yield from self.later_output(session_id, output, at)
         elif command and (refusal := self.refusal(output)):
             yield Event.attempt({"command": command}, refusal, at)
         elif command:
@@ -6325,12 +6556,14 @@ class CodexParser(LineParser):
         """Return the shell command in a call, or "". In code mode it stands in JavaScript."""
         if call["name"] == "exec":
             literal = r"""\bcmd["']?\s*:\s*(["'`])((?:\\.|(?!\1)[^\\])*)\1"""  # cmd: "make test"
-            found = re.findall(literal, get_str(call, "input")[:SEARCHED_CHARS])
+            code = get_str(call, "input")[:SEARCHED_CHARS]
+            found = re.findall(literal, code)
             return "\n".join(self.javascript_text(text) for _, text in found)
         if call["name"] not in self.SHELL_TOOLS:
             return ""
         arguments = parse_object(get_str(call, "arguments"))
-        return self.script(arguments.get("cmd") or arguments.get("command"))
+        command = arguments.get("cmd") or arguments.get("command")
+        return self.script(command)
 
     def steps(self, script: str) -> list[Json]:
         """Return the to-dos in a piece of JavaScript, whose strings may be quoted in any way."""
@@ -6338,7 +6571,10 @@ class CodexParser(LineParser):
         found = re.findall(pair, script[:SEARCHED_CHARS])
         steps = [self.javascript_text(text) for key, _, text in found if key == "step"]
         states = [text for key, _, text in found if key == "status"]
-        return [{"step": step, "status": state} for step, state in zip(steps, states)]
+        todos = []
+        for step, state in zip(steps, states):
+            todos.append({"step": step, "status": state})
+        return todos
 
     @staticmethod
     def javascript_text(literal: str) -> str:
@@ -6348,7 +6584,8 @@ class CodexParser(LineParser):
     def script(command: Any) -> str:
         """Return a command without the shell that Codex wraps it in."""
         parts = [get_str(part) for part in get_list(command)]
-        if parts[-2:-1] in (["-lc"], ["-c"], ["-Command"]):
+        flag = parts[-2:-1]
+        if flag in (["-lc"], ["-c"], ["-Command"]):
             return parts[-1]
         return get_str(command) or " ".join(parts)
 
@@ -6402,8 +6639,9 @@ class CodexReader(Reader):
                 sent += [own for own in its_own if own not in sent]
             with collect_read_errors(problems, self.agent.name, path):
                 chat = Chat.in_file(self.agent.name, chat_id, folder, path, sent, form=head.form)
+                touched = max(map(self.last_written, [path, *sent]))
                 yield chat._replace(
-                    touched=max(map(self.last_written, [path, *sent])),
+                    touched=touched,
                     title=titles.get(chat_id, ""),
                     former=head.folder if head.folder != folder else "",
                     headless=head.headless,
@@ -6411,7 +6649,8 @@ class CodexReader(Reader):
 
     def last_written(self, path: str) -> float:
         """Return when a file last grew. On Windows its own time stands still while it is open."""
-        return max(super().last_written(path), cached_until_changed(self.last_rows_time, path))
+        last_row = cached_until_changed(self.last_rows_time, path)
+        return max(super().last_written(path), last_row)
 
     @staticmethod
     def last_rows_time(path: str) -> float:
@@ -6426,7 +6665,8 @@ class CodexReader(Reader):
         If that folder is gone, a chat belongs where it began.
         """
         folders = self.known_folders()
-        present = filter(os.path.isdir, set(folders.values()))
+        distinct = set(folders.values())
+        present = filter(os.path.isdir, distinct)
         elsewhere = {folder for folder in present if not scope.owns(folder)}
         for path, folder in folders.items():
             if folder in elsewhere:
@@ -6470,7 +6710,10 @@ class CodexReader(Reader):
         """Return the names that chats were given, by their ids."""
         lines = read_bytes(self.agent.path("session_index.jsonl")).split(b"\n")
         records = map(parse_object, filter(None, lines))
-        return {get_str(record, "id"): get_str(record, "thread_name") for record in records}
+        titles = {}
+        for record in records:
+            titles[get_str(record, "id")] = get_str(record, "thread_name")
+        return titles
 
     def first_folders(self, paths: Sequence[str]) -> dict[str, str]:
         """Return where some files were begun, leaving out any that do not say.
@@ -6516,7 +6759,8 @@ class CodexReader(Reader):
         """Return what a file is, given its first record."""
         meta = get_dict(record, "payload")
         started = epoch_seconds(record.get("timestamp"))
-        if record.get("type") == "session_meta" and get_str(meta, "id") and get_str(meta, "cwd"):
+        is_head = record.get("type") == "session_meta"
+        if is_head and get_str(meta, "id") and get_str(meta, "cwd"):
             source = meta.get("source")
             is_helper = meta.get("thread_source") in ("guardian_review", "subagent")
             sender = get_str(source, "subagent", "thread_spawn", "parent_thread_id")
@@ -6567,14 +6811,19 @@ class CodexReader(Reader):
             ends[base] = head.offset
             head = self.first_line(base)
         for path, end in reversed(ends.items()):
-            form = self.heads[path].form if path in self.heads else chat.form
-            yield from CodexParser(form, chat.former).read(file_lines(path, end))
+            if path in self.heads:
+                form = self.heads[path].form
+            else:
+                form = chat.form
+            parser = CodexParser(form, chat.former)
+            yield from parser.read(file_lines(path, end))
 
     def line_parser(self, chat: Chat) -> LineParser:
         return CodexParser(chat.form, chat.former)
 
     def helper_events(self, chat: Chat, path: str) -> Iterator[Happening]:
-        return CodexParser(self.heads[path].form).read(file_lines(path))
+        parser = CodexParser(self.heads[path].form)
+        return parser.read(file_lines(path))
 
     def windows_in(self, path: str) -> list[Window]:
         """Return the last figures, and the limit if the last turn to end was stopped by it."""
@@ -6597,7 +6846,8 @@ class CodexReader(Reader):
             return []
         at = epoch_seconds(record.get("timestamp"))
         windows = []
-        for figures in (get_dict(limits, "primary"), get_dict(limits, "secondary")):
+        both = (get_dict(limits, "primary"), get_dict(limits, "secondary"))
+        for figures in both:
             resets = figures.get("resets_at")
             if seconds := get_int(figures, "resets_in_seconds"):  # in older versions
                 resets = at + seconds
@@ -6664,13 +6914,15 @@ class CodexRunner(Runner):
         kind = item.get("type")
         item_id = get_str(item, "id")
         command = self.unwrapped(get_str(item, "command"))
-        paths = [get_str(change, "path") for change in get_list(item, "changes")]
+        changes = get_list(item, "changes")
+        paths = [get_str(change, "path") for change in changes]
         error = get_str(item, "error", "message")
         if kind == "agent_message":
             yield Event("assistant", get_str(item, "text"))
         elif item.get("status") == "declined":
             tool = "shell" if command else "edit"
-            output.deny(item_id, tool, {"command": command or ", ".join(paths)})
+            subject = command or ", ".join(paths)
+            output.deny(item_id, tool, {"command": subject})
         elif kind == "command_execution":
             printed = get_str(item, "aggregated_output")
             yield Event.command(command, 0, get_int(item, "exit_code"), printed)
@@ -6680,7 +6932,8 @@ class CodexRunner(Runner):
             output.failed_edits.append("edit: " + ", ".join(paths))
         elif re.search("unacceptable risk|requires approval", error):
             tool = f"{get_str(item, 'server')}.{get_str(item, 'tool')}"
-            reason = error.partition("Reason: ")[2].partition("\n")[0] or error
+            rest = error.partition("Reason: ")[2]
+            reason = rest.partition("\n")[0] or error
             output.deny(item_id, tool, {}, reason)
 
     def follow_stderr(self, line: str, output: RunOutput) -> Iterator[Happening]:
@@ -6719,13 +6972,16 @@ class CodexIntegration(Integration):
           \s*=\s* \[ )"""
 
     def server_setting(self, install: Install) -> Setting:
-        entry = self.entry(install.server(self.agent.name), install.allowed, install.asked)
-        return Setting(self.file(install, "config.toml"), "key", ("mcp_servers", "acm"), entry)
+        command = install.server(self.agent.name)
+        entry = self.entry(command, install.allowed, install.asked)
+        path = self.file(install, "config.toml")
+        return Setting(path, "key", ("mcp_servers", "acm"), entry)
 
     @staticmethod
     def entry(command: Sequence[str], allowed: Sequence[str], asked: Sequence[str]) -> Json:
         """Return acm's server as Codex's settings describe it."""
-        modes = dict.fromkeys(allowed, "approve") | dict.fromkeys(asked, "prompt")
+        modes = dict.fromkeys(allowed, "approve")
+        modes |= dict.fromkeys(asked, "prompt")
         return server_entry(command) | {
             "env_vars": ["ACM_HOME", "ACM_PROFILE", *folder_variables()],  # it passes on no others
             "tool_timeout_sec": 900,
@@ -6756,11 +7012,13 @@ class CodexIntegration(Integration):
         wanted = super().hook_settings(install)
         files = {self.file(install, name) for name in ("config.toml", "hooks.json")}
         (other,) = files - {self.hook_file(install)}
-        return wanted + [setting._replace(path=other).absent() for setting in wanted]
+        unwanted = [setting._replace(path=other).absent() for setting in wanted]
+        return wanted + unwanted
 
     def advice_on_hooks(self, install: Install) -> list[str]:
         advice = super().advice_on_hooks(install)
-        if re.search(self.HOOK_LIST, read_text(self.file(install, "config.toml"))):
+        settings = read_text(self.file(install, "config.toml"))
+        if re.search(self.HOOK_LIST, settings):
             advice.append(
                 "Codex will warn that it has hooks in both config.toml and hooks.json. Write yours"
                 " as [[hooks.EVENT]] tables and run this again, and acm's go beside them."
@@ -6775,7 +7033,8 @@ class CodexIntegration(Integration):
             for ours, line in self.registered_lines(install):
                 yield theirs[ours], self.hook_entry(line, ours)
             return
-        for event, groups in get_dict(read_object(path), "hooks").items():
+        registered = get_dict(read_object(path), "hooks")
+        for event, groups in registered.items():
             for group in get_list(groups):
                 if f"--harness {self.agent.name}" in to_json(group):
                     yield event, group
@@ -6792,7 +7051,8 @@ class CodexIntegration(Integration):
     def runs_hooks(self) -> bool:
         """Return whether they seem trusted too. Working out their hashes would slow the start."""
         config = read_text(self.agent.path("config.toml"))
-        seem_trusted = all(self.trust_key(Install(), event) in config for event in self.hooks)
+        keys = (self.trust_key(Install(), event) for event in self.hooks)
+        seem_trusted = all(key in config for key in keys)
         return seem_trusted and super().runs_hooks()
 
     def trust_key(self, install: Install, event: str) -> str:
@@ -6805,9 +7065,16 @@ class CodexIntegration(Integration):
 
     def trust_hash(self, event: str, group: Json) -> str:
         """Return the start of the hash that Codex keeps of a hook that the user has trusted."""
-        hooks = [{"async": False, **get_dict(hook)} for hook in get_list(group, "hooks")]
+        hooks = []
+        for hook in get_list(group, "hooks"):
+            hooks.append({"async": False, **get_dict(hook)})
         trusted = group | {"event_name": self.snake_case(event), "hooks": hooks}
-        text = json.dumps(trusted, sort_keys=True, ensure_ascii=False, separators=(",", ":"))
+        text = json.dumps(
+            trusted,
+            sort_keys=True,
+            ensure_ascii=False,
+            separators=(",", ":"),
+        )
         return digest(text)
 
 
@@ -6891,7 +7158,9 @@ class QueuedMessage:
 
     def is_due(self, now: float) -> bool:
         """Return whether it is likely to be sent yet, and so is worth a bookmark's waiting."""
-        return not self.is_absorbed and any(event.at > now - HOUR for event in self.events)
+        if self.is_absorbed:
+            return False
+        return any(event.at > now - HOUR for event in self.events)
 
     @cached_property
     def holds_secret(self) -> bool:
@@ -6992,12 +7261,13 @@ class ClaudeParser(LineParser):
         current = len(self.turns) - 1
         last_rows = islice(reversed(self.turn_of), self.RECALLED_ROWS)
         rows = list(takewhile(lambda uuid: self.turn_of[uuid] == current, last_rows))
+        queued = [[entry.text, entry.is_absorbed] for entry in self.queued]
         return {
             "rows": rows[::-1],
             "latest": self.latest,
             "unpaired": [*self.unpaired, *self.calls, *self.early_results],
             "background": self.commands_as_memo(self.background),
-            "queued": [[entry.text, entry.is_absorbed] for entry in self.queued],
+            "queued": queued,
             "typed": redact(self.typed),
             "tasks": redact_json(self.tasks),
         }
@@ -7018,11 +7288,14 @@ class ClaudeParser(LineParser):
         if len(line) < self.LONG_LINE or not line.endswith((b"}", b"}\n")):
             return parse_object(line)
         head = re.match(self.RESULT, line)
-        call = self.calls.get(head[1].decode()) if head else None
+        call = None
+        if head:
+            call = self.calls.get(head[1].decode())
         if not head or not call or self.needs_result(call):
             return parse_object(line)
         end = line.find(b'}]},"uuid":"', head.end())  # or -1, after which nothing matches
-        ids = re.match(self.AFTER_RESULT, line[end : end + 200])
+        following = line[end : end + 200]
+        ids = re.match(self.AFTER_RESULT, following)
         has_failed = line.endswith(b'"is_error":true', 0, end)
         was_denied = b"DenialKind" in line[-self.LAST_FIELDS :]
         if not ids or has_failed or was_denied:
@@ -7050,7 +7323,8 @@ class ClaudeParser(LineParser):
         elif record.get("isSidechain"):
             self.tools(record, at, by_helper=True)
         elif kind == "progress" and not self.has_helper_files:
-            self.tools(get_dict(record, "data", "message"), at, by_helper=True)
+            inner = get_dict(record, "data", "message")
+            self.tools(inner, at, by_helper=True)
         elif kind == "assistant":
             self.command = None
             self.events.extend(self.reply(record, at))
@@ -7062,7 +7336,8 @@ class ClaudeParser(LineParser):
         elif get_any(record, "attachment", "type") == "queued_command":
             queued = record["attachment"]
             if queued.get("commandMode") != "bash":
-                self.prompt(self.text_of(queued.get("prompt")), queued, at)
+                text = self.text_of(queued.get("prompt"))
+                self.prompt(text, queued, at)
         elif record.get("subtype") == "local_command":
             self.command_output(get_str(record, "content"), at)
         if uuid:
@@ -7070,7 +7345,8 @@ class ClaudeParser(LineParser):
 
     def knows(self, record: Json) -> bool:
         """Return whether this pass has seen a row, or the one that it names as its parent."""
-        return any(get_str(record, key) in self.turn_of for key in ("uuid", "parentUuid"))
+        uuids = [get_str(record, "uuid"), get_str(record, "parentUuid")]
+        return any(uuid in self.turn_of for uuid in uuids)
 
     # What was said
 
@@ -7083,7 +7359,8 @@ class ClaudeParser(LineParser):
             resets = get_int(record, "quotaLimits", "resetsAt")
             if said and not resets:
                 resets = int(said[1])
-            yield TurnEnded.by_error(text, at, record.get("error") == "rate_limit", resets)
+            is_limit = record.get("error") == "rate_limit"
+            yield TurnEnded.by_error(text, at, is_limit, resets)
         elif get_any(record, "message", "model") != "<synthetic>":  # Claude's own filler
             finished = text and get_any(record, "message", "stop_reason") != "tool_use"
             yield Event("assistant", text, at)
@@ -7095,7 +7372,8 @@ class ClaudeParser(LineParser):
         """Add a row in the user's role: a tool's result, a compaction's summary, or a prompt."""
         content = get_any(record, "message", "content")
         text = self.text_of(content)
-        if "tool_result" in [get_str(block, "type") for block in get_list(content)]:
+        kinds = [get_str(block, "type") for block in get_list(content)]
+        if "tool_result" in kinds:
             self.tools(record, at)
             if "userFeedback" not in record and text not in ("", "Tool loaded."):
                 self.events.extend(self.said(text, record, at))  # typed while allowing the tool
@@ -7127,7 +7405,10 @@ class ClaudeParser(LineParser):
         if isinstance(content, str):
             return content.strip()
         with_text = [block for block in get_list(content) if get_str(block, "text")]
-        own = [block for block in with_text if not re.match(self.EDITOR_BLOCK, block["text"])]
+        own = []
+        for block in with_text:
+            if not re.match(self.EDITOR_BLOCK, block["text"]):
+                own.append(block)
         return message_text(own).strip()
 
     def prompt(self, text: str, record: Json, at: float) -> None:
@@ -7135,7 +7416,8 @@ class ClaudeParser(LineParser):
         self.unqueue(text)
         events = list(self.said(text, record, at))
         if any(isinstance(event, Event) and event.opens_turn for event in events):
-            self.turns.append((len(self.turns) - 1, []))
+            parent = len(self.turns) - 1
+            self.turns.append((parent, []))
             if text.startswith("<command-name>"):
                 self.command = events[0]
             else:
@@ -7240,7 +7522,8 @@ class ClaudeParser(LineParser):
             # Teammates also exchange JSON, most of it about being idle or shutting down.
             if data := parse_object(body):
                 body = f"{get_str(data, 'subject')}\n{get_str(data, 'description')}"
-            yield Event.report(author, re.sub(r"^\s*\[Subagent hand-back\].*", "", body), at)
+            report = re.sub(r"^\s*\[Subagent hand-back\].*", "", body)
+            yield Event.report(author, report, at)
 
     # What was done
 
@@ -7254,7 +7537,14 @@ class ClaudeParser(LineParser):
             if kind == "tool_use":
                 tool = get_str(block, "name")
                 folder = get_str(record, "cwd")
-                call = ToolUse(tool, block.get("input"), at, self.events, by_helper, folder)
+                call = ToolUse(
+                    tool,
+                    block.get("input"),
+                    at,
+                    self.events,
+                    by_helper,
+                    folder,
+                )
                 self.calls[call_id] = call
                 if not by_helper:
                     self.events.extend(self.errand(call))
@@ -7282,7 +7572,8 @@ class ClaudeParser(LineParser):
         failed = bool(result.get("is_error"))
         if failed and (re.match(self.USER_REFUSAL, output) or record.get("userFeedback")):
             yield from self.unfinished(call, REFUSED, at)
-            yield Event.dialog(get_str(record, "userFeedback") or self.refusal_words(output), at)
+            words = get_str(record, "userFeedback") or self.refusal_words(output)
+            yield Event.dialog(words, at)
         elif record.get("toolDenialKind") or (failed and re.match(self.NOT_RUN, output)):
             yield from self.unfinished(call, self.reason(output), at)
         elif self.TOOLS.is_shell(call.tool):
@@ -7295,12 +7586,14 @@ class ClaudeParser(LineParser):
 
     def refusal_words(self, output: str) -> str:
         """Return what the user typed when refusing a call, or "" if Claude supplied the words."""
-        words = output.partition("the user said:\n")[2].partition("\n\nNote: The user's next")[0]
+        rest = output.partition("the user said:\n")[2]
+        words = rest.partition("\n\nNote: The user's next")[0]
         is_stock = words.startswith(("The user wants to clarify", "The user has indicated"))
         return "" if is_stock else words
 
     def reason(self, output: str) -> str:
-        first_line = (between_tags(output, "tool_use_error") or output).partition("\n")[0]
+        error = between_tags(output, "tool_use_error") or output
+        first_line = error.partition("\n")[0]
         return f"did not go through: {first_line}"
 
     def unfinished(self, call: ToolUse, outcome: str, at: float) -> Iterator[Happening]:
@@ -7310,7 +7603,8 @@ class ClaudeParser(LineParser):
             yield Event.proposal(get_str(call.arguments, "plan"), verdict, at)
         elif call.tool == "AskUserQuestion":
             questions = get_list(call.arguments, "questions")
-            yield Event("assistant", "\n".join(get_str(one, "question") for one in questions), at)
+            asked = "\n".join(get_str(one, "question") for one in questions)
+            yield Event("assistant", asked, at)
         elif self.TOOLS.is_action(call.tool):
             yield Event.attempt(call.arguments, outcome, at)
 
@@ -7357,7 +7651,8 @@ class ClaudeParser(LineParser):
         elif tool in self.AGENT_TOOLS:
             is_over = get_str(details, "status") in ("completed", "")
             if is_over and not get_any(details, "handbackReport"):  # that one comes as a message
-                yield Event.report(SUB_AGENT, output.partition("\nagentId: ")[0], at)
+                said = output.partition("\nagentId: ")[0]
+                yield Event.report(SUB_AGENT, said, at)
         elif tool == "TaskOutput":
             yield from self.task_output(get_dict(details, "task"), at)
         else:
@@ -7404,10 +7699,12 @@ class ClaudeReader(Reader):
     first_rows: ClassVar[dict[str, tuple[str, bool]]] = {}  # by file, as they never change
 
     def chats(self, scope: ChatScope, problems: list[str]) -> Iterator[Chat]:
-        within = tuple(comparable(self.slug(tree)) for tree in scope.trees) or ("",)
+        slugs = map(self.slug, scope.trees)
+        within = tuple(map(comparable, slugs)) or ("",)
         above = [comparable(self.slug(folder)) for folder in scope.above]
         for project in folder_entries(self.agent.path("projects")):
-            if comparable(project.name).startswith(within) or comparable(project.name) in above:
+            name = comparable(project.name)
+            if name.startswith(within) or name in above:
                 yield from self.chats_in(project.path, scope, problems)
 
     def chats_in(self, project: str, scope: ChatScope, problems: list[str]) -> Iterator[Chat]:
@@ -7430,7 +7727,8 @@ class ClaudeReader(Reader):
                     helpers = transcripts_under(os.path.join(own_folder, "subagents"))
                 chat_id = name.removesuffix(".jsonl")
                 chat = Chat.in_file(self.agent.name, chat_id, folder, path, helpers)
-                yield chat._replace(former=first if first != folder else "", headless=headless)
+                former = first if first != folder else ""
+                yield chat._replace(former=former, headless=headless)
 
     def slug(self, path: str) -> str:
         """Return Claude's name for a path: /work/my_app is -work-my-app."""
@@ -7444,7 +7742,8 @@ class ClaudeReader(Reader):
         for line in file_lines(path):
             record = parse_object(line) if b'"cwd"' in line else {}
             if folder := get_str(record, "cwd"):
-                self.first_rows[path] = (folder, get_str(record, "entrypoint").startswith("sdk"))
+                is_headless = get_str(record, "entrypoint").startswith("sdk")
+                self.first_rows[path] = (folder, is_headless)
                 return self.first_rows[path]
         start = read_bytes(path, 64 * KILOBYTE)
         is_starting = b'"sessionId"' in start and b'"uuid"' not in start
@@ -7487,10 +7786,12 @@ class ClaudeReader(Reader):
         """
         chosen = get_str(read_object(self.agent.path("settings.json")), "autoMemoryDirectory")
         if os.path.isabs(os.path.expanduser(chosen)):
-            yield from Memory.all_in(typed_path(chosen), self.agent.name, scope.roots[0])
+            chosen_folder = typed_path(chosen)
+            yield from Memory.all_in(chosen_folder, self.agent.name, scope.roots[0])
             return
         projects = self.agent.path("projects")
-        for root in unique([*scope.roots, *map(composed, scope.roots)]):
+        roots = unique([*scope.roots, *map(composed, scope.roots)])
+        for root in roots:
             names = [self.slug(root)]
             if len(names[0]) == self.SLUG_CHARS:  # then a hash follows
                 entries = folder_entries(projects)
@@ -7506,7 +7807,8 @@ class ClaudeReader(Reader):
     def title_of(self, chat: Chat) -> str:
         """Return the last title that the user gave, else the last that Claude made up."""
         start = read_bytes(chat.path, 16_000)
-        end = read_bytes(chat.path, 64_000, max(chat.size - 64_000, 0))  # it repeats them there
+        offset = max(chat.size - 64_000, 0)
+        end = read_bytes(chat.path, 64_000, offset)  # it repeats them there
         ends = start + b"\n" + end
         for kind in ("custom", "ai"):
             found_at = ends.rfind(f'"{kind}-title"'.encode())
@@ -7528,7 +7830,8 @@ class ClaudeRunner(Runner):
     LONG_RETRY_MS = 30_000
 
     def arguments(self, run: RunOptions) -> list[str]:
-        config = {"mcpServers": {"acm": run.entry() | {"alwaysLoad": True}}}
+        entry = run.entry() | {"alwaysLoad": True}
+        config = {"mcpServers": {"acm": entry}}
         arguments = ["-p"]
         if run.read_only:
             writers = ",".join(self.agent.tools.writers())
@@ -7555,7 +7858,8 @@ class ClaudeRunner(Runner):
             yield self.follow_result(record, output)
         elif kind == "permission_denied":
             call = get_str(record, "tool_use_id")
-            tool, arguments = output.calls.get(call, (get_str(record, "tool_name"), {}))
+            named = get_str(record, "tool_name")
+            tool, arguments = output.calls.get(call, (named, {}))
             reason = get_str(record, "decision_reason") or get_str(record, "message")
             output.deny(call, tool, arguments, reason)
         elif kind == "rate_limit_event":
@@ -7577,7 +7881,13 @@ class ClaudeRunner(Runner):
             share = get_float(figures, "utilization")
             used = share and share * 100
             resets = figures.get("resetsAt")
-            output.windows += Window.measured(self.agent.name, minutes, used, resets, time.time())
+            output.windows += Window.measured(
+                self.agent.name,
+                minutes,
+                used,
+                resets,
+                time.time(),
+            )
 
     def retries_in_vain(self, retry: Json) -> bool:
         has_tried_often = (get_int(retry, "attempt") or 0) >= self.MANY_RETRIES
@@ -7593,7 +7903,8 @@ class ClaudeRunner(Runner):
         for block in get_list(record, "message", "content"):
             call = get_str(block, "id") or get_str(block, "tool_use_id")
             if get_any(block, "type") == "tool_use":
-                output.calls[call] = (get_str(block, "name"), block.get("input"))
+                name = get_str(block, "name")
+                output.calls[call] = (name, block.get("input"))
                 yield CommandStarted(get_str(block, "input", "command"))
             elif get_any(block, "type") == "tool_result" and call in output.calls:
                 tool, arguments = output.calls.pop(call)
@@ -7619,7 +7930,8 @@ class ClaudeRunner(Runner):
         output.count(usage, "cache_creation_input_tokens")
         for denial in get_list(record, "permission_denials"):
             call = get_str(denial, "tool_use_id")
-            output.deny(call, get_str(denial, "tool_name"), get_any(denial, "tool_input"))
+            tool = get_str(denial, "tool_name")
+            output.deny(call, tool, get_any(denial, "tool_input"))
         subtype = get_str(record, "subtype")
         if not record.get("is_error") and not subtype.startswith("error"):
             output.answer = get_str(record, "result") or output.answer
@@ -7680,7 +7992,8 @@ class ClaudeIntegration(Integration):
 
     def status_setting(self, install: Install) -> Setting | None:
         line = {"type": "command", "command": self.hook_line(install, "status")}
-        return Setting(self.agent.path("settings.json"), "key", ("statusLine",), line)
+        path = self.agent.path("settings.json")
+        return Setting(path, "key", ("statusLine",), line)
 
     def hook_call(self, payload: Json) -> HookCall | None:
         # Copilot runs these hooks too, and adds a time to what it sends them.
@@ -7701,12 +8014,14 @@ class ClaudeIntegration(Integration):
         at = time.time()
         with suppress(OSError, ValueError):
             records = map(parse_object, last_lines_with(transcript, b'"assistant"'))
-            answer = first_of(record for record in records if record.get("type") == "assistant")
+            answers = (record for record in records if record.get("type") == "assistant")
+            answer = first_of(answers)
             at = epoch_seconds(get_any(answer, "timestamp")) or at
         for name, minutes in CLAUDES_WINDOWS.items():
             figures = get_dict(payload, "rate_limits", name)
             used = get_float(figures, "used_percentage")
-            yield from Window.measured(self.agent.name, minutes, used, figures.get("resets_at"), at)
+            resets = figures.get("resets_at")
+            yield from Window.measured(self.agent.name, minutes, used, resets, at)
 
     def is_wake_up(self, prompt: str) -> bool:
         """Return whether a prompt is Claude's own. Nothing but its exact words shows that."""
@@ -7792,7 +8107,8 @@ class OpenCodeParser:
         elif kind == "compaction":
             yield Event("summary", get_str(data, "summary"), at)
         elif kind == "assistant":
-            yield from self.message(data | {"role": kind}, get_list(data, "content"))
+            parts = get_list(data, "content")
+            yield from self.message(data | {"role": kind}, parts)
         elif kind == "idle" and data.get("error"):
             yield self.failure(data["error"], at)
         elif kind == "idle" and data.get("outcome") in ("succeeded", "interrupted"):
@@ -7802,7 +8118,8 @@ class OpenCodeParser:
         """Yield what a message and its parts hold."""
         at = epoch_seconds(get_any(message, "time", "created"))
         shown = list(filter(self.is_shown, parts))
-        text = message_text([part for part in shown if get_any(part, "type") == "text"])
+        text_parts = [part for part in shown if get_any(part, "type") == "text"]
+        text = message_text(text_parts)
         if message.get("role") == "user":
             yield from self.prompt(text, at)
         elif message and "role" not in message:
@@ -7823,7 +8140,8 @@ class OpenCodeParser:
     def prompt(self, text: str, at: float) -> Iterator[Happening]:
         """Yield what the user typed. For a skill, OpenCode keeps only the skill's own text."""
         if self.SKILL_FOLDER in text:
-            skill = text.partition(self.SKILL_FOLDER)[2].partition("\n")[0]
+            rest = text.partition(self.SKILL_FOLDER)[2]
+            skill = rest.partition("\n")[0]
             yield Event("user", f"/{os.path.basename(skill)}", at)
             yield Event.report("the skill", text, at)
         else:
@@ -7842,7 +8160,8 @@ class OpenCodeParser:
         tool = get_str(part, "tool") or get_str(part, "name")
         state = get_dict(part, "state")
         arguments = state.get("input")
-        output = without_news(get_str(state, "output") or message_text(state.get("content")))
+        stored = get_str(state, "output") or message_text(state.get("content"))
+        output = without_news(stored)
         if get_any(part, "type") == "text":
             yield Event("assistant", get_str(part, "text"), at)
         elif tool in ("task", "subagent"):
@@ -7850,10 +8169,12 @@ class OpenCodeParser:
             yield Event.report(SUB_AGENT, between_tags(output, "task_result") or output, at)
         elif tool == "plan_exit":
             verdicts = {"completed": APPROVED, "error": REFUSED}
-            yield Event.proposal("", verdicts.get(get_str(state, "status"), ""), at)
+            verdict = verdicts.get(get_str(state, "status"), "")
+            yield Event.proposal("", verdict, at)
         elif state.get("status") == "completed":
             details = get_dict(state, "metadata", "metadata") or get_dict(state, "metadata")
-            call = ToolCall(tool, arguments, at, output, get_int(details, "exit"))
+            code = get_int(details, "exit")
+            call = ToolCall(tool, arguments, at, output, code)
             yield from self.outcome(call, details)
         elif state:
             error = get_str(state, "error") or get_str(state, "error", "message")
@@ -7870,7 +8191,8 @@ class OpenCodeParser:
         if call.tool == "question":
             questions = get_list(call.arguments, "questions")
             for question, answer in zip(questions, get_list(details, "answers")):
-                yield from Event.exchange(get_str(question, "question"), answer, call.at)
+                asked = get_str(question, "question")
+                yield from Event.exchange(asked, answer, call.at)
         elif call.tool == "apply_patch" and get_list(details, "files"):
             for file in details["files"]:
                 paths = [get_str(file, "filePath"), get_str(file, "movePath")]
@@ -7886,7 +8208,10 @@ class OpenCodeParser:
         if re.search("(?i)abort|interrupt", name + get_str(error, "type")):
             return TurnEnded("interrupted", at)
         message = get_str(error, "data", "message") or get_str(error, "message") or name
-        statuses = (get_any(error, "data", "statusCode"), get_any(error, "status"))
+        statuses = (
+            get_any(error, "data", "statusCode"),
+            get_any(error, "status"),
+        )
         is_limit = TOO_MANY_REQUESTS in statuses or PAYMENT_REQUIRED in statuses
         return TurnEnded.by_error(message, at, is_limit)
 
@@ -7909,7 +8234,8 @@ class OpenCodeReader(Reader):
         # An upgrade copies chats and keeps the old ones. The newer of each wins, and in a tie the
         # later form.
         chats.sort(key=lambda chat: chat.touched)
-        return iter({chat.id: chat for chat in chats}.values())
+        by_id = {chat.id: chat for chat in chats}
+        return iter(by_id.values())
 
     def database_chats(self, path: str, scope: ChatScope) -> Iterator[Chat]:
         with closing(connect_read_only(path)) as db:
@@ -7933,7 +8259,8 @@ class OpenCodeReader(Reader):
                 SELECT child.id FROM {table} child JOIN family ON child.parent_id = family.id)
             SELECT count(*), max(time_updated) FROM {self.MESSAGE_TABLES[table]}
             WHERE session_id IN family"""
-        for chat_id, folder, title, updated, revert in db.execute(listing).fetchall():
+        rows = db.execute(listing).fetchall()
+        for chat_id, folder, title, updated, revert in rows:
             if not scope.owns(get_str(folder)):
                 continue
             count, latest = db.execute(state, (chat_id,)).fetchone()
@@ -7961,7 +8288,8 @@ class OpenCodeReader(Reader):
             yield from Draft().into_proposals(self.file_events(chat))
             return
         with closing(connect_read_only(chat.path)) as db:
-            yield from Draft().into_proposals(self.session_events(db, chat.form, chat.id))
+            events = self.session_events(db, chat.form, chat.id)
+            yield from Draft().into_proposals(events)
 
     def file_events(self, chat: Chat) -> Iterator[Happening]:
         """Yield a chat from its files, up to the message that /undo took back."""
@@ -8009,7 +8337,8 @@ class OpenCodeReader(Reader):
         children_query = f"SELECT id FROM {chat.form} WHERE parent_id = ?"
         with closing(connect_read_only(chat.path)) as db:
             for session in sessions:  # which grows
-                children = [row[0] for row in db.execute(children_query, (session,))]
+                rows = db.execute(children_query, (session,))
+                children = [row[0] for row in rows]
                 sessions += [child for child in children if child not in sessions]
             for session in sessions[1:]:
                 edits += parents_events(self.session_events(db, chat.form, session))
@@ -8064,7 +8393,8 @@ class OpenCodeRunner(Runner):
         return {variable: to_json(config)}
 
     def major_version(self) -> int:
-        printed = run_program([*self.command(), "--version"], timeout=MINUTE).stdout
+        asking = [*self.command(), "--version"]
+        printed = run_program(asking, timeout=MINUTE).stdout
         said = re.match(rb"(?:opencode )?v?(\d+)\.", printed)
         return int(said[1]) if said else 1
 
@@ -8081,7 +8411,9 @@ class OpenCodeRunner(Runner):
         elif re.match(self.parser.REFUSAL, error):
             call = get_str(part, "callID") or get_str(part, "id")
             reason = error if "a rule" in error else self.NOBODY_TO_ASK
-            output.deny(call, get_str(part, "tool"), get_any(part, "state", "input"), reason)
+            tool = get_str(part, "tool")
+            arguments = get_any(part, "state", "input")
+            output.deny(call, tool, arguments, reason)
         else:
             yield from self.parser.part(part, 0)
 
@@ -8089,7 +8421,8 @@ class OpenCodeRunner(Runner):
         if "stream error" in line and "small=true" not in line:  # the small model only makes titles
             error = line.partition("error.error=")[2] or line.partition("error=")[2]
             if re.search(USAGE_LIMIT, error):
-                yield TurnEnded.by_error(error.strip('"').partition('" ')[0], limit=True)
+                message = error.strip('"').partition('" ')[0]
+                yield TurnEnded.by_error(message, limit=True)
 
 
 class OpenCodeIntegration(PluginIntegration):
@@ -8208,10 +8541,12 @@ export default { id: "acm", server, setup }
     def other_settings(self, install: Install) -> list[Setting]:
         """Return a rule for each tool, and settings that remove acm's other server entries."""
         path = self.server_setting(install).path
-        rules = dict.fromkeys(install.allowed, "allow") | dict.fromkeys(install.asked, "ask")
+        rules = dict.fromkeys(install.allowed, "allow")
+        rules |= dict.fromkeys(install.asked, "ask")
         settings = []
         for tool, rule in rules.items():
-            settings.append(Setting(path, "key", ("permission", f"acm_{tool}"), rule))
+            keys = ("permission", f"acm_{tool}")
+            settings.append(Setting(path, "key", keys, rule))
         # OpenCode merges all of these files, so an older entry in any would mix with ours.
         names = [f"{self.agent.name}.jsonc", f"{self.agent.name}.json"]
         if not install.project:
@@ -8246,7 +8581,8 @@ class OpenCode(Agent):
         return os.path.join(folder_from("XDG_CONFIG_HOME", ".config"), self.name)
 
     def data_path(self, *parts: str) -> str:
-        return os.path.join(folder_from("XDG_DATA_HOME", ".local", "share"), self.name, *parts)
+        data_home = folder_from("XDG_DATA_HOME", ".local", "share")
+        return os.path.join(data_home, self.name, *parts)
 
     def databases(self) -> list[str]:
         """Return its databases: each of its release channels has one."""
@@ -8286,7 +8622,8 @@ class OpenCode(Agent):
         for session, folder in db.execute(recent).fetchall():
             if not hints.scope.owns(get_str(folder)):
                 continue
-            for at, data in db.execute(parts, (session,)).fetchall():
+            rows = db.execute(parts, (session,)).fetchall()
+            for at, data in rows:
                 if "running" in str(data) and self.is_this_call(parse_object(data), hints):
                     yield epoch_seconds(at), self.root_session(db, "session", session)
 
@@ -8338,7 +8675,8 @@ class KiloIntegration(OpenCodeIntegration):
         has_own_mark = os.path.exists(path) and read_text(path) != self.MARK_TEXT
         if install.project or has_own_mark or self.agent.databases():
             return settings
-        return [Setting(path, "file", (), self.MARK_TEXT), *settings]
+        mark = Setting(path, "file", (), self.MARK_TEXT)
+        return [mark, *settings]
 
 
 class Kilo(OpenCode):
@@ -8403,15 +8741,21 @@ class CursorParser(LineParser):
         """Yield what the user typed. What Cursor adds stands in other tags."""
         if "<user_query>" in text or not re.match(r"\s*<\w+>", text):
             query = text.partition("<user_query>")[2]
-            yield Event("user", query.rpartition("</user_query>")[0] or query or text)
+            typed = query.rpartition("</user_query>")[0]
+            yield Event("user", typed or query or text)
 
     def reply(self, content: Any) -> Iterator[Happening]:
         """Yield what the assistant said, and the calls that it made."""
-        yield Event("assistant", message_text(content).replace("[REDACTED]", "").strip())
-        calls = [block for block in get_list(content) if "tool" in get_str(block, "type")]
+        text = message_text(content).replace("[REDACTED]", "").strip()
+        yield Event("assistant", text)
+        calls = []
+        for block in get_list(content):
+            if "tool" in get_str(block, "type"):
+                calls.append(block)
         for call in calls:
             tool = get_str(call, "name") or get_str(call, "toolName")
-            yield from self.tool_call(tool, call.get("input") or call.get("args"))
+            arguments = call.get("input") or call.get("args")
+            yield from self.tool_call(tool, arguments)
         yield TurnEnded("unfinished" if calls else "done")
 
     def tool_call(self, tool: str, arguments: Any) -> Iterator[Happening]:
@@ -8421,7 +8765,8 @@ class CursorParser(LineParser):
                 self.todos.clear()
             for todo in get_list(arguments, "todos"):
                 key = get_str(todo, "id") or get_str(todo, "content")
-                self.todos[key] = self.todos.get(key, {}) | get_dict(todo)
+                earlier = self.todos.get(key, {})
+                self.todos[key] = earlier | get_dict(todo)
             yield Event.plan(self.todos.values(), "content", 0)
         elif tool == "Task":
             yield Event.errand(arguments, 0)
@@ -8440,7 +8785,9 @@ class CursorParser(LineParser):
         any_block = r"(?m)^\[(?:Thinking|Tool call|Tool result)\].*(?:\n .*)*"
         argument = r"(?m)^ +(\w+)(?:: |=)(.*)"
         parts = re.split(r"(?m)^(user|assistant):[ \t]*$", text.replace("\r\n", "\n"))
-        for role, body in zip(parts[1::2], parts[2::2]):
+        roles = parts[1::2]
+        bodies = parts[2::2]
+        for role, body in zip(roles, bodies):
             said = body if role == "user" else re.sub(any_block, "", body)
             content: list[Json] = [{"text": said.strip()}]
             for tool, lines in re.findall(call_block, body):
@@ -8456,7 +8803,8 @@ class CursorEditorStore:
         self.db = db
 
     def fetch(self, key: str, table: str = "cursorDiskKV") -> Json:
-        row = self.db.execute(f"SELECT value FROM {table} WHERE key = ?", (key,)).fetchone()
+        query = f"SELECT value FROM {table} WHERE key = ?"
+        row = self.db.execute(query, (key,)).fetchone()
         return parse_object(row and row[0])
 
     def headers(self) -> list[Any]:
@@ -8476,7 +8824,8 @@ class CursorEditorStore:
         if folder := get_str(header, "workspaceIdentifier", "uri", "fsPath"):
             return folder
         name = get_str(header, "workspaceId") or get_str(header, "workspaceIdentifier", "id")
-        return workspace_folder(os.path.join(app_data("Cursor"), "User", "workspaceStorage", name))
+        storage = os.path.join(app_data("Cursor"), "User", "workspaceStorage", name)
+        return workspace_folder(storage)
 
     def events(self, chat_id: str) -> Iterator[Happening]:
         """Yield a chat, which the editor calls a composer."""
@@ -8498,7 +8847,9 @@ class CursorEditorStore:
         yield Event(role, get_str(bubble, "text"), at)
         if tool.startswith("run_terminal"):
             command = get_str(arguments, "command")
-            yield Event.command(command, at, get_int(result, "exitCode"), get_str(result, "output"))
+            code = get_int(result, "exitCode")
+            output = get_str(result, "output")
+            yield Event.command(command, at, code, output)
         elif call.get("status") == "completed" and re.match("edit|write|search_rep|delete", tool):
             yield Event("edit", get_str(arguments, "relativeWorkspacePath"), at)
 
@@ -8534,12 +8885,13 @@ class CursorReader(Reader):
 
     def transcripts(self, scope: ChatScope) -> Iterator[tuple[str, os.DirEntry[str]]]:
         """Yield each transcript's file or folder that may be a scope's, after its slug."""
-        within = tuple(self.slug(tree) for tree in scope.trees) or ("",)
+        within = tuple(map(self.slug, scope.trees)) or ("",)
         above = [self.slug(folder) for folder in scope.above]
         for project in folder_entries(self.agent.path("projects")):
             slug = self.slug(project.name)
             if slug.startswith(within) or slug in above:
-                for entry in folder_entries(os.path.join(project.path, "agent-transcripts")):
+                transcripts = os.path.join(project.path, "agent-transcripts")
+                for entry in folder_entries(transcripts):
                     yield slug, entry
 
     def transcript_chat(
@@ -8565,7 +8917,14 @@ class CursorReader(Reader):
             helpers = transcripts_under(os.path.join(entry.path, "subagents"))
         else:
             helpers = []
-        return Chat.in_file(self.agent.name, chat_id, folder, path, helpers, title=other.title)
+        return Chat.in_file(
+            self.agent.name,
+            chat_id,
+            folder,
+            path,
+            helpers,
+            title=other.title,
+        )
 
     def folder_for(self, slug: str, transcript: str, scope: ChatScope) -> str:
         """Return the folder of a transcript, which records none, or "".
@@ -8578,7 +8937,8 @@ class CursorReader(Reader):
                 path = os.path.dirname(path)
             if self.slug(path) == slug and os.path.isabs(path):
                 return str(path)
-        folders = self.folders_named(slug, os.path.abspath(os.sep))
+        top = os.path.abspath(os.sep)
+        folders = self.folders_named(slug, top)
         roots = {Checkout.of(folder).root for folder in folders}
         if len(roots) > 1 and any(map(scope.owns, folders)):
             raise UnreadableChat(f"it does not say which of {' and '.join(folders)} it belongs to")
@@ -8591,7 +8951,8 @@ class CursorReader(Reader):
         with suppress(OSError):
             for entry in folder_entries(under):
                 own = self.slug(entry.path)
-                if f"{slug}-".startswith(f"{own}-") and own != self.slug(under) and entry.is_dir():
+                is_on_the_way = f"{slug}-".startswith(f"{own}-") and own != self.slug(under)
+                if is_on_the_way and entry.is_dir():
                     if own == slug:
                         found.append(entry.path)
                     else:
@@ -8614,7 +8975,13 @@ class CursorReader(Reader):
                     is_chat = meta.get("hasConversation", True) and not meta.get("isSubagent")
                     if entry.is_dir() and is_chat:
                         folder = get_str(meta, "cwd") or tree
-                        chat = Chat.in_file(self.agent.name, entry.name, folder, path, form="blobs")
+                        chat = Chat.in_file(
+                            self.agent.name,
+                            entry.name,
+                            folder,
+                            path,
+                            form="blobs",
+                        )
                         yield chat._replace(
                             touched=epoch_seconds(meta.get("updatedAtMs")) or chat.touched,
                             stamp=database_stamp(path),
@@ -8631,7 +8998,8 @@ class CursorReader(Reader):
             store = CursorEditorStore(db)
             for header in store.headers():
                 chat_id = get_str(header, "composerId")
-                if chat_id and not header.get("isSubagent") and not header.get("isDraft"):
+                is_chat = not header.get("isSubagent") and not header.get("isDraft")
+                if chat_id and is_chat:
                     at = epoch_seconds(header.get("lastUpdatedAt") or header.get("createdAt"))
                     folder = store.folder_of(header)
                     chat = Chat(self.agent.name, chat_id, folder, at, str(at), path)
@@ -8645,7 +9013,8 @@ class CursorReader(Reader):
             with closing(connect_read_only(chat.path)) as db:
                 yield from self.blobs(db)
         elif chat.path.endswith(".txt"):
-            yield from CursorParser().messages(CursorParser.messages_in_text(read_text(chat.path)))
+            messages = CursorParser.messages_in_text(read_text(chat.path))
+            yield from CursorParser().messages(messages)
         else:
             yield from super().events(chat)
 
@@ -8668,7 +9037,8 @@ class CursorReader(Reader):
             SELECT data FROM blobs WHERE CAST(substr(data, 1, 1) AS TEXT) = '{' ORDER BY rowid"""
         if db.execute(f"{readable} LIMIT 1").fetchone():
             rows = db.execute(readable)
-            yield from CursorParser().messages(parse_object(row[0]) for row in rows)
+            messages = (parse_object(row[0]) for row in rows)
+            yield from CursorParser().messages(messages)
         elif db.execute("SELECT 1 FROM blobs").fetchone():
             if meta.get("blobEncryptionKey"):
                 raise UnreadableChat("it is encrypted")
@@ -8694,7 +9064,8 @@ class CursorReader(Reader):
         own = Transcript.of(self.helper_events(chat, path))
         work = [event for event in own.events if event.kind == "edit"]
         if own.ended == "done" and own.events and own.events[-1].kind == "assistant":
-            work.append(Event.report(SUB_AGENT, own.events[-1].text, 0))
+            last_words = own.events[-1].text
+            work.append(Event.report(SUB_AGENT, last_words, 0))
         opening = own.opening()
         return opening.text if opening else "", work
 
@@ -8713,8 +9084,10 @@ class CursorRunner(Runner):
         path = on_path(self.program)
         if is_batch_file(path):
             own = os.path.dirname(path)
-            versions = [entry.path for entry in folder_entries(os.path.join(own, "versions"))]
-            for folder in [own, *sorted(versions, key=self.build_time, reverse=True)]:
+            entries = folder_entries(os.path.join(own, "versions"))
+            versions = [entry.path for entry in entries]
+            newest_first = sorted(versions, key=self.build_time, reverse=True)
+            for folder in [own, *newest_first]:
                 command = [os.path.join(folder, name) for name in ("node.exe", "index.js")]
                 if all(map(os.path.isfile, command)):
                     return command
@@ -8723,7 +9096,8 @@ class CursorRunner(Runner):
     @staticmethod
     def build_time(folder: str) -> list[int]:
         """Return the numbers in a name such as 2026.9.15-d2fe57e or 2026.06.16-20-30-07-a07d3ac."""
-        without_commit, _, _ = os.path.basename(folder).rpartition("-")
+        name = os.path.basename(folder)
+        without_commit, _, _ = name.rpartition("-")
         return [int(number) for number in re.findall(r"\d+", without_commit)]
 
     def arguments(self, run: RunOptions) -> list[str]:
@@ -8746,7 +9120,8 @@ class CursorRunner(Runner):
         elif record.get("subtype") == "completed":
             for name, call in get_dict(record, "tool_call").items():
                 tool = name.removesuffix("ToolCall")
-                yield from self.follow_call(get_str(record, "call_id"), tool, call, output)
+                call_id = get_str(record, "call_id")
+                yield from self.follow_call(call_id, tool, call, output)
 
     def follow_call(
         self, call_id: str, tool: str, call: Any, output: RunOutput
@@ -8780,8 +9155,10 @@ class CursorIntegration(Integration):
     }
 
     def server_setting(self, install: Install) -> Setting:
-        path = install.path(self.agent.path("mcp.json"), ".cursor", "mcp.json")
-        entry = server_entry(install.server(self.agent.name), install.env)
+        users_file = self.agent.path("mcp.json")
+        path = install.path(users_file, ".cursor", "mcp.json")
+        command = install.server(self.agent.name)
+        entry = server_entry(command, install.env)
         return Setting(path, "key", ("mcpServers", "acm"), entry)
 
     def other_settings(self, install: Install) -> list[Setting]:
@@ -8790,7 +9167,8 @@ class CursorIntegration(Integration):
             guide = f"The acm tools.\n{instructions(has_hooks=False)}"  # its hooks may not fire
             return [Setting(rule, "file", (), f"---\nalwaysApply: true\n---\n{guide}\n")]
         configs = [os.path.join(root, "cli-config.json") for root in Cursor.cli_roots()]
-        config = first_of(filter(os.path.exists, configs)) or configs[0]
+        existing = filter(os.path.exists, configs)
+        config = first_of(existing) or configs[0]
         allowed = [f"Mcp(acm:{tool})" for tool in install.allowed]
         return [
             Setting(config, "default", ("version",), 1),
@@ -8801,7 +9179,8 @@ class CursorIntegration(Integration):
         return install.path(self.agent.path("hooks.json"), ".cursor", "hooks.json")
 
     def hook_settings(self, install: Install) -> list[Setting]:
-        version = Setting(self.hook_file(install), "default", ("version",), 1)
+        path = self.hook_file(install)
+        version = Setting(path, "default", ("version",), 1)
         return [version, *super().hook_settings(install)]
 
     def hook_line(self, install: Install, event: str) -> str:
@@ -8823,7 +9202,8 @@ class CursorIntegration(Integration):
     def hook_call(self, payload: Json) -> HookCall | None:
         roots = get_list(payload, "workspace_roots")
         folder = get_str(roots[0] if roots else payload.get("cwd"))
-        paths = self.agent.tools.edited_by(get_str(payload, "tool_name"), payload.get("tool_input"))
+        tool = get_str(payload, "tool_name")
+        paths = self.agent.tools.edited_by(tool, payload.get("tool_input"))
         return HookCall(get_str(payload, "conversation_id"), folder, paths)
 
     def runs_hooks(self) -> bool:
@@ -8872,7 +9252,8 @@ class Cursor(Agent):
         given = os.environ.get("WORKSPACE_FOLDER_PATHS", "")  # one path, a JSON list, or a,b
         in_json = map(get_str, get_list(parse_value(given)))
         candidates = [given, *in_json, *given.split(",")]
-        return first_of(filter(os.path.isdir, map(plain_path, candidates))) or ""
+        folders = filter(os.path.isdir, map(plain_path, candidates))
+        return first_of(folders) or ""
 
 
 # ---- Gemini CLI ----------------------------------------------------------------------------------
@@ -8905,7 +9286,9 @@ class GeminiParser(LineParser):
     def is_at_rest(self) -> bool:
         """Return whether the last message is a prompt, which is not written again."""
         last = first_of(reversed(self.messages.values())) or []
-        return not self.copies and any(isinstance(one, Event) and one.opens_turn for one in last)
+        if self.copies:
+            return False
+        return any(isinstance(event, Event) and event.opens_turn for event in last)
 
     def memo(self) -> Json:
         return {"draft": redact(self.draft.text), "latest": self.latest}
@@ -8940,11 +9323,14 @@ class GeminiParser(LineParser):
         elif isinstance(all_messages, list):
             self.messages = {}
             for message in all_messages:
-                self.messages[get_str(message, "id")] = list(self.message(message))
+                happenings = list(self.message(message))
+                self.messages[get_str(message, "id")] = happenings
         elif get_any(record, "$patch", "removeIds"):
             # That means the originals, but the whole chat is wanted, so the copies go. Their ids
             # stay, as a rewind may name one.
-            self.messages |= {copy: [] for copy in self.copies if copy in self.messages}
+            for copy in self.copies:
+                if copy in self.messages:
+                    self.messages[copy] = []
             self.copies = []
         elif follows_summary and self.messages:
             last = next(reversed(self.messages))
@@ -8962,9 +9348,13 @@ class GeminiParser(LineParser):
         content = get_any(message, "content")
         at = epoch_seconds(get_any(message, "timestamp"))
         if kind == "user":
-            yield from self.prompt(message_text(message.get("displayContent") or content), at)
+            shown = message.get("displayContent") or content
+            yield from self.prompt(message_text(shown), at)
         elif kind == "gemini":
-            spoken = [part for part in get_list(content) if not get_any(part, "thought")]
+            spoken = []
+            for part in get_list(content):
+                if not get_any(part, "thought"):
+                    spoken.append(part)
             text = get_str(content) or message_text(spoken)
             if not text.startswith("[The previous response was interrupted"):
                 yield Event("assistant", text, at)
@@ -8983,7 +9373,8 @@ class GeminiParser(LineParser):
         """Yield what the user typed, without the files that it names and what hooks added."""
         text = text.partition("\n--- Content from referenced files ---")[0]
         first, *rest = text.split("<hook_context>")
-        typed = first + "".join(piece.partition("</hook_context>")[2] for piece in rest)
+        after_hooks = (piece.partition("</hook_context>")[2] for piece in rest)
+        typed = first + "".join(after_hooks)
         if typed.startswith(("User steering update:", "User hints:")):  # typed mid-turn
             yield Event("user", between_tags(typed, "user_input"), at)
         elif typed.startswith("<state_snapshot>"):
@@ -9000,7 +9391,8 @@ class GeminiParser(LineParser):
         written = get_str(call, "resultDisplay", "filePath")
         if tool == "invoke_agent":
             yield Event.errand(arguments, at)
-            yield Event.report(SUB_AGENT, output.split("\nResult:\n", 1)[-1], at)
+            answer = output.split("\nResult:\n", 1)[-1]
+            yield Event.report(SUB_AGENT, answer, at)
         elif tool == "exit_plan_mode":
             yield Event.proposal("", plan_verdict(output) if output else "", at)
             feedback = output.partition("User feedback: ")[2]
@@ -9043,27 +9435,32 @@ class GeminiReader(Reader):
 
     def chats(self, scope: ChatScope, problems: list[str]) -> Iterator[Chat]:
         for own, folder in self.projects(scope):
-            yield from self.chats_in(os.path.join(own, "chats"), folder, problems)
+            store = os.path.join(own, "chats")
+            yield from self.chats_in(store, folder, problems)
 
     def memories(self, scope: ChatScope) -> Iterator[Memory]:
         for own, folder in self.projects(scope):
-            yield from Memory.all_in(os.path.join(own, "memory"), self.agent.name, folder)
+            store = os.path.join(own, "memory")
+            yield from Memory.all_in(store, self.agent.name, folder)
 
     def projects(self, scope: ChatScope) -> Iterator[tuple[str, str]]:
         """Yield Gemini CLI's own folder for each of a scope's, and then that one."""
         root = self.agent.root()
-        under_macos_sandbox = os.path.join(os.path.dirname(root), ".cache", ".gemini")
+        home = os.path.dirname(root)
+        under_macos_sandbox = os.path.join(home, ".cache", ".gemini")
         yield from self.projects_in(root, scope)
         yield from self.projects_in(under_macos_sandbox, scope)
 
     def projects_in(self, root: str, scope: ChatScope) -> Iterator[tuple[str, str]]:
-        slugs = get_dict(read_object(os.path.join(root, "projects.json")), "projects")  # by folder
+        register = read_object(os.path.join(root, "projects.json"))
+        slugs = get_dict(register, "projects")  # by folder
         folders = {get_str(slug): folder for folder, slug in slugs.items()}
         for project in folder_entries(os.path.join(root, "tmp")):
-            marked = read_text(os.path.join(project.path, ".project_root")).strip()
+            marker = os.path.join(project.path, ".project_root")
+            marked = read_text(marker).strip()
             # Older releases name it by its path's hash.
             known = [*scope.trees, *slugs]
-            hashed = (one for one in known if project.name.startswith(digest(one)))
+            hashed = (path for path in known if project.name.startswith(digest(path)))
             folder = marked or folders.get(project.name) or first_of(hashed) or ""
             if scope.owns(folder):
                 yield project.path, folder
@@ -9088,14 +9485,21 @@ class GeminiReader(Reader):
                     if chat_id in chats and find_last(path, b'"gemini"') < 0:
                         continue
                     helpers = transcripts_under(os.path.join(store, chat_id))
-                    chats[chat_id] = Chat.in_file(self.agent.name, chat_id, folder, path, helpers)
+                    chats[chat_id] = Chat.in_file(
+                        self.agent.name,
+                        chat_id,
+                        folder,
+                        path,
+                        helpers,
+                    )
         return chats.values()
 
     def events(self, chat: Chat) -> Iterable[Happening]:
         if chat.path.endswith(".jsonl"):
             return super().events(chat)
         messages = get_list(json_file(chat.path), "messages")
-        return Draft().into_proposals(flattened(map(GeminiParser().message, messages)))
+        events = flattened(map(GeminiParser().message, messages))
+        return Draft().into_proposals(events)
 
     def line_parser(self, chat: Chat) -> LineParser:
         return GeminiParser()
@@ -9104,7 +9508,8 @@ class GeminiReader(Reader):
         last = first_of(record for record in records if record.get("id"))
         for call in get_list(last, "toolCalls"):
             if get_any(call, "status") == "scheduled":
-                yield get_str(call, "name").removeprefix("mcp_acm_"), call.get("args")
+                tool = get_str(call, "name").removeprefix("mcp_acm_")
+                yield tool, call.get("args")
 
 
 class GeminiRunner(Runner):
@@ -9145,13 +9550,15 @@ class GeminiRunner(Runner):
         if kind == "message" and record.get("role") == "assistant":
             output.answer += get_str(record, "content")  # it comes in pieces
         elif kind == "tool_use":
-            output.calls[call] = (get_str(record, "tool_name"), record.get("parameters"))
+            name = get_str(record, "tool_name")
+            output.calls[call] = (name, record.get("parameters"))
             yield Event("assistant", output.answer)
             output.answer = ""
         elif kind == "tool_result" and call in output.calls:
             tool, arguments = output.calls.pop(call)
             if record.get("status") == "success":
-                yield from GeminiParser().outcome(tool, arguments, get_str(record, "output"), 0)
+                printed = get_str(record, "output")
+                yield from GeminiParser().outcome(tool, arguments, printed, 0)
             elif reason := self.denial(get_dict(record, "error")):
                 output.deny(call, tool, arguments, reason)
         elif kind == "result":
@@ -9194,14 +9601,16 @@ class GeminiIntegration(Integration):
         entry = server_entry(install.server(self.agent.name))
         if not install.asked:
             entry["trust"] = True
-        return Setting(self.hook_file(install), "key", ("mcpServers", "acm"), entry)
+        path = self.hook_file(install)
+        return Setting(path, "key", ("mcpServers", "acm"), entry)
 
     def other_settings(self, install: Install) -> list[Setting]:
         """Return a policy file that allows some tools. A server's key "trust" would allow all."""
         folder = os.path.dirname(self.hook_file(install))
         path = os.path.join(folder, "policies", "acm.toml")
         rule = '[[rule]]\nmcpName = "acm"\ntoolName = {}\ndecision = "allow"\npriority = 100\n'
-        policy = "\n".join(rule.format(to_toml(tool)) for tool in install.allowed)
+        rules = (rule.format(to_toml(tool)) for tool in install.allowed)
+        policy = "\n".join(rules)
         return [Setting(path, "file", (), policy)]
 
     def hook_file(self, install: Install) -> str:
@@ -9284,7 +9693,8 @@ class CopilotParser(LineParser):
     def record(self, record: Json) -> Iterable[Happening]:
         """Return what one record holds. A sub-agent's records stand among its chat's."""
         at = epoch_seconds(record.get("timestamp"))
-        events = self.row(get_str(record, "type"), get_dict(record, "data"), at)
+        kind = get_str(record, "type")
+        events = self.row(kind, get_dict(record, "data"), at)
         if record.get("agentId"):
             return parents_events(events)
         return events
@@ -9299,7 +9709,8 @@ class CopilotParser(LineParser):
             yield Event("assistant", get_str(data, "content"), at)
             yield TurnEnded("unfinished" if data.get("toolRequests") else "done", at)
         elif kind in ("tool.execution_start", "tool.user_requested"):
-            self.state.calls[call] = (get_str(data, "toolName"), data.get("arguments"))
+            tool = get_str(data, "toolName")
+            self.state.calls[call] = (tool, data.get("arguments"))
             if data.get("toolName") == "task":
                 yield Event.errand(data.get("arguments"), at)
         elif kind == "human_response.recorded" and get_any(data, "response", "planContent"):
@@ -9311,7 +9722,8 @@ class CopilotParser(LineParser):
         elif kind == "session.error":
             has_status = data.get("statusCode") in (PAYMENT_REQUIRED, TOO_MANY_REQUESTS)
             has_type = data.get("errorType") in ("quota", "rate_limit")
-            yield TurnEnded.by_error(get_str(data, "message"), at, limit=has_status or has_type)
+            message = get_str(data, "message")
+            yield TurnEnded.by_error(message, at, limit=has_status or has_type)
         elif kind == "session.resume":  # the run that made any open calls has died
             yield from self.unanswered(NO_RESULT, at)
         elif kind == "abort":
@@ -9352,9 +9764,11 @@ class CopilotParser(LineParser):
             yield Event.dialog(feedback.partition("\n\nPlease update the plan")[0], at)
         elif tool in ("task", "read_agent"):
             if not output.startswith("Agent started in background"):
-                yield Event.report(SUB_AGENT, re.split(r"\n\[Turn \d+\]\n", output)[-1], at)
+                last_turn = re.split(r"\n\[Turn \d+\]\n", output)[-1]
+                yield Event.report(SUB_AGENT, last_turn, at)
         elif edits := get_list(data, "fileEdits"):
-            yield from Event.edits((get_str(edit, "path") for edit in edits), at)
+            paths = (get_str(edit, "path") for edit in edits)
+            yield from Event.edits(paths, at)
         else:
             yield from self.TOOLS.events(ToolCall(tool, arguments, at, output))
 
@@ -9396,7 +9810,8 @@ class CopilotReader(Reader):
 
     def saved_folder(self, path: str) -> str:
         """Return the folder in the workspace file beside a transcript, or ""."""
-        workspace = read_text(os.path.join(os.path.dirname(path), "workspace.yaml"))
+        folder = os.path.dirname(path)
+        workspace = read_text(os.path.join(folder, "workspace.yaml"))
         said = re.search(r"(?m)^cwd: ['\"]?([^'\"\r\n]+)", workspace)
         return said[1] if said else ""
 
@@ -9409,7 +9824,8 @@ class CopilotReader(Reader):
 
     def after_lines(self, chat: Chat) -> Iterator[Happening]:
         """Yield its to-dos, which are rows of SQL."""
-        path = os.path.join(os.path.dirname(chat.path), "session.db")
+        folder = os.path.dirname(chat.path)
+        path = os.path.join(folder, "session.db")
         if os.path.isfile(path):
             with suppress(sqlite3.Error), closing(connect_read_only(path)) as db:
                 todos = db.execute("SELECT title, status FROM todos ORDER BY rowid")
@@ -9425,7 +9841,11 @@ class CopilotRunner(Runner):
     prompt_flag = ("-i",)
 
     def arguments(self, run: RunOptions) -> list[str]:
-        entry = {"type": "local", **run.entry(), "tools": ["*"]}
+        entry = {
+            "type": "local",
+            **run.entry(),
+            "tools": ["*"],
+        }
         config = {"mcpServers": {"acm": entry}}
         arguments = ["--output-format", "json", "--no-ask-user"]
         arguments += ["--additional-mcp-config", to_json(config), "--allow-tool", "acm"]
@@ -9455,7 +9875,8 @@ class CopilotRunner(Runner):
     def count_tokens(self, output: RunOutput) -> None:
         """Add up a chat's tokens, which only its transcript has."""
         with suppress(OSError, ValueError):
-            for line in file_lines(self.agent.path("session-state", output.chat, "events.jsonl")):
+            transcript = self.agent.path("session-state", output.chat, "events.jsonl")
+            for line in file_lines(transcript):
                 if b'"session.usage_record"' in line[:80]:
                     usage = get_any(parse_object(line), "data", "usage")
                     output.count(usage, "inputTokens", "outputTokens")
@@ -9484,8 +9905,13 @@ class CopilotIntegration(Integration):
         if install.project:
             return ClaudeIntegration.shared_server_setting(install)
         command = install.server(self.agent.name)
-        entry = {"type": "local", **server_entry(command), "tools": ["*"]}
-        return Setting(self.agent.path("mcp-config.json"), "key", ("mcpServers", "acm"), entry)
+        entry = {
+            "type": "local",
+            **server_entry(command),
+            "tools": ["*"],
+        }
+        path = self.agent.path("mcp-config.json")
+        return Setting(path, "key", ("mcpServers", "acm"), entry)
 
     def other_settings(self, install: Install) -> list[Setting]:
         return [self.guide(install)]
@@ -9513,14 +9939,18 @@ class CopilotIntegration(Integration):
                 "powershell": install.plain_hook_line(self.agent.name, ours) + HOOK_ENDING,
             }
             hooks[theirs] = [hook | self.matcher(ours)]
-        content = json.dumps({"version": 1, "hooks": hooks}, indent=2) + "\n"
+        settings = {"version": 1, "hooks": hooks}
+        content = json.dumps(settings, indent=2) + "\n"
         return [Setting(self.hook_file(install), "file", (), content)]
 
     def hook_call(self, payload: Json) -> HookCall | None:
         arguments = payload.get("toolArgs")
         arguments = parse_object(get_str(arguments)) or arguments  # they may come as JSON text
-        paths = self.agent.tools.edited_by(get_str(payload, "toolName"), arguments)
-        given = HookCall(get_str(payload, "sessionId"), get_str(payload, "cwd"), paths)
+        tool = get_str(payload, "toolName")
+        paths = self.agent.tools.edited_by(tool, arguments)
+        chat_id = get_str(payload, "sessionId")
+        folder = get_str(payload, "cwd")
+        given = HookCall(chat_id, folder, paths)
         given.source = get_str(payload, "source")
         given.prompt = get_str(payload, "prompt")
         if payload.get("errorContext") == "model_call":
@@ -9564,7 +9994,8 @@ class Copilot(Agent):
 
     def installed(self) -> bool:
         """Return whether it is installed. VS Code's instructions in its folder prove nothing."""
-        if [entry.name for entry in folder_entries(self.root())] == ["instructions"]:
+        names = [entry.name for entry in folder_entries(self.root())]
+        if names == ["instructions"]:
             return self.runner.is_on_path()
         return super().installed()
 
@@ -9580,7 +10011,8 @@ class VSCodeReader(Reader):
         for root in VSCode.roots():
             for entry in folder_entries(os.path.join(root, "workspaceStorage")):
                 if scope.owns(workspace_folder(entry.path)):
-                    count += len(folder_entries(os.path.join(entry.path, "chatSessions")))
+                    sessions = os.path.join(entry.path, "chatSessions")
+                    count += len(folder_entries(sessions))
         if count:
             problems.append(f"vscode: acm does not read VS Code's Local chats, and found {count}.")
         return iter(())
@@ -9590,7 +10022,8 @@ class VSCodeIntegration(Integration):
     """VS Code's mcp.json."""
 
     def server_setting(self, install: Install) -> Setting:
-        path = install.path(self.agent.path("mcp.json"), ".vscode", "mcp.json")
+        users_file = self.agent.path("mcp.json")
+        path = install.path(users_file, ".vscode", "mcp.json")
         command = install.server(self.agent.name)
         entry = {"type": "stdio", **server_entry(command, install.env)}
         return Setting(path, "key", ("servers", "acm"), entry)
@@ -9612,11 +10045,13 @@ class VSCode(Agent):
 
     def root(self) -> str:
         roots = self.roots()
-        return first_of(filter(os.path.isdir, roots)) or roots[0]
+        existing = filter(os.path.isdir, roots)
+        return first_of(existing) or roots[0]
 
     @staticmethod
     def roots() -> list[str]:
-        return [os.path.join(app_data(name), "User") for name in ("Code", "Code - Insiders")]
+        editions = ("Code", "Code - Insiders")
+        return [os.path.join(app_data(name), "User") for name in editions]
 
     def caller(self, hints: CallerHints) -> str:
         return get_str(hints.meta, "vscode.conversationId")
@@ -9654,7 +10089,8 @@ class PiParser(LineParser):
         entries: list[tuple[int, list[Happening]]] = [(-1, [])]  # each with its parent's index
         indexes = {self.last_id: 0} if self.last_id else {}  # by id
         for record in map(parse_object, lines):
-            parent = indexes.get(get_str(record, "parentId"), len(entries) - 1)
+            parent_id = get_str(record, "parentId")
+            parent = indexes.get(parent_id, len(entries) - 1)
             if "parentId" in record and get_str(record, "parentId") not in indexes:
                 self.give_up_if_reading_on()
                 if not record["parentId"]:
@@ -9692,13 +10128,16 @@ class PiParser(LineParser):
         elif role == "assistant":
             yield Event("assistant", text, at)
             for call in self.calls_in(message):
-                self.calls[get_str(call, "id")] = (get_str(call, "name"), call.get("arguments"))
+                call_id = get_str(call, "id")
+                self.calls[call_id] = (get_str(call, "name"), call.get("arguments"))
             yield self.ending(message, at)
         elif role == "toolResult":
             yield from self.outcome(message, at)
         elif role == "bashExecution" and not message.get("excludeFromContext"):  # the user's own
             code = get_int(message, "exitCode")
-            yield Event.command(get_str(message, "command"), at, code, get_str(message, "output"))
+            command = get_str(message, "command")
+            output = get_str(message, "output")
+            yield Event.command(command, at, code, output)
         elif role is None:
             yield NotUnderstood()
 
@@ -9724,7 +10163,8 @@ class PiParser(LineParser):
 
     def outcome(self, result: Json, at: float) -> Iterator[Happening]:
         """Yield what came of a call. Extensions add blocks to a result, after the tool's own."""
-        tool, arguments = self.calls.pop(get_str(result, "toolCallId"), ("", None))
+        call_id = get_str(result, "toolCallId")
+        tool, arguments = self.calls.pop(call_id, ("", None))
         blocks = get_list(result, "content")
         failure = message_text(blocks[:1]).strip()
         printed, exit_line, code = failure.rpartition(self.EXIT_LINE)
@@ -9766,7 +10206,8 @@ class PiReader(Reader):
         if not line.endswith(b"\n"):
             return {}
         head = parse_object(line)
-        if head.get("type") != "session" or not get_str(head, "id") or not get_str(head, "cwd"):
+        is_complete = get_str(head, "id") and get_str(head, "cwd")
+        if head.get("type") != "session" or not is_complete:
             raise UnreadableChat.unknown_form("its first line")
         return head
 
@@ -9783,7 +10224,8 @@ class PiReader(Reader):
             answered.append(message.get("toolCallId"))
             for call in PiParser.calls_in(message):
                 if get_str(call, "id") not in answered:
-                    yield get_str(call, "name").removeprefix("mcp__acm__"), call.get("arguments")
+                    tool = get_str(call, "name").removeprefix("mcp__acm__")
+                    yield tool, call.get("arguments")
             if message.get("role") in ("assistant", "user"):
                 return
 
@@ -9876,18 +10318,22 @@ export default function (pi) {
         return super().constants(install) | {"GUIDE": guide}
 
     def hook_file(self, install: Install) -> str:
-        return os.path.join(install.path(self.agent.root(), ".pi"), "extensions", "acm.js")
+        root = install.path(self.agent.root(), ".pi")
+        return os.path.join(root, "extensions", "acm.js")
 
     def server_setting(self, install: Install) -> Setting:
-        path = install.path(self.agent.path("mcp.json"), ".pi", "mcp.json")
+        users_file = self.agent.path("mcp.json")
+        path = install.path(users_file, ".pi", "mcp.json")
         entry = server_entry(install.server(self.agent.name))
         entry["exposure"] = "direct"  # or only its code mode would have the tools
         return Setting(path, "key", ("mcpServers", "acm"), entry)
 
     def other_settings(self, install: Install) -> list[Setting]:
         """Return the extension that asks. It is a file of its own, so that --no-hooks leaves it."""
-        path = os.path.join(os.path.dirname(self.hook_file(install)), "acm-approval.js")
-        return [Setting(path, "file", (), self.APPROVAL % json.dumps(list(install.asked)))]
+        folder = os.path.dirname(self.hook_file(install))
+        path = os.path.join(folder, "acm-approval.js")
+        script = self.APPROVAL % json.dumps(list(install.asked))
+        return [Setting(path, "file", (), script)]
 
 
 class Pi(Agent):
@@ -9975,7 +10421,8 @@ def folder_variables() -> list[str]:
 
 def environment_for_person(folder: str) -> dict[str, str]:
     """Return our environment as it suits an agent that a person is to work in."""
-    return without(dict(os.environ), *identity_variables()) | {"PWD": folder}
+    inherited = without(dict(os.environ), *identity_variables())
+    return inherited | {"PWD": folder}
 
 
 def identity_variables() -> list[str]:
@@ -10055,7 +10502,8 @@ class Frontend:
 
     def require_yes(self, question: Sequence[str], if_unanswered: str = "") -> None:
         """Ask whether to erase something, and raise an error unless the user agrees."""
-        answer = self.ask(printable("\n".join([*question, "This cannot be undone. [y/N]"])))
+        lines = [*question, "This cannot be undone. [y/N]"]
+        answer = self.ask(printable("\n".join(lines)))
         if answer.lower() not in ("y", "yes"):
             raise AcmError("cancelled", "Nothing was erased.", "" if answer else if_unanswered)
 
@@ -10097,7 +10545,13 @@ class Call:
 
     def in_folder(self, folder: str) -> Call:
         """Return the same request, about another folder."""
-        return Call(self.store, folder, self.caller, self.frontend, problems=self.problems)
+        return Call(
+            self.store,
+            folder,
+            self.caller,
+            self.frontend,
+            problems=self.problems,
+        )
 
     def made_by(self, caller: Caller) -> Call:
         """Return the same request, from another caller."""
@@ -10144,7 +10598,8 @@ class Call:
     @property
     def lasting_tree(self) -> str:
         """The worktree where notes belong: a job's own may never be merged."""
-        is_a_jobs = is_inside(self.tree, resolve(self.store.path("worktrees")))
+        jobs_trees = resolve(self.store.path("worktrees"))
+        is_a_jobs = is_inside(self.tree, jobs_trees)
         return self.checkout.root if is_a_jobs else self.tree
 
     @cached_property
@@ -10171,7 +10626,8 @@ class Call:
         """Return the project's worktree that holds a path, or "" if none does."""
         subfolder = {os.path.abspath(self.folder)} - {self.tree}  # the scope has it too
         holding = [tree for tree in self.scope.trees if is_inside(path, tree)]
-        return max((tree for tree in holding if tree not in subfolder), key=len, default="")
+        trees = (tree for tree in holding if tree not in subfolder)
+        return max(trees, key=len, default="")
 
     # What it may do
 
@@ -10278,7 +10734,8 @@ class Clone:
     def at(cls, checkout: Checkout) -> Clone:
         origin = checkout.origin()
         with suppress(OSError):
-            made = os.stat(os.path.join(checkout.git or os.devnull, "description"))
+            description = os.path.join(checkout.git or os.devnull, "description")
+            made = os.stat(description)
             return cls(checkout, origin, f"{made.st_ino}:{made.st_mtime_ns}", made.st_mtime)
         return cls(checkout, origin, "", 0)
 
@@ -10288,7 +10745,8 @@ class Clone:
 
     def first_logged(self) -> tuple[str, float]:
         """Return the commit with which its log begins, and when; ("", NEVER) before the first."""
-        log = read_bytes(os.path.join(self.checkout.git, "logs", "HEAD"), 500)
+        path = os.path.join(self.checkout.git, "logs", "HEAD")
+        log = read_bytes(path, 500)
         # 0000000… 9fceb02… dev <dev@example.com> 1798217737 +0000	commit (initial): Start
         entry = re.match(r"\w+ (\w+) .*?> (\d+) ", log.decode(errors="replace"))
         if not entry:
@@ -10381,11 +10839,13 @@ class Projects:
 
     def folder_here(self, project: str) -> str:
         """Return the latest of a project's folders that is on this machine, or ""."""
-        return first_of(filter(os.path.isdir, reversed(self.names(project, "path")))) or ""
+        latest_first = reversed(self.names(project, "path"))
+        return first_of(filter(os.path.isdir, latest_first)) or ""
 
     def present_folder(self, folder: str) -> str:
         """Return a folder; or if it has gone, as in a move or with a worktree, its project's."""
-        gone = takewhile(lambda path: not os.path.isdir(path), [folder, *parents(folder)])
+        upwards = [folder, *parents(folder)]
+        gone = takewhile(lambda path: not os.path.isdir(path), upwards)
         project = first_of(filter(None, map(self.that_had, gone)))
         return self.folder_here(project or "") or folder
 
@@ -10401,11 +10861,16 @@ class Projects:
     def missing_folders(self) -> list[str]:
         """Return the folders of those of them in which anything was written."""
         adrift = self.adrift()
-        return [folder for folder in adrift if ProjectRows(self.db, adrift[folder]).ids()]
+        folders = []
+        for folder in adrift:
+            if ProjectRows(self.db, adrift[folder]).ids():
+                folders.append(folder)
+        return folders
 
     def scope_of(self, project: str, checkout: Checkout, folder: str) -> ChatScope:
         """Return the folders in which a project's chats may have run. `folder` is one of them."""
-        roots = unique([checkout.root, *self.names(project, "path")])
+        known = self.names(project, "path")
+        roots = unique([checkout.root, *known])
         trees = roots + checkout.worktrees()
         for tree in self.names(project, "worktree"):
             now = Checkout.of(tree)
@@ -10437,10 +10902,14 @@ class Projects:
             marks = {mark for mark, tree in seen if tree == root}
             own = {tree for mark, tree in seen if mark in marks}
             # Format 1 did not say which clone a folder was of.
-            unclaimed = {*self.names(project, "path"), *self.names(project, "worktree")}
+            unclaimed = {
+                *self.names(project, "path"),
+                *self.names(project, "worktree"),
+            }
             unclaimed -= {tree for _, tree in seen}
             for tree in own | unclaimed:
-                if not os.path.exists(os.path.join(tree, ".git")):
+                marker = os.path.join(tree, ".git")
+                if not os.path.exists(marker):
                     found[tree] = NEVER
                 elif tree in own and Checkout.of(tree).root != root:
                     found[tree] = self.made_at(tree)
@@ -10449,7 +10918,8 @@ class Projects:
     def births(self) -> dict[str, float]:
         """Return the paths where one project has taken another's place, with when that was."""
         found = {}
-        for path, at in Settings(self.db).born.by_place().items():
+        born = Settings(self.db).born.by_place()
+        for path, at in born.items():
             former = self.owner("former", path)
             if former and self.that_had(path) not in ("", former):
                 found[path] = float(at)
@@ -10481,7 +10951,8 @@ class Projects:
             return any(map(clone.has_commit, commits))
         # A repository that was begun after the project's last use must be another.
         _, first_used = clone.first_logged()
-        return min(clone.born, first_used) <= ProjectRows(self.db, project).last_written()
+        last_written = ProjectRows(self.db, project).last_written()
+        return min(clone.born, first_used) <= last_written
 
     def at_paths(self, project: str) -> list[Clone]:
         """Return the repositories that now stand at a project's paths, its own or not."""
@@ -10521,7 +10992,13 @@ class Projects:
                 self.end_former_claim(well_formed(tree), project, clone)
         for kind, name in clone.aliases():
             if self.owner(kind, name) != project:
-                self.db.insert("aliases", "REPLACE", kind=kind, name=name, project=project)
+                self.db.insert(
+                    "aliases",
+                    "REPLACE",
+                    kind=kind,
+                    name=name,
+                    project=project,
+                )
         self.go_on_sharing(project, clone)
         self.regroup(project, clone)
         return self.owner("path", clone.root)
@@ -10558,7 +11035,13 @@ class Projects:
 
     def record_former(self, path: str, project: str, until: float) -> None:
         """Record that a path was a project's until a time."""
-        self.db.insert("aliases", "REPLACE", kind="former", name=path, project=project)
+        self.db.insert(
+            "aliases",
+            "REPLACE",
+            kind="former",
+            name=path,
+            project=project,
+        )
         Settings(self.db).born.set(until, path)
 
     # Parting and joining
@@ -10573,7 +11056,10 @@ class Projects:
             return
         # What was written in folders that are gone stays with the group that has changed least.
         first_origin = first_of(self.names(project, "remote"))
-        staying, *leaving = sorted(groups.values(), key=lambda one: one[0].origin != first_origin)
+        staying, *leaving = sorted(
+            groups.values(),
+            key=lambda group: group[0].origin != first_origin,
+        )
         self.db.run("DELETE FROM aliases WHERE project = ? AND kind = 'remote'", project)
         origins = {project: staying[0].origin}
         shared_paths = self.shared_paths(project, list(groups.values()))
@@ -10618,7 +11104,8 @@ class Projects:
             UPDATE aliases SET project = ?
             WHERE kind IN ('inode', 'tree', 'commit') AND instr(name || ' ', ?) = 1"""
         for clone in clones:
-            trees = clone.checkout.worktrees() + self.seen_trees(project, clone.birthmark)
+            seen = self.seen_trees(project, clone.birthmark)
+            trees = clone.checkout.worktrees() + seen
             ProjectRows(self.db, project).move_written_in(trees, own)
             self.db.run(moving, own, f"{clone.birthmark} ")
         return own
@@ -10636,7 +11123,8 @@ class Projects:
     def made_at(tree: str) -> float:
         """Return when a repository or a worktree was made, or a plain folder last changed."""
         marker = os.path.join(tree, ".git")
-        for path in (os.path.join(marker, "description"), marker, tree):
+        description = os.path.join(marker, "description")
+        for path in (description, marker, tree):
             with suppress(OSError):
                 return os.path.getmtime(path)
         return 0
@@ -10720,7 +11208,12 @@ class Sessions:
         assignments = ", ".join(f"{name} = ?" for name in changes)
         updating = f"UPDATE members SET {assignments} WHERE project = ? AND chat = ?"
         with self.db.write():
-            self.db.insert("members", "IGNORE", project=self.call.project, chat=chat)
+            self.db.insert(
+                "members",
+                "IGNORE",
+                project=self.call.project,
+                chat=chat,
+            )
             self.db.run(updating, *changes.values(), self.call.project, chat)
 
     def update_own(self, **changes: Any) -> None:
@@ -10741,7 +11234,11 @@ class Sessions:
             if session.seen < time.time() - QUIET:
                 self.call.holds.release_own()
             lease = self.call.caller.lease or session.lease
-            self.update_own(seen=time.time(), tree=self.call.tree, lease=lease)
+            self.update_own(
+                seen=time.time(),
+                tree=self.call.tree,
+                lease=lease,
+            )
 
     # Workers' chats
 
@@ -10807,7 +11304,8 @@ class Threads:
     def _select(self, condition: str, *values: Any) -> list[Thread]:
         columns = "id, name, named_after, done, updated, listed"
         query = f"SELECT {columns} FROM threads WHERE {condition}"
-        return [Thread(*row) for row in self.db.rows(query, *values)]
+        rows = self.db.rows(query, *values)
+        return [Thread(*row) for row in rows]
 
     def get(self, thread_id: str) -> Thread | None:
         return first_of(self._select("id = ?", thread_id))
@@ -10819,7 +11317,8 @@ class Threads:
     def find(self, thread_id: str) -> Thread:
         """Return one of this project's threads, or raise an error that says there is none."""
         ids = self.db.column("SELECT id FROM threads WHERE project = ?", self.call.project)
-        if thread := first_of(self._select("id = ?", whole_id(thread_id, ids))):
+        found = self._select("id = ?", whole_id(thread_id, ids))
+        if thread := first_of(found):
             return thread
         raise no_such_id("thread", thread_id, self.HOW_TO_LIST)
 
@@ -10862,7 +11361,8 @@ class Threads:
         name = headline(redact(wanted), self.LONGEST_NAME)
         condition = "project = ? AND (id = ? OR name = ?) ORDER BY done, updated DESC"
         with self.db.write():
-            thread = first_of(self._select(condition, self.call.project, wanted, name))
+            found = self._select(condition, self.call.project, wanted, name)
+            thread = first_of(found)
             if not thread and re.fullmatch(r"t_\w+", wanted):
                 thread = self.find(wanted)
             thread_id = thread.id if thread else self.start(redact(wanted))
@@ -10895,7 +11395,12 @@ class Threads:
             ref=ref,
             text=text,
         )
-        self.db.update("threads", thread_id, updated=time.time(), done=kind == "done")
+        self.db.update(
+            "threads",
+            thread_id,
+            updated=time.time(),
+            done=kind == "done",
+        )
 
     def timeline(self, limit: int, thread_id: str = "", after: int = 0) -> list[TimelineEntry]:
         """Return the latest entries of a thread, or of the whole project, oldest first."""
@@ -10903,7 +11408,8 @@ class Threads:
         query = f"""
             SELECT at, chat, kind, ref, text FROM timeline
             WHERE {column} = ? AND seq > ? ORDER BY seq DESC LIMIT ?"""
-        rows = self.db.rows(query, thread_id or self.call.project, after, limit)
+        place = thread_id or self.call.project
+        rows = self.db.rows(query, place, after, limit)
         return [TimelineEntry(at, ChatKey(chat), *rest) for at, chat, *rest in reversed(rows)]
 
     def notes_changed(self, after: int) -> list[TimelineEntry]:
@@ -10937,7 +11443,12 @@ class Threads:
 
     def add_continuation(self, chat: ChatKey, source: ChatKey) -> None:
         """Record that a chat has continued another, as of now."""
-        row = {"project": self.call.project, "chat": chat, "source": source, "at": time.time()}
+        row = {
+            "project": self.call.project,
+            "chat": chat,
+            "source": source,
+            "at": time.time(),
+        }
         with self.db.write():
             self.db.insert("continuations", "REPLACE", **row)
 
@@ -10957,7 +11468,8 @@ class Threads:
     def continuations_of(self, source: ChatKey) -> dict[ChatKey, float]:
         """Return the chats that have continued one, each with when it did; oldest first."""
         query = "SELECT chat, at FROM continuations WHERE source = ? ORDER BY at"
-        return {ChatKey(chat): at for chat, at in self.db.rows(query, source)}
+        rows = self.db.rows(query, source)
+        return {ChatKey(chat): at for chat, at in rows}
 
     def sequels_of(self, source: ChatKey) -> dict[ChatKey, float]:
         """Return a chat's continuations, theirs, and so on, oldest first. Workers are left out."""
@@ -10969,11 +11481,13 @@ class Threads:
                 if is_later and not Sessions.job_of(self.db, chat):
                     found[chat] = at
                     waiting.append((chat, at))
-        return {chat: found[chat] for chat in sorted(found, key=found.__getitem__)}
+        oldest_first = sorted(found, key=found.__getitem__)
+        return {chat: found[chat] for chat in oldest_first}
 
     def last_agent_after(self, source: ChatKey, since: float = 0) -> str:
         """Return the agent of a chat's latest sequel from a time on, or ""."""
-        agents = [chat.agent for chat, at in self.sequels_of(source).items() if at >= since]
+        sequels = self.sequels_of(source)
+        agents = [chat.agent for chat, at in sequels.items() if at >= since]
         return first_of(agent for agent in reversed(agents) if agent != PERSON) or ""
 
     def began_round_trip(self, chat: ChatKey) -> bool:
@@ -11051,7 +11565,9 @@ class Holds:
         for tree, held, chat in self.db.rows("SELECT tree, path, chat FROM holds"):
             if is_inside(path, tree) and Hold(tree, held, chat).overlaps(path):
                 found.append(tree)
-        nearest = Checkout.of(os.path.dirname(path)).tree if found else ""
+        nearest = ""
+        if found:
+            nearest = Checkout.of(os.path.dirname(path)).tree
         return [tree for tree in unique(found) if tree == nearest or not Checkout.of(tree).git]
 
     def path_for(self, given: str) -> str:
@@ -11108,7 +11624,10 @@ class Holds:
         paths = [self.path_for(path) for path in given]
         with self.db.write():
             holds = self.live(self.call.tree)
-            freed = [hold.path for hold in holds if any(map(hold.overlaps, paths))]
+            freed = []
+            for hold in holds:
+                if any(map(hold.overlaps, paths)):
+                    freed.append(hold.path)
             self.delete(freed)
         return freed
 
@@ -11159,7 +11678,12 @@ class Edits:
         with self.db.optional(), self.db.write():
             self.db.run("DELETE FROM edits WHERE at < ?", time.time() - QUIET)
             for edit in new:
-                self.db.insert("edits", "REPLACE", project=self.call.project, **vars(edit))
+                self.db.insert(
+                    "edits",
+                    "REPLACE",
+                    project=self.call.project,
+                    **vars(edit),
+                )
 
     def clashes(self) -> list[Edit]:
         """Return other chats' edits of the files that the caller has edited too."""
@@ -11167,7 +11691,8 @@ class Edits:
             SELECT other.chat, tree, path, other.at
             FROM edits own JOIN edits other USING (tree, path)
             WHERE own.chat = ? AND other.chat != own.chat AND min(own.at, other.at) > ?"""
-        rows = self.db.rows(query, self.call.caller.chat, time.time() - QUIET)
+        since = time.time() - QUIET
+        rows = self.db.rows(query, self.call.caller.chat, since)
         return [Edit(ChatKey(chat), *rest) for chat, *rest in rows]
 
     def own(self) -> list[Edit]:
@@ -11248,8 +11773,14 @@ class Note(NamedTuple):
 
     def view(self, room: int = 600) -> Json:
         """Return it as a tool shows it, with at most `room` bytes of its text."""
-        text = clip_words(redact(self.text[: room + REDACTED_SPAN]), room)
-        usual = {"id": self.id, "text": text, "by": self.chat.agent, "at": iso_time(self.at)}
+        start = redact(self.text[: room + REDACTED_SPAN])
+        text = clip_words(start, room)
+        usual = {
+            "id": self.id,
+            "text": text,
+            "by": self.chat.agent,
+            "at": iso_time(self.at),
+        }
         return usual | drop_empty(
             person=self.person,
             pinned=bool(self.pinned_by),
@@ -11305,7 +11836,12 @@ class Notes:
 
     def _rows(self, query: str, **values: Any) -> list[sqlite3.Row]:
         seen_from = vars(Viewpoint(self.call))
-        return self.db.rows(query, **seen_from, now=time.time(), **values)
+        return self.db.rows(
+            query,
+            **seen_from,
+            now=time.time(),
+            **values,
+        )
 
     def _select(self, condition: str, **values: Any) -> list[Note]:
         rows = self._rows(f"SELECT * FROM notes WHERE {condition}", **values)
@@ -11341,7 +11877,11 @@ class Notes:
             SELECT * FROM notes WHERE {self.AMONG}
             AND (expires IS NULL OR expires > :now) AND id NOT IN (SELECT note FROM endings)
             AND (NOT foreign_born OR id IN (SELECT note FROM listings))"""
-        rows = self.db.rows(query, ids=to_json(ids), now=time.time())
+        rows = self.db.rows(
+            query,
+            ids=to_json(ids),
+            now=time.time(),
+        )
         return [Note.of(row) for row in rows]
 
     def live_ids(self) -> set[str]:
@@ -11408,7 +11948,8 @@ class Notes:
         return self._count(f"{self.LIVE} AND NOT {self.TRUSTED}", **self._sharing())
 
     def _count(self, condition: str, **values: Any) -> int:
-        return int(self._rows(f"SELECT count(*) FROM notes WHERE {condition}", **values)[0][0])
+        rows = self._rows(f"SELECT count(*) FROM notes WHERE {condition}", **values)
+        return int(rows[0][0])
 
     def _sharing(self) -> dict[str, int]:
         """Return the values that TRUSTED needs: whether the user shares each CONTEXT.md."""
@@ -11455,11 +11996,13 @@ class Notes:
             return []
         is_global = scope == "global" or all(not note.project for note in named)
         copies = self.live_with_text(text)
-        return unique(named + [copy for copy in copies if copy.project or is_global])
+        reached = [copy for copy in copies if copy.project or is_global]
+        return unique(named + reached)
 
     def live_with_text(self, text: str) -> list[Note]:
         """Return the live notes that have a text, as it would be stored."""
-        return self.live_among([note.id for note in self.with_text(redact(text))])
+        twins = self.with_text(redact(text))
+        return self.live_among([note.id for note in twins])
 
     def first_tries(self, text: str, tier: str, scope: str) -> list[Note]:
         """Return the caller's own notes of some text, if it is now saved as long or as private."""
@@ -11467,7 +12010,8 @@ class Notes:
             return []
         scopes = [scope] if scope else ["project", "private"]
         twins = self.live_with_text(text)
-        own = [twin for twin in twins if twin.chat.agent == self.call.caller.chat.agent]
+        agent = self.call.caller.chat.agent
+        own = [twin for twin in twins if twin.chat.agent == agent]
         found = []
         for twin in own:
             becomes_long = (twin.tier, tier) == ("short", "long") and twin.scope in scopes
@@ -11531,7 +12075,8 @@ class Notes:
             for old in olds:
                 call.endings.end(old, successor=draft.id)
             from_user = draft.from_user or any(cited.is_repeated_in(draft) for cited in citations)
-            note = draft._replace(thread=self.thread_for(citations), from_user=from_user)
+            thread = self.thread_for(citations)
+            note = draft._replace(thread=thread, from_user=from_user)
             self.store(note, files)
             call.citations.add(note.id, citations)
             replaced = ", ".join(f"replaces {old.id}" for old in olds[:3])
@@ -11540,24 +12085,31 @@ class Notes:
 
     def store(self, note: Note, files: Mapping[str, str]) -> None:
         """Insert a note as it is, with the hashes of the files that it names."""
-        self.db.insert("notes", **note.columns(), hash=digest(note.text))
+        self.db.insert(
+            "notes",
+            **note.columns(),
+            hash=digest(note.text),
+        )
         self.call.note_files.set_hashes(note.id, "", files, note.at)
         self.call.word_index.add(note.id, note.search_text())
 
     def earlier_try(self, draft: Note, olds: Sequence[Note]) -> Note | None:
         """Return the note that this very request has already added, if it is a retry."""
         query = "SELECT id FROM notes WHERE hash = ? LIMIT ?"
-        same_text = self.db.column(query, digest(draft.text), LIST_ITEMS)
+        text_hash = digest(draft.text)
+        same_text = self.db.column(query, text_hash, LIST_ITEMS)
         for twin in self.live_among(same_text):
             if draft.chat.is_identified:
                 is_same_author = twin.chat == draft.chat
             else:
                 is_same_author = twin.chat.agent == draft.chat.agent
             kinds = {(note.tier, note.scope, note.section) for note in (twin, draft)}
-            replaced = {ending.note for ending in self.call.endings.leading_to(twin.id)}
+            endings = self.call.endings.leading_to(twin.id)
+            replaced = {ending.note for ending in endings}
             if len(olds) > 1:  # `to_replace` has found the twin as well
                 replaced.add(twin.id)
-            if is_same_author and len(kinds) == 1 and all(old.id in replaced for old in olds):
+            replaces_the_same = all(old.id in replaced for old in olds)
+            if is_same_author and len(kinds) == 1 and replaces_the_same:
                 return twin
         return None
 
@@ -11597,11 +12149,13 @@ class Notes:
         with self.db.write():
             call.note_files.set_hashes(note.id, call.tree, files, time.time())
             if note.expires:
-                self.db.update("notes", note.id, expires=time.time() + SHORT_LIFE)
+                expires = time.time() + SHORT_LIFE
+                self.db.update("notes", note.id, expires=expires)
         return files
 
     def require_not_ended(self, note: Note) -> None:
-        if ending := first_of(self.call.endings.of(note.id)):
+        endings = self.call.endings.of(note.id)
+        if ending := first_of(endings):
             if ending.successor:
                 how = f"replaced by {ending.successor}"
             else:
@@ -11616,7 +12170,13 @@ class Notes:
         if note.pinned_by == PERSON:  # which outranks an agent's pin
             by = PERSON
         with self.db.write():
-            self.db.update("notes", note.id, tier="long", expires=None, pinned_by=by)
+            self.db.update(
+                "notes",
+                note.id,
+                tier="long",
+                expires=None,
+                pinned_by=by,
+            )
 
     def unpin(self, note: Note) -> None:
         with self.db.write():
@@ -11630,7 +12190,12 @@ class Notes:
         with self.db.write():
             self.db.run("DELETE FROM marks WHERE note = ? AND chat = ?", note.id, chat)
             self.db.insert(
-                "marks", note=note.id, chat=chat, mark=mark, reason=reason, at=time.time()
+                "marks",
+                note=note.id,
+                chat=chat,
+                mark=mark,
+                reason=reason,
+                at=time.time(),
             )
             votes = self.db.value(counting, note.id)
             self.db.update("notes", note.id, votes=votes)
@@ -11643,7 +12208,8 @@ class Notes:
         adopting = """
             UPDATE notes SET foreign_born = 0, shared = 1
             WHERE id = ? AND project = ? AND foreign_born"""
-        self.db.run_many(adopting, [(note_id, project) for note_id in ids])
+        rows = [(note_id, project) for note_id in ids]
+        self.db.run_many(adopting, rows)
 
     def lift_privacy(self, ids: Sequence[str]) -> int:
         """Leave what these notes say in no private note. Return how many of those there were.
@@ -11658,7 +12224,8 @@ class Notes:
             if note.id in ids:
                 self.db.update("notes", note.id, scope="project")
             else:
-                self.call.endings.end(note, twins[note.text].id, "an exact duplicate")
+                twin = twins[note.text]
+                self.call.endings.end(note, twin.id, "an exact duplicate")
                 self.pass_on_rank(note, twins[note.text])
         return len(private)
 
@@ -11726,7 +12293,10 @@ class Endings:
         self.db = call.db
 
     def _parse(self, rows: Iterable[sqlite3.Row]) -> list[Ending]:
-        return [Ending(note, by, at, ChatKey(chat), why) for note, by, at, chat, why in rows]
+        endings = []
+        for note, by, at, chat, why in rows:
+            endings.append(Ending(note, by, at, ChatKey(chat), why))
+        return endings
 
     def _select(self, column: str, note_id: str) -> list[Ending]:
         # A correction comes first: where it is not shared, the file shows it as a retraction.
@@ -11734,7 +12304,8 @@ class Endings:
             SELECT note, successor, min(at) AS at, chat, reason FROM endings
             WHERE {column} = :id AND {self.COUNTS_HERE}
             GROUP BY note, successor ORDER BY successor = '', at"""
-        rows = self.db.rows(query, id=note_id, **vars(Viewpoint(self.call)))
+        seen_from = vars(Viewpoint(self.call))
+        rows = self.db.rows(query, id=note_id, **seen_from)
         return self._parse(rows)
 
     def of(self, note_id: str) -> list[Ending]:
@@ -11781,7 +12352,8 @@ class Endings:
         query = f"""
             SELECT DISTINCT note, successor FROM endings
             WHERE {self.COUNTS_HERE} AND successor != ''"""
-        links = self.db.rows(query, **vars(Viewpoint(self.call)))
+        seen_from = vars(Viewpoint(self.call))
+        links = self.db.rows(query, **seen_from)
         successors = Counter(note for note, _ in links)
         forks = [note for note, count in successors.items() if count > 1]
         if not forks:
@@ -11806,7 +12378,8 @@ class Endings:
             FROM endings e JOIN notes n ON n.id = e.note
             LEFT JOIN notes successor ON successor.id = e.successor
             WHERE n.chat = :chat OR n.id IN (SELECT note FROM citations WHERE chat = :chat)"""
-        return [(ended, successor) for ended, successor in self.db.rows(query, chat=chat)]
+        rows = self.db.rows(query, chat=chat)
+        return [(ended, successor) for ended, successor in rows]
 
     def end(self, note: Note, successor: str = "", reason: str = "") -> None:
         """End a note in the caller's name. Of two corrections at once, the second is refused."""
@@ -11819,7 +12392,13 @@ class Endings:
         where = ""
         if note.is_from_file and note.project:
             where = self.call.project
-        ending = Ending(note.id, successor, time.time(), self.call.caller.chat, reason)
+        ending = Ending(
+            note.id,
+            successor,
+            time.time(),
+            self.call.caller.chat,
+            reason,
+        )
         self.add(ending, where)
 
     def add(self, ending: Ending, tree: str) -> None:
@@ -11850,7 +12429,8 @@ class Endings:
             WHERE tree IN ('', :project) AND note IN ({listed})
             AND note NOT IN (SELECT note FROM endings WHERE tree = :tree)
             AND successor NOT IN (SELECT id FROM notes WHERE shared AND id NOT IN ({listed}))"""
-        return self._parse(self.db.rows(query, tree=tree, project=project))
+        rows = self.db.rows(query, tree=tree, project=project)
+        return self._parse(rows)
 
 
 # ---- Threads, whose names may repeat a note ------------------------------------------------------
@@ -11883,7 +12463,11 @@ class ThreadView:
         """Return a thread as a tool shows it; nothing for none."""
         if not thread:
             return {}
-        return drop_empty(id=thread.id, name=self.title(thread), done=bool(thread.is_done))
+        return drop_empty(
+            id=thread.id,
+            name=self.title(thread),
+            done=bool(thread.is_done),
+        )
 
 
 # ---- The files that notes name -------------------------------------------------------------------
@@ -11906,7 +12490,9 @@ class NoteFiles:
         storing = """
             INSERT INTO note_files VALUES (?, ?, ?, ?, ?) ON CONFLICT (note, path, tree)
             DO UPDATE SET hash = excluded.hash, at = excluded.at WHERE excluded.at > at"""
-        rows = [(note_id, path, tree, content, at) for path, content in files.items()]
+        rows = []
+        for path, content in files.items():
+            rows.append((note_id, path, tree, content, at))
         self.db.run_many(storing, rows)
 
     def stale(self) -> dict[str, list[str]]:
@@ -11917,7 +12503,12 @@ class NoteFiles:
             AND EXISTS (SELECT 1 FROM notes WHERE id = note_files.note AND ({Notes.LIVE}) + 0)
             GROUP BY note, path"""
         tree = self.call.tree
-        rows = self.db.rows(query, project=self.call.project, tree=tree, now=time.time())
+        rows = self.db.rows(
+            query,
+            project=self.call.project,
+            tree=tree,
+            now=time.time(),
+        )
         paths = {row["path"] for row in rows}
         hashes = {path: self.hash_in(tree, path) for path in paths}
         stale = defaultdict(list)
@@ -11981,7 +12572,8 @@ class Mentions:
         pieces += re.findall(r"[\w./@+~-]+", text, re.ASCII)  # in a script that has no spaces
         pieces += re.findall(r"[`\"']([^`\"'\n]{1,200})[`\"']", text)
         for word in text.split():
-            pieces.append(word.strip("`,;:!?").rstrip(".)]*\"'").lstrip("([*\"'"))
+            unquoted = word.strip("`,;:!?")
+            pieces.append(unquoted.rstrip(".)]*\"'").lstrip("([*\"'"))
         like_a_file = r"[./]\w|^[A-Z]{4}|^[A-Z]\w*file"
         likely = (piece.rstrip(".") for piece in pieces if re.search(like_a_file, piece))
         return unique(likely)[:most]
@@ -12006,7 +12598,9 @@ class Citation(NamedTuple):
     def is_repeated_in(self, note: Note) -> bool:
         """Return whether it is the user's message, and has most of a note's words."""
         words = stems(note.text)
-        return self.role == "user" and is_most_of(words & stems(self.text), words)
+        if self.role != "user":
+            return False
+        return is_most_of(words & stems(self.text), words)
 
 
 class Citations:
@@ -12017,7 +12611,8 @@ class Citations:
 
     def of(self, note_id: str) -> list[Citation]:
         query = "SELECT chat, n, role, text FROM citations WHERE note = ? ORDER BY rowid"
-        return [Citation(*row) for row in self.db.rows(query, note_id)]
+        rows = self.db.rows(query, note_id)
+        return [Citation(*row) for row in rows]
 
     def add(self, note_id: str, citations: Iterable[Citation]) -> None:
         rows = [(note_id, *cited) for cited in citations]
@@ -12045,10 +12640,18 @@ class Proposal:
 
     @classmethod
     def of(cls, row: sqlite3.Row) -> Proposal:
-        citations = [Citation(*cited) for cited in json.loads(row["citations"])]
+        stored = json.loads(row["citations"])
+        citations = [Citation(*cited) for cited in stored]
         notes = row["notes"].split(",")
         chat = ChatKey(row["chat"])
-        return cls(row["id"], chat, notes, row["text"], row["reason"], citations)
+        return cls(
+            row["id"],
+            chat,
+            notes,
+            row["text"],
+            row["reason"],
+            citations,
+        )
 
     def view(self, call: Call) -> Json:
         content = drop_empty(
@@ -12193,7 +12796,8 @@ class Records:
         """Return a record of this project, or of none; or raise an error."""
         project = Viewpoint(self.call).project
         ids = self.db.column("SELECT id FROM records WHERE project IN (?, '')", project)
-        if record := first_of(self._select("id = ?", whole_id(record_id, ids))):
+        found = self._select("id = ?", whole_id(record_id, ids))
+        if record := first_of(found):
             return record
         raise no_such_id("record", record_id, "`acm log` lists them.")
 
@@ -12207,6 +12811,7 @@ class Records:
     def add(self, kind: str, summary: str, outcome: str, event_key: str, metadata: Json) -> str:
         """Return the id of a new record, or of the same one if its `event_key` is known."""
         call = self.call
+        metadata_json = json.dumps(redact_json(metadata), ensure_ascii=False, sort_keys=True)
         record = Record(
             id=new_id("r"),
             project=Viewpoint(call).project,
@@ -12216,7 +12821,7 @@ class Records:
             summary=redact(summary),
             outcome=redact(outcome),
             event_key=redact(event_key) or None,
-            metadata=json.dumps(redact_json(metadata), ensure_ascii=False, sort_keys=True),
+            metadata=metadata_json,
         )
         with self.db.write():
             same_key = self._select(
@@ -12230,7 +12835,8 @@ class Records:
             self.db.insert("records", **record._asdict())
             call.word_index.add(record.id, record.search_text())
             if record.project:
-                call.threads.log(call.sessions.own().thread, "record", record.id)
+                thread = call.sessions.own().thread
+                call.threads.log(thread, "record", record.id)
         return record.id
 
 
@@ -12252,7 +12858,8 @@ class WordIndex:
         """Make a text the one by which a note, a job or a record is found."""
         self.db.insert("documents", "IGNORE", id=document_id)
         words = " ".join(unique(split_words(redact(text))))
-        self.db.insert("document_words", "REPLACE", rowid=self.number_of(document_id), words=words)
+        number = self.number_of(document_id)
+        self.db.insert("document_words", "REPLACE", rowid=number, words=words)
 
     def clear(self) -> None:
         self.db.run("DELETE FROM document_words")
@@ -12317,11 +12924,13 @@ class SameSubject:
                 scores[number] += weights[subject]
         ranked = []
         for other in self.best_scoring(scores, apart_from=note):
-            ranked.append((self.overlap(note.text, other.text, weights), other))
+            overlap = self.overlap(note.text, other.text, weights)
+            ranked.append((overlap, other))
         if not ranked:
             return []
         ranked.sort(reverse=True)
-        least = max(self.LEAST_OVERLAP, ranked[0][0] * self.NEAR_THE_BEST)
+        best = ranked[0][0]
+        least = max(self.LEAST_OVERLAP, best * self.NEAR_THE_BEST)
         return [other for score, other in ranked[:3] if score >= least]
 
     def best_scoring(self, scores: Mapping[int, float], apart_from: Note) -> list[Note]:
@@ -12350,7 +12959,8 @@ class SameSubject:
     def subjects(self, text: str) -> dict[str, list[str]]:
         """Return a text's stems and roles, each with the words that show it in another text."""
         most = 40
-        found = [word for word in keywords(text) if word not in vocabulary(VAGUE_WORDS)][:most]
+        vague = vocabulary(VAGUE_WORDS)
+        found = [word for word in keywords(text) if word not in vague][:most]
         in_roles = {
             f"role {self.roles()[word][0]}": self.roles()[word]
             for word in found
@@ -12465,17 +13075,31 @@ class Entry(NamedTuple):
     @classmethod
     def retraction(cls, ending: Ending) -> Entry:
         text = redact(f"Retracted {ending.note}. {ending.reason}".strip())
-        return cls("", text, ending.chat.agent, ending.at, retracts=ending.note)
+        return cls(
+            "",
+            text,
+            ending.chat.agent,
+            ending.at,
+            retracts=ending.note,
+        )
 
     @classmethod
     def confirmation(cls, note_id: str, agent: str, files: Mapping[str, str]) -> Entry:
-        return cls("", f"Confirmed {note_id}.", agent, time.time(), confirms=note_id, files=files)
+        return cls(
+            "",
+            f"Confirmed {note_id}.",
+            agent,
+            time.time(),
+            confirms=note_id,
+            files=files,
+        )
 
     def reason(self) -> str:
         """Return why a retraction was made, or "" for any other entry."""
         if not self.retracts:
             return ""
-        return redact(self.text.removeprefix(f"Retracted {self.retracts}.").strip()[:400])
+        reason = self.text.removeprefix(f"Retracted {self.retracts}.")
+        return redact(reason.strip()[:400])
 
     @property
     def author(self) -> ChatKey:
@@ -12515,7 +13139,8 @@ class Entry(NamedTuple):
                 f"{self.escape(path)}={content}" for path, content in self.files.items()
             ),
         )
-        when = datetime.fromtimestamp(self.at, timezone.utc).isoformat(timespec="milliseconds")
+        moment = datetime.fromtimestamp(self.at, timezone.utc)
+        when = moment.isoformat(timespec="milliseconds")
         parts = [when.replace("+00:00", "Z")]
         parts += [f"{key}: {value}" for key, value in fields.items()]
         if self.section:
@@ -12529,7 +13154,8 @@ class Entry(NamedTuple):
         """
         lines = self.escape(self.text, UNSAFE_IN_TEXT).split("\n")
         if len(lines) > 1:
-            for number in range(len(lines) - 1, -1, -2):
+            last = len(lines) - 1
+            for number in range(last, -1, -2):
                 lines[number] += f"<!--{digest(self.id + str(self.at))[:6]}-->"
         return lines
 
@@ -12583,17 +13209,19 @@ class Block:
     def text(self, line_count: int | None = None) -> str:
         """Return what its lines say, or the first few of them."""
         tag = r"<!--[0-9a-f]{6}-->"
-        lines = (re.sub(tag, "", one.rstrip()) for one in self.lines[:line_count])
+        lines = (re.sub(tag, "", line.rstrip()) for line in self.lines[:line_count])
         return Entry.unescape("\n".join(lines))
 
     def entries(self, at: float, texts_by_checksum: Mapping[str, str]) -> list[Entry]:
         """Return its entry, and any notes that were typed after it."""
-        count, _, checksum = self.fields.get("sum", "").partition("-")
+        stated = self.fields.get("sum", "")
+        count, _, checksum = stated.partition("-")
         line_count = int(count) if re.fullmatch(r"\d{1,6}", count) else 0
         own = self.text(line_count)
         if checksum_of(own) == checksum:  # as acm wrote it
             typed = "\n".join(self.lines[line_count:])
-            return [self.entry(own, at), *ContextParser(at).handwritten(typed)]
+            handwritten = ContextParser(at).handwritten(typed)
+            return [self.entry(own, at), *handwritten]
         if not self.lines and checksum in texts_by_checksum:  # a merge kept one copy for two
             return [self.entry(texts_by_checksum[checksum], at)]
         if not self.lines or not self.fields:
@@ -12614,8 +13242,13 @@ class Block:
         note_id = ""
         if not retracts and not confirms:
             note_id = self.first_id("id") or Entry.content_id(self.fields["at"], agent, text)
-        pairs = self.fields.get("files", "").split(",")[:LIST_ITEMS]
+        listed = self.fields.get("files", "")
+        pairs = listed.split(",")[:LIST_ITEMS]
         files = (pair.rpartition("=") for pair in pairs)
+        hashes = {}
+        for path, _, content in files:
+            if path:
+                hashes[Entry.unescape(path)] = content
         return Entry(
             id=note_id,
             text=text,
@@ -12625,12 +13258,13 @@ class Block:
             supersedes=self.ids("supersedes"),
             retracts=retracts,
             confirms=confirms,
-            files={Entry.unescape(path): content for path, _, content in files if path},
+            files=hashes,
             person=Note.plain_name(person),
         )
 
     def ids(self, key: str) -> list[str]:
-        return re.findall(r"\bn_\w{1,40}\b", self.fields.get(key, ""), re.ASCII)
+        field = self.fields.get(key, "")
+        return re.findall(r"\bn_\w{1,40}\b", field, re.ASCII)
 
     def first_id(self, key: str) -> str:
         return first_of(self.ids(key)) or ""
@@ -12649,7 +13283,8 @@ class ContextParser:
         """Return the entries of a CONTEXT.md; none if there is no such file."""
         if not os.path.isfile(path):
             return []
-        return cls(os.path.getmtime(path)).entries(read_markdown(path))
+        parser = cls(os.path.getmtime(path))
+        return parser.entries(read_markdown(path))
 
     def entries(self, text: str) -> list[Entry]:
         """Return a CONTEXT.md's entries."""
@@ -12661,7 +13296,8 @@ class ContextParser:
         start, *pieces = re.split(self.ENTRY_MARK, text)
         pairs = zip(pieces[::2], pieces[1::2])
         blocks = [Block.of(comment, body) for comment, body in pairs]
-        texts_by_checksum = {checksum_of(own): own for own in map(Block.text, blocks)}
+        own_texts = map(Block.text, blocks)
+        texts_by_checksum = {checksum_of(own): own for own in own_texts}
         entries = list(self.handwritten(start))
         for block in blocks:
             entries += block.entries(self.at, texts_by_checksum)
@@ -12671,10 +13307,12 @@ class ContextParser:
         """Yield a note for each section of plain Markdown, or several for one that is too long."""
         within_limit = rf"(?s).{{1,{NOTE_CHARS}}}(?:\n|\Z)|.{{{NOTE_CHARS}}}"
         for section, lines in self.sections(text):
-            for part in re.findall(within_limit, "\n".join(lines).strip()):
+            body = "\n".join(lines).strip()
+            for part in re.findall(within_limit, body):
                 if re.search(r"[^\s*+-]", part):  # more than a rule or an empty bullet
                     words = part.strip()
-                    yield Entry(Entry.content_id(section, words), words, BY_HAND, self.at, section)
+                    note_id = Entry.content_id(section, words)
+                    yield Entry(note_id, words, BY_HAND, self.at, section)
 
     @staticmethod
     def sections(text: str) -> list[tuple[str, list[str]]]:
@@ -12756,7 +13394,13 @@ class EntryIntake:
             olds += [edits[old] for old in olds if old in edits]
             for old in olds:
                 if old != entry.id and self.has_power_over(old, ids):
-                    ending = Ending(old, entry.id, entry.at, entry.author, entry.reason())
+                    ending = Ending(
+                        old,
+                        entry.id,
+                        entry.at,
+                        entry.author,
+                        entry.reason(),
+                    )
                     self.call.endings.add(ending, self.tree)
             if entry.confirms and self.has_power_over(entry.confirms, ids):
                 at = min(entry.at, time.time())
@@ -12876,7 +13520,8 @@ class SharedFile:
 
     def start_sharing(self) -> None:
         self.make_folder()
-        self.settings.shared.set(iso_time(time.time()), self.clone)
+        now = iso_time(time.time())
+        self.settings.shared.set(now, self.clone)
 
     def make_folder(self) -> None:
         """Make its folder, with the rules that git needs."""
@@ -12886,7 +13531,8 @@ class SharedFile:
             for name, rules in self.GIT_RULES.items():
                 path = self.checked(os.path.join(self.folder, name))
                 present = read_text(path).splitlines()
-                self.append_to(path, "".join(f"{rule}\n" for rule in rules if rule not in present))
+                missing = (f"{rule}\n" for rule in rules if rule not in present)
+                self.append_to(path, "".join(missing))
 
     def stop_sharing(self) -> None:
         self.settings.shared.unset(self.clone)
@@ -12899,7 +13545,8 @@ class SharedFile:
         notes = self.call.notes.missing_from_file(self.tree, self.project, everything)
         entries = [self.entry_for(note) for note in notes]
         superseded = set(flattened(entry.supersedes for entry in entries))
-        for ending in self.call.endings.missing_from_file(self.tree, self.project):
+        endings = self.call.endings.missing_from_file(self.tree, self.project)
+        for ending in endings:
             if ending.note not in superseded:
                 entries.append(Entry.retraction(ending))
         return entries
@@ -12926,7 +13573,8 @@ class SharedFile:
             # Made here, it would stand in the way of a checkout.
             raise AcmError("not_found", "This branch does not have the file.")
         os.makedirs(self.checked(self.folder), exist_ok=True)
-        with ContextLock(os.path.join(self.folder, ".lock")).held():
+        lock = ContextLock(os.path.join(self.folder, ".lock"))
+        with lock.held():
             if trouble := self.sync():
                 raise AcmError("bad_file", trouble)
             entries = [*self.pending(everything), *extra]
@@ -12964,13 +13612,15 @@ class SharedFile:
             title = ""
         else:
             title = f"# {CONTEXT_TITLE}\n"
-        self.append_to(self.path, title + "".join(entry.markdown() for entry in entries))
+        added = "".join(entry.markdown() for entry in entries)
+        self.append_to(self.path, title + added)
         with self.db.write():
             for entry in entries:
                 self.call.notes.mark_shared(entry.id)
             self.record_listed(entries)
             self.intake.apply(entries)
-            self.settings.synced.set(stamp_of(self.path) if was_in_step else "", self.tree)
+            stamp = stamp_of(self.path) if was_in_step else ""
+            self.settings.synced.set(stamp, self.tree)
 
     @staticmethod
     def append_to(path: str, text: str) -> None:
@@ -13003,7 +13653,11 @@ class ContextLock:
     def held(self) -> Iterator[None]:
         """Hold the lock while a block runs."""
         descriptor = self.take()
-        holder = {"pid": os.getpid(), "timestamp": iso_time(time.time()), "tool": "acm"}
+        holder = {
+            "pid": os.getpid(),
+            "timestamp": iso_time(time.time()),
+            "tool": "acm",
+        }
         try:
             os.write(descriptor, to_json(holder).encode())
             yield
@@ -13024,8 +13678,10 @@ class ContextLock:
                 return take_lease(self.path, os.O_EXCL)
             with suppress(FileNotFoundError):
                 stamp = stamp_of(self.path)
-                is_old = time.time() - os.lstat(self.path).st_mtime > self.STALE
-                is_ours = parse_object(read_bytes(self.path, 500)).get("tool") == "acm"
+                age = time.time() - os.lstat(self.path).st_mtime
+                is_old = age > self.STALE
+                holder = parse_object(read_bytes(self.path, 500))
+                is_ours = holder.get("tool") == "acm"
                 is_abandoned = is_old or (is_ours and not is_leased(self.path))
                 if is_abandoned and stamp == stamp_of(self.path):
                     os.remove(self.path)
@@ -13057,7 +13713,8 @@ def redact_event(event: Event) -> Event:
     text = both_ends(text, KEPT_COMMAND)
     if event.detail in ("", LEFT_OUT):
         return event._replace(text=text)
-    output = redact(printable(re.sub(OVERWRITTEN, "", event.detail)))
+    shown = printable(re.sub(OVERWRITTEN, "", event.detail))
+    output = redact(shown)
     if event.code:
         output = output[-KEPT_FAILURE:]
     elif event.kind == "call":  # a result starts with what matters, such as the new item's address
@@ -13096,7 +13753,14 @@ class Copy(NamedTuple):
     def chat(self) -> Chat:
         """Return the chat as it is once its agent no longer has it."""
         key = self.key
-        return Chat(key.agent, key.id, self.folder, self.updated, self.stamp, title=self.title)
+        return Chat(
+            key.agent,
+            key.id,
+            self.folder,
+            self.updated,
+            self.stamp,
+            title=self.title,
+        )
 
     def is_outdated(self) -> bool:
         """Return whether an older acm's reader made it."""
@@ -13120,7 +13784,8 @@ class Copy(NamedTuple):
         An older acm misfiled some. And a recent chat is too young to have been cleaned away, so
         it has more likely moved to another folder.
         """
-        return self.is_outdated() or self.updated > time.time() - 14 * DAY
+        recently = time.time() - 14 * DAY
+        return self.is_outdated() or self.updated > recently
 
 
 class Indexed:
@@ -13145,7 +13810,8 @@ class Exclusion:
         self.folders = store.settings.excluded() if folders is None else folders
         self.until = dict.fromkeys(self.folders, NEVER)
         if self.folders:  # once a worktree has been removed, nothing else tells whose it was
-            self.until = Projects(store.memory).former_trees(self.folders) | self.until
+            former = Projects(store.memory).former_trees(self.folders)
+            self.until = former | self.until
 
     @classmethod
     def filter_for(cls, store: Store) -> Callable[[Chat], bool]:
@@ -13171,7 +13837,8 @@ class Exclusion:
         if not below_it:
             return False
         scope = ChatScope(roots=below_it, trees=below_it)
-        return Chats(self.store, scope, problems=[]).has_edited_here(chat)
+        chats = Chats(self.store, scope, problems=[])
+        return chats.has_edited_here(chat)
 
 
 class Archive:
@@ -13197,7 +13864,8 @@ class Archive:
         if not self.exists():
             return []
         if roots is None:
-            return [Copy.of(row) for row in self.db.rows("SELECT * FROM chats")]
+            every_row = self.db.rows("SELECT * FROM chats")
+            return [Copy.of(row) for row in every_row]
         known = f"SELECT seq FROM roots WHERE path IN ({placeholders(roots)})"
         query = "SELECT * FROM chats WHERE base BETWEEN ? AND ?"
         rows = []
@@ -13210,7 +13878,8 @@ class Archive:
         found: dict[str, Copy] = {}
         if self.exists():
             for start in range(0, len(chats), self.BATCH):
-                keys = [chat.key for chat in chats[start : start + self.BATCH]]
+                batch = chats[start : start + self.BATCH]
+                keys = [chat.key for chat in batch]
                 query = f"SELECT * FROM chats WHERE key IN ({placeholders(keys)})"
                 rows = self.db.rows(query, *keys)
                 found |= {row["key"]: Copy.of(row) for row in rows}
@@ -13224,7 +13893,8 @@ class Archive:
         query = """
             SELECT kind, text, at, code, detail, n FROM events
             WHERE id BETWEEN ? AND ? AND n BETWEEN ? AND ? ORDER BY n"""
-        rows = self.db.rows(query, *self.chat_span(copy.base), first, last)
+        span = self.chat_span(copy.base)
+        rows = self.db.rows(query, *span, first, last)
         return [Event(*row) for row in rows]
 
     def abandoned(self, copy: Copy) -> list[Event]:
@@ -13242,7 +13912,8 @@ class Archive:
         query = """
             SELECT n FROM events WHERE id BETWEEN ? AND ? AND kind = 'user' AND detail = ''
             ORDER BY id DESC LIMIT 1"""
-        start = self.db.value(query, copy.base, copy.base + ACTION_SLOTS) or 0
+        actions_start = copy.base + ACTION_SLOTS
+        start = self.db.value(query, copy.base, actions_start) or 0
         return Transcript.of(self.events(copy, start, start + 1))
 
     def opening(self, base: int) -> Transcript:
@@ -13263,7 +13934,9 @@ class Archive:
 
     def edited_paths(self, copy: Copy) -> list[str]:
         query = "SELECT DISTINCT text FROM events WHERE id BETWEEN ? AND ? AND kind = 'edit'"
-        return self.db.column(query, copy.base + ACTION_SLOTS, copy.base + ABANDONED_SLOTS - 1)
+        first = copy.base + ACTION_SLOTS
+        last = copy.base + ABANDONED_SLOTS - 1
+        return self.db.column(query, first, last)
 
     def bookmark_of(self, chat: Chat) -> Bookmark | None:
         """Return where to read a chat on from; None if its copy has to be compared with it all."""
@@ -13282,7 +13955,8 @@ class Archive:
 
     def behind_on(self, chats: Sequence[Chat]) -> list[Chat]:
         """Return the chats whose transcripts say more than their copies, or are read better now."""
-        stamps = {key: copy.stamp for key, copy in self.copies_of(chats).items()}
+        copies = self.copies_of(chats)
+        stamps = {key: copy.stamp for key, copy in copies.items()}
         since = self.keep_since()
         wanted = [chat for chat in chats if chat.path and chat.touched >= since]
         return [chat for chat in wanted if stamps.get(chat.key) != chat.stamp]
@@ -13304,7 +13978,8 @@ class Archive:
                     self.drop(before.base)
                 return False
             base = self.base_for(chat.key, well_formed(root))
-            replaced = self.write_events(base, transcript.events, updated, stretch.start.length)
+            after = stretch.start.length
+            replaced = self.write_events(base, transcript.events, updated, after)
             if before and not before.has_same_source_as(chat):  # else only the reader differs
                 gone = self.still_worth_keeping(replaced, transcript.events, before.is_outdated())
                 self.write_abandoned(before._replace(base=base), gone, transcript.events)
@@ -13340,7 +14015,8 @@ class Archive:
             events = self.events(copy)
             base = self.base_for(copy.key, root) if root else copy.base
             self.write_events(base, events, copy.updated)
-            copy = copy._replace(base=base, stamp=with_readers_version(copy.stamp))
+            stamp = with_readers_version(copy.stamp)
+            copy = copy._replace(base=base, stamp=stamp)
             self.db.run(f"REPLACE INTO chats VALUES ({placeholders(copy)})", *copy)
 
     def take_in(self, copy: Copy, events: Sequence[Event], root: str) -> bool:
@@ -13364,7 +14040,8 @@ class Archive:
     def base_for(self, key: str, root: str) -> int:
         """Return the id of a chat's first slot under a root. A copy under another is moved."""
         self.db.insert("roots", "IGNORE", path=root)
-        low, high = self.root_span(self.db.value("SELECT seq FROM roots WHERE path = ?", root))
+        number = self.db.value("SELECT seq FROM roots WHERE path = ?", root)
+        low, high = self.root_span(number)
         base: int | None = self.db.value("SELECT base FROM chats WHERE key = ?", key)
         if base and low <= base <= high:
             return base
@@ -13376,7 +14053,8 @@ class Archive:
             within = (new - base, *self.chat_span(base))
             self.db.run(f"INSERT INTO events {moving} WHERE id BETWEEN ? AND ?", *within)
             moving = "SELECT rowid + ?, words FROM event_words WHERE rowid BETWEEN ? AND ?"
-            self.db.run_many(self.INDEXING, self.db.rows(moving, *within))
+            moved = self.db.rows(moving, *within)
+            self.db.run_many(self.INDEXING, moved)
             self.drop(base)
         return new
 
@@ -13402,7 +14080,10 @@ class Archive:
             else:
                 changed.append((slot, checksum, event))
         query = "SELECT kind, text, at, code, detail, n FROM events WHERE id = ?"
-        replaced = [Event(*self.db.rows(query, slot)[0]) for slot in stale]
+        replaced = []
+        for stale_slot in stale:
+            row = self.db.rows(query, stale_slot)[0]
+            replaced.append(Event(*row))
         self.delete_events(stale)
         changed.sort()  # FTS5 writes a new segment whenever rowids go backwards
         for start in range(0, len(changed), self.BATCH):
@@ -13429,7 +14110,9 @@ class Archive:
         new = {event.text: event for event in gone if event.text not in known}
         first_free = held[-1].n + 1 if held else ABANDONED
         numbered = enumerate(new.values(), first_free)
-        rows = [(first_slot + n, 0, event._replace(n=n)) for n, event in numbered]
+        rows = []
+        for n, event in numbered:
+            rows.append((first_slot + n, 0, event._replace(n=n)))
         self.insert_events(rows, copy.updated)
 
     @staticmethod
@@ -13467,12 +14150,14 @@ class Archive:
         searchable = []
         for slot, checksum, event in batch:
             if event.kind == "brief":  # the rest repeats notes and chats, which must stay erasable
-                event = event._replace(text=event.text.partition("\n")[0])
+                first_line = event.text.partition("\n")[0]
+                event = event._replace(text=first_line)
             kind, text, at, code, detail, n, _ = redact_event(event)
             rows.append((slot, n, kind, at or updated, code, checksum, text, detail))
             if kind != "brief":
                 found_by = f"{text} {detail}" if code or kind == "call" else text
-                searchable.append((slot, " ".join(split_words(found_by[: self.LONGEST_INDEXED]))))
+                words = split_words(found_by[: self.LONGEST_INDEXED])
+                searchable.append((slot, " ".join(words)))
         self.db.run_many("INSERT INTO events VALUES (?, ?, ?, ?, ?, ?, ?, ?)", rows)
         self.db.run_many(self.INDEXING, searchable)
 
@@ -13508,7 +14193,8 @@ class Archive:
             WHERE event_words MATCH ? AND rowid BETWEEN ? AND ?"""
         found: list[int] = []
         for root in {base >> ROOT_SHIFT for base in bases}:
-            ids = self.db.value(query, f'"{term}"', *self.root_span(root))
+            span = self.root_span(root)
+            ids = self.db.value(query, f'"{term}"', *span)
             found += json.loads(f"[{ids or ''}]")
         return {event for event in found if event >> CHAT_SHIFT << CHAT_SHIFT in bases}
 
@@ -13532,7 +14218,8 @@ class Archive:
         found = {}
         for start in range(0, len(ids), self.BATCH):
             batch = ids[start : start + self.BATCH]
-            rows = self.db.rows(query.format(placeholders(batch)), *batch)
+            statement = query.format(placeholders(batch))
+            rows = self.db.rows(statement, *batch)
             for event_id, *fields, text, following in rows:
                 event = Event(*fields)
                 ends_turn = event.kind == "assistant" and following in ("user", None)
@@ -13585,7 +14272,8 @@ class LoosePages:
             db.execute(f"CREATE TABLE page ({', '.join(f'c{n}' for n in range(self.COLUMNS))})")
             self.size: int = db.execute("PRAGMA page_size").fetchone()[0]
         self.first_page = bytearray(read_bytes(model, self.size))
-        self.first_page[self.PAGE_COUNT_AT : self.PAGE_COUNT_AT + 4] = bytes(4)  # go by the file
+        count_end = self.PAGE_COUNT_AT + 4
+        self.first_page[self.PAGE_COUNT_AT : count_end] = bytes(4)  # go by the file
 
     def read(self, number: int) -> bytes:
         self.file.seek((number - 1) * self.size)
@@ -13672,7 +14360,8 @@ class Salvage:
         with tempfile.TemporaryDirectory() as scratch:
             rescued = Store(scratch)
             with closing(rescued.chats.connection), rescued.chats.write():
-                self.rescue(rescued.chats, os.path.join(scratch, "damaged"))
+                working_copy = os.path.join(scratch, "damaged")
+                self.rescue(rescued.chats, working_copy)
                 outcome = self.take_in(Archive(rescued))
         said = f"The archive of chats was damaged. {outcome}"
         said += f" Transcripts that remain are read again. The damaged file is {self.path}."
@@ -13696,7 +14385,8 @@ class Salvage:
         with open(working_copy, "r+b") as file:
             for row in LoosePages(file).rows():
                 # A loose page does not say whose it is, but the tables differ in width.
-                width = max(place for place, value in enumerate(row, 1) if value is not None)
+                filled = (place for place, value in enumerate(row, 1) if value is not None)
+                width = max(filled)
                 table = self.TABLES_BY_WIDTH.get(width)
                 is_path = isinstance(row[1], str) and row[0] < 1 << CHAT_SHIFT
                 if table and (table != "roots" or is_path):  # the search index is as narrow
@@ -13763,7 +14453,8 @@ class Chats:
     @classmethod
     def of(cls, call: Call) -> Chats:
         own = call.scope
-        former = set(call.projects.names(call.project, "former")) - set(own.trees)
+        named = set(call.projects.names(call.project, "former"))
+        former = named - set(own.trees)
         if former:
             roots = [*own.roots, *former]
             trees = [*own.trees, *former]
@@ -13780,7 +14471,8 @@ class Chats:
             if source in ("", agent.name):
                 with collect_read_errors(problems, agent.name, agent.root()):
                     for chat in agent.reader.chats(scope, problems):
-                        found[chat.key] = chat._replace(stamp=with_readers_version(chat.stamp))
+                        stamp = with_readers_version(chat.stamp)
+                        found[chat.key] = chat._replace(stamp=stamp)
         return found
 
     def find(self, source: str = "", since: float = 0) -> list[Chat]:
@@ -13817,11 +14509,13 @@ class Chats:
         """
         wider = self.scope.with_parents(since)
         found = self.at_source(wider, self.problems, source)
-        copies = self.archive.copies(self.scope.trees if self.scope.roots else None)
+        roots = self.scope.trees if self.scope.roots else None
+        copies = self.archive.copies(roots)
         filed_above = self.archive.copies(wider.above)
         copies += [copy for copy in filed_above if copy.folder in wider.above]
         copies = [one for one in copies if source in ("", one.key.agent) and one.updated >= since]
-        for copy in self.mended([copy for copy in copies if copy.key not in found]):
+        only_copied = [copy for copy in copies if copy.key not in found]
+        for copy in self.mended(only_copied):
             found[copy.key] = copy.chat()
         is_allowed = Exclusion.filter_for(self.store)
         chats = []
@@ -13943,7 +14637,12 @@ class Chats:
             with collect_read_errors(self.problems, chat.agent, chat.path):
                 summary = self.summary_at_source(chat)
         elif copy := self.archive.copy_of(chat):
-            summary = ChatSummary(copy.first, copy.ended, copy.updated, copy.job)
+            summary = ChatSummary(
+                copy.first,
+                copy.ended,
+                copy.updated,
+                copy.job,
+            )
         if not summary or not (summary.first or summary.job):
             return None
         job = summary.job or Sessions.job_of(self.store.memory, chat.key)
@@ -14008,7 +14707,8 @@ class Chats:
 
     def index(self, chat: Chat) -> None:
         """Copy into the archive, and so index, what a chat has gained since it was last read."""
-        for stretch in self.stretches(chat, self.archive.bookmark_of(chat)):
+        bookmark = self.archive.bookmark_of(chat)
+        for stretch in self.stretches(chat, bookmark):
             is_next_wanted = self.keep(chat, stretch)
             if not is_next_wanted:
                 return
@@ -14023,7 +14723,8 @@ class Chats:
         with self.archive.db.optional(1):
             self.archive.drop_expired()
             for chat in list(waiting):
-                unread = chat.size - (self.archive.bookmark_of(chat) or BEGINNING).offset
+                bookmark = self.archive.bookmark_of(chat) or BEGINNING
+                unread = chat.size - bookmark.offset
                 if unread < self.TOO_LARGE_TO_WAIT_FOR and not deadline.has_passed():
                     self.index(chat)
                     waiting.remove(chat)
@@ -14058,7 +14759,8 @@ class ChatEdits:
         for chat in chats:
             if not chat.path or chat.touched < self.since:
                 continue
-            for given in unique([*self.own_edits(chat), *self.helpers_edits(chat)]):
+            edited = [*self.own_edits(chat), *self.helpers_edits(chat)]
+            for given in unique(edited):
                 path = resolve(redact(given), chat.folder)
                 if self.call.tree_of(path) == tree:
                     found.append((relative_path(path, tree), chat))
@@ -14067,7 +14769,8 @@ class ChatEdits:
     def own_edits(self, chat: Chat) -> Iterator[str]:
         """Yield the paths as a chat has them. Where it has no times, its last turn counts."""
         events = Chats.recent_events(chat, self.since)
-        last_turn = max((event.n for event in events if event.kind == "user"), default=0)
+        prompts = (event.n for event in events if event.kind == "user")
+        last_turn = max(prompts, default=0)
         for event in events:
             is_recent = event.at >= self.since or (not event.at and event.n > last_turn)
             if event.kind == "edit" and is_recent:
@@ -14122,7 +14825,8 @@ class ChatList:
         """Return the other chats that a usage limit has stopped since a time, newest first."""
         own = self.call.caller.chat
         recent = (chat for chat in chats if chat.touched > since and chat.key != own)
-        return self.latest_first(self.stopped_since(self.listed(recent), since))
+        stopped = self.stopped_since(self.listed(recent), since)
+        return self.latest_first(stopped)
 
     def stopped_since(self, entries: Iterable[Listed], since: float) -> list[Listed]:
         recent = (entry for entry in entries if entry.summary.updated > since)
@@ -14143,16 +14847,24 @@ class ChatList:
             since = entries[0].summary.updated - self.LIMIT_MATTERS
         stopped = self.stopped_since(entries, since)
         first = [entry for entry in stopped if not entry.summary.headless]
-        first += [entry for entry in stopped if entry.summary.headless][: self.HEADLESS_AT_THE_TOP]
-        ranked = sorted(entries, key=lambda one: (bool(one.summary.job), one.summary.headless))
+        headless = [entry for entry in stopped if entry.summary.headless]
+        first += headless[: self.HEADLESS_AT_THE_TOP]
+        ranked = sorted(
+            entries, key=lambda entry: (bool(entry.summary.job), entry.summary.headless)
+        )
         here = (entry for entry in ranked if not entry.summary.job and self.is_here(entry.chat))
         in_turn = [*first, *islice(here, self.HERE_AT_LEAST), *ranked]
         chosen = unique(in_turn)[:limit]
         chosen = self.latest_first(chosen)
         chosen.sort(
-            key=lambda one: (one not in first, bool(one.summary.job), not self.is_here(one.chat))
+            key=lambda entry: (
+                entry not in first,
+                bool(entry.summary.job),
+                not self.is_here(entry.chat),
+            )
         )
-        return chosen, len(entries) - len(chosen) + len(chats) - len(seen)
+        unseen = len(chats) - len(seen)
+        return chosen, len(entries) - len(chosen) + unseen
 
     def far_enough(self, chats: Sequence[Chat], limit: int, jobs: bool) -> list[Listed | None]:
         """Summarise the chats in turn, until no older one could make the list. None is no entry."""
@@ -14206,9 +14918,10 @@ class ChatList:
     def place_of(self, chat: Chat) -> Json:
         """Return the keys for a chat's thread, and for its worktree if that is another."""
         worktree = self.worktree_of(chat)
+        thread = self.call.threads.of(chat.key)
         return {
             "worktree": worktree if worktree != self.call.tree else "",
-            "thread": ThreadView(self.call).of(self.call.threads.of(chat.key)),
+            "thread": ThreadView(self.call).of(thread),
         }
 
     @staticmethod
@@ -14250,8 +14963,10 @@ class Memories:
         call = self.call
         owners = call.projects.owners("path")
         chats = Chats(call.store, ChatScope(), problems=[]).find()
-        folders = unique([call.folder, *(chat.folder for chat in chats)])
-        roots = unique([*(Checkout.of_chat(folder).root for folder in folders), *owners])
+        chat_folders = (chat.folder for chat in chats)
+        folders = unique([call.folder, *chat_folders])
+        chat_roots = (Checkout.of_chat(folder).root for folder in folders)
+        roots = unique([*chat_roots, *owners])
         allowed = call.store.settings.agents
         restricted = {
             project
@@ -14321,7 +15036,8 @@ class Usage:
             SELECT agent, minutes, used, resets, at, 1 FROM usage
             UNION ALL SELECT agent, minutes, ?, resets, at, 0 FROM limits"""
         # What is learned goes in here too, so that it counts where the store cannot be written.
-        self.known = {self.key(one): one for one in starmap(Window, self.db.rows(query, USED_UP))}
+        windows = starmap(Window, self.db.rows(query, USED_UP))
+        self.known = {self.key(window): window for window in windows}
 
     @staticmethod
     def key(window: Window) -> tuple[str, int]:
@@ -14353,7 +15069,8 @@ class Usage:
     def look_everywhere(self) -> Usage:
         """Learn from the latest chats of all projects, since a limit is the account's."""
         chats = Chats(self.call.store, ChatScope(), problems=[])
-        self.look_at(chats.find(since=time.time() - ChatList.LIMIT_MATTERS))
+        since = time.time() - ChatList.LIMIT_MATTERS
+        self.look_at(chats.find(since=since))
         return self
 
     def look_at(self, chats: Sequence[Chat]) -> None:
@@ -14373,11 +15090,17 @@ class Usage:
     def follow_endings(self, agent: Agent, entries: Sequence[Listed]) -> None:
         """Note the last limit that stopped one of an agent's chats, unless it has worked since."""
         finished = [one for one in entries if one.summary.ended == "done"]
-        if stopped := first_of(one for one in entries if one.summary.ended == "limit"):
+        limited = (entry for entry in entries if entry.summary.ended == "limit")
+        if stopped := first_of(limited):
             summary = stopped.summary
             with suppress(OSError):
                 minutes = agent.reader.minutes_of_limit(stopped.chat)
-                limit = Window.reached(agent.name, summary.updated, summary.resets, minutes)
+                limit = Window.reached(
+                    agent.name,
+                    summary.updated,
+                    summary.resets,
+                    minutes,
+                )
                 if not any(self.lifts(limit, one) for one in finished):
                     self.note([limit])
         known = self.known.get((agent.name, 0))
@@ -14409,7 +15132,8 @@ class Usage:
 
     def fullest(self, agent: str) -> Window | None:
         """Return an agent's most used window; among equals, the last to reset."""
-        return max(self.windows(agent), key=lambda one: (one.used, one.ends), default=None)
+        windows = self.windows(agent)
+        return max(windows, key=lambda window: (window.used, window.ends), default=None)
 
     def used_by(self, agent: str) -> float:
         fullest = self.fullest(agent)
@@ -14426,7 +15150,8 @@ class Usage:
         Those that are nearly out come last. Then the setting `fallback` decides; then another
         agent comes before the caller's own; and then the one with most room.
         """
-        preferred = self.call.store.settings.chosen("fallback").split(",")
+        choice = self.call.store.settings.chosen("fallback")
+        preferred = choice.split(",")
 
         def rank(name: str) -> tuple[bool, int, bool, float]:
             used = self.used_by(name)
@@ -14437,7 +15162,8 @@ class Usage:
             return used >= NEARLY_USED_UP, place, name == self.call.caller.agent, used
 
         installed = [name for name, runner in RUNNERS.items() if runner.is_on_path()]
-        return sorted((name for name in installed if self.used_by(name) < USED_UP), key=rank)
+        free = (name for name in installed if self.used_by(name) < USED_UP)
+        return sorted(free, key=rank)
 
 
 # ---- Citing a chat -------------------------------------------------------------------------------
@@ -14470,7 +15196,8 @@ class CitationFinder:
             chat = chats.named(named[1] or self.call.caller.chat)
             first = int(named[2])
             last = int(named[3] or named[2])
-            events = [event for event in read(chat).events if first <= event.n <= last]
+            transcript = read(chat)
+            events = [event for event in transcript.events if first <= event.n <= last]
             if first < 1 or not events or events[-1].n != last:
                 advice = Advice(
                     "note_search and read show positions.",
@@ -14493,7 +15220,8 @@ class CitationFinder:
             else:  # only the whole chat gives positions, so these are marked as not being any
                 events = [event._replace(n=-event.n) for event in Chats.recent_events(chat)]
             said = [event for event in events if event.kind in SAID]
-            request = [event for event in said if event.kind == "user"][-1:]
+            prompts = [event for event in said if event.kind == "user"]
+            request = prompts[-1:]
             wanted = request + said[-3:]
             return [self.citation(chat, event) for event in said if event in wanted]
         return []
@@ -14502,7 +15230,8 @@ class CitationFinder:
         """Return the start of a message, redacted, as a note keeps it."""
         start = event._replace(text=event.text[: 3 * CITATION_BYTES])
         text = redact_event(start).full_text()
-        return Citation(chat.key, event.n, event.role(), clip(text, CITATION_BYTES))
+        excerpt = clip(text, CITATION_BYTES)
+        return Citation(chat.key, event.n, event.role(), excerpt)
 
 
 # ==================================================================================================
@@ -14533,7 +15262,8 @@ class Cues:
         Its form halves the time of a search, which in `make bench` was a tenth of `resume`: the
         words are grouped by their first letter, and it looks for them only after a space or a sign.
         """
-        options = re.findall(r"(?:\([^)]*\)|[^|(])+", self.alternatives.replace("\n", ""))
+        one_line = self.alternatives.replace("\n", "")
+        options = re.findall(r"(?:\([^)]*\)|[^|(])+", one_line)
         by_letter = defaultdict(list)
         unspaced = []
         for option in options:
@@ -14653,7 +15383,8 @@ class Sentence:
                 continue
             for found in re.finditer(SENTENCE, line[0]):
                 start, end = found.span()
-                yield cls(line.start() + start, line.start() + end, False)
+                offset = line.start()
+                yield cls(offset + start, offset + end, False)
 
     @staticmethod
     def line_shape(line: str) -> str:
@@ -14668,7 +15399,8 @@ class Sentence:
         if is_list_item and repeats <= MOST_LIKE_ITEMS:
             return False
         start = line[:300]
-        letters = sum(map(str.isalpha, start)) + start.count(" ") * 0.8
+        spaces = start.count(" ")
+        letters = sum(map(str.isalpha, start)) + spaces * 0.8
         ends_as_code = start.rstrip().endswith(("{", ";", "}"))
         is_code = letters < len(start) * LETTERS_IN_PROSE or ends_as_code
         return is_code or repeats > MOST_LIKE_LINES or bool(re.match(MACHINE_LINE, start))
@@ -14714,7 +15446,8 @@ class Judge:
     def capitals_mark_names(self, prompts: Sequence[str]) -> bool:
         """Return whether capitals within a sentence are rare here, as they are not in German."""
         sample = " ".join(prompt[:300] for prompt in prompts[:200])
-        return len(re.findall(r"(?<=[a-z] )[A-Z][a-z]", sample)) < sample.count(" ") / 12
+        capitals = re.findall(r"(?<=[a-z] )[A-Z][a-z]", sample)
+        return len(capitals) < sample.count(" ") / 12
 
     def standings(self, said: Sequence[str], reply: str) -> list[float]:
         """Return a score for each sentence of one message. Around 0 is an ordinary request."""
@@ -14729,9 +15462,14 @@ class Judge:
     def standing(self, sentence: str, echo: set[str]) -> float:
         """Return one sentence's own score. `echo` holds the stems of the reply."""
         own = stems(sentence)
-        on_subject = [word for word in own & self.subject if self.spread[word] < self.common]
-        score = self.ECHOED * len(own & echo) / (len(own) + 1)
-        score += self.SPECIFIC * min(len(re.findall(self.specific, sentence)), 2)
+        on_subject = []
+        for word in own & self.subject:
+            if self.spread[word] < self.common:
+                on_subject.append(word)
+        echoed = len(own & echo)
+        score = self.ECHOED * echoed / (len(own) + 1)
+        specifics = re.findall(self.specific, sentence)
+        score += self.SPECIFIC * min(len(specifics), 2)
         score += self.ON_SUBJECT * min(len(on_subject), 2)
         for cues, weight in self.CUE_WEIGHTS.items():
             score += weight * min(cues.count_in(sentence), 2)
@@ -14743,7 +15481,8 @@ class Judge:
 
     def has_cue(self, text: str) -> bool:
         """Return whether any word in a text speaks for its still standing."""
-        return any(cues.count_in(text) for cues, weight in self.CUE_WEIGHTS.items() if weight > 0)
+        in_favour = (cues for cues, weight in self.CUE_WEIGHTS.items() if weight > 0)
+        return any(cues.count_in(text) for cues in in_favour)
 
     def rare_words(self, text: str) -> list[str]:
         return [word for word in stems(text) if self.spread[word] <= self.RARE]
@@ -14805,7 +15544,8 @@ class Selection:
         """Return as much of an item's start as takes `room` bytes, ending between two words."""
         text = self.text(index)
         end = len(prefix_within(text, room))
-        last_space = max(text.rfind(space, end * 3 // 4, end) for space in " \n")
+        earliest = end * 3 // 4
+        last_space = max(text.rfind(space, earliest, end) for space in " \n")
         if end < len(text) and last_space >= 0:
             end = last_space + 1
         return Piece(index, 0, end)
@@ -14834,7 +15574,8 @@ class Selection:
         wanted: dict[int, set[Piece]] = {}
         for piece in pieces:
             if piece.item not in wanted:
-                wanted[piece.item] = set(self.chosen.get(piece.item, ()))
+                taken = self.chosen.get(piece.item, ())
+                wanted[piece.item] = set(taken)
             wanted[piece.item].add(piece)
         costs = {}
         extra = 0
@@ -14877,11 +15618,13 @@ class Selection:
         """Return an item as the handoff shows it, given the pieces that are kept."""
         event = self.event(index)
         text = self.excerpt(index, pieces)
-        place = drop_empty(chat=self.timeline[index].chat, n=event.n)
+        chat = self.timeline[index].chat
+        place = drop_empty(chat=chat, n=event.n)
         if event.kind in SAID:
             return place | event._replace(text=text).entry()
         action = both_ends(event.text, self.COMMAND_ROOM)
-        return place | event._replace(text=action, detail=text).entry()
+        shortened = event._replace(text=action, detail=text)
+        return place | shortened.entry()
 
     def views(self, kinds: Sequence[str]) -> list[Json]:
         chosen = sorted(index for index in self.chosen if self.event(index).kind in kinds)
@@ -14890,7 +15633,8 @@ class Selection:
     def omitted(self) -> int:
         """Return how many messages are not there in full."""
         said = [index for index, item in enumerate(self.timeline) if item.event.kind in SAID]
-        return len([index for index in said if not self.has_whole(index)])
+        incomplete = [index for index in said if not self.has_whole(index)]
+        return len(incomplete)
 
     def has_whole(self, index: int) -> bool:
         pieces = self.chosen.get(index)
@@ -14974,23 +15718,28 @@ class Scorer:
         """Return what a text gains by holding words that the caller asked about."""
         if not self.about:
             return 0
-        return self.ABOUT * min(len(stems(text) & self.about), 2)
+        shared = stems(text) & self.about
+        return self.ABOUT * min(len(shared), 2)
 
     # The user's words
 
     def users_words(self) -> list[Candidate]:
         """Return the user's short messages and the sentences of their long ones, the best first."""
         prompts = [index for index, event in enumerate(self.events) if event.kind == "user"]
-        latest = {self.events[index].text: index for index in self.promising(prompts)}
+        promising = self.promising(prompts)
+        latest = {self.events[index].text: index for index in promising}
         found: list[Candidate] = []
         for index in sorted(latest.values()):
             found += self.prompt(index)
-        return sorted(self.with_reversals(found), key=lambda candidate: -candidate.worth)
+        candidates = self.with_reversals(found)
+        return sorted(candidates, key=lambda candidate: -candidate.worth)
 
     @classmethod
     def within_reach(cls, prompts: list[int]) -> list[int]:
         """Return those of a chat's prompts that are looked at: the first few, and the latest."""
-        return prompts[: cls.FIRST_PROMPTS] + prompts[cls.FIRST_PROMPTS :][-cls.MOST_PROMPTS :]
+        first = prompts[: cls.FIRST_PROMPTS]
+        others = prompts[cls.FIRST_PROMPTS :]
+        return first + others[-cls.MOST_PROMPTS :]
 
     def promising(self, prompts: list[int]) -> list[int]:
         """Return the prompts that are worth redacting and weighing.
@@ -15019,13 +15768,15 @@ class Scorer:
         replies = self.replies(index)
         found = list(islice(Sentence.all_in(text), self.MOST_SENTENCES))
         said = [sentence for sentence in found if not sentence.is_pasted]
-        reply = " ".join(self.events[at].text[:600] for at in replies[-2:])
+        openings = (self.events[at].text[:600] for at in replies[-2:])
+        reply = " ".join(openings)
         prose = [text[one.start : one.end] for one in said]
         scores = self.judge.standings(prose, reply)
         standing = {sentence: self.STANDING * score for sentence, score in zip(said, scores)}
         base = self.ROLES["user"]
         if offer := self.offer_before(index):
-            substance = min(len(stems(selection.text_of(offer))) / 8, 3) - 1
+            offer_stems = stems(selection.text_of(offer))
+            substance = min(len(offer_stems) / 8, 3) - 1
             if self.events[index].detail == ANSWER and len(text) <= self.SHORT:
                 yield Candidate(base + self.ANSWERED, [selection.whole(index), offer])
                 return
@@ -15045,9 +15796,11 @@ class Scorer:
             words = text[sentence.start : sentence.end]
             from_an_end = min(sentence.start, len(text) - sentence.end)
             depth = self.DEPTH * self.slowly(from_an_end / self.STRIDE)
-            worth = base + standing.get(sentence, self.PASTED) - depth + self.steer(words)
+            own_worth = standing.get(sentence, self.PASTED)
+            worth = base + own_worth - depth + self.steer(words)
             if json_size(words) > self.ASSENT:
-                yield Candidate(worth, [Piece(index, sentence.start, sentence.end), *dealt_with])
+                piece = Piece(index, sentence.start, sentence.end)
+                yield Candidate(worth, [piece, *dealt_with])
 
     def replies(self, index: int) -> list[int]:
         """Return the indexes of the agent's messages between a prompt and the next."""
@@ -15092,7 +15845,8 @@ class Scorer:
             for word in rare:
                 shared.update(other for other in holders[word] if other.item != piece.item)
             enough = 3 if re.search(f"[{UNSPACED}]", text) else 2  # there, words overlap
-            later = [other for other, count in shared.most_common(2) if count >= enough]
+            nearest = shared.most_common(2)
+            later = [other for other, count in nearest if count >= enough]
             tied.append(Candidate(candidate.worth, candidate.pieces + later))
             for word in rare:
                 holders[word].append(piece)
@@ -15110,7 +15864,8 @@ class Scorer:
             seen.add(event.wording)
             if role:
                 age = self.TURNS_AGO * self.slowly(turns_ago)
-                age += self.EVENTS_AGO * self.slowly((len(self.events) - index) / 20)
+                distance = len(self.events) - index
+                age += self.EVENTS_AGO * self.slowly(distance / 20)
                 yield from self.passages(index, role, age)
             if event.opens_turn:
                 turns_ago += 1
@@ -15141,7 +15896,8 @@ class Scorer:
         is_last = index == len(self.events) - 1
         if is_last or self.events[index + 1].kind in ("user", "brief", "report"):
             return "answer"
-        for before in reversed(self.events[max(index - 5, 0) : index]):
+        just_before = self.events[max(index - 5, 0) : index]
+        for before in reversed(just_before):
             if before.kind in SAID:
                 break
             if before.code and not only_looks(before.text):
@@ -15154,12 +15910,14 @@ class Scorer:
         """Yield each passage of a message with its worth, or an action's end."""
         worth = self.ROLES[role] - age
         if self.events[index].kind in DONE:
-            yield Candidate(worth, [self.selection.end(index, Selection.LAST_LINES)])
+            ending = self.selection.end(index, Selection.LAST_LINES)
+            yield Candidate(worth, [ending])
             return
         pieces = self.cut_up(index)
         for piece in pieces:
             text = self.selection.text_of(piece)
-            own = self.steer(text) - self.DEPTH * self.slowly(piece.start / self.STRIDE)
+            depth = self.DEPTH * self.slowly(piece.start / self.STRIDE)
+            own = self.steer(text) - depth
             least_cues = 1 if role == "answer" else 2  # mid-turn, much fails briefly
             if FAILING.count_in(text) >= least_cues:
                 own += self.DEAD_END
@@ -15196,7 +15954,8 @@ class Scorer:
     def is_milestone(event: Event) -> bool:
         """Return whether an action reached beyond the files, as a commit or a new issue does."""
         if event.kind == "call":
-            return bool(re.search(ACTING_TOOL, event.text.partition(" ")[0]))
+            tool = event.text.partition(" ")[0]
+            return bool(re.search(ACTING_TOOL, tool))
         return event.kind == "command" and bool(re.search(MILESTONE, event.text))
 
 
@@ -15261,7 +16020,10 @@ class Chooser:
         """Return the index of the last event that passes a test."""
         if before is None:
             before = len(self.events)
-        return first_of(index for index in reversed(range(before)) if test(self.events[index]))
+        for index in reversed(range(before)):
+            if test(self.events[index]):
+                return index
+        return None
 
     def take_moment(self) -> None:
         """Take the last words and the last command, then the open turn from its end backwards."""
@@ -15275,7 +16037,8 @@ class Chooser:
         if command is not None and command >= self.turn_start():
             selection.take([selection.end(command, self.LAST_OUTPUT)])
         is_report = is_answer and len(self.events[-1].text) > self.MESSAGE
-        selection.take_within(self.moment(), self.AFTER_ANSWER if is_report else self.MOMENT)
+        budget = self.AFTER_ANSWER if is_report else self.MOMENT
+        selection.take_within(self.moment(), budget)
 
     def turn_start(self) -> int:
         """Return where the last stretch of work began. Words typed into it do not end it."""
@@ -15292,7 +16055,8 @@ class Chooser:
         """Yield the last turn's messages and actions, the latest first, and each action once."""
         selection = self.selection
         done_since = set()
-        for index in reversed(range(self.turn_start(), len(self.events))):
+        turn = range(self.turn_start(), len(self.events))
+        for index in reversed(turn):
             kind, text = self.events[index].wording
             age = len(self.events) - index
             if kind in ("assistant", "report", "errand"):
@@ -15313,8 +16077,12 @@ class Chooser:
         request = self.last_request()
         if request is None:
             return
-        selection.take(selection.ends(request, min(self.REQUEST, selection.room - 100)))
-        answered = self.last(lambda event: event.kind in ("assistant", "proposal"), before=request)
+        room = min(self.REQUEST, selection.room - 100)
+        selection.take(selection.ends(request, room))
+        answered = self.last(
+            lambda event: event.kind in ("assistant", "proposal"),
+            before=request,
+        )
         if answered is not None:
             selection.take(selection.ends(answered, self.ANSWERED))
 
@@ -15339,7 +16107,8 @@ class Chooser:
         event = self.events[index]
         if len(event.text) > self.WHOLE_TASK:
             return True
-        pastes = [one for one in Sentence.all_in(event.text) if one.is_pasted]
+        sentences = Sentence.all_in(event.text)
+        pastes = [sentence for sentence in sentences if sentence.is_pasted]
         pasted = sum(one.end - one.start for one in pastes)
         return event.kind == "user" and pasted >= len(event.text) / 2
 
@@ -15375,7 +16144,8 @@ class Chooser:
     def take_all_if_it_fits(self) -> None:
         selection = self.selection
         said = [index for index, item in enumerate(selection.timeline) if item.event.kind in SAID]
-        if sum(len(selection.timeline[index].event.text) for index in said) < RESULT_BYTES:
+        size = sum(len(selection.timeline[index].event.text) for index in said)
+        if size < RESULT_BYTES:
             selection.take(map(selection.whole, said))
 
     def take_landmarks(self) -> None:
@@ -15391,10 +16161,14 @@ class Chooser:
 
     def take_short_messages(self, users_words: Sequence[Candidate]) -> None:
         """Take all of the user's short messages if they are few, and otherwise the best."""
-        short = [one.pieces for one in users_words if self.is_short_prompt(one.pieces[0])]
+        short = []
+        for candidate in users_words:
+            if self.is_short_prompt(candidate.pieces[0]):
+                short.append(candidate.pieces)
         needed = 0
         for first, *_ in short:
-            needed += json_size(self.selection.view(first.item, [first]))
+            view = self.selection.view(first.item, [first])
+            needed += json_size(view)
         are_few = needed <= self.ALL_SHORT_MESSAGES
         share = self.ALL_SHORT_MESSAGES if are_few else self.SHORT_MESSAGES
         self.selection.take_within(short, share)
@@ -15446,7 +16220,8 @@ class Commands:
         """Return a failed command with the last whole lines of its output."""
         output = suffix_within(event.detail, 600)
         if output != event.detail:
-            output = GAP.lstrip() + (output.partition("\n")[2] or output)
+            whole_lines = output.partition("\n")[2] or output
+            output = GAP.lstrip() + whole_lines
         command = both_ends(event.text, 300)
         return drop_empty(
             command=command, exit=event.code, output=output, edited_since=edited_since
@@ -15460,10 +16235,13 @@ class Commands:
         # One of each kind comes before a second of any: `npm test` before another `go test -run X`.
         kinds: Counter[tuple[str, ...]] = Counter()
         ranked = []
-        for command in sorted(runs, key=lambda command: len(command) / len(runs[command])):
-            kind = tuple(unique(re.findall(CHECKING, command))[:1])
+        best_first = sorted(runs, key=lambda command: len(command) / len(runs[command]))
+        for command in best_first:
+            checks = re.findall(CHECKING, command)
+            kind = tuple(unique(checks)[:1])
             if kinds[kind] < MOST_OF_A_KIND:
-                ranked.append((kinds[kind], redact(runs[command][0])))
+                shown = redact(runs[command][0])
+                ranked.append((kinds[kind], shown))
             kinds[kind] += 1
         ranked.sort(key=lambda pair: pair[0])
         return take_within((command for _, command in ranked), room)
@@ -15485,7 +16263,8 @@ class Commands:
     @staticmethod
     def without_filter(command: str) -> str:
         """Return a command without its quoted text, and without an ending like `2>&1 | tail`."""
-        before_pipe = re.sub(QUOTED, "", command).partition("|")[0]
+        unquoted = re.sub(QUOTED, "", command)
+        before_pipe = unquoted.partition("|")[0]
         return before_pipe.rstrip().removesuffix("2>&1").rstrip()
 
 
@@ -15514,7 +16293,8 @@ class GitState:
         dirty = [well_formed(path) for path in self.git.uncommitted_files()]
         unpushed = self.unpushed()
         shown_dirty = take_within(dirty, 700)
-        shown_commits = take_within((headline(redact(line), 90) for line in unpushed), 400)
+        headlines = (headline(redact(line), 90) for line in unpushed)
+        shown_commits = take_within(headlines, 400)
         return drop_empty(
             branch=self.checkout.branch or rebased_branch,
             in_progress=operation,
@@ -15529,20 +16309,23 @@ class GitState:
         """Return the operation that is under way, and the branch if it is a rebase; or two ""."""
         own = git_folder(self.tree)
         for marker, name in self.OPERATIONS.items():
-            if os.path.exists(os.path.join(own, marker)):
+            path = os.path.join(own, marker)
+            if os.path.exists(path):
                 rebased = read_text(os.path.join(own, marker, "head-name"))
                 return name, rebased.partition("refs/heads/")[2].strip()
         return "", ""
 
     def conflicts(self) -> list[str]:
         lines = self.git.paths("ls-files", "--unmerged")
-        return unique(well_formed(line.partition("\t")[2]) for line in lines)
+        names = (well_formed(line.partition("\t")[2]) for line in lines)
+        return unique(names)
 
     def unpushed(self) -> list[str]:
         """Return a line for each commit that no remote has; none if there is no remote."""
         if not self.git.ask("remote"):
             return []
-        return self.git.ask("log", "--format=%h %s", "HEAD", "--not", "--remotes").splitlines()
+        listed = self.git.ask("log", "--format=%h %s", "HEAD", "--not", "--remotes")
+        return listed.splitlines()
 
 
 # ---- The handoff of a chat -----------------------------------------------------------------------
@@ -15584,14 +16367,17 @@ class Shortlist:
     def thin(self, transcript: Transcript) -> None:
         earlier = transcript.events[: -self.RECENT]
         wanted = self.prompts_among(earlier) | self.landmarks_among(earlier)
-        self.left_out += sum(event.kind in SAID for event in earlier if event.n not in wanted)
-        transcript.events[: len(earlier)] = [event for event in earlier if event.n in wanted]
+        dropped = (event for event in earlier if event.n not in wanted)
+        self.left_out += sum(event.kind in SAID for event in dropped)
+        kept = [event for event in earlier if event.n in wanted]
+        transcript.events[: len(earlier)] = kept
         self.thinned_to = max(len(transcript.events), self.RECENT)
 
     @staticmethod
     def prompts_among(events: Sequence[Event]) -> set[int]:
         """Return the positions of the prompts within reach, and of what may explain them."""
-        prompts = Scorer.within_reach([event.n for event in events if event.kind == "user"])
+        typed = [event.n for event in events if event.kind == "user"]
+        prompts = Scorer.within_reach(typed)
         before = (position - 1 for position in prompts)
         after_first = (position + 1 for position in prompts[:1])
         return {1, *prompts, *before, *after_first}
@@ -15600,13 +16386,15 @@ class Shortlist:
         """Return the positions of the latest edits, checks and milestones, and of each kind."""
         latest = {event.wording: event for event in events}.values()
         backwards = sorted(latest, key=lambda event: -event.n)
+        edits = (event for event in backwards if event.kind == "edit")
         groups = [
-            islice((event for event in backwards if event.kind == "edit"), self.EDITED_FILES),
+            islice(edits, self.EDITED_FILES),
             islice(filter(Commands.is_working_check, backwards), self.CHECKS),
             islice(filter(Scorer.is_milestone, backwards), self.MILESTONES),
         ]
         for kind in SAID + DONE:
-            groups.append(islice([one for one in backwards if one.kind == kind], self.OF_EACH_KIND))
+            of_kind = [event for event in backwards if event.kind == kind]
+            groups.append(islice(of_kind, self.OF_EACH_KIND))
         return {event.n for event in flattened(groups)}
 
 
@@ -15654,18 +16442,21 @@ class Story:
             keys += [event.detail for event in part.events if event.is_pasted_handoff]
             taken = [other.chat.key for other in found]
             new = [key for key in unique(keys) if key not in taken]
-            found += self.read(new[: max(self.MOST_CHATS - len(found), 0)])
+            places_left = max(self.MOST_CHATS - len(found), 0)
+            found += self.read(new[:places_left])
         return list(reversed(found[1:]))
 
     def find_others(self) -> list[Part]:
         """Return the user's words in the thread's other chats, oldest first."""
         parts = [*self.sources, self.own]
-        taken = [self.call.caller.chat, *(part.chat.key for part in parts)]
+        own_keys = (part.chat.key for part in parts)
+        taken = [self.call.caller.chat, *own_keys]
         in_thread = self.call.sessions.in_thread_of(self.own.chat.key)
         keys = [key for key in in_thread if key not in taken]
         found = []
         for part in islice(self.read(keys), self.MOST_CHATS):
-            if words := [event for event in part.events if event.kind == "user"]:
+            words = [event for event in part.events if event.kind == "user"]
+            if words:
                 found.append(Part(part.chat, words))
         return sorted(found, key=Part.last_time)
 
@@ -15680,9 +16471,14 @@ class Story:
         chat = self.own.chat
         events = self.own.events
         elsewhere = flattened(part.events for part in self.sources)
-        left_at = min((event.at for event in elsewhere if event.at), default=0)
+        times = (event.at for event in elsewhere if event.at)
+        left_at = min(times, default=0)
         cut = sum(1 for event in events if event.at < left_at)
-        return [Part(chat, events[:cut]), *self.sources, Part(chat, events[cut:])]
+        return [
+            Part(chat, events[:cut]),
+            *self.sources,
+            Part(chat, events[cut:]),
+        ]
 
     def so_far(self) -> list[Part]:
         """Return the work, with each other chat that is not a later one where it falls in time."""
@@ -15699,7 +16495,10 @@ class Story:
         entries = []
         earlier: set[tuple[str, str]] = set()
         for part in parts:
-            label = "" if part.chat.key == self.own.chat.key else part.chat.id
+            if part.chat.key == self.own.chat.key:
+                label = ""
+            else:
+                label = part.chat.id
             if label and part.chat.key == self.call.caller.chat:
                 continue
             for event in part.events:
@@ -15713,16 +16512,21 @@ class Story:
 
     def left_of(self, pasted: Event) -> list[Event]:
         """Return the user's words in a pasted handoff, if nothing else is left of its chat."""
-        known = [part.chat.key for part in [*self.sources, self.own]]
+        parts = [*self.sources, self.own]
+        known = [part.chat.key for part in parts]
         if pasted.detail in known or self.call.store.tombstones.has_any(pasted.detail):
             return []
-        return [pasted._replace(text=Briefing.users_words_in(pasted.text), detail="")]
+        words = Briefing.users_words_in(pasted.text)
+        return [pasted._replace(text=words, detail="")]
 
     def standing_rules(self, room: int) -> list[str]:
         """Return those of the user's words that are likeliest to still stand, in order."""
         selection = Selection(self.timeline(self.work()), room)
         for candidate in Scorer(selection, "").users_words():
-            own = [one for one in candidate.pieces if selection.event(one.item).kind == "user"]
+            own = []
+            for piece in candidate.pieces:
+                if selection.event(piece.item).kind == "user":
+                    own.append(piece)
             if candidate.worth > 0 and candidate.pieces[0] in own:
                 selection.take(own)
         return [view["text"] for view in selection.views(SAID)]
@@ -15743,21 +16547,29 @@ class Handoff:
         self.call = call
         self.chat = chat
         self.transcript = transcript
-        self.story = Story(call, Part(chat, transcript.events, left_out))
-        self.events = list(flattened(part.events for part in self.story.work()))
+        own = Part(chat, transcript.events, left_out)
+        self.story = Story(call, own)
+        work = self.story.work()
+        self.events = list(flattened(part.events for part in work))
         self.short_paths: dict[str, str] = {}
 
     def result(self, about: str = "", warnings: Sequence[str] = ()) -> Json:
         """Return the handoff. The state of the work comes first, and messages fill the rest."""
         ended = self.transcript.ended or "unfinished"
-        head = {"from": self.chat.agent, "chat": self.chat.id, "ended": ended}
+        head = {
+            "from": self.chat.agent,
+            "chat": self.chat.id,
+            "ended": ended,
+        }
         head |= drop_empty(thread=self.thread())
         state = self.state(warnings)
         advice = f"{CARRY_ON} `read` {self.chat.id}#N opens what is left out."
-        taken = json_size([head | dict(self.call.frontend.remarks), state, advice])
+        with_remarks = head | dict(self.call.frontend.remarks)
+        taken = json_size([with_remarks, state, advice])
         room = RESULT_BYTES - taken - self.KEYS_ROOM
         selection = self.chooser(room, about).choose()
-        left_out = sum(part.left_out for part in [*self.story.sources, self.story.own])
+        parts = [*self.story.sources, self.story.own]
+        left_out = sum(part.left_out for part in parts)
         return head | drop_empty(
             messages=selection.views(SAID),
             actions=selection.views(DONE),
@@ -15820,16 +16632,21 @@ class Handoff:
         files = unique(map(self.as_in_its_tree, paths))
         shown = take_within(files, self.FILES_ROOM)
         last_tree = ChatList(self.call).worktree_of(self.chat)
-        worked_in = unique([*map(self.call.tree_of, paths), last_tree])
-        elsewhere = [tree for tree in worked_in if tree != self.call.tree and os.path.isdir(tree)]
+        trees = map(self.call.tree_of, paths)
+        worked_in = unique([*trees, last_tree])
+        elsewhere = []
+        for tree in worked_in:
+            if tree != self.call.tree and os.path.isdir(tree):
+                elsewhere.append(tree)
         here = GitState(self.call.tree).view()
         branch = self.story.chats.branch_of(self.chat, self.transcript.updated)
+        commands = Commands(self.events)
         return drop_empty(
             files=shown[::-1],
             more_files=len(files) - len(shown) or None,
             plan=self.steps(),
-            failed=Commands(self.events).last_failure(),
-            commands=Commands(self.events).working(self.COMMANDS_ROOM),
+            failed=commands.last_failure(),
+            commands=commands.working(self.COMMANDS_ROOM),
             branch=branch if branch != here.get("branch") else "",
             git=here,
             worktree=elsewhere and {"path": elsewhere[0], **GitState(elsewhere[0]).view()},
@@ -15843,9 +16660,12 @@ class Handoff:
         edits = []
         for part in self.story.work():
             folder = part.chat.folder
-            edits += [(event.text, folder) for event in part.events if event.kind == "edit"]
+            for event in part.events:
+                if event.kind == "edit":
+                    edits.append((event.text, folder))
         latest = unique(reversed(edits))[: Shortlist.EDITED_FILES]
-        return unique(resolve(redact(path), folder) for path, folder in latest)
+        resolved = (resolve(redact(path), folder) for path, folder in latest)
+        return unique(resolved)
 
     def warnings(self, elsewhere: Sequence[str]) -> Iterator[str]:
         """Yield sentences on work that is in other worktrees, later chats or another machine."""
@@ -15868,7 +16688,10 @@ class Handoff:
     # The to-do list
 
     def to_do_list(self) -> Event | None:
-        return next((event for event in reversed(self.events) if event.kind == "plan"), None)
+        for event in reversed(self.events):
+            if event.kind == "plan":
+                return event
+        return None
 
     def since(self, event: Event) -> list[Event]:
         index = next(index for index, other in enumerate(self.events) if other is event)
@@ -15884,11 +16707,13 @@ class Handoff:
     def dated(self, to_dos: Event) -> list[Event]:
         """Return an old list's open items as a message that says how old they are."""
         turns = with_count(count_turns(self.since(to_dos)), "turn")
-        open_items = [line for line in to_dos.text.split("\n") if line.startswith("[ ]")]
+        lines = to_dos.text.split("\n")
+        open_items = [line for line in lines if line.startswith("[ ]")]
         if not open_items:
             return []
         text = "\n".join([f"Its to-do list, not updated for {turns}, still had:", *open_items])
-        return [to_dos._replace(kind="brief", text=clip(text, self.TO_DO_ROOM // 2))]
+        shortened = clip(text, self.TO_DO_ROOM // 2)
+        return [to_dos._replace(kind="brief", text=shortened)]
 
     def steps(self) -> list[Json]:
         """Return the present to-do list. If it is too long, finished steps give way."""
@@ -15896,10 +16721,13 @@ class Handoff:
         if not to_dos or self.is_left_behind(to_dos):
             return []
         items = re.findall(r"(?m)^\[(.)\] (.+)", redact(to_dos.text))
-        steps = [{"text": clip(text, 200), "done": mark == "x"} for mark, text in items]
+        steps = []
+        for mark, text in items:
+            steps.append({"text": clip(text, 200), "done": mark == "x"})
         open_first = sorted(steps, key=lambda step: bool(step["done"]))
         kept = take_within(open_first, self.TO_DO_ROOM)
-        return [step for step in steps if step in kept][: len(kept)]
+        in_order = [step for step in steps if step in kept]
+        return in_order[: len(kept)]
 
 
 # ---- A handoff as Markdown -----------------------------------------------------------------------
@@ -16010,7 +16838,12 @@ class Briefing:
                 action = entry["call"]
             shown = f"{action}\n{entry.get('output', '')}".rstrip()
             return [f"**ran** {place}{status}", block_quote(fenced(shown))]
-        labels = {"author": "from {}", "proposal": "plan, {}", "to": "to a {}", "in": "in a {}"}
+        labels = {
+            "author": "from {}",
+            "proposal": "plan, {}",
+            "to": "to a {}",
+            "in": "in a {}",
+        }
         heading = f"**{entry['role']}** {place}"
         for key in labels.keys() & entry.keys():
             heading += f" ({labels[key].format(headline(entry[key]))})"
@@ -16040,7 +16873,8 @@ class Briefing:
     @classmethod
     def in_order(cls, result: Json) -> list[Json]:
         """Return a handoff's messages, with each action after the message that it followed."""
-        entries = [message for message in get_list(result, "messages") if isinstance(message, dict)]
+        messages = get_list(result, "messages")
+        entries = [message for message in messages if isinstance(message, dict)]
         for action in get_list(result, "actions"):
             if isinstance(action, dict):
                 entries.insert(cls.place_for(action, entries), action)
@@ -16052,7 +16886,10 @@ class Briefing:
         chat = action.get("chat")
         same_chat = [i for i, entry in enumerate(entries) if entry.get("chat") == chat]
         position = get_int(action, "n") or 0
-        earlier = [i for i in same_chat if (get_int(entries[i], "n") or 0) < position]
+        earlier = []
+        for index in same_chat:
+            if (get_int(entries[index], "n") or 0) < position:
+                earlier.append(index)
         if earlier:
             return earlier[-1] + 1
         if same_chat:
@@ -16099,7 +16936,9 @@ class HandoffFile:
                 advice = f"`acm resume {path}` takes that agent's chat."
             raise AcmError("not_found", f"There is no file {path}.", advice)
         given = parse_object(read_bytes(path, HANDOFF_FILE_BYTES))
-        key = ChatKey.of(get_str(given, "from"), get_str(given, "chat"))
+        agent = get_str(given, "from")
+        chat_id = get_str(given, "chat")
+        key = ChatKey.of(agent, chat_id)
         if not self.is_sound(key) or not get_list(given, "messages"):
             advice = "Make one with `acm resume --out FILE`. One in Markdown is only for pasting."
             raise AcmError("bad_file", f"{path} is not a handoff in JSON.", advice)
@@ -16115,17 +16954,20 @@ class HandoffFile:
 
     @staticmethod
     def is_sound(key: ChatKey) -> bool:
-        return key.agent in AGENTS and bool(re.fullmatch(r"[\w.-]{1,200}", key.id))
+        is_plain = bool(re.fullmatch(r"[\w.-]{1,200}", key.id))
+        return key.agent in AGENTS and is_plain
 
     def keep(self, call: Call, given: Json, key: ChatKey, known: Chat | None) -> None:
         """Archive a handoff. A copy of its chat, as from a backup, stays unless it is older."""
-        chat = Chat(key.agent, key.id, call.tree, time.time(), with_readers_version("handoff"))
+        stamp = with_readers_version("handoff")
+        chat = Chat(key.agent, key.id, call.tree, time.time(), stamp)
         transcript = self.transcript_of(given)
         if known and known.stamp != chat.stamp:
             copy = call.chats.read(known)
             if len(copy.events) >= self.last_position(given):
                 chat = known
-                transcript = self.with_postscript(copy, self.without_sequel(call, given, known))
+                own = self.without_sequel(call, given, known)
+                transcript = self.with_postscript(copy, own)
         branch = get_str(given, "branch") or get_str(given, "git", "branch")
         call.chats.archive.keep(chat, Stretch(transcript), call.checkout.root, branch)
 
@@ -16133,7 +16975,8 @@ class HandoffFile:
     def last_position(given: Json) -> int:
         """Return how far into its own chat a handoff reaches."""
         own = (entry for entry in Briefing.in_order(given) if "chat" not in entry)
-        return max((get_int(entry, "n") or 0 for entry in own), default=0)
+        positions = (get_int(entry, "n") or 0 for entry in own)
+        return max(positions, default=0)
 
     @staticmethod
     def without_sequel(call: Call, given: Json, chat: Chat) -> Json:
@@ -16144,16 +16987,20 @@ class HandoffFile:
         with call.db.write():
             summary = call.chats.summary(chat)
             name = summary.first if summary else chat.id
-            call.threads.join(later, call.threads.ensure(chat.key, name, named_after=chat.key))
+            thread = call.threads.ensure(chat.key, name, named_after=chat.key)
+            call.threads.join(later, thread)
         return without(given, "went_on_in", "messages", "actions")
 
     def with_postscript(self, copy: Transcript, given: Json) -> Transcript:
         """Return a chat's copy, with what only the file tells: later words, and what was left."""
-        from_later_chats = takewhile(lambda entry: "chat" in entry, Briefing.in_order(given)[::-1])
-        postscript = [*map(self.event_of, list(from_later_chats)[::-1]), *self.notice(given)]
+        backwards = Briefing.in_order(given)[::-1]
+        from_later_chats = takewhile(lambda entry: "chat" in entry, backwards)
+        later_entries = list(from_later_chats)[::-1]
+        postscript = [*map(self.event_of, later_entries), *self.notice(given)]
         present = {event.wording for event in copy.events}
         new = [event for event in postscript if redact_event(event).wording not in present]
-        return Transcript.of([*copy.events, *new, TurnEnded(copy.ended or "unfinished")])
+        ending = TurnEnded(copy.ended or "unfinished")
+        return Transcript.of([*copy.events, *new, ending])
 
     def notice(self, given: Json) -> list[Event]:
         """Return the event that says what a handoff's file has left behind, if anything."""
@@ -16165,7 +17012,8 @@ class HandoffFile:
     @staticmethod
     def require_not_elsewhere(call: Call, key: ChatKey) -> None:
         """Refuse the handoff of a chat that another project on this machine has."""
-        own = Chats(call.store, ChatScope(), problems=[]).with_keys([key]).get(key)
+        everywhere = Chats(call.store, ChatScope(), problems=[])
+        own = everywhere.with_keys([key]).get(key)
         if own and own.path:
             problem = f"That chat is on this machine already, as part of {own.folder}."
             command = shell_line(["acm", "resume", key.id, "--repo", own.folder])
@@ -16175,8 +17023,10 @@ class HandoffFile:
         """Return a chat that is made of what a handoff's file holds."""
         timeline = [self.event_of(entry) for entry in Briefing.in_order(given)]
         # These have no place in time. Before the timeline, they are not taken for the latest work.
-        edits = [Event("edit", get_str(file)) for file in get_list(given, "files")]
-        lines = [get_str(line) for line in reversed(get_list(given, "commands"))]
+        files = get_list(given, "files")
+        edits = [Event("edit", get_str(file)) for file in files]
+        listed = get_list(given, "commands")
+        lines = [get_str(line) for line in reversed(listed)]
         commands = [Event.command(line, 0, 0) for line in lines]
         placed = {event.wording for event in timeline if not event.code}
         unplaced = [event for event in edits + commands if event.wording not in placed]
@@ -16184,11 +17034,13 @@ class HandoffFile:
         code = get_int(failed, "exit")
         if failed and Commands(timeline).last_failure().get("exit") != code:
             output = get_str(failed, "output")
-            timeline.append(Event.command(get_str(failed, "command"), 0, code, output))
+            command = get_str(failed, "command")
+            timeline.append(Event.command(command, 0, code, output))
         steps = []
         for step in get_list(given, "plan"):
             status = "done" if get_any(step, "done") else "pending"
-            steps.append({"text": get_str(step, "text"), "status": status})
+            text = get_str(step, "text")
+            steps.append({"text": text, "status": status})
         timeline.append(Event.plan(steps, "text", 0))
         timeline += self.notice(given)
         ended = get_str(given, "ended")
@@ -16201,9 +17053,11 @@ class HandoffFile:
         output = get_str(entry, "output")
         if "role" not in entry:
             if "tried" in entry:
-                return Event("attempt", get_str(entry, "tried"), detail=get_str(entry, "outcome"))
+                tried = get_str(entry, "tried")
+                return Event("attempt", tried, detail=get_str(entry, "outcome"))
             kind = next((kind for kind in ("edit", "call") if kind in entry), "command")
-            return Event(kind, get_str(entry, kind), 0, get_int(entry, "exit"), output)
+            code = get_int(entry, "exit")
+            return Event(kind, get_str(entry, kind), 0, code, output)
         if "author" in entry:
             return Event.report(get_str(entry, "author"), text, 0)
         if "proposal" in entry:
@@ -16367,7 +17221,8 @@ class JobReport(NamedTuple):
 
     def tokens(self) -> Json:
         """Return the tokens of all its agents together, or nothing if none were counted."""
-        totals = [sum(column) for column in zip(*self.usage.values())]
+        by_column = zip(*self.usage.values())
+        totals = [sum(column) for column in by_column]
         if not any(totals):
             return {}
         return dict(zip(("input", "output"), totals))
@@ -16420,7 +17275,8 @@ class JobAdvice:
 
     def restored(self, stored: str) -> str:
         """Return stored advice with both of its forms."""
-        both_forms: dict[str, str] = {str(advice): advice for advice in vars(self).values()}
+        known = vars(self).values()
+        both_forms: dict[str, str] = {str(advice): advice for advice in known}
         return both_forms.get(stored, stored)
 
 
@@ -16451,7 +17307,8 @@ class Job(NamedTuple):
     @classmethod
     def of(cls, row: sqlite3.Row) -> Job:
         processes = parse_object(row["processes"])
-        return cls(**only(dict(row), *cls._fields))._replace(
+        stored = only(dict(row), *cls._fields)
+        return cls(**stored)._replace(
             caller=ChatKey(row["caller"]),
             task=Task.from_json(row["task"]),
             processes={int(pid): birth for pid, birth in processes.items()},
@@ -16470,7 +17327,9 @@ class Job(NamedTuple):
     @property
     def title(self) -> str:
         """Its own task, as one line. Jobs that were started together share their summary."""
-        return self.task.title or headline(redact(self.task.task[:REDACTED_SPAN]), 80)
+        if self.task.title:
+            return self.task.title
+        return headline(redact(self.task.task[:REDACTED_SPAN]), 80)
 
     @property
     def latest_time(self) -> float:
@@ -16523,7 +17382,8 @@ class Job(NamedTuple):
 
     def folder(self, store: Store) -> str:
         """Return the folder in which its worker starts."""
-        folder = os.path.normpath(os.path.join(self.workplace(store), self.task.folder))
+        workplace = self.workplace(store)
+        folder = os.path.normpath(os.path.join(workplace, self.task.folder))
         if os.path.isdir(folder):
             return folder
         return self.workplace(store)
@@ -16549,7 +17409,8 @@ class Job(NamedTuple):
 
     def search_text(self) -> str:
         task = self.task.task[:NOTE_CHARS]
-        return "\n".join([self.summary, task, self.report.result, *self.report.files])
+        parts = [self.summary, task, self.report.result, *self.report.files]
+        return "\n".join(parts)
 
     def transcript(self, store: Store, output: Sequence[Event]) -> Transcript:
         """Return its present worker's chat: from its transcript, or else from its output."""
@@ -16560,11 +17421,15 @@ class Job(NamedTuple):
 
     def stored_diff(self, store: Store) -> str:
         """Return what its turns have changed, redacted. The whole of that is kept for a month."""
-        return read_text(store.path("jobs", f"{self.id}.diff")).strip("\n") or self.report.diff
+        path = store.path("jobs", f"{self.id}.diff")
+        return read_text(path).strip("\n") or self.report.diff
 
     def view(self, call: Call) -> Json:
         """Return it as a tool shows it: while it is active, only with how far it has got."""
-        report = self.report._replace(next=self.advice, warnings=self.warnings())
+        report = self.report._replace(
+            next=self.advice,
+            warnings=self.warnings(),
+        )
         reviewed = None
         if self.state == "done":
             reviewed = call.jobs.get(self.task.reviewed_job)
@@ -16576,7 +17441,11 @@ class Job(NamedTuple):
         if "continued_in" in standing:  # so it is not to be delegated again
             report = report._replace(next="")
         if self.state in ACTIVE:
-            report = JobReport(doing=report.doing, pane=report.pane, warnings=report.warnings)
+            report = JobReport(
+                doing=report.doing,
+                pane=report.pane,
+                warnings=report.warnings,
+            )
             if os.path.exists(self.unsaved_marker(call.store)):
                 waiting = "It has ended. Its result waits until the store's disk can be written."
                 report = report._replace(doing=waiting)
@@ -16592,7 +17461,8 @@ class Job(NamedTuple):
     def news_view(self, call: Call) -> Json:
         """Return it without what its caller has been given already."""
         if self.state in ACTIVE:
-            return only(self.view(call), "id", "agent", "state", "doing", "pane")
+            view = self.view(call)
+            return only(view, "id", "agent", "state", "doing", "pane")
         if self.collected:
             return self.heading()
         return self.view(call)
@@ -16613,7 +17483,8 @@ class Job(NamedTuple):
         """Return the agent that has taken its chat over since a usage limit stopped it, or ""."""
         if self.state != "limited":
             return ""
-        return self.call(store).threads.last_agent_after(self.worker, since=self.latest_time)
+        threads = self.call(store).threads
+        return threads.last_agent_after(self.worker, since=self.latest_time)
 
     def list_view(self, store: Store) -> Json:
         """Return it as a list of jobs shows it."""
@@ -16656,12 +17527,24 @@ class Job(NamedTuple):
     def as_record(self) -> Record:
         """Return a finished job as an entry in the activity log."""
         at = self.finished or 0
-        return Record(self.id, self.project, self.worker, at, "job", self.summary, self.verdict())
+        return Record(
+            self.id,
+            self.project,
+            self.worker,
+            at,
+            "job",
+            self.summary,
+            self.verdict(),
+        )
 
     def log_details(self) -> Json:
         """Return what that entry tells beyond a record."""
         report = self.report
-        return drop_empty(task=self.own_task(), files=list(report.files), merged=report.merged)
+        return drop_empty(
+            task=self.own_task(),
+            files=list(report.files),
+            merged=report.merged,
+        )
 
     def own_task(self) -> str:
         """Return its title, unless its summary says as much."""
@@ -16671,7 +17554,10 @@ class Job(NamedTuple):
 
     def names(self) -> Json:
         """Return its `summary`, and its `task` if that says more."""
-        return drop_empty(summary=headline(self.summary, 80), task=self.own_task())
+        return drop_empty(
+            summary=headline(self.summary, 80),
+            task=self.own_task(),
+        )
 
     def description(self) -> str:
         return ": ".join(self.names().values())
@@ -16788,7 +17674,8 @@ class Jobs:
         """Return the latest jobs and all older ones that are open business, oldest first."""
         query = "SELECT id FROM jobs WHERE project = ? ORDER BY queued DESC LIMIT ?"
         latest = self.db.column(query, self.call.project, count)
-        with_worktrees = [entry.name for entry in folder_entries(self.store.path("worktrees"))]
+        entries = folder_entries(self.store.path("worktrees"))
+        with_worktrees = [entry.name for entry in entries]
         condition = f"""
             (state IN {ACTIVE + NEEDS_ATTENTION} OR id IN (SELECT value FROM json_each(?)))
             ORDER BY queued"""
@@ -16799,7 +17686,8 @@ class Jobs:
         """Return the other jobs that are at work, or that were delegated together with one."""
         together = "caller = ? AND summary = ? AND queued > ?"
         condition = f"id != ? AND ({self.IS_ACTIVE} OR ({together})) ORDER BY queued"
-        return self._select_here(condition, job.id, job.caller, job.summary, job.queued - MINUTE)
+        earliest = job.queued - MINUTE
+        return self._select_here(condition, job.id, job.caller, job.summary, earliest)
 
     def reviews(self) -> list[Job]:
         return self._select_here("json_extract(task, '$.review') != ''")
@@ -16826,7 +17714,10 @@ class Jobs:
             return jobs
         sessions = self.call.sessions
         leases = {job.caller: sessions.of(job.caller).lease for job in jobs}
-        gone = {chat for chat, lease in leases.items() if lease and not sessions.is_served(lease)}
+        gone = set()
+        for chat, lease in leases.items():
+            if lease and not sessions.is_served(lease):
+                gone.add(chat)
         return [job for job in jobs if job.caller in gone]
 
     # What the caller changes
@@ -16874,7 +17765,10 @@ class Jobs:
         """Store a reply for a job's worker. It becomes the calling chat's job, unless a shell's."""
         caller = self.call.caller
         task = job.task
-        task = task._replace(replies=[*task.replies, reply], unheard=[*task.unheard, reply])
+        task = task._replace(
+            replies=[*task.replies, reply],
+            unheard=[*task.unheard, reply],
+        )
         new_caller = caller.chat if caller.uses_tools else job.caller
         self.db.update("jobs", job.id, task=task.to_json(), caller=new_caller)
         self.call.threads.log(job.thread, "job", job.id, f"replied to {job.agent}")
@@ -16903,7 +17797,8 @@ class Jobs:
             if not job:
                 return []
             taken = take_within(job.task.unheard, room)
-            task = job.task._replace(unheard=job.task.unheard[len(taken) :])
+            still_unheard = job.task.unheard[len(taken) :]
+            task = job.task._replace(unheard=still_unheard)
             self.db.update("jobs", job_id, task=task.to_json())
         return taken
 
@@ -16917,7 +17812,10 @@ class Jobs:
         A chat has yet to hear of its job, though the user has seen it in a shell.
         """
         self.call.frontend.pause(0)  # only for its check of that
-        ended = [job for job in jobs if job.state not in ACTIVE and not job.collected]
+        ended = []
+        for job in jobs:
+            if job.state not in ACTIVE and not job.collected:
+                ended.append(job)
         if self.call.caller.agent == PERSON:
             ended = [job for job in ended if not job.caller.is_identified]
         if ended:
@@ -16933,7 +17831,8 @@ class Jobs:
 
     def log(self, job: Job, text: str) -> None:
         """Add to the timeline of a job's thread, in its worker's name."""
-        job.call(self.store).threads.log(job.thread, "job", job.id, text)
+        threads = job.call(self.store).threads
+        threads.log(job.thread, "job", job.id, text)
 
     def claim_turn(self, job_id: str) -> Turn | None:
         """Return a queued job with a lease on it, unless another supervisor has this turn."""
@@ -16971,7 +17870,12 @@ class Jobs:
         with self.db.write():
             if not self.is_next(job):  # another has taken it meanwhile
                 return False
-            self.db.update("jobs", job.id, state="running", started=time.time())
+            self.db.update(
+                "jobs",
+                job.id,
+                state="running",
+                started=time.time(),
+            )
             self.log(job, "started")
         return True
 
@@ -16985,7 +17889,8 @@ class Jobs:
         self.db.update("jobs", job.id, chat=job.chat, **changes)
 
     def release_holds(self, job: Job) -> None:
-        self.call.holds.release_all_of(self.call.sessions.chats_of(job.id))
+        chats = self.call.sessions.chats_of(job.id)
+        self.call.holds.release_all_of(chats)
 
     def finish(self, job: Job, state: str, report: JobReport) -> None:
         """End a job's turn, unless the job has been forgotten meanwhile."""
@@ -17074,15 +17979,22 @@ def with_job(call: Call, job_id: str = "") -> Call:
     if not job_id:
         return call
     caller = call.caller._replace(job=job_id)
-    job = call.jobs.get(job_id) if call.store.exists() else None
+    job = None
+    if call.store.exists():
+        job = call.jobs.get(job_id)
     if not job:
         return call.made_by(caller)
     chat = caller.chat if caller.chat.is_identified else job.worker
-    caller = caller._replace(chat=chat, parent=job.caller, is_tidying=job.task.is_tidying)
+    caller = caller._replace(
+        chat=chat,
+        parent=job.caller,
+        is_tidying=job.task.is_tidying,
+    )
     call = call.made_by(caller)
     if call.has_no_project:
         call = call.in_folder(job.folder(call.store))
-    if not job.call(call.store).scope.owns(call.folder):
+    scope = job.call(call.store).scope
+    if not scope.owns(call.folder):
         call.deny_workers("reach another project")
     if not Sessions.job_of(call.db, chat):
         with call.db.optional(PATIENCE):
@@ -17103,7 +18015,8 @@ class FileTree:
 
     def files(self, folder: str = "") -> Iterator[str]:
         """Yield its files and links, or those in one of its folders. No .git is among them."""
-        for entry in folder_entries(os.path.join(self.top, folder)):
+        entries = folder_entries(os.path.join(self.top, folder))
+        for entry in entries:
             if entry.name == ".git":
                 continue
             if entry.is_dir(follow_symlinks=False):
@@ -17121,7 +18034,8 @@ class FileTree:
     def is_cache(self, name: str) -> bool:
         """Return whether a file is in a folder that its maker has marked as safe to delete."""
         for folder in folders_of(name):
-            is_tagged = os.path.exists(os.path.join(self.top, folder, "CACHEDIR.TAG"))
+            tag = os.path.join(self.top, folder, "CACHEDIR.TAG")
+            is_tagged = os.path.exists(tag)
             if is_tagged or os.path.basename(folder) == "__pycache__":
                 return True
         return False
@@ -17131,7 +18045,8 @@ class FileTree:
         folders = set(flattened(map(folders_of, names)))
         found = []
         for folder in sorted(folders):
-            if os.path.exists(os.path.join(self.top, folder, ".git")):
+            marker = os.path.join(self.top, folder, ".git")
+            if os.path.exists(marker):
                 found.append(folder)
         return found
 
@@ -17158,7 +18073,8 @@ class FileTree:
             os.makedirs(os.path.dirname(copy), exist_ok=True)
             remove_file(copy)
             with suppress(FileNotFoundError):  # it was deleted a moment ago
-                shutil.copy2(os.path.join(self.top, name), copy, follow_symlinks=False)
+                original = os.path.join(self.top, name)
+                shutil.copy2(original, copy, follow_symlinks=False)
 
 
 def folders_of(name: str) -> list[str]:
@@ -17223,7 +18139,9 @@ class Changes:
         self.file_tree = FileTree(tree)
         self.git = Git(tree)
         self.since = time.time()
-        self.head = self.git.head() if Checkout.of(tree).git else ""
+        self.head = ""
+        if Checkout.of(tree).git:
+            self.head = self.git.head()
         self.stamps = self.take_stamps()
         self.before = {path: self.state(path) for path in self.candidates()}
         self.ignored = self.find_ignored(self.stamps or ())
@@ -17234,7 +18152,8 @@ class Changes:
         try:
             for name in islice(self.file_tree.files(), self.MOST_FILES):
                 with suppress(FileNotFoundError):
-                    found = os.lstat(os.path.join(self.tree, name))
+                    path = os.path.join(self.tree, name)
+                    found = os.lstat(path)
                     stamps[name] = (found.st_size, found.st_mtime_ns, found.st_mode)
         except PermissionError:
             return None
@@ -17276,26 +18195,40 @@ class Changes:
         stamps = self.take_stamps()
         if stamps is None or self.stamps is None:
             return Changed(self.shown(files), [], is_complete=False)
-        touched = {name for name, _ in stamps.items() ^ self.stamps.items()}
+        differing = stamps.items() ^ self.stamps.items()
+        touched = {name for name, _ in differing}
         if not self.head:  # its list of files stops at a limit, and so may have gained others
             files -= judged - touched
-        flagged = self.git.paths("ls-files", "-v") if self.head else []
+        flagged = []
+        if self.head:
+            flagged = self.git.paths("ls-files", "-v")
         judged |= {line[2:] for line in flagged if line.startswith("H ")}
         ignored = self.ignored | self.find_ignored(stamps)
-        tops = {name: covering_path(name, ignored) for name in touched - judged - files}
+        unjudged = touched - judged - files
+        tops = {name: covering_path(name, ignored) for name in unjudged}
         files |= {name for name, top in tops.items() if not top}
-        others = {top for name, top in tops.items() if top and not self.file_tree.is_cache(name)}
-        return Changed(self.shown(files), self.shown(others), is_complete=True)
+        others = set()
+        for name, top in tops.items():
+            if top and not self.file_tree.is_cache(name):
+                others.add(top)
+        return Changed(
+            self.shown(files),
+            self.shown(others),
+            is_complete=True,
+        )
 
     def was_written(self, path: str) -> bool:
         """Return whether a file that git does not see, ignored or outside, has been written."""
         full = os.path.join(self.tree, path)
         is_unseen = os.path.isabs(path) or self.git.succeeds("check-ignore", "--", path)
         earliest = self.since - 1  # as a file's time may be in whole seconds
-        return is_unseen and os.path.isfile(full) and os.path.getmtime(full) > earliest
+        if not is_unseen or not os.path.isfile(full):
+            return False
+        return os.path.getmtime(full) > earliest
 
     def shown(self, paths: Iterable[str]) -> list[str]:
-        return sorted(well_formed(path) for path in paths if not path.startswith(".context/"))
+        own = (path for path in paths if not path.startswith(".context/"))
+        return sorted(map(well_formed, own))
 
 
 class Answer:
@@ -17312,7 +18245,8 @@ class Answer:
         labels = list(re.finditer(r"(?m)^[\s*_>#-]{0,6}QUESTION\W{0,2}:[* \t]*", self.text))
         if not labels:
             return ""
-        question = self.text[labels[-1].end() :].strip()
+        last_label = labels[-1]
+        question = self.text[last_label.end() :].strip()
         _, *further = question.split("\n")
         is_last = all(re.match(self.LISTED_CHOICE, line) or self.asks(line) for line in further)
         is_empty = re.fullmatch(r"(?i)\W*(?:none|n/a)\W*", question)
@@ -17324,7 +18258,8 @@ class Answer:
         start = len(lines) - 1
         while start and re.match(self.LISTED_CHOICE, lines[start]):
             start -= 1
-        asking = first_of(number for number in (start, len(lines) - 1) if self.asks(lines[number]))
+        ends = (start, len(lines) - 1)
+        asking = first_of(number for number in ends if self.asks(lines[number]))
         if asking is None:
             return ""
         return "\n".join(lines[asking:]).strip()
@@ -17365,10 +18300,12 @@ class Evidence:
             return False
         if self.changes.tree != job.tree:  # it is a guest in another job's worktree
             return True
-        if any(not other.task.worktree for other in call.jobs.alongside(job, since)):
+        alongside = call.jobs.alongside(job, since)
+        if any(not other.task.worktree for other in alongside):
             return True
         ours = set(call.sessions.chats_of(job.id))
-        chats = [chat for chat in call.chats.find(since=since) if chat.key not in ours]
+        recent = call.chats.find(since=since)
+        chats = [chat for chat in recent if chat.key not in ours]
         active = {hold.chat for hold in call.holds.live(job.tree)}
         for chat in chats:
             if call.tree_of(resolve(chat.folder)) == job.tree:
@@ -17378,11 +18315,14 @@ class Evidence:
                 active.add(session.chat)
         if active - ours - {job.caller}:
             return True
-        return bool(ChatEdits(call, since).within(job.tree, chats))
+        edits = ChatEdits(call, since).within(job.tree, chats)
+        return bool(edits)
 
     def added_to(self, report: JobReport, state: str) -> JobReport:
         """Return a report with this turn's evidence after that of the turns before."""
-        shown = [drop_empty(command=clip(one.text, 200), exit=one.code) for one in self.commands]
+        shown = []
+        for event in self.commands:
+            shown.append(drop_empty(command=clip(event.text, 200), exit=event.code))
         report = report._replace(
             files=unique([*report.files, *self.files]),
             ignored_files=unique([*report.ignored_files, *self.changed.ignored]),
@@ -17391,7 +18331,8 @@ class Evidence:
         )
         if self.job.task.verify:
             report = self.verification().added_to(report)
-        return report._replace(flags=list(self.flags(report, state)))
+        flags = list(self.flags(report, state))
+        return report._replace(flags=flags)
 
     def verification(self) -> Verification:
         return Verification(self.call.store, self.job, self.events, self.files)
@@ -17399,7 +18340,8 @@ class Evidence:
     def flags(self, report: JobReport, state: str) -> Iterator[str]:
         """Yield a sentence for each thing that the caller should look into."""
         job = self.job
-        for hold in self.call.holds.in_the_way(self.files, self.changes.tree):
+        holds = self.call.holds.in_the_way(self.files, self.changes.tree)
+        for hold in holds:
             if hold.chat != job.caller:
                 yield f"It changed {hold.path}, which {hold.chat.agent} holds."
         if self.commands and self.commands[-1].code:
@@ -17423,7 +18365,8 @@ class Evidence:
                 if re.match(LOOKING, step.strip()):
                     step = step.partition(">")[2]
                 for word in re.findall(r"[^\s\"'<>=()]+", step):
-                    name = "/" + word.replace(os.sep, "/").rstrip("/").removeprefix("./")
+                    with_slashes = word.replace(os.sep, "/")
+                    name = "/" + with_slashes.rstrip("/").removeprefix("./")
                     if name.endswith(f"/{path}") or f"{name}/" in f"/{path}/":
                         return True
         return False
@@ -17457,7 +18400,7 @@ class Verification:
         self.reason = job.why_unverifiable() or self.fault()  # why it is not verified, if not
 
     def runs_among(self, events: Iterable[Event]) -> list[Event]:
-        return [one for one in events if one.kind == "command" and self.command in one.text]
+        return [event for event in events if event.kind == "command" and self.command in event.text]
 
     def folder_of(self, line: str) -> str:
         """Return where a line runs the command; "" if it does anything more than `cd` there."""
@@ -17486,21 +18429,25 @@ class Verification:
         if run.code:
             return f"The command exited with {run.code}."
         folder = self.folder_of(self.as_transcript_has(run))
-        if comparable(folder) != comparable(self.job.verifying_folder(self.store)):
+        wanted = self.job.verifying_folder(self.store)
+        if comparable(folder) != comparable(wanted):
             return f"The command ran in another folder: {folder}"
         position = max(number for number, event in enumerate(self.events) if event is run)
-        return self.change_among(self.events[position + 1 :], since=run.at)
+        later = self.events[position + 1 :]
+        return self.change_among(later, since=run.at)
 
     def as_transcript_has(self, run: Event) -> str:
         """Return a run's line from the worker's transcript, which alone may show its folder."""
-        runs = self.runs_among(self.job.transcript(self.store, self.events).events)
+        transcript = self.job.transcript(self.store, self.events)
+        runs = self.runs_among(transcript.events)
         lines = [one.text for one in runs if self.folder_of(one.text)]
         return lines[-1] if lines else run.text
 
     def change_among(self, later: Sequence[Event], since: float) -> str:
         """Return what has changed a file since a pass, or may have; "" if nothing has."""
         changed = inside_only(self.job.edited_files(self.store, later))
-        changed += [name for name in inside_only(self.files) if self.is_newer(name, since)]
+        inside = inside_only(self.files)
+        changed += [name for name in inside if self.is_newer(name, since)]
         if changed:
             return f"After the command passed, {some_files(changed, 300)} changed."
         commands = [event.text for event in later if event.kind == "command"]
@@ -17512,14 +18459,16 @@ class Verification:
 
     def is_newer(self, name: str, moment: float) -> bool:
         with suppress(OSError):
-            written = os.lstat(os.path.join(self.job.workplace(self.store), name)).st_mtime
+            path = os.path.join(self.job.workplace(self.store), name)
+            written = os.lstat(path).st_mtime
             return moment < written <= time.time()
         return False
 
     def added_to(self, report: JobReport) -> JobReport:
         if not self.reason:
             return report._replace(verified=True)
-        return report._replace(unverified=drop_empty(reason=self.reason, output=self.output))
+        unverified = drop_empty(reason=self.reason, output=self.output)
+        return report._replace(unverified=unverified)
 
 
 # ---- A job's worktree ----------------------------------------------------------------------------
@@ -17547,9 +18496,11 @@ class GitFiles:
         with tempfile.TemporaryDirectory() as scratch:
             env = {**env, "GIT_INDEX_FILE": os.path.join(scratch, "index")}
             with suppress(FileNotFoundError):
-                shutil.copy2(os.path.join(git_folder(self.tree), "index"), env["GIT_INDEX_FILE"])
+                own_index = os.path.join(git_folder(self.tree), "index")
+                shutil.copy2(own_index, env["GIT_INDEX_FILE"])
             self.git.checked("add", "--update", env=env, filters=True)
-            self.git.update_index(["--add", "--remove", "--replace", "--stdin"], new_files, env)
+            options = ["--add", "--remove", "--replace", "--stdin"]
+            self.git.update_index(options, new_files, env)
             return self.git.checked("write-tree", env=env)
 
     def as_commit(self, message: str, new_files: Sequence[str] = ()) -> str:
@@ -17573,7 +18524,8 @@ class GitFiles:
             _, kind, content = details.split()
             path = os.path.join(self.tree, name)
             if kind == "commit" and os.path.exists(os.path.join(path, ".git")):
-                GitFiles(path).check_out(content, os.path.join(folder, name))
+                target = os.path.join(folder, name)
+                GitFiles(path).check_out(content, target)
             elif kind == "blob" and (name not in left_out or os.path.lexists(path)):
                 names.append(name)
         with tempfile.TemporaryDirectory() as scratch:
@@ -17582,7 +18534,12 @@ class GitFiles:
             prefix = folder.replace(os.sep, "/") + "/"  # git makes no folder at a backslash
             writing = ("checkout-index", f"--prefix={prefix}", "-z", "--stdin")
             listed_names = encoded(NUL.join([*names, ""]))
-            self.git.checked(*writing, data=listed_names, env=env, filters=True)
+            self.git.checked(
+                *writing,
+                data=listed_names,
+                env=env,
+                filters=True,
+            )
 
 
 class HeadMove:
@@ -17660,7 +18617,8 @@ class GitHistory:
         commits = unique(move.commit for move in self.moves if move.is_commit)
         options = ("--stdin", "-z", "-r", "-c", "--root", "--no-commit-id", "--diff-filter=d")
         listed = "".join(f"{commit}\n" for commit in commits).encode()
-        parts = non_empty(*self.git.checked("diff-tree", *options, data=listed).split(NUL))
+        printed = self.git.checked("diff-tree", *options, data=listed)
+        parts = non_empty(*printed.split(NUL))
         changes = zip(parts[::2], parts[1::2])  # ":MODE MODE BLOB BLOB STATUS", and a path
         return {(name, details.split()[-2]) for details, name in changes}
 
@@ -17677,7 +18635,11 @@ class GitHistory:
         replaced = read_object(self.replacements)
         tips = [replaced.get(tip, tip) for tip in tips]
         known = ("--not", "HEAD", self.job.report.base)
-        return [tip for tip in unique(tips) if self.git_lines("rev-list", "-1", tip, *known)]
+        stray = []
+        for tip in unique(tips):
+            if self.git_lines("rev-list", "-1", tip, *known):
+                stray.append(tip)
+        return stray
 
     def inner_repositories(self) -> Iterator[str]:
         """Yield the repositories in the worktree that have commits which no remote has.
@@ -17744,24 +18706,29 @@ class HistoryCleaner:
         visited = "".join(f"{move.commit}\n" for move in moves).encode()
         listing = ("rev-list", "--reverse", "--topo-order", "--parents", "--stdin")
         base = self.history.job.report.base
-        for line in self.git.checked(*listing, f"^{base}", data=visited).splitlines():
+        commits = self.git.checked(*listing, f"^{base}", data=visited).splitlines()
+        for line in commits:
             commit, *parents = line.split()
             follows_one = any(parent in self.replaced for parent in parents)
             if follows_one or (commit in made_here and self.unwanted_in(commit)):
                 self.replaced[commit] = self.made_again(commit, parents)
-        write_atomic(self.history.replacements, json.dumps(self.replaced).encode())
+        content = json.dumps(self.replaced).encode()
+        write_atomic(self.history.replacements, content)
         return self.move_references()
 
     def unwanted_in(self, commit: str) -> list[str]:
-        return [name for name, _ in self.unwanted & self.git.versions(commit)]
+        present = self.unwanted & self.git.versions(commit)
+        return [name for name, _ in present]
 
     def made_again(self, commit: str, parents: Sequence[str]) -> str:
         """Return a commit like this one, but clean, and unsigned."""
-        head, _, message = self.git.checked("cat-file", "commit", commit).partition("\n\n")
+        stored = self.git.checked("cat-file", "commit", commit)
+        head, _, message = stored.partition("\n\n")
         lines = [f"tree {self.clean_tree(commit)}"]
         lines += [f"parent {self.replaced.get(parent, parent)}" for parent in parents]
         lines += re.findall(r"(?m)^(?:author|committer|encoding) .*", head)
-        content = encoded("\n".join([*lines, "", message, ""]))
+        text = "\n".join([*lines, "", message, ""])
+        content = encoded(text)
         return self.git.checked("hash-object", "-w", "-t", "commit", "--stdin", data=content)
 
     def clean_tree(self, commit: str) -> str:
@@ -17770,7 +18737,8 @@ class HistoryCleaner:
         with tempfile.TemporaryDirectory() as scratch:
             env = {"GIT_INDEX_FILE": os.path.join(scratch, "index")}
             self.git.checked("read-tree", commit, env=env)
-            self.git.update_index(["--force-remove", "--stdin"], self.unwanted_in(commit), env)
+            unwanted = self.unwanted_in(commit)
+            self.git.update_index(["--force-remove", "--stdin"], unwanted, env)
             return self.git.checked("write-tree", env=env)
 
     def move_references(self) -> bool:
@@ -17783,7 +18751,8 @@ class HistoryCleaner:
         for line in lines:
             old, _, name = line.partition(" ")
             if old in self.replaced:
-                self.git.checked("update-ref", "-m", self.REASON, name, self.replaced[old], old)
+                new = self.replaced[old]
+                self.git.checked("update-ref", "-m", self.REASON, name, new, old)
                 has_moved = True
         return has_moved
 
@@ -17838,7 +18807,8 @@ class CommitGuard:
 
     def ignore(self, patterns: Sequence[str]) -> None:
         """Give the worktree a copy of the user's own rules for ignoring, with these added."""
-        usual = os.path.join(folder_from("XDG_CONFIG_HOME", ".config"), "git", "ignore")
+        config_home = folder_from("XDG_CONFIG_HOME", ".config")
+        usual = os.path.join(config_home, "git", "ignore")
         in_use = self.git.ask("config", "--path", "core.excludesFile") or usual
         copy = os.path.join(side_folder(self.tree), "ignore")
         own_rules = read_bytes(resolve(in_use, self.job.tree))
@@ -17861,7 +18831,8 @@ class CommitGuard:
 
     def write_rules(self, path: str, lines: Sequence[str]) -> None:
         os.makedirs(os.path.dirname(path), exist_ok=True)
-        write_atomic(path, encoded("\n".join([*lines, ""])))
+        text = "\n".join([*lines, ""])
+        write_atomic(path, encoded(text))
 
     def set(self, key: str, value: str) -> None:
         settings = os.path.join(self.own_folder, "config.worktree")
@@ -17894,10 +18865,12 @@ class UntrackedCopies:
         names = []
         if trees:  # the caller may itself be in a job's worktree, where git ignores them
             own = cls(call.tree)
-            names = [*cls.untracked_in(call.tree), *filter(own.is_there, own.guarded)]
+            untracked = cls.untracked_in(call.tree)
+            names = [*untracked, *filter(own.is_there, own.guarded)]
         try:
             for tree in trees:
-                FileTree(call.tree).copy(names, private_folder(cls(tree).originals))
+                originals = private_folder(cls(tree).originals)
+                FileTree(call.tree).copy(names, originals)
             yield
         except BaseException:
             for tree in trees:
@@ -17907,7 +18880,8 @@ class UntrackedCopies:
     @classmethod
     def untracked_in(cls, tree: str, *also: str) -> Iterator[str]:
         """Yield the files that git neither tracks nor ignores, in nested repositories too."""
-        for name in Git(tree).paths("ls-files", "--others", "--exclude-standard", *also):
+        names = Git(tree).paths("ls-files", "--others", "--exclude-standard", *also)
+        for name in names:
             path = os.path.join(tree, name)
             if is_file_or_link(path):
                 yield name
@@ -17922,7 +18896,8 @@ class UntrackedCopies:
     @property
     def guarded(self) -> list[str]:
         """Their names, and any under which one has turned up since."""
-        return unique([*self.names, *FileTree(self.edited).files()])
+        turned_up = FileTree(self.edited).files()
+        return unique([*self.names, *turned_up])
 
     def record(self, names: Iterable[str]) -> None:
         """Keep copies of some as they are now, whether edited or under a new name."""
@@ -17944,13 +18919,17 @@ class UntrackedCopies:
 
     def is_there(self, name: str) -> bool:
         """Return whether the worktree has one: not as a folder, nor only by way of a link."""
-        return is_file_or_link(self.present(name)) and not FileTree(self.tree).file_in_the_way(name)
+        if not is_file_or_link(self.present(name)):
+            return False
+        return not FileTree(self.tree).file_in_the_way(name)
 
     def missing(self) -> list[str]:
         return [name for name in self.names if not self.is_there(name)]
 
     def is_changed(self, name: str) -> bool:
-        return file_state(self.original(name)) != file_state(self.present(name))
+        before = file_state(self.original(name))
+        now = file_state(self.present(name))
+        return before != now
 
     # git takes an ignored file for one that can be made again, as in `git clean -x`.
 
@@ -17968,7 +18947,9 @@ class UntrackedCopies:
 
     def is_replaced(self, name: str) -> bool:
         """Return whether a folder has the place of one, or a file the place of its folder."""
-        return os.path.isdir(self.present(name)) or bool(FileTree(self.tree).file_in_the_way(name))
+        if os.path.isdir(self.present(name)):
+            return True
+        return bool(FileTree(self.tree).file_in_the_way(name))
 
     def put_back_swept(self, commands: Sequence[str], edited: Collection[str]) -> list[str]:
         """Bring back those that a turn's commands removed without naming them, and return them."""
@@ -17980,7 +18961,8 @@ class UntrackedCopies:
         for name in self.gone():
             if name in edited or self.is_named_in(removals, name) or self.is_replaced(name):
                 continue
-            FileTree(self.sources[name]).copy([name], self.tree)
+            source = FileTree(self.sources[name])
+            source.copy([name], self.tree)
             swept.append(name)
         return swept
 
@@ -17992,7 +18974,10 @@ class UntrackedCopies:
         if Evidence.may_write(steps, name):
             return True
         words = flattened(re.findall(r"[\w./*-]+", step) for step in steps)
-        patterns = [word.removeprefix("./") for word in words if "*" in word and word.strip("./*")]
+        patterns = []
+        for word in words:
+            if "*" in word and word.strip("./*"):
+                patterns.append(word.removeprefix("./"))
         return any(fnmatchcase(name, f"*{pattern}") for pattern in patterns)
 
 
@@ -18008,10 +18993,12 @@ class IncludedFiles:
 
     def copy(self) -> None:
         """Copy them in, point any virtual environment at the worktree, and note their states."""
-        if not os.path.isfile(os.path.join(self.source, self.LIST)):
+        list_file = os.path.join(self.source, self.LIST)
+        if not os.path.isfile(list_file):
             return
         listing = ("ls-files", "--others", "--ignored", f"--exclude-from={self.LIST}")
-        ignored = set(FileTree(self.source).ignored_paths(nested=()))
+        source = FileTree(self.source)
+        ignored = set(source.ignored_paths(nested=()))
         names = []
         for name in Git(self.source).checked_paths(*listing):
             if covering_path(name, ignored) and is_file_or_link(os.path.join(self.source, name)):
@@ -18029,7 +19016,8 @@ class IncludedFiles:
 
         Its scripts and its editable packages would otherwise run, and test, the user's code.
         """
-        if os.path.islink(path) or not os.path.isfile(path) or b"\0" in read_bytes(path, KILOBYTE):
+        is_plain_file = os.path.isfile(path) and not os.path.islink(path)
+        if not is_plain_file or b"\0" in read_bytes(path, KILOBYTE):
             return
 
         def moved(found: re.Match[str]) -> str:
@@ -18051,7 +19039,12 @@ class IncludedFiles:
     def unchanged_in(self, tree: str, among: Iterable[str]) -> set[str]:
         """Return those of some names whose files in a worktree are still as they were copied."""
         names = self.states.keys() & among
-        return {name for name in names if file_state(os.path.join(tree, name)) == self.states[name]}
+        unchanged = set()
+        for name in names:
+            state = file_state(os.path.join(tree, name))
+            if state == self.states[name]:
+                unchanged.add(name)
+        return unchanged
 
 
 class PrivateFiles:
@@ -18066,12 +19059,14 @@ class PrivateFiles:
     def __init__(self, untracked: UntrackedCopies, job: Job, changed: Iterable[str]) -> None:
         self.untracked = untracked
         self.git = Git(untracked.tree)
-        tracked = self.git.versions(job.report.base) | Git(job.tree).versions()
+        at_start = self.git.versions(job.report.base)
+        tracked = at_start | Git(job.tree).versions()
         self.tracked_names = {name for name, _ in tracked}
         self.tracked_blobs = {blob for _, blob in tracked}
         self.guarded = set(untracked.guarded)
         self.gone_names = set(map(os.path.basename, untracked.gone()))  # without their folders
-        self.new = self.new_contents(set(changed) - self.tracked_names - self.guarded)
+        unknown = set(changed) - self.tracked_names - self.guarded
+        self.new = self.new_contents(unknown)
         self.moved = set(filter(self.has_moved, self.new))
         self.copies = {name for name, blob in self.new.items() if blob and blob in self.blobs}
 
@@ -18094,7 +19089,8 @@ class PrivateFiles:
             escaped = re.sub(r'["\\\r\n]', lambda match: f"\\{ord(match[0]):03o}", path)
             listed += f'"{escaped}"\n'
         hashing = ("hash-object", "--no-filters", "--stdin-paths")
-        return dict(zip(files, self.git.checked(*hashing, data=encoded(listed)).split()))
+        blobs = self.git.checked(*hashing, data=encoded(listed)).split()
+        return dict(zip(files, blobs))
 
     def telling_lines(self, path: str) -> list[bytes]:
         """Return a plain file's first lines, but for those that any file has, such as "{}"."""
@@ -18106,14 +19102,19 @@ class PrivateFiles:
     @cached_property
     def blobs(self) -> set[str]:
         """The ids of their contents: as the user had them, as the turn found them, and now."""
-        tops = (self.untracked.originals, self.untracked.edited, self.untracked.tree)
+        tops = (
+            self.untracked.originals,
+            self.untracked.edited,
+            self.untracked.tree,
+        )
         paths = (os.path.join(top, name) for top, name in product(tops, self.guarded))
         return set(self.blobs_of(paths).values())
 
     @cached_property
     def gone_lines(self) -> set[bytes]:
         sources = self.untracked.sources
-        paths = (os.path.join(sources[name], name) for name in self.untracked.gone())
+        gone = self.untracked.gone()
+        paths = (os.path.join(sources[name], name) for name in gone)
         return set(flattened(map(self.telling_lines, paths)))
 
     def has_moved(self, new_name: str) -> bool:
@@ -18192,8 +19193,10 @@ class Worktree:
         `git worktree repair` would do that too, but also to the user's own worktrees.
         """
         link = os.path.join(self.path, ".git")
-        if repository.git and os.path.isfile(link) and not os.path.isdir(git_folder(self.path)):
-            entry = os.path.join(repository.git, "worktrees", os.path.basename(self.path))
+        has_link = repository.git and os.path.isfile(link)
+        if has_link and not os.path.isdir(git_folder(self.path)):
+            name = os.path.basename(self.path)
+            entry = os.path.join(repository.git, "worktrees", name)
             if os.path.isdir(entry):
                 write_atomic(link, encoded(f"gitdir: {entry}\n"))
 
@@ -18205,13 +19208,15 @@ class Worktree:
         doubtful = self.keep_private(warn) if self.untracked.names else set()
         new = set(self.new_files())
         safe = new - doubtful
-        work = GitFiles(self.path).as_commit(headline(self.job.summary, 70), sorted(safe))
+        message = headline(self.job.summary, 70)
+        work = GitFiles(self.path).as_commit(message, sorted(safe))
         if self.is_on_own_branch():
             drafts = [f"{entry}\t{name}" for name, entry in self.staged_drafts().items()]
             self.git.checked("reset", "--quiet", work)
             self.git.update_index(["--index-info"], drafts)
         left_out = {*new, *self.untracked.guarded} - safe - set(self.untracked.names)
-        return work, self.diff_to(work, sorted(filter(self.untracked.is_there, left_out)))
+        uncommitted = sorted(filter(self.untracked.is_there, left_out))
+        return work, self.diff_to(work, uncommitted)
 
     def new_files(self) -> list[str]:
         """Return the files that the job made, and has not given to git."""
@@ -18225,7 +19230,8 @@ class Worktree:
         They all stay in the worktree, and a merge still brings them in.
         """
         committed = self.history.committed_versions()
-        changed = [*self.git.uncommitted_files(), *(name for name, _ in committed)]
+        committed_names = (name for name, _ in committed)
+        changed = [*self.git.uncommitted_files(), *committed_names]
         private = PrivateFiles(self.untracked, self.job, changed)
         self.untracked.record(private.moved)
         self.guard.cover(private.moved)
@@ -18240,7 +19246,8 @@ class Worktree:
 
     def clean_history(self, exposed: set[FileVersion], warn: Callable[[str], None]) -> None:
         """Take these out of the job's commits, and say what was done and what could not be."""
-        names = well_formed(", ".join(sorted({name for name, _ in exposed})[: self.MOST_NAMED]))
+        distinct = sorted({name for name, _ in exposed})
+        names = well_formed(", ".join(distinct[: self.MOST_NAMED]))
         cleaner = HistoryCleaner(self.history, exposed)
         if cleaner.clean():
             warn(f"It committed your untracked {names}. Its commits were made again without that.")
@@ -18249,15 +19256,18 @@ class Worktree:
 
     def diff_to(self, work: str, uncommitted: Sequence[str]) -> str:
         """Return what a commit and the untracked files have changed, redacted."""
-        comparing = (*PLAIN_DIFF, "--stat=90", "--patch", self.job.report.base, work, "--")
+        base = self.job.report.base
+        comparing = (*PLAIN_DIFF, "--stat=90", "--patch", base, work, "--")
         diff = self.git.ask(*comparing, env=Git.settings_variable(PLAIN_NAMES))
         for name in uncommitted:
             diff += f"\nNew, but not committed, as it may be an untracked file of yours: {name}"
         for name in filter(self.untracked.is_changed, self.untracked.names):
             if len(diff) < LONGEST_DIFF:
                 versions = (self.untracked.original(name), self.untracked.present(name))
-                printed = run_program(["git", *PLAIN_DIFF, "--no-index", "--", *versions]).stdout
-                hunks = "".join(decoded(printed).partition("\n@@")[1:])
+                command = ["git", *PLAIN_DIFF, "--no-index", "--", *versions]
+                printed = run_program(command).stdout
+                text = decoded(printed)
+                hunks = "".join(text.partition("\n@@")[1:])
                 diff += f"\nIt changed this untracked file of yours: {name}{hunks}"
         return redact_diff(diff)
 
@@ -18266,7 +19276,10 @@ class Worktree:
         options = ("--no-renames", "--untracked-files=no", "--ignore-submodules")
         lines = self.git.checked("status", "--porcelain=v2", "-z", *options, filters=True)
         # 1 STATUS SUBMODULE HEAD_MODE INDEX_MODE TREE_MODE HEAD_HASH INDEX_HASH PATH
-        entries = [line.split(" ", 8) for line in lines.split(NUL) if line.startswith("1 ")]
+        entries = []
+        for line in lines.split(NUL):
+            if line.startswith("1 "):
+                entries.append(line.split(" ", 8))
         committed = {in_head for *_, in_head, _, _ in entries}  # `git mv` stages one of these
         return {
             name: f"{mode} {in_index}"
@@ -18280,7 +19293,8 @@ class Worktree:
         self.untracked.copy_to(folder)
         # An included file that the worker has edited grew from the user's, if that is as it was.
         edited = filter(self.untracked.is_there, self.job.report.files)
-        FileTree(self.job.tree).copy(self.included.unchanged_in(self.job.tree, edited), folder)
+        unchanged = self.included.unchanged_in(self.job.tree, edited)
+        FileTree(self.job.tree).copy(unchanged, folder)
 
     def remove(self) -> None:
         """Delete the checkout and its branch, whatever they hold."""
@@ -18303,7 +19317,8 @@ class Worktree:
             if "." in entry.name:
                 continue
             words = f"{entry.name} (in {entry.path})"
-            if deleted := ", ".join(UntrackedCopies(entry.path).missing()[: cls.MOST_NAMED]):
+            missing = UntrackedCopies(entry.path).missing()
+            if deleted := ", ".join(missing[: cls.MOST_NAMED]):
                 words += f" with what may be the last copy of your untracked {well_formed(deleted)}"
             found[words] = entry.name
         return found
@@ -18343,7 +19358,8 @@ class WorkingStates:
 
         self.tree = tree
         self.git = Git(tree)
-        objects = resolve(self.git.checked("rev-parse", "--git-path", "objects"), tree)
+        named = self.git.checked("rev-parse", "--git-path", "objects")
+        objects = resolve(named, tree)
         self.scratch = tempfile.TemporaryDirectory()
         info = private_folder(os.path.join(self.scratch.name, "info"))
         write_atomic(os.path.join(info, "alternates"), encoded(objects))
@@ -18359,9 +19375,11 @@ class WorkingStates:
         """Return git's name for the files as they are now."""
         untracked = set(self.git.paths("ls-files", "--others", "--exclude-standard"))
         new = untracked - self.taken - self.left_out
-        self.taken |= set(islice(filter(self.is_small_file, sorted(new)), self.MOST_FILES))
+        small = filter(self.is_small_file, sorted(new))
+        self.taken |= set(islice(small, self.MOST_FILES))
         self.left_out |= new - self.taken
-        return GitFiles(self.tree).as_tree(sorted(untracked & self.taken), self.env)
+        wanted = sorted(untracked & self.taken)
+        return GitFiles(self.tree).as_tree(wanted, self.env)
 
     def is_small_file(self, name: str) -> bool:
         path = os.path.join(self.tree, name)
@@ -18382,7 +19400,8 @@ class WorkingStates:
     def differing_from(self, state: str) -> list[str]:
         """Return the files that are not as an earlier state has them."""
         listing = ("diff-tree", "-r", "-z", "--name-only", state, self.take())
-        return non_empty(*self.git.checked(*listing, env=self.env).split(NUL))
+        listed = self.git.checked(*listing, env=self.env)
+        return non_empty(*listed.split(NUL))
 
     def since(self, state: str, among: Sequence[str] = ()) -> str:
         """Return the diff from an earlier state to now, of some files or else of all."""
@@ -18390,7 +19409,8 @@ class WorkingStates:
         pathspec = [f":(literal){name}" for name in among]
         parts = []
         for start in range(0, max(len(pathspec), 1), LIST_ITEMS):  # a command line has its limit
-            parts.append(self.diff(state, now, "--", *pathspec[start : start + LIST_ITEMS]))
+            batch = pathspec[start : start + LIST_ITEMS]
+            parts.append(self.diff(state, now, "--", *batch))
         if lacking := sorted(self.left_out.intersection(among or self.left_out)):
             names = some_files(lacking, 2000)
             parts.append(f"Untracked, and too large or too many to show: {names}")
@@ -18430,7 +19450,8 @@ class LaterChanges:
         if not self.files:
             return
         reason = f"After it ended, {some_files(self.files, 300)} changed in its worktree."
-        report = job.report._replace(verified=False, unverified={"reason": well_formed(reason)})
+        unverified = {"reason": well_formed(reason)}
+        report = job.report._replace(verified=False, unverified=unverified)
         with jobs.db.write():
             if jobs.get(job.id) == job:
                 jobs.set_report(job, report)
@@ -18439,7 +19460,9 @@ class LaterChanges:
 def diff_so_far(job: Job, store: Store) -> str:
     """Return what a job has changed, redacted. Of one at work in place, only edits are known."""
     if job.state != "running":
-        return "\n".join(non_empty(job.stored_diff(store), LaterChanges(store, job).diff))
+        stored = job.stored_diff(store)
+        later = LaterChanges(store, job).diff
+        return "\n".join(non_empty(stored, later))
     tree = job.workplace(store)
     edited = inside_only(job.report.files)
     if job.task.worktree and os.path.exists(Worktree(store, job).ready_marker):
@@ -18539,7 +19562,12 @@ class Review:
         if not job:
             return ""
         task = job.task
-        asked = non_empty(task.task, task.done_when, task.context, *task.replies)
+        asked = non_empty(
+            task.task,
+            task.done_when,
+            task.context,
+            *task.replies,
+        )
         parts = [
             f"{job.id}, by {job.agent}, is {job.verdict()}. You are in its folder. It was asked:",
             block_quote(clip("\n\n".join(asked), NOTE_CHARS)),
@@ -18615,14 +19643,16 @@ class Brief:
         parts = ["The caller replies:", *replies]
         if is_late:
             parts.append("It has not seen your last report. End with one on all of your work.")
-        return self.prompt("\n\n".join(parts), {**self.review(), "Verify": self.verification()})
+        sections = {**self.review(), "Verify": self.verification()}
+        return self.prompt("\n\n".join(parts), sections)
 
     def second_try(self, verification: Verification) -> str:
         """Return the prompt that sends a worker back, as its work is not verified."""
         opening = f"Your work is not verified. {verification.reason}"
         opening += " Mend what is wrong, without weakening any check, and give your report again."
         output = verification.output and fenced(verification.output)
-        return self.prompt(opening, {"Its output ended": output, "Verify": self.verification()})
+        sections = {"Its output ended": output, "Verify": self.verification()}
+        return self.prompt(opening, sections)
 
     def prompt(self, opening: str, sections: Mapping[str, str]) -> str:
         parts = (f"## {title}\n{text}" for title, text in sections.items() if text)
@@ -18661,7 +19691,8 @@ class Brief:
         wanted = stems(f"{job.summary} {job.task.task[:4000]}")
 
         def worth(note: Note) -> int:
-            shared_words = min(len(wanted & stems(note.text[:600])), 3)
+            own = stems(note.text[:600])
+            shared_words = min(len(wanted & own), 3)
             if note.thread == job.thread:
                 return shared_words + 2
             return shared_words
@@ -18669,7 +19700,8 @@ class Brief:
         notes, _ = call.notes.most_relevant(LIST_ITEMS, only_trusted=True)
         notes.sort(key=worth, reverse=True)
         lines = take_within(call.notes.lines(notes, 500), 4000)
-        self.given["notes"] = [note.id for note in notes[: len(lines)]]
+        told = notes[: len(lines)]
+        self.given["notes"] = [note.id for note in told]
         return "\n".join(lines)
 
     def verification(self) -> str:
@@ -18739,7 +19771,8 @@ class Comparison:
         worktree.rebuild_start(self.start)
         self.present = set(FileTree(worktree.path).files())
         self.former = set(FileTree(self.start).files())
-        self.present -= worktree.included.unchanged_in(worktree.path, self.present - self.former)
+        added = self.present - self.former
+        self.present -= worktree.included.unchanged_in(worktree.path, added)
         self.repositories = FileTree(worktree.path).nested_repositories(self.present)
         self.ignored = self.find_ignored()
         names = (self.present - self.ignored.keys()) | self.former
@@ -18750,10 +19783,15 @@ class Comparison:
 
         One that the worker wrote with an edit tool is part of its work like any other.
         """
-        ignored = set(FileTree(self.worktree.path).ignored_paths(self.repositories))
+        file_tree = FileTree(self.worktree.path)
+        ignored = set(file_tree.ignored_paths(self.repositories))
         work = {*self.worktree.job.report.files, *self.worktree.untracked.guarded}
         new = self.present - self.former - work
-        return {name: top for name in new if (top := covering_path(name, ignored))}
+        ignored_by = {}
+        for name in new:
+            if top := covering_path(name, ignored):
+                ignored_by[name] = top
+        return ignored_by
 
     def base(self, name: str) -> str:
         if name in self.former:
@@ -18780,7 +19818,8 @@ class Comparison:
         README.md is one, if the job renamed readme.md so on macOS or Windows.
         """
         removed = set(map(comparable, self.former - self.present))
-        return {name for name in self.present - self.former if comparable(name) in removed}
+        added = self.present - self.former
+        return {name for name in added if comparable(name) in removed}
 
     @cached_property
     def sparse_files(self) -> set[str]:
@@ -18814,7 +19853,8 @@ class Comparison:
             after = source and file_state(source)
             if after != ours:
                 path = os.path.join(self.tree, name)
-                steps.append(Step(path, ours, after, source, self.spare_for(name)))
+                spare = self.spare_for(name)
+                steps.append(Step(path, ours, after, source, spare))
         return sorted(steps, key=lambda step: bool(step.after))
 
     def source_of(self, name: str, ours: str) -> str | None:
@@ -18826,11 +19866,13 @@ class Comparison:
         if ours == base or (not ours and self.is_sparse_and_unchanged(name)):
             return theirs
         if ours == FOLDER and not base:
-            inner = FileTree(os.path.join(self.tree, name)).files()
+            folder = os.path.join(self.tree, name)
+            inner = FileTree(folder).files()
             if not all(self.is_removed(f"{name}/{file}") for file in inner):
                 return None
             return theirs
-        if all(map(is_regular, [ours, base, self.theirs(name) or base])):
+        states = [ours, base, self.theirs(name) or base]
+        if all(map(is_regular, states)):
             return self.combined(name)
         return None
 
@@ -18838,7 +19880,8 @@ class Comparison:
         """Return a path that has both sides' changes; "" to remove it; None if they clash."""
         tops = (self.tree, self.start, self.worktree.path)  # the user's, the base and the job's
         paths = [os.path.join(top, name) for top in tops]
-        ours, base, theirs = self.with_same_line_ends([read_bytes(path) for path in paths])
+        texts = [read_bytes(path) for path in paths]
+        ours, base, theirs = self.with_same_line_ends(texts)
         if name not in self.present:
             return "" if ours == base else None
         result = os.path.join(self.scratch, new_id("merged"))
@@ -18861,7 +19904,8 @@ class Comparison:
         A checkout may convert them, so the user's own file can differ from it in every line.
         """
         ours, base, theirs = texts
-        if (b"\r\n" in ours) == (b"\r\n" in base) or any(b"\0" in text for text in texts):
+        is_alike = (b"\r\n" in ours) == (b"\r\n" in base)
+        if is_alike or any(b"\0" in text for text in texts):
             return texts
         ending = b"\r\n" if b"\r\n" in ours else b"\n"
         base = re.sub(rb"\r?\n", ending, base)
@@ -18929,7 +19973,8 @@ class Merge:
     def apply(self, steps: Sequence[Step]) -> None:
         """Carry out the steps. Whether or not this raises an error, `settle` must follow."""
         private_folder(os.path.dirname(self.preparing))
-        write_atomic(self.preparing, json.dumps({"steps": steps}).encode())
+        journal = json.dumps({"steps": steps})
+        write_atomic(self.preparing, journal.encode())
         for step in steps:
             if step.after:
                 self.prepare(step)
@@ -18979,13 +20024,15 @@ class Merge:
             raise AcmError("conflict", f"{well_formed(step.path)} changed during the merge.")
 
     def steps_in(self, journal: str) -> list[Step]:
-        return [Step(*fields) for fields in get_list(read_object(journal), "steps")]
+        steps = get_list(read_object(journal), "steps")
+        return [Step(*fields) for fields in steps]
 
     def settle(self) -> list[str]:
         """Leave the files as before the merge, or as after it. Return what the user must know."""
         notices = []
         if os.path.exists(self.swapping):
-            notices = [self.swap_back(step) for step in reversed(self.steps_in(self.swapping))]
+            steps = self.steps_in(self.swapping)
+            notices = [self.swap_back(step) for step in reversed(steps)]
             os.replace(self.swapping, self.preparing)
         for step in self.steps_in(self.preparing):
             remove_file(step.result)
@@ -19021,7 +20068,8 @@ class Merge:
         else:
             remove_file(step.original)
         if not step.after:
-            remove_empty_folders(step.path, Checkout.of(os.path.dirname(step.spare)).tree)
+            tree = Checkout.of(os.path.dirname(step.spare)).tree
+            remove_empty_folders(step.path, tree)
 
     def mark_merged(self) -> None:
         """Record that a job's files are in, and that its worktree has yet to be removed."""
@@ -19031,7 +20079,12 @@ class Merge:
                 advice = "Take what you need of its worktree."
                 advice += f" Then `acm forget {job.id}` deletes that."
                 worktree = job.workplace(self.store)
-                report = job.report._replace(merged=True, diff="", worktree=worktree, next=advice)
+                report = job.report._replace(
+                    merged=True,
+                    diff="",
+                    worktree=worktree,
+                    next=advice,
+                )
                 jobs.set_report(job, report)
                 jobs.log(job, "merged")
 
@@ -19185,7 +20238,11 @@ class Panes:
     def environment(self) -> dict[str, str]:
         """Return the variables for its server. Every later pane inherits them, so they are few."""
         kept = r"HOME|PATH|SHELL|USER|LOGNAME|TERM|LANG|LC_\w+|TMPDIR|TMUX_TMPDIR|XDG_\w+"
-        return {name: value for name, value in os.environ.items() if re.fullmatch(kept, name)}
+        variables = {}
+        for name, value in os.environ.items():
+            if re.fullmatch(kept, name):
+                variables[name] = value
+        return variables
 
 
 class Tmux(Panes):
@@ -19198,7 +20255,12 @@ class Tmux(Panes):
 
     def ask(self, *arguments: str) -> subprocess.CompletedProcess[bytes]:
         command = ["tmux", "-u", "-L", "acm", "-f", os.devnull, *arguments]
-        return run_program(command, env=self.environment(), timeout=self.TIMEOUT, cwd=os.sep)
+        return run_program(
+            command,
+            env=self.environment(),
+            timeout=self.TIMEOUT,
+            cwd=os.sep,
+        )
 
     def open(self, label: str, project: str, command: Sequence[str]) -> None:
         escaped = (re.sub(";$", r"\\;", part) for part in command)  # or it would end the command
@@ -19214,12 +20276,14 @@ class Tmux(Panes):
 
     def close_old_panes(self) -> None:
         panes = self.ask("list-panes", "-s", "-t", "=acm", "-F", "#{pane_dead} #{pane_id}")
-        finished = sorted(re.findall(r"(?m)^1 %(\d+)", panes.stdout.decode()), key=int)
+        numbers = re.findall(r"(?m)^1 %(\d+)", panes.stdout.decode())
+        finished = sorted(numbers, key=int)
         for number in finished[: -self.KEPT_PANES]:
             self.ask("kill-pane", "-t", f"%{number}")
 
     def report(self, state: str, label: str, message: str) -> None:
-        self.ask("set", "-p", "-t", os.environ.get("TMUX_PANE", ""), "@acm_state", state)
+        pane = os.environ.get("TMUX_PANE", "")
+        self.ask("set", "-p", "-t", pane, "@acm_state", state)
 
 
 class Herdr(Panes):
@@ -19233,7 +20297,8 @@ class Herdr(Panes):
 
     def ask(self, *arguments: str) -> Json:
         """Return the result of one of its commands."""
-        done = run_program(["herdr", "--session", "acm", *arguments], timeout=self.TIMEOUT)
+        command = ["herdr", "--session", "acm", *arguments]
+        done = run_program(command, timeout=self.TIMEOUT)
         if done.returncode:
             error = get_dict(parse_object(done.stderr), "error")
             message = get_str(error, "message") or decoded(done.stderr)
@@ -19242,7 +20307,8 @@ class Herdr(Panes):
 
     def unfitness(self) -> str:
         said = run_program(["herdr", "--version"], timeout=self.TIMEOUT).stdout
-        version = tuple(int(part) for part in re.findall(rb"\d+", said)[:3])
+        numbers = re.findall(rb"\d+", said)
+        version = tuple(int(part) for part in numbers[:3])
         if version >= self.OLDEST:
             return ""
         return f"acm needs herdr {'.'.join(map(str, self.OLDEST))} or later"
@@ -19265,7 +20331,8 @@ class Herdr(Panes):
         for pane in self.panes():
             if resolve(get_str(pane, "cwd") or os.sep) == project:
                 return get_str(pane, "workspace_id")
-        created = self.create("workspace", os.path.basename(project), project)
+        label = os.path.basename(project)
+        created = self.create("workspace", label, project)
         return get_str(created, "workspace", "workspace_id")
 
     def create(self, kind: str, label: str, folder: str, *options: str) -> Json:
@@ -19287,7 +20354,8 @@ class Herdr(Panes):
         if message:
             options += ["--message", message.lstrip("- ")]  # or it would be taken for an option
         with suppress(AcmError):
-            self.ask("pane", "report-agent", os.environ.get("HERDR_PANE_ID", ""), *options)
+            pane = os.environ.get("HERDR_PANE_ID", "")
+            self.ask("pane", "report-agent", pane, *options)
 
 
 PANES = {panes.program: panes for panes in (Herdr(), Tmux())}
@@ -19312,7 +20380,8 @@ class EnvironmentPipe:
         try:
             command = self.store.command("supervise", job.id, "--pane", panes.program)
             with exclusive_lock(self.store.path("panes.lock"), PATIENCE):  # for one workspace
-                panes.open(f"{job.agent}-{job.id}", Checkout.of(job.tree).root, command)
+                project = Checkout.of(job.tree).root
+                panes.open(f"{job.agent}-{job.id}", project, command)
             if not wait_until(lambda: send_through_pipe(self.path, variables), seconds=15):
                 raise AcmError("panes", "the pane did not start")
         finally:
@@ -19321,7 +20390,8 @@ class EnvironmentPipe:
     def receive(self) -> bool:
         """Take on that environment, but for the pane's own part. Return False if none comes."""
         received: Json = {}
-        in_background(lambda: received.update(read_object(self.path))).join(timeout=20)
+        reader = in_background(lambda: received.update(read_object(self.path)))
+        reader.join(timeout=20)
         if not received:
             return False
         for name, value in os.environ.items():
@@ -19356,7 +20426,11 @@ class Outcome:
 
     @classmethod
     def asking(cls, job: Job, question: str) -> Outcome:
-        return cls("blocked", question=clip(question, 2000), next=JobAdvice(job).answer)
+        return cls(
+            "blocked",
+            question=clip(question, 2000),
+            next=JobAdvice(job).answer,
+        )
 
     def added_to(self, report: JobReport) -> JobReport:
         return report._replace(**without(vars(self), "state"))
@@ -19391,11 +20465,12 @@ class Worker:
         store = self.store
         job = self.job
         reading_folder = job.reading_folder(store)
+        model = job.task.model if job.agent == job.task.to else ""
         return RunOptions(
             folder=job.folder(store),
             chat=job.chat,
             fresh=str(uuid.uuid4()),
-            model=job.task.model if job.agent == job.task.to else "",
+            model=model,
             read_only=job.task.read_only,
             server=store.command("mcp", "--harness", job.agent),
             env=store.variables() | {"ACM_JOB": job.id},
@@ -19414,7 +20489,8 @@ class Worker:
             if not (name in dropped or is_for_outer_job or re.fullmatch(PANE_VARIABLES, name)):
                 env[name] = value
         env["PWD"] = self.job.folder(self.store)  # OpenCode goes by it
-        return env | self.store.variables() | {"ACM_JOB": self.job.id, "ACM_RUN": self.mark}
+        own = {"ACM_JOB": self.job.id, "ACM_RUN": self.mark}
+        return env | self.store.variables() | own
 
     def start(self, prompt: str) -> None:
         """Start the agent, send it the prompt, and begin to read what it prints."""
@@ -19467,14 +20543,16 @@ class Worker:
                     elif isinstance(item, CommandStarted) and item.line.strip():
                         yield CommandStarted(redact(item.line))
                     elif isinstance(item, Event) and item.text.strip():
-                        self.events.append(redact_event(item)._replace(at=time.time()))
+                        event = redact_event(item)
+                        self.events.append(event._replace(at=time.time()))
                         yield self.events[-1]
 
     def understand(self, is_stderr: bool, line: bytes) -> Iterable[Happening]:
         """Return what happened in a line. One on stdout that is not JSON counts as stderr's."""
         if not is_stderr and (record := parse_object(line)):
             return self.runner.follow(record, self.output)
-        text = printable(line[:20_000].decode(errors="replace")).strip()
+        start = line[:20_000].decode(errors="replace")
+        text = printable(start).strip()
         if text:
             self.noise = [*self.noise, text][-self.LINES_OF_NOISE :]
         return self.runner.follow_stderr(text, self.output)
@@ -19488,21 +20566,27 @@ class Worker:
 
     def is_drained(self) -> bool:
         """Return whether all of its output has been read."""
-        return not any(reader.is_alive() for reader in self.readers) and self.lines.empty()
+        if any(reader.is_alive() for reader in self.readers):
+            return False
+        return self.lines.empty()
 
     def answer(self) -> str:
-        said = first_of(event.text for event in reversed(self.events) if event.kind == "assistant")
-        return (redact(self.output.answer) or said or "").strip()[:TASK_CHARS]
+        backwards = reversed(self.events)
+        said = first_of(event.text for event in backwards if event.kind == "assistant")
+        text = redact(self.output.answer) or said or ""
+        return text.strip()[:TASK_CHARS]
 
     # Afterwards
 
     def outcome(self) -> Outcome:
         """Return what its output shows. Exit 0 proves nothing: agents exit so after a denial."""
         ending = self.ending
-        has_finished = ending.state == "done" and (self.process.returncode == 0 or ending.is_final)
+        is_trusted = self.process.returncode == 0 or ending.is_final
+        has_finished = ending.state == "done" and is_trusted
         complaint = redact(ending.message or "\n".join(self.noise))
         last_words = complaint[-600:]
-        if ending.state == "limit" or (not has_finished and re.search(USAGE_LIMIT, last_words)):
+        seems_limited = not has_finished and re.search(USAGE_LIMIT, last_words)
+        if ending.state == "limit" or seems_limited:
             resets = iso_time(ending.resets_at or self.output.resets_at)
             return Outcome("limited", error=clip(last_words, 600), resets=resets)
         if denied := self.denied():
@@ -19515,9 +20599,13 @@ class Worker:
 
     def denied(self) -> list[Json]:
         """Return the first few actions that the agent's own checks denied."""
+        first_few = unique(self.output.refusals())[:8]
         return [
-            {"action": clip(redact(action), 300), "reason": clip(redact(reason), 300)}
-            for action, reason in unique(self.output.refusals())[:8]
+            {
+                "action": clip(redact(action), 300),
+                "reason": clip(redact(reason), 300),
+            }
+            for action, reason in first_few
         ]
 
     def failure(self, complaint: str) -> Outcome:
@@ -19552,7 +20640,8 @@ class ProcessGuard:
 
     def processes(self) -> dict[int, str]:
         """Return the worker's processes as they are now, as `Process.end_all` takes them."""
-        self.known = Process.family_of(self.known | self.supervisor, self.worker.process.pid)
+        known = self.known | self.supervisor
+        self.known = Process.family_of(known, self.worker.process.pid)
         self.known.pop(os.getpid(), None)
         if self.shell:
             self.known.pop(self.shell.pid, None)
@@ -19598,7 +20687,8 @@ class JobLog:
     def append(self, suffix: str, text: str) -> None:
         """Add to the job's .md, which has its prompts, or to its .log or its .diff."""
         with suppress(OSError):
-            path = os.path.join(private_folder(self.store.path("jobs")), self.job.id + suffix)
+            folder = private_folder(self.store.path("jobs"))
+            path = os.path.join(folder, self.job.id + suffix)
             with open(path, "ab", opener=private_opener) as file:
                 file.write(text.encode())
 
@@ -19616,7 +20706,8 @@ class JobLog:
         if event.kind == "edit":
             text = relative_path(text, self.job.workplace(self.store))
         status = f"  (exit {event.code})" if event.code else ""
-        return self.LABELS.get(event.kind, "") + clip(text, 4000) + status
+        label = self.LABELS.get(event.kind, "")
+        return label + clip(text, 4000) + status
 
     def show(self, text: str) -> None:
         """Add a text to the log, with the time, and print it in the job's pane."""
@@ -19638,7 +20729,8 @@ class JobLog:
         """Show a text, and tell the pane's program that the job is working, blocked or idle."""
         self.show(text)
         if self.panes:
-            self.panes.report(state, f"acm-{agent}", headline(printable(text), 80))
+            message = headline(printable(text), 80)
+            self.panes.report(state, f"acm-{agent}", message)
 
     @staticmethod
     def remove(entry: os.DirEntry[str]) -> None:
@@ -19681,7 +20773,8 @@ class Workplace:
         """Return how a turn in the caller's own worktree has changed some files, redacted."""
         if not self.states or not self.start or not inside_only(files):
             return ""
-        return redact_diff(self.states.since(self.start, among=inside_only(files)))
+        diff = self.states.since(self.start, among=inside_only(files))
+        return redact_diff(diff)
 
     def put_back_swept(self, events: Sequence[Event], warn: Callable[[str], None]) -> None:
         """Bring back the user's untracked files that a command removed without naming them."""
@@ -19711,7 +20804,8 @@ class Supervisor:
         self.jobs = Jobs.of(store)
         self.job = job
         self.log = JobLog(store, job, panes)
-        self.report = job.report.for_next_turn()._replace(pane=panes.attach if panes else "")
+        pane = panes.attach if panes else ""
+        self.report = job.report.for_next_turn()._replace(pane=pane)
         self.events: list[Event] = []  # of the present turn
         self.workplace: Workplace | None = None  # from the moment that a turn's work begins
         self.time_limit = NO_DEADLINE
@@ -19730,7 +20824,10 @@ class Supervisor:
     def report_so_far(self) -> JobReport:
         """Return the report for going on, with the warnings that the caller may not have seen."""
         report = self.report
-        return report.for_next_turn()._replace(pane=report.pane, warnings=report.warnings)
+        return report.for_next_turn()._replace(
+            pane=report.pane,
+            warnings=report.warnings,
+        )
 
     def conclude(self, work: Callable[[], Outcome]) -> str:
         """Do a turn's work, add what came of it to the report, and return the job's state."""
@@ -19749,7 +20846,8 @@ class Supervisor:
             self.warn(f"What changed could not be established: {error}")
         if self.job.task.is_tidying:
             self.note_tidying(outcome.state)
-        self.report = self.report._replace(next=self.report.next or self.advice(outcome.state))
+        advice = self.report.next or self.advice(outcome.state)
+        self.report = self.report._replace(next=advice)
         self.job = self.job._replace(report=self.report)
         self.announce_end(outcome.state)
         return outcome.state
@@ -19807,7 +20905,8 @@ class Supervisor:
             return outcome
         self.log.show(f"Sent back. {verification.reason}")
         first_answer = self.report.result
-        outcome = self.attempt_with_fallbacks(Brief(self.job, self.store).second_try(verification))
+        prompt = Brief(self.job, self.store).second_try(verification)
+        outcome = self.attempt_with_fallbacks(prompt)
         answers = unique(non_empty(first_answer, self.report.result))
         result = "\n\n[acm sent it back to verify its work. It then said:]\n\n".join(answers)
         self.report = self.report._replace(result=result)
@@ -19845,7 +20944,8 @@ class Supervisor:
         if job.chat:
             prompt = brief.reply_prompt(unheard, is_late_reply)
         else:
-            prompt = brief.first_prompt((self.jobs.get(job.id) or job).task.replies)
+            latest = self.jobs.get(job.id) or job
+            prompt = brief.first_prompt(latest.task.replies)
         self.report = self.report._replace(briefing=brief.given)
         with self.db.optional(SOME_PATIENCE):
             self.jobs.set_report(job, self.report)
@@ -19899,7 +20999,8 @@ class Supervisor:
     def enrol_chat(self) -> None:
         job = self.job
         if job.chat:
-            job.call(self.store).sessions.enrol(job.worker, job.id, job.thread)
+            sessions = job.call(self.store).sessions
+            sessions.enrol(job.worker, job.id, job.thread)
 
     def save_progress(self, worker: Worker, guard: ProcessGuard) -> None:
         """Keep enough in the store for watchers, and for whoever finds this process dead."""
@@ -19939,19 +21040,22 @@ class Supervisor:
         usage.note(worker.output.windows)
         if outcome.state == "limited":
             resets = epoch_seconds(outcome.resets) or None
-            usage.note([Window.reached(self.job.agent, time.time(), resets)])
+            limit = Window.reached(self.job.agent, time.time(), resets)
+            usage.note([limit])
         elif outcome.state in ("done", "blocked"):
             usage.lift_limit(self.job.agent)
 
     def free_agents(self) -> list[str]:
-        return self.job.call(self.store).usage.look_everywhere().free_agents()
+        figures = self.job.call(self.store).usage.look_everywhere()
+        return figures.free_agents()
 
     def successor(self, tried: Sequence[str]) -> str:
         """Return the first of the fallback agents that can take the job over, or ""."""
         task = self.job.task
         call = self.job.call(self.store)
         free = self.free_agents()
-        for name in task.fallback or self.store.settings.chosen("fallback").split(","):
+        fallback = task.fallback or self.store.settings.chosen("fallback").split(",")
+        for name in fallback:
             is_untried = name in free and name not in tried
             if is_untried and task.may_go_to(name, call):
                 return name
@@ -19961,7 +21065,8 @@ class Supervisor:
 
     def advice_to_switch(self) -> str:
         """Return advice that names the other installed agents which are under their limits."""
-        free = ", ".join(name for name in self.free_agents() if name != self.job.agent)
+        others = (name for name in self.free_agents() if name != self.job.agent)
+        free = ", ".join(others)
         if not free:
             return "No other agent is free here."
         return f"Delegate it again to an agent that is free: {free}."
@@ -19984,7 +21089,13 @@ class Supervisor:
         call = job.call(self.store)
         transcript = job.transcript(self.store, self.events)
         events = [event for event in transcript.events if event.kind != "brief"]
-        chat = Chat(job.agent, job.worker.id, job.folder(self.store), touched=0, stamp="")
+        chat = Chat(
+            job.agent,
+            job.worker.id,
+            job.folder(self.store),
+            touched=0,
+            stamp="",
+        )
         handoff = Handoff(call, chat, Transcript(events, "limit"))
         return Briefing(handoff.result()).text()
 
@@ -19995,17 +21106,22 @@ class Supervisor:
         job = self.job
         runner = RUNNERS[job.agent]
         folder = job.folder(self.store)
-        before = len(job.transcript(self.store, self.events).events)
+        earlier = job.transcript(self.store, self.events)
+        before = len(earlier.events)
         workplace = self.begin()  # so that `conclude` sees what the user has the agent change
         command = [*runner.command(), runner.resume_flag, job.chat, *runner.asking_flags]
         run_in_terminal(command, environment_for_person(folder), folder)
         transcript = job.transcript(self.store, self.events)
-        self.events = [redact_event(event) for event in transcript.events[before:]]
+        new_events = transcript.events[before:]
+        self.events = [redact_event(event) for event in new_events]
         answers = [event.text for event in self.events if event.kind == "assistant"]
-        if answers and transcript.ended == "done" and self.jobs.is_still(job, "needs_approval"):
-            self.report = self.report_so_far()._replace(result=answers[-1][:TASK_CHARS])
+        is_finished = bool(answers) and transcript.ended == "done"
+        if is_finished and self.jobs.is_still(job, "needs_approval"):
+            answer = answers[-1][:TASK_CHARS]
+            self.report = self.report_so_far()._replace(result=answer)
             self.warn("It was continued by hand in its own chat, and finished there.")
-            self.jobs.finish(job, self.conclude(lambda: Outcome("done")), self.report)
+            state = self.conclude(lambda: Outcome("done"))
+            self.jobs.finish(job, state, self.report)
         workplace.close()
 
     # At the end
@@ -20055,8 +21171,9 @@ class Supervisor:
     def note_tidying(self, state: str) -> None:
         """Report what a tidying job wrote, and note how far its chats have been distilled."""
         call = self.job.call(self.store)
+        workers = call.sessions.chats_of(self.job.id)
         self.report = self.report._replace(
-            notes=call.notes.written_by(call.sessions.chats_of(self.job.id)),
+            notes=call.notes.written_by(workers),
             proposals=call.proposals.made_by(self.job.id),
         )
         if state == "done" and not self.report.notes and not self.report.proposals:
@@ -20146,7 +21263,8 @@ class Supervision:
         job = jobs.get(self.job_id)
         if not job:
             return
-        turn: Turn | None = Turn(job, take_lease(job.lease(self.store)))
+        lease = take_lease(job.lease(self.store))
+        turn: Turn | None = Turn(job, lease)
         if not EnvironmentPipe(self.store, job).receive():
             return
         print("\x1b[H\x1b[2J", end="", flush=True)  # clear away the command that started this
@@ -20171,7 +21289,8 @@ class Supervision:
 
     def take_answer(self, supervisor: Supervisor) -> bool:
         """While a job is blocked, wait for the user to type an answer. Return whether one came."""
-        call = Call(self.store, supervisor.job.tree, Caller(ChatKey.of(PERSON, SHELL_CHAT)))
+        person = Caller(ChatKey.of(PERSON, SHELL_CHAT))
+        call = Call(self.store, supervisor.job.tree, person)
         while typed := self.typed_line(supervisor, "blocked", "Your answer: "):
             if typed.strip():
                 with suppress(AcmError):
@@ -20230,7 +21349,8 @@ class Delegation:
         for name in free:
             if task.may_go_to(name, self.call):
                 return name
-        spent = Window.in_brief(window.view() for window in usage.reached())
+        windows = (window.view() for window in usage.reached())
+        spent = Window.in_brief(windows)
         reasons = [f"At its limit: {figure}." for figure in spent]
         raise AcmError("not_installed", "No installed agent has room for this task.", *reasons)
 
@@ -20247,7 +21367,12 @@ class Delegation:
                 place = job.tree
             else:
                 place = job.workplace(self.call.store)
-            task = task._replace(review=job.id, place=place, folder=job.task.folder, worktree=False)
+            task = task._replace(
+                review=job.id,
+                place=place,
+                folder=job.task.folder,
+                worktree=False,
+            )
         wording = task.task.strip() or Review.usual_task(task.review)
         return task._replace(read_only=True, task=wording)
 
@@ -20257,9 +21382,11 @@ class Delegation:
         if command in ("off", "none"):
             return task._replace(verify="")
         if command or task.read_only:  # a read-only task never gets the project's
-            return task._replace(verify=self.without_secrets(command), verify_in=task.folder)
+            redacted = self.without_secrets(command)
+            return task._replace(verify=redacted, verify_in=task.folder)
         # The project's runs in its root, and was checked for secrets when it was set.
-        return task._replace(verify=self.call.store.settings.chosen("verify", self.call.project))
+        projects_command = self.call.store.settings.chosen("verify", self.call.project)
+        return task._replace(verify=projects_command)
 
     @classmethod
     def titles(cls, tasks: Sequence[Task]) -> list[str]:
@@ -20268,8 +21395,10 @@ class Delegation:
         titles = []
         for words in wordings:
             others = (other for other in wordings if other != words)
-            shared = max((shared_length(words, other) for other in others), default=0)
-            if len(" ".join(words[:shared])) > cls.ALIKE_CHARS:
+            lengths = (shared_length(words, other) for other in others)
+            shared = max(lengths, default=0)
+            common_start = " ".join(words[:shared])
+            if len(common_start) > cls.ALIKE_CHARS:
                 words = ["…", *words[shared - 1 :]]
             titles.append(headline(" ".join(words), 80))
         return titles
@@ -20283,7 +21412,8 @@ class Delegation:
         if task.worktree and not Git(self.call.tree).succeeds("rev-parse", "--git-dir"):
             problem = "A worktree needs git, and a project that is a git repository."
             raise AcmError("unsupported", problem)
-        if task.worktree and b"\0" in read_bytes(os.path.join(self.call.tree, IncludedFiles.LIST)):
+        include_list = os.path.join(self.call.tree, IncludedFiles.LIST)
+        if task.worktree and b"\0" in read_bytes(include_list):
             self.call.problems.append(f"{IncludedFiles.LIST} lists nothing, as it is not UTF-8.")
         for name in task.fallback:
             if not self.call.may_see_chats(name):
@@ -20298,7 +21428,10 @@ class Delegation:
         depth = call.jobs.depth_for_caller()
         for task in tasks:
             self.check(task)
-        titles = [summary] if tasks[0].is_tidying else self.titles(tasks)
+        if tasks[0].is_tidying:
+            titles = [summary]
+        else:
+            titles = self.titles(tasks)
         tasks = [task._replace(title=title) for task, title in zip(tasks, titles)]
         ids = [new_id("j") for _ in tasks]
         with_worktree = [job_id for job_id, task in zip(ids, tasks) if task.worktree]
@@ -20312,13 +21445,15 @@ class Delegation:
                 raise AcmError("conflict", problem, "`acm watch` shows it.")
             thread = call.threads.ensure(call.caller.chat, summary, named_after=ids[0])
             for job_id, task in zip(ids, tasks):
-                self.jobs.add(job_id, thread, summary, task, depth, base if task.worktree else "")
+                start = base if task.worktree else ""
+                self.jobs.add(job_id, thread, summary, task, depth, start)
         for job_id in ids:
             self.start_supervisor(job_id)
         return ids
 
     def is_tidying_already(self) -> bool:
-        return any(job.task.is_tidying and job.state in ACTIVE for job in self.jobs.unfinished())
+        tidying = (job for job in self.jobs.unfinished() if job.task.is_tidying)
+        return any(job.state in ACTIVE for job in tidying)
 
     def start_supervisor(self, job_id: str) -> None:
         detach(self.call.store.command("supervise", job_id))
@@ -20330,7 +21465,8 @@ class Delegation:
             if job.state not in ACTIVE:
                 self.require_able_to_go_on(job)
                 self.jobs.queue_again(job)
-            self.jobs.add_reply(job, self.with_reviews(job, self.without_secrets(text)))
+            reply = self.with_reviews(job, self.without_secrets(text))
+            self.jobs.add_reply(job, reply)
         return job
 
     def require_able_to_go_on(self, job: Job) -> None:
@@ -20351,7 +21487,8 @@ class Delegation:
         """Return a reply with the whole of each review that it names."""
         parts = [reply]
         reviews = {review.id: review for review in self.jobs.reviews() if review.id != job.id}
-        for name in unique(whole_id(start, reviews) for start in re.findall(r"\bj_\w+", reply)):
+        starts = re.findall(r"\bj_\w+", reply)
+        for name in unique(whole_id(start, reviews) for start in starts):
             if not (review := reviews.get(name)):
                 continue
             if review.state in ACTIVE or not review.report.result:
@@ -20400,7 +21537,8 @@ class Delegation:
             if job.state in ACTIVE:
                 self.jobs.mark_cancelled(job)
             elif job.state in NEEDS_ATTENTION:
-                self.jobs.finish(job, "cancelled", job.report._replace(next=""))
+                report = job.report._replace(next="")
+                self.jobs.finish(job, "cancelled", report)
         deadline = Deadline(self.CANCELLING_TIME)
         while self.jobs.find(job_id).state in ACTIVE and not deadline.has_passed():
             self.call.frontend.pause(0.05)
@@ -20421,7 +21559,8 @@ class Delegation:
     def poll(self, ids: Sequence[str], seconds: float | None) -> list[Job]:
         """Return what `wait` does, reporting the jobs' progress meanwhile."""
         frontend = self.call.frontend
-        limits = [limit for limit in (seconds, frontend.wait_limit) if limit is not None]
+        given = (seconds, frontend.wait_limit)
+        limits = [limit for limit in given if limit is not None]
         deadline = Deadline(min(limits, default=NEVER))
         next_progress = Deadline(0)
         while not deadline.has_passed():
@@ -20507,7 +21646,8 @@ class Documents:
         """Put in the word index all that is not there, as after an import."""
         for kind in KINDS.values():
             for document in self._select(kind, "id NOT IN (SELECT id FROM documents)"):
-                WordIndex(self.db).add(document.id, document.search_text())
+                text = document.search_text()
+                WordIndex(self.db).add(document.id, text)
 
 
 # ---- Dates in a question -------------------------------------------------------------------------
@@ -20534,7 +21674,11 @@ class Calendar:
             number = int(month)
         else:
             number = short_names.index(month[:3]) + 1
-        start = self.today.replace(int(year or self.today.year), number, int(day or 1))
+        start = self.today.replace(
+            int(year or self.today.year),
+            number,
+            int(day or 1),
+        )
         if not year and start > self.today:
             start = start.replace(year=start.year - 1)
         if day:
@@ -20546,16 +21690,19 @@ class Calendar:
         if unit == "day":
             return self.days_from(self.days_later(self.today, -back))
         if unit == "week":
-            return self.days_from(self.days_later(self.today, -self.today.weekday() - 7 * back), 7)
+            monday = self.days_later(self.today, -self.today.weekday() - 7 * back)
+            return self.days_from(monday, 7)
         if unit == "year":
             year = self.today.year - back
             return self.today.replace(year, 1, 1), self.today.replace(year + 1, 1, 1)
-        year, month = divmod(self.today.year * 12 + self.today.month - 1 - back, 12)
+        months = self.today.year * 12 + self.today.month - 1
+        year, month = divmod(months - back, 12)
         return self.date(str(year), str(month + 1), None)
 
     def weekday(self, name: str, is_last: bool) -> Span:
         """Return the latest day of that name. "Last Monday" is never today."""
-        back = (self.today.weekday() - WEEKDAYS.split().index(name)) % 7
+        wanted = WEEKDAYS.split().index(name)
+        back = (self.today.weekday() - wanted) % 7
         if is_last and back == 0:
             back = 7
         return self.period("day", back)
@@ -20636,10 +21783,15 @@ class Question:
                 wordings.append(terms[:MOST_TERMS])
         wordings = wordings[:MOST_WORDINGS] or [[]]
         if span:  # the date may also stand in a text: 2031-03-14 gives the word 20310314
-            digits = [word for word in keywords(text) if word.isdigit() and len(word) > 5]
+            digits = []
+            for word in keywords(text):
+                if word.isdigit() and len(word) > 5:
+                    digits.append(word)
             wordings = [unique(terms + digits[:MOST_TERMS]) for terms in wordings]
-        speakers = re.findall(AGENT_AS_SPEAKER.format("|".join(AGENTS)), text.lower())
-        return cls(wordings, unique("".join(names) for names in speakers), span)
+        pattern = AGENT_AS_SPEAKER.format("|".join(AGENTS))
+        speakers = re.findall(pattern, text.lower())
+        agents = unique("".join(names) for names in speakers)
+        return cls(wordings, agents, span)
 
     @staticmethod
     def split_date(text: str) -> tuple[tuple[float, float] | None, str]:
@@ -20742,7 +21894,8 @@ class Search:
         index = call.word_index
         self.documents = {term: set(index.holding(term)) for term in question.terms}
         self.memories = {memory: self.terms_in(memory) for memory in memories}
-        total = sum(copy.length for copy in self.copies.values()) + index.count() + len(memories)
+        event_count = sum(copy.length for copy in self.copies.values())
+        total = event_count + index.count() + len(memories)
         holders = Counter(flattened(self.memories.values()))
         for term in question.terms:
             holders[term] += len(self.events[term]) + len(self.documents[term])
@@ -20755,11 +21908,13 @@ class Search:
 
     def has_any_word(self) -> bool:
         """Return whether any text has a word of the question. A date finds others too."""
-        return any([*self.events.values(), *self.documents.values(), *self.memories.values()])
+        postings = [*self.events.values(), *self.documents.values(), *self.memories.values()]
+        return any(postings)
 
     def hits(self, limit: int) -> list[Json]:
         """Return the best matches, each cut to the part of its text that has most of the words."""
-        ranked = list(flattened(self.hits_for(terms, limit) for terms in self.question.wordings))
+        by_wording = (self.hits_for(terms, limit) for terms in self.question.wordings)
+        ranked = list(flattened(by_wording))
         ranked.sort(key=lambda hit: (hit.score, hit.view["at"]), reverse=True)
         views: dict[object, Json] = {}
         for hit in ranked:
@@ -20781,14 +21936,17 @@ class Search:
         if len(text) <= length:
             return text
         lowered = text.lower()
-        places = [(lowered.find(stem(term)), weight) for term, weight in self.weights.items()]
+        places = []
+        for term, weight in self.weights.items():
+            places.append((lowered.find(stem(term)), weight))
         found = [(at, weight) for at, weight in places if at >= 0]
         lead_in = 60  # the most characters that are shown before the first of the words
 
         def weight_from(start: int) -> float:
             return sum(weight for at, weight in found if start <= at < start + length - lead_in)
 
-        first = max((at for at, _ in found), key=weight_from, default=0)
+        starts = (at for at, _ in found)
+        first = max(starts, key=weight_from, default=0)
         start = 0
         if first >= lead_in + 20:  # less is not worth leaving out
             space = text.find(" ", first - lead_in, first)
@@ -20810,15 +21968,18 @@ class Search:
             matches[reply] += self.borrowed(reply, terms)
         written = self.document_matches(terms)
         remembered = self.memory_matches(terms)
-        best = max([*matches.values(), *written.values(), *remembered.values()], default=0) or 1
+        scores = [*matches.values(), *written.values(), *remembered.values()]
+        best = max(scores, default=0) or 1
         documents = self.document_hits(written, best, limit)
         for memory, match in remembered.items():
-            documents.append(self.document_hit(self.found_memory(memory), match / best))
+            memory_hit = self.document_hit(self.found_memory(memory), match / best)
+            documents.append(memory_hit)
         whole = self.chat_scores(terms)
         notes = [hit for hit in documents if hit.view["kind"] in ("note", "memory")]
         chatter = []
         for event, found in candidates.items():
-            score = matches[event] / best + self.FROM_CHAT * whole.get(Archive.chat_base(event), 0)
+            chats_score = whole.get(Archive.chat_base(event), 0)
+            score = matches[event] / best + self.FROM_CHAT * chats_score
             chatter.append(self.below(notes, self.chat_hit(event, found, score)))
         return documents + chatter
 
@@ -20834,14 +21995,16 @@ class Search:
         ceiling = max(covering, default=None)
         if ceiling is None or hit.score < ceiling:
             return hit
-        return Hit(ceiling * (0.99 + hit.score / 1e4), hit.terms, hit.timely, hit.view)
+        lowered = ceiling * (0.99 + hit.score / 1e4)
+        return Hit(lowered, hit.terms, hit.timely, hit.view)
 
     def summed_weights(
         self, postings: Mapping[str, set[int]], terms: Sequence[str]
     ) -> dict[int, float]:
         """Return, for each text that has any of the words, the sum of their weights."""
         scores: dict[int, float] = {}
-        for term in sorted(terms, key=lambda term: len(postings[term])):
+        rarest_first = sorted(terms, key=lambda term: len(postings[term]))
+        for term in rarest_first:
             ids = postings[term]
             if len(ids) > self.VERY_COMMON and len(scores) > 3 * self.SHORTLIST:
                 ids = ids & scores.keys()  # it brings no new candidates
@@ -20856,7 +22019,8 @@ class Search:
         """Return the scores of those that have any of the words, or are of the time asked about."""
         scores = self.summed_weights(self.documents, terms)
         if self.question.span:
-            for number in Documents(self.call.db).numbers_between(*self.question.span):
+            numbers = Documents(self.call.db).numbers_between(*self.question.span)
+            for number in numbers:
                 scores.setdefault(number, 0)
         return scores
 
@@ -20874,7 +22038,8 @@ class Search:
         hits: list[Hit] = []
         for batch in self.call.word_index.best_first(scores, limit + spare):
             for found in self.shown_among(list(batch)):
-                hits.append(self.document_hit(found, batch[found.view["id"]] / best))
+                match = batch[found.view["id"]] / best
+                hits.append(self.document_hit(found, match))
             if len(hits) >= enough:
                 break
         return hits
@@ -20889,7 +22054,8 @@ class Search:
         if view["by"] in self.question.agents:
             score *= self.BY_NAMED_AGENT
         if self.everywhere:
-            latest = first_of(reversed(self.call.projects.names(found.project, "path"))) or ""
+            folders = self.call.projects.names(found.project, "path")
+            latest = first_of(reversed(folders)) or ""
             view |= drop_empty(project=self.call.projects.present_folder(latest))
         return Hit(score, found.terms, timely, view)
 
@@ -20920,10 +22086,12 @@ class Search:
 
     def found_note(self, note: Note) -> Found:
         call = self.call
-        standing = self.PER_VOTE ** max(-MOST_VOTES, min(MOST_VOTES, note.votes))
+        votes = max(-MOST_VOTES, min(MOST_VOTES, note.votes))
+        standing = self.PER_VOTE**votes
         if not self.everywhere and (note.tree, note.branch) == (call.tree, call.checkout.branch):
             standing *= self.WRITTEN_HERE
-        view = note.view() | drop_empty(kind="note", text=note.text, stale=self.stale.get(note.id))
+        details = drop_empty(kind="note", text=note.text, stale=self.stale.get(note.id))
+        view = note.view() | details
         return Found(view, self.terms_of(note), note.project, note.at, standing)
 
     @cached_property
@@ -20959,7 +22127,8 @@ class Search:
 
     def found_memory(self, memory: Memory) -> Found:
         view = memory.view(LINE_BYTES) | {"kind": "memory"}
-        project = self.call.projects.that_had(Checkout.of_chat(memory.project).root)
+        root = Checkout.of_chat(memory.project).root
+        project = self.call.projects.that_had(root)
         return Found(view, self.memories[memory], project, memory.at, standing=1)
 
     # Chats
@@ -20975,8 +22144,10 @@ class Search:
             ]
             chosen += by_agent[: self.SHORTLIST]
         timely = sorted(self.timely_events, key=lambda event: -self.timely_events[event])
-        chosen += [event for event in order if event in self.timely_events][: self.SHORTLIST]
-        return self.archive.indexed(unique(chosen + timely[: self.SHORTLIST]))
+        timely_matches = [event for event in order if event in self.timely_events]
+        chosen += timely_matches[: self.SHORTLIST]
+        wanted = unique(chosen + timely[: self.SHORTLIST])
+        return self.archive.indexed(wanted)
 
     def replies_to(self, candidates: Mapping[int, Indexed]) -> dict[int, Indexed]:
         """Return the messages that follow those of the candidates that ask something."""
@@ -21013,7 +22184,8 @@ class Search:
         for term in terms:
             if event in self.events[term]:
                 count = max(text.count(f" {self.roots[term]}"), 1)
-                share = count * (1 + self.SATURATION) / (count + self.SATURATION * length)
+                damping = count + self.SATURATION * length
+                share = count * (1 + self.SATURATION) / damping
                 score += self.weights[term] * share
         return score
 
@@ -21053,6 +22225,7 @@ class Search:
         is_recent = event.at > time.time() - 5 * MINUTE
         if copy.key == self.call.caller.chat and is_recent:
             score *= self.JUST_SAID
+        project = self.call.projects.present_folder(copy.folder) if self.everywhere else ""
         view = drop_empty(
             id=f"{copy.key.id}#{event.n}",
             kind="chat",
@@ -21061,7 +22234,7 @@ class Search:
             **event.marks(),
             at=iso_time(event.at),
             text=event.full_text(),
-            project=self.call.projects.present_folder(copy.folder) if self.everywhere else "",
+            project=project,
         )
         terms = frozenset(term for term, holders in self.events.items() if event_id in holders)
         return Hit(score, terms, timely, view)
@@ -21090,24 +22263,29 @@ class Description:
         are_all_indexed = not self.call.chats.catch_up(self.call, chats)
         scores = self.scores(chats)
         best = max(scores[chat.key] for chat in chats)
-        fitting = [chat for chat in chats if scores[chat.key] >= best * NEARLY_AS_GOOD]
+        enough = best * NEARLY_AS_GOOD
+        fitting = [chat for chat in chats if scores[chat.key] >= enough]
         return fitting, are_all_indexed and not best
 
     def narrowed(self, entries: Sequence[Listed]) -> Sequence[Listed]:
         """Return those of its agent and its time. Either is passed over if it fits none."""
         question = self.question
-        entries = [one for one in entries if one.chat.agent in question.agents] or entries
-        return [one for one in entries if question.timely(one.summary.updated) == 1] or entries
+        of_agent = [entry for entry in entries if entry.chat.agent in question.agents]
+        entries = of_agent or entries
+        of_time = [entry for entry in entries if question.timely(entry.summary.updated) == 1]
+        return of_time or entries
 
     def scores(self, chats: Sequence[Chat]) -> dict[str, float]:
         """Return how much of its subject each chat has, by key. Its opening counts twice."""
         archive = Archive(self.call.store)
-        copies = {copy.base: copy for copy in archive.copies_of(chats).values()}
+        archived = archive.copies_of(chats).values()
+        copies = {copy.base: copy for copy in archived}
         openings = {base: stems(f"{copy.title} {copy.first}") for base, copy in copies.items()}
         scores: dict[str, float] = defaultdict(float)
         for term in self.terms:
             holders = archive.events_with(term, copies)
-            weight = rarity(len(set(map(Archive.chat_base, holders))), len(copies))
+            holding_chats = set(map(Archive.chat_base, holders))
+            weight = rarity(len(holding_chats), len(copies))
             said_in = {Archive.chat_base(event) for event in holders if not event & ACTION_SLOTS}
             for base, copy in copies.items():
                 if stem(term) in openings[base]:
@@ -21144,7 +22322,10 @@ class TimelineView:
                 text=self.text_of(entry),
             )
             if entry.kind == "note" and self.call.frontend.lays_out:
-                view |= drop_empty(note=self.subject_of(entry), is_correction=bool(entry.text))
+                view |= drop_empty(
+                    note=self.subject_of(entry),
+                    is_correction=bool(entry.text),
+                )
             views.append(view)
         return views
 
@@ -21192,7 +22373,8 @@ class Activity:
     @cached_property
     def recent(self) -> dict[str, Chat]:
         """The project's chats of the last days, by key; newest first."""
-        return {chat.key: chat for chat in self.chats.find(since=time.time() - LATELY)}
+        chats = self.chats.find(since=time.time() - LATELY)
+        return {chat.key: chat for chat in chats}
 
     def others(self) -> list[Chat]:
         return [chat for chat in self.recent.values() if chat.key != self.call.caller.chat]
@@ -21203,7 +22385,8 @@ class Activity:
 
     def stopped(self) -> list[Listed]:
         """Return the other chats that a usage limit has stopped, and nobody has continued."""
-        return ChatList(self.call, self.chats).stopped(self.others(), time.time() - LATELY)
+        since = time.time() - LATELY
+        return ChatList(self.call, self.chats).stopped(self.others(), since)
 
     def has_hit_limit(self, key: ChatKey) -> bool:
         summary = self.summary_of(key)
@@ -21220,7 +22403,8 @@ class Activity:
         summary = self.summary_of(key)
         job_id = summary.job if summary else Sessions.job_of(call.db, key)
         job = call.jobs.get(job_id)
-        stops = [session.ended, *call.threads.sequels_of(key).values()]
+        sequels = call.threads.sequels_of(key)
+        stops = [session.ended, *sequels.values()]
         if job and job.finished:
             stops.append(job.finished)
         signs = [seen, session.seen]
@@ -21230,7 +22414,8 @@ class Activity:
 
     def still_open(self, edits: Sequence[Edit]) -> list[Edit]:
         """Return those of some edits whose chat is still at work, and that are not committed."""
-        latest = {edit.chat: edit.at for edit in sorted(edits, key=lambda edit: edit.at)}
+        in_order = sorted(edits, key=lambda edit: edit.at)
+        latest = {edit.chat: edit.at for edit in in_order}
         working = [chat for chat, at in latest.items() if self.is_at_work(chat, at)]
         return self.uncommitted([edit for edit in edits if edit.chat in working])
 
@@ -21240,7 +22425,8 @@ class Activity:
         found = []
         for tree in unique(edit.tree for edit in edits):
             here = [edit for edit in edits if edit.tree == tree]
-            committed = Git(tree).committed_among({edit.path for edit in here})
+            paths = {edit.path for edit in here}
+            committed = Git(tree).committed_among(paths)
             found += [edit for edit in here if edit.path not in committed]
         return found
 
@@ -21256,7 +22442,8 @@ class Activity:
         call = self.call
         since = time.time() - self.EDITED_LATELY
         edits = []
-        for path, chat in ChatEdits(call, since).within(call.tree, self.others()):
+        edited = ChatEdits(call, since).within(call.tree, self.others())
+        for path, chat in edited:
             if summary := self.chats.summary(chat):
                 at = summary.updated - self.LAST_WRITES
                 edits.append(Edit(chat.key, call.tree, well_formed(path), at))
@@ -21313,31 +22500,42 @@ class Situation:
     def continued(self) -> list[Json]:
         """Return the chats that have gone on from the caller's."""
         continuations = self.call.threads.continuations_of(self.call.caller.chat)
-        return [
-            drop_empty(agent=chat.agent, chat=chat.public_id, at=iso_time(at))
-            for chat, at in continuations.items()
-        ]
+        views = []
+        for chat, at in continuations.items():
+            views.append(
+                drop_empty(
+                    agent=chat.agent,
+                    chat=chat.public_id,
+                    at=iso_time(at),
+                )
+            )
+        return views
 
     def conflicts(self) -> list[Json]:
         advice = "These correct the same note: settle it with one that supersedes them."
-        return [{"ids": ids, "next": advice} for ids in self.call.endings.competing_corrections()]
+        groups = self.call.endings.competing_corrections()
+        return [{"ids": ids, "next": advice} for ids in groups]
 
     def open_threads(self) -> list[Json]:
-        return [
-            ThreadView(self.call).of(thread) | {"updated": iso_time(thread.updated)}
-            for thread in self.call.threads.others_open()
-        ]
+        views = []
+        for thread in self.call.threads.others_open():
+            views.append(ThreadView(self.call).of(thread) | {"updated": iso_time(thread.updated)})
+        return views
 
     def working(self) -> list[Json]:
         """Return the live chats, and then the running jobs."""
         call = self.call
         views = []
-        for session in sorted(call.sessions.live(), key=lambda session: session.chat):
+        sessions = sorted(call.sessions.live(), key=lambda session: session.chat)
+        for session in sessions:
             chat = session.chat
             is_own = chat == call.caller.chat
             if not call.jobs.running_job_of(chat) and (is_own or self.activity.is_at_work(chat)):
                 view = drop_empty(
-                    agent=chat.agent, chat=chat.public_id, thread=session.thread, own=is_own
+                    agent=chat.agent,
+                    chat=chat.public_id,
+                    thread=session.thread,
+                    own=is_own,
                 )
                 views.append(view)
         for job in call.jobs.running():
@@ -21347,7 +22545,10 @@ class Situation:
 
     def editing(self) -> list[Json]:
         edits = self.activity.editing()
-        return [{"path": one.path, "agent": one.chat.agent, "chat": one.chat.id} for one in edits]
+        views = []
+        for edit in edits:
+            views.append({"path": edit.path, "agent": edit.chat.agent, "chat": edit.chat.id})
+        return views
 
     def stopped_view(self, entry: Listed) -> Json:
         return drop_empty(
@@ -21361,7 +22562,10 @@ class Situation:
         """Return the agents that are at their usage limit, each with when that resets."""
         usage = self.call.usage
         usage.look_at(list(self.activity.recent.values()))
-        return [drop_empty(agent=one.agent, until=iso_time(one.resets)) for one in usage.reached()]
+        views = []
+        for window in usage.reached():
+            views.append(drop_empty(agent=window.agent, until=iso_time(window.resets)))
+        return views
 
 
 def prepare_project(call: Call) -> None:
@@ -21426,7 +22630,8 @@ class Told:
 
     def change_notes(self, ended: Collection[str], given: Sequence[str]) -> None:
         """Record that it has been told of some notes' ends, and has been given others."""
-        self.given = [note for note in [*self.given, *given] if note not in ended][-LIST_ITEMS:]
+        still_holding = [note for note in [*self.given, *given] if note not in ended]
+        self.given = still_holding[-LIST_ITEMS:]
         self.welcomed = self.welcomed and [note for note in self.welcomed if note not in ended]
 
     def to_json(self) -> str:
@@ -21462,16 +22667,22 @@ class Context:
         last_note = call.notes.last_number()
         last_entry = call.threads.last_entry_number()
         jobs = call.jobs.own()
-        lists = Situation(call).lists() | {"jobs": self.job_views(jobs)}
-        digests = {key: crc_of(to_json(items)) for key, items in lists.items() if items}
+        lists = Situation(call).lists()
+        lists["jobs"] = self.job_views(jobs)
+        digests = {}
+        for key, items in lists.items():
+            if items:
+                digests[key] = crc_of(to_json(items))
         memories = Memories(call).here()
-        holding = {note.id for note in call.notes.live_among(told.known_notes())}
+        live = call.notes.live_among(told.known_notes())
+        holding = {note.id for note in live}
         ended = [note for note in told.known_notes() if note not in holding]
         changed = self.changed_lists(lists, digests, with_held)
         shown_jobs = jobs if changed.get("jobs") else []
         changed["jobs"] = [*changed.get("jobs", ()), *self.other_jobs(jobs)]
+        thread = call.threads.get(self.session.thread)
         result = drop_empty(
-            thread=ThreadView(call).of(call.threads.get(self.session.thread)),
+            thread=ThreadView(call).of(thread),
             **outcome,
             **changed,
             ended=ended,
@@ -21481,8 +22692,10 @@ class Context:
         result = self.with_notes(result)
         if told.notes is not None and result.keys() <= {"thread"}:
             result["next"] = "Nothing is new. full: true gives everything."
-        call.jobs.mark_collected(shown_jobs[: len(result.get("jobs", ()))])
-        told.change_notes(ended, [note["id"] for note in result.get("notes", ())])
+        shown_count = len(result.get("jobs", ()))
+        call.jobs.mark_collected(shown_jobs[:shown_count])
+        given = [note["id"] for note in result.get("notes", ())]
+        told.change_notes(ended, given)
         told.notes = last_note
         told.timeline = last_entry
         told.digests = digests
@@ -21492,28 +22705,32 @@ class Context:
 
     def job_views(self, jobs: Sequence[Job]) -> list[Json]:
         least = 200
-        return [
-            fit_result(job.view(self.call), max(self.JOBS_BYTES // len(jobs), least))
-            for job in jobs
-        ]
+        views = []
+        for job in jobs:
+            room = max(self.JOBS_BYTES // len(jobs), least)
+            views.append(fit_result(job.view(self.call), room))
+        return views
 
     def other_jobs(self, own: Sequence[Job]) -> list[Json]:
         """Return the project's other recent and open jobs; at a later call, those with news."""
         call = self.call
         known = {call.caller.job, *(job.id for job in own)}
-        jobs = [job for job in call.jobs.open_and_latest(self.RECENT_JOBS) if job.id not in known]
+        recent = call.jobs.open_and_latest(self.RECENT_JOBS)
+        jobs = [job for job in recent if job.id not in known]
         if self.told.notes is not None:
             entries = call.threads.timeline(LIST_ITEMS, after=self.told.timeline)
             moved = {entry.ref for entry in entries}
             jobs = [job for job in jobs if job.id in moved and job.caller != call.caller.chat]
         jobs.sort(key=lambda job: (job.is_open_business(call.store), job.queued), reverse=True)
-        return take_within((job.list_view(call.store) for job in jobs), self.OTHER_JOBS_BYTES)
+        views = (job.list_view(call.store) for job in jobs)
+        return take_within(views, self.OTHER_JOBS_BYTES)
 
     def changed_lists(self, lists: Json, digests: Json, with_held: bool) -> Json:
         """Return the lists that have changed, and under `cleared` those that have become empty."""
         changed = {}
         for key, items in lists.items():
-            if digests.get(key) != self.told.digests.get(key) or (key == "held" and with_held):
+            has_changed = digests.get(key) != self.told.digests.get(key)
+            if has_changed or (key == "held" and with_held):
                 changed[key] = items
         cleared = [key for key, items in changed.items() if not items and key != "jobs"]
         return changed | {"cleared": cleared}
@@ -21563,7 +22780,8 @@ class Context:
                 f"`acm notes` lists all {total:,} notes.",
             )
             result = {"next": advice} | result
-        return result | drop_empty(notes=views, omitted=total - len(views) or None)
+        omitted = total - len(views)
+        return result | drop_empty(notes=views, omitted=omitted or None)
 
 
 # ---- What a hook tells a chat unasked ------------------------------------------------------------
@@ -21578,7 +22796,8 @@ def unasked_text(heading: str, lines: Sequence[str]) -> str:
 
 def in_quotes(text: str, room: int) -> str:
     """Return the start of somebody's words: redacted, on one line, and safely within quotes."""
-    return to_json(headline(redact(text[: room + REDACTED_SPAN]), room))
+    start = redact(text[: room + REDACTED_SPAN])
+    return to_json(headline(start, room))
 
 
 def a_chat_of(agent: str) -> str:
@@ -21624,14 +22843,18 @@ class Welcome:
             lines = []
             if self.was_compacted:
                 lines = self.own_rules(min(room, self.RULES_ROOM))
-            lines += take_within(self.open_work(), min(room - json_size(lines), self.WORK_ROOM))
+            work_room = min(room - json_size(lines), self.WORK_ROOM)
+            lines += take_within(self.open_work(), work_room)
             memories = Memories(call).here()
             room -= json_size(lines) + json_size(self.memory_lines(memories, self.MEMORIES_ROOM))
-            shown = pinned + take_within(call.notes.lines(notes[len(pinned) :], 300), room)
-            told.welcomed = [note.id for note in notes[: len(shown)]]
+            unpinned = notes[len(pinned) :]
+            shown = pinned + take_within(call.notes.lines(unpinned, 300), room)
+            shown_notes = notes[: len(shown)]
+            told.welcomed = [note.id for note in shown_notes]
         lines += self.note_lines(shown, total)
         lines += self.memory_lines(memories, self.ROOM - json_size(lines))
-        return unasked_text(self.HEADING, take_within(map(redact, lines), self.ROOM))
+        within_room = take_within(map(redact, lines), self.ROOM)
+        return unasked_text(self.HEADING, within_room)
 
     def notice(self) -> str:
         """Return a line for the user on a stopped chat that is waiting, or ""."""
@@ -21646,7 +22869,8 @@ class Welcome:
         own = self.activity.recent.get(self.call.caller.chat)
         if not own or not self.call.may_see_chats():
             return []
-        story = Story(self.call, Shortlist(self.call.chats, own).part)
+        shortlist = Shortlist(self.call.chats, own)
+        story = Story(self.call, shortlist.part)
         rules = story.standing_rules(room)
         if not rules:
             return []
@@ -21676,7 +22900,8 @@ class Welcome:
         for entry in self.stopped[:2]:
             offer = f"Offer to continue it (resume, with chat {entry.chat.id})."
             yield f"{self.stopped_chat(entry)} {offer}"
-        for chat, paths in islice(self.files_in_use().items(), 3):
+        in_use = self.files_in_use()
+        for chat, paths in islice(in_use.items(), 3):
             if chat.agent == PERSON:
                 who = "Somebody at the command line"
             else:
@@ -21724,7 +22949,8 @@ class Welcome:
         if not pinned:
             return []
         for length in (400, 200, 120, 70):
-            lines = take_within(self.call.notes.lines(pinned, length), self.PINNED_ROOM)
+            every_line = self.call.notes.lines(pinned, length)
+            lines = take_within(every_line, self.PINNED_ROOM)
             if len(lines) == len(pinned):
                 break
         return lines
@@ -21884,7 +23110,8 @@ class NoteNews:
             if newer in self.added:
                 olds = (ending.note for ending in self.call.endings.leading_to(newer))
                 ids += [old for old in olds if old not in ids]
-        return self.call.notes.visible_among([known for known in ids if known not in self.added])
+        older = [known for known in ids if known not in self.added]
+        return self.call.notes.visible_among(older)
 
     def line(self, entry: TimelineEntry, note: Note, olds: Sequence[Note]) -> str:
         """Return the words for a change, or "" if it is old news or concerns only short notes."""
@@ -21943,7 +23170,8 @@ class Sequels:
         """Add what is new of one such chat, and mark that as told if it fits."""
         call = self.call
         mark = self.told.sequels.get(key, {})
-        handed_back = call.threads.continuations_of(key).get(call.caller.chat, 0)
+        continuations = call.threads.continuations_of(key)
+        handed_back = continuations.get(call.caller.chat, 0)
         since = max(mark.get("until", 0), handed_back)
         chat = self.readable(key)
         path = chat.path if chat else ""
@@ -21961,15 +23189,22 @@ class Sequels:
                 opening += f" {self.way_to_rest(chat)}"
             if not bulletin.add(opening, *details):
                 return
-        until = max([since, *(event.at for event in events)])
-        self.told.sequels[key] = {"joined": joined, "until": until, "path": path, "stamp": stamp}
+        times = (event.at for event in events)
+        until = max([since, *times])
+        self.told.sequels[key] = {
+            "joined": joined,
+            "until": until,
+            "path": path,
+            "stamp": stamp,
+        }
 
     def readable(self, key: ChatKey) -> Chat | None:
         """Return a chat, if its agent still has it and the caller may see it."""
         call = self.call
         if not key.is_identified or not call.may_see_chats():
             return None
-        chat = Chats(call.store, call.scope, problems=[]).with_keys([key]).get(key)
+        chats = Chats(call.store, call.scope, problems=[])
+        chat = chats.with_keys([key]).get(key)
         return chat if chat and chat.path else None
 
     def untold(self, chat: Chat, since: float, joined: float) -> tuple[float, list[Event]]:
@@ -21979,7 +23214,8 @@ class Sequels:
         """
         events = Chats.recent_events(chat, since or joined - DAY)
         start = since or self.start_of_sitting(events, joined)
-        return start, [event for event in events if event.at > start or not (event.at or since)]
+        later = [event for event in events if event.at > start or not (event.at or since)]
+        return start, later
 
     def start_of_sitting(self, events: Sequence[Event], joined: float) -> float:
         """Return a time just before the run of prompts in which a chat took another over."""
@@ -22016,7 +23252,8 @@ class Sequels:
             lines += [f"  The user said there{part}:", *shown]
         tree = ChatList(self.call).worktree_of(chat) or self.call.tree
         just_after = since + 0.001
-        if paths := [path for path, _ in ChatEdits(self.call, just_after).within(tree, [chat])]:
+        edited = ChatEdits(self.call, just_after).within(tree, [chat])
+        if paths := [path for path, _ in edited]:
             if tree == self.call.tree:
                 where = ""
             else:
@@ -22062,7 +23299,8 @@ def join_pasted_handoff(call: Call, prompt: str) -> None:
     source = chats.with_keys([key]).get(key)
     if source and (summary := chats.summary(source)):
         with call.db.optional():
-            call.threads.take_over(source.key, source.shown_title() or summary.first)
+            name = source.shown_title() or summary.first
+            call.threads.take_over(source.key, name)
 
 
 class LimitWarning:
@@ -22073,7 +23311,8 @@ class LimitWarning:
         self.call = call
         self.usage = call.usage
         self.usage.note(own_figures)
-        self.last_request = max((window.at for window in own_figures), default=time.time())
+        times = (window.at for window in own_figures)
+        self.last_request = max(times, default=time.time())
 
     def line(self) -> str:
         """Return the warning, once for each window at 90% and once at the limit; else ""."""
@@ -22144,7 +23383,8 @@ class LimitWarning:
         else:
             start = [python_name(), own_file()]
         arguments = ["resume", call.caller.chat.id, "--in", successor]
-        command = shell_line([*start, *arguments, *call.store.flags(call.store.home)])
+        flags = call.store.flags(call.store.home)
+        command = shell_line([*start, *arguments, *flags])
         return f"To go on in {AGENTS[successor].title}: {command}"
 
 
@@ -22177,7 +23417,8 @@ class Compaction:
             return False
         compacting.set("", call.caller.chat)
         since = float(announced) - 5  # the hook runs a moment after the agent has begun
-        events = Chats.recent_events(call.chats.named(call.caller.chat), since)
+        own = call.chats.named(call.caller.chat)
+        events = Chats.recent_events(own, since)
         return any(event.kind == "summary" and event.at > since for event in events)
 
 
@@ -22270,7 +23511,14 @@ class Tidier:
         if not lines:
             return None
         context = "\n".join(lines)
-        return Task(agent, TIDY_TASK, context=context, read_only=True, tools=tools, distils=lengths)
+        return Task(
+            agent,
+            TIDY_TASK,
+            context=context,
+            read_only=True,
+            tools=tools,
+            distils=lengths,
+        )
 
     def undistilled(self) -> Iterator[tuple[Chat, list[Event], list[Event]]]:
         """Yield the chats in which more has been said, each with all its events and those."""
@@ -22278,7 +23526,8 @@ class Tidier:
         newest = chats.find()[:LIST_ITEMS]
         for entry in ChatList(self.call).listed(newest, jobs=False):
             chat = entry.chat
-            done = int(self.settings.distilled.get(chat.key) or 0)
+            distilled = self.settings.distilled.get(chat.key)
+            done = int(distilled or 0)
             copy = chats.archive.copy_of(chat)
             if copy and copy.is_up_to_date_with(chat) and copy.length == done:
                 continue
@@ -22288,13 +23537,15 @@ class Tidier:
 
     def quoted_messages(self, chat: Chat, events: Sequence[Event]) -> Iterator[str]:
         items = [Item("", event) for event in events]
-        for view in Chooser(items, self.CHAT_BYTES).choose().views(SAID):
+        selection = Chooser(items, self.CHAT_BYTES).choose()
+        for view in selection.views(SAID):
             indented_text = view["text"].replace("\n", "\n    ")
             yield f"{chat.id}#{view['n']} ({view['role']}):\n    {indented_text}"
 
     def stale_lines(self) -> Iterator[str]:
         stale = self.call.note_files.stale()
-        for note in self.call.notes.live_among(list(stale)[: self.MOST_STALE_NOTES]):
+        first_few = list(stale)[: self.MOST_STALE_NOTES]
+        for note in self.call.notes.live_among(first_few):
             yield f"Stale note {note.id} ({', '.join(stale[note.id])}): {headline(note.text, 800)}"
 
     def distil_if_due(self) -> None:
@@ -22307,10 +23558,19 @@ class Tidier:
         if not agent or call.caller.job or Sessions.job_of(call.db, call.caller.chat):
             return
         with call.db.write():
-            if float(self.settings.distilled_at.get() or 0) > time.time() - HOUR:
+            last_time = float(self.settings.distilled_at.get() or 0)
+            if last_time > time.time() - HOUR:
                 return
             self.settings.distilled_at.set(time.time())
-        arguments = ["tidy", "--with", agent, "--seconds", "0", "--repo", call.folder]
+        arguments = [
+            "tidy",
+            "--with",
+            agent,
+            "--seconds",
+            "0",
+            "--repo",
+            call.folder,
+        ]
         detach(self.store.command(*arguments))
 
     def doubtful_pairs(self) -> list[tuple[Note, Note]]:
@@ -22318,7 +23578,8 @@ class Tidier:
         pairs = {}
         for note in self.call.notes.newest(self.MOST_COMPARED):
             for other in SameSubject(self.call).of(note):
-                pairs[frozenset((note.id, other.id))] = (other, note)
+                key = frozenset((note.id, other.id))
+                pairs[key] = (other, note)
         return list(pairs.values())
 
     def clear_old_files(self) -> int:
@@ -22357,7 +23618,11 @@ class Quotations:
         self.only_whole = only_whole
         self.archive = Archive(call.store)
         self.terms = keywords(text)[:MOST_TERMS]
-        self.codes = [term for term in self.terms if len(term) > 5 and re.search(r"\d", term)]
+        codes = []
+        for term in self.terms:
+            if len(term) > 5 and re.search(r"\d", term):
+                codes.append(term)
+        self.codes = codes
         self.needles = [text[:200], *self.codes]  # for files, in which words cannot be counted
 
     def holders(self) -> Iterator[str]:
@@ -22365,7 +23630,8 @@ class Quotations:
         db = self.call.db
         index = self.call.word_index
         numbers = self.by_index(index.holding)
-        yield from (key for _, key in sorted(index.ids_of(numbers).items()))
+        ids = index.ids_of(numbers)
+        yield from (ids[number] for number in sorted(ids))
         for key, text in db.rows(self.UNSEARCHED):
             if self.is_quoted_in(text):
                 yield key
@@ -22373,7 +23639,8 @@ class Quotations:
         events = self.by_index(lambda term: self.archive.events_with(term, copies))
         if copies:
             events += self.archive.events_with_output(self.is_quoted_in)
-        yield from (copies[base].key for base in unique(map(Archive.chat_base, events)))
+        bases = unique(map(Archive.chat_base, events))
+        yield from (copies[base].key for base in bases)
         if not self.call.has_no_project:
             yield from self.unindexed_chats()
 
@@ -22388,7 +23655,9 @@ class Quotations:
     def is_quoted_in(self, text: str) -> bool:
         lowered = text.lower()
         may_be = self.is_enough({term for term in self.terms if term in lowered})  # far quicker
-        return may_be and self.is_enough(set(self.terms).intersection(split_words(text)))
+        if not may_be:
+            return False
+        return self.is_enough(set(self.terms).intersection(split_words(text)))
 
     def is_enough(self, found: set[str]) -> bool:
         if not found.isdisjoint(self.codes):
@@ -22469,7 +23738,8 @@ class RowEraser:
             if (chat in sources and shared - stems(note)) or is_most_of(shared, wanted):
                 self.db.run("DELETE FROM citations WHERE rowid = ?", row)
         for row in self.db.rows("SELECT id, text, reason, citations FROM proposals"):
-            if is_most_of(wanted & stems(" ".join(row[1:])), wanted):
+            said = " ".join(row[1:])
+            if is_most_of(wanted & stems(said), wanted):
                 self.db.run("DELETE FROM proposals WHERE id = ?", row[0])
         for thread, name, chat in self.db.rows("SELECT id, name, named_after FROM threads"):
             shared = wanted & stems(name)
@@ -22503,7 +23773,8 @@ class RowEraser:
     def cited_chats(self) -> list[tuple[str, str, float]]:
         """Return each cited chat, with the worktree and the time of the note that cites it."""
         query = "SELECT c.chat, n.tree, n.at FROM citations c JOIN notes n ON n.id = c.note"
-        return [(chat, tree, at) for chat, tree, at in self.db.rows(query)]
+        rows = self.db.rows(query)
+        return [(chat, tree, at) for chat, tree, at in rows]
 
     def trees_listing(self, notes: Collection[str]) -> list[str]:
         """Return the worktrees whose CONTEXT.md has any of these notes."""
@@ -22542,13 +23813,15 @@ class Eraser:
             return Target(f"the note {headline(text, 70)!r}", twins, [text])
         if name.startswith("j_"):
             job = call.jobs.find(name)
-            return self.with_id(job.id, job.summary, job.task.task[:NOTE_CHARS])
+            task = job.task.task[:NOTE_CHARS]
+            return self.with_id(job.id, job.summary, task)
         if name.startswith("r_"):
             record = call.records.find(name)
             return self.with_id(record.id, record.text)
         if name.startswith("t_"):
             thread = call.threads.find(name)
-            return self.with_id(thread.id, ThreadView(call).title(thread))
+            title = ThreadView(call).title(thread)
+            return self.with_id(thread.id, title)
         if name.startswith("m_"):
             path = Memories(call).find(name).path
             raise AcmError("unsupported", f"acm has no copy of that. It is in {path}.")
@@ -22564,7 +23837,8 @@ class Eraser:
         """Return a call's whole project, described by every folder in it."""
         chats = call.chats
         found = chats.find()
-        copies = [copy.chat() for copy in self.archive.copies(call.scope.trees)]
+        archived = self.archive.copies(call.scope.trees)
+        copies = [copy.chat() for copy in archived]
         keys = [call.project]
         keys += [chat.key for chat in found + copies if not chats.is_anothers(chat)]
         keys += ProjectRows(call.db, call.project).ids()
@@ -22588,16 +23862,19 @@ class Eraser:
         jobs = self.jobs(target)
         workers = flattened(self.call.sessions.chats_of(job.id) for job in jobs)
         keys = {*target.keys, *workers}
-        context_files = [SharedFile.path_in(tree) for tree in self.rows.trees_listing(keys)]
+        listing_trees = self.rows.trees_listing(keys)
+        context_files = [SharedFile.path_in(tree) for tree in listing_trees]
         origins = [] if target.folders else self.rows.origins()
         sources = {chat for note, chat in origins if note in keys and chat.is_identified}
         # A note that came from a forgotten chat may repeat it.
-        quoting = unique(note for note, chat in origins if chat in keys)[: self.MOST_NAMED]
+        citing = unique(note for note, chat in origins if chat in keys)
+        quoting = citing[: self.MOST_NAMED]
         transcripts = self.transcripts_of(keys)
         self.erase(target, sources, jobs)
         files = [*filter(os.path.isfile, context_files), *transcripts]
         if sources:
-            quoting += Chats(self.store, ChatScope(), problems=[]).with_keys(sources)
+            everywhere = Chats(self.store, ChatScope(), problems=[])
+            quoting += everywhere.with_keys(sources)
         needles = list(target.keys[:LIST_ITEMS])
         for text in unique(target.texts):
             # Tasks are alike: any two that are short share most of their words.
@@ -22613,8 +23890,10 @@ class Eraser:
         """Return the agents' own files of the chats among some keys, and a count of any more."""
         if not any(map(ChatKey.is_one, keys)):
             return []
-        chats = only(Chats.at_source(ChatScope(), problems=[]), *keys).values()
-        paths = unique(flattened([chat.path, *chat.helpers] for chat in chats))
+        every_chat = Chats.at_source(ChatScope(), problems=[])
+        chats = only(every_chat, *keys).values()
+        by_chat = ([chat.path, *chat.helpers] for chat in chats)
+        paths = unique(flattened(by_chat))
         if more := len(paths[self.MOST_NAMED :]):
             return [*paths[: self.MOST_NAMED], f"{more:,} more of the agents' own files"]
         return paths
@@ -22629,13 +23908,15 @@ class Eraser:
     def erase(self, target: Target, sources: Collection[str], jobs: Sequence[Job]) -> None:
         """Erase a target's rows, its echoes in the chats that it came from, and its files."""
         with self.call.db.write():
-            self.store.tombstones.add(dict.fromkeys(target.keys, time.time()))
+            marks = dict.fromkeys(target.keys, time.time())
+            self.store.tombstones.add(marks)
             self.rows.erase_holds(target.keys)
             self.rows.erase_forgotten()
             for text in target.texts:
                 self.rows.erase_echoes(text, sources)
         forgotten = self.store.tombstones.all()
-        write_atomic(self.store.path(FORGOTTEN_FILE), to_json(forgotten).encode())
+        content = to_json(forgotten).encode()
+        write_atomic(self.store.path(FORGOTTEN_FILE), content)
         for job in jobs:
             if job.task.worktree:
                 worktree = Worktree(self.store, job)
@@ -22657,7 +23938,8 @@ class Eraser:
 
         An excluded folder that does not exist is reported with the advice `if_missing`, if any.
         """
-        chats = list(Chats.at_source(ChatScope(), problems=[]).values())
+        by_key = Chats.at_source(ChatScope(), problems=[])
+        chats = list(by_key.values())
         for folder in self.store.settings.excluded():
             if os.path.isdir(folder):
                 checkout = Checkout.of(folder)
@@ -22695,7 +23977,8 @@ class Eraser:
         """Return the chats that a new value of a setting would erase, and no agent still has."""
         only_copies = {copy.key for copy in self.archive.copies()}
         only_copies -= Chats.at_source(ChatScope(), problems=[]).keys()
-        return self.disallowed([], self.limits() | {key: value}).intersection(only_copies)
+        limits = self.limits() | {key: value}
+        return self.disallowed([], limits).intersection(only_copies)
 
     def disallowed(self, chats: Sequence[Chat], limits: Mapping[str, str]) -> set[str]:
         """Return the keys of the chats that are excluded or too old: these, archived or cited."""
@@ -22703,7 +23986,10 @@ class Eraser:
         since = Archive.start_of_keeping(limits["keep_days"])
         archived = [copy.chat() for copy in self.archive.copies()]
         known: dict[str, Chat] = {chat.key: chat for chat in [*archived, *chats]}
-        keys = {key for key, chat in known.items() if chat.touched < since or exclusion.has(chat)}
+        keys: set[str] = set()
+        for chat_key, chat in known.items():
+            if chat.touched < since or exclusion.has(chat):
+                keys.add(chat_key)
         for key, tree, at in self.rows.cited_chats():
             if key not in known and (at < since or exclusion.has_folder(tree, at)):
                 keys.add(key)  # nothing else is left of it
@@ -22733,7 +24019,8 @@ class Eraser:
 
     def files_holding(self, needles: Sequence[str]) -> list[str]:
         """Return the backups, damaged stores and CONTEXT.md files that hold any of these."""
-        paths = [entry.path for entry in folder_entries(self.store.path("backups"))]
+        backups = folder_entries(self.store.path("backups"))
+        paths = [entry.path for entry in backups]
         paths += self.store.settings.backups.by_place()
         for entry in folder_entries(self.store.folder):
             if ".corrupt-" in entry.name or entry.name in OLD_DATABASES:
@@ -22742,7 +24029,8 @@ class Eraser:
             copies = UntrackedCopies(entry.path)
             paths += map(SharedFile.path_in, [entry.path, copies.originals, copies.edited])
         projects = self.call.projects
-        for tree in [*projects.owners("path"), *projects.owners("worktree")]:
+        trees = [*projects.owners("path"), *projects.owners("worktree")]
+        for tree in trees:
             path = SharedFile.path_in(tree)
             if not SharedFile.leads_out(path, tree):
                 paths.append(path)
@@ -22791,14 +24079,16 @@ class Snapshot(Database):
         self.match_projects(Projects(memory))
         if "backup_excluded" in table_names(self.connection):
             folders = self.column("SELECT folder FROM backup_excluded")
-            here = [typed_path(one) if one.startswith("~") else one for one in folders]
+            here = [typed_path(given) if given.startswith("~") else given for given in folders]
             Settings(self).exclude(here)
         tombstones = Tombstones(self)
-        since = dict(Tombstones(memory).all().items() - tombstones.all().items())
+        forgotten_here = Tombstones(memory).all()
+        since = dict(forgotten_here.items() - tombstones.all().items())
         with self.write():
             for key, at in since.items():
                 if key.startswith("p_"):
-                    tombstones.add_missing(dict.fromkeys(ProjectRows(self, key).ids(at), 0))
+                    ids = ProjectRows(self, key).ids(at)
+                    tombstones.add_missing(dict.fromkeys(ids, 0))
             tombstones.add(since)
             RowEraser(self).erase_forgotten()
 
@@ -22833,7 +24123,8 @@ class Snapshot(Database):
         """Add its rows of a table to another database, but for those that are there already."""
         condition = table.imported if only_imported else ALL_ROWS
         for row in self.rows(f"SELECT * FROM {table.name} WHERE {condition} ORDER BY rowid"):
-            target.insert(table.name, "IGNORE", **without(dict(row), "seq"))
+            columns = without(dict(row), "seq")
+            target.insert(table.name, "IGNORE", **columns)
 
     def context_files(self) -> dict[str, bytes]:
         """Return the content of each CONTEXT.md that it holds, by path."""
@@ -22919,7 +24210,8 @@ class BackupWriter:
             backup.execute("CREATE TABLE backup_files (path TEXT, content BLOB)")
             backup.executemany("INSERT INTO backup_files VALUES (?, ?)", self.context_files())
             # These start with ~ where they can, as the next machine's home may be elsewhere.
-            excluded = [(from_home(folder) or folder,) for folder in self.store.settings.excluded()]
+            folders = self.store.settings.excluded()
+            excluded = [(from_home(folder) or folder,) for folder in folders]
             backup.execute("CREATE TABLE backup_excluded (folder TEXT)")
             backup.executemany("INSERT INTO backup_excluded VALUES (?)", excluded)
             if self.has_archive:
@@ -23020,7 +24312,8 @@ class Backups:
         done.put_back = self.restore_context_files(files, shared_before | shared_after)
         done.shared = [path for path, content in present.items() if content != files.get(path)]
         newly_shared = [tree for tree in shared_after if tree not in shared_before]
-        done.sharing_again = list(filter(os.path.exists, map(SharedFile.path_in, newly_shared)))
+        paths = map(SharedFile.path_in, newly_shared)
+        done.sharing_again = list(filter(os.path.exists, paths))
         return done
 
     def settings_unlike(self, snapshot: Snapshot) -> list[str]:
@@ -23086,7 +24379,8 @@ class Backups:
         snapshot = Snapshot(path)
         snapshot.catch_up_with(db)
         snapshot.run("UPDATE jobs SET collected = 1, processes = '{}'")
-        Tombstones(snapshot).remove(flattened(self.own_ids().values()))
+        own_ids = flattened(self.own_ids().values())
+        Tombstones(snapshot).remove(own_ids)
         with db.write():
             written_there = snapshot.rows("SELECT id FROM notes WHERE NOT foreign_born")
             brought_by_git = "DELETE FROM notes WHERE id = ? AND foreign_born"
@@ -23095,12 +24389,14 @@ class Backups:
                 if table.imported:
                     snapshot.copy_rows(table, db, only_imported=True)
             settings = self.store.settings
-            settings.exclude(settings.excluded() + Settings(snapshot).excluded())
+            theirs = Settings(snapshot).excluded()
+            settings.exclude(settings.excluded() + theirs)
             RowEraser(db).erase_forgotten()
             Documents(db).index_new()
         moved = {}
         for folder, project in Projects(snapshot).owners("path").items():
-            moved[folder] = first_of(self.call.projects.names(project, "path")) or folder
+            folders_here = self.call.projects.names(project, "path")
+            moved[folder] = first_of(folders_here) or folder
         return self.take_chats(snapshot, moved)
 
     def own_ids(self) -> dict[str, list[str]]:
@@ -23132,7 +24428,8 @@ class MemoryImport:
 
     @staticmethod
     def read(path: str) -> MemoryFile:
-        return MemoryFile(path, read_markdown(path), os.path.getmtime(path))
+        content = read_markdown(path)
+        return MemoryFile(path, content, os.path.getmtime(path))
 
     @staticmethod
     def has_fields_of_one(file: MemoryFile) -> bool:
@@ -23172,7 +24469,8 @@ class MemoryImport:
             raise AcmError("not_found", problem, self.NEEDS, *self.call.problems[:3])
         plain = [file.path for file in files if not self.has_fields_of_one(file)]
         plain = [relative_path(path, folder) for path in plain]
-        if names := some_files([name for name in plain if name != MemoryFile.INDEX], 300):
+        besides_index = [name for name in plain if name != MemoryFile.INDEX]
+        if names := some_files(besides_index, 300):
             outcome = f"Left out, as they are no memories: {names}. {self.NEEDS}"
             if is_claudes:
                 why = f"as Claude Code takes all Markdown beside a {MemoryFile.INDEX}"
@@ -23201,9 +24499,11 @@ class MemoryImport:
             self.call.problems.append(f"{file.path} is left out: it is over {limit}.")
             return []
         if len(texts) != 1 or os.path.basename(file.path) == MemoryFile.INDEX:
-            self.imported.set(iso_time(time.time()), well_formed(file.path))
+            now = iso_time(time.time())
+            self.imported.set(now, well_formed(file.path))
             return [self.add(file, text) for text in texts]
-        before = self.call.notes.get(self.imported.get(well_formed(file.path)))
+        earlier_id = self.imported.get(well_formed(file.path))
+        before = self.call.notes.get(earlier_id)
         if not before or before.project != self.project:
             note_id = self.add(file, texts[0])
         elif before.text == texts[0]:
@@ -23216,8 +24516,9 @@ class MemoryImport:
 
     def add(self, file: MemoryFile, text: str, after: str = "") -> str:
         """Store a note unless it is known or forgotten. Return its id, which never varies."""
+        note_id = Entry.content_id(self.project, file.field("name"), text, after)
         note = Note(
-            id=Entry.content_id(self.project, file.field("name"), text, after),
+            id=note_id,
             text=text,
             chat=self.author(file),
             at=file.changed if after else file.written,
@@ -23231,7 +24532,8 @@ class MemoryImport:
 
     def end(self, note_id: str, successor: str, at: float, author: ChatKey) -> None:
         if note_id != successor and not self.call.endings.has_any(note_id):
-            self.call.endings.add(Ending(note_id, successor, at, author, ""), tree="")
+            ending = Ending(note_id, successor, at, author, "")
+            self.call.endings.add(ending, tree="")
 
     @staticmethod
     def author(file: MemoryFile) -> ChatKey:
@@ -23257,13 +24559,13 @@ class OldStore:
         self.call = call
         self.db = call.db
         self.source = source
-        self.projects = {
-            row["id"]: call.projects.at(Checkout.of(row["root"])) for row in self.rows("projects")
-        }
-        self.chats = {
-            row["id"]: ChatKey.of(row["harness"], row["chat"] or "")
-            for row in self.rows("sessions")
-        }
+        self.projects = {}
+        for old in self.rows("projects"):
+            self.projects[old["id"]] = call.projects.at(Checkout.of(old["root"]))
+        chats = {}
+        for row in self.rows("sessions"):
+            chats[row["id"]] = ChatKey.of(row["harness"], row["chat"] or "")
+        self.chats = chats
 
     @staticmethod
     def try_to_import(call: Call, path: str) -> bool:
@@ -23271,7 +24573,9 @@ class OldStore:
         try:
             with closing(open_source(path)) as source:
                 kinds = (OldStore, OlderStore)
-                kind = first_of(one for one in kinds if table_names(source) >= one.TABLES)
+                kind = first_of(
+                    version for version in kinds if table_names(source) >= version.TABLES
+                )
                 if not kind:
                     return False
                 kind(call, source).bring_in()
@@ -23280,7 +24584,8 @@ class OldStore:
             raise AcmError("bad_file", problem, "Nothing was changed.") from None
         for own in call.store.old_databases():
             if os.path.samefile(own, path):
-                call.store.settings.imported.set(iso_time(time.time()), own)
+                now = iso_time(time.time())
+                call.store.settings.imported.set(now, own)
         return True
 
     def bring_in(self) -> None:
@@ -23329,11 +24634,12 @@ class OldStore:
             thread_id = self.new_id_for("t", row["id"])
             if self.is_new("threads", thread_id):
                 projects[row["id"]] = project
+                name = redact(row["name"] or "")
                 self.db.insert(
                     "threads",
                     id=thread_id,
                     project=project,
-                    name=headline(redact(row["name"] or ""), Threads.LONGEST_NAME),
+                    name=headline(name, Threads.LONGEST_NAME),
                     done=row["status"] == "done",
                     updated=epoch_seconds(row["updated_at"]),
                 )
@@ -23361,17 +24667,25 @@ class OldStore:
         """Put each chat in its last thread, unless it has been given one here."""
         for row, project in reversed(list(self.owned("sessions"))):
             chat = self.chats[row["id"]]
-            thread = self.call.threads.get(self.new_id_for("t", row["thread_id"]))
-            sessions = Call(self.call.store, os.sep, Caller(chat), project=project).sessions
+            thread_id = self.new_id_for("t", row["thread_id"])
+            thread = self.call.threads.get(thread_id)
+            as_chat = Call(self.call.store, os.sep, Caller(chat), project=project)
+            sessions = as_chat.sessions
             if chat.is_identified and thread and not sessions.own().thread:
-                seen = max(sessions.own().seen, epoch_seconds(row["last_seen_at"]))
-                sessions.update_own(thread=thread.id, tree=row["folder"] or "", seen=seen)
+                last_seen = epoch_seconds(row["last_seen_at"])
+                seen = max(sessions.own().seen, last_seen)
+                sessions.update_own(
+                    thread=thread.id,
+                    tree=row["folder"] or "",
+                    seen=seen,
+                )
 
     def bring_notes(self) -> None:
         """Add its notes, with their files and their corrections."""
         files: dict[object, dict[str, str]] = defaultdict(dict)
         for row in self.rows("note_files"):
-            files[row["note_id"]][row["path"]] = (row["hash"] or "")[:DIGEST_LENGTH]
+            content = row["hash"] or ""
+            files[row["note_id"]][row["path"]] = content[:DIGEST_LENGTH]
         written = {row["id"]: epoch_seconds(row["created_at"]) for row in self.rows("notes")}
         for row, project in self.owned("notes"):
             author = ChatKey.of(row["harness"] or "unknown", "")
@@ -23545,12 +24859,14 @@ class MarkdownImport:
         call = self.call
         entries = ContextParser.read(self.path)
         if not self.is_context_file:  # so it is not a repository's
-            entries = [entry._replace(agent=Entry.claimed_author("")) for entry in entries]
+            nobody = Entry.claimed_author("")
+            entries = [entry._replace(agent=nobody) for entry in entries]
         project = "" if scope == "global" else call.project
         intake = EntryIntake(call, project, is_private=scope == "private")
         with call.db.write():
             taken = call.notes.ids_outside(project)
-            entries = intake.admit(self.with_own_ids(entry, project, taken) for entry in entries)
+            with_ids = (self.with_own_ids(entry, project, taken) for entry in entries)
+            entries = intake.admit(with_ids)
             call.notes.adopt([entry.id for entry in entries], project)
             intake.apply(entries)
         return [entry.id for entry in entries]
@@ -23601,9 +24917,16 @@ class FormerFolders:
                 ProjectRows(self.call.db, former).move_all(project)
             return
         # It may be ours already: by an earlier run, or by its origin.
-        is_ours = project in (self.projects.that_had(folder), self.projects.that_had(path))
+        is_ours = project in (
+            self.projects.that_had(folder),
+            self.projects.that_had(path),
+        )
         if os.path.isdir(path) or not is_ours:
-            raise self.refusal(clip(folder, 200), os.path.isdir(path), list(adrift))
+            raise self.refusal(
+                clip(folder, 200),
+                os.path.isdir(path),
+                list(adrift),
+            )
 
     @staticmethod
     def refusal(folder: str, is_here: bool, waiting: Sequence[str]) -> AcmError:
@@ -23628,17 +24951,20 @@ class FormerFolders:
             return ""
         root = call.checkout.root
         others = self.projects.owners("path").keys() - {root}
-        namesakes = {one for one in others if os.path.basename(one) == os.path.basename(root)}
+        name = os.path.basename(root)
+        namesakes = {other for other in others if os.path.basename(other) == name}
         if not namesakes or self.has_notes():
             return ""
-        folder = first_of(one for one in self.projects.missing_folders() if one in namesakes)
+        missing = self.projects.missing_folders()
+        folder = first_of(path for path in missing if path in namesakes)
         if not folder:
             return ""
         command = shell_line(["acm", "import", "--was", folder])
         return f"If this project was in {folder}, `{command}` brings its notes and chats."
 
     def has_notes(self) -> bool:
-        ids = ProjectRows(self.call.db, self.call.project).ids()
+        rows = ProjectRows(self.call.db, self.call.project)
+        ids = rows.ids()
         return any(one.startswith("n_") for one in ids)
 
 
@@ -23726,7 +25052,8 @@ class Source:
         """Make our entries in a list the wanted ones. The user's hook in a group of ours stays."""
         keys = setting.keys
         wanted = setting.value or []
-        for position, item in reversed(list(enumerate(get_list(self.get(keys))))):
+        items = get_list(self.get(keys))
+        for position, item in reversed(list(enumerate(items))):
             if item in wanted:
                 continue
             hooks = get_list(item, "hooks")
@@ -23816,7 +25143,8 @@ class JsonSource(Source):
             following = self.past_blank(end)
             self.after(rf"[,\{closer}]", following, f"a comma or {closer}")
             has_comma = self.text[following] == ","
-            found.append(Member(key, at, value, end, following if has_comma else 0))
+            comma = following if has_comma else 0
+            found.append(Member(key, at, value, end, comma))
             at = self.past_blank(following + 1) if has_comma else following
         return found, at
 
@@ -23824,7 +25152,8 @@ class JsonSource(Source):
         """Return the name of an object's member, and where its value starts."""
         self.after('"', at, "a quoted name")
         name, end = self.value_at(at)
-        return name, self.past_blank(self.after(":", self.past_blank(end), "a colon"))
+        after_colon = self.after(":", self.past_blank(end), "a colon")
+        return name, self.past_blank(after_colon)
 
     def find(self, keys: Sequence[Any]) -> tuple[int, int]:
         """Follow keys as far as they lead. Return where that value starts, and how many it took."""
@@ -23896,7 +25225,8 @@ class JsonSource(Source):
             new += ","
         self.splice(at, at, new)
         if members and not members[-1].comma:
-            self.splice(members[-1].end, members[-1].end, ",")
+            last_end = members[-1].end
+            self.splice(last_end, last_end, ",")
 
     def remove(self, keys: Sequence[Any]) -> None:
         """Undo `add`. What this leaves empty goes too."""
@@ -23916,18 +25246,22 @@ class JsonSource(Source):
     def cut_out(self, start: int, key: Any) -> None:
         """Remove the last member of an object or a list that has a key, with one comma."""
         members, _ = self.members(start)
-        member = [member for member in members if member.key == key][-1]
+        named = [member for member in members if member.key == key]
+        member = named[-1]
         if member.comma:
             self.splice(member.comma, member.comma + 1)
         lead = len(self.text[: member.start].rstrip())
         earlier_ends = [other.end for other in members if other.start < member.start]
         before = max([start, *earlier_ends])
-        is_after_comment = "//" in self.text[before:lead].rpartition("\n")[2]
-        ends_its_line = re.compile(r"[ \t\r]{0,199}\n").match(self.text, member.end)
+        line_before = self.text[before:lead].rpartition("\n")[2]
+        is_after_comment = "//" in line_before
+        line_end = re.compile(r"[ \t\r]{0,199}\n")
+        ends_its_line = line_end.match(self.text, member.end)
         needs_line_break = is_after_comment and not ends_its_line
         self.splice(member.start if needs_line_break else lead, member.end)
         if not member.comma and len(members) > 1:
-            self.splice(members[-2].comma, members[-2].comma + 1)
+            comma = members[-2].comma
+            self.splice(comma, comma + 1)
 
 
 # ---- Editing TOML --------------------------------------------------------------------------------
@@ -23988,7 +25322,8 @@ class TomlSource(Source):
         """Return the statement that starts at a place, within a table."""
         key_start = self.after(r"\[{0,2}", start)
         key_end = self.after(self.KEY, key_start, "a key")
-        names = re.findall(self.NAME, self.text[key_start:key_end])
+        key = self.text[key_start:key_end]
+        names = re.findall(self.NAME, key)
         path = tuple(map(self.unquoted, names))
         if brackets := key_start - start:
             value = 0
@@ -24010,7 +25345,8 @@ class TomlSource(Source):
 
     def end_of(self, at: int) -> int:
         """Return where the value ends that starts at a place."""
-        closer = {"[": "]", "{": "}"}.get(self.text[at : at + 1])
+        opener = self.text[at : at + 1]
+        closer = {"[": "]", "{": "}"}.get(opener)
         if not closer:
             return self.after(f"{self.STRING}|{self.SCALAR}", at, "a value")
         at = self.after(self.BLANK, at + 1)
@@ -24024,7 +25360,11 @@ class TomlSource(Source):
 
     def under(self, keys: Sequence[Any]) -> list[Statement]:
         """Return the statements that make up a table, and those within it."""
-        return [one for one in self.statements() if one.path[: len(keys)] == tuple(keys)]
+        found = []
+        for statement in self.statements():
+            if statement.path[: len(keys)] == tuple(keys):
+                found.append(statement)
+        return found
 
     def get(self, keys: Sequence[Any]) -> Any:
         """Return a table's own keys, each with the strings in its value; or None."""
@@ -24032,10 +25372,12 @@ class TomlSource(Source):
         for statement in self.under(keys):
             start = statement.value
             if start and len(statement.path) == len(keys) + 1:
-                literals = re.findall(self.LINE_STRING, self.text[start : self.end_of(start)])
+                value = self.text[start : self.end_of(start)]
+                literals = re.findall(self.LINE_STRING, value)
                 strings = [self.unquoted(literal) for literal in literals]
                 is_list = self.text[start] == "["
-                table[statement.path[-1]] = strings if is_list else "".join(strings)
+                name = statement.path[-1]
+                table[name] = strings if is_list else "".join(strings)
         return table or None
 
     # Writing
@@ -24124,7 +25466,8 @@ OUR_ENTRY = rb"""(?x)
 
 
 def has_our_entries(content: bytes | None) -> bool:
-    return any(re.search(pattern, content or b"") for pattern in (OUR_ENTRY, OUR_LAUNCHER))
+    patterns = (OUR_ENTRY, OUR_LAUNCHER)
+    return any(re.search(pattern, content or b"") for pattern in patterns)
 
 
 def apply_edits(path: str, before: bytes | None, settings: Sequence[Setting]) -> bytes | None:
@@ -24137,7 +25480,11 @@ def apply_edits(path: str, before: bytes | None, settings: Sequence[Setting]) ->
         source = Source.of_file(path, (before or b"").decode())
     except UnicodeDecodeError:
         raise CannotEdit("it is not UTF-8") from None
-    ways = {"key": source.apply_key, "items": source.apply_items, "default": source.apply_default}
+    ways = {
+        "key": source.apply_key,
+        "items": source.apply_items,
+        "default": source.apply_default,
+    }
     for setting in settings:
         ways[setting.how](setting)
     if before is None and not source.text:
@@ -24188,9 +25535,11 @@ class SetupJournal:
         )
 
     def record(self, path: str, history: FileHistory | None) -> None:
-        self.files = drop_empty(**self.files | {path: history and vars(history)})
+        stored = history and vars(history)
+        self.files = drop_empty(**self.files | {path: stored})
         private_folder(os.path.dirname(self.path))
-        write_atomic(self.path, json.dumps(self.files, indent=1).encode())
+        content = json.dumps(self.files, indent=1)
+        write_atomic(self.path, content.encode())
 
     def without_acm(
         self, path: str, now: bytes | None, settings: Sequence[Setting]
@@ -24241,7 +25590,8 @@ class SetupJournal:
             if history.after and has_our_entries(before):
                 history.untouched = False
             else:
-                history = FileHistory(copy, untouched=True, folders=self.missing_folders(path))
+                folders = self.missing_folders(path)
+                history = FileHistory(copy, untouched=True, folders=folders)
         if not removing:
             history.after = digest(after or b"")
             self.record(path, history)
@@ -24268,7 +25618,8 @@ class SetupJournal:
         return [folder for folder in folders if not os.path.isdir(folder)]
 
     def write(self, path: str, content: bytes) -> None:
-        os.makedirs(os.path.dirname(os.path.realpath(path)), exist_ok=True)
+        folder = os.path.dirname(os.path.realpath(path))
+        os.makedirs(folder, exist_ok=True)
         is_in_home = os.path.dirname(path) == user_home()  # as .claude.json is, with its login
         write_atomic(path, content, 0o600 if is_in_home else 0o644)
 
@@ -24324,13 +25675,15 @@ class PresentSetup:
             if flags[:1] == ["--harness"]:
                 flags = flags[2:]
             has_hooks = agent.integration.has_hook(self.install, "start")
-            self.install = Install(project, self.command[:middle], flags, has_hooks=has_hooks)
+            start = self.command[:middle]
+            self.install = Install(project, start, flags, has_hooks=has_hooks)
 
     @staticmethod
     def value_at(setting: Setting) -> Any:
         """Return what a settings file has in a setting's place, or None."""
         with suppress(CannotEdit, OSError):
-            return Source.of_file(setting.path, read_text(setting.path)).get(setting.keys)
+            source = Source.of_file(setting.path, read_text(setting.path))
+            return source.get(setting.keys)
         return None
 
     @classmethod
@@ -24352,13 +25705,15 @@ class PresentSetup:
 
     def is_old_tools(self) -> bool:
         """Return whether the command is agent-cowork-memory's, which would download that."""
-        return bool(re.search("npx|uvx", os.path.basename(self.command[0])))
+        program = os.path.basename(self.command[0])
+        return bool(re.search("npx|uvx", program))
 
     def trust_rules(self, trusting: bool) -> list[Setting]:
         """Return the settings, if it has any, that would say to trust delegation, or to ask."""
 
         def settings(is_trusting: bool) -> list[Setting]:
-            install = Install(**vars(self.install) | self.tools.lists(is_trusting))
+            rules = self.tools.lists(is_trusting)
+            install = Install(**vars(self.install) | rules)
             return self.agent.integration.all_settings(install)
 
         opposite = settings(not trusting)
@@ -24425,7 +25780,8 @@ class Setup:
     @staticmethod
     def moving_variables() -> dict[str, str]:
         """Return the variables by which the user has moved an agent's folder, with their values."""
-        return drop_empty(**only(dict(os.environ), *folder_variables()))
+        moved = only(dict(os.environ), *folder_variables())
+        return drop_empty(**moved)
 
     def store_flags(self) -> list[str]:
         """Return the flags that lead acm to this store."""
@@ -24454,9 +25810,11 @@ class Setup:
     @staticmethod
     def program_folders() -> list[str]:
         """Return the folders of the programs that acm starts, in the order of PATH."""
-        programs = ["git", "node", *PANES, *(runner.program for runner in RUNNERS.values())]
+        agents_programs = (runner.program for runner in RUNNERS.values())
+        programs = ["git", "node", *PANES, *agents_programs]
         used = {os.path.dirname(on_path(program)) for program in programs}
-        return unique(folder for folder in map(os.path.normpath, path_folders()) if folder in used)
+        folders = map(os.path.normpath, path_folders())
+        return unique(folder for folder in folders if folder in used)
 
     def start_command(self) -> list[str]:
         """Return the command that starts acm."""
@@ -24477,7 +25835,8 @@ class Setup:
         else:
             script = own_file()
         start = [*python, script] if self.launcher else self.install.start
-        return Install(start=start, flags=self.install.flags).server("")
+        install = Install(start=start, flags=self.install.flags)
+        return install.server("")
 
     @staticmethod
     def lasting_python() -> str:
@@ -24489,10 +25848,12 @@ class Setup:
         check += "; sqlite3.connect('').execute('CREATE VIRTUAL TABLE probe USING fts5 (text)')"
         for folder in filter(os.path.isabs, path_folders()):
             path = on_path(python_name(), [folder])
-            is_virtual = os.path.exists(os.path.join(os.path.dirname(folder), "pyvenv.cfg"))
+            marker = os.path.join(os.path.dirname(folder), "pyvenv.cfg")
+            is_virtual = os.path.exists(marker)
             if not path or is_virtual or re.search(r"\d\.\d|(?i:python)\d{2}|shims", folder):
                 continue
-            if run_program([path, *ISOLATED, "-c", check]).returncode == 0:
+            tried = run_program([path, *ISOLATED, "-c", check])
+            if tried.returncode == 0:
                 return path
         # The one that is running, but not its virtual environment, which `uv run` throws away.
         return os.path.realpath(getattr(sys, "_base_executable", sys.executable))
@@ -24510,13 +25871,17 @@ class Setup:
                 former[setting.keys] = setting.value
         settings = [self.launcher] if self.launcher else []
         for setting in integration.settings(self.install):
-            settings.append(setting._replace(former=former.get(setting.keys, ())))
+            earlier = former.get(setting.keys, ())
+            settings.append(setting._replace(former=earlier))
         for setting in integration.hook_settings(self.install):
             settings.append(setting if choices.with_hooks else setting.absent())
         settings += self.status_settings(agent)
         files = defaultdict(list)
         for setting in settings:
-            files[setting.path].append(setting.absent() if choices.is_removing else setting)
+            if choices.is_removing:
+                files[setting.path].append(setting.absent())
+            else:
+                files[setting.path].append(setting)
         return files
 
     def status_settings(self, agent: Agent) -> list[Setting]:
@@ -24612,7 +25977,8 @@ class Setup:
         elif before is None:
             state = "created"
         if self.choices.is_dry_run:
-            return drop_empty(state=f"would be {state}", diff=self.diff(path, before, after))
+            diff = self.diff(path, before, after)
+            return drop_empty(state=f"would be {state}", diff=diff)
         return {"state": state}
 
     def change(
@@ -24642,14 +26008,17 @@ class Setup:
 
     def is_writable(self, path: str) -> bool:
         """Return whether a file may be written. Its mode counts even for root."""
-        return os.access(path, os.W_OK) and bool(os.stat(path).st_mode & 0o222)
+        if not os.access(path, os.W_OK):
+            return False
+        return bool(os.stat(path).st_mode & 0o222)
 
     def remove_own_folders(self) -> None:
         """Delete the cache, which any entry that stays makes anew; and the launcher's folder."""
         if not self.choices.is_dry_run:
             remove_folder(os.path.expanduser(CACHE_FOLDER))
             with suppress(OSError):
-                os.rmdir(os.path.dirname(os.path.expanduser(REGISTERED_LAUNCHER)))
+                launcher = os.path.expanduser(REGISTERED_LAUNCHER)
+                os.rmdir(os.path.dirname(launcher))
 
     # What the user is told
 
@@ -24680,7 +26049,7 @@ class Setup:
 
     def trust_notes(self, agents: Sequence[Agent]) -> list[str]:
         """Return lines on who may now delegate unasked, and on the other scope's say in that."""
-        agents = [one for one in agents if self.present(one, "").trust_rules(trusting=True)]
+        agents = [agent for agent in agents if self.present(agent, "").trust_rules(trusting=True)]
         if not agents:
             return ["--trust-delegate did nothing, as there is no setting for it there."]
         titles = in_series([agent.title for agent in agents])
@@ -24689,7 +26058,9 @@ class Setup:
             return [granted]
         project = "" if self.choices.in_project else self.call.tree  # of the other scope
         asking = [
-            one.title for one in agents if self.present(one, project).has_rules(trusting=False)
+            agent.title
+            for agent in agents
+            if self.present(agent, project).has_rules(trusting=False)
         ]
         if not asking:
             return [granted]
@@ -24723,7 +26094,10 @@ class Setup:
             notes += self.status_advice(agents)
         kept = f"acm keeps notes and a redacted copy of your chats in {self.store.folder}."
         notes.append(f"{kept} It sends nothing anywhere.")
-        notes += non_empty(self.store.old_store_notice(), AcmOnPath().namesake_notice())
+        notes += non_empty(
+            self.store.old_store_notice(),
+            AcmOnPath().namesake_notice(),
+        )
         return [*notes, self.next_step(has_changed)]
 
     def project_notes(self, agents: Sequence[Agent]) -> list[str]:
@@ -24771,13 +26145,18 @@ class Setup:
         """Return the files in which a call's project registers acm's server, whoever wrote them."""
         if call.has_no_project:
             return []
-        agents = (one for one in AGENTS.values() if PresentSetup.server_command(one, call.tree))
-        return [agent.integration.server_setting(Install(call.tree)).path for agent in agents]
+        agents = (
+            agent for agent in AGENTS.values() if PresentSetup.server_command(agent, call.tree)
+        )
+        install = Install(call.tree)
+        return [agent.integration.server_setting(install).path for agent in agents]
 
     def note_on_entries_elsewhere(self) -> list[str]:
         """Return a line on any other files with entries: that setup wrote, or this project's."""
-        own = set(flattened(map(self.settings_of, AGENTS.values())))
-        others = sorted({*self.journal.files, *self.projects_files(self.call)} - own)
+        by_agent = map(self.settings_of, AGENTS.values())
+        own = set(flattened(by_agent))
+        every_file = {*self.journal.files, *self.projects_files(self.call)}
+        others = sorted(every_file - own)
         others = [path for path in others if has_our_entries(read_bytes(path))]
         if not others or self.choices.in_project:
             return []
@@ -24847,7 +26226,8 @@ class Registration:
         return shell_line(["acm", "setup", self.name, *flags])
 
     def finding(self, state: str, text: str) -> Finding:
-        return Finding(state, self.name, text, "" if state == "ok" else self.fix())
+        fix = "" if state == "ok" else self.fix()
+        return Finding(state, self.name, text, fix)
 
     def findings(self) -> Iterator[Finding]:
         """Yield the outcome for its server, and then for its hooks."""
@@ -24892,9 +26272,15 @@ class Registration:
     def ask(self, command: Sequence[str], *messages: Json) -> tuple[list[Json], str]:
         """Return what a command answers, and its last complaint. It is run in no project."""
         lines = "".join(f"{to_json(message)}\n" for message in messages)
-        done = run_program(command, lines.encode(), timeout=self.TIMEOUT, cwd=os.sep)
+        done = run_program(
+            command,
+            lines.encode(),
+            timeout=self.TIMEOUT,
+            cwd=os.sep,
+        )
         replies = [parse_object(line) for line in done.stdout.splitlines()]
-        return replies, decoded(done.stderr).strip().rpartition("\n")[2]
+        last_complaint = decoded(done.stderr).strip().rpartition("\n")[2]
+        return replies, last_complaint
 
     @staticmethod
     def other_acm(answering: str) -> str:
@@ -24918,11 +26304,13 @@ class Registration:
             {"jsonrpc": "2.0", "id": 1, "method": "initialize", "params": opening},
             {"jsonrpc": "2.0", "id": 2, "method": "tools/list"},
         )
-        count = sum(len(get_list(reply, "result", "tools")) for reply in replies)
+        listings = (get_list(reply, "result", "tools") for reply in replies)
+        count = sum(map(len, listings))
         if not count:
             why = complaint or "it lists no tools"
             return self.finding("problem", f"its registered command does not start: {why}")
-        answering = "".join(get_str(reply, "result", "serverInfo", "file") for reply in replies)
+        files = (get_str(reply, "result", "serverInfo", "file") for reply in replies)
+        answering = "".join(files)
         if other := self.other_acm(answering):
             return self.finding("problem", f"its registered command starts {other}")
         return self.finding("ok", f"registered; its command starts and lists {count} tools")
@@ -24944,7 +26332,8 @@ class Registration:
         integration = self.integration
         if not integration.has_hook(install, "start"):
             text = "no hooks, so its chats hear of no notes or news unless they ask"
-            return Finding("note", self.name, text, self.fix(without="--no-hooks"))
+            fix = self.fix(without="--no-hooks")
+            return Finding("note", self.name, text, fix)
         has_inline_code = "SourceFileLoader" in read_text(integration.hook_file(install))
         if has_inline_code or integration.missing_hooks(install):
             return self.finding("note", "its hooks are from an earlier acm: run setup again")
@@ -24968,7 +26357,8 @@ class Doctor:
     def findings(self) -> list[Finding]:
         """Return the outcome of every check."""
         found = [self.python(), *self.stores()]
-        can_use_store = self.store.exists() and all(one.state != "problem" for one in found)
+        has_problem = any(finding.state == "problem" for finding in found)
+        can_use_store = self.store.exists() and not has_problem
         exclusion = None
         chosen_panes = ""
         if can_use_store:
@@ -25036,7 +26426,8 @@ class Doctor:
             report = read_text(salvage.report).strip() or f"{salvage.path} is damaged."
             yield Finding("note", "store", report, "delete it, once you have what you need of it")
         log = store.path(FAULT_LOG)
-        for line in read_text(log).splitlines()[-self.MOST_FAULTS :]:
+        faults = read_text(log).splitlines()
+        for line in faults[-self.MOST_FAULTS :]:
             yield Finding("note", "fault", line, shell_line(["rm", log]))
 
     def database(self, opened: Callable[[], Database], fix: str) -> Finding:
@@ -25072,7 +26463,8 @@ class Doctor:
             every = agent.reader.chats(ChatScope(), problems)
             found = [chat for chat in every if not (exclusion and exclusion.has(chat))]
         understood = 0
-        for chat in sorted(found, key=lambda chat: -chat.touched)[: self.MOST_CHATS]:
+        newest_first = sorted(found, key=lambda chat: -chat.touched)
+        for chat in newest_first[: self.MOST_CHATS]:
             with collect_read_errors(problems, agent.name, chat.path):
                 if agent.reader.summary(chat).first:
                     understood += 1
@@ -25130,13 +26522,18 @@ def verbatim(text: str) -> list[str]:
 
 def indented(text: str, margin: int = 2) -> list[str]:
     if text:
-        return [(" " * margin + line).rstrip() for line in text.split("\n")]
+        lines = text.split("\n")
+        return [(" " * margin + line).rstrip() for line in lines]
     return []
 
 
 def spaced(*blocks: Sequence[str]) -> list[str]:
     """Return those of some blocks that have any lines, with a blank line between them."""
-    return list(flattened(["", *block] for block in blocks if block))[1:]
+    lines = []
+    for block in blocks:
+        if block:
+            lines += ["", *block]
+    return lines[1:]
 
 
 def titled(title: str, lines: Sequence[str]) -> list[str]:
@@ -25152,7 +26549,11 @@ def bullet(text: str, *details: str) -> list[str]:
     """Return a text as an item of a list, and under it a line of details."""
     first, _, rest = text.strip().partition("\n")
     about = " · ".join(non_empty(*details))
-    return [f"• {first}", *indented(rest), *indented(painted(about, DIM))]
+    return [
+        f"• {first}",
+        *indented(rest),
+        *indented(painted(about, DIM)),
+    ]
 
 
 def ago(when: str) -> str:
@@ -25202,8 +26603,11 @@ class Table:
 
     def widths(self) -> list[int]:
         """Return the columns' widths. The widest give way until all fit, or are NARROWEST."""
-        room = screen_size(sys.stdout)[0] - self.margin - len(self.GAP) * (len(self.columns) - 1)
-        widths = [min(max(map(width_of, column)), room) for column in self.columns]
+        screen_columns, _ = screen_size(sys.stdout)
+        gaps = len(self.GAP) * (len(self.columns) - 1)
+        room = screen_columns - self.margin - gaps
+        widest = [max(map(width_of, column)) for column in self.columns]
+        widths = [min(width, room) for width in widest]
         while widths and sum(widths) > room and max(widths) > self.NARROWEST:
             widths[widths.index(max(widths))] -= 1
         return widths
@@ -25214,13 +26618,15 @@ class Table:
         for text, width in zip(cells, widths):
             shown = cut_to(" ".join(text.split()), width)
             padding = " " * (width - width_of(shown))
-            line += painted(shown, COLOURS.get(text, "")) + padding + self.GAP
+            colour = COLOURS.get(text, "")
+            line += painted(shown, colour) + padding + self.GAP
         return line
 
     def cut(self) -> list[str]:
         """Return one line for each row."""
         widths = self.widths()
-        return [self.line(row, widths).rstrip() for row in zip(*self.columns)]
+        rows = zip(*self.columns)
+        return [self.line(row, widths).rstrip() for row in rows]
 
     def wrapped(self) -> list[str]:
         """Return the rows with all of their last cells, which go on below themselves."""
@@ -25233,25 +26639,41 @@ class Table:
             room = max(columns - len(blank), self.NARROWEST)
         lines = []
         for *cells, text in zip(*self.columns):
-            first, *rest = flattened(folded(line, room) for line in text.split("\n"))
-            lines += [self.line(cells, widths) + first, *(blank + line for line in rest)]
+            rows = (folded(line, room) for line in text.split("\n"))
+            first, *rest = flattened(rows)
+            lines.append(self.line(cells, widths) + first)
+            lines += [blank + line for line in rest]
         return [line.rstrip() for line in lines]
 
 
 def facts(values: Mapping[str, str], margin: int = 0) -> list[str]:
     """Return each value that is not empty, beside its label."""
-    return Table(([label, text] for label, text in values.items() if text), margin).wrapped()
+    rows = ([label, text] for label, text in values.items() if text)
+    return Table(rows, margin).wrapped()
 
 
 def one_line_each(texts: Iterable[str], margin: int) -> list[str]:
-    return Table(([text] for text in texts if text), margin).cut()
+    rows = ([text] for text in texts if text)
+    return Table(rows, margin).cut()
 
 
 def diff_lines(diff: str) -> list[str]:
     """Return a diff in git's colours."""
-    colours = {"diff ": BOLD, "--- ": BOLD, "+++ ": BOLD, "@@": "36", "+": "32", "-": "31", "": ""}
+    colours = {
+        "diff ": BOLD,
+        "--- ": BOLD,
+        "+++ ": BOLD,
+        "@@": "36",
+        "+": "32",
+        "-": "31",
+        "": "",
+    }
     lines = diff.split("\n") if diff else []
-    return [painted(line, colours[next(filter(line.startswith, colours))]) for line in lines]
+    coloured = []
+    for line in lines:
+        start = next(filter(line.startswith, colours))
+        coloured.append(painted(line, colours[start]))
+    return coloured
 
 
 class View:
@@ -25295,27 +26717,36 @@ class NoteView(View):
 
     def lines(self) -> list[str]:
         note = self.result
+        standing = unique([note["id"], note["tier"], *self.standing()])
         about = {
-            "Note": ", ".join(unique([note["id"], note["tier"], *self.standing()])),
+            "Note": ", ".join(standing),
             "By": f"{author_of(note)}, {ago(note['at'])}",
             "Section": note.get("section", ""),
             "Branch": note.get("branch", ""),
         }
         history = titled("Its versions", self.items(self.listed("history")))
         sources = titled("It came from", self.sources())
-        return spaced(note["text"].split("\n"), facts(about), history, sources)
+        text = note["text"].split("\n")
+        return spaced(text, facts(about), history, sources)
 
     @classmethod
     def items(cls, notes: Iterable[Json]) -> list[str]:
         """Return some notes or memories, each with who wrote it and how it stands."""
-        return list(flattened(cls(note).item() for note in notes))
+        items = (cls(note).item() for note in notes)
+        return list(flattened(items))
 
     def item(self) -> list[str]:
         note = self.result
         when = ago(note["at"])
         if "until" in note:
             when = f"held {local_date(note['at'])} to {local_date(note['until'])}"
-        return bullet(note["text"], note["id"], author_of(note), when, *self.standing())
+        return bullet(
+            note["text"],
+            note["id"],
+            author_of(note),
+            when,
+            *self.standing(),
+        )
 
     def sources(self) -> list[str]:
         lines = []
@@ -25341,7 +26772,8 @@ class NoteView(View):
         if "replaced_by" in note:
             words.append(f"replaced by {note['replaced_by']}")
         elif "state" in note:
-            words.append(": ".join(only(note, "state", "reason").values()))
+            ending = only(note, "state", "reason")
+            words.append(": ".join(ending.values()))
         return words
 
     def staleness(self) -> str:
@@ -25359,7 +26791,8 @@ class SavedNoteView(View):
         others = titled("On the same subject", NoteView.items(self.listed("check")))
         if others:
             others += hints("If one no longer holds, save this again with `--supersedes ID`.")
-        return spaced([self.receipt(), *hints(self.result.get("reminder", ""))], others)
+        reminder = self.result.get("reminder", "")
+        return spaced([self.receipt(), *hints(reminder)], others)
 
     def receipt(self) -> str:
         result = self.result
@@ -25388,7 +26821,10 @@ class MarkView(View):
     }
 
     def lines(self) -> list[str]:
-        return self.advice() or [self.RECEIPTS[self.result["mark"]].format(self.result["id"])]
+        if advice := self.advice():
+            return advice
+        receipt = self.RECEIPTS[self.result["mark"]]
+        return [receipt.format(self.result["id"])]
 
 
 class NoteListView(View):
@@ -25396,10 +26832,13 @@ class NoteListView(View):
 
     def lines(self) -> list[str]:
         sections: dict[str, list[Json]] = {"": []}
-        for note in sorted(self.listed("notes"), key=lambda note: "pinned" not in note):
-            sections.setdefault(note.get("section", ""), []).append(note)
+        pinned_first = sorted(self.listed("notes"), key=lambda note: "pinned" not in note)
+        for note in pinned_first:
+            title = note.get("section", "")
+            sections.setdefault(title, []).append(note)
         blocks = [NoteView.items(sections.pop(""))]
-        blocks += [titled(section, NoteView.items(notes)) for section, notes in sections.items()]
+        for section, notes in sections.items():
+            blocks.append(titled(section, NoteView.items(notes)))
         return spaced(*blocks, self.advice())
 
 
@@ -25423,7 +26862,8 @@ class ShareView(View):
     def receipt(self, path: str) -> str:
         retractions = self.result.get("retractions", 0)
         counts = {"note": self.result["written"] - retractions, "retraction": retractions}
-        if added := [with_count(count, kind) for kind, count in counts.items() if count]:
+        added = [with_count(count, kind) for kind, count in counts.items() if count]
+        if added:
             return f"Added {in_series(added)} to {path}."
         return f"{path} is up to date."
 
@@ -25454,7 +26894,9 @@ class TidyView(View):
     def pairs(self) -> list[str]:
         blocks = []
         for pair in self.listed("check"):
-            blocks.append(bullet(pair["text"], pair["id"]) + bullet(pair["says"], pair["other"]))
+            first = bullet(pair["text"], pair["id"])
+            second = bullet(pair["says"], pair["other"])
+            blocks.append(first + second)
         if blocks:
             blocks.append(hints("To merge two notes: `acm note TEXT --supersedes ID,ID`."))
         return spaced(*blocks)
@@ -25466,7 +26908,8 @@ class ProposalsView(View):
     def lines(self) -> list[str]:
         result = self.result
         if "decision" not in result:
-            return spaced(*map(self.proposal, self.listed("proposals")), self.advice())
+            blocks = map(self.proposal, self.listed("proposals"))
+            return spaced(*blocks, self.advice())
         decided = f"{result['decision'].capitalize()} {result['id']}."
         if "note" in result:
             decided += f" Saved {result['note']}."
@@ -25475,7 +26918,12 @@ class ProposalsView(View):
     @staticmethod
     def proposal(proposal: Json) -> list[str]:
         heading = f"{proposal['id']}: {proposal['by']} would {proposal['action']}"
-        why = facts({"With": proposal.get("text", ""), "Because": proposal.get("reason", "")})
+        why = facts(
+            {
+                "With": proposal.get("text", ""),
+                "Because": proposal.get("reason", ""),
+            }
+        )
         return titled(heading, NoteView.items(proposal["notes"]) + why)
 
 
@@ -25491,17 +26939,29 @@ class ChatListView(View):
         more = ""
         if count := self.result.get("more"):
             more = f"Not shown: {with_count(count, 'more chat')}. `--limit` lists more."
-        return spaced(self.items(self.result["chats"]), hints(more, *self.advice()))
+        items = self.items(self.result["chats"])
+        return spaced(items, hints(more, *self.advice()))
 
     @classmethod
     def items(cls, chats: Sequence[Json], names: Sequence[str] = ()) -> list[str]:
         """Return the lines for some chats, which go by their ids unless they are given names."""
         rows = []
-        for chat, name in zip(chats, names or cls.short_ids([chat["chat"] for chat in chats])):
-            rows.append([name, chat["agent"], ago(chat["updated"]), chat["ended"], cls.place(chat)])
+        names = names or cls.short_ids([chat["chat"] for chat in chats])
+        for chat, name in zip(chats, names):
+            rows.append(
+                [
+                    name,
+                    chat["agent"],
+                    ago(chat["updated"]),
+                    chat["ended"],
+                    cls.place(chat),
+                ]
+            )
         lines = []
-        for head, chat in zip(Table(rows, margin=0).cut(), chats):
-            lines += [head, *one_line_each(cls.remarks(chat), margin=2)]
+        heads = Table(rows, margin=0).cut()
+        for head, chat in zip(heads, chats):
+            remarks = one_line_each(cls.remarks(chat), margin=2)
+            lines += [head, *remarks]
         return lines
 
     @staticmethod
@@ -25511,7 +26971,9 @@ class ChatListView(View):
             return f"job {chat['job']}"
         if "project" in chat:
             return short_path(chat["project"])
-        return " in ".join(non_empty(chat.get("branch", ""), short_path(chat.get("worktree", ""))))
+        branch = chat.get("branch", "")
+        worktree = short_path(chat.get("worktree", ""))
+        return " in ".join(non_empty(branch, worktree))
 
     @staticmethod
     def remarks(chat: Json) -> list[str]:
@@ -25549,8 +27011,10 @@ class ResumeView(View):
         """Return the chats, after any warning, and how to name one."""
         chats = self.listed("choose")
         warning = non_empty(self.result.get("warning", ""))
-        first, *_ = ChatListView.short_ids([chat["chat"] for chat in chats])
-        command = shell_line(["acm", "resume", first, *self.listed("flags")])
+        ids = [chat["chat"] for chat in chats]
+        first, *_ = ChatListView.short_ids(ids)
+        flags = self.listed("flags")
+        command = shell_line(["acm", "resume", first, *flags])
         advice = f"Several chats could be meant. Name one, as in `{command}`."
         if warning:
             advice = f"To go on with one all the same, name it, as in `{command}`."
@@ -25588,7 +27052,8 @@ class UsageView(View):
 
     def lines(self) -> list[str]:
         rows = map(self.row, self.listed("usage"))
-        return spaced(Table(rows, margin=0).cut(), self.listed("notes"))
+        table = Table(rows, margin=0).cut()
+        return spaced(table, self.listed("notes"))
 
     def row(self, window: Json) -> list[str]:
         filled = int(window["used"] * self.CELLS / USED_UP)
@@ -25615,14 +27080,17 @@ class JobView(View):
         job = self.result
         report = JobView(without(job, "task")).report()
         task = titled("Its task", indented(job.get("task", "")))
-        return spaced(report, task, diff_lines(job.get("diff", "")))
+        diff = diff_lines(job.get("diff", ""))
+        return spaced(report, task, diff)
 
     @classmethod
     def items(cls, jobs: Sequence[Json]) -> list[str]:
         """Return a line about each of some jobs, and under it any remarks."""
         views = [cls(job) for job in jobs]
         lines = []
-        for head, view in zip(Table(map(cls.heading, views), margin=0).cut(), views):
+        headings = map(cls.heading, views)
+        heads = Table(headings, margin=0).cut()
+        for head, view in zip(heads, views):
             lines += [head, *one_line_each(view.remarks(), margin=2)]
         return lines
 
@@ -25630,7 +27098,13 @@ class JobView(View):
         """Return the cells of its first line."""
         job = self.result
         title = job.get("task") or job.get("summary", "")
-        return [job["id"], job["agent"], job["state"], ago(job.get("at", "")), title]
+        return [
+            job["id"],
+            job["agent"],
+            job["state"],
+            ago(job.get("at", "")),
+            title,
+        ]
 
     def remarks(self) -> list[str]:
         """Return what a person should know of it, even in a list."""
@@ -25648,26 +27122,31 @@ class JobView(View):
             standing.append("waits to be merged")
         if "continued_in" in job:
             standing.append(f"continued in {job['continued_in']}")
-        remarks = [", ".join(standing), *only(job, "doing", "question", "error").values()]
-        remarks += [f"denied: {denial['action']}" for denial in job.get("denied", ())[:1]]
+        latest = only(job, "doing", "question", "error")
+        remarks = [", ".join(standing), *latest.values()]
+        denials = job.get("denied", ())
+        remarks += [f"denied: {denial['action']}" for denial in denials[:1]]
         return [*remarks, *job.get("flags", ())]
 
     def report(self) -> list[str]:
         """Return its state, its answer, the evidence of its work, and what to do next."""
         head = Table([self.heading()], margin=0).cut()
-        about = facts(self.standing() | self.evidence() | self.whereabouts(), margin=2)
-        return spaced(head, indented(self.result.get("result", "")), about, self.next_steps())
+        values = self.standing() | self.evidence() | self.whereabouts()
+        about = facts(values, margin=2)
+        answer = indented(self.result.get("result", ""))
+        return spaced(head, answer, about, self.next_steps())
 
     def standing(self) -> dict[str, str]:
         """Return, by label, what it is doing or why it has stopped."""
         job = self.result
         question = job.get("question", "")
         denials = (f"{one['action']}: {one['reason']}" for one in job.get("denied", ()))
+        resets = clock_time(epoch_seconds(job["resets"])) if "resets" in job else ""
         return {
             "Doing": job.get("doing", ""),
             "Asks": "" if question in job.get("result", "") else question,
             "Error": job.get("error", ""),
-            "Resets": clock_time(epoch_seconds(job["resets"])) if "resets" in job else "",
+            "Resets": resets,
             "Denied": "\n".join(denials),
         }
 
@@ -25758,14 +27237,16 @@ class JobListView(View):
     """A few lines for each job, the newest first."""
 
     def lines(self) -> list[str]:
-        return spaced(JobView.items(self.listed("jobs")[::-1]), self.advice())
+        latest_first = self.listed("jobs")[::-1]
+        return spaced(JobView.items(latest_first), self.advice())
 
 
 class ReportsView(View):
     """Each job's report."""
 
     def lines(self) -> list[str]:
-        return spaced(*(JobView(job).report() for job in self.listed("jobs")), self.advice())
+        reports = (JobView(job).report() for job in self.listed("jobs"))
+        return spaced(*reports, self.advice())
 
 
 class JobActionView(View):
@@ -25779,7 +27260,8 @@ class JobActionView(View):
         if action == "merge" and "was_merged" in self.result and "worktree" not in job:
             return [f"{job['id']} has been merged already."]
         if action == "merge":
-            return JobView(without(job, "result", "commands", "tokens", "pane", "chat")).report()
+            in_short = without(job, "result", "commands", "tokens", "pane", "chat")
+            return JobView(in_short).report()
         report = ReportsView(self.result).lines()
         if action == "cancel" and job["state"] == "done":
             return spaced(report, ["It was done already, so there was nothing to cancel."])
@@ -25800,7 +27282,9 @@ class HitsView(View):
     }
 
     def lines(self) -> list[str]:
-        blocks = [self.item(hit) for hit in self.listed("hits")] or [["Nothing found."]]
+        blocks = [self.item(hit) for hit in self.listed("hits")]
+        if not blocks:
+            blocks = [["Nothing found."]]
         unfinished = ""
         if indexing := self.result.get("indexing"):
             searched = f"{indexing['done']:,} of {indexing['total']:,} chats were searched."
@@ -25814,14 +27298,21 @@ class HitsView(View):
         text = hit["text"]
         if hit.get("role") == "edit":
             text = short_path(text)
-        details = [self.origin_of(hit), ago(hit["at"]), NoteView(hit).staleness(), f"`{command}`"]
-        return bullet(self.highlighted(" ".join(text.split())), *details)
+        details = [
+            self.origin_of(hit),
+            ago(hit["at"]),
+            NoteView(hit).staleness(),
+            f"`{command}`",
+        ]
+        one_line = " ".join(text.split())
+        return bullet(self.highlighted(one_line), *details)
 
     def origin_of(self, hit: Json) -> str:
         """Return what a hit is, and whose."""
         if hit["kind"] != "chat":
             return f"{hit['kind']} by {author_of(hit)}"
-        origin = self.ORIGINS.get(hit["role"], "{}").format(hit["by"])
+        form = self.ORIGINS.get(hit["role"], "{}")
+        origin = form.format(hit["by"])
         if "author" in hit:
             origin = f"{hit['author']}, to {hit['by']}"
         if "abandoned" in hit:
@@ -25834,12 +27325,14 @@ class HitsView(View):
         roots = set(map(self.root, terms))
 
         def paint(word: re.Match[str]) -> str:
-            if roots.isdisjoint(map(self.root, split_words(word[0]))):
+            own_roots = map(self.root, split_words(word[0]))
+            if roots.isdisjoint(own_roots):
                 return word[0]
             return painted(word[0], MATCH_COLOUR)
 
         unspaced = [f"(?:{re.escape(term)})" for term in terms if re.match(UNSPACED_RUN, term)]
-        return re.sub("|".join([*unspaced, rf"[^\W{UNSPACED}]+"]), paint, text)
+        any_word = "|".join([*unspaced, rf"[^\W{UNSPACED}]+"])
+        return re.sub(any_word, paint, text)
 
     @staticmethod
     def root(word: str) -> str:
@@ -25859,16 +27352,25 @@ class LogView(View):
 
     def __init__(self, result: Json) -> None:
         super().__init__(result)
-        ids = unique(entry["id"] for entry in result.get("chats", ()))
+        chats = result.get("chats", ())
+        ids = unique(entry["id"] for entry in chats)
         self.short_ids = dict(zip(ids, ChatListView.short_ids(ids)))
 
     def lines(self) -> list[str]:
-        entries = [*self.result.get("entries", ()), *self.result.get("chats", ())]
+        entries = [
+            *self.result.get("entries", ()),
+            *self.result.get("chats", ()),
+        ]
         days = defaultdict(list)
-        for entry in sorted(entries, key=lambda entry: entry["at"])[::-1]:
-            details = Table(self.details(entry), margin=len("00:00  ")).wrapped()
-            days[self.day_name(entry["at"])].append([self.heading(entry), *details])
-        blocks = [titled(day, spaced(*its_entries)) for day, its_entries in days.items()]
+        oldest_first = sorted(entries, key=lambda entry: entry["at"])
+        for entry in oldest_first[::-1]:
+            margin = len("00:00  ")
+            details = Table(self.details(entry), margin=margin).wrapped()
+            name = self.day_name(entry["at"])
+            days[name].append([self.heading(entry), *details])
+        blocks = []
+        for day, its_entries in days.items():
+            blocks.append(titled(day, spaced(*its_entries)))
         return spaced(*blocks, hints(*self.counts()), self.advice())
 
     @staticmethod
@@ -25878,17 +27380,21 @@ class LogView(View):
 
         day = datetime.fromtimestamp(epoch_seconds(when)).date()
         names = {0: "Today", 1: "Yesterday"}
-        return names.get((midnight().date() - day).days, f"{day:%a} {day.day} {day:%b %Y}")
+        days_ago = (midnight().date() - day).days
+        return names.get(days_ago, f"{day:%a} {day.day} {day:%b %Y}")
 
     def heading(self, entry: Json) -> str:
         """Return the first line for a chat, a job or a record: when, where, by whom, and its id."""
-        clock = time.strftime("%H:%M", time.localtime(epoch_seconds(entry["at"])))
+        local = time.localtime(epoch_seconds(entry["at"]))
+        clock = time.strftime("%H:%M", local)
         if "everywhere" in self.result:
             project = entry.get("project", "")
         else:
             project = ""
-        name = painted(self.short_ids.get(entry["id"]) or entry["id"], DIM)
-        return "  ".join(non_empty(clock, project, author_of(entry), entry["type"], name))
+        short_id = self.short_ids.get(entry["id"]) or entry["id"]
+        name = painted(short_id, DIM)
+        cells = non_empty(clock, project, author_of(entry), entry["type"], name)
+        return "  ".join(cells)
 
     @staticmethod
     def details(entry: Json) -> list[list[str]]:
@@ -25897,15 +27403,22 @@ class LogView(View):
         if "files" in entry:
             edited = [["Edited", some_files(entry["files"], 200)]]
         if entry["type"] != "chat":
-            done = ": ".join(only(entry, "summary", "task").values())
+            parts = only(entry, "summary", "task")
+            done = ": ".join(parts.values())
             outcome = headline(entry["outcome"], 400)
             if "merged" in entry:
                 outcome += "; merged"
-            return [["Did", headline(done, 400)], *edited, ["Result", outcome]]
+            return [
+                ["Did", headline(done, 400)],
+                *edited,
+                ["Result", outcome],
+            ]
         asked = list(entry.get("asked", ()))
         if "more_asked" in entry:
             asked.insert(-1, f"({with_count(entry['more_asked'], 'more request')})")
-        rows = [["Then" if number else "Asked", text] for number, text in enumerate(asked)]
+        rows = []
+        for number, text in enumerate(asked):
+            rows.append(["Then" if number else "Asked", text])
         rows += edited
         if "answer" in entry:
             rows.append(["Said", entry["answer"]])
@@ -25918,7 +27431,8 @@ class LogView(View):
     def counts(self) -> Iterator[str]:
         """Yield how many jobs and records each project has, unless all of them are listed."""
         counts = self.result.get("counts", ())
-        if sum(count["count"] for count in counts) == len(self.result.get("entries", ())):
+        total = sum(count["count"] for count in counts)
+        if total == len(self.result.get("entries", ())):
             return
         by_project = defaultdict(list)
         for count in counts:
@@ -25926,7 +27440,8 @@ class LogView(View):
                 noun = "job"
             else:
                 noun = f"{count['type']} record"
-            by_project[count["project"]].append(with_count(count["count"], noun))
+            words = with_count(count["count"], noun)
+            by_project[count["project"]].append(words)
         for project, parts in by_project.items():
             yield f"In all, {project} has {in_series(parts)}."
 
@@ -25936,11 +27451,17 @@ class LogView(View):
 
 def timeline_lines(entries: Sequence[Json]) -> list[str]:
     """Return a line for each thing that happened, but for notes that no longer hold."""
-    verbs = {"record": "logged", "done": "closed a thread", "job": "", "continued": ""}
+    verbs = {
+        "record": "logged",
+        "done": "closed a thread",
+        "job": "",
+        "continued": "",
+    }
     rows = []
     for entry in entries:
         kind: str = entry["kind"]
-        what = ": ".join(non_empty(verbs.get(kind, kind), entry.get("text", "")))
+        verb_of_kind = verbs.get(kind, kind)
+        what = ": ".join(non_empty(verb_of_kind, entry.get("text", "")))
         if kind == "retracted":
             what = f"retracted the note {entry['id']}"
         elif "note" in entry:
@@ -25962,7 +27483,8 @@ def table_of(*cells: str) -> ListView:
     """Return a view of a list. Each cell is the first that an item has of some keys: "a|b"."""
 
     def cell(item: Json, keys: str) -> str:
-        key, value = first_of(only(item, *keys.split("|")).items()) or ("", "")
+        present = only(item, *keys.split("|"))
+        key, value = first_of(present.items()) or ("", "")
         if key == "until":
             return f"until {clock_time(epoch_seconds(value))}"
         if key in ("at", "updated"):
@@ -26004,7 +27526,9 @@ class SituationView(View):
     """The result of `context`, or an overview: each of its lists under a title."""
 
     def lines(self) -> list[str]:
-        lists = [titled(title, view(self.listed(key))) for key, (title, view) in LISTS.items()]
+        lists = []
+        for key, (title, view) in LISTS.items():
+            lists.append(titled(title, view(self.listed(key))))
         closing = only(self.result, "note_count", "waiting", "more_memories", "whole", "next")
         lines = spaced(self.opening(), *lists, list(closing.values()))
         return lines or ["No notes, jobs or held files here."]
@@ -26049,13 +27573,15 @@ class DocumentView(View):
         if "done" in self.result:
             title += " (closed)"
         timeline = table_of("at", "by", "kind", "text")
-        return [painted(title, BOLD), *timeline(self.listed("timeline"))]
+        lines = timeline(self.listed("timeline"))
+        return [painted(title, BOLD), *lines]
 
     def text_with_facts(self, kind: str) -> list[str]:
         """Return a record or a memory, and then what is known about it."""
         result = self.result
+        names = only(result, "id", "type")
         about = {
-            kind: ", ".join(only(result, "id", "type").values()),
+            kind: ", ".join(names.values()),
             "By": f"{author_of(result)}, {ago(result['at'])}",
             "File": short_path(result.get("file", "")),
         }
@@ -26111,7 +27637,8 @@ class ConfigView(View):
         if count := self.result.get("erased"):
             chats = with_count(count, "chat")
             erased.append(f"Erased acm's copy of {chats}. The agents' own files stay.")
-        return spaced(facts(values), erased, ErasureView(self.result).what_remains())
+        remains = ErasureView(self.result).what_remains()
+        return spaced(facts(values), erased, remains)
 
 
 class IndexView(View):
@@ -26155,7 +27682,8 @@ class ImportView(View):
             done.append(f"No longer private: {with_count(count, 'note')}.")
         if "was" in result:
             done.append(f"This project now has the notes and chats of {short_path(result['was'])}.")
-        done = (done or ["Nothing was new."]) + hints(result.get("reminder", ""))
+        reminder = hints(result.get("reminder", ""))
+        done = (done or ["Nothing was new."]) + reminder
         return spaced(done, self.missing_folders())
 
     def gains(self) -> list[str]:
@@ -26163,7 +27691,8 @@ class ImportView(View):
         counts = only(self.result, "notes", "jobs", "records", "chats")
         if not any(counts.values()):  # most threads are out of sight, so their number would puzzle
             counts = only(self.result, "threads")
-        if gained := [with_count(count, kind[:-1]) for kind, count in counts.items() if count > 0]:
+        gained = [with_count(count, kind[:-1]) for kind, count in counts.items() if count > 0]
+        if gained:
             return [f"Imported {in_series(gained)}."]
         return []
 
@@ -26224,8 +27753,10 @@ class SetupView(View):
         blocks = [self.table()]
         for file in self.listed("files"):
             message = self.with_snippet(file.get("message", ""))
-            blocks += [titled(short_path(file["file"]), message), diff_lines(file.get("diff", ""))]
-        notes = flattened(self.with_snippet(f"• {note}") for note in self.listed("notes"))
+            blocks.append(titled(short_path(file["file"]), message))
+            blocks.append(diff_lines(file.get("diff", "")))
+        bullets = (f"• {note}" for note in self.listed("notes"))
+        notes = flattened(map(self.with_snippet, bullets))
         return spaced(*blocks, list(notes))
 
     def table(self) -> list[str]:
@@ -26242,8 +27773,9 @@ class SetupView(View):
 
     def by_hand(self) -> list[str]:
         result = self.result
+        settings = json.dumps(result["config"], indent=2)
         return spaced(
-            titled("For any MCP client", verbatim(json.dumps(result["config"], indent=2))),
+            titled("For any MCP client", verbatim(settings)),
             titled("Its instructions", result["instructions"].split("\n")),
             titled("For an agent that has only a shell", result["shell"].split("\n")),
         )
@@ -26268,7 +27800,8 @@ class DoctorView(View):
             if "fix" in check:
                 text += f"\nfix: {check['fix']}"
             rows.append([check["state"], check["subject"], with_tildes(text)])
-        return spaced(Table(rows, margin=0).wrapped(), [self.verdict()])
+        table = Table(rows, margin=0).wrapped()
+        return spaced(table, [self.verdict()])
 
     def verdict(self) -> str:
         states = Counter(check["state"] for check in self.listed("checks"))
@@ -26398,9 +27931,13 @@ class Param:
 
     @staticmethod
     def object_schema(params: Sequence[Param]) -> Json:
+        properties = {}
+        for param in params:
+            if not param.cli_only:
+                properties[param.name] = param.schema()
         return drop_empty(
             type="object",
-            properties={param.name: param.schema() for param in params if not param.cli_only},
+            properties=properties,
             required=[param.name for param in params if param.required],
         )
 
@@ -26476,7 +28013,12 @@ class Param:
         if len(items) > most:
             raise AcmError("too_large", f"{self.name} is over the limit of {most} items.")
         kind = "object" if self.fields else "string"
-        item = Param(f"each of {self.name}", kind=kind, limit=self.limit, fields=self.fields)
+        item = Param(
+            f"each of {self.name}",
+            kind=kind,
+            limit=self.limit,
+            fields=self.fields,
+        )
         return [item.checked(one) for one in items]
 
 
@@ -26566,14 +28108,16 @@ class Operation(Command):
 
     @property
     def description(self) -> str:
-        return " ".join((self.function.__doc__ or "").split())
+        docstring = self.function.__doc__ or ""
+        return " ".join(docstring.split())
 
     def introduction(self) -> str:
         return self.about or self.description
 
     def tool_arguments(self, given: Json) -> Json:
         """Return a model's arguments, without those that only the command line takes."""
-        return without(given, *(param.name for param in self.params if param.cli_only))
+        cli_only = (param.name for param in self.params if param.cli_only)
+        return without(given, *cli_only)
 
     def definition(self) -> Json:
         """Return its entry in the MCP server's list of tools."""
@@ -26686,7 +28230,8 @@ class Reach:
     def folder_with(self, start: str) -> str:
         """Return the folder of the project that has a note, a job or a record, or ""."""
         self.call.deny_workers("reach another project")
-        return self.call.projects.folder_here(Documents(self.call.db).project_of(start))
+        project = Documents(self.call.db).project_of(start)
+        return self.call.projects.folder_here(project)
 
     def chats(self, everywhere: bool) -> Chats:
         """Return the chats of this project, or of all. Refuse a caller who may not see them."""
@@ -26695,7 +28240,8 @@ class Reach:
         if not everywhere:
             call.require_chat_access()
             return call.chats
-        if not all(map(call.caller.is_among, call.store.settings.agents.by_place().values())):
+        allowed = call.store.settings.agents.by_place()
+        if not all(map(call.caller.is_among, allowed.values())):
             problem = "Some projects' chats may not go to this agent (`acm config agents`)."
             raise AcmError("not_allowed", problem)
         return Chats(call.store, ChatScope(), call.problems)
@@ -26902,12 +28448,17 @@ def note_add(
         reminder = SharedFile.reminder(call)
     else:
         reminder = ""
+    on_same_subject = SameSubject(call).of(note)
     return drop_empty(
         id=note.id,
-        check=[other.view(400) for other in SameSubject(call).of(note)],
+        check=[other.view(400) for other in on_same_subject],
         expires=iso_time(note.expires),
         redacted=note.text != text,
-        **call.frontend.extras(replaced=replaced, reminder=reminder, is_repeat=note.id != draft.id),
+        **call.frontend.extras(
+            replaced=replaced,
+            reminder=reminder,
+            is_repeat=note.id != draft.id,
+        ),
     )
 
 
@@ -26989,8 +28540,12 @@ def list_notes(call: Call, stale: bool = False, history: bool = False) -> Json:
     views = []
     for note in call.notes.by_section(with_ended=history):
         if note.id in changed or not stale:
-            standing = drop_empty(stale=changed.get(note.id), conflict=note.id in contested)
-            views.append(note.view(room=LINE_BYTES) | standing | call.endings.view(note))
+            standing = drop_empty(
+                stale=changed.get(note.id),
+                conflict=note.id in contested,
+            )
+            view = note.view(room=LINE_BYTES)
+            views.append(view | standing | call.endings.view(note))
     if not views and not advice:
         if stale:
             advice = "No note is stale."
@@ -26998,7 +28553,8 @@ def list_notes(call: Call, stale: bool = False, history: bool = False) -> Json:
             advice = "No notes yet. `acm note TEXT` saves one."
     elif not advice and call.notes.count_untrusted():
         advice = "New chats are told the repository's notes once you have run `acm share` here."
-    advice = " ".join(non_empty(advice, FormerFolders(call).namesake_notice()))
+    notice = FormerFolders(call).namesake_notice()
+    advice = " ".join(non_empty(advice, notice))
     return drop_empty(notes=views) | call.frontend.extras(next=advice)
 
 
@@ -27089,7 +28645,8 @@ def note_search(
         room = max(PAGE_BYTES // len(hits) - other_keys, 60)
         hits = [hit | {"text": clip(hit["text"], room)} for hit in hits]
     advice = ""
-    is_timely = (question.timely(epoch_seconds(hit["at"])) == 1 for hit in hits)
+    times = (epoch_seconds(hit["at"]) for hit in hits)
+    is_timely = (question.timely(at) == 1 for at in times)
     if hits and question.span and not any(is_timely):
         advice = "Nothing was found from that time. These are from other days."
     if hits and question.terms and not search.has_any_word():
@@ -27115,7 +28672,8 @@ class Reference:
             forms = "a note, job or record id, or a chat's messages as CHAT#12 or CHAT#10-40"
             raise bad_argument(f"Give {forms}.")
         name, *numbers = parts.groups()
-        return cls(name, *(int(number or 0) for number in numbers))
+        positions = (int(number or 0) for number in numbers)
+        return cls(name, *positions)
 
     def page(self, whole: Json, call: Call) -> Json:
         """Return as much of a thing's text as fits. Its other keys come with the first page."""
@@ -27129,7 +28687,8 @@ class Reference:
         taken = json_size([details, call.problems, call.frontend.remarks])
         page = prefix_within(text[offset:], RESULT_BYTES - taken - 100)
         end = offset + len(page)
-        return details | drop_empty(text=page, next=f"{name}@{end}" if end < len(text) else "")
+        following = f"{name}@{end}" if end < len(text) else ""
+        return details | drop_empty(text=page, next=following)
 
 
 @operation(
@@ -27201,7 +28760,8 @@ class Opener:
     def notes(self, first: int) -> Json:
         """Return a page of the notes, in the order in which `context` gives them."""
         notes, total = self.call.notes.most_relevant(first + 150)
-        views = take_within((note.view() for note in notes[first - 1 :]), PAGE_BYTES)
+        wanted = notes[first - 1 :]
+        views = take_within((note.view() for note in wanted), PAGE_BYTES)
         following = first + len(views)
         return drop_empty(notes=views, next=f"notes#{following}" if following <= total else "")
 
@@ -27210,10 +28770,13 @@ class Opener:
         call = self.call
         note = call.notes.find(note_id)
         versions = call.endings.versions(note.id)
-        history = [one.view(400) | call.endings.view(one) for one in versions]
+        history = []
+        for version in versions:
+            history.append(version.view(400) | call.endings.view(version))
         sources = []
         if call.may_see_chats() and (note.project or note.tree in call.scope.trees):
-            sources = [cited.view() for cited in call.citations.of(note.id)]
+            citations = call.citations.of(note.id)
+            sources = [cited.view() for cited in citations]
         return note.view() | drop_empty(
             tier=note.tier,
             chat=note.chat.public_id,
@@ -27235,7 +28798,8 @@ class Opener:
         parts = [view.get("result", "")]
         for key in ("files", "unattributed"):
             if json_size(view.get(key)) > 2500:
-                parts.append("\n".join([f"{key}:", *view[key]]))
+                lines = [f"{key}:", *view[key]]
+                parts.append("\n".join(lines))
         parts.append(job.stored_diff(self.call.store))
         return without(view, "result", "diff", "next") | {
             "task": clip(job.task.task, 1500),
@@ -27254,12 +28818,16 @@ class Opener:
         thread = self.call.threads.find(thread_id)
         entries = TimelineView(self.call).latest(self.MOST_ENTRIES, thread.id)
         lines = (" ".join(entry.values()) for entry in entries)
-        return ThreadView(self.call).of(thread) | {"text": "\n".join(lines)}
+        view = ThreadView(self.call).of(thread)
+        return view | {"text": "\n".join(lines)}
 
     def memory(self, memory_id: str) -> Json:
         """Return one of another agent's own memories, with its file and the chat that wrote it."""
         memory = Memories(self.call).find(memory_id)
-        source = drop_empty(file=well_formed(memory.path), chat=memory.author.public_id)
+        source = drop_empty(
+            file=well_formed(memory.path),
+            chat=memory.author.public_id,
+        )
         return memory.view(LINE_BYTES) | source
 
     def memories(self) -> Json:
@@ -27270,7 +28838,8 @@ class Opener:
     def situation(self) -> Json:
         """Return the whole of the lists that `context` gives, an item to a line."""
         lines = []
-        for key, items in Situation(self.call).lists().items():
+        lists = Situation(self.call).lists()
+        for key, items in lists.items():
             lines += [f"{key} {to_json(item)}" for item in items]
         return {"text": "\n".join(lines)}
 
@@ -27285,7 +28854,8 @@ class ViewsOpener(Opener):
 
     def job(self, job_id: str) -> Json:
         job = self.call.jobs.find(job_id)
-        whole = drop_empty(task=job.task.task, diff=job.stored_diff(self.call.store))
+        diff = job.stored_diff(self.call.store)
+        whole = drop_empty(task=job.task.task, diff=diff)
         return job.view(self.call) | whole
 
     def thread(self, thread_id: str) -> Json:
@@ -27326,7 +28896,8 @@ class MessagePage:
 
     def events(self, most: int) -> tuple[list[Event], int]:
         """Return the first of the wanted events, redacted, and the position of the chat's last."""
-        events, count = self.events_up_to(min(self.high, self.low + most))
+        high = min(self.high, self.low + most)
+        events, count = self.events_up_to(high)
         if self.first > count or not events:
             raise AcmError("not_found", f"That chat has messages 1 to {count}.")
         return events, count
@@ -27335,27 +28906,37 @@ class MessagePage:
         archive = self.chats.archive
         copy = archive.copy_of(self.chat)
         if copy and self.first >= ABANDONED:
-            last = max((event.n for event in archive.abandoned(copy)), default=copy.length)
-            return archive.events(copy, max(self.low, ABANDONED), high), last
+            positions = (event.n for event in archive.abandoned(copy))
+            last = max(positions, default=copy.length)
+            low = max(self.low, ABANDONED)
+            return archive.events(copy, low, high), last
         if copy and copy.is_up_to_date_with(self.chat) and not copy.job:
-            return archive.events(copy, self.low, min(high, copy.length)), copy.length
+            end = min(high, copy.length)
+            return archive.events(copy, self.low, end), copy.length
         events = self.chats.read(self.chat).events
         wanted = events[max(self.low, 1) - 1 : high]
         return list(map(redact_event, wanted)), len(events)
 
     def views(self, events: Sequence[Event]) -> list[Json]:
         """Return the messages. If they are too long, a single one's neighbours give way."""
-        views = [
-            drop_empty(n=event.n, role=event.role(), **event.marks(), text=event.full_text())
-            for event in events
-        ]
+        views = []
+        for event in events:
+            views.append(
+                drop_empty(
+                    n=event.n,
+                    role=event.role(),
+                    **event.marks(),
+                    text=event.full_text(),
+                )
+            )
         if self.is_single and json_size(views) > PAGE_BYTES:
             for view in views:
                 if view["n"] != self.first:
                     view["text"] = clip(view["text"], 500)
             if json_size(views) >= PAGE_BYTES:
                 views = [view for view in views if view["n"] == self.first]
-        views[0]["text"] = views[0]["text"][self.offset :]
+        first_view = views[0]
+        first_view["text"] = first_view["text"][self.offset :]
         return views
 
     def whole(self) -> Json:
@@ -27363,6 +28944,9 @@ class MessagePage:
         chat = self.chat
         events, count = self.events(self.TO_THE_END)
         summary = self.chats.summary(chat) or ChatSummary("", "", 0)
+        messages = []
+        for event in events:
+            messages.append({"n": event.n} | self.placed(event).entry())
         return drop_empty(
             agent=chat.agent,
             chat=chat.id,
@@ -27370,14 +28954,15 @@ class MessagePage:
             ended=summary.ended,
             length=count,
             updated=iso_time(summary.updated),
-            messages=[{"n": event.n} | self.placed(event).entry() for event in events],
+            messages=messages,
         )
 
     def placed(self, event: Event) -> Event:
         """Return an event, with an edited file's path as seen from the chat's folder."""
         if event.kind != "edit":
             return event
-        return event._replace(text=relative_path(event.text, self.chat.folder))
+        path = relative_path(event.text, self.chat.folder)
+        return event._replace(text=path)
 
     def result(self) -> Json:
         """Return as many of the messages as fit, and under `next` where to go on."""
@@ -27395,7 +28980,12 @@ class MessagePage:
             following = f"{chat.id}#{position}-{last}@{self.offset + len(text)}"
         elif page[-1]["n"] < end:
             following = f"{chat.id}#{page[-1]['n'] + 1}-{end}"
-        return drop_empty(agent=chat.agent, chat=chat.id, messages=page, next=following)
+        return drop_empty(
+            agent=chat.agent,
+            chat=chat.id,
+            messages=page,
+            next=following,
+        )
 
 
 @operation(
@@ -27416,7 +29006,8 @@ def index_chats(call: Call, everywhere: bool = False, background: bool = False) 
         return {}
     with open(take_lease(lease), "rb"):
         chats = Chats(call.store, scope, call.problems)
-        Eraser(call).enforce_settings(list(Chats.at_source(scope, problems=[]).values()))
+        at_source = Chats.at_source(scope, problems=[])
+        Eraser(call).enforce_settings(list(at_source.values()))
         found = chats.find()
         waiting = chats.archive.behind_on(found)
         for number, chat in enumerate(waiting, 1):
@@ -27424,7 +29015,8 @@ def index_chats(call: Call, everywhere: bool = False, background: bool = False) 
             bar = "#" * (30 * number // len(waiting))
             call.frontend.progress(f"[{bar:.<30}] {number}/{len(waiting)} chats")
     copied = {chat.key for chat in found if chats.archive.copy_of(chat)}
-    return {"chats": len(copied), "indexed": sum(chat.key in copied for chat in waiting)}
+    indexed = sum(chat.key in copied for chat in waiting)
+    return {"chats": len(copied), "indexed": indexed}
 
 
 # ---- Chats ---------------------------------------------------------------------------------------
@@ -27469,7 +29061,8 @@ def list_chats(
     chat_list = kind_of_list(call, chats)
     found = chats.find(source and agent_named(source).name, start)
     if since:  # a file can be touched long after its last message
-        found = [entry.chat for entry in chat_list.listed(found) if entry.summary.updated >= start]
+        listed = chat_list.listed(found)
+        found = [entry.chat for entry in listed if entry.summary.updated >= start]
     entries, more = chat_list.best(found, limit or USUAL_CHATS)
     advice = "`acm resume CHAT` continues one, and `acm read CHAT` prints it."
     if not entries and everywhere:
@@ -27479,7 +29072,8 @@ def list_chats(
     elif everywhere and not call.has_no_project:
         advice += " For another project's, add `--repo FOLDER`."
     views = [chat_list.view(entry) for entry in entries]
-    return drop_empty(chats=views, more=more or None) | call.frontend.extras(next=advice)
+    extras = call.frontend.extras(next=advice)
+    return drop_empty(chats=views, more=more or None) | extras
 
 
 class Resumption:
@@ -27507,7 +29101,8 @@ class Resumption:
         if chat.startswith("j_"):
             chat = self.call.jobs.find(chat).worker
         if chat:
-            return self.hand_over(self.chats.named(chat, source, self.other_ways(chat)))
+            named = self.chats.named(chat, source, self.other_ways(chat))
+            return self.hand_over(named)
         entries, more = self.candidates(source)
         if not entries:
             raise self.lack_of_chats(source)
@@ -27515,7 +29110,8 @@ class Resumption:
         if others or (self.mismatch and self.call.frontend.lays_out):  # a model reads the warning
             return self.choice(entries, more)
         passed_over = [entry for entry in entries if entry is not chosen]
-        return self.hand_over(chosen.chat, [*non_empty(self.mismatch), *self.warnings(passed_over)])
+        warnings = [*non_empty(self.mismatch), *self.warnings(passed_over)]
+        return self.hand_over(chosen.chat, warnings)
 
     @staticmethod
     def other_ways(word: str) -> str:
@@ -27536,7 +29132,8 @@ class Resumption:
         )
         if notice := Reach(self.call).why_chats_are_missing():
             return AcmError("not_found", problem, notice)
-        summaries = (entry.summary for entry in self.chat_list.listed(self.chats.find(source)))
+        entries = self.chat_list.listed(self.chats.find(source))
+        summaries = (entry.summary for entry in entries)
         if job := first_of(summary.job for summary in summaries if summary.job):
             advice = Advice(
                 f"A job's chat is taken only by name, as with chat {job}.",
@@ -27549,8 +29146,10 @@ class Resumption:
         caller = self.call.caller
         found = [chat for chat in self.chats.find(source) if chat.key != caller.chat]
         if self.about:
-            described = self.chat_list.listed(found[: self.MOST_DESCRIBED], jobs=False)
-            found, is_missed = Description(self.call, self.about).best_among(list(described))
+            latest = found[: self.MOST_DESCRIBED]
+            described = self.chat_list.listed(latest, jobs=False)
+            description = Description(self.call, self.about)
+            found, is_missed = description.best_among(list(described))
             if is_missed:
                 about = in_quotes(self.about, 80)
                 self.mismatch = f"No chat was found about {about}."
@@ -27565,7 +29164,8 @@ class Resumption:
 
     def nearest(self, entries: list[Listed]) -> list[Listed]:
         """Return those of this worktree; failing any, all."""
-        return [entry for entry in entries if self.chat_list.is_here(entry.chat)] or entries
+        here = [entry for entry in entries if self.chat_list.is_here(entry.chat)]
+        return here or entries
 
     def may_be_caller(self, entry: Listed) -> bool:
         """Return whether a chat is in the middle of a turn in the caller's own agent."""
@@ -27578,7 +29178,12 @@ class Resumption:
         if more:
             advice += " `about` finds those that are not listed."
         views = [self.chat_list.view(entry) for entry in entries]
-        return drop_empty(choose=views, more=more or None, warning=self.mismatch, next=advice)
+        return drop_empty(
+            choose=views,
+            more=more or None,
+            warning=self.mismatch,
+            next=advice,
+        )
 
     def pick(self, choice: Json) -> str:
         """Return the id of the chat that the user picks. With none, the command ends."""
@@ -27590,7 +29195,8 @@ class Resumption:
             ChatListView.items(chats, list(by_number)),
             ["Which chat? Type its number, or only Enter for none:"],
         )
-        if chosen := by_number.get(self.call.frontend.ask("\n".join(lines))):
+        answer = self.call.frontend.ask("\n".join(lines))
+        if chosen := by_number.get(answer):
             return str(chosen)
         sys.exit(1)
 
@@ -27613,7 +29219,8 @@ class Resumption:
                 self.chats.keep(chat, shortlist.stretch)
         elif chat.path:
             Chats.index_later(self.call)
-        return Handoff(self.call, chat, transcript, shortlist.left_out).result(self.about, warnings)
+        handoff = Handoff(self.call, chat, transcript, shortlist.left_out)
+        return handoff.result(self.about, warnings)
 
     def join_thread(self, chat: Chat, name: str) -> None:
         """Give the chat a thread if it has none, and put the caller in it if it takes over."""
@@ -27711,7 +29318,8 @@ def resume_command(
     stopped. Without --in, print that as Markdown, for pasting anywhere."""
     if chat and caller_name(chat) not in AGENTS and call.has_no_project:
         call.deny_workers("reach another project")
-        call = call.in_folder(Reach(call).chats(everywhere=True).named(chat).folder)
+        named = Reach(call).chats(everywhere=True).named(chat)
+        call = call.in_folder(named.folder)
     prepare_project(call)
     call.require_chat_access()
     next_agent = None
@@ -27722,7 +29330,8 @@ def resume_command(
     if saved:
         chat = HandoffFile(saved).receive(call).key
     # A person who only prints a handoff has not continued the chat; an agent that runs this has.
-    resumption = Resumption(call, about, takes_over=bool(successor) or call.caller.agent != PERSON)
+    takes_over = bool(successor) or call.caller.agent != PERSON
+    resumption = Resumption(call, about, takes_over=takes_over)
     result = resumption.result(source, chat)
     if "choose" in result and call.frontend.can_ask:
         result = resumption.result(source, resumption.pick(result))
@@ -27735,7 +29344,8 @@ def resume_command(
             call.problems.append("No handoff was made: choose a chat first.")
         return result | drop_empty(failed=has_failed) | call.frontend.extras(flags=flags)
     if out:
-        write_atomic(out, json.dumps(result, ensure_ascii=False, indent=1).encode())
+        content = json.dumps(result, ensure_ascii=False, indent=1)
+        write_atomic(out, content.encode())
         result["saved"] = os.path.abspath(out)
     if next_agent:
         next_agent.start(result)
@@ -27776,14 +29386,21 @@ def add_record(
     """Log one finished or blocked task in the user's activity log."""
     if not call.has_no_project:
         prepare_project(call)
-    return {"id": call.records.add(action_type, summary, outcome, event_key, metadata or {})}
+    record_id = call.records.add(action_type, summary, outcome, event_key, metadata or {})
+    return {"id": record_id}
 
 
 def time_span(text: str) -> tuple[float, float]:
     """Return the start and the end of what 12h, yesterday, monday or 2026-03-01 stands for."""
-    units = {"m": MINUTE, "h": HOUR, "d": DAY, "w": 7 * DAY}
+    units = {
+        "m": MINUTE,
+        "h": HOUR,
+        "d": DAY,
+        "w": 7 * DAY,
+    }
     if length := re.fullmatch(r"(\d{1,5}) ?([mhdw])", text):
-        return time.time() - int(length[1]) * units[length[2]], NEVER
+        seconds = int(length[1]) * units[length[2]]
+        return time.time() - seconds, NEVER
     if ":" in text and (at := epoch_seconds(text)):
         return at, NEVER
     if span := Question.of(text).span or Question.of(f"last {text}").span:
@@ -27809,8 +29426,10 @@ class Diary:
         found = self.chats.find(since=self.start)
         wanted = (chat for chat in found if agent in ("", chat.agent))
         listed = ChatList(self.call, self.chats).listed(wanted, jobs=False)
-        in_span = (one for one in ChatList.latest_first(listed) if one.summary.started < self.end)
-        by_chat = list(islice(filter(None, map(self.days_of, in_span)), limit + 1))
+        latest_first = ChatList.latest_first(listed)
+        in_span = (entry for entry in latest_first if entry.summary.started < self.end)
+        days = filter(None, map(self.days_of, in_span))
+        by_chat = list(islice(days, limit + 1))
         entries = sorted(flattened(by_chat[:limit]), key=lambda entry: entry["at"])
         return entries, len(by_chat) > limit
 
@@ -27824,11 +29443,13 @@ class Diary:
             with suppress(AcmError):  # it has gone since it was listed
                 events = self.chats.read(chat).events
         days = defaultdict(list)
-        at = first_of(event.at for event in events if event.at) or listed.summary.updated
+        times = (event.at for event in events if event.at)
+        at = first_of(times) or listed.summary.updated
         for event in events:
             at = event.at or at
             if self.start <= at < self.end:
-                days[time.localtime(at)[:3]].append(event._replace(at=at))
+                day = time.localtime(at)[:3]
+                days[day].append(event._replace(at=at))
         entries = [self.entry(chat, its_events) for its_events in days.values()]
         if entries and at < self.end:
             entries[-1]["ended"] = listed.summary.ended
@@ -27841,16 +29462,19 @@ class Diary:
         requests = [event for event in events if event.kind == "user" and event.opens_turn]
         requests = requests or [event for event in events if event.is_pasted_handoff]
         shown = unique(requests[: self.FIRST_REQUESTS] + requests[-1:])
-        answer = first_of(one for one in reversed(events) if one.kind in ("user", "assistant"))
+        backwards = reversed(events)
+        answer = first_of(event for event in backwards if event.kind in ("user", "assistant"))
         edits = [event for event in events if event.kind == "edit"]
         paths = unique(resolve(redact(edit.text), chat.folder) for edit in edits)
-        files = [
-            relative_path(path, Checkout.of_chat(os.path.dirname(path)).tree) for path in paths
-        ]
+        files = []
+        for path in paths:
+            tree = Checkout.of_chat(os.path.dirname(path)).tree
+            files.append(relative_path(path, tree))
+        title = projects.titles().get(projects.that_had(root))
         return drop_empty(
             id=chat.id,
             at=iso_time(events[0].at),
-            project=projects.titles().get(projects.that_had(root)) or os.path.basename(root),
+            project=title or os.path.basename(root),
             by=chat.agent,
             type="chat",
             asked=list(map(self.line, shown)),
@@ -27925,7 +29549,8 @@ def activity_log(
     days: list[Json] = []
     has_more = False
     if kind in ("", "chat") and (chats := Reach(call).chats_if_allowed(everywhere)):
-        days, has_more = Diary(call, chats, start, end).entries(agent, limit or USUAL_CHATS)
+        diary = Diary(call, chats, start, end)
+        days, has_more = diary.entries(agent, limit or USUAL_CHATS)
     advice = ""
     if not shown and not days:
         advice = "Nothing was found from that time." if start else "Nothing was found."
@@ -27934,7 +29559,13 @@ def activity_log(
     if has_more or len(shown) < len(entries):
         advice = "Earlier ones are not shown. `--limit` shows more."
     extras = call.frontend.extras(everywhere=everywhere, next=advice)
-    return drop_empty(entries=shown, counts=counts, chats=days, more_chats=has_more, **extras)
+    return drop_empty(
+        entries=shown,
+        counts=counts,
+        chats=days,
+        more_chats=has_more,
+        **extras,
+    )
 
 
 def log_entries(call: Call, start: float, project: str) -> list[Json]:
@@ -28030,14 +29661,16 @@ TASK_PARAMS = (
 def task_from(call: Call, given: Json) -> Task:
     """Return a task from arguments that have been checked against TASK_PARAMS."""
     delegation = Delegation(call)
-    task = Task(**{"task": "", **given}, folder=call.subfolder)
+    fields = {"task": "", **given}
+    task = Task(**fields, folder=call.subfolder)
     if not re.fullmatch(r"\w[^\s\0]*|", task.model):
         raise bad_argument("model must be a model's name, such as opus or provider/model.")
     if task.review:
         task = delegation.as_review(task)
     task = delegation.with_verification(task)
     tools = tool_names("reads", "writes")
-    if call.jobs.depth_for_caller() < int(call.store.settings.chosen("max_depth")):
+    max_depth = int(call.store.settings.chosen("max_depth"))
+    if call.jobs.depth_for_caller() < max_depth:
         tools = tool_names("reads", "writes", "acts")
     fallback = flattened(names.split(",") for names in task.fallback)
     return task._replace(
@@ -28069,7 +29702,8 @@ class JobResults:
         views = [view_of(job, self.call) for job in jobs]
         if json_size(views) > PAGE_BYTES and not self.call.frontend.lays_out:
             share = max(PAGE_BYTES // len(views) - 2, self.LEAST_SHARE)
-            views = take_within((fit_result(view, share) for view in views), PAGE_BYTES)
+            fitted = (fit_result(view, share) for view in views)
+            views = take_within(fitted, PAGE_BYTES)
         advice = []
         if any(job.state in ACTIVE for job in jobs):
             advice += ["Work is still going on:", Advice("call delegate_wait.", "run `acm wait`.")]
@@ -28097,8 +29731,10 @@ class JobResults:
             return self.of(delegation.wait([job.id], seconds))
         JobLog(self.call.store, job, None).show(f"The caller adds: {clip(redact(text), 4000)}")
         delivery = delegation.delivery(job)
-        result = self.of(delegation.wait([job.id], seconds or 0))
-        advice = Advice.joined(*non_empty(delivery["next"], result.get("next", "")))
+        waited_for = delegation.wait([job.id], seconds or 0)
+        result = self.of(waited_for)
+        sentences = non_empty(delivery["next"], result.get("next", ""))
+        advice = Advice.joined(*sentences)
         return result | delivery | {"next": advice}
 
     def with_diff(self, job: Job) -> Json:
@@ -28115,7 +29751,8 @@ class JobResults:
         elif self.call.caller.uses_tools and json_size(diff) > PAGE_BYTES:
             diff = clip(diff, PAGE_BYTES)
             advice = f"It is cut short. Once it has ended, `read` {job.id} has all of it."
-        return drop_empty(jobs=[job.heading() | drop_empty(diff=diff)], next=advice)
+        view = job.heading() | drop_empty(diff=diff)
+        return drop_empty(jobs=[view], next=advice)
 
 
 @operation(
@@ -28157,7 +29794,8 @@ def delegate_command(
     if given.get("review", "").startswith("j_"):  # a job's id, or the start of it
         given["review"] = call.jobs.find(given["review"]).id
     wording = wording or Review.usual_task(given["review"])  # only a review needs no task
-    return delegate(call, summary or headline(redact(wording[:2000]), 80), [given], seconds)
+    summary = summary or headline(redact(wording[:2000]), 80)
+    return delegate(call, summary, [given], seconds)
 
 
 @operation(
@@ -28173,7 +29811,10 @@ def delegate_command(
 def delegate_wait(call: Call, seconds: float | None = None) -> Json:
     """Wait for this chat's jobs, until all have ended or one needs attention."""
     own = call.jobs.own()
-    adopted = [] if own or call.caller.job else call.jobs.orphaned()
+    if own or call.caller.job:
+        adopted = []
+    else:
+        adopted = call.jobs.orphaned()
     jobs = own or adopted
     if not jobs and not (call.frontend.lays_out and call.caller.is_person):
         jobs = call.jobs.own(only_open=False)[-5:]
@@ -28181,7 +29822,8 @@ def delegate_wait(call: Call, seconds: float | None = None) -> Json:
         advice = Advice("This chat has no jobs.", "No job is at work. `acm jobs` lists them.")
         return {"next": advice}
     may_come_back = any(job.caller.is_identified for job in adopted)  # for its own results
-    jobs = Delegation(call).wait([job.id for job in jobs], seconds)
+    ids = [job.id for job in jobs]
+    jobs = Delegation(call).wait(ids, seconds)
     if adopted or not call.caller.uses_tools:  # a shell's next command may be anybody's
         return JobResults(call).of(jobs, is_delivery=not may_come_back)
     result = JobResults(call).of(jobs, view_of=Job.news_view)
@@ -28228,7 +29870,8 @@ def control_job(
         Delegation(call).cancel(job.id)
     elif action == "merge":
         Merges(call).merge(job.id)
-    return JobResults(call).of(call.jobs.with_ids([job.id])) | extras
+    latest = call.jobs.with_ids([job.id])
+    return JobResults(call).of(latest) | extras
 
 
 USUAL_JOBS = 20
@@ -28268,7 +29911,11 @@ class Watcher:
         is_for_a_person = call.frontend.lays_out  # who sees the jobs, and needs not their chats too
         chat_list = ChatList(call)
         found = call.chats.find() if call.may_see_chats() else []
-        chats, _ = chat_list.best(found, limit=5, jobs=not is_for_a_person)
+        chats, _ = chat_list.best(
+            found,
+            limit=5,
+            jobs=not is_for_a_person,
+        )
         jobs = self.jobs(latest=5)
         if is_for_a_person:  # the newest first, as `acm jobs` shows them
             jobs.reverse()
@@ -28285,10 +29932,11 @@ class Watcher:
     def jobs(self, latest: int) -> list[Json]:
         """Return a short view of each of the latest jobs, and of those that are open business."""
         room = 2000
-        return [
-            fit_result(job.view(self.call), room) | {"at": iso_time(job.latest_time)}
-            for job in self.call.jobs.open_and_latest(latest)
-        ]
+        views = []
+        for job in self.call.jobs.open_and_latest(latest):
+            view = fit_result(job.view(self.call), room)
+            views.append(view | {"at": iso_time(job.latest_time)})
+        return views
 
     def holds(self) -> list[Json]:
         """Return a view of each of the project's holds, with its worktree if that is another."""
@@ -28299,7 +29947,8 @@ class Watcher:
         return views
 
     def usage(self) -> list[Json]:
-        return [window.view() for window in self.call.usage.look_everywhere().windows()]
+        windows = self.call.usage.look_everywhere().windows()
+        return [window.view() for window in windows]
 
     def note_count(self) -> str:
         """Return a line on how many notes hold, or "" if none do."""
@@ -28316,12 +29965,15 @@ class Watcher:
         while True:
             self.call.jobs.sweep()
             job = self.call.jobs.find(job_id)
-            new = read_bytes(self.call.store.path("jobs", f"{job.id}.log"), start=position)
+            log = self.call.store.path("jobs", f"{job.id}.log")
+            new = read_bytes(log, start=position)
             position += len(new)
-            print(JobLog.fitted(printable(new.decode(errors="replace"))), end="", flush=True)
+            text = printable(new.decode(errors="replace"))
+            print(JobLog.fitted(text), end="", flush=True)
             if job.state not in ACTIVE:
                 state = f"{job.id}: {job.verdict()}. `acm read {job.id}` has its report."
-                return {"next": Advice.joined(*non_empty(state, job.advice))}
+                sentences = non_empty(state, job.advice)
+                return {"next": Advice.joined(*sentences)}
             time.sleep(0.2)
 
     @staticmethod
@@ -28333,11 +29985,13 @@ class Watcher:
             result["next"] = "Ctrl-C leaves."
 
         def lines() -> list[str]:
-            return list(flattened(folded(line, columns) for line in SituationView(result).lines()))
+            unfolded = SituationView(result).lines()
+            return list(flattened(folded(line, columns) for line in unfolded))
 
         for key in ("timeline", "chats", "held", "jobs"):
             while len(result.get(key, ())) > 2 and len(lines()) >= rows:
-                result[key].pop(-1 if key in ("chats", "jobs") else 0)  # the oldest
+                oldest = -1 if key in ("chats", "jobs") else 0
+                result[key].pop(oldest)
         return lines()[: rows - 1]
 
     @staticmethod
@@ -28366,10 +30020,12 @@ def status(call: Call, chat: str = "") -> Json:
     key: ChatKey | None = call.caller.chat
     if chat:
         keys = (session.chat for session in call.sessions.all())
-        key = first_of(one for one in keys if one.startswith(chat) or one.id.startswith(chat))
+        matching = (known for known in keys if known.startswith(chat) or known.id.startswith(chat))
+        key = first_of(matching)
+    thread = call.threads.of(key) if key else None
     return drop_empty(
         project=call.checkout.root,
-        thread=ThreadView(call).of(call.threads.of(key) if key else None),
+        thread=ThreadView(call).of(thread),
         jobs=Watcher(call).jobs(USUAL_JOBS),
         held=Watcher(call).holds(),
     )
@@ -28397,7 +30053,8 @@ def usage(call: Call) -> Json:
         if could_tell and agent.name not in measured and not integration.has_status_line():
             advice = "add `--statusline` to your `acm setup`"
             notes.append(f"For {agent.title}'s usage below 100%, {advice}.")
-    return drop_empty(usage=[window.view() for window in windows], notes=notes)
+    views = [window.view() for window in windows]
+    return drop_empty(usage=views, notes=notes)
 
 
 @operation(
@@ -28406,14 +30063,19 @@ def usage(call: Call) -> Json:
 def where_it_stands(call: Call) -> Json:
     """Alone, acm shows where the project stands."""
     more = "`acm --help` lists the commands."
-    is_set_up = os.path.exists(SetupJournal(call.store.home).path)
+    journal = SetupJournal(call.store.home)
+    is_set_up = os.path.exists(journal.path)
     waiting = drop_empty(waiting=call.store.old_store_notice())
     if not call.store.exists() and not is_set_up and not Setup.projects_files(call):
         advice = f"Run `acm setup` to give your coding agents one shared memory. {more}"
         return waiting | {"next": advice}
     if call.has_no_project:
         advice = "This folder is no project. `acm chats` and `acm log` show every project's work."
-        return drop_empty(usage=Watcher(call).usage(), **waiting, next=f"{advice} {more}")
+        return drop_empty(
+            usage=Watcher(call).usage(),
+            **waiting,
+            next=f"{advice} {more}",
+        )
     result = Watcher(call).overview()
     advice = Reach(call).why_chats_are_missing()
     if result.keys() <= {"project", "usage"}:
@@ -28445,7 +30107,9 @@ def tidy(call: Call, agent: str = "", seconds: float | None = None) -> Json:
     same subject as another."""
     tidier = Tidier(call)
     if agent:
-        task = tidier.task_for(runner_named(agent).agent.name, tool_names("reads", "writes"))
+        runner = runner_named(agent)
+        tools = tool_names("reads", "writes")
+        task = tidier.task_for(runner.agent.name, tools)
         if not task:
             return {"next": "There is nothing to distil, and no stale note."}
         return JobResults(call).start_and_wait("Tidy the project's memory", [task], seconds)
@@ -28461,7 +30125,12 @@ def tidy(call: Call, agent: str = "", seconds: float | None = None) -> Json:
             for note in call.notes.visible_among(list(stale))
         ],
         check=[
-            {"id": one.id, "text": headline(one.text), "other": two.id, "says": headline(two.text)}
+            {
+                "id": one.id,
+                "text": headline(one.text),
+                "other": two.id,
+                "says": headline(two.text),
+            }
             for one, two in tidier.doubtful_pairs()
         ],
     )
@@ -28490,7 +30159,11 @@ def review(call: Call, id: str = "", decision: str = "") -> Json:
     if id and decision:
         added = call.proposals.decide(proposals[0], decision)
         SharedFile.publish_both(call)
-        return drop_empty(id=wanted, decision=f"{decision}ed", note=added and added.id)
+        return drop_empty(
+            id=wanted,
+            decision=f"{decision}ed",
+            note=added and added.id,
+        )
     if not proposals:
         return {"next": f"No change to the notes is waiting for you. {for_code}"}
     return {
@@ -28524,7 +30197,8 @@ class ConfigKey:
     def agent_list(values: Sequence[str]) -> str:
         """Return agents' names, however they were typed, with commas between them."""
         names = flattened(value.split(",") for value in values)
-        return ",".join(unique(agent_named(name).name for name in names if name.strip()))
+        agents = (agent_named(name).name for name in names if name.strip())
+        return ",".join(unique(agents))
 
     @classmethod
     def worker_list(cls, values: Sequence[str]) -> str:
@@ -28641,7 +30315,8 @@ class Configuration:
             value = setting.parse(words)
         if setting.erases:
             return self.choose_and_erase(key, value)
-        self.settings.choose(key, value, self.call.project if setting.is_projects else "")
+        project = self.call.project if setting.is_projects else ""
+        self.settings.choose(key, value, project)
         return {}
 
     def choose_and_erase(self, key: str, value: str) -> Json:
@@ -28657,14 +30332,15 @@ class Configuration:
         copies = len(eraser.archive.copies())
         self.settings.choose(key, value)
         exclusion = Exclusion(self.call.store)
-        if dropped := [one for one in excluded if not exclusion.has_folder(one)]:
+        if dropped := [folder for folder in excluded if not exclusion.has_folder(folder)]:
             advice = ""
             if value:
                 advice = " To exclude several folders, name them all in one command."
             self.call.problems.append(f"No longer excluded: {in_series(dropped)}.{advice}")
         if_missing = "If you meant another, give that to `acm config exclude`."
         still_in = eraser.enforce_everywhere(if_missing if key == "exclude" else "")
-        erased = max(copies - len(eraser.archive.copies()), 0)
+        remaining = len(eraser.archive.copies())
+        erased = max(copies - remaining, 0)
         return drop_empty(erased=erased or None, still_in=still_in)
 
     def commands_that_set(self, key: str) -> Iterator[str]:
@@ -28684,8 +30360,13 @@ class Configuration:
 
     def view(self, key: str) -> Json:
         is_projects = CONFIG[key].is_projects and not self.call.has_no_project
-        value = self.settings.chosen(key, self.call.project if is_projects else "")
-        return {"key": key, "value": value.replace("\n", ", "), "meaning": CONFIG[key].meaning}
+        project = self.call.project if is_projects else ""
+        value = self.settings.chosen(key, project)
+        return {
+            "key": key,
+            "value": value.replace("\n", ", "),
+            "meaning": CONFIG[key].meaning,
+        }
 
 
 @operation(
@@ -28710,7 +30391,8 @@ def config(
     keys = [name for name in CONFIG if key in ("", name)]
     if export:
         call.deny_workers("reach another project")
-        return {"commands": list(flattened(map(configuration.commands_that_set, keys)))}
+        commands = flattened(map(configuration.commands_that_set, keys))
+        return {"commands": list(commands)}
     erasure = {}
     if key and (value or unset):
         call.deny_workers("change settings")
@@ -28740,13 +30422,19 @@ def backup(call: Call, to: str = "") -> Json:
     was_there = os.path.exists(path)
     writer.save(path)
     with call.db.optional():
-        call.store.settings.backups.set(iso_time(time.time()), path)  # so that `forget` can name it
+        now = iso_time(time.time())
+        call.store.settings.backups.set(now, path)  # so that `forget` can name it
     if not call.frontend.lays_out:
         return {"path": path}
     chats = Chats(call.store, ChatScope(), call.problems)
     not_copied = len(chats.archive.behind_on(chats.find()))
     unmerged = list(Worktree.unmerged_work(call.store))
-    return drop_empty(path=path, was_there=was_there, not_copied=not_copied, unmerged=unmerged)
+    return drop_empty(
+        path=path,
+        was_there=was_there,
+        not_copied=not_copied,
+        unmerged=unmerged,
+    )
 
 
 @operation(
@@ -28764,7 +30452,8 @@ def restore(call: Call, file: str) -> Json:
     if you have never set them here."""
     restored = Backups(call).restore(os.path.abspath(file))
     missing = call.projects.missing_folders()
-    extras = call.frontend.extras(missing=missing, has_forgotten=bool(call.store.tombstones.all()))
+    has_forgotten = bool(call.store.tombstones.all())
+    extras = call.frontend.extras(missing=missing, has_forgotten=has_forgotten)
     return drop_empty(**vars(restored)) | extras
 
 
@@ -28827,7 +30516,8 @@ def import_files(call: Call, file: str = "", scope: str = "", was: str = "") -> 
     missing = call.projects.missing_folders()
     gained["chats"] = counts.pop("chats", 0)
     reminder = "" if "private" in counts else SharedFile.reminder(call)
-    return gained | call.frontend.extras(was=was, missing=missing, reminder=reminder, **counts)
+    extras = call.frontend.extras(was=was, missing=missing, reminder=reminder, **counts)
+    return gained | extras
 
 
 @operation(
@@ -28849,7 +30539,10 @@ def forget(call: Call, target: str, yes: bool = False) -> Json:
         advice = f"Cancel it first, with `acm job {active} cancel`."
         raise AcmError("conflict", f"{active} is still at work.", advice)
     all_unmerged = Worktree.unmerged_work(call.store)
-    unmerged = {work: jobs[job_id] for work, job_id in all_unmerged.items() if job_id in jobs}
+    unmerged = {}
+    for work, job_id in all_unmerged.items():
+        if job_id in jobs:
+            unmerged[work] = jobs[job_id]
     if not yes:
         confirm_erasing(call, found, unmerged)
     forgotten = found.description
@@ -28878,7 +30571,10 @@ def confirm_erasing(call: Call, target: Target, unmerged: Mapping[str, Job]) -> 
 
 
 def tool_rules() -> ToolRules:
-    return ToolRules(memory=tool_names("reads", "writes"), acting=tool_names("acts"))
+    return ToolRules(
+        memory=tool_names("reads", "writes"),
+        acting=tool_names("acts"),
+    )
 
 
 @operation(
@@ -28948,10 +30644,12 @@ def set_up(
         return {"config": {"mcpServers": servers}, "instructions": guide, "shell": SHELL_GUIDE}
     call.deny_workers("change the agents' settings")
     chosen = unique(map(agent_named, agents))
-    chosen = chosen or [agent for agent in AGENTS.values() if remove or agent.installed()]
+    if not chosen:
+        chosen = [agent for agent in AGENTS.values() if remove or agent.installed()]
     ending = [] if remove else setup.notes_before_adding(chosen)
     files = setup.apply(chosen)
-    result = drop_empty(files=files, failed=any(file["state"] == LEFT_ALONE for file in files))
+    has_failed = any(file["state"] == LEFT_ALONE for file in files)
+    result = drop_empty(files=files, failed=has_failed)
     if remove:
         notes = setup.notes_after_removing(has_removed=bool(files))
         if not agents:
@@ -28998,11 +30696,18 @@ def doctor(call: Call) -> Json:
 def watch(call: Call, job: str = "") -> Json:
     """Keep the project's jobs, holds, chats and timeline on the screen. Ctrl-C leaves."""
     if job:
-        return Watcher(call).follow_job(call.jobs.find(job).id)
+        job_id = call.jobs.find(job).id
+        return Watcher(call).follow_job(job_id)
     shown: list[str] = []
     while True:
         is_chosen = not call.has_no_project
-        afresh = Call(call.store, call.folder, call.caller, call.frontend, is_chosen=is_chosen)
+        afresh = Call(
+            call.store,
+            call.folder,
+            call.caller,
+            call.frontend,
+            is_chosen=is_chosen,
+        )
         lines = Watcher.screenful(redact_remembered(Watcher(afresh).overview()))
         if lines != shown:
             Watcher.redraw(lines)
@@ -29050,7 +30755,9 @@ class Options:
             elif argument == "--json":
                 options["json"] = True
             elif flag in ("--home", "--profile", "--repo", "--harness"):
-                options[flag[2:]] = value if equals else next(remaining, "")
+                if not equals:
+                    value = next(remaining, "")
+                options[flag[2:]] = value
                 if not options[flag[2:]]:
                     raise AcmError("usage", f"{flag} needs a value.")
             else:
@@ -29091,7 +30798,8 @@ class Options:
         if not name:
             name = marked[0] if len(marked) == 1 else PERSON
         chat_id = AGENTS[name].shell_chat() if name in AGENTS else ""
-        return Caller(ChatKey.of(name, well_formed(chat_id) or SHELL_CHAT), may_be=marked)
+        key = ChatKey.of(name, well_formed(chat_id) or SHELL_CHAT)
+        return Caller(key, may_be=marked)
 
 
 @contextmanager
@@ -29161,7 +30869,8 @@ class Request:
         self.id = message["id"]
         self.method = message["method"]
         self.params = get_dict(message, "params")
-        self.is_malformed = not isinstance(message.get("params", {}), (dict, type(None)))
+        params = message.get("params", {})
+        self.is_malformed = not isinstance(params, (dict, type(None)))
         self.meta = get_dict(self.params, "_meta")
         self.is_cancelled = False
         names_revision = self.method == "server/discover" or f"{META}protocolVersion" in self.meta
@@ -29236,14 +30945,16 @@ class Protocol:
         """Deal with one line. A tool's call is answered in a thread of its own."""
         try:
             # NaN is not JSON, and `int` refuses it.
-            parsed = json.loads(line.decode().removeprefix("\ufeff"), parse_constant=int)
+            text = line.decode().removeprefix("\ufeff")
+            parsed = json.loads(text, parse_constant=int)
         except (ValueError, RecursionError):
             self.send(RpcError(PARSE_ERROR, "That line is not JSON in UTF-8.").reply())
             return
         is_batch = isinstance(parsed, list) and bool(parsed)
         messages = parsed if is_batch else [parsed]
         admitted = [one for one in map(self.admit, messages) if one]
-        if any(isinstance(one, Request) and one.method == "tools/call" for one in admitted):
+        requests = (item for item in admitted if isinstance(item, Request))
+        if any(request.method == "tools/call" for request in requests):
             self.threads = [thread for thread in self.threads if thread.is_alive()]
             self.threads.append(in_background(self.answer, admitted, is_batch))
         else:
@@ -29268,7 +30979,7 @@ class Protocol:
         return request
 
     def answer(self, admitted: Sequence[Request | Json], is_batch: bool) -> None:
-        replies = [self.reply(one) if isinstance(one, Request) else one for one in admitted]
+        replies = [self.reply(item) if isinstance(item, Request) else item for item in admitted]
         replies = [reply for reply in replies if reply]
         if replies:
             self.send(replies if is_batch else replies[0])
@@ -29294,7 +31005,8 @@ class Protocol:
 
     def send(self, message: Any) -> None:
         with self.output_lock, suppress(OSError):
-            sys.stdout.buffer.write(well_formed(to_json(message)).encode() + b"\n")
+            line = well_formed(to_json(message)).encode()
+            sys.stdout.buffer.write(line + b"\n")
             sys.stdout.buffer.flush()
 
     def notify(self, method: str, params: Json) -> None:
@@ -29306,7 +31018,10 @@ class Protocol:
         self.replies[request_id] = None
         self.send({"jsonrpc": "2.0", "id": request_id, "method": method})
         with self.wakeup:
-            self.wakeup.wait_for(lambda: self.replies[request_id] or self.is_closing, seconds)
+            self.wakeup.wait_for(
+                lambda: self.replies[request_id] or self.is_closing,
+                seconds,
+            )
             return get_dict(self.replies.pop(request_id), "result")
 
     def take_reply(self, message: Json) -> None:
@@ -29331,8 +31046,10 @@ class ToolFrontend(Frontend):
         self.request = request
         self.wait_limit = (agent or Agent).wait
         self.reports = 0
-        given = without(get_dict(request.params, "arguments"), *(agent or Agent).own_arguments)
-        ignored = unique(Param.unknown_among([*op.params, REPO_PATH], given))
+        arguments = get_dict(request.params, "arguments")
+        given = without(arguments, *(agent or Agent).own_arguments)
+        params = [*op.params, REPO_PATH]
+        ignored = unique(Param.unknown_among(params, given))
         names = (headline(redact(name[:REDACTED_SPAN]), 60) for name in ignored)
         self.remarks = drop_empty(ignored=take_within(names, self.IGNORED_BYTES))
 
@@ -29452,7 +31169,8 @@ class Server(Protocol):
         )
         text = f"{CONTINUE_MARK} Call acm's resume tool with {to_json(given)}."
         text += " If it returns `choose`, ask me which chat. Then carry on with that work."
-        return {"messages": [{"role": "user", "content": {"type": "text", "text": text}}]}
+        content = {"type": "text", "text": text}
+        return {"messages": [{"role": "user", "content": content}]}
 
     # Tools
 
@@ -29462,27 +31180,33 @@ class Server(Protocol):
         op = first_of(op for op in OPERATIONS if name and op.tool == name)
         if not op:
             raise RpcError(INVALID_PARAMS, f"There is no tool {clip(name, 80)!r}.")
-        if not isinstance(request.params.get("arguments"), (dict, type(None))):
+        given = request.params.get("arguments")
+        if not isinstance(given, (dict, type(None))):
             raise RpcError(INVALID_PARAMS, "arguments must be an object.")
         arguments = get_dict(request.params, "arguments")
         if self.needs_roots(request, arguments):
             asked = {"roots": {"method": "roots/list"}}
             return {"resultType": "input_required", "inputRequests": asked}
-        frontend = ToolFrontend(self, request, op, self.client_agent(request.client))
+        agent = self.client_agent(request.client)
+        frontend = ToolFrontend(self, request, op, agent)
         store = self.take_store()
         try:
             with file_errors_explained():
                 call = self.new_call(store, request, frontend)
                 result = op.perform(call, op.tool_arguments(arguments))
-            return self.text_result(fit_result({**result, **frontend.remarks}, RESULT_BYTES))
+            fitted = fit_result({**result, **frontend.remarks}, RESULT_BYTES)
+            return self.text_result(fitted)
         except AcmError as error:
-            failure = {"error": error.code, "message": clip(redact(str(error)), 4000)}
-            return self.text_result({**failure, **frontend.remarks}) | {"isError": True}
+            message = clip(redact(str(error)), 4000)
+            failure = {"error": error.code, "message": message}
+            reply = self.text_result({**failure, **frontend.remarks})
+            return reply | {"isError": True}
         finally:
             self.idle.append(store)
 
     def text_result(self, result: Json) -> Json:
-        return {"content": [{"type": "text", "text": to_json(result)}]}
+        block = {"type": "text", "text": to_json(result)}
+        return {"content": [block]}
 
     def take_store(self) -> Store:
         """Return a store that no other call is using."""
@@ -29496,12 +31220,14 @@ class Server(Protocol):
         store.refresh()
         agent = self.client_agent(request.client)
         arguments = get_dict(request.params, "arguments")
-        given = Param.check_all([REPO_PATH], arguments).get("repo_path", "")
+        checked = Param.check_all([REPO_PATH], arguments)
+        given = checked.get("repo_path", "")
         if given:
             folder = typed_path(given, self.options.folder())
         else:
             folder = self.workspace(request, agent)
-        caller = Caller(self.calling_chat(request, agent, folder), lease=self.name)
+        chat = self.calling_chat(request, agent, folder)
+        caller = Caller(chat, lease=self.name)
         if not os.path.exists(store.lease_path(self.name)):
             with suppress(OSError):
                 take_lease(store.lease_path(self.name))
@@ -29514,7 +31240,8 @@ class Server(Protocol):
         Its own name outranks --harness, as agents load each other's settings and inherit their
         variables.
         """
-        if named := first_of(agent for agent in AGENTS.values() if agent.is_client(client)):
+        matching = (agent for agent in AGENTS.values() if agent.is_client(client))
+        if named := first_of(matching):
             return named
         assumed = AGENTS.get(caller_name(self.options.harness))
         if client and assumed and assumed.known_by_process:
@@ -29529,11 +31256,12 @@ class Server(Protocol):
         folders = unique([folder, self.options.folder()])
         checkouts = [Checkout.of(path) for path in folders]
         roots = [checkout.root for checkout in checkouts]
+        trees = [checkout.tree for checkout in checkouts]
         hints = CallerHints(
             tool=request.params["name"],
             arguments=get_dict(request.params, "arguments"),
             meta=request.meta,
-            scope=ChatScope(roots, [checkout.tree for checkout in checkouts], git=True),
+            scope=ChatScope(roots, trees, git=True),
             last=self.last_chat,
         )
         chat_id = ""
@@ -29571,7 +31299,8 @@ class Server(Protocol):
         """Return the client's roots, having asked for them if they are not known."""
 
         def folders_in(answer: Any) -> list[str]:
-            return [from_uri(get_str(root, "uri")) for root in get_list(answer, "roots")]
+            roots = get_list(answer, "roots")
+            return [from_uri(get_str(root, "uri")) for root in roots]
 
         if request.is_stateless:
             return folders_in(get_any(request.params, "inputResponses", "roots"))
@@ -29604,9 +31333,16 @@ class Hook:
         else:
             store = options.effective_store()
         store.deadline = Deadline(HOOK_PATIENCE)
-        caller = Caller(ChatKey.of(agent.name, well_formed(given.chat) or SHELL_CHAT))
+        key = ChatKey.of(agent.name, well_formed(given.chat) or SHELL_CHAT)
+        caller = Caller(key)
         folder = given.folder or options.folder()
-        self.call = Call(store, folder, caller, is_chosen=False, is_hurried=self.is_quick)
+        self.call = Call(
+            store,
+            folder,
+            caller,
+            is_chosen=False,
+            is_hurried=self.is_quick,
+        )
 
     def output(self) -> list[str]:
         """Return the lines to print; none if there is nothing to say."""
@@ -29665,7 +31401,8 @@ class Hook:
     def at_start(self, call: Call) -> tuple[Json, str]:
         """Return the start text. A chat that is opened again still has that, and gets the news."""
         welcome = Welcome(call, was_compacted=self.given.source == "compact")
-        has_had_it = Told(call.sessions.own().shown).welcomed is not None
+        told = Told(call.sessions.own().shown)
+        has_had_it = told.welcomed is not None
         if self.given.source == "resume" and has_had_it:
             return self.telling(self.news(call, is_prompt=True)), ""
         return self.telling(welcome.text()), welcome.notice()
@@ -29681,7 +31418,8 @@ class Hook:
         join_pasted_handoff(call, prompt)
         if self.given.may_be_compacted and Compaction(call).has_happened():
             # The news then waits for the next hook.
-            return self.telling(Welcome(with_job(call), was_compacted=True).text())
+            welcome = Welcome(with_job(call), was_compacted=True)
+            return self.telling(welcome.text())
         return self.telling(self.news(call, is_prompt=True))
 
     def after_tool(self, call: Call) -> Json:
@@ -29702,7 +31440,8 @@ class Hook:
             tree = place.tree if place.git else call.tree
             is_ours = is_inside(path, call.tree) or place.root == call.checkout.root
             if is_ours and not Exclusion(call.store).has_folder(folder):
-                yield Edit(call.caller.chat, tree, relative_path(path, tree), time.time())
+                name = relative_path(path, tree)
+                yield Edit(call.caller.chat, tree, name, time.time())
 
     def wind_down(self, call: Call) -> None:
         """Do what is due when a turn stops, a chat is compacted, or it ends."""
@@ -29727,7 +31466,8 @@ class Hook:
         usage.look_at(list(activity.recent.values()))
         is_refused = re.search(USAGE_LIMIT, self.given.error[:ERROR_CHARS])
         if is_refused and usage.used_by(self.agent.name) < USED_UP:
-            usage.note([Window.reached(self.agent.name, time.time(), resets=None)])
+            limit = Window.reached(self.agent.name, time.time(), resets=None)
+            usage.note([limit])
         return "" if call.caller.job else warning.line()  # nobody sees a worker's
 
     def warning_at_prompt(self, call: Call) -> str:
@@ -29745,7 +31485,8 @@ class Hook:
         call = self.call
         warning = LimitWarning(call, self.given.windows)
         usage = warning.usage
-        parts = Window.in_brief(window.view() for window in usage.windows())
+        views = (window.view() for window in usage.windows())
+        parts = Window.in_brief(views)
         if usage.used_by(self.agent.name) >= NEARLY_USED_UP and not call.has_no_project:
             return f"{' · '.join(parts)}\n{printable(warning.way_on())}"
         return " · ".join(parts)
@@ -29761,7 +31502,8 @@ def run_hook(options: Options, arguments: Sequence[str]) -> NoReturn:
         integration = agent.integration
         event = integration.hooks.get(arguments[0], arguments[0])
         payload = parse_object(sys.stdin.buffer.read(8 * LINE_BYTES))
-        lines = [json_for_shell(reply) for reply in integration.default_replies(event, payload)]
+        replies = integration.default_replies(event, payload)
+        lines = [json_for_shell(reply) for reply in replies]
         given = integration.hook_call(payload)
         # A project's hook gives way to the user's own, which would say the same.
         is_doubled = "--project" in arguments and integration.has_hook(Install(), event)
@@ -29846,9 +31588,11 @@ class Help:
     """The lines of `acm --help` and of each command's own, and the commands that they tell of."""
 
     def __init__(self) -> None:
-        known = {one.command: one for one in [*OPERATIONS, *PLUMBING.values()]}
+        commands = [*OPERATIONS, *PLUMBING.values()]
+        known = {command.command: command for command in commands}
         # Those that people are told of, by name, in the order of their groups
-        self.commands = {name: known[name] for name in " ".join(GROUPS.values()).split()}
+        names = " ".join(GROUPS.values()).split()
+        self.commands = {name: known[name] for name in names}
 
     def general(self) -> list[str]:
         """Return the lines of `acm --help`."""
@@ -29856,7 +31600,8 @@ class Help:
         for title, names in GROUPS.items():
             members = [self.commands[name] for name in names.split()]
             lines = [f"  {op.command:<10}  {op.summary}" for op in members]
-            lines += self.example_lines(op.examples[0] for op in members[:2])
+            examples = (op.examples[0] for op in members[:2])
+            lines += self.example_lines(examples)
             groups.append(titled(title, lines))
         flags = [*COMMON_FLAGS, switch("version", "Print acm's version.")]
         return spaced(
@@ -29875,12 +31620,14 @@ class Help:
             raise self.not_a_command(name)
         op = self.commands[name]
         common = [flag for flag in COMMON_FLAGS if flag.name != "json" or not op.refuses_json]
+        arguments = (param for param in op.params if param.positional)
+        options = (param for param in op.params if not param.positional)
         return spaced(
             [f"usage: {op.usage()}"],
             [op.introduction()],
             titled("Examples", self.example_lines(op.examples)),
-            titled("Arguments", self.parameter_lines(one for one in op.params if one.positional)),
-            titled("Options", self.parameter_lines(one for one in op.params if not one.positional)),
+            titled("Arguments", self.parameter_lines(arguments)),
+            titled("Options", self.parameter_lines(options)),
             titled("Options for every command", self.parameter_lines(common)),
         )
 
@@ -29888,7 +31635,12 @@ class Help:
         """Return the error for an unknown word, with the command that may be meant."""
         import difflib
 
-        near = difflib.get_close_matches(name, self.commands, n=1, cutoff=0.7)
+        near = difflib.get_close_matches(
+            name,
+            self.commands,
+            n=1,
+            cutoff=0.7,
+        )
         meant = meant_by(name, OTHER_WORDS) or first_of(near)
         guess = f"Did you mean `acm {meant}`? " if meant else ""
         if name in ("update", "upgrade"):
@@ -29916,7 +31668,10 @@ class Help:
 
 def meant_by(word: str, other_words: Mapping[str, str]) -> str:
     """Return the command that a table gives for a word, or ""."""
-    return first_of(one for one, words in other_words.items() if word in words.split()) or ""
+    for command, words in other_words.items():
+        if word in words.split():
+            return command
+    return ""
 
 
 # ---- The command line: completion ----------------------------------------------------------------
@@ -30029,7 +31784,8 @@ complete -c acm -F -n '_acm_choices | string match -q FILES'"""
         for param in flags:
             if param.kind != "boolean" and param not in COMMON_FLAGS:
                 yield param.flag, self.values_of(param)
-        for place, param in enumerate((one for one in params if one.positional), 1):
+        positionals = (param for param in params if param.positional)
+        for place, param in enumerate(positionals, 1):
             most_words = len(AGENTS) if param.kind == "array" else 1
             for later in range(most_words):
                 if values := self.values_of(param):
@@ -30043,9 +31799,14 @@ complete -c acm -F -n '_acm_choices | string match -q FILES'"""
             if param.kind != "boolean":
                 yield f"* {param.flag}", self.values_of(param)
         for key, setting in CONFIG.items():
-            yield f"config :{key}", [self.FILES] if key == "exclude" else list(setting.suggests)
+            if key == "exclude":
+                yield f"config :{key}", [self.FILES]
+            else:
+                yield f"config :{key}", list(setting.suggests)
         common = [*COMMON_FLAGS, switch("help", "Say what it does.")]
-        params_by_command = {"": [], **{name: list(op.params) for name, op in known.items()}}
+        params_by_command: dict[str, list[Param]] = {"": []}
+        for command, op in known.items():
+            params_by_command[command] = list(op.params)
         for name, params in params_by_command.items():
             for slot, choices in self.slots_of(params + common):
                 yield f"{name} {slot}", choices
@@ -30054,7 +31815,8 @@ complete -c acm -F -n '_acm_choices | string match -q FILES'"""
         """Return the script for bash, zsh or fish."""
         cases = []
         for key, choices in self.table():
-            printing = " ".join(map(quoted_for_sh, ["printf", r"%s\n", *choices]))
+            words = ["printf", r"%s\n", *choices]
+            printing = " ".join(map(quoted_for_sh, words))
             if shell == "fish":
                 cases.append(f"        case '{key}'; {printing}")
             else:
@@ -30065,7 +31827,8 @@ complete -c acm -F -n '_acm_choices | string match -q FILES'"""
             "zsh": f"#compdef acm\n{self.TABLE}{self.ZSH}",
             "fish": self.FISH,
         }
-        return forms[shell].replace("CASES", "\n".join(cases)).strip()
+        form = forms[shell]
+        return form.replace("CASES", "\n".join(cases)).strip()
 
 
 # ---- The command line: forms that people guess at ------------------------------------------------
@@ -30167,11 +31930,14 @@ class CommandParser:
         import difflib
 
         message = f"unrecognized arguments: {clip(' '.join(words), 200)}"
-        options = [param for param in (*self.op.params, *COMMON_FLAGS) if not param.positional]
+        params = (*self.op.params, *COMMON_FLAGS)
+        options = [param for param in params if not param.positional]
         flags = [param.flag for param in options]
         value = words[0].removeprefix("--")  # as --long is typed for --tier long
         guesses = [f"{param.flag} {value}" for param in options if value in param.choices]
-        guesses += [flag for flag in flags if words[0] in OTHER_FLAGS.get(flag, "").split()]
+        for known in flags:
+            if words[0] in OTHER_FLAGS.get(known, "").split():
+                guesses.append(known)
         guesses += difflib.get_close_matches(words[0], flags, n=1, cutoff=0.75)
         if guesses:
             message += f". Perhaps you meant `{guesses[0]}`"
@@ -30213,14 +31979,16 @@ class CommandParser:
         given = vars(parsed)
         words = [*given.pop("words"), *arguments[end + 1 :]]
         unnamed = [param for param in self.positionals if param.name not in given]
-        words += self.swallowed(given, lacking=unnamed[len(words) :])
+        lacking = unnamed[len(words) :]
+        words += self.swallowed(given, lacking=lacking)
         given |= self.by_position(unnamed, words)
         for param in self.op.params:
             self.check(param, given)
             if param.may_be_long and given.get(param.name) == "-":
                 just_over_the_limit = 4 * (param.limit + 2)  # a character takes up to four bytes
                 raw = sys.stdin.buffer.read(just_over_the_limit)
-                given[param.name] = raw.decode("utf-8-sig", "replace").removesuffix("\n")
+                text = raw.decode("utf-8-sig", "replace")
+                given[param.name] = text.removesuffix("\n")
         return given
 
     def swallowed(self, given: Json, lacking: Sequence[Param]) -> list[str]:
@@ -30290,12 +32058,14 @@ class Screen:
             if isinstance(line, Verbatim):
                 rows.append(str(line))
             else:
-                rows += flattened(folded(part, self.columns) for part in line.split("\n"))
+                parts = line.split("\n")
+                rows += flattened(folded(part, self.columns) for part in parts)
         return "\n".join(rows)
 
     def show(self, lines: Iterable[str], may_page: bool = False) -> None:
         text = self.text(lines)
-        can_page = may_page and is_terminal(sys.stdin) and os.environ.get("TERM") != "dumb"
+        is_dumb = os.environ.get("TERM") == "dumb"
+        can_page = may_page and is_terminal(sys.stdin) and not is_dumb
         is_long = text.count("\n") + 1 >= self.rows
         if not (can_page and is_long and show_in_pager(f"{text}\n")):
             print(text, file=self.stream)
@@ -30315,11 +32085,13 @@ class ShellFrontend(Frontend):
     def progress(self, message: str) -> None:
         if is_terminal(sys.stderr):
             over_the_last = "\r\x1b[K"
-            line = cut_to(printable(message), Screen(sys.stderr).columns - 1)
+            columns = Screen(sys.stderr).columns
+            line = cut_to(printable(message), columns - 1)
             print(over_the_last + line, end="", file=sys.stderr, flush=True)
 
     def ask(self, question: str) -> str:
-        print(Screen(sys.stderr).text([question]).rstrip(), end=" ", file=sys.stderr, flush=True)
+        shown = Screen(sys.stderr).text([question]).rstrip()
+        print(shown, end=" ", file=sys.stderr, flush=True)
         answer = sys.stdin.readline().strip()
         if not is_terminal(sys.stdin):  # so no Enter has ended the line
             print(file=sys.stderr)
@@ -30354,7 +32126,10 @@ class CommandLine:
         return 0
 
     def show_help(self, command: str) -> None:
-        lines = Help().on(command) if command else Help().general()
+        if command:
+            lines = Help().on(command)
+        else:
+            lines = Help().general()
         self.show(lines, may_page=True)
 
     def show(self, lines: Sequence[str], may_page: bool) -> None:
@@ -30375,7 +32150,13 @@ class CommandLine:
             with file_errors_explained():
                 store = options.effective_store()
                 caller = options.shell_caller()
-                call = Call(store, options.folder(), caller, frontend, is_chosen=bool(options.repo))
+                call = Call(
+                    store,
+                    options.folder(),
+                    caller,
+                    frontend,
+                    is_chosen=bool(options.repo),
+                )
                 result = op.perform(with_job(call), given)
         finally:
             frontend.progress("")  # which wipes its line
@@ -30417,7 +32198,8 @@ def run_supervisor(options: Options, arguments: Sequence[str]) -> None:
 
 
 def run_sweep(options: Options, _arguments: Sequence[str]) -> None:
-    Jobs.of(Store(options.home, options.profile)).sweep()
+    store = Store(options.home, options.profile)
+    Jobs.of(store).sweep()
 
 
 def print_completion(_options: Options, arguments: Sequence[str]) -> None:
@@ -30494,11 +32276,14 @@ def report_failure(error: Exception, arguments: Sequence[str]) -> int:
 def use_utf8(arguments: Sequence[str]) -> None:
     """Read and write UTF-8, as the agents do, whatever the locale. That may mean starting again."""
     if sys.getfilesystemencoding() != "utf-8":
-        command = [sys.executable, "-X", "utf8", *Launcher.command()[1:], *arguments]
+        launch = Launcher.command()[1:]
+        command = [sys.executable, "-X", "utf8", *launch, *arguments]
         os.execv(sys.executable, command)
-    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
-        setattr(sys, name, getattr(sys, name) or open(os.devnull, mode))  # noqa: SIM115
-        getattr(sys, name).reconfigure(encoding="utf-8", errors="replace")
+    streams = (("stdin", "r"), ("stdout", "w"), ("stderr", "w"))
+    for name, mode in streams:
+        stream: Any = getattr(sys, name) or open(os.devnull, mode)  # noqa: SIM115
+        setattr(sys, name, stream)
+        stream.reconfigure(encoding="utf-8", errors="replace")
 
 
 def main(arguments: Sequence[str]) -> int:
