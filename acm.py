@@ -770,7 +770,11 @@ def epoch_seconds(value: Any) -> float:
 def time_ago(at: float) -> str:
     """Return "3h ago", "just now" or "in 2d"."""
     gap = time.time() - at
-    units = ((DAY, "d"), (HOUR, "h"), (MINUTE, "m"))
+    units = (
+        (DAY, "d"),
+        (HOUR, "h"),
+        (MINUTE, "m"),
+    )
     for unit, name in units:
         if abs(gap) >= unit:
             if gap > 0:
@@ -1045,11 +1049,15 @@ class SecretFinder:
             value = value.rstrip(".)]}")
         is_named = re.fullmatch(self.PASSWORD_NAME, name)
         is_foreign = is_password and name == clue and not clue.isascii()
-        if not (is_named or is_foreign) or re.match(self.NOT_A_LITERAL, value):
+        if not is_named and not is_foreign:
             return
-        if self.is_password(value, found, is_sure=name not in ("pass", "secret")):
+        if re.match(self.NOT_A_LITERAL, value):
+            return
+        is_sure = name not in ("pass", "secret")
+        if self.is_password(value, found, is_sure=is_sure):
             end = found.start(group) + len(value)
-            is_certain = len(value) >= 12 and value.isalnum() and not self.is_human_chosen(value)
+            is_long_jumble = len(value) >= 12 and value.isalnum()
+            is_certain = is_long_jumble and not self.is_human_chosen(value)
             yield Secret(found.start(group), end, is_certain)
 
     def is_password(self, value: str, found: re.Match[str], is_sure: bool) -> bool:
@@ -1058,7 +1066,8 @@ class SecretFinder:
         is_variable = found["name"].isupper() and is_as_in_shell
         has_label_word = re.search("(?i)passw|secret|example|your", value)
         is_label = has_label_word and not re.search(r"\d", value)
-        if len(value) < 4 or is_label or (" " in value and not is_variable):
+        is_phrase = " " in value and not is_variable
+        if len(value) < 4 or is_label or is_phrase:
             return False
         if self.is_random(value[-40:]) or self.is_human_chosen(value):
             return True
@@ -1152,7 +1161,8 @@ class SecretFinder:
         word = r"""(?x) [A-Z]? (?=[a-z]{0,3}[aeiouy]) [a-z]{3,}  # one that can be pronounced
             | (?<![A-Za-z\d]) (?: [A-Z]{2,} | [a-z]+ | \d+ ) (?![A-Za-z])  # one set apart"""
         letters = sum(map(str.isalnum, value))
-        in_words = sum(map(len, re.findall(word, value)))
+        words = re.findall(word, value)
+        in_words = sum(map(len, words))
         changes = len(re.findall(r"[A-Z]?[a-z]+|[A-Z]+|\d+", value))
         return in_words < letters * 0.55 and changes > letters * 0.3
 
@@ -1161,7 +1171,9 @@ class SecretFinder:
         """Return whether a value could be a hash or a UUID: long, with digits all through it."""
         runs_of_digits = len(re.findall(r"\d+", value))
         is_one_run = re.fullmatch(r"[A-Za-z\d]{16,}|[A-Fa-f\d-]{32,}", value)
-        return bool(is_one_run) and runs_of_digits >= 3 and not value.replace("-", "").isdigit()
+        if not is_one_run or runs_of_digits < 3:
+            return False
+        return not value.replace("-", "").isdigit()
 
     @staticmethod
     def is_human_chosen(value: str) -> bool:
@@ -1270,7 +1282,8 @@ def stem(word: str) -> str:
 def stems(text: str) -> set[str]:
     """Return the roots of a text's keywords."""
     if text.isascii() and len(text) < SHORT_TEXT:
-        return set().union(*map(chunk_stems, text.split()))
+        by_chunk = map(chunk_stems, text.split())
+        return set().union(*by_chunk)
     return set(map(stem, keywords(text)))
 
 
@@ -1461,7 +1474,8 @@ def read_bytes(path: str, limit: int = -1, start: int = 0) -> bytes:
 
 
 def read_text(path: str) -> str:
-    return read_bytes(path).decode(errors="replace").removeprefix("\ufeff")
+    text = read_bytes(path).decode(errors="replace")
+    return text.removeprefix("\ufeff")
 
 
 def find_last(path: str, needle: bytes) -> int:
@@ -1777,7 +1791,9 @@ def connect_read_only(path: str, option: str = "mode=ro") -> sqlite3.Connection:
         connection.execute("PRAGMA schema_version")
     except sqlite3.OperationalError as error:
         connection.close()
-        if "locked" in str(error) or "immutable" in option or read_bytes(path + "-wal", 1):
+        if "locked" in str(error) or "immutable" in option:
+            raise
+        if read_bytes(path + "-wal", 1):
             raise
         # WAL mode needs side files, which a read-only folder refuses. With no log, the main file
         # is all there is.
@@ -1819,7 +1835,10 @@ class Checkout:
                     pointer = os.path.join(own, "commondir")
                     common = read_text(pointer).strip()
                     shared = resolve(common, own) if common else own
-                    root = shared.removesuffix(os.sep + ".git") if common else tree
+                    if common:
+                        root = shared.removesuffix(os.sep + ".git")
+                    else:
+                        root = tree
                     branch = cls.branch_in(head, tree)
                     return cls(root, tree, folder, shared, branch)
         return cls(folder, folder, folder)
@@ -2020,7 +2039,9 @@ def on_path(name: str, folders: Sequence[str] = ()) -> str:
 
 def program_path(name: str) -> str:
     """Return a program's path as it is given, or for a bare name what `on_path` does."""
-    return name if os.path.dirname(name) else on_path(name)
+    if os.path.dirname(name):
+        return name
+    return on_path(name)
 
 
 def is_batch_file(path: str) -> bool:
@@ -2058,7 +2079,12 @@ def run_program(
     try:
         if not program:
             raise FileNotFoundError(f"{name} is not on PATH")
-        return subprocess.run([program, *arguments], input=data, capture_output=True, **options)
+        return subprocess.run(
+            [program, *arguments],
+            input=data,
+            capture_output=True,
+            **options,
+        )
     except (OSError, subprocess.TimeoutExpired) as error:
         reason = str(error).encode(errors="replace")
         return subprocess.CompletedProcess(command, 127, b"", reason)
@@ -2116,7 +2142,8 @@ def in_shell(line: str, shell: str, prefers_git_bash: bool = False) -> list[str]
         return [shell, "-c", line]
     if prefers_git_bash:  # the bash on PATH may be WSL's
         for folder in parents(on_path("git")):
-            if bash := on_path("bash", [os.path.join(folder, "bin")]):
+            programs = os.path.join(folder, "bin")
+            if bash := on_path("bash", [programs]):
                 return [bash, "-c", line]
     return [on_path("pwsh") or "powershell", "-NoProfile", "-NonInteractive", "-Command", line]
 
@@ -2301,7 +2328,9 @@ def painted(text: str, colour: str) -> str:
     """Return a text in a colour, if it is for a terminal that wants those."""
     is_dumb = os.environ.get("TERM") == "dumb"
     is_wanted = not is_dumb and not os.environ.get("NO_COLOR")
-    if not text or not colour or not is_wanted or not is_terminal(sys.stdout):
+    if not text or not colour:
+        return text
+    if not is_wanted or not is_terminal(sys.stdout):
         return text
     return f"\x1b[{colour}m{text}\x1b[0m"
 
@@ -2678,13 +2707,22 @@ class Process:
                 pids = [pid]
             else:
                 pids = [int(name) for name in os.listdir("/proc") if name.isdigit()]
-            return list(filter(None, map(cls.in_proc, pids)))
-        which = ["-p", str(pid)] if pid else ["-ax"]
+            found = map(cls.in_proc, pids)
+            return list(filter(None, found))
+        if pid:
+            which = ["-p", str(pid)]
+        else:
+            which = ["-ax"]
         no_zombie = r"(\d+) +(\d+) +(\d+) +[^Z ]\S* +(.*\S)"
         rows = cls.ps_rows(no_zombie, "-o", "pid=,ppid=,pgid=,stat=,lstart=", *which)
         processes = []
         for own, parent, group, birth in rows:
-            process = cls(int(own), int(parent), int(group), birth)
+            process = cls(
+                pid=int(own),
+                parent=int(parent),
+                group=int(group),
+                birth=birth,
+            )
             processes.append(process)
         return processes
 
@@ -3803,7 +3841,8 @@ class Settings:
 
     def choices(self, key: str) -> dict[str, str]:
         """Return the user's choices of a key, by project; under "", the one for all."""
-        return drop_empty(**SettingValues(self.db, key).by_place())
+        values = SettingValues(self.db, key)
+        return drop_empty(**values.by_place())
 
     def choose(self, key: str, value: str, project: str = "") -> None:
         SettingValues(self.db, key).set(value, project)
@@ -3951,7 +3990,8 @@ class Store:
 
     def log_fault(self, where: str, error: BaseException) -> None:
         """Note a failure that nobody is there to see, for `doctor`. Only the latest are kept."""
-        what = headline(printable(redact(describe_error(error))), 400)
+        description = printable(redact(describe_error(error)))
+        what = headline(description, 400)
         path = self.path(FAULT_LOG)
         with suppress(OSError):
             lines = read_text(path).splitlines()
@@ -4237,7 +4277,8 @@ class TurnEnded:
         """Return the end of a turn on an error, which may be the usage limit."""
         message = message[:ERROR_CHARS]
         is_limit = limit or re.search(USAGE_LIMIT, message)
-        return cls("limit" if is_limit else "unfinished", at, resets, message)
+        state = "limit" if is_limit else "unfinished"
+        return cls(state, at, resets, message)
 
 
 class Rewind:
@@ -4390,7 +4431,10 @@ class Chat(NamedTuple):
     def shown_title(self) -> str:
         """Return the title that it has in its agent, redacted; or ""."""
         with suppress(OSError):
-            title = self.reader.title_of(self) if self.path else self.title
+            if self.path:
+                title = self.reader.title_of(self)
+            else:
+                title = self.title
             return headline(redact(title), 100)
         return ""
 
@@ -4436,7 +4480,16 @@ class Chat(NamedTuple):
             with suppress(FileNotFoundError):
                 touched = max(touched, os.path.getmtime(helper))
                 stamp += f":{os.path.getsize(helper)}"
-        chat = cls(agent, chat_id, folder, touched, stamp, path, size=stat.st_size, **more)
+        chat = cls(
+            agent=agent,
+            id=chat_id,
+            folder=folder,
+            touched=touched,
+            stamp=stamp,
+            path=path,
+            size=stat.st_size,
+            **more,
+        )
         return chat._replace(helpers=tuple(sorted(helpers)))
 
 
@@ -4520,7 +4573,9 @@ class Transcript:
         if not count:
             return
         starts = [index for index, event in enumerate(events) if event.opens_turn]
-        first_dropped = starts[-count:][0] if starts else 0
+        first_dropped = 0
+        if starts:
+            first_dropped = starts[-count:][0]
         del events[first_dropped:]
 
     @classmethod
@@ -4604,13 +4659,7 @@ class Stretch:
         settled = [event for event in self.transcript.events if event.n <= later.start.length]
         rest = later.transcript
         unknown = self.transcript.unknown + rest.unknown
-        both = Transcript(
-            settled + rest.events,
-            rest.ended,
-            rest.updated,
-            rest.resets,
-            unknown,
-        )
+        both = Transcript(settled + rest.events, rest.ended, rest.updated, rest.resets, unknown)
         return Stretch(both, self.start, later.bookmark, later.is_last)
 
 
@@ -4634,7 +4683,8 @@ class ChatSummary(NamedTuple):
         if marked := re.match(f"{JOB_MARK}(.*)", first.text):
             job, task = marked.groups()
             first = first._replace(text=task)
-        is_unattended = chat.headless or bool(job) or (not opening and first.kind == "report")
+        was_sent = not opening and first.kind == "report"
+        is_unattended = chat.headless or bool(job) or was_sent
         return cls(
             first=head.request_line(first),
             ended=tail.ended or "unfinished",
@@ -4702,7 +4752,10 @@ class MemoryFile:
             text = part.strip()
             if re.match(r"#+ ", text):
                 title, _, text = text.partition("\n")
-                heading = "" if title.startswith("# ") else title.strip("# ")
+                if title.startswith("# "):
+                    heading = ""
+                else:
+                    heading = title.strip("# ")
             text = re.sub(r"^[-*] ", "", text.strip())
             is_link = re.match(r"\[[^\]\n]*\]\([^)\n]*\.md\)", text)
             if re.search(r"\w", text) and not is_link:
@@ -4740,7 +4793,10 @@ class Memory:
         with open(path, encoding="utf-8-sig", errors="replace") as file:
             found = MemoryFile(path, file.read(4 * NOTE_CHARS), changed)
         author = ChatKey.of(agent, found.field("originSessionId"))
-        return [cls(author, project, path, text, found.written) for text in found.texts()]
+        memories = []
+        for text in found.texts():
+            memories.append(cls(author, project, path, text, found.written))
+        return memories
 
     @cached_property
     def id(self) -> str:
@@ -4789,7 +4845,9 @@ class Window:
         cls, agent: str, minutes: int | None, used: float | None, resets: Any, at: float
     ) -> list[Window]:
         """Return the window for an agent's own figures, or none if they lack something."""
-        if used is None or used < 0 or not minutes or minutes < 0:
+        if used is None or used < 0:
+            return []
+        if not minutes or minutes < 0:
             return []
         share = min(round(used, 1), USED_UP)
         return [cls(agent, minutes, share, epoch_seconds(resets) or None, at)]
@@ -4930,7 +4988,8 @@ def paths_in(arguments: Any) -> list[str]:
             return [path]
     keys = ("command", "input", "patch", "patchText")
     patches = [get_str(arguments, key) for key in keys]
-    return files_in_patch("\n".join([get_str(arguments), *patches]))
+    text = "\n".join([get_str(arguments), *patches])
+    return files_in_patch(text)
 
 
 class ToolCall:
@@ -4983,7 +5042,7 @@ class Tools:
 
     def writers(self) -> list[str]:
         """Return the names of the agent's own tools that can change a file."""
-        return [*self.edit.split("|"), *self.shell.split("|")]
+        return self.edit.split("|") + self.shell.split("|")
 
     def events(self, call: ToolCall) -> list[Event]:
         """Return what a call did; nothing if its tool is none of these."""
@@ -5328,7 +5387,8 @@ class Reader:
 
     def helper_edits(self, chat: Chat, since: float = 0) -> list[Event]:
         """Return its sub-agents' edits, and what the user said to them, oldest first."""
-        edits = flattened(self.edits_by_helper(chat, since).values())
+        by_helper = self.edits_by_helper(chat, since)
+        edits = flattened(by_helper.values())
         return sorted(edits, key=lambda edit: edit.at)
 
     def with_helpers(self, chat: Chat) -> Iterable[Happening]:
@@ -5371,7 +5431,8 @@ class Reader:
         if self.reads_in_parts(chat):
             for line_count in (12, 50, 400):
                 lines = islice(file_lines(chat.path), line_count)
-                part = Transcript.of(self.line_parser(chat).read(lines))
+                happenings = self.line_parser(chat).read(lines)
+                part = Transcript.of(happenings)
                 if part.opening():
                     return part
         return self.tail(chat)
@@ -5434,7 +5495,8 @@ class Reading:
             return
         if self.start.memo is not None and not self.is_only_added_to():
             raise CannotReadOn
-        held = self.stretch(self.start, self.next_stop(self.start, longest))
+        first_stop = self.next_stop(self.start, longest)
+        held = self.stretch(self.start, first_stop)
         while not held.is_last:
             try:
                 stop = self.next_stop(held.bookmark, longest)
@@ -5455,7 +5517,8 @@ class Reading:
         yield held
 
     def is_worth_bookmarks(self) -> bool:
-        return self.reader.can_read_on(self.chat) and self.chat.size > self.MARGIN
+        is_long = self.chat.size > self.MARGIN
+        return self.reader.can_read_on(self.chat) and is_long
 
     def next_stop(self, start: Bookmark, longest: float) -> float:
         """Return the offset from which the next bookmark is wanted, or NEVER."""
@@ -5605,7 +5668,9 @@ class Tail:
         with open(path, "rb") as file:
             file.seek(offset)
             file.readline()
-            return file.tell() if file.peek(1) else 0
+            if file.peek(1):
+                return file.tell()
+            return 0
 
     @classmethod
     def starting_at(cls, reader: Reader, chat: Chat, offset: int) -> Tail:
@@ -5711,7 +5776,8 @@ class RunOutput:
         """Note that the agent's own checks denied a call."""
         paths = ", ".join(paths_in(arguments))
         what = get_str(arguments, "command") or paths or get_str(arguments, "url")
-        self.denials.setdefault(call, (f"{tool}: {what}" if what else tool, reason))
+        action = f"{tool}: {what}" if what else tool
+        self.denials.setdefault(call, (action, reason))
 
     def refusals(self) -> list[tuple[str, str]]:
         """Return (action, reason) for each action that the agent's own checks denied.
@@ -5907,7 +5973,9 @@ class Setting(NamedTuple):
     former: Sequence[Any] = ()  # entries of the list that are ours, wanted or not; or our default
 
     def absent(self) -> Setting:
-        defaults = [self.value] if self.how == "default" else []
+        defaults = []
+        if self.how == "default":
+            defaults = [self.value]
         return self._replace(value=None, former=[*self.former, *defaults])
 
 
@@ -6443,7 +6511,8 @@ class CodexParser(LineParser):
             yield Event("assistant", get_str(arguments, "explanation"), at)
             yield Event.plan(get_list(arguments, "plan"), "step", at)
         elif name in self.ERRAND_TOOLS:
-            yield self.errand(parse_object(get_str(item, "arguments")), at)
+            given = parse_object(get_str(item, "arguments"))
+            yield self.errand(given, at)
         elif name:
             if "tools.update_plan(" in get_str(item, "input") and name == "exec":
                 script = item["input"].rpartition("tools.update_plan(")[2]
@@ -6474,7 +6543,8 @@ class CodexParser(LineParser):
                 answer = get_any(answers, get_str(question, "id"), "answers")
                 yield from Event.exchange(get_str(question, "question"), answer, at)
         elif name in ("wait", "wait_agent"):
-            for status in get_dict(parse_object(output), "status").values():
+            statuses = get_dict(parse_object(output), "status")
+            for status in statuses.values():
                 yield from self.report(get_str(status, "completed"), at)
         elif name == "apply_patch" or command.startswith("apply_patch"):
             patch = get_str(call, "input") or get_str(arguments, "input")
@@ -6527,11 +6597,14 @@ class CodexParser(LineParser):
         )
         code = int(said[1]) if said else None
         has_heading = "Output:" in output[: self.HEADING_CHARS]
-        return Event.command(command, at, code, printed if has_heading else output)
+        shown = printed if has_heading else output
+        return Event.command(command, at, code, shown)
 
     def refusal(self, output: str) -> str:
         """Return why a call did not go through, or "" if it ran."""
-        result = parse_object(output) if output.startswith("{") else {}
+        result = {}
+        if output.startswith("{"):
+            result = parse_object(output)
         if get_any(result, "metadata", "exit_code") is not None:
             return ""
         if output.startswith("aborted"):
@@ -6569,7 +6642,10 @@ class CodexParser(LineParser):
         """Return the to-dos in a piece of JavaScript, whose strings may be quoted in any way."""
         pair = r"""\b(step|status)["']?\s*:\s*(["'`])((?:\\.|(?!\2)[^\\])*)\2"""
         found = re.findall(pair, script[:SEARCHED_CHARS])
-        steps = [self.javascript_text(text) for key, _, text in found if key == "step"]
+        steps = []
+        for key, _, text in found:
+            if key == "step":
+                steps.append(self.javascript_text(text))
         states = [text for key, _, text in found if key == "status"]
         todos = []
         for step, state in zip(steps, states):
@@ -6598,7 +6674,10 @@ class CodexParser(LineParser):
         date = r"(?P<day>\w{3} \d+)\w\w(?P<year>, \d{4}) "
         if said := re.search(rf"try again at (?:{date})?(?P<time>\d+:\d\d [AP]M)", message):
             today = time.strftime("%b %d, %Y", time.localtime(at or None))
-            day = said["day"] + said["year"] if said["day"] else today
+            if said["day"]:
+                day = said["day"] + said["year"]
+            else:
+                day = today
             with suppress(ValueError, OverflowError):
                 moment = time.strptime(f"{day} {said['time']}", "%b %d, %Y %I:%M %p")
                 resets = int(time.mktime(moment))
@@ -6638,12 +6717,20 @@ class CodexReader(Reader):
                 its_own = helpers.get(self.heads[helper].id, ())
                 sent += [own for own in its_own if own not in sent]
             with collect_read_errors(problems, self.agent.name, path):
-                chat = Chat.in_file(self.agent.name, chat_id, folder, path, sent, form=head.form)
+                chat = Chat.in_file(
+                    agent=self.agent.name,
+                    chat_id=chat_id,
+                    folder=folder,
+                    path=path,
+                    helpers=sent,
+                    form=head.form,
+                )
                 touched = max(map(self.last_written, [path, *sent]))
+                former = head.folder if head.folder != folder else ""
                 yield chat._replace(
                     touched=touched,
                     title=titles.get(chat_id, ""),
-                    former=head.folder if head.folder != folder else "",
+                    former=former,
                     headless=head.headless,
                 )
 
@@ -6708,7 +6795,8 @@ class CodexReader(Reader):
 
     def titles(self) -> dict[str, str]:
         """Return the names that chats were given, by their ids."""
-        lines = read_bytes(self.agent.path("session_index.jsonl")).split(b"\n")
+        index = self.agent.path("session_index.jsonl")
+        lines = read_bytes(index).split(b"\n")
         records = map(parse_object, filter(None, lines))
         titles = {}
         for record in records:
@@ -6892,7 +6980,8 @@ class CodexRunner(Runner):
         if kind == "item.completed":
             yield from self.follow_item(get_dict(record, "item"), output)
         elif kind == "item.started" and get_any(record, "item", "type") == "command_execution":
-            yield CommandStarted(self.unwrapped(get_str(record, "item", "command")))
+            line = get_str(record, "item", "command")
+            yield CommandStarted(self.unwrapped(line))
         elif kind == "turn.completed":
             output.count(record.get("usage"), "input_tokens", "output_tokens")
             yield TurnEnded("done")
@@ -7105,10 +7194,12 @@ class Codex(Agent):
         root_chat = get_str(turn, "session_id")
         if get_str(turn, "thread_source") == "subagent":  # it works for the root chat
             return get_str(hints.meta, "sessionId") or root_chat
-        return get_str(hints.meta, "threadId") or get_str(turn, "thread_id") or root_chat
+        own = get_str(hints.meta, "threadId") or get_str(turn, "thread_id")
+        return own or root_chat
 
     def workspace(self, meta: Json) -> str:
-        return plain_path(first_of(get_dict(meta, "x-codex-turn-metadata", "workspaces")) or "")
+        workspaces = get_dict(meta, "x-codex-turn-metadata", "workspaces")
+        return plain_path(first_of(workspaces) or "")
 
 
 # ---- Claude Code ---------------------------------------------------------------------------------
@@ -7246,7 +7337,9 @@ class ClaudeParser(LineParser):
     def is_at_rest(self) -> bool:
         is_calling = any(call.events is self.events for call in self.calls.values())
         is_queuing = any(one.is_due(self.latest) or one.holds_secret for one in self.queued)
-        return not (is_calling or is_queuing or self.command or self.is_changing_tasks())
+        if is_calling or is_queuing or self.command:
+            return False
+        return not self.is_changing_tasks()
 
     def is_changing_tasks(self) -> bool:
         """Return whether the last thing done was a change to a task, which more may join."""
@@ -7504,7 +7597,8 @@ class ClaudeParser(LineParser):
         code = re.search(r"exit code (\d{1,9})", summary)
         if command and code:
             notice = "(It was started earlier, and has now ended in the background.)"
-            yield Event.command(command.text, at, int(code[1]), notice, command.folder)
+            exit_code = int(code[1])
+            yield Event.command(command.text, at, exit_code, notice, command.folder)
         elif result := between_tags(text, "result"):
             yield Event.report(SUB_AGENT, result, at)
         else:
@@ -7514,7 +7608,8 @@ class ClaudeParser(LineParser):
         """Yield the messages of teammates, sub-agents and other chats."""
         if not origin and not re.match(r"(?:Another Claude .*\n+)?<", text):
             return
-        for tag, attributes, body in re.findall(self.ENVELOPE, text[:200_000]):
+        envelopes = re.findall(self.ENVELOPE, text[:200_000])
+        for tag, attributes, body in envelopes:
             sender = re.search(r'(?:teammate_id|from-name|source)="([^"]{1,80})"', attributes)
             author = {"teammate-message": "teammate", "agent-message": SUB_AGENT}.get(tag, "chat")
             if sender and author != SUB_AGENT:
@@ -7538,12 +7633,12 @@ class ClaudeParser(LineParser):
                 tool = get_str(block, "name")
                 folder = get_str(record, "cwd")
                 call = ToolUse(
-                    tool,
-                    block.get("input"),
-                    at,
-                    self.events,
-                    by_helper,
-                    folder,
+                    tool=tool,
+                    arguments=block.get("input"),
+                    at=at,
+                    events=self.events,
+                    by_helper=by_helper,
+                    folder=folder,
                 )
                 self.calls[call_id] = call
                 if not by_helper:
@@ -7784,7 +7879,8 @@ class ClaudeReader(Reader):
 
         A repository's own settings are not asked: they could name any folder.
         """
-        chosen = get_str(read_object(self.agent.path("settings.json")), "autoMemoryDirectory")
+        settings = read_object(self.agent.path("settings.json"))
+        chosen = get_str(settings, "autoMemoryDirectory")
         if os.path.isabs(os.path.expanduser(chosen)):
             chosen_folder = typed_path(chosen)
             yield from Memory.all_in(chosen_folder, self.agent.name, scope.roots[0])
@@ -7882,11 +7978,11 @@ class ClaudeRunner(Runner):
             used = share and share * 100
             resets = figures.get("resetsAt")
             output.windows += Window.measured(
-                self.agent.name,
-                minutes,
-                used,
-                resets,
-                time.time(),
+                agent=self.agent.name,
+                minutes=minutes,
+                used=used,
+                resets=resets,
+                at=time.time(),
             )
 
     def retries_in_vain(self, retry: Json) -> bool:
@@ -7911,7 +8007,13 @@ class ClaudeRunner(Runner):
                 if block.get("is_error") and HOLD_REFUSAL in message_text(block.get("content")):
                     output.denials[call] = (tool, HOLD_REFUSAL)
                 if call not in output.denials:
-                    use = ToolUse(tool, arguments, at=0, events=[], by_helper=False)
+                    use = ToolUse(
+                        tool,
+                        arguments,
+                        at=0,
+                        events=[],
+                        by_helper=False,
+                    )
                     yield from self.outcome(use, block, get_dict(record, "tool_use_result"))
 
     @staticmethod
@@ -7936,7 +8038,8 @@ class ClaudeRunner(Runner):
         if not record.get("is_error") and not subtype.startswith("error"):
             output.answer = get_str(record, "result") or output.answer
             return TurnEnded("done")
-        errors = " ".join(map(get_str, get_list(record, "errors")))
+        listed = get_list(record, "errors")
+        errors = " ".join(map(get_str, listed))
         said = get_str(record, "result") or errors or subtype
         if record.get("api_error") == "no_credential":
             said += " (not logged in)"
@@ -8112,7 +8215,8 @@ class OpenCodeParser:
         elif kind == "idle" and data.get("error"):
             yield self.failure(data["error"], at)
         elif kind == "idle" and data.get("outcome") in ("succeeded", "interrupted"):
-            yield TurnEnded("done" if data["outcome"] == "succeeded" else "interrupted", at)
+            state = "done" if data["outcome"] == "succeeded" else "interrupted"
+            yield TurnEnded(state, at)
 
     def message(self, message: Json, parts: list[Any]) -> Iterator[Happening]:
         """Yield what a message and its parts hold."""
@@ -8132,7 +8236,8 @@ class OpenCodeParser:
             if message.get("error"):
                 yield self.failure(message["error"], at)
             else:
-                yield TurnEnded("done" if message.get("finish") == "stop" else "unfinished", at)
+                state = "done" if message.get("finish") == "stop" else "unfinished"
+                yield TurnEnded(state, at)
 
     def is_shown(self, part: Any) -> bool:
         return not get_any(part, "synthetic") and not get_any(part, "ignored")
@@ -8279,7 +8384,13 @@ class OpenCodeReader(Reader):
                 folder = get_str(session, "directory")
                 if scope.owns(folder) and not session.get("parentID"):
                     chat_id = entry.name.removesuffix(".json")
-                    chat = Chat.in_file(self.agent.name, chat_id, folder, entry.path, form="files")
+                    chat = Chat.in_file(
+                        agent=self.agent.name,
+                        chat_id=chat_id,
+                        folder=folder,
+                        path=entry.path,
+                        form="files",
+                    )
                     touched = epoch_seconds(get_any(session, "time", "updated"))
                     yield chat._replace(touched=touched, title=get_str(session, "title"))
 
@@ -8407,7 +8518,8 @@ class OpenCodeRunner(Runner):
             yield self.parser.failure(record.get("error"), 0)
         elif record.get("type") == "step_finish":
             output.count(part.get("tokens"), "input", "output")
-            yield TurnEnded("done" if part.get("reason") == "stop" else "unfinished")
+            state = "done" if part.get("reason") == "stop" else "unfinished"
+            yield TurnEnded(state)
         elif re.match(self.parser.REFUSAL, error):
             call = get_str(part, "callID") or get_str(part, "id")
             reason = error if "a rule" in error else self.NOBODY_TO_ASK
@@ -8588,7 +8700,9 @@ class OpenCode(Agent):
         """Return its databases: each of its release channels has one."""
         if chosen := os.environ.get(f"{self.name.upper()}_DB"):
             path = self.data_path(chosen)
-            return [path] if os.path.isfile(path) else []
+            if os.path.isfile(path):
+                return [path]
+            return []
         paths = []
         for entry in folder_entries(self.data_path()):
             stem, suffix = os.path.splitext(entry.name)  # opencode.db, or opencode-beta.db
@@ -8788,7 +8902,10 @@ class CursorParser(LineParser):
         roles = parts[1::2]
         bodies = parts[2::2]
         for role, body in zip(roles, bodies):
-            said = body if role == "user" else re.sub(any_block, "", body)
+            if role == "user":
+                said = body
+            else:
+                said = re.sub(any_block, "", body)
             content: list[Json] = [{"text": said.strip()}]
             for tool, lines in re.findall(call_block, body):
                 arguments = parse_object(lines) or dict(re.findall(argument, lines))
@@ -8812,7 +8929,10 @@ class CursorEditorStore:
         tables = table_names(self.db)
         if "composerHeaders" in tables:
             rows = self.db.execute("SELECT * FROM composerHeaders").fetchall()
-            return [parse_object(row["value"]) | drop_empty(**dict(row)) for row in rows]
+            found = []
+            for row in rows:
+                found.append(parse_object(row["value"]) | drop_empty(**dict(row)))
+            return found
         headers = get_list(self.fetch("composer.composerHeaders", "ItemTable"), "allComposers")
         chats = "SELECT 1 FROM cursorDiskKV WHERE key > 'composerData:' AND key < 'composerData;'"
         if not headers and "cursorDiskKV" in tables and self.db.execute(chats).fetchone():
@@ -8918,11 +9038,11 @@ class CursorReader(Reader):
         else:
             helpers = []
         return Chat.in_file(
-            self.agent.name,
-            chat_id,
-            folder,
-            path,
-            helpers,
+            agent=self.agent.name,
+            chat_id=chat_id,
+            folder=folder,
+            path=path,
+            helpers=helpers,
             title=other.title,
         )
 
@@ -8976,10 +9096,10 @@ class CursorReader(Reader):
                     if entry.is_dir() and is_chat:
                         folder = get_str(meta, "cwd") or tree
                         chat = Chat.in_file(
-                            self.agent.name,
-                            entry.name,
-                            folder,
-                            path,
+                            agent=self.agent.name,
+                            chat_id=entry.name,
+                            folder=folder,
+                            path=path,
                             form="blobs",
                         )
                         yield chat._replace(
@@ -9110,7 +9230,8 @@ class CursorRunner(Runner):
     def follow(self, record: Json, output: RunOutput) -> Iterator[Happening]:
         output.chat = get_str(record, "session_id") or output.chat
         if record.get("type") == "assistant":
-            yield Event("assistant", message_text(get_any(record, "message", "content")))
+            content = get_any(record, "message", "content")
+            yield Event("assistant", message_text(content))
         elif record.get("type") == "result":
             output.count(record.get("usage"), "inputTokens", "outputTokens")
             if record.get("is_error"):
@@ -9201,7 +9322,10 @@ class CursorIntegration(Integration):
 
     def hook_call(self, payload: Json) -> HookCall | None:
         roots = get_list(payload, "workspace_roots")
-        folder = get_str(roots[0] if roots else payload.get("cwd"))
+        if roots:
+            folder = get_str(roots[0])
+        else:
+            folder = get_str(payload, "cwd")
         tool = get_str(payload, "tool_name")
         paths = self.agent.tools.edited_by(tool, payload.get("tool_input"))
         return HookCall(get_str(payload, "conversation_id"), folder, paths)
@@ -9300,7 +9424,8 @@ class GeminiParser(LineParser):
     def read(self, lines: Iterable[bytes]) -> Iterator[Happening]:
         for line in lines:
             self.row(parse_object(line))
-        return self.draft.into_proposals(flattened(self.messages.values()))
+        happenings = flattened(self.messages.values())
+        return self.draft.into_proposals(happenings)
 
     def row(self, record: Json) -> None:
         """Take in one line: a message, or a change to the list of them."""
@@ -9386,7 +9511,8 @@ class GeminiParser(LineParser):
         """Yield what came of a tool call."""
         tool = get_str(call, "name")
         arguments = call.get("args")
-        response = get_any(first_of(get_list(call, "result")), "functionResponse", "response")
+        result = first_of(get_list(call, "result"))
+        response = get_any(result, "functionResponse", "response")
         output = without_news(get_str(response, "output"))
         written = get_str(call, "resultDisplay", "filePath")
         if tool == "invoke_agent":
@@ -9394,7 +9520,8 @@ class GeminiParser(LineParser):
             answer = output.split("\nResult:\n", 1)[-1]
             yield Event.report(SUB_AGENT, answer, at)
         elif tool == "exit_plan_mode":
-            yield Event.proposal("", plan_verdict(output) if output else "", at)
+            verdict = plan_verdict(output) if output else ""
+            yield Event.proposal("", verdict, at)
             feedback = output.partition("User feedback: ")[2]
             yield Event.dialog(feedback.partition("\n\nThe plan is stored")[0], at)
         elif call.get("status") == "success" and re.search(PLAN_DRAFT, written):
@@ -9404,7 +9531,8 @@ class GeminiParser(LineParser):
         elif self.TOOLS.is_action(tool):
             is_refused = call.get("status") == "cancelled"
             failure = get_str(response, "error") or NO_RESULT
-            yield Event.attempt(arguments, REFUSED if is_refused else failure, at)
+            outcome = REFUSED if is_refused else failure
+            yield Event.attempt(arguments, outcome, at)
 
     def outcome(self, tool: str, arguments: Any, output: str, at: float) -> Iterator[Happening]:
         """Yield what a call did that went through."""
@@ -9486,11 +9614,11 @@ class GeminiReader(Reader):
                         continue
                     helpers = transcripts_under(os.path.join(store, chat_id))
                     chats[chat_id] = Chat.in_file(
-                        self.agent.name,
-                        chat_id,
-                        folder,
-                        path,
-                        helpers,
+                        agent=self.agent.name,
+                        chat_id=chat_id,
+                        folder=folder,
+                        path=path,
+                        helpers=helpers,
                     )
         return chats.values()
 
@@ -9707,7 +9835,8 @@ class CopilotParser(LineParser):
                 yield Event("user", get_str(data, "content"), at)
         elif kind == "assistant.message":
             yield Event("assistant", get_str(data, "content"), at)
-            yield TurnEnded("unfinished" if data.get("toolRequests") else "done", at)
+            state = "unfinished" if data.get("toolRequests") else "done"
+            yield TurnEnded(state, at)
         elif kind in ("tool.execution_start", "tool.user_requested"):
             tool = get_str(data, "toolName")
             self.state.calls[call] = (tool, data.get("arguments"))
@@ -10100,7 +10229,8 @@ class PiParser(LineParser):
             self.last_id = get_str(record, "id")
             if self.last_id:
                 indexes[self.last_id] = len(entries)
-            entries.append((parent, list(self.entry(record))))
+            happenings = list(self.entry(record))
+            entries.append((parent, happenings))
         branch = []
         index = len(entries) - 1
         while index >= 0:
@@ -10182,7 +10312,8 @@ class PiReader(Reader):
     """pi's chats: a file for each, whose first line names its id and its folder."""
 
     def chats(self, scope: ChatScope, problems: list[str]) -> Iterator[Chat]:
-        for path in flattened(map(transcripts_under, self.chat_folders(scope))):
+        folders = self.chat_folders(scope)
+        for path in flattened(map(transcripts_under, folders)):
             with collect_read_errors(problems, self.agent.name, path):
                 if scope.is_too_old(path):
                     continue
@@ -10192,7 +10323,8 @@ class PiReader(Reader):
 
     def chat_folders(self, scope: ChatScope) -> list[str]:
         """Return the folders of its chats. A relative one is looked for in each worktree."""
-        chosen = get_str(read_object(self.agent.path("settings.json")), "sessionDir")
+        settings = read_object(self.agent.path("settings.json"))
+        chosen = get_str(settings, "sessionDir")
         moved = os.environ.get("PI_CODING_AGENT_SESSION_DIR") or chosen
         store = os.path.expanduser(moved) or self.agent.path("sessions")
         if os.path.isabs(store):
@@ -10416,7 +10548,8 @@ def runner_named(name: str) -> Runner:
 
 def folder_variables() -> list[str]:
     """Return the variables that move any agent's files."""
-    return unique(flattened(agent.folders for agent in AGENTS.values()))
+    by_agent = (agent.folders for agent in AGENTS.values())
+    return unique(flattened(by_agent))
 
 
 def environment_for_person(folder: str) -> dict[str, str]:
@@ -10465,7 +10598,9 @@ class Caller(NamedTuple):
     @property
     def is_person(self) -> bool:
         """Whether it is a shell on which no agent has left a mark."""
-        return self.agent == PERSON and not (self.may_be or self.job or self.uses_tools)
+        if self.may_be or self.job or self.uses_tools:
+            return False
+        return self.agent == PERSON
 
     def is_among(self, allowed: str, agent: str = "") -> bool:
         """Return whether a value of the setting `agents` lets chats go to it, or to an agent.
@@ -10545,13 +10680,7 @@ class Call:
 
     def in_folder(self, folder: str) -> Call:
         """Return the same request, about another folder."""
-        return Call(
-            self.store,
-            folder,
-            self.caller,
-            self.frontend,
-            problems=self.problems,
-        )
+        return Call(self.store, folder, self.caller, self.frontend, problems=self.problems)
 
     def made_by(self, caller: Caller) -> Call:
         """Return the same request, from another caller."""
@@ -10643,7 +10772,8 @@ class Call:
 
     def may_see_chats(self, agent: str = "") -> bool:
         """Return whether the project's chats may go to the caller, or to an agent."""
-        return self.caller.is_among(self.store.settings.agents.get(self.project), agent)
+        allowed = self.store.settings.agents.get(self.project)
+        return self.caller.is_among(allowed, agent)
 
     def require_chat_access(self, agent: str = "") -> None:
         if not self.may_see_chats(agent):
@@ -10846,7 +10976,8 @@ class Projects:
         """Return a folder; or if it has gone, as in a move or with a worktree, its project's."""
         upwards = [folder, *parents(folder)]
         gone = takewhile(lambda path: not os.path.isdir(path), upwards)
-        project = first_of(filter(None, map(self.that_had, gone)))
+        former_owners = map(self.that_had, gone)
+        project = first_of(filter(None, former_owners))
         return self.folder_here(project or "") or folder
 
     def adrift(self) -> dict[str, str]:
@@ -10979,7 +11110,8 @@ class Projects:
         is_named = not clone.checkout.git or remotes == non_empty(clone.origin)
         is_recorded = all(self.owner(*alias) == project for alias in clone.aliases())
         are_ours = all(self.known(other) == project for other in present)
-        return len(origins) <= 1 and is_named and is_recorded and are_ours
+        has_one_origin = len(origins) <= 1
+        return has_one_origin and is_named and is_recorded and are_ours
 
     # Recording one
 
@@ -11062,7 +11194,8 @@ class Projects:
         )
         self.db.run("DELETE FROM aliases WHERE project = ? AND kind = 'remote'", project)
         origins = {project: staying[0].origin}
-        shared_paths = self.shared_paths(project, list(groups.values()))
+        parties = list(groups.values())
+        shared_paths = self.shared_paths(project, parties)
         for shared in shared_paths:
             self.untangle(project, shared)
         for group in leaving:
@@ -11352,7 +11485,9 @@ class Threads:
 
     def ensure(self, chat: ChatKey, name: str, named_after: str = "") -> str:
         """Return the id of a chat's thread, which is started now if it has none."""
-        thread_id = self.sessions.of(chat).thread or self.start(name, named_after)
+        thread_id = self.sessions.of(chat).thread
+        if not thread_id:
+            thread_id = self.start(name, named_after)
         self.join(chat, thread_id)
         return thread_id
 
@@ -11365,7 +11500,10 @@ class Threads:
             thread = first_of(found)
             if not thread and re.fullmatch(r"t_\w+", wanted):
                 thread = self.find(wanted)
-            thread_id = thread.id if thread else self.start(redact(wanted))
+            if thread:
+                thread_id = thread.id
+            else:
+                thread_id = self.start(redact(wanted))
             self.join(self.call.caller.chat, thread_id)
             self.db.update("threads", thread_id, listed=True)
 
@@ -11410,7 +11548,10 @@ class Threads:
             WHERE {column} = ? AND seq > ? ORDER BY seq DESC LIMIT ?"""
         place = thread_id or self.call.project
         rows = self.db.rows(query, place, after, limit)
-        return [TimelineEntry(at, ChatKey(chat), *rest) for at, chat, *rest in reversed(rows)]
+        entries = []
+        for at, chat, *rest in reversed(rows):
+            entries.append(TimelineEntry(at, ChatKey(chat), *rest))
+        return entries
 
     def notes_changed(self, after: int) -> list[TimelineEntry]:
         """Return the entries in which other chats, of any project, added or retracted a note."""
@@ -11418,7 +11559,10 @@ class Threads:
             SELECT at, chat, kind, ref, text FROM timeline
             WHERE seq > ? AND kind IN ('note', 'retracted') AND chat != ? ORDER BY seq"""
         rows = self.db.rows(query, after, self.call.caller.chat)
-        return [TimelineEntry(at, ChatKey(chat), *rest) for at, chat, *rest in rows]
+        entries = []
+        for at, chat, *rest in rows:
+            entries.append(TimelineEntry(at, ChatKey(chat), *rest))
+        return entries
 
     def last_entry_number(self) -> int:
         return self.db.last_number("timeline")
@@ -12393,17 +12537,22 @@ class Endings:
         if note.is_from_file and note.project:
             where = self.call.project
         ending = Ending(
-            note.id,
-            successor,
-            time.time(),
-            self.call.caller.chat,
-            reason,
+            note=note.id,
+            successor=successor,
+            at=time.time(),
+            chat=self.call.caller.chat,
+            reason=reason,
         )
         self.add(ending, where)
 
     def add(self, ending: Ending, tree: str) -> None:
         """Store an ending that counts in a worktree or a project; with "", everywhere."""
-        self.db.insert("endings", "IGNORE", **ending._asdict(), tree=tree)
+        self.db.insert(
+            "endings",
+            "IGNORE",
+            **ending._asdict(),
+            tree=tree,
+        )
 
     # For CONTEXT.md
 
@@ -12521,7 +12670,9 @@ class NoteFiles:
     def hash_in(tree: str, path: str) -> str:
         """Return a file's hash, or "" if it is outside the worktree: a CONTEXT.md can name any."""
         full = resolve(path, tree)
-        return file_hash(full) if is_inside(full, tree) else ""
+        if is_inside(full, tree):
+            return file_hash(full)
+        return ""
 
 
 class Mentions:
@@ -12645,12 +12796,12 @@ class Proposal:
         notes = row["notes"].split(",")
         chat = ChatKey(row["chat"])
         return cls(
-            row["id"],
-            chat,
-            notes,
-            row["text"],
-            row["reason"],
-            citations,
+            id=row["id"],
+            chat=chat,
+            notes=notes,
+            text=row["text"],
+            reason=row["reason"],
+            citations=citations,
         )
 
     def view(self, call: Call) -> Json:
@@ -12857,7 +13008,8 @@ class WordIndex:
     def add(self, document_id: str, text: str) -> None:
         """Make a text the one by which a note, a job or a record is found."""
         self.db.insert("documents", "IGNORE", id=document_id)
-        words = " ".join(unique(split_words(redact(text))))
+        every_word = split_words(redact(text))
+        words = " ".join(unique(every_word))
         number = self.number_of(document_id)
         self.db.insert("document_words", "REPLACE", rowid=number, words=words)
 
@@ -12960,7 +13112,8 @@ class SameSubject:
         """Return a text's stems and roles, each with the words that show it in another text."""
         most = 40
         vague = vocabulary(VAGUE_WORDS)
-        found = [word for word in keywords(text) if word not in vague][:most]
+        meaningful = [word for word in keywords(text) if word not in vague]
+        found = meaningful[:most]
         in_roles = {
             f"role {self.roles()[word][0]}": self.roles()[word]
             for word in found
@@ -13076,20 +13229,20 @@ class Entry(NamedTuple):
     def retraction(cls, ending: Ending) -> Entry:
         text = redact(f"Retracted {ending.note}. {ending.reason}".strip())
         return cls(
-            "",
-            text,
-            ending.chat.agent,
-            ending.at,
+            id="",
+            text=text,
+            agent=ending.chat.agent,
+            at=ending.at,
             retracts=ending.note,
         )
 
     @classmethod
     def confirmation(cls, note_id: str, agent: str, files: Mapping[str, str]) -> Entry:
         return cls(
-            "",
-            f"Confirmed {note_id}.",
-            agent,
-            time.time(),
+            id="",
+            text=f"Confirmed {note_id}.",
+            agent=agent,
+            at=time.time(),
             confirms=note_id,
             files=files,
         )
@@ -13204,7 +13357,8 @@ class Block:
         body = body.strip()
         if fields.get("section"):
             body = re.sub(r"\A##[ \t].*", "", body).strip()
-        return cls(fields, body.split("\n") if body else [])
+        lines = body.split("\n") if body else []
+        return cls(fields, lines)
 
     def text(self, line_count: int | None = None) -> str:
         """Return what its lines say, or the first few of them."""
@@ -13216,7 +13370,9 @@ class Block:
         """Return its entry, and any notes that were typed after it."""
         stated = self.fields.get("sum", "")
         count, _, checksum = stated.partition("-")
-        line_count = int(count) if re.fullmatch(r"\d{1,6}", count) else 0
+        line_count = 0
+        if re.fullmatch(r"\d{1,6}", count):
+            line_count = int(count)
         own = self.text(line_count)
         if checksum_of(own) == checksum:  # as acm wrote it
             typed = "\n".join(self.lines[line_count:])
@@ -13229,7 +13385,9 @@ class Block:
         if not checksum:  # another program wrote it
             return [self.entry("\n".join(self.lines), at)]
         entry = self.entry(self.text(), at)
-        return [entry.edited() if entry.id else entry]
+        if entry.id:
+            entry = entry.edited()
+        return [entry]
 
     def entry(self, text: str, at: float) -> Entry:
         """Return the entry with its comment's fields."""
@@ -13241,7 +13399,9 @@ class Block:
         confirms = self.first_id("confirms")
         note_id = ""
         if not retracts and not confirms:
-            note_id = self.first_id("id") or Entry.content_id(self.fields["at"], agent, text)
+            note_id = self.first_id("id")
+            if not note_id:
+                note_id = Entry.content_id(self.fields["at"], agent, text)
         listed = self.fields.get("files", "")
         pairs = listed.split(",")[:LIST_ITEMS]
         files = (pair.rpartition("=") for pair in pairs)
@@ -13329,7 +13489,8 @@ class ContextParser:
             heading = re.match(r"#{1,6}[ \t](.*)", line)
             if heading and not is_fenced:
                 title = re.sub(r" #{1,6}$", "", heading[1].strip()).strip()
-                sections.append(("" if title == CONTEXT_TITLE else title, []))
+                section = "" if title == CONTEXT_TITLE else title
+                sections.append((section, []))
             else:
                 _, lines = sections[-1]
                 lines.append(line.rstrip())
@@ -13395,11 +13556,11 @@ class EntryIntake:
             for old in olds:
                 if old != entry.id and self.has_power_over(old, ids):
                     ending = Ending(
-                        old,
-                        entry.id,
-                        entry.at,
-                        entry.author,
-                        entry.reason(),
+                        note=old,
+                        successor=entry.id,
+                        at=entry.at,
+                        chat=entry.author,
+                        reason=entry.reason(),
                     )
                     self.call.endings.add(ending, self.tree)
             if entry.confirms and self.has_power_over(entry.confirms, ids):
@@ -13754,11 +13915,11 @@ class Copy(NamedTuple):
         """Return the chat as it is once its agent no longer has it."""
         key = self.key
         return Chat(
-            key.agent,
-            key.id,
-            self.folder,
-            self.updated,
-            self.stamp,
+            agent=key.agent,
+            id=key.id,
+            folder=self.folder,
+            touched=self.updated,
+            stamp=self.stamp,
             title=self.title,
         )
 
@@ -13983,14 +14144,18 @@ class Archive:
             if before and not before.has_same_source_as(chat):  # else only the reader differs
                 gone = self.still_worth_keeping(replaced, transcript.events, before.is_outdated())
                 self.write_abandoned(before._replace(base=base), gone, transcript.events)
-            head = self.opening(base) if stretch.start.offset else transcript
+            if stretch.start.offset:
+                head = self.opening(base)
+            else:
+                head = transcript
             summary = ChatSummary.of(chat, head, transcript)
+            stamp = chat.stamp if stretch.is_last else with_readers_version(PARTIAL)
             copy = Copy(
                 base=base,
                 key=chat.key,
                 folder=well_formed(chat.folder),
                 updated=updated,
-                stamp=chat.stamp if stretch.is_last else with_readers_version(PARTIAL),
+                stamp=stamp,
                 title=chat.shown_title(),
                 first=summary.first,
                 ended=summary.ended,
@@ -14013,7 +14178,10 @@ class Archive:
         """Index an outdated copy again from its own events, and file it under a root if given."""
         with self.db.write():
             events = self.events(copy)
-            base = self.base_for(copy.key, root) if root else copy.base
+            if root:
+                base = self.base_for(copy.key, root)
+            else:
+                base = copy.base
             self.write_events(base, events, copy.updated)
             stamp = with_readers_version(copy.stamp)
             copy = copy._replace(base=base, stamp=stamp)
@@ -14072,7 +14240,8 @@ class Archive:
         action_ids = count_from(first_action)
         changed = []
         for event in events:
-            slot = next(action_ids if event.kind in DONE else message_ids)
+            ids = action_ids if event.kind in DONE else message_ids
+            slot = next(ids)
             content = f"{event.n}{event.kind}{event.code}{event.detail}{event.text}"
             checksum = crc_of(with_readers_version(content))
             if stale.get(slot) == checksum:
@@ -14108,7 +14277,10 @@ class Archive:
         self.delete_events([first_slot + event.n for event in back])
         known = {event.text for event in held}
         new = {event.text: event for event in gone if event.text not in known}
-        first_free = held[-1].n + 1 if held else ABANDONED
+        if held:
+            first_free = held[-1].n + 1
+        else:
+            first_free = ABANDONED
         numbered = enumerate(new.values(), first_free)
         rows = []
         for n, event in numbered:
@@ -14410,7 +14582,9 @@ class Salvage:
             events = [*rescued.events(copy), *rescued.abandoned(copy)]
             events = [event for event in events if self.is_sound(event)]
             missing = copy.length - sum(event.n < ABANDONED for event in events)
-            root = roots.get(copy.base >> ROOT_SHIFT) or Checkout.of_chat(copy.folder).root
+            root = roots.get(copy.base >> ROOT_SHIFT)
+            if not root:
+                root = Checkout.of_chat(copy.folder).root
             if missing:  # so that its transcript, if that remains, is read again
                 copy = copy._replace(stamp=with_readers_version("salvaged"))
             if not copy.length:
@@ -14509,11 +14683,14 @@ class Chats:
         """
         wider = self.scope.with_parents(since)
         found = self.at_source(wider, self.problems, source)
-        roots = self.scope.trees if self.scope.roots else None
+        roots = None
+        if self.scope.roots:
+            roots = self.scope.trees
         copies = self.archive.copies(roots)
         filed_above = self.archive.copies(wider.above)
         copies += [copy for copy in filed_above if copy.folder in wider.above]
-        copies = [one for one in copies if source in ("", one.key.agent) and one.updated >= since]
+        copies = [copy for copy in copies if source in ("", copy.key.agent)]
+        copies = [copy for copy in copies if copy.updated >= since]
         only_copied = [copy for copy in copies if copy.key not in found]
         for copy in self.mended(only_copied):
             found[copy.key] = copy.chat()
@@ -14537,7 +14714,10 @@ class Chats:
         if not self.births:
             return False
         place = Checkout.of_chat(chat.folder)
-        path = place.tree if place.tree in self.births else place.root
+        if place.tree in self.births:
+            path = place.tree
+        else:
+            path = place.root
         is_older = chat.touched < self.births.get(path, 0)
         return is_older != (path in self.former)
 
@@ -14557,7 +14737,8 @@ class Chats:
                 continue
             if copy.is_outdated():
                 with self.archive.db.optional():
-                    self.archive.renew(copy, copy.folder if is_foreign else "")
+                    root = copy.folder if is_foreign else ""
+                    self.archive.renew(copy, root)
                 copy = self.archive.copy_of(copy.chat()) or copy
             if not is_foreign or not self.scope.roots:
                 yield copy
@@ -14613,7 +14794,8 @@ class Chats:
                 return reduce(join, chat.reader.stretches(chat), nothing)
         if copy := self.archive.copy_of(chat):
             self.problems += problems
-            return join(nothing, Stretch(self.archive.transcript(copy)))
+            transcript = self.archive.transcript(copy)
+            return join(nothing, Stretch(transcript))
         raise AcmError("unreadable", "".join(problems) or f"The chat {chat.id} is gone.")
 
     @staticmethod
@@ -14637,12 +14819,7 @@ class Chats:
             with collect_read_errors(self.problems, chat.agent, chat.path):
                 summary = self.summary_at_source(chat)
         elif copy := self.archive.copy_of(chat):
-            summary = ChatSummary(
-                copy.first,
-                copy.ended,
-                copy.updated,
-                copy.job,
-            )
+            summary = ChatSummary(copy.first, copy.ended, copy.updated, copy.job)
         if not summary or not (summary.first or summary.job):
             return None
         job = summary.job or Sessions.job_of(self.store.memory, chat.key)
@@ -14772,14 +14949,16 @@ class ChatEdits:
         prompts = (event.n for event in events if event.kind == "user")
         last_turn = max(prompts, default=0)
         for event in events:
-            is_recent = event.at >= self.since or (not event.at and event.n > last_turn)
+            is_in_last_turn = not event.at and event.n > last_turn
+            is_recent = event.at >= self.since or is_in_last_turn
             if event.kind == "edit" and is_recent:
                 yield event.text
 
     def helpers_edits(self, chat: Chat) -> Iterator[str]:
         with collect_read_errors([], chat.agent, chat.path):
             for event in chat.reader.helper_edits(chat, self.since):
-                if event.kind == "edit" and (event.at >= self.since or not event.at):
+                is_recent = event.at >= self.since or not event.at
+                if event.kind == "edit" and is_recent:
                     yield event.text
 
 
@@ -14850,7 +15029,8 @@ class ChatList:
         headless = [entry for entry in stopped if entry.summary.headless]
         first += headless[: self.HEADLESS_AT_THE_TOP]
         ranked = sorted(
-            entries, key=lambda entry: (bool(entry.summary.job), entry.summary.headless)
+            entries,
+            key=lambda entry: (bool(entry.summary.job), entry.summary.headless),
         )
         here = (entry for entry in ranked if not entry.summary.job and self.is_here(entry.chat))
         in_turn = [*first, *islice(here, self.HERE_AT_LEAST), *ranked]
@@ -14878,7 +15058,8 @@ class ChatList:
             entry = next(self.listed([chat], jobs), None)
             seen.append(entry)
             if entry and not entry.summary.headless:
-                times = sorted([*times, entry.summary.updated], reverse=True)[:limit]
+                times.append(entry.summary.updated)
+                times = sorted(times, reverse=True)[:limit]
         return seen
 
     def worktree_of(self, chat: Chat) -> str:
@@ -14889,7 +15070,9 @@ class ChatList:
             tree = self.call.tree_of(last) or self.call.tree_of(first)
             projects = self.call.projects
             is_main = projects.owner("path", tree)  # and so is still there, if it has moved
-            self.worktrees[chat.key] = projects.present_folder(tree) if is_main else tree
+            if is_main:
+                tree = projects.present_folder(tree)
+            self.worktrees[chat.key] = tree
         return self.worktrees[chat.key]
 
     def is_here(self, chat: Chat) -> bool:
@@ -15042,7 +15225,8 @@ class Usage:
     @staticmethod
     def key(window: Window) -> tuple[str, int]:
         """Return what a window's figures have in common. An agent has one message of a limit."""
-        return window.agent, window.minutes if window.is_measured else 0
+        minutes = window.minutes if window.is_measured else 0
+        return window.agent, minutes
 
     # Learning
 
@@ -15096,10 +15280,10 @@ class Usage:
             with suppress(OSError):
                 minutes = agent.reader.minutes_of_limit(stopped.chat)
                 limit = Window.reached(
-                    agent.name,
-                    summary.updated,
-                    summary.resets,
-                    minutes,
+                    agent=agent.name,
+                    at=summary.updated,
+                    resets=summary.resets,
+                    minutes=minutes,
                 )
                 if not any(self.lifts(limit, one) for one in finished):
                     self.note([limit])
@@ -15254,7 +15438,8 @@ class Cues:
         if is_ascii not in self.patterns:
             self.patterns[is_ascii] = self.compiled(is_ascii)
         plain = text.lower().replace("’", "'")
-        return len(set(self.patterns[is_ascii].findall(f" {plain}")))
+        found = self.patterns[is_ascii].findall(f" {plain}")
+        return len(set(found))
 
     def compiled(self, is_ascii: bool) -> re.Pattern[str]:
         """Return the pattern for a text in lower case that begins with a space.
@@ -15373,7 +15558,8 @@ class Sentence:
     def all_in(cls, text: str) -> Iterator[Sentence]:
         """Yield a text's sentences. A line of output or code counts as one."""
         is_in_block = False
-        shapes = Counter(map(cls.line_shape, text.split("\n")))
+        lines = text.split("\n")
+        shapes = Counter(map(cls.line_shape, lines))
         for line in re.finditer(r"[^\n]+", text):
             is_fence = line[0].lstrip().startswith("```")
             if is_fence:
@@ -15403,7 +15589,9 @@ class Sentence:
         letters = sum(map(str.isalpha, start)) + spaces * 0.8
         ends_as_code = start.rstrip().endswith(("{", ";", "}"))
         is_code = letters < len(start) * LETTERS_IN_PROSE or ends_as_code
-        return is_code or repeats > MOST_LIKE_LINES or bool(re.match(MACHINE_LINE, start))
+        if is_code or repeats > MOST_LIKE_LINES:
+            return True
+        return bool(re.match(MACHINE_LINE, start))
 
     @staticmethod
     def is_question(sentence: str) -> bool:
@@ -15433,7 +15621,10 @@ class Judge:
 
     def __init__(self, events: Sequence[Event]) -> None:
         prompts = [event.text[: self.OPENING] for event in events if event.kind == "user"]
-        overviews = [one.text[: self.OPENING] for one in events if one.kind in ("summary", "brief")]
+        overviews = []
+        for event in events:
+            if event.kind in ("summary", "brief"):
+                overviews.append(event.text[: self.OPENING])
         files = unique(event.text for event in events if event.kind == "edit")
         self.spread = Counter(flattened(map(stems, prompts)))  # how many prompts hold each word
         self.common = max(self.RARE, len(prompts) / 12)
@@ -15453,7 +15644,9 @@ class Judge:
         """Return a score for each sentence of one message. Around 0 is an ordinary request."""
         shared = 0.0
         if any(map(Sentence.is_question, said)):
-            shared = self.BESIDE_QUESTION if len(said) <= 3 else 0
+            shared = 0
+            if len(said) <= 3:
+                shared = self.BESIDE_QUESTION
         elif re.match(r"\W*\w+(?: \w+)?[.,!。，] ?\w", reply[:24]):  # "Understood. I will …"
             shared = self.ACKNOWLEDGED
         echo = stems(reply)
@@ -15766,7 +15959,8 @@ class Scorer:
         selection = self.selection
         text = selection.text(index)
         replies = self.replies(index)
-        found = list(islice(Sentence.all_in(text), self.MOST_SENTENCES))
+        every_sentence = Sentence.all_in(text)
+        found = list(islice(every_sentence, self.MOST_SENTENCES))
         said = [sentence for sentence in found if not sentence.is_pasted]
         openings = (self.events[at].text[:600] for at in replies[-2:])
         reply = " ".join(openings)
@@ -15860,7 +16054,10 @@ class Scorer:
         turns_ago = 0
         for index in reversed(range(len(self.events))):
             event = self.events[index]
-            role = self.role(index) if event.wording not in seen else ""
+            if event.wording not in seen:
+                role = self.role(index)
+            else:
+                role = ""
             seen.add(event.wording)
             if role:
                 age = self.TURNS_AGO * self.slowly(turns_ago)
@@ -15885,7 +16082,9 @@ class Scorer:
         if event.kind == "command":  # a look at a log may be all that shows why something failed
             is_telling = not only_looks(event.text) or re.search("(?i)error|fail", event.detail)
             return "command" if is_telling else ""
-        if event.kind in (*DONE, "user") or json_size(event.text[: self.CRUMB]) < self.CRUMB:
+        if event.kind in (*DONE, "user"):
+            return ""
+        if json_size(event.text[: self.CRUMB]) < self.CRUMB:
             return ""
         if event.kind == "proposal" and event.detail == REFUSED:
             return "report"
@@ -16098,7 +16297,9 @@ class Chooser:
         if task is None:
             told = (at for at, event in enumerate(self.events) if event.kind in ("user", "report"))
             task = first_of(told)
-        if task is None or count_turns(self.events[task + 1 :]) > self.PLAN_TURNS:
+        if task is None:
+            return None
+        if count_turns(self.events[task + 1 :]) > self.PLAN_TURNS:
             return None
         return task
 
@@ -16426,7 +16627,9 @@ class Story:
 
     def read(self, keys: Sequence[str]) -> Iterator[Part]:
         """Yield those of some chats that can still be read."""
-        known = self.chats.with_keys(keys) if keys else {}
+        known = {}
+        if keys:
+            known = self.chats.with_keys(keys)
         for key in keys:
             if key in known:
                 try:
@@ -16521,7 +16724,8 @@ class Story:
 
     def standing_rules(self, room: int) -> list[str]:
         """Return those of the user's words that are likeliest to still stand, in order."""
-        selection = Selection(self.timeline(self.work()), room)
+        timeline = self.timeline(self.work())
+        selection = Selection(timeline, room)
         for candidate in Scorer(selection, "").users_words():
             own = []
             for piece in candidate.pieces:
@@ -16702,7 +16906,9 @@ class Handoff:
         since = self.since(to_dos)
         turns = count_turns(since)
         edits = sum(event.kind == "edit" for event in since)
-        return turns >= self.LEFT_BEHIND_TURNS or (turns > 0 and edits >= self.LEFT_BEHIND_EDITS)
+        if turns >= self.LEFT_BEHIND_TURNS:
+            return True
+        return turns > 0 and edits >= self.LEFT_BEHIND_EDITS
 
     def dated(self, to_dos: Event) -> list[Event]:
         """Return an old list's open items as a message that says how old they are."""
@@ -16723,7 +16929,12 @@ class Handoff:
         items = re.findall(r"(?m)^\[(.)\] (.+)", redact(to_dos.text))
         steps = []
         for mark, text in items:
-            steps.append({"text": clip(text, 200), "done": mark == "x"})
+            steps.append(
+                {
+                    "text": clip(text, 200),
+                    "done": mark == "x",
+                }
+            )
         open_first = sorted(steps, key=lambda step: bool(step["done"]))
         kept = take_within(open_first, self.TO_DO_ROOM)
         in_order = [step for step in steps if step in kept]
@@ -16790,7 +17001,9 @@ class Briefing:
         lines = []
         if "command" in failed:
             lines = [block_quote(failed["command"])]
-        last_output = get_str(entries[-1], "output") if entries else ""
+        last_output = ""
+        if entries:
+            last_output = get_str(entries[-1], "output")
         if failed.get("output", "") not in last_output:
             lines.append(block_quote(failed["output"]))
         return lines
@@ -16948,7 +17161,8 @@ class HandoffFile:
         if known and known.path:
             return known  # the chat itself is better than its handoff
         self.keep(call, given, key, known)
-        if self.is_sound(later := ChatKey(get_str(given, "went_on_in"))):
+        later = ChatKey(get_str(given, "went_on_in"))
+        if self.is_sound(later):
             call.threads.add_continuation(later, key)
         return call.chats.named(key)
 
@@ -17067,7 +17281,9 @@ class HandoffFile:
         if entry.get("role") == "user" and "in" in entry:
             return Event.dialog(text, 0)
         role = get_str(entry, "role")
-        return Event(role if role in ("user", "assistant") else "summary", text)
+        if role in ("user", "assistant"):
+            return Event(role, text)
+        return Event("summary", text)
 
     @staticmethod
     def left_behind(handoff: Json, machine: str) -> list[str]:
@@ -17137,7 +17353,8 @@ class Task(NamedTuple):
 
     @classmethod
     def from_json(cls, text: str) -> Task:
-        return cls(**only(parse_object(text), *cls._fields))
+        stored = parse_object(text)
+        return cls(**only(stored, *cls._fields))
 
     def to_json(self) -> str:
         return to_json(self._asdict())
@@ -17202,7 +17419,8 @@ class JobReport(NamedTuple):
 
     @classmethod
     def from_json(cls, text: str) -> JobReport:
-        return cls(**only(parse_object(text), *cls._fields))
+        stored = parse_object(text)
+        return cls(**only(stored, *cls._fields))
 
     def to_json(self) -> str:
         return to_json(drop_empty(**self._asdict()))
@@ -17356,7 +17574,9 @@ class Job(NamedTuple):
 
     def why_out_of_reach(self, store: Store) -> str:
         """Return why its work can be neither merged nor continued here, or ""."""
-        if not self.has_work_to_merge() or self.waits_for_merge(store) or self.has_branch():
+        if not self.has_work_to_merge():
+            return ""
+        if self.waits_for_merge(store) or self.has_branch():
             return ""
         gone = f"Neither the worktree of {self.id} nor its branch {self.branch} is here."
         return f"{gone} If it ran on another machine, its work is still there."
@@ -17449,12 +17669,13 @@ class Job(NamedTuple):
             if os.path.exists(self.unsaved_marker(call.store)):
                 waiting = "It has ended. Its result waits until the store's disk can be written."
                 report = report._replace(doing=waiting)
+        is_in_worktree = self.workplace(call.store) != self.tree
         details = drop_empty(
             **without(report._asdict(), "base", "usage", "briefing", "verified", "sealed"),
             tokens=self.report.tokens(),
             chat=self.chat,
             open=self.opening_command(call),
-            **call.frontend.extras(is_in_worktree=self.workplace(call.store) != self.tree),
+            **call.frontend.extras(is_in_worktree=is_in_worktree),
         )
         return self.heading() | self.names() | standing | details
 
@@ -17516,7 +17737,9 @@ class Job(NamedTuple):
     def why_unverifiable(self) -> str:
         """Return why its agent cannot run its task's command; "" if it can, or there is none."""
         runner = RUNNERS.get(self.agent)
-        if not self.task.verify or not runner or runner.runs_commands(self.task.read_only):
+        if not self.task.verify or not runner:
+            return ""
+        if runner.runs_commands(self.task.read_only):
             return ""
         if runner.runs_commands(read_only=False):
             kind = "a read-only job"
@@ -17528,13 +17751,13 @@ class Job(NamedTuple):
         """Return a finished job as an entry in the activity log."""
         at = self.finished or 0
         return Record(
-            self.id,
-            self.project,
-            self.worker,
-            at,
-            "job",
-            self.summary,
-            self.verdict(),
+            id=self.id,
+            project=self.project,
+            chat=self.worker,
+            at=at,
+            type="job",
+            summary=self.summary,
+            outcome=self.verdict(),
         )
 
     def log_details(self) -> Json:
@@ -17574,7 +17797,9 @@ class Job(NamedTuple):
         """Return the shell line that opens its chat in its agent, or ""."""
         runner = RUNNERS.get(self.agent)
         folder = self.folder(call.store)
-        if not runner or not self.chat or self.report.merged or not os.path.isdir(folder):
+        if not runner or not self.chat:
+            return ""
+        if self.report.merged or not os.path.isdir(folder):
             return ""
         command = runner.reopening_command(self.chat)
         if self.state == "needs_approval":
@@ -17601,7 +17826,8 @@ class Jobs:
     @classmethod
     def of(cls, store: Store) -> Jobs:
         """Return the jobs as a process sees them that has no caller and no project."""
-        return cls(Call(store, os.sep, Caller(NOBODY), is_chosen=False))
+        call = Call(store, os.sep, Caller(NOBODY), is_chosen=False)
+        return cls(call)
 
     @property
     def db(self) -> Database:
@@ -17680,7 +17906,11 @@ class Jobs:
             (state IN {ACTIVE + NEEDS_ATTENTION} OR id IN (SELECT value FROM json_each(?)))
             ORDER BY queued"""
         jobs = self._select_here(condition, to_json(latest + with_worktrees))
-        return [job for job in jobs if job.id in latest or job.is_open_business(self.store)]
+        wanted = []
+        for job in jobs:
+            if job.id in latest or job.is_open_business(self.store):
+                wanted.append(job)
+        return wanted
 
     def siblings_of(self, job: Job) -> list[Job]:
         """Return the other jobs that are at work, or that were delegated together with one."""
@@ -17732,7 +17962,9 @@ class Jobs:
         """Return how deep the caller's next job would be. One that may start none is refused."""
         if not self.call.caller.job:
             return 1
-        job = self.worked_on() if self.store.exists() else None
+        job = None
+        if self.store.exists():
+            job = self.worked_on()
         if job and not job.task.is_tidying:
             deepest = int(self.store.settings.chosen("max_depth"))
             if job.depth < deepest:
@@ -17770,7 +18002,12 @@ class Jobs:
             unheard=[*task.unheard, reply],
         )
         new_caller = caller.chat if caller.uses_tools else job.caller
-        self.db.update("jobs", job.id, task=task.to_json(), caller=new_caller)
+        self.db.update(
+            "jobs",
+            job.id,
+            task=task.to_json(),
+            caller=new_caller,
+        )
         self.call.threads.log(job.thread, "job", job.id, f"replied to {job.agent}")
 
     def queue_again(self, job: Job) -> None:
@@ -17930,7 +18167,8 @@ class Jobs:
         with self.db.optional(SOME_PATIENCE), self.db.write():
             if job := first_of(self._select(is_same, job_id, turn)):
                 report = job.report._replace(error="Its supervisor was killed.", next=AFTER_FAILURE)
-                self.finish(job, "cancelled" if job.cancelled else "failed", report)
+                state = "cancelled" if job.cancelled else "failed"
+                self.finish(job, state, report)
                 remove_file(job.lease(self.store))
 
 
@@ -17984,7 +18222,10 @@ def with_job(call: Call, job_id: str = "") -> Call:
         job = call.jobs.get(job_id)
     if not job:
         return call.made_by(caller)
-    chat = caller.chat if caller.chat.is_identified else job.worker
+    if caller.chat.is_identified:
+        chat = caller.chat
+    else:
+        chat = job.worker
     caller = caller._replace(
         chat=chat,
         parent=job.caller,
@@ -18212,8 +18453,8 @@ class Changes:
             if top and not self.file_tree.is_cache(name):
                 others.add(top)
         return Changed(
-            self.shown(files),
-            self.shown(others),
+            files=self.shown(files),
+            ignored=self.shown(others),
             is_complete=True,
         )
 
@@ -18322,7 +18563,8 @@ class Evidence:
         """Return a report with this turn's evidence after that of the turns before."""
         shown = []
         for event in self.commands:
-            shown.append(drop_empty(command=clip(event.text, 200), exit=event.code))
+            command = clip(event.text, 200)
+            shown.append(drop_empty(command=command, exit=event.code))
         report = report._replace(
             files=unique([*report.files, *self.files]),
             ignored_files=unique([*report.ignored_files, *self.changed.ignored]),
@@ -18523,7 +18765,8 @@ class GitFiles:
             details, _, name = line.partition("\t")
             _, kind, content = details.split()
             path = os.path.join(self.tree, name)
-            if kind == "commit" and os.path.exists(os.path.join(path, ".git")):
+            marker = os.path.join(path, ".git")
+            if kind == "commit" and os.path.exists(marker):
                 target = os.path.join(folder, name)
                 GitFiles(path).check_out(content, target)
             elif kind == "blob" and (name not in left_out or os.path.lexists(path)):
@@ -18706,7 +18949,8 @@ class HistoryCleaner:
         visited = "".join(f"{move.commit}\n" for move in moves).encode()
         listing = ("rev-list", "--reverse", "--topo-order", "--parents", "--stdin")
         base = self.history.job.report.base
-        commits = self.git.checked(*listing, f"^{base}", data=visited).splitlines()
+        printed = self.git.checked(*listing, f"^{base}", data=visited)
+        commits = printed.splitlines()
         for line in commits:
             commit, *parents = line.split()
             follows_one = any(parent in self.replaced for parent in parents)
@@ -19001,7 +19245,8 @@ class IncludedFiles:
         ignored = set(source.ignored_paths(nested=()))
         names = []
         for name in Git(self.source).checked_paths(*listing):
-            if covering_path(name, ignored) and is_file_or_link(os.path.join(self.source, name)):
+            original = os.path.join(self.source, name)
+            if covering_path(name, ignored) and is_file_or_link(original):
                 names.append(name)
         FileTree(self.source).copy(names, self.tree)
         venvs = [name.removesuffix("pyvenv.cfg") for name in names if name.endswith("/pyvenv.cfg")]
@@ -19009,7 +19254,8 @@ class IncludedFiles:
             if covering_path(name, venvs):
                 self.point_here(os.path.join(self.tree, name))
         states = {name: file_state(os.path.join(self.tree, name)) for name in names}
-        write_atomic(self.states_file, json.dumps(states).encode())
+        content = json.dumps(states).encode()
+        write_atomic(self.states_file, content)
 
     def point_here(self, path: str) -> None:
         """Have a text in a virtual environment name this worktree's files in place of the user's.
@@ -19029,7 +19275,8 @@ class IncludedFiles:
         text = decoded(read_bytes(path))
         source_and_one_name = re.escape(self.source) + r"""(?:([/\\][^/\\\s'"]*)|(?![^\s'"]))"""
         if self.source in text:
-            write_atomic(path, encoded(re.sub(source_and_one_name, moved, text)))
+            changed = re.sub(source_and_one_name, moved, text)
+            write_atomic(path, encoded(changed))
 
     @cached_property
     def states(self) -> Json:
@@ -19089,7 +19336,8 @@ class PrivateFiles:
             escaped = re.sub(r'["\\\r\n]', lambda match: f"\\{ord(match[0]):03o}", path)
             listed += f'"{escaped}"\n'
         hashing = ("hash-object", "--no-filters", "--stdin-paths")
-        blobs = self.git.checked(*hashing, data=encoded(listed)).split()
+        printed = self.git.checked(*hashing, data=encoded(listed))
+        blobs = printed.split()
         return dict(zip(files, blobs))
 
     def telling_lines(self, path: str) -> list[bytes]:
@@ -19205,7 +19453,9 @@ class Worktree:
 
     def seal(self, warn: Callable[[str], None]) -> tuple[str, str]:
         """Commit the job's work, on its branch if it is still there. Return that, and its diff."""
-        doubtful = self.keep_private(warn) if self.untracked.names else set()
+        doubtful: set[str] = set()
+        if self.untracked.names:
+            doubtful = self.keep_private(warn)
         new = set(self.new_files())
         safe = new - doubtful
         message = headline(self.job.summary, 70)
@@ -19251,7 +19501,8 @@ class Worktree:
         cleaner = HistoryCleaner(self.history, exposed)
         if cleaner.clean():
             warn(f"It committed your untracked {names}. Its commits were made again without that.")
-        if references := well_formed(", ".join(cleaner.unclean_references())):
+        references = well_formed(", ".join(cleaner.unclean_references()))
+        if references:
             warn(f"Your untracked {names} is still in {references}, which acm does not change.")
 
     def diff_to(self, work: str, uncommitted: Sequence[str]) -> str:
@@ -19440,7 +19691,8 @@ class LaterChanges:
     def is_gone_or_newer(self, name: str) -> bool:
         """Return False for a file that was only left out of the job's commit."""
         with suppress(OSError):
-            written = os.lstat(os.path.join(self.tree, name)).st_mtime
+            path = os.path.join(self.tree, name)
+            written = os.lstat(path).st_mtime
             return bool(written > self.job.report.sealed["at"])
         return True
 
@@ -19544,7 +19796,8 @@ class Review:
 
     def require_change(self) -> None:
         """Raise an error if a review was asked for, and there is nothing to review."""
-        if not self.task.review or self.diff or (self.job and self.job.report.files):
+        has_changed_files = self.job and self.job.report.files
+        if not self.task.review or self.diff or has_changed_files:
             return
         if self.job:
             why = f"{self.job.id} has changed nothing"
@@ -19562,12 +19815,7 @@ class Review:
         if not job:
             return ""
         task = job.task
-        asked = non_empty(
-            task.task,
-            task.done_when,
-            task.context,
-            *task.replies,
-        )
+        asked = non_empty(task.task, task.done_when, task.context, *task.replies)
         parts = [
             f"{job.id}, by {job.agent}, is {job.verdict()}. You are in its folder. It was asked:",
             block_quote(clip("\n\n".join(asked), NOTE_CHARS)),
@@ -19728,7 +19976,8 @@ class Brief:
                 " ignores, such as a virtual environment, may be only there. Change nothing there."
             )
         tree = job.workplace(self.store)
-        if job.task.worktree and os.path.exists(os.path.join(tree, ".gitmodules")):
+        submodules = os.path.join(tree, ".gitmodules")
+        if job.task.worktree and os.path.exists(submodules):
             yield "Its submodules are empty. `git submodule update --init` fills them."
         if job.task.worktree and UntrackedCopies(tree).names:
             yield "git refuses to add the user's untracked files here. Leave it so."
@@ -19998,7 +20247,10 @@ class Merge:
                     shutil.copyfileobj(source, result)
                 result.flush()
                 os.fsync(result.fileno())
-            model = step.path if is_regular(step.before) else step.source
+            if is_regular(step.before):
+                model = step.path
+            else:
+                model = step.source
             copy_permissions(model, step.result)
             set_executable(step.result, step.after.startswith("program:"))
         except OSError as error:
@@ -20191,7 +20443,8 @@ class Merges:
         if not folder_entries(self.call.store.path("merges")):
             return
         try:
-            with exclusive_lock(self.call.store.path("merge.lock"), patience=0) as is_ours:
+            lock = self.call.store.path("merge.lock")
+            with exclusive_lock(lock, patience=0) as is_ours:
                 if is_ours:
                     self.settle_under_lock()
         except (AcmError, OSError) as error:
@@ -20207,7 +20460,8 @@ class Merges:
                 outcome = "finished"
             else:
                 outcome = "taken back"
-            call.problems.extend(Merge(call.store, job_id).settle())
+            notices = Merge(call.store, job_id).settle()
+            call.problems.extend(notices)
             remove_file(journal.path)  # it may be only the draft of one
             call.problems.append(f"The merge of {job_id} was cut off, and is now {outcome}.")
 
@@ -20537,7 +20791,8 @@ class Worker:
         deadline = Deadline(seconds)
         with suppress(queue.Empty):
             while not deadline.has_passed():
-                for item in self.understand(*self.lines.get(timeout=deadline.left())):
+                is_stderr, line = self.lines.get(timeout=deadline.left())
+                for item in self.understand(is_stderr, line):
                     if isinstance(item, TurnEnded) and self.ending.state != "limit":
                         self.ending = item
                     elif isinstance(item, CommandStarted) and item.line.strip():
@@ -20862,7 +21117,9 @@ class Supervisor:
         self.log.show(text)
 
     def minutes(self) -> float:
-        return self.job.task.minutes or float(self.store.settings.chosen("minutes"))
+        if self.job.task.minutes:
+            return self.job.task.minutes
+        return float(self.store.settings.chosen("minutes"))
 
     def interruption(self) -> Outcome | None:
         """Return how the job ends if there is a reason to stop it now."""
@@ -20898,7 +21155,9 @@ class Supervisor:
         self.time_limit = Deadline(self.minutes() * MINUTE)
         workplace = self.begin()
         outcome = self.attempt_with_fallbacks(self.prompt(is_late_reply))
-        if outcome.state != "done" or not self.job.task.verify or self.job.why_unverifiable():
+        if outcome.state != "done":
+            return outcome
+        if not self.job.task.verify or self.job.why_unverifiable():
             return outcome
         verification = workplace.evidence(self.job, self.events).verification()
         if not verification.reason or self.jobs.unheard_replies(self.job.id):
@@ -20930,7 +21189,9 @@ class Supervisor:
     def question_before_work(self) -> str:
         """Return the question that a worker has ended on, if it was to change files and has not."""
         question = Answer(self.report.result).closing_question()
-        if not question or not self.workplace or self.job.task.read_only or self.report.files:
+        if not question or not self.workplace:
+            return ""
+        if self.job.task.read_only or self.report.files:
             return ""
         if self.workplace.evidence(self.job, self.events).files:
             return ""
@@ -21090,9 +21351,9 @@ class Supervisor:
         transcript = job.transcript(self.store, self.events)
         events = [event for event in transcript.events if event.kind != "brief"]
         chat = Chat(
-            job.agent,
-            job.worker.id,
-            job.folder(self.store),
+            agent=job.agent,
+            id=job.worker.id,
+            folder=job.folder(self.store),
             touched=0,
             stamp="",
         )
@@ -21109,7 +21370,12 @@ class Supervisor:
         earlier = job.transcript(self.store, self.events)
         before = len(earlier.events)
         workplace = self.begin()  # so that `conclude` sees what the user has the agent change
-        command = [*runner.command(), runner.resume_flag, job.chat, *runner.asking_flags]
+        command = [
+            *runner.command(),
+            runner.resume_flag,
+            job.chat,
+            *runner.asking_flags,
+        ]
         run_in_terminal(command, environment_for_person(folder), folder)
         transcript = job.transcript(self.store, self.events)
         new_events = transcript.events[before:]
@@ -21176,7 +21442,8 @@ class Supervisor:
             notes=call.notes.written_by(workers),
             proposals=call.proposals.made_by(self.job.id),
         )
-        if state == "done" and not self.report.notes and not self.report.proposals:
+        has_written = self.report.notes or self.report.proposals
+        if state == "done" and not has_written:
             flags = [*self.report.flags, "It saved no note, and proposed no change."]
             self.report = self.report._replace(flags=flags)
         if state == "done" and self.job.task.distils:
@@ -21221,7 +21488,8 @@ class Supervisor:
             if not stored:  # it has been forgotten
                 return True
             is_stopped = stored.cancelled or self.was_signalled
-            if stored.task.unheard and state in ("done", "blocked") and not is_stopped:
+            may_go_on = state in ("done", "blocked") and not is_stopped
+            if stored.task.unheard and may_go_on:
                 return False
             self.jobs.save_worker(self.job)
             self.enrol_chat()
@@ -21675,9 +21943,9 @@ class Calendar:
         else:
             number = short_names.index(month[:3]) + 1
         start = self.today.replace(
-            int(year or self.today.year),
-            number,
-            int(day or 1),
+            year=int(year or self.today.year),
+            month=number,
+            day=int(day or 1),
         )
         if not year and start > self.today:
             start = start.replace(year=start.year - 1)
@@ -21694,7 +21962,8 @@ class Calendar:
             return self.days_from(monday, 7)
         if unit == "year":
             year = self.today.year - back
-            return self.today.replace(year, 1, 1), self.today.replace(year + 1, 1, 1)
+            start = self.today.replace(year, 1, 1)
+            return start, start.replace(year + 1)
         months = self.today.year * 12 + self.today.month - 1
         year, month = divmod(months - back, 12)
         return self.date(str(year), str(month + 1), None)
@@ -21908,7 +22177,11 @@ class Search:
 
     def has_any_word(self) -> bool:
         """Return whether any text has a word of the question. A date finds others too."""
-        postings = [*self.events.values(), *self.documents.values(), *self.memories.values()]
+        postings = [
+            *self.events.values(),
+            *self.documents.values(),
+            *self.memories.values(),
+        ]
         return any(postings)
 
     def hits(self, limit: int) -> list[Json]:
@@ -21950,7 +22223,10 @@ class Search:
         start = 0
         if first >= lead_in + 20:  # less is not worth leaving out
             space = text.find(" ", first - lead_in, first)
-            start = space + 1 if space >= 0 else first - lead_in // 2
+            if space >= 0:
+                start = space + 1
+            else:
+                start = first - lead_in // 2
         before = "…" if start else ""
         if start + length >= len(text):
             return before + text[start:]
@@ -21959,7 +22235,9 @@ class Search:
     def hits_for(self, terms: Sequence[str], limit: int) -> list[Hit]:
         """Return the matches for one wording, in no order."""
         candidates = self.candidate_events(terms, limit)
-        replies = self.replies_to(candidates) if len(terms) > 1 else {}
+        replies = {}
+        if len(terms) > 1:
+            replies = self.replies_to(candidates)
         candidates |= replies
         matches = {}
         for event, candidate in candidates.items():
@@ -21968,7 +22246,11 @@ class Search:
             matches[reply] += self.borrowed(reply, terms)
         written = self.document_matches(terms)
         remembered = self.memory_matches(terms)
-        scores = [*matches.values(), *written.values(), *remembered.values()]
+        scores = [
+            *matches.values(),
+            *written.values(),
+            *remembered.values(),
+        ]
         best = max(scores, default=0) or 1
         documents = self.document_hits(written, best, limit)
         for memory, match in remembered.items():
@@ -21980,7 +22262,8 @@ class Search:
         for event, found in candidates.items():
             chats_score = whole.get(Archive.chat_base(event), 0)
             score = matches[event] / best + self.FROM_CHAT * chats_score
-            chatter.append(self.below(notes, self.chat_hit(event, found, score)))
+            chat_hit = self.chat_hit(event, found, score)
+            chatter.append(self.below(notes, chat_hit))
         return documents + chatter
 
     def below(self, notes: Sequence[Hit], hit: Hit) -> Hit:
@@ -22077,7 +22360,9 @@ class Search:
             if kind.name == "note" or kind.table not in self.kinds:
                 continue
             work = Documents(self.call.db).get(document_id)
-            if not work or not (self.everywhere or work.project == self.call.project):
+            if not work:
+                continue
+            if not self.everywhere and work.project != self.call.project:
                 continue
             if isinstance(work, Job):
                 yield self.found_job(work)
@@ -22090,9 +22375,19 @@ class Search:
         standing = self.PER_VOTE**votes
         if not self.everywhere and (note.tree, note.branch) == (call.tree, call.checkout.branch):
             standing *= self.WRITTEN_HERE
-        details = drop_empty(kind="note", text=note.text, stale=self.stale.get(note.id))
+        details = drop_empty(
+            kind="note",
+            text=note.text,
+            stale=self.stale.get(note.id),
+        )
         view = note.view() | details
-        return Found(view, self.terms_of(note), note.project, note.at, standing)
+        return Found(
+            view=view,
+            terms=self.terms_of(note),
+            project=note.project,
+            at=note.at,
+            standing=standing,
+        )
 
     @cached_property
     def stale(self) -> dict[str, list[str]]:
@@ -22102,7 +22397,13 @@ class Search:
 
     def found_record(self, record: Record) -> Found:
         view = record.view(2 * NOTE_CHARS) | {"kind": "record"}
-        return Found(view, self.terms_of(record), record.project, record.at, self.SECOND_HAND)
+        return Found(
+            view=view,
+            terms=self.terms_of(record),
+            project=record.project,
+            at=record.at,
+            standing=self.SECOND_HAND,
+        )
 
     def found_job(self, job: Job) -> Found:
         view = {
@@ -22112,7 +22413,13 @@ class Search:
             "at": iso_time(job.queued),
             "text": f"{job.description()} ({job.verdict()}): {job.report.result}",
         }
-        return Found(view, self.terms_of(job), job.project, job.queued, self.SECOND_HAND)
+        return Found(
+            view=view,
+            terms=self.terms_of(job),
+            project=job.project,
+            at=job.queued,
+            standing=self.SECOND_HAND,
+        )
 
     # The agents' own memories
 
@@ -22129,7 +22436,13 @@ class Search:
         view = memory.view(LINE_BYTES) | {"kind": "memory"}
         root = Checkout.of_chat(memory.project).root
         project = self.call.projects.that_had(root)
-        return Found(view, self.memories[memory], project, memory.at, standing=1)
+        return Found(
+            view=view,
+            terms=self.memories[memory],
+            project=project,
+            at=memory.at,
+            standing=1,
+        )
 
     # Chats
 
@@ -22194,7 +22507,10 @@ class Search:
         """How the forms of each word begin. A short word has to stand whole."""
         roots = {}
         for term in self.question.terms:
-            roots[term] = stem(term) if len(term) > 3 else f"{term} "
+            if len(term) > 3:
+                roots[term] = stem(term)
+            else:
+                roots[term] = f"{term} "
         return roots
 
     def chat_scores(self, terms: Sequence[str]) -> dict[int, float]:
@@ -22225,7 +22541,9 @@ class Search:
         is_recent = event.at > time.time() - 5 * MINUTE
         if copy.key == self.call.caller.chat and is_recent:
             score *= self.JUST_SAID
-        project = self.call.projects.present_folder(copy.folder) if self.everywhere else ""
+        project = ""
+        if self.everywhere:
+            project = self.call.projects.present_folder(copy.folder)
         view = drop_empty(
             id=f"{copy.key.id}#{event.n}",
             kind="chat",
@@ -22401,7 +22719,10 @@ class Activity:
         call = self.call
         session = call.sessions.of(key)
         summary = self.summary_of(key)
-        job_id = summary.job if summary else Sessions.job_of(call.db, key)
+        if summary:
+            job_id = summary.job
+        else:
+            job_id = Sessions.job_of(call.db, key)
         job = call.jobs.get(job_id)
         sequels = call.threads.sequels_of(key)
         stops = [session.ended, *sequels.values()]
@@ -22519,7 +22840,8 @@ class Situation:
     def open_threads(self) -> list[Json]:
         views = []
         for thread in self.call.threads.others_open():
-            views.append(ThreadView(self.call).of(thread) | {"updated": iso_time(thread.updated)})
+            view = ThreadView(self.call).of(thread)
+            views.append(view | {"updated": iso_time(thread.updated)})
         return views
 
     def working(self) -> list[Json]:
@@ -22547,7 +22869,13 @@ class Situation:
         edits = self.activity.editing()
         views = []
         for edit in edits:
-            views.append({"path": edit.path, "agent": edit.chat.agent, "chat": edit.chat.id})
+            views.append(
+                {
+                    "path": edit.path,
+                    "agent": edit.chat.agent,
+                    "chat": edit.chat.id,
+                }
+            )
         return views
 
     def stopped_view(self, entry: Listed) -> Json:
@@ -22564,7 +22892,12 @@ class Situation:
         usage.look_at(list(self.activity.recent.values()))
         views = []
         for window in usage.reached():
-            views.append(drop_empty(agent=window.agent, until=iso_time(window.resets)))
+            views.append(
+                drop_empty(
+                    agent=window.agent,
+                    until=iso_time(window.resets),
+                )
+            )
         return views
 
 
@@ -22606,7 +22939,10 @@ class Told:
         told = cls(call.sessions.own().shown)
         before = dict(vars(told))
         yield told
-        changes = {name: value for name, value in vars(told).items() if value != before[name]}
+        changes = {}
+        for name, value in vars(told).items():
+            if value != before[name]:
+                changes[name] = value
         with call.db.optional(), call.db.write():
             latest = cls(call.sessions.own().shown)  # a hook may have run meanwhile
             vars(latest).update(changes)
@@ -22635,7 +22971,8 @@ class Told:
         self.welcomed = self.welcomed and [note for note in self.welcomed if note not in ended]
 
     def to_json(self) -> str:
-        return to_json(without(vars(self), "digests") | self.digests)
+        stored = without(vars(self), "digests")
+        return to_json(stored | self.digests)
 
 
 class Context:
@@ -22681,12 +23018,13 @@ class Context:
         shown_jobs = jobs if changed.get("jobs") else []
         changed["jobs"] = [*changed.get("jobs", ()), *self.other_jobs(jobs)]
         thread = call.threads.get(self.session.thread)
+        waiting = call.store.old_store_notice() if told.notes is None else ""
         result = drop_empty(
             thread=ThreadView(call).of(thread),
             **outcome,
             **changed,
             ended=ended,
-            waiting=call.store.old_store_notice() if told.notes is None else "",
+            waiting=waiting,
         )
         result = self.with_timeline(result) | self.new_memories(memories)
         result = self.with_notes(result)
@@ -22708,7 +23046,8 @@ class Context:
         views = []
         for job in jobs:
             room = max(self.JOBS_BYTES // len(jobs), least)
-            views.append(fit_result(job.view(self.call), room))
+            view = job.view(self.call)
+            views.append(fit_result(view, room))
         return views
 
     def other_jobs(self, own: Sequence[Job]) -> list[Json]:
@@ -22764,7 +23103,8 @@ class Context:
     def with_notes(self, result: Json) -> Json:
         """Fill what is left of the budget with the new notes that matter most."""
         told = self.told
-        notes, total = self.call.notes.most_relevant(self.MOST_NOTES, after=told.notes or 0)
+        after = told.notes or 0
+        notes, total = self.call.notes.most_relevant(self.MOST_NOTES, after=after)
         total -= sum(note.id in told.given for note in notes)  # as news
         notes = [note for note in notes if note.id not in told.given]
         overhead = 200  # a note's other keys, or the advice below
@@ -22880,7 +23220,9 @@ class Welcome:
     def stopped(self) -> list[Listed]:
         """The stopped chats to offer, this worktree's first. A chat at work is offered none."""
         call = self.call
-        if self.was_compacted or call.caller.job or not call.may_see_chats():
+        if self.was_compacted or call.caller.job:
+            return []
+        if not call.may_see_chats():
             return []
         entries = self.activity.stopped()
         return sorted(entries, key=lambda entry: not self.chat_list.is_here(entry.chat))
@@ -23099,7 +23441,9 @@ class NoteNews:
             return True
         if not bulletin.add(line):
             return False
-        given = [note.id] if entry.kind == "note" else []
+        given = []
+        if entry.kind == "note":
+            given = [note.id]
         self.told.change_notes([old.id for old in olds], given)
         return True
 
@@ -23214,13 +23558,19 @@ class Sequels:
         """
         events = Chats.recent_events(chat, since or joined - DAY)
         start = since or self.start_of_sitting(events, joined)
-        later = [event for event in events if event.at > start or not (event.at or since)]
+        later = []
+        for event in events:
+            if event.at > start or not (event.at or since):
+                later.append(event)
         return start, later
 
     def start_of_sitting(self, events: Sequence[Event], joined: float) -> float:
         """Return a time just before the run of prompts in which a chat took another over."""
         latest = joined + 5  # a prompt's hook can run a moment before the prompt is dated
-        prompts = [event.at for event in events if event.opens_turn and 0 < event.at <= latest]
+        prompts = []
+        for event in events:
+            if event.opens_turn and 0 < event.at <= latest:
+                prompts.append(event.at)
         start = prompts.pop() if prompts else joined
         while prompts and start - prompts[-1] < self.LONG_PAUSE:
             start = prompts.pop()
@@ -23292,7 +23642,9 @@ class Sequels:
 def join_pasted_handoff(call: Call, prompt: str) -> None:
     """Have a chat whose prompt holds a handoff take that chat over, as `resume` would."""
     pasted = find_handoff(prompt)
-    if not pasted or with_job(call).caller.job or not call.may_see_chats():
+    if not pasted:
+        return
+    if with_job(call).caller.job or not call.may_see_chats():
         return
     key = pasted[1]
     chats = call.chats
@@ -23447,7 +23799,9 @@ class EditGuard:
         if not call.holds.in_the_way([path], call.folder):
             return None
         # Workers may edit what their caller holds. Finding the job is slow, so it comes last.
-        job_id = Employment.current().job or call.jobs.running_job_of(call.caller.chat)
+        job_id = Employment.current().job
+        if not job_id:
+            job_id = call.jobs.running_job_of(call.caller.chat)
         call = with_job(call, job_id)
         holds = call.holds.in_the_way([path], call.folder)
         return first_of(hold for hold in holds if hold.chat.is_identified)
@@ -23512,8 +23866,8 @@ class Tidier:
             return None
         context = "\n".join(lines)
         return Task(
-            agent,
-            TIDY_TASK,
+            to=agent,
+            task=TIDY_TASK,
             context=context,
             read_only=True,
             tools=tools,
@@ -23555,7 +23909,9 @@ class Tidier:
         """
         call = self.call
         agent = self.settings.chosen("distil")
-        if not agent or call.caller.job or Sessions.job_of(call.db, call.caller.chat):
+        if not agent or call.caller.job:
+            return
+        if Sessions.job_of(call.db, call.caller.chat):
             return
         with call.db.write():
             last_time = float(self.settings.distilled_at.get() or 0)
@@ -23657,7 +24013,8 @@ class Quotations:
         may_be = self.is_enough({term for term in self.terms if term in lowered})  # far quicker
         if not may_be:
             return False
-        return self.is_enough(set(self.terms).intersection(split_words(text)))
+        present = set(self.terms).intersection(split_words(text))
+        return self.is_enough(present)
 
     def is_enough(self, found: set[str]) -> bool:
         if not found.isdisjoint(self.codes):
@@ -23735,7 +24092,8 @@ class RowEraser:
             SELECT c.rowid, c.chat, c.text, n.text FROM citations c JOIN notes n ON n.id = c.note"""
         for row, chat, cited, note in self.db.rows(query):
             shared = wanted & stems(cited)
-            if (chat in sources and shared - stems(note)) or is_most_of(shared, wanted):
+            is_from_source = chat in sources and shared - stems(note)
+            if is_from_source or is_most_of(shared, wanted):
                 self.db.run("DELETE FROM citations WHERE rowid = ?", row)
         for row in self.db.rows("SELECT id, text, reason, citations FROM proposals"):
             said = " ".join(row[1:])
@@ -23864,7 +24222,10 @@ class Eraser:
         keys = {*target.keys, *workers}
         listing_trees = self.rows.trees_listing(keys)
         context_files = [SharedFile.path_in(tree) for tree in listing_trees]
-        origins = [] if target.folders else self.rows.origins()
+        if target.folders:
+            origins = []
+        else:
+            origins = self.rows.origins()
         sources = {chat for note, chat in origins if note in keys and chat.is_identified}
         # A note that came from a forgotten chat may repeat it.
         citing = unique(note for note, chat in origins if chat in keys)
@@ -23976,7 +24337,8 @@ class Eraser:
     def only_copies_ended_by(self, key: str, value: str) -> set[str]:
         """Return the chats that a new value of a setting would erase, and no agent still has."""
         only_copies = {copy.key for copy in self.archive.copies()}
-        only_copies -= Chats.at_source(ChatScope(), problems=[]).keys()
+        at_source = Chats.at_source(ChatScope(), problems=[])
+        only_copies -= at_source.keys()
         limits = self.limits() | {key: value}
         return self.disallowed([], limits).intersection(only_copies)
 
@@ -24009,7 +24371,8 @@ class Eraser:
         told = {name.partition(".")[0] for name in naming}  # jobs that may have repeated them
         for entry in folder_entries(folder):
             job_id, _, suffix = entry.name.partition(".")
-            if job_id in names or entry.name in naming or (job_id in told and suffix != "diff"):
+            has_been_told = job_id in told and suffix != "diff"
+            if job_id in names or entry.name in naming or has_been_told:
                 JobLog.remove(entry)
         remove_file(self.store.path(FAULT_LOG))
         self.call.db.scrub("document_words")
@@ -24027,7 +24390,8 @@ class Eraser:
                 paths.append(entry.path)
         for entry in folder_entries(self.store.path("worktrees")):
             copies = UntrackedCopies(entry.path)
-            paths += map(SharedFile.path_in, [entry.path, copies.originals, copies.edited])
+            trees_of_job = [entry.path, copies.originals, copies.edited]
+            paths += map(SharedFile.path_in, trees_of_job)
         projects = self.call.projects
         trees = [*projects.owners("path"), *projects.owners("worktree")]
         for tree in trees:
@@ -24169,7 +24533,9 @@ class BackupWriter:
 
     def path_for(self, to: str) -> str:
         """Return where a backup is to go: a file that is named, or a dated one in a folder."""
-        place = os.path.expanduser(to) or private_folder(self.store.path("backups"))
+        place = os.path.expanduser(to)
+        if not place:
+            place = private_folder(self.store.path("backups"))
         path = os.path.abspath(place)
         if os.path.isdir(path):
             date = iso_time(time.time()).replace(":", "-")
@@ -24233,7 +24599,9 @@ class BackupWriter:
                 content = read_bytes(path)
                 text = content.decode(errors="replace")
                 redacted = redact(text)
-                yield path, content if redacted == text else redacted.encode()
+                if redacted != text:
+                    content = redacted.encode()
+                yield path, content
 
     def redact_all(self, path: str) -> None:
         """Redact a backup by the present rules, leaving no trace of what weaker ones let by."""
@@ -24300,7 +24668,8 @@ class Backups:
         shared_after = Settings(snapshot).shared.by_place()
         present = dict(BackupWriter(store).context_files())
         with self.db.write():  # so that nothing is written between the saving and the replacing
-            previous = previous or BackupWriter(Store(store.home, store.profile)).save()
+            if not previous:
+                previous = BackupWriter(Store(store.home, store.profile)).save()
             store.tombstones.add_missing(read_object(store.path(FORGOTTEN_FILE)))
             unmerged = Worktree.unmerged_work(store)
             self.replace_rows(snapshot, unmerged.values())
@@ -24394,7 +24763,8 @@ class Backups:
             RowEraser(db).erase_forgotten()
             Documents(db).index_new()
         moved = {}
-        for folder, project in Projects(snapshot).owners("path").items():
+        owners = Projects(snapshot).owners("path")
+        for folder, project in owners.items():
             folders_here = self.call.projects.names(project, "path")
             moved[folder] = first_of(folders_here) or folder
         return self.take_chats(snapshot, moved)
@@ -24451,7 +24821,8 @@ class MemoryImport:
 
     def files_in(self, folder: str) -> list[MemoryFile]:
         """Return a folder's memories. Its other Markdown files are named in the problems."""
-        paths = list(islice(self.paths_in(folder), self.MOST_FILES + 1))
+        found = self.paths_in(folder)
+        paths = list(islice(found, self.MOST_FILES + 1))
         if len(paths) > self.MOST_FILES:
             raise AcmError("too_large", f"{folder} is over the limit of {self.MOST_FILES:,} files.")
         files = []
@@ -24487,7 +24858,9 @@ class MemoryImport:
                 successor = file.field("superseded_by")
                 if ids and (successor or file.field("status") == "invalid"):
                     at = epoch_seconds(file.field("invalid_at", "updated")) or file.changed
-                    successor_id = by_name.get(successor, "") if successor else ""
+                    successor_id = ""
+                    if successor:
+                        successor_id = by_name.get(successor, "")
                     self.end(ids[0], successor_id, at, self.author(file))
         return list(flattened(notes.values()))
 
@@ -24526,7 +24899,8 @@ class MemoryImport:
             scope=self.scope,
             section=headline(redact(file.field("type")), 200),
         )
-        if not self.call.notes.get(note.id) and not self.call.store.tombstones.has_any(note.id):
+        is_known = self.call.notes.get(note.id)
+        if not is_known and not self.call.store.tombstones.has_any(note.id):
             self.call.notes.store(note, files={})
         return note.id
 
@@ -24561,7 +24935,8 @@ class OldStore:
         self.source = source
         self.projects = {}
         for old in self.rows("projects"):
-            self.projects[old["id"]] = call.projects.at(Checkout.of(old["root"]))
+            checkout = Checkout.of(old["root"])
+            self.projects[old["id"]] = call.projects.at(checkout)
         chats = {}
         for row in self.rows("sessions"):
             chats[row["id"]] = ChatKey.of(row["harness"], row["chat"] or "")
@@ -24665,7 +25040,8 @@ class OldStore:
 
     def bring_sessions(self) -> None:
         """Put each chat in its last thread, unless it has been given one here."""
-        for row, project in reversed(list(self.owned("sessions"))):
+        sessions_in_order = list(self.owned("sessions"))
+        for row, project in reversed(sessions_in_order):
             chat = self.chats[row["id"]]
             thread_id = self.new_id_for("t", row["thread_id"])
             thread = self.call.threads.get(thread_id)
@@ -24891,7 +25267,8 @@ def import_from(call: Call, path: str, scope: str) -> dict[str, int]:
     """Bring in a file or a folder, of whichever kind. Return any counts, such as of new `chats`."""
     if not os.path.isdir(path) and not os.path.isfile(path):
         raise AcmError("not_found", f"There is no file or folder {path}.")
-    if not read_bytes(path, len(SQLITE_HEADER)).startswith(SQLITE_HEADER):
+    start = read_bytes(path, len(SQLITE_HEADER))
+    if not start.startswith(SQLITE_HEADER):
         return MarkdownImport(call, path).bring_in(scope)
     if scope:
         raise AcmError("bad_argument", f"--scope is for Markdown, which {path} is not.")
@@ -24922,11 +25299,7 @@ class FormerFolders:
             self.projects.that_had(path),
         )
         if os.path.isdir(path) or not is_ours:
-            raise self.refusal(
-                clip(folder, 200),
-                os.path.isdir(path),
-                list(adrift),
-            )
+            raise self.refusal(clip(folder, 200), os.path.isdir(path), list(adrift))
 
     @staticmethod
     def refusal(folder: str, is_here: bool, waiting: Sequence[str]) -> AcmError:
@@ -25037,7 +25410,8 @@ class Source:
     def apply_key(self, setting: Setting) -> None:
         """Set a key. The user's "deny" stays, and so does their one rule for all tools."""
         present = self.get(setting.keys)
-        if present == "deny" or (present is not None and present == setting.value):
+        is_as_wanted = present is not None and present == setting.value
+        if present == "deny" or is_as_wanted:
             return
         around = setting.keys[:-1]
         if isinstance(setting.value, str) and isinstance(rule := self.get(around), str):
@@ -25072,7 +25446,8 @@ class Source:
 
     @staticmethod
     def is_our_hook(item: Any) -> bool:
-        return bool(re.search(OUR_HOOK, get_str(item, "command")))
+        command = get_str(item, "command")
+        return bool(re.search(OUR_HOOK, command))
 
 
 class Member:
@@ -25145,7 +25520,10 @@ class JsonSource(Source):
             has_comma = self.text[following] == ","
             comma = following if has_comma else 0
             found.append(Member(key, at, value, end, comma))
-            at = self.past_blank(following + 1) if has_comma else following
+            if has_comma:
+                at = self.past_blank(following + 1)
+            else:
+                at = following
         return found, at
 
     def name_at(self, at: int) -> tuple[Any, int]:
@@ -25190,13 +25568,17 @@ class JsonSource(Source):
             self.splice(at, self.end_of(at), new)
             return
         for key in reversed(keys[depth + 1 :]):
-            value = [value] if isinstance(key, int) else {key: value}
+            if isinstance(key, int):
+                value = [value]
+            else:
+                value = {key: value}
         is_index = isinstance(keys[depth], int)
         opening = "[" if is_index else "{"
         if self.text[at] != opening:
             wanted = "a list" if is_index else "an object"
             raise CannotEdit(f"its {'.'.join(map(str, keys[:depth]))} is not {wanted}")
-        self.add(at, "" if is_index else f"{to_json(keys[depth])}: ", value)
+        label = "" if is_index else f"{to_json(keys[depth])}: "
+        self.add(at, label, value)
 
     def margin(self, at: int) -> str:
         """Return the indentation of the line that holds a place."""
@@ -25258,7 +25640,8 @@ class JsonSource(Source):
         line_end = re.compile(r"[ \t\r]{0,199}\n")
         ends_its_line = line_end.match(self.text, member.end)
         needs_line_break = is_after_comment and not ends_its_line
-        self.splice(member.start if needs_line_break else lead, member.end)
+        cut_from = member.start if needs_line_break else lead
+        self.splice(cut_from, member.end)
         if not member.comma and len(members) > 1:
             comma = members[-2].comma
             self.splice(comma, comma + 1)
@@ -25377,7 +25760,10 @@ class TomlSource(Source):
                 strings = [self.unquoted(literal) for literal in literals]
                 is_list = self.text[start] == "["
                 name = statement.path[-1]
-                table[name] = strings if is_list else "".join(strings)
+                if is_list:
+                    table[name] = strings
+                else:
+                    table[name] = "".join(strings)
         return table or None
 
     # Writing
@@ -25689,7 +26075,8 @@ class PresentSetup:
     @classmethod
     def server_command(cls, agent: Agent, project: str = "") -> list[str]:
         """Return the command with which an agent's settings start acm's server, if any."""
-        entry = cls.value_at(agent.integration.server_setting(Install(project)))
+        setting = agent.integration.server_setting(Install(project))
+        entry = cls.value_at(setting)
         line = [get_str(entry, "command"), *get_list(entry, "args")]
         parts = get_list(entry, "command") or line
         return [get_str(part) for part in parts if part]
@@ -25834,7 +26221,9 @@ class Setup:
             script = from_home(own_file())
         else:
             script = own_file()
-        start = [*python, script] if self.launcher else self.install.start
+        start = self.install.start
+        if self.launcher:
+            start = [*python, script]
         install = Install(start=start, flags=self.install.flags)
         return install.server("")
 
@@ -25863,18 +26252,27 @@ class Setup:
         choices = self.choices
         # Each list also knows what a run with the other choice of trust would have put in it.
         every_tool = [*choices.tools.memory, *choices.tools.acting]
-        either = Install(self.install.project, allowed=every_tool, asked=choices.tools.acting)
+        either = Install(
+            self.install.project,
+            allowed=every_tool,
+            asked=choices.tools.acting,
+        )
         integration = agent.integration
         former = {}
         for setting in integration.settings(either):
             if setting.how == "items":
                 former[setting.keys] = setting.value
-        settings = [self.launcher] if self.launcher else []
+        settings = []
+        if self.launcher:
+            settings = [self.launcher]
         for setting in integration.settings(self.install):
             earlier = former.get(setting.keys, ())
             settings.append(setting._replace(former=earlier))
         for setting in integration.hook_settings(self.install):
-            settings.append(setting if choices.with_hooks else setting.absent())
+            if choices.with_hooks:
+                settings.append(setting)
+            else:
+                settings.append(setting.absent())
         settings += self.status_settings(agent)
         files = defaultdict(list)
         for setting in settings:
@@ -25913,7 +26311,8 @@ class Setup:
     @staticmethod
     def is_our_status_line(line: Any) -> bool:
         """Return whether a status line is acm's alone. The user's own may pipe its input to acm."""
-        command = get_str(line, "command").removesuffix(HOOK_ENDING).removesuffix("|| exit 0")
+        command = get_str(line, "command")
+        command = command.removesuffix(HOOK_ENDING).removesuffix("|| exit 0")
         unquoted = re.sub(r"""'[^']*'|"[^"$`]*\"""", "", command)
         return Source.is_our_hook(line) and not re.search(r"[|&;<>`\n]|\$\(", unquoted)
 
@@ -26037,7 +26436,8 @@ class Setup:
             if not self.choices.trusts_delegation and present.has_rules(trusting=True):
                 untrusted.append(agent.title)
             if not set(present.flags()) <= set(given):
-                ended[shell_line(present.flags())].append(agent.title)
+                given_flags = shell_line(present.flags())
+                ended[given_flags].append(agent.title)
         notes = []
         if untrusted:
             reason = "Without `--trust-delegate`, setup takes back your earlier trust"
@@ -26094,10 +26494,7 @@ class Setup:
             notes += self.status_advice(agents)
         kept = f"acm keeps notes and a redacted copy of your chats in {self.store.folder}."
         notes.append(f"{kept} It sends nothing anywhere.")
-        notes += non_empty(
-            self.store.old_store_notice(),
-            AcmOnPath().namesake_notice(),
-        )
+        notes += non_empty(self.store.old_store_notice(), AcmOnPath().namesake_notice())
         return [*notes, self.next_step(has_changed)]
 
     def project_notes(self, agents: Sequence[Agent]) -> list[str]:
@@ -26279,7 +26676,8 @@ class Registration:
             cwd=os.sep,
         )
         replies = [parse_object(line) for line in done.stdout.splitlines()]
-        last_complaint = decoded(done.stderr).strip().rpartition("\n")[2]
+        complaints = decoded(done.stderr).strip()
+        last_complaint = complaints.rpartition("\n")[2]
         return replies, last_complaint
 
     @staticmethod
@@ -26437,7 +26835,8 @@ class Doctor:
             db.check(thoroughly=True)
         except AcmError as error:
             is_damaged = error.code in ("corrupt", "index_corrupt")
-            return Finding("problem", "store", str(error), fix if is_damaged else "")
+            remedy = fix if is_damaged else ""
+            return Finding("problem", "store", str(error), remedy)
         if db.refusal:
             return Finding("note", "store", str(db.refusal))
         return Finding("ok", "store", f"{db.path} is sound")
@@ -26481,7 +26880,8 @@ class Doctor:
                 text += f", {len(problems)} not understood"
             if len(found) > self.MOST_CHATS:
                 text += f" (the newest {self.MOST_CHATS} of {len(found):,})"
-            yield Finding("problem" if problems else "ok", agent.name, text)
+            verdict = "problem" if problems else "ok"
+            yield Finding(verdict, agent.name, text)
         for problem in problems[:3]:
             yield Finding(state, agent.name, problem.removeprefix(f"{agent.name}: "), fix)
 
@@ -26538,7 +26938,9 @@ def spaced(*blocks: Sequence[str]) -> list[str]:
 
 def titled(title: str, lines: Sequence[str]) -> list[str]:
     """Return lines under a title; nothing for none."""
-    return [painted(title, BOLD), *lines] if lines else []
+    if not lines:
+        return []
+    return [painted(title, BOLD), *lines]
 
 
 def hints(*sentences: str) -> list[str]:
@@ -26567,7 +26969,8 @@ def ago(when: str) -> str:
 
 
 def local_date(when: str) -> str:
-    return time.strftime("%Y-%m-%d", time.localtime(epoch_seconds(when)))
+    local = time.localtime(epoch_seconds(when))
+    return time.strftime("%Y-%m-%d", local)
 
 
 def short_path(path: str) -> str:
@@ -26616,7 +27019,8 @@ class Table:
         """Return the first cells of a row, each cut or padded to its width."""
         line = " " * self.margin
         for text, width in zip(cells, widths):
-            shown = cut_to(" ".join(text.split()), width)
+            one_line = " ".join(text.split())
+            shown = cut_to(one_line, width)
             padding = " " * (width - width_of(shown))
             colour = COLOURS.get(text, "")
             line += painted(shown, colour) + padding + self.GAP
@@ -26724,7 +27128,8 @@ class NoteView(View):
             "Section": note.get("section", ""),
             "Branch": note.get("branch", ""),
         }
-        history = titled("Its versions", self.items(self.listed("history")))
+        versions = self.items(self.listed("history"))
+        history = titled("Its versions", versions)
         sources = titled("It came from", self.sources())
         text = note["text"].split("\n")
         return spaced(text, facts(about), history, sources)
@@ -26740,18 +27145,15 @@ class NoteView(View):
         when = ago(note["at"])
         if "until" in note:
             when = f"held {local_date(note['at'])} to {local_date(note['until'])}"
-        return bullet(
-            note["text"],
-            note["id"],
-            author_of(note),
-            when,
-            *self.standing(),
-        )
+        return bullet(note["text"], note["id"], author_of(note), when, *self.standing())
 
     def sources(self) -> list[str]:
         lines = []
         for source in self.listed("sources"):
-            speaker = "you" if source["role"] == "user" else source["role"]
+            if source["role"] == "user":
+                speaker = "you"
+            else:
+                speaker = source["role"]
             lines += bullet(source["text"], speaker, f"`acm read {source['id']}`")
         return lines
 
@@ -26788,7 +27190,8 @@ class SavedNoteView(View):
     def lines(self) -> list[str]:
         if "proposal" in self.result:
             return self.advice()
-        others = titled("On the same subject", NoteView.items(self.listed("check")))
+        items = NoteView.items(self.listed("check"))
+        others = titled("On the same subject", items)
         if others:
             others += hints("If one no longer holds, save this again with `--supersedes ID`.")
         reminder = self.result.get("reminder", "")
@@ -26991,7 +27394,10 @@ class ChatListView(View):
     @staticmethod
     def short_ids(ids: Sequence[str]) -> list[str]:
         """Return chats' ids. A terminal gets only as much of them as tells them apart."""
-        length = 13 if is_terminal(sys.stdout) else sys.maxsize
+        if is_terminal(sys.stdout):
+            length = 13
+        else:
+            length = sys.maxsize
         while len({one[:length] for one in ids}) < len(set(ids)):
             length += 1
         return [one[:length] for one in ids]
@@ -27079,7 +27485,8 @@ class JobView(View):
     def lines(self) -> list[str]:
         job = self.result
         report = JobView(without(job, "task")).report()
-        task = titled("Its task", indented(job.get("task", "")))
+        task_lines = indented(job.get("task", ""))
+        task = titled("Its task", task_lines)
         diff = diff_lines(job.get("diff", ""))
         return spaced(report, task, diff)
 
@@ -27365,7 +27772,8 @@ class LogView(View):
         oldest_first = sorted(entries, key=lambda entry: entry["at"])
         for entry in oldest_first[::-1]:
             margin = len("00:00  ")
-            details = Table(self.details(entry), margin=margin).wrapped()
+            rows = self.details(entry)
+            details = Table(rows, margin=margin).wrapped()
             name = self.day_name(entry["at"])
             days[name].append([self.heading(entry), *details])
         blocks = []
@@ -27418,7 +27826,8 @@ class LogView(View):
             asked.insert(-1, f"({with_count(entry['more_asked'], 'more request')})")
         rows = []
         for number, text in enumerate(asked):
-            rows.append(["Then" if number else "Asked", text])
+            label = "Then" if number else "Asked"
+            rows.append([label, text])
         rows += edited
         if "answer" in entry:
             rows.append(["Said", entry["answer"]])
@@ -27472,7 +27881,13 @@ def timeline_lines(entries: Sequence[Json]) -> list[str]:
             what = f"{verb}: {entry['note']}"
         elif kind in ("note", "joined"):
             continue
-        rows.append([ago(entry["at"]), author_of(entry), what])
+        rows.append(
+            [
+                ago(entry["at"]),
+                author_of(entry),
+                what,
+            ]
+        )
     return Table(rows, margin=0).cut()
 
 
@@ -27528,7 +27943,8 @@ class SituationView(View):
     def lines(self) -> list[str]:
         lists = []
         for key, (title, view) in LISTS.items():
-            lists.append(titled(title, view(self.listed(key))))
+            items = view(self.listed(key))
+            lists.append(titled(title, items))
         closing = only(self.result, "note_count", "waiting", "more_memories", "whole", "next")
         lines = spaced(self.opening(), *lists, list(closing.values()))
         return lines or ["No notes, jobs or held files here."]
@@ -27732,7 +28148,9 @@ class RestoreView(View):
         for path in self.listed("put_back"):
             yield f"{short_path(path)} was missing, and is back as it was in the backup."
         for path in self.listed("sharing_again"):
-            flag = " --global" if path == SharedFile.path_in(GLOBAL) else ""
+            flag = ""
+            if path == SharedFile.path_in(GLOBAL):
+                flag = " --global"
             yield (
                 f"Sharing is on again: new long notes go into {short_path(path)}."
                 f" `acm share --off{flag}` stops that."
@@ -27973,8 +28391,10 @@ class Param:
         found = {}
         for param in params:
             value = given.get(param.name)
-            is_blank = isinstance(value, str) and not value.strip() and not param.may_be_blank
-            if param.is_needed(given) and (value is None or value == [] or is_blank):
+            is_empty_text = isinstance(value, str) and not value.strip()
+            is_blank = is_empty_text and not param.may_be_blank
+            is_missing = value is None or value == [] or is_blank
+            if param.is_needed(given) and is_missing:
                 raise bad_argument(f"{param.name} is required, and cannot be empty.")
             if value not in (None, ""):
                 found[param.dest or param.name] = param.checked(value)
@@ -28070,7 +28490,10 @@ class Command:
         words = ["acm", self.command]
         for param in self.params:
             if param.positional:
-                words.append(param.as_typed if param.required else f"[{param.as_typed}]")
+                if param.required:
+                    words.append(param.as_typed)
+                else:
+                    words.append(f"[{param.as_typed}]")
         return " ".join([*words, "[OPTIONS]"])
 
 
@@ -28148,7 +28571,8 @@ class Operation(Command):
             call.require_chat_access()
         result = self.run(call, arguments)
         if "problems" not in result:
-            result |= drop_empty(problems=take_within(unique(call.problems), PROBLEMS_BYTES))
+            problems = take_within(unique(call.problems), PROBLEMS_BYTES)
+            result |= drop_empty(problems=problems)
         shown: Json = redact_remembered(result)
         return shown
 
@@ -28576,10 +29000,11 @@ def share(call: Call, is_global: bool = False, off: bool = False) -> Json:
         return {"path": file.path, "off": True}
     file.start_sharing()
     written = file.publish(everything=True)
+    retractions = sum(bool(entry.retracts) for entry in written)
     return drop_empty(
         path=file.path,
         written=len(written),
-        retractions=sum(bool(entry.retracts) for entry in written) or None,
+        retractions=retractions or None,
         next="" if is_global else "Commit .context/ to share them.",
     )
 
@@ -28727,7 +29152,8 @@ def read(call: Call, id: str) -> Json:
         return ViewsOpener(call).whole(name)
     if name == "notes":
         return Opener(call).notes(max(reference.first, 1))
-    return reference.page(Opener(call).whole(name), call)
+    whole = Opener(call).whole(name)
+    return reference.page(whole, call)
 
 
 class Opener:
@@ -28763,7 +29189,8 @@ class Opener:
         wanted = notes[first - 1 :]
         views = take_within((note.view() for note in wanted), PAGE_BYTES)
         following = first + len(views)
-        return drop_empty(notes=views, next=f"notes#{following}" if following <= total else "")
+        following_page = f"notes#{following}" if following <= total else ""
+        return drop_empty(notes=views, next=following_page)
 
     def note(self, note_id: str) -> Json:
         """Return a note, with where it was written, how it stands, its versions and its sources."""
@@ -28832,7 +29259,8 @@ class Opener:
 
     def memories(self) -> Json:
         """Return all of the other agents' own memories, one to a line."""
-        views = (memory.view(NOTE_CHARS) for memory in Memories(self.call).here())
+        memories_here = Memories(self.call).here()
+        views = (memory.view(NOTE_CHARS) for memory in memories_here)
         return {"text": "\n".join(map(to_json, views))}
 
     def situation(self) -> Json:
@@ -28864,7 +29292,8 @@ class ViewsOpener(Opener):
         return ThreadView(self.call).of(thread) | {"timeline": entries}
 
     def memories(self) -> Json:
-        views = [memory.view(NOTE_CHARS) for memory in Memories(self.call).here()]
+        memories_here = Memories(self.call).here()
+        views = [memory.view(NOTE_CHARS) for memory in memories_here]
         if not views:
             return {"next": "No agent has saved anything for itself here."}
         return {"memories": views}
@@ -28946,7 +29375,8 @@ class MessagePage:
         summary = self.chats.summary(chat) or ChatSummary("", "", 0)
         messages = []
         for event in events:
-            messages.append({"n": event.n} | self.placed(event).entry())
+            entry = self.placed(event).entry()
+            messages.append({"n": event.n} | entry)
         return drop_empty(
             agent=chat.agent,
             chat=chat.id,
@@ -29318,7 +29748,8 @@ def resume_command(
     stopped. Without --in, print that as Markdown, for pasting anywhere."""
     if chat and caller_name(chat) not in AGENTS and call.has_no_project:
         call.deny_workers("reach another project")
-        named = Reach(call).chats(everywhere=True).named(chat)
+        every_chat = Reach(call).chats(everywhere=True)
+        named = every_chat.named(chat)
         call = call.in_folder(named.folder)
     prepare_project(call)
     call.require_chat_access()
@@ -29430,7 +29861,8 @@ class Diary:
         in_span = (entry for entry in latest_first if entry.summary.started < self.end)
         days = filter(None, map(self.days_of, in_span))
         by_chat = list(islice(days, limit + 1))
-        entries = sorted(flattened(by_chat[:limit]), key=lambda entry: entry["at"])
+        shown = flattened(by_chat[:limit])
+        entries = sorted(shown, key=lambda entry: entry["at"])
         return entries, len(by_chat) > limit
 
     def days_of(self, listed: Listed) -> list[Json]:
@@ -29729,7 +30161,8 @@ class JobResults:
         if job.state not in ACTIVE:
             delegation.start_supervisor(job.id)
             return self.of(delegation.wait([job.id], seconds))
-        JobLog(self.call.store, job, None).show(f"The caller adds: {clip(redact(text), 4000)}")
+        log = JobLog(self.call.store, job, None)
+        log.show(f"The caller adds: {clip(redact(text), 4000)}")
         delivery = delegation.delivery(job)
         waited_for = delegation.wait([job.id], seconds or 0)
         result = self.of(waited_for)
@@ -29816,7 +30249,8 @@ def delegate_wait(call: Call, seconds: float | None = None) -> Json:
     else:
         adopted = call.jobs.orphaned()
     jobs = own or adopted
-    if not jobs and not (call.frontend.lays_out and call.caller.is_person):
+    is_for_person = call.frontend.lays_out and call.caller.is_person
+    if not jobs and not is_for_person:
         jobs = call.jobs.own(only_open=False)[-5:]
     if not jobs:
         advice = Advice("This chat has no jobs.", "No job is at work. `acm jobs` lists them.")
@@ -29910,7 +30344,9 @@ class Watcher:
         prepare_project(call)
         is_for_a_person = call.frontend.lays_out  # who sees the jobs, and needs not their chats too
         chat_list = ChatList(call)
-        found = call.chats.find() if call.may_see_chats() else []
+        found = []
+        if call.may_see_chats():
+            found = call.chats.find()
         chats, _ = chat_list.best(
             found,
             limit=5,
@@ -29942,7 +30378,9 @@ class Watcher:
         """Return a view of each of the project's holds, with its worktree if that is another."""
         views = []
         for hold in self.call.holds.live():
-            elsewhere = hold.tree if hold.tree != self.call.tree else ""
+            elsewhere = ""
+            if hold.tree != self.call.tree:
+                elsewhere = hold.tree
             views.append(hold.view() | drop_empty(worktree=elsewhere))
         return views
 
@@ -30022,7 +30460,9 @@ def status(call: Call, chat: str = "") -> Json:
         keys = (session.chat for session in call.sessions.all())
         matching = (known for known in keys if known.startswith(chat) or known.id.startswith(chat))
         key = first_of(matching)
-    thread = call.threads.of(key) if key else None
+    thread = None
+    if key:
+        thread = call.threads.of(key)
     return drop_empty(
         project=call.checkout.root,
         thread=ThreadView(call).of(thread),
@@ -30396,7 +30836,8 @@ def config(
     erasure = {}
     if key and (value or unset):
         call.deny_workers("change settings")
-        erasure = configuration.change(key, () if unset else value)
+        words = () if unset else value
+        erasure = configuration.change(key, words)
     return {"settings": list(map(configuration.view, keys))} | erasure
 
 
@@ -30427,7 +30868,8 @@ def backup(call: Call, to: str = "") -> Json:
     if not call.frontend.lays_out:
         return {"path": path}
     chats = Chats(call.store, ChatScope(), call.problems)
-    not_copied = len(chats.archive.behind_on(chats.find()))
+    waiting = chats.archive.behind_on(chats.find())
+    not_copied = len(waiting)
     unmerged = list(Worktree.unmerged_work(call.store))
     return drop_empty(
         path=path,
@@ -30515,8 +30957,16 @@ def import_files(call: Call, file: str = "", scope: str = "", was: str = "") -> 
         raise AcmError(error.code, done, error.message) from None
     missing = call.projects.missing_folders()
     gained["chats"] = counts.pop("chats", 0)
-    reminder = "" if "private" in counts else SharedFile.reminder(call)
-    extras = call.frontend.extras(was=was, missing=missing, reminder=reminder, **counts)
+    if "private" in counts:
+        reminder = ""
+    else:
+        reminder = SharedFile.reminder(call)
+    extras = call.frontend.extras(
+        was=was,
+        missing=missing,
+        reminder=reminder,
+        **counts,
+    )
     return gained | extras
 
 
@@ -30535,7 +30985,8 @@ def forget(call: Call, target: str, yes: bool = False) -> Json:
     eraser = Eraser(call)
     found = eraser.target(target)
     jobs = {job.id: job for job in eraser.jobs(found)}
-    if active := first_of(job.id for job in jobs.values() if job.state in ACTIVE):
+    at_work = (job.id for job in jobs.values() if job.state in ACTIVE)
+    if active := first_of(at_work):
         advice = f"Cancel it first, with `acm job {active} cancel`."
         raise AcmError("conflict", f"{active} is still at work.", advice)
     all_unmerged = Worktree.unmerged_work(call.store)
@@ -30625,7 +31076,8 @@ def set_up(
         raise bad_argument("--no-portable goes with neither --portable nor --scope project.")
     if scope == "project" and not remove and is_inside(os.path.expanduser("~"), call.tree):
         raise bad_argument("The home folder's settings are your own: leave out --scope.")
-    is_as_before = not (portable or no_portable or only_print or remove or scope == "project")
+    has_chosen = portable or no_portable or scope == "project"
+    is_as_before = not (has_chosen or only_print or remove)
     stays_portable = is_as_before and Setup.was_portable()
     choices = SetupChoices(
         in_project=scope == "project",
@@ -30701,14 +31153,9 @@ def watch(call: Call, job: str = "") -> Json:
     shown: list[str] = []
     while True:
         is_chosen = not call.has_no_project
-        afresh = Call(
-            call.store,
-            call.folder,
-            call.caller,
-            call.frontend,
-            is_chosen=is_chosen,
-        )
-        lines = Watcher.screenful(redact_remembered(Watcher(afresh).overview()))
+        afresh = Call(call.store, call.folder, call.caller, call.frontend, is_chosen=is_chosen)
+        overview = Watcher(afresh).overview()
+        lines = Watcher.screenful(redact_remembered(overview))
         if lines != shown:
             Watcher.redraw(lines)
             shown = lines
@@ -30796,8 +31243,13 @@ class Options:
         marked = [agent.name for agent in agents if agent.name not in originals]
         name = caller_name(self.harness)
         if not name:
-            name = marked[0] if len(marked) == 1 else PERSON
-        chat_id = AGENTS[name].shell_chat() if name in AGENTS else ""
+            if len(marked) == 1:
+                name = marked[0]
+            else:
+                name = PERSON
+        chat_id = ""
+        if name in AGENTS:
+            chat_id = AGENTS[name].shell_chat()
         key = ChatKey.of(name, well_formed(chat_id) or SHELL_CHAT)
         return Caller(key, may_be=marked)
 
@@ -30849,7 +31301,9 @@ class RpcError(Exception):
         self.error = drop_empty(code=code, message=message, data=data)
 
     def reply(self, request_id: Any = None) -> Json:
-        known_id = {"id": request_id} if is_rpc_id(request_id) else {}
+        known_id = {}
+        if is_rpc_id(request_id):
+            known_id = {"id": request_id}
         return {"jsonrpc": "2.0", **known_id, "error": self.error}
 
 
@@ -30979,7 +31433,9 @@ class Protocol:
         return request
 
     def answer(self, admitted: Sequence[Request | Json], is_batch: bool) -> None:
-        replies = [self.reply(item) if isinstance(item, Request) else item for item in admitted]
+        replies = []
+        for item in admitted:
+            replies.append(self.reply(item) if isinstance(item, Request) else item)
         replies = [reply for reply in replies if reply]
         if replies:
             self.send(replies if is_batch else replies[0])
@@ -31018,10 +31474,7 @@ class Protocol:
         self.replies[request_id] = None
         self.send({"jsonrpc": "2.0", "id": request_id, "method": method})
         with self.wakeup:
-            self.wakeup.wait_for(
-                lambda: self.replies[request_id] or self.is_closing,
-                seconds,
-            )
+            self.wakeup.wait_for(lambda: self.replies[request_id] or self.is_closing, seconds)
             return get_dict(self.replies.pop(request_id), "result")
 
     def take_reply(self, message: Json) -> None:
@@ -31305,7 +31758,10 @@ class Server(Protocol):
         if request.is_stateless:
             return folders_in(get_any(request.params, "inputResponses", "roots"))
         if self.roots is None and "roots" in request.capabilities:
-            seconds = 5 if is_no_project(self.options.folder()) else 1
+            if is_no_project(self.options.folder()):
+                seconds = 5
+            else:
+                seconds = 1
             self.roots = folders_in(self.ask("roots/list", seconds))
         return self.roots or []
 
@@ -31364,7 +31820,10 @@ class Hook:
 
     def call_in_project(self) -> Call | None:
         """Return the call, or None in a folder that is no project, or is excluded."""
-        call = self.call if self.is_quick else with_job(self.call)
+        if self.is_quick:
+            call = self.call
+        else:
+            call = with_job(self.call)
         if call.has_no_project:
             return None
         _ = call.project  # asking for it records its worktrees, which `Exclusion` has to know
@@ -31384,7 +31843,9 @@ class Hook:
             return self.at_prompt(call), self.warning_at_prompt(call)
         if self.event in ("stop", "compact", "end"):
             self.wind_down(call)
-        notice = self.at_stop(call) if self.event == "stop" else ""
+        notice = ""
+        if self.event == "stop":
+            notice = self.at_stop(call)
         return {}, notice
 
     def telling(self, text: str) -> Json:
@@ -31428,7 +31889,9 @@ class Hook:
             call.edits.add(self.edits(call))
         runner = self.agent.runner
         can_steer = self.given.reaches_chat and runner and runner.hears_hooks
-        replies = Delegation(call).replies_to_worker() if can_steer else ""
+        replies = ""
+        if can_steer:
+            replies = Delegation(call).replies_to_worker()
         return self.telling(replies or self.news(call, is_prompt=False))
 
     def edits(self, call: Call) -> Iterator[Edit]:
@@ -31468,7 +31931,9 @@ class Hook:
         if is_refused and usage.used_by(self.agent.name) < USED_UP:
             limit = Window.reached(self.agent.name, time.time(), resets=None)
             usage.note([limit])
-        return "" if call.caller.job else warning.line()  # nobody sees a worker's
+        if call.caller.job:
+            return ""  # nobody sees a worker's
+        return warning.line()
 
     def warning_at_prompt(self, call: Call) -> str:
         """Return any warning that a transcript calls for: no hook runs at Codex's limit."""
@@ -31786,7 +32251,10 @@ complete -c acm -F -n '_acm_choices | string match -q FILES'"""
                 yield param.flag, self.values_of(param)
         positionals = (param for param in params if param.positional)
         for place, param in enumerate(positionals, 1):
-            most_words = len(AGENTS) if param.kind == "array" else 1
+            if param.kind == "array":
+                most_words = len(AGENTS)
+            else:
+                most_words = 1
             for later in range(most_words):
                 if values := self.values_of(param):
                     yield str(place + later), values
@@ -32002,7 +32470,8 @@ class CommandParser:
         def is_meant_otherwise(word: str) -> bool:
             still_lacking = lacking[: len(lacking) - len(taken)]
             is_needed = any(param.is_needed(given) for param in still_lacking)
-            return is_needed or (bool(still_lacking) and (" " in word or word == "-"))
+            may_be_text = " " in word or word == "-"
+            return is_needed or (bool(still_lacking) and may_be_text)
 
         for flag in self.op.params:
             value = given.get(flag.name)
@@ -32016,14 +32485,19 @@ class CommandParser:
     def by_position(self, params: Sequence[Param], words: list[str]) -> Json:
         """Return the words that stand without a flag, by the names of their parameters."""
         found: Json = {}
-        choices = params[1].choices if len(params) > 1 else ()
+        choices: Sequence[str] = ()
+        if len(params) > 1:
+            choices = params[1].choices
         if len(words) == 1 and words[0] in choices:  # `acm job merge`, which lacks its ID
             return {params[1].name: words[0]}
         if len(words) > 1 and words[0] in choices and words[1] not in choices:
             words = [words[1], words[0], *words[2:]]  # `acm job merge ID`, as other tools have it
         for param in params:
             if words and (param.kind == "array" or param.takes_words):
-                found[param.name] = " ".join(words) if param.takes_words else words
+                if param.takes_words:
+                    found[param.name] = " ".join(words)
+                else:
+                    found[param.name] = words
                 words = []
             elif words:
                 found[param.name], *words = words
@@ -32079,7 +32553,8 @@ class ShellFrontend(Frontend):
             self.wait_limit = None
         else:
             self.wait_limit = Agent.wait
-        self.can_ask = is_terminal(sys.stdin) and is_terminal(sys.stderr) and not wants_json
+        has_terminal = is_terminal(sys.stdin) and is_terminal(sys.stderr)
+        self.can_ask = has_terminal and not wants_json
         self.lays_out = not wants_json
 
     def progress(self, message: str) -> None:
@@ -32134,7 +32609,8 @@ class CommandLine:
 
     def show(self, lines: Sequence[str], may_page: bool) -> None:
         """Print lines. An agent may have a terminal too, but would wait for ever in a pager."""
-        Screen(sys.stdout).show(lines, may_page and self.options.shell_caller().is_person)
+        may_page = may_page and self.options.shell_caller().is_person
+        Screen(sys.stdout).show(lines, may_page)
 
     def perform(self, op: Operation, arguments: Sequence[str]) -> int:
         """Perform an operation, print its result, and return the exit code."""
@@ -32150,13 +32626,7 @@ class CommandLine:
             with file_errors_explained():
                 store = options.effective_store()
                 caller = options.shell_caller()
-                call = Call(
-                    store,
-                    options.folder(),
-                    caller,
-                    frontend,
-                    is_chosen=bool(options.repo),
-                )
+                call = Call(store, options.folder(), caller, frontend, is_chosen=bool(options.repo))
                 result = op.perform(with_job(call), given)
         finally:
             frontend.progress("")  # which wipes its line
@@ -32170,7 +32640,8 @@ class CommandLine:
 
     def lay_out(self, op: Operation, result: Json) -> None:
         """Print a result through its view, and after that its problems."""
-        lines = op.view(without(result, "problems")).lines()
+        view = op.view(without(result, "problems"))
+        lines = view.lines()
         problems = [f"acm: {problem}" for problem in result.get("problems", ())]
         if not op.is_for_pipes:
             lines = spaced(lines, problems)
