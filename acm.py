@@ -12618,6 +12618,13 @@ class ThreadView:
             done=bool(thread.is_done),
         )
 
+    def without_unlisted(self, result: Json) -> Json:
+        """Return a result, for a view without a thread that has yet to join anything."""
+        thread = self.call.threads.get(get_str(result, "thread", "id"))
+        if self.call.frontend.lays_out and thread and not thread.is_listed:
+            return without(result, "thread", "timeline", "earlier")
+        return result
+
 
 # ---- The files that notes name -------------------------------------------------------------------
 
@@ -21604,6 +21611,31 @@ class Delegation:
             self.call.problems.append(f"The worker gets {REDACTED} in place of a secret. {advice}")
         return given
 
+    def may_be_passed_on(self) -> bool:
+        """Return whether the caller's workers may delegate in their turn."""
+        max_depth = int(self.call.store.settings.chosen("max_depth"))
+        return self.jobs.depth_for_caller() < max_depth
+
+    def task_from(self, given: Json, tools: list[str]) -> Task:
+        """Return a task from a tool's checked arguments. `tools` are for its worker."""
+        fields = {"task": "", **given}
+        task = Task(**fields, folder=self.call.subfolder)
+        if not re.fullmatch(r"\w[^\s\0]*|", task.model):
+            problem = "model must be a model's name, such as opus or provider/model."
+            raise AcmError("bad_argument", problem)
+        if task.review:
+            task = self.as_review(task)
+        task = self.with_verification(task)
+        fallback = flattened(names.split(",") for names in task.fallback)
+        return task._replace(
+            task=self.without_secrets(task.task),
+            done_when=self.without_secrets(task.done_when),
+            context=self.without_secrets(task.context),
+            fallback=[runner_named(name).agent.name for name in fallback],
+            to=self.agent_for(task),
+            tools=tools,
+        )
+
     def agent_for(self, task: Task) -> str:
         """Return the agent that a task names, or for "auto" the best that has room for it."""
         if task.to.strip().lower() != AUTO:
@@ -25851,40 +25883,49 @@ OUR_ENTRY = rb"""(?x)
 """
 
 
-def has_our_entries(content: bytes | None) -> bool:
-    patterns = (OUR_ENTRY, OUR_LAUNCHER)
-    return any(re.search(pattern, content or b"") for pattern in patterns)
+class SettingsFile:
+    """One file of an agent's settings. As its content, None stands for no file."""
 
+    def __init__(self, path: str) -> None:
+        self.path = path
 
-def apply_edits(path: str, before: bytes | None, settings: Sequence[Setting]) -> bytes | None:
-    """Return a file's content with the settings applied. None stands for no file."""
-    if settings[0].how == "file":
-        if settings[0].value is None:
-            return None
-        return str(settings[0].value).encode()
-    try:
-        source = Source.of_file(path, (before or b"").decode())
-    except UnicodeDecodeError:
-        raise CannotEdit("it is not UTF-8") from None
-    ways = {
-        "key": source.apply_key,
-        "items": source.apply_items,
-        "default": source.apply_default,
-    }
-    for setting in settings:
-        ways[setting.how](setting)
-    if before is None and not source.text:
+    def content(self) -> bytes | None:
+        if os.path.isdir(self.path):
+            raise CannotEdit("it is a folder")
+        if os.path.exists(self.path):
+            return read_bytes(self.path)
         return None
-    return Source.of_file(path, source.text).text.encode()  # which proves that it still parses
 
+    def edited(self, before: bytes | None, settings: Sequence[Setting]) -> bytes | None:
+        """Return a content with the settings applied. Nothing is written."""
+        if settings[0].how == "file":
+            if settings[0].value is None:
+                return None
+            return str(settings[0].value).encode()
+        try:
+            source = Source.of_file(self.path, (before or b"").decode())
+        except UnicodeDecodeError:
+            raise CannotEdit("it is not UTF-8") from None
+        ways = {
+            "key": source.apply_key,
+            "items": source.apply_items,
+            "default": source.apply_default,
+        }
+        for setting in settings:
+            ways[setting.how](setting)
+        if before is None and not source.text:
+            return None
+        parsed_again = Source.of_file(self.path, source.text)  # which proves that it is sound
+        return parsed_again.text.encode()
 
-def content_of(path: str) -> bytes | None:
-    """Return a settings file's bytes, or None if there is none."""
-    if os.path.isdir(path):
-        raise CannotEdit("it is a folder")
-    if os.path.exists(path):
-        return read_bytes(path)
-    return None
+    def has_our_entries(self) -> bool:
+        return self.are_ours_in(read_bytes(self.path))
+
+    @staticmethod
+    def are_ours_in(content: bytes | None) -> bool:
+        """Return whether a content has any of acm's entries."""
+        patterns = (OUR_ENTRY, OUR_LAUNCHER)
+        return any(re.search(pattern, content or b"") for pattern in patterns)
 
 
 class FileHistory:
@@ -25935,10 +25976,10 @@ class SetupJournal:
         original = history.original
         is_as_we_left_it = history.untouched and history.after == digest(now or b"")
         if is_as_we_left_it and (not original or os.path.exists(original)):
-            now = content_of(original) if original else None
-            if not has_our_entries(now):
+            now = SettingsFile(original).content() if original else None
+            if not SettingsFile.are_ours_in(now):
                 return now
-        bare = apply_edits(path, now, settings)
+        bare = SettingsFile(path).edited(now, settings)
         bare = self.as_before_setup(path, bare, read_bytes(original), settings)
         mere_form = rb'"version": 1|"\$schema": "[^"]*",?'  # OpenCode adds the second by itself
         is_blank = re.fullmatch(rb"\s*(?:\{\s*(?:%b)?\s*\}\s*)?" % mere_form, bare or b"")
@@ -25973,7 +26014,7 @@ class SetupJournal:
         copy = self.back_up(path, before)
         history = self.history_of(path)
         if history.after != digest(before or b""):  # somebody else has changed it
-            if history.after and has_our_entries(before):
+            if history.after and SettingsFile.are_ours_in(before):
                 history.untouched = False
             else:
                 folders = self.missing_folders(path)
@@ -25981,7 +26022,7 @@ class SetupJournal:
         if not removing:
             history.after = digest(after or b"")
             self.record(path, history)
-        if content_of(path) != before:
+        if SettingsFile(path).content() != before:
             raise CannotEdit("another program changed it just now; run this again")
         if after is None:
             self.remove(path, history.folders)
@@ -26113,9 +26154,10 @@ class PresentSetup:
 
     @staticmethod
     def holds(setting: Setting) -> bool:
+        file = SettingsFile(setting.path)
         with suppress(CannotEdit, OSError):
-            content = content_of(setting.path)
-            return apply_edits(setting.path, content, [setting]) == content
+            content = file.content()
+            return file.edited(content, [setting]) == content
         return False
 
 
@@ -26352,7 +26394,7 @@ class Setup:
             needed.add(self.launcher.path)
         for agent in AGENTS.values():
             paths = set(self.settings_of(agent))
-            if any(has_our_entries(read_bytes(path)) for path in paths - going):
+            if any(SettingsFile(path).has_our_entries() for path in paths - going):
                 needed |= paths & going
         return needed
 
@@ -26366,7 +26408,8 @@ class Setup:
                 return {}
             advice = "Take acm's entries out by hand."
             if not is_absent:
-                advice = f"Add this by hand:\n{(apply_edits(path, None, settings) or b'').decode()}"
+                alone = SettingsFile(path).edited(None, settings) or b""
+                advice = f"Add this by hand:\n{alone.decode()}"
             return {"state": LEFT_ALONE, "message": f"Left alone, as {error}. {advice}"}
         if after == before:
             return {} if is_absent else {"state": "unchanged"}
@@ -26386,9 +26429,12 @@ class Setup:
         """Apply settings to a file, unless this is a dry run. Return its bytes before and after."""
         has_only_hooks = all(setting.how != "key" for setting in settings)
         removing = self.choices.is_removing or (is_absent and has_only_hooks)
-        before = content_of(path)
-        edit = self.journal.without_acm if removing else apply_edits
-        after = edit(path, before, settings)
+        file = SettingsFile(path)
+        before = file.content()
+        if removing:
+            after = self.journal.without_acm(path, before, settings)
+        else:
+            after = file.edited(before, settings)
         if after == before:
             return before, after
         if before is not None and not self.is_writable(path):
@@ -26554,7 +26600,7 @@ class Setup:
         own = set(flattened(by_agent))
         every_file = {*self.journal.files, *self.projects_files(self.call)}
         others = sorted(every_file - own)
-        others = [path for path in others if has_our_entries(read_bytes(path))]
+        others = [path for path in others if SettingsFile(path).has_our_entries()]
         if not others or self.choices.in_project:
             return []
         staying = f"acm's entries stay in other files, such as {others[0]}."
@@ -27894,11 +27940,22 @@ def timeline_lines(entries: Sequence[Json]) -> list[str]:
 ListView = Callable[[Sequence[Json]], list[str]]
 
 
-def table_of(*cells: str) -> ListView:
-    """Return a view of a list. Each cell is the first that an item has of some keys: "a|b"."""
+class ItemTable:
+    """A view of a list, with a row for each item."""
 
-    def cell(item: Json, keys: str) -> str:
-        present = only(item, *keys.split("|"))
+    def __init__(self, *columns: str) -> None:
+        self.columns = columns  # "a|b" stands for the first of those keys that an item has
+
+    def __call__(self, items: Sequence[Json]) -> list[str]:
+        return Table(map(self.row, items), margin=0).wrapped()
+
+    def row(self, item: Json) -> list[str]:
+        return [self.cell(item, column) for column in self.columns]
+
+    @staticmethod
+    def cell(item: Json, column: str) -> str:
+        """Return an item's value in a column, as people read it; "" if it has none."""
+        present = only(item, *column.split("|"))
         key, value = first_of(present.items()) or ("", "")
         if key == "until":
             return f"until {clock_time(epoch_seconds(value))}"
@@ -27910,29 +27967,24 @@ def table_of(*cells: str) -> ListView:
             return "you"
         return str(value)
 
-    def row(item: Json) -> list[str]:
-        return [cell(item, keys) for keys in cells]
-
-    return lambda items: Table(map(row, items), margin=0).wrapped()
-
 
 LISTS: dict[str, tuple[str, ListView]] = {  # a title and a view, by the list's key in a result
-    "busy": ("Held by others", table_of("path", "agent", "next|purpose")),
+    "busy": ("Held by others", ItemTable("path", "agent", "next|purpose")),
     "notes": ("Notes", NoteView.items),
-    "stale": ("Stale, as these files have changed", table_of("id", "files")),
-    "conflicts": ("Rival corrections", table_of("ids", "next")),
+    "stale": ("Stale, as these files have changed", ItemTable("id", "files")),
+    "conflicts": ("Rival corrections", ItemTable("ids", "next")),
     "memories": ("What agents have saved for themselves", NoteView.items),
     "usage": ("Usage", Window.in_brief),
-    "limited": ("At their usage limit", table_of("agent", "until")),
+    "limited": ("At their usage limit", ItemTable("agent", "until")),
     "jobs": ("Jobs", JobView.items),
-    "working": ("At work", table_of("agent", "job|chat", "task|summary")),
-    "editing": ("Being edited", table_of("agent", "path")),
-    "held": ("Held files", table_of("path", "agent", "next|job|worktree")),
+    "working": ("At work", ItemTable("agent", "job|chat", "task|summary")),
+    "editing": ("Being edited", ItemTable("agent", "path")),
+    "held": ("Held files", ItemTable("path", "agent", "next|job|worktree")),
     "chats": ("Chats", ChatListView.items),
-    "stopped": ("Stopped by a usage limit", table_of("agent", "at", "first|chat")),
-    "continued": ("Continued in", table_of("agent", "at", "chat")),
-    "open_threads": ("Open threads", table_of("id", "updated", "name")),
-    "recent": ("Logged lately", table_of("at", "by", "text")),
+    "stopped": ("Stopped by a usage limit", ItemTable("agent", "at", "first|chat")),
+    "continued": ("Continued in", ItemTable("agent", "at", "chat")),
+    "open_threads": ("Open threads", ItemTable("id", "updated", "name")),
+    "recent": ("Logged lately", ItemTable("at", "by", "text")),
     "timeline": ("Lately", timeline_lines),
 }
 
@@ -27988,7 +28040,7 @@ class DocumentView(View):
         title = self.result["name"]
         if "done" in self.result:
             title += " (closed)"
-        timeline = table_of("at", "by", "kind", "text")
+        timeline = ItemTable("at", "by", "kind", "text")
         lines = timeline(self.listed("timeline"))
         return [painted(title, BOLD), *lines]
 
@@ -28689,14 +28741,6 @@ class Reach:
         return FormerFolders(call).namesake_notice()
 
 
-def without_unlisted_thread(call: Call, result: Json) -> Json:
-    """Return a result, for a view without a thread that has yet to join anything."""
-    thread = call.threads.get(get_str(result, "thread", "id"))
-    if call.frontend.lays_out and thread and not thread.is_listed:
-        return without(result, "thread", "timeline", "earlier")
-    return result
-
-
 # ---- context -------------------------------------------------------------------------------------
 
 
@@ -28750,7 +28794,7 @@ def context(
     is_about_holds = hold is not None or release is not None
     if is_about_holds and call.frontend.lays_out and call.caller.is_person:
         return only(result, "held", *outcome) or {"next": "Nothing is held here."}
-    return without_unlisted_thread(call, result)
+    return ThreadView(call).without_unlisted(result)
 
 
 def change_holds(call: Call, hold: list[str] | None, release: list[str] | None) -> Json:
@@ -29780,7 +29824,7 @@ def resume_command(
         result["saved"] = os.path.abspath(out)
     if next_agent:
         next_agent.start(result)
-    return without_unlisted_thread(call, result)
+    return ThreadView(call).without_unlisted(result)
 
 
 # ---- The activity log ----------------------------------------------------------------------------
@@ -29839,6 +29883,54 @@ def time_span(text: str) -> tuple[float, float]:
     if at := epoch_seconds(text):
         return at, NEVER
     raise bad_argument(f"{clip(text, 80)!r} is not a time. Try yesterday, 12h, 3d or 2026-03-01.")
+
+
+class WorkLog:
+    """The records and the finished jobs of a span of time, as `acm log` lists them."""
+
+    def __init__(self, call: Call, project: str, start: float, end: float) -> None:
+        self.call = call
+        self.project = project  # or "" for all
+        self.start = start
+        self.end = end
+
+    def entries(self, kind: str, agent: str) -> list[Json]:
+        """Return those of a type and an agent, oldest first. "" stands for any."""
+        wanted = []
+        for entry in self.entries_from_start():
+            is_of_kind = kind in ("", entry["type"])
+            is_by_agent = agent in ("", entry["by"].lower())
+            if is_of_kind and is_by_agent and epoch_seconds(entry["at"]) < self.end:
+                wanted.append(entry)
+        return wanted
+
+    def entries_from_start(self) -> Iterator[Json]:
+        """Yield all from the span's start until now, oldest first."""
+        records = self.call.records.since(self.start, self.project)
+        jobs = self.call.jobs.finished_since(self.start, self.project)
+        records += [job.as_record() for job in jobs]
+        details = {job.id: job.log_details() for job in jobs}
+        titles = self.call.projects.titles()
+        for record in sorted(records, key=lambda record: record.at):
+            yield {
+                "id": record.id,
+                "at": iso_time(record.at),
+                "project": titles.get(record.project, "(no project)"),
+                "by": record.chat.agent,
+                "type": record.type,
+                "summary": record.summary,
+                "outcome": record.outcome,
+                **details.get(record.id, {}),
+            }
+
+    @staticmethod
+    def counts(entries: Iterable[Json]) -> list[Json]:
+        """Return how many entries there are of each type, in each project."""
+        totals = Counter((entry["project"], entry["type"]) for entry in entries)
+        return [
+            {"project": project, "type": kind, "count": count}
+            for (project, kind), count in sorted(totals.items())
+        ]
 
 
 class Diary:
@@ -29968,15 +30060,8 @@ def activity_log(
         start = max(start, midnight().timestamp())
     everywhere = Reach(call).spans_projects(everywhere)
     agent = caller_name(agent).lower()
-    entries = log_entries(call, start, "" if everywhere else call.project)
-    entries = [one for one in entries if epoch_seconds(one["at"]) < end]
-    entries = [one for one in entries if kind in ("", one["type"])]
-    entries = [one for one in entries if agent in ("", one["by"].lower())]
-    totals = Counter((entry["project"], entry["type"]) for entry in entries)
-    counts = [
-        {"project": project, "type": of_type, "count": count}
-        for (project, of_type), count in sorted(totals.items())
-    ]
+    project = "" if everywhere else call.project
+    entries = WorkLog(call, project, start, end).entries(kind, agent)
     shown = entries[-(limit or USUAL_LOG_ENTRIES) :]
     days: list[Json] = []
     has_more = False
@@ -29993,33 +30078,11 @@ def activity_log(
     extras = call.frontend.extras(everywhere=everywhere, next=advice)
     return drop_empty(
         entries=shown,
-        counts=counts,
+        counts=WorkLog.counts(entries),
         chats=days,
         more_chats=has_more,
         **extras,
     )
-
-
-def log_entries(call: Call, start: float, project: str) -> list[Json]:
-    """Return the records and finished jobs from a time on, oldest first."""
-    records = call.records.since(start, project)
-    jobs = call.jobs.finished_since(start, project)
-    records += [job.as_record() for job in jobs]
-    details = {job.id: job.log_details() for job in jobs}
-    titles = call.projects.titles()
-    return [
-        {
-            "id": record.id,
-            "at": iso_time(record.at),
-            "project": titles.get(record.project, "(no project)"),
-            "by": record.chat.agent,
-            "type": record.type,
-            "summary": record.summary,
-            "outcome": record.outcome,
-            **details.get(record.id, {}),
-        }
-        for record in sorted(records, key=lambda record: record.at)
-    ]
 
 
 # ---- Delegation ----------------------------------------------------------------------------------
@@ -30088,31 +30151,6 @@ TASK_PARAMS = (
         alone=UNCOMMITTED,
     ),
 )
-
-
-def task_from(call: Call, given: Json) -> Task:
-    """Return a task from arguments that have been checked against TASK_PARAMS."""
-    delegation = Delegation(call)
-    fields = {"task": "", **given}
-    task = Task(**fields, folder=call.subfolder)
-    if not re.fullmatch(r"\w[^\s\0]*|", task.model):
-        raise bad_argument("model must be a model's name, such as opus or provider/model.")
-    if task.review:
-        task = delegation.as_review(task)
-    task = delegation.with_verification(task)
-    tools = tool_names("reads", "writes")
-    max_depth = int(call.store.settings.chosen("max_depth"))
-    if call.jobs.depth_for_caller() < max_depth:
-        tools = tool_names("reads", "writes", "acts")
-    fallback = flattened(names.split(",") for names in task.fallback)
-    return task._replace(
-        task=delegation.without_secrets(task.task),
-        done_when=delegation.without_secrets(task.done_when),
-        context=delegation.without_secrets(task.context),
-        fallback=[runner_named(name).agent.name for name in fallback],
-        to=delegation.agent_for(task),
-        tools=tools,
-    )
 
 
 class JobResults:
@@ -30199,7 +30237,12 @@ def delegate(call: Call, summary: str, tasks: list[Json], seconds: float | None 
     """Have other agents do tasks, in parallel, when the user asks for that. Gives each job's true
     state, answer and changed files; follow its `next`."""
     summary = " ".join(redact(summary).split())
-    checked = [task_from(call, task) for task in tasks]
+    delegation = Delegation(call)
+    if delegation.may_be_passed_on():
+        tools = tool_names("reads", "writes", "acts")
+    else:
+        tools = tool_names("reads", "writes")
+    checked = [delegation.task_from(task, tools) for task in tasks]
     return JobResults(call).start_and_wait(summary, checked, seconds)
 
 

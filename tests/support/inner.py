@@ -97,7 +97,7 @@ def with_settings(name, content, keys, lists):
     settings = [acm().Setting(name, "key", *pair) for pair in keys.items()]
     settings += [acm().Setting(name, "items", *pair) for pair in lists.items()]
     try:
-        return acm().apply_edits(name, content, settings)
+        return acm().SettingsFile(name).edited(content, settings)
     except acm().CannotEdit as error:
         raise Refused from error
 
