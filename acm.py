@@ -813,7 +813,11 @@ class Deadline:
 NO_DEADLINE = Deadline(NEVER)
 
 
-def wait_until(check: Callable[[], bool], seconds: float, interval: float = 0.05) -> bool:
+def wait_until(
+    check: Callable[[], bool],
+    seconds: float,
+    interval: float = 0.05,
+) -> bool:
     """Try a check again and again, and return whether it passed in time."""
     deadline = Deadline(seconds)
     while not check():
@@ -1075,7 +1079,13 @@ class SecretFinder:
             return not re.fullmatch(r"(?i)true|false|none|null|\d{1,5}", value)
         return is_sure and bool(re.fullmatch(r"[^.]*[A-Za-z][^.]*\d[^.]*|\d{6,}", value))
 
-    def near(self, start: int, following: int, clue: str, is_password: bool) -> Iterator[Secret]:
+    def near(
+        self,
+        start: int,
+        following: int,
+        clue: str,
+        is_password: bool,
+    ) -> Iterator[Secret]:
         """Yield the opaque values between a clue and the next: the key for CI is Vk7dQx2m…"""
         after = start + len(clue)
         if following < 0:
@@ -1131,7 +1141,13 @@ class SecretFinder:
             is_certain = self.is_random(found[1][-60:])
             yield Secret(*found.span(1), is_certain=is_certain)
 
-    def is_secret(self, value: str, clue: str, between: str, is_password: bool) -> bool:
+    def is_secret(
+        self,
+        value: str,
+        clue: str,
+        between: str,
+        is_password: bool,
+    ) -> bool:
         """Return whether a value near a clue is secret. `between` is the text before it."""
         if clue == "hook":  # a webhook's address is its own secret
             last = value.rpartition("/")[2]
@@ -1462,7 +1478,11 @@ def is_file_or_link(path: str) -> bool:
     return os.path.islink(path) or os.path.isfile(path)
 
 
-def read_bytes(path: str, limit: int = -1, start: int = 0) -> bytes:
+def read_bytes(
+    path: str,
+    limit: int = -1,
+    start: int = 0,
+) -> bytes:
     """Return a file's content; nothing when it is not there."""
     no_such_file = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
     buffering = 0 if limit < 0 else -1  # a buffer only slows the reading of all that is left
@@ -1562,7 +1582,11 @@ def cached_until_changed(reader: Callable[[str], T], path: str) -> T:
 
 
 @lru_cache(maxsize=8192)
-def cached_reading(reader: Callable[[str], Any], path: str, *_state: int) -> Any:
+def cached_reading(
+    reader: Callable[[str], Any],
+    path: str,
+    *_state: int,
+) -> Any:
     return reader(path)
 
 
@@ -1814,7 +1838,14 @@ BULK_FOLDERS = (".git", ".venv", "node_modules", "__pycache__")  # passed over o
 class Checkout:
     """Where a folder stands. Outside git, it is its own root and tree."""
 
-    def __init__(self, root: str, tree: str, folder: str, git: str = "", branch: str = "") -> None:
+    def __init__(
+        self,
+        root: str,
+        tree: str,
+        folder: str,
+        git: str = "",
+        branch: str = "",
+    ) -> None:
         self.root = root  # the repository's main worktree
         self.tree = tree  # the worktree that holds the folder
         self.folder = folder
@@ -2069,7 +2100,9 @@ def find_program(name: str) -> list[str]:
 
 
 def run_program(
-    command: Sequence[str], data: bytes = b"", **options: Any
+    command: Sequence[str],
+    data: bytes = b"",
+    **options: Any,
 ) -> subprocess.CompletedProcess[bytes]:
     """Run a program to its end. One that is missing or too slow fails like any other."""
     import subprocess
@@ -2579,7 +2612,10 @@ class Git:
         return found
 
     def update_index(
-        self, options: Sequence[str], lines: Iterable[str], env: Mapping[str, str] | None = None
+        self,
+        options: Sequence[str],
+        lines: Iterable[str],
+        env: Mapping[str, str] | None = None,
     ) -> None:
         """Run `git update-index` with these lines as its input."""
         data = encoded(NUL.join([*lines, ""]))
@@ -2673,7 +2709,11 @@ def run_at_our_death(command: Sequence[str]) -> subprocess.Popen[bytes] | None:
     return subprocess.Popen(waiting, stdin=subprocess.PIPE, start_new_session=True)
 
 
-def run_in_terminal(command: Sequence[str], env: Mapping[str, str], folder: str) -> None:
+def run_in_terminal(
+    command: Sequence[str],
+    env: Mapping[str, str],
+    folder: str,
+) -> None:
     """Give this process's terminal to a program, until that ends."""
     import subprocess
 
@@ -2693,7 +2733,13 @@ def become(command: Sequence[str], env: Mapping[str, str]) -> NoReturn:
 class Process:
     """A living process."""
 
-    def __init__(self, pid: int, parent: int, group: int, birth: str) -> None:
+    def __init__(
+        self,
+        pid: int,
+        parent: int,
+        group: int,
+        birth: str,
+    ) -> None:
         self.pid = pid
         self.parent = parent
         self.group = group
@@ -3528,7 +3574,10 @@ class Database:
     """
 
     def __init__(
-        self, path: str, migrations: Sequence[str], deadline: Deadline = NO_DEADLINE
+        self,
+        path: str,
+        migrations: Sequence[str],
+        deadline: Deadline = NO_DEADLINE,
     ) -> None:
         """Open the file, making it and bringing it up to date if need be."""
         self.path = path
@@ -4155,7 +4204,12 @@ class Event(NamedTuple):
 
     @classmethod
     def command(
-        cls, command: str, at: float, code: int | None, output: str = "", folder: str = ""
+        cls,
+        command: str,
+        at: float,
+        code: int | None,
+        output: str = "",
+        folder: str = "",
     ) -> Event:
         """Return a command with the end of its output, unless that is only a long listing."""
         if not code and len(output) > SHORT_OUTPUT and only_looks(command):
@@ -4186,7 +4240,13 @@ class Event(NamedTuple):
         return [cls("edit", path, at) for path in edited]
 
     @classmethod
-    def calls(cls, tool: str, arguments: Any, output: str, at: float) -> list[Event]:
+    def calls(
+        cls,
+        tool: str,
+        arguments: Any,
+        output: str,
+        at: float,
+    ) -> list[Event]:
         """Return the event for a call of an MCP or web tool, but none for acm's own.
 
         What a tool only looked up can be had again, and may be private, so it is not kept.
@@ -4272,7 +4332,11 @@ class TurnEnded:
 
     @classmethod
     def by_error(
-        cls, message: str, at: float = 0, limit: bool = False, resets: int | None = None
+        cls,
+        message: str,
+        at: float = 0,
+        limit: bool = False,
+        resets: int | None = None,
     ) -> TurnEnded:
         """Return the end of a turn on an error, which may be the usage limit."""
         message = message[:ERROR_CHARS]
@@ -4336,7 +4400,13 @@ class Draft:
 class TaskChanged:
     """The signal that one item of a to-do list was added or changed."""
 
-    def __init__(self, id: str, subject: str, status: str, at: float) -> None:
+    def __init__(
+        self,
+        id: str,
+        subject: str,
+        status: str,
+        at: float,
+    ) -> None:
         self.id = id
         self.subject = subject
         self.status = status
@@ -4767,7 +4837,14 @@ class Memory:
 
     MOST_FILES = 500  # of one folder, the newest
 
-    def __init__(self, author: ChatKey, project: str, path: str, text: str, at: float) -> None:
+    def __init__(
+        self,
+        author: ChatKey,
+        project: str,
+        path: str,
+        text: str,
+        at: float,
+    ) -> None:
         self.author = author  # with no id, unless the file names the chat
         self.project = project  # its folder
         self.path = path
@@ -4789,7 +4866,13 @@ class Memory:
                 yield from cls.in_file(path, changed, agent, project)
 
     @classmethod
-    def in_file(cls, path: str, changed: float, agent: str, project: str) -> list[Memory]:
+    def in_file(
+        cls,
+        path: str,
+        changed: float,
+        agent: str,
+        project: str,
+    ) -> list[Memory]:
         with open(path, encoding="utf-8-sig", errors="replace") as file:
             found = MemoryFile(path, file.read(4 * NOTE_CHARS), changed)
         author = ChatKey.of(agent, found.field("originSessionId"))
@@ -4837,12 +4920,23 @@ class Window:
         self.is_measured = is_measured  # as against known from a message that it is reached
 
     @classmethod
-    def reached(cls, agent: str, at: float, resets: float | None, minutes: int = 0) -> Window:
+    def reached(
+        cls,
+        agent: str,
+        at: float,
+        resets: float | None,
+        minutes: int = 0,
+    ) -> Window:
         return cls(agent, minutes, USED_UP, resets, at, is_measured=False)
 
     @classmethod
     def measured(
-        cls, agent: str, minutes: int | None, used: float | None, resets: Any, at: float
+        cls,
+        agent: str,
+        minutes: int | None,
+        used: float | None,
+        resets: Any,
+        at: float,
     ) -> list[Window]:
         """Return the window for an agent's own figures, or none if they lack something."""
         if used is None or used < 0:
@@ -4996,7 +5090,12 @@ class ToolCall:
     """A call of one of an agent's own tools that went through, as its transcript has it."""
 
     def __init__(
-        self, tool: str, arguments: Any, at: float = 0, output: str = "", code: int | None = None
+        self,
+        tool: str,
+        arguments: Any,
+        at: float = 0,
+        output: str = "",
+        code: int | None = None,
     ) -> None:
         self.tool = tool
         self.arguments = arguments
@@ -5152,7 +5251,14 @@ class CallerHints:
 
     LATEST = 8  # chats, and lines of each, in which a call is looked for
 
-    def __init__(self, tool: str, arguments: Json, meta: Json, scope: ChatScope, last: str) -> None:
+    def __init__(
+        self,
+        tool: str,
+        arguments: Json,
+        meta: Json,
+        scope: ChatScope,
+        last: str,
+    ) -> None:
         self.tool = tool
         self.arguments = arguments
         self.meta = meta
@@ -5639,7 +5745,10 @@ class Tail:
 
     @classmethod
     def of(
-        cls, reader: Reader, chat: Chat, enough: Callable[[Transcript], object] | None
+        cls,
+        reader: Reader,
+        chat: Chat,
+        enough: Callable[[Transcript], object] | None,
     ) -> Transcript:
         """Return the end of a chat, widened until it shows enough; failing that, all of it."""
         first_span = cls.FIRST_SPAN if enough else chat.size
@@ -5772,7 +5881,13 @@ class RunOutput:
         self.tokens_in += get_int(usage, key_in) or 0
         self.tokens_out += get_int(usage, key_out) or 0
 
-    def deny(self, call: str, tool: str, arguments: Any, reason: str = "") -> None:
+    def deny(
+        self,
+        call: str,
+        tool: str,
+        arguments: Any,
+        reason: str = "",
+    ) -> None:
         """Note that the agent's own checks denied a call."""
         paths = ", ".join(paths_in(arguments))
         what = get_str(arguments, "command") or paths or get_str(arguments, "url")
@@ -7240,7 +7355,11 @@ class QueuedMessage:
     """What came in the middle of a turn, while it waits for the model. Some wait for ever."""
 
     def __init__(
-        self, text: str, turn: list[Happening], events: list[Happening], is_absorbed: bool = False
+        self,
+        text: str,
+        turn: list[Happening],
+        events: list[Happening],
+        is_absorbed: bool = False,
     ) -> None:
         self.text = text
         self.turn = turn
@@ -7660,7 +7779,13 @@ class ClaudeParser(LineParser):
             message = get_str(call.arguments, "message") or get_str(call.arguments, "content")
             yield Event("errand", message, call.at)
 
-    def outcome(self, call: ToolUse, result: Json, record: Json, at: float) -> Iterator[Happening]:
+    def outcome(
+        self,
+        call: ToolUse,
+        result: Json,
+        record: Json,
+        at: float,
+    ) -> Iterator[Happening]:
         """Yield what came of a call, with anything that the user said about it."""
         output = message_text(result.get("content"))
         details = record.get("toolUseResult")
@@ -7704,7 +7829,12 @@ class ClaudeParser(LineParser):
             yield Event.attempt(call.arguments, outcome, at)
 
     def shell_outcome(
-        self, call: ToolUse, output: str, failed: bool, record: Json, at: float
+        self,
+        call: ToolUse,
+        output: str,
+        failed: bool,
+        record: Json,
+        at: float,
     ) -> Event:
         """Return the event for a command that ran, or that went on in the background."""
         command = get_str(call.arguments, "command")
@@ -7726,7 +7856,13 @@ class ClaudeParser(LineParser):
             return event._replace(code=None)
         return event
 
-    def success(self, call: ToolUse, output: str, details: Any, at: float) -> Iterator[Happening]:
+    def success(
+        self,
+        call: ToolUse,
+        output: str,
+        details: Any,
+        at: float,
+    ) -> Iterator[Happening]:
         """Yield what a call of any other tool did. `details` is Claude's own record of it."""
         tool = call.tool
         arguments = call.arguments
@@ -8352,7 +8488,11 @@ class OpenCodeReader(Reader):
                     yield from self.sessions(db, table, scope, path)
 
     def sessions(
-        self, db: sqlite3.Connection, table: str, scope: ChatScope, path: str
+        self,
+        db: sqlite3.Connection,
+        table: str,
+        scope: ChatScope,
+        path: str,
     ) -> Iterator[Chat]:
         """Yield the chats in one table. A chat changes when its sub-agents' sessions do."""
         listing = f"""
@@ -8418,7 +8558,10 @@ class OpenCodeReader(Reader):
         return [read_object(path) for path in paths]
 
     def session_events(
-        self, db: sqlite3.Connection, table: str, session: str
+        self,
+        db: sqlite3.Connection,
+        table: str,
+        session: str,
     ) -> Iterator[Happening]:
         """Yield a session from the database, up to the message that /undo took back."""
         revert = db.execute(f"SELECT revert FROM {table} WHERE id = ?", (session,)).fetchone()
@@ -9015,7 +9158,11 @@ class CursorReader(Reader):
                     yield slug, entry
 
     def transcript_chat(
-        self, entry: os.DirEntry[str], slug: str, known: Mapping[str, Chat], scope: ChatScope
+        self,
+        entry: os.DirEntry[str],
+        slug: str,
+        known: Mapping[str, Chat],
+        scope: ChatScope,
     ) -> Chat | None:
         """Return a transcript's chat, with what another store knows of it; None if it is empty."""
         chat_id, suffix = os.path.splitext(entry.name)
@@ -9228,6 +9375,7 @@ class CursorRunner(Runner):
         return arguments
 
     def follow(self, record: Json, output: RunOutput) -> Iterator[Happening]:
+        """Yield what a line holds: a message, the run's result, or a completed call."""
         output.chat = get_str(record, "session_id") or output.chat
         if record.get("type") == "assistant":
             content = get_any(record, "message", "content")
@@ -9245,7 +9393,11 @@ class CursorRunner(Runner):
                 yield from self.follow_call(call_id, tool, call, output)
 
     def follow_call(
-        self, call_id: str, tool: str, call: Any, output: RunOutput
+        self,
+        call_id: str,
+        tool: str,
+        call: Any,
+        output: RunOutput,
     ) -> Iterator[Happening]:
         """Yield what a completed call did, or note that it was denied."""
         arguments = get_any(call, "args")
@@ -9534,7 +9686,13 @@ class GeminiParser(LineParser):
             outcome = REFUSED if is_refused else failure
             yield Event.attempt(arguments, outcome, at)
 
-    def outcome(self, tool: str, arguments: Any, output: str, at: float) -> Iterator[Happening]:
+    def outcome(
+        self,
+        tool: str,
+        arguments: Any,
+        output: str,
+        at: float,
+    ) -> Iterator[Happening]:
         """Yield what a call did that went through."""
         output = re.sub(self.OUTPUT_NOISE, "", output).strip()
         if tool == "ask_user":
@@ -10854,7 +11012,13 @@ class Call:
 class Clone:
     """A repository as it is now. A plain folder has only a checkout."""
 
-    def __init__(self, checkout: Checkout, origin: str, birthmark: str, born: float) -> None:
+    def __init__(
+        self,
+        checkout: Checkout,
+        origin: str,
+        birthmark: str,
+        born: float,
+    ) -> None:
         self.checkout = checkout
         self.origin = origin
         self.birthmark = birthmark  # stays with it when it is moved, but not when it is copied
@@ -11401,7 +11565,13 @@ class Thread:
     """One piece of work, which may pass through several chats."""
 
     def __init__(
-        self, id: str, name: str, named_after: str, is_done: bool, updated: float, is_listed: bool
+        self,
+        id: str,
+        name: str,
+        named_after: str,
+        is_done: bool,
+        updated: float,
+        is_listed: bool,
     ) -> None:
         self.id = id
         self.name = name
@@ -11414,7 +11584,14 @@ class Thread:
 class TimelineEntry:
     """One thing that happened in a thread."""
 
-    def __init__(self, at: float, chat: ChatKey, kind: str, ref: str, text: str) -> None:
+    def __init__(
+        self,
+        at: float,
+        chat: ChatKey,
+        kind: str,
+        ref: str,
+        text: str,
+    ) -> None:
         self.at = at
         self.chat = chat
         self.kind = kind
@@ -11517,7 +11694,14 @@ class Threads:
 
     # The timeline
 
-    def log(self, thread_id: str, kind: str, ref: str = "", text: str = "", chat: str = "") -> None:
+    def log(
+        self,
+        thread_id: str,
+        kind: str,
+        ref: str = "",
+        text: str = "",
+        chat: str = "",
+    ) -> None:
         """Add to a thread's timeline, which reopens it.
 
         What a note, record or job says is not copied here, so that it stays erasable.
@@ -11540,7 +11724,12 @@ class Threads:
             done=kind == "done",
         )
 
-    def timeline(self, limit: int, thread_id: str = "", after: int = 0) -> list[TimelineEntry]:
+    def timeline(
+        self,
+        limit: int,
+        thread_id: str = "",
+        after: int = 0,
+    ) -> list[TimelineEntry]:
         """Return the latest entries of a thread, or of the whole project, oldest first."""
         column = "thread" if thread_id else "project"
         query = f"""
@@ -11647,7 +11836,13 @@ class Threads:
 class Hold:
     """A chat's claim on a file or folder, which keeps other chats from editing it."""
 
-    def __init__(self, tree: str, path: str, chat: ChatKey, job: str = "") -> None:
+    def __init__(
+        self,
+        tree: str,
+        path: str,
+        chat: ChatKey,
+        job: str = "",
+    ) -> None:
         self.tree = tree
         self.path = path  # relative to the tree
         self.chat = chat
@@ -11793,7 +11988,13 @@ class Holds:
 class Edit:
     """A chat's latest edit of a file."""
 
-    def __init__(self, chat: ChatKey, tree: str, path: str, at: float) -> None:
+    def __init__(
+        self,
+        chat: ChatKey,
+        tree: str,
+        path: str,
+        at: float,
+    ) -> None:
         self.chat = chat
         self.tree = tree
         self.path = path  # relative to the tree
@@ -12043,7 +12244,11 @@ class Notes:
         return self._select(f"hash = :hash AND {self.VISIBLE} + 0", hash=digest(text))
 
     def most_relevant(
-        self, limit: int, after: int = 0, only_trusted: bool = False, for_start: bool = False
+        self,
+        limit: int,
+        after: int = 0,
+        only_trusted: bool = False,
+        for_start: bool = False,
     ) -> tuple[list[Note], int]:
         """Return the live notes that matter most to the caller, and how many there are in all.
 
@@ -12165,7 +12370,12 @@ class Notes:
         return found
 
     def draft(
-        self, text: str, olds: Sequence[Note], tier: str = "", scope: str = "", section: str = ""
+        self,
+        text: str,
+        olds: Sequence[Note],
+        tier: str = "",
+        scope: str = "",
+        section: str = "",
     ) -> Note:
         """Return a note that is not yet stored.
 
@@ -12525,7 +12735,12 @@ class Endings:
         rows = self.db.rows(query, chat=chat)
         return [(ended, successor) for ended, successor in rows]
 
-    def end(self, note: Note, successor: str = "", reason: str = "") -> None:
+    def end(
+        self,
+        note: Note,
+        successor: str = "",
+        reason: str = "",
+    ) -> None:
         """End a note in the caller's name. Of two corrections at once, the second is refused."""
         if earlier := first_of(self.of(note.id)):
             how = "retracted. Add a new note."
@@ -12641,7 +12856,13 @@ class NoteFiles:
         query = "SELECT path, hash FROM note_files WHERE note = ? ORDER BY at"
         return self.db.pairs(query, note_id)
 
-    def set_hashes(self, note_id: str, tree: str, files: Mapping[str, str], at: float) -> None:
+    def set_hashes(
+        self,
+        note_id: str,
+        tree: str,
+        files: Mapping[str, str],
+        at: float,
+    ) -> None:
         """Record what a note's files held at a time, in a worktree; with "", in all."""
         storing = """
             INSERT INTO note_files VALUES (?, ?, ?, ?, ?) ON CONFLICT (note, path, tree)
@@ -12831,7 +13052,11 @@ class Proposals:
         self.db = call.db
 
     def add(
-        self, olds: Sequence[Note], text: str, reason: str, citations: Sequence[Citation]
+        self,
+        olds: Sequence[Note],
+        text: str,
+        reason: str,
+        citations: Sequence[Citation],
     ) -> str:
         """Return the id of a new proposal, or of the same one if that is waiting already."""
         call = self.call
@@ -12966,7 +13191,14 @@ class Records:
         """Return a project's records from a time on; with "", those of all projects."""
         return self._select("at >= ? AND ? IN ('', project)", start, project)
 
-    def add(self, kind: str, summary: str, outcome: str, event_key: str, metadata: Json) -> str:
+    def add(
+        self,
+        kind: str,
+        summary: str,
+        outcome: str,
+        event_key: str,
+        metadata: Json,
+    ) -> str:
         """Return the id of a new record, or of the same one if its `event_key` is known."""
         call = self.call
         metadata_json = json.dumps(redact_json(metadata), ensure_ascii=False, sort_keys=True)
@@ -13103,7 +13335,12 @@ class SameSubject:
                 break
         return found
 
-    def overlap(self, new: str, old: str, weights: Mapping[str, float]) -> float:
+    def overlap(
+        self,
+        new: str,
+        old: str,
+        weights: Mapping[str, float],
+    ) -> float:
         """Return the cosine similarity of two texts' subjects, rare ones counting most."""
         default = max(weights.values(), default=1)
 
@@ -13244,7 +13481,12 @@ class Entry(NamedTuple):
         )
 
     @classmethod
-    def confirmation(cls, note_id: str, agent: str, files: Mapping[str, str]) -> Entry:
+    def confirmation(
+        cls,
+        note_id: str,
+        agent: str,
+        files: Mapping[str, str],
+    ) -> Entry:
         return cls(
             id="",
             text=f"Confirmed {note_id}.",
@@ -13513,7 +13755,13 @@ class EntryIntake:
     With a worktree, they hold for as long as its file has them. With none, they hold for good.
     """
 
-    def __init__(self, call: Call, project: str, tree: str = "", is_private: bool = False) -> None:
+    def __init__(
+        self,
+        call: Call,
+        project: str,
+        tree: str = "",
+        is_private: bool = False,
+    ) -> None:
         self.call = call
         self.project = project
         self.tree = tree
@@ -14056,7 +14304,12 @@ class Archive:
     def copy_of(self, chat: Chat) -> Copy | None:
         return self.copies_of([chat]).get(chat.key)
 
-    def events(self, copy: Copy, first: int = 0, last: int = ABANDONED - 1) -> list[Event]:
+    def events(
+        self,
+        copy: Copy,
+        first: int = 0,
+        last: int = ABANDONED - 1,
+    ) -> list[Event]:
         """Return a chat's events, or those between two positions."""
         query = """
             SELECT kind, text, at, code, detail, n FROM events
@@ -14129,7 +14382,13 @@ class Archive:
         wanted = [chat for chat in chats if chat.path and chat.touched >= since]
         return [chat for chat in wanted if stamps.get(chat.key) != chat.stamp]
 
-    def keep(self, chat: Chat, stretch: Stretch, root: str, branch: str) -> bool:
+    def keep(
+        self,
+        chat: Chat,
+        stretch: Stretch,
+        root: str,
+        branch: str,
+    ) -> bool:
         """Bring a chat's copy in step with a stretch of it, and file it under a project's folder.
 
         Return whether the next stretch is wanted: not if the chat is forgotten or too old, nor if
@@ -14234,7 +14493,11 @@ class Archive:
         return new
 
     def write_events(
-        self, base: int, events: Sequence[Event], updated: float, after: int = 0
+        self,
+        base: int,
+        events: Sequence[Event],
+        updated: float,
+        after: int = 0,
     ) -> list[Event]:
         """Write the events after a position where they differ. Return the stored ones that went."""
         actions = base + ACTION_SLOTS
@@ -14296,7 +14559,9 @@ class Archive:
 
     @staticmethod
     def still_worth_keeping(
-        stored: Sequence[Event], present: Sequence[Event], were_misread: bool = False
+        stored: Sequence[Event],
+        present: Sequence[Event],
+        were_misread: bool = False,
     ) -> list[Event]:
         """Return those of some stored events that a chat no longer has, in any form.
 
@@ -14622,7 +14887,11 @@ class Chats:
     TOO_LARGE_TO_WAIT_FOR = 200_000_000  # bytes, that have yet to be read
 
     def __init__(
-        self, store: Store, scope: ChatScope, problems: list[str], former: Collection[str] = ()
+        self,
+        store: Store,
+        scope: ChatScope,
+        problems: list[str],
+        former: Collection[str] = (),
     ) -> None:
         """`former` holds those of the scope's roots that another repository has since taken."""
         self.former = former
@@ -14664,7 +14933,12 @@ class Chats:
         found = self.matching("", lambda chat: chat.key in keys)
         return {chat.key: chat for chat in found}
 
-    def named(self, name: str, source: str = "", otherwise: str = "") -> Chat:
+    def named(
+        self,
+        name: str,
+        source: str = "",
+        otherwise: str = "",
+    ) -> Chat:
         """Return a chat by its id or the start of it. If there is none, advise `otherwise` too."""
         agent, _, start = name.strip().rpartition(":")
         found = self.matching(agent or source, lambda chat: chat.id.startswith(start))
@@ -14682,7 +14956,10 @@ class Chats:
         return found[0]
 
     def matching(
-        self, source: str, is_wanted: Callable[[Chat], bool], since: float = 0
+        self,
+        source: str,
+        is_wanted: Callable[[Chat], bool],
+        since: float = 0,
     ) -> list[Chat]:
         """Return the chats that pass a test, newest first. None from before `since` would pass it.
 
@@ -15019,7 +15296,10 @@ class ChatList:
         return list(filter(self.is_stopped, recent))
 
     def best(
-        self, chats: Sequence[Chat], limit: int, jobs: bool = True
+        self,
+        chats: Sequence[Chat],
+        limit: int,
+        jobs: bool = True,
     ) -> tuple[list[Listed], int]:
         """Return up to `limit` of the chats, and how many more there are.
 
@@ -16198,7 +16478,11 @@ class Chooser:
     LAST_WORDS = 12
 
     def __init__(
-        self, timeline: Sequence[Item], room: int, about: str = "", later: Sequence[Item] = ()
+        self,
+        timeline: Sequence[Item],
+        room: int,
+        about: str = "",
+        later: Sequence[Item] = (),
     ) -> None:
         """`later` holds the user's words from chats that went on after this one."""
         self.selection = Selection([*timeline, *later], room)
@@ -16753,7 +17037,13 @@ class Handoff:
     LEFT_BEHIND_TURNS = 3  # a to-do list that was not touched for so long is history
     LEFT_BEHIND_EDITS = 25
 
-    def __init__(self, call: Call, chat: Chat, transcript: Transcript, left_out: int = 0) -> None:
+    def __init__(
+        self,
+        call: Call,
+        chat: Chat,
+        transcript: Transcript,
+        left_out: int = 0,
+    ) -> None:
         """`left_out` counts the messages that the transcript lacks, if it is a shortlist."""
         self.call = call
         self.chat = chat
@@ -17073,7 +17363,13 @@ class Briefing:
         box = "[x]" if step["done"] else "[ ]"
         return f"- {box} {headline(step['text'], 300)}"
 
-    def some(self, result: Json, key: str, more: str, label: str = "") -> list[str]:
+    def some(
+        self,
+        result: Json,
+        key: str,
+        more: str,
+        label: str = "",
+    ) -> list[str]:
         """Return a list's items, and a line for those that it leaves out."""
         lines = self.bullets(result.get(key, ()), label)
         if more in result:
@@ -17178,7 +17474,13 @@ class HandoffFile:
         is_plain = bool(re.fullmatch(r"[\w.-]{1,200}", key.id))
         return key.agent in AGENTS and is_plain
 
-    def keep(self, call: Call, given: Json, key: ChatKey, known: Chat | None) -> None:
+    def keep(
+        self,
+        call: Call,
+        given: Json,
+        key: ChatKey,
+        known: Chat | None,
+    ) -> None:
         """Archive a handoff. A copy of its chat, as from a backup, stays unless it is older."""
         stamp = with_readers_version("handoff")
         chat = Chat(key.agent, key.id, call.tree, time.time(), stamp)
@@ -17457,6 +17759,7 @@ class JobAdvice:
     """The advice in a job's report that differs for people. Its form for models is stored."""
 
     def __init__(self, job: Job) -> None:
+        """Word each piece of advice for one job."""
         reply = f'`acm job {job.id} reply "TEXT"`'
         reviewed = job.task.reviewed_job
         self.answer = Advice(
@@ -17979,7 +18282,13 @@ class Jobs:
         raise self.call.refusal_of_workers("delegate or control jobs (`acm config max_depth`)")
 
     def add(
-        self, job_id: str, thread: str, summary: str, task: Task, depth: int, base: str
+        self,
+        job_id: str,
+        thread: str,
+        summary: str,
+        task: Task,
+        depth: int,
+        base: str,
     ) -> None:
         """Queue a new job. `base` is the commit that its worktree is to start from."""
         call = self.call
@@ -18127,7 +18436,12 @@ class Jobs:
         """Store which agent and chat a job now has."""
         self.db.update("jobs", job.id, agent=job.agent, chat=job.chat)
 
-    def save_progress(self, job: Job, processes: Mapping[int, str], report: JobReport) -> None:
+    def save_progress(
+        self,
+        job: Job,
+        processes: Mapping[int, str],
+        report: JobReport,
+    ) -> None:
         """Store how far a running job has got. `processes` gives each one's birth, by its pid."""
         changes = {"processes": to_json(processes), "report": report.to_json()}
         self.db.update("jobs", job.id, chat=job.chat, **changes)
@@ -18524,7 +18838,14 @@ class Evidence:
 
     MOST_COMMANDS = 5
 
-    def __init__(self, store: Store, job: Job, changes: Changes, events: Sequence[Event]) -> None:
+    def __init__(
+        self,
+        store: Store,
+        job: Job,
+        changes: Changes,
+        events: Sequence[Event],
+    ) -> None:
+        """Look at what has changed, and set apart the files that others may have written."""
         self.call = job.call(store)
         self.job = job
         self.changes = changes
@@ -18634,7 +18955,11 @@ class Verification:
     INNER_COMMAND = r"\$\((?!cat\b)| -(?:exec|ok)"
 
     def __init__(
-        self, store: Store, job: Job, events: Sequence[Event], files: Sequence[str]
+        self,
+        store: Store,
+        job: Job,
+        events: Sequence[Event],
+        files: Sequence[str],
     ) -> None:
         """`files` holds those that the turn has changed."""
         self.store = store
@@ -20596,7 +20921,13 @@ class Herdr(Panes):
         created = self.create("workspace", label, project)
         return get_str(created, "workspace", "workspace_id")
 
-    def create(self, kind: str, label: str, folder: str, *options: str) -> Json:
+    def create(
+        self,
+        kind: str,
+        label: str,
+        folder: str,
+        *options: str,
+    ) -> Json:
         label = label.lstrip("- ")  # or it would be taken for an option
         return self.ask(kind, "create", *options, "--cwd", folder, "--label", label, "--no-focus")
 
@@ -21892,7 +22223,11 @@ class Kind:
     """One kind of thing that has an id and can be searched."""
 
     def __init__(
-        self, name: str, table: str, dated_by: str, parse: Callable[[sqlite3.Row], Document]
+        self,
+        name: str,
+        table: str,
+        dated_by: str,
+        parse: Callable[[sqlite3.Row], Document],
     ) -> None:
         self.name = name
         self.table = table
@@ -22065,7 +22400,10 @@ class Question:
     """What a query asks for."""
 
     def __init__(
-        self, wordings: list[list[str]], agents: list[str], span: tuple[float, float] | None
+        self,
+        wordings: list[list[str]],
+        agents: list[str],
+        span: tuple[float, float] | None,
     ) -> None:
         self.wordings = wordings  # the words of each way in which it is put
         self.agents = agents  # those whose work is asked about
@@ -22130,7 +22468,12 @@ class Found:
     """A note, a record, a job or another agent's memory that may be shown."""
 
     def __init__(
-        self, view: Json, terms: frozenset[str], project: str, at: float, standing: float
+        self,
+        view: Json,
+        terms: frozenset[str],
+        project: str,
+        at: float,
+        standing: float,
     ) -> None:
         self.view = view  # with its whole text
         self.terms = terms  # the question's words that it has
@@ -22142,7 +22485,13 @@ class Found:
 class Hit:
     """One match, with the words of the question that it has."""
 
-    def __init__(self, score: float, terms: frozenset[str], timely: float, view: Json) -> None:
+    def __init__(
+        self,
+        score: float,
+        terms: frozenset[str],
+        timely: float,
+        view: Json,
+    ) -> None:
         self.score = score
         self.terms = terms
         self.timely = timely  # from 0 to 1, as `Question.timely` has it
@@ -22314,7 +22663,9 @@ class Search:
         return Hit(lowered, hit.terms, hit.timely, hit.view)
 
     def summed_weights(
-        self, postings: Mapping[str, set[int]], terms: Sequence[str]
+        self,
+        postings: Mapping[str, set[int]],
+        terms: Sequence[str],
     ) -> dict[int, float]:
         """Return, for each text that has any of the words, the sum of their weights."""
         scores: dict[int, float] = {}
@@ -22339,7 +22690,12 @@ class Search:
                 scores.setdefault(number, 0)
         return scores
 
-    def document_hits(self, scores: Mapping[int, float], best: float, limit: int) -> list[Hit]:
+    def document_hits(
+        self,
+        scores: Mapping[int, float],
+        best: float,
+        limit: int,
+    ) -> list[Hit]:
         """Return the documents that score best and may be shown: enough to pick `limit` from.
 
         `best` is the best score of any document or event.
@@ -22660,7 +23016,12 @@ class TimelineView:
     def __init__(self, call: Call) -> None:
         self.call = call
 
-    def latest(self, limit: int, thread_id: str = "", after: int = 0) -> list[Json]:
+    def latest(
+        self,
+        limit: int,
+        thread_id: str = "",
+        after: int = 0,
+    ) -> list[Json]:
         """Return the latest entries of a thread, or of the whole project, oldest first."""
         views = []
         for entry in self.call.threads.timeline(limit, thread_id, after):
@@ -24936,7 +25297,13 @@ class MemoryImport:
             self.call.notes.store(note, files={})
         return note.id
 
-    def end(self, note_id: str, successor: str, at: float, author: ChatKey) -> None:
+    def end(
+        self,
+        note_id: str,
+        successor: str,
+        at: float,
+        author: ChatKey,
+    ) -> None:
         if note_id != successor and not self.call.endings.has_any(note_id):
             ending = Ending(note_id, successor, at, author, "")
             self.call.endings.add(ending, tree="")
@@ -25485,7 +25852,14 @@ class Source:
 class Member:
     """Where one entry of a JSON object or list stands in the text."""
 
-    def __init__(self, key: Any, start: int, value: int, end: int, comma: int) -> None:
+    def __init__(
+        self,
+        key: Any,
+        start: int,
+        value: int,
+        end: int,
+        comma: int,
+    ) -> None:
         self.key = key  # a name, or an index
         self.start = start
         self.value = value
@@ -25685,7 +26059,13 @@ class JsonSource(Source):
 class Statement:
     """Where a table's header, or a key with its value, stands in a TOML file."""
 
-    def __init__(self, path: tuple[str, ...], start: int, value: int, end: int) -> None:
+    def __init__(
+        self,
+        path: tuple[str, ...],
+        start: int,
+        value: int,
+        end: int,
+    ) -> None:
         self.path = path
         self.start = start
         self.value = value  # 0 for a header
@@ -25969,7 +26349,10 @@ class SetupJournal:
         write_atomic(self.path, content.encode())
 
     def without_acm(
-        self, path: str, now: bytes | None, settings: Sequence[Setting]
+        self,
+        path: str,
+        now: bytes | None,
+        settings: Sequence[Setting],
     ) -> bytes | None:
         """Return a file's content as it is to be once acm is removed. None stands for no file."""
         history = self.history_of(path)
@@ -25988,7 +26371,10 @@ class SetupJournal:
 
     @staticmethod
     def as_before_setup(
-        path: str, bare: bytes | None, original: bytes, settings: Sequence[Setting]
+        path: str,
+        bare: bytes | None,
+        original: bytes,
+        settings: Sequence[Setting],
     ) -> bytes | None:
         """Return a file without the defaults that setup added, and with its empty places back.
 
@@ -26009,7 +26395,13 @@ class SetupJournal:
                     now.put(keys, was.get(keys))
         return now.text.encode()
 
-    def change(self, path: str, before: bytes | None, after: bytes | None, removing: bool) -> None:
+    def change(
+        self,
+        path: str,
+        before: bytes | None,
+        after: bytes | None,
+        removing: bool,
+    ) -> None:
         """Write or remove a settings file, having kept a copy of it and noted what is done."""
         copy = self.back_up(path, before)
         history = self.history_of(path)
@@ -26424,7 +26816,10 @@ class Setup:
         return {"state": state}
 
     def change(
-        self, path: str, settings: Sequence[Setting], is_absent: bool
+        self,
+        path: str,
+        settings: Sequence[Setting],
+        is_absent: bool,
     ) -> tuple[bytes | None, bytes | None]:
         """Apply settings to a file, unless this is a dry run. Return its bytes before and after."""
         has_only_hooks = all(setting.how != "key" for setting in settings)
@@ -26631,7 +27026,13 @@ class Setup:
 class Finding:
     """The outcome of one check."""
 
-    def __init__(self, state: str, subject: str, text: str, fix: str = "") -> None:
+    def __init__(
+        self,
+        state: str,
+        subject: str,
+        text: str,
+        fix: str = "",
+    ) -> None:
         self.state = state  # ok; note, for what the user may have chosen; or problem
         self.subject = subject
         self.text = text
@@ -28931,7 +29332,11 @@ def note_add(
 
 
 def propose(
-    call: Call, olds: Sequence[Note], text: str, reason: str, citations: Sequence[Citation]
+    call: Call,
+    olds: Sequence[Note],
+    text: str,
+    reason: str,
+    citations: Sequence[Citation],
 ) -> Json:
     """Return the result for a tidying job that would end notes, which is only a proposal."""
     return {
@@ -28958,7 +29363,12 @@ def propose(
     examples=["mark n_3fa8 pinned", 'mark n_3fa8 retracted --reason "We moved to Postgres"'],
     view=MarkView,
 )
-def note_mark(call: Call, id: str, mark: str, reason: str = "") -> Json:
+def note_mark(
+    call: Call,
+    id: str,
+    mark: str,
+    reason: str = "",
+) -> Json:
     """Mark a note: confirmed (still true, no longer stale), useful or unhelpful (moves its rank),
     retracted (wrong), pinned (always given to new chats)."""
     call = Reach(call).call_about(id)
@@ -28996,7 +29406,11 @@ def note_mark(call: Call, id: str, mark: str, reason: str = "") -> Json:
     examples=["notes", "notes --stale"],
     view=NoteListView,
 )
-def list_notes(call: Call, stale: bool = False, history: bool = False) -> Json:
+def list_notes(
+    call: Call,
+    stale: bool = False,
+    history: bool = False,
+) -> Json:
     """List the project's notes and the global ones, by section."""
     advice = ""
     if call.has_no_project:
@@ -29036,7 +29450,11 @@ def list_notes(call: Call, stale: bool = False, history: bool = False) -> Json:
     examples=["share", "share --global", "share --off"],
     view=ShareView,
 )
-def share(call: Call, is_global: bool = False, off: bool = False) -> Json:
+def share(
+    call: Call,
+    is_global: bool = False,
+    off: bool = False,
+) -> Json:
     """Keep the project's long notes in .context/CONTEXT.md, for git to carry. acm never commits."""
     file = SharedFile(call, is_global)
     if off:
@@ -29089,7 +29507,11 @@ MOST_HITS = 50
     view=HitsView,
 )
 def note_search(
-    call: Call, query: str = "", limit: int = 0, kind: str = "", everywhere: bool = False
+    call: Call,
+    query: str = "",
+    limit: int = 0,
+    kind: str = "",
+    everywhere: bool = False,
 ) -> Json:
     """Search the notes, job results, records and every agent's past chats in this project. `read`
     opens a hit."""
@@ -29127,7 +29549,13 @@ def note_search(
 class Reference:
     """What `read` is to open, written NAME, NAME#FIRST or NAME#FIRST-LAST, and then any @OFFSET."""
 
-    def __init__(self, name: str, first: int, last: int, offset: int) -> None:
+    def __init__(
+        self,
+        name: str,
+        first: int,
+        last: int,
+        offset: int,
+    ) -> None:
         self.name = name
         self.first = first
         self.last = last
@@ -29471,7 +29899,11 @@ class MessagePage:
     examples=["index --all"],
     view=IndexView,
 )
-def index_chats(call: Call, everywhere: bool = False, background: bool = False) -> Json:
+def index_chats(
+    call: Call,
+    everywhere: bool = False,
+    background: bool = False,
+) -> Json:
     """Bring the search index up to date. Searching does this by itself, a little at a time."""
     scope = ChatScope() if everywhere else call.scope
     whose = "all" if everywhere else call.project
@@ -29525,7 +29957,11 @@ USUAL_CHATS = 20
     view=ChatListView,
 )
 def list_chats(
-    call: Call, source: str = "", limit: int = 0, everywhere: bool = False, since: str = ""
+    call: Call,
+    source: str = "",
+    limit: int = 0,
+    everywhere: bool = False,
+    since: str = "",
 ) -> Json:
     """List this project's chats in every agent: those stopped by a usage limit, then the newest."""
     start = time_span(since)[0] if since else 0
@@ -29755,7 +30191,12 @@ RESUME_PARAMS = (
 
 
 @operation(*RESUME_PARAMS, tool="resume", reads_chats=True)
-def resume(call: Call, source: str = "", chat: str = "", about: str = "") -> Json:
+def resume(
+    call: Call,
+    source: str = "",
+    chat: str = "",
+    about: str = "",
+) -> Json:
     """Continue a chat from any agent, as when the user says "continue from Codex": gives their
     words, the edits, the plan and where the work stopped. If it returns `choose`, ask the user."""
     return Resumption(call, about).result(source, chat)
@@ -29888,7 +30329,13 @@ def time_span(text: str) -> tuple[float, float]:
 class WorkLog:
     """The records and the finished jobs of a span of time, as `acm log` lists them."""
 
-    def __init__(self, call: Call, project: str, start: float, end: float) -> None:
+    def __init__(
+        self,
+        call: Call,
+        project: str,
+        start: float,
+        end: float,
+    ) -> None:
         self.call = call
         self.project = project  # or "" for all
         self.start = start
@@ -29938,7 +30385,13 @@ class Diary:
 
     FIRST_REQUESTS = 3  # that a day's entry has, with the last
 
-    def __init__(self, call: Call, chats: Chats, start: float, end: float) -> None:
+    def __init__(
+        self,
+        call: Call,
+        chats: Chats,
+        start: float,
+        end: float,
+    ) -> None:
         self.call = call
         self.chats = chats
         self.start = start
@@ -30233,7 +30686,12 @@ class JobResults:
     tool="delegate",
     effect="acts",
 )
-def delegate(call: Call, summary: str, tasks: list[Json], seconds: float | None = None) -> Json:
+def delegate(
+    call: Call,
+    summary: str,
+    tasks: list[Json],
+    seconds: float | None = None,
+) -> Json:
     """Have other agents do tasks, in parallel, when the user asks for that. Gives each job's true
     state, answer and changed files; follow its `next`."""
     summary = " ".join(redact(summary).split())
@@ -30260,7 +30718,10 @@ def delegate(call: Call, summary: str, tasks: list[Json], seconds: float | None 
     view=ReportsView,
 )
 def delegate_command(
-    call: Call, summary: str = "", seconds: float | None = None, **given: Any
+    call: Call,
+    summary: str = "",
+    seconds: float | None = None,
+    **given: Any,
 ) -> Json:
     """Have an agent do a task, and report what really changed. The job goes on by itself if you
     stop waiting for it."""
@@ -30329,7 +30790,11 @@ def delegate_wait(call: Call, seconds: float | None = None) -> Json:
     view=JobActionView,
 )
 def control_job(
-    call: Call, id: str, action: str, text: str = "", seconds: float | None = None
+    call: Call,
+    id: str,
+    action: str,
+    text: str = "",
+    seconds: float | None = None,
 ) -> Json:
     """Reply to a job, even while it runs (an answer, a follow-up, or the id of a review to pass
     on), cancel it, see its diff, or merge its worktree."""
@@ -30585,7 +31050,11 @@ def where_it_stands(call: Call) -> Json:
     examples=["tidy", "tidy --with claude"],
     view=TidyView,
 )
-def tidy(call: Call, agent: str = "", seconds: float | None = None) -> Json:
+def tidy(
+    call: Call,
+    agent: str = "",
+    seconds: float | None = None,
+) -> Json:
     """Merge identical notes, clear old job files, and list the notes that are stale or on the
     same subject as another."""
     tidier = Tidier(call)
@@ -30628,7 +31097,11 @@ def tidy(call: Call, agent: str = "", seconds: float | None = None) -> Json:
     examples=["review", "review q_77c0 accept"],
     view=ProposalsView,
 )
-def review(call: Call, id: str = "", decision: str = "") -> Json:
+def review(
+    call: Call,
+    id: str = "",
+    decision: str = "",
+) -> Json:
     """List, accept or reject the changes to notes that `acm tidy --with AGENT` has proposed. To
     have code reviewed, run `acm delegate AGENT --review`."""
     for_code = "To have your code reviewed, run `acm delegate AGENT --review`."
@@ -30865,7 +31338,11 @@ class Configuration:
     is_for_pipes=True,
 )
 def config(
-    call: Call, key: str = "", value: Sequence[str] = (), unset: bool = False, export: bool = False
+    call: Call,
+    key: str = "",
+    value: Sequence[str] = (),
+    unset: bool = False,
+    export: bool = False,
 ) -> Json:
     """Show or change acm's settings."""
     if export and (value or unset):
@@ -30971,7 +31448,12 @@ def restore(call: Call, file: str) -> Json:
     ],
     view=ImportView,
 )
-def import_files(call: Call, file: str = "", scope: str = "", was: str = "") -> Json:
+def import_files(
+    call: Call,
+    file: str = "",
+    scope: str = "",
+    was: str = "",
+) -> Json:
     """Bring in notes and history from elsewhere. The source is left as it is, and a second run adds
     nothing."""
     if file:
@@ -31049,7 +31531,11 @@ def forget(call: Call, target: str, yes: bool = False) -> Json:
     )
 
 
-def confirm_erasing(call: Call, target: Target, unmerged: Mapping[str, Job]) -> None:
+def confirm_erasing(
+    call: Call,
+    target: Target,
+    unmerged: Mapping[str, Job],
+) -> None:
     """Say what would be lost, and raise an error unless the user agrees."""
     lines = [f"Erase {target.description}?"]
     for work, job in unmerged.items():
@@ -31536,7 +32022,11 @@ class ToolFrontend(Frontend):
     IGNORED_BYTES = 200
 
     def __init__(
-        self, protocol: Protocol, request: Request, op: Operation, agent: Agent | None
+        self,
+        protocol: Protocol,
+        request: Request,
+        op: Operation,
+        agent: Agent | None,
     ) -> None:
         self.protocol = protocol
         self.request = request
@@ -31821,7 +32311,13 @@ class Hook:
     # leave it to the others to find out whether a folder has become another project.
     QUICK = ("edit", "tool", "failed", "prompt", "status")
 
-    def __init__(self, options: Options, agent: Agent, event: str, given: HookCall) -> None:
+    def __init__(
+        self,
+        options: Options,
+        agent: Agent,
+        event: str,
+        given: HookCall,
+    ) -> None:
         self.agent = agent
         self.integration = agent.integration
         self.event = event  # by acm's name for it
@@ -32725,7 +33221,10 @@ class Plumbing(Command):
     """A command that has no result. Without a summary, it is only for acm itself to start."""
 
     def __init__(
-        self, command: str, run: Callable[[Options, Sequence[str]], None], **help: Any
+        self,
+        command: str,
+        run: Callable[[Options, Sequence[str]], None],
+        **help: Any,
     ) -> None:
         super().__init__(command, **help)
         self.run = run
