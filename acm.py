@@ -20004,6 +20004,7 @@ class LaterChanges:
     """What has been changed in a job's worktree since its last turn, as by the user."""
 
     def __init__(self, store: Store, job: Job) -> None:
+        """Compare the worktree with its last turn's commit. If git cannot, there are none."""
         self.job = job
         self.tree = job.workplace(store)
         self.files: list[str] = []
@@ -20070,6 +20071,7 @@ class Review:
     OPENING_BYTES = 3_000  # of such a one, which is where it lists its files
 
     def __init__(self, call: Call, task: Task) -> None:
+        """Work out the diff. Raise an error if the task names a change that cannot be found."""
         self.call = call
         self.task = task
         self.job: Job | None = None
@@ -22758,6 +22760,7 @@ class Search:
                 yield self.found_record(work)
 
     def found_note(self, note: Note) -> Found:
+        """Return a note with its standing, from its votes and from where it was written."""
         call = self.call
         votes = max(-MOST_VOTES, min(MOST_VOTES, note.votes))
         standing = self.PER_VOTE**votes
@@ -28211,14 +28214,15 @@ class LogView(View):
         self.short_ids = dict(zip(ids, ChatListView.short_ids(ids)))
 
     def lines(self) -> list[str]:
+        """Return a block for each day, and then the counts."""
         entries = [
             *self.result.get("entries", ()),
             *self.result.get("chats", ()),
         ]
+        margin = len("00:00  ")
         days = defaultdict(list)
         oldest_first = sorted(entries, key=lambda entry: entry["at"])
-        for entry in oldest_first[::-1]:
-            margin = len("00:00  ")
+        for entry in reversed(oldest_first):
             rows = self.details(entry)
             details = Table(rows, margin=margin).wrapped()
             name = self.day_name(entry["at"])
@@ -32028,6 +32032,7 @@ class ToolFrontend(Frontend):
         op: Operation,
         agent: Agent | None,
     ) -> None:
+        """Note how long the client waits, and which of its arguments the tool does not take."""
         self.protocol = protocol
         self.request = request
         self.wait_limit = (agent or Agent).wait
@@ -32318,6 +32323,7 @@ class Hook:
         event: str,
         given: HookCall,
     ) -> None:
+        """Make the hook's call. It waits only briefly for the store, as the agent waits for it."""
         self.agent = agent
         self.integration = agent.integration
         self.event = event  # by acm's name for it
