@@ -13,15 +13,18 @@ The map
 -------
 The sections stand in this order, and each uses only those above it:
 
-    Basics      errors, text, time, secrets, words, files, git, processes, terminals; the platforms
+    Basics      errors, text, time, secrets, words, files, git, processes, terminals; the launcher;
+                all that differs between platforms
     Store       memory.sqlite3 and chats.sqlite3: their schema, connections, transactions, settings
-    Agents      events; each agent's reader, runner and integration. No other knows their formats.
+    Agents      events, and the marks by which acm knows its own words in a transcript;
+                each agent's reader, runner and integration. No other knows their formats.
     Projects    the `Call`: who makes it, about which project; sessions, threads, holds, edits
     Notes       notes and their history, activity records, the index of their words, CONTEXT.md
-    Chats       finding, reading and citing chats; the archive, its salvage; memories; usage limits
-    Handoff     choosing what the next agent needs; writing and reading it
+    Chats       listing, reading and citing chats; the archive, its salvage; memories; usage limits
+    Handoff     choosing what the next agent needs; writing that as Markdown or as a file
     Jobs        briefs, the supervisor, evidence, worktrees and merges, panes
-    Search      documents of every kind; one question put to them, to memories and to chats
+    Search      documents of every kind; one question put to them, to memories and to chats;
+                picking out a chat from a description of it
     News        what a chat has not yet been told, for the context tool and the hooks
     Upkeep      tidying, erasing, backups; imports, as from the earlier tool agent-cowork-memory
     Setup       editing the agents' settings; doctor
@@ -30,10 +33,10 @@ The sections stand in this order, and each uses only those above it:
     Front ends  the MCP server, hooks, the command line
 
 Every transcript, and every job's live output, becomes the same stream of `Event`s. Every request
-becomes a `Call`. Each table has one class that holds its SQL, reached from the call as in
-call.holds.release(paths); those properties of `Call` are the only uses of a later section. Only
-what is done to all `TABLES`, such as erasing and importing, goes across the tables. A chat that has
-grown is read on from a `Bookmark`, and read again only if its past has changed.
+becomes a `Call`. Each table has one class that holds its SQL, and the call has a property for each
+such class, as in call.holds.release(paths). Those properties are the only uses of a later section.
+Only what is done to all `TABLES`, such as erasing and importing, goes across the tables. A chat
+that has grown is read on from a `Bookmark`, and read again only if its past has changed.
 
 Agents start this file for every chat and before every edit, so slow modules are imported where
 they are used, and regular expressions are kept as strings until then. A NamedTuple is slow to
@@ -73,7 +76,7 @@ Glossary
                   for the agents, and acm caches another for starting itself.
     portable      said of settings that name no path of this machine, and so suit dotfiles
     shortcut      the script ~/.cache/acm/bin/acm, which runs the cached launcher. A portable hook
-                  that starts acm from PATH looks there first.
+                  cannot name a launcher, so it runs the shortcut, or failing that the acm on PATH.
     start text    what a hook tells a chat as it starts: the open work, and the notes that matter
     news          what a hook tells a chat that is under way, of what has happened elsewhere
     sequel        a chat that has continued another, and taken over its thread and its holds
@@ -94,10 +97,11 @@ Glossary
     handoff       what the next agent needs in order to go on from a chat; in Markdown, a briefing
     shortlist     those of a long chat's events from which its handoff is chosen
     job           a task delegated to another agent; its worker is the run of that agent, and its
-                  supervisor the acm process that sees it through. It is active while queued or
-                  running, and unfinished also while it waits for an answer. It is open business
-                  while it is active, needs attention or waits to be merged. It needs attention if
-                  it has asked a question, was denied a step, hit a usage limit or failed.
+                  supervisor the acm process that sees it through. A job is said to be:
+                    active                if it is queued or running
+                    unfinished            if it is active, or waits for an answer
+                    in need of attention  if it has asked, been denied a step, hit a limit or failed
+                    open business         if it is active, needs attention or waits to be merged
     workplace     the worktree in which a job works: one of its own, or else its caller's
     brief         what a worker is told; the evidence is what it really changed and ran
     verified      said of a job whose evidence shows a given command passing after the last change
@@ -131,11 +135,12 @@ here, or if the file gains a way to send. A class stands for all its methods. Th
 Basics, which only do as these ask, are left out.
 
 It gives a model these tools: context, note_add, note_mark, note_search, read, chats, resume,
-record, delegate, delegate_wait and job. With job, a model replies to a job, cancels it (its work
-stays), sees its diff or merges it. Only delegate and job can change the user's files, except that
-notes and their retractions are added to a shared CONTEXT.md. The command `acm resume` can write a
-file or start an agent; the tool resume cannot. No tool erases a note, a chat or a job's work, or
-changes a setting. A note that a model corrects or retracts stays in that note's history.
+record, delegate, delegate_wait and job. With the last, a model replies to a job, cancels it (its
+work stays), sees its diff or merges it. Only the tools delegate and job can change the user's
+files, except that notes and their retractions are added to a shared CONTEXT.md. The command
+`acm resume` can write a file or start an agent; the tool resume cannot. No tool erases a note, a
+chat or a job's work, or changes a setting. A note that a model corrects or retracts stays in that
+note's history.
 
 It reads the project's files, the table of processes, and the agents' settings, chats and memories.
 Where there is no /proc, it finds a job's processes by looking for a mark in the environments of
@@ -180,15 +185,16 @@ A job's worker is the greatest risk here, as it is an agent that nobody watches:
   - It gets the caller's environment. It works in the caller's folder, unless the job asks for a
     worktree. That is made in the state folder, and gets copies of the user's untracked files too,
     and of the ignored ones that .worktreeinclude lists.
-  - In a read-only job it is held to reading: in Codex by its sandbox, in the others by denying it
-    the edit tools and the shell (in Copilot, the commands that write). It is sent the uncommitted
-    work, redacted; if that is long, as a file that its agent is let read.
-  - In any other job it runs in the mode in which its agent edits files unasked. OpenCode, Kilo and
-    pi have no sandbox, so theirs can do all that the user can, unless their own settings say no.
+  - Unless its job is read-only, it runs in the mode in which its agent edits files unasked.
+    OpenCode, Kilo and pi have no sandbox, so theirs can do all that the user can, unless their own
+    settings say no.
   - The other agents' sandboxes and checks stay on, and acm answers no agent's prompts, except those
     that keep a worker from opening its folder. Gemini CLI and Cursor are told to trust the folder
     (--skip-trust, --trust), and Cursor to start the MCP servers that it names (--approve-mcps).
     So a repository's own settings can have those two workers start programs, even a read-only one.
+  - But for that, a read-only job's worker can only read: Codex has its sandbox, and the others are
+    denied the edit tools and the shell (in Copilot, the commands that write). It is sent the
+    uncommitted work, redacted; if that is long, as a file that its agent is let read.
 
 It writes:
   - the agents' settings, for `acm setup` (`SetupJournal`): in their own folders, or only with
@@ -211,8 +217,8 @@ It writes:
     The user's untracked files are kept out of the job's commits. For that, .git/config gets an
     includeIf while the worktree lasts. The settings behind it name no program: `CommitGuard`.
     If the worker commits such a file anyway, acm makes the worker's commits again without it, at
-    the end of the turn. Any branch or lightweight tag that points at one of the old commits is
-    moved to the new one, whoever made that branch or tag: `HistoryCleaner`.
+    the end of the turn. Any branch or lightweight tag that points at one of those commits of the
+    worker's is moved to the new one, even if the user made that branch or tag: `HistoryCleaner`.
   - the file that the user names, for a backup or a handoff: `BackupWriter`, `resume_command`.
   - in ~/.cache/acm, this file's bytecode, a second launcher by which it starts itself
     (`Store.command`, `use_utf8`), and the shortcut to that (`run_hook`). Where Codex has no index
@@ -245,7 +251,7 @@ It deletes:
     Otherwise the databases keep everything for ever, and a restore first saves what it replaces.
     Nothing is erased from backups, CONTEXT.md files, or damaged databases that were moved aside:
     `acm forget` names those that still hold what it has erased.
-  - jobs' logs and diffs that are a month old, in `acm tidy` but not in a tidying job:
+  - jobs' logs and diffs that are a month old, in `acm tidy` when it is not given --with:
     `Tidier.clear_old_files`, `JobLog.remove`.
   - its own locks and temporary files: `ContextLock`, `Server.stop`, `Turn.release`, `Merges`,
     `Jobs.end_abandoned`, `Supervisor.save_outcome`, `EnvironmentPipe.start_pane`, `FileTree.copy`,
@@ -609,8 +615,7 @@ def prefix_within(text: str, room: int) -> str:
 
 def suffix_within(text: str, room: int) -> str:
     """Return the end of `text` that takes at most `room` bytes in a result."""
-    backwards = text[-room:][::-1]
-    return prefix_within(backwards, room)[::-1]
+    return prefix_within(text[-room:][::-1], room)[::-1]
 
 
 def clip(text: str, room: int) -> str:
@@ -654,8 +659,7 @@ def headline(text: str, room: int = 120) -> str:
 
 
 def block_quote(text: str) -> str:
-    lines = (f"> {line}".rstrip() for line in text.splitlines())
-    return "\n".join(lines)
+    return "\n".join(f"> {line}".rstrip() for line in text.splitlines())
 
 
 def fenced(text: str) -> str:
@@ -680,8 +684,7 @@ def take_within(items: Iterable[T], room: int) -> list[T]:
 def some_files(paths: Sequence[str], room: int) -> str:
     """Return the first few of some paths, and how many more there are."""
     paths = unique(paths)
-    headlines = (headline(path, room - 3) for path in paths)
-    shown = take_within(headlines, room)
+    shown = take_within((headline(path, room - 3) for path in paths), room)
     if len(shown) < len(paths):
         return f"{', '.join(shown)} and {len(paths) - len(shown)} more"
     return ", ".join(shown)
@@ -770,12 +773,7 @@ def epoch_seconds(value: Any) -> float:
 def time_ago(at: float) -> str:
     """Return "3h ago", "just now" or "in 2d"."""
     gap = time.time() - at
-    units = (
-        (DAY, "d"),
-        (HOUR, "h"),
-        (MINUTE, "m"),
-    )
-    for unit, name in units:
+    for unit, name in ((DAY, "d"), (HOUR, "h"), (MINUTE, "m")):
         if abs(gap) >= unit:
             if gap > 0:
                 return f"{gap // unit:.0f}{name} ago"
@@ -813,11 +811,7 @@ class Deadline:
 NO_DEADLINE = Deadline(NEVER)
 
 
-def wait_until(
-    check: Callable[[], bool],
-    seconds: float,
-    interval: float = 0.05,
-) -> bool:
+def wait_until(check: Callable[[], bool], seconds: float, interval: float = 0.05) -> bool:
     """Try a check again and again, and return whether it passed in time."""
     deadline = Deadline(seconds)
     while not check():
@@ -961,8 +955,7 @@ class SecretFinder:
         yield from self.by_position()
         find_candidate = re.compile(self.CANDIDATE).search
         only_names = not find_candidate(self.text)
-        clues = self.clues(self.text.isascii(), only_names)
-        for clue, is_password in clues:
+        for clue, is_password in self.clues(self.text.isascii(), only_names):
             start = self.lowered.find(clue)
             while start >= 0:
                 following = self.lowered.find(clue, start + len(clue))
@@ -1034,15 +1027,14 @@ class SecretFinder:
                 continue
             for found in re.finditer(form, self.text):
                 group = found.lastindex or 1
-                if not re.match(self.NOT_A_LITERAL, found[group]):
-                    value = found[group]
+                value = found[group]
+                if not re.match(self.NOT_A_LITERAL, value):
                     is_certain = self.is_random(value) or self.is_opaque(value)
                     yield Secret(*found.span(group), is_certain)
 
     def assigned(self, start: int, clue: str, is_password: bool) -> Iterator[Secret]:
         """Yield any literal that is given to a password's name, as in password = "hunter2"."""
-        match_assignment = re.compile(self.ASSIGNED).match
-        found = match_assignment(self.text, start, start + 300)
+        found = re.compile(self.ASSIGNED).match(self.text, start, start + 300)
         if not found:
             return
         stage = r"_(?:prod\w*|dev|test|stag\w+|local|\d+)$"
@@ -1060,8 +1052,8 @@ class SecretFinder:
         is_sure = name not in ("pass", "secret")
         if self.is_password(value, found, is_sure=is_sure):
             end = found.start(group) + len(value)
-            is_long_jumble = len(value) >= 12 and value.isalnum()
-            is_certain = is_long_jumble and not self.is_human_chosen(value)
+            is_long_alphanumeric = len(value) >= 12 and value.isalnum()
+            is_certain = is_long_alphanumeric and not self.is_human_chosen(value)
             yield Secret(found.start(group), end, is_certain)
 
     def is_password(self, value: str, found: re.Match[str], is_sure: bool) -> bool:
@@ -1141,13 +1133,7 @@ class SecretFinder:
             is_certain = self.is_random(found[1][-60:])
             yield Secret(*found.span(1), is_certain=is_certain)
 
-    def is_secret(
-        self,
-        value: str,
-        clue: str,
-        between: str,
-        is_password: bool,
-    ) -> bool:
+    def is_secret(self, value: str, clue: str, between: str, is_password: bool) -> bool:
         """Return whether a value near a clue is secret. `between` is the text before it."""
         if clue == "hook":  # a webhook's address is its own secret
             last = value.rpartition("/")[2]
@@ -1177,8 +1163,7 @@ class SecretFinder:
         word = r"""(?x) [A-Z]? (?=[a-z]{0,3}[aeiouy]) [a-z]{3,}  # one that can be pronounced
             | (?<![A-Za-z\d]) (?: [A-Z]{2,} | [a-z]+ | \d+ ) (?![A-Za-z])  # one set apart"""
         letters = sum(map(str.isalnum, value))
-        words = re.findall(word, value)
-        in_words = sum(map(len, words))
+        in_words = sum(map(len, re.findall(word, value)))
         changes = len(re.findall(r"[A-Z]?[a-z]+|[A-Z]+|\d+", value))
         return in_words < letters * 0.55 and changes > letters * 0.3
 
@@ -1231,8 +1216,7 @@ you your
 def split_words(text: str) -> list[str]:
     """Return the searchable words of a text in any script, without case or accents."""
     if text.isascii() and len(text) < SHORT_TEXT:
-        by_chunk = map(short_chunk_words, text.split())
-        return " ".join(by_chunk).split()
+        return " ".join(map(short_chunk_words, text.split())).split()
     import unicodedata
 
     decomposed = unicodedata.normalize("NFKD", text)
@@ -1298,8 +1282,7 @@ def stem(word: str) -> str:
 def stems(text: str) -> set[str]:
     """Return the roots of a text's keywords."""
     if text.isascii() and len(text) < SHORT_TEXT:
-        by_chunk = map(chunk_stems, text.split())
-        return set().union(*by_chunk)
+        return set().union(*map(chunk_stems, text.split()))
     return set(map(stem, keywords(text)))
 
 
@@ -1309,8 +1292,7 @@ def chunk_stems(chunk: str) -> tuple[str, ...]:
         found = [chunk]
     else:
         found = chunk_words(chunk).split()
-    stop_words = vocabulary(STOP_WORDS)
-    return tuple(stem(word) for word in found if word not in stop_words)
+    return tuple(stem(word) for word in found if word not in vocabulary(STOP_WORDS))
 
 
 QUOTED_SHARE = 0.6  # of a text's words, which make another text a quotation of it
@@ -1478,11 +1460,7 @@ def is_file_or_link(path: str) -> bool:
     return os.path.islink(path) or os.path.isfile(path)
 
 
-def read_bytes(
-    path: str,
-    limit: int = -1,
-    start: int = 0,
-) -> bytes:
+def read_bytes(path: str, limit: int = -1, start: int = 0) -> bytes:
     """Return a file's content; nothing when it is not there."""
     no_such_file = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
     buffering = 0 if limit < 0 else -1  # a buffer only slows the reading of all that is left
@@ -1494,8 +1472,7 @@ def read_bytes(
 
 
 def read_text(path: str) -> str:
-    text = read_bytes(path).decode(errors="replace")
-    return text.removeprefix("\ufeff")
+    return read_bytes(path).decode(errors="replace").removeprefix("\ufeff")
 
 
 def find_last(path: str, needle: bytes) -> int:
@@ -1570,23 +1547,14 @@ def cached_until_changed(reader: Callable[[str], T], path: str) -> T:
         last_change = max(stat.st_ctime, stat.st_mtime)
         if time.time() - last_change > clock_tick:
             # On Windows, only its size changes while a file is being written.
-            state = (
-                stat.st_ino,
-                stat.st_size,
-                stat.st_ctime_ns,
-                stat.st_mtime_ns,
-            )
+            state = (stat.st_ino, stat.st_size, stat.st_ctime_ns, stat.st_mtime_ns)
             found: T = cached_reading(reader, path, *state)
             return found
     return reader(path)
 
 
 @lru_cache(maxsize=8192)
-def cached_reading(
-    reader: Callable[[str], Any],
-    path: str,
-    *_state: int,
-) -> Any:
+def cached_reading(reader: Callable[[str], Any], path: str, *_state: int) -> Any:
     return reader(path)
 
 
@@ -1863,15 +1831,11 @@ class Checkout:
             with suppress(OSError):
                 own = git_folder(tree)
                 if os.path.isdir(own) and (head := read_text(os.path.join(own, "HEAD"))):
-                    pointer = os.path.join(own, "commondir")
-                    common = read_text(pointer).strip()
+                    commondir_file = os.path.join(own, "commondir")
+                    common = read_text(commondir_file).strip()
                     shared = resolve(common, own) if common else own
-                    if common:
-                        root = shared.removesuffix(os.sep + ".git")
-                    else:
-                        root = tree
-                    branch = cls.branch_in(head, tree)
-                    return cls(root, tree, folder, shared, branch)
+                    root = shared.removesuffix(os.sep + ".git") if common else tree
+                    return cls(root, tree, folder, shared, cls.branch_in(head, tree))
         return cls(folder, folder, folder)
 
     @classmethod
@@ -2126,10 +2090,10 @@ def run_program(
 def shell_line(*commands: Sequence[str]) -> str:
     """Return a line for this platform's shells that runs some commands in turn."""
     if sys.platform == "win32":  # where the stock PowerShell has no &&
-        lines = [" ".join(map(quoted_for_windows, words)) for words in commands]
-        return "; ".join(lines)
-    lines = [" ".join(map(quoted_for_sh, words)) for words in commands]
-    return " && ".join(lines)
+        quoted = [" ".join(map(quoted_for_windows, words)) for words in commands]
+        return "; ".join(quoted)
+    quoted = [" ".join(map(quoted_for_sh, words)) for words in commands]
+    return " && ".join(quoted)
 
 
 def quoted_for_sh(word: str) -> str:
@@ -2175,8 +2139,7 @@ def in_shell(line: str, shell: str, prefers_git_bash: bool = False) -> list[str]
         return [shell, "-c", line]
     if prefers_git_bash:  # the bash on PATH may be WSL's
         for folder in parents(on_path("git")):
-            programs = os.path.join(folder, "bin")
-            if bash := on_path("bash", [programs]):
+            if bash := on_path("bash", [os.path.join(folder, "bin")]):
                 return [bash, "-c", line]
     return [on_path("pwsh") or "powershell", "-NoProfile", "-NonInteractive", "-Command", line]
 
@@ -2249,8 +2212,7 @@ class Launcher:
         """Return the command with which this acm starts itself, caching a launcher if it can."""
         text = cls.text_for(own_file())
         name = f"launcher-{checksum_of(text)}.py"
-        cache = os.path.expanduser(CACHE_FOLDER)
-        launcher = os.path.join(cache, name)
+        launcher = os.path.join(os.path.expanduser(CACHE_FOLDER), name)
         try:
             if not os.path.exists(launcher):
                 private_folder(os.path.dirname(launcher))
@@ -2303,8 +2265,7 @@ class AcmOnPath:
 
     def is_ours(self) -> bool:
         """Return whether it is some version of this file, or a script that starts one."""
-        start = read_bytes(self.path, 4 * KILOBYTE)
-        return bool(re.search(rb"acm\.py|acm.launcher\.py", start))
+        return bool(re.search(rb"acm\.py|acm.launcher\.py", read_bytes(self.path, 4 * KILOBYTE)))
 
     def namesake_notice(self) -> str:
         """Return a line that says so if it is another program, or else ""."""
@@ -2333,12 +2294,12 @@ def is_terminal(stream: IO[str]) -> bool:
 
         handle = msvcrt.get_osfhandle(stream.fileno())
         mode = ctypes.c_ulong()
-        console = ctypes.windll.kernel32
-        if not console.GetConsoleMode(handle, ctypes.byref(mode)):
+        kernel = ctypes.windll.kernel32
+        if not kernel.GetConsoleMode(handle, ctypes.byref(mode)):
             return False
         if stream.writable():
             understands_colours = 0x4
-            ctypes.windll.kernel32.SetConsoleMode(handle, mode.value | understands_colours)
+            kernel.SetConsoleMode(handle, mode.value | understands_colours)
     return stream.isatty()
 
 
@@ -2544,12 +2505,10 @@ class Git:
 
     def paths(self, command: str, *arguments: str) -> list[str]:
         """Return the paths that a git command lists, or none if it fails."""
-        listed = self.ask(command, "-z", *arguments)
-        return non_empty(*listed.split(NUL))
+        return non_empty(*self.ask(command, "-z", *arguments).split(NUL))
 
     def checked_paths(self, command: str, *arguments: str) -> list[str]:
-        listed = self.checked(command, "-z", *arguments)
-        return non_empty(*listed.split(NUL))
+        return non_empty(*self.checked(command, "-z", *arguments).split(NUL))
 
     def without_filters(self) -> dict[str, str]:
         """Return a variable that turns off the filters that a repository's own settings define."""
@@ -2709,11 +2668,7 @@ def run_at_our_death(command: Sequence[str]) -> subprocess.Popen[bytes] | None:
     return subprocess.Popen(waiting, stdin=subprocess.PIPE, start_new_session=True)
 
 
-def run_in_terminal(
-    command: Sequence[str],
-    env: Mapping[str, str],
-    folder: str,
-) -> None:
+def run_in_terminal(command: Sequence[str], env: Mapping[str, str], folder: str) -> None:
     """Give this process's terminal to a program, until that ends."""
     import subprocess
 
@@ -2733,13 +2688,7 @@ def become(command: Sequence[str], env: Mapping[str, str]) -> NoReturn:
 class Process:
     """A living process."""
 
-    def __init__(
-        self,
-        pid: int,
-        parent: int,
-        group: int,
-        birth: str,
-    ) -> None:
+    def __init__(self, pid: int, parent: int, group: int, birth: str) -> None:
         self.pid = pid
         self.parent = parent
         self.group = group
@@ -2753,22 +2702,13 @@ class Process:
                 pids = [pid]
             else:
                 pids = [int(name) for name in os.listdir("/proc") if name.isdigit()]
-            found = map(cls.in_proc, pids)
-            return list(filter(None, found))
-        if pid:
-            which = ["-p", str(pid)]
-        else:
-            which = ["-ax"]
+            return list(filter(None, map(cls.in_proc, pids)))
+        which = ["-p", str(pid)] if pid else ["-ax"]
         no_zombie = r"(\d+) +(\d+) +(\d+) +[^Z ]\S* +(.*\S)"
         rows = cls.ps_rows(no_zombie, "-o", "pid=,ppid=,pgid=,stat=,lstart=", *which)
         processes = []
         for own, parent, group, birth in rows:
-            process = cls(
-                pid=int(own),
-                parent=int(parent),
-                group=int(group),
-                birth=birth,
-            )
+            process = cls(int(own), int(parent), int(group), birth)
             processes.append(process)
         return processes
 
@@ -3890,8 +3830,7 @@ class Settings:
 
     def choices(self, key: str) -> dict[str, str]:
         """Return the user's choices of a key, by project; under "", the one for all."""
-        values = SettingValues(self.db, key)
-        return drop_empty(**values.by_place())
+        return drop_empty(**SettingValues(self.db, key).by_place())
 
     def choose(self, key: str, value: str, project: str = "") -> None:
         SettingValues(self.db, key).set(value, project)
@@ -4070,7 +4009,7 @@ SAID = (
     "errand",  # what the agent sent a sub-agent to do
     "report",  # from a sub-agent, a teammate, another chat or the agent's own program
 )
-DONE = (
+ACTIONS = (
     "command",
     "edit",
     "plan",  # the to-do list
@@ -4118,7 +4057,7 @@ ANSWER = "answer"  # marks what the user said in an agent's dialog: a question, 
 
 
 class Event(NamedTuple):
-    """One thing that was said or done in a chat. Its kind is from SAID or DONE."""
+    """One thing that was said or done in a chat. Its kind is from SAID or ACTIONS."""
 
     kind: str
     text: str  # the words, the command line, the path, or a to-do list of "[x] …" and "[ ] …"
@@ -4165,8 +4104,8 @@ class Event(NamedTuple):
     def marks(self) -> Json:
         """Return the keys that say what a message is, where its role does not."""
         if self.n >= ABANDONED:
-            in_place = self._replace(n=0)
-            return {"abandoned": True, **in_place.marks()}
+            unabandoned = self._replace(n=0)
+            return {"abandoned": True, **unabandoned.marks()}
         if self.kind == "report":
             return {"author": self.detail}
         if self.kind == "proposal":
@@ -4179,7 +4118,7 @@ class Event(NamedTuple):
 
     def full_text(self) -> str:
         """Return an event's text, and for an action its exit code and output too."""
-        if self.kind not in DONE:
+        if self.kind not in ACTIONS:
             return self.text
         exit_line = f"(exit {self.code})" if self.code else ""
         return "\n".join(non_empty(self.text, exit_line, self.detail))
@@ -4240,13 +4179,7 @@ class Event(NamedTuple):
         return [cls("edit", path, at) for path in edited]
 
     @classmethod
-    def calls(
-        cls,
-        tool: str,
-        arguments: Any,
-        output: str,
-        at: float,
-    ) -> list[Event]:
+    def calls(cls, tool: str, arguments: Any, output: str, at: float) -> list[Event]:
         """Return the event for a call of an MCP or web tool, but none for acm's own.
 
         What a tool only looked up can be had again, and may be private, so it is not kept.
@@ -4400,13 +4333,7 @@ class Draft:
 class TaskChanged:
     """The signal that one item of a to-do list was added or changed."""
 
-    def __init__(
-        self,
-        id: str,
-        subject: str,
-        status: str,
-        at: float,
-    ) -> None:
+    def __init__(self, id: str, subject: str, status: str, at: float) -> None:
         self.id = id
         self.subject = subject
         self.status = status
@@ -4501,10 +4428,7 @@ class Chat(NamedTuple):
     def shown_title(self) -> str:
         """Return the title that it has in its agent, redacted; or ""."""
         with suppress(OSError):
-            if self.path:
-                title = self.reader.title_of(self)
-            else:
-                title = self.title
+            title = self.reader.title_of(self) if self.path else self.title
             return headline(redact(title), 100)
         return ""
 
@@ -4643,9 +4567,7 @@ class Transcript:
         if not count:
             return
         starts = [index for index, event in enumerate(events) if event.opens_turn]
-        first_dropped = 0
-        if starts:
-            first_dropped = starts[-count:][0]
+        first_dropped = starts[-count:][0] if starts else 0
         del events[first_dropped:]
 
     @classmethod
@@ -4798,8 +4720,7 @@ class MemoryFile:
 
     def field(self, *keys: str) -> str:
         """Return the first of some fields that it has, or ""."""
-        values = map(self.fields.get, keys)
-        return first_of(filter(None, values)) or ""
+        return first_of(filter(None, map(self.fields.get, keys))) or ""
 
     @property
     def written(self) -> float:
@@ -4809,8 +4730,7 @@ class MemoryFile:
         """Return its memory: the front matter's words, then the body. An index has several."""
         if os.path.basename(self.path) == self.INDEX:
             return list(self.passages())
-        description = self.field("abstract", "description")
-        parts = unique(non_empty(description, self.body))
+        parts = unique(non_empty(self.field("abstract", "description"), self.body))
         is_sentence = parts and parts[0].endswith((".", "!", "?"))
         joint = " " if is_sentence else ": "
         return non_empty(joint.join(parts))
@@ -4822,10 +4742,7 @@ class MemoryFile:
             text = part.strip()
             if re.match(r"#+ ", text):
                 title, _, text = text.partition("\n")
-                if title.startswith("# "):
-                    heading = ""
-                else:
-                    heading = title.strip("# ")
+                heading = "" if title.startswith("# ") else title.strip("# ")
             text = re.sub(r"^[-*] ", "", text.strip())
             is_link = re.match(r"\[[^\]\n]*\]\([^)\n]*\.md\)", text)
             if re.search(r"\w", text) and not is_link:
@@ -4876,10 +4793,7 @@ class Memory:
         with open(path, encoding="utf-8-sig", errors="replace") as file:
             found = MemoryFile(path, file.read(4 * NOTE_CHARS), changed)
         author = ChatKey.of(agent, found.field("originSessionId"))
-        memories = []
-        for text in found.texts():
-            memories.append(cls(author, project, path, text, found.written))
-        return memories
+        return [cls(author, project, path, text, found.written) for text in found.texts()]
 
     @cached_property
     def id(self) -> str:
@@ -4887,8 +4801,7 @@ class Memory:
         return f"m_{digest(f'{self.path} {self.text}')[:12]}"
 
     def view(self, room: int) -> Json:
-        start = redact(self.text[: room + REDACTED_SPAN])
-        text = clip_words(start, room)
+        text = clip_words(redact(self.text[: room + REDACTED_SPAN]), room)
         return {
             "id": self.id,
             "text": text,
@@ -4984,8 +4897,7 @@ class Window:
         """Return a few words for each agent's windows, such as "codex 5h 92%, 7d 31%"."""
         by_agent = defaultdict(list)
         for view in views:
-            length = cls.name_of_length(view.get("minutes", 0))
-            words = non_empty(length, f"{int(view['used'])}%")
+            words = non_empty(cls.name_of_length(view.get("minutes", 0)), f"{int(view['used'])}%")
             if view["used"] >= USED_UP and "resets" in view:
                 words.append(f"until {clock_time(epoch_seconds(view['resets']))}")
             by_agent[view["agent"]].append(" ".join(words))
@@ -5002,7 +4914,7 @@ def job_mark(job_id: str) -> str:
 
 
 def find_handoff(prompt: str) -> re.Match[str] | None:
-    """Return the first line of a handoff that was pasted into a prompt. It names the chat."""
+    """Return the match for a pasted handoff's first line, whose group is the chat's key."""
     if HANDOFF_START not in prompt:
         return None
     return re.search(re.escape(HANDOFF_START) + r"(\w+:[\w.-]+)\]", prompt)
@@ -5011,8 +4923,7 @@ def find_handoff(prompt: str) -> re.Match[str] | None:
 def without_news(output: str) -> str:
     """Return a tool's output without the news that some agents store as if it were part of it."""
     openings = (f"{NEWS_HEADING}\n- ", f"{REPLY_HEADING}\n\n")
-    starts = (output.rfind(opening, -2 * HOOK_BYTES) for opening in openings)
-    start = max(starts)
+    start = max(output.rfind(opening, -2 * HOOK_BYTES) for opening in openings)
     if start < 0:
         return output
     # Gemini CLI and Copilot put words of their own before it.
@@ -5082,8 +4993,7 @@ def paths_in(arguments: Any) -> list[str]:
             return [path]
     keys = ("command", "input", "patch", "patchText")
     patches = [get_str(arguments, key) for key in keys]
-    text = "\n".join([get_str(arguments), *patches])
-    return files_in_patch(text)
+    return files_in_patch("\n".join([get_str(arguments), *patches]))
 
 
 class ToolCall:
@@ -5283,8 +5193,7 @@ class CallerHints:
         chats = sorted(in_scope, key=lambda chat: -chat.touched)
         calls = []
         for chat in chats[: self.LATEST]:
-            start = max(chat.size - MEGABYTE, 0)
-            end = read_bytes(chat.path, start=start)
+            end = read_bytes(chat.path, start=max(chat.size - MEGABYTE, 0))
             lines = end.split(b"\n")[-self.LATEST :]
             records = map(parse_object, reversed(lines))
             if (self.tool, self.arguments) in reader.open_calls(records):
@@ -5387,10 +5296,7 @@ class LineParser:
     @staticmethod
     def commands_as_memo(commands: Mapping[str, Event]) -> Json:
         """Return commands that go on in the background, each as its line and its folder."""
-        memo = {}
-        for key, event in commands.items():
-            memo[key] = [redact(event.text), event.folder]
-        return memo
+        return {key: [redact(event.text), event.folder] for key, event in commands.items()}
 
     @staticmethod
     def commands_in_memo(memo: Json) -> dict[str, Event]:
@@ -5493,8 +5399,7 @@ class Reader:
 
     def helper_edits(self, chat: Chat, since: float = 0) -> list[Event]:
         """Return its sub-agents' edits, and what the user said to them, oldest first."""
-        by_helper = self.edits_by_helper(chat, since)
-        edits = flattened(by_helper.values())
+        edits = flattened(self.edits_by_helper(chat, since).values())
         return sorted(edits, key=lambda edit: edit.at)
 
     def with_helpers(self, chat: Chat) -> Iterable[Happening]:
@@ -5517,8 +5422,7 @@ class Reader:
         answer = rb'"(?:role|type)": ?"(?:assistant|gemini)'
         if not self.reads_in_parts(chat):
             return False
-        start = read_bytes(chat.path, MEGABYTE)
-        return bool(re.search(answer, start))
+        return bool(re.search(answer, read_bytes(chat.path, MEGABYTE)))
 
     def stretches(self, chat: Chat, start: Bookmark | None = BEGINNING) -> Iterator[Stretch]:
         """Yield a chat from a bookmark on, in stretches that are small enough to hold.
@@ -5605,8 +5509,7 @@ class Reading:
         held = self.stretch(self.start, first_stop)
         while not held.is_last:
             try:
-                stop = self.next_stop(held.bookmark, longest)
-                following = self.stretch(held.bookmark, stop)
+                following = self.stretch(held.bookmark, self.next_stop(held.bookmark, longest))
             except CannotReadOn:
                 read_so_far = self.offset - held.start.offset
                 later_end = self.offset + read_so_far  # doubling keeps the retries few
@@ -5648,13 +5551,7 @@ class Reading:
     def seal(self, offset: int) -> str:
         """Return a digest of the two ends of what is before an offset, and of how that is read."""
         chat = self.chat
-        way = (
-            READERS_VERSION,
-            chat.path,
-            chat.folder,
-            chat.former,
-            bool(chat.helpers),
-        )
+        way = (READERS_VERSION, chat.path, chat.folder, chat.former, bool(chat.helpers))
         length = min(offset, self.SEALED_BYTES)
         first_bytes = read_bytes(chat.path, length)
         last_bytes = read_bytes(chat.path, length, offset - length)
@@ -5678,8 +5575,7 @@ class Reading:
             happenings = []
         else:
             happenings = list(self.reader.before_lines(self.chat))
-        lines = self.lines(parser, start.offset, stop)
-        happenings += parser.read(lines)
+        happenings += parser.read(self.lines(parser, start.offset, stop))
         if not self.has_rested:
             happenings += self.reader.after_lines(self.chat)
             transcript = self.transcript(happenings, start, until=NEVER)
@@ -5699,10 +5595,7 @@ class Reading:
         return Stretch(transcript, start, self.dated(bookmark), is_last=False)
 
     def dated(self, bookmark: Bookmark) -> Bookmark:
-        return bookmark._replace(
-            size=self.file.st_size,
-            written=self.file.st_mtime_ns,
-        )
+        return bookmark._replace(size=self.file.st_size, written=self.file.st_mtime_ns)
 
     def lines(self, parser: LineParser, offset: int, stop: float) -> Iterator[bytes]:
         """Yield the lines from an offset on, until the parser is at rest at `stop` or past it."""
@@ -5722,8 +5615,7 @@ class Reading:
         """Return what some lines add up to, with the sub-agents' edits from before a time."""
         edits = flattened(self.helpers_edits.values())
         due = (edit for edit in edits if start.updated <= edit.at < until)
-        in_order = sorted(due, key=lambda edit: edit.at)
-        stream = interleaved(happenings, in_order)
+        stream = interleaved(happenings, sorted(due, key=lambda edit: edit.at))
         return Transcript.of(map(self.chat.placed, stream), start)
 
 
@@ -5777,9 +5669,7 @@ class Tail:
         with open(path, "rb") as file:
             file.seek(offset)
             file.readline()
-            if file.peek(1):
-                return file.tell()
-            return 0
+            return file.tell() if file.peek(1) else 0
 
     @classmethod
     def starting_at(cls, reader: Reader, chat: Chat, offset: int) -> Tail:
@@ -5795,8 +5685,7 @@ class Tail:
             yield self
         elif bookmark.memo is not None and chat.size < self.outgrown_at:
             with suppress(CannotReadOn):
-                reading = Reading(reader, chat, bookmark)
-                (gained,) = reading.stretches(longest=NEVER)
+                (gained,) = Reading(reader, chat, bookmark).stretches(longest=NEVER)
                 yield Tail(chat, self.stretch.followed_by(gained), self.outgrown_at)
 
     def keep(self) -> None:
@@ -5881,13 +5770,7 @@ class RunOutput:
         self.tokens_in += get_int(usage, key_in) or 0
         self.tokens_out += get_int(usage, key_out) or 0
 
-    def deny(
-        self,
-        call: str,
-        tool: str,
-        arguments: Any,
-        reason: str = "",
-    ) -> None:
+    def deny(self, call: str, tool: str, arguments: Any, reason: str = "") -> None:
         """Note that the agent's own checks denied a call."""
         paths = ", ".join(paths_in(arguments))
         what = get_str(arguments, "command") or paths or get_str(arguments, "url")
@@ -5980,8 +5863,7 @@ class Runner:
         if self.takes_server:
             return ""
         for install in (Install(), Install(project=tree)):
-            setting = self.agent.integration.server_setting(install)
-            if '"acm"' in read_text(setting.path):
+            if '"acm"' in read_text(self.agent.integration.server_setting(install).path):
                 return ""
         return f"{self.agent.title} has acm's tools only after `acm setup {self.agent.name}`."
 
@@ -6049,8 +5931,7 @@ class Install:
         return arguments
 
     def plain_hook_line(self, agent: str, event: str) -> str:
-        arguments = self.hook_arguments(agent, event)
-        return shell_line([*self.start, *arguments])
+        return shell_line([*self.start, *self.hook_arguments(agent, event)])
 
     def hook_line(self, agent: str, event: str) -> str:
         line = self.plain_hook_line(agent, event)
@@ -6088,9 +5969,7 @@ class Setting(NamedTuple):
     former: Sequence[Any] = ()  # entries of the list that are ours, wanted or not; or our default
 
     def absent(self) -> Setting:
-        defaults = []
-        if self.how == "default":
-            defaults = [self.value]
+        defaults = [self.value] if self.how == "default" else []
         return self._replace(value=None, former=[*self.former, *defaults])
 
 
@@ -6214,10 +6093,7 @@ class Integration:
         """Return how the agent would run each of those, after its event."""
         shell = self.shell or os.environ.get("SHELL") or "sh"
         lines = self.registered_lines(install)
-        commands = []
-        for event, line in lines:
-            commands.append((event, in_shell(line, shell, self.prefers_git_bash)))
-        return commands
+        return [(event, in_shell(line, shell, self.prefers_git_bash)) for event, line in lines]
 
     def advice_on_hooks(self, install: Install) -> list[str]:
         return non_empty(self.hook_advice)
@@ -6577,8 +6453,7 @@ class CodexParser(LineParser):
             output = get_str(item, "aggregated_output")
             folder = from_uri(get_str(item, "cwd")) or get_str(item, "cwd")
             command = self.script(item.get("command"))
-            code = get_int(item, "exit_code")
-            yield Event.command(command, at, code, output, folder)
+            yield Event.command(command, at, get_int(item, "exit_code"), output, folder)
         elif kind == "FileChange" and status == "completed":
             yield from self.changes(item, at)
         elif kind == "FileChange":
@@ -6616,8 +6491,7 @@ class CodexParser(LineParser):
             yield from self.report(body, at)
         elif kind.endswith("_output") and call_id in self.calls:
             call, _ = self.calls.pop(call_id)
-            output = message_text(item.get("output"))
-            yield from self.outcome(call, output, at)
+            yield from self.outcome(call, message_text(item.get("output")), at)
         elif kind == "web_search_call":
             asked = {key: get_str(item, "action", key) for key in ("query", "url")}
             yield from Event.calls("web_search", drop_empty(**asked), "", at)
@@ -6626,8 +6500,7 @@ class CodexParser(LineParser):
             yield Event("assistant", get_str(arguments, "explanation"), at)
             yield Event.plan(get_list(arguments, "plan"), "step", at)
         elif name in self.ERRAND_TOOLS:
-            given = parse_object(get_str(item, "arguments"))
-            yield self.errand(given, at)
+            yield self.errand(parse_object(get_str(item, "arguments")), at)
         elif name:
             if "tools.update_plan(" in get_str(item, "input") and name == "exec":
                 script = item["input"].rpartition("tools.update_plan(")[2]
@@ -6670,8 +6543,7 @@ class CodexParser(LineParser):
                     reason = self.refusal(output) or "failed"
                     yield Event.attempt({"path": path}, reason, at)
         elif name == "write_stdin":
-            session_id = str(arguments.get("session_id"))
-            yield from self.later_output(session_id, output, at)
+            yield from self.later_output(str(arguments.get("session_id")), output, at)
         elif command and (refusal := self.refusal(output)):
             yield Event.attempt({"command": command}, refusal, at)
         elif command:
@@ -6717,9 +6589,7 @@ class CodexParser(LineParser):
 
     def refusal(self, output: str) -> str:
         """Return why a call did not go through, or "" if it ran."""
-        result = {}
-        if output.startswith("{"):
-            result = parse_object(output)
+        result = parse_object(output) if output.startswith("{") else {}
         if get_any(result, "metadata", "exit_code") is not None:
             return ""
         if output.startswith("aborted"):
@@ -6750,8 +6620,7 @@ class CodexParser(LineParser):
         if call["name"] not in self.SHELL_TOOLS:
             return ""
         arguments = parse_object(get_str(call, "arguments"))
-        command = arguments.get("cmd") or arguments.get("command")
-        return self.script(command)
+        return self.script(arguments.get("cmd") or arguments.get("command"))
 
     def steps(self, script: str) -> list[Json]:
         """Return the to-dos in a piece of JavaScript, whose strings may be quoted in any way."""
@@ -6762,10 +6631,7 @@ class CodexParser(LineParser):
             if key == "step":
                 steps.append(self.javascript_text(text))
         states = [text for key, _, text in found if key == "status"]
-        todos = []
-        for step, state in zip(steps, states):
-            todos.append({"step": step, "status": state})
-        return todos
+        return [{"step": step, "status": state} for step, state in zip(steps, states)]
 
     @staticmethod
     def javascript_text(literal: str) -> str:
@@ -6775,8 +6641,7 @@ class CodexParser(LineParser):
     def script(command: Any) -> str:
         """Return a command without the shell that Codex wraps it in."""
         parts = [get_str(part) for part in get_list(command)]
-        flag = parts[-2:-1]
-        if flag in (["-lc"], ["-c"], ["-Command"]):
+        if parts[-2:-1] in (["-lc"], ["-c"], ["-Command"]):
             return parts[-1]
         return get_str(command) or " ".join(parts)
 
@@ -6789,10 +6654,7 @@ class CodexParser(LineParser):
         date = r"(?P<day>\w{3} \d+)\w\w(?P<year>, \d{4}) "
         if said := re.search(rf"try again at (?:{date})?(?P<time>\d+:\d\d [AP]M)", message):
             today = time.strftime("%b %d, %Y", time.localtime(at or None))
-            if said["day"]:
-                day = said["day"] + said["year"]
-            else:
-                day = today
+            day = said["day"] + said["year"] if said["day"] else today
             with suppress(ValueError, OverflowError):
                 moment = time.strptime(f"{day} {said['time']}", "%b %d, %Y %I:%M %p")
                 resets = int(time.mktime(moment))
@@ -6832,14 +6694,7 @@ class CodexReader(Reader):
                 its_own = helpers.get(self.heads[helper].id, ())
                 sent += [own for own in its_own if own not in sent]
             with collect_read_errors(problems, self.agent.name, path):
-                chat = Chat.in_file(
-                    agent=self.agent.name,
-                    chat_id=chat_id,
-                    folder=folder,
-                    path=path,
-                    helpers=sent,
-                    form=head.form,
-                )
+                chat = Chat.in_file(self.agent.name, chat_id, folder, path, sent, form=head.form)
                 touched = max(map(self.last_written, [path, *sent]))
                 former = head.folder if head.folder != folder else ""
                 yield chat._replace(
@@ -6851,8 +6706,7 @@ class CodexReader(Reader):
 
     def last_written(self, path: str) -> float:
         """Return when a file last grew. On Windows its own time stands still while it is open."""
-        last_row = cached_until_changed(self.last_rows_time, path)
-        return max(super().last_written(path), last_row)
+        return max(super().last_written(path), cached_until_changed(self.last_rows_time, path))
 
     @staticmethod
     def last_rows_time(path: str) -> float:
@@ -6910,13 +6764,9 @@ class CodexReader(Reader):
 
     def titles(self) -> dict[str, str]:
         """Return the names that chats were given, by their ids."""
-        index = self.agent.path("session_index.jsonl")
-        lines = read_bytes(index).split(b"\n")
+        lines = read_bytes(self.agent.path("session_index.jsonl")).split(b"\n")
         records = map(parse_object, filter(None, lines))
-        titles = {}
-        for record in records:
-            titles[get_str(record, "id")] = get_str(record, "thread_name")
-        return titles
+        return {get_str(record, "id"): get_str(record, "thread_name") for record in records}
 
     def first_folders(self, paths: Sequence[str]) -> dict[str, str]:
         """Return where some files were begun, leaving out any that do not say.
@@ -7018,15 +6868,13 @@ class CodexReader(Reader):
                 form = self.heads[path].form
             else:
                 form = chat.form
-            parser = CodexParser(form, chat.former)
-            yield from parser.read(file_lines(path, end))
+            yield from CodexParser(form, chat.former).read(file_lines(path, end))
 
     def line_parser(self, chat: Chat) -> LineParser:
         return CodexParser(chat.form, chat.former)
 
     def helper_events(self, chat: Chat, path: str) -> Iterator[Happening]:
-        parser = CodexParser(self.heads[path].form)
-        return parser.read(file_lines(path))
+        return CodexParser(self.heads[path].form).read(file_lines(path))
 
     def windows_in(self, path: str) -> list[Window]:
         """Return the last figures, and the limit if the last turn to end was stopped by it."""
@@ -7049,8 +6897,7 @@ class CodexReader(Reader):
             return []
         at = epoch_seconds(record.get("timestamp"))
         windows = []
-        both = (get_dict(limits, "primary"), get_dict(limits, "secondary"))
-        for figures in both:
+        for figures in (get_dict(limits, "primary"), get_dict(limits, "secondary")):
             resets = figures.get("resets_at")
             if seconds := get_int(figures, "resets_in_seconds"):  # in older versions
                 resets = at + seconds
@@ -7118,8 +6965,7 @@ class CodexRunner(Runner):
         kind = item.get("type")
         item_id = get_str(item, "id")
         command = self.unwrapped(get_str(item, "command"))
-        changes = get_list(item, "changes")
-        paths = [get_str(change, "path") for change in changes]
+        paths = [get_str(change, "path") for change in get_list(item, "changes")]
         error = get_str(item, "error", "message")
         if kind == "agent_message":
             yield Event("assistant", get_str(item, "text"))
@@ -7269,9 +7115,7 @@ class CodexIntegration(Integration):
 
     def trust_hash(self, event: str, group: Json) -> str:
         """Return the start of the hash that Codex keeps of a hook that the user has trusted."""
-        hooks = []
-        for hook in get_list(group, "hooks"):
-            hooks.append({"async": False, **get_dict(hook)})
+        hooks = [{"async": False, **get_dict(hook)} for hook in get_list(group, "hooks")]
         trusted = group | {"event_name": self.snake_case(event), "hooks": hooks}
         text = json.dumps(
             trusted,
@@ -7313,8 +7157,7 @@ class Codex(Agent):
         return own or root_chat
 
     def workspace(self, meta: Json) -> str:
-        workspaces = get_dict(meta, "x-codex-turn-metadata", "workspaces")
-        return plain_path(first_of(workspaces) or "")
+        return plain_path(first_of(get_dict(meta, "x-codex-turn-metadata", "workspaces")) or "")
 
 
 # ---- Claude Code ---------------------------------------------------------------------------------
@@ -7473,13 +7316,12 @@ class ClaudeParser(LineParser):
         current = len(self.turns) - 1
         last_rows = islice(reversed(self.turn_of), self.RECALLED_ROWS)
         rows = list(takewhile(lambda uuid: self.turn_of[uuid] == current, last_rows))
-        queued = [[entry.text, entry.is_absorbed] for entry in self.queued]
         return {
             "rows": rows[::-1],
             "latest": self.latest,
             "unpaired": [*self.unpaired, *self.calls, *self.early_results],
             "background": self.commands_as_memo(self.background),
-            "queued": queued,
+            "queued": [[entry.text, entry.is_absorbed] for entry in self.queued],
             "typed": redact(self.typed),
             "tasks": redact_json(self.tasks),
         }
@@ -7500,9 +7342,7 @@ class ClaudeParser(LineParser):
         if len(line) < self.LONG_LINE or not line.endswith((b"}", b"}\n")):
             return parse_object(line)
         head = re.match(self.RESULT, line)
-        call = None
-        if head:
-            call = self.calls.get(head[1].decode())
+        call = self.calls.get(head[1].decode()) if head else None
         if not head or not call or self.needs_result(call):
             return parse_object(line)
         end = line.find(b'}]},"uuid":"', head.end())  # or -1, after which nothing matches
@@ -7548,8 +7388,7 @@ class ClaudeParser(LineParser):
         elif get_any(record, "attachment", "type") == "queued_command":
             queued = record["attachment"]
             if queued.get("commandMode") != "bash":
-                text = self.text_of(queued.get("prompt"))
-                self.prompt(text, queued, at)
+                self.prompt(self.text_of(queued.get("prompt")), queued, at)
         elif record.get("subtype") == "local_command":
             self.command_output(get_str(record, "content"), at)
         if uuid:
@@ -7792,8 +7631,7 @@ class ClaudeParser(LineParser):
         failed = bool(result.get("is_error"))
         if failed and (re.match(self.USER_REFUSAL, output) or record.get("userFeedback")):
             yield from self.unfinished(call, REFUSED, at)
-            words = get_str(record, "userFeedback") or self.refusal_words(output)
-            yield Event.dialog(words, at)
+            yield Event.dialog(get_str(record, "userFeedback") or self.refusal_words(output), at)
         elif record.get("toolDenialKind") or (failed and re.match(self.NOT_RUN, output)):
             yield from self.unfinished(call, self.reason(output), at)
         elif self.TOOLS.is_shell(call.tool):
@@ -7812,8 +7650,7 @@ class ClaudeParser(LineParser):
         return "" if is_stock else words
 
     def reason(self, output: str) -> str:
-        error = between_tags(output, "tool_use_error") or output
-        first_line = error.partition("\n")[0]
+        first_line = (between_tags(output, "tool_use_error") or output).partition("\n")[0]
         return f"did not go through: {first_line}"
 
     def unfinished(self, call: ToolUse, outcome: str, at: float) -> Iterator[Happening]:
@@ -8015,8 +7852,7 @@ class ClaudeReader(Reader):
 
         A repository's own settings are not asked: they could name any folder.
         """
-        settings = read_object(self.agent.path("settings.json"))
-        chosen = get_str(settings, "autoMemoryDirectory")
+        chosen = get_str(read_object(self.agent.path("settings.json")), "autoMemoryDirectory")
         if os.path.isabs(os.path.expanduser(chosen)):
             chosen_folder = typed_path(chosen)
             yield from Memory.all_in(chosen_folder, self.agent.name, scope.roots[0])
@@ -8062,8 +7898,7 @@ class ClaudeRunner(Runner):
     LONG_RETRY_MS = 30_000
 
     def arguments(self, run: RunOptions) -> list[str]:
-        entry = run.entry() | {"alwaysLoad": True}
-        config = {"mcpServers": {"acm": entry}}
+        config = {"mcpServers": {"acm": run.entry() | {"alwaysLoad": True}}}
         arguments = ["-p"]
         if run.read_only:
             writers = ",".join(self.agent.tools.writers())
@@ -8113,13 +7948,7 @@ class ClaudeRunner(Runner):
             share = get_float(figures, "utilization")
             used = share and share * 100
             resets = figures.get("resetsAt")
-            output.windows += Window.measured(
-                agent=self.agent.name,
-                minutes=minutes,
-                used=used,
-                resets=resets,
-                at=time.time(),
-            )
+            output.windows += Window.measured(self.agent.name, minutes, used, resets, time.time())
 
     def retries_in_vain(self, retry: Json) -> bool:
         has_tried_often = (get_int(retry, "attempt") or 0) >= self.MANY_RETRIES
@@ -8168,14 +7997,12 @@ class ClaudeRunner(Runner):
         output.count(usage, "cache_creation_input_tokens")
         for denial in get_list(record, "permission_denials"):
             call = get_str(denial, "tool_use_id")
-            tool = get_str(denial, "tool_name")
-            output.deny(call, tool, get_any(denial, "tool_input"))
+            output.deny(call, get_str(denial, "tool_name"), get_any(denial, "tool_input"))
         subtype = get_str(record, "subtype")
         if not record.get("is_error") and not subtype.startswith("error"):
             output.answer = get_str(record, "result") or output.answer
             return TurnEnded("done")
-        listed = get_list(record, "errors")
-        errors = " ".join(map(get_str, listed))
+        errors = " ".join(map(get_str, get_list(record, "errors")))
         said = get_str(record, "result") or errors or subtype
         if record.get("api_error") == "no_credential":
             said += " (not logged in)"
@@ -8231,8 +8058,7 @@ class ClaudeIntegration(Integration):
 
     def status_setting(self, install: Install) -> Setting | None:
         line = {"type": "command", "command": self.hook_line(install, "status")}
-        path = self.agent.path("settings.json")
-        return Setting(path, "key", ("statusLine",), line)
+        return Setting(self.agent.path("settings.json"), "key", ("statusLine",), line)
 
     def hook_call(self, payload: Json) -> HookCall | None:
         # Copilot runs these hooks too, and adds a time to what it sends them.
@@ -8346,8 +8172,7 @@ class OpenCodeParser:
         elif kind == "compaction":
             yield Event("summary", get_str(data, "summary"), at)
         elif kind == "assistant":
-            parts = get_list(data, "content")
-            yield from self.message(data | {"role": kind}, parts)
+            yield from self.message(data | {"role": kind}, get_list(data, "content"))
         elif kind == "idle" and data.get("error"):
             yield self.failure(data["error"], at)
         elif kind == "idle" and data.get("outcome") in ("succeeded", "interrupted"):
@@ -8358,8 +8183,7 @@ class OpenCodeParser:
         """Yield what a message and its parts hold."""
         at = epoch_seconds(get_any(message, "time", "created"))
         shown = list(filter(self.is_shown, parts))
-        text_parts = [part for part in shown if get_any(part, "type") == "text"]
-        text = message_text(text_parts)
+        text = message_text([part for part in shown if get_any(part, "type") == "text"])
         if message.get("role") == "user":
             yield from self.prompt(text, at)
         elif message and "role" not in message:
@@ -8401,8 +8225,7 @@ class OpenCodeParser:
         tool = get_str(part, "tool") or get_str(part, "name")
         state = get_dict(part, "state")
         arguments = state.get("input")
-        stored = get_str(state, "output") or message_text(state.get("content"))
-        output = without_news(stored)
+        output = without_news(get_str(state, "output") or message_text(state.get("content")))
         if get_any(part, "type") == "text":
             yield Event("assistant", get_str(part, "text"), at)
         elif tool in ("task", "subagent"):
@@ -8449,10 +8272,7 @@ class OpenCodeParser:
         if re.search("(?i)abort|interrupt", name + get_str(error, "type")):
             return TurnEnded("interrupted", at)
         message = get_str(error, "data", "message") or get_str(error, "message") or name
-        statuses = (
-            get_any(error, "data", "statusCode"),
-            get_any(error, "status"),
-        )
+        statuses = (get_any(error, "data", "statusCode"), get_any(error, "status"))
         is_limit = TOO_MANY_REQUESTS in statuses or PAYMENT_REQUIRED in statuses
         return TurnEnded.by_error(message, at, is_limit)
 
@@ -8475,8 +8295,7 @@ class OpenCodeReader(Reader):
         # An upgrade copies chats and keeps the old ones. The newer of each wins, and in a tie the
         # later form.
         chats.sort(key=lambda chat: chat.touched)
-        by_id = {chat.id: chat for chat in chats}
-        return iter(by_id.values())
+        return iter({chat.id: chat for chat in chats}.values())
 
     def database_chats(self, path: str, scope: ChatScope) -> Iterator[Chat]:
         with closing(connect_read_only(path)) as db:
@@ -8524,13 +8343,7 @@ class OpenCodeReader(Reader):
                 folder = get_str(session, "directory")
                 if scope.owns(folder) and not session.get("parentID"):
                     chat_id = entry.name.removesuffix(".json")
-                    chat = Chat.in_file(
-                        agent=self.agent.name,
-                        chat_id=chat_id,
-                        folder=folder,
-                        path=entry.path,
-                        form="files",
-                    )
+                    chat = Chat.in_file(self.agent.name, chat_id, folder, entry.path, form="files")
                     touched = epoch_seconds(get_any(session, "time", "updated"))
                     yield chat._replace(touched=touched, title=get_str(session, "title"))
 
@@ -8879,8 +8692,7 @@ class OpenCode(Agent):
         for session, folder in db.execute(recent).fetchall():
             if not hints.scope.owns(get_str(folder)):
                 continue
-            rows = db.execute(parts, (session,)).fetchall()
-            for at, data in rows:
+            for at, data in db.execute(parts, (session,)).fetchall():
                 if "running" in str(data) and self.is_this_call(parse_object(data), hints):
                     yield epoch_seconds(at), self.root_session(db, "session", session)
 
@@ -8932,8 +8744,7 @@ class KiloIntegration(OpenCodeIntegration):
         has_own_mark = os.path.exists(path) and read_text(path) != self.MARK_TEXT
         if install.project or has_own_mark or self.agent.databases():
             return settings
-        mark = Setting(path, "file", (), self.MARK_TEXT)
-        return [mark, *settings]
+        return [Setting(path, "file", (), self.MARK_TEXT), *settings]
 
 
 class Kilo(OpenCode):
@@ -9003,12 +8814,8 @@ class CursorParser(LineParser):
 
     def reply(self, content: Any) -> Iterator[Happening]:
         """Yield what the assistant said, and the calls that it made."""
-        text = message_text(content).replace("[REDACTED]", "").strip()
-        yield Event("assistant", text)
-        calls = []
-        for block in get_list(content):
-            if "tool" in get_str(block, "type"):
-                calls.append(block)
+        yield Event("assistant", message_text(content).replace("[REDACTED]", "").strip())
+        calls = [block for block in get_list(content) if "tool" in get_str(block, "type")]
         for call in calls:
             tool = get_str(call, "name") or get_str(call, "toolName")
             arguments = call.get("input") or call.get("args")
@@ -9045,10 +8852,7 @@ class CursorParser(LineParser):
         roles = parts[1::2]
         bodies = parts[2::2]
         for role, body in zip(roles, bodies):
-            if role == "user":
-                said = body
-            else:
-                said = re.sub(any_block, "", body)
+            said = body if role == "user" else re.sub(any_block, "", body)
             content: list[Json] = [{"text": said.strip()}]
             for tool, lines in re.findall(call_block, body):
                 arguments = parse_object(lines) or dict(re.findall(argument, lines))
@@ -9072,10 +8876,7 @@ class CursorEditorStore:
         tables = table_names(self.db)
         if "composerHeaders" in tables:
             rows = self.db.execute("SELECT * FROM composerHeaders").fetchall()
-            found = []
-            for row in rows:
-                found.append(parse_object(row["value"]) | drop_empty(**dict(row)))
-            return found
+            return [parse_object(row["value"]) | drop_empty(**dict(row)) for row in rows]
         headers = get_list(self.fetch("composer.composerHeaders", "ItemTable"), "allComposers")
         chats = "SELECT 1 FROM cursorDiskKV WHERE key > 'composerData:' AND key < 'composerData;'"
         if not headers and "cursorDiskKV" in tables and self.db.execute(chats).fetchone():
@@ -9087,8 +8888,7 @@ class CursorEditorStore:
         if folder := get_str(header, "workspaceIdentifier", "uri", "fsPath"):
             return folder
         name = get_str(header, "workspaceId") or get_str(header, "workspaceIdentifier", "id")
-        storage = os.path.join(app_data("Cursor"), "User", "workspaceStorage", name)
-        return workspace_folder(storage)
+        return workspace_folder(os.path.join(app_data("Cursor"), "User", "workspaceStorage", name))
 
     def events(self, chat_id: str) -> Iterator[Happening]:
         """Yield a chat, which the editor calls a composer."""
@@ -9153,8 +8953,7 @@ class CursorReader(Reader):
         for project in folder_entries(self.agent.path("projects")):
             slug = self.slug(project.name)
             if slug.startswith(within) or slug in above:
-                transcripts = os.path.join(project.path, "agent-transcripts")
-                for entry in folder_entries(transcripts):
+                for entry in folder_entries(os.path.join(project.path, "agent-transcripts")):
                     yield slug, entry
 
     def transcript_chat(
@@ -9184,14 +8983,7 @@ class CursorReader(Reader):
             helpers = transcripts_under(os.path.join(entry.path, "subagents"))
         else:
             helpers = []
-        return Chat.in_file(
-            agent=self.agent.name,
-            chat_id=chat_id,
-            folder=folder,
-            path=path,
-            helpers=helpers,
-            title=other.title,
-        )
+        return Chat.in_file(self.agent.name, chat_id, folder, path, helpers, title=other.title)
 
     def folder_for(self, slug: str, transcript: str, scope: ChatScope) -> str:
         """Return the folder of a transcript, which records none, or "".
@@ -9242,13 +9034,7 @@ class CursorReader(Reader):
                     is_chat = meta.get("hasConversation", True) and not meta.get("isSubagent")
                     if entry.is_dir() and is_chat:
                         folder = get_str(meta, "cwd") or tree
-                        chat = Chat.in_file(
-                            agent=self.agent.name,
-                            chat_id=entry.name,
-                            folder=folder,
-                            path=path,
-                            form="blobs",
-                        )
+                        chat = Chat.in_file(self.agent.name, entry.name, folder, path, form="blobs")
                         yield chat._replace(
                             touched=epoch_seconds(meta.get("updatedAtMs")) or chat.touched,
                             stamp=database_stamp(path),
@@ -9280,8 +9066,7 @@ class CursorReader(Reader):
             with closing(connect_read_only(chat.path)) as db:
                 yield from self.blobs(db)
         elif chat.path.endswith(".txt"):
-            messages = CursorParser.messages_in_text(read_text(chat.path))
-            yield from CursorParser().messages(messages)
+            yield from CursorParser().messages(CursorParser.messages_in_text(read_text(chat.path)))
         else:
             yield from super().events(chat)
 
@@ -9378,8 +9163,7 @@ class CursorRunner(Runner):
         """Yield what a line holds: a message, the run's result, or a completed call."""
         output.chat = get_str(record, "session_id") or output.chat
         if record.get("type") == "assistant":
-            content = get_any(record, "message", "content")
-            yield Event("assistant", message_text(content))
+            yield Event("assistant", message_text(get_any(record, "message", "content")))
         elif record.get("type") == "result":
             output.count(record.get("usage"), "inputTokens", "outputTokens")
             if record.get("is_error"):
@@ -9389,8 +9173,7 @@ class CursorRunner(Runner):
         elif record.get("subtype") == "completed":
             for name, call in get_dict(record, "tool_call").items():
                 tool = name.removesuffix("ToolCall")
-                call_id = get_str(record, "call_id")
-                yield from self.follow_call(call_id, tool, call, output)
+                yield from self.follow_call(get_str(record, "call_id"), tool, call, output)
 
     def follow_call(
         self,
@@ -9452,8 +9235,7 @@ class CursorIntegration(Integration):
         return install.path(self.agent.path("hooks.json"), ".cursor", "hooks.json")
 
     def hook_settings(self, install: Install) -> list[Setting]:
-        path = self.hook_file(install)
-        version = Setting(path, "default", ("version",), 1)
+        version = Setting(self.hook_file(install), "default", ("version",), 1)
         return [version, *super().hook_settings(install)]
 
     def hook_line(self, install: Install, event: str) -> str:
@@ -9628,10 +9410,7 @@ class GeminiParser(LineParser):
             shown = message.get("displayContent") or content
             yield from self.prompt(message_text(shown), at)
         elif kind == "gemini":
-            spoken = []
-            for part in get_list(content):
-                if not get_any(part, "thought"):
-                    spoken.append(part)
+            spoken = [part for part in get_list(content) if not get_any(part, "thought")]
             text = get_str(content) or message_text(spoken)
             if not text.startswith("[The previous response was interrupted"):
                 yield Event("assistant", text, at)
@@ -9663,8 +9442,7 @@ class GeminiParser(LineParser):
         """Yield what came of a tool call."""
         tool = get_str(call, "name")
         arguments = call.get("args")
-        result = first_of(get_list(call, "result"))
-        response = get_any(result, "functionResponse", "response")
+        response = get_any(first_of(get_list(call, "result")), "functionResponse", "response")
         output = without_news(get_str(response, "output"))
         written = get_str(call, "resultDisplay", "filePath")
         if tool == "invoke_agent":
@@ -9672,8 +9450,7 @@ class GeminiParser(LineParser):
             answer = output.split("\nResult:\n", 1)[-1]
             yield Event.report(SUB_AGENT, answer, at)
         elif tool == "exit_plan_mode":
-            verdict = plan_verdict(output) if output else ""
-            yield Event.proposal("", verdict, at)
+            yield Event.proposal("", plan_verdict(output) if output else "", at)
             feedback = output.partition("User feedback: ")[2]
             yield Event.dialog(feedback.partition("\n\nThe plan is stored")[0], at)
         elif call.get("status") == "success" and re.search(PLAN_DRAFT, written):
@@ -9721,13 +9498,11 @@ class GeminiReader(Reader):
 
     def chats(self, scope: ChatScope, problems: list[str]) -> Iterator[Chat]:
         for own, folder in self.projects(scope):
-            store = os.path.join(own, "chats")
-            yield from self.chats_in(store, folder, problems)
+            yield from self.chats_in(os.path.join(own, "chats"), folder, problems)
 
     def memories(self, scope: ChatScope) -> Iterator[Memory]:
         for own, folder in self.projects(scope):
-            store = os.path.join(own, "memory")
-            yield from Memory.all_in(store, self.agent.name, folder)
+            yield from Memory.all_in(os.path.join(own, "memory"), self.agent.name, folder)
 
     def projects(self, scope: ChatScope) -> Iterator[tuple[str, str]]:
         """Yield Gemini CLI's own folder for each of a scope's, and then that one."""
@@ -9771,13 +9546,7 @@ class GeminiReader(Reader):
                     if chat_id in chats and find_last(path, b'"gemini"') < 0:
                         continue
                     helpers = transcripts_under(os.path.join(store, chat_id))
-                    chats[chat_id] = Chat.in_file(
-                        agent=self.agent.name,
-                        chat_id=chat_id,
-                        folder=folder,
-                        path=path,
-                        helpers=helpers,
-                    )
+                    chats[chat_id] = Chat.in_file(self.agent.name, chat_id, folder, path, helpers)
         return chats.values()
 
     def events(self, chat: Chat) -> Iterable[Happening]:
@@ -9843,8 +9612,7 @@ class GeminiRunner(Runner):
         elif kind == "tool_result" and call in output.calls:
             tool, arguments = output.calls.pop(call)
             if record.get("status") == "success":
-                printed = get_str(record, "output")
-                yield from GeminiParser().outcome(tool, arguments, printed, 0)
+                yield from GeminiParser().outcome(tool, arguments, get_str(record, "output"), 0)
             elif reason := self.denial(get_dict(record, "error")):
                 output.deny(call, tool, arguments, reason)
         elif kind == "result":
@@ -9887,8 +9655,7 @@ class GeminiIntegration(Integration):
         entry = server_entry(install.server(self.agent.name))
         if not install.asked:
             entry["trust"] = True
-        path = self.hook_file(install)
-        return Setting(path, "key", ("mcpServers", "acm"), entry)
+        return Setting(self.hook_file(install), "key", ("mcpServers", "acm"), entry)
 
     def other_settings(self, install: Install) -> list[Setting]:
         """Return a policy file that allows some tools. A server's key "trust" would allow all."""
@@ -10009,8 +9776,7 @@ class CopilotParser(LineParser):
         elif kind == "session.error":
             has_status = data.get("statusCode") in (PAYMENT_REQUIRED, TOO_MANY_REQUESTS)
             has_type = data.get("errorType") in ("quota", "rate_limit")
-            message = get_str(data, "message")
-            yield TurnEnded.by_error(message, at, limit=has_status or has_type)
+            yield TurnEnded.by_error(get_str(data, "message"), at, limit=has_status or has_type)
         elif kind == "session.resume":  # the run that made any open calls has died
             yield from self.unanswered(NO_RESULT, at)
         elif kind == "abort":
@@ -10054,8 +9820,7 @@ class CopilotParser(LineParser):
                 last_turn = re.split(r"\n\[Turn \d+\]\n", output)[-1]
                 yield Event.report(SUB_AGENT, last_turn, at)
         elif edits := get_list(data, "fileEdits"):
-            paths = (get_str(edit, "path") for edit in edits)
-            yield from Event.edits(paths, at)
+            yield from Event.edits((get_str(edit, "path") for edit in edits), at)
         else:
             yield from self.TOOLS.events(ToolCall(tool, arguments, at, output))
 
@@ -10128,11 +9893,7 @@ class CopilotRunner(Runner):
     prompt_flag = ("-i",)
 
     def arguments(self, run: RunOptions) -> list[str]:
-        entry = {
-            "type": "local",
-            **run.entry(),
-            "tools": ["*"],
-        }
+        entry = {"type": "local", **run.entry(), "tools": ["*"]}
         config = {"mcpServers": {"acm": entry}}
         arguments = ["--output-format", "json", "--no-ask-user"]
         arguments += ["--additional-mcp-config", to_json(config), "--allow-tool", "acm"]
@@ -10192,11 +9953,7 @@ class CopilotIntegration(Integration):
         if install.project:
             return ClaudeIntegration.shared_server_setting(install)
         command = install.server(self.agent.name)
-        entry = {
-            "type": "local",
-            **server_entry(command),
-            "tools": ["*"],
-        }
+        entry = {"type": "local", **server_entry(command), "tools": ["*"]}
         path = self.agent.path("mcp-config.json")
         return Setting(path, "key", ("mcpServers", "acm"), entry)
 
@@ -10233,8 +9990,7 @@ class CopilotIntegration(Integration):
     def hook_call(self, payload: Json) -> HookCall | None:
         arguments = payload.get("toolArgs")
         arguments = parse_object(get_str(arguments)) or arguments  # they may come as JSON text
-        tool = get_str(payload, "toolName")
-        paths = self.agent.tools.edited_by(tool, arguments)
+        paths = self.agent.tools.edited_by(get_str(payload, "toolName"), arguments)
         chat_id = get_str(payload, "sessionId")
         folder = get_str(payload, "cwd")
         given = HookCall(chat_id, folder, paths)
@@ -10298,8 +10054,7 @@ class VSCodeReader(Reader):
         for root in VSCode.roots():
             for entry in folder_entries(os.path.join(root, "workspaceStorage")):
                 if scope.owns(workspace_folder(entry.path)):
-                    sessions = os.path.join(entry.path, "chatSessions")
-                    count += len(folder_entries(sessions))
+                    count += len(folder_entries(os.path.join(entry.path, "chatSessions")))
         if count:
             problems.append(f"vscode: acm does not read VS Code's Local chats, and found {count}.")
         return iter(())
@@ -10376,8 +10131,7 @@ class PiParser(LineParser):
         entries: list[tuple[int, list[Happening]]] = [(-1, [])]  # each with its parent's index
         indexes = {self.last_id: 0} if self.last_id else {}  # by id
         for record in map(parse_object, lines):
-            parent_id = get_str(record, "parentId")
-            parent = indexes.get(parent_id, len(entries) - 1)
+            parent = indexes.get(get_str(record, "parentId"), len(entries) - 1)
             if "parentId" in record and get_str(record, "parentId") not in indexes:
                 self.give_up_if_reading_on()
                 if not record["parentId"]:
@@ -10470,8 +10224,7 @@ class PiReader(Reader):
     """pi's chats: a file for each, whose first line names its id and its folder."""
 
     def chats(self, scope: ChatScope, problems: list[str]) -> Iterator[Chat]:
-        folders = self.chat_folders(scope)
-        for path in flattened(map(transcripts_under, folders)):
+        for path in flattened(map(transcripts_under, self.chat_folders(scope))):
             with collect_read_errors(problems, self.agent.name, path):
                 if scope.is_too_old(path):
                     continue
@@ -10481,8 +10234,7 @@ class PiReader(Reader):
 
     def chat_folders(self, scope: ChatScope) -> list[str]:
         """Return the folders of its chats. A relative one is looked for in each worktree."""
-        settings = read_object(self.agent.path("settings.json"))
-        chosen = get_str(settings, "sessionDir")
+        chosen = get_str(read_object(self.agent.path("settings.json")), "sessionDir")
         moved = os.environ.get("PI_CODING_AGENT_SESSION_DIR") or chosen
         store = os.path.expanduser(moved) or self.agent.path("sessions")
         if os.path.isabs(store):
@@ -10706,8 +10458,7 @@ def runner_named(name: str) -> Runner:
 
 def folder_variables() -> list[str]:
     """Return the variables that move any agent's files."""
-    by_agent = (agent.folders for agent in AGENTS.values())
-    return unique(flattened(by_agent))
+    return unique(flattened(agent.folders for agent in AGENTS.values()))
 
 
 def environment_for_person(folder: str) -> dict[str, str]:
@@ -10795,8 +10546,7 @@ class Frontend:
 
     def require_yes(self, question: Sequence[str], if_unanswered: str = "") -> None:
         """Ask whether to erase something, and raise an error unless the user agrees."""
-        lines = [*question, "This cannot be undone. [y/N]"]
-        answer = self.ask(printable("\n".join(lines)))
+        answer = self.ask(printable("\n".join([*question, "This cannot be undone. [y/N]"])))
         if answer.lower() not in ("y", "yes"):
             raise AcmError("cancelled", "Nothing was erased.", "" if answer else if_unanswered)
 
@@ -11164,8 +10914,7 @@ class Projects:
 
     def scope_of(self, project: str, checkout: Checkout, folder: str) -> ChatScope:
         """Return the folders in which a project's chats may have run. `folder` is one of them."""
-        known = self.names(project, "path")
-        roots = unique([checkout.root, *known])
+        roots = unique([checkout.root, *self.names(project, "path")])
         trees = roots + checkout.worktrees()
         for tree in self.names(project, "worktree"):
             now = Checkout.of(tree)
@@ -11197,10 +10946,7 @@ class Projects:
             marks = {mark for mark, tree in seen if tree == root}
             own = {tree for mark, tree in seen if mark in marks}
             # Format 1 did not say which clone a folder was of.
-            unclaimed = {
-                *self.names(project, "path"),
-                *self.names(project, "worktree"),
-            }
+            unclaimed = {*self.names(project, "path"), *self.names(project, "worktree")}
             unclaimed -= {tree for _, tree in seen}
             for tree in own | unclaimed:
                 marker = os.path.join(tree, ".git")
@@ -11274,8 +11020,7 @@ class Projects:
         is_named = not clone.checkout.git or remotes == non_empty(clone.origin)
         is_recorded = all(self.owner(*alias) == project for alias in clone.aliases())
         are_ours = all(self.known(other) == project for other in present)
-        has_one_origin = len(origins) <= 1
-        return has_one_origin and is_named and is_recorded and are_ours
+        return len(origins) <= 1 and is_named and is_recorded and are_ours
 
     # Recording one
 
@@ -11401,8 +11146,7 @@ class Projects:
             UPDATE aliases SET project = ?
             WHERE kind IN ('inode', 'tree', 'commit') AND instr(name || ' ', ?) = 1"""
         for clone in clones:
-            seen = self.seen_trees(project, clone.birthmark)
-            trees = clone.checkout.worktrees() + seen
+            trees = clone.checkout.worktrees() + self.seen_trees(project, clone.birthmark)
             ProjectRows(self.db, project).move_written_in(trees, own)
             self.db.run(moving, own, f"{clone.birthmark} ")
         return own
@@ -11420,8 +11164,7 @@ class Projects:
     def made_at(tree: str) -> float:
         """Return when a repository or a worktree was made, or a plain folder last changed."""
         marker = os.path.join(tree, ".git")
-        description = os.path.join(marker, "description")
-        for path in (description, marker, tree):
+        for path in (os.path.join(marker, "description"), marker, tree):
             with suppress(OSError):
                 return os.path.getmtime(path)
         return 0
@@ -11505,12 +11248,7 @@ class Sessions:
         assignments = ", ".join(f"{name} = ?" for name in changes)
         updating = f"UPDATE members SET {assignments} WHERE project = ? AND chat = ?"
         with self.db.write():
-            self.db.insert(
-                "members",
-                "IGNORE",
-                project=self.call.project,
-                chat=chat,
-            )
+            self.db.insert("members", "IGNORE", project=self.call.project, chat=chat)
             self.db.run(updating, *changes.values(), self.call.project, chat)
 
     def update_own(self, **changes: Any) -> None:
@@ -11627,8 +11365,7 @@ class Threads:
     def find(self, thread_id: str) -> Thread:
         """Return one of this project's threads, or raise an error that says there is none."""
         ids = self.db.column("SELECT id FROM threads WHERE project = ?", self.call.project)
-        found = self._select("id = ?", whole_id(thread_id, ids))
-        if thread := first_of(found):
+        if thread := first_of(self._select("id = ?", whole_id(thread_id, ids))):
             return thread
         raise no_such_id("thread", thread_id, self.HOW_TO_LIST)
 
@@ -11673,14 +11410,10 @@ class Threads:
         name = headline(redact(wanted), self.LONGEST_NAME)
         condition = "project = ? AND (id = ? OR name = ?) ORDER BY done, updated DESC"
         with self.db.write():
-            found = self._select(condition, self.call.project, wanted, name)
-            thread = first_of(found)
+            thread = first_of(self._select(condition, self.call.project, wanted, name))
             if not thread and re.fullmatch(r"t_\w+", wanted):
                 thread = self.find(wanted)
-            if thread:
-                thread_id = thread.id
-            else:
-                thread_id = self.start(redact(wanted))
+            thread_id = thread.id if thread else self.start(redact(wanted))
             self.join(self.call.caller.chat, thread_id)
             self.db.update("threads", thread_id, listed=True)
 
@@ -11717,19 +11450,9 @@ class Threads:
             ref=ref,
             text=text,
         )
-        self.db.update(
-            "threads",
-            thread_id,
-            updated=time.time(),
-            done=kind == "done",
-        )
+        self.db.update("threads", thread_id, updated=time.time(), done=kind == "done")
 
-    def timeline(
-        self,
-        limit: int,
-        thread_id: str = "",
-        after: int = 0,
-    ) -> list[TimelineEntry]:
+    def timeline(self, limit: int, thread_id: str = "", after: int = 0) -> list[TimelineEntry]:
         """Return the latest entries of a thread, or of the whole project, oldest first."""
         column = "thread" if thread_id else "project"
         query = f"""
@@ -11737,10 +11460,7 @@ class Threads:
             WHERE {column} = ? AND seq > ? ORDER BY seq DESC LIMIT ?"""
         place = thread_id or self.call.project
         rows = self.db.rows(query, place, after, limit)
-        entries = []
-        for at, chat, *rest in reversed(rows):
-            entries.append(TimelineEntry(at, ChatKey(chat), *rest))
-        return entries
+        return [TimelineEntry(at, ChatKey(chat), *rest) for at, chat, *rest in reversed(rows)]
 
     def notes_changed(self, after: int) -> list[TimelineEntry]:
         """Return the entries in which other chats, of any project, added or retracted a note."""
@@ -11748,10 +11468,7 @@ class Threads:
             SELECT at, chat, kind, ref, text FROM timeline
             WHERE seq > ? AND kind IN ('note', 'retracted') AND chat != ? ORDER BY seq"""
         rows = self.db.rows(query, after, self.call.caller.chat)
-        entries = []
-        for at, chat, *rest in rows:
-            entries.append(TimelineEntry(at, ChatKey(chat), *rest))
-        return entries
+        return [TimelineEntry(at, ChatKey(chat), *rest) for at, chat, *rest in rows]
 
     def last_entry_number(self) -> int:
         return self.db.last_number("timeline")
@@ -11805,11 +11522,15 @@ class Threads:
         return {ChatKey(chat): at for chat, at in rows}
 
     def sequels_of(self, source: ChatKey) -> dict[ChatKey, float]:
-        """Return a chat's continuations, theirs, and so on, oldest first. Workers are left out."""
+        """Return a chat's continuations, theirs, and so on, each with when it took over.
+
+        The oldest comes first. Workers are left out.
+        """
         found: dict[ChatKey, float] = {}
-        waiting = [(source, 0.0)]
+        waiting = [(source, 0.0)]  # which grows as the loop goes through it
         for earlier, since in waiting:
             for chat, at in self.continuations_of(earlier).items():
+                # Work can go round in a circle, so only a step forward in time is followed.
                 is_later = chat != source and at > max(since, found.get(chat, 0))
                 if is_later and not Sessions.job_of(self.db, chat):
                     found[chat] = at
@@ -11836,13 +11557,7 @@ class Threads:
 class Hold:
     """A chat's claim on a file or folder, which keeps other chats from editing it."""
 
-    def __init__(
-        self,
-        tree: str,
-        path: str,
-        chat: ChatKey,
-        job: str = "",
-    ) -> None:
+    def __init__(self, tree: str, path: str, chat: ChatKey, job: str = "") -> None:
         self.tree = tree
         self.path = path  # relative to the tree
         self.chat = chat
@@ -11988,13 +11703,7 @@ class Holds:
 class Edit:
     """A chat's latest edit of a file."""
 
-    def __init__(
-        self,
-        chat: ChatKey,
-        tree: str,
-        path: str,
-        at: float,
-    ) -> None:
+    def __init__(self, chat: ChatKey, tree: str, path: str, at: float) -> None:
         self.chat = chat
         self.tree = tree
         self.path = path  # relative to the tree
@@ -12023,12 +11732,7 @@ class Edits:
         with self.db.optional(), self.db.write():
             self.db.run("DELETE FROM edits WHERE at < ?", time.time() - QUIET)
             for edit in new:
-                self.db.insert(
-                    "edits",
-                    "REPLACE",
-                    project=self.call.project,
-                    **vars(edit),
-                )
+                self.db.insert("edits", "REPLACE", project=self.call.project, **vars(edit))
 
     def clashes(self) -> list[Edit]:
         """Return other chats' edits of the files that the caller has edited too."""
@@ -12118,8 +11822,7 @@ class Note(NamedTuple):
 
     def view(self, room: int = 600) -> Json:
         """Return it as a tool shows it, with at most `room` bytes of its text."""
-        start = redact(self.text[: room + REDACTED_SPAN])
-        text = clip_words(start, room)
+        text = clip_words(redact(self.text[: room + REDACTED_SPAN]), room)
         usual = {
             "id": self.id,
             "text": text,
@@ -12222,11 +11925,7 @@ class Notes:
             SELECT * FROM notes WHERE {self.AMONG}
             AND (expires IS NULL OR expires > :now) AND id NOT IN (SELECT note FROM endings)
             AND (NOT foreign_born OR id IN (SELECT note FROM listings))"""
-        rows = self.db.rows(
-            query,
-            ids=to_json(ids),
-            now=time.time(),
-        )
+        rows = self.db.rows(query, ids=to_json(ids), now=time.time())
         return [Note.of(row) for row in rows]
 
     def live_ids(self) -> set[str]:
@@ -12297,8 +11996,7 @@ class Notes:
         return self._count(f"{self.LIVE} AND NOT {self.TRUSTED}", **self._sharing())
 
     def _count(self, condition: str, **values: Any) -> int:
-        rows = self._rows(f"SELECT count(*) FROM notes WHERE {condition}", **values)
-        return int(rows[0][0])
+        return int(self._rows(f"SELECT count(*) FROM notes WHERE {condition}", **values)[0][0])
 
     def _sharing(self) -> dict[str, int]:
         """Return the values that TRUSTED needs: whether the user shares each CONTEXT.md."""
@@ -12429,8 +12127,7 @@ class Notes:
             for old in olds:
                 call.endings.end(old, successor=draft.id)
             from_user = draft.from_user or any(cited.is_repeated_in(draft) for cited in citations)
-            thread = self.thread_for(citations)
-            note = draft._replace(thread=thread, from_user=from_user)
+            note = draft._replace(thread=self.thread_for(citations), from_user=from_user)
             self.store(note, files)
             call.citations.add(note.id, citations)
             replaced = ", ".join(f"replaces {old.id}" for old in olds[:3])
@@ -12439,11 +12136,7 @@ class Notes:
 
     def store(self, note: Note, files: Mapping[str, str]) -> None:
         """Insert a note as it is, with the hashes of the files that it names."""
-        self.db.insert(
-            "notes",
-            **note.columns(),
-            hash=digest(note.text),
-        )
+        self.db.insert("notes", **note.columns(), hash=digest(note.text))
         self.call.note_files.set_hashes(note.id, "", files, note.at)
         self.call.word_index.add(note.id, note.search_text())
 
@@ -12508,8 +12201,7 @@ class Notes:
         return files
 
     def require_not_ended(self, note: Note) -> None:
-        endings = self.call.endings.of(note.id)
-        if ending := first_of(endings):
+        if ending := first_of(self.call.endings.of(note.id)):
             if ending.successor:
                 how = f"replaced by {ending.successor}"
             else:
@@ -12562,8 +12254,7 @@ class Notes:
         adopting = """
             UPDATE notes SET foreign_born = 0, shared = 1
             WHERE id = ? AND project = ? AND foreign_born"""
-        rows = [(note_id, project) for note_id in ids]
-        self.db.run_many(adopting, rows)
+        self.db.run_many(adopting, [(note_id, project) for note_id in ids])
 
     def lift_privacy(self, ids: Sequence[str]) -> int:
         """Leave what these notes say in no private note. Return how many of those there were.
@@ -12578,8 +12269,7 @@ class Notes:
             if note.id in ids:
                 self.db.update("notes", note.id, scope="project")
             else:
-                twin = twins[note.text]
-                self.call.endings.end(note, twin.id, "an exact duplicate")
+                self.call.endings.end(note, twins[note.text].id, "an exact duplicate")
                 self.pass_on_rank(note, twins[note.text])
         return len(private)
 
@@ -12735,12 +12425,7 @@ class Endings:
         rows = self.db.rows(query, chat=chat)
         return [(ended, successor) for ended, successor in rows]
 
-    def end(
-        self,
-        note: Note,
-        successor: str = "",
-        reason: str = "",
-    ) -> None:
+    def end(self, note: Note, successor: str = "", reason: str = "") -> None:
         """End a note in the caller's name. Of two corrections at once, the second is refused."""
         if earlier := first_of(self.of(note.id)):
             how = "retracted. Add a new note."
@@ -12762,12 +12447,7 @@ class Endings:
 
     def add(self, ending: Ending, tree: str) -> None:
         """Store an ending that counts in a worktree or a project; with "", everywhere."""
-        self.db.insert(
-            "endings",
-            "IGNORE",
-            **ending._asdict(),
-            tree=tree,
-        )
+        self.db.insert("endings", "IGNORE", **ending._asdict(), tree=tree)
 
     # For CONTEXT.md
 
@@ -12867,9 +12547,7 @@ class NoteFiles:
         storing = """
             INSERT INTO note_files VALUES (?, ?, ?, ?, ?) ON CONFLICT (note, path, tree)
             DO UPDATE SET hash = excluded.hash, at = excluded.at WHERE excluded.at > at"""
-        rows = []
-        for path, content in files.items():
-            rows.append((note_id, path, tree, content, at))
+        rows = [(note_id, path, tree, content, at) for path, content in files.items()]
         self.db.run_many(storing, rows)
 
     def stale(self) -> dict[str, list[str]]:
@@ -12898,9 +12576,7 @@ class NoteFiles:
     def hash_in(tree: str, path: str) -> str:
         """Return a file's hash, or "" if it is outside the worktree: a CONTEXT.md can name any."""
         full = resolve(path, tree)
-        if is_inside(full, tree):
-            return file_hash(full)
-        return ""
+        return file_hash(full) if is_inside(full, tree) else ""
 
 
 class Mentions:
@@ -12951,8 +12627,8 @@ class Mentions:
         pieces += re.findall(r"[\w./@+~-]+", text, re.ASCII)  # in a script that has no spaces
         pieces += re.findall(r"[`\"']([^`\"'\n]{1,200})[`\"']", text)
         for word in text.split():
-            unquoted = word.strip("`,;:!?")
-            pieces.append(unquoted.rstrip(".)]*\"'").lstrip("([*\"'"))
+            trimmed = word.strip("`,;:!?")
+            pieces.append(trimmed.rstrip(".)]*\"'").lstrip("([*\"'"))
         like_a_file = r"[./]\w|^[A-Z]{4}|^[A-Z]\w*file"
         likely = (piece.rstrip(".") for piece in pieces if re.search(like_a_file, piece))
         return unique(likely)[:most]
@@ -12990,8 +12666,7 @@ class Citations:
 
     def of(self, note_id: str) -> list[Citation]:
         query = "SELECT chat, n, role, text FROM citations WHERE note = ? ORDER BY rowid"
-        rows = self.db.rows(query, note_id)
-        return [Citation(*row) for row in rows]
+        return [Citation(*row) for row in self.db.rows(query, note_id)]
 
     def add(self, note_id: str, citations: Iterable[Citation]) -> None:
         rows = [(note_id, *cited) for cited in citations]
@@ -13019,8 +12694,7 @@ class Proposal:
 
     @classmethod
     def of(cls, row: sqlite3.Row) -> Proposal:
-        stored = json.loads(row["citations"])
-        citations = [Citation(*cited) for cited in stored]
+        citations = [Citation(*cited) for cited in json.loads(row["citations"])]
         notes = row["notes"].split(",")
         chat = ChatKey(row["chat"])
         return cls(
@@ -13179,8 +12853,7 @@ class Records:
         """Return a record of this project, or of none; or raise an error."""
         project = Viewpoint(self.call).project
         ids = self.db.column("SELECT id FROM records WHERE project IN (?, '')", project)
-        found = self._select("id = ?", whole_id(record_id, ids))
-        if record := first_of(found):
+        if record := first_of(self._select("id = ?", whole_id(record_id, ids))):
             return record
         raise no_such_id("record", record_id, "`acm log` lists them.")
 
@@ -13201,7 +12874,6 @@ class Records:
     ) -> str:
         """Return the id of a new record, or of the same one if its `event_key` is known."""
         call = self.call
-        metadata_json = json.dumps(redact_json(metadata), ensure_ascii=False, sort_keys=True)
         record = Record(
             id=new_id("r"),
             project=Viewpoint(call).project,
@@ -13211,7 +12883,7 @@ class Records:
             summary=redact(summary),
             outcome=redact(outcome),
             event_key=redact(event_key) or None,
-            metadata=metadata_json,
+            metadata=json.dumps(redact_json(metadata), ensure_ascii=False, sort_keys=True),
         )
         with self.db.write():
             same_key = self._select(
@@ -13247,8 +12919,7 @@ class WordIndex:
     def add(self, document_id: str, text: str) -> None:
         """Make a text the one by which a note, a job or a record is found."""
         self.db.insert("documents", "IGNORE", id=document_id)
-        every_word = split_words(redact(text))
-        words = " ".join(unique(every_word))
+        words = " ".join(unique(split_words(redact(text))))
         number = self.number_of(document_id)
         self.db.insert("document_words", "REPLACE", rowid=number, words=words)
 
@@ -13335,12 +13006,7 @@ class SameSubject:
                 break
         return found
 
-    def overlap(
-        self,
-        new: str,
-        old: str,
-        weights: Mapping[str, float],
-    ) -> float:
+    def overlap(self, new: str, old: str, weights: Mapping[str, float]) -> float:
         """Return the cosine similarity of two texts' subjects, rare ones counting most."""
         default = max(weights.values(), default=1)
 
@@ -13481,12 +13147,7 @@ class Entry(NamedTuple):
         )
 
     @classmethod
-    def confirmation(
-        cls,
-        note_id: str,
-        agent: str,
-        files: Mapping[str, str],
-    ) -> Entry:
+    def confirmation(cls, note_id: str, agent: str, files: Mapping[str, str]) -> Entry:
         return cls(
             id="",
             text=f"Confirmed {note_id}.",
@@ -13606,8 +13267,7 @@ class Block:
         body = body.strip()
         if fields.get("section"):
             body = re.sub(r"\A##[ \t].*", "", body).strip()
-        lines = body.split("\n") if body else []
-        return cls(fields, lines)
+        return cls(fields, body.split("\n") if body else [])
 
     def text(self, line_count: int | None = None) -> str:
         """Return what its lines say, or the first few of them."""
@@ -13619,9 +13279,7 @@ class Block:
         """Return its entry, and any notes that were typed after it."""
         stated = self.fields.get("sum", "")
         count, _, checksum = stated.partition("-")
-        line_count = 0
-        if re.fullmatch(r"\d{1,6}", count):
-            line_count = int(count)
+        line_count = int(count) if re.fullmatch(r"\d{1,6}", count) else 0
         own = self.text(line_count)
         if checksum_of(own) == checksum:  # as acm wrote it
             typed = "\n".join(self.lines[line_count:])
@@ -13651,8 +13309,7 @@ class Block:
             note_id = self.first_id("id")
             if not note_id:
                 note_id = Entry.content_id(self.fields["at"], agent, text)
-        listed = self.fields.get("files", "")
-        pairs = listed.split(",")[:LIST_ITEMS]
+        pairs = self.fields.get("files", "").split(",")[:LIST_ITEMS]
         files = (pair.rpartition("=") for pair in pairs)
         hashes = {}
         for path, _, content in files:
@@ -13936,8 +13593,7 @@ class SharedFile:
 
     def start_sharing(self) -> None:
         self.make_folder()
-        now = iso_time(time.time())
-        self.settings.shared.set(now, self.clone)
+        self.settings.shared.set(iso_time(time.time()), self.clone)
 
     def make_folder(self) -> None:
         """Make its folder, with the rules that git needs."""
@@ -13961,8 +13617,7 @@ class SharedFile:
         notes = self.call.notes.missing_from_file(self.tree, self.project, everything)
         entries = [self.entry_for(note) for note in notes]
         superseded = set(flattened(entry.supersedes for entry in entries))
-        endings = self.call.endings.missing_from_file(self.tree, self.project)
-        for ending in endings:
+        for ending in self.call.endings.missing_from_file(self.tree, self.project):
             if ending.note not in superseded:
                 entries.append(Entry.retraction(ending))
         return entries
@@ -13989,8 +13644,7 @@ class SharedFile:
             # Made here, it would stand in the way of a checkout.
             raise AcmError("not_found", "This branch does not have the file.")
         os.makedirs(self.checked(self.folder), exist_ok=True)
-        lock = ContextLock(os.path.join(self.folder, ".lock"))
-        with lock.held():
+        with ContextLock(os.path.join(self.folder, ".lock")).held():
             if trouble := self.sync():
                 raise AcmError("bad_file", trouble)
             entries = [*self.pending(everything), *extra]
@@ -14226,8 +13880,7 @@ class Exclusion:
         self.folders = store.settings.excluded() if folders is None else folders
         self.until = dict.fromkeys(self.folders, NEVER)
         if self.folders:  # once a worktree has been removed, nothing else tells whose it was
-            former = Projects(store.memory).former_trees(self.folders)
-            self.until = former | self.until
+            self.until = Projects(store.memory).former_trees(self.folders) | self.until
 
     @classmethod
     def filter_for(cls, store: Store) -> Callable[[Chat], bool]:
@@ -14253,8 +13906,7 @@ class Exclusion:
         if not below_it:
             return False
         scope = ChatScope(roots=below_it, trees=below_it)
-        chats = Chats(self.store, scope, problems=[])
-        return chats.has_edited_here(chat)
+        return Chats(self.store, scope, problems=[]).has_edited_here(chat)
 
 
 class Archive:
@@ -14280,8 +13932,7 @@ class Archive:
         if not self.exists():
             return []
         if roots is None:
-            every_row = self.db.rows("SELECT * FROM chats")
-            return [Copy.of(row) for row in every_row]
+            return [Copy.of(row) for row in self.db.rows("SELECT * FROM chats")]
         known = f"SELECT seq FROM roots WHERE path IN ({placeholders(roots)})"
         query = "SELECT * FROM chats WHERE base BETWEEN ? AND ?"
         rows = []
@@ -14294,8 +13945,7 @@ class Archive:
         found: dict[str, Copy] = {}
         if self.exists():
             for start in range(0, len(chats), self.BATCH):
-                batch = chats[start : start + self.BATCH]
-                keys = [chat.key for chat in batch]
+                keys = [chat.key for chat in chats[start : start + self.BATCH]]
                 query = f"SELECT * FROM chats WHERE key IN ({placeholders(keys)})"
                 rows = self.db.rows(query, *keys)
                 found |= {row["key"]: Copy.of(row) for row in rows}
@@ -14304,12 +13954,7 @@ class Archive:
     def copy_of(self, chat: Chat) -> Copy | None:
         return self.copies_of([chat]).get(chat.key)
 
-    def events(
-        self,
-        copy: Copy,
-        first: int = 0,
-        last: int = ABANDONED - 1,
-    ) -> list[Event]:
+    def events(self, copy: Copy, first: int = 0, last: int = ABANDONED - 1) -> list[Event]:
         """Return a chat's events, or those between two positions."""
         query = """
             SELECT kind, text, at, code, detail, n FROM events
@@ -14382,13 +14027,7 @@ class Archive:
         wanted = [chat for chat in chats if chat.path and chat.touched >= since]
         return [chat for chat in wanted if stamps.get(chat.key) != chat.stamp]
 
-    def keep(
-        self,
-        chat: Chat,
-        stretch: Stretch,
-        root: str,
-        branch: str,
-    ) -> bool:
+    def keep(self, chat: Chat, stretch: Stretch, root: str, branch: str) -> bool:
         """Bring a chat's copy in step with a stretch of it, and file it under a project's folder.
 
         Return whether the next stretch is wanted: not if the chat is forgotten or too old, nor if
@@ -14405,23 +14044,18 @@ class Archive:
                     self.drop(before.base)
                 return False
             base = self.base_for(chat.key, well_formed(root))
-            after = stretch.start.length
-            replaced = self.write_events(base, transcript.events, updated, after)
+            replaced = self.write_events(base, transcript.events, updated, stretch.start.length)
             if before and not before.has_same_source_as(chat):  # else only the reader differs
                 gone = self.still_worth_keeping(replaced, transcript.events, before.is_outdated())
                 self.write_abandoned(before._replace(base=base), gone, transcript.events)
-            if stretch.start.offset:
-                head = self.opening(base)
-            else:
-                head = transcript
+            head = self.opening(base) if stretch.start.offset else transcript
             summary = ChatSummary.of(chat, head, transcript)
-            stamp = chat.stamp if stretch.is_last else with_readers_version(PARTIAL)
             copy = Copy(
                 base=base,
                 key=chat.key,
                 folder=well_formed(chat.folder),
                 updated=updated,
-                stamp=stamp,
+                stamp=chat.stamp if stretch.is_last else with_readers_version(PARTIAL),
                 title=chat.shown_title(),
                 first=summary.first,
                 ended=summary.ended,
@@ -14444,13 +14078,9 @@ class Archive:
         """Index an outdated copy again from its own events, and file it under a root if given."""
         with self.db.write():
             events = self.events(copy)
-            if root:
-                base = self.base_for(copy.key, root)
-            else:
-                base = copy.base
+            base = self.base_for(copy.key, root) if root else copy.base
             self.write_events(base, events, copy.updated)
-            stamp = with_readers_version(copy.stamp)
-            copy = copy._replace(base=base, stamp=stamp)
+            copy = copy._replace(base=base, stamp=with_readers_version(copy.stamp))
             self.db.run(f"REPLACE INTO chats VALUES ({placeholders(copy)})", *copy)
 
     def take_in(self, copy: Copy, events: Sequence[Event], root: str) -> bool:
@@ -14510,8 +14140,7 @@ class Archive:
         action_ids = count_from(first_action)
         changed = []
         for event in events:
-            ids = action_ids if event.kind in DONE else message_ids
-            slot = next(ids)
+            slot = next(action_ids if event.kind in ACTIONS else message_ids)
             content = f"{event.n}{event.kind}{event.code}{event.detail}{event.text}"
             checksum = crc_of(with_readers_version(content))
             if stale.get(slot) == checksum:
@@ -14547,14 +14176,9 @@ class Archive:
         self.delete_events([first_slot + event.n for event in back])
         known = {event.text for event in held}
         new = {event.text: event for event in gone if event.text not in known}
-        if held:
-            first_free = held[-1].n + 1
-        else:
-            first_free = ABANDONED
+        first_free = held[-1].n + 1 if held else ABANDONED
         numbered = enumerate(new.values(), first_free)
-        rows = []
-        for n, event in numbered:
-            rows.append((first_slot + n, 0, event._replace(n=n)))
+        rows = [(first_slot + n, 0, event._replace(n=n)) for n, event in numbered]
         self.insert_events(rows, copy.updated)
 
     @staticmethod
@@ -14637,8 +14261,7 @@ class Archive:
             WHERE event_words MATCH ? AND rowid BETWEEN ? AND ?"""
         found: list[int] = []
         for root in {base >> ROOT_SHIFT for base in bases}:
-            span = self.root_span(root)
-            ids = self.db.value(query, f'"{term}"', *span)
+            ids = self.db.value(query, f'"{term}"', *self.root_span(root))
             found += json.loads(f"[{ids or ''}]")
         return {event for event in found if event >> CHAT_SHIFT << CHAT_SHIFT in bases}
 
@@ -14674,6 +14297,11 @@ class Archive:
     def chat_base(event_id: int) -> int:
         """Return the id of the first slot of an event's chat."""
         return event_id >> CHAT_SHIFT << CHAT_SHIFT
+
+    @staticmethod
+    def is_message(event_id: int) -> bool:
+        """Return whether an event is in the lower half of its chat's slots, as messages are."""
+        return not event_id & ACTION_SLOTS
 
     @staticmethod
     def chat_span(base: int) -> tuple[int, int]:
@@ -14716,8 +14344,7 @@ class LoosePages:
             db.execute(f"CREATE TABLE page ({', '.join(f'c{n}' for n in range(self.COLUMNS))})")
             self.size: int = db.execute("PRAGMA page_size").fetchone()[0]
         self.first_page = bytearray(read_bytes(model, self.size))
-        count_end = self.PAGE_COUNT_AT + 4
-        self.first_page[self.PAGE_COUNT_AT : count_end] = bytes(4)  # go by the file
+        self.first_page[self.PAGE_COUNT_AT : self.PAGE_COUNT_AT + 4] = bytes(4)  # go by the file
 
     def read(self, number: int) -> bytes:
         self.file.seek((number - 1) * self.size)
@@ -14829,8 +14456,7 @@ class Salvage:
         with open(working_copy, "r+b") as file:
             for row in LoosePages(file).rows():
                 # A loose page does not say whose it is, but the tables differ in width.
-                filled = (place for place, value in enumerate(row, 1) if value is not None)
-                width = max(filled)
+                width = max(place for place, value in enumerate(row, 1) if value is not None)
                 table = self.TABLES_BY_WIDTH.get(width)
                 is_path = isinstance(row[1], str) and row[0] < 1 << CHAT_SHIFT
                 if table and (table != "roots" or is_path):  # the search index is as narrow
@@ -14871,7 +14497,7 @@ class Salvage:
         return f"{outcome}, and {lost:,} could not be read."
 
     def is_sound(self, event: Event) -> bool:
-        return isinstance(event.text, str) and event.kind in SAID + DONE
+        return isinstance(event.text, str) and event.kind in SAID + ACTIONS
 
 
 # ---- Finding and reading chats -------------------------------------------------------------------
@@ -14921,8 +14547,7 @@ class Chats:
             if source in ("", agent.name):
                 with collect_read_errors(problems, agent.name, agent.root()):
                     for chat in agent.reader.chats(scope, problems):
-                        stamp = with_readers_version(chat.stamp)
-                        found[chat.key] = chat._replace(stamp=stamp)
+                        found[chat.key] = chat._replace(stamp=with_readers_version(chat.stamp))
         return found
 
     def find(self, source: str = "", since: float = 0) -> list[Chat]:
@@ -14933,12 +14558,7 @@ class Chats:
         found = self.matching("", lambda chat: chat.key in keys)
         return {chat.key: chat for chat in found}
 
-    def named(
-        self,
-        name: str,
-        source: str = "",
-        otherwise: str = "",
-    ) -> Chat:
+    def named(self, name: str, source: str = "", otherwise: str = "") -> Chat:
         """Return a chat by its id or the start of it. If there is none, advise `otherwise` too."""
         agent, _, start = name.strip().rpartition(":")
         found = self.matching(agent or source, lambda chat: chat.id.startswith(start))
@@ -14967,14 +14587,11 @@ class Chats:
         """
         wider = self.scope.with_parents(since)
         found = self.at_source(wider, self.problems, source)
-        roots = None
-        if self.scope.roots:
-            roots = self.scope.trees
+        roots = self.scope.trees if self.scope.roots else None
         copies = self.archive.copies(roots)
         filed_above = self.archive.copies(wider.above)
         copies += [copy for copy in filed_above if copy.folder in wider.above]
-        copies = [copy for copy in copies if source in ("", copy.key.agent)]
-        copies = [copy for copy in copies if copy.updated >= since]
+        copies = [one for one in copies if source in ("", one.key.agent) and one.updated >= since]
         only_copied = [copy for copy in copies if copy.key not in found]
         for copy in self.mended(only_copied):
             found[copy.key] = copy.chat()
@@ -14998,10 +14615,7 @@ class Chats:
         if not self.births:
             return False
         place = Checkout.of_chat(chat.folder)
-        if place.tree in self.births:
-            path = place.tree
-        else:
-            path = place.root
+        path = place.tree if place.tree in self.births else place.root
         is_older = chat.touched < self.births.get(path, 0)
         return is_older != (path in self.former)
 
@@ -15078,8 +14692,7 @@ class Chats:
                 return reduce(join, chat.reader.stretches(chat), nothing)
         if copy := self.archive.copy_of(chat):
             self.problems += problems
-            transcript = self.archive.transcript(copy)
-            return join(nothing, Stretch(transcript))
+            return join(nothing, Stretch(self.archive.transcript(copy)))
         raise AcmError("unreadable", "".join(problems) or f"The chat {chat.id} is gone.")
 
     @staticmethod
@@ -15168,8 +14781,7 @@ class Chats:
 
     def index(self, chat: Chat) -> None:
         """Copy into the archive, and so index, what a chat has gained since it was last read."""
-        bookmark = self.archive.bookmark_of(chat)
-        for stretch in self.stretches(chat, bookmark):
+        for stretch in self.stretches(chat, self.archive.bookmark_of(chat)):
             is_next_wanted = self.keep(chat, stretch)
             if not is_next_wanted:
                 return
@@ -15184,8 +14796,7 @@ class Chats:
         with self.archive.db.optional(1):
             self.archive.drop_expired()
             for chat in list(waiting):
-                bookmark = self.archive.bookmark_of(chat) or BEGINNING
-                unread = chat.size - bookmark.offset
+                unread = chat.size - (self.archive.bookmark_of(chat) or BEGINNING).offset
                 if unread < self.TOO_LARGE_TO_WAIT_FOR and not deadline.has_passed():
                     self.index(chat)
                     waiting.remove(chat)
@@ -15230,11 +14841,11 @@ class ChatEdits:
     def own_edits(self, chat: Chat) -> Iterator[str]:
         """Yield the paths as a chat has them. Where it has no times, its last turn counts."""
         events = Chats.recent_events(chat, self.since)
-        prompts = (event.n for event in events if event.kind == "user")
-        last_turn = max(prompts, default=0)
+        prompt_positions = (event.n for event in events if event.kind == "user")
+        last_turn = max(prompt_positions, default=0)
         for event in events:
-            is_in_last_turn = not event.at and event.n > last_turn
-            is_recent = event.at >= self.since or is_in_last_turn
+            is_undated_in_last_turn = not event.at and event.n > last_turn
+            is_recent = event.at >= self.since or is_undated_in_last_turn
             if event.kind == "edit" and is_recent:
                 yield event.text
 
@@ -15288,8 +14899,7 @@ class ChatList:
         """Return the other chats that a usage limit has stopped since a time, newest first."""
         own = self.call.caller.chat
         recent = (chat for chat in chats if chat.touched > since and chat.key != own)
-        stopped = self.stopped_since(self.listed(recent), since)
-        return self.latest_first(stopped)
+        return self.latest_first(self.stopped_since(self.listed(recent), since))
 
     def stopped_since(self, entries: Iterable[Listed], since: float) -> list[Listed]:
         recent = (entry for entry in entries if entry.summary.updated > since)
@@ -15313,25 +14923,17 @@ class ChatList:
             since = entries[0].summary.updated - self.LIMIT_MATTERS
         stopped = self.stopped_since(entries, since)
         first = [entry for entry in stopped if not entry.summary.headless]
-        headless = [entry for entry in stopped if entry.summary.headless]
-        first += headless[: self.HEADLESS_AT_THE_TOP]
-        ranked = sorted(
-            entries,
-            key=lambda entry: (bool(entry.summary.job), entry.summary.headless),
-        )
+        first += [entry for entry in stopped if entry.summary.headless][: self.HEADLESS_AT_THE_TOP]
+        ranked = sorted(entries, key=lambda one: (bool(one.summary.job), one.summary.headless))
         here = (entry for entry in ranked if not entry.summary.job and self.is_here(entry.chat))
         in_turn = [*first, *islice(here, self.HERE_AT_LEAST), *ranked]
         chosen = unique(in_turn)[:limit]
         chosen = self.latest_first(chosen)
         chosen.sort(
-            key=lambda entry: (
-                entry not in first,
-                bool(entry.summary.job),
-                not self.is_here(entry.chat),
-            )
+            key=lambda one: (one not in first, bool(one.summary.job), not self.is_here(one.chat))
         )
-        unseen = len(chats) - len(seen)
-        return chosen, len(entries) - len(chosen) + unseen
+        not_looked_at = len(chats) - len(seen)
+        return chosen, len(entries) - len(chosen) + not_looked_at
 
     def far_enough(self, chats: Sequence[Chat], limit: int, jobs: bool) -> list[Listed | None]:
         """Summarise the chats in turn, until no older one could make the list. None is no entry."""
@@ -15345,8 +14947,7 @@ class ChatList:
             entry = next(self.listed([chat], jobs), None)
             seen.append(entry)
             if entry and not entry.summary.headless:
-                times.append(entry.summary.updated)
-                times = sorted(times, reverse=True)[:limit]
+                times = sorted([*times, entry.summary.updated], reverse=True)[:limit]
         return seen
 
     def worktree_of(self, chat: Chat) -> str:
@@ -15433,8 +15034,7 @@ class Memories:
         call = self.call
         owners = call.projects.owners("path")
         chats = Chats(call.store, ChatScope(), problems=[]).find()
-        chat_folders = (chat.folder for chat in chats)
-        folders = unique([call.folder, *chat_folders])
+        folders = unique([call.folder, *(chat.folder for chat in chats)])
         chat_roots = (Checkout.of_chat(folder).root for folder in folders)
         roots = unique([*chat_roots, *owners])
         allowed = call.store.settings.agents
@@ -15512,8 +15112,7 @@ class Usage:
     @staticmethod
     def key(window: Window) -> tuple[str, int]:
         """Return what a window's figures have in common. An agent has one message of a limit."""
-        minutes = window.minutes if window.is_measured else 0
-        return window.agent, minutes
+        return window.agent, window.minutes if window.is_measured else 0
 
     # Learning
 
@@ -15566,12 +15165,7 @@ class Usage:
             summary = stopped.summary
             with suppress(OSError):
                 minutes = agent.reader.minutes_of_limit(stopped.chat)
-                limit = Window.reached(
-                    agent=agent.name,
-                    at=summary.updated,
-                    resets=summary.resets,
-                    minutes=minutes,
-                )
+                limit = Window.reached(agent.name, summary.updated, summary.resets, minutes)
                 if not any(self.lifts(limit, one) for one in finished):
                     self.note([limit])
         known = self.known.get((agent.name, 0))
@@ -15725,8 +15319,7 @@ class Cues:
         if is_ascii not in self.patterns:
             self.patterns[is_ascii] = self.compiled(is_ascii)
         plain = text.lower().replace("’", "'")
-        found = self.patterns[is_ascii].findall(f" {plain}")
-        return len(set(found))
+        return len(set(self.patterns[is_ascii].findall(f" {plain}")))
 
     def compiled(self, is_ascii: bool) -> re.Pattern[str]:
         """Return the pattern for a text in lower case that begins with a space.
@@ -15845,8 +15438,7 @@ class Sentence:
     def all_in(cls, text: str) -> Iterator[Sentence]:
         """Yield a text's sentences. A line of output or code counts as one."""
         is_in_block = False
-        lines = text.split("\n")
-        shapes = Counter(map(cls.line_shape, lines))
+        shapes = Counter(map(cls.line_shape, text.split("\n")))
         for line in re.finditer(r"[^\n]+", text):
             is_fence = line[0].lstrip().startswith("```")
             if is_fence:
@@ -15931,9 +15523,7 @@ class Judge:
         """Return a score for each sentence of one message. Around 0 is an ordinary request."""
         shared = 0.0
         if any(map(Sentence.is_question, said)):
-            shared = 0
-            if len(said) <= 3:
-                shared = self.BESIDE_QUESTION
+            shared = self.BESIDE_QUESTION if len(said) <= 3 else 0
         elif re.match(r"\W*\w+(?: \w+)?[.,!。，] ?\w", reply[:24]):  # "Understood. I will …"
             shared = self.ACKNOWLEDGED
         echo = stems(reply)
@@ -16010,7 +15600,7 @@ class Selection:
     def text(self, index: int) -> str:
         """Return the text from which an item's pieces are cut."""
         event = self.event(index)
-        if event.kind in DONE:
+        if event.kind in ACTIONS:
             return event.detail
         return event.text
 
@@ -16041,7 +15631,7 @@ class Selection:
                 return Piece(index, found + 1, len(text))
         return Piece(index, start, len(text))
 
-    def ends(self, index: int, room: int) -> list[Piece]:
+    def start_and_end(self, index: int, room: int) -> list[Piece]:
         """Return an item whole if it takes `room` bytes, and otherwise its start and its end."""
         if self.start(index, room) == self.whole(index):
             return [self.whole(index)]
@@ -16098,8 +15688,7 @@ class Selection:
         """Return an item as the handoff shows it, given the pieces that are kept."""
         event = self.event(index)
         text = self.excerpt(index, pieces)
-        chat = self.timeline[index].chat
-        place = drop_empty(chat=chat, n=event.n)
+        place = drop_empty(chat=self.timeline[index].chat, n=event.n)
         if event.kind in SAID:
             return place | event._replace(text=text).entry()
         action = both_ends(event.text, self.COMMAND_ROOM)
@@ -16178,7 +15767,10 @@ class Scorer:
     SHORT = 300  # characters; a message of this length is not cut up
     PASSAGE = 120
     CRUMB = 40
-    OFFER = 300  # bytes, of the question that a brief reply answers
+    OFFER = 300  # bytes, of the question that a curt reply answers
+    OFFER_REACH = 600  # characters from a message's end, within which that is looked for
+    CURT = 70  # bytes; a curt reply is shorter, and has at most so many words:
+    CURT_WORDS = 9
     PASTE = 1000
     STRIDE = 200  # characters, by which depth into a message is counted
     ASSENT = 25  # bytes; a shorter reply means nothing without its question
@@ -16187,6 +15779,9 @@ class Scorer:
     FIRST_PROMPTS = 100  # which are always weighed, as are the last
     LAST_PROMPTS = 200
     MOST_PROMPTS = 1500  # from the end, that are looked at
+
+    # A question mark, the end of a Japanese question, or a list's second choice: "2. " or "B) ".
+    OFFERING = r"[?？]|か。|(?m:^\W*[2B][.)] )"
 
     def __init__(self, selection: Selection, about: str) -> None:
         self.selection = selection
@@ -16246,8 +15841,7 @@ class Scorer:
         selection = self.selection
         text = selection.text(index)
         replies = self.replies(index)
-        every_sentence = Sentence.all_in(text)
-        found = list(islice(every_sentence, self.MOST_SENTENCES))
+        found = list(islice(Sentence.all_in(text), self.MOST_SENTENCES))
         said = [sentence for sentence in found if not sentence.is_pasted]
         openings = (self.events[at].text[:600] for at in replies[-2:])
         reply = " ".join(openings)
@@ -16294,16 +15888,18 @@ class Scorer:
         return found
 
     def offer_before(self, index: int) -> Piece | None:
-        """Return the question or the refused action that a brief reply answers, if it does."""
+        """Return the question or the refused action that a curt reply answers, if it does."""
+        if not index:
+            return None
         event = self.events[index]
         before = self.events[index - 1]
-        if not index or before.kind not in ("assistant", "attempt"):
+        if before.kind not in ("assistant", "attempt"):
             return None
         if re.match(r"1[.)]", event.text) and len(event.text) <= self.SHORT:  # point by point
             return self.selection.end(index - 1, 3 * self.OFFER)
-        is_brief = json_size(event.text) < 70 and len(event.text.split()) <= 9
-        is_offer = re.search(r"[?？]|か。|(?m:^\W*[2B][.)] )", before.text[-600:])
-        takes_offer = is_brief and is_offer and not Sentence.is_question(event.text)
+        is_curt = json_size(event.text) < self.CURT and len(event.text.split()) <= self.CURT_WORDS
+        is_offer = re.search(self.OFFERING, before.text[-self.OFFER_REACH :])
+        takes_offer = is_curt and is_offer and not Sentence.is_question(event.text)
         if event.detail == ANSWER or takes_offer:
             return self.selection.end(index - 1, self.OFFER)
         return None
@@ -16341,10 +15937,7 @@ class Scorer:
         turns_ago = 0
         for index in reversed(range(len(self.events))):
             event = self.events[index]
-            if event.wording not in seen:
-                role = self.role(index)
-            else:
-                role = ""
+            role = self.role(index) if event.wording not in seen else ""
             seen.add(event.wording)
             if role:
                 age = self.TURNS_AGO * self.slowly(turns_ago)
@@ -16369,7 +15962,7 @@ class Scorer:
         if event.kind == "command":  # a look at a log may be all that shows why something failed
             is_telling = not only_looks(event.text) or re.search("(?i)error|fail", event.detail)
             return "command" if is_telling else ""
-        if event.kind in (*DONE, "user"):
+        if event.kind in (*ACTIONS, "user"):
             return ""
         if json_size(event.text[: self.CRUMB]) < self.CRUMB:
             return ""
@@ -16395,7 +15988,7 @@ class Scorer:
     def passages(self, index: int, role: str, age: float) -> Iterator[Candidate]:
         """Yield each passage of a message with its worth, or an action's end."""
         worth = self.ROLES[role] - age
-        if self.events[index].kind in DONE:
+        if self.events[index].kind in ACTIONS:
             ending = self.selection.end(index, Selection.LAST_LINES)
             yield Candidate(worth, [ending])
             return
@@ -16452,7 +16045,7 @@ class Chooser:
     """Fills a handoff word for word: first by role and recency, then by the Scorer's worth."""
 
     # Bytes for each part. What one does not use is left for the others.
-    MOMENT = 2400
+    MOMENT = 2400  # the moment at which the chat stopped: its last turn, from the end backwards
     AFTER_ANSWER = 800  # the moment's share when the turn is over
     LAST_ANSWER = 8000
     LAST_MESSAGE = 1200
@@ -16473,9 +16066,8 @@ class Chooser:
     SHORT_PROMPT = 500
 
     PLAN_TURNS = 3  # after so many more, the work has moved on from a plan
-    # So many events from the end, a mere look at a file is still shown, and mere patter.
-    LAST_STEPS = 4
-    LAST_WORDS = 12
+    LOOK_AGE = 4  # events from the end, within which a mere look at a file is still shown
+    PATTER_AGE = 12  # and within which mere patter is
 
     def __init__(
         self,
@@ -16522,7 +16114,7 @@ class Chooser:
         is_answer = said == len(self.events) - 1
         if said is not None and self.events[said].kind != "user":
             room = self.LAST_ANSWER if is_answer else self.LAST_MESSAGE
-            selection.take(selection.ends(said, room))
+            selection.take(selection.start_and_end(said, room))
         command = self.last(lambda event: event.kind == "command" and not only_looks(event.text))
         if command is not None and command >= self.turn_start():
             selection.take([selection.end(command, self.LAST_OUTPUT)])
@@ -16550,10 +16142,10 @@ class Chooser:
             kind, text = self.events[index].wording
             age = len(self.events) - index
             if kind in ("assistant", "report", "errand"):
-                if age <= self.LAST_WORDS or self.scorer.role(index) not in ("", "patter"):
-                    yield selection.ends(index, self.MESSAGE)
-            elif kind in DONE:
-                is_old_look = kind == "command" and age > self.LAST_STEPS and only_looks(text)
+                if age <= self.PATTER_AGE or self.scorer.role(index) not in ("", "patter"):
+                    yield selection.start_and_end(index, self.MESSAGE)
+            elif kind in ACTIONS:
+                is_old_look = kind == "command" and age > self.LOOK_AGE and only_looks(text)
                 if not is_old_look and text not in done_since:
                     yield [selection.end(index, self.OUTPUT)]
                 done_since |= {text, f"edit {text}"}  # an edit that worked outdates one that failed
@@ -16568,13 +16160,10 @@ class Chooser:
         if request is None:
             return
         room = min(self.REQUEST, selection.room - 100)
-        selection.take(selection.ends(request, room))
-        answered = self.last(
-            lambda event: event.kind in ("assistant", "proposal"),
-            before=request,
-        )
+        selection.take(selection.start_and_end(request, room))
+        answered = self.last(lambda event: event.kind in ("assistant", "proposal"), before=request)
         if answered is not None:
-            selection.take(selection.ends(answered, self.ANSWERED))
+            selection.take(selection.start_and_end(answered, self.ANSWERED))
 
     def take_whole_task(self) -> None:
         """Take all of a long last request, and of a plan that the last few turns carry out."""
@@ -16599,8 +16188,7 @@ class Chooser:
         event = self.events[index]
         if len(event.text) > self.WHOLE_TASK:
             return True
-        sentences = Sentence.all_in(event.text)
-        pastes = [sentence for sentence in sentences if sentence.is_pasted]
+        pastes = [sentence for sentence in Sentence.all_in(event.text) if sentence.is_pasted]
         pasted = sum(one.end - one.start for one in pastes)
         return event.kind == "user" and pasted >= len(event.text) / 2
 
@@ -16609,7 +16197,7 @@ class Chooser:
         selection = self.selection
         later = list(range(len(self.events), len(selection.timeline)))
         in_turn = later[:1] + later[::-1]
-        messages = (selection.ends(index, self.MESSAGE) for index in in_turn)
+        messages = (selection.start_and_end(index, self.MESSAGE) for index in in_turn)
         selection.take_within(messages, self.LATER_WORDS)
 
     def plan(self) -> int | None:
@@ -16625,13 +16213,13 @@ class Chooser:
             selection.take([selection.start(index, self.GOAL)])
         plan = self.plan()
         if plan is not None:
-            selection.take(selection.ends(plan, self.PLAN))
+            selection.take(selection.start_and_end(plan, self.PLAN))
         # In a chat that another agent opened, that one's first message stands for the brief.
         brief = self.last(lambda event: event.kind == "brief")
         if brief is None and self.events and self.events[0].kind == "report":
             brief = 0
         if brief is not None:
-            selection.take(selection.ends(brief, self.BRIEF))
+            selection.take(selection.start_and_end(brief, self.BRIEF))
 
     def take_all_if_it_fits(self) -> None:
         selection = self.selection
@@ -16645,7 +16233,7 @@ class Chooser:
         selection = self.selection
         summary = self.last(lambda event: event.kind == "summary")
         if summary is not None:
-            selection.take(selection.ends(summary, self.SUMMARY))
+            selection.take(selection.start_and_end(summary, self.SUMMARY))
         backwards = reversed(range(len(self.events)))
         milestones = (index for index in backwards if Scorer.is_milestone(self.events[index]))
         ends = ([selection.end(index, selection.LAST_LINES)] for index in milestones)
@@ -16659,8 +16247,7 @@ class Chooser:
                 short.append(candidate.pieces)
         needed = 0
         for first, *_ in short:
-            view = self.selection.view(first.item, [first])
-            needed += json_size(view)
+            needed += json_size(self.selection.view(first.item, [first]))
         are_few = needed <= self.ALL_SHORT_MESSAGES
         share = self.ALL_SHORT_MESSAGES if are_few else self.SHORT_MESSAGES
         self.selection.take_within(short, share)
@@ -16719,18 +16306,17 @@ class Commands:
             command=command, exit=event.code, output=output, edited_since=edited_since
         )
 
-    def working(self, room: int) -> list[str]:
-        """Return whole commands that built or tested the project, the short and much used first."""
+    def passing(self, room: int) -> list[str]:
+        """Return whole commands that passed as builds or tests, the short and much used first."""
         runs: dict[str, list[str]] = defaultdict(list)
-        for event in filter(self.is_working_check, reversed(self.events)):
+        for event in filter(self.is_passing_check, reversed(self.events)):
             runs[self.without_filter(event.text)].append(event.text)
-        # One of each kind comes before a second of any: `npm test` before another `go test -run X`.
-        kinds: Counter[tuple[str, ...]] = Counter()
+        # One of each kind comes before a second of any: `make lint` before another `go test`.
+        kinds: Counter[str | None] = Counter()
         ranked = []
         best_first = sorted(runs, key=lambda command: len(command) / len(runs[command]))
         for command in best_first:
-            checks = re.findall(CHECKING, command)
-            kind = tuple(unique(checks)[:1])
+            kind = first_of(re.findall(CHECKING, command))
             if kinds[kind] < MOST_OF_A_KIND:
                 shown = redact(runs[command][0])
                 ranked.append((kinds[kind], shown))
@@ -16739,7 +16325,7 @@ class Commands:
         return take_within((command for _, command in ranked), room)
 
     @classmethod
-    def is_working_check(cls, event: Event) -> bool:
+    def is_passing_check(cls, event: Event) -> bool:
         """Return whether an event is a one-line command that built or tested the project."""
         is_one_line = len(event.text) <= 250 and "\n" not in event.text
         if event.kind != "command" or event.code or not is_one_line:
@@ -16801,23 +16387,20 @@ class GitState:
         """Return the operation that is under way, and the branch if it is a rebase; or two ""."""
         own = git_folder(self.tree)
         for marker, name in self.OPERATIONS.items():
-            path = os.path.join(own, marker)
-            if os.path.exists(path):
+            if os.path.exists(os.path.join(own, marker)):
                 rebased = read_text(os.path.join(own, marker, "head-name"))
                 return name, rebased.partition("refs/heads/")[2].strip()
         return "", ""
 
     def conflicts(self) -> list[str]:
         lines = self.git.paths("ls-files", "--unmerged")
-        names = (well_formed(line.partition("\t")[2]) for line in lines)
-        return unique(names)
+        return unique(well_formed(line.partition("\t")[2]) for line in lines)
 
     def unpushed(self) -> list[str]:
         """Return a line for each commit that no remote has; none if there is no remote."""
         if not self.git.ask("remote"):
             return []
-        listed = self.git.ask("log", "--format=%h %s", "HEAD", "--not", "--remotes")
-        return listed.splitlines()
+        return self.git.ask("log", "--format=%h %s", "HEAD", "--not", "--remotes").splitlines()
 
 
 # ---- The handoff of a chat -----------------------------------------------------------------------
@@ -16868,8 +16451,8 @@ class Shortlist:
     @staticmethod
     def prompts_among(events: Sequence[Event]) -> set[int]:
         """Return the positions of the prompts within reach, and of what may explain them."""
-        typed = [event.n for event in events if event.kind == "user"]
-        prompts = Scorer.within_reach(typed)
+        positions = [event.n for event in events if event.kind == "user"]
+        prompts = Scorer.within_reach(positions)
         before = (position - 1 for position in prompts)
         after_first = (position + 1 for position in prompts[:1])
         return {1, *prompts, *before, *after_first}
@@ -16878,13 +16461,12 @@ class Shortlist:
         """Return the positions of the latest edits, checks and milestones, and of each kind."""
         latest = {event.wording: event for event in events}.values()
         backwards = sorted(latest, key=lambda event: -event.n)
-        edits = (event for event in backwards if event.kind == "edit")
         groups = [
-            islice(edits, self.EDITED_FILES),
-            islice(filter(Commands.is_working_check, backwards), self.CHECKS),
+            islice((event for event in backwards if event.kind == "edit"), self.EDITED_FILES),
+            islice(filter(Commands.is_passing_check, backwards), self.CHECKS),
             islice(filter(Scorer.is_milestone, backwards), self.MILESTONES),
         ]
-        for kind in SAID + DONE:
+        for kind in SAID + ACTIONS:
             of_kind = [event for event in backwards if event.kind == kind]
             groups.append(islice(of_kind, self.OF_EACH_KIND))
         return {event.n for event in flattened(groups)}
@@ -16918,9 +16500,7 @@ class Story:
 
     def read(self, keys: Sequence[str]) -> Iterator[Part]:
         """Yield those of some chats that can still be read."""
-        known = {}
-        if keys:
-            known = self.chats.with_keys(keys)
+        known = self.chats.with_keys(keys) if keys else {}
         for key in keys:
             if key in known:
                 try:
@@ -16943,8 +16523,8 @@ class Story:
     def find_others(self) -> list[Part]:
         """Return the user's words in the thread's other chats, oldest first."""
         parts = [*self.sources, self.own]
-        own_keys = (part.chat.key for part in parts)
-        taken = [self.call.caller.chat, *own_keys]
+        keys_of_parts = (part.chat.key for part in parts)
+        taken = [self.call.caller.chat, *keys_of_parts]
         in_thread = self.call.sessions.in_thread_of(self.own.chat.key)
         keys = [key for key in in_thread if key not in taken]
         found = []
@@ -16968,11 +16548,7 @@ class Story:
         times = (event.at for event in elsewhere if event.at)
         left_at = min(times, default=0)
         cut = sum(1 for event in events if event.at < left_at)
-        return [
-            Part(chat, events[:cut]),
-            *self.sources,
-            Part(chat, events[cut:]),
-        ]
+        return [Part(chat, events[:cut]), *self.sources, Part(chat, events[cut:])]
 
     def so_far(self) -> list[Part]:
         """Return the work, with each other chat that is not a later one where it falls in time."""
@@ -16996,7 +16572,7 @@ class Story:
             if label and part.chat.key == self.call.caller.chat:
                 continue
             for event in part.events:
-                may_come_twice = event.kind in DONE or len(event.text) < self.STOCK
+                may_come_twice = event.kind in ACTIONS or len(event.text) < self.STOCK
                 if event.is_pasted_handoff:
                     entries += [Item(label, rest) for rest in self.left_of(event)]
                 elif may_come_twice or event.wording not in earlier:
@@ -17015,8 +16591,7 @@ class Story:
 
     def standing_rules(self, room: int) -> list[str]:
         """Return those of the user's words that are likeliest to still stand, in order."""
-        timeline = self.timeline(self.work())
-        selection = Selection(timeline, room)
+        selection = Selection(self.timeline(self.work()), room)
         for candidate in Scorer(selection, "").users_words():
             own = []
             for piece in candidate.pieces:
@@ -17048,8 +16623,7 @@ class Handoff:
         self.call = call
         self.chat = chat
         self.transcript = transcript
-        own = Part(chat, transcript.events, left_out)
-        self.story = Story(call, own)
+        self.story = Story(call, Part(chat, transcript.events, left_out))
         work = self.story.work()
         self.events = list(flattened(part.events for part in work))
         self.short_paths: dict[str, str] = {}
@@ -17073,7 +16647,7 @@ class Handoff:
         left_out = sum(part.left_out for part in parts)
         return head | drop_empty(
             messages=selection.views(SAID),
-            actions=selection.views(DONE),
+            actions=selection.views(ACTIONS),
             **state,
             omitted=selection.omitted() + left_out or None,
             next=advice,
@@ -17133,8 +16707,7 @@ class Handoff:
         files = unique(map(self.as_in_its_tree, paths))
         shown = take_within(files, self.FILES_ROOM)
         last_tree = ChatList(self.call).worktree_of(self.chat)
-        trees = map(self.call.tree_of, paths)
-        worked_in = unique([*trees, last_tree])
+        worked_in = unique([*map(self.call.tree_of, paths), last_tree])
         elsewhere = []
         for tree in worked_in:
             if tree != self.call.tree and os.path.isdir(tree):
@@ -17147,7 +16720,7 @@ class Handoff:
             more_files=len(files) - len(shown) or None,
             plan=self.steps(),
             failed=commands.last_failure(),
-            commands=commands.working(self.COMMANDS_ROOM),
+            commands=commands.passing(self.COMMANDS_ROOM),
             branch=branch if branch != here.get("branch") else "",
             git=here,
             worktree=elsewhere and {"path": elsewhere[0], **GitState(elsewhere[0]).view()},
@@ -17224,18 +16797,10 @@ class Handoff:
         if not to_dos or self.is_left_behind(to_dos):
             return []
         items = re.findall(r"(?m)^\[(.)\] (.+)", redact(to_dos.text))
-        steps = []
-        for mark, text in items:
-            steps.append(
-                {
-                    "text": clip(text, 200),
-                    "done": mark == "x",
-                }
-            )
+        steps = [{"text": clip(text, 200), "done": mark == "x"} for mark, text in items]
         open_first = sorted(steps, key=lambda step: bool(step["done"]))
         kept = take_within(open_first, self.TO_DO_ROOM)
-        in_order = [step for step in steps if step in kept]
-        return in_order[: len(kept)]
+        return [step for step in steps if step in kept][: len(kept)]
 
 
 # ---- A handoff as Markdown -----------------------------------------------------------------------
@@ -17298,9 +16863,7 @@ class Briefing:
         lines = []
         if "command" in failed:
             lines = [block_quote(failed["command"])]
-        last_output = ""
-        if entries:
-            last_output = get_str(entries[-1], "output")
+        last_output = get_str(entries[-1], "output") if entries else ""
         if failed.get("output", "") not in last_output:
             lines.append(block_quote(failed["output"]))
         return lines
@@ -17363,13 +16926,7 @@ class Briefing:
         box = "[x]" if step["done"] else "[ ]"
         return f"- {box} {headline(step['text'], 300)}"
 
-    def some(
-        self,
-        result: Json,
-        key: str,
-        more: str,
-        label: str = "",
-    ) -> list[str]:
+    def some(self, result: Json, key: str, more: str, label: str = "") -> list[str]:
         """Return a list's items, and a line for those that it leaves out."""
         lines = self.bullets(result.get(key, ()), label)
         if more in result:
@@ -17389,8 +16946,7 @@ class Briefing:
     @classmethod
     def in_order(cls, result: Json) -> list[Json]:
         """Return a handoff's messages, with each action after the message that it followed."""
-        messages = get_list(result, "messages")
-        entries = [message for message in messages if isinstance(message, dict)]
+        entries = [message for message in get_list(result, "messages") if isinstance(message, dict)]
         for action in get_list(result, "actions"):
             if isinstance(action, dict):
                 entries.insert(cls.place_for(action, entries), action)
@@ -17474,13 +17030,7 @@ class HandoffFile:
         is_plain = bool(re.fullmatch(r"[\w.-]{1,200}", key.id))
         return key.agent in AGENTS and is_plain
 
-    def keep(
-        self,
-        call: Call,
-        given: Json,
-        key: ChatKey,
-        known: Chat | None,
-    ) -> None:
+    def keep(self, call: Call, given: Json, key: ChatKey, known: Chat | None) -> None:
         """Archive a handoff. A copy of its chat, as from a backup, stays unless it is older."""
         stamp = with_readers_version("handoff")
         chat = Chat(key.agent, key.id, call.tree, time.time(), stamp)
@@ -17489,8 +17039,7 @@ class HandoffFile:
             copy = call.chats.read(known)
             if len(copy.events) >= self.last_position(given):
                 chat = known
-                own = self.without_sequel(call, given, known)
-                transcript = self.with_postscript(copy, own)
+                transcript = self.with_postscript(copy, self.without_sequel(call, given, known))
         branch = get_str(given, "branch") or get_str(given, "git", "branch")
         call.chats.archive.keep(chat, Stretch(transcript), call.checkout.root, branch)
 
@@ -17516,8 +17065,7 @@ class HandoffFile:
 
     def with_postscript(self, copy: Transcript, given: Json) -> Transcript:
         """Return a chat's copy, with what only the file tells: later words, and what was left."""
-        backwards = Briefing.in_order(given)[::-1]
-        from_later_chats = takewhile(lambda entry: "chat" in entry, backwards)
+        from_later_chats = takewhile(lambda entry: "chat" in entry, Briefing.in_order(given)[::-1])
         later_entries = list(from_later_chats)[::-1]
         postscript = [*map(self.event_of, later_entries), *self.notice(given)]
         present = {event.wording for event in copy.events}
@@ -17548,8 +17096,7 @@ class HandoffFile:
         # These have no place in time. Before the timeline, they are not taken for the latest work.
         files = get_list(given, "files")
         edits = [Event("edit", get_str(file)) for file in files]
-        listed = get_list(given, "commands")
-        lines = [get_str(line) for line in reversed(listed)]
+        lines = [get_str(line) for line in reversed(get_list(given, "commands"))]
         commands = [Event.command(line, 0, 0) for line in lines]
         placed = {event.wording for event in timeline if not event.code}
         unplaced = [event for event in edits + commands if event.wording not in placed]
@@ -17562,8 +17109,7 @@ class HandoffFile:
         steps = []
         for step in get_list(given, "plan"):
             status = "done" if get_any(step, "done") else "pending"
-            text = get_str(step, "text")
-            steps.append({"text": text, "status": status})
+            steps.append({"text": get_str(step, "text"), "status": status})
         timeline.append(Event.plan(steps, "text", 0))
         timeline += self.notice(given)
         ended = get_str(given, "ended")
@@ -17576,8 +17122,7 @@ class HandoffFile:
         output = get_str(entry, "output")
         if "role" not in entry:
             if "tried" in entry:
-                tried = get_str(entry, "tried")
-                return Event("attempt", tried, detail=get_str(entry, "outcome"))
+                return Event("attempt", get_str(entry, "tried"), detail=get_str(entry, "outcome"))
             kind = next((kind for kind in ("edit", "call") if kind in entry), "command")
             code = get_int(entry, "exit")
             return Event(kind, get_str(entry, kind), 0, code, output)
@@ -17662,8 +17207,7 @@ class Task(NamedTuple):
 
     @classmethod
     def from_json(cls, text: str) -> Task:
-        stored = parse_object(text)
-        return cls(**only(stored, *cls._fields))
+        return cls(**only(parse_object(text), *cls._fields))
 
     def to_json(self) -> str:
         return to_json(self._asdict())
@@ -17728,8 +17272,7 @@ class JobReport(NamedTuple):
 
     @classmethod
     def from_json(cls, text: str) -> JobReport:
-        stored = parse_object(text)
-        return cls(**only(stored, *cls._fields))
+        return cls(**only(parse_object(text), *cls._fields))
 
     def to_json(self) -> str:
         return to_json(drop_empty(**self._asdict()))
@@ -17748,8 +17291,7 @@ class JobReport(NamedTuple):
 
     def tokens(self) -> Json:
         """Return the tokens of all its agents together, or nothing if none were counted."""
-        by_column = zip(*self.usage.values())
-        totals = [sum(column) for column in by_column]
+        totals = [sum(column) for column in zip(*self.usage.values())]
         if not any(totals):
             return {}
         return dict(zip(("input", "output"), totals))
@@ -17835,8 +17377,7 @@ class Job(NamedTuple):
     @classmethod
     def of(cls, row: sqlite3.Row) -> Job:
         processes = parse_object(row["processes"])
-        stored = only(dict(row), *cls._fields)
-        return cls(**stored)._replace(
+        return cls(**only(dict(row), *cls._fields))._replace(
             caller=ChatKey(row["caller"]),
             task=Task.from_json(row["task"]),
             processes={int(pid): birth for pid, birth in processes.items()},
@@ -17912,8 +17453,7 @@ class Job(NamedTuple):
 
     def folder(self, store: Store) -> str:
         """Return the folder in which its worker starts."""
-        workplace = self.workplace(store)
-        folder = os.path.normpath(os.path.join(workplace, self.task.folder))
+        folder = os.path.normpath(os.path.join(self.workplace(store), self.task.folder))
         if os.path.isdir(folder):
             return folder
         return self.workplace(store)
@@ -17956,10 +17496,7 @@ class Job(NamedTuple):
 
     def view(self, call: Call) -> Json:
         """Return it as a tool shows it: while it is active, only with how far it has got."""
-        report = self.report._replace(
-            next=self.advice,
-            warnings=self.warnings(),
-        )
+        report = self.report._replace(next=self.advice, warnings=self.warnings())
         reviewed = None
         if self.state == "done":
             reviewed = call.jobs.get(self.task.reviewed_job)
@@ -17992,8 +17529,7 @@ class Job(NamedTuple):
     def news_view(self, call: Call) -> Json:
         """Return it without what its caller has been given already."""
         if self.state in ACTIVE:
-            view = self.view(call)
-            return only(view, "id", "agent", "state", "doing", "pane")
+            return only(self.view(call), "id", "agent", "state", "doing", "pane")
         if self.collected:
             return self.heading()
         return self.view(call)
@@ -18087,10 +17623,7 @@ class Job(NamedTuple):
 
     def names(self) -> Json:
         """Return its `summary`, and its `task` if that says more."""
-        return drop_empty(
-            summary=headline(self.summary, 80),
-            task=self.own_task(),
-        )
+        return drop_empty(summary=headline(self.summary, 80), task=self.own_task())
 
     def description(self) -> str:
         return ": ".join(self.names().values())
@@ -18136,8 +17669,7 @@ class Jobs:
     @classmethod
     def of(cls, store: Store) -> Jobs:
         """Return the jobs as a process sees them that has no caller and no project."""
-        call = Call(store, os.sep, Caller(NOBODY), is_chosen=False)
-        return cls(call)
+        return cls(Call(store, os.sep, Caller(NOBODY), is_chosen=False))
 
     @property
     def db(self) -> Database:
@@ -18210,8 +17742,7 @@ class Jobs:
         """Return the latest jobs and all older ones that are open business, oldest first."""
         query = "SELECT id FROM jobs WHERE project = ? ORDER BY queued DESC LIMIT ?"
         latest = self.db.column(query, self.call.project, count)
-        entries = folder_entries(self.store.path("worktrees"))
-        with_worktrees = [entry.name for entry in entries]
+        with_worktrees = [entry.name for entry in folder_entries(self.store.path("worktrees"))]
         condition = f"""
             (state IN {ACTIVE + NEEDS_ATTENTION} OR id IN (SELECT value FROM json_each(?)))
             ORDER BY queued"""
@@ -18272,9 +17803,7 @@ class Jobs:
         """Return how deep the caller's next job would be. One that may start none is refused."""
         if not self.call.caller.job:
             return 1
-        job = None
-        if self.store.exists():
-            job = self.worked_on()
+        job = self.worked_on() if self.store.exists() else None
         if job and not job.task.is_tidying:
             deepest = int(self.store.settings.chosen("max_depth"))
             if job.depth < deepest:
@@ -18313,17 +17842,9 @@ class Jobs:
         """Store a reply for a job's worker. It becomes the calling chat's job, unless a shell's."""
         caller = self.call.caller
         task = job.task
-        task = task._replace(
-            replies=[*task.replies, reply],
-            unheard=[*task.unheard, reply],
-        )
+        task = task._replace(replies=[*task.replies, reply], unheard=[*task.unheard, reply])
         new_caller = caller.chat if caller.uses_tools else job.caller
-        self.db.update(
-            "jobs",
-            job.id,
-            task=task.to_json(),
-            caller=new_caller,
-        )
+        self.db.update("jobs", job.id, task=task.to_json(), caller=new_caller)
         self.call.threads.log(job.thread, "job", job.id, f"replied to {job.agent}")
 
     def queue_again(self, job: Job) -> None:
@@ -18365,10 +17886,7 @@ class Jobs:
         A chat has yet to hear of its job, though the user has seen it in a shell.
         """
         self.call.frontend.pause(0)  # only for its check of that
-        ended = []
-        for job in jobs:
-            if job.state not in ACTIVE and not job.collected:
-                ended.append(job)
+        ended = [job for job in jobs if job.state not in ACTIVE and not job.collected]
         if self.call.caller.agent == PERSON:
             ended = [job for job in ended if not job.caller.is_identified]
         if ended:
@@ -18423,12 +17941,7 @@ class Jobs:
         with self.db.write():
             if not self.is_next(job):  # another has taken it meanwhile
                 return False
-            self.db.update(
-                "jobs",
-                job.id,
-                state="running",
-                started=time.time(),
-            )
+            self.db.update("jobs", job.id, state="running", started=time.time())
             self.log(job, "started")
         return True
 
@@ -18436,19 +17949,13 @@ class Jobs:
         """Store which agent and chat a job now has."""
         self.db.update("jobs", job.id, agent=job.agent, chat=job.chat)
 
-    def save_progress(
-        self,
-        job: Job,
-        processes: Mapping[int, str],
-        report: JobReport,
-    ) -> None:
+    def save_progress(self, job: Job, processes: Mapping[int, str], report: JobReport) -> None:
         """Store how far a running job has got. `processes` gives each one's birth, by its pid."""
         changes = {"processes": to_json(processes), "report": report.to_json()}
         self.db.update("jobs", job.id, chat=job.chat, **changes)
 
     def release_holds(self, job: Job) -> None:
-        chats = self.call.sessions.chats_of(job.id)
-        self.call.holds.release_all_of(chats)
+        self.call.holds.release_all_of(self.call.sessions.chats_of(job.id))
 
     def finish(self, job: Job, state: str, report: JobReport) -> None:
         """End a job's turn, unless the job has been forgotten meanwhile."""
@@ -18543,10 +18050,7 @@ def with_job(call: Call, job_id: str = "") -> Call:
         job = call.jobs.get(job_id)
     if not job:
         return call.made_by(caller)
-    if caller.chat.is_identified:
-        chat = caller.chat
-    else:
-        chat = job.worker
+    chat = caller.chat if caller.chat.is_identified else job.worker
     caller = caller._replace(
         chat=chat,
         parent=job.caller,
@@ -18555,8 +18059,7 @@ def with_job(call: Call, job_id: str = "") -> Call:
     call = call.made_by(caller)
     if call.has_no_project:
         call = call.in_folder(job.folder(call.store))
-    scope = job.call(call.store).scope
-    if not scope.owns(call.folder):
+    if not job.call(call.store).scope.owns(call.folder):
         call.deny_workers("reach another project")
     if not Sessions.job_of(call.db, chat):
         with call.db.optional(PATIENCE):
@@ -18577,8 +18080,7 @@ class FileTree:
 
     def files(self, folder: str = "") -> Iterator[str]:
         """Yield its files and links, or those in one of its folders. No .git is among them."""
-        entries = folder_entries(os.path.join(self.top, folder))
-        for entry in entries:
+        for entry in folder_entries(os.path.join(self.top, folder)):
             if entry.name == ".git":
                 continue
             if entry.is_dir(follow_symlinks=False):
@@ -18714,8 +18216,7 @@ class Changes:
         try:
             for name in islice(self.file_tree.files(), self.MOST_FILES):
                 with suppress(FileNotFoundError):
-                    path = os.path.join(self.tree, name)
-                    found = os.lstat(path)
+                    found = os.lstat(os.path.join(self.tree, name))
                     stamps[name] = (found.st_size, found.st_mtime_ns, found.st_mode)
         except PermissionError:
             return None
@@ -18773,11 +18274,7 @@ class Changes:
         for name, top in tops.items():
             if top and not self.file_tree.is_cache(name):
                 others.add(top)
-        return Changed(
-            files=self.shown(files),
-            ignored=self.shown(others),
-            is_complete=True,
-        )
+        return Changed(self.shown(files), self.shown(others), is_complete=True)
 
     def was_written(self, path: str) -> bool:
         """Return whether a file that git does not see, ignored or outside, has been written."""
@@ -18789,8 +18286,7 @@ class Changes:
         return os.path.getmtime(full) > earliest
 
     def shown(self, paths: Iterable[str]) -> list[str]:
-        own = (path for path in paths if not path.startswith(".context/"))
-        return sorted(map(well_formed, own))
+        return sorted(well_formed(path) for path in paths if not path.startswith(".context/"))
 
 
 class Answer:
@@ -18884,8 +18380,7 @@ class Evidence:
                 active.add(session.chat)
         if active - ours - {job.caller}:
             return True
-        edits = ChatEdits(call, since).within(job.tree, chats)
-        return bool(edits)
+        return bool(ChatEdits(call, since).within(job.tree, chats))
 
     def added_to(self, report: JobReport, state: str) -> JobReport:
         """Return a report with this turn's evidence after that of the turns before."""
@@ -18901,8 +18396,7 @@ class Evidence:
         )
         if self.job.task.verify:
             report = self.verification().added_to(report)
-        flags = list(self.flags(report, state))
-        return report._replace(flags=flags)
+        return report._replace(flags=list(self.flags(report, state)))
 
     def verification(self) -> Verification:
         return Verification(self.call.store, self.job, self.events, self.files)
@@ -19003,8 +18497,7 @@ class Verification:
         if run.code:
             return f"The command exited with {run.code}."
         folder = self.folder_of(self.as_transcript_has(run))
-        wanted = self.job.verifying_folder(self.store)
-        if comparable(folder) != comparable(wanted):
+        if comparable(folder) != comparable(self.job.verifying_folder(self.store)):
             return f"The command ran in another folder: {folder}"
         position = max(number for number, event in enumerate(self.events) if event is run)
         later = self.events[position + 1 :]
@@ -19109,12 +18602,7 @@ class GitFiles:
             prefix = folder.replace(os.sep, "/") + "/"  # git makes no folder at a backslash
             writing = ("checkout-index", f"--prefix={prefix}", "-z", "--stdin")
             listed_names = encoded(NUL.join([*names, ""]))
-            self.git.checked(
-                *writing,
-                data=listed_names,
-                env=env,
-                filters=True,
-            )
+            self.git.checked(*writing, data=listed_names, env=env, filters=True)
 
 
 class HeadMove:
@@ -19281,20 +18769,16 @@ class HistoryCleaner:
         visited = "".join(f"{move.commit}\n" for move in moves).encode()
         listing = ("rev-list", "--reverse", "--topo-order", "--parents", "--stdin")
         base = self.history.job.report.base
-        printed = self.git.checked(*listing, f"^{base}", data=visited)
-        commits = printed.splitlines()
-        for line in commits:
+        for line in self.git.checked(*listing, f"^{base}", data=visited).splitlines():
             commit, *parents = line.split()
             follows_one = any(parent in self.replaced for parent in parents)
             if follows_one or (commit in made_here and self.unwanted_in(commit)):
                 self.replaced[commit] = self.made_again(commit, parents)
-        content = json.dumps(self.replaced).encode()
-        write_atomic(self.history.replacements, content)
+        write_atomic(self.history.replacements, json.dumps(self.replaced).encode())
         return self.move_references()
 
     def unwanted_in(self, commit: str) -> list[str]:
-        present = self.unwanted & self.git.versions(commit)
-        return [name for name, _ in present]
+        return [name for name, _ in self.unwanted & self.git.versions(commit)]
 
     def made_again(self, commit: str, parents: Sequence[str]) -> str:
         """Return a commit like this one, but clean, and unsigned."""
@@ -19303,8 +18787,7 @@ class HistoryCleaner:
         lines = [f"tree {self.clean_tree(commit)}"]
         lines += [f"parent {self.replaced.get(parent, parent)}" for parent in parents]
         lines += re.findall(r"(?m)^(?:author|committer|encoding) .*", head)
-        text = "\n".join([*lines, "", message, ""])
-        content = encoded(text)
+        content = encoded("\n".join([*lines, "", message, ""]))
         return self.git.checked("hash-object", "-w", "-t", "commit", "--stdin", data=content)
 
     def clean_tree(self, commit: str) -> str:
@@ -19313,8 +18796,7 @@ class HistoryCleaner:
         with tempfile.TemporaryDirectory() as scratch:
             env = {"GIT_INDEX_FILE": os.path.join(scratch, "index")}
             self.git.checked("read-tree", commit, env=env)
-            unwanted = self.unwanted_in(commit)
-            self.git.update_index(["--force-remove", "--stdin"], unwanted, env)
+            self.git.update_index(["--force-remove", "--stdin"], self.unwanted_in(commit), env)
             return self.git.checked("write-tree", env=env)
 
     def move_references(self) -> bool:
@@ -19383,8 +18865,7 @@ class CommitGuard:
 
     def ignore(self, patterns: Sequence[str]) -> None:
         """Give the worktree a copy of the user's own rules for ignoring, with these added."""
-        config_home = folder_from("XDG_CONFIG_HOME", ".config")
-        usual = os.path.join(config_home, "git", "ignore")
+        usual = os.path.join(folder_from("XDG_CONFIG_HOME", ".config"), "git", "ignore")
         in_use = self.git.ask("config", "--path", "core.excludesFile") or usual
         copy = os.path.join(side_folder(self.tree), "ignore")
         own_rules = read_bytes(resolve(in_use, self.job.tree))
@@ -19407,8 +18888,7 @@ class CommitGuard:
 
     def write_rules(self, path: str, lines: Sequence[str]) -> None:
         os.makedirs(os.path.dirname(path), exist_ok=True)
-        text = "\n".join([*lines, ""])
-        write_atomic(path, encoded(text))
+        write_atomic(path, encoded("\n".join([*lines, ""])))
 
     def set(self, key: str, value: str) -> None:
         settings = os.path.join(self.own_folder, "config.worktree")
@@ -19445,8 +18925,7 @@ class UntrackedCopies:
             names = [*untracked, *filter(own.is_there, own.guarded)]
         try:
             for tree in trees:
-                originals = private_folder(cls(tree).originals)
-                FileTree(call.tree).copy(names, originals)
+                FileTree(call.tree).copy(names, private_folder(cls(tree).originals))
             yield
         except BaseException:
             for tree in trees:
@@ -19456,8 +18935,7 @@ class UntrackedCopies:
     @classmethod
     def untracked_in(cls, tree: str, *also: str) -> Iterator[str]:
         """Yield the files that git neither tracks nor ignores, in nested repositories too."""
-        names = Git(tree).paths("ls-files", "--others", "--exclude-standard", *also)
-        for name in names:
+        for name in Git(tree).paths("ls-files", "--others", "--exclude-standard", *also):
             path = os.path.join(tree, name)
             if is_file_or_link(path):
                 yield name
@@ -19537,8 +19015,7 @@ class UntrackedCopies:
         for name in self.gone():
             if name in edited or self.is_named_in(removals, name) or self.is_replaced(name):
                 continue
-            source = FileTree(self.sources[name])
-            source.copy([name], self.tree)
+            FileTree(self.sources[name]).copy([name], self.tree)
             swept.append(name)
         return swept
 
@@ -19573,8 +19050,7 @@ class IncludedFiles:
         if not os.path.isfile(list_file):
             return
         listing = ("ls-files", "--others", "--ignored", f"--exclude-from={self.LIST}")
-        source = FileTree(self.source)
-        ignored = set(source.ignored_paths(nested=()))
+        ignored = set(FileTree(self.source).ignored_paths(nested=()))
         names = []
         for name in Git(self.source).checked_paths(*listing):
             original = os.path.join(self.source, name)
@@ -19586,8 +19062,7 @@ class IncludedFiles:
             if covering_path(name, venvs):
                 self.point_here(os.path.join(self.tree, name))
         states = {name: file_state(os.path.join(self.tree, name)) for name in names}
-        content = json.dumps(states).encode()
-        write_atomic(self.states_file, content)
+        write_atomic(self.states_file, json.dumps(states).encode())
 
     def point_here(self, path: str) -> None:
         """Have a text in a virtual environment name this worktree's files in place of the user's.
@@ -19682,11 +19157,7 @@ class PrivateFiles:
     @cached_property
     def blobs(self) -> set[str]:
         """The ids of their contents: as the user had them, as the turn found them, and now."""
-        tops = (
-            self.untracked.originals,
-            self.untracked.edited,
-            self.untracked.tree,
-        )
+        tops = (self.untracked.originals, self.untracked.edited, self.untracked.tree)
         paths = (os.path.join(top, name) for top, name in product(tops, self.guarded))
         return set(self.blobs_of(paths).values())
 
@@ -19849,8 +19320,7 @@ class Worktree:
                 versions = (self.untracked.original(name), self.untracked.present(name))
                 command = ["git", *PLAIN_DIFF, "--no-index", "--", *versions]
                 printed = run_program(command).stdout
-                text = decoded(printed)
-                hunks = "".join(text.partition("\n@@")[1:])
+                hunks = "".join(decoded(printed).partition("\n@@")[1:])
                 diff += f"\nIt changed this untracked file of yours: {name}{hunks}"
         return redact_diff(diff)
 
@@ -19941,8 +19411,7 @@ class WorkingStates:
 
         self.tree = tree
         self.git = Git(tree)
-        named = self.git.checked("rev-parse", "--git-path", "objects")
-        objects = resolve(named, tree)
+        objects = resolve(self.git.checked("rev-parse", "--git-path", "objects"), tree)
         self.scratch = tempfile.TemporaryDirectory()
         info = private_folder(os.path.join(self.scratch.name, "info"))
         write_atomic(os.path.join(info, "alternates"), encoded(objects))
@@ -20024,8 +19493,7 @@ class LaterChanges:
     def is_gone_or_newer(self, name: str) -> bool:
         """Return False for a file that was only left out of the job's commit."""
         with suppress(OSError):
-            path = os.path.join(self.tree, name)
-            written = os.lstat(path).st_mtime
+            written = os.lstat(os.path.join(self.tree, name)).st_mtime
             return bool(written > self.job.report.sealed["at"])
         return True
 
@@ -20273,8 +19741,7 @@ class Brief:
         wanted = stems(f"{job.summary} {job.task.task[:4000]}")
 
         def worth(note: Note) -> int:
-            own = stems(note.text[:600])
-            shared_words = min(len(wanted & own), 3)
+            shared_words = min(len(wanted & stems(note.text[:600])), 3)
             if note.thread == job.thread:
                 return shared_words + 2
             return shared_words
@@ -20310,8 +19777,7 @@ class Brief:
                 " ignores, such as a virtual environment, may be only there. Change nothing there."
             )
         tree = job.workplace(self.store)
-        submodules = os.path.join(tree, ".gitmodules")
-        if job.task.worktree and os.path.exists(submodules):
+        if job.task.worktree and os.path.exists(os.path.join(tree, ".gitmodules")):
             yield "Its submodules are empty. `git submodule update --init` fills them."
         if job.task.worktree and UntrackedCopies(tree).names:
             yield "git refuses to add the user's untracked files here. Leave it so."
@@ -20366,8 +19832,7 @@ class Comparison:
 
         One that the worker wrote with an edit tool is part of its work like any other.
         """
-        file_tree = FileTree(self.worktree.path)
-        ignored = set(file_tree.ignored_paths(self.repositories))
+        ignored = set(FileTree(self.worktree.path).ignored_paths(self.repositories))
         work = {*self.worktree.job.report.files, *self.worktree.untracked.guarded}
         new = self.present - self.former - work
         ignored_by = {}
@@ -20487,8 +19952,8 @@ class Comparison:
         A checkout may convert them, so the user's own file can differ from it in every line.
         """
         ours, base, theirs = texts
-        is_alike = (b"\r\n" in ours) == (b"\r\n" in base)
-        if is_alike or any(b"\0" in text for text in texts):
+        have_same_ends = (b"\r\n" in ours) == (b"\r\n" in base)
+        if have_same_ends or any(b"\0" in text for text in texts):
             return texts
         ending = b"\r\n" if b"\r\n" in ours else b"\n"
         base = re.sub(rb"\r?\n", ending, base)
@@ -20581,10 +20046,7 @@ class Merge:
                     shutil.copyfileobj(source, result)
                 result.flush()
                 os.fsync(result.fileno())
-            if is_regular(step.before):
-                model = step.path
-            else:
-                model = step.source
+            model = step.path if is_regular(step.before) else step.source
             copy_permissions(model, step.result)
             set_executable(step.result, step.after.startswith("program:"))
         except OSError as error:
@@ -20610,8 +20072,7 @@ class Merge:
             raise AcmError("conflict", f"{well_formed(step.path)} changed during the merge.")
 
     def steps_in(self, journal: str) -> list[Step]:
-        steps = get_list(read_object(journal), "steps")
-        return [Step(*fields) for fields in steps]
+        return [Step(*fields) for fields in get_list(read_object(journal), "steps")]
 
     def settle(self) -> list[str]:
         """Leave the files as before the merge, or as after it. Return what the user must know."""
@@ -20777,8 +20238,7 @@ class Merges:
         if not folder_entries(self.call.store.path("merges")):
             return
         try:
-            lock = self.call.store.path("merge.lock")
-            with exclusive_lock(lock, patience=0) as is_ours:
+            with exclusive_lock(self.call.store.path("merge.lock"), patience=0) as is_ours:
                 if is_ours:
                     self.settle_under_lock()
         except (AcmError, OSError) as error:
@@ -20923,13 +20383,7 @@ class Herdr(Panes):
         created = self.create("workspace", label, project)
         return get_str(created, "workspace", "workspace_id")
 
-    def create(
-        self,
-        kind: str,
-        label: str,
-        folder: str,
-        *options: str,
-    ) -> Json:
+    def create(self, kind: str, label: str, folder: str, *options: str) -> Json:
         label = label.lstrip("- ")  # or it would be taken for an option
         return self.ask(kind, "create", *options, "--cwd", folder, "--label", label, "--no-focus")
 
@@ -21020,11 +20474,7 @@ class Outcome:
 
     @classmethod
     def asking(cls, job: Job, question: str) -> Outcome:
-        return cls(
-            "blocked",
-            question=clip(question, 2000),
-            next=JobAdvice(job).answer,
-        )
+        return cls("blocked", question=clip(question, 2000), next=JobAdvice(job).answer)
 
     def added_to(self, report: JobReport) -> JobReport:
         return report._replace(**without(vars(self), "state"))
@@ -21059,12 +20509,11 @@ class Worker:
         store = self.store
         job = self.job
         reading_folder = job.reading_folder(store)
-        model = job.task.model if job.agent == job.task.to else ""
         return RunOptions(
             folder=job.folder(store),
             chat=job.chat,
             fresh=str(uuid.uuid4()),
-            model=model,
+            model=job.task.model if job.agent == job.task.to else "",
             read_only=job.task.read_only,
             server=store.command("mcp", "--harness", job.agent),
             env=store.variables() | {"ACM_JOB": job.id},
@@ -21146,8 +20595,7 @@ class Worker:
         """Return what happened in a line. One on stdout that is not JSON counts as stderr's."""
         if not is_stderr and (record := parse_object(line)):
             return self.runner.follow(record, self.output)
-        start = line[:20_000].decode(errors="replace")
-        text = printable(start).strip()
+        text = printable(line[:20_000].decode(errors="replace")).strip()
         if text:
             self.noise = [*self.noise, text][-self.LINES_OF_NOISE :]
         return self.runner.follow_stderr(text, self.output)
@@ -21166,8 +20614,7 @@ class Worker:
         return self.lines.empty()
 
     def answer(self) -> str:
-        backwards = reversed(self.events)
-        said = first_of(event.text for event in backwards if event.kind == "assistant")
+        said = first_of(event.text for event in reversed(self.events) if event.kind == "assistant")
         text = redact(self.output.answer) or said or ""
         return text.strip()[:TASK_CHARS]
 
@@ -21176,8 +20623,8 @@ class Worker:
     def outcome(self) -> Outcome:
         """Return what its output shows. Exit 0 proves nothing: agents exit so after a denial."""
         ending = self.ending
-        is_trusted = self.process.returncode == 0 or ending.is_final
-        has_finished = ending.state == "done" and is_trusted
+        ended_cleanly = self.process.returncode == 0 or ending.is_final
+        has_finished = ending.state == "done" and ended_cleanly
         complaint = redact(ending.message or "\n".join(self.noise))
         last_words = complaint[-600:]
         seems_limited = not has_finished and re.search(USAGE_LIMIT, last_words)
@@ -21196,10 +20643,7 @@ class Worker:
         """Return the first few actions that the agent's own checks denied."""
         first_few = unique(self.output.refusals())[:8]
         return [
-            {
-                "action": clip(redact(action), 300),
-                "reason": clip(redact(reason), 300),
-            }
+            {"action": clip(redact(action), 300), "reason": clip(redact(reason), 300)}
             for action, reason in first_few
         ]
 
@@ -21419,10 +20863,7 @@ class Supervisor:
     def report_so_far(self) -> JobReport:
         """Return the report for going on, with the warnings that the caller may not have seen."""
         report = self.report
-        return report.for_next_turn()._replace(
-            pane=report.pane,
-            warnings=report.warnings,
-        )
+        return report.for_next_turn()._replace(pane=report.pane, warnings=report.warnings)
 
     def conclude(self, work: Callable[[], Outcome]) -> str:
         """Do a turn's work, add what came of it to the report, and return the job's state."""
@@ -21710,12 +21151,7 @@ class Supervisor:
         earlier = job.transcript(self.store, self.events)
         before = len(earlier.events)
         workplace = self.begin()  # so that `conclude` sees what the user has the agent change
-        command = [
-            *runner.command(),
-            runner.resume_flag,
-            job.chat,
-            *runner.asking_flags,
-        ]
+        command = [*runner.command(), runner.resume_flag, job.chat, *runner.asking_flags]
         run_in_terminal(command, environment_for_person(folder), folder)
         transcript = job.transcript(self.store, self.events)
         new_events = transcript.events[before:]
@@ -21982,8 +21418,7 @@ class Delegation:
         for name in free:
             if task.may_go_to(name, self.call):
                 return name
-        windows = (window.view() for window in usage.reached())
-        spent = Window.in_brief(windows)
+        spent = Window.in_brief(window.view() for window in usage.reached())
         reasons = [f"At its limit: {figure}." for figure in spent]
         raise AcmError("not_installed", "No installed agent has room for this task.", *reasons)
 
@@ -22028,8 +21463,7 @@ class Delegation:
         titles = []
         for words in wordings:
             others = (other for other in wordings if other != words)
-            lengths = (shared_length(words, other) for other in others)
-            shared = max(lengths, default=0)
+            shared = max((shared_length(words, other) for other in others), default=0)
             common_start = " ".join(words[:shared])
             if len(common_start) > cls.ALIKE_CHARS:
                 words = ["…", *words[shared - 1 :]]
@@ -22085,8 +21519,7 @@ class Delegation:
         return ids
 
     def is_tidying_already(self) -> bool:
-        tidying = (job for job in self.jobs.unfinished() if job.task.is_tidying)
-        return any(job.state in ACTIVE for job in tidying)
+        return any(job.task.is_tidying and job.state in ACTIVE for job in self.jobs.unfinished())
 
     def start_supervisor(self, job_id: str) -> None:
         detach(self.call.store.command("supervise", job_id))
@@ -22170,8 +21603,7 @@ class Delegation:
             if job.state in ACTIVE:
                 self.jobs.mark_cancelled(job)
             elif job.state in NEEDS_ATTENTION:
-                report = job.report._replace(next="")
-                self.jobs.finish(job, "cancelled", report)
+                self.jobs.finish(job, "cancelled", job.report._replace(next=""))
         deadline = Deadline(self.CANCELLING_TIME)
         while self.jobs.find(job_id).state in ACTIVE and not deadline.has_passed():
             self.call.frontend.pause(0.05)
@@ -22192,8 +21624,7 @@ class Delegation:
     def poll(self, ids: Sequence[str], seconds: float | None) -> list[Job]:
         """Return what `wait` does, reporting the jobs' progress meanwhile."""
         frontend = self.call.frontend
-        given = (seconds, frontend.wait_limit)
-        limits = [limit for limit in given if limit is not None]
+        limits = [limit for limit in (seconds, frontend.wait_limit) if limit is not None]
         deadline = Deadline(min(limits, default=NEVER))
         next_progress = Deadline(0)
         while not deadline.has_passed():
@@ -22283,8 +21714,7 @@ class Documents:
         """Put in the word index all that is not there, as after an import."""
         for kind in KINDS.values():
             for document in self._select(kind, "id NOT IN (SELECT id FROM documents)"):
-                text = document.search_text()
-                WordIndex(self.db).add(document.id, text)
+                WordIndex(self.db).add(document.id, document.search_text())
 
 
 # ---- Dates in a question -------------------------------------------------------------------------
@@ -22311,11 +21741,7 @@ class Calendar:
             number = int(month)
         else:
             number = short_names.index(month[:3]) + 1
-        start = self.today.replace(
-            year=int(year or self.today.year),
-            month=number,
-            day=int(day or 1),
-        )
+        start = self.today.replace(int(year or self.today.year), number, int(day or 1))
         if not year and start > self.today:
             start = start.replace(year=start.year - 1)
         if day:
@@ -22331,8 +21757,8 @@ class Calendar:
             return self.days_from(monday, 7)
         if unit == "year":
             year = self.today.year - back
-            start = self.today.replace(year, 1, 1)
-            return start, start.replace(year + 1)
+            start = self.today.replace(year=year, month=1, day=1)
+            return start, start.replace(year=year + 1)
         months = self.today.year * 12 + self.today.month - 1
         year, month = divmod(months - back, 12)
         return self.date(str(year), str(month + 1), None)
@@ -22560,11 +21986,7 @@ class Search:
 
     def has_any_word(self) -> bool:
         """Return whether any text has a word of the question. A date finds others too."""
-        postings = [
-            *self.events.values(),
-            *self.documents.values(),
-            *self.memories.values(),
-        ]
+        postings = [*self.events.values(), *self.documents.values(), *self.memories.values()]
         return any(postings)
 
     def hits(self, limit: int) -> list[Json]:
@@ -22606,10 +22028,7 @@ class Search:
         start = 0
         if first >= lead_in + 20:  # less is not worth leaving out
             space = text.find(" ", first - lead_in, first)
-            if space >= 0:
-                start = space + 1
-            else:
-                start = first - lead_in // 2
+            start = space + 1 if space >= 0 else first - lead_in // 2
         before = "…" if start else ""
         if start + length >= len(text):
             return before + text[start:]
@@ -22618,9 +22037,7 @@ class Search:
     def hits_for(self, terms: Sequence[str], limit: int) -> list[Hit]:
         """Return the matches for one wording, in no order."""
         candidates = self.candidate_events(terms, limit)
-        replies = {}
-        if len(terms) > 1:
-            replies = self.replies_to(candidates)
+        replies = self.replies_to(candidates) if len(terms) > 1 else {}
         candidates |= replies
         matches = {}
         for event, candidate in candidates.items():
@@ -22629,22 +22046,17 @@ class Search:
             matches[reply] += self.borrowed(reply, terms)
         written = self.document_matches(terms)
         remembered = self.memory_matches(terms)
-        scores = [
-            *matches.values(),
-            *written.values(),
-            *remembered.values(),
-        ]
+        scores = [*matches.values(), *written.values(), *remembered.values()]
         best = max(scores, default=0) or 1
         documents = self.document_hits(written, best, limit)
         for memory, match in remembered.items():
-            memory_hit = self.document_hit(self.found_memory(memory), match / best)
-            documents.append(memory_hit)
+            documents.append(self.document_hit(self.found_memory(memory), match / best))
         whole = self.chat_scores(terms)
         notes = [hit for hit in documents if hit.view["kind"] in ("note", "memory")]
         chatter = []
         for event, found in candidates.items():
-            chats_score = whole.get(Archive.chat_base(event), 0)
-            score = matches[event] / best + self.FROM_CHAT * chats_score
+            chat_score = whole.get(Archive.chat_base(event), 0)
+            score = matches[event] / best + self.FROM_CHAT * chat_score
             chat_hit = self.chat_hit(event, found, score)
             chatter.append(self.below(notes, chat_hit))
         return documents + chatter
@@ -22692,12 +22104,7 @@ class Search:
                 scores.setdefault(number, 0)
         return scores
 
-    def document_hits(
-        self,
-        scores: Mapping[int, float],
-        best: float,
-        limit: int,
-    ) -> list[Hit]:
+    def document_hits(self, scores: Mapping[int, float], best: float, limit: int) -> list[Hit]:
         """Return the documents that score best and may be shown: enough to pick `limit` from.
 
         `best` is the best score of any document or event.
@@ -22762,8 +22169,7 @@ class Search:
     def found_note(self, note: Note) -> Found:
         """Return a note with its standing, from its votes and from where it was written."""
         call = self.call
-        votes = max(-MOST_VOTES, min(MOST_VOTES, note.votes))
-        standing = self.PER_VOTE**votes
+        standing = self.PER_VOTE ** max(-MOST_VOTES, min(MOST_VOTES, note.votes))
         if not self.everywhere and (note.tree, note.branch) == (call.tree, call.checkout.branch):
             standing *= self.WRITTEN_HERE
         details = drop_empty(
@@ -22825,8 +22231,7 @@ class Search:
 
     def found_memory(self, memory: Memory) -> Found:
         view = memory.view(LINE_BYTES) | {"kind": "memory"}
-        root = Checkout.of_chat(memory.project).root
-        project = self.call.projects.that_had(root)
+        project = self.call.projects.that_had(Checkout.of_chat(memory.project).root)
         return Found(
             view=view,
             terms=self.memories[memory],
@@ -22850,8 +22255,7 @@ class Search:
         timely = sorted(self.timely_events, key=lambda event: -self.timely_events[event])
         timely_matches = [event for event in order if event in self.timely_events]
         chosen += timely_matches[: self.SHORTLIST]
-        wanted = unique(chosen + timely[: self.SHORTLIST])
-        return self.archive.indexed(wanted)
+        return self.archive.indexed(unique(chosen + timely[: self.SHORTLIST]))
 
     def replies_to(self, candidates: Mapping[int, Indexed]) -> dict[int, Indexed]:
         """Return the messages that follow those of the candidates that ask something."""
@@ -22932,9 +22336,6 @@ class Search:
         is_recent = event.at > time.time() - 5 * MINUTE
         if copy.key == self.call.caller.chat and is_recent:
             score *= self.JUST_SAID
-        project = ""
-        if self.everywhere:
-            project = self.call.projects.present_folder(copy.folder)
         view = drop_empty(
             id=f"{copy.key.id}#{event.n}",
             kind="chat",
@@ -22943,7 +22344,7 @@ class Search:
             **event.marks(),
             at=iso_time(event.at),
             text=event.full_text(),
-            project=project,
+            project=self.call.projects.present_folder(copy.folder) if self.everywhere else "",
         )
         terms = frozenset(term for term, holders in self.events.items() if event_id in holders)
         return Hit(score, terms, timely, view)
@@ -22979,8 +22380,7 @@ class Description:
     def narrowed(self, entries: Sequence[Listed]) -> Sequence[Listed]:
         """Return those of its agent and its time. Either is passed over if it fits none."""
         question = self.question
-        of_agent = [entry for entry in entries if entry.chat.agent in question.agents]
-        entries = of_agent or entries
+        entries = [entry for entry in entries if entry.chat.agent in question.agents] or entries
         of_time = [entry for entry in entries if question.timely(entry.summary.updated) == 1]
         return of_time or entries
 
@@ -22995,7 +22395,8 @@ class Description:
             holders = archive.events_with(term, copies)
             holding_chats = set(map(Archive.chat_base, holders))
             weight = rarity(len(holding_chats), len(copies))
-            said_in = {Archive.chat_base(event) for event in holders if not event & ACTION_SLOTS}
+            messages = filter(Archive.is_message, holders)
+            said_in = set(map(Archive.chat_base, messages))
             for base, copy in copies.items():
                 if stem(term) in openings[base]:
                     scores[copy.key] += 2 * weight
@@ -23019,12 +22420,7 @@ class TimelineView:
     def __init__(self, call: Call) -> None:
         self.call = call
 
-    def latest(
-        self,
-        limit: int,
-        thread_id: str = "",
-        after: int = 0,
-    ) -> list[Json]:
+    def latest(self, limit: int, thread_id: str = "", after: int = 0) -> list[Json]:
         """Return the latest entries of a thread, or of the whole project, oldest first."""
         views = []
         for entry in self.call.threads.timeline(limit, thread_id, after):
@@ -23036,10 +22432,7 @@ class TimelineView:
                 text=self.text_of(entry),
             )
             if entry.kind == "note" and self.call.frontend.lays_out:
-                view |= drop_empty(
-                    note=self.subject_of(entry),
-                    is_correction=bool(entry.text),
-                )
+                view |= drop_empty(note=self.subject_of(entry), is_correction=bool(entry.text))
             views.append(view)
         return views
 
@@ -23115,13 +22508,9 @@ class Activity:
         call = self.call
         session = call.sessions.of(key)
         summary = self.summary_of(key)
-        if summary:
-            job_id = summary.job
-        else:
-            job_id = Sessions.job_of(call.db, key)
+        job_id = summary.job if summary else Sessions.job_of(call.db, key)
         job = call.jobs.get(job_id)
-        sequels = call.threads.sequels_of(key)
-        stops = [session.ended, *sequels.values()]
+        stops = [session.ended, *call.threads.sequels_of(key).values()]
         if job and job.finished:
             stops.append(job.finished)
         signs = [seen, session.seen]
@@ -23142,8 +22531,7 @@ class Activity:
         found = []
         for tree in unique(edit.tree for edit in edits):
             here = [edit for edit in edits if edit.tree == tree]
-            paths = {edit.path for edit in here}
-            committed = Git(tree).committed_among(paths)
+            committed = Git(tree).committed_among({edit.path for edit in here})
             found += [edit for edit in here if edit.path not in committed]
         return found
 
@@ -23217,16 +22605,10 @@ class Situation:
     def continued(self) -> list[Json]:
         """Return the chats that have gone on from the caller's."""
         continuations = self.call.threads.continuations_of(self.call.caller.chat)
-        views = []
-        for chat, at in continuations.items():
-            views.append(
-                drop_empty(
-                    agent=chat.agent,
-                    chat=chat.public_id,
-                    at=iso_time(at),
-                )
-            )
-        return views
+        return [
+            drop_empty(agent=chat.agent, chat=chat.public_id, at=iso_time(at))
+            for chat, at in continuations.items()
+        ]
 
     def conflicts(self) -> list[Json]:
         advice = "These correct the same note: settle it with one that supersedes them."
@@ -23234,11 +22616,10 @@ class Situation:
         return [{"ids": ids, "next": advice} for ids in groups]
 
     def open_threads(self) -> list[Json]:
-        views = []
-        for thread in self.call.threads.others_open():
-            view = ThreadView(self.call).of(thread)
-            views.append(view | {"updated": iso_time(thread.updated)})
-        return views
+        return [
+            ThreadView(self.call).of(thread) | {"updated": iso_time(thread.updated)}
+            for thread in self.call.threads.others_open()
+        ]
 
     def working(self) -> list[Json]:
         """Return the live chats, and then the running jobs."""
@@ -23263,16 +22644,7 @@ class Situation:
 
     def editing(self) -> list[Json]:
         edits = self.activity.editing()
-        views = []
-        for edit in edits:
-            views.append(
-                {
-                    "path": edit.path,
-                    "agent": edit.chat.agent,
-                    "chat": edit.chat.id,
-                }
-            )
-        return views
+        return [{"path": one.path, "agent": one.chat.agent, "chat": one.chat.id} for one in edits]
 
     def stopped_view(self, entry: Listed) -> Json:
         return drop_empty(
@@ -23286,15 +22658,7 @@ class Situation:
         """Return the agents that are at their usage limit, each with when that resets."""
         usage = self.call.usage
         usage.look_at(list(self.activity.recent.values()))
-        views = []
-        for window in usage.reached():
-            views.append(
-                drop_empty(
-                    agent=window.agent,
-                    until=iso_time(window.resets),
-                )
-            )
-        return views
+        return [drop_empty(agent=one.agent, until=iso_time(one.resets)) for one in usage.reached()]
 
 
 def prepare_project(call: Call) -> None:
@@ -23367,8 +22731,7 @@ class Told:
         self.welcomed = self.welcomed and [note for note in self.welcomed if note not in ended]
 
     def to_json(self) -> str:
-        stored = without(vars(self), "digests")
-        return to_json(stored | self.digests)
+        return to_json(without(vars(self), "digests") | self.digests)
 
 
 class Context:
@@ -23439,12 +22802,10 @@ class Context:
 
     def job_views(self, jobs: Sequence[Job]) -> list[Json]:
         least = 200
-        views = []
-        for job in jobs:
-            room = max(self.JOBS_BYTES // len(jobs), least)
-            view = job.view(self.call)
-            views.append(fit_result(view, room))
-        return views
+        return [
+            fit_result(job.view(self.call), max(self.JOBS_BYTES // len(jobs), least))
+            for job in jobs
+        ]
 
     def other_jobs(self, own: Sequence[Job]) -> list[Json]:
         """Return the project's other recent and open jobs; at a later call, those with news."""
@@ -23532,8 +22893,7 @@ def unasked_text(heading: str, lines: Sequence[str]) -> str:
 
 def in_quotes(text: str, room: int) -> str:
     """Return the start of somebody's words: redacted, on one line, and safely within quotes."""
-    start = redact(text[: room + REDACTED_SPAN])
-    return to_json(headline(start, room))
+    return to_json(headline(redact(text[: room + REDACTED_SPAN]), room))
 
 
 def a_chat_of(agent: str) -> str:
@@ -23585,12 +22945,10 @@ class Welcome:
             room -= json_size(lines) + json_size(self.memory_lines(memories, self.MEMORIES_ROOM))
             unpinned = notes[len(pinned) :]
             shown = pinned + take_within(call.notes.lines(unpinned, 300), room)
-            shown_notes = notes[: len(shown)]
-            told.welcomed = [note.id for note in shown_notes]
+            told.welcomed = [note.id for note in notes[: len(shown)]]
         lines += self.note_lines(shown, total)
         lines += self.memory_lines(memories, self.ROOM - json_size(lines))
-        within_room = take_within(map(redact, lines), self.ROOM)
-        return unasked_text(self.HEADING, within_room)
+        return unasked_text(self.HEADING, take_within(map(redact, lines), self.ROOM))
 
     def notice(self) -> str:
         """Return a line for the user on a stopped chat that is waiting, or ""."""
@@ -23605,8 +22963,7 @@ class Welcome:
         own = self.activity.recent.get(self.call.caller.chat)
         if not own or not self.call.may_see_chats():
             return []
-        shortlist = Shortlist(self.call.chats, own)
-        story = Story(self.call, shortlist.part)
+        story = Story(self.call, Shortlist(self.call.chats, own).part)
         rules = story.standing_rules(room)
         if not rules:
             return []
@@ -23638,8 +22995,7 @@ class Welcome:
         for entry in self.stopped[:2]:
             offer = f"Offer to continue it (resume, with chat {entry.chat.id})."
             yield f"{self.stopped_chat(entry)} {offer}"
-        in_use = self.files_in_use()
-        for chat, paths in islice(in_use.items(), 3):
+        for chat, paths in islice(self.files_in_use().items(), 3):
             if chat.agent == PERSON:
                 who = "Somebody at the command line"
             else:
@@ -23687,8 +23043,7 @@ class Welcome:
         if not pinned:
             return []
         for length in (400, 200, 120, 70):
-            every_line = self.call.notes.lines(pinned, length)
-            lines = take_within(every_line, self.PINNED_ROOM)
+            lines = take_within(self.call.notes.lines(pinned, length), self.PINNED_ROOM)
             if len(lines) == len(pinned):
                 break
         return lines
@@ -23837,9 +23192,7 @@ class NoteNews:
             return True
         if not bulletin.add(line):
             return False
-        given = []
-        if entry.kind == "note":
-            given = [note.id]
+        given = [note.id] if entry.kind == "note" else []
         self.told.change_notes([old.id for old in olds], given)
         return True
 
@@ -23910,8 +23263,7 @@ class Sequels:
         """Add what is new of one such chat, and mark that as told if it fits."""
         call = self.call
         mark = self.told.sequels.get(key, {})
-        continuations = call.threads.continuations_of(key)
-        handed_back = continuations.get(call.caller.chat, 0)
+        handed_back = call.threads.continuations_of(key).get(call.caller.chat, 0)
         since = max(mark.get("until", 0), handed_back)
         chat = self.readable(key)
         path = chat.path if chat else ""
@@ -24165,8 +23517,7 @@ class Compaction:
             return False
         compacting.set("", call.caller.chat)
         since = float(announced) - 5  # the hook runs a moment after the agent has begun
-        own = call.chats.named(call.caller.chat)
-        events = Chats.recent_events(own, since)
+        events = Chats.recent_events(call.chats.named(call.caller.chat), since)
         return any(event.kind == "summary" and event.at > since for event in events)
 
 
@@ -24276,8 +23627,7 @@ class Tidier:
         newest = chats.find()[:LIST_ITEMS]
         for entry in ChatList(self.call).listed(newest, jobs=False):
             chat = entry.chat
-            distilled = self.settings.distilled.get(chat.key)
-            done = int(distilled or 0)
+            done = int(self.settings.distilled.get(chat.key) or 0)
             copy = chats.archive.copy_of(chat)
             if copy and copy.is_up_to_date_with(chat) and copy.length == done:
                 continue
@@ -24314,15 +23664,7 @@ class Tidier:
             if last_time > time.time() - HOUR:
                 return
             self.settings.distilled_at.set(time.time())
-        arguments = [
-            "tidy",
-            "--with",
-            agent,
-            "--seconds",
-            "0",
-            "--repo",
-            call.folder,
-        ]
+        arguments = ["tidy", "--with", agent, "--seconds", "0", "--repo", call.folder]
         detach(self.store.command(*arguments))
 
     def doubtful_pairs(self) -> list[tuple[Note, Note]]:
@@ -24370,11 +23712,7 @@ class Quotations:
         self.only_whole = only_whole
         self.archive = Archive(call.store)
         self.terms = keywords(text)[:MOST_TERMS]
-        codes = []
-        for term in self.terms:
-            if len(term) > 5 and re.search(r"\d", term):
-                codes.append(term)
-        self.codes = codes
+        self.codes = [term for term in self.terms if len(term) > 5 and re.search(r"\d", term)]
         self.needles = [text[:200], *self.codes]  # for files, in which words cannot be counted
 
     def holders(self) -> Iterator[str]:
@@ -24409,8 +23747,7 @@ class Quotations:
         may_be = self.is_enough({term for term in self.terms if term in lowered})  # far quicker
         if not may_be:
             return False
-        present = set(self.terms).intersection(split_words(text))
-        return self.is_enough(present)
+        return self.is_enough(set(self.terms).intersection(split_words(text)))
 
     def is_enough(self, found: set[str]) -> bool:
         if not found.isdisjoint(self.codes):
@@ -24488,8 +23825,8 @@ class RowEraser:
             SELECT c.rowid, c.chat, c.text, n.text FROM citations c JOIN notes n ON n.id = c.note"""
         for row, chat, cited, note in self.db.rows(query):
             shared = wanted & stems(cited)
-            is_from_source = chat in sources and shared - stems(note)
-            if is_from_source or is_most_of(shared, wanted):
+            echoes_source = chat in sources and shared - stems(note)
+            if echoes_source or is_most_of(shared, wanted):
                 self.db.run("DELETE FROM citations WHERE rowid = ?", row)
         for row in self.db.rows("SELECT id, text, reason, citations FROM proposals"):
             said = " ".join(row[1:])
@@ -24574,8 +23911,7 @@ class Eraser:
             return self.with_id(record.id, record.text)
         if name.startswith("t_"):
             thread = call.threads.find(name)
-            title = ThreadView(call).title(thread)
-            return self.with_id(thread.id, title)
+            return self.with_id(thread.id, ThreadView(call).title(thread))
         if name.startswith("m_"):
             path = Memories(call).find(name).path
             raise AcmError("unsupported", f"acm has no copy of that. It is in {path}.")
@@ -24616,12 +23952,8 @@ class Eraser:
         jobs = self.jobs(target)
         workers = flattened(self.call.sessions.chats_of(job.id) for job in jobs)
         keys = {*target.keys, *workers}
-        listing_trees = self.rows.trees_listing(keys)
-        context_files = [SharedFile.path_in(tree) for tree in listing_trees]
-        if target.folders:
-            origins = []
-        else:
-            origins = self.rows.origins()
+        context_files = [SharedFile.path_in(tree) for tree in self.rows.trees_listing(keys)]
+        origins = [] if target.folders else self.rows.origins()
         sources = {chat for note, chat in origins if note in keys and chat.is_identified}
         # A note that came from a forgotten chat may repeat it.
         citing = unique(note for note, chat in origins if chat in keys)
@@ -24672,8 +24004,7 @@ class Eraser:
             for text in target.texts:
                 self.rows.erase_echoes(text, sources)
         forgotten = self.store.tombstones.all()
-        content = to_json(forgotten).encode()
-        write_atomic(self.store.path(FORGOTTEN_FILE), content)
+        write_atomic(self.store.path(FORGOTTEN_FILE), to_json(forgotten).encode())
         for job in jobs:
             if job.task.worktree:
                 worktree = Worktree(self.store, job)
@@ -24733,8 +24064,7 @@ class Eraser:
     def only_copies_ended_by(self, key: str, value: str) -> set[str]:
         """Return the chats that a new value of a setting would erase, and no agent still has."""
         only_copies = {copy.key for copy in self.archive.copies()}
-        at_source = Chats.at_source(ChatScope(), problems=[])
-        only_copies -= at_source.keys()
+        only_copies -= Chats.at_source(ChatScope(), problems=[]).keys()
         limits = self.limits() | {key: value}
         return self.disallowed([], limits).intersection(only_copies)
 
@@ -24767,8 +24097,8 @@ class Eraser:
         told = {name.partition(".")[0] for name in naming}  # jobs that may have repeated them
         for entry in folder_entries(folder):
             job_id, _, suffix = entry.name.partition(".")
-            has_been_told = job_id in told and suffix != "diff"
-            if job_id in names or entry.name in naming or has_been_told:
+            may_repeat_them = job_id in told and suffix != "diff"
+            if job_id in names or entry.name in naming or may_repeat_them:
                 JobLog.remove(entry)
         remove_file(self.store.path(FAULT_LOG))
         self.call.db.scrub("document_words")
@@ -24778,8 +24108,7 @@ class Eraser:
 
     def files_holding(self, needles: Sequence[str]) -> list[str]:
         """Return the backups, damaged stores and CONTEXT.md files that hold any of these."""
-        backups = folder_entries(self.store.path("backups"))
-        paths = [entry.path for entry in backups]
+        paths = [entry.path for entry in folder_entries(self.store.path("backups"))]
         paths += self.store.settings.backups.by_place()
         for entry in folder_entries(self.store.folder):
             if ".corrupt-" in entry.name or entry.name in OLD_DATABASES:
@@ -24839,7 +24168,7 @@ class Snapshot(Database):
         self.match_projects(Projects(memory))
         if "backup_excluded" in table_names(self.connection):
             folders = self.column("SELECT folder FROM backup_excluded")
-            here = [typed_path(given) if given.startswith("~") else given for given in folders]
+            here = [typed_path(folder) if folder.startswith("~") else folder for folder in folders]
             Settings(self).exclude(here)
         tombstones = Tombstones(self)
         forgotten_here = Tombstones(memory).all()
@@ -24972,8 +24301,7 @@ class BackupWriter:
             backup.execute("CREATE TABLE backup_files (path TEXT, content BLOB)")
             backup.executemany("INSERT INTO backup_files VALUES (?, ?)", self.context_files())
             # These start with ~ where they can, as the next machine's home may be elsewhere.
-            folders = self.store.settings.excluded()
-            excluded = [(from_home(folder) or folder,) for folder in folders]
+            excluded = [(from_home(folder) or folder,) for folder in self.store.settings.excluded()]
             backup.execute("CREATE TABLE backup_excluded (folder TEXT)")
             backup.executemany("INSERT INTO backup_excluded VALUES (?)", excluded)
             if self.has_archive:
@@ -25144,8 +24472,7 @@ class Backups:
         snapshot = Snapshot(path)
         snapshot.catch_up_with(db)
         snapshot.run("UPDATE jobs SET collected = 1, processes = '{}'")
-        own_ids = flattened(self.own_ids().values())
-        Tombstones(snapshot).remove(own_ids)
+        Tombstones(snapshot).remove(flattened(self.own_ids().values()))
         with db.write():
             written_there = snapshot.rows("SELECT id FROM notes WHERE NOT foreign_born")
             brought_by_git = "DELETE FROM notes WHERE id = ? AND foreign_born"
@@ -25159,8 +24486,7 @@ class Backups:
             RowEraser(db).erase_forgotten()
             Documents(db).index_new()
         moved = {}
-        owners = Projects(snapshot).owners("path")
-        for folder, project in owners.items():
+        for folder, project in Projects(snapshot).owners("path").items():
             folders_here = self.call.projects.names(project, "path")
             moved[folder] = first_of(folders_here) or folder
         return self.take_chats(snapshot, moved)
@@ -25194,8 +24520,7 @@ class MemoryImport:
 
     @staticmethod
     def read(path: str) -> MemoryFile:
-        content = read_markdown(path)
-        return MemoryFile(path, content, os.path.getmtime(path))
+        return MemoryFile(path, read_markdown(path), os.path.getmtime(path))
 
     @staticmethod
     def has_fields_of_one(file: MemoryFile) -> bool:
@@ -25217,8 +24542,7 @@ class MemoryImport:
 
     def files_in(self, folder: str) -> list[MemoryFile]:
         """Return a folder's memories. Its other Markdown files are named in the problems."""
-        found = self.paths_in(folder)
-        paths = list(islice(found, self.MOST_FILES + 1))
+        paths = list(islice(self.paths_in(folder), self.MOST_FILES + 1))
         if len(paths) > self.MOST_FILES:
             raise AcmError("too_large", f"{folder} is over the limit of {self.MOST_FILES:,} files.")
         files = []
@@ -25254,9 +24578,7 @@ class MemoryImport:
                 successor = file.field("superseded_by")
                 if ids and (successor or file.field("status") == "invalid"):
                     at = epoch_seconds(file.field("invalid_at", "updated")) or file.changed
-                    successor_id = ""
-                    if successor:
-                        successor_id = by_name.get(successor, "")
+                    successor_id = by_name.get(successor, "") if successor else ""
                     self.end(ids[0], successor_id, at, self.author(file))
         return list(flattened(notes.values()))
 
@@ -25300,13 +24622,7 @@ class MemoryImport:
             self.call.notes.store(note, files={})
         return note.id
 
-    def end(
-        self,
-        note_id: str,
-        successor: str,
-        at: float,
-        author: ChatKey,
-    ) -> None:
+    def end(self, note_id: str, successor: str, at: float, author: ChatKey) -> None:
         if note_id != successor and not self.call.endings.has_any(note_id):
             ending = Ending(note_id, successor, at, author, "")
             self.call.endings.add(ending, tree="")
@@ -25335,14 +24651,13 @@ class OldStore:
         self.call = call
         self.db = call.db
         self.source = source
-        self.projects = {}
-        for old in self.rows("projects"):
-            checkout = Checkout.of(old["root"])
-            self.projects[old["id"]] = call.projects.at(checkout)
-        chats = {}
-        for row in self.rows("sessions"):
-            chats[row["id"]] = ChatKey.of(row["harness"], row["chat"] or "")
-        self.chats = chats
+        self.projects = {
+            row["id"]: call.projects.at(Checkout.of(row["root"])) for row in self.rows("projects")
+        }
+        self.chats = {
+            row["id"]: ChatKey.of(row["harness"], row["chat"] or "")
+            for row in self.rows("sessions")
+        }
 
     @staticmethod
     def try_to_import(call: Call, path: str) -> bool:
@@ -25350,9 +24665,7 @@ class OldStore:
         try:
             with closing(open_source(path)) as source:
                 kinds = (OldStore, OlderStore)
-                kind = first_of(
-                    version for version in kinds if table_names(source) >= version.TABLES
-                )
+                kind = first_of(one for one in kinds if table_names(source) >= one.TABLES)
                 if not kind:
                     return False
                 kind(call, source).bring_in()
@@ -25361,8 +24674,7 @@ class OldStore:
             raise AcmError("bad_file", problem, "Nothing was changed.") from None
         for own in call.store.old_databases():
             if os.path.samefile(own, path):
-                now = iso_time(time.time())
-                call.store.settings.imported.set(now, own)
+                call.store.settings.imported.set(iso_time(time.time()), own)
         return True
 
     def bring_in(self) -> None:
@@ -25411,12 +24723,11 @@ class OldStore:
             thread_id = self.new_id_for("t", row["id"])
             if self.is_new("threads", thread_id):
                 projects[row["id"]] = project
-                name = redact(row["name"] or "")
                 self.db.insert(
                     "threads",
                     id=thread_id,
                     project=project,
-                    name=headline(name, Threads.LONGEST_NAME),
+                    name=headline(redact(row["name"] or ""), Threads.LONGEST_NAME),
                     done=row["status"] == "done",
                     updated=epoch_seconds(row["updated_at"]),
                 )
@@ -25442,16 +24753,14 @@ class OldStore:
 
     def bring_sessions(self) -> None:
         """Put each chat in its last thread, unless it has been given one here."""
-        sessions_in_order = list(self.owned("sessions"))
-        for row, project in reversed(sessions_in_order):
+        for row, project in reversed(list(self.owned("sessions"))):
             chat = self.chats[row["id"]]
             thread_id = self.new_id_for("t", row["thread_id"])
             thread = self.call.threads.get(thread_id)
             as_chat = Call(self.call.store, os.sep, Caller(chat), project=project)
             sessions = as_chat.sessions
             if chat.is_identified and thread and not sessions.own().thread:
-                last_seen = epoch_seconds(row["last_seen_at"])
-                seen = max(sessions.own().seen, last_seen)
+                seen = max(sessions.own().seen, epoch_seconds(row["last_seen_at"]))
                 sessions.update_own(
                     thread=thread.id,
                     tree=row["folder"] or "",
@@ -25462,8 +24771,8 @@ class OldStore:
         """Add its notes, with their files and their corrections."""
         files: dict[object, dict[str, str]] = defaultdict(dict)
         for row in self.rows("note_files"):
-            content = row["hash"] or ""
-            files[row["note_id"]][row["path"]] = content[:DIGEST_LENGTH]
+            stored_hash = row["hash"] or ""
+            files[row["note_id"]][row["path"]] = stored_hash[:DIGEST_LENGTH]
         written = {row["id"]: epoch_seconds(row["created_at"]) for row in self.rows("notes")}
         for row, project in self.owned("notes"):
             author = ChatKey.of(row["harness"] or "unknown", "")
@@ -25637,14 +24946,13 @@ class MarkdownImport:
         call = self.call
         entries = ContextParser.read(self.path)
         if not self.is_context_file:  # so it is not a repository's
-            nobody = Entry.claimed_author("")
-            entries = [entry._replace(agent=nobody) for entry in entries]
+            unknown_author = Entry.claimed_author("")
+            entries = [entry._replace(agent=unknown_author) for entry in entries]
         project = "" if scope == "global" else call.project
         intake = EntryIntake(call, project, is_private=scope == "private")
         with call.db.write():
             taken = call.notes.ids_outside(project)
-            with_ids = (self.with_own_ids(entry, project, taken) for entry in entries)
-            entries = intake.admit(with_ids)
+            entries = intake.admit(self.with_own_ids(entry, project, taken) for entry in entries)
             call.notes.adopt([entry.id for entry in entries], project)
             intake.apply(entries)
         return [entry.id for entry in entries]
@@ -25669,8 +24977,7 @@ def import_from(call: Call, path: str, scope: str) -> dict[str, int]:
     """Bring in a file or a folder, of whichever kind. Return any counts, such as of new `chats`."""
     if not os.path.isdir(path) and not os.path.isfile(path):
         raise AcmError("not_found", f"There is no file or folder {path}.")
-    start = read_bytes(path, len(SQLITE_HEADER))
-    if not start.startswith(SQLITE_HEADER):
+    if not read_bytes(path, len(SQLITE_HEADER)).startswith(SQLITE_HEADER):
         return MarkdownImport(call, path).bring_in(scope)
     if scope:
         raise AcmError("bad_argument", f"--scope is for Markdown, which {path} is not.")
@@ -25696,10 +25003,7 @@ class FormerFolders:
                 ProjectRows(self.call.db, former).move_all(project)
             return
         # It may be ours already: by an earlier run, or by its origin.
-        is_ours = project in (
-            self.projects.that_had(folder),
-            self.projects.that_had(path),
-        )
+        is_ours = project in (self.projects.that_had(folder), self.projects.that_had(path))
         if os.path.isdir(path) or not is_ours:
             raise self.refusal(clip(folder, 200), os.path.isdir(path), list(adrift))
 
@@ -25719,7 +25023,7 @@ class FormerFolders:
             sentences.append("Import its backup first. One with a git origin needs no --was.")
         return AcmError("not_found", *sentences)
 
-    def namesake_notice(self) -> str:
+    def notice_if_moved(self) -> str:
         """Return, while the project has no notes, a line on any missing folder of its name."""
         call = self.call
         if call.has_no_project:
@@ -25730,16 +25034,14 @@ class FormerFolders:
         namesakes = {other for other in others if os.path.basename(other) == name}
         if not namesakes or self.has_notes():
             return ""
-        missing = self.projects.missing_folders()
-        folder = first_of(path for path in missing if path in namesakes)
+        folder = first_of(path for path in self.projects.missing_folders() if path in namesakes)
         if not folder:
             return ""
         command = shell_line(["acm", "import", "--was", folder])
         return f"If this project was in {folder}, `{command}` brings its notes and chats."
 
     def has_notes(self) -> bool:
-        rows = ProjectRows(self.call.db, self.call.project)
-        ids = rows.ids()
+        ids = ProjectRows(self.call.db, self.call.project).ids()
         return any(one.startswith("n_") for one in ids)
 
 
@@ -25848,8 +25150,7 @@ class Source:
 
     @staticmethod
     def is_our_hook(item: Any) -> bool:
-        command = get_str(item, "command")
-        return bool(re.search(OUR_HOOK, command))
+        return bool(re.search(OUR_HOOK, get_str(item, "command")))
 
 
 class Member:
@@ -25927,12 +25228,8 @@ class JsonSource(Source):
             following = self.past_blank(end)
             self.after(rf"[,\{closer}]", following, f"a comma or {closer}")
             has_comma = self.text[following] == ","
-            comma = following if has_comma else 0
-            found.append(Member(key, at, value, end, comma))
-            if has_comma:
-                at = self.past_blank(following + 1)
-            else:
-                at = following
+            found.append(Member(key, at, value, end, following if has_comma else 0))
+            at = self.past_blank(following + 1) if has_comma else following
         return found, at
 
     def name_at(self, at: int) -> tuple[Any, int]:
@@ -25977,10 +25274,7 @@ class JsonSource(Source):
             self.splice(at, self.end_of(at), new)
             return
         for key in reversed(keys[depth + 1 :]):
-            if isinstance(key, int):
-                value = [value]
-            else:
-                value = {key: value}
+            value = [value] if isinstance(key, int) else {key: value}
         is_index = isinstance(keys[depth], int)
         opening = "[" if is_index else "{"
         if self.text[at] != opening:
@@ -26037,8 +25331,7 @@ class JsonSource(Source):
     def cut_out(self, start: int, key: Any) -> None:
         """Remove the last member of an object or a list that has a key, with one comma."""
         members, _ = self.members(start)
-        named = [member for member in members if member.key == key]
-        member = named[-1]
+        member = [member for member in members if member.key == key][-1]
         if member.comma:
             self.splice(member.comma, member.comma + 1)
         lead = len(self.text[: member.start].rstrip())
@@ -26062,13 +25355,7 @@ class JsonSource(Source):
 class Statement:
     """Where a table's header, or a key with its value, stands in a TOML file."""
 
-    def __init__(
-        self,
-        path: tuple[str, ...],
-        start: int,
-        value: int,
-        end: int,
-    ) -> None:
+    def __init__(self, path: tuple[str, ...], start: int, value: int, end: int) -> None:
         self.path = path
         self.start = start
         self.value = value  # 0 for a header
@@ -26120,8 +25407,7 @@ class TomlSource(Source):
         """Return the statement that starts at a place, within a table."""
         key_start = self.after(r"\[{0,2}", start)
         key_end = self.after(self.KEY, key_start, "a key")
-        key = self.text[key_start:key_end]
-        names = re.findall(self.NAME, key)
+        names = re.findall(self.NAME, self.text[key_start:key_end])
         path = tuple(map(self.unquoted, names))
         if brackets := key_start - start:
             value = 0
@@ -26412,8 +25698,7 @@ class SetupJournal:
             if history.after and SettingsFile.are_ours_in(before):
                 history.untouched = False
             else:
-                folders = self.missing_folders(path)
-                history = FileHistory(copy, untouched=True, folders=folders)
+                history = FileHistory(copy, untouched=True, folders=self.missing_folders(path))
         if not removing:
             history.after = digest(after or b"")
             self.record(path, history)
@@ -26511,8 +25796,7 @@ class PresentSetup:
     @classmethod
     def server_command(cls, agent: Agent, project: str = "") -> list[str]:
         """Return the command with which an agent's settings start acm's server, if any."""
-        setting = agent.integration.server_setting(Install(project))
-        entry = cls.value_at(setting)
+        entry = cls.value_at(agent.integration.server_setting(Install(project)))
         line = [get_str(entry, "command"), *get_list(entry, "args")]
         parts = get_list(entry, "command") or line
         return [get_str(part) for part in parts if part]
@@ -26634,8 +25918,8 @@ class Setup:
     @staticmethod
     def program_folders() -> list[str]:
         """Return the folders of the programs that acm starts, in the order of PATH."""
-        agents_programs = (runner.program for runner in RUNNERS.values())
-        programs = ["git", "node", *PANES, *agents_programs]
+        agent_programs = (runner.program for runner in RUNNERS.values())
+        programs = ["git", "node", *PANES, *agent_programs]
         used = {os.path.dirname(on_path(program)) for program in programs}
         folders = map(os.path.normpath, path_folders())
         return unique(folder for folder in folders if folder in used)
@@ -26661,8 +25945,7 @@ class Setup:
         start = self.install.start
         if self.launcher:
             start = [*python, script]
-        install = Install(start=start, flags=self.install.flags)
-        return install.server("")
+        return Install(start=start, flags=self.install.flags).server("")
 
     @staticmethod
     def lasting_python() -> str:
@@ -26689,19 +25972,13 @@ class Setup:
         choices = self.choices
         # Each list also knows what a run with the other choice of trust would have put in it.
         every_tool = [*choices.tools.memory, *choices.tools.acting]
-        either = Install(
-            self.install.project,
-            allowed=every_tool,
-            asked=choices.tools.acting,
-        )
+        either = Install(self.install.project, allowed=every_tool, asked=choices.tools.acting)
         integration = agent.integration
         former = {}
         for setting in integration.settings(either):
             if setting.how == "items":
                 former[setting.keys] = setting.value
-        settings = []
-        if self.launcher:
-            settings = [self.launcher]
+        settings = [self.launcher] if self.launcher else []
         for setting in integration.settings(self.install):
             earlier = former.get(setting.keys, ())
             settings.append(setting._replace(former=earlier))
@@ -26814,8 +26091,7 @@ class Setup:
         elif before is None:
             state = "created"
         if self.choices.is_dry_run:
-            diff = self.diff(path, before, after)
-            return drop_empty(state=f"would be {state}", diff=diff)
+            return drop_empty(state=f"would be {state}", diff=self.diff(path, before, after))
         return {"state": state}
 
     def change(
@@ -26860,8 +26136,7 @@ class Setup:
         if not self.choices.is_dry_run:
             remove_folder(os.path.expanduser(CACHE_FOLDER))
             with suppress(OSError):
-                launcher = os.path.expanduser(REGISTERED_LAUNCHER)
-                os.rmdir(os.path.dirname(launcher))
+                os.rmdir(os.path.dirname(os.path.expanduser(REGISTERED_LAUNCHER)))
 
     # What the user is told
 
@@ -26880,8 +26155,8 @@ class Setup:
             if not self.choices.trusts_delegation and present.has_rules(trusting=True):
                 untrusted.append(agent.title)
             if not set(present.flags()) <= set(given):
-                given_flags = shell_line(present.flags())
-                ended[given_flags].append(agent.title)
+                earlier_flags = shell_line(present.flags())
+                ended[earlier_flags].append(agent.title)
         notes = []
         if untrusted:
             reason = "Without `--trust-delegate`, setup takes back your earlier trust"
@@ -26902,9 +26177,7 @@ class Setup:
             return [granted]
         project = "" if self.choices.in_project else self.call.tree  # of the other scope
         asking = [
-            agent.title
-            for agent in agents
-            if self.present(agent, project).has_rules(trusting=False)
+            one.title for one in agents if self.present(one, project).has_rules(trusting=False)
         ]
         if not asking:
             return [granted]
@@ -26986,16 +26259,13 @@ class Setup:
         """Return the files in which a call's project registers acm's server, whoever wrote them."""
         if call.has_no_project:
             return []
-        agents = (
-            agent for agent in AGENTS.values() if PresentSetup.server_command(agent, call.tree)
-        )
+        agents = (one for one in AGENTS.values() if PresentSetup.server_command(one, call.tree))
         install = Install(call.tree)
         return [agent.integration.server_setting(install).path for agent in agents]
 
     def note_on_entries_elsewhere(self) -> list[str]:
         """Return a line on any other files with entries: that setup wrote, or this project's."""
-        by_agent = map(self.settings_of, AGENTS.values())
-        own = set(flattened(by_agent))
+        own = set(flattened(map(self.settings_of, AGENTS.values())))
         every_file = {*self.journal.files, *self.projects_files(self.call)}
         others = sorted(every_file - own)
         others = [path for path in others if SettingsFile(path).has_our_entries()]
@@ -27029,13 +26299,7 @@ class Setup:
 class Finding:
     """The outcome of one check."""
 
-    def __init__(
-        self,
-        state: str,
-        subject: str,
-        text: str,
-        fix: str = "",
-    ) -> None:
+    def __init__(self, state: str, subject: str, text: str, fix: str = "") -> None:
         self.state = state  # ok; note, for what the user may have chosen; or problem
         self.subject = subject
         self.text = text
@@ -27119,12 +26383,7 @@ class Registration:
     def ask(self, command: Sequence[str], *messages: Json) -> tuple[list[Json], str]:
         """Return what a command answers, and its last complaint. It is run in no project."""
         lines = "".join(f"{to_json(message)}\n" for message in messages)
-        done = run_program(
-            command,
-            lines.encode(),
-            timeout=self.TIMEOUT,
-            cwd=os.sep,
-        )
+        done = run_program(command, lines.encode(), timeout=self.TIMEOUT, cwd=os.sep)
         replies = [parse_object(line) for line in done.stdout.splitlines()]
         complaints = decoded(done.stderr).strip()
         last_complaint = complaints.rpartition("\n")[2]
@@ -27157,8 +26416,7 @@ class Registration:
         if not count:
             why = complaint or "it lists no tools"
             return self.finding("problem", f"its registered command does not start: {why}")
-        files = (get_str(reply, "result", "serverInfo", "file") for reply in replies)
-        answering = "".join(files)
+        answering = "".join(get_str(reply, "result", "serverInfo", "file") for reply in replies)
         if other := self.other_acm(answering):
             return self.finding("problem", f"its registered command starts {other}")
         return self.finding("ok", f"registered; its command starts and lists {count} tools")
@@ -27180,8 +26438,7 @@ class Registration:
         integration = self.integration
         if not integration.has_hook(install, "start"):
             text = "no hooks, so its chats hear of no notes or news unless they ask"
-            fix = self.fix(without="--no-hooks")
-            return Finding("note", self.name, text, fix)
+            return Finding("note", self.name, text, self.fix(without="--no-hooks"))
         has_inline_code = "SourceFileLoader" in read_text(integration.hook_file(install))
         if has_inline_code or integration.missing_hooks(install):
             return self.finding("note", "its hooks are from an earlier acm: run setup again")
@@ -27285,8 +26542,7 @@ class Doctor:
             db.check(thoroughly=True)
         except AcmError as error:
             is_damaged = error.code in ("corrupt", "index_corrupt")
-            remedy = fix if is_damaged else ""
-            return Finding("problem", "store", str(error), remedy)
+            return Finding("problem", "store", str(error), fix if is_damaged else "")
         if db.refusal:
             return Finding("note", "store", str(db.refusal))
         return Finding("ok", "store", f"{db.path} is sound")
@@ -27401,11 +26657,7 @@ def bullet(text: str, *details: str) -> list[str]:
     """Return a text as an item of a list, and under it a line of details."""
     first, _, rest = text.strip().partition("\n")
     about = " · ".join(non_empty(*details))
-    return [
-        f"• {first}",
-        *indented(rest),
-        *indented(painted(about, DIM)),
-    ]
+    return [f"• {first}", *indented(rest), *indented(painted(about, DIM))]
 
 
 def ago(when: str) -> str:
@@ -27472,8 +26724,7 @@ class Table:
             one_line = " ".join(text.split())
             shown = cut_to(one_line, width)
             padding = " " * (width - width_of(shown))
-            colour = COLOURS.get(text, "")
-            line += painted(shown, colour) + padding + self.GAP
+            line += painted(shown, COLOURS.get(text, "")) + padding + self.GAP
         return line
 
     def cut(self) -> list[str]:
@@ -27507,8 +26758,7 @@ def facts(values: Mapping[str, str], margin: int = 0) -> list[str]:
 
 
 def one_line_each(texts: Iterable[str], margin: int) -> list[str]:
-    rows = ([text] for text in texts if text)
-    return Table(rows, margin).cut()
+    return Table(([text] for text in texts if text), margin).cut()
 
 
 def diff_lines(diff: str) -> list[str]:
@@ -27523,11 +26773,7 @@ def diff_lines(diff: str) -> list[str]:
         "": "",
     }
     lines = diff.split("\n") if diff else []
-    coloured = []
-    for line in lines:
-        start = next(filter(line.startswith, colours))
-        coloured.append(painted(line, colours[start]))
-    return coloured
+    return [painted(line, colours[next(filter(line.startswith, colours))]) for line in lines]
 
 
 class View:
@@ -27587,8 +26833,7 @@ class NoteView(View):
     @classmethod
     def items(cls, notes: Iterable[Json]) -> list[str]:
         """Return some notes or memories, each with who wrote it and how it stands."""
-        items = (cls(note).item() for note in notes)
-        return list(flattened(items))
+        return list(flattened(cls(note).item() for note in notes))
 
     def item(self) -> list[str]:
         note = self.result
@@ -27600,10 +26845,7 @@ class NoteView(View):
     def sources(self) -> list[str]:
         lines = []
         for source in self.listed("sources"):
-            if source["role"] == "user":
-                speaker = "you"
-            else:
-                speaker = source["role"]
+            speaker = "you" if source["role"] == "user" else source["role"]
             lines += bullet(source["text"], speaker, f"`acm read {source['id']}`")
         return lines
 
@@ -27640,8 +26882,7 @@ class SavedNoteView(View):
     def lines(self) -> list[str]:
         if "proposal" in self.result:
             return self.advice()
-        items = NoteView.items(self.listed("check"))
-        others = titled("On the same subject", items)
+        others = titled("On the same subject", NoteView.items(self.listed("check")))
         if others:
             others += hints("If one no longer holds, save this again with `--supersedes ID`.")
         reminder = self.result.get("reminder", "")
@@ -27690,8 +26931,7 @@ class NoteListView(View):
             title = note.get("section", "")
             sections.setdefault(title, []).append(note)
         blocks = [NoteView.items(sections.pop(""))]
-        for section, notes in sections.items():
-            blocks.append(titled(section, NoteView.items(notes)))
+        blocks += [titled(section, NoteView.items(notes)) for section, notes in sections.items()]
         return spaced(*blocks, self.advice())
 
 
@@ -27771,12 +27011,7 @@ class ProposalsView(View):
     @staticmethod
     def proposal(proposal: Json) -> list[str]:
         heading = f"{proposal['id']}: {proposal['by']} would {proposal['action']}"
-        why = facts(
-            {
-                "With": proposal.get("text", ""),
-                "Because": proposal.get("reason", ""),
-            }
-        )
+        why = facts({"With": proposal.get("text", ""), "Because": proposal.get("reason", "")})
         return titled(heading, NoteView.items(proposal["notes"]) + why)
 
 
@@ -27801,20 +27036,11 @@ class ChatListView(View):
         rows = []
         names = names or cls.short_ids([chat["chat"] for chat in chats])
         for chat, name in zip(chats, names):
-            rows.append(
-                [
-                    name,
-                    chat["agent"],
-                    ago(chat["updated"]),
-                    chat["ended"],
-                    cls.place(chat),
-                ]
-            )
+            rows.append([name, chat["agent"], ago(chat["updated"]), chat["ended"], cls.place(chat)])
         lines = []
         heads = Table(rows, margin=0).cut()
         for head, chat in zip(heads, chats):
-            remarks = one_line_each(cls.remarks(chat), margin=2)
-            lines += [head, *remarks]
+            lines += [head, *one_line_each(cls.remarks(chat), margin=2)]
         return lines
 
     @staticmethod
@@ -27844,10 +27070,7 @@ class ChatListView(View):
     @staticmethod
     def short_ids(ids: Sequence[str]) -> list[str]:
         """Return chats' ids. A terminal gets only as much of them as tells them apart."""
-        if is_terminal(sys.stdout):
-            length = 13
-        else:
-            length = sys.maxsize
+        length = 13 if is_terminal(sys.stdout) else sys.maxsize
         while len({one[:length] for one in ids}) < len(set(ids)):
             length += 1
         return [one[:length] for one in ids]
@@ -27869,8 +27092,7 @@ class ResumeView(View):
         warning = non_empty(self.result.get("warning", ""))
         ids = [chat["chat"] for chat in chats]
         first, *_ = ChatListView.short_ids(ids)
-        flags = self.listed("flags")
-        command = shell_line(["acm", "resume", first, *flags])
+        command = shell_line(["acm", "resume", first, *self.listed("flags")])
         advice = f"Several chats could be meant. Name one, as in `{command}`."
         if warning:
             advice = f"To go on with one all the same, name it, as in `{command}`."
@@ -27937,8 +27159,7 @@ class JobView(View):
         report = JobView(without(job, "task")).report()
         task_lines = indented(job.get("task", ""))
         task = titled("Its task", task_lines)
-        diff = diff_lines(job.get("diff", ""))
-        return spaced(report, task, diff)
+        return spaced(report, task, diff_lines(job.get("diff", "")))
 
     @classmethod
     def items(cls, jobs: Sequence[Json]) -> list[str]:
@@ -27955,13 +27176,7 @@ class JobView(View):
         """Return the cells of its first line."""
         job = self.result
         title = job.get("task") or job.get("summary", "")
-        return [
-            job["id"],
-            job["agent"],
-            job["state"],
-            ago(job.get("at", "")),
-            title,
-        ]
+        return [job["id"], job["agent"], job["state"], ago(job.get("at", "")), title]
 
     def remarks(self) -> list[str]:
         """Return what a person should know of it, even in a list."""
@@ -27979,8 +27194,8 @@ class JobView(View):
             standing.append("waits to be merged")
         if "continued_in" in job:
             standing.append(f"continued in {job['continued_in']}")
-        latest = only(job, "doing", "question", "error")
-        remarks = [", ".join(standing), *latest.values()]
+        how_it_stands = only(job, "doing", "question", "error")
+        remarks = [", ".join(standing), *how_it_stands.values()]
         denials = job.get("denied", ())
         remarks += [f"denied: {denial['action']}" for denial in denials[:1]]
         return [*remarks, *job.get("flags", ())]
@@ -27998,12 +27213,11 @@ class JobView(View):
         job = self.result
         question = job.get("question", "")
         denials = (f"{one['action']}: {one['reason']}" for one in job.get("denied", ()))
-        resets = clock_time(epoch_seconds(job["resets"])) if "resets" in job else ""
         return {
             "Doing": job.get("doing", ""),
             "Asks": "" if question in job.get("result", "") else question,
             "Error": job.get("error", ""),
-            "Resets": resets,
+            "Resets": clock_time(epoch_seconds(job["resets"])) if "resets" in job else "",
             "Denied": "\n".join(denials),
         }
 
@@ -28155,12 +27369,7 @@ class HitsView(View):
         text = hit["text"]
         if hit.get("role") == "edit":
             text = short_path(text)
-        details = [
-            self.origin_of(hit),
-            ago(hit["at"]),
-            NoteView(hit).staleness(),
-            f"`{command}`",
-        ]
+        details = [self.origin_of(hit), ago(hit["at"]), NoteView(hit).staleness(), f"`{command}`"]
         one_line = " ".join(text.split())
         return bullet(self.highlighted(one_line), *details)
 
@@ -28209,27 +27418,20 @@ class LogView(View):
 
     def __init__(self, result: Json) -> None:
         super().__init__(result)
-        chats = result.get("chats", ())
-        ids = unique(entry["id"] for entry in chats)
+        ids = unique(entry["id"] for entry in result.get("chats", ()))
         self.short_ids = dict(zip(ids, ChatListView.short_ids(ids)))
 
     def lines(self) -> list[str]:
         """Return a block for each day, and then the counts."""
-        entries = [
-            *self.result.get("entries", ()),
-            *self.result.get("chats", ()),
-        ]
+        entries = [*self.result.get("entries", ()), *self.result.get("chats", ())]
         margin = len("00:00  ")
         days = defaultdict(list)
         oldest_first = sorted(entries, key=lambda entry: entry["at"])
         for entry in reversed(oldest_first):
-            rows = self.details(entry)
-            details = Table(rows, margin=margin).wrapped()
+            details = Table(self.details(entry), margin=margin).wrapped()
             name = self.day_name(entry["at"])
             days[name].append([self.heading(entry), *details])
-        blocks = []
-        for day, its_entries in days.items():
-            blocks.append(titled(day, spaced(*its_entries)))
+        blocks = [titled(day, spaced(*its_entries)) for day, its_entries in days.items()]
         return spaced(*blocks, hints(*self.counts()), self.advice())
 
     @staticmethod
@@ -28262,23 +27464,15 @@ class LogView(View):
         if "files" in entry:
             edited = [["Edited", some_files(entry["files"], 200)]]
         if entry["type"] != "chat":
-            parts = only(entry, "summary", "task")
-            done = ": ".join(parts.values())
+            done = ": ".join(only(entry, "summary", "task").values())
             outcome = headline(entry["outcome"], 400)
             if "merged" in entry:
                 outcome += "; merged"
-            return [
-                ["Did", headline(done, 400)],
-                *edited,
-                ["Result", outcome],
-            ]
+            return [["Did", headline(done, 400)], *edited, ["Result", outcome]]
         asked = list(entry.get("asked", ()))
         if "more_asked" in entry:
             asked.insert(-1, f"({with_count(entry['more_asked'], 'more request')})")
-        rows = []
-        for number, text in enumerate(asked):
-            label = "Then" if number else "Asked"
-            rows.append([label, text])
+        rows = [["Then" if number else "Asked", text] for number, text in enumerate(asked)]
         rows += edited
         if "answer" in entry:
             rows.append(["Said", entry["answer"]])
@@ -28320,8 +27514,7 @@ def timeline_lines(entries: Sequence[Json]) -> list[str]:
     rows = []
     for entry in entries:
         kind: str = entry["kind"]
-        verb_of_kind = verbs.get(kind, kind)
-        what = ": ".join(non_empty(verb_of_kind, entry.get("text", "")))
+        what = ": ".join(non_empty(verbs.get(kind, kind), entry.get("text", "")))
         if kind == "retracted":
             what = f"retracted the note {entry['id']}"
         elif "note" in entry:
@@ -28332,13 +27525,7 @@ def timeline_lines(entries: Sequence[Json]) -> list[str]:
             what = f"{verb}: {entry['note']}"
         elif kind in ("note", "joined"):
             continue
-        rows.append(
-            [
-                ago(entry["at"]),
-                author_of(entry),
-                what,
-            ]
-        )
+        rows.append([ago(entry["at"]), author_of(entry), what])
     return Table(rows, margin=0).cut()
 
 
@@ -28400,8 +27587,7 @@ class SituationView(View):
     def lines(self) -> list[str]:
         lists = []
         for key, (title, view) in LISTS.items():
-            items = view(self.listed(key))
-            lists.append(titled(title, items))
+            lists.append(titled(title, view(self.listed(key))))
         closing = only(self.result, "note_count", "waiting", "more_memories", "whole", "next")
         lines = spaced(self.opening(), *lists, list(closing.values()))
         return lines or ["No notes, jobs or held files here."]
@@ -28446,15 +27632,14 @@ class DocumentView(View):
         if "done" in self.result:
             title += " (closed)"
         timeline = ItemTable("at", "by", "kind", "text")
-        lines = timeline(self.listed("timeline"))
-        return [painted(title, BOLD), *lines]
+        return [painted(title, BOLD), *timeline(self.listed("timeline"))]
 
     def text_with_facts(self, kind: str) -> list[str]:
         """Return a record or a memory, and then what is known about it."""
         result = self.result
-        names = only(result, "id", "type")
+        id_and_type = only(result, "id", "type")
         about = {
-            kind: ", ".join(names.values()),
+            kind: ", ".join(id_and_type.values()),
             "By": f"{author_of(result)}, {ago(result['at'])}",
             "File": short_path(result.get("file", "")),
         }
@@ -28510,8 +27695,7 @@ class ConfigView(View):
         if count := self.result.get("erased"):
             chats = with_count(count, "chat")
             erased.append(f"Erased acm's copy of {chats}. The agents' own files stay.")
-        remains = ErasureView(self.result).what_remains()
-        return spaced(facts(values), erased, remains)
+        return spaced(facts(values), erased, ErasureView(self.result).what_remains())
 
 
 class IndexView(View):
@@ -28555,8 +27739,7 @@ class ImportView(View):
             done.append(f"No longer private: {with_count(count, 'note')}.")
         if "was" in result:
             done.append(f"This project now has the notes and chats of {short_path(result['was'])}.")
-        reminder = hints(result.get("reminder", ""))
-        done = (done or ["Nothing was new."]) + reminder
+        done = (done or ["Nothing was new."]) + hints(result.get("reminder", ""))
         return spaced(done, self.missing_folders())
 
     def gains(self) -> list[str]:
@@ -28605,9 +27788,7 @@ class RestoreView(View):
         for path in self.listed("put_back"):
             yield f"{short_path(path)} was missing, and is back as it was in the backup."
         for path in self.listed("sharing_again"):
-            flag = ""
-            if path == SharedFile.path_in(GLOBAL):
-                flag = " --global"
+            flag = " --global" if path == SharedFile.path_in(GLOBAL) else ""
             yield (
                 f"Sharing is on again: new long notes go into {short_path(path)}."
                 f" `acm share --off{flag}` stops that."
@@ -29028,8 +28209,7 @@ class Operation(Command):
             call.require_chat_access()
         result = self.run(call, arguments)
         if "problems" not in result:
-            problems = take_within(unique(call.problems), PROBLEMS_BYTES)
-            result |= drop_empty(problems=problems)
+            result |= drop_empty(problems=take_within(unique(call.problems), PROBLEMS_BYTES))
         shown: Json = redact_remembered(result)
         return shown
 
@@ -29143,7 +28323,7 @@ class Reach:
         call = self.call
         if not call.has_no_project and Exclusion(call.store).has_folder(call.tree):
             return "This folder's chats are not read (`acm config exclude`)."
-        return FormerFolders(call).namesake_notice()
+        return FormerFolders(call).notice_if_moved()
 
 
 # ---- context -------------------------------------------------------------------------------------
@@ -29367,12 +28547,7 @@ def propose(
     examples=["mark n_3fa8 pinned", 'mark n_3fa8 retracted --reason "We moved to Postgres"'],
     view=MarkView,
 )
-def note_mark(
-    call: Call,
-    id: str,
-    mark: str,
-    reason: str = "",
-) -> Json:
+def note_mark(call: Call, id: str, mark: str, reason: str = "") -> Json:
     """Mark a note: confirmed (still true, no longer stale), useful or unhelpful (moves its rank),
     retracted (wrong), pinned (always given to new chats)."""
     call = Reach(call).call_about(id)
@@ -29410,11 +28585,7 @@ def note_mark(
     examples=["notes", "notes --stale"],
     view=NoteListView,
 )
-def list_notes(
-    call: Call,
-    stale: bool = False,
-    history: bool = False,
-) -> Json:
+def list_notes(call: Call, stale: bool = False, history: bool = False) -> Json:
     """List the project's notes and the global ones, by section."""
     advice = ""
     if call.has_no_project:
@@ -29426,10 +28597,7 @@ def list_notes(
     views = []
     for note in call.notes.by_section(with_ended=history):
         if note.id in changed or not stale:
-            standing = drop_empty(
-                stale=changed.get(note.id),
-                conflict=note.id in contested,
-            )
+            standing = drop_empty(stale=changed.get(note.id), conflict=note.id in contested)
             view = note.view(room=LINE_BYTES)
             views.append(view | standing | call.endings.view(note))
     if not views and not advice:
@@ -29439,8 +28607,7 @@ def list_notes(
             advice = "No notes yet. `acm note TEXT` saves one."
     elif not advice and call.notes.count_untrusted():
         advice = "New chats are told the repository's notes once you have run `acm share` here."
-    notice = FormerFolders(call).namesake_notice()
-    advice = " ".join(non_empty(advice, notice))
+    advice = " ".join(non_empty(advice, FormerFolders(call).notice_if_moved()))
     return drop_empty(notes=views) | call.frontend.extras(next=advice)
 
 
@@ -29454,11 +28621,7 @@ def list_notes(
     examples=["share", "share --global", "share --off"],
     view=ShareView,
 )
-def share(
-    call: Call,
-    is_global: bool = False,
-    off: bool = False,
-) -> Json:
+def share(call: Call, is_global: bool = False, off: bool = False) -> Json:
     """Keep the project's long notes in .context/CONTEXT.md, for git to carry. acm never commits."""
     file = SharedFile(call, is_global)
     if off:
@@ -29553,13 +28716,7 @@ def note_search(
 class Reference:
     """What `read` is to open, written NAME, NAME#FIRST or NAME#FIRST-LAST, and then any @OFFSET."""
 
-    def __init__(
-        self,
-        name: str,
-        first: int,
-        last: int,
-        offset: int,
-    ) -> None:
+    def __init__(self, name: str, first: int, last: int, offset: int) -> None:
         self.name = name
         self.first = first
         self.last = last
@@ -29628,8 +28785,7 @@ def read(call: Call, id: str) -> Json:
         return ViewsOpener(call).whole(name)
     if name == "notes":
         return Opener(call).notes(max(reference.first, 1))
-    whole = Opener(call).whole(name)
-    return reference.page(whole, call)
+    return reference.page(Opener(call).whole(name), call)
 
 
 class Opener:
@@ -29673,9 +28829,7 @@ class Opener:
         call = self.call
         note = call.notes.find(note_id)
         versions = call.endings.versions(note.id)
-        history = []
-        for version in versions:
-            history.append(version.view(400) | call.endings.view(version))
+        history = [version.view(400) | call.endings.view(version) for version in versions]
         sources = []
         if call.may_see_chats() and (note.project or note.tree in call.scope.trees):
             citations = call.citations.of(note.id)
@@ -29701,8 +28855,7 @@ class Opener:
         parts = [view.get("result", "")]
         for key in ("files", "unattributed"):
             if json_size(view.get(key)) > 2500:
-                lines = [f"{key}:", *view[key]]
-                parts.append("\n".join(lines))
+                parts.append("\n".join([f"{key}:", *view[key]]))
         parts.append(job.stored_diff(self.call.store))
         return without(view, "result", "diff", "next") | {
             "task": clip(job.task.task, 1500),
@@ -29727,23 +28880,18 @@ class Opener:
     def memory(self, memory_id: str) -> Json:
         """Return one of another agent's own memories, with its file and the chat that wrote it."""
         memory = Memories(self.call).find(memory_id)
-        source = drop_empty(
-            file=well_formed(memory.path),
-            chat=memory.author.public_id,
-        )
+        source = drop_empty(file=well_formed(memory.path), chat=memory.author.public_id)
         return memory.view(LINE_BYTES) | source
 
     def memories(self) -> Json:
         """Return all of the other agents' own memories, one to a line."""
-        memories_here = Memories(self.call).here()
-        views = (memory.view(NOTE_CHARS) for memory in memories_here)
+        views = (memory.view(NOTE_CHARS) for memory in Memories(self.call).here())
         return {"text": "\n".join(map(to_json, views))}
 
     def situation(self) -> Json:
         """Return the whole of the lists that `context` gives, an item to a line."""
         lines = []
-        lists = Situation(self.call).lists()
-        for key, items in lists.items():
+        for key, items in Situation(self.call).lists().items():
             lines += [f"{key} {to_json(item)}" for item in items]
         return {"text": "\n".join(lines)}
 
@@ -29768,8 +28916,7 @@ class ViewsOpener(Opener):
         return ThreadView(self.call).of(thread) | {"timeline": entries}
 
     def memories(self) -> Json:
-        memories_here = Memories(self.call).here()
-        views = [memory.view(NOTE_CHARS) for memory in memories_here]
+        views = [memory.view(NOTE_CHARS) for memory in Memories(self.call).here()]
         if not views:
             return {"next": "No agent has saved anything for itself here."}
         return {"memories": views}
@@ -29801,8 +28948,7 @@ class MessagePage:
 
     def events(self, most: int) -> tuple[list[Event], int]:
         """Return the first of the wanted events, redacted, and the position of the chat's last."""
-        high = min(self.high, self.low + most)
-        events, count = self.events_up_to(high)
+        events, count = self.events_up_to(min(self.high, self.low + most))
         if self.first > count or not events:
             raise AcmError("not_found", f"That chat has messages 1 to {count}.")
         return events, count
@@ -29813,8 +28959,7 @@ class MessagePage:
         if copy and self.first >= ABANDONED:
             positions = (event.n for event in archive.abandoned(copy))
             last = max(positions, default=copy.length)
-            low = max(self.low, ABANDONED)
-            return archive.events(copy, low, high), last
+            return archive.events(copy, max(self.low, ABANDONED), high), last
         if copy and copy.is_up_to_date_with(self.chat) and not copy.job:
             end = min(high, copy.length)
             return archive.events(copy, self.low, end), copy.length
@@ -29824,16 +28969,10 @@ class MessagePage:
 
     def views(self, events: Sequence[Event]) -> list[Json]:
         """Return the messages. If they are too long, a single one's neighbours give way."""
-        views = []
-        for event in events:
-            views.append(
-                drop_empty(
-                    n=event.n,
-                    role=event.role(),
-                    **event.marks(),
-                    text=event.full_text(),
-                )
-            )
+        views = [
+            drop_empty(n=event.n, role=event.role(), **event.marks(), text=event.full_text())
+            for event in events
+        ]
         if self.is_single and json_size(views) > PAGE_BYTES:
             for view in views:
                 if view["n"] != self.first:
@@ -29849,10 +28988,6 @@ class MessagePage:
         chat = self.chat
         events, count = self.events(self.TO_THE_END)
         summary = self.chats.summary(chat) or ChatSummary("", "", 0)
-        messages = []
-        for event in events:
-            entry = self.placed(event).entry()
-            messages.append({"n": event.n} | entry)
         return drop_empty(
             agent=chat.agent,
             chat=chat.id,
@@ -29860,15 +28995,14 @@ class MessagePage:
             ended=summary.ended,
             length=count,
             updated=iso_time(summary.updated),
-            messages=messages,
+            messages=[{"n": event.n} | self.placed(event).entry() for event in events],
         )
 
     def placed(self, event: Event) -> Event:
         """Return an event, with an edited file's path as seen from the chat's folder."""
         if event.kind != "edit":
             return event
-        path = relative_path(event.text, self.chat.folder)
-        return event._replace(text=path)
+        return event._replace(text=relative_path(event.text, self.chat.folder))
 
     def result(self) -> Json:
         """Return as many of the messages as fit, and under `next` where to go on."""
@@ -29903,11 +29037,7 @@ class MessagePage:
     examples=["index --all"],
     view=IndexView,
 )
-def index_chats(
-    call: Call,
-    everywhere: bool = False,
-    background: bool = False,
-) -> Json:
+def index_chats(call: Call, everywhere: bool = False, background: bool = False) -> Json:
     """Bring the search index up to date. Searching does this by itself, a little at a time."""
     scope = ChatScope() if everywhere else call.scope
     whose = "all" if everywhere else call.project
@@ -30078,8 +29208,7 @@ class Resumption:
 
     def nearest(self, entries: list[Listed]) -> list[Listed]:
         """Return those of this worktree; failing any, all."""
-        here = [entry for entry in entries if self.chat_list.is_here(entry.chat)]
-        return here or entries
+        return [entry for entry in entries if self.chat_list.is_here(entry.chat)] or entries
 
     def may_be_caller(self, entry: Listed) -> bool:
         """Return whether a chat is in the middle of a turn in the caller's own agent."""
@@ -30195,12 +29324,7 @@ RESUME_PARAMS = (
 
 
 @operation(*RESUME_PARAMS, tool="resume", reads_chats=True)
-def resume(
-    call: Call,
-    source: str = "",
-    chat: str = "",
-    about: str = "",
-) -> Json:
+def resume(call: Call, source: str = "", chat: str = "", about: str = "") -> Json:
     """Continue a chat from any agent, as when the user says "continue from Codex": gives their
     words, the edits, the plan and where the work stopped. If it returns `choose`, ask the user."""
     return Resumption(call, about).result(source, chat)
@@ -30237,8 +29361,7 @@ def resume_command(
     stopped. Without --in, print that as Markdown, for pasting anywhere."""
     if chat and caller_name(chat) not in AGENTS and call.has_no_project:
         call.deny_workers("reach another project")
-        every_chat = Reach(call).chats(everywhere=True)
-        named = every_chat.named(chat)
+        named = Reach(call).chats(everywhere=True).named(chat)
         call = call.in_folder(named.folder)
     prepare_project(call)
     call.require_chat_access()
@@ -30306,8 +29429,7 @@ def add_record(
     """Log one finished or blocked task in the user's activity log."""
     if not call.has_no_project:
         prepare_project(call)
-    record_id = call.records.add(action_type, summary, outcome, event_key, metadata or {})
-    return {"id": record_id}
+    return {"id": call.records.add(action_type, summary, outcome, event_key, metadata or {})}
 
 
 def time_span(text: str) -> tuple[float, float]:
@@ -30333,13 +29455,7 @@ def time_span(text: str) -> tuple[float, float]:
 class WorkLog:
     """The records and the finished jobs of a span of time, as `acm log` lists them."""
 
-    def __init__(
-        self,
-        call: Call,
-        project: str,
-        start: float,
-        end: float,
-    ) -> None:
+    def __init__(self, call: Call, project: str, start: float, end: float) -> None:
         self.call = call
         self.project = project  # or "" for all
         self.start = start
@@ -30389,13 +29505,7 @@ class Diary:
 
     FIRST_REQUESTS = 3  # that a day's entry has, with the last
 
-    def __init__(
-        self,
-        call: Call,
-        chats: Chats,
-        start: float,
-        end: float,
-    ) -> None:
+    def __init__(self, call: Call, chats: Chats, start: float, end: float) -> None:
         self.call = call
         self.chats = chats
         self.start = start
@@ -30443,14 +29553,12 @@ class Diary:
         requests = [event for event in events if event.kind == "user" and event.opens_turn]
         requests = requests or [event for event in events if event.is_pasted_handoff]
         shown = unique(requests[: self.FIRST_REQUESTS] + requests[-1:])
-        backwards = reversed(events)
-        answer = first_of(event for event in backwards if event.kind in ("user", "assistant"))
+        answer = first_of(one for one in reversed(events) if one.kind in ("user", "assistant"))
         edits = [event for event in events if event.kind == "edit"]
         paths = unique(resolve(redact(edit.text), chat.folder) for edit in edits)
-        files = []
-        for path in paths:
-            tree = Checkout.of_chat(os.path.dirname(path)).tree
-            files.append(relative_path(path, tree))
+        files = [
+            relative_path(path, Checkout.of_chat(os.path.dirname(path)).tree) for path in paths
+        ]
         title = projects.titles().get(projects.that_had(root))
         return drop_empty(
             id=chat.id,
@@ -30656,8 +29764,7 @@ class JobResults:
         if job.state not in ACTIVE:
             delegation.start_supervisor(job.id)
             return self.of(delegation.wait([job.id], seconds))
-        log = JobLog(self.call.store, job, None)
-        log.show(f"The caller adds: {clip(redact(text), 4000)}")
+        JobLog(self.call.store, job, None).show(f"The caller adds: {clip(redact(text), 4000)}")
         delivery = delegation.delivery(job)
         waited_for = delegation.wait([job.id], seconds or 0)
         result = self.of(waited_for)
@@ -30764,8 +29871,7 @@ def delegate_wait(call: Call, seconds: float | None = None) -> Json:
         advice = Advice("This chat has no jobs.", "No job is at work. `acm jobs` lists them.")
         return {"next": advice}
     may_come_back = any(job.caller.is_identified for job in adopted)  # for its own results
-    ids = [job.id for job in jobs]
-    jobs = Delegation(call).wait(ids, seconds)
+    jobs = Delegation(call).wait([job.id for job in jobs], seconds)
     if adopted or not call.caller.uses_tools:  # a shell's next command may be anybody's
         return JobResults(call).of(jobs, is_delivery=not may_come_back)
     result = JobResults(call).of(jobs, view_of=Job.news_view)
@@ -30856,14 +29962,8 @@ class Watcher:
         prepare_project(call)
         is_for_a_person = call.frontend.lays_out  # who sees the jobs, and needs not their chats too
         chat_list = ChatList(call)
-        found = []
-        if call.may_see_chats():
-            found = call.chats.find()
-        chats, _ = chat_list.best(
-            found,
-            limit=5,
-            jobs=not is_for_a_person,
-        )
+        found = call.chats.find() if call.may_see_chats() else []
+        chats, _ = chat_list.best(found, limit=5, jobs=not is_for_a_person)
         jobs = self.jobs(latest=5)
         if is_for_a_person:  # the newest first, as `acm jobs` shows them
             jobs.reverse()
@@ -30880,19 +29980,16 @@ class Watcher:
     def jobs(self, latest: int) -> list[Json]:
         """Return a short view of each of the latest jobs, and of those that are open business."""
         room = 2000
-        views = []
-        for job in self.call.jobs.open_and_latest(latest):
-            view = fit_result(job.view(self.call), room)
-            views.append(view | {"at": iso_time(job.latest_time)})
-        return views
+        return [
+            fit_result(job.view(self.call), room) | {"at": iso_time(job.latest_time)}
+            for job in self.call.jobs.open_and_latest(latest)
+        ]
 
     def holds(self) -> list[Json]:
         """Return a view of each of the project's holds, with its worktree if that is another."""
         views = []
         for hold in self.call.holds.live():
-            elsewhere = ""
-            if hold.tree != self.call.tree:
-                elsewhere = hold.tree
+            elsewhere = hold.tree if hold.tree != self.call.tree else ""
             views.append(hold.view() | drop_empty(worktree=elsewhere))
         return views
 
@@ -30915,8 +30012,7 @@ class Watcher:
         while True:
             self.call.jobs.sweep()
             job = self.call.jobs.find(job_id)
-            log = self.call.store.path("jobs", f"{job.id}.log")
-            new = read_bytes(log, start=position)
+            new = read_bytes(self.call.store.path("jobs", f"{job.id}.log"), start=position)
             position += len(new)
             text = printable(new.decode(errors="replace"))
             print(JobLog.fitted(text), end="", flush=True)
@@ -30972,9 +30068,7 @@ def status(call: Call, chat: str = "") -> Json:
         keys = (session.chat for session in call.sessions.all())
         matching = (known for known in keys if known.startswith(chat) or known.id.startswith(chat))
         key = first_of(matching)
-    thread = None
-    if key:
-        thread = call.threads.of(key)
+    thread = call.threads.of(key) if key else None
     return drop_empty(
         project=call.checkout.root,
         thread=ThreadView(call).of(thread),
@@ -31005,8 +30099,7 @@ def usage(call: Call) -> Json:
         if could_tell and agent.name not in measured and not integration.has_status_line():
             advice = "add `--statusline` to your `acm setup`"
             notes.append(f"For {agent.title}'s usage below 100%, {advice}.")
-    views = [window.view() for window in windows]
-    return drop_empty(usage=views, notes=notes)
+    return drop_empty(usage=[window.view() for window in windows], notes=notes)
 
 
 @operation(
@@ -31015,19 +30108,14 @@ def usage(call: Call) -> Json:
 def where_it_stands(call: Call) -> Json:
     """Alone, acm shows where the project stands."""
     more = "`acm --help` lists the commands."
-    journal = SetupJournal(call.store.home)
-    is_set_up = os.path.exists(journal.path)
+    is_set_up = os.path.exists(SetupJournal(call.store.home).path)
     waiting = drop_empty(waiting=call.store.old_store_notice())
     if not call.store.exists() and not is_set_up and not Setup.projects_files(call):
         advice = f"Run `acm setup` to give your coding agents one shared memory. {more}"
         return waiting | {"next": advice}
     if call.has_no_project:
         advice = "This folder is no project. `acm chats` and `acm log` show every project's work."
-        return drop_empty(
-            usage=Watcher(call).usage(),
-            **waiting,
-            next=f"{advice} {more}",
-        )
+        return drop_empty(usage=Watcher(call).usage(), **waiting, next=f"{advice} {more}")
     result = Watcher(call).overview()
     advice = Reach(call).why_chats_are_missing()
     if result.keys() <= {"project", "usage"}:
@@ -31054,11 +30142,7 @@ def where_it_stands(call: Call) -> Json:
     examples=["tidy", "tidy --with claude"],
     view=TidyView,
 )
-def tidy(
-    call: Call,
-    agent: str = "",
-    seconds: float | None = None,
-) -> Json:
+def tidy(call: Call, agent: str = "", seconds: float | None = None) -> Json:
     """Merge identical notes, clear old job files, and list the notes that are stale or on the
     same subject as another."""
     tidier = Tidier(call)
@@ -31101,11 +30185,7 @@ def tidy(
     examples=["review", "review q_77c0 accept"],
     view=ProposalsView,
 )
-def review(
-    call: Call,
-    id: str = "",
-    decision: str = "",
-) -> Json:
+def review(call: Call, id: str = "", decision: str = "") -> Json:
     """List, accept or reject the changes to notes that `acm tidy --with AGENT` has proposed. To
     have code reviewed, run `acm delegate AGENT --review`."""
     for_code = "To have your code reviewed, run `acm delegate AGENT --review`."
@@ -31119,11 +30199,7 @@ def review(
     if id and decision:
         added = call.proposals.decide(proposals[0], decision)
         SharedFile.publish_both(call)
-        return drop_empty(
-            id=wanted,
-            decision=f"{decision}ed",
-            note=added and added.id,
-        )
+        return drop_empty(id=wanted, decision=f"{decision}ed", note=added and added.id)
     if not proposals:
         return {"next": f"No change to the notes is waiting for you. {for_code}"}
     return {
@@ -31320,8 +30396,7 @@ class Configuration:
 
     def view(self, key: str) -> Json:
         is_projects = CONFIG[key].is_projects and not self.call.has_no_project
-        project = self.call.project if is_projects else ""
-        value = self.settings.chosen(key, project)
+        value = self.settings.chosen(key, self.call.project if is_projects else "")
         return {
             "key": key,
             "value": value.replace("\n", ", "),
@@ -31355,8 +30430,7 @@ def config(
     keys = [name for name in CONFIG if key in ("", name)]
     if export:
         call.deny_workers("reach another project")
-        commands = flattened(map(configuration.commands_that_set, keys))
-        return {"commands": list(commands)}
+        return {"commands": list(flattened(map(configuration.commands_that_set, keys)))}
     erasure = {}
     if key and (value or unset):
         call.deny_workers("change settings")
@@ -31452,12 +30526,7 @@ def restore(call: Call, file: str) -> Json:
     ],
     view=ImportView,
 )
-def import_files(
-    call: Call,
-    file: str = "",
-    scope: str = "",
-    was: str = "",
-) -> Json:
+def import_files(call: Call, file: str = "", scope: str = "", was: str = "") -> Json:
     """Bring in notes and history from elsewhere. The source is left as it is, and a second run adds
     nothing."""
     if file:
@@ -31486,10 +30555,7 @@ def import_files(
         raise AcmError(error.code, done, error.message) from None
     missing = call.projects.missing_folders()
     gained["chats"] = counts.pop("chats", 0)
-    if "private" in counts:
-        reminder = ""
-    else:
-        reminder = SharedFile.reminder(call)
+    reminder = "" if "private" in counts else SharedFile.reminder(call)
     extras = call.frontend.extras(
         was=was,
         missing=missing,
@@ -31535,11 +30601,7 @@ def forget(call: Call, target: str, yes: bool = False) -> Json:
     )
 
 
-def confirm_erasing(
-    call: Call,
-    target: Target,
-    unmerged: Mapping[str, Job],
-) -> None:
+def confirm_erasing(call: Call, target: Target, unmerged: Mapping[str, Job]) -> None:
     """Say what would be lost, and raise an error unless the user agrees."""
     lines = [f"Erase {target.description}?"]
     for work, job in unmerged.items():
@@ -31555,10 +30617,7 @@ def confirm_erasing(
 
 
 def tool_rules() -> ToolRules:
-    return ToolRules(
-        memory=tool_names("reads", "writes"),
-        acting=tool_names("acts"),
-    )
+    return ToolRules(memory=tool_names("reads", "writes"), acting=tool_names("acts"))
 
 
 @operation(
@@ -31681,14 +30740,12 @@ def doctor(call: Call) -> Json:
 def watch(call: Call, job: str = "") -> Json:
     """Keep the project's jobs, holds, chats and timeline on the screen. Ctrl-C leaves."""
     if job:
-        job_id = call.jobs.find(job).id
-        return Watcher(call).follow_job(job_id)
+        return Watcher(call).follow_job(call.jobs.find(job).id)
     shown: list[str] = []
     while True:
         is_chosen = not call.has_no_project
         afresh = Call(call.store, call.folder, call.caller, call.frontend, is_chosen=is_chosen)
-        overview = Watcher(afresh).overview()
-        lines = Watcher.screenful(redact_remembered(overview))
+        lines = Watcher.screenful(redact_remembered(Watcher(afresh).overview()))
         if lines != shown:
             Watcher.redraw(lines)
             shown = lines
@@ -31776,15 +30833,9 @@ class Options:
         marked = [agent.name for agent in agents if agent.name not in originals]
         name = caller_name(self.harness)
         if not name:
-            if len(marked) == 1:
-                name = marked[0]
-            else:
-                name = PERSON
-        chat_id = ""
-        if name in AGENTS:
-            chat_id = AGENTS[name].shell_chat()
-        key = ChatKey.of(name, well_formed(chat_id) or SHELL_CHAT)
-        return Caller(key, may_be=marked)
+            name = marked[0] if len(marked) == 1 else PERSON
+        chat_id = AGENTS[name].shell_chat() if name in AGENTS else ""
+        return Caller(ChatKey.of(name, well_formed(chat_id) or SHELL_CHAT), may_be=marked)
 
 
 @contextmanager
@@ -31834,9 +30885,7 @@ class RpcError(Exception):
         self.error = drop_empty(code=code, message=message, data=data)
 
     def reply(self, request_id: Any = None) -> Json:
-        known_id = {}
-        if is_rpc_id(request_id):
-            known_id = {"id": request_id}
+        known_id = {"id": request_id} if is_rpc_id(request_id) else {}
         return {"jsonrpc": "2.0", **known_id, "error": self.error}
 
 
@@ -31856,8 +30905,7 @@ class Request:
         self.id = message["id"]
         self.method = message["method"]
         self.params = get_dict(message, "params")
-        params = message.get("params", {})
-        self.is_malformed = not isinstance(params, (dict, type(None)))
+        self.is_malformed = not isinstance(message.get("params", {}), (dict, type(None)))
         self.meta = get_dict(self.params, "_meta")
         self.is_cancelled = False
         names_revision = self.method == "server/discover" or f"{META}protocolVersion" in self.meta
@@ -31932,8 +30980,7 @@ class Protocol:
         """Deal with one line. A tool's call is answered in a thread of its own."""
         try:
             # NaN is not JSON, and `int` refuses it.
-            text = line.decode().removeprefix("\ufeff")
-            parsed = json.loads(text, parse_constant=int)
+            parsed = json.loads(line.decode().removeprefix("\ufeff"), parse_constant=int)
         except (ValueError, RecursionError):
             self.send(RpcError(PARSE_ERROR, "That line is not JSON in UTF-8.").reply())
             return
@@ -31966,9 +31013,7 @@ class Protocol:
         return request
 
     def answer(self, admitted: Sequence[Request | Json], is_batch: bool) -> None:
-        replies = []
-        for item in admitted:
-            replies.append(self.reply(item) if isinstance(item, Request) else item)
+        replies = [self.reply(item) if isinstance(item, Request) else item for item in admitted]
         replies = [reply for reply in replies if reply]
         if replies:
             self.send(replies if is_batch else replies[0])
@@ -32039,8 +31084,7 @@ class ToolFrontend(Frontend):
         self.reports = 0
         arguments = get_dict(request.params, "arguments")
         given = without(arguments, *(agent or Agent).own_arguments)
-        params = [*op.params, REPO_PATH]
-        ignored = unique(Param.unknown_among(params, given))
+        ignored = unique(Param.unknown_among([*op.params, REPO_PATH], given))
         names = (headline(redact(name[:REDACTED_SPAN]), 60) for name in ignored)
         self.remarks = drop_empty(ignored=take_within(names, self.IGNORED_BYTES))
 
@@ -32171,15 +31215,13 @@ class Server(Protocol):
         op = first_of(op for op in OPERATIONS if name and op.tool == name)
         if not op:
             raise RpcError(INVALID_PARAMS, f"There is no tool {clip(name, 80)!r}.")
-        given = request.params.get("arguments")
-        if not isinstance(given, (dict, type(None))):
+        if not isinstance(request.params.get("arguments"), (dict, type(None))):
             raise RpcError(INVALID_PARAMS, "arguments must be an object.")
         arguments = get_dict(request.params, "arguments")
         if self.needs_roots(request, arguments):
             asked = {"roots": {"method": "roots/list"}}
             return {"resultType": "input_required", "inputRequests": asked}
-        agent = self.client_agent(request.client)
-        frontend = ToolFrontend(self, request, op, agent)
+        frontend = ToolFrontend(self, request, op, self.client_agent(request.client))
         store = self.take_store()
         try:
             with file_errors_explained():
@@ -32217,8 +31259,7 @@ class Server(Protocol):
             folder = typed_path(given, self.options.folder())
         else:
             folder = self.workspace(request, agent)
-        chat = self.calling_chat(request, agent, folder)
-        caller = Caller(chat, lease=self.name)
+        caller = Caller(self.calling_chat(request, agent, folder), lease=self.name)
         if not os.path.exists(store.lease_path(self.name)):
             with suppress(OSError):
                 take_lease(store.lease_path(self.name))
@@ -32247,12 +31288,11 @@ class Server(Protocol):
         folders = unique([folder, self.options.folder()])
         checkouts = [Checkout.of(path) for path in folders]
         roots = [checkout.root for checkout in checkouts]
-        trees = [checkout.tree for checkout in checkouts]
         hints = CallerHints(
             tool=request.params["name"],
             arguments=get_dict(request.params, "arguments"),
             meta=request.meta,
-            scope=ChatScope(roots, trees, git=True),
+            scope=ChatScope(roots, [checkout.tree for checkout in checkouts], git=True),
             last=self.last_chat,
         )
         chat_id = ""
@@ -32290,16 +31330,12 @@ class Server(Protocol):
         """Return the client's roots, having asked for them if they are not known."""
 
         def folders_in(answer: Any) -> list[str]:
-            roots = get_list(answer, "roots")
-            return [from_uri(get_str(root, "uri")) for root in roots]
+            return [from_uri(get_str(root, "uri")) for root in get_list(answer, "roots")]
 
         if request.is_stateless:
             return folders_in(get_any(request.params, "inputResponses", "roots"))
         if self.roots is None and "roots" in request.capabilities:
-            if is_no_project(self.options.folder()):
-                seconds = 5
-            else:
-                seconds = 1
+            seconds = 5 if is_no_project(self.options.folder()) else 1
             self.roots = folders_in(self.ask("roots/list", seconds))
         return self.roots or []
 
@@ -32337,13 +31373,7 @@ class Hook:
         key = ChatKey.of(agent.name, well_formed(given.chat) or SHELL_CHAT)
         caller = Caller(key)
         folder = given.folder or options.folder()
-        self.call = Call(
-            store,
-            folder,
-            caller,
-            is_chosen=False,
-            is_hurried=self.is_quick,
-        )
+        self.call = Call(store, folder, caller, is_chosen=False, is_hurried=self.is_quick)
 
     def output(self) -> list[str]:
         """Return the lines to print; none if there is nothing to say."""
@@ -32365,10 +31395,7 @@ class Hook:
 
     def call_in_project(self) -> Call | None:
         """Return the call, or None in a folder that is no project, or is excluded."""
-        if self.is_quick:
-            call = self.call
-        else:
-            call = with_job(self.call)
+        call = self.call if self.is_quick else with_job(self.call)
         if call.has_no_project:
             return None
         _ = call.project  # asking for it records its worktrees, which `Exclusion` has to know
@@ -32388,9 +31415,7 @@ class Hook:
             return self.at_prompt(call), self.warning_at_prompt(call)
         if self.event in ("stop", "compact", "end"):
             self.wind_down(call)
-        notice = ""
-        if self.event == "stop":
-            notice = self.at_stop(call)
+        notice = self.at_stop(call) if self.event == "stop" else ""
         return {}, notice
 
     def telling(self, text: str) -> Json:
@@ -32407,8 +31432,7 @@ class Hook:
     def at_start(self, call: Call) -> tuple[Json, str]:
         """Return the start text. A chat that is opened again still has that, and gets the news."""
         welcome = Welcome(call, was_compacted=self.given.source == "compact")
-        told = Told(call.sessions.own().shown)
-        has_had_it = told.welcomed is not None
+        has_had_it = Told(call.sessions.own().shown).welcomed is not None
         if self.given.source == "resume" and has_had_it:
             return self.telling(self.news(call, is_prompt=True)), ""
         return self.telling(welcome.text()), welcome.notice()
@@ -32424,8 +31448,7 @@ class Hook:
         join_pasted_handoff(call, prompt)
         if self.given.may_be_compacted and Compaction(call).has_happened():
             # The news then waits for the next hook.
-            welcome = Welcome(with_job(call), was_compacted=True)
-            return self.telling(welcome.text())
+            return self.telling(Welcome(with_job(call), was_compacted=True).text())
         return self.telling(self.news(call, is_prompt=True))
 
     def after_tool(self, call: Call) -> Json:
@@ -32434,9 +31457,7 @@ class Hook:
             call.edits.add(self.edits(call))
         runner = self.agent.runner
         can_steer = self.given.reaches_chat and runner and runner.hears_hooks
-        replies = ""
-        if can_steer:
-            replies = Delegation(call).replies_to_worker()
+        replies = Delegation(call).replies_to_worker() if can_steer else ""
         return self.telling(replies or self.news(call, is_prompt=False))
 
     def edits(self, call: Call) -> Iterator[Edit]:
@@ -32495,8 +31516,7 @@ class Hook:
         call = self.call
         warning = LimitWarning(call, self.given.windows)
         usage = warning.usage
-        views = (window.view() for window in usage.windows())
-        parts = Window.in_brief(views)
+        parts = Window.in_brief(window.view() for window in usage.windows())
         if usage.used_by(self.agent.name) >= NEARLY_USED_UP and not call.has_no_project:
             return f"{' · '.join(parts)}\n{printable(warning.way_on())}"
         return " · ".join(parts)
@@ -32512,8 +31532,7 @@ def run_hook(options: Options, arguments: Sequence[str]) -> NoReturn:
         integration = agent.integration
         event = integration.hooks.get(arguments[0], arguments[0])
         payload = parse_object(sys.stdin.buffer.read(8 * LINE_BYTES))
-        replies = integration.default_replies(event, payload)
-        lines = [json_for_shell(reply) for reply in replies]
+        lines = [json_for_shell(reply) for reply in integration.default_replies(event, payload)]
         given = integration.hook_call(payload)
         # A project's hook gives way to the user's own, which would say the same.
         is_doubled = "--project" in arguments and integration.has_hook(Install(), event)
@@ -32610,8 +31629,7 @@ class Help:
         for title, names in GROUPS.items():
             members = [self.commands[name] for name in names.split()]
             lines = [f"  {op.command:<10}  {op.summary}" for op in members]
-            examples = (op.examples[0] for op in members[:2])
-            lines += self.example_lines(examples)
+            lines += self.example_lines(op.examples[0] for op in members[:2])
             groups.append(titled(title, lines))
         flags = [*COMMON_FLAGS, switch("version", "Print acm's version.")]
         return spaced(
@@ -32645,12 +31663,7 @@ class Help:
         """Return the error for an unknown word, with the command that may be meant."""
         import difflib
 
-        near = difflib.get_close_matches(
-            name,
-            self.commands,
-            n=1,
-            cutoff=0.7,
-        )
+        near = difflib.get_close_matches(name, self.commands, n=1, cutoff=0.7)
         meant = meant_by(name, OTHER_WORDS) or first_of(near)
         guess = f"Did you mean `acm {meant}`? " if meant else ""
         if name in ("update", "upgrade"):
@@ -32796,10 +31809,7 @@ complete -c acm -F -n '_acm_choices | string match -q FILES'"""
                 yield param.flag, self.values_of(param)
         positionals = (param for param in params if param.positional)
         for place, param in enumerate(positionals, 1):
-            if param.kind == "array":
-                most_words = len(AGENTS)
-            else:
-                most_words = 1
+            most_words = len(AGENTS) if param.kind == "array" else 1
             for later in range(most_words):
                 if values := self.values_of(param):
                     yield str(place + later), values
@@ -32840,8 +31850,7 @@ complete -c acm -F -n '_acm_choices | string match -q FILES'"""
             "zsh": f"#compdef acm\n{self.TABLE}{self.ZSH}",
             "fish": self.FISH,
         }
-        form = forms[shell]
-        return form.replace("CASES", "\n".join(cases)).strip()
+        return forms[shell].replace("CASES", "\n".join(cases)).strip()
 
 
 # ---- The command line: forms that people guess at ------------------------------------------------
@@ -32948,9 +31957,7 @@ class CommandParser:
         flags = [param.flag for param in options]
         value = words[0].removeprefix("--")  # as --long is typed for --tier long
         guesses = [f"{param.flag} {value}" for param in options if value in param.choices]
-        for known in flags:
-            if words[0] in OTHER_FLAGS.get(known, "").split():
-                guesses.append(known)
+        guesses += [flag for flag in flags if words[0] in OTHER_FLAGS.get(flag, "").split()]
         guesses += difflib.get_close_matches(words[0], flags, n=1, cutoff=0.75)
         if guesses:
             message += f". Perhaps you meant `{guesses[0]}`"
@@ -33000,8 +32007,7 @@ class CommandParser:
             if param.may_be_long and given.get(param.name) == "-":
                 just_over_the_limit = 4 * (param.limit + 2)  # a character takes up to four bytes
                 raw = sys.stdin.buffer.read(just_over_the_limit)
-                text = raw.decode("utf-8-sig", "replace")
-                given[param.name] = text.removesuffix("\n")
+                given[param.name] = raw.decode("utf-8-sig", "replace").removesuffix("\n")
         return given
 
     def swallowed(self, given: Json, lacking: Sequence[Param]) -> list[str]:
@@ -33105,8 +32111,7 @@ class ShellFrontend(Frontend):
     def progress(self, message: str) -> None:
         if is_terminal(sys.stderr):
             over_the_last = "\r\x1b[K"
-            columns = Screen(sys.stderr).columns
-            line = cut_to(printable(message), columns - 1)
+            line = cut_to(printable(message), Screen(sys.stderr).columns - 1)
             print(over_the_last + line, end="", file=sys.stderr, flush=True)
 
     def ask(self, question: str) -> str:
@@ -33185,8 +32190,7 @@ class CommandLine:
 
     def lay_out(self, op: Operation, result: Json) -> None:
         """Print a result through its view, and after that its problems."""
-        view = op.view(without(result, "problems"))
-        lines = view.lines()
+        lines = op.view(without(result, "problems")).lines()
         problems = [f"acm: {problem}" for problem in result.get("problems", ())]
         if not op.is_for_pipes:
             lines = spaced(lines, problems)
@@ -33214,8 +32218,7 @@ def run_supervisor(options: Options, arguments: Sequence[str]) -> None:
 
 
 def run_sweep(options: Options, _arguments: Sequence[str]) -> None:
-    store = Store(options.home, options.profile)
-    Jobs.of(store).sweep()
+    Jobs.of(Store(options.home, options.profile)).sweep()
 
 
 def print_completion(_options: Options, arguments: Sequence[str]) -> None:
