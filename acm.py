@@ -15,7 +15,8 @@ The sections stand in this order, and each uses only those above it:
 
     Basics      errors, text, time, secrets, words, files, git, processes, terminals; the launcher;
                 all that differs between platforms
-    Store       memory.sqlite3 and chats.sqlite3: their schema, connections, transactions, settings
+    Store       memory.sqlite3 and chats.sqlite3: their schema, connections, transactions,
+                settings; all of a project's rows at once, as when projects merge or split
     Agents      events, and the marks by which acm knows its own words in a transcript;
                 each agent's reader, runner and integration. No other knows their formats.
     Projects    the `Call`: who makes it, about which project; sessions, threads, holds, edits
@@ -34,9 +35,10 @@ The sections stand in this order, and each uses only those above it:
 
 Every transcript, and every job's live output, becomes the same stream of `Event`s. Every request
 becomes a `Call`. Each table has one class that holds its SQL, and the call has a property for each
-such class, as in call.holds.release(paths). Those properties are the only uses of a later section.
-Only what is done to all `TABLES`, such as erasing and importing, goes across the tables. A chat
-that has grown is read on from a `Bookmark`, and read again only if its past has changed.
+such class, as in call.holds.release(paths). They are the one exception to the order of sections,
+since some name a class further down. Only what is done to all `TABLES`, such as erasing and
+importing, goes across the tables. A chat that has grown is read on from a `Bookmark`, and read
+again only if its past has changed.
 
 Agents start this file for every chat and before every edit, so slow modules are imported where
 they are used, and regular expressions are kept as strings until then. A NamedTuple is slow to
@@ -47,7 +49,7 @@ Glossary
     agent         a coding program, such as Codex or Claude Code; the flag for one is --harness
     chat          one conversation in an agent; its transcript is the agent's own file of it
     event         one thing said or done in a chat. Its position counts from 1; its slot is its id
-                  in the archive.
+                  in the archive, which also tells its project and its chat.
     signal        what else a transcript tells, such as that a turn has ended; it is not stored
     happening     an event or a signal
     call          a `Call` is one request to acm. In a transcript, it is a model's use of any tool.
@@ -62,8 +64,8 @@ Glossary
     compaction    an agent's swapping of a long chat's history for a summary
     stretch       what one read makes of a chat from a bookmark on; a tail is a chat's last part
     project       a git repository with its worktrees and clones; outside git, a folder
-    alias         what a project is known by: a path, an origin (of kind remote), or a birthmark
-                  (of kind inode), which stays with a clone when it is moved
+    alias         what a project is known by: a path, an origin, or a birthmark, which stays with
+                  a clone when it is moved. The store calls the last two remote and inode.
     checkout      where a folder stands: in which worktree, of which repository, on which branch
     tree          the path of one of a project's worktrees; the project's root is its main worktree
     session       what acm knows of a chat that has called it; its table is members
@@ -114,7 +116,8 @@ Glossary
     state folder  ~/.agent-cowork-memory, unless --home or $ACM_HOME names another. No other
                   account can read it. A profile is a separate memory within it.
     room          a budget: in bytes of JSON, or on a terminal in columns
-    view          a thing as a result shows it; of an operation, its result as text for a person
+    view          a thing as a result shows it; of an operation, its result as text for a person.
+                  A front end lays out a result when it shows that view, and not the JSON.
 
 The path of one tool call
 -------------------------
@@ -135,8 +138,8 @@ here, or if the file gains a way to send. A class stands for all its methods. Th
 Basics, which only do as these ask, are left out.
 
 It gives a model these tools: context, note_add, note_mark, note_search, read, chats, resume,
-record, delegate, delegate_wait and job. With the last, a model replies to a job, cancels it (its
-work stays), sees its diff or merges it. Only the tools delegate and job can change the user's
+record, delegate, delegate_wait and job. With the tool job, a model replies to a job, cancels it
+(its work stays), sees its diff or merges it. Only the tools delegate and job can change the user's
 files, except that notes and their retractions are added to a shared CONTEXT.md. The command
 `acm resume` can write a file or start an agent; the tool resume cannot. No tool erases a note, a
 chat or a job's work, or changes a setting. A note that a model corrects or retracts stays in that
@@ -192,7 +195,7 @@ A job's worker is the greatest risk here, as it is an agent that nobody watches:
     that keep a worker from opening its folder. Gemini CLI and Cursor are told to trust the folder
     (--skip-trust, --trust), and Cursor to start the MCP servers that it names (--approve-mcps).
     So a repository's own settings can have those two workers start programs, even a read-only one.
-  - But for that, a read-only job's worker can only read: Codex has its sandbox, and the others are
+  - Otherwise a read-only job's worker can only read: Codex has its sandbox, and the others are
     denied the edit tools and the shell (in Copilot, the commands that write). It is sent the
     uncommitted work, redacted; if that is long, as a file that its agent is let read.
 
@@ -215,7 +218,7 @@ It writes:
     git's entry for the worktree: `GitFiles.as_commit`, `Worktree`. The user's commits and index
     stay as they are.
     The user's untracked files are kept out of the job's commits. For that, .git/config gets an
-    includeIf while the worktree lasts. The settings behind it name no program: `CommitGuard`.
+    includeIf while the worktree lasts. What it includes makes git run nothing: `CommitGuard`.
     If the worker commits such a file anyway, acm makes the worker's commits again without it, at
     the end of the turn. Any branch or lightweight tag that points at one of those commits of the
     worker's is moved to the new one, even if the user made that branch or tag: `HistoryCleaner`.
@@ -271,8 +274,8 @@ It sends:
 
 It refuses, through hooks: an edit of a file that another chat holds (`EditGuard`); and the prompt
 that Claude Code gives itself when its usage limit resets, if that chat has since been continued
-elsewhere (`Sequels`). To any other edit it says nothing, except to Cursor, which hears "allow" as
-it would refuse the edit otherwise.
+elsewhere (`Sequels`). To any other edit it says nothing, except to Cursor. That is told "allow",
+because it would take silence for a refusal.
 
 It redacts:
   - by the rules of `SecretFinder`, through `redact`, `redact_json`, `redact_event` and
@@ -352,6 +355,7 @@ LINE_BYTES = 8 * MEGABYTE  # one JSON-RPC message
 RESULT_BYTES = 16_000  # Copilot drops a result past 20,480
 PAGE_BYTES = RESULT_BYTES - 1_800  # for a list of items, leaving room for `problems` and `next`
 CONTEXT_BYTES = 8_000
+EXCERPT_BYTES = 400  # of a note or a memory that a result only mentions
 HOOK_BYTES = 2_000
 PROBLEMS_BYTES = 1_500
 SHORTEST_ID = len("n_3fa8")  # or one that was made up, such as n_1, could be somebody's
@@ -3455,6 +3459,7 @@ class ProjectRows:
         """Give another project this one's settings, and its endings of a CONTEXT.md's notes."""
         settings = "SELECT ?, key, value FROM settings WHERE place = ? AND value != ''"
         self.db.run(f"INSERT OR IGNORE INTO settings {settings}", to, self.project)
+        # For those notes, the column `tree` holds a project's id.
         ended = "SELECT note, ?, successor, at, chat, reason FROM endings WHERE tree = ?"
         self.db.run(f"INSERT OR IGNORE INTO endings {ended}", to, self.project)
 
@@ -5309,7 +5314,7 @@ class LineParser:
 class Reader:
     """Finds and reads one agent's chats. The defaults suit a JSON-lines file for each chat."""
 
-    SMALL_CHAT = 32_000  # bytes, which are read whole sooner than by their ends
+    SMALL_CHAT = 32_000  # bytes; reading such a chat whole is quicker than reading its ends
 
     def __init__(self, agent: Agent) -> None:
         self.agent = agent
@@ -5407,7 +5412,7 @@ class Reader:
         return interleaved(self.events(chat), self.helper_edits(chat))
 
     def read(self, chat: Chat) -> Transcript:
-        """Return a whole chat."""
+        """Return a whole chat, with its sub-agents' edits and what the user said to them."""
         events = map(chat.placed, self.with_helpers(chat))
         transcript = Transcript.of(events)
         self.require_understood(chat, transcript)
@@ -6447,8 +6452,8 @@ class CodexParser(LineParser):
         elif kind == "EnteredReviewMode":
             yield Event("user", f"/review {get_str(item, 'user_facing_hint')}", at)
         elif kind == "CommandExecution" and status == "declined":
-            script = self.script(item.get("command"))
-            yield Event.attempt({"command": script}, REFUSED, at)
+            command = self.script(item.get("command"))
+            yield Event.attempt({"command": command}, REFUSED, at)
         elif kind == "CommandExecution":
             output = get_str(item, "aggregated_output")
             folder = from_uri(get_str(item, "cwd")) or get_str(item, "cwd")
@@ -8944,7 +8949,7 @@ class CursorReader(Reader):
     def slug(self, path: str) -> str:
         """Return Cursor's name for a path: /Work/my_app is work-my-app."""
         dashed = re.sub(r"[^a-z0-9]+", "-", path.lower())
-        return dashed.strip("-").removeprefix("private-")
+        return dashed.strip("-").removeprefix("private-")  # on macOS, /tmp is /private/tmp
 
     def transcripts(self, scope: ChatScope) -> Iterator[tuple[str, os.DirEntry[str]]]:
         """Yield each transcript's file or folder that may be a scope's, after its slug."""
@@ -10587,7 +10592,7 @@ class Call:
         self.problems: Final = [] if problems is None else problems  # the caller is told of these
 
     def in_folder(self, folder: str) -> Call:
-        """Return the same request, about another folder."""
+        """Return the same request, about a folder that counts as chosen by the caller."""
         return Call(self.store, folder, self.caller, self.frontend, problems=self.problems)
 
     def made_by(self, caller: Caller) -> Call:
@@ -12051,7 +12056,7 @@ class Notes:
         twins = self.with_text(redact(text))
         return self.live_among([note.id for note in twins])
 
-    def first_tries(self, text: str, tier: str, scope: str) -> list[Note]:
+    def twins_to_upgrade(self, text: str, tier: str, scope: str) -> list[Note]:
         """Return the caller's own notes of some text, if it is now saved as long or as private."""
         if tier != "long" and scope != "private":
             return []
@@ -15448,8 +15453,7 @@ class Sentence:
                 continue
             for found in re.finditer(SENTENCE, line[0]):
                 start, end = found.span()
-                offset = line.start()
-                yield cls(offset + start, offset + end, False)
+                yield cls(line.start() + start, line.start() + end, False)
 
     @staticmethod
     def line_shape(line: str) -> str:
@@ -19329,10 +19333,7 @@ class Worktree:
         options = ("--no-renames", "--untracked-files=no", "--ignore-submodules")
         lines = self.git.checked("status", "--porcelain=v2", "-z", *options, filters=True)
         # 1 STATUS SUBMODULE HEAD_MODE INDEX_MODE TREE_MODE HEAD_HASH INDEX_HASH PATH
-        entries = []
-        for line in lines.split(NUL):
-            if line.startswith("1 "):
-                entries.append(line.split(" ", 8))
+        entries = [line.split(" ", 8) for line in lines.split(NUL) if line.startswith("1 ")]
         committed = {in_head for *_, in_head, _, _ in entries}  # `git mv` stages one of these
         return {
             name: f"{mode} {in_index}"
@@ -22851,7 +22852,7 @@ class Context:
     def new_memories(self, memories: Sequence[Memory]) -> Json:
         """Return the part of the result with the untold memories. A changed one has a new id."""
         new = [memory for memory in memories if memory.id not in self.told.memories]
-        views = take_within((memory.view(400) for memory in new), self.MEMORIES_BYTES)
+        views = take_within((memory.view(EXCERPT_BYTES) for memory in new), self.MEMORIES_BYTES)
         more = ""
         if len(views) < len(new):
             more = advise_reading(f"memories has all {len(memories)}.")
@@ -24753,10 +24754,12 @@ class OldStore:
 
     def bring_sessions(self) -> None:
         """Put each chat in its last thread, unless it has been given one here."""
-        for row, project in reversed(list(self.owned("sessions"))):
+        latest_first = reversed(list(self.owned("sessions")))
+        for row, project in latest_first:
             chat = self.chats[row["id"]]
             thread_id = self.new_id_for("t", row["thread_id"])
             thread = self.call.threads.get(thread_id)
+            # The project is given, so any folder will do.
             as_chat = Call(self.call.store, os.sep, Caller(chat), project=project)
             sessions = as_chat.sessions
             if chat.is_identified and thread and not sessions.own().thread:
@@ -28468,13 +28471,15 @@ def note_add(
     contradict: supersede any that are now wrong."""
     named = split_if_text(supersedes)
     if scope == "global":
-        call = call.in_folder(call.folder)  # that can be said anywhere, even in the home folder
+        # That can be said anywhere. A folder that is named is a project, even the home folder.
+        call = call.in_folder(call.folder)
     elif call.has_no_project and not named:
         anywhere = Advice(
             "A global note needs none.", "`--scope global` saves a note for every project."
         )
         problem = f"{call.folder} is no project."
         raise AcmError("no_project", problem, call.how_to_name("the project's folder"), anywhere)
+    # Without a scope, a correction goes where the note that it replaces is, which may be global.
     first_replaced = named[0] if named and not scope else ""
     call = Reach(call).call_about(first_replaced)
     olds = call.notes.to_replace(named, text, scope)
@@ -28487,7 +28492,7 @@ def note_add(
             needed = "the messages that it came from, as CHAT#N"
             raise bad_argument(f"A distilled note needs sources: {needed}.")
     else:
-        olds = olds or call.notes.first_tries(text, tier, scope)
+        olds = olds or call.notes.twins_to_upgrade(text, tier, scope)
         draft = call.notes.draft(text, olds, tier, scope, section)
         if sources:
             citations = CitationFinder(call).cited(sources)
@@ -28504,7 +28509,7 @@ def note_add(
     on_same_subject = SameSubject(call).of(note)
     return drop_empty(
         id=note.id,
-        check=[other.view(400) for other in on_same_subject],
+        check=[other.view(EXCERPT_BYTES) for other in on_same_subject],
         expires=iso_time(note.expires),
         redacted=note.text != text,
         **call.frontend.extras(
@@ -28829,7 +28834,7 @@ class Opener:
         call = self.call
         note = call.notes.find(note_id)
         versions = call.endings.versions(note.id)
-        history = [version.view(400) | call.endings.view(version) for version in versions]
+        history = [version.view(EXCERPT_BYTES) | call.endings.view(version) for version in versions]
         sources = []
         if call.may_see_chats() and (note.project or note.tree in call.scope.trees):
             citations = call.citations.of(note.id)
