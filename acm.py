@@ -18,10 +18,12 @@ The sections stand in this order, and each uses only those above it:
     Store       memory.sqlite3 and chats.sqlite3: their schema, connections, transactions,
                 settings; all of a project's rows at once, as when projects merge or split
     Agents      events, and the marks by which acm knows its own words in a transcript;
-                each agent's reader, runner and integration. No other knows their formats.
+                reading transcripts; each agent's reader, runner and integration.
+                No other section knows their formats.
     Projects    the `Call`: who makes it, about which project; sessions, threads, holds, edits
     Notes       notes and their history, activity records, the index of their words, CONTEXT.md
-    Chats       listing, reading and citing chats; the archive, its salvage; memories; usage limits
+    Chats       a project's chats, listed and cited; the archive, its salvage; memories;
+                usage limits
     Handoff     choosing what the next agent needs; writing that as Markdown or as a file
     Jobs        briefs, the supervisor, evidence, worktrees and merges, panes
     Search      documents of every kind; one question put to them, to memories and to chats;
@@ -35,9 +37,9 @@ The sections stand in this order, and each uses only those above it:
 
 Every transcript, and every job's live output, becomes the same stream of `Event`s. Every request
 becomes a `Call`. Each table has one class that holds its SQL, and the call has a property for each
-such class, as in call.holds.release(paths). They are the one exception to the order of sections,
-since some name a class further down. Only what is done to all `TABLES`, such as erasing and
-importing, goes across the tables. A chat that has grown is read on from a `Bookmark`, and read
+such class, as in call.holds.release(paths). Those properties are the one exception to the order of
+sections, since some name a class further down. Only what is done to all `TABLES`, such as erasing
+and importing, goes across the tables. A chat that has grown is read on from a `Bookmark`, and read
 again only if its past has changed.
 
 Agents start this file for every chat and before every edit, so slow modules are imported where
@@ -64,8 +66,9 @@ Glossary
     compaction    an agent's swapping of a long chat's history for a summary
     stretch       what one read makes of a chat from a bookmark on; a tail is a chat's last part
     project       a git repository with its worktrees and clones; outside git, a folder
-    alias         what a project is known by: a path, an origin, or a birthmark, which stays with
-                  a clone when it is moved. The store calls the last two remote and inode.
+    alias         what a project is known by: a path, an origin, or a birthmark. That is the inode
+                  and the time of a file in .git, which stay the same when a clone is moved.
+                  The store calls the last two kinds remote and inode.
     checkout      where a folder stands: in which worktree, of which repository, on which branch
     tree          the path of one of a project's worktrees; the project's root is its main worktree
     session       what acm knows of a chat that has called it; its table is members
@@ -89,6 +92,7 @@ Glossary
     note          a saved fact. One whose tier is short is shown for a week, a long one until it is
                   ended: replaced or retracted. A global one holds in every project. One is stale
                   once a file that it mentions has changed. A pinned one comes first.
+                  It may quote the messages that it came from: those are its citations.
                   Each replacement or retraction is an `Ending`.
     entry         an `Entry` is a note as it stands in a CONTEXT.md, the file through which git
                   carries notes. A block is the lines of that file from which one is parsed.
@@ -191,8 +195,8 @@ A job's worker is the greatest risk here, as it is an agent that nobody watches:
   - Unless its job is read-only, it runs in the mode in which its agent edits files unasked.
     OpenCode, Kilo and pi have no sandbox, so theirs can do all that the user can, unless their own
     settings say no.
-  - The other agents' sandboxes and checks stay on, and acm answers no agent's prompts, except those
-    that keep a worker from opening its folder. Gemini CLI and Cursor are told to trust the folder
+  - The other agents' sandboxes and checks stay on, and acm approves nothing for the user, except
+    what a worker needs to open its folder. Gemini CLI and Cursor are told to trust the folder
     (--skip-trust, --trust), and Cursor to start the MCP servers that it names (--approve-mcps).
     So a repository's own settings can have those two workers start programs, even a read-only one.
   - Otherwise a read-only job's worker can only read: Codex has its sandbox, and the others are
@@ -205,8 +209,8 @@ It writes:
     allow all its tools but delegate and job, instructions for Copilot and Cursor, and with
     --statusline a status line if there is none. Setup also writes the launcher that these start,
     ~/.config/acm/launcher.py; a project's entries start acm from PATH instead. A Kilo that has
-    never run also gets the file .bash-permission-migrated, which keeps it asking before shell
-    commands.
+    never run also gets the file .bash-permission-migrated. Without that, it would take the new
+    settings for an earlier user's, and stop asking before shell commands.
     Other bytes stay unchanged, each file is first backed up in the state folder, and --dry-run
     lists every file and change.
   - after `acm share`, CONTEXT.md, .gitignore and .gitattributes in the project's .context folder;
@@ -1543,8 +1547,8 @@ def inode_of(path: str) -> int:
     return 0
 
 
-def cached_until_changed(reader: Callable[[str], T], path: str) -> T:
-    """Return what a reader makes of a file or a folder, reading again only if that has changed."""
+def cached_until_changed(load: Callable[[str], T], path: str) -> T:
+    """Return what `load` makes of a file or a folder, loading again only if that has changed."""
     clock_tick = 2  # seconds, within which a file system may give two writes the same time
     with suppress(FileNotFoundError):
         stat = os.stat(path)
@@ -1552,14 +1556,14 @@ def cached_until_changed(reader: Callable[[str], T], path: str) -> T:
         if time.time() - last_change > clock_tick:
             # On Windows, only its size changes while a file is being written.
             state = (stat.st_ino, stat.st_size, stat.st_ctime_ns, stat.st_mtime_ns)
-            found: T = cached_reading(reader, path, *state)
+            found: T = cached_reading(load, path, *state)
             return found
-    return reader(path)
+    return load(path)
 
 
 @lru_cache(maxsize=8192)
-def cached_reading(reader: Callable[[str], Any], path: str, *_state: int) -> Any:
-    return reader(path)
+def cached_reading(load: Callable[[str], Any], path: str, *_state: int) -> Any:
+    return load(path)
 
 
 def files_and_folders(folder: str) -> tuple[list[str], list[str]]:
@@ -4550,7 +4554,7 @@ class Transcript:
                 parts = [item]
                 if item.kind == "user":
                     ended = "unfinished"
-                    parts = cls.without_our_words(item)
+                    parts = cls.split_by_author(item)
                 for kind, text, at, code, detail, _, _ in parts:
                     n = after.length + len(events) + 1
                     events.append(Event(kind, text, at, code, detail, n))
@@ -4576,20 +4580,21 @@ class Transcript:
         del events[first_dropped:]
 
     @classmethod
-    def without_our_words(cls, prompt: Event) -> list[Event]:
+    def split_by_author(cls, prompt: Event) -> list[Event]:
         """Return a prompt split by author: a job's brief or a pasted handoff is not the user's."""
         text = prompt.text.strip()
         if re.match(JOB_MARK, text) or text.startswith(CONTINUE_MARK):
             return [prompt._replace(kind="brief", text=text)]
-        start = find_handoff(text)
-        if not start:
+        first_line = find_handoff(text)
+        if not first_line:
             return [prompt._replace(text=text)]
-        handoff, after = cls.split_after_handoff(text[start.start() :])
-        before = text[: start.start()].strip()
+        chat_key = first_line[1]
+        handoff, after = cls.split_after_handoff(text[first_line.start() :])
+        before = text[: first_line.start()].strip()
         parts = [
             prompt._replace(text=before),
-            Event("brief", handoff, prompt.at, detail=start[1]),
-            *cls.without_our_words(prompt._replace(text=after)),
+            Event("brief", handoff, prompt.at, detail=chat_key),
+            *cls.split_by_author(prompt._replace(text=after)),
         ]
         return [part for part in parts if part.text]
 
@@ -5479,17 +5484,17 @@ class Reading:
     """One read of a chat, from a bookmark to its end."""
 
     LONGEST_STRETCH = 8 * MEGABYTE
-    # The last bookmark is aimed this far from the end, where lines are still taken back.
+    # The last bookmark is aimed this far from the end, where a rewind is likely to reach.
     # A shorter chat gets none.
     MARGIN = 256 * KILOBYTE
-    SEALED_BYTES = 4 * KILOBYTE
+    SEALED_BYTES = 4 * KILOBYTE  # from each end of a bookmark's past, to tell if that has changed
 
     def __init__(self, reader: Reader, chat: Chat, start: Bookmark) -> None:
         self.reader = reader
         self.chat = chat
         self.start = start
         self.offset = start.offset  # how far its lines have been read
-        self.has_rested = False  # whether it stopped there for a bookmark
+        self.has_rested = False  # whether the parser came to rest, so that a bookmark can be set
 
     @cached_property
     def file(self) -> os.stat_result:
@@ -6687,15 +6692,17 @@ class CodexReader(Reader):
             head = self.heads[path]
             if head.parent:
                 helpers[head.parent].append(path)
-            rival = self.heads[newest.get(head.id, path)]
-            if head.is_chat and head.started >= rival.started:
+            newest_so_far = newest.get(head.id, path)
+            if head.is_chat and head.started >= self.heads[newest_so_far].started:
                 newest[head.id] = path
         titles = self.titles() if newest else {}
         for chat_id, path in newest.items():
             head = self.heads[path]
             folder = folders[path]
             sent = list(helpers[chat_id])
-            for helper in sent:  # in the legacy form, a sub-agent's own sub-agents name only it
+            # In the legacy form, a sub-agent's own sub-agents name it as their parent, and not the
+            # chat. So this list of their files grows as the loop goes through it.
+            for helper in sent:
                 its_own = helpers.get(self.heads[helper].id, ())
                 sent += [own for own in its_own if own not in sent]
             with collect_read_errors(problems, self.agent.name, path):
@@ -14344,12 +14351,13 @@ class LoosePages:
 
     def __init__(self, file: IO[bytes]) -> None:
         self.file = file
-        model = f"{file.name}.model"
-        with closing(sqlite3.connect(model)) as db:
+        template = f"{file.name}.model"
+        with closing(sqlite3.connect(template)) as db:
             db.execute(f"CREATE TABLE page ({', '.join(f'c{n}' for n in range(self.COLUMNS))})")
             self.size: int = db.execute("PRAGMA page_size").fetchone()[0]
-        self.first_page = bytearray(read_bytes(model, self.size))
-        self.first_page[self.PAGE_COUNT_AT : self.PAGE_COUNT_AT + 4] = bytes(4)  # go by the file
+        self.first_page = bytearray(read_bytes(template, self.size))
+        # With a page count of 0, SQLite goes by the file's size.
+        self.first_page[self.PAGE_COUNT_AT : self.PAGE_COUNT_AT + 4] = bytes(4)
 
     def read(self, number: int) -> bytes:
         self.file.seek((number - 1) * self.size)
@@ -16827,7 +16835,7 @@ class Briefing:
         self.result = result
 
     def text(self) -> str:
-        """Return the whole briefing, which `Transcript.without_our_words` knows when pasted."""
+        """Return the whole briefing, which `Transcript.split_by_author` knows when pasted."""
         result = self.result
         entries = self.in_order(result)
         typed = [i for i, entry in enumerate(entries) if entry.get("role") == "user"]
