@@ -111,7 +111,7 @@ Glossary
     workplace     the worktree in which a job works: one of its own, or else its caller's
     brief         what a worker is told; the evidence is what it really changed and ran
     verified      said of a job whose evidence shows a given command passing after the last change
-    review        a read-only job whose brief holds a change
+    review        a read-only job whose brief holds a diff to be judged
     pane          a window of tmux or herdr (terminal multiplexers) in which a job can be watched
     tidying job   one that distils chats, which is to make notes of them, and checks stale notes.
                   `acm tidy --with AGENT` starts one.
@@ -152,8 +152,8 @@ note's history.
 It reads the project's files, the table of processes, and the agents' settings, chats and memories.
 Where there is no /proc, it finds a job's processes by looking for a mark in the environments of
 all that ps shows. It keeps nothing of those.
-It looks at every chat on the machine as far as it must in order to tell whose project that is, and
-at the ends of each agent's latest few, of any project, for its usage limits.
+It looks at every chat on the machine as far as it must in order to tell whose project that is. For
+an agent's usage limits, it reads the last lines of that agent's newest few chats, in any project.
 It copies a project's chats once a command, a hook or a tool has been about that project. All
 projects' at once are copied only by commands: `acm index --all`, and a search of all projects.
 A CONTEXT.md that came with a repository is not trusted until the user runs `acm share` there. Until
@@ -4308,7 +4308,7 @@ class PlanDrafted:
 
     def __init__(self, text: str, replaces: str, at: float) -> None:
         self.text = text
-        self.replaces = replaces
+        self.replaces = replaces  # the passage whose place it takes; "" if it is the whole file
         self.at = at
 
     @classmethod
@@ -5817,7 +5817,8 @@ class Runner:
     counts_whole_chat = False  # whether a run's token count includes the runs before it
     prompt_flag: tuple[str, ...] = ()  # comes before the first prompt of an interactive chat
     resume_flag = "--resume"
-    # Have a chat ask the user, where it would resume with the reviewer that it had as a job.
+    # For opening a job's chat: they put approvals back with the user, and not with the automatic
+    # check that the agent had as a worker.
     asking_flags: tuple[str, ...] = ()
 
     def __init__(self, agent: Agent) -> None:
@@ -8483,19 +8484,20 @@ class OpenCodeRunner(Runner):
         error = get_str(part, "state", "error")
         output.chat = output.chat or get_str(record, "sessionID")
         if record.get("type") == "error":
-            yield self.parser.failure(record.get("error"), 0)
+            yield self.parser.failure(record.get("error"), at=0)
         elif record.get("type") == "step_finish":
             output.count(part.get("tokens"), "input", "output")
             state = "done" if part.get("reason") == "stop" else "unfinished"
             yield TurnEnded(state)
         elif re.match(self.parser.REFUSAL, error):
             call = get_str(part, "callID") or get_str(part, "id")
-            reason = error if "a rule" in error else self.NOBODY_TO_ASK
+            is_by_rule = "a rule" in error  # of the user's: see the parser's REFUSAL
+            reason = error if is_by_rule else self.NOBODY_TO_ASK
             tool = get_str(part, "tool")
             arguments = get_any(part, "state", "input")
             output.deny(call, tool, arguments, reason)
         else:
-            yield from self.parser.part(part, 0)
+            yield from self.parser.part(part, at=0)
 
     def follow_stderr(self, line: str, output: RunOutput) -> Iterator[Happening]:
         if "stream error" in line and "small=true" not in line:  # the small model only makes titles
@@ -8697,7 +8699,7 @@ class OpenCode(Agent):
         return session
 
     def running(self, db: sqlite3.Connection, hints: CallerHints) -> Iterator[tuple[float, str]]:
-        """Yield each chat of 1.x in which this very call is under way, with when it began."""
+        """Yield when this very call began, and in which chat, for each of 1.x's that has it."""
         recent = "SELECT id, directory FROM session ORDER BY time_updated DESC LIMIT 40"
         parts = """
             SELECT time_created, data FROM part WHERE session_id = ? ORDER BY rowid DESC LIMIT 20"""
@@ -9686,10 +9688,12 @@ class GeminiIntegration(Integration):
 
     def hook_call(self, payload: Json) -> HookCall | None:
         given = super().hook_call(payload)
-        if given and get_any(payload, "tool_response", "error"):  # then it drops the reply
+        # A tool that failed has edited nothing, and Gemini CLI then drops the hook's reply.
+        if given and get_any(payload, "tool_response", "error"):
             given.paths = []
             given.reaches_chat = False
-        if given and given.prompt:  # it announces a compaction at every turn, and seldom makes one
+        # Gemini CLI announces a compaction at every turn, and seldom makes one.
+        if given and given.prompt:
             given.may_be_compacted = self.may_have_summary(given.transcript)
         return given
 
@@ -17672,7 +17676,7 @@ class Jobs:
 
     IS_ACTIVE = f"state IN {ACTIVE}"
     IS_UNFINISHED = f"state IN {UNFINISHED}"
-    IS_OPEN = f"(NOT collected OR {IS_UNFINISHED})"  # its caller has yet to hear the end of it
+    IS_AWAITED = f"(NOT collected OR {IS_UNFINISHED})"  # its caller has yet to hear the end of it
 
     def __init__(self, call: Call) -> None:
         self.call = call
@@ -17786,13 +17790,13 @@ class Jobs:
         callers = self.call.threads.lineage(self.call.caller.chat)
         condition = f"caller IN ({placeholders(callers)})"
         if only_open:
-            condition += f" AND {self.IS_OPEN}"
+            condition += f" AND {self.IS_AWAITED}"
         latest = f"{condition} ORDER BY queued DESC LIMIT {MOST_WAITING}"
         return self._select_here(latest, *callers)[::-1]
 
     def orphaned(self) -> list[Job]:
         """Return the open jobs whose caller's server has gone. The command line sees all."""
-        jobs = self._select_here(f"{self.IS_OPEN} ORDER BY queued DESC LIMIT {MOST_TASKS}")[::-1]
+        jobs = self._select_here(f"{self.IS_AWAITED} ORDER BY queued DESC LIMIT {MOST_TASKS}")[::-1]
         if not self.call.caller.uses_tools:
             return jobs
         sessions = self.call.sessions
@@ -19907,7 +19911,7 @@ class Comparison:
             if source is None:
                 self.conflicts.append(well_formed(name))
                 continue
-            after = source and file_state(source)
+            after = file_state(source) if source else ""  # with no source, it is removed
             if after != ours:
                 path = os.path.join(self.tree, name)
                 spare = self.spare_for(name)
@@ -21956,7 +21960,7 @@ class Search:
     TAKEN_BACK = 0.4  # for what its chat no longer has, as after a rewind
     BY_NAMED_AGENT = 1.5
     JUST_SAID = 0.02  # the caller's own question matches best, but is no answer to it
-    PER_VOTE = 1.3
+    PER_VOTE = 1.3  # for each chat that has marked a note useful; unhelpful divides by it
     WRITTEN_HERE = 1.05  # for a note from this worktree and branch
     SAME_TIME = 0.1  # the difference in `timely` within which two hits are equally so
 
@@ -22295,13 +22299,14 @@ class Search:
 
     def match(self, event: int, text: str, terms: Sequence[str]) -> float:
         """Return an event's BM25, given its words as they were indexed."""
-        length = 1 - self.LENGTH_EFFECT + self.LENGTH_EFFECT * len(text) / self.USUAL_LENGTH
+        dilution = 1 - self.LENGTH_EFFECT + self.LENGTH_EFFECT * len(text) / self.USUAL_LENGTH
         text = f" {text} "
         score = 0.0
         for term in terms:
             if event in self.events[term]:
+                # The words that begin with its root. The index has found at least one.
                 count = max(text.count(f" {self.roots[term]}"), 1)
-                damping = count + self.SATURATION * length
+                damping = count + self.SATURATION * dilution
                 share = count * (1 + self.SATURATION) / damping
                 score += self.weights[term] * share
         return score
