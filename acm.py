@@ -13,25 +13,30 @@ The map
 -------
 The sections stand in this order, and each uses only those above it:
 
-    Basics      errors, text, time, secrets, words, files, git, processes, terminals; the launcher;
-                all that differs between platforms
+    Basics      errors, others' JSON, text, time, secrets, words, paths, files; which checkout a
+                folder is in, and which folders' chats are a project's (its scope); programs and
+                shells, the launcher, terminals, git, processes; all that differs between platforms
     Store       memory.sqlite3 and chats.sqlite3: their schema, connections, transactions,
-                settings; all of a project's rows at once, as when projects merge or split
-    Agents      events, and the marks by which acm knows its own words in a transcript;
-                reading transcripts; each agent's reader, runner and integration.
-                No other section knows their formats.
-    Projects    the `Call`: who makes it, about which project; sessions, threads, holds, edits
-    Notes       notes and their history, activity records, the index of their words, CONTEXT.md
-    Chats       a project's chats, listed and cited; the archive, its salvage; memories;
-                usage limits
+                settings, tombstones; all of a project's rows at once, as when projects merge
+    Agents      the values that agents' files are read into: events, signals, chats, transcripts,
+                bookmarks, summaries, memories, usage windows. The marks by which acm knows its own
+                words in a transcript. Each agent's reader, runner, and integration, which says
+                what its settings and hooks are like. No other section knows their formats.
+    Projects    the `Call`: who makes it, about which project; the tables of projects, sessions,
+                threads, holds and edits
+    Notes       notes, their endings, files and citations; proposals; the log's records; the index
+                of their words; CONTEXT.md
+    Chats       what is done with the values from Agents, for all agents at once: finding, listing
+                and citing chats; the archive, its salvage; gathering memories and usage windows
     Handoff     choosing what the next agent needs; writing that as Markdown or as a file
-    Jobs        briefs, the supervisor, evidence, worktrees and merges, panes
-    Search      documents of every kind; one question put to them, to memories and to chats;
-                picking out a chat from a description of it
-    News        what a chat has not yet been told, for the context tool and the hooks
+    Jobs        tasks, briefs, workers, the supervisor, evidence, diffs, worktrees, merges, panes
+    Search      documents of every kind; a question, with the dates that it names, put to them, to
+                memories and to chats; picking out a chat from a description of it
+    News        where a project stands: who is at work, and on what. What a chat has not yet been
+                told of that, for the context tool and the hooks; what the hooks warn of or refuse.
     Upkeep      tidying, erasing, backups; imports, as from the earlier tool agent-cowork-memory
-    Setup       editing the agents' settings; doctor
-    Views       each result as text for a person
+    Setup       editing JSON and TOML; applying the agents' settings; doctor
+    Views       each result as text for a person. A thing's own `view` method stays with the thing.
     Operations  each tool and command: its permissions, help and view, and what makes its result
     Front ends  the MCP server, hooks, the command line
 
@@ -173,7 +178,7 @@ It runs:
     spends that agent's tokens, at most once an hour: `Tidier.distil_if_due`. If the locale is not
     UTF-8, `use_utf8` starts acm again in Python's UTF-8 mode.
   - a terminal multiplexer, to show a job in a pane: `Herdr` unasked, if it is installed; `Tmux`
-    if it is chosen.
+    if it is chosen; neither after `acm config panes off`.
   - the user's pager, or less, for output that is longer than the terminal: `Screen.show`.
   - the Pythons on PATH, to choose one for setup (`Setup.lasting_python`); and, for doctor, the
     server and the hooks that the user's own settings have for acm (`Registration.ask`).
@@ -246,10 +251,12 @@ It writes:
 It deletes:
   - the user's working files, only to merge a job that deleted them: `Merge`.
   - a job's worktree, branch and entry in .git/config (`Worktree`), after a merge that has carried
-    all of its work. One stays if it holds more, such as new files that git ignores, caches aside.
+    all of its work. One stays if it holds more, such as new files that git ignores. Caches do not
+    count: __pycache__, and any folder with a CACHEDIR.TAG.
     Only `acm forget` deletes one with unmerged work, and it says so and asks first.
   - for `acm setup --remove`, its entries, the files that setup made, and ~/.cache/acm:
-    `SetupJournal.remove`, `Setup.remove_own_folders`. The state folder stays.
+    `SetupJournal.remove`, `Setup.remove_own_folders`. The state folder stays, and in it the
+    copies of the agents' settings, which acm never deletes.
   - notes, records, jobs, threads and copies of chats, for `acm forget`; and for `acm restore`,
     which puts a backup in the memory's place.
     If the user sets exclude or keep_days, the copies of chats that ran in those folders, or are
@@ -268,8 +275,8 @@ It deletes:
 It sends:
   - what it tells an agent, asked or through a hook, and the agent passes to its model's vendor.
     So one agent's chats and memories can reach another's vendor.
-    A tool reads the agent's own project, unless the model names another folder (repo_path), for
-    which the user is not asked. For a job's worker, the tools refuse other projects.
+    Every tool works on the agent's own project, unless the model names another folder (repo_path).
+    The user gets no further question about that. A job's worker is refused other projects.
     `acm config agents` says which agents may see a project's chats; until then, all may.
     `acm config exclude` says which folders' chats none may see, and deletes acm's copies of them.
     Both cover the agents' memories too. Neither hides the notes.
@@ -279,14 +286,15 @@ It sends:
 It refuses, through hooks: an edit of a file that another chat holds (`EditGuard`); and the prompt
 that Claude Code gives itself when its usage limit resets, if that chat has since been continued
 elsewhere (`Sequels`). To any other edit it says nothing, except to Cursor. That is told "allow",
-because it would take silence for a refusal.
+because it would take silence for a refusal. Whether Cursor then skips a question of its own about
+the edit has not been tested.
 
 It redacts:
   - by the rules of `SecretFinder`, through `redact`, `redact_json`, `redact_event` and
     `redact_diff`: text before it is stored or put in a worker's brief, each result again
     (`redact_remembered`), and each backup (`BackupWriter.redact_all`). The user's files are never
     redacted: neither their copies in a job's worktree, nor those of the agents' settings.
-    The rules miss some secrets, above all plain words in prose.
+    The rules miss some secrets, above all plain words: in prose, or as a passphrase with spaces.
 """
 
 from __future__ import annotations
@@ -1065,7 +1073,11 @@ class SecretFinder:
             yield Secret(found.start(group), end, is_certain)
 
     def is_password(self, value: str, found: re.Match[str], is_sure: bool) -> bool:
-        """Return whether an assigned value is a password, rather than a word, a name or a label."""
+        """Return whether an assigned value is a password, rather than a word, a name or a label.
+
+        `found` is the assignment, as ASSIGNED has matched it. `is_sure` says that its name can only
+        mean a password, which "pass" and "secret" need not.
+        """
         is_as_in_shell = bool(re.match(r"\w+=", found[0]))
         is_variable = found["name"].isupper() and is_as_in_shell
         has_label_word = re.search("(?i)passw|secret|example|your", value)
@@ -1077,7 +1089,8 @@ class SecretFinder:
             return True
         if is_variable or (found["quote"] and is_sure):
             return not re.fullmatch(r"(?i)true|false|none|null|\d{1,5}", value)
-        return is_sure and bool(re.fullmatch(r"[^.]*[A-Za-z][^.]*\d[^.]*|\d{6,}", value))
+        unlike_code = r"[^.]*[A-Za-z][^.]*\d[^.]*|\d{6,}"  # hunter2 or 493817, but not args.pw2
+        return is_sure and bool(re.fullmatch(unlike_code, value))
 
     def near(
         self,
@@ -4658,10 +4671,12 @@ class Stretch:
 
     def followed_by(self, later: Stretch) -> Stretch:
         """Return it joined to a later one, whose events replace any of its own that they repeat."""
-        settled = [event for event in self.transcript.events if event.n <= later.start.length]
+        last_settled = later.start.length
+        settled = [event for event in self.transcript.events if event.n <= last_settled]
         rest = later.transcript
-        unknown = self.transcript.unknown + rest.unknown
-        both = Transcript(settled + rest.events, rest.ended, rest.updated, rest.resets, unknown)
+        unknown_records = self.transcript.unknown + rest.unknown
+        events = settled + rest.events
+        both = Transcript(events, rest.ended, rest.updated, rest.resets, unknown_records)
         return Stretch(both, self.start, later.bookmark, later.is_last)
 
 
@@ -4800,6 +4815,7 @@ class Memory:
         agent: str,
         project: str,
     ) -> list[Memory]:
+        """Return the memories in one of an agent's files, of which only the start is read."""
         with open(path, encoding="utf-8-sig", errors="replace") as file:
             found = MemoryFile(path, file.read(4 * NOTE_CHARS), changed)
         author = ChatKey.of(agent, found.field("originSessionId"))
@@ -4850,6 +4866,7 @@ class Window:
         resets: float | None,
         minutes: int = 0,
     ) -> Window:
+        """Return the window for an agent's message that its limit is reached."""
         return cls(agent, minutes, USED_UP, resets, at, is_measured=False)
 
     @classmethod
@@ -7780,6 +7797,10 @@ class ClaudeReader(Reader):
     first_rows: ClassVar[dict[str, tuple[str, bool]]] = {}  # by file, as they never change
 
     def chats(self, scope: ChatScope, problems: list[str]) -> Iterator[Chat]:
+        """Yield a scope's chats, from those of Claude's folders whose names could be the scope's.
+
+        A name is only a first sieve, as /work/app2's starts like /work/app's: `chats_in` decides.
+        """
         slugs = map(self.slug, scope.trees)
         within = tuple(map(comparable, slugs)) or ("",)
         above = [comparable(self.slug(folder)) for folder in scope.above]
@@ -8301,6 +8322,7 @@ class OpenCodeReader(Reader):
     parser = OpenCodeParser()
 
     def chats(self, scope: ChatScope, problems: list[str]) -> Iterator[Chat]:
+        """Return a scope's chats from its files and from every database, each chat once."""
         chats = list(self.file_chats(scope, problems))
         for path in self.agent.databases():
             with collect_read_errors(problems, self.agent.name, path):
@@ -8410,6 +8432,7 @@ class OpenCodeReader(Reader):
                 yield from self.parser.message(parse_object(data), parts)
 
     def helper_edits(self, chat: Chat, since: float = 0) -> list[Event]:
+        """Return the edits of the sessions below a chat's, however deep, and whenever made."""
         if chat.form == "files":
             return []
         edits = []
@@ -8944,6 +8967,7 @@ class CursorReader(Reader):
     """
 
     def chats(self, scope: ChatScope, problems: list[str]) -> Iterator[Chat]:
+        """Return a scope's chats from the CLI's stores, the editor's and the transcripts."""
         chats = {chat.id: chat for chat in self.cli_chats(scope, problems)}
         database = os.path.join(app_data("Cursor"), "User", "globalStorage", "state.vscdb")
         if os.path.isfile(database):
@@ -9073,6 +9097,7 @@ class CursorReader(Reader):
                     yield chat._replace(form="editor", title=get_str(header, "name"))
 
     def events(self, chat: Chat) -> Iterator[Happening]:
+        """Yield what happened in a chat, read from whichever of Cursor's four forms it has."""
         if chat.form == "editor":
             with closing(connect_read_only(chat.path)) as db:
                 yield from CursorEditorStore(db).events(chat.id)
@@ -9672,7 +9697,7 @@ class GeminiIntegration(Integration):
         return Setting(self.hook_file(install), "key", ("mcpServers", "acm"), entry)
 
     def other_settings(self, install: Install) -> list[Setting]:
-        """Return a policy file that allows some tools. A server's key "trust" would allow all."""
+        """Return a policy file that allows single tools. A server's entry can only allow all."""
         folder = os.path.dirname(self.hook_file(install))
         path = os.path.join(folder, "policies", "acm.toml")
         rule = '[[rule]]\nmcpName = "acm"\ntoolName = {}\ndecision = "allow"\npriority = 100\n'
@@ -9847,6 +9872,7 @@ class CopilotReader(Reader):
     first_folders: ClassVar[dict[str, str]] = {}  # by file, as first lines never change
 
     def chats(self, scope: ChatScope, problems: list[str]) -> Iterator[Chat]:
+        """Yield the chats that now run in a scope's folders, wherever they began."""
         for entry in folder_entries(self.agent.path("session-state")):
             path = os.path.join(entry.path, "events.jsonl")
             with collect_read_errors(problems, self.agent.name, path):
@@ -10066,6 +10092,7 @@ class VSCodeReader(Reader):
     """VS Code's older Local chats, which are only counted. Copilot's reader finds the others."""
 
     def chats(self, scope: ChatScope, problems: list[str]) -> Iterator[Chat]:
+        """Return no chats, but add a problem that counts those which the scope has."""
         count = 0
         for root in VSCode.roots():
             for entry in folder_entries(os.path.join(root, "workspaceStorage")):
@@ -11422,12 +11449,16 @@ class Threads:
         return thread_id
 
     def choose(self, wanted: str) -> None:
-        """Put the caller in a thread, given by its id or name. A new name starts one."""
+        """Put the caller in a thread, given by its name, its id or the start of that.
+
+        A new name starts a thread. What has the form of an id, but is none, raises an error.
+        """
         name = headline(redact(wanted), self.LONGEST_NAME)
         condition = "project = ? AND (id = ? OR name = ?) ORDER BY done, updated DESC"
         with self.db.write():
             thread = first_of(self._select(condition, self.call.project, wanted, name))
-            if not thread and re.fullmatch(r"t_\w+", wanted):
+            is_start_of_id = not thread and re.fullmatch(r"t_\w+", wanted)
+            if is_start_of_id:
                 thread = self.find(wanted)
             thread_id = thread.id if thread else self.start(redact(wanted))
             self.join(self.call.caller.chat, thread_id)
@@ -11899,6 +11930,7 @@ class Notes:
         self.db = call.db
 
     def _rows(self, query: str, **values: Any) -> list[sqlite3.Row]:
+        """Return the rows of a query, which may name :now and the fields of a `Viewpoint`."""
         seen_from = vars(Viewpoint(self.call))
         return self.db.rows(
             query,
@@ -14545,6 +14577,7 @@ class Chats:
 
     @classmethod
     def of(cls, call: Call) -> Chats:
+        """Return the chats of a call's project, with those from folders that it once had."""
         own = call.scope
         named = set(call.projects.names(call.project, "former"))
         former = named - set(own.trees)
@@ -16456,6 +16489,7 @@ class Shortlist:
         return both
 
     def thin(self, transcript: Transcript) -> None:
+        """Drop from a transcript the events before its recent ones, but for those that matter."""
         earlier = transcript.events[: -self.RECENT]
         wanted = self.prompts_among(earlier) | self.landmarks_among(earlier)
         dropped = (event for event in earlier if event.n not in wanted)
@@ -18807,6 +18841,7 @@ class HistoryCleaner:
         return self.git.checked("hash-object", "-w", "-t", "commit", "--stdin", data=content)
 
     def clean_tree(self, commit: str) -> str:
+        """Return the id of a tree that is a commit's without the unwanted files."""
         import tempfile
 
         with tempfile.TemporaryDirectory() as scratch:
@@ -19738,6 +19773,7 @@ class Brief:
         }
 
     def siblings(self) -> str:
+        """Return a line on each other job at work or started with it, but for one it reviews."""
         others = self.call.jobs.siblings_of(self.job)
         lines = (
             f"- {job.id} ({job.agent}, {job.state}): {job.title}"
@@ -19767,6 +19803,7 @@ class Brief:
         return "\n".join(lines)
 
     def verification(self) -> str:
+        """Return the order to run the verifying command last, or "" if none can count."""
         job = self.job
         if not job.task.verify or job.why_unverifiable():
             return ""
@@ -21091,6 +21128,7 @@ class Supervisor:
     # At a usage limit
 
     def note_limits(self, worker: Worker, outcome: Outcome) -> None:
+        """Record what a turn has shown of its agent's usage: figures, a limit, or its end."""
         usage = self.job.call(self.store).usage
         usage.note(worker.output.windows)
         if outcome.state == "limited":
@@ -22286,6 +22324,7 @@ class Search:
 
     @cached_property
     def timely_events(self) -> dict[int, float]:
+        """How well each message fits the question's date, by slot. Later ones fit less well."""
         times: dict[int, float] = {}
         if self.question.span:
             start, end = self.question.span
@@ -24160,6 +24199,7 @@ class Snapshot(Database):
             raise self.refusal
 
     def connect(self) -> sqlite3.Connection:
+        """Return a temporary copy of the backup, or raise an error if it is none or is damaged."""
         connection = connect_for_writing("")
         with closing(open_source(self.path)) as source:
             source.backup(connection)
@@ -24430,6 +24470,7 @@ class Backups:
         return [key for key in GUARDS_OF_CHATS if ours.choices(key) != theirs.choices(key)]
 
     def is_sound(self) -> bool:
+        """Return whether the memory is undamaged. If it is not, its connection is closed."""
         try:
             self.db.check()
         except AcmError as error:
@@ -26564,6 +26605,7 @@ class Doctor:
         return Finding("ok", "store", f"{db.path} is sound")
 
     def permissions(self) -> Iterator[Finding]:
+        """Yield a problem for the state folder, and for each database, if others can read it."""
         modes = {
             self.store.folder: "700",
             self.store.path("memory.sqlite3"): "600",
@@ -28972,6 +29014,10 @@ class MessagePage:
         return events, count
 
     def events_up_to(self, high: int) -> tuple[list[Event], int]:
+        """Return the wanted events up to a position, and the last position that the chat has.
+
+        They come from the archive if it has them as they are now, or else from the transcript.
+        """
         archive = self.chats.archive
         copy = archive.copy_of(self.chat)
         if copy and self.first >= ABANDONED:
@@ -30413,6 +30459,7 @@ class Configuration:
                 yield " ".join(line.splitlines())  # all of it has to stay a comment
 
     def view(self, key: str) -> Json:
+        """Return a setting with its meaning, and its value: this project's, if it has its own."""
         is_projects = CONFIG[key].is_projects and not self.call.has_no_project
         value = self.settings.chosen(key, self.call.project if is_projects else "")
         return {
