@@ -253,10 +253,10 @@ It deletes:
   - a job's worktree, branch and entry in .git/config (`Worktree`), after a merge that has carried
     all of its work. One stays if it holds more, such as new files that git ignores. Caches do not
     count: __pycache__, and any folder with a CACHEDIR.TAG.
-    Only `acm forget` deletes one with unmerged work, and it says so and asks first.
+    Only `acm forget` deletes one with unmerged work. It says so, and needs a yes on stdin or --yes.
   - for `acm setup --remove`, its entries, the files that setup made, and ~/.cache/acm:
     `SetupJournal.remove`, `Setup.remove_own_folders`. The state folder stays, and in it the
-    copies of the agents' settings, which acm never deletes.
+    copies of the agents' settings, with any keys that those hold: acm never deletes them.
   - notes, records, jobs, threads and copies of chats, for `acm forget`; and for `acm restore`,
     which puts a backup in the memory's place.
     If the user sets exclude or keep_days, the copies of chats that ran in those folders, or are
@@ -280,6 +280,7 @@ It sends:
     `acm config agents` says which agents may see a project's chats; until then, all may.
     `acm config exclude` says which folders' chats none may see, and deletes acm's copies of them.
     Both cover the agents' memories too. Neither hides the notes.
+  - what a job's worker reads, which goes to that agent's vendor unredacted, as in any other chat.
   - nothing by itself: it imports no module for networks, and runs neither git fetch nor git push.
     Only for a job may git download what a checkout needs, as in a partial clone or with Git LFS.
 
@@ -1542,7 +1543,7 @@ def stamp_of(path: str) -> str:
 
 
 def database_stamp(path: str) -> str:
-    """Return the same for a file that may be a database, whose latest changes are in its log.
+    """Return a stamp for a file that may be a database, whose latest changes are in its log.
 
     Merely reading one can make an empty log, or change the log's ctime.
     """
@@ -2755,7 +2756,7 @@ class Process:
 
     @classmethod
     def ancestors_by_ps(cls) -> Iterator[tuple[int, str]]:
-        """Yield the same where there is no /proc.
+        """Yield the pid and the command line of each ancestor, where there is no /proc.
 
         No supervisor can adopt orphans there, so the leader of an orphan's group stands for its
         parent. `living` will not do for this: only one column of ps can hold spaces.
@@ -5871,7 +5872,7 @@ class Runner:
         raise NotImplementedError
 
     def follow_stderr(self, line: str, output: RunOutput) -> Iterator[Happening]:
-        """Do the same for one line of its stderr."""
+        """Yield what happened in one line of a run's stderr, and note the rest in `output`."""
         return iter(())
 
     def runs_commands(self, read_only: bool) -> bool:
@@ -5968,7 +5969,7 @@ class Install:
         return line
 
     def hook_command(self, agent: str, event: str) -> list[str]:
-        """Return the same for a plugin, which has no shell of its own."""
+        """Return the command that runs a hook from a plugin, which has no shell of its own."""
         arguments = self.hook_arguments(agent, event)
         if self.has_shortcut():
             return ["sh", "-c", f'exec {WITH_SHORTCUT} acm "$@"', "acm", *arguments]
@@ -14358,7 +14359,7 @@ class Archive:
 
     @staticmethod
     def root_span(root: int) -> tuple[int, int]:
-        """Return the same for all the chats that are filed under one folder."""
+        """Return the lowest and the highest id of the events filed under a folder, by its seq."""
         return root << ROOT_SHIFT, ((root + 1) << ROOT_SHIFT) - 1
 
     @staticmethod
@@ -15076,7 +15077,7 @@ class Memories:
     def here(self) -> list[Memory]:
         """Return this project's that may go to the caller, the newest first."""
         if self.call.may_see_chats():
-            return self.within(self.call.scope)
+            return self._within(self.call.scope)
         return []
 
     def everywhere(self) -> list[Memory]:
@@ -15096,11 +15097,15 @@ class Memories:
         if restricted:  # a folder that acm has not seen may be a clone of one of those
             roots = [root for root in roots if root in owners and owners[root] not in restricted]
         if roots:
-            return self.within(ChatScope(roots, roots))
+            return self._within(ChatScope(roots, roots))
         return []
 
-    def within(self, scope: ChatScope) -> list[Memory]:
-        """Return a scope's memories, less the caller's own, and the excluded or forgotten."""
+    def _within(self, scope: ChatScope) -> list[Memory]:
+        """Return a scope's memories, once the setting `agents` is known to allow that scope.
+
+        Left out are those of any agent that the caller may be, the excluded, the forgotten, and
+        those that have been imported as notes. A tidying job gets none.
+        """
         call = self.call
         caller = call.caller
         if caller.is_tidying:  # it would make notes of them, which could reach CONTEXT.md
@@ -15161,8 +15166,12 @@ class Usage:
 
     @staticmethod
     def key(window: Window) -> tuple[str, int]:
-        """Return what a window's figures have in common. An agent has one message of a limit."""
-        return window.agent, window.minutes if window.is_measured else 0
+        """Return the key under which a window is kept, so that a newer one takes its place.
+
+        An agent has one for each length that it measures, and one for its last message of a limit.
+        """
+        minutes = window.minutes if window.is_measured else 0
+        return window.agent, minutes
 
     # Learning
 
@@ -16689,17 +16698,17 @@ class Handoff:
         head |= drop_empty(thread=self.thread())
         state = self.state(warnings)
         advice = f"{CARRY_ON} `read` {self.chat.id}#N opens what is left out."
-        with_remarks = head | dict(self.call.frontend.remarks)
-        taken = json_size([with_remarks, state, advice])
+        head_as_sent = head | dict(self.call.frontend.remarks)  # which the front end will add
+        taken = json_size([head_as_sent, state, advice])
         room = RESULT_BYTES - taken - self.KEYS_ROOM
         selection = self.chooser(room, about).choose()
         parts = [*self.story.sources, self.story.own]
-        left_out = sum(part.left_out for part in parts)
+        omitted = selection.omitted() + sum(part.left_out for part in parts)
         return head | drop_empty(
             messages=selection.views(SAID),
             actions=selection.views(ACTIONS),
             **state,
-            omitted=selection.omitted() + left_out or None,
+            omitted=omitted or None,
             next=advice,
         )
 
@@ -19607,7 +19616,11 @@ class Review:
                     raise
 
     def diff_of(self, what: str) -> tuple[str, str]:
-        """Return words for a branch, a commit, a range or the uncommitted work, and its diff."""
+        """Return words for a branch, a commit, a range or the uncommitted work, and its diff.
+
+        A branch stands for the work here that it lacks. `Delegation.as_review` has already refused
+        a name that git would take for an option.
+        """
         tree = self.call.tree
         if what == UNCOMMITTED:
             words = "the uncommitted work here, untracked files included"
@@ -23958,13 +23971,13 @@ class Eraser:
         if name.startswith("j_"):
             job = call.jobs.find(name)
             task = job.task.task[:NOTE_CHARS]
-            return self.with_id(job.id, job.summary, task)
+            return self.target_for(job.id, job.summary, task)
         if name.startswith("r_"):
             record = call.records.find(name)
-            return self.with_id(record.id, record.text)
+            return self.target_for(record.id, record.text)
         if name.startswith("t_"):
             thread = call.threads.find(name)
-            return self.with_id(thread.id, ThreadView(call).title(thread))
+            return self.target_for(thread.id, ThreadView(call).title(thread))
         if name.startswith("m_"):
             path = Memories(call).find(name).path
             raise AcmError("unsupported", f"acm has no copy of that. It is in {path}.")
@@ -23973,7 +23986,8 @@ class Eraser:
         return Target(description, [chat.key])
 
     @staticmethod
-    def with_id(key: str, *texts: str) -> Target:
+    def target_for(key: str, *texts: str) -> Target:
+        """Return the target for one id and its texts. The first of those describes it."""
         return Target(f"{key}, {headline(texts[0], 70)!r}", [key], texts)
 
     def project(self, call: Call) -> Target:
@@ -27114,10 +27128,11 @@ class ChatListView(View):
 
     @staticmethod
     def remarks(chat: Json) -> list[str]:
-        """Return a chat's first request, its last, and where it was continued."""
+        """Return a chat's first request; its last, or its subject; and where it was continued."""
         first = chat.get("first", "")
         remarks = [first]
-        if "thread" in chat and not chat.keys() & {"last", "job"}:  # it has only a handoff
+        has_only_a_handoff = not chat.keys() & {"last", "job"}  # no typed request, and no brief
+        if "thread" in chat and has_only_a_handoff:
             remarks.append(f"about: {chat['thread']['name']}")
         elif chat.get("last", first) != first:
             remarks.append(f"last: {chat['last']}")
@@ -28366,7 +28381,7 @@ class Reach:
         return Chats(call.store, ChatScope(), call.problems)
 
     def chats_if_allowed(self, everywhere: bool) -> Chats | None:
-        """Return the same; or None, with a problem that says so, for a caller who may not."""
+        """Return the chats; or None, with a problem that says so, for a caller who is refused."""
         try:
             return self.chats(everywhere)
         except AcmError as error:
@@ -30875,7 +30890,7 @@ class Options:
         return Store(self.home or home, self.profile or profile)
 
     def effective_store(self) -> Store:
-        """Return the same, unless a worker has lost its environment, as Cursor's do: its job's."""
+        """Return `store()`; but to a worker without its environment, as Cursor's are, its job's."""
         store = self.store()
         inherited = Employment.current().store
         if inherited and store.home in (inherited.home, Store().home):
