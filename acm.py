@@ -25,7 +25,7 @@ The sections stand in this order, and each uses only those above it:
     Projects    the `Call`: who makes it, about which project; the tables of projects, sessions,
                 threads, holds and edits
     Notes       notes, their endings, files and citations; proposals; the log's records; the index
-                of their words; CONTEXT.md
+                of their words; CONTEXT.md; threads as they are shown, as a name may repeat a note
     Chats       what is done with the values from Agents, for all agents at once: finding, listing
                 and citing chats; the archive, its salvage; gathering memories and usage windows
     Handoff     choosing what the next agent needs; writing that as Markdown or as a file
@@ -119,7 +119,7 @@ Glossary
     review        a read-only job whose brief holds a diff to be judged
     pane          a window of tmux or herdr (terminal multiplexers) in which a job can be watched
     tidying job   one that distils chats, which is to make notes of them, and checks stale notes.
-                  `acm tidy --with AGENT` starts one.
+                  It is read-only. `acm tidy --with AGENT` starts one.
     lease         a locked file, which shows that a process still lives
     tombstone     the mark of something forgotten, which keeps it from coming back
     state folder  ~/.agent-cowork-memory, unless --home or $ACM_HOME names another. No other
@@ -154,13 +154,15 @@ files, except that notes and their retractions are added to a shared CONTEXT.md.
 chat or a job's work, or changes a setting. A note that a model corrects or retracts stays in that
 note's history.
 
-It reads the project's files, the table of processes, and the agents' settings, chats and memories.
+It reads the project's files, the table of processes, and the agents' settings, chats and memories;
+and whatever the user has it import or restore.
 Where there is no /proc, it finds a job's processes by looking for a mark in the environments of
 all that ps shows. It keeps nothing of those.
 It looks at every chat on the machine as far as it must in order to tell whose project that is. For
 an agent's usage limits, it reads the last lines of that agent's newest few chats, in any project.
-It copies a project's chats once a command, a hook or a tool has been about that project. All
-projects' at once are copied only by commands: `acm index --all`, and a search of all projects.
+It copies a project's chats once a command, a hook or a tool has been about that project: after
+setup, that is any project in which an agent is used. All projects' at once are copied only by
+commands: `acm index --all`, and a search of all projects.
 A CONTEXT.md that came with a repository is not trusted until the user runs `acm share` there. Until
 then, hooks and briefs quote only those of its notes that the user or a model has pinned; the file
 cannot pin one. A tool that a model calls quotes all its notes, labelled as the repository's.
@@ -203,7 +205,8 @@ A job's worker is the greatest risk here, as it is an agent that nobody watches:
   - The other agents' sandboxes and checks stay on, and acm approves nothing for the user, except
     what a worker needs to open its folder. Gemini CLI and Cursor are told to trust the folder
     (--skip-trust, --trust), and Cursor to start the MCP servers that it names (--approve-mcps).
-    So a repository's own settings can have those two workers start programs, even a read-only one.
+    So a repository's own settings can have those two workers start programs: in Gemini CLI, even
+    a read-only one. Cursor has no read-only mode, so it is given no such job.
   - Otherwise a read-only job's worker can only read: Codex has its sandbox, and the others are
     denied the edit tools and the shell (in Copilot, the commands that write). It is sent the
     uncommitted work, redacted; if that is long, as a file that its agent is let read.
@@ -254,7 +257,7 @@ It deletes:
     all of its work. One stays if it holds more, such as new files that git ignores. Caches do not
     count: __pycache__, and any folder with a CACHEDIR.TAG.
     Only `acm forget` deletes one with unmerged work. It says so, and needs a yes on stdin or --yes.
-  - for `acm setup --remove`, its entries, the files that setup made, and ~/.cache/acm:
+  - for `acm setup --remove`, its entries, the files that setup made, its launcher, ~/.cache/acm:
     `SetupJournal.remove`, `Setup.remove_own_folders`. The state folder stays, and in it the
     copies of the agents' settings, with any keys that those hold: acm never deletes them.
   - notes, records, jobs, threads and copies of chats, for `acm forget`; and for `acm restore`,
@@ -5829,7 +5832,7 @@ class Runner:
 
     program: str
     api_keys: tuple[str, ...] = ()  # variables that can log it in
-    can_read_only = True
+    has_read_only_mode = True
     takes_server = True  # whether it can be given acm's tools for one run, without setup
     hears_hooks = True  # whether what a hook says after a tool is known to reach a headless run
     counts_whole_chat = False  # whether a run's token count includes the runs before it
@@ -9167,7 +9170,7 @@ class CursorRunner(Runner):
 
     program = "cursor-agent"
     api_keys = ("CURSOR_API_KEY",)
-    can_read_only = False
+    has_read_only_mode = False
     takes_server = False
     hears_hooks = False
 
@@ -11903,7 +11906,8 @@ class Viewpoint:
 class Notes:
     """The notes that a call can see, and the ways to add and end them. Owns notes and marks."""
 
-    # Of this project and worktree, ended or not.
+    # Of this project and worktree, ended or not. A note is foreign_born (`Note.is_from_file`) if it
+    # came from a CONTEXT.md. The table listings says which worktrees' files have it.
     VISIBLE = """(
         (project IN (:project, '') AND foreign_born = 0)
         OR id IN (SELECT note FROM listings WHERE tree IN (:tree, 'global')))"""
@@ -17283,7 +17287,7 @@ class Task(NamedTuple):
 
     def may_go_to(self, agent: str, call: Call) -> bool:
         """Return whether an agent may be given it, though it does not name that one."""
-        is_able = RUNNERS[agent].can_read_only or not self.read_only
+        is_able = RUNNERS[agent].has_read_only_mode or not self.read_only
         return is_able and call.may_see_chats(agent)
 
 
@@ -19196,10 +19200,10 @@ class PrivateFiles:
         return found
 
     def blobs_of(self, paths: Iterable[str]) -> dict[str, str]:
-        """Return the id that git would give each file that says anything. It stores none."""
+        """Return the id that git would give each file that has `telling_lines`. It stores none."""
         files = [path for path in paths if self.telling_lines(path)]
         listed = ""
-        for path in files:
+        for path in files:  # each is quoted as git quotes a path
             escaped = re.sub(r'["\\\r\n]', lambda match: f"\\{ord(match[0]):03o}", path)
             listed += f'"{escaped}"\n'
         hashing = ("hash-object", "--no-filters", "--stdin-paths")
@@ -19618,8 +19622,8 @@ class Review:
     def diff_of(self, what: str) -> tuple[str, str]:
         """Return words for a branch, a commit, a range or the uncommitted work, and its diff.
 
-        A branch stands for the work here that it lacks. `Delegation.as_review` has already refused
-        a name that git would take for an option.
+        A branch is a base: the diff is of the work done here since it parted from that branch.
+        `Delegation.as_review` has already refused a name that git would take for an option.
         """
         tree = self.call.tree
         if what == UNCOMMITTED:
@@ -21537,7 +21541,7 @@ class Delegation:
     def check(self, task: Task) -> None:
         """Refuse a task that its agent, or this project, cannot carry out as asked."""
         agent = AGENTS[task.to]
-        if task.read_only and not RUNNERS[task.to].can_read_only:
+        if task.read_only and not RUNNERS[task.to].has_read_only_mode:
             problem = f"{agent.title} has no read-only mode."
             raise AcmError("unsupported", problem, "Use another agent, or a worktree.")
         if task.worktree and not Git(self.call.tree).succeeds("rev-parse", "--git-dir"):
@@ -30323,7 +30327,7 @@ class ConfigKey:
     @staticmethod
     def distiller_name(values: Sequence[str]) -> str:
         runner = runner_named(" ".join(values))
-        if not runner.can_read_only:
+        if not runner.has_read_only_mode:
             raise bad_argument(f"{runner.agent.title} has no read-only mode, which tidying needs.")
         return runner.agent.name
 
