@@ -227,13 +227,13 @@ It writes:
   - the user's working files, only to merge a job: `Merge`. That commits nothing, and at a conflict
     changes nothing. A worker edits them by itself.
   - in the repository's .git, for a job with a worktree of its own: commits, the branch acm/JOB, and
-    git's entry for the worktree: `GitFiles.as_commit`, `Worktree`. The user's commits and index
-    stay as they are.
+    git's entry for the worktree: `GitFiles.as_commit`, `Worktree`. The user's index stays as it is,
+    and so do the user's commits and branches, but for the one case below.
     The user's untracked files are kept out of the job's commits. For that, .git/config gets an
     includeIf while the worktree lasts. What it includes makes git run nothing: `CommitGuard`.
-    If the worker commits such a file anyway, acm makes the worker's commits again without it, at
-    the end of the turn. Any branch or lightweight tag that points at one of those commits of the
-    worker's is moved to the new one, even if the user made that branch or tag: `HistoryCleaner`.
+    If the worker commits such a file anyway, acm makes that commit again without it at the end of
+    the turn, and likewise those that follow it in the worktree's history. Any branch or lightweight
+    tag that points at one of these is moved to the new one, even the user's: `HistoryCleaner`.
   - the file that the user names, for a backup or a handoff: `BackupWriter`, `resume_command`.
   - in ~/.cache/acm, this file's bytecode, a second launcher by which it starts itself
     (`Store.command`, `use_utf8`), and the shortcut to that (`run_hook`). Where Codex has no index
@@ -5518,7 +5518,8 @@ class Reading:
         self.has_rested = False  # whether the parser came to rest, so that a bookmark can be set
 
     @cached_property
-    def file(self) -> os.stat_result:
+    def stat(self) -> os.stat_result:
+        """The file's size and time when this read began. They stay the same for all of it."""
         return os.stat(self.chat.path)
 
     @cached_property
@@ -5544,7 +5545,7 @@ class Reading:
             except CannotReadOn:
                 read_so_far = self.offset - held.start.offset
                 later_end = self.offset + read_so_far  # doubling keeps the retries few
-                held = self.stretch(held.start, min(later_end, self.file.st_size))
+                held = self.stretch(held.start, min(later_end, self.stat.st_size))
                 continue
             is_empty_so_far = not following.start.length  # then `require_understood` must see it
             if following.is_last or is_empty_so_far:
@@ -5562,15 +5563,15 @@ class Reading:
 
     def next_stop(self, start: Bookmark, longest: float) -> float:
         """Return the offset from which the next bookmark is wanted, or NEVER."""
-        last_place = self.file.st_size - self.MARGIN
+        last_place = self.stat.st_size - self.MARGIN
         stop = min(start.offset + longest, last_place)
         return stop if stop > start.offset else NEVER
 
     def is_only_added_to(self) -> bool:
         """Return whether all is as it was before the bookmark, as far as a glance shows."""
         start = self.start
-        has_grown = self.file.st_size > start.size
-        is_untouched = self.file.st_mtime_ns == start.written
+        has_grown = self.stat.st_size > start.size
+        is_untouched = self.stat.st_mtime_ns == start.written
         helped = self.helped_before(start.updated)
         return (
             (has_grown or is_untouched)
@@ -5587,7 +5588,7 @@ class Reading:
         first_bytes = read_bytes(chat.path, length)
         last_bytes = read_bytes(chat.path, length, offset - length)
         ends = first_bytes + last_bytes
-        return digest(repr((way, self.file.st_ino, ends)))
+        return digest(repr((way, self.stat.st_ino, ends)))
 
     def helped_before(self, moment: float) -> dict[str, int]:
         """Return how many edits each sub-agent that made any had made before a time."""
@@ -5626,13 +5627,13 @@ class Reading:
         return Stretch(transcript, start, self.dated(bookmark), is_last=False)
 
     def dated(self, bookmark: Bookmark) -> Bookmark:
-        return bookmark._replace(size=self.file.st_size, written=self.file.st_mtime_ns)
+        return bookmark._replace(size=self.stat.st_size, written=self.stat.st_mtime_ns)
 
     def lines(self, parser: LineParser, offset: int, stop: float) -> Iterator[bytes]:
         """Yield the lines from an offset on, until the parser is at rest at `stop` or past it."""
         self.offset = offset
         self.has_rested = False
-        size = self.file.st_size  # what is written meanwhile is left to the next read
+        size = self.stat.st_size  # what is written meanwhile is left to the next read
         buffer = min(max(size - offset, KILOBYTE), MEGABYTE)
         with open(self.chat.path, "rb", buffering=buffer) as file:
             file.seek(offset)
@@ -6508,37 +6509,42 @@ class CodexParser(LineParser):
             output = json.dumps(details, ensure_ascii=False)
         return Event.calls(tool, call.get("arguments"), output, at)
 
-    def response(self, item: Json, at: float) -> Iterator[Happening]:
-        """Yield what has no item: to-dos, questions, sub-agents, and the older forms' tools."""
-        kind = get_str(item, "type")
-        name = get_str(item, "name")
-        call_id = get_str(item, "call_id")
+    def response(self, row: Json, at: float) -> Iterator[Happening]:
+        """Yield what a model's own row says of to-dos, questions, web searches and sub-agents.
+
+        The paginated form's items lack those. In the older forms, this yields the other tools too.
+        A call waits in `calls` until its output comes.
+        """
+        kind = get_str(row, "type")
+        name = get_str(row, "name")
+        call_id = get_str(row, "call_id")
         if kind == "message":
-            news = between_tags(message_text(item.get("content")), "subagent_notification")
-            answer = get_str(parse_object(news), "status", "completed")
+            message = message_text(row.get("content"))
+            notification = between_tags(message, "subagent_notification")
+            answer = get_str(parse_object(notification), "status", "completed")
             yield from self.report(answer, at)
         elif kind == "agent_message":
-            message = message_text(item.get("content"))
+            message = message_text(row.get("content"))
             body = message.split("\nPayload:", 1)[-1]
             yield from self.report(body, at)
         elif kind.endswith("_output") and call_id in self.calls:
             call, _ = self.calls.pop(call_id)
-            yield from self.outcome(call, message_text(item.get("output")), at)
+            yield from self.outcome(call, message_text(row.get("output")), at)
         elif kind == "web_search_call":
-            asked = {key: get_str(item, "action", key) for key in ("query", "url")}
+            asked = {key: get_str(row, "action", key) for key in ("query", "url")}
             yield from Event.calls("web_search", drop_empty(**asked), "", at)
         elif name == "update_plan":
-            arguments = parse_object(get_str(item, "arguments"))
+            arguments = parse_object(get_str(row, "arguments"))
             yield Event("assistant", get_str(arguments, "explanation"), at)
             yield Event.plan(get_list(arguments, "plan"), "step", at)
         elif name in self.ERRAND_TOOLS:
-            yield self.errand(parse_object(get_str(item, "arguments")), at)
+            yield self.errand(parse_object(get_str(row, "arguments")), at)
         elif name:
-            if "tools.update_plan(" in get_str(item, "input") and name == "exec":
-                script = item["input"].rpartition("tools.update_plan(")[2]
+            if "tools.update_plan(" in get_str(row, "input") and name == "exec":
+                script = row["input"].rpartition("tools.update_plan(")[2]
                 yield Event.plan(self.steps(script), "step", at)
             if self.form != "paginated" or name in ("request_user_input", "wait_agent"):
-                self.calls[call_id] = (item, at)
+                self.calls[call_id] = (row, at)
 
     def errand(self, arguments: Json, at: float) -> Event:
         message = get_str(arguments, "message") or message_text(arguments.get("items"))
@@ -9777,7 +9783,7 @@ class CopilotParser(LineParser):
     )
 
     def __init__(self, state: RunOutput) -> None:
-        self.state = state
+        self.state = state  # holds the open calls and the plan, for a transcript as for a live run
 
     def is_at_rest(self) -> bool:
         return not self.state.calls
@@ -11453,9 +11459,9 @@ class Threads:
         return thread_id
 
     def choose(self, wanted: str) -> None:
-        """Put the caller in a thread, given by its name, its id or the start of that.
+        """Put the caller in a thread, given by its whole name or the start of its id, and list it.
 
-        A new name starts a thread. What has the form of an id, but is none, raises an error.
+        Any other name starts a thread. What has the form of an id, but is none, raises an error.
         """
         name = headline(redact(wanted), self.LONGEST_NAME)
         condition = "project = ? AND (id = ? OR name = ?) ORDER BY done, updated DESC"
@@ -17296,7 +17302,7 @@ class JobReport(NamedTuple):
 
     pane: str = ""  # the command that shows it at work
     doing: str = ""  # its latest step, while it runs
-    briefing: Mapping[str, Any] = {}  # what its worker was given: `notes`, and a `diff`'s digest
+    briefing: Mapping[str, Any] = {}  # what its worker's brief held: `notes`, a `diff`'s digest
 
     # Why its turn ended as it did
     error: str = ""
@@ -22786,8 +22792,8 @@ class Told:
         self.given = []
         self.digests = {}
 
-    def count_brief(self, call: Call) -> None:
-        """Take the notes in a worker's brief as given."""
+    def start_from_brief(self, call: Call) -> None:
+        """For a worker that has been told nothing yet, take the notes in its brief as given."""
         if job := call.jobs.worked_on():
             self.given = get_list(job.report.briefing, "notes")
 
@@ -22824,7 +22830,7 @@ class Context:
         if is_full or not call.caller.uses_tools:
             told.start_over()
         elif told.notes is None and told.welcomed is None:
-            told.count_brief(call)
+            told.start_from_brief(call)
 
     def result(self, outcome: Json, with_held: bool) -> Json:
         """Return the news, after the outcome of what the call changed, and note it as told."""
@@ -23000,7 +23006,7 @@ class Welcome:
         with Told.changed(call) as told:
             told.start_over()
             if not self.was_compacted:
-                told.count_brief(call)
+                told.start_from_brief(call)
             if told.news is None:
                 told.news = call.threads.last_entry_number()
             notes, total = self.long_notes(known=told.given)
@@ -28976,7 +28982,7 @@ class Opener:
 
 
 class ViewsOpener(Opener):
-    """Opens the same for a view, which needs no pages, and so has lists in place of long texts."""
+    """Opens what `read` is given, for a person. That needs no pages, so lists replace long text."""
 
     def whole(self, name: str) -> Json:
         if name == "notes":
@@ -29001,6 +29007,7 @@ class ViewsOpener(Opener):
         return {"memories": views}
 
     def situation(self) -> Json:
+        """Return the lists that `context` gives, whole: this is `acm read context`."""
         return drop_empty(**Situation(self.call).lists())
 
 
@@ -29410,6 +29417,7 @@ RESUME_PARAMS = (
 def resume(call: Call, source: str = "", chat: str = "", about: str = "") -> Json:
     """Continue a chat from any agent, as when the user says "continue from Codex": gives their
     words, the edits, the plan and where the work stopped. If it returns `choose`, ask the user."""
+    # This writes too: the caller takes over that chat's thread and holds, and acm keeps a copy.
     return Resumption(call, about).result(source, chat)
 
 
