@@ -54,7 +54,8 @@ define, so it serves for values that are stored, compared or copied; the rest ar
 Glossary
 --------
     agent         a coding program, such as Codex or Claude Code; the flag for one is --harness
-    chat          one conversation in an agent; its transcript is the agent's own file of it
+    chat          one conversation in an agent; its transcript is the agent's own file of it.
+                  Its id is the agent's; its key, a `ChatKey`, is AGENT:ID.
     event         one thing said or done in a chat. Its position counts from 1; its slot is its id
                   in the archive, which also tells its project and its chat.
     signal        what else a transcript tells, such as that a turn has ended; it is not stored
@@ -279,11 +280,12 @@ It sends:
   - what it tells an agent, asked or through a hook, and the agent passes to its model's vendor.
     So one agent's chats and memories can reach another's vendor.
     Every tool works on the agent's own project, unless the model names another folder (repo_path).
-    The user gets no further question about that. A job's worker is refused other projects.
+    The user gets no further question about that. The tools refuse a worker other projects.
     `acm config agents` says which agents may see a project's chats; until then, all may.
     `acm config exclude` says which folders' chats none may see, and deletes acm's copies of them.
     Both cover the agents' memories too. Neither hides the notes.
   - what a job's worker reads, which goes to that agent's vendor unredacted, as in any other chat.
+    Its brief goes there too: for a tidying job, that quotes the project's chats.
   - nothing by itself: it imports no module for networks, and runs neither git fetch nor git push.
     Only for a job may git download what a checkout needs, as in a partial clone or with Git LFS.
 
@@ -3967,7 +3969,7 @@ class Store:
 
     @classmethod
     def of_command(cls, ending: str) -> Store:
-        """Return the store that the rest of such a command line names, after its "--home "."""
+        """Return the store named in a line that `command` made, given what follows "--home "."""
         home, _, profile = ending.removesuffix(" ").partition(" --profile=")
         return cls(home, profile)
 
@@ -5740,7 +5742,7 @@ class RunOptions:
         self,
         folder: str,
         chat: str,
-        fresh: str,
+        new_chat_id: str,
         model: str,
         read_only: bool,
         server: list[str],
@@ -5751,7 +5753,7 @@ class RunOptions:
     ) -> None:
         self.folder = folder
         self.chat = chat  # the chat to go on with; empty to start one
-        self.fresh = fresh  # a UUID, for agents that let us name a new chat
+        self.new_chat_id = new_chat_id  # a UUID, for agents that let us name a new chat
         self.model = model
         self.read_only = read_only
         self.server = server  # the command of acm's MCP server
@@ -5767,7 +5769,7 @@ class RunOptions:
         """Return the options that resume or name the chat, as several agents spell them."""
         if self.chat:
             return ["--resume", self.chat]
-        return ["--session-id", self.fresh]
+        return ["--session-id", self.new_chat_id]
 
 
 def option_if_given(name: str, value: str) -> list[str]:
@@ -5838,7 +5840,7 @@ class Runner:
     hears_hooks = True  # whether what a hook says after a tool is known to reach a headless run
     counts_whole_chat = False  # whether a run's token count includes the runs before it
     prompt_flag: tuple[str, ...] = ()  # comes before the first prompt of an interactive chat
-    resume_flag = "--resume"
+    resume_flag = "--resume"  # with which a person opens a job's chat
     # For opening a job's chat: they put approvals back with the user, and not with the automatic
     # check that the agent had as a worker.
     asking_flags: tuple[str, ...] = ()
@@ -6438,7 +6440,7 @@ class CodexParser(LineParser):
             yield from self.older_event_row(payload, at)
 
     def older_event_row(self, payload: Json, at: float) -> Iterator[Happening]:
-        """Yield what such a row holds in the forms that have no items."""
+        """Yield what an `event_msg` row holds in the forms that have no items."""
         kind = payload.get("type")
         if kind == "user_message":
             yield from self.prompt(get_str(payload, "message"), at)
@@ -7892,7 +7894,7 @@ class ClaudeReader(Reader):
         return "" if branch == "HEAD" else branch
 
     def memories(self, scope: ChatScope) -> Iterator[Memory]:
-        """Yield those in each main worktree's folder, or in the one that the user has chosen.
+        """Yield the memories in each main worktree's folder, or in one that the user has chosen.
 
         A repository's own settings are not asked: they could name any folder.
         """
@@ -10334,7 +10336,7 @@ class PiRunner(Runner):
     resume_flag = "--session"
 
     def arguments(self, run: RunOptions) -> list[str]:
-        arguments = ["-p", "--mode", "json", "--session-id", run.chat or run.fresh]
+        arguments = ["-p", "--mode", "json", "--session-id", run.chat or run.new_chat_id]
         if run.read_only:
             arguments += ["--tools", "read,grep,find,ls,mcp__acm__*"]
         return arguments + option_if_given("--model", run.model)
@@ -10583,7 +10585,7 @@ class Frontend:
     lays_out = False  # whether it shows the result as text, which has no budget and no fixed keys
 
     def extras(self, **keys: Any) -> Json:
-        """Return keys that only such a text needs, or for a result in JSON none."""
+        """Return keys that only a view for people needs; for a result in JSON, none."""
         return drop_empty(**keys) if self.lays_out else {}
 
     def pause(self, seconds: float) -> None:
@@ -11331,9 +11333,9 @@ class Sessions:
     # Workers' chats
 
     @staticmethod
-    def job_of(db: Database, chat: str) -> str:
-        """Return the job that a chat of any project works or worked on, or ""."""
-        return db.value("SELECT job FROM job_chats WHERE chat = ?", chat) or ""
+    def job_of(db: Database, key: str) -> str:
+        """Return the job that a chat of any project works or worked on, by its key; or ""."""
+        return db.value("SELECT job FROM job_chats WHERE chat = ?", key) or ""
 
     def chats_of(self, job_id: str) -> list[ChatKey]:
         """Return the chats that have worked on a job."""
@@ -13033,7 +13035,7 @@ class SameSubject:
         self.call = call
 
     def of(self, note: Note) -> list[Note]:
-        """Return up to three such notes that are live, the nearest first."""
+        """Return up to three live notes on a note's subject, the nearest first."""
         index = self.call.word_index
         total = index.count() + 20  # a small store says little about which words are rare
         scores: dict[int, float] = defaultdict(float)
@@ -14887,7 +14889,7 @@ class ChatEdits:
         self.since = since
 
     def within(self, tree: str, chats: Iterable[Chat]) -> list[tuple[str, Chat]]:
-        """Return those in one worktree, each with the chat that edited it."""
+        """Return the edited files in one worktree, each with the chat that edited it."""
         found = []
         for chat in chats:
             if not chat.path or chat.touched < self.since:
@@ -16222,7 +16224,7 @@ class Chooser:
         return self.last(lambda event: event.kind == "user" and event.opens_turn)
 
     def take_last_request(self) -> None:
-        """Take it with the message before it, which it may answer however it is worded."""
+        """Take the last request, and the message before it, which it may answer in any words."""
         selection = self.selection
         request = self.last_request()
         if request is None:
@@ -17347,7 +17349,7 @@ class JobReport(NamedTuple):
         return to_json(drop_empty(**self._asdict()))
 
     def for_next_turn(self) -> JobReport:
-        """Return as much of it as still holds once the job goes on."""
+        """Return what a next turn starts from. The rest is worked out anew when that ends."""
         return JobReport(
             briefing=self.briefing,
             files=self.files,
@@ -17486,7 +17488,7 @@ class Job(NamedTuple):
         return bool(report.diff or report.files)
 
     def waits_for_merge(self, store: Store) -> bool:
-        """Return whether it has such changes, and that worktree is here."""
+        """Return whether it has ended with unmerged changes in a worktree that is still here."""
         return self.has_work_to_merge() and os.path.isdir(self.workplace(store))
 
     def has_branch(self) -> bool:
@@ -19115,7 +19117,7 @@ class IncludedFiles:
         self.states_file = os.path.join(side_folder(tree), "included.json")
 
     def copy(self) -> None:
-        """Copy them in, point any virtual environment at the worktree, and note their states."""
+        """Copy the files in, point any virtual environment at the worktree, note their states."""
         list_file = os.path.join(self.source, self.LIST)
         if not os.path.isfile(list_file):
             return
@@ -19368,7 +19370,7 @@ class Worktree:
         return private.copies
 
     def clean_history(self, exposed: set[FileVersion], warn: Callable[[str], None]) -> None:
-        """Take these out of the job's commits, and say what was done and what could not be."""
+        """Take exposed files out of the job's commits, and say what was and was not done."""
         distinct = sorted({name for name, _ in exposed})
         names = well_formed(", ".join(distinct[: self.MOST_NAMED]))
         cleaner = HistoryCleaner(self.history, exposed)
@@ -20585,7 +20587,7 @@ class Worker:
         return RunOptions(
             folder=job.folder(store),
             chat=job.chat,
-            fresh=str(uuid.uuid4()),
+            new_chat_id=str(uuid.uuid4()),
             model=job.task.model if job.agent == job.task.to else "",
             read_only=job.task.read_only,
             server=store.command("mcp", "--harness", job.agent),
@@ -20626,8 +20628,8 @@ class Worker:
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
         )
-        if options.fresh in arguments:
-            self.output.chat = options.fresh
+        if options.new_chat_id in arguments:
+            self.output.chat = options.new_chat_id
         else:
             self.output.chat = options.chat
         in_background(self.send, self.process.stdin, prompt)
@@ -20760,7 +20762,7 @@ class ProcessGuard:
         return self.known
 
     def close(self) -> None:
-        """End them all."""
+        """End all the worker's processes."""
         import subprocess
 
         if self.worker.has_said_all():
@@ -23336,7 +23338,7 @@ class Sequels:
                 self.tell(key, joined, bulletin)
 
     def tell(self, key: ChatKey, joined: float, bulletin: Bulletin) -> None:
-        """Add what is new of one such chat, and mark that as told if it fits."""
+        """Add what is new of one sequel, and mark that as told if it fits."""
         call = self.call
         mark = self.told.sequels.get(key, {})
         handed_back = call.threads.continuations_of(key).get(call.caller.chat, 0)
@@ -23792,7 +23794,7 @@ class Quotations:
         self.needles = [text[:200], *self.codes]  # for files, in which words cannot be counted
 
     def holders(self) -> Iterator[str]:
-        """Yield the ids of such notes, jobs and records, and the keys of such chats."""
+        """Yield the ids of the notes, jobs and records that quote it, and the keys of the chats."""
         db = self.call.db
         index = self.call.word_index
         numbers = self.by_index(index.holding)
@@ -25075,7 +25077,7 @@ class FormerFolders:
         self.projects = call.projects
 
     def take_over(self, folder: str) -> None:
-        """Give the project the notes and chats of the one that was in such a folder."""
+        """Give the project the notes and chats of the one that was in a folder elsewhere."""
         project = self.call.project
         adrift = self.projects.adrift()
         path = os.path.abspath(os.path.expanduser(folder))
@@ -28186,7 +28188,7 @@ def redact_remembered(value: Any, key: str = "") -> Any:
 
 
 class Command:
-    """What the command line knows of a command: its arguments and its help."""
+    """A command's declaration: its arguments and its help. Every `Operation` is one."""
 
     def __init__(
         self,
