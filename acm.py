@@ -3866,7 +3866,7 @@ class Settings:
     def excluded(self) -> list[str]:
         return self.chosen("exclude").splitlines()
 
-    def exclude(self, folders: Sequence[str]) -> None:
+    def set_excluded(self, folders: Sequence[str]) -> None:
         """Have these folders excluded, and no others. With none, the setting stays as it is."""
         if folders:
             self.choose("exclude", "\n".join(unique(folders)))
@@ -5748,7 +5748,7 @@ class RunOptions:
         server: list[str],
         env: dict[str, str],
         tools: list[str],
-        scratch: str,
+        path_prefix: str,
         readable: str,
     ) -> None:
         self.folder = folder
@@ -5759,7 +5759,7 @@ class RunOptions:
         self.server = server  # the command of acm's MCP server
         self.env = env  # for the server
         self.tools = tools  # acm's tools that it may call unasked
-        self.scratch = scratch  # the start of the name of any file that it needs
+        self.path_prefix = path_prefix  # of any file that its runner has to write for it
         self.readable = readable  # a folder of acm's with a file that it is to read, or ""
 
     def entry(self) -> Json:
@@ -9642,7 +9642,7 @@ class GeminiRunner(Runner):
 
     def write_read_only_policy(self, run: RunOptions) -> str:
         """Write a policy that denies every tool that can change a file, and return its path."""
-        path = f"{run.scratch}.toml"
+        path = f"{run.path_prefix}.toml"
         writers = to_toml(self.agent.tools.writers())
         rule = f'[[rule]]\ntoolName = {writers}\ndecision = "deny"\npriority = 999\n'
         write_atomic(path, rule.encode())
@@ -20593,7 +20593,7 @@ class Worker:
             server=store.command("mcp", "--harness", job.agent),
             env=store.variables() | {"ACM_JOB": job.id},
             tools=list(job.task.tools),
-            scratch=store.path("jobs", job.id),
+            path_prefix=store.path("jobs", job.id),
             readable=reading_folder if os.path.isdir(reading_folder) else "",
         )
 
@@ -24241,21 +24241,30 @@ class Snapshot(Database):
         return AcmError("bad_file", problem, "Nothing was changed.")
 
     def catch_up_with(self, memory: Database) -> None:
-        """Give its projects and folders their names here, and erase what has been forgotten since.
-
-        A project's tombstone stands for all that it held then, some of which only this may know.
-        """
+        """Make the backup fit to be restored into a memory, or added to it."""
         self.match_projects(Projects(memory))
+        self.expand_excluded()
+        self.erase_forgotten_in(memory)
+
+    def expand_excluded(self) -> None:
+        """Have those of its excluded folders that were in the home folder be in this machine's."""
         if "backup_excluded" in table_names(self.connection):
             folders = self.column("SELECT folder FROM backup_excluded")
             here = [typed_path(folder) if folder.startswith("~") else folder for folder in folders]
-            Settings(self).exclude(here)
+            Settings(self).set_excluded(here)
+
+    def erase_forgotten_in(self, memory: Database) -> None:
+        """Erase from the backup what a memory has forgotten since that was made.
+
+        A project's tombstone stands for all that it held then. Some of that only the backup may
+        know, so each such id gets a tombstone of its own, with no time.
+        """
         tombstones = Tombstones(self)
         forgotten_here = Tombstones(memory).all()
         since = dict(forgotten_here.items() - tombstones.all().items())
         with self.write():
             for key, at in since.items():
-                if key.startswith("p_"):
+                if key.startswith("p_"):  # a project
                     ids = ProjectRows(self, key).ids(at)
                     tombstones.add_missing(dict.fromkeys(ids, 0))
             tombstones.add(since)
@@ -24563,7 +24572,7 @@ class Backups:
                     snapshot.copy_rows(table, db, only_imported=True)
             settings = self.store.settings
             theirs = Settings(snapshot).excluded()
-            settings.exclude(settings.excluded() + theirs)
+            settings.set_excluded(settings.excluded() + theirs)
             RowEraser(db).erase_forgotten()
             Documents(db).index_new()
         moved = {}
@@ -30904,7 +30913,11 @@ class Options:
         return Store(self.home or home, self.profile or profile)
 
     def effective_store(self) -> Store:
-        """Return `store()`; but to a worker without its environment, as Cursor's are, its job's."""
+        """Return the store to use. In a job's worker, that is the job's.
+
+        `store` goes by the environment, which Cursor does not pass on. This also looks for a
+        supervisor among the process's ancestors.
+        """
         store = self.store()
         inherited = Employment.current().store
         if inherited and store.home in (inherited.home, Store().home):
