@@ -36,7 +36,8 @@ The sections stand in this order, and each uses only those above it:
                 told of that, for the context tool and the hooks; what the hooks warn of or refuse.
     Upkeep      tidying, erasing, backups; imports, as from the earlier tool agent-cowork-memory
     Setup       editing JSON and TOML; applying the agents' settings; doctor
-    Views       each result as text for a person. A thing's own `view` method stays with the thing.
+    Views       each result as text for a person: lists, tables, and the short forms of times and
+                paths. A thing's own `view` method stays with the thing.
     Operations  each tool and command: its permissions, help and view, and what makes its result
     Front ends  the MCP server, hooks, the command line
 
@@ -80,7 +81,7 @@ Glossary
     session       what acm knows of a chat that has called it; its table is members
     thread        one piece of work, which may pass through several chats.
                   Its timeline has what happened in it. It is listed, for others to hear of, once
-                  it joins two chats or is given a name.
+                  it joins two chats or a caller chooses or names it.
     hook          a command that an agent runs by itself, as when a chat starts or before an edit.
                   A plugin is JavaScript that runs them, for an agent that has no hooks of its own.
     launcher      a few lines of Python that start this file from cached bytecode. Setup writes one
@@ -211,6 +212,7 @@ A job's worker is the greatest risk here, as it is an agent that nobody watches:
   - Otherwise a read-only job's worker can only read: Codex has its sandbox, and the others are
     denied the edit tools and the shell (in Copilot, the commands that write). It is sent the
     uncommitted work, redacted; if that is long, as a file that its agent is let read.
+    Because of git's filters and those settings, start no job in a repository that you distrust.
 
 It writes:
   - the agents' settings, for `acm setup` (`SetupJournal`): in their own folders, or only with
@@ -5564,7 +5566,10 @@ class Reading:
         return self.reader.can_read_on(self.chat) and is_long
 
     def next_stop(self, start: Bookmark, longest: float) -> float:
-        """Return the offset from which the next bookmark is wanted, or NEVER."""
+        """Return the offset at or after which the next bookmark is to fall, or NEVER.
+
+        It falls at the first line from there on where the parser is at rest.
+        """
         last_place = self.stat.st_size - self.MARGIN
         stop = min(start.offset + longest, last_place)
         return stop if stop > start.offset else NEVER
@@ -6331,7 +6336,7 @@ class CodexParser(LineParser):
         self.running: dict[str, Event] = {}  # commands that outlast their call, by session
         self.reports: set[str] = set()  # digests, as a sub-agent's report can arrive in two ways
         self.goal = ""  # a digest too
-        self.last_spoke = 0.0
+        self.last_spoke = 0.0  # the time of the model's last message
 
     def is_at_rest(self) -> bool:
         return not self.calls
@@ -7308,7 +7313,7 @@ class ClaudeParser(LineParser):
         self.has_helper_files = has_helper_files
         self.turns: list[tuple[int, list[Happening]]] = [(-1, [])]  # each with the one before
         self.turn_of: dict[str, int] = {}  # by a row's uuid
-        self.calls: dict[str, ToolUse] = {}
+        self.calls: dict[str, ToolUse] = {}  # those that await their results
         self.early_results: dict[str, tuple[Json, Json]] = {}  # written before their calls
         self.queued: list[QueuedMessage] = []
         self.background: dict[str, Event] = {}  # commands, by task
@@ -9387,8 +9392,8 @@ class GeminiParser(LineParser):
 
     def __init__(self) -> None:
         self.messages: dict[str, list[Happening]] = {}  # by id
-        self.copies: list[str] = []  # the messages that a compression wrote after its summary
-        self.draft = Draft()
+        self.copies: list[str] = []  # ids of the messages that a compaction has written again
+        self.plan_draft = Draft()
         self.latest = 0.0  # the time of any message
         self.bookmarked_at = 0.0  # that time, as of the bookmark
 
@@ -9400,17 +9405,17 @@ class GeminiParser(LineParser):
         return any(isinstance(event, Event) and event.opens_turn for event in last)
 
     def memo(self) -> Json:
-        return {"draft": redact(self.draft.text), "latest": self.latest}
+        return {"draft": redact(self.plan_draft.text), "latest": self.latest}
 
     def recall(self, memo: Json) -> None:
-        self.draft = Draft(memo["draft"])
+        self.plan_draft = Draft(memo["draft"])
         self.latest = self.bookmarked_at = memo["latest"]
 
     def read(self, lines: Iterable[bytes]) -> Iterator[Happening]:
         for line in lines:
             self.row(parse_object(line))
         happenings = flattened(self.messages.values())
-        return self.draft.into_proposals(happenings)
+        return self.plan_draft.into_proposals(happenings)
 
     def row(self, record: Json) -> None:
         """Take in one line: a message, or a change to the list of them."""
@@ -11371,7 +11376,8 @@ class Thread:
         self.named_after = named_after  # the chat or job whose words make the name, if any
         self.is_done = is_done
         self.updated = updated
-        self.is_listed = is_listed  # once it has joined two chats, or has been asked for by name
+        # Whether others hear of it: once it has joined two chats, or a caller has chosen it.
+        self.is_listed = is_listed
 
 
 class TimelineEntry:
@@ -15657,8 +15663,9 @@ class Selection:
     def __init__(self, timeline: Sequence[Item], room: int) -> None:
         self.timeline = timeline
         self.room = room
+        # Each of these is by an item's index in the timeline.
         self.chosen: dict[int, set[Piece]] = {}
-        self.costs: dict[int, int] = {}
+        self.costs: dict[int, int] = {}  # in bytes of the room
         self.redacted: dict[int, Event] = {}
 
     def event(self, index: int) -> Event:
@@ -18274,7 +18281,7 @@ class Changes:
         self.file_tree = FileTree(tree)
         self.git = Git(tree)
         self.since = time.time()
-        self.head = ""
+        self.head = ""  # the commit that was checked out at the start, if any
         if Checkout.of(tree).git:
             self.head = self.git.head()
         self.stamps = self.take_stamps()
@@ -20748,7 +20755,7 @@ class ProcessGuard:
 
     def __init__(self, store: Store, worker: Worker) -> None:
         self.worker = worker
-        self.known: dict[int, str] = {}
+        self.known: dict[int, str] = {}  # the worker's processes as last seen, with their births
         self.shell = run_at_our_death(store.command("sweep"))
         self.supervisor = Process.identify(os.getpid())
 
@@ -26355,8 +26362,11 @@ class Setup:
         install = Install(call.tree)
         return [agent.integration.server_setting(install).path for agent in agents]
 
-    def note_on_entries_elsewhere(self) -> list[str]:
-        """Return a line on any other files with entries: that setup wrote, or this project's."""
+    def notice_of_entries_left(self) -> list[str]:
+        """Return, after a removal, a line on any settings files that still register acm.
+
+        It looks at those that setup has ever written, and at this project's.
+        """
         own = set(flattened(map(self.settings_of, AGENTS.values())))
         every_file = {*self.journal.files, *self.projects_files(self.call)}
         others = sorted(every_file - own)
@@ -26773,7 +26783,7 @@ def short_path(path: str) -> str:
 
 
 def with_tildes(text: str) -> str:
-    """Return a text of acm's own, for a terminal with ~ for the home folder in its paths."""
+    """Return a text of acm's own. If it goes to a terminal, ~ stands for the home folder in it."""
     if not is_terminal(sys.stdout):
         return text
     return re.sub(rf"(?<!\S){re.escape(user_home())}/", "~/", text)
@@ -30801,7 +30811,7 @@ def set_up(
         notes = setup.notes_after_removing(has_removed=bool(files))
         if not agents:
             setup.remove_own_folders()
-            notes += setup.note_on_entries_elsewhere()
+            notes += setup.notice_of_entries_left()
         return result | {"notes": notes}
     skipped = []
     if not agents:
@@ -31188,7 +31198,7 @@ class ToolFrontend(Frontend):
         self.protocol = protocol
         self.request = request
         self.wait_limit = (agent or Agent).wait
-        self.reports = 0
+        self.reports = 0  # of progress, so far
         arguments = get_dict(request.params, "arguments")
         given = without(arguments, *(agent or Agent).own_arguments)
         ignored = unique(Param.unknown_among([*op.params, REPO_PATH], given))
@@ -31217,8 +31227,8 @@ class Server(Protocol):
         self.store = options.store()
         self.idle: list[Store] = []  # each call has connections of its own
         self.name = os.urandom(6).hex()  # of its lease, and of a chat that cannot be told
-        self.roots: list[str] | None = None
-        self.last_chat = ""
+        self.roots: list[str] | None = None  # the client's folders, once it has been asked
+        self.last_chat = ""  # the id of the one that made the last call
 
     def run(self) -> None:
         """Serve until the input ends, the parent dies, or a signal comes.
