@@ -178,9 +178,9 @@ It runs:
     (`Supervisor.let_user_go_on`), or as a job's worker (`Worker.start`, after asking OpenCode for
     its version: `OpenCodeRunner.major_version`). acm itself runs no command to verify a job.
   - acm itself, in the background: `Delegation.start_supervisor`, `ProcessGuard.__init__`,
-    `Chats.index_later`. After `acm config distil AGENT`, a chat's end starts a tidying job, which
-    spends that agent's tokens, at most once an hour: `Tidier.distil_if_due`. If the locale is not
-    UTF-8, `use_utf8` starts acm again in Python's UTF-8 mode.
+    `Chats.index_later`. After `acm config distil AGENT`, a chat's end in any project starts a
+    tidying job, which spends that agent's tokens, at most once an hour: `Tidier.distil_if_due`.
+    If the locale is not UTF-8, `use_utf8` starts acm again in Python's UTF-8 mode.
   - a terminal multiplexer, to show a job in a pane: `Herdr` unasked, if it is installed; `Tmux`
     if it is chosen; neither after `acm config panes off`.
   - the user's pager, or less, for output that is longer than the terminal: `Screen.show`.
@@ -13899,7 +13899,7 @@ class Copy(NamedTuple):
             title=self.title,
         )
 
-    def is_outdated(self) -> bool:
+    def is_from_older_reader(self) -> bool:
         """Return whether an older acm's reader made it."""
         return not self.stamp.startswith(with_readers_version(""))
 
@@ -13922,7 +13922,7 @@ class Copy(NamedTuple):
         it has more likely moved to another folder.
         """
         recently = time.time() - 14 * DAY
-        return self.is_outdated() or self.updated > recently
+        return self.is_from_older_reader() or self.updated > recently
 
 
 class Indexed:
@@ -14113,7 +14113,8 @@ class Archive:
             base = self.base_for(chat.key, well_formed(root))
             replaced = self.write_events(base, transcript.events, updated, stretch.start.length)
             if before and not before.has_same_source_as(chat):  # else only the reader differs
-                gone = self.still_worth_keeping(replaced, transcript.events, before.is_outdated())
+                were_misread = before.is_from_older_reader()
+                gone = self.still_worth_keeping(replaced, transcript.events, were_misread)
                 self.write_abandoned(before._replace(base=base), gone, transcript.events)
             head = self.opening(base) if stretch.start.offset else transcript
             summary = ChatSummary.of(chat, head, transcript)
@@ -14151,20 +14152,24 @@ class Archive:
             self.db.run(f"REPLACE INTO chats VALUES ({placeholders(copy)})", *copy)
 
     def take_in(self, copy: Copy, events: Sequence[Event], root: str) -> bool:
-        """Add a copy from another archive, and return whether its chat was new to this one."""
+        """Add a copy from another archive, redacted. Return whether this one has gained a chat.
+
+        It gains none that is excluded, forgotten or too old. If it has the chat already, those of
+        the other's events that it lacks are kept as abandoned.
+        """
         if Exclusion(self.store).has_folder(copy.folder, copy.updated):
             return False
         with self.db.write():
             is_new = not self.copy_of(copy.chat())
             if is_new:
-                live = [event for event in events if event.n < ABANDONED]
-                transcript = Transcript(live, copy.ended, copy.updated)
+                not_abandoned = [event for event in events if event.n < ABANDONED]
+                transcript = Transcript(not_abandoned, copy.ended, copy.updated)
                 self.keep(copy.chat(), Stretch(transcript), root, copy.branch)
             own = self.copy_of(copy.chat())
             if own:
                 present = self.events(own)
                 theirs = [redact_event(event) for event in events]
-                gone = self.still_worth_keeping(theirs, present, copy.is_outdated())
+                gone = self.still_worth_keeping(theirs, present, copy.is_from_older_reader())
                 self.write_abandoned(own, gone, present)
         return is_new and bool(own)
 
@@ -14256,8 +14261,9 @@ class Archive:
     ) -> list[Event]:
         """Return those of some stored events that a chat no longer has, in any form.
 
-        An event may have moved or grown. An older reader may also have made another of it, or made
-        one of a row that is none: of its events, only those after or before the chat's count.
+        An event that has only moved or grown is still there. With `were_misread`, an older reader
+        made the stored ones, and may have worded them otherwise or wrongly. Then only those from
+        before the chat's first event, or after its last, count as gone.
         """
         stored = [event for event in stored if event.kind not in ("attempt", "brief", "plan")]
         if not stored:
@@ -14697,12 +14703,12 @@ class Chats:
         is_allowed = Exclusion.filter_for(self.store)
         for copy in copies:
             chat = anywhere.get(copy.key)
-            is_foreign = copy.is_outdated() and not is_local_path(copy.folder)
+            is_foreign = copy.is_from_older_reader() and not is_local_path(copy.folder)
             if chat and is_allowed(chat) and (is_foreign or chat.folder != copy.folder):
                 with self.archive.db.optional():
                     self.index(chat)
                 continue
-            if copy.is_outdated():
+            if copy.is_from_older_reader():
                 with self.archive.db.optional():
                     root = copy.folder if is_foreign else ""
                     self.archive.renew(copy, root)
@@ -18540,13 +18546,17 @@ class Verification:
         self.files = files
         self.command = redact(job.task.verify)  # as the events are
         runs = self.runs_among(events)
-        exact = [run for run in runs if self.folder_of(run.text)]
+        exact = [run for run in runs if self.is_exact(run.text)]
         self.run = (exact or runs)[-1] if runs else None
         self.output = self.run.detail if self.run else ""  # its end
         self.reason = job.why_unverifiable() or self.fault()  # why it is not verified, if not
 
     def runs_among(self, events: Iterable[Event]) -> list[Event]:
         return [event for event in events if event.kind == "command" and self.command in event.text]
+
+    def is_exact(self, line: str) -> bool:
+        """Return whether a line is the command and no more, but for any `cd` before it."""
+        return bool(self.folder_of(line))
 
     def folder_of(self, line: str) -> str:
         """Return where a line runs the command; "" if it does anything more than `cd` there."""
@@ -18563,33 +18573,33 @@ class Verification:
         """Return what the evidence lacks, or "" if it shows a pass."""
         run = self.run
         if not run:
-            has_only_talked = not self.files and not self.change_among(self.events, since=0)
+            has_only_talked = not self.files and not self.words_for_change(self.events, since=0)
             was_verified = self.job.report.verified  # at the end of the turn before
             if was_verified and has_only_talked:
                 return ""
             return f"The command was not run: {headline(self.command, 300)}"
-        if not self.folder_of(run.text):
+        if not self.is_exact(run.text):
             return f"The command was piped or altered: {headline(run.text, 300)}"
         if run.code is None:
             return "The command's exit code is not known."
         if run.code:
             return f"The command exited with {run.code}."
-        folder = self.folder_of(self.as_transcript_has(run))
+        folder = self.folder_of(self.line_in_transcript(run))
         if comparable(folder) != comparable(self.job.verifying_folder(self.store)):
             return f"The command ran in another folder: {folder}"
         position = max(number for number, event in enumerate(self.events) if event is run)
         later = self.events[position + 1 :]
-        return self.change_among(later, since=run.at)
+        return self.words_for_change(later, since=run.at)
 
-    def as_transcript_has(self, run: Event) -> str:
+    def line_in_transcript(self, run: Event) -> str:
         """Return a run's line from the worker's transcript, which alone may show its folder."""
         transcript = self.job.transcript(self.store, self.events)
         runs = self.runs_among(transcript.events)
-        lines = [one.text for one in runs if self.folder_of(one.text)]
+        lines = [one.text for one in runs if self.is_exact(one.text)]
         return lines[-1] if lines else run.text
 
-    def change_among(self, later: Sequence[Event], since: float) -> str:
-        """Return what has changed a file since a pass, or may have; "" if nothing has."""
+    def words_for_change(self, later: Sequence[Event], since: float) -> str:
+        """Return a sentence on what has, or may have, changed a file since a pass; else ""."""
         changed = inside_only(self.job.edited_files(self.store, later))
         inside = inside_only(self.files)
         changed += [name for name in inside if self.is_newer(name, since)]
@@ -22642,7 +22652,8 @@ class Activity:
         return edits
 
     def hold_view(self, hold: Hold) -> Json:
-        return hold.view() | drop_empty(next=self.way_past(hold))
+        """Return a hold's view. Only if its chat has hit a usage limit is there any advice."""
+        return hold.view() | drop_empty(next=self.advice_if_limited(hold))
 
     def purpose_of(self, hold: Hold) -> str:
         """Return what a hold's chat is working on: its job's description, or its thread's name."""
@@ -22653,7 +22664,7 @@ class Activity:
             return ThreadView(self.call).title(thread)
         return ""
 
-    def way_past(self, hold: Hold) -> str:
+    def advice_if_limited(self, hold: Hold) -> str:
         """Return how to get a hold whose chat has hit its usage limit; "" for any other."""
         if hold.job or not self.has_hit_limit(hold.chat):
             return ""
@@ -22707,7 +22718,10 @@ class Situation:
         ]
 
     def working(self) -> list[Json]:
-        """Return the live chats, and then the running jobs."""
+        """Return the chats that are at work, and then the running jobs but for the caller's.
+
+        Only a chat whose MCP server still runs is listed. A job's worker is listed as its job.
+        """
         call = self.call
         views = []
         sessions = sorted(call.sessions.live(), key=lambda session: session.chat)
@@ -23644,7 +23658,7 @@ class EditGuard:
         activity = Activity(self.call)
         purpose = activity.purpose_of(hold)
         reason = f' for "{headline(purpose, 100)}"' if purpose else ""
-        advice = activity.way_past(hold) or "Leave it alone for now."
+        advice = activity.advice_if_limited(hold) or "Leave it alone for now."
         release = shell_line(["acm", "context", "--release", hold.path])
         return (
             f"{HOLD_REFUSAL} {hold.path} is held by {hold.chat.agent} ({holder}){reason}. "
