@@ -208,7 +208,7 @@ A job's worker is the greatest risk here, as it is an agent that nobody watches:
     what a worker needs to open its folder. Gemini CLI and Cursor are told to trust the folder
     (--skip-trust, --trust), and Cursor to start the MCP servers that it names (--approve-mcps).
     So a repository's own settings can have those two workers start programs: in Gemini CLI, even
-    a read-only one. Cursor has no read-only mode, so it is given no such job.
+    a read-only one. Cursor has no such mode, and is refused read-only jobs.
   - Otherwise a read-only job's worker can only read: Codex has its sandbox, and the others are
     denied the edit tools and the shell (in Copilot, the commands that write). It is sent the
     uncommitted work, redacted; if that is long, as a file that its agent is let read.
@@ -11437,7 +11437,11 @@ class Threads:
         return self._select(condition, self.call.project, own, self.MOST_OPEN)
 
     def start(self, name: str, named_after: str = "") -> str:
-        """Return the id of a new thread, which is not yet listed."""
+        """Return the id of a new thread, which is not yet listed.
+
+        `named_after` is the key of the chat, or the id of the job, whose words make its name. The
+        name is hidden or erased with that.
+        """
         thread_id = new_id("t")
         self.db.insert(
             "threads",
@@ -13911,7 +13915,10 @@ class Copy(NamedTuple):
         return self.stamp == chat.stamp
 
     def has_same_source_as(self, chat: Chat) -> bool:
-        """Return whether it was made from a transcript as that is now, by whichever acm."""
+        """Return whether the transcript has not changed since, though acm's reader may have.
+
+        If so, an event that a new read lacks was misread before, and has not been abandoned.
+        """
         transcripts_stamp = re.sub(r"^v\d+:", "", self.stamp)
         return bool(chat.path) and with_readers_version(transcripts_stamp) == chat.stamp
 
@@ -13935,6 +13942,7 @@ class Indexed:
 
 
 def with_readers_version(stamp: str) -> str:
+    """Return a stamp as chats and copies have it, so that a new reader reads them all again."""
     return f"v{READERS_VERSION}:{stamp}"
 
 
@@ -18428,17 +18436,18 @@ class Evidence:
         """Look at what has changed, and set apart the files that others may have written."""
         self.call = job.call(store)
         self.job = job
-        self.changes = changes
+        self.changes = changes  # which has watched the worktree since the turn began
         self.events = events
         self.commands = [event for event in events if event.kind == "command"]
         edited = set(job.edited_files(store, events))
         self.changed = changes.look(edited)
-        self.unexplained = []  # changed files that may be somebody else's doing
+        self.unattributed = []  # changed files that may be somebody else's doing
         if self.changed.files and self.others_worked():
             unclaimed = (path for path in self.changed.files if path not in edited)
             lines = [command.text for command in self.commands]
-            self.unexplained = [path for path in unclaimed if not self.may_write(lines, path)]
-        self.files = [path for path in self.changed.files if path not in self.unexplained]
+            self.unattributed = [path for path in unclaimed if not self.may_write(lines, path)]
+        # What the worker has changed in this turn.
+        self.files = [path for path in self.changed.files if path not in self.unattributed]
 
     def others_worked(self) -> bool:
         """Return whether anyone else may have changed the job's worktree."""
@@ -18475,7 +18484,7 @@ class Evidence:
         report = report._replace(
             files=unique([*report.files, *self.files]),
             ignored_files=unique([*report.ignored_files, *self.changed.ignored]),
-            unattributed=unique([*report.unattributed, *self.unexplained]),
+            unattributed=unique([*report.unattributed, *self.unattributed]),
             commands=[*report.commands, *shown][-self.MOST_COMMANDS :],
         )
         if self.job.task.verify:
@@ -18502,7 +18511,7 @@ class Evidence:
         elif state == "done" and not report.files and not report.ignored_files:
             if not self.changed.is_complete:
                 yield "No change was seen, but not every file could be watched."
-            elif not self.unexplained:
+            elif not self.unattributed:
                 yield "It changed nothing."
 
     @staticmethod
