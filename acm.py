@@ -37,7 +37,7 @@ The sections stand in this order, and each uses only those above it:
     Upkeep      tidying, erasing, backups; imports, as from the earlier tool agent-cowork-memory
     Setup       editing JSON and TOML; applying the agents' settings; doctor
     Views       each result as text for a person: lists, tables, and the short forms of times and
-                paths. A thing's own `view` method stays with the thing.
+                paths. The method that gives a thing's JSON stays with the thing.
     Operations  each tool and command: its permissions, help and view, and what makes its result
     Front ends  the MCP server, hooks, the command line
 
@@ -151,10 +151,11 @@ Basics, which only do as these ask, are left out.
 It gives a model these tools: context, note_add, note_mark, note_search, read, chats, resume,
 record, delegate, delegate_wait and job. With the tool job, a model replies to a job, cancels it
 (its work stays), sees its diff or merges it. Only the tools delegate and job can change the user's
-files, except that notes and their retractions are added to a shared CONTEXT.md. The command
-`acm resume` can write a file or start an agent; the tool resume cannot. No tool erases a note, a
-chat or a job's work, or changes a setting. A note that a model corrects or retracts stays in that
-note's history.
+files, with two exceptions: notes and their retractions are added to a shared CONTEXT.md, and any
+call finishes or takes back a merge whose process was killed (`Merges.settle`).
+The command `acm resume` can write a file or start an agent; the tool resume cannot. No tool erases
+a note, a chat or a job's work, or changes a setting. A note that a model corrects or retracts stays
+in that note's history.
 
 It reads the project's files, the table of processes, and the agents' settings, chats and memories;
 and whatever the user has it import or restore.
@@ -14120,7 +14121,7 @@ class Archive:
                 return False
             base = self.base_for(chat.key, well_formed(root))
             replaced = self.write_events(base, transcript.events, updated, stretch.start.length)
-            if before and not before.has_same_source_as(chat):  # else only the reader differs
+            if before and not before.has_same_source_as(chat):  # the transcript has changed
                 were_misread = before.is_from_older_reader()
                 gone = self.still_worth_keeping(replaced, transcript.events, were_misread)
                 self.write_abandoned(before._replace(base=base), gone, transcript.events)
@@ -18516,7 +18517,10 @@ class Evidence:
 
     @staticmethod
     def may_write(commands: Sequence[str], path: str) -> bool:
-        """Return whether any command names a file or its folder, other than to look at it."""
+        """Return whether any command names a file or its folder, other than to look at it.
+
+        The match is loose: any folder on the way counts, as the word test does for src/test/a.py.
+        """
         for command in commands:
             for step in re.split(STEP_BREAK, command):
                 if re.match(LOOKING, step.strip()):
@@ -18950,8 +18954,8 @@ class CommitGuard:
         self.ignore(patterns)
         self.leave_out_of_checkout(patterns)
         self.set("core.logAllRefUpdates", "true")  # the log shows which commits were made here
-        # git would read that file by itself under extensions.worktreeConfig, but many tools
-        # refuse a repository that has this extension.
+        # An includeIf leads git to the worktree's own settings. It would find them by itself under
+        # extensions.worktreeConfig, but many tools refuse a repository that has this extension.
         settings = f"worktrees/{os.path.basename(self.own_folder)}/config.worktree"
         with exclusive_lock(self.lock, PATIENCE):  # git fails at once if another job is writing
             self.git.checked("config", "--local", f"{self.section}.path", settings)
@@ -22216,7 +22220,7 @@ class Search:
         else:
             usual = self.DOCUMENTS
         enough = max(limit, usual)
-        spare = 12  # for those that turn out not to be shown
+        spare = 12  # in the first batch, for those that turn out not to be shown
         hits: list[Hit] = []
         for batch in self.call.word_index.best_first(scores, limit + spare):
             for found in self.shown_among(list(batch)):
@@ -28393,7 +28397,7 @@ class Reach:
     def spans_projects(self, is_asked: bool) -> bool:
         """Return whether the call is about all projects: as asked, or as a command outside any.
 
-        A job's worker is refused that. If it is not about all, its own project is prepared.
+        A job's worker is refused that. If it is not about all, this also runs `prepare_project`.
         """
         call = self.call
         everywhere = is_asked or (call.has_no_project and not call.caller.uses_tools)
@@ -32003,7 +32007,7 @@ class Guess:
     """
 
     def __init__(self, word: str, *rest: str) -> None:
-        self.word = word
+        self.word = word  # the first after the command's name
         self.rest = rest
 
     def advice(self, command: str) -> str:
@@ -32239,8 +32243,8 @@ class Screen:
 class ShellFrontend(Frontend):
     """A person at a terminal, or an agent that runs a command."""
 
-    def __init__(self, wants_json: bool, names_its_wait: bool) -> None:
-        if names_its_wait or is_terminal(sys.stdin):
+    def __init__(self, wants_json: bool, has_seconds_flag: bool) -> None:
+        if has_seconds_flag or is_terminal(sys.stdin):
             self.wait_limit = None
         else:
             self.wait_limit = Agent.wait
@@ -32311,7 +32315,7 @@ class CommandLine:
         if op.command != NO_COMMAND:
             given = CommandParser(op).parse(arguments)
         wants_json = options.json or op.view is JsonView
-        frontend = ShellFrontend(wants_json, names_its_wait=SECONDS.name in given)
+        frontend = ShellFrontend(wants_json, has_seconds_flag=SECONDS.name in given)
         try:
             with file_errors_explained():
                 store = options.effective_store()
