@@ -4098,7 +4098,7 @@ class Event(NamedTuple):
     # brief: the chat that it hands over. user: ANSWER, if it was said in a dialog.
     detail: str = ""
     n: int = 0  # its position in the chat, from 1; from ABANDONED on, if the chat has lost it
-    folder: str = ""  # where a command ran, until `Chat.placed` has made that part of its text
+    folder: str = ""  # where a command ran, until `Chat.with_present_paths` puts that in its text
 
     @property
     def opens_turn(self) -> bool:
@@ -4463,8 +4463,11 @@ class Chat(NamedTuple):
             return headline(redact(title), 100)
         return ""
 
-    def placed(self, event: Happening) -> Happening:
-        """Return an event as seen from the chat's folder, as that is named now."""
+    def with_present_paths(self, event: Happening) -> Happening:
+        """Return an event as seen from the chat's folder, as that is named now.
+
+        An edit's path follows a renamed folder. A command that ran elsewhere gets a `cd` before it.
+        """
         if not isinstance(event, Event):
             return event
         if event.kind == "edit":
@@ -5444,7 +5447,7 @@ class Reader:
 
     def read(self, chat: Chat) -> Transcript:
         """Return a whole chat, with its sub-agents' edits and what the user said to them."""
-        events = map(chat.placed, self.with_helpers(chat))
+        events = map(chat.with_present_paths, self.with_helpers(chat))
         transcript = Transcript.of(events)
         self.require_understood(chat, transcript)
         return transcript
@@ -5656,7 +5659,7 @@ class Reading:
         edits = flattened(self.helpers_edits.values())
         due = (edit for edit in edits if start.updated <= edit.at < until)
         stream = interleaved(happenings, sorted(due, key=lambda edit: edit.at))
-        return Transcript.of(map(self.chat.placed, stream), start)
+        return Transcript.of(map(self.chat.with_present_paths, stream), start)
 
 
 class Tail:
@@ -6391,7 +6394,7 @@ class CodexParser(LineParser):
             yield Event("assistant", text)
             yield TurnEnded("done")
         elif record.get("role") == "user" and not injected:
-            yield from self.prompt(text, 0)
+            yield from self.prompt(text, at=0)
 
     def prompt(self, text: str, at: float) -> Iterator[Happening]:
         """Yield what the user typed, apart from what an app or another chat wrote around it."""
@@ -6996,7 +6999,7 @@ class CodexRunner(Runner):
             output.count(record.get("usage"), "input_tokens", "output_tokens")
             yield TurnEnded("done")
         elif kind == "turn.failed" or is_limit:
-            yield CodexParser.failure(get_dict(record, "error") or record, 0)
+            yield CodexParser.failure(get_dict(record, "error") or record, at=0)
 
     def unwrapped(self, line: str) -> str:
         """Return the script in /bin/bash -lc 'make test', or in "…pwsh.exe" -Command 'dir'."""
@@ -7162,7 +7165,10 @@ class CodexIntegration(Integration):
         return re.sub(r"\B(?=[A-Z])", "_", event).lower()
 
     def trust_hash(self, event: str, group: Json) -> str:
-        """Return the start of the hash that Codex keeps of a hook that the user has trusted."""
+        """Return the start of the hash that Codex keeps of a hook that the user has trusted.
+
+        acm only compares it, to tell whether the user has. It never writes one.
+        """
         hooks = [{"async": False, **get_dict(hook)} for hook in get_list(group, "hooks")]
         trusted = group | {"event_name": self.snake_case(event), "hooks": hooks}
         text = json.dumps(
@@ -7318,7 +7324,7 @@ class ClaudeParser(LineParser):
         self.early_results: dict[str, tuple[Json, Json]] = {}  # written before their calls
         self.queued: list[QueuedMessage] = []
         self.background: dict[str, Event] = {}  # commands, by task
-        self.typed = ""  # the user's own last shell command
+        self.shell_command = ""  # the last one that the user ran
         self.command: Happening | None = None  # a slash command that the model has yet to answer
         self.tasks: dict[str, Json] = {}  # the to-do list, by number
         self.latest = 0.0  # the time of any row
@@ -7370,7 +7376,7 @@ class ClaudeParser(LineParser):
             "unpaired": [*self.unpaired, *self.calls, *self.early_results],
             "background": self.commands_as_memo(self.background),
             "queued": [[entry.text, entry.is_absorbed] for entry in self.queued],
-            "typed": redact(self.typed),
+            "typed": redact(self.shell_command),
             "tasks": redact_json(self.tasks),
         }
 
@@ -7381,8 +7387,8 @@ class ClaudeParser(LineParser):
         self.unpaired = memo["unpaired"]
         self.background = self.commands_in_memo(memo["background"])
         for text, is_absorbed in get_list(memo, "queued"):
-            self.queued.append(QueuedMessage(text, [], [], is_absorbed))
-        self.typed = memo["typed"]
+            self.queued.append(QueuedMessage(text, turn=[], events=[], is_absorbed=is_absorbed))
+        self.shell_command = memo["typed"]
         self.tasks = dict(memo["tasks"])
 
     def skim(self, line: bytes) -> Json:
@@ -7589,12 +7595,12 @@ class ClaudeParser(LineParser):
                 self.events.remove(self.command)  # it never reached the model
             self.command = None
         elif text.startswith("<bash-input>"):
-            self.typed = between_tags(text, "bash-input")
+            self.shell_command = between_tags(text, "bash-input")
         elif text.startswith("<bash-stdout>"):
             output = f"{between_tags(text, 'bash-stdout')}\n{between_tags(text, 'bash-stderr')}"
             output = re.sub(self.NO_OUTPUT, "", output)
-            self.events.append(Event.command(self.typed, at, None, output))
-            self.typed = ""
+            self.events.append(Event.command(self.shell_command, at, None, output))
+            self.shell_command = ""
 
     def task_notice(self, text: str, at: float) -> Iterator[Happening]:
         """Yield the end of a command or a sub-agent that ran in the background."""
@@ -8011,7 +8017,7 @@ class ClaudeRunner(Runner):
     def follow_message(self, record: Json, output: RunOutput) -> Iterator[Happening]:
         """Yield what a message says, and what came of the calls whose results it holds."""
         if record["type"] == "assistant" and not record.get("parent_tool_use_id"):
-            reply = ClaudeParser.reply(record, 0)
+            reply = ClaudeParser.reply(record, at=0)
             yield from (event for event in reply if isinstance(event, Event))
         for block in get_list(record, "message", "content"):
             call = get_str(block, "id") or get_str(block, "tool_use_id")
@@ -8039,7 +8045,7 @@ class ClaudeRunner(Runner):
         if details.get("returnCodeInterpretation"):
             result = result | {"is_error": True}
         record = {"toolUseResult": only(details, "backgroundTaskId")}
-        return ClaudeParser().outcome(use, result, record, 0)
+        return ClaudeParser().outcome(use, result, record, at=0)
 
     def follow_result(self, record: Json, output: RunOutput) -> TurnEnded:
         """Return how the run ended, and note its tokens, its denials and its answer."""
@@ -8886,7 +8892,7 @@ class CursorParser(LineParser):
                 key = get_str(todo, "id") or get_str(todo, "content")
                 earlier = self.todos.get(key, {})
                 self.todos[key] = earlier | get_dict(todo)
-            yield Event.plan(self.todos.values(), "content", 0)
+            yield Event.plan(self.todos.values(), "content", at=0)
         elif tool == "Task":
             yield Event.errand(arguments, 0)
         elif tool == "CreatePlan":
@@ -8950,7 +8956,7 @@ class CursorEditorStore:
         composer = self.fetch(f"composerData:{chat_id}")
         for header in get_list(composer, "fullConversationHeadersOnly"):
             yield from self.bubble(self.fetch(f"bubbleId:{chat_id}:{get_str(header, 'bubbleId')}"))
-        yield Event.plan(get_list(composer, "todos"), "content", 0)
+        yield Event.plan(get_list(composer, "todos"), "content", at=0)
         endings = {"completed": "done", "aborted": "interrupted"}
         yield TurnEnded(endings.get(get_str(composer, "status"), "unfinished"))
 
@@ -9669,7 +9675,8 @@ class GeminiRunner(Runner):
         elif kind == "tool_result" and call in output.calls:
             tool, arguments = output.calls.pop(call)
             if record.get("status") == "success":
-                yield from GeminiParser().outcome(tool, arguments, get_str(record, "output"), 0)
+                printed = get_str(record, "output")
+                yield from GeminiParser().outcome(tool, arguments, printed, at=0)
             elif reason := self.denial(get_dict(record, "error")):
                 output.deny(call, tool, arguments, reason)
         elif kind == "result":
@@ -9941,7 +9948,7 @@ class CopilotReader(Reader):
         if os.path.isfile(path):
             with suppress(sqlite3.Error), closing(connect_read_only(path)) as db:
                 todos = db.execute("SELECT title, status FROM todos ORDER BY rowid")
-                yield Event.plan(map(dict, todos), "title", 0)
+                yield Event.plan(map(dict, todos), "title", at=0)
 
 
 class CopilotRunner(Runner):
@@ -10352,7 +10359,7 @@ class PiRunner(Runner):
             message = get_dict(record, "message")
             output.count(message.get("usage"), "input", "output")
             if message.get("role") != "user":
-                yield from PiParser(output).message(message, 0)
+                yield from PiParser(output).message(message, at=0)
         elif record.get("type") == "tool_execution_start":
             yield CommandStarted(get_str(record, "args", "command"))
 
@@ -17203,7 +17210,7 @@ class HandoffFile:
         for step in get_list(given, "plan"):
             status = "done" if get_any(step, "done") else "pending"
             steps.append({"text": get_str(step, "text"), "status": status})
-        timeline.append(Event.plan(steps, "text", 0))
+        timeline.append(Event.plan(steps, "text", at=0))
         timeline += self.notice(given)
         ended = get_str(given, "ended")
         ending = TurnEnded(ended if ended in HOW_CHATS_END else "unfinished")
@@ -28420,7 +28427,7 @@ class Reach:
         return call
 
     def folder_with(self, start: str) -> str:
-        """Return the folder of the project that has a note, a job or a record, or ""."""
+        """Return the folder of the project with a note, job or record whose id starts so, or ""."""
         self.call.deny_workers("reach another project")
         project = Documents(self.call.db).project_of(start)
         return self.call.projects.folder_here(project)
@@ -29872,7 +29879,7 @@ class JobResults:
         is_delivery: bool = True,
         view_of: Callable[[Job, Call], Json] = Job.view,
     ) -> Json:
-        """Return as much of some jobs as fits. Those that have ended then count as collected."""
+        """Return as much of some jobs as fits. A delivery marks the ended ones as collected."""
         views = [view_of(job, self.call) for job in jobs]
         if json_size(views) > PAGE_BYTES and not self.call.frontend.lays_out:
             share = max(PAGE_BYTES // len(views) - 2, self.LEAST_SHARE)
