@@ -29191,8 +29191,8 @@ def index_chats(call: Call, everywhere: bool = False, background: bool = False) 
         return {}
     with open(take_lease(lease), "rb"):
         chats = Chats(call.store, scope, call.problems)
-        at_source = Chats.at_source(scope, problems=[])
-        Eraser(call).enforce_settings(list(at_source.values()))
+        # This list gets no name: kept to the end, it would add 6 MB for 10,000 chats.
+        Eraser(call).enforce_settings(list(Chats.at_source(scope, problems=[]).values()))
         found = chats.find()
         waiting = chats.archive.behind_on(found)
         for number, chat in enumerate(waiting, 1):
