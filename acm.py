@@ -3806,7 +3806,11 @@ class ChatDatabase(Database):
 
 
 class SettingValues:
-    """One key of the settings table, which has a value for each place."""
+    """One key of the settings table, which has a value for each place.
+
+    A place is whatever the value is about: a project, a clone, a file or a chat, for example.
+    `Settings` says which for each key.
+    """
 
     def __init__(self, db: Database, key: str) -> None:
         self.db = db
@@ -4712,8 +4716,8 @@ class ChatSummary(NamedTuple):
         if marked := re.match(f"{JOB_MARK}(.*)", first.text):
             job, task = marked.groups()
             first = first._replace(text=task)
-        was_sent = not opening and first.kind == "report"
-        is_unattended = chat.headless or bool(job) or was_sent
+        is_helper = not opening and first.kind == "report"
+        is_unattended = chat.headless or bool(job) or is_helper
         return cls(
             first=head.request_line(first),
             ended=tail.ended or "unfinished",
@@ -6604,7 +6608,10 @@ class CodexParser(LineParser):
             yield event
 
     def later_output(self, session: str, output: str, at: float) -> Iterator[Happening]:
-        """Yield a command again when it ends, after the call that started it."""
+        """Yield again a command that outlasted its call, if it has ended or printed more.
+
+        `session` is Codex's id for the running shell, which later calls poll.
+        """
         if started := self.running.get(session):
             event = self.command_with_output(started.text, output, at)
             event = event._replace(folder=started.folder)
@@ -6738,20 +6745,22 @@ class CodexReader(Reader):
         for chat_id, path in newest.items():
             head = self.heads[path]
             folder = folders[path]
-            sent = list(helpers[chat_id])
+            helper_files = list(helpers[chat_id])
             # In the legacy form, a sub-agent's own sub-agents name it as their parent, and not the
             # chat. So this list of their files grows as the loop goes through it.
-            for helper in sent:
+            for helper in helper_files:
                 its_own = helpers.get(self.heads[helper].id, ())
-                sent += [own for own in its_own if own not in sent]
+                helper_files += [own for own in its_own if own not in helper_files]
             with collect_read_errors(problems, self.agent.name, path):
-                chat = Chat.in_file(self.agent.name, chat_id, folder, path, sent, form=head.form)
-                touched = max(map(self.last_written, [path, *sent]))
-                former = head.folder if head.folder != folder else ""
+                chat = Chat.in_file(
+                    self.agent.name, chat_id, folder, path, helper_files, form=head.form
+                )
+                touched = max(map(self.last_written, [path, *helper_files]))
+                former_folder = head.folder if head.folder != folder else ""
                 yield chat._replace(
                     touched=touched,
                     title=titles.get(chat_id, ""),
-                    former=former,
+                    former=former_folder,
                     headless=head.headless,
                 )
 
@@ -16558,7 +16567,10 @@ class Shortlist:
         return {1, *prompts, *before, *after_first}
 
     def landmarks_among(self, events: Sequence[Event]) -> set[int]:
-        """Return the positions of the latest edits, checks and milestones, and of each kind."""
+        """Return the positions of the events that a shortlist keeps, however old they are.
+
+        They are the latest edits, passing checks and milestones, and the last few of each kind.
+        """
         latest = {event.wording: event for event in events}.values()
         backwards = sorted(latest, key=lambda event: -event.n)
         groups = [
@@ -17495,7 +17507,10 @@ class Job(NamedTuple):
 
     @property
     def title(self) -> str:
-        """Its own task, as one line. Jobs that were started together share their summary."""
+        """Its task as one line, which tells it from the jobs that were started with it.
+
+        That line is chosen when the job is queued. A job stored without one gives its task's start.
+        """
         if self.task.title:
             return self.task.title
         return headline(redact(self.task.task[:REDACTED_SPAN]), 80)
@@ -22049,7 +22064,7 @@ class Search:
     SATURATION = 2.0  # BM25's k1
     LENGTH_EFFECT = 0.15  # BM25's b, which is low because answers are long
     USUAL_LENGTH = 400  # characters
-    SHORTLIST = 100  # events that are ranked
+    CANDIDATES = 100  # events that are ranked
     DOCUMENTS = 20  # and notes, jobs and records
     TIMELY_DOCUMENTS = 200  # when the question names a time, which can outweigh the words
     VERY_COMMON = 1000  # texts that hold a word
@@ -22199,7 +22214,7 @@ class Search:
         rarest_first = sorted(terms, key=lambda term: len(postings[term]))
         for term in rarest_first:
             ids = postings[term]
-            if len(ids) > self.VERY_COMMON and len(scores) > 3 * self.SHORTLIST:
+            if len(ids) > self.VERY_COMMON and len(scores) > 3 * self.CANDIDATES:
                 ids = ids & scores.keys()  # it brings no new candidates
             weight = self.weights[term]
             for found in ids:
@@ -22356,19 +22371,22 @@ class Search:
     # Chats
 
     def candidate_events(self, terms: Sequence[str], limit: int) -> dict[int, Indexed]:
-        """Return the events that match best, and those of the time that is asked about."""
+        """Return, by id, the best matches: overall, by the agents named, and of the time named.
+
+        Some events of that time are added even if no word of theirs matches.
+        """
         scores = self.summed_weights(self.events, terms)
         order = by_falling_score(scores)
-        chosen = order[: self.SHORTLIST + limit]
+        chosen = order[: self.CANDIDATES + limit]
         if self.question.agents:
             by_agent = [
                 event for event in order if self.is_by_named_agent(Archive.chat_base(event))
             ]
-            chosen += by_agent[: self.SHORTLIST]
+            chosen += by_agent[: self.CANDIDATES]
         timely = sorted(self.timely_events, key=lambda event: -self.timely_events[event])
         timely_matches = [event for event in order if event in self.timely_events]
-        chosen += timely_matches[: self.SHORTLIST]
-        return self.archive.indexed(unique(chosen + timely[: self.SHORTLIST]))
+        chosen += timely_matches[: self.CANDIDATES]
+        return self.archive.indexed(unique(chosen + timely[: self.CANDIDATES]))
 
     def replies_to(self, candidates: Mapping[int, Indexed]) -> dict[int, Indexed]:
         """Return the messages that follow those of the candidates that ask something."""
@@ -25928,7 +25946,7 @@ class PresentSetup:
 
     @classmethod
     def server_command(cls, agent: Agent, project: str = "") -> list[str]:
-        """Return the command with which an agent's settings start acm's server, if any."""
+        """Return the command that an agent's settings hold under acm's server name, or []."""
         entry = cls.value_at(agent.integration.server_setting(Install(project)))
         line = [get_str(entry, "command"), *get_list(entry, "args")]
         parts = get_list(entry, "command") or line
