@@ -62,6 +62,7 @@ Glossary
     signal        what else a transcript tells, such as that a turn has ended; it is not stored
     happening     an event or a signal
     call          a `Call` is one request to acm. In a transcript, it is a model's use of any tool.
+    code mode     a way for a model to use tools, by writing JavaScript that calls them
     turn          a prompt and all that answers it; of a job, its task or one reply to it
     helper        an agent's own sub-agent; an errand is what it was sent to do
     archive       acm's redacted, searchable copy of the chats; a copy is one chat's part of it.
@@ -73,9 +74,12 @@ Glossary
     compaction    an agent's swapping of a long chat's history for a summary
     stretch       what one read makes of a chat from a bookmark on; a tail is a chat's last part
     project       a git repository with its worktrees and clones; outside git, a folder
-    alias         what a project is known by: a path, an origin, or a birthmark. That is the inode
-                  and the time of a file in .git, which stay the same when a clone is moved.
-                  The store calls the last two kinds remote and inode.
+    birthmark     the inode and the time of a file in .git, which stay when a clone is moved
+    alias         what a project is known by. The kinds are:
+                    path, worktree  a clone's main worktree, and each of its others
+                    remote, inode   its origin, and its birthmark
+                    tree, commit    a birthmark with one of that clone's worktrees or commits
+                    former          a folder that it once had, and that now holds something else
     checkout      where a folder stands: in which worktree, of which repository, on which branch
     tree          the path of one of a project's worktrees; the project's root is its main worktree
     session       what acm knows of a chat that has called it; its table is members
@@ -91,6 +95,7 @@ Glossary
                   cannot name a launcher, so it runs the shortcut, or failing that the acm on PATH.
     start text    what a hook tells a chat as it starts: the open work, and the notes that matter
     news          what a hook tells a chat that is under way, of what has happened elsewhere
+    stopped       said of a chat that a usage limit has cut off
     sequel        a chat that has continued another, and taken over its thread and its holds
     window        the span of one of an agent's usage limits, with how much of it is used
     memories      what agents have saved for themselves, in their own files; acm only reads those
@@ -108,6 +113,7 @@ Glossary
                   have done. In the section Agents, a record is one JSON object of a transcript.
     document      a note, a record or a job, as a search sees it
     handoff       what the next agent needs in order to go on from a chat; in Markdown, a briefing
+    milestone     an action whose effect outlasts the chat, such as a commit or a pull request
     shortlist     those of a long chat's events from which its handoff is chosen
     job           a task delegated to another agent; its worker is the run of that agent, and its
                   supervisor the acm process that sees it through. A job is said to be:
@@ -689,8 +695,7 @@ def block_quote(text: str) -> str:
 
 def fenced(text: str) -> str:
     """Return a text as a block of code in Markdown, which nothing in it can close."""
-    runs = re.findall("`+", text)
-    longest_run = max(map(len, runs), default=0)
+    longest_run = max(map(len, re.findall("`+", text)), default=0)
     fence = "`" * max(longest_run + 1, 3)
     return f"{fence}\n{text}\n{fence}"
 
@@ -717,11 +722,7 @@ def some_files(paths: Sequence[str], room: int) -> str:
 
 def drop_empty(**keys: Any) -> Json:
     """Return an object without its empty values. The number 0 stays."""
-    kept = {}
-    for key, value in keys.items():
-        if value or type(value) is int:
-            kept[key] = value
-    return kept
+    return {key: value for key, value in keys.items() if value or type(value) is int}
 
 
 def without(result: Json, *keys: str) -> Json:
@@ -900,8 +901,7 @@ def redact(text: str, only_certain: bool = False) -> str:
     text = well_formed(text)
     parts = []
     reached = 0
-    found_secrets = SecretFinder(text).secrets()
-    for secret in sorted(found_secrets, key=lambda found: found.start):
+    for secret in sorted(SecretFinder(text).secrets(), key=lambda found: found.start):
         if secret.is_certain or not only_certain:
             if secret.start >= reached:
                 parts += [text[reached : secret.start], REDACTED]
@@ -1101,13 +1101,7 @@ class SecretFinder:
         unlike_code = r"[^.]*[A-Za-z][^.]*\d[^.]*|\d{6,}"  # hunter2 or 493817, but not args.pw2
         return is_sure and bool(re.fullmatch(unlike_code, value))
 
-    def near(
-        self,
-        start: int,
-        following: int,
-        clue: str,
-        is_password: bool,
-    ) -> Iterator[Secret]:
+    def near(self, start: int, following: int, clue: str, is_password: bool) -> Iterator[Secret]:
         """Yield the opaque values between a clue and the next: the key for CI is Vk7dQx2m…"""
         after = start + len(clue)
         if following < 0:
@@ -1187,8 +1181,7 @@ class SecretFinder:
         if value.islower() or value.isupper() or not value.isascii():
             return False
         camel_case = r"[a-z]*(?:[A-Z][a-z]+)*[A-Z]?|(?:[A-Z][a-z]{2,}\d?)+"  # GetKeySet, Web3Auth
-        parts = re.split("[./*]", value)
-        if all(re.fullmatch(camel_case, part) for part in parts):
+        if all(re.fullmatch(camel_case, part) for part in re.split("[./*]", value)):
             return False
         word = r"""(?x) [A-Z]? (?=[a-z]{0,3}[aeiouy]) [a-z]{3,}  # one that can be pronounced
             | (?<![A-Za-z\d]) (?: [A-Z]{2,} | [a-z]+ | \d+ ) (?![A-Za-z])  # one set apart"""
@@ -1452,14 +1445,12 @@ def resolve(path: str, folder: str = "") -> str:
     path = path.replace("\0", "")
     if not path.isascii():
         path = re.sub(r"[\ud800-\udc7f\udd00-\udfff]", "", path)  # DC80 to DCFF are raw bytes
-    joined = os.path.join(plain_path(folder), plain_path(path))
-    return as_on_disk(os.path.realpath(joined))
+    return as_on_disk(os.path.realpath(os.path.join(plain_path(folder), plain_path(path))))
 
 
 def typed_path(path: str, folder: str = "") -> str:
     """Return the real path for one that a person or a model gave, which may begin with "~"."""
-    expanded = os.path.expanduser(path.replace("\0", ""))
-    return resolve(expanded, folder)
+    return resolve(os.path.expanduser(path.replace("\0", "")), folder)
 
 
 def from_uri(uri: str) -> str:
@@ -1511,8 +1502,7 @@ def find_last(path: str, needle: bytes) -> int:
     span = 16 * KILOBYTE
     while end > 0:
         start = max(end - span, 0)
-        piece = read_bytes(path, end - start + len(needle), start)
-        found = piece.rfind(needle)
+        found = read_bytes(path, end - start + len(needle), start).rfind(needle)
         if found >= 0:
             return start + found
         end = start
@@ -1791,8 +1781,7 @@ SQLITE_HEADER = b"SQLite format 3"
 
 def connect_unchecked(path: str, option: str = "mode=ro") -> sqlite3.Connection:
     """Return a connection for reading, which has not yet looked at the file."""
-    absolute = os.path.abspath(path)
-    slashed = absolute.replace(os.sep, "/").removeprefix("/")
+    slashed = os.path.abspath(path).replace(os.sep, "/").removeprefix("/")
     escaped = re.sub(r"[%?#]", lambda match: f"%{ord(match[0]):02x}", slashed)
     connection = sqlite3.connect(
         f"file:///{escaped}?{option}",
@@ -1813,9 +1802,7 @@ def connect_read_only(path: str, option: str = "mode=ro") -> sqlite3.Connection:
         connection.execute("PRAGMA schema_version")
     except sqlite3.OperationalError as error:
         connection.close()
-        if "locked" in str(error) or "immutable" in option:
-            raise
-        if read_bytes(path + "-wal", 1):
+        if "locked" in str(error) or "immutable" in option or read_bytes(path + "-wal", 1):
             raise
         # WAL mode needs side files, which a read-only folder refuses. With no log, the main file
         # is all there is.
@@ -1836,14 +1823,7 @@ BULK_FOLDERS = (".git", ".venv", "node_modules", "__pycache__")  # passed over o
 class Checkout:
     """Where a folder stands. Outside git, it is its own root and tree."""
 
-    def __init__(
-        self,
-        root: str,
-        tree: str,
-        folder: str,
-        git: str = "",
-        branch: str = "",
-    ) -> None:
+    def __init__(self, root: str, tree: str, folder: str, git: str = "", branch: str = "") -> None:
         self.root = root  # the repository's main worktree
         self.tree = tree  # the worktree that holds the folder
         self.folder = folder
@@ -1861,8 +1841,7 @@ class Checkout:
             with suppress(OSError):
                 own = git_folder(tree)
                 if os.path.isdir(own) and (head := read_text(os.path.join(own, "HEAD"))):
-                    commondir_file = os.path.join(own, "commondir")
-                    common = read_text(commondir_file).strip()
+                    common = read_text(os.path.join(own, "commondir")).strip()
                     shared = resolve(common, own) if common else own
                     root = shared.removesuffix(os.sep + ".git") if common else tree
                     return cls(root, tree, folder, shared, cls.branch_in(head, tree))
@@ -1938,8 +1917,7 @@ class Checkout:
         for folder, folders, names in os.walk(self.tree):
             folders[:] = [name for name in folders if name not in BULK_FOLDERS]
             for name in names:
-                path = os.path.join(folder, name)
-                files.append(relative_path(path, self.tree))
+                files.append(relative_path(os.path.join(folder, name), self.tree))
             if len(files) > most:
                 break
         return files
@@ -2042,8 +2020,7 @@ def widen_path() -> None:
 
 
 def path_folders() -> list[str]:
-    path = os.environ.get("PATH", os.defpath)
-    return non_empty(*path.split(os.pathsep))
+    return non_empty(*os.environ.get("PATH", os.defpath).split(os.pathsep))
 
 
 def on_path(name: str, folders: Sequence[str] = ()) -> str:
@@ -2055,8 +2032,7 @@ def on_path(name: str, folders: Sequence[str] = ()) -> str:
     if sys.platform == "win32":
         suffixes = [".exe", ".cmd", ".bat"]
     for folder, suffix in product(folders or path_folders(), suffixes):
-        file_name = name.removesuffix(suffix) + suffix
-        path = os.path.join(folder, file_name)
+        path = os.path.join(folder, name.removesuffix(suffix) + suffix)
         if os.access(path, os.X_OK) and os.path.isfile(path):
             return os.path.abspath(path)
     return ""
@@ -2106,12 +2082,7 @@ def run_program(
     try:
         if not program:
             raise FileNotFoundError(f"{name} is not on PATH")
-        return subprocess.run(
-            [program, *arguments],
-            input=data,
-            capture_output=True,
-            **options,
-        )
+        return subprocess.run([program, *arguments], input=data, capture_output=True, **options)
     except (OSError, subprocess.TimeoutExpired) as error:
         reason = str(error).encode(errors="replace")
         return subprocess.CompletedProcess(command, 127, b"", reason)
@@ -2120,10 +2091,8 @@ def run_program(
 def shell_line(*commands: Sequence[str]) -> str:
     """Return a line for this platform's shells that runs some commands in turn."""
     if sys.platform == "win32":  # where the stock PowerShell has no &&
-        quoted = [" ".join(map(quoted_for_windows, words)) for words in commands]
-        return "; ".join(quoted)
-    quoted = [" ".join(map(quoted_for_sh, words)) for words in commands]
-    return " && ".join(quoted)
+        return "; ".join(" ".join(map(quoted_for_windows, words)) for words in commands)
+    return " && ".join(" ".join(map(quoted_for_sh, words)) for words in commands)
 
 
 def quoted_for_sh(word: str) -> str:
@@ -2265,8 +2234,7 @@ class Launcher:
         )
         with suppress(OSError):
             folder = private_folder(os.path.expanduser(SHORTCUT_FOLDER))
-            shortcut = os.path.join(folder, "acm")
-            write_atomic(shortcut, encoded(script), 0o700)
+            write_atomic(os.path.join(folder, "acm"), encoded(script), 0o700)
 
     @staticmethod
     def arguments_in(line: str) -> str:
@@ -2338,8 +2306,7 @@ def is_discarded(stream: IO[str]) -> bool:
     with suppress(OSError, ValueError):
         if sys.platform == "win32":
             return stream.isatty() and not is_terminal(stream)
-        opened = os.fstat(stream.fileno())
-        return os.path.samestat(opened, os.stat(os.devnull))
+        return os.path.samestat(os.fstat(stream.fileno()), os.stat(os.devnull))
     return False
 
 
@@ -2350,11 +2317,8 @@ COLOUR_CODE = r"\x1b\[[\d;]*m"
 
 def painted(text: str, colour: str) -> str:
     """Return a text in a colour, if it is for a terminal that wants those."""
-    is_dumb = os.environ.get("TERM") == "dumb"
-    is_wanted = not is_dumb and not os.environ.get("NO_COLOR")
-    if not text or not colour:
-        return text
-    if not is_wanted or not is_terminal(sys.stdout):
+    is_wanted = not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    if not text or not colour or not is_wanted or not is_terminal(sys.stdout):
         return text
     return f"\x1b[{colour}m{text}\x1b[0m"
 
@@ -2439,13 +2403,11 @@ def show_in_pager(text: str) -> bool:
 
     usual = signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C is the pager's to handle
     try:
-        pager = os.environ.get("PAGER", "less")
-        name, *arguments = shlex.split(pager.replace("\\", "/"))
+        name, *arguments = shlex.split(os.environ.get("PAGER", "less").replace("\\", "/"))
         command = [program_path(name), *arguments]
         if os.path.basename(name) == "less":
             command.append("-R")  # for the colours
-        env = {"LESS": "FX", **os.environ}
-        subprocess.run(command, input=text.encode(), env=env)
+        subprocess.run(command, input=text.encode(), env={"LESS": "FX", **os.environ})
     except (OSError, ValueError):
         return False
     finally:
@@ -2609,14 +2571,7 @@ class Git:
         """Run `git update-index` with these lines as its input."""
         data = encoded(NUL.join([*lines, ""]))
         if data:
-            self.checked(
-                "update-index",
-                "-z",
-                *options,
-                data=data,
-                env=env,
-                filters=True,
-            )
+            self.checked("update-index", "-z", *options, data=data, env=env, filters=True)
 
 
 # ---- Processes -----------------------------------------------------------------------------------
@@ -2635,8 +2590,7 @@ def detach(command: Sequence[str], env: Mapping[str, str] | None = None) -> None
     """
     import subprocess
 
-    streams = ("stdin", "stdout", "stderr")
-    options: Json = dict.fromkeys(streams, subprocess.DEVNULL)
+    options: Json = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
     options |= {"cwd": os.sep, "env": env}
     if sys.platform != "win32":
         go_between = ["/bin/sh", "-c", '"$@" &', "sh"]
@@ -2738,8 +2692,7 @@ class Process:
         rows = cls.ps_rows(no_zombie, "-o", "pid=,ppid=,pgid=,stat=,lstart=", *which)
         processes = []
         for own, parent, group, birth in rows:
-            process = cls(int(own), int(parent), int(group), birth)
-            processes.append(process)
+            processes.append(cls(int(own), int(parent), int(group), birth))
         return processes
 
     @classmethod
@@ -2790,13 +2743,8 @@ class Process:
         if cls.has_proc():
             return {}
         orphan = rf"(\d+) +1 +(?!\S*/(?:Applications|System)/)\S.* ({variable})\b"
-        rows = cls.ps_rows(orphan, "axeww", "-o", "pid=,ppid=,command=")
-        marked = {int(pid) for pid, _ in rows}
-        orphans = {}
-        for process in cls.living():
-            if process.pid in marked:
-                orphans[process.pid] = process.birth
-        return orphans
+        marked = {int(pid) for pid, _ in cls.ps_rows(orphan, "axeww", "-o", "pid=,ppid=,command=")}
+        return {process.pid: process.birth for process in cls.living() if process.pid in marked}
 
     @classmethod
     def family_of(cls, known: Mapping[int, str], group: int | None = None) -> dict[int, str]:
@@ -2867,12 +2815,7 @@ class Process:
         fields = status.rpartition(b")")[2].split(maxsplit=20)
         if not fields or fields[0] == b"Z":
             return None
-        return cls(
-            pid,
-            parent=int(fields[1]),
-            group=int(fields[2]),
-            birth=fields[19].decode(),
-        )
+        return cls(pid, parent=int(fields[1]), group=int(fields[2]), birth=fields[19].decode())
 
     @staticmethod
     def ps_rows(pattern: str, *options: str) -> list[Any]:
@@ -2895,8 +2838,7 @@ class Process:
         except OSError:  # macOS's sandbox does not let it start
             return []
         table = decoded(ps.communicate()[0])
-        rows = re.findall(f"(?m)^ *{pattern}", table)
-        return [row for row in rows if int(row[0]) != ps.pid]
+        return [row for row in re.findall(f"(?m)^ *{pattern}", table) if int(row[0]) != ps.pid]
 
 
 def on_termination(handler: Callable[[], object]) -> None:
@@ -3426,15 +3368,16 @@ class ProjectRows:
                 ids += self.db.column(query, self.project, until)
         return ids
 
-    def last_written(self) -> float:
-        """Return when something was last written in it, or NEVER if nothing ever was."""
+    def last_used(self) -> float | None:
+        """Return the time of its latest note, timeline entry or call by a chat; None if none."""
         query = """
             SELECT max(at) FROM (
                 SELECT at, project FROM notes
                 UNION ALL SELECT at, project FROM timeline
                 UNION ALL SELECT seen, project FROM members
             ) WHERE project = ?"""
-        return self.db.value(query, self.project) or NEVER
+        latest: float | None = self.db.value(query, self.project)
+        return latest
 
     def refile(self, tree: str, to: str, before: float) -> None:
         """File under another worktree what was written in one before a time."""
@@ -3470,12 +3413,7 @@ class ProjectRows:
                 moving = f"""{given}
                     UPDATE OR IGNORE {table.name} SET project = :to
                     WHERE project = :project AND ({table.written_in})"""
-                self.db.run(
-                    moving,
-                    trees=to_json(trees),
-                    to=to,
-                    project=self.project,
-                )
+                self.db.run(moving, trees=to_json(trees), to=to, project=self.project)
         for name in ("timeline", "members"):  # a thread is in one project only
             foreign = f"project != (SELECT project FROM threads WHERE id = {name}.thread)"
             self.db.run(f"UPDATE OR REPLACE {name} SET thread = '' WHERE {foreign}")
@@ -3671,13 +3609,11 @@ class Database:
 
     def column(self, sql: str, /, *values: Any, **named: Any) -> list[Any]:
         """Return the first value of each row."""
-        rows = self.rows(sql, *values, **named)
-        return [row[0] for row in rows]
+        return [row[0] for row in self.rows(sql, *values, **named)]
 
     def pairs(self, sql: str, *values: Any) -> dict[Any, Any]:
         """Return each row's second value, by its first."""
-        rows = self.rows(sql, *values)
-        return {row[0]: row[1] for row in rows}
+        return {row[0]: row[1] for row in self.rows(sql, *values)}
 
     def value(self, sql: str, /, *values: Any, **named: Any) -> Any:
         """Return the first value of the first row, or None."""
@@ -3826,13 +3762,7 @@ class SettingValues:
 
     def set(self, value: object, place: str = "") -> None:
         with self.db.write():
-            self.db.insert(
-                "settings",
-                "REPLACE",
-                place=place,
-                key=self.key,
-                value=str(value),
-            )
+            self.db.insert("settings", "REPLACE", place=place, key=self.key, value=str(value))
 
     def unset(self, place: str = "") -> None:
         with self.db.write():
@@ -3860,8 +3790,7 @@ class Settings:
 
     def chosen(self, key: str, project: str = "") -> str:
         """Return the user's choice, for all projects or for one; or else the default."""
-        choice = SettingValues(self.db, key).get(project)
-        return choice or self.DEFAULTS.get(key, "")
+        return SettingValues(self.db, key).get(project) or self.DEFAULTS.get(key, "")
 
     def choices(self, key: str) -> dict[str, str]:
         """Return the user's choices of a key, by project; under "", the one for all."""
@@ -3921,8 +3850,7 @@ class Store:
         if profile and not re.fullmatch(r"(?!\.+$)[A-Za-z0-9._-]{1,64}", profile):
             rule = "A profile's name is 1 to 64 letters, digits, dots, underscores or hyphens."
             raise AcmError("usage", rule)
-        expanded = os.path.expanduser(home or "~/.agent-cowork-memory")
-        self.home = os.path.abspath(expanded)
+        self.home = os.path.abspath(os.path.expanduser(home or "~/.agent-cowork-memory"))
         self.profile = profile
         if profile:
             self.folder = os.path.join(self.home, "profiles", profile)
@@ -4019,8 +3947,7 @@ class Store:
         with suppress(OSError):
             lines = read_text(path).splitlines()
             lines.append(f"{iso_time(time.time())} {where}: {what}")
-            kept = lines[-self.LOGGED_FAULTS :]
-            latest = "".join(f"{line}\n" for line in kept)
+            latest = "".join(f"{line}\n" for line in lines[-self.LOGGED_FAULTS :])
             private_folder(self.folder)
             write_atomic(path, latest.encode())
 
@@ -4139,8 +4066,7 @@ class Event(NamedTuple):
     def marks(self) -> Json:
         """Return the keys that say what a message is, where its role does not."""
         if self.n >= ABANDONED:
-            unabandoned = self._replace(n=0)
-            return {"abandoned": True, **unabandoned.marks()}
+            return {"abandoned": True, **self._replace(n=0).marks()}
         if self.kind == "report":
             return {"author": self.detail}
         if self.kind == "proposal":
@@ -4161,18 +4087,10 @@ class Event(NamedTuple):
     def entry(self) -> Json:
         """Return it as a handoff has it, but for its place."""
         if self.kind in (*SAID, "plan"):
-            return {
-                "role": self.role(),
-                **self.marks(),
-                "text": self.text,
-            }
+            return {"role": self.role(), **self.marks(), "text": self.text}
         if self.kind == "attempt":
             return drop_empty(tried=self.text, outcome=self.detail)
-        return drop_empty(
-            **{self.kind: self.text},
-            exit=self.code,
-            output=self.detail,
-        )
+        return drop_empty(**{self.kind: self.text}, exit=self.code, output=self.detail)
 
     # Making one
 
@@ -4785,8 +4703,7 @@ class MemoryFile:
                 title, _, text = text.partition("\n")
                 heading = "" if title.startswith("# ") else title.strip("# ")
             text = re.sub(r"^[-*] ", "", text.strip())
-            is_link = re.match(r"\[[^\]\n]*\]\([^)\n]*\.md\)", text)
-            if re.search(r"\w", text) and not is_link:
+            if re.search(r"\w", text) and not re.match(r"\[[^\]\n]*\]\([^)\n]*\.md\)", text):
                 yield ": ".join(non_empty(heading, text))
 
 
@@ -4795,14 +4712,7 @@ class Memory:
 
     MOST_FILES = 500  # of one folder, the newest
 
-    def __init__(
-        self,
-        author: ChatKey,
-        project: str,
-        path: str,
-        text: str,
-        at: float,
-    ) -> None:
+    def __init__(self, author: ChatKey, project: str, path: str, text: str, at: float) -> None:
         self.author = author  # with no id, unless the file names the chat
         self.project = project  # its folder
         self.path = path
@@ -4824,13 +4734,7 @@ class Memory:
                 yield from cls.in_file(path, changed, agent, project)
 
     @classmethod
-    def in_file(
-        cls,
-        path: str,
-        changed: float,
-        agent: str,
-        project: str,
-    ) -> list[Memory]:
+    def in_file(cls, path: str, changed: float, agent: str, project: str) -> list[Memory]:
         """Return the memories in one of an agent's files, of which only the start is read."""
         with open(path, encoding="utf-8-sig", errors="replace") as file:
             found = MemoryFile(path, file.read(4 * NOTE_CHARS), changed)
@@ -4844,12 +4748,7 @@ class Memory:
 
     def view(self, room: int) -> Json:
         text = clip_words(redact(self.text[: room + REDACTED_SPAN]), room)
-        return {
-            "id": self.id,
-            "text": text,
-            "by": self.author.agent,
-            "at": iso_time(self.at),
-        }
+        return {"id": self.id, "text": text, "by": self.author.agent, "at": iso_time(self.at)}
 
 
 USED_UP = 100  # percent of a usage limit
@@ -4875,13 +4774,7 @@ class Window:
         self.is_measured = is_measured  # as against known from a message that it is reached
 
     @classmethod
-    def reached(
-        cls,
-        agent: str,
-        at: float,
-        resets: float | None,
-        minutes: int = 0,
-    ) -> Window:
+    def reached(cls, agent: str, at: float, resets: float | None, minutes: int = 0) -> Window:
         """Return the window for an agent's message that its limit is reached."""
         return cls(agent, minutes, USED_UP, resets, at, is_measured=False)
 
@@ -4895,9 +4788,7 @@ class Window:
         at: float,
     ) -> list[Window]:
         """Return the window for an agent's own figures, or none if they lack something."""
-        if used is None or used < 0:
-            return []
-        if not minutes or minutes < 0:
+        if used is None or used < 0 or not minutes or minutes < 0:
             return []
         share = min(round(used, 1), USED_UP)
         return [cls(agent, minutes, share, epoch_seconds(resets) or None, at)]
@@ -5010,9 +4901,7 @@ def only_looks(command: str) -> bool:
 def has_only_looking_steps(command: str) -> bool:
     bare = re.sub(f"{QUOTED}|2>&1|2> ?/dev/null", "", command)
     steps = [step for step in re.split(STEP_BREAK, bare) if step.strip()]
-    if ">" in bare:
-        return False
-    return all(re.match(LOOKING, step) for step in steps)
+    return ">" not in bare and all(re.match(LOOKING, step) for step in steps)
 
 
 def between_tags(text: str, tag: str) -> str:
@@ -5034,8 +4923,7 @@ def paths_in(arguments: Any) -> list[str]:
     for key in ("file_path", "filePath", "path", "notebook_path", "target_file"):
         if path := get_str(arguments, key):
             return [path]
-    keys = ("command", "input", "patch", "patchText")
-    patches = [get_str(arguments, key) for key in keys]
+    patches = [get_str(arguments, key) for key in ("command", "input", "patch", "patchText")]
     return files_in_patch("\n".join([get_str(arguments), *patches]))
 
 
@@ -5104,8 +4992,7 @@ class Tools:
             folder = get_str(arguments, self.folder_key)
             return [Event.command(command, call.at, call.code, call.output, folder)]
         if re.fullmatch(self.todos, call.tool):
-            todos = get_list(arguments, "todos")
-            return [Event.plan(todos, self.todo_key, call.at)]
+            return [Event.plan(get_list(arguments, "todos"), self.todo_key, call.at)]
         if paths := self.edited_by(call.tool, arguments):
             return Event.edits(paths, call.at)
         if re.match(self.outside, call.tool):
@@ -5170,8 +5057,7 @@ def last_value(path: str, key: str, marker: str = "") -> str:
 def transcripts_under(folder: str) -> list[str]:
     """Return the JSON-lines files in a folder and in those below it."""
     files, folders = cached_until_changed(files_and_folders, folder)
-    suffixes = (".jsonl", ".jsonl.zst")
-    found = [path for path in files if path.endswith(suffixes)]
+    found = [path for path in files if path.endswith((".jsonl", ".jsonl.zst"))]
     for inner in folders:
         found += transcripts_under(inner)
     return found
@@ -5204,14 +5090,7 @@ class CallerHints:
 
     LATEST = 8  # chats, and lines of each, in which a call is looked for
 
-    def __init__(
-        self,
-        tool: str,
-        arguments: Json,
-        meta: Json,
-        scope: ChatScope,
-        last: str,
-    ) -> None:
+    def __init__(self, tool: str, arguments: Json, meta: Json, scope: ChatScope, last: str) -> None:
         self.tool = tool
         self.arguments = arguments
         self.meta = meta
@@ -5343,10 +5222,7 @@ class LineParser:
 
     @staticmethod
     def commands_in_memo(memo: Json) -> dict[str, Event]:
-        commands = {}
-        for key, (line, folder) in memo.items():
-            commands[key] = Event("command", line, folder=folder)
-        return commands
+        return {key: Event("command", line, folder=folder) for key, (line, folder) in memo.items()}
 
 
 class Reader:
@@ -5484,8 +5360,7 @@ class Reader:
         if self.reads_in_parts(chat):
             for line_count in (12, 50, 400):
                 lines = islice(file_lines(chat.path), line_count)
-                happenings = self.line_parser(chat).read(lines)
-                part = Transcript.of(happenings)
+                part = Transcript.of(self.line_parser(chat).read(lines))
                 if part.opening():
                     return part
         return self.tail(chat)
@@ -5829,10 +5704,9 @@ class RunOutput:
 
         Codex prints the reason on stderr and the action on stdout, so they are paired by order.
         """
-        denials = []
-        for action, why in self.denials.values():
-            if HOLD_REFUSAL not in why:
-                denials.append((action, why))
+        denials = [
+            (action, why) for action, why in self.denials.values() if HOLD_REFUSAL not in why
+        ]
         unexplained = sum(1 for _, reason in denials if not reason)
         extra_reasons = len(self.reasons) - unexplained
         if extra_reasons > 0:  # a rejected patch shows on stdout only as a failed edit
@@ -5963,8 +5837,7 @@ class Install:
         self.has_hooks = has_hooks
 
     def server(self, agent: str) -> list[str]:
-        harness = option_if_given("--harness", agent)
-        return self.command(["mcp", *harness, *self.flags])
+        return self.command(["mcp", *option_if_given("--harness", agent), *self.flags])
 
     def command(self, arguments: Sequence[str]) -> list[str]:
         """Return the command that runs acm. One with a ~ gets a shell, which expands that."""
@@ -6093,8 +5966,7 @@ class Integration:
         for theirs, ours in self.hooks.items():
             entry = self.hook_entry(self.hook_line(install, ours), ours)
             path = self.hook_file(install)
-            keys = ("hooks", theirs)
-            settings.append(Setting(path, "items", keys, [entry]))
+            settings.append(Setting(path, "items", ("hooks", theirs), [entry]))
         return settings
 
     def hook_line(self, install: Install, event: str) -> str:
@@ -6131,8 +6003,7 @@ class Integration:
         literals = re.findall(r'(?:command|bash)"?\s*[:=]\s*"((?:[^"\\\n]|\\.)*)"', text)
         lines = unique(map(json_text, literals))
         found = []
-        events = unique(self.hooks.values())
-        for line, event in product(lines, events):
+        for line, event in product(lines, unique(self.hooks.values())):
             if f" hook {event} --harness {self.agent.name}" in line:
                 found.append((event, line))
         return found
@@ -6277,8 +6148,7 @@ function ask(event, session_id, cwd, details) {
     def hook_commands(self, install: Install) -> list[tuple[str, list[str]]]:
         """Return the module's one command, for one event."""
         text = read_text(self.hook_file(install))
-        rest = text.partition("const COMMAND = ")[2]
-        constant = rest.partition("\n")[0]
+        constant = text.partition("const COMMAND = ")[2].partition("\n")[0]
         words = map(get_str, get_list(parse_value(constant)))
         command = ["start" if word == "EVENT" else word for word in words]
         return [("start", command)] if command else []
@@ -6464,8 +6334,7 @@ class CodexParser(LineParser):
             self.calls.pop(get_str(payload, "call_id"), None)
             yield from self.changes(payload, at)
         elif kind == "mcp_tool_call_end" and get_any(payload, "result", "Ok"):
-            invocation = get_dict(payload, "invocation")
-            yield from self.mcp_call(invocation, payload["result"]["Ok"], at)
+            yield from self.mcp_call(get_dict(payload, "invocation"), payload["result"]["Ok"], at)
         elif kind == "entered_review_mode":
             yield Event("user", f"/review {get_str(payload, 'user_facing_hint')}", at)
         elif kind == "exited_review_mode":
@@ -6584,8 +6453,7 @@ class CodexParser(LineParser):
                 answer = get_any(answers, get_str(question, "id"), "answers")
                 yield from Event.exchange(get_str(question, "question"), answer, at)
         elif name in ("wait", "wait_agent"):
-            statuses = get_dict(parse_object(output), "status")
-            for status in statuses.values():
+            for status in get_dict(parse_object(output), "status").values():
                 yield from self.report(get_str(status, "completed"), at)
         elif name == "apply_patch" or command.startswith("apply_patch"):
             patch = get_str(call, "input") or get_str(arguments, "input")
@@ -6640,8 +6508,7 @@ class CodexParser(LineParser):
         )
         code = int(said[1]) if said else None
         has_heading = "Output:" in output[: self.HEADING_CHARS]
-        shown = printed if has_heading else output
-        return Event.command(command, at, code, shown)
+        return Event.command(command, at, code, printed if has_heading else output)
 
     def refusal(self, output: str) -> str:
         """Return why a call did not go through, or "" if it ran."""
@@ -6667,7 +6534,7 @@ class CodexParser(LineParser):
         self.calls.clear()
 
     def command_of(self, call: Json) -> str:
-        """Return the shell command in a call, or "". In code mode it stands in JavaScript."""
+        """Return the shell command in a call, or "". A call in code mode may have several lines."""
         if call["name"] == "exec":
             literal = r"""\bcmd["']?\s*:\s*(["'`])((?:\\.|(?!\1)[^\\])*)\1"""  # cmd: "make test"
             code = get_str(call, "input")[:SEARCHED_CHARS]
@@ -6682,10 +6549,7 @@ class CodexParser(LineParser):
         """Return the to-dos in a piece of JavaScript, whose strings may be quoted in any way."""
         pair = r"""\b(step|status)["']?\s*:\s*(["'`])((?:\\.|(?!\2)[^\\])*)\2"""
         found = re.findall(pair, script[:SEARCHED_CHARS])
-        steps = []
-        for key, _, text in found:
-            if key == "step":
-                steps.append(self.javascript_text(text))
+        steps = [self.javascript_text(text) for key, _, text in found if key == "step"]
         states = [text for key, _, text in found if key == "status"]
         return [{"step": step, "status": state} for step, state in zip(steps, states)]
 
@@ -6781,8 +6645,7 @@ class CodexReader(Reader):
         If that folder is gone, a chat belongs where it began.
         """
         folders = self.known_folders()
-        distinct = set(folders.values())
-        present = filter(os.path.isdir, distinct)
+        present = filter(os.path.isdir, set(folders.values()))
         elsewhere = {folder for folder in present if not scope.owns(folder)}
         for path, folder in folders.items():
             if folder in elsewhere:
@@ -7042,8 +6905,7 @@ class CodexRunner(Runner):
             output.failed_edits.append("edit: " + ", ".join(paths))
         elif re.search("unacceptable risk|requires approval", error):
             tool = f"{get_str(item, 'server')}.{get_str(item, 'tool')}"
-            rest = error.partition("Reason: ")[2]
-            reason = rest.partition("\n")[0] or error
+            reason = error.partition("Reason: ")[2].partition("\n")[0] or error
             output.deny(item_id, tool, {}, reason)
 
     def follow_stderr(self, line: str, output: RunOutput) -> Iterator[Happening]:
@@ -7090,8 +6952,7 @@ class CodexIntegration(Integration):
     @staticmethod
     def entry(command: Sequence[str], allowed: Sequence[str], asked: Sequence[str]) -> Json:
         """Return acm's server as Codex's settings describe it."""
-        modes = dict.fromkeys(allowed, "approve")
-        modes |= dict.fromkeys(asked, "prompt")
+        modes = dict.fromkeys(allowed, "approve") | dict.fromkeys(asked, "prompt")
         return server_entry(command) | {
             "env_vars": ["ACM_HOME", "ACM_PROFILE", *folder_variables()],  # it passes on no others
             "tool_timeout_sec": 900,
@@ -7143,8 +7004,7 @@ class CodexIntegration(Integration):
             for ours, line in self.registered_lines(install):
                 yield theirs[ours], self.hook_entry(line, ours)
             return
-        registered = get_dict(read_object(path), "hooks")
-        for event, groups in registered.items():
+        for event, groups in get_dict(read_object(path), "hooks").items():
             for group in get_list(groups):
                 if f"--harness {self.agent.name}" in to_json(group):
                     yield event, group
@@ -7180,12 +7040,7 @@ class CodexIntegration(Integration):
         """
         hooks = [{"async": False, **get_dict(hook)} for hook in get_list(group, "hooks")]
         trusted = group | {"event_name": self.snake_case(event), "hooks": hooks}
-        text = json.dumps(
-            trusted,
-            sort_keys=True,
-            ensure_ascii=False,
-            separators=(",", ":"),
-        )
+        text = json.dumps(trusted, sort_keys=True, ensure_ascii=False, separators=(",", ":"))
         return digest(text)
 
 
@@ -7409,8 +7264,7 @@ class ClaudeParser(LineParser):
         if not head or not call or self.needs_result(call):
             return parse_object(line)
         end = line.find(b'}]},"uuid":"', head.end())  # or -1, after which nothing matches
-        following = line[end : end + 200]
-        ids = re.match(self.AFTER_RESULT, following)
+        ids = re.match(self.AFTER_RESULT, line[end : end + 200])
         has_failed = line.endswith(b'"is_error":true', 0, end)
         was_denied = b"DenialKind" in line[-self.LAST_FIELDS :]
         if not ids or has_failed or was_denied:
@@ -7438,8 +7292,7 @@ class ClaudeParser(LineParser):
         elif record.get("isSidechain"):
             self.tools(record, at, by_helper=True)
         elif kind == "progress" and not self.has_helper_files:
-            inner = get_dict(record, "data", "message")
-            self.tools(inner, at, by_helper=True)
+            self.tools(get_dict(record, "data", "message"), at, by_helper=True)
         elif kind == "assistant":
             self.command = None
             self.events.extend(self.reply(record, at))
@@ -7459,8 +7312,7 @@ class ClaudeParser(LineParser):
 
     def knows(self, record: Json) -> bool:
         """Return whether this pass has seen a row, or the one that it names as its parent."""
-        uuids = [get_str(record, "uuid"), get_str(record, "parentUuid")]
-        return any(uuid in self.turn_of for uuid in uuids)
+        return any(get_str(record, key) in self.turn_of for key in ("uuid", "parentUuid"))
 
     # What was said
 
@@ -7519,10 +7371,7 @@ class ClaudeParser(LineParser):
         if isinstance(content, str):
             return content.strip()
         with_text = [block for block in get_list(content) if get_str(block, "text")]
-        own = []
-        for block in with_text:
-            if not re.match(self.EDITOR_BLOCK, block["text"]):
-                own.append(block)
+        own = [block for block in with_text if not re.match(self.EDITOR_BLOCK, block["text"])]
         return message_text(own).strip()
 
     def prompt(self, text: str, record: Json, at: float) -> None:
@@ -7629,8 +7478,7 @@ class ClaudeParser(LineParser):
         """Yield the messages of teammates, sub-agents and other chats."""
         if not origin and not re.match(r"(?:Another Claude .*\n+)?<", text):
             return
-        envelopes = re.findall(self.ENVELOPE, text[:200_000])
-        for tag, attributes, body in envelopes:
+        for tag, attributes, body in re.findall(self.ENVELOPE, text[:200_000]):
             sender = re.search(r'(?:teammate_id|from-name|source)="([^"]{1,80})"', attributes)
             author = {"teammate-message": "teammate", "agent-message": SUB_AGENT}.get(tag, "chat")
             if sender and author != SUB_AGENT:
@@ -7681,13 +7529,7 @@ class ClaudeParser(LineParser):
             message = get_str(call.arguments, "message") or get_str(call.arguments, "content")
             yield Event("errand", message, call.at)
 
-    def outcome(
-        self,
-        call: ToolUse,
-        result: Json,
-        record: Json,
-        at: float,
-    ) -> Iterator[Happening]:
+    def outcome(self, call: ToolUse, result: Json, record: Json, at: float) -> Iterator[Happening]:
         """Yield what came of a call, with anything that the user said about it."""
         output = message_text(result.get("content"))
         details = record.get("toolUseResult")
@@ -7707,8 +7549,7 @@ class ClaudeParser(LineParser):
 
     def refusal_words(self, output: str) -> str:
         """Return what the user typed when refusing a call, or "" if Claude supplied the words."""
-        rest = output.partition("the user said:\n")[2]
-        words = rest.partition("\n\nNote: The user's next")[0]
+        words = output.partition("the user said:\n")[2].partition("\n\nNote: The user's next")[0]
         is_stock = words.startswith(("The user wants to clarify", "The user has indicated"))
         return "" if is_stock else words
 
@@ -7756,13 +7597,7 @@ class ClaudeParser(LineParser):
             return event._replace(code=None)
         return event
 
-    def success(
-        self,
-        call: ToolUse,
-        output: str,
-        details: Any,
-        at: float,
-    ) -> Iterator[Happening]:
+    def success(self, call: ToolUse, output: str, details: Any, at: float) -> Iterator[Happening]:
         """Yield what a call of any other tool did. `details` is Claude's own record of it."""
         tool = call.tool
         arguments = call.arguments
@@ -7992,8 +7827,7 @@ class ClaudeRunner(Runner):
             yield self.follow_result(record, output)
         elif kind == "permission_denied":
             call = get_str(record, "tool_use_id")
-            named = get_str(record, "tool_name")
-            tool, arguments = output.calls.get(call, (named, {}))
+            tool, arguments = output.calls.get(call, (get_str(record, "tool_name"), {}))
             reason = get_str(record, "decision_reason") or get_str(record, "message")
             output.deny(call, tool, arguments, reason)
         elif kind == "rate_limit_event":
@@ -8031,21 +7865,14 @@ class ClaudeRunner(Runner):
         for block in get_list(record, "message", "content"):
             call = get_str(block, "id") or get_str(block, "tool_use_id")
             if get_any(block, "type") == "tool_use":
-                name = get_str(block, "name")
-                output.calls[call] = (name, block.get("input"))
+                output.calls[call] = (get_str(block, "name"), block.get("input"))
                 yield CommandStarted(get_str(block, "input", "command"))
             elif get_any(block, "type") == "tool_result" and call in output.calls:
                 tool, arguments = output.calls.pop(call)
                 if block.get("is_error") and HOLD_REFUSAL in message_text(block.get("content")):
                     output.denials[call] = (tool, HOLD_REFUSAL)
                 if call not in output.denials:
-                    use = ToolUse(
-                        tool,
-                        arguments,
-                        at=0,
-                        events=[],
-                        by_helper=False,
-                    )
+                    use = ToolUse(tool, arguments, at=0, events=[], by_helper=False)
                     yield from self.outcome(use, block, get_dict(record, "tool_use_result"))
 
     @staticmethod
@@ -8146,14 +7973,12 @@ class ClaudeIntegration(Integration):
         at = time.time()
         with suppress(OSError, ValueError):
             records = map(parse_object, last_lines_with(transcript, b'"assistant"'))
-            answers = (record for record in records if record.get("type") == "assistant")
-            answer = first_of(answers)
+            answer = first_of(record for record in records if record.get("type") == "assistant")
             at = epoch_seconds(get_any(answer, "timestamp")) or at
         for name, minutes in CLAUDES_WINDOWS.items():
             figures = get_dict(payload, "rate_limits", name)
             used = get_float(figures, "used_percentage")
-            resets = figures.get("resets_at")
-            yield from Window.measured(self.agent.name, minutes, used, resets, at)
+            yield from Window.measured(self.agent.name, minutes, used, figures.get("resets_at"), at)
 
     def is_wake_up(self, prompt: str) -> bool:
         """Return whether a prompt is Claude's own. Nothing but its exact words shows that."""
@@ -8272,8 +8097,7 @@ class OpenCodeParser:
     def prompt(self, text: str, at: float) -> Iterator[Happening]:
         """Yield what the user typed. For a skill, OpenCode keeps only the skill's own text."""
         if self.SKILL_FOLDER in text:
-            rest = text.partition(self.SKILL_FOLDER)[2]
-            skill = rest.partition("\n")[0]
+            skill = text.partition(self.SKILL_FOLDER)[2].partition("\n")[0]
             yield Event("user", f"/{os.path.basename(skill)}", at)
             yield Event.report("the skill", text, at)
         else:
@@ -8322,8 +8146,7 @@ class OpenCodeParser:
         if call.tool == "question":
             questions = get_list(call.arguments, "questions")
             for question, answer in zip(questions, get_list(details, "answers")):
-                asked = get_str(question, "question")
-                yield from Event.exchange(asked, answer, call.at)
+                yield from Event.exchange(get_str(question, "question"), answer, call.at)
         elif call.tool == "apply_patch" and get_list(details, "files"):
             for file in details["files"]:
                 paths = [get_str(file, "filePath"), get_str(file, "movePath")]
@@ -8391,8 +8214,7 @@ class OpenCodeReader(Reader):
                 SELECT child.id FROM {table} child JOIN family ON child.parent_id = family.id)
             SELECT count(*), max(time_updated) FROM {self.MESSAGE_TABLES[table]}
             WHERE session_id IN family"""
-        rows = db.execute(listing).fetchall()
-        for chat_id, folder, title, updated, revert in rows:
+        for chat_id, folder, title, updated, revert in db.execute(listing).fetchall():
             if not scope.owns(get_str(folder)):
                 continue
             count, latest = db.execute(state, (chat_id,)).fetchone()
@@ -8420,8 +8242,7 @@ class OpenCodeReader(Reader):
             yield from Draft().into_proposals(self.file_events(chat))
             return
         with closing(connect_read_only(chat.path)) as db:
-            events = self.session_events(db, chat.form, chat.id)
-            yield from Draft().into_proposals(events)
+            yield from Draft().into_proposals(self.session_events(db, chat.form, chat.id))
 
     def file_events(self, chat: Chat) -> Iterator[Happening]:
         """Yield a chat from its files, up to the message that /undo took back."""
@@ -8473,8 +8294,7 @@ class OpenCodeReader(Reader):
         children_query = f"SELECT id FROM {chat.form} WHERE parent_id = ?"
         with closing(connect_read_only(chat.path)) as db:
             for session in sessions:  # which grows
-                rows = db.execute(children_query, (session,))
-                children = [row[0] for row in rows]
+                children = [row[0] for row in db.execute(children_query, (session,))]
                 sessions += [child for child in children if child not in sessions]
             for session in sessions[1:]:
                 edits += parents_events(self.session_events(db, chat.form, session))
@@ -8529,8 +8349,7 @@ class OpenCodeRunner(Runner):
         return {variable: to_json(config)}
 
     def major_version(self) -> int:
-        asking = [*self.command(), "--version"]
-        printed = run_program(asking, timeout=MINUTE).stdout
+        printed = run_program([*self.command(), "--version"], timeout=MINUTE).stdout
         said = re.match(rb"(?:opencode )?v?(\d+)\.", printed)
         return int(said[1]) if said else 1
 
@@ -8679,12 +8498,10 @@ export default { id: "acm", server, setup }
     def other_settings(self, install: Install) -> list[Setting]:
         """Return a rule for each tool, and settings that remove acm's other server entries."""
         path = self.server_setting(install).path
-        rules = dict.fromkeys(install.allowed, "allow")
-        rules |= dict.fromkeys(install.asked, "ask")
+        rules = dict.fromkeys(install.allowed, "allow") | dict.fromkeys(install.asked, "ask")
         settings = []
         for tool, rule in rules.items():
-            keys = ("permission", f"acm_{tool}")
-            settings.append(Setting(path, "key", keys, rule))
+            settings.append(Setting(path, "key", ("permission", f"acm_{tool}"), rule))
         # OpenCode merges all of these files, so an older entry in any would mix with ours.
         names = [f"{self.agent.name}.jsonc", f"{self.agent.name}.json"]
         if not install.project:
@@ -8937,8 +8754,7 @@ class CursorEditorStore:
         self.db = db
 
     def fetch(self, key: str, table: str = "cursorDiskKV") -> Json:
-        query = f"SELECT value FROM {table} WHERE key = ?"
-        row = self.db.execute(query, (key,)).fetchone()
+        row = self.db.execute(f"SELECT value FROM {table} WHERE key = ?", (key,)).fetchone()
         return parse_object(row and row[0])
 
     def headers(self) -> list[Any]:
@@ -9067,8 +8883,7 @@ class CursorReader(Reader):
                 path = os.path.dirname(path)
             if self.slug(path) == slug and os.path.isabs(path):
                 return str(path)
-        top = os.path.abspath(os.sep)
-        folders = self.folders_named(slug, top)
+        folders = self.folders_named(slug, os.path.abspath(os.sep))
         roots = {Checkout.of(folder).root for folder in folders}
         if len(roots) > 1 and any(map(scope.owns, folders)):
             raise UnreadableChat(f"it does not say which of {' and '.join(folders)} it belongs to")
@@ -9161,8 +8976,7 @@ class CursorReader(Reader):
             SELECT data FROM blobs WHERE CAST(substr(data, 1, 1) AS TEXT) = '{' ORDER BY rowid"""
         if db.execute(f"{readable} LIMIT 1").fetchone():
             rows = db.execute(readable)
-            messages = (parse_object(row[0]) for row in rows)
-            yield from CursorParser().messages(messages)
+            yield from CursorParser().messages(parse_object(row[0]) for row in rows)
         elif db.execute("SELECT 1 FROM blobs").fetchone():
             if meta.get("blobEncryptionKey"):
                 raise UnreadableChat("it is encrypted")
@@ -9220,8 +9034,7 @@ class CursorRunner(Runner):
     @staticmethod
     def build_time(folder: str) -> list[int]:
         """Return the numbers in a name such as 2026.9.15-d2fe57e or 2026.06.16-20-30-07-a07d3ac."""
-        name = os.path.basename(folder)
-        without_commit, _, _ = name.rpartition("-")
+        without_commit, _, _ = os.path.basename(folder).rpartition("-")
         return [int(number) for number in re.findall(r"\d+", without_commit)]
 
     def arguments(self, run: RunOptions) -> list[str]:
@@ -9295,8 +9108,7 @@ class CursorIntegration(Integration):
             guide = f"The acm tools.\n{instructions(has_hooks=False)}"  # its hooks may not fire
             return [Setting(rule, "file", (), f"---\nalwaysApply: true\n---\n{guide}\n")]
         configs = [os.path.join(root, "cli-config.json") for root in Cursor.cli_roots()]
-        existing = filter(os.path.exists, configs)
-        config = first_of(existing) or configs[0]
+        config = first_of(filter(os.path.exists, configs)) or configs[0]
         allowed = [f"Mcp(acm:{tool})" for tool in install.allowed]
         return [
             Setting(config, "default", ("version",), 1),
@@ -9454,8 +9266,7 @@ class GeminiParser(LineParser):
         elif isinstance(all_messages, list):
             self.messages = {}
             for message in all_messages:
-                happenings = list(self.message(message))
-                self.messages[get_str(message, "id")] = happenings
+                self.messages[get_str(message, "id")] = list(self.message(message))
         elif get_any(record, "$patch", "removeIds"):
             # That means the originals, but the whole chat is wanted, so the copies go. Their ids
             # stay, as a rewind may name one.
@@ -9532,16 +9343,9 @@ class GeminiParser(LineParser):
         elif self.TOOLS.is_action(tool):
             is_refused = call.get("status") == "cancelled"
             failure = get_str(response, "error") or NO_RESULT
-            outcome = REFUSED if is_refused else failure
-            yield Event.attempt(arguments, outcome, at)
+            yield Event.attempt(arguments, REFUSED if is_refused else failure, at)
 
-    def outcome(
-        self,
-        tool: str,
-        arguments: Any,
-        output: str,
-        at: float,
-    ) -> Iterator[Happening]:
+    def outcome(self, tool: str, arguments: Any, output: str, at: float) -> Iterator[Happening]:
         """Yield what a call did that went through."""
         output = re.sub(self.OUTPUT_NOISE, "", output).strip()
         if tool == "ask_user":
@@ -9625,8 +9429,7 @@ class GeminiReader(Reader):
         if chat.path.endswith(".jsonl"):
             return super().events(chat)
         messages = get_list(json_file(chat.path), "messages")
-        events = flattened(map(GeminiParser().message, messages))
-        return Draft().into_proposals(events)
+        return Draft().into_proposals(flattened(map(GeminiParser().message, messages)))
 
     def line_parser(self, chat: Chat) -> LineParser:
         return GeminiParser()
@@ -9677,8 +9480,7 @@ class GeminiRunner(Runner):
         if kind == "message" and record.get("role") == "assistant":
             output.answer += get_str(record, "content")  # it comes in pieces
         elif kind == "tool_use":
-            name = get_str(record, "tool_name")
-            output.calls[call] = (name, record.get("parameters"))
+            output.calls[call] = (get_str(record, "tool_name"), record.get("parameters"))
             yield Event("assistant", output.answer)
             output.answer = ""
         elif kind == "tool_result" and call in output.calls:
@@ -9821,8 +9623,7 @@ class CopilotParser(LineParser):
     def record(self, record: Json) -> Iterable[Happening]:
         """Return what one record holds. A sub-agent's records stand among its chat's."""
         at = epoch_seconds(record.get("timestamp"))
-        kind = get_str(record, "type")
-        events = self.row(kind, get_dict(record, "data"), at)
+        events = self.row(get_str(record, "type"), get_dict(record, "data"), at)
         if record.get("agentId"):
             return parents_events(events)
         return events
@@ -9835,11 +9636,9 @@ class CopilotParser(LineParser):
                 yield Event("user", get_str(data, "content"), at)
         elif kind == "assistant.message":
             yield Event("assistant", get_str(data, "content"), at)
-            state = "unfinished" if data.get("toolRequests") else "done"
-            yield TurnEnded(state, at)
+            yield TurnEnded("unfinished" if data.get("toolRequests") else "done", at)
         elif kind in ("tool.execution_start", "tool.user_requested"):
-            tool = get_str(data, "toolName")
-            self.state.calls[call] = (tool, data.get("arguments"))
+            self.state.calls[call] = (get_str(data, "toolName"), data.get("arguments"))
             if data.get("toolName") == "task":
                 yield Event.errand(data.get("arguments"), at)
         elif kind == "human_response.recorded" and get_any(data, "response", "planContent"):
@@ -9938,8 +9737,7 @@ class CopilotReader(Reader):
 
     def saved_folder(self, path: str) -> str:
         """Return the folder in the workspace file beside a transcript, or ""."""
-        folder = os.path.dirname(path)
-        workspace = read_text(os.path.join(folder, "workspace.yaml"))
+        workspace = read_text(os.path.join(os.path.dirname(path), "workspace.yaml"))
         said = re.search(r"(?m)^cwd: ['\"]?([^'\"\r\n]+)", workspace)
         return said[1] if said else ""
 
@@ -9952,8 +9750,7 @@ class CopilotReader(Reader):
 
     def after_lines(self, chat: Chat) -> Iterator[Happening]:
         """Yield its to-dos, which are rows of SQL."""
-        folder = os.path.dirname(chat.path)
-        path = os.path.join(folder, "session.db")
+        path = os.path.join(os.path.dirname(chat.path), "session.db")
         if os.path.isfile(path):
             with suppress(sqlite3.Error), closing(connect_read_only(path)) as db:
                 todos = db.execute("SELECT title, status FROM todos ORDER BY rowid")
@@ -10059,8 +9856,7 @@ class CopilotIntegration(Integration):
                 "powershell": install.plain_hook_line(self.agent.name, ours) + HOOK_ENDING,
             }
             hooks[theirs] = [hook | self.matcher(ours)]
-        settings = {"version": 1, "hooks": hooks}
-        content = json.dumps(settings, indent=2) + "\n"
+        content = json.dumps({"version": 1, "hooks": hooks}, indent=2) + "\n"
         return [Setting(self.hook_file(install), "file", (), content)]
 
     def hook_call(self, payload: Json) -> HookCall | None:
@@ -10113,8 +9909,7 @@ class Copilot(Agent):
 
     def installed(self) -> bool:
         """Return whether it is installed. VS Code's instructions in its folder prove nothing."""
-        names = [entry.name for entry in folder_entries(self.root())]
-        if names == ["instructions"]:
+        if [entry.name for entry in folder_entries(self.root())] == ["instructions"]:
             return self.runner.is_on_path()
         return super().installed()
 
@@ -10164,8 +9959,7 @@ class VSCode(Agent):
 
     def root(self) -> str:
         roots = self.roots()
-        existing = filter(os.path.isdir, roots)
-        return first_of(existing) or roots[0]
+        return first_of(filter(os.path.isdir, roots)) or roots[0]
 
     @staticmethod
     def roots() -> list[str]:
@@ -10218,8 +10012,7 @@ class PiParser(LineParser):
             self.last_id = get_str(record, "id")
             if self.last_id:
                 indexes[self.last_id] = len(entries)
-            happenings = list(self.entry(record))
-            entries.append((parent, happenings))
+            entries.append((parent, list(self.entry(record))))
         branch = []
         index = len(entries) - 1
         while index >= 0:
@@ -10740,8 +10533,7 @@ class Call:
         """Return the project's worktree that holds a path, or "" if none does."""
         subfolder = {os.path.abspath(self.folder)} - {self.tree}  # the scope has it too
         holding = [tree for tree in self.scope.trees if is_inside(path, tree)]
-        trees = (tree for tree in holding if tree not in subfolder)
-        return max(trees, key=len, default="")
+        return max((tree for tree in holding if tree not in subfolder), key=len, default="")
 
     # What it may do
 
@@ -10839,13 +10631,7 @@ class Call:
 class Clone:
     """A repository as it is now. A plain folder has only a checkout."""
 
-    def __init__(
-        self,
-        checkout: Checkout,
-        origin: str,
-        birthmark: str,
-        born: float,
-    ) -> None:
+    def __init__(self, checkout: Checkout, origin: str, birthmark: str, born: float) -> None:
         self.checkout = checkout
         self.origin = origin
         self.birthmark = birthmark  # stays with it when it is moved, but not when it is copied
@@ -10866,8 +10652,7 @@ class Clone:
 
     def first_logged(self) -> tuple[str, float]:
         """Return the commit with which its log begins, and when; ("", NEVER) before the first."""
-        path = os.path.join(self.checkout.git, "logs", "HEAD")
-        log = read_bytes(path, 500)
+        log = read_bytes(os.path.join(self.checkout.git, "logs", "HEAD"), 500)
         # 0000000… 9fceb02… dev <dev@example.com> 1798217737 +0000	commit (initial): Start
         entry = re.match(r"\w+ (\w+) .*?> (\d+) ", log.decode(errors="replace"))
         if not entry:
@@ -10983,11 +10768,7 @@ class Projects:
     def missing_folders(self) -> list[str]:
         """Return the folders of those of them in which anything was written."""
         adrift = self.adrift()
-        folders = []
-        for folder in adrift:
-            if ProjectRows(self.db, adrift[folder]).ids():
-                folders.append(folder)
-        return folders
+        return [folder for folder in adrift if ProjectRows(self.db, adrift[folder]).ids()]
 
     def scope_of(self, project: str, checkout: Checkout, folder: str) -> ChatScope:
         """Return the folders in which a project's chats may have run. `folder` is one of them."""
@@ -11026,8 +10807,7 @@ class Projects:
             unclaimed = {*self.names(project, "path"), *self.names(project, "worktree")}
             unclaimed -= {tree for _, tree in seen}
             for tree in own | unclaimed:
-                marker = os.path.join(tree, ".git")
-                if not os.path.exists(marker):
+                if not os.path.exists(os.path.join(tree, ".git")):
                     found[tree] = NEVER
                 elif tree in own and Checkout.of(tree).root != root:
                     found[tree] = self.made_at(tree)
@@ -11036,8 +10816,7 @@ class Projects:
     def births(self) -> dict[str, float]:
         """Return the paths where one project has taken another's place, with when that was."""
         found = {}
-        born = Settings(self.db).born.by_place()
-        for path, at in born.items():
+        for path, at in Settings(self.db).born.by_place().items():
             former = self.owner("former", path)
             if former and self.that_had(path) not in ("", former):
                 found[path] = float(at)
@@ -11067,10 +10846,12 @@ class Projects:
         commits = [name.partition(" ")[2] for name in marks_and_commits]
         if commits and on_path("git"):
             return any(map(clone.has_commit, commits))
+        last_used = ProjectRows(self.db, project).last_used()
+        if not last_used:  # it has nothing that could get to the wrong repository
+            return True
         # A repository that was begun after the project's last use must be another.
         _, first_used = clone.first_logged()
-        last_written = ProjectRows(self.db, project).last_written()
-        return min(clone.born, first_used) <= last_written
+        return min(clone.born, first_used) <= last_used
 
     def at_paths(self, project: str) -> list[Clone]:
         """Return the repositories that now stand at a project's paths, its own or not."""
@@ -11110,13 +10891,7 @@ class Projects:
                 self.end_former_claim(well_formed(tree), project, clone)
         for kind, name in clone.aliases():
             if self.owner(kind, name) != project:
-                self.db.insert(
-                    "aliases",
-                    "REPLACE",
-                    kind=kind,
-                    name=name,
-                    project=project,
-                )
+                self.db.insert("aliases", "REPLACE", kind=kind, name=name, project=project)
         self.go_on_sharing(project, clone)
         self.regroup(project, clone)
         return self.owner("path", clone.root)
@@ -11153,13 +10928,7 @@ class Projects:
 
     def record_former(self, path: str, project: str, until: float) -> None:
         """Record that a path was a project's until a time."""
-        self.db.insert(
-            "aliases",
-            "REPLACE",
-            kind="former",
-            name=path,
-            project=project,
-        )
+        self.db.insert("aliases", "REPLACE", kind="former", name=path, project=project)
         Settings(self.db).born.set(until, path)
 
     # Parting and joining
@@ -11174,14 +10943,10 @@ class Projects:
             return
         # What was written in folders that are gone stays with the group that has changed least.
         first_origin = first_of(self.names(project, "remote"))
-        staying, *leaving = sorted(
-            groups.values(),
-            key=lambda group: group[0].origin != first_origin,
-        )
+        staying, *leaving = sorted(groups.values(), key=lambda one: one[0].origin != first_origin)
         self.db.run("DELETE FROM aliases WHERE project = ? AND kind = 'remote'", project)
         origins = {project: staying[0].origin}
-        parties = list(groups.values())
-        shared_paths = self.shared_paths(project, parties)
+        shared_paths = self.shared_paths(project, list(groups.values()))
         for shared in shared_paths:
             self.untangle(project, shared)
         for group in leaving:
@@ -11346,11 +11111,7 @@ class Sessions:
             if session.seen < time.time() - QUIET:
                 self.call.holds.release_own()
             lease = self.call.caller.lease or session.lease
-            self.update_own(
-                seen=time.time(),
-                tree=self.call.tree,
-                lease=lease,
-            )
+            self.update_own(seen=time.time(), tree=self.call.tree, lease=lease)
 
     # Workers' chats
 
@@ -11400,14 +11161,7 @@ class Thread:
 class TimelineEntry:
     """One thing that happened in a thread."""
 
-    def __init__(
-        self,
-        at: float,
-        chat: ChatKey,
-        kind: str,
-        ref: str,
-        text: str,
-    ) -> None:
+    def __init__(self, at: float, chat: ChatKey, kind: str, ref: str, text: str) -> None:
         self.at = at
         self.chat = chat
         self.kind = kind
@@ -11430,8 +11184,7 @@ class Threads:
     def _select(self, condition: str, *values: Any) -> list[Thread]:
         columns = "id, name, named_after, done, updated, listed"
         query = f"SELECT {columns} FROM threads WHERE {condition}"
-        rows = self.db.rows(query, *values)
-        return [Thread(*row) for row in rows]
+        return [Thread(*row) for row in self.db.rows(query, *values)]
 
     def get(self, thread_id: str) -> Thread | None:
         return first_of(self._select("id = ?", thread_id))
@@ -11513,14 +11266,7 @@ class Threads:
 
     # The timeline
 
-    def log(
-        self,
-        thread_id: str,
-        kind: str,
-        ref: str = "",
-        text: str = "",
-        chat: str = "",
-    ) -> None:
+    def log(self, thread_id: str, kind: str, ref: str = "", text: str = "", chat: str = "") -> None:
         """Add to a thread's timeline, which reopens it.
 
         What a note, record or job says is not copied here, so that it stays erasable.
@@ -11544,8 +11290,7 @@ class Threads:
         query = f"""
             SELECT at, chat, kind, ref, text FROM timeline
             WHERE {column} = ? AND seq > ? ORDER BY seq DESC LIMIT ?"""
-        place = thread_id or self.call.project
-        rows = self.db.rows(query, place, after, limit)
+        rows = self.db.rows(query, thread_id or self.call.project, after, limit)
         return [TimelineEntry(at, ChatKey(chat), *rest) for at, chat, *rest in reversed(rows)]
 
     def notes_changed(self, after: int) -> list[TimelineEntry]:
@@ -11579,12 +11324,7 @@ class Threads:
 
     def add_continuation(self, chat: ChatKey, source: ChatKey) -> None:
         """Record that a chat has continued another, as of now."""
-        row = {
-            "project": self.call.project,
-            "chat": chat,
-            "source": source,
-            "at": time.time(),
-        }
+        row = {"project": self.call.project, "chat": chat, "source": source, "at": time.time()}
         with self.db.write():
             self.db.insert("continuations", "REPLACE", **row)
 
@@ -11604,8 +11344,7 @@ class Threads:
     def continuations_of(self, source: ChatKey) -> dict[ChatKey, float]:
         """Return the chats that have continued one, each with when it did; oldest first."""
         query = "SELECT chat, at FROM continuations WHERE source = ? ORDER BY at"
-        rows = self.db.rows(query, source)
-        return {ChatKey(chat): at for chat, at in rows}
+        return {ChatKey(chat): at for chat, at in self.db.rows(query, source)}
 
     def sequels_of(self, source: ChatKey) -> dict[ChatKey, float]:
         """Return a chat's continuations, theirs, and so on, each with when it took over.
@@ -11626,8 +11365,7 @@ class Threads:
 
     def last_agent_after(self, source: ChatKey, since: float = 0) -> str:
         """Return the agent of a chat's latest sequel from a time on, or ""."""
-        sequels = self.sequels_of(source)
-        agents = [chat.agent for chat, at in sequels.items() if at >= since]
+        agents = [chat.agent for chat, at in self.sequels_of(source).items() if at >= since]
         return first_of(agent for agent in reversed(agents) if agent != PERSON) or ""
 
     def began_round_trip(self, chat: ChatKey) -> bool:
@@ -11764,10 +11502,7 @@ class Holds:
         paths = [self.path_for(path) for path in given]
         with self.db.write():
             holds = self.live(self.call.tree)
-            freed = []
-            for hold in holds:
-                if any(map(hold.overlaps, paths)):
-                    freed.append(hold.path)
+            freed = [hold.path for hold in holds if any(map(hold.overlaps, paths))]
             self.delete(freed)
         return freed
 
@@ -11909,12 +11644,7 @@ class Note(NamedTuple):
     def view(self, room: int = 600) -> Json:
         """Return it as a tool shows it, with at most `room` bytes of its text."""
         text = clip_words(redact(self.text[: room + REDACTED_SPAN]), room)
-        usual = {
-            "id": self.id,
-            "text": text,
-            "by": self.chat.agent,
-            "at": iso_time(self.at),
-        }
+        usual = {"id": self.id, "text": text, "by": self.chat.agent, "at": iso_time(self.at)}
         return usual | drop_empty(
             person=self.person,
             pinned=bool(self.pinned_by),
@@ -11972,12 +11702,7 @@ class Notes:
     def _rows(self, query: str, **values: Any) -> list[sqlite3.Row]:
         """Return the rows of a query, which may name :now and the fields of a `Viewpoint`."""
         seen_from = vars(Viewpoint(self.call))
-        return self.db.rows(
-            query,
-            **seen_from,
-            now=time.time(),
-            **values,
-        )
+        return self.db.rows(query, **seen_from, now=time.time(), **values)
 
     def _select(self, condition: str, **values: Any) -> list[Note]:
         rows = self._rows(f"SELECT * FROM notes WHERE {condition}", **values)
@@ -12145,8 +11870,7 @@ class Notes:
             return []
         scopes = [scope] if scope else ["project", "private"]
         twins = self.live_with_text(text)
-        agent = self.call.caller.chat.agent
-        own = [twin for twin in twins if twin.chat.agent == agent]
+        own = [twin for twin in twins if twin.chat.agent == self.call.caller.chat.agent]
         found = []
         for twin in own:
             becomes_long = (twin.tier, tier) == ("short", "long") and twin.scope in scopes
@@ -12231,8 +11955,7 @@ class Notes:
     def earlier_try(self, draft: Note, olds: Sequence[Note]) -> Note | None:
         """Return the note that this very request has already added, if it is a retry."""
         query = "SELECT id FROM notes WHERE hash = ? LIMIT ?"
-        text_hash = digest(draft.text)
-        same_text = self.db.column(query, text_hash, LIST_ITEMS)
+        same_text = self.db.column(query, digest(draft.text), LIST_ITEMS)
         for twin in self.live_among(same_text):
             if draft.chat.is_identified:
                 is_same_author = twin.chat == draft.chat
@@ -12284,8 +12007,7 @@ class Notes:
         with self.db.write():
             call.note_files.set_hashes(note.id, call.tree, files, time.time())
             if note.expires:
-                expires = time.time() + SHORT_LIFE
-                self.db.update("notes", note.id, expires=expires)
+                self.db.update("notes", note.id, expires=time.time() + SHORT_LIFE)
         return files
 
     def require_not_ended(self, note: Note) -> None:
@@ -12304,13 +12026,7 @@ class Notes:
         if note.pinned_by == PERSON:  # which outranks an agent's pin
             by = PERSON
         with self.db.write():
-            self.db.update(
-                "notes",
-                note.id,
-                tier="long",
-                expires=None,
-                pinned_by=by,
-            )
+            self.db.update("notes", note.id, tier="long", expires=None, pinned_by=by)
 
     def unpin(self, note: Note) -> None:
         with self.db.write():
@@ -12425,10 +12141,7 @@ class Endings:
         self.db = call.db
 
     def _parse(self, rows: Iterable[sqlite3.Row]) -> list[Ending]:
-        endings = []
-        for note, by, at, chat, why in rows:
-            endings.append(Ending(note, by, at, ChatKey(chat), why))
-        return endings
+        return [Ending(note, by, at, ChatKey(chat), why) for note, by, at, chat, why in rows]
 
     def _select(self, column: str, note_id: str) -> list[Ending]:
         # A correction comes first: where it is not shared, the file shows it as a retraction.
@@ -12436,8 +12149,7 @@ class Endings:
             SELECT note, successor, min(at) AS at, chat, reason FROM endings
             WHERE {column} = :id AND {self.COUNTS_HERE}
             GROUP BY note, successor ORDER BY successor = '', at"""
-        seen_from = vars(Viewpoint(self.call))
-        rows = self.db.rows(query, id=note_id, **seen_from)
+        rows = self.db.rows(query, id=note_id, **vars(Viewpoint(self.call)))
         return self._parse(rows)
 
     def of(self, note_id: str) -> list[Ending]:
@@ -12484,8 +12196,7 @@ class Endings:
         query = f"""
             SELECT DISTINCT note, successor FROM endings
             WHERE {self.COUNTS_HERE} AND successor != ''"""
-        seen_from = vars(Viewpoint(self.call))
-        links = self.db.rows(query, **seen_from)
+        links = self.db.rows(query, **vars(Viewpoint(self.call)))
         successors = Counter(note for note, _ in links)
         forks = [note for note, count in successors.items() if count > 1]
         if not forks:
@@ -12510,8 +12221,7 @@ class Endings:
             FROM endings e JOIN notes n ON n.id = e.note
             LEFT JOIN notes successor ON successor.id = e.successor
             WHERE n.chat = :chat OR n.id IN (SELECT note FROM citations WHERE chat = :chat)"""
-        rows = self.db.rows(query, chat=chat)
-        return [(ended, successor) for ended, successor in rows]
+        return [(ended, successor) for ended, successor in self.db.rows(query, chat=chat)]
 
     def end(self, note: Note, successor: str = "", reason: str = "") -> None:
         """End a note in the caller's name. Of two corrections at once, the second is refused."""
@@ -12561,8 +12271,7 @@ class Endings:
             WHERE tree IN ('', :project) AND note IN ({listed})
             AND note NOT IN (SELECT note FROM endings WHERE tree = :tree)
             AND successor NOT IN (SELECT id FROM notes WHERE shared AND id NOT IN ({listed}))"""
-        rows = self.db.rows(query, tree=tree, project=project)
-        return self._parse(rows)
+        return self._parse(self.db.rows(query, tree=tree, project=project))
 
 
 # ---- Threads, whose names may repeat a note ------------------------------------------------------
@@ -12595,11 +12304,7 @@ class ThreadView:
         """Return a thread as a tool shows it; nothing for none."""
         if not thread:
             return {}
-        return drop_empty(
-            id=thread.id,
-            name=self.title(thread),
-            done=bool(thread.is_done),
-        )
+        return drop_empty(id=thread.id, name=self.title(thread), done=bool(thread.is_done))
 
     def without_unlisted(self, result: Json) -> Json:
         """Return a result, for a view without a thread that has yet to join anything."""
@@ -12624,13 +12329,7 @@ class NoteFiles:
         query = "SELECT path, hash FROM note_files WHERE note = ? ORDER BY at"
         return self.db.pairs(query, note_id)
 
-    def set_hashes(
-        self,
-        note_id: str,
-        tree: str,
-        files: Mapping[str, str],
-        at: float,
-    ) -> None:
+    def set_hashes(self, note_id: str, tree: str, files: Mapping[str, str], at: float) -> None:
         """Record what a note's files held at a time, in a worktree; with "", in all."""
         storing = """
             INSERT INTO note_files VALUES (?, ?, ?, ?, ?) ON CONFLICT (note, path, tree)
@@ -12646,12 +12345,7 @@ class NoteFiles:
             AND EXISTS (SELECT 1 FROM notes WHERE id = note_files.note AND ({Notes.LIVE}) + 0)
             GROUP BY note, path"""
         tree = self.call.tree
-        rows = self.db.rows(
-            query,
-            project=self.call.project,
-            tree=tree,
-            now=time.time(),
-        )
+        rows = self.db.rows(query, project=self.call.project, tree=tree, now=time.time())
         paths = {row["path"] for row in rows}
         hashes = {path: self.hash_in(tree, path) for path in paths}
         stale = defaultdict(list)
@@ -12952,14 +12646,7 @@ class Records:
         """Return a project's records from a time on; with "", those of all projects."""
         return self._select("at >= ? AND ? IN ('', project)", start, project)
 
-    def add(
-        self,
-        kind: str,
-        summary: str,
-        outcome: str,
-        event_key: str,
-        metadata: Json,
-    ) -> str:
+    def add(self, kind: str, summary: str, outcome: str, event_key: str, metadata: Json) -> str:
         """Return the id of a new record, or of the same one if its `event_key` is known."""
         call = self.call
         record = Record(
@@ -13008,8 +12695,7 @@ class WordIndex:
         """Make a text the one by which a note, a job or a record is found."""
         self.db.insert("documents", "IGNORE", id=document_id)
         words = " ".join(unique(split_words(redact(text))))
-        number = self.number_of(document_id)
-        self.db.insert("document_words", "REPLACE", rowid=number, words=words)
+        self.db.insert("document_words", "REPLACE", rowid=self.number_of(document_id), words=words)
 
     def clear(self) -> None:
         self.db.run("DELETE FROM document_words")
@@ -13074,8 +12760,7 @@ class SameSubject:
                 scores[number] += weights[subject]
         ranked = []
         for other in self.best_scoring(scores, apart_from=note):
-            overlap = self.overlap(note.text, other.text, weights)
-            ranked.append((overlap, other))
+            ranked.append((self.overlap(note.text, other.text, weights), other))
         if not ranked:
             return []
         ranked.sort(reverse=True)
@@ -13305,8 +12990,7 @@ class Entry(NamedTuple):
         """
         lines = self.escape(self.text, UNSAFE_IN_TEXT).split("\n")
         if len(lines) > 1:
-            last = len(lines) - 1
-            for number in range(last, -1, -2):
+            for number in range(len(lines) - 1, -1, -2):
                 lines[number] += f"<!--{digest(self.id + str(self.at))[:6]}-->"
         return lines
 
@@ -13365,14 +13049,12 @@ class Block:
 
     def entries(self, at: float, texts_by_checksum: Mapping[str, str]) -> list[Entry]:
         """Return its entry, and any notes that were typed after it."""
-        stated = self.fields.get("sum", "")
-        count, _, checksum = stated.partition("-")
+        count, _, checksum = self.fields.get("sum", "").partition("-")
         line_count = int(count) if re.fullmatch(r"\d{1,6}", count) else 0
         own = self.text(line_count)
         if checksum_of(own) == checksum:  # as acm wrote it
             typed = "\n".join(self.lines[line_count:])
-            handwritten = ContextParser(at).handwritten(typed)
-            return [self.entry(own, at), *handwritten]
+            return [self.entry(own, at), *ContextParser(at).handwritten(typed)]
         if not self.lines and checksum in texts_by_checksum:  # a merge kept one copy for two
             return [self.entry(texts_by_checksum[checksum], at)]
         if not self.lines or not self.fields:
@@ -13417,8 +13099,7 @@ class Block:
         )
 
     def ids(self, key: str) -> list[str]:
-        field = self.fields.get(key, "")
-        return re.findall(r"\bn_\w{1,40}\b", field, re.ASCII)
+        return re.findall(r"\bn_\w{1,40}\b", self.fields.get(key, ""), re.ASCII)
 
     def first_id(self, key: str) -> str:
         return first_of(self.ids(key)) or ""
@@ -13437,8 +13118,7 @@ class ContextParser:
         """Return the entries of a CONTEXT.md; none if there is no such file."""
         if not os.path.isfile(path):
             return []
-        parser = cls(os.path.getmtime(path))
-        return parser.entries(read_markdown(path))
+        return cls(os.path.getmtime(path)).entries(read_markdown(path))
 
     def entries(self, text: str) -> list[Entry]:
         """Return a CONTEXT.md's entries."""
@@ -13500,13 +13180,7 @@ class EntryIntake:
     With a worktree, they hold for as long as its file has them. With none, they hold for good.
     """
 
-    def __init__(
-        self,
-        call: Call,
-        project: str,
-        tree: str = "",
-        is_private: bool = False,
-    ) -> None:
+    def __init__(self, call: Call, project: str, tree: str = "", is_private: bool = False) -> None:
         self.call = call
         self.project = project
         self.tree = tree
@@ -13811,11 +13485,7 @@ class ContextLock:
     def held(self) -> Iterator[None]:
         """Hold the lock while a block runs."""
         descriptor = self.take()
-        holder = {
-            "pid": os.getpid(),
-            "timestamp": iso_time(time.time()),
-            "tool": "acm",
-        }
+        holder = {"pid": os.getpid(), "timestamp": iso_time(time.time()), "tool": "acm"}
         try:
             os.write(descriptor, to_json(holder).encode())
             yield
@@ -14051,8 +13721,7 @@ class Archive:
         query = """
             SELECT kind, text, at, code, detail, n FROM events
             WHERE id BETWEEN ? AND ? AND n BETWEEN ? AND ? ORDER BY n"""
-        span = self.chat_span(copy.base)
-        rows = self.db.rows(query, *span, first, last)
+        rows = self.db.rows(query, *self.chat_span(copy.base), first, last)
         return [Event(*row) for row in rows]
 
     def abandoned(self, copy: Copy) -> list[Event]:
@@ -14113,8 +13782,7 @@ class Archive:
 
     def behind_on(self, chats: Sequence[Chat]) -> list[Chat]:
         """Return the chats whose transcripts say more than their copies, or are read better now."""
-        copies = self.copies_of(chats)
-        stamps = {key: copy.stamp for key, copy in copies.items()}
+        stamps = {key: copy.stamp for key, copy in self.copies_of(chats).items()}
         since = self.keep_since()
         wanted = [chat for chat in chats if chat.path and chat.touched >= since]
         return [chat for chat in wanted if stamps.get(chat.key) != chat.stamp]
@@ -14361,7 +14029,7 @@ class Archive:
         for root in {base >> ROOT_SHIFT for base in bases}:
             ids = self.db.value(query, f'"{term}"', *self.root_span(root))
             found += json.loads(f"[{ids or ''}]")
-        return {event for event in found if event >> CHAT_SHIFT << CHAT_SHIFT in bases}
+        return {event for event in found if self.chat_base(event) in bases}
 
     def events_with_output(self, is_wanted: Callable[[str], bool]) -> list[int]:
         """Return the ids of the events whose output, which the index may lack, passes a test."""
@@ -14383,8 +14051,7 @@ class Archive:
         found = {}
         for start in range(0, len(ids), self.BATCH):
             batch = ids[start : start + self.BATCH]
-            statement = query.format(placeholders(batch))
-            rows = self.db.rows(statement, *batch)
+            rows = self.db.rows(query.format(placeholders(batch)), *batch)
             for event_id, *fields, text, following in rows:
                 event = Event(*fields)
                 ends_turn = event.kind == "assistant" and following in ("user", None)
@@ -15089,10 +14756,9 @@ class ChatList:
     def place_of(self, chat: Chat) -> Json:
         """Return the keys for a chat's thread, and for its worktree if that is another."""
         worktree = self.worktree_of(chat)
-        thread = self.call.threads.of(chat.key)
         return {
             "worktree": worktree if worktree != self.call.tree else "",
-            "thread": ThreadView(self.call).of(thread),
+            "thread": ThreadView(self.call).of(self.call.threads.of(chat.key)),
         }
 
     @staticmethod
@@ -15247,8 +14913,7 @@ class Usage:
     def look_everywhere(self) -> Usage:
         """Learn from the latest chats of all projects, since a limit is the account's."""
         chats = Chats(self.call.store, ChatScope(), problems=[])
-        since = time.time() - ChatList.LIMIT_MATTERS
-        self.look_at(chats.find(since=since))
+        self.look_at(chats.find(since=time.time() - ChatList.LIMIT_MATTERS))
         return self
 
     def look_at(self, chats: Sequence[Chat]) -> None:
@@ -15323,8 +14988,7 @@ class Usage:
         Those that are nearly out come last. Then the setting `fallback` decides; then another
         agent comes before the caller's own; and then the one with most room.
         """
-        choice = self.call.store.settings.chosen("fallback")
-        preferred = choice.split(",")
+        preferred = self.call.store.settings.chosen("fallback").split(",")
 
         def rank(name: str) -> tuple[bool, int, bool, float]:
             used = self.used_by(name)
@@ -15369,8 +15033,7 @@ class CitationFinder:
             chat = chats.named(named[1] or self.call.caller.chat)
             first = int(named[2])
             last = int(named[3] or named[2])
-            transcript = read(chat)
-            events = [event for event in transcript.events if first <= event.n <= last]
+            events = [event for event in read(chat).events if first <= event.n <= last]
             if first < 1 or not events or events[-1].n != last:
                 advice = Advice(
                     "note_search and read show positions.",
@@ -15607,10 +15270,7 @@ class Judge:
 
     def __init__(self, events: Sequence[Event]) -> None:
         prompts = [event.text[: self.OPENING] for event in events if event.kind == "user"]
-        overviews = []
-        for event in events:
-            if event.kind in ("summary", "brief"):
-                overviews.append(event.text[: self.OPENING])
+        overviews = [one.text[: self.OPENING] for one in events if one.kind in ("summary", "brief")]
         files = unique(event.text for event in events if event.kind == "edit")
         self.spread = Counter(flattened(map(stems, prompts)))  # how many prompts hold each word
         self.common = max(self.RARE, len(prompts) / 12)
@@ -15752,8 +15412,7 @@ class Selection:
         wanted: dict[int, set[Piece]] = {}
         for piece in pieces:
             if piece.item not in wanted:
-                taken = self.chosen.get(piece.item, ())
-                wanted[piece.item] = set(taken)
+                wanted[piece.item] = set(self.chosen.get(piece.item, ()))
             wanted[piece.item].add(piece)
         costs = {}
         extra = 0
@@ -15800,8 +15459,7 @@ class Selection:
         if event.kind in SAID:
             return place | event._replace(text=text).entry()
         action = both_ends(event.text, self.COMMAND_ROOM)
-        shortened = event._replace(text=action, detail=text)
-        return place | shortened.entry()
+        return place | event._replace(text=action, detail=text).entry()
 
     def views(self, kinds: Sequence[str]) -> list[Json]:
         chosen = sorted(index for index in self.chosen if self.event(index).kind in kinds)
@@ -15901,21 +15559,18 @@ class Scorer:
         """Return what a text gains by holding words that the caller asked about."""
         if not self.about:
             return 0
-        shared = stems(text) & self.about
-        return self.ABOUT * min(len(shared), 2)
+        return self.ABOUT * min(len(stems(text) & self.about), 2)
 
     # The user's words
 
     def users_words(self) -> list[Candidate]:
         """Return the user's short messages and the sentences of their long ones, the best first."""
         prompts = [index for index, event in enumerate(self.events) if event.kind == "user"]
-        promising = self.promising(prompts)
-        latest = {self.events[index].text: index for index in promising}
+        latest = {self.events[index].text: index for index in self.promising(prompts)}
         found: list[Candidate] = []
         for index in sorted(latest.values()):
             found += self.prompt(index)
-        candidates = self.with_reversals(found)
-        return sorted(candidates, key=lambda candidate: -candidate.worth)
+        return sorted(self.with_reversals(found), key=lambda candidate: -candidate.worth)
 
     @classmethod
     def within_reach(cls, prompts: list[int]) -> list[int]:
@@ -16070,9 +15725,7 @@ class Scorer:
         if event.kind == "command":  # a look at a log may be all that shows why something failed
             is_telling = not only_looks(event.text) or re.search("(?i)error|fail", event.detail)
             return "command" if is_telling else ""
-        if event.kind in (*ACTIONS, "user"):
-            return ""
-        if json_size(event.text[: self.CRUMB]) < self.CRUMB:
+        if event.kind in (*ACTIONS, "user") or json_size(event.text[: self.CRUMB]) < self.CRUMB:
             return ""
         if event.kind == "proposal" and event.detail == REFUSED:
             return "report"
@@ -16210,10 +15863,7 @@ class Chooser:
         """Return the index of the last event that passes a test."""
         if before is None:
             before = len(self.events)
-        for index in reversed(range(before)):
-            if test(self.events[index]):
-                return index
-        return None
+        return first_of(index for index in reversed(range(before)) if test(self.events[index]))
 
     def take_moment(self) -> None:
         """Take the last words and the last command, then the open turn from its end backwards."""
@@ -16245,8 +15895,7 @@ class Chooser:
         """Yield the last turn's messages and actions, the latest first, and each action once."""
         selection = self.selection
         done_since = set()
-        turn = range(self.turn_start(), len(self.events))
-        for index in reversed(turn):
+        for index in reversed(range(self.turn_start(), len(self.events))):
             kind, text = self.events[index].wording
             age = len(self.events) - index
             if kind in ("assistant", "report", "errand"):
@@ -16285,9 +15934,7 @@ class Chooser:
         if task is None:
             told = (at for at, event in enumerate(self.events) if event.kind in ("user", "report"))
             task = first_of(told)
-        if task is None:
-            return None
-        if count_turns(self.events[task + 1 :]) > self.PLAN_TURNS:
+        if task is None or count_turns(self.events[task + 1 :]) > self.PLAN_TURNS:
             return None
         return task
 
@@ -16349,10 +15996,7 @@ class Chooser:
 
     def take_short_messages(self, users_words: Sequence[Candidate]) -> None:
         """Take all of the user's short messages if they are few, and otherwise the best."""
-        short = []
-        for candidate in users_words:
-            if self.is_short_prompt(candidate.pieces[0]):
-                short.append(candidate.pieces)
+        short = [one.pieces for one in users_words if self.is_short_prompt(one.pieces[0])]
         needed = 0
         for first, *_ in short:
             needed += json_size(self.selection.view(first.item, [first]))
@@ -16635,14 +16279,12 @@ class Story:
     def find_others(self) -> list[Part]:
         """Return the user's words in the thread's other chats, oldest first."""
         parts = [*self.sources, self.own]
-        keys_of_parts = (part.chat.key for part in parts)
-        taken = [self.call.caller.chat, *keys_of_parts]
+        taken = [self.call.caller.chat, *(part.chat.key for part in parts)]
         in_thread = self.call.sessions.in_thread_of(self.own.chat.key)
         keys = [key for key in in_thread if key not in taken]
         found = []
         for part in islice(self.read(keys), self.MOST_CHATS):
-            words = [event for event in part.events if event.kind == "user"]
-            if words:
+            if words := [event for event in part.events if event.kind == "user"]:
                 found.append(Part(part.chat, words))
         return sorted(found, key=Part.last_time)
 
@@ -16657,8 +16299,7 @@ class Story:
         chat = self.own.chat
         events = self.own.events
         elsewhere = flattened(part.events for part in self.sources)
-        times = (event.at for event in elsewhere if event.at)
-        left_at = min(times, default=0)
+        left_at = min((event.at for event in elsewhere if event.at), default=0)
         cut = sum(1 for event in events if event.at < left_at)
         return [Part(chat, events[:cut]), *self.sources, Part(chat, events[cut:])]
 
@@ -16705,10 +16346,7 @@ class Story:
         """Return those of the user's words that are likeliest to still stand, in order."""
         selection = Selection(self.timeline(self.work()), room)
         for candidate in Scorer(selection, "").users_words():
-            own = []
-            for piece in candidate.pieces:
-                if selection.event(piece.item).kind == "user":
-                    own.append(piece)
+            own = [one for one in candidate.pieces if selection.event(one.item).kind == "user"]
             if candidate.worth > 0 and candidate.pieces[0] in own:
                 selection.take(own)
         return [view["text"] for view in selection.views(SAID)]
@@ -16724,30 +16362,19 @@ class Handoff:
     LEFT_BEHIND_TURNS = 3  # a to-do list that was not touched for so long is history
     LEFT_BEHIND_EDITS = 25
 
-    def __init__(
-        self,
-        call: Call,
-        chat: Chat,
-        transcript: Transcript,
-        left_out: int = 0,
-    ) -> None:
+    def __init__(self, call: Call, chat: Chat, transcript: Transcript, left_out: int = 0) -> None:
         """`left_out` counts the messages that the transcript lacks, if it is a shortlist."""
         self.call = call
         self.chat = chat
         self.transcript = transcript
         self.story = Story(call, Part(chat, transcript.events, left_out))
-        work = self.story.work()
-        self.events = list(flattened(part.events for part in work))
+        self.events = list(flattened(part.events for part in self.story.work()))
         self.short_paths: dict[str, str] = {}
 
     def result(self, about: str = "", warnings: Sequence[str] = ()) -> Json:
         """Return the handoff. The state of the work comes first, and messages fill the rest."""
         ended = self.transcript.ended or "unfinished"
-        head = {
-            "from": self.chat.agent,
-            "chat": self.chat.id,
-            "ended": ended,
-        }
+        head = {"from": self.chat.agent, "chat": self.chat.id, "ended": ended}
         head |= drop_empty(thread=self.thread())
         state = self.state(warnings)
         advice = f"{CARRY_ON} `read` {self.chat.id}#N opens what is left out."
@@ -16874,10 +16501,7 @@ class Handoff:
     # The to-do list
 
     def to_do_list(self) -> Event | None:
-        for event in reversed(self.events):
-            if event.kind == "plan":
-                return event
-        return None
+        return next((event for event in reversed(self.events) if event.kind == "plan"), None)
 
     def since(self, event: Event) -> list[Event]:
         index = next(index for index, other in enumerate(self.events) if other is event)
@@ -16895,13 +16519,11 @@ class Handoff:
     def dated(self, to_dos: Event) -> list[Event]:
         """Return an old list's open items as a message that says how old they are."""
         turns = with_count(count_turns(self.since(to_dos)), "turn")
-        lines = to_dos.text.split("\n")
-        open_items = [line for line in lines if line.startswith("[ ]")]
+        open_items = [line for line in to_dos.text.split("\n") if line.startswith("[ ]")]
         if not open_items:
             return []
         text = "\n".join([f"Its to-do list, not updated for {turns}, still had:", *open_items])
-        shortened = clip(text, self.TO_DO_ROOM // 2)
-        return [to_dos._replace(kind="brief", text=shortened)]
+        return [to_dos._replace(kind="brief", text=clip(text, self.TO_DO_ROOM // 2))]
 
     def steps(self) -> list[Json]:
         """Return the present to-do list. If it is too long, finished steps give way."""
@@ -17023,12 +16645,7 @@ class Briefing:
                 action = entry["call"]
             shown = f"{action}\n{entry.get('output', '')}".rstrip()
             return [f"**ran** {place}{status}", block_quote(fenced(shown))]
-        labels = {
-            "author": "from {}",
-            "proposal": "plan, {}",
-            "to": "to a {}",
-            "in": "in a {}",
-        }
+        labels = {"author": "from {}", "proposal": "plan, {}", "to": "to a {}", "in": "in a {}"}
         heading = f"**{entry['role']}** {place}"
         for key in labels.keys() & entry.keys():
             heading += f" ({labels[key].format(headline(entry[key]))})"
@@ -17070,10 +16687,7 @@ class Briefing:
         chat = action.get("chat")
         same_chat = [i for i, entry in enumerate(entries) if entry.get("chat") == chat]
         position = get_int(action, "n") or 0
-        earlier = []
-        for index in same_chat:
-            if (get_int(entries[index], "n") or 0) < position:
-                earlier.append(index)
+        earlier = [i for i in same_chat if (get_int(entries[i], "n") or 0) < position]
         if earlier:
             return earlier[-1] + 1
         if same_chat:
@@ -17132,15 +16746,13 @@ class HandoffFile:
         if known and known.path:
             return known  # the chat itself is better than its handoff
         self.keep(call, given, key, known)
-        later = ChatKey(get_str(given, "went_on_in"))
-        if self.is_sound(later):
+        if self.is_sound(later := ChatKey(get_str(given, "went_on_in"))):
             call.threads.add_continuation(later, key)
         return call.chats.named(key)
 
     @staticmethod
     def is_sound(key: ChatKey) -> bool:
-        is_plain = bool(re.fullmatch(r"[\w.-]{1,200}", key.id))
-        return key.agent in AGENTS and is_plain
+        return key.agent in AGENTS and bool(re.fullmatch(r"[\w.-]{1,200}", key.id))
 
     def keep(self, call: Call, given: Json, key: ChatKey, known: Chat | None) -> None:
         """Archive a handoff. A copy of its chat, as from a backup, stays unless it is older."""
@@ -17159,8 +16771,7 @@ class HandoffFile:
     def last_position(given: Json) -> int:
         """Return how far into its own chat a handoff reaches."""
         own = (entry for entry in Briefing.in_order(given) if "chat" not in entry)
-        positions = (get_int(entry, "n") or 0 for entry in own)
-        return max(positions, default=0)
+        return max((get_int(entry, "n") or 0 for entry in own), default=0)
 
     @staticmethod
     def without_sequel(call: Call, given: Json, chat: Chat) -> Json:
@@ -17206,8 +16817,7 @@ class HandoffFile:
         """Return a chat that is made of what a handoff's file holds."""
         timeline = [self.event_of(entry) for entry in Briefing.in_order(given)]
         # These have no place in time. Before the timeline, they are not taken for the latest work.
-        files = get_list(given, "files")
-        edits = [Event("edit", get_str(file)) for file in files]
+        edits = [Event("edit", get_str(file)) for file in get_list(given, "files")]
         lines = [get_str(line) for line in reversed(get_list(given, "commands"))]
         commands = [Event.command(line, 0, 0) for line in lines]
         placed = {event.wording for event in timeline if not event.code}
@@ -17335,7 +16945,10 @@ class Task(NamedTuple):
         return ""
 
     def may_go_to(self, agent: str, call: Call) -> bool:
-        """Return whether an agent may be given it, though it does not name that one."""
+        """Return whether acm may turn to an agent for the task, other than the one that it names.
+
+        The agent must be able to do the task, and be allowed to see the project's chats.
+        """
         is_able = RUNNERS[agent].has_read_only_mode or not self.read_only
         return is_able and call.may_see_chats(agent)
 
@@ -17457,8 +17070,7 @@ class JobAdvice:
 
     def restored(self, stored: str) -> str:
         """Return stored advice with both of its forms."""
-        known = vars(self).values()
-        both_forms: dict[str, str] = {str(advice): advice for advice in known}
+        both_forms: dict[str, str] = {str(advice): advice for advice in vars(self).values()}
         return both_forms.get(stored, stored)
 
 
@@ -17540,9 +17152,7 @@ class Job(NamedTuple):
 
     def why_out_of_reach(self, store: Store) -> str:
         """Return why its work can be neither merged nor continued here, or ""."""
-        if not self.has_work_to_merge():
-            return ""
-        if self.waits_for_merge(store) or self.has_branch():
+        if not self.has_work_to_merge() or self.waits_for_merge(store) or self.has_branch():
             return ""
         gone = f"Neither the worktree of {self.id} nor its branch {self.branch} is here."
         return f"{gone} If it ran on another machine, its work is still there."
@@ -17594,8 +17204,7 @@ class Job(NamedTuple):
 
     def search_text(self) -> str:
         task = self.task.task[:NOTE_CHARS]
-        parts = [self.summary, task, self.report.result, *self.report.files]
-        return "\n".join(parts)
+        return "\n".join([self.summary, task, self.report.result, *self.report.files])
 
     def transcript(self, store: Store, output: Sequence[Event]) -> Transcript:
         """Return its present worker's chat: from its transcript, or else from its output."""
@@ -17606,8 +17215,7 @@ class Job(NamedTuple):
 
     def stored_diff(self, store: Store) -> str:
         """Return what its turns have changed, redacted. The whole of that is kept for a month."""
-        path = store.path("jobs", f"{self.id}.diff")
-        return read_text(path).strip("\n") or self.report.diff
+        return read_text(store.path("jobs", f"{self.id}.diff")).strip("\n") or self.report.diff
 
     def view(self, call: Call) -> Json:
         """Return it as a tool shows it: while it is active, only with how far it has got."""
@@ -17623,21 +17231,16 @@ class Job(NamedTuple):
         if "continued_in" in standing:  # so it is not to be delegated again
             report = report._replace(next="")
         if self.state in ACTIVE:
-            report = JobReport(
-                doing=report.doing,
-                pane=report.pane,
-                warnings=report.warnings,
-            )
+            report = JobReport(doing=report.doing, pane=report.pane, warnings=report.warnings)
             if os.path.exists(self.unsaved_marker(call.store)):
                 waiting = "It has ended. Its result waits until the store's disk can be written."
                 report = report._replace(doing=waiting)
-        is_in_worktree = self.workplace(call.store) != self.tree
         details = drop_empty(
             **without(report._asdict(), "base", "usage", "briefing", "verified", "sealed"),
             tokens=self.report.tokens(),
             chat=self.chat,
             open=self.opening_command(call),
-            **call.frontend.extras(is_in_worktree=is_in_worktree),
+            **call.frontend.extras(is_in_worktree=self.workplace(call.store) != self.tree),
         )
         return self.heading() | self.names() | standing | details
 
@@ -17665,8 +17268,7 @@ class Job(NamedTuple):
         """Return the agent that has taken its chat over since a usage limit stopped it, or ""."""
         if self.state != "limited":
             return ""
-        threads = self.call(store).threads
-        return threads.last_agent_after(self.worker, since=self.latest_time)
+        return self.call(store).threads.last_agent_after(self.worker, since=self.latest_time)
 
     def list_view(self, store: Store) -> Json:
         """Return it as a list of jobs shows it."""
@@ -17698,9 +17300,7 @@ class Job(NamedTuple):
     def why_unverifiable(self) -> str:
         """Return why its agent cannot run its task's command; "" if it can, or there is none."""
         runner = RUNNERS.get(self.agent)
-        if not self.task.verify or not runner:
-            return ""
-        if runner.runs_commands(self.task.read_only):
+        if not self.task.verify or not runner or runner.runs_commands(self.task.read_only):
             return ""
         if runner.runs_commands(read_only=False):
             kind = "a read-only job"
@@ -17724,11 +17324,7 @@ class Job(NamedTuple):
     def log_details(self) -> Json:
         """Return what that entry tells beyond a record."""
         report = self.report
-        return drop_empty(
-            task=self.own_task(),
-            files=list(report.files),
-            merged=report.merged,
-        )
+        return drop_empty(task=self.own_task(), files=list(report.files), merged=report.merged)
 
     def own_task(self) -> str:
         """Return its title, unless its summary says as much."""
@@ -17755,9 +17351,7 @@ class Job(NamedTuple):
         """Return the shell line that opens its chat in its agent, or ""."""
         runner = RUNNERS.get(self.agent)
         folder = self.folder(call.store)
-        if not runner or not self.chat:
-            return ""
-        if self.report.merged or not os.path.isdir(folder):
+        if not runner or not self.chat or self.report.merged or not os.path.isdir(folder):
             return ""
         command = runner.reopening_command(self.chat)
         if self.state == "needs_approval":
@@ -17862,11 +17456,7 @@ class Jobs:
             (state IN {ACTIVE + NEEDS_ATTENTION} OR id IN (SELECT value FROM json_each(?)))
             ORDER BY queued"""
         jobs = self._select_here(condition, to_json(latest + with_worktrees))
-        wanted = []
-        for job in jobs:
-            if job.id in latest or job.is_open_business(self.store):
-                wanted.append(job)
-        return wanted
+        return [job for job in jobs if job.id in latest or job.is_open_business(self.store)]
 
     def siblings_of(self, job: Job) -> list[Job]:
         """Return the other jobs that are at work, or that were delegated together with one."""
@@ -17900,10 +17490,7 @@ class Jobs:
             return jobs
         sessions = self.call.sessions
         leases = {job.caller: sessions.of(job.caller).lease for job in jobs}
-        gone = set()
-        for chat, lease in leases.items():
-            if lease and not sessions.is_served(lease):
-                gone.add(chat)
+        gone = {chat for chat, lease in leases.items() if lease and not sessions.is_served(lease)}
         return [job for job in jobs if job.caller in gone]
 
     # What the caller changes
@@ -18017,8 +17604,7 @@ class Jobs:
 
     def log(self, job: Job, text: str) -> None:
         """Add to the timeline of a job's thread, in its worker's name."""
-        threads = job.call(self.store).threads
-        threads.log(job.thread, "job", job.id, text)
+        job.call(self.store).threads.log(job.thread, "job", job.id, text)
 
     def claim_turn(self, job_id: str) -> Turn | None:
         """Return a queued job with a lease on it, unless another supervisor has this turn."""
@@ -18166,11 +17752,7 @@ def with_job(call: Call, job_id: str = "") -> Call:
     if not job:
         return call.made_by(caller)
     chat = caller.chat if caller.chat.is_identified else job.worker
-    caller = caller._replace(
-        chat=chat,
-        parent=job.caller,
-        is_tidying=job.task.is_tidying,
-    )
+    caller = caller._replace(chat=chat, parent=job.caller, is_tidying=job.task.is_tidying)
     call = call.made_by(caller)
     if call.has_no_project:
         call = call.in_folder(job.folder(call.store))
@@ -18224,8 +17806,7 @@ class FileTree:
         folders = set(flattened(map(folders_of, names)))
         found = []
         for folder in sorted(folders):
-            marker = os.path.join(self.top, folder, ".git")
-            if os.path.exists(marker):
+            if os.path.exists(os.path.join(self.top, folder, ".git")):
                 found.append(folder)
         return found
 
@@ -18408,6 +17989,7 @@ class Answer:
     """A worker's last words, which may end on a question."""
 
     LISTED_CHOICE = r"\s|[-*•]|\w[.)]|$"  # a line such as "  Kyoto", "- Kyoto" or "a) Kyoto"
+    LINE_END = 2000  # characters, in which a question mark is looked for
 
     def __init__(self, text: str) -> None:
         self.text = text
@@ -18431,16 +18013,14 @@ class Answer:
         start = len(lines) - 1
         while start and re.match(self.LISTED_CHOICE, lines[start]):
             start -= 1
-        ends = (start, len(lines) - 1)
-        asking = first_of(number for number in ends if self.asks(lines[number]))
+        asking = first_of(number for number in (start, len(lines) - 1) if self.asks(lines[number]))
         if asking is None:
             return ""
         return "\n".join(lines[asking:]).strip()
 
-    @staticmethod
-    def asks(line: str) -> bool:
-        """Return whether a line has a question mark outside a heading, code or a quotation."""
-        prose = re.sub(r'^#.*|`[^`]*`|"[^"]*"|“[^”]*”', "", line[-ERROR_CHARS:])
+    def asks(self, line: str) -> bool:
+        """Return whether a line's end has a question mark outside a heading, code or quotes."""
+        prose = re.sub(r'^#.*|`[^`]*`|"[^"]*"|“[^”]*”', "", line[-self.LINE_END :])
         return bool(re.search(r"\?[*_)]*(?:\s|$)|[？؟]", prose))
 
 
@@ -18449,13 +18029,7 @@ class Evidence:
 
     MOST_COMMANDS = 5
 
-    def __init__(
-        self,
-        store: Store,
-        job: Job,
-        changes: Changes,
-        events: Sequence[Event],
-    ) -> None:
+    def __init__(self, store: Store, job: Job, changes: Changes, events: Sequence[Event]) -> None:
         """Look at what has changed, and set apart the files that others may have written."""
         self.call = job.call(store)
         self.job = job
@@ -18481,12 +18055,10 @@ class Evidence:
             return False
         if self.changes.tree != job.tree:  # it is a guest in another job's worktree
             return True
-        alongside = call.jobs.alongside(job, since)
-        if any(not other.task.worktree for other in alongside):
+        if any(not other.task.worktree for other in call.jobs.alongside(job, since)):
             return True
         ours = set(call.sessions.chats_of(job.id))
-        recent = call.chats.find(since=since)
-        chats = [chat for chat in recent if chat.key not in ours]
+        chats = [chat for chat in call.chats.find(since=since) if chat.key not in ours]
         active = {hold.chat for hold in call.holds.live(job.tree)}
         for chat in chats:
             if call.tree_of(resolve(chat.folder)) == job.tree:
@@ -18520,8 +18092,7 @@ class Evidence:
     def flags(self, report: JobReport, state: str) -> Iterator[str]:
         """Yield a sentence for each thing that the caller should look into."""
         job = self.job
-        holds = self.call.holds.in_the_way(self.files, self.changes.tree)
-        for hold in holds:
+        for hold in self.call.holds.in_the_way(self.files, self.changes.tree):
             if hold.chat != job.caller:
                 yield f"It changed {hold.path}, which {hold.chat.agent} holds."
         if self.commands and self.commands[-1].code:
@@ -18657,8 +18228,7 @@ class Verification:
     def added_to(self, report: JobReport) -> JobReport:
         if not self.reason:
             return report._replace(verified=True)
-        unverified = drop_empty(reason=self.reason, output=self.output)
-        return report._replace(unverified=unverified)
+        return report._replace(unverified=drop_empty(reason=self.reason, output=self.output))
 
 
 # ---- A job's worktree ----------------------------------------------------------------------------
@@ -18803,8 +18373,7 @@ class GitHistory:
         commits = unique(move.commit for move in self.moves if move.is_commit)
         options = ("--stdin", "-z", "-r", "-c", "--root", "--no-commit-id", "--diff-filter=d")
         listed = "".join(f"{commit}\n" for commit in commits).encode()
-        printed = self.git.checked("diff-tree", *options, data=listed)
-        parts = non_empty(*printed.split(NUL))
+        parts = non_empty(*self.git.checked("diff-tree", *options, data=listed).split(NUL))
         changes = zip(parts[::2], parts[1::2])  # ":MODE MODE BLOB BLOB STATUS", and a path
         return {(name, details.split()[-2]) for details, name in changes}
 
@@ -18821,11 +18390,7 @@ class GitHistory:
         replaced = read_object(self.replacements)
         tips = [replaced.get(tip, tip) for tip in tips]
         known = ("--not", "HEAD", self.job.report.base)
-        stray = []
-        for tip in unique(tips):
-            if self.git_lines("rev-list", "-1", tip, *known):
-                stray.append(tip)
-        return stray
+        return [tip for tip in unique(tips) if self.git_lines("rev-list", "-1", tip, *known)]
 
     def inner_repositories(self) -> Iterator[str]:
         """Yield the repositories in the worktree that have commits which no remote has.
@@ -19045,8 +18610,7 @@ class UntrackedCopies:
         names = []
         if trees:  # the caller may itself be in a job's worktree, where git ignores them
             own = cls(call.tree)
-            untracked = cls.untracked_in(call.tree)
-            names = [*untracked, *filter(own.is_there, own.guarded)]
+            names = [*cls.untracked_in(call.tree), *filter(own.is_there, own.guarded)]
         try:
             for tree in trees:
                 FileTree(call.tree).copy(names, private_folder(cls(tree).originals))
@@ -19151,10 +18715,7 @@ class UntrackedCopies:
         if Evidence.may_write(steps, name):
             return True
         words = flattened(re.findall(r"[\w./*-]+", step) for step in steps)
-        patterns = []
-        for word in words:
-            if "*" in word and word.strip("./*"):
-                patterns.append(word.removeprefix("./"))
+        patterns = [word.removeprefix("./") for word in words if "*" in word and word.strip("./*")]
         return any(fnmatchcase(name, f"*{pattern}") for pattern in patterns)
 
 
@@ -19267,9 +18828,7 @@ class PrivateFiles:
             escaped = re.sub(r'["\\\r\n]', lambda match: f"\\{ord(match[0]):03o}", path)
             listed += f'"{escaped}"\n'
         hashing = ("hash-object", "--no-filters", "--stdin-paths")
-        printed = self.git.checked(*hashing, data=encoded(listed))
-        blobs = printed.split()
-        return dict(zip(files, blobs))
+        return dict(zip(files, self.git.checked(*hashing, data=encoded(listed)).split()))
 
     def telling_lines(self, path: str) -> list[bytes]:
         """Return a plain file's first lines, but for those that any file has, such as "{}"."""
@@ -19288,8 +18847,7 @@ class PrivateFiles:
     @cached_property
     def gone_lines(self) -> set[bytes]:
         sources = self.untracked.sources
-        gone = self.untracked.gone()
-        paths = (os.path.join(sources[name], name) for name in gone)
+        paths = (os.path.join(sources[name], name) for name in self.untracked.gone())
         return set(flattened(map(self.telling_lines, paths)))
 
     def has_moved(self, new_name: str) -> bool:
@@ -19428,22 +18986,19 @@ class Worktree:
         cleaner = HistoryCleaner(self.history, exposed)
         if cleaner.clean():
             warn(f"It committed your untracked {names}. Its commits were made again without that.")
-        references = well_formed(", ".join(cleaner.unclean_references()))
-        if references:
+        if references := well_formed(", ".join(cleaner.unclean_references())):
             warn(f"Your untracked {names} is still in {references}, which acm does not change.")
 
     def diff_to(self, work: str, uncommitted: Sequence[str]) -> str:
         """Return what a commit and the untracked files have changed, redacted."""
-        base = self.job.report.base
-        comparing = (*PLAIN_DIFF, "--stat=90", "--patch", base, work, "--")
+        comparing = (*PLAIN_DIFF, "--stat=90", "--patch", self.job.report.base, work, "--")
         diff = self.git.ask(*comparing, env=Git.settings_variable(PLAIN_NAMES))
         for name in uncommitted:
             diff += f"\nNew, but not committed, as it may be an untracked file of yours: {name}"
         for name in filter(self.untracked.is_changed, self.untracked.names):
             if len(diff) < LONGEST_DIFF:
                 versions = (self.untracked.original(name), self.untracked.present(name))
-                command = ["git", *PLAIN_DIFF, "--no-index", "--", *versions]
-                printed = run_program(command).stdout
+                printed = run_program(["git", *PLAIN_DIFF, "--no-index", "--", *versions]).stdout
                 hunks = "".join(decoded(printed).partition("\n@@")[1:])
                 diff += f"\nIt changed this untracked file of yours: {name}{hunks}"
         return redact_diff(diff)
@@ -19573,8 +19128,7 @@ class WorkingStates:
     def differing_from(self, state: str) -> list[str]:
         """Return the files that are not as an earlier state has them."""
         listing = ("diff-tree", "-r", "-z", "--name-only", state, self.take())
-        listed = self.git.checked(*listing, env=self.env)
-        return non_empty(*listed.split(NUL))
+        return non_empty(*self.git.checked(*listing, env=self.env).split(NUL))
 
     def since(self, state: str, among: Sequence[str] = ()) -> str:
         """Return the diff from an earlier state to now, of some files or else of all."""
@@ -19624,8 +19178,7 @@ class LaterChanges:
         if not self.files:
             return
         reason = f"After it ended, {some_files(self.files, 300)} changed in its worktree."
-        unverified = {"reason": well_formed(reason)}
-        report = job.report._replace(verified=False, unverified=unverified)
+        report = job.report._replace(verified=False, unverified={"reason": well_formed(reason)})
         with jobs.db.write():
             if jobs.get(job.id) == job:
                 jobs.set_report(job, report)
@@ -19634,9 +19187,7 @@ class LaterChanges:
 def diff_so_far(job: Job, store: Store) -> str:
     """Return what a job has changed, redacted. Of one at work in place, only edits are known."""
     if job.state != "running":
-        stored = job.stored_diff(store)
-        later = LaterChanges(store, job).diff
-        return "\n".join(non_empty(stored, later))
+        return "\n".join(non_empty(job.stored_diff(store), LaterChanges(store, job).diff))
     tree = job.workplace(store)
     edited = inside_only(job.report.files)
     if job.task.worktree and os.path.exists(Worktree(store, job).ready_marker):
@@ -19818,16 +19369,14 @@ class Brief:
         parts = ["The caller replies:", *replies]
         if is_late:
             parts.append("It has not seen your last report. End with one on all of your work.")
-        sections = {**self.review(), "Verify": self.verification()}
-        return self.prompt("\n\n".join(parts), sections)
+        return self.prompt("\n\n".join(parts), {**self.review(), "Verify": self.verification()})
 
     def second_try(self, verification: Verification) -> str:
         """Return the prompt that sends a worker back, as its work is not verified."""
         opening = f"Your work is not verified. {verification.reason}"
         opening += " Mend what is wrong, without weakening any check, and give your report again."
         output = verification.output and fenced(verification.output)
-        sections = {"Its output ended": output, "Verify": self.verification()}
-        return self.prompt(opening, sections)
+        return self.prompt(opening, {"Its output ended": output, "Verify": self.verification()})
 
     def prompt(self, opening: str, sections: Mapping[str, str]) -> str:
         parts = (f"## {title}\n{text}" for title, text in sections.items() if text)
@@ -19962,11 +19511,7 @@ class Comparison:
         ignored = set(FileTree(self.worktree.path).ignored_paths(self.repositories))
         work = {*self.worktree.job.report.files, *self.worktree.untracked.guarded}
         new = self.present - self.former - work
-        ignored_by = {}
-        for name in new:
-            if top := covering_path(name, ignored):
-                ignored_by[name] = top
-        return ignored_by
+        return {name: top for name in new if (top := covering_path(name, ignored))}
 
     def base(self, name: str) -> str:
         if name in self.former:
@@ -20046,8 +19591,7 @@ class Comparison:
             if not all(self.is_removed(f"{name}/{file}") for file in inner):
                 return None
             return theirs
-        states = [ours, base, self.theirs(name) or base]
-        if all(map(is_regular, states)):
+        if all(map(is_regular, [ours, base, self.theirs(name) or base])):
             return self.combined(name)
         return None
 
@@ -20055,8 +19599,7 @@ class Comparison:
         """Return a path that has both sides' changes; "" to remove it; None if they clash."""
         tops = (self.tree, self.start, self.worktree.path)  # the user's, the base and the job's
         paths = [os.path.join(top, name) for top in tops]
-        texts = [read_bytes(path) for path in paths]
-        ours, base, theirs = self.with_same_line_ends(texts)
+        ours, base, theirs = self.with_same_line_ends([read_bytes(path) for path in paths])
         if name not in self.present:
             return "" if ours == base else None
         result = os.path.join(self.scratch, new_id("merged"))
@@ -20205,8 +19748,7 @@ class Merge:
         """Leave the files as before the merge, or as after it. Return what the user must know."""
         notices = []
         if os.path.exists(self.swapping):
-            steps = self.steps_in(self.swapping)
-            notices = [self.swap_back(step) for step in reversed(steps)]
+            notices = [self.swap_back(step) for step in reversed(self.steps_in(self.swapping))]
             os.replace(self.swapping, self.preparing)
         for step in self.steps_in(self.preparing):
             remove_file(step.result)
@@ -20253,12 +19795,7 @@ class Merge:
                 advice = "Take what you need of its worktree."
                 advice += f" Then `acm forget {job.id}` deletes that."
                 worktree = job.workplace(self.store)
-                report = job.report._replace(
-                    merged=True,
-                    diff="",
-                    worktree=worktree,
-                    next=advice,
-                )
+                report = job.report._replace(merged=True, diff="", worktree=worktree, next=advice)
                 jobs.set_report(job, report)
                 jobs.log(job, "merged")
 
@@ -20381,8 +19918,7 @@ class Merges:
                 outcome = "finished"
             else:
                 outcome = "taken back"
-            notices = Merge(call.store, job_id).settle()
-            call.problems.extend(notices)
+            call.problems.extend(Merge(call.store, job_id).settle())
             remove_file(journal.path)  # it may be only the draft of one
             call.problems.append(f"The merge of {job_id} was cut off, and is now {outcome}.")
 
@@ -20413,11 +19949,7 @@ class Panes:
     def environment(self) -> dict[str, str]:
         """Return the variables for its server. Every later pane inherits them, so they are few."""
         kept = r"HOME|PATH|SHELL|USER|LOGNAME|TERM|LANG|LC_\w+|TMPDIR|TMUX_TMPDIR|XDG_\w+"
-        variables = {}
-        for name, value in os.environ.items():
-            if re.fullmatch(kept, name):
-                variables[name] = value
-        return variables
+        return {name: value for name, value in os.environ.items() if re.fullmatch(kept, name)}
 
 
 class Tmux(Panes):
@@ -20430,12 +19962,7 @@ class Tmux(Panes):
 
     def ask(self, *arguments: str) -> subprocess.CompletedProcess[bytes]:
         command = ["tmux", "-u", "-L", "acm", "-f", os.devnull, *arguments]
-        return run_program(
-            command,
-            env=self.environment(),
-            timeout=self.TIMEOUT,
-            cwd=os.sep,
-        )
+        return run_program(command, env=self.environment(), timeout=self.TIMEOUT, cwd=os.sep)
 
     def open(self, label: str, project: str, command: Sequence[str]) -> None:
         escaped = (re.sub(";$", r"\\;", part) for part in command)  # or it would end the command
@@ -20472,8 +19999,7 @@ class Herdr(Panes):
 
     def ask(self, *arguments: str) -> Json:
         """Return the result of one of its commands."""
-        command = ["herdr", "--session", "acm", *arguments]
-        done = run_program(command, timeout=self.TIMEOUT)
+        done = run_program(["herdr", "--session", "acm", *arguments], timeout=self.TIMEOUT)
         if done.returncode:
             error = get_dict(parse_object(done.stderr), "error")
             message = get_str(error, "message") or decoded(done.stderr)
@@ -20482,8 +20008,7 @@ class Herdr(Panes):
 
     def unfitness(self) -> str:
         said = run_program(["herdr", "--version"], timeout=self.TIMEOUT).stdout
-        numbers = re.findall(rb"\d+", said)
-        version = tuple(int(part) for part in numbers[:3])
+        version = tuple(int(part) for part in re.findall(rb"\d+", said)[:3])
         if version >= self.OLDEST:
             return ""
         return f"acm needs herdr {'.'.join(map(str, self.OLDEST))} or later"
@@ -20659,8 +20184,7 @@ class Worker:
             if not (name in dropped or is_for_outer_job or re.fullmatch(PANE_VARIABLES, name)):
                 env[name] = value
         env["PWD"] = self.job.folder(self.store)  # OpenCode goes by it
-        own = {"ACM_JOB": self.job.id, "ACM_RUN": self.mark}
-        return env | self.store.variables() | own
+        return env | self.store.variables() | {"ACM_JOB": self.job.id, "ACM_RUN": self.mark}
 
     def start(self, prompt: str) -> None:
         """Start the agent, send it the prompt, and begin to read what it prints."""
@@ -20714,8 +20238,7 @@ class Worker:
                     elif isinstance(item, CommandStarted) and item.line.strip():
                         yield CommandStarted(redact(item.line))
                     elif isinstance(item, Event) and item.text.strip():
-                        event = redact_event(item)
-                        self.events.append(event._replace(at=time.time()))
+                        self.events.append(redact_event(item)._replace(at=time.time()))
                         yield self.events[-1]
 
     def understand(self, is_stderr: bool, line: bytes) -> Iterable[Happening]:
@@ -20806,8 +20329,7 @@ class ProcessGuard:
 
     def processes(self) -> dict[int, str]:
         """Return the worker's processes as they are now, as `Process.end_all` takes them."""
-        known = self.known | self.supervisor
-        self.known = Process.family_of(known, self.worker.process.pid)
+        self.known = Process.family_of(self.known | self.supervisor, self.worker.process.pid)
         self.known.pop(os.getpid(), None)
         if self.shell:
             self.known.pop(self.shell.pid, None)
@@ -20872,8 +20394,7 @@ class JobLog:
         if event.kind == "edit":
             text = relative_path(text, self.job.workplace(self.store))
         status = f"  (exit {event.code})" if event.code else ""
-        label = self.LABELS.get(event.kind, "")
-        return label + clip(text, 4000) + status
+        return self.LABELS.get(event.kind, "") + clip(text, 4000) + status
 
     def show(self, text: str) -> None:
         """Add a text to the log, with the time, and print it in the job's pane."""
@@ -20939,8 +20460,7 @@ class Workplace:
         """Return how a turn in the caller's own worktree has changed some files, redacted."""
         if not self.states or not self.start or not inside_only(files):
             return ""
-        diff = self.states.since(self.start, among=inside_only(files))
-        return redact_diff(diff)
+        return redact_diff(self.states.since(self.start, among=inside_only(files)))
 
     def put_back_swept(self, events: Sequence[Event], warn: Callable[[str], None]) -> None:
         """Bring back the user's untracked files that a command removed without naming them."""
@@ -21063,9 +20583,7 @@ class Supervisor:
         self.time_limit = Deadline(self.minutes() * MINUTE)
         workplace = self.begin()
         outcome = self.attempt_with_fallbacks(self.prompt(is_late_reply))
-        if outcome.state != "done":
-            return outcome
-        if not self.job.task.verify or self.job.why_unverifiable():
+        if outcome.state != "done" or not self.job.task.verify or self.job.why_unverifiable():
             return outcome
         verification = workplace.evidence(self.job, self.events).verification()
         if not verification.reason or self.jobs.unheard_replies(self.job.id):
@@ -21097,9 +20615,7 @@ class Supervisor:
     def question_before_work(self) -> str:
         """Return the question that a worker has ended on, if it was to change files and has not."""
         question = Answer(self.report.result).closing_question()
-        if not question or not self.workplace:
-            return ""
-        if self.job.task.read_only or self.report.files:
+        if not question or not self.workplace or self.job.task.read_only or self.report.files:
             return ""
         if self.workplace.evidence(self.job, self.events).files:
             return ""
@@ -21168,8 +20684,7 @@ class Supervisor:
     def enrol_chat(self) -> None:
         job = self.job
         if job.chat:
-            sessions = job.call(self.store).sessions
-            sessions.enrol(job.worker, job.id, job.thread)
+            job.call(self.store).sessions.enrol(job.worker, job.id, job.thread)
 
     def save_progress(self, worker: Worker, guard: ProcessGuard) -> None:
         """Keep enough in the store for watchers, and for whoever finds this process dead."""
@@ -21216,16 +20731,14 @@ class Supervisor:
             usage.lift_limit(self.job.agent)
 
     def free_agents(self) -> list[str]:
-        figures = self.job.call(self.store).usage.look_everywhere()
-        return figures.free_agents()
+        return self.job.call(self.store).usage.look_everywhere().free_agents()
 
     def successor(self, tried: Sequence[str]) -> str:
         """Return the first of the fallback agents that can take the job over, or ""."""
         task = self.job.task
         call = self.job.call(self.store)
         free = self.free_agents()
-        fallback = task.fallback or self.store.settings.chosen("fallback").split(",")
-        for name in fallback:
+        for name in task.fallback or self.store.settings.chosen("fallback").split(","):
             is_untried = name in free and name not in tried
             if is_untried and task.may_go_to(name, call):
                 return name
@@ -21235,8 +20748,7 @@ class Supervisor:
 
     def advice_to_switch(self) -> str:
         """Return advice that names the other installed agents which are under their limits."""
-        others = (name for name in self.free_agents() if name != self.job.agent)
-        free = ", ".join(others)
+        free = ", ".join(name for name in self.free_agents() if name != self.job.agent)
         if not free:
             return "No other agent is free here."
         return f"Delegate it again to an agent that is free: {free}."
@@ -21435,8 +20947,7 @@ class Supervision:
         job = jobs.get(self.job_id)
         if not job:
             return
-        lease = take_lease(job.lease(self.store))
-        turn: Turn | None = Turn(job, lease)
+        turn: Turn | None = Turn(job, take_lease(job.lease(self.store)))
         if not EnvironmentPipe(self.store, job).receive():
             return
         print("\x1b[H\x1b[2J", end="", flush=True)  # clear away the command that started this
@@ -21563,12 +21074,7 @@ class Delegation:
                 place = job.tree
             else:
                 place = job.workplace(self.call.store)
-            task = task._replace(
-                review=job.id,
-                place=place,
-                folder=job.task.folder,
-                worktree=False,
-            )
+            task = task._replace(review=job.id, place=place, folder=job.task.folder, worktree=False)
         wording = task.task.strip() or Review.usual_task(task.review)
         return task._replace(read_only=True, task=wording)
 
@@ -22041,13 +21547,7 @@ class Found:
 class Hit:
     """One match, with the words of the question that it has."""
 
-    def __init__(
-        self,
-        score: float,
-        terms: frozenset[str],
-        timely: float,
-        view: Json,
-    ) -> None:
+    def __init__(self, score: float, terms: frozenset[str], timely: float, view: Json) -> None:
         self.score = score
         self.terms = terms
         self.timely = timely  # from 0 to 1, as `Question.timely` has it
@@ -22114,13 +21614,11 @@ class Search:
 
     def has_any_word(self) -> bool:
         """Return whether any text has a word of the question. A date finds others too."""
-        postings = [*self.events.values(), *self.documents.values(), *self.memories.values()]
-        return any(postings)
+        return any([*self.events.values(), *self.documents.values(), *self.memories.values()])
 
     def hits(self, limit: int) -> list[Json]:
         """Return the best matches, each cut to the part of its text that has most of the words."""
-        by_wording = (self.hits_for(terms, limit) for terms in self.question.wordings)
-        ranked = list(flattened(by_wording))
+        ranked = list(flattened(self.hits_for(terms, limit) for terms in self.question.wordings))
         ranked.sort(key=lambda hit: (hit.score, hit.view["at"]), reverse=True)
         views: dict[object, Json] = {}
         for hit in ranked:
@@ -22142,17 +21640,14 @@ class Search:
         if len(text) <= length:
             return text
         lowered = text.lower()
-        places = []
-        for term, weight in self.weights.items():
-            places.append((lowered.find(stem(term)), weight))
+        places = [(lowered.find(stem(term)), weight) for term, weight in self.weights.items()]
         found = [(at, weight) for at, weight in places if at >= 0]
         lead_in = 60  # the most characters that are shown before the first of the words
 
         def weight_from(start: int) -> float:
             return sum(weight for at, weight in found if start <= at < start + length - lead_in)
 
-        starts = (at for at, _ in found)
-        first = max(starts, key=weight_from, default=0)
+        first = max((at for at, _ in found), key=weight_from, default=0)
         start = 0
         if first >= lead_in + 20:  # less is not worth leaving out
             space = text.find(" ", first - lead_in, first)
@@ -22174,8 +21669,7 @@ class Search:
             matches[reply] += self.borrowed(reply, terms)
         written = self.document_matches(terms)
         remembered = self.memory_matches(terms)
-        scores = [*matches.values(), *written.values(), *remembered.values()]
-        best = max(scores, default=0) or 1
+        best = max([*matches.values(), *written.values(), *remembered.values()], default=0) or 1
         documents = self.document_hits(written, best, limit)
         for memory, match in remembered.items():
             documents.append(self.document_hit(self.found_memory(memory), match / best))
@@ -22227,8 +21721,7 @@ class Search:
         """Return the scores of those that have any of the words, or are of the time asked about."""
         scores = self.summed_weights(self.documents, terms)
         if self.question.span:
-            numbers = Documents(self.call.db).numbers_between(*self.question.span)
-            for number in numbers:
+            for number in Documents(self.call.db).numbers_between(*self.question.span):
                 scores.setdefault(number, 0)
         return scores
 
@@ -22285,9 +21778,7 @@ class Search:
             if kind.name == "note" or kind.table not in self.kinds:
                 continue
             work = Documents(self.call.db).get(document_id)
-            if not work:
-                continue
-            if not self.everywhere and work.project != self.call.project:
+            if not work or not (self.everywhere or work.project == self.call.project):
                 continue
             if isinstance(work, Job):
                 yield self.found_job(work)
@@ -22300,11 +21791,7 @@ class Search:
         standing = self.PER_VOTE ** max(-MOST_VOTES, min(MOST_VOTES, note.votes))
         if not self.everywhere and (note.tree, note.branch) == (call.tree, call.checkout.branch):
             standing *= self.WRITTEN_HERE
-        details = drop_empty(
-            kind="note",
-            text=note.text,
-            stale=self.stale.get(note.id),
-        )
+        details = drop_empty(kind="note", text=note.text, stale=self.stale.get(note.id))
         view = note.view() | details
         return Found(
             view=view,
@@ -22520,8 +22007,7 @@ class Description:
     def scores(self, chats: Sequence[Chat]) -> dict[str, float]:
         """Return how much of its subject each chat has, by key. Its opening counts twice."""
         archive = Archive(self.call.store)
-        archived = archive.copies_of(chats).values()
-        copies = {copy.base: copy for copy in archived}
+        copies = {copy.base: copy for copy in archive.copies_of(chats).values()}
         openings = {base: stems(f"{copy.title} {copy.first}") for base, copy in copies.items()}
         scores: dict[str, float] = defaultdict(float)
         for term in self.terms:
@@ -22613,8 +22099,7 @@ class Activity:
     @cached_property
     def recent(self) -> dict[str, Chat]:
         """The project's chats of the last days, by key; newest first."""
-        chats = self.chats.find(since=time.time() - LATELY)
-        return {chat.key: chat for chat in chats}
+        return {chat.key: chat for chat in self.chats.find(since=time.time() - LATELY)}
 
     def others(self) -> list[Chat]:
         return [chat for chat in self.recent.values() if chat.key != self.call.caller.chat]
@@ -22625,8 +22110,7 @@ class Activity:
 
     def stopped(self) -> list[Listed]:
         """Return the other chats that a usage limit has stopped, and nobody has continued."""
-        since = time.time() - LATELY
-        return ChatList(self.call, self.chats).stopped(self.others(), since)
+        return ChatList(self.call, self.chats).stopped(self.others(), time.time() - LATELY)
 
     def has_hit_limit(self, key: ChatKey) -> bool:
         summary = self.summary_of(key)
@@ -22680,8 +22164,7 @@ class Activity:
         call = self.call
         since = time.time() - self.EDITED_LATELY
         edits = []
-        edited = ChatEdits(call, since).within(call.tree, self.others())
-        for path, chat in edited:
+        for path, chat in ChatEdits(call, since).within(call.tree, self.others()):
             if summary := self.chats.summary(chat):
                 at = summary.updated - self.LAST_WRITES
                 edits.append(Edit(chat.key, call.tree, well_formed(path), at))
@@ -22746,8 +22229,7 @@ class Situation:
 
     def conflicts(self) -> list[Json]:
         advice = "These correct the same note: settle it with one that supersedes them."
-        groups = self.call.endings.competing_corrections()
-        return [{"ids": ids, "next": advice} for ids in groups]
+        return [{"ids": ids, "next": advice} for ids in self.call.endings.competing_corrections()]
 
     def open_threads(self) -> list[Json]:
         return [
@@ -22836,10 +22318,7 @@ class Told:
         told = cls(call.sessions.own().shown)
         before = dict(vars(told))
         yield told
-        changes = {}
-        for name, value in vars(told).items():
-            if value != before[name]:
-                changes[name] = value
+        changes = {name: value for name, value in vars(told).items() if value != before[name]}
         with call.db.optional(), call.db.write():
             latest = cls(call.sessions.own().shown)  # a hook may have run meanwhile
             vars(latest).update(changes)
@@ -22948,15 +22427,13 @@ class Context:
         """Return the project's other recent and open jobs; at a later call, those with news."""
         call = self.call
         known = {call.caller.job, *(job.id for job in own)}
-        recent = call.jobs.open_and_latest(self.RECENT_JOBS)
-        jobs = [job for job in recent if job.id not in known]
+        jobs = [job for job in call.jobs.open_and_latest(self.RECENT_JOBS) if job.id not in known]
         if self.told.notes is not None:
             entries = call.threads.timeline(LIST_ITEMS, after=self.told.timeline)
             moved = {entry.ref for entry in entries}
             jobs = [job for job in jobs if job.id in moved and job.caller != call.caller.chat]
         jobs.sort(key=lambda job: (job.is_open_business(call.store), job.queued), reverse=True)
-        views = (job.list_view(call.store) for job in jobs)
-        return take_within(views, self.OTHER_JOBS_BYTES)
+        return take_within((job.list_view(call.store) for job in jobs), self.OTHER_JOBS_BYTES)
 
     def changed_lists(self, lists: Json, digests: Json, with_held: bool) -> Json:
         """Return the lists that have changed, and under `cleared` those that have become empty."""
@@ -22997,8 +22474,7 @@ class Context:
     def with_notes(self, result: Json) -> Json:
         """Fill what is left of the budget with the new notes that matter most."""
         told = self.told
-        after = told.notes or 0
-        notes, total = self.call.notes.most_relevant(self.MOST_NOTES, after=after)
+        notes, total = self.call.notes.most_relevant(self.MOST_NOTES, after=told.notes or 0)
         total -= sum(note.id in told.given for note in notes)  # as news
         notes = [note for note in notes if note.id not in told.given]
         overhead = 200  # a note's other keys, or the advice below
@@ -23088,7 +22564,7 @@ class Welcome:
         return unasked_text(self.HEADING, take_within(map(redact, lines), self.ROOM))
 
     def notice(self) -> str:
-        """Return a line for the user on a stopped chat that is waiting, or ""."""
+        """Return a line for the user on a chat that a usage limit has stopped, or ""."""
         entry = first_of(self.stopped)
         if not entry:
             return ""
@@ -23110,9 +22586,7 @@ class Welcome:
     def stopped(self) -> list[Listed]:
         """The stopped chats to offer, this worktree's first. A chat at work is offered none."""
         call = self.call
-        if self.was_compacted or call.caller.job:
-            return []
-        if not call.may_see_chats():
+        if self.was_compacted or call.caller.job or not call.may_see_chats():
             return []
         entries = self.activity.stopped()
         return sorted(entries, key=lambda entry: not self.chat_list.is_here(entry.chat))
@@ -23418,22 +22892,15 @@ class Sequels:
                 opening += f" {self.way_to_rest(chat)}"
             if not bulletin.add(opening, *details):
                 return
-        times = (event.at for event in events)
-        until = max([since, *times])
-        self.told.sequels[key] = {
-            "joined": joined,
-            "until": until,
-            "path": path,
-            "stamp": stamp,
-        }
+        until = max([since, *(event.at for event in events)])
+        self.told.sequels[key] = {"joined": joined, "until": until, "path": path, "stamp": stamp}
 
     def readable(self, key: ChatKey) -> Chat | None:
         """Return a chat, if its agent still has it and the caller may see it."""
         call = self.call
         if not key.is_identified or not call.may_see_chats():
             return None
-        chats = Chats(call.store, call.scope, problems=[])
-        chat = chats.with_keys([key]).get(key)
+        chat = Chats(call.store, call.scope, problems=[]).with_keys([key]).get(key)
         return chat if chat and chat.path else None
 
     def untold(self, chat: Chat, since: float, joined: float) -> tuple[float, list[Event]]:
@@ -23443,19 +22910,12 @@ class Sequels:
         """
         events = Chats.recent_events(chat, since or joined - DAY)
         start = since or self.start_of_sitting(events, joined)
-        later = []
-        for event in events:
-            if event.at > start or not (event.at or since):
-                later.append(event)
-        return start, later
+        return start, [event for event in events if event.at > start or not (event.at or since)]
 
     def start_of_sitting(self, events: Sequence[Event], joined: float) -> float:
         """Return a time just before the run of prompts in which a chat took another over."""
         latest = joined + 5  # a prompt's hook can run a moment before the prompt is dated
-        prompts = []
-        for event in events:
-            if event.opens_turn and 0 < event.at <= latest:
-                prompts.append(event.at)
+        prompts = [event.at for event in events if event.opens_turn and 0 < event.at <= latest]
         start = prompts.pop() if prompts else joined
         while prompts and start - prompts[-1] < self.LONG_PAUSE:
             start = prompts.pop()
@@ -23487,8 +22947,7 @@ class Sequels:
             lines += [f"  The user said there{part}:", *shown]
         tree = ChatList(self.call).worktree_of(chat) or self.call.tree
         just_after = since + 0.001
-        edited = ChatEdits(self.call, just_after).within(tree, [chat])
-        if paths := [path for path, _ in edited]:
+        if paths := [path for path, _ in ChatEdits(self.call, just_after).within(tree, [chat])]:
             if tree == self.call.tree:
                 where = ""
             else:
@@ -23527,9 +22986,7 @@ class Sequels:
 def join_pasted_handoff(call: Call, prompt: str) -> None:
     """Have a chat whose prompt holds a handoff take that chat over, as `resume` would."""
     pasted = find_handoff(prompt)
-    if not pasted:
-        return
-    if with_job(call).caller.job or not call.may_see_chats():
+    if not pasted or with_job(call).caller.job or not call.may_see_chats():
         return
     key = pasted[1]
     chats = call.chats
@@ -23548,8 +23005,7 @@ class LimitWarning:
         self.call = call
         self.usage = call.usage
         self.usage.note(own_figures)
-        times = (window.at for window in own_figures)
-        self.last_request = max(times, default=time.time())
+        self.last_request = max((window.at for window in own_figures), default=time.time())
 
     def line(self) -> str:
         """Return the warning, once for each window at 90% and once at the limit; else ""."""
@@ -23792,13 +23248,10 @@ class Tidier:
         """
         call = self.call
         agent = self.settings.chosen("distil")
-        if not agent or call.caller.job:
-            return
-        if Sessions.job_of(call.db, call.caller.chat):
+        if not agent or call.caller.job or Sessions.job_of(call.db, call.caller.chat):
             return
         with call.db.write():
-            last_time = float(self.settings.distilled_at.get() or 0)
-            if last_time > time.time() - HOUR:
+            if float(self.settings.distilled_at.get() or 0) > time.time() - HOUR:
                 return
             self.settings.distilled_at.set(time.time())
         arguments = ["tidy", "--with", agent, "--seconds", "0", "--repo", call.folder]
@@ -23809,8 +23262,7 @@ class Tidier:
         pairs = {}
         for note in self.call.notes.newest(self.MOST_COMPARED):
             for other in SameSubject(self.call).of(note):
-                key = frozenset((note.id, other.id))
-                pairs[key] = (other, note)
+                pairs[frozenset((note.id, other.id))] = (other, note)
         return list(pairs.values())
 
     def clear_old_files(self) -> int:
@@ -23866,8 +23318,7 @@ class Quotations:
         events = self.by_index(lambda term: self.archive.events_with(term, copies))
         if copies:
             events += self.archive.events_with_output(self.is_quoted_in)
-        bases = unique(map(Archive.chat_base, events))
-        yield from (copies[base].key for base in bases)
+        yield from (copies[base].key for base in unique(map(Archive.chat_base, events)))
         if not self.call.has_no_project:
             yield from self.unindexed_chats()
 
@@ -24001,8 +23452,7 @@ class RowEraser:
     def cited_chats(self) -> list[tuple[str, str, float]]:
         """Return each cited chat, with the worktree and the time of the note that cites it."""
         query = "SELECT c.chat, n.tree, n.at FROM citations c JOIN notes n ON n.id = c.note"
-        rows = self.db.rows(query)
-        return [(chat, tree, at) for chat, tree, at in rows]
+        return [(chat, tree, at) for chat, tree, at in self.db.rows(query)]
 
     def trees_listing(self, notes: Collection[str]) -> list[str]:
         """Return the worktrees whose CONTEXT.md has any of these notes."""
@@ -24065,8 +23515,7 @@ class Eraser:
         """Return a call's whole project, described by every folder in it."""
         chats = call.chats
         found = chats.find()
-        archived = self.archive.copies(call.scope.trees)
-        copies = [copy.chat() for copy in archived]
+        copies = [copy.chat() for copy in self.archive.copies(call.scope.trees)]
         keys = [call.project]
         keys += [chat.key for chat in found + copies if not chats.is_anothers(chat)]
         keys += ProjectRows(call.db, call.project).ids()
@@ -24164,8 +23613,7 @@ class Eraser:
 
         An excluded folder that does not exist is reported with the advice `if_missing`, if any.
         """
-        by_key = Chats.at_source(ChatScope(), problems=[])
-        chats = list(by_key.values())
+        chats = list(Chats.at_source(ChatScope(), problems=[]).values())
         for folder in self.store.settings.excluded():
             if os.path.isdir(folder):
                 checkout = Checkout.of(folder)
@@ -24203,8 +23651,7 @@ class Eraser:
         """Return the chats that a new value of a setting would erase, and no agent still has."""
         only_copies = {copy.key for copy in self.archive.copies()}
         only_copies -= Chats.at_source(ChatScope(), problems=[]).keys()
-        limits = self.limits() | {key: value}
-        return self.disallowed([], limits).intersection(only_copies)
+        return self.disallowed([], self.limits() | {key: value}).intersection(only_copies)
 
     def disallowed(self, chats: Sequence[Chat], limits: Mapping[str, str]) -> set[str]:
         """Return the keys of the chats that are excluded or too old: these, archived or cited."""
@@ -24212,10 +23659,7 @@ class Eraser:
         since = Archive.start_of_keeping(limits["keep_days"])
         archived = [copy.chat() for copy in self.archive.copies()]
         known: dict[str, Chat] = {chat.key: chat for chat in [*archived, *chats]}
-        keys: set[str] = set()
-        for chat_key, chat in known.items():
-            if chat.touched < since or exclusion.has(chat):
-                keys.add(chat_key)
+        keys = {key for key, chat in known.items() if chat.touched < since or exclusion.has(chat)}
         for key, tree, at in self.rows.cited_chats():
             if key not in known and (at < since or exclusion.has_folder(tree, at)):
                 keys.add(key)  # nothing else is left of it
@@ -24253,11 +23697,9 @@ class Eraser:
                 paths.append(entry.path)
         for entry in folder_entries(self.store.path("worktrees")):
             copies = UntrackedCopies(entry.path)
-            trees_of_job = [entry.path, copies.originals, copies.edited]
-            paths += map(SharedFile.path_in, trees_of_job)
+            paths += map(SharedFile.path_in, [entry.path, copies.originals, copies.edited])
         projects = self.call.projects
-        trees = [*projects.owners("path"), *projects.owners("worktree")]
-        for tree in trees:
+        for tree in [*projects.owners("path"), *projects.owners("worktree")]:
             path = SharedFile.path_in(tree)
             if not SharedFile.leads_out(path, tree):
                 paths.append(path)
@@ -24360,8 +23802,7 @@ class Snapshot(Database):
         """Add its rows of a table to another database, but for those that are there already."""
         condition = table.imported if only_imported else ALL_ROWS
         for row in self.rows(f"SELECT * FROM {table.name} WHERE {condition} ORDER BY rowid"):
-            columns = without(dict(row), "seq")
-            target.insert(table.name, "IGNORE", **columns)
+            target.insert(table.name, "IGNORE", **without(dict(row), "seq"))
 
     def context_files(self) -> dict[str, bytes]:
         """Return the content of each CONTEXT.md that it holds, by path."""
@@ -24553,8 +23994,7 @@ class Backups:
         done.put_back = self.restore_context_files(files, shared_before | shared_after)
         done.shared = [path for path, content in present.items() if content != files.get(path)]
         newly_shared = [tree for tree in shared_after if tree not in shared_before]
-        paths = map(SharedFile.path_in, newly_shared)
-        done.sharing_again = list(filter(os.path.exists, paths))
+        done.sharing_again = list(filter(os.path.exists, map(SharedFile.path_in, newly_shared)))
         return done
 
     def settings_unlike(self, snapshot: Snapshot) -> list[str]:
@@ -24773,8 +24213,7 @@ class MemoryImport:
 
     def end(self, note_id: str, successor: str, at: float, author: ChatKey) -> None:
         if note_id != successor and not self.call.endings.has_any(note_id):
-            ending = Ending(note_id, successor, at, author, "")
-            self.call.endings.add(ending, tree="")
+            self.call.endings.add(Ending(note_id, successor, at, author, ""), tree="")
 
     @staticmethod
     def author(file: MemoryFile) -> ChatKey:
@@ -24912,18 +24351,13 @@ class OldStore:
             sessions = as_chat.sessions
             if chat.is_identified and thread and not sessions.own().thread:
                 seen = max(sessions.own().seen, epoch_seconds(row["last_seen_at"]))
-                sessions.update_own(
-                    thread=thread.id,
-                    tree=row["folder"] or "",
-                    seen=seen,
-                )
+                sessions.update_own(thread=thread.id, tree=row["folder"] or "", seen=seen)
 
     def bring_notes(self) -> None:
         """Add its notes, with their files and their corrections."""
         files: dict[object, dict[str, str]] = defaultdict(dict)
         for row in self.rows("note_files"):
-            stored_hash = row["hash"] or ""
-            files[row["note_id"]][row["path"]] = stored_hash[:DIGEST_LENGTH]
+            files[row["note_id"]][row["path"]] = (row["hash"] or "")[:DIGEST_LENGTH]
         written = {row["id"]: epoch_seconds(row["created_at"]) for row in self.rows("notes")}
         for row, project in self.owned("notes"):
             author = ChatKey.of(row["harness"] or "unknown", "")
@@ -25281,8 +24715,7 @@ class Source:
         """Make our entries in a list the wanted ones. The user's hook in a group of ours stays."""
         keys = setting.keys
         wanted = setting.value or []
-        items = get_list(self.get(keys))
-        for position, item in reversed(list(enumerate(items))):
+        for position, item in reversed(list(enumerate(get_list(self.get(keys))))):
             if item in wanted:
                 continue
             hooks = get_list(item, "hooks")
@@ -25307,14 +24740,7 @@ class Source:
 class Member:
     """Where one entry of a JSON object or list stands in the text."""
 
-    def __init__(
-        self,
-        key: Any,
-        start: int,
-        value: int,
-        end: int,
-        comma: int,
-    ) -> None:
+    def __init__(self, key: Any, start: int, value: int, end: int, comma: int) -> None:
         self.key = key  # a name, or an index
         self.start = start
         self.value = value
@@ -25595,11 +25021,7 @@ class TomlSource(Source):
 
     def under(self, keys: Sequence[Any]) -> list[Statement]:
         """Return the statements that make up a table, and those within it."""
-        found = []
-        for statement in self.statements():
-            if statement.path[: len(keys)] == tuple(keys):
-                found.append(statement)
-        return found
+        return [one for one in self.statements() if one.path[: len(keys)] == tuple(keys)]
 
     def get(self, keys: Sequence[Any]) -> Any:
         """Return a table's own keys, each with the strings in its value; or None."""
@@ -25738,11 +25160,8 @@ class SettingsFile:
         parsed_again = Source.of_file(self.path, source.text)  # which proves that it is sound
         return parsed_again.text.encode()
 
-    def has_our_entries(self) -> bool:
-        return self.are_ours_in(read_bytes(self.path))
-
     @staticmethod
-    def are_ours_in(content: bytes | None) -> bool:
+    def has_our_entries(content: bytes | None) -> bool:
         """Return whether a content has any of acm's entries."""
         patterns = (OUR_ENTRY, OUR_LAUNCHER)
         return any(re.search(pattern, content or b"") for pattern in patterns)
@@ -25800,7 +25219,7 @@ class SetupJournal:
         is_as_we_left_it = history.untouched and history.after == digest(now or b"")
         if is_as_we_left_it and (not original or os.path.exists(original)):
             now = SettingsFile(original).content() if original else None
-            if not SettingsFile.are_ours_in(now):
+            if not SettingsFile.has_our_entries(now):
                 return now
         bare = SettingsFile(path).edited(now, settings)
         bare = self.as_before_setup(path, bare, read_bytes(original), settings)
@@ -25835,18 +25254,12 @@ class SetupJournal:
                     now.put(keys, was.get(keys))
         return now.text.encode()
 
-    def change(
-        self,
-        path: str,
-        before: bytes | None,
-        after: bytes | None,
-        removing: bool,
-    ) -> None:
+    def change(self, path: str, before: bytes | None, after: bytes | None, removing: bool) -> None:
         """Write or remove a settings file, having kept a copy of it and noted what is done."""
         copy = self.back_up(path, before)
         history = self.history_of(path)
         if history.after != digest(before or b""):  # somebody else has changed it
-            if history.after and SettingsFile.are_ours_in(before):
+            if history.after and SettingsFile.has_our_entries(before):
                 history.untouched = False
             else:
                 history = FileHistory(copy, untouched=True, folders=self.missing_folders(path))
@@ -25940,8 +25353,7 @@ class PresentSetup:
     def value_at(setting: Setting) -> Any:
         """Return what a settings file has in a setting's place, or None."""
         with suppress(CannotEdit, OSError):
-            source = Source.of_file(setting.path, read_text(setting.path))
-            return source.get(setting.keys)
+            return Source.of_file(setting.path, read_text(setting.path)).get(setting.keys)
         return None
 
     @classmethod
@@ -25970,8 +25382,7 @@ class PresentSetup:
         """Return the settings, if it has any, that would say to trust delegation, or to ask."""
 
         def settings(is_trusting: bool) -> list[Setting]:
-            rules = self.tools.lists(is_trusting)
-            install = Install(**vars(self.install) | rules)
+            install = Install(**vars(self.install) | self.tools.lists(is_trusting))
             return self.agent.integration.all_settings(install)
 
         opposite = settings(not trusting)
@@ -26039,8 +25450,7 @@ class Setup:
     @staticmethod
     def moving_variables() -> dict[str, str]:
         """Return the variables by which the user has moved an agent's folder, with their values."""
-        moved = only(dict(os.environ), *folder_variables())
-        return drop_empty(**moved)
+        return drop_empty(**only(dict(os.environ), *folder_variables()))
 
     def store_flags(self) -> list[str]:
         """Return the flags that lead acm to this store."""
@@ -26217,7 +25627,7 @@ class Setup:
             needed.add(self.launcher.path)
         for agent in AGENTS.values():
             paths = set(self.settings_of(agent))
-            if any(SettingsFile(path).has_our_entries() for path in paths - going):
+            if any(SettingsFile.has_our_entries(read_bytes(path)) for path in paths - going):
                 needed |= paths & going
         return needed
 
@@ -26422,7 +25832,7 @@ class Setup:
         own = set(flattened(map(self.settings_of, AGENTS.values())))
         every_file = {*self.journal.files, *self.projects_files(self.call)}
         others = sorted(every_file - own)
-        others = [path for path in others if SettingsFile(path).has_our_entries()]
+        others = [path for path in others if SettingsFile.has_our_entries(read_bytes(path))]
         if not others or self.choices.in_project:
             return []
         staying = f"acm's entries stay in other files, such as {others[0]}."
@@ -26565,8 +25975,7 @@ class Registration:
             {"jsonrpc": "2.0", "id": 1, "method": "initialize", "params": opening},
             {"jsonrpc": "2.0", "id": 2, "method": "tools/list"},
         )
-        listings = (get_list(reply, "result", "tools") for reply in replies)
-        count = sum(map(len, listings))
+        count = sum(len(get_list(reply, "result", "tools")) for reply in replies)
         if not count:
             why = complaint or "it lists no tools"
             return self.finding("problem", f"its registered command does not start: {why}")
@@ -26783,8 +26192,7 @@ def verbatim(text: str) -> list[str]:
 
 def indented(text: str, margin: int = 2) -> list[str]:
     if text:
-        lines = text.split("\n")
-        return [(" " * margin + line).rstrip() for line in lines]
+        return [(" " * margin + line).rstrip() for line in text.split("\n")]
     return []
 
 
@@ -26885,8 +26293,7 @@ class Table:
     def cut(self) -> list[str]:
         """Return one line for each row."""
         widths = self.widths()
-        rows = zip(*self.columns)
-        return [self.line(row, widths).rstrip() for row in rows]
+        return [self.line(row, widths).rstrip() for row in zip(*self.columns)]
 
     def wrapped(self) -> list[str]:
         """Return the rows with all of their last cells, which go on below themselves."""
@@ -26908,8 +26315,7 @@ class Table:
 
 def facts(values: Mapping[str, str], margin: int = 0) -> list[str]:
     """Return each value that is not empty, beside its label."""
-    rows = ([label, text] for label, text in values.items() if text)
-    return Table(rows, margin).wrapped()
+    return Table(([label, text] for label, text in values.items() if text), margin).wrapped()
 
 
 def one_line_each(texts: Iterable[str], margin: int) -> list[str]:
@@ -26918,15 +26324,7 @@ def one_line_each(texts: Iterable[str], margin: int) -> list[str]:
 
 def diff_lines(diff: str) -> list[str]:
     """Return a diff in git's colours."""
-    colours = {
-        "diff ": BOLD,
-        "--- ": BOLD,
-        "+++ ": BOLD,
-        "@@": "36",
-        "+": "32",
-        "-": "31",
-        "": "",
-    }
+    colours = {"diff ": BOLD, "--- ": BOLD, "+++ ": BOLD, "@@": "36", "+": "32", "-": "31", "": ""}
     lines = diff.split("\n") if diff else []
     return [painted(line, colours[next(filter(line.startswith, colours))]) for line in lines]
 
@@ -26972,18 +26370,15 @@ class NoteView(View):
 
     def lines(self) -> list[str]:
         note = self.result
-        standing = unique([note["id"], note["tier"], *self.standing()])
         about = {
-            "Note": ", ".join(standing),
+            "Note": ", ".join(unique([note["id"], note["tier"], *self.standing()])),
             "By": f"{author_of(note)}, {ago(note['at'])}",
             "Section": note.get("section", ""),
             "Branch": note.get("branch", ""),
         }
-        versions = self.items(self.listed("history"))
-        history = titled("Its versions", versions)
+        history = titled("Its versions", self.items(self.listed("history")))
         sources = titled("It came from", self.sources())
-        text = note["text"].split("\n")
-        return spaced(text, facts(about), history, sources)
+        return spaced(note["text"].split("\n"), facts(about), history, sources)
 
     @classmethod
     def items(cls, notes: Iterable[Json]) -> list[str]:
@@ -27040,8 +26435,7 @@ class SavedNoteView(View):
         others = titled("On the same subject", NoteView.items(self.listed("check")))
         if others:
             others += hints("If one no longer holds, save this again with `--supersedes ID`.")
-        reminder = self.result.get("reminder", "")
-        return spaced([self.receipt(), *hints(reminder)], others)
+        return spaced([self.receipt(), *hints(self.result.get("reminder", ""))], others)
 
     def receipt(self) -> str:
         result = self.result
@@ -27110,8 +26504,7 @@ class ShareView(View):
     def receipt(self, path: str) -> str:
         retractions = self.result.get("retractions", 0)
         counts = {"note": self.result["written"] - retractions, "retraction": retractions}
-        added = [with_count(count, kind) for kind, count in counts.items() if count]
-        if added:
+        if added := [with_count(count, kind) for kind, count in counts.items() if count]:
             return f"Added {in_series(added)} to {path}."
         return f"{path} is up to date."
 
@@ -27142,9 +26535,7 @@ class TidyView(View):
     def pairs(self) -> list[str]:
         blocks = []
         for pair in self.listed("check"):
-            first = bullet(pair["text"], pair["id"])
-            second = bullet(pair["says"], pair["other"])
-            blocks.append(first + second)
+            blocks.append(bullet(pair["text"], pair["id"]) + bullet(pair["says"], pair["other"]))
         if blocks:
             blocks.append(hints("To merge two notes: `acm note TEXT --supersedes ID,ID`."))
         return spaced(*blocks)
@@ -27156,8 +26547,7 @@ class ProposalsView(View):
     def lines(self) -> list[str]:
         result = self.result
         if "decision" not in result:
-            blocks = map(self.proposal, self.listed("proposals"))
-            return spaced(*blocks, self.advice())
+            return spaced(*map(self.proposal, self.listed("proposals")), self.advice())
         decided = f"{result['decision'].capitalize()} {result['id']}."
         if "note" in result:
             decided += f" Saved {result['note']}."
@@ -27182,8 +26572,7 @@ class ChatListView(View):
         more = ""
         if count := self.result.get("more"):
             more = f"Not shown: {with_count(count, 'more chat')}. `--limit` lists more."
-        items = self.items(self.result["chats"])
-        return spaced(items, hints(more, *self.advice()))
+        return spaced(self.items(self.result["chats"]), hints(more, *self.advice()))
 
     @classmethod
     def items(cls, chats: Sequence[Json], names: Sequence[str] = ()) -> list[str]:
@@ -27246,8 +26635,7 @@ class ResumeView(View):
         """Return the chats, after any warning, and how to name one."""
         chats = self.listed("choose")
         warning = non_empty(self.result.get("warning", ""))
-        ids = [chat["chat"] for chat in chats]
-        first, *_ = ChatListView.short_ids(ids)
+        first, *_ = ChatListView.short_ids([chat["chat"] for chat in chats])
         command = shell_line(["acm", "resume", first, *self.listed("flags")])
         advice = f"Several chats could be meant. Name one, as in `{command}`."
         if warning:
@@ -27286,8 +26674,7 @@ class UsageView(View):
 
     def lines(self) -> list[str]:
         rows = map(self.row, self.listed("usage"))
-        table = Table(rows, margin=0).cut()
-        return spaced(table, self.listed("notes"))
+        return spaced(Table(rows, margin=0).cut(), self.listed("notes"))
 
     def row(self, window: Json) -> list[str]:
         filled = int(window["used"] * self.CELLS / USED_UP)
@@ -27313,8 +26700,7 @@ class JobView(View):
     def lines(self) -> list[str]:
         job = self.result
         report = JobView(without(job, "task")).report()
-        task_lines = indented(job.get("task", ""))
-        task = titled("Its task", task_lines)
+        task = titled("Its task", indented(job.get("task", "")))
         return spaced(report, task, diff_lines(job.get("diff", "")))
 
     @classmethod
@@ -27322,9 +26708,7 @@ class JobView(View):
         """Return a line about each of some jobs, and under it any remarks."""
         views = [cls(job) for job in jobs]
         lines = []
-        headings = map(cls.heading, views)
-        heads = Table(headings, margin=0).cut()
-        for head, view in zip(heads, views):
+        for head, view in zip(Table(map(cls.heading, views), margin=0).cut(), views):
             lines += [head, *one_line_each(view.remarks(), margin=2)]
         return lines
 
@@ -27472,8 +26856,7 @@ class ReportsView(View):
     """Each job's report."""
 
     def lines(self) -> list[str]:
-        reports = (JobView(job).report() for job in self.listed("jobs"))
-        return spaced(*reports, self.advice())
+        return spaced(*(JobView(job).report() for job in self.listed("jobs")), self.advice())
 
 
 class JobActionView(View):
@@ -27641,8 +27024,7 @@ class LogView(View):
     def counts(self) -> Iterator[str]:
         """Yield how many jobs and records each project has, unless all of them are listed."""
         counts = self.result.get("counts", ())
-        total = sum(count["count"] for count in counts)
-        if total == len(self.result.get("entries", ())):
+        if sum(count["count"] for count in counts) == len(self.result.get("entries", ())):
             return
         by_project = defaultdict(list)
         for count in counts:
@@ -27650,8 +27032,7 @@ class LogView(View):
                 noun = "job"
             else:
                 noun = f"{count['type']} record"
-            words = with_count(count["count"], noun)
-            by_project[count["project"]].append(words)
+            by_project[count["project"]].append(with_count(count["count"], noun))
         for project, parts in by_project.items():
             yield f"In all, {project} has {in_series(parts)}."
 
@@ -27661,12 +27042,7 @@ class LogView(View):
 
 def timeline_lines(entries: Sequence[Json]) -> list[str]:
     """Return a line for each thing that happened, but for notes that no longer hold."""
-    verbs = {
-        "record": "logged",
-        "done": "closed a thread",
-        "job": "",
-        "continued": "",
-    }
+    verbs = {"record": "logged", "done": "closed a thread", "job": "", "continued": ""}
     rows = []
     for entry in entries:
         kind: str = entry["kind"]
@@ -27741,9 +27117,7 @@ class SituationView(View):
     """The result of `context`, or an overview: each of its lists under a title."""
 
     def lines(self) -> list[str]:
-        lists = []
-        for key, (title, view) in LISTS.items():
-            lists.append(titled(title, view(self.listed(key))))
+        lists = [titled(title, view(self.listed(key))) for key, (title, view) in LISTS.items()]
         closing = only(self.result, "note_count", "waiting", "more_memories", "whole", "next")
         lines = spaced(self.opening(), *lists, list(closing.values()))
         return lines or ["No notes, jobs or held files here."]
@@ -27793,9 +27167,8 @@ class DocumentView(View):
     def text_with_facts(self, kind: str) -> list[str]:
         """Return a record or a memory, and then what is known about it."""
         result = self.result
-        id_and_type = only(result, "id", "type")
         about = {
-            kind: ", ".join(id_and_type.values()),
+            kind: ", ".join(only(result, "id", "type").values()),
             "By": f"{author_of(result)}, {ago(result['at'])}",
             "File": short_path(result.get("file", "")),
         }
@@ -27903,8 +27276,7 @@ class ImportView(View):
         counts = only(self.result, "notes", "jobs", "records", "chats")
         if not any(counts.values()):  # most threads are out of sight, so their number would puzzle
             counts = only(self.result, "threads")
-        gained = [with_count(count, kind[:-1]) for kind, count in counts.items() if count > 0]
-        if gained:
+        if gained := [with_count(count, kind[:-1]) for kind, count in counts.items() if count > 0]:
             return [f"Imported {in_series(gained)}."]
         return []
 
@@ -28012,8 +27384,7 @@ class DoctorView(View):
             if "fix" in check:
                 text += f"\nfix: {check['fix']}"
             rows.append([check["state"], check["subject"], with_tildes(text)])
-        table = Table(rows, margin=0).wrapped()
-        return spaced(table, [self.verdict()])
+        return spaced(Table(rows, margin=0).wrapped(), [self.verdict()])
 
     def verdict(self) -> str:
         states = Counter(check["state"] for check in self.listed("checks"))
@@ -28088,7 +27459,7 @@ class Param:
         self.unless = unless  # another argument, with which it is not required after all
         self.may_be_blank = may_be_blank  # though it is required
         self.choices = choices
-        self.limit = limit
+        self.limit = limit  # in characters, of a string or of each one in an array
         self.fields = fields
         self.coerce = coerce  # mends a form that models often send
         self.dest = dest  # the function's name for it, if that is another
@@ -28143,13 +27514,9 @@ class Param:
 
     @staticmethod
     def object_schema(params: Sequence[Param]) -> Json:
-        properties = {}
-        for param in params:
-            if not param.cli_only:
-                properties[param.name] = param.schema()
         return drop_empty(
             type="object",
-            properties=properties,
+            properties={param.name: param.schema() for param in params if not param.cli_only},
             required=[param.name for param in params if param.required],
         )
 
@@ -28227,12 +27594,7 @@ class Param:
         if len(items) > most:
             raise AcmError("too_large", f"{self.name} is over the limit of {most} items.")
         kind = "object" if self.fields else "string"
-        item = Param(
-            f"each of {self.name}",
-            kind=kind,
-            limit=self.limit,
-            fields=self.fields,
-        )
+        item = Param(f"each of {self.name}", kind=kind, limit=self.limit, fields=self.fields)
         return [item.checked(one) for one in items]
 
 
@@ -28325,16 +27687,14 @@ class Operation(Command):
 
     @property
     def description(self) -> str:
-        docstring = self.function.__doc__ or ""
-        return " ".join(docstring.split())
+        return " ".join((self.function.__doc__ or "").split())
 
     def introduction(self) -> str:
         return self.about or self.description
 
     def tool_arguments(self, given: Json) -> Json:
         """Return a model's arguments, without those that only the command line takes."""
-        cli_only = (param.name for param in self.params if param.cli_only)
-        return without(given, *cli_only)
+        return without(given, *(param.name for param in self.params if param.cli_only))
 
     def definition(self) -> Json:
         """Return its entry in the MCP server's list of tools."""
@@ -28756,8 +28116,7 @@ def list_notes(call: Call, stale: bool = False, history: bool = False) -> Json:
     for note in call.notes.by_section(with_ended=history):
         if note.id in changed or not stale:
             standing = drop_empty(stale=changed.get(note.id), conflict=note.id in contested)
-            view = note.view(room=LINE_BYTES)
-            views.append(view | standing | call.endings.view(note))
+            views.append(note.view(room=LINE_BYTES) | standing | call.endings.view(note))
     if not views and not advice:
         if stale:
             advice = "No note is stale."
@@ -28787,11 +28146,10 @@ def share(call: Call, is_global: bool = False, off: bool = False) -> Json:
         return {"path": file.path, "off": True}
     file.start_sharing()
     written = file.publish(everything=True)
-    retractions = sum(bool(entry.retracts) for entry in written)
     return drop_empty(
         path=file.path,
         written=len(written),
-        retractions=retractions or None,
+        retractions=sum(bool(entry.retracts) for entry in written) or None,
         next="" if is_global else "Commit .context/ to share them.",
     )
 
@@ -29032,8 +28390,7 @@ class Opener:
         thread = self.call.threads.find(thread_id)
         entries = TimelineView(self.call).latest(self.MOST_ENTRIES, thread.id)
         lines = (" ".join(entry.values()) for entry in entries)
-        view = ThreadView(self.call).of(thread)
-        return view | {"text": "\n".join(lines)}
+        return ThreadView(self.call).of(thread) | {"text": "\n".join(lines)}
 
     def memory(self, memory_id: str) -> Json:
         """Return one of another agent's own memories, with its file and the chat that wrote it."""
@@ -29064,8 +28421,7 @@ class ViewsOpener(Opener):
 
     def job(self, job_id: str) -> Json:
         job = self.call.jobs.find(job_id)
-        diff = job.stored_diff(self.call.store)
-        whole = drop_empty(task=job.task.task, diff=diff)
+        whole = drop_empty(task=job.task.task, diff=job.stored_diff(self.call.store))
         return job.view(self.call) | whole
 
     def thread(self, thread_id: str) -> Json:
@@ -29142,8 +28498,7 @@ class MessagePage:
                     view["text"] = clip(view["text"], 500)
             if json_size(views) >= PAGE_BYTES:
                 views = [view for view in views if view["n"] == self.first]
-        first_view = views[0]
-        first_view["text"] = first_view["text"][self.offset :]
+        views[0]["text"] = views[0]["text"][self.offset :]
         return views
 
     def whole(self) -> Json:
@@ -29183,12 +28538,7 @@ class MessagePage:
             following = f"{chat.id}#{position}-{last}@{self.offset + len(text)}"
         elif page[-1]["n"] < end:
             following = f"{chat.id}#{page[-1]['n'] + 1}-{end}"
-        return drop_empty(
-            agent=chat.agent,
-            chat=chat.id,
-            messages=page,
-            next=following,
-        )
+        return drop_empty(agent=chat.agent, chat=chat.id, messages=page, next=following)
 
 
 @operation(
@@ -29279,8 +28629,7 @@ def list_chats(
     elif everywhere and not call.has_no_project:
         advice += " For another project's, add `--repo FOLDER`."
     views = [chat_list.view(entry) for entry in entries]
-    extras = call.frontend.extras(next=advice)
-    return drop_empty(chats=views, more=more or None) | extras
+    return drop_empty(chats=views, more=more or None) | call.frontend.extras(next=advice)
 
 
 class Resumption:
@@ -29308,8 +28657,7 @@ class Resumption:
         if chat.startswith("j_"):
             chat = self.call.jobs.find(chat).worker
         if chat:
-            named = self.chats.named(chat, source, self.other_ways(chat))
-            return self.hand_over(named)
+            return self.hand_over(self.chats.named(chat, source, self.other_ways(chat)))
         entries, more = self.candidates(source)
         if not entries:
             raise self.lack_of_chats(source)
@@ -29317,8 +28665,7 @@ class Resumption:
         if others or (self.mismatch and self.call.frontend.lays_out):  # a model reads the warning
             return self.choice(entries, more)
         passed_over = [entry for entry in entries if entry is not chosen]
-        warnings = [*non_empty(self.mismatch), *self.warnings(passed_over)]
-        return self.hand_over(chosen.chat, warnings)
+        return self.hand_over(chosen.chat, [*non_empty(self.mismatch), *self.warnings(passed_over)])
 
     @staticmethod
     def other_ways(word: str) -> str:
@@ -29339,8 +28686,7 @@ class Resumption:
         )
         if notice := Reach(self.call).why_chats_are_missing():
             return AcmError("not_found", problem, notice)
-        entries = self.chat_list.listed(self.chats.find(source))
-        summaries = (entry.summary for entry in entries)
+        summaries = (entry.summary for entry in self.chat_list.listed(self.chats.find(source)))
         if job := first_of(summary.job for summary in summaries if summary.job):
             advice = Advice(
                 f"A job's chat is taken only by name, as with chat {job}.",
@@ -29384,12 +28730,7 @@ class Resumption:
         if more:
             advice += " `about` finds those that are not listed."
         views = [self.chat_list.view(entry) for entry in entries]
-        return drop_empty(
-            choose=views,
-            more=more or None,
-            warning=self.mismatch,
-            next=advice,
-        )
+        return drop_empty(choose=views, more=more or None, warning=self.mismatch, next=advice)
 
     def pick(self, choice: Json) -> str:
         """Return the id of the chat that the user picks. With none, the command ends."""
@@ -29425,8 +28766,7 @@ class Resumption:
                 self.chats.keep(chat, shortlist.stretch)
         elif chat.path:
             Chats.index_later(self.call)
-        handoff = Handoff(self.call, chat, transcript, shortlist.left_out)
-        return handoff.result(self.about, warnings)
+        return Handoff(self.call, chat, transcript, shortlist.left_out).result(self.about, warnings)
 
     def join_thread(self, chat: Chat, name: str) -> None:
         """Give the chat a thread if it has none, and put the caller in it if it takes over."""
@@ -29598,15 +28938,9 @@ def add_record(
 
 def time_span(text: str) -> tuple[float, float]:
     """Return the start and the end of what 12h, yesterday, monday or 2026-03-01 stands for."""
-    units = {
-        "m": MINUTE,
-        "h": HOUR,
-        "d": DAY,
-        "w": 7 * DAY,
-    }
+    units = {"m": MINUTE, "h": HOUR, "d": DAY, "w": 7 * DAY}
     if length := re.fullmatch(r"(\d{1,5}) ?([mhdw])", text):
-        seconds = int(length[1]) * units[length[2]]
-        return time.time() - seconds, NEVER
+        return time.time() - int(length[1]) * units[length[2]], NEVER
     if ":" in text and (at := epoch_seconds(text)):
         return at, NEVER
     if span := Question.of(text).span or Question.of(f"last {text}").span:
@@ -29698,8 +29032,7 @@ class Diary:
             with suppress(AcmError):  # it has gone since it was listed
                 events = self.chats.read(chat).events
         days = defaultdict(list)
-        times = (event.at for event in events if event.at)
-        at = first_of(times) or listed.summary.updated
+        at = first_of(event.at for event in events if event.at) or listed.summary.updated
         for event in events:
             at = event.at or at
             if self.start <= at < self.end:
@@ -29901,8 +29234,7 @@ class JobResults:
         views = [view_of(job, self.call) for job in jobs]
         if json_size(views) > PAGE_BYTES and not self.call.frontend.lays_out:
             share = max(PAGE_BYTES // len(views) - 2, self.LEAST_SHARE)
-            fitted = (fit_result(view, share) for view in views)
-            views = take_within(fitted, PAGE_BYTES)
+            views = take_within((fit_result(view, share) for view in views), PAGE_BYTES)
         advice = []
         if any(job.state in ACTIVE for job in jobs):
             advice += ["Work is still going on:", Advice("call delegate_wait.", "run `acm wait`.")]
@@ -29930,10 +29262,8 @@ class JobResults:
             return self.of(delegation.wait([job.id], seconds))
         JobLog(self.call.store, job, None).show(f"The caller adds: {clip(redact(text), 4000)}")
         delivery = delegation.delivery(job)
-        waited_for = delegation.wait([job.id], seconds or 0)
-        result = self.of(waited_for)
-        sentences = non_empty(delivery["next"], result.get("next", ""))
-        advice = Advice.joined(*sentences)
+        result = self.of(delegation.wait([job.id], seconds or 0))
+        advice = Advice.joined(*non_empty(delivery["next"], result.get("next", "")))
         return result | delivery | {"next": advice}
 
     def with_diff(self, job: Job) -> Json:
@@ -29950,8 +29280,7 @@ class JobResults:
         elif self.call.caller.uses_tools and json_size(diff) > PAGE_BYTES:
             diff = clip(diff, PAGE_BYTES)
             advice = f"It is cut short. Once it has ended, `read` {job.id} has all of it."
-        view = job.heading() | drop_empty(diff=diff)
-        return drop_empty(jobs=[view], next=advice)
+        return drop_empty(jobs=[job.heading() | drop_empty(diff=diff)], next=advice)
 
 
 @operation(
@@ -29961,12 +29290,7 @@ class JobResults:
     tool="delegate",
     effect="acts",
 )
-def delegate(
-    call: Call,
-    summary: str,
-    tasks: list[Json],
-    seconds: float | None = None,
-) -> Json:
+def delegate(call: Call, summary: str, tasks: list[Json], seconds: float | None = None) -> Json:
     """Have other agents do tasks, in parallel, when the user asks for that. Gives each job's true
     state, answer and changed files; follow its `next`."""
     summary = " ".join(redact(summary).split())
@@ -30086,8 +29410,7 @@ def control_job(
         Delegation(call).cancel(job.id)
     elif action == "merge":
         Merges(call).merge(job.id)
-    latest = call.jobs.with_ids([job.id])
-    return JobResults(call).of(latest) | extras
+    return JobResults(call).of(call.jobs.with_ids([job.id])) | extras
 
 
 USUAL_JOBS = 20
@@ -30158,8 +29481,7 @@ class Watcher:
         return views
 
     def usage(self) -> list[Json]:
-        windows = self.call.usage.look_everywhere().windows()
-        return [window.view() for window in windows]
+        return [window.view() for window in self.call.usage.look_everywhere().windows()]
 
     def note_count(self) -> str:
         """Return a line on how many notes hold, or "" if none do."""
@@ -30178,12 +29500,10 @@ class Watcher:
             job = self.call.jobs.find(job_id)
             new = read_bytes(self.call.store.path("jobs", f"{job.id}.log"), start=position)
             position += len(new)
-            text = printable(new.decode(errors="replace"))
-            print(JobLog.fitted(text), end="", flush=True)
+            print(JobLog.fitted(printable(new.decode(errors="replace"))), end="", flush=True)
             if job.state not in ACTIVE:
                 state = f"{job.id}: {job.verdict()}. `acm read {job.id}` has its report."
-                sentences = non_empty(state, job.advice)
-                return {"next": Advice.joined(*sentences)}
+                return {"next": Advice.joined(*non_empty(state, job.advice))}
             time.sleep(0.2)
 
     @staticmethod
@@ -30562,11 +29882,7 @@ class Configuration:
         """Return a setting with its meaning, and its value: this project's, if it has its own."""
         is_projects = CONFIG[key].is_projects and not self.call.has_no_project
         value = self.settings.chosen(key, self.call.project if is_projects else "")
-        return {
-            "key": key,
-            "value": value.replace("\n", ", "),
-            "meaning": CONFIG[key].meaning,
-        }
+        return {"key": key, "value": value.replace("\n", ", "), "meaning": CONFIG[key].meaning}
 
 
 @operation(
@@ -30626,20 +29942,13 @@ def backup(call: Call, to: str = "") -> Json:
     was_there = os.path.exists(path)
     writer.save(path)
     with call.db.optional():
-        now = iso_time(time.time())
-        call.store.settings.backups.set(now, path)  # so that `forget` can name it
+        call.store.settings.backups.set(iso_time(time.time()), path)  # so that `forget` can name it
     if not call.frontend.lays_out:
         return {"path": path}
     chats = Chats(call.store, ChatScope(), call.problems)
-    waiting = chats.archive.behind_on(chats.find())
-    not_copied = len(waiting)
+    not_copied = len(chats.archive.behind_on(chats.find()))
     unmerged = list(Worktree.unmerged_work(call.store))
-    return drop_empty(
-        path=path,
-        was_there=was_there,
-        not_copied=not_copied,
-        unmerged=unmerged,
-    )
+    return drop_empty(path=path, was_there=was_there, not_copied=not_copied, unmerged=unmerged)
 
 
 @operation(
@@ -30657,8 +29966,7 @@ def restore(call: Call, file: str) -> Json:
     if you have never set them here."""
     restored = Backups(call).restore(os.path.abspath(file))
     missing = call.projects.missing_folders()
-    has_forgotten = bool(call.store.tombstones.all())
-    extras = call.frontend.extras(missing=missing, has_forgotten=has_forgotten)
+    extras = call.frontend.extras(missing=missing, has_forgotten=bool(call.store.tombstones.all()))
     return drop_empty(**vars(restored)) | extras
 
 
@@ -30721,13 +30029,7 @@ def import_files(call: Call, file: str = "", scope: str = "", was: str = "") -> 
     missing = call.projects.missing_folders()
     gained["chats"] = counts.pop("chats", 0)
     reminder = "" if "private" in counts else SharedFile.reminder(call)
-    extras = call.frontend.extras(
-        was=was,
-        missing=missing,
-        reminder=reminder,
-        **counts,
-    )
-    return gained | extras
+    return gained | call.frontend.extras(was=was, missing=missing, reminder=reminder, **counts)
 
 
 @operation(
@@ -30750,10 +30052,7 @@ def forget(call: Call, target: str, yes: bool = False) -> Json:
         advice = f"Cancel it first, with `acm job {active} cancel`."
         raise AcmError("conflict", f"{active} is still at work.", advice)
     all_unmerged = Worktree.unmerged_work(call.store)
-    unmerged = {}
-    for work, job_id in all_unmerged.items():
-        if job_id in jobs:
-            unmerged[work] = jobs[job_id]
+    unmerged = {work: jobs[job_id] for work, job_id in all_unmerged.items() if job_id in jobs}
     if not yes:
         confirm_erasing(call, found, unmerged)
     forgotten = found.description
@@ -31373,8 +30672,7 @@ class Server(Protocol):
         )
         text = f"{CONTINUE_MARK} Call acm's resume tool with {to_json(given)}."
         text += " If it returns `choose`, ask me which chat. Then carry on with that work."
-        content = {"type": "text", "text": text}
-        return {"messages": [{"role": "user", "content": content}]}
+        return {"messages": [{"role": "user", "content": {"type": "text", "text": text}}]}
 
     # Tools
 
@@ -31407,8 +30705,7 @@ class Server(Protocol):
             self.idle.append(store)
 
     def text_result(self, result: Json) -> Json:
-        block = {"type": "text", "text": to_json(result)}
-        return {"content": [block]}
+        return {"content": [{"type": "text", "text": to_json(result)}]}
 
     def take_store(self) -> Store:
         """Return a store that no other call is using."""
@@ -31422,8 +30719,7 @@ class Server(Protocol):
         store.refresh()
         agent = self.client_agent(request.client)
         arguments = get_dict(request.params, "arguments")
-        checked = Param.check_all([REPO_PATH], arguments)
-        given = checked.get("repo_path", "")
+        given = Param.check_all([REPO_PATH], arguments).get("repo_path", "")
         if given:
             folder = typed_path(given, self.options.folder())
         else:
@@ -31441,8 +30737,7 @@ class Server(Protocol):
         Its own name outranks --harness, as agents load each other's settings and inherit their
         variables.
         """
-        matching = (agent for agent in AGENTS.values() if agent.is_client(client))
-        if named := first_of(matching):
+        if named := first_of(agent for agent in AGENTS.values() if agent.is_client(client)):
             return named
         assumed = AGENTS.get(caller_name(self.options.harness))
         if client and assumed and assumed.known_by_process:
@@ -31521,13 +30816,7 @@ class Hook:
     # leave it to the others to find out whether a folder has become another project.
     QUICK = ("edit", "tool", "failed", "prompt", "status")
 
-    def __init__(
-        self,
-        options: Options,
-        agent: Agent,
-        event: str,
-        given: HookCall,
-    ) -> None:
+    def __init__(self, options: Options, agent: Agent, event: str, given: HookCall) -> None:
         """Make the hook's call. It waits only briefly for the store, as the agent waits for it."""
         self.agent = agent
         self.integration = agent.integration
@@ -31860,10 +31149,7 @@ class Help:
 
 def meant_by(word: str, other_words: Mapping[str, str]) -> str:
     """Return the command that a table gives for a word, or ""."""
-    for command, words in other_words.items():
-        if word in words.split():
-            return command
-    return ""
+    return first_of(one for one, words in other_words.items() if word in words.split()) or ""
 
 
 # ---- The command line: completion ----------------------------------------------------------------
@@ -32007,8 +31293,7 @@ complete -c acm -F -n '_acm_choices | string match -q FILES'"""
         """Return the script for bash, zsh or fish."""
         cases = []
         for key, choices in self.table():
-            words = ["printf", r"%s\n", *choices]
-            printing = " ".join(map(quoted_for_sh, words))
+            printing = " ".join(map(quoted_for_sh, ["printf", r"%s\n", *choices]))
             if shell == "fish":
                 cases.append(f"        case '{key}'; {printing}")
             else:
@@ -32121,8 +31406,7 @@ class CommandParser:
         import difflib
 
         message = f"unrecognized arguments: {clip(' '.join(words), 200)}"
-        params = (*self.op.params, *COMMON_FLAGS)
-        options = [param for param in params if not param.positional]
+        options = [param for param in (*self.op.params, *COMMON_FLAGS) if not param.positional]
         flags = [param.flag for param in options]
         value = words[0].removeprefix("--")  # as --long is typed for --tier long
         guesses = [f"{param.flag} {value}" for param in options if value in param.choices]
@@ -32168,8 +31452,7 @@ class CommandParser:
         given = vars(parsed)
         words = [*given.pop("words"), *arguments[end + 1 :]]
         unnamed = [param for param in self.positionals if param.name not in given]
-        lacking = unnamed[len(words) :]
-        words += self.swallowed(given, lacking=lacking)
+        words += self.swallowed(given, lacking=unnamed[len(words) :])
         given |= self.by_position(unnamed, words)
         for param in self.op.params:
             self.check(param, given)
@@ -32252,8 +31535,7 @@ class Screen:
             if isinstance(line, Verbatim):
                 rows.append(str(line))
             else:
-                parts = line.split("\n")
-                rows += flattened(folded(part, self.columns) for part in parts)
+                rows += flattened(folded(part, self.columns) for part in line.split("\n"))
         return "\n".join(rows)
 
     def show(self, lines: Iterable[str], may_page: bool = False) -> None:
