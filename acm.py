@@ -214,8 +214,8 @@ A job's worker is the greatest risk here, as it is an agent that nobody watches:
   - The other agents' sandboxes and checks stay on, and acm approves nothing for the user, except
     what a worker needs to open its folder. Gemini CLI and Cursor are told to trust the folder
     (--skip-trust, --trust), and Cursor to start the MCP servers that it names (--approve-mcps).
-    So a repository's own settings can have those two workers start programs: in Gemini CLI, even
-    a read-only one. Cursor has no such mode, and is refused read-only jobs.
+    So a repository's own settings can have those two workers start programs. For Gemini CLI that
+    holds even in a read-only job. Cursor cannot be kept to reading, and is refused read-only jobs.
   - Otherwise a read-only job's worker can only read: Codex has its sandbox, and the others are
     denied the edit tools and the shell (in Copilot, the commands that write). It is sent the
     uncommitted work, redacted; if that is long, as a file that its agent is let read.
@@ -307,8 +307,8 @@ the edit has not been tested.
 It redacts:
   - by the rules of `SecretFinder`, through `redact`, `redact_json`, `redact_event` and
     `redact_diff`: text before it is stored or put in a worker's brief, each result again
-    (`redact_remembered`), and each backup (`BackupWriter.redact_all`). The user's files are never
-    redacted: neither their copies in a job's worktree, nor those of the agents' settings.
+    (`redact_remembered`), and each backup (`BackupWriter.redact_all`). A diff is redacted, but
+    no file is: neither its copy in a job's worktree, nor a copy of an agent's settings.
     The rules miss some secrets, above all plain words: in prose, or as a passphrase with spaces.
 """
 
@@ -3113,12 +3113,12 @@ MEMORY_MIGRATIONS = (
 )
 
 # An event's id is (root, chat, slot) packed into one number, so that a project or a chat is a range
-# of rowids, and neighbouring messages have neighbouring ids. Commands, edits and plans take the
-# upper half of a chat's slots.
+# of rowids, and neighbouring messages have neighbouring ids. Messages take the first half of a
+# chat's slots; actions, such as commands and edits, the third quarter; abandoned events the last.
 CHAT_SHIFT = 23
 ROOT_SHIFT = 45
-ACTION_SLOTS = 1 << (CHAT_SHIFT - 1)
-ABANDONED_SLOTS = 3 << (CHAT_SHIFT - 2)  # the top quarter, for what a transcript has lost
+FIRST_ACTION_SLOT = 1 << (CHAT_SHIFT - 1)
+FIRST_ABANDONED_SLOT = 3 << (CHAT_SHIFT - 2)
 
 CHATS_MIGRATIONS = (
     """
@@ -4770,7 +4770,7 @@ class Window:
         self.minutes = minutes  # the length of the limit's window; 0 if that is not known
         self.used = used  # percent
         self.resets = resets
-        self.at = at
+        self.at = at  # when that was seen
         self.is_measured = is_measured  # as against known from a message that it is reached
 
     @classmethod
@@ -5671,7 +5671,10 @@ def server_entry(command: Sequence[str], env: Mapping[str, str] | None = None) -
 
 
 class RunOutput:
-    """What a worker's output has shown besides its events."""
+    """What a worker's output has shown besides its events.
+
+    A parser that serves for transcripts too gets a blank one there, to hold the open calls.
+    """
 
     def __init__(self) -> None:
         self.chat = ""
@@ -9618,7 +9621,7 @@ class CopilotParser(LineParser):
         for line in lines:
             if not line.startswith((b'{"type":"system.message"', b'{"type":"model.')):
                 yield from self.record(parse_object(line))
-        yield from self.unanswered(NO_RESULT, 0)
+        yield from self.unanswered_commands(NO_RESULT, at=0)
 
     def record(self, record: Json) -> Iterable[Happening]:
         """Return what one record holds. A sub-agent's records stand among its chat's."""
@@ -9652,13 +9655,13 @@ class CopilotParser(LineParser):
             has_type = data.get("errorType") in ("quota", "rate_limit")
             yield TurnEnded.by_error(get_str(data, "message"), at, limit=has_status or has_type)
         elif kind == "session.resume":  # the run that made any open calls has died
-            yield from self.unanswered(NO_RESULT, at)
+            yield from self.unanswered_commands(NO_RESULT, at)
         elif kind == "abort":
-            yield from self.unanswered("interrupted by the user", at)
+            yield from self.unanswered_commands("interrupted by the user", at)
             yield TurnEnded("interrupted", at)
 
-    def unanswered(self, outcome: str, at: float) -> Iterator[Happening]:
-        """Yield the commands that have no result."""
+    def unanswered_commands(self, outcome: str, at: float) -> Iterator[Happening]:
+        """Yield the shell commands that have no result, and forget all open calls."""
         for tool, arguments in self.state.calls.values():
             if self.TOOLS.is_shell(tool):
                 yield Event.attempt(arguments, outcome, at)
@@ -12029,6 +12032,7 @@ class Notes:
             self.db.update("notes", note.id, tier="long", expires=None, pinned_by=by)
 
     def unpin(self, note: Note) -> None:
+        """Take away a note's pin. The note stays long, as pinning made it."""
         with self.db.write():
             self.db.update("notes", note.id, pinned_by="")
 
@@ -13728,7 +13732,7 @@ class Archive:
         """Return what a chat's transcript once had, and has no longer."""
         query = "SELECT kind, text, at, code, detail, n FROM events WHERE id BETWEEN ? AND ?"
         _, last_slot = self.chat_span(copy.base)
-        rows = self.db.rows(query, copy.base + ABANDONED_SLOTS, last_slot)
+        rows = self.db.rows(query, copy.base + FIRST_ABANDONED_SLOT, last_slot)
         return [Event(*row) for row in rows]
 
     def transcript(self, copy: Copy) -> Transcript:
@@ -13739,14 +13743,14 @@ class Archive:
         query = """
             SELECT n FROM events WHERE id BETWEEN ? AND ? AND kind = 'user' AND detail = ''
             ORDER BY id DESC LIMIT 1"""
-        actions_start = copy.base + ACTION_SLOTS
+        actions_start = copy.base + FIRST_ACTION_SLOT
         start = self.db.value(query, copy.base, actions_start) or 0
         return Transcript.of(self.events(copy, start, start + 1))
 
     def opening(self, base: int) -> Transcript:
         """Return a chat's first prompt with any message right after it; else its first event."""
         prompts = "SELECT id, n FROM events WHERE id BETWEEN ? AND ? AND {} LIMIT 1"
-        messages = (base, base + ACTION_SLOTS)
+        messages = (base, base + FIRST_ACTION_SLOT)
         own = "(kind = 'user' OR (kind = 'brief' AND detail = ''))"
         found = self.db.rows(prompts.format(own), *messages)
         found = found or self.db.rows(prompts.format("kind = 'brief'"), *messages)
@@ -13756,13 +13760,13 @@ class Archive:
             rows = self.db.rows(query, slot, slot + 1, position + 1)
         else:
             first_message = base + self.FIRST_SLOT
-            rows = self.db.rows(query, first_message, first_message + ACTION_SLOTS, 1)
+            rows = self.db.rows(query, first_message, first_message + FIRST_ACTION_SLOT, 1)
         return Transcript.of(starmap(Event, rows))
 
     def edited_paths(self, copy: Copy) -> list[str]:
         query = "SELECT DISTINCT text FROM events WHERE id BETWEEN ? AND ? AND kind = 'edit'"
-        first = copy.base + ACTION_SLOTS
-        last = copy.base + ABANDONED_SLOTS - 1
+        first = copy.base + FIRST_ACTION_SLOT
+        last = copy.base + FIRST_ABANDONED_SLOT - 1
         return self.db.column(query, first, last)
 
     def bookmark_of(self, chat: Chat) -> Bookmark | None:
@@ -13895,12 +13899,12 @@ class Archive:
         after: int = 0,
     ) -> list[Event]:
         """Write the events after a position where they differ. Return the stored ones that went."""
-        actions = base + ACTION_SLOTS
+        actions = base + FIRST_ACTION_SLOT
         first_message = self.slot_after(after, base, actions - 1)
-        first_action = self.slot_after(after, actions, base + ABANDONED_SLOTS - 1)
+        first_action = self.slot_after(after, actions, base + FIRST_ABANDONED_SLOT - 1)
         query = "SELECT id, checksum FROM events WHERE id BETWEEN ? AND ?"
         stale = self.db.pairs(query, first_message, actions - 1)
-        stale |= self.db.pairs(query, first_action, base + ABANDONED_SLOTS - 1)
+        stale |= self.db.pairs(query, first_action, base + FIRST_ABANDONED_SLOT - 1)
         message_ids = count_from(first_message)
         action_ids = count_from(first_action)
         changed = []
@@ -13936,7 +13940,7 @@ class Archive:
     def write_abandoned(self, copy: Copy, gone: Sequence[Event], present: Sequence[Event]) -> None:
         """Add to a chat's abandoned events, and take out those that it has again."""
         held = self.abandoned(copy)
-        first_slot = copy.base + ABANDONED_SLOTS - ABANDONED
+        first_slot = copy.base + FIRST_ABANDONED_SLOT - ABANDONED
         back = set(held) - set(self.still_worth_keeping(held, present))
         self.delete_events([first_slot + event.n for event in back])
         known = {event.text for event in held}
@@ -14040,7 +14044,7 @@ class Archive:
         """Return the ids of a chat's messages from a span of time, with their times."""
         query = """
             SELECT id, at FROM events WHERE id BETWEEN ? AND ? AND at BETWEEN ? AND ? LIMIT 2000"""
-        return self.db.pairs(query, base, base + ACTION_SLOTS, start, end)
+        return self.db.pairs(query, base, base + FIRST_ACTION_SLOT, start, end)
 
     def indexed(self, ids: Sequence[int]) -> dict[int, Indexed]:
         """Return the events with these ids, by id."""
@@ -14066,7 +14070,7 @@ class Archive:
     @staticmethod
     def is_message(event_id: int) -> bool:
         """Return whether an event is in the lower half of its chat's slots, as messages are."""
-        return not event_id & ACTION_SLOTS
+        return not event_id & FIRST_ACTION_SLOT
 
     @staticmethod
     def chat_span(base: int) -> tuple[int, int]:
@@ -25024,7 +25028,10 @@ class TomlSource(Source):
         return [one for one in self.statements() if one.path[: len(keys)] == tuple(keys)]
 
     def get(self, keys: Sequence[Any]) -> Any:
-        """Return a table's own keys, each with the strings in its value; or None."""
+        """Return a table's own keys, each with the strings in its value; or None.
+
+        A number or a boolean has none, and so comes back as "".
+        """
         table: Json = {}
         for statement in self.under(keys):
             start = statement.value
@@ -27984,7 +27991,7 @@ def note_add(
     contradict: supersede any that are now wrong."""
     named = split_if_text(supersedes)
     if scope == "global":
-        # That can be said anywhere. A folder that is named is a project, even the home folder.
+        # A global note needs no project. So the folder counts as chosen, even the home folder.
         call = call.in_folder(call.folder)
     elif call.has_no_project and not named:
         anywhere = Advice(
