@@ -385,7 +385,7 @@ CONTEXT_BYTES = 8_000
 EXCERPT_BYTES = 400  # of a note or a memory that a result only mentions
 HOOK_BYTES = 2_000
 PROBLEMS_BYTES = 1_500
-SHORTEST_ID = len("n_3fa8")  # or one that was made up, such as n_1, could be somebody's
+SHORTEST_ID = len("n_3fa8")  # if shorter, a made-up id such as n_1 could match a real one
 DIGEST_LENGTH = 16
 
 
@@ -413,7 +413,7 @@ def for_person(value: object) -> str:
 
 
 def advise_reading(what: str) -> Advice:
-    """Return advice to open something with `read`, such as "j_3fa8 has all of it."."""
+    """Return advice to use `read`. `what` is a name and a remark: "j_3fa8 has all of it."."""
     name, _, rest = what.partition(" ")
     return Advice(f"`read` {what}", f"`acm read {name}` {rest}".strip())
 
@@ -482,7 +482,10 @@ def shared_length(one: Sequence[T], other: Sequence[T]) -> int:
 
 
 def whole_id(start: str, ids: Iterable[str]) -> str:
-    """Return the one of some ids that is meant by its start, or "" if none starts so."""
+    """Return the id that begins with `start`, or "" if none does or `start` is too short.
+
+    An exact match always wins. Otherwise it is an error if several begin so.
+    """
     found = unique(one for one in ids if one.startswith(start))
     if start in found:
         return start
@@ -512,7 +515,7 @@ def non_empty(*texts: str) -> list[str]:
 
 
 def by_falling_score(scores: Mapping[int, float]) -> list[int]:
-    """Return numbers, the best first, and among equals the highest."""
+    """Return the keys, the best score first. Among equal scores the highest key comes first."""
     highest_first = sorted(scores, reverse=True)
     return sorted(highest_first, key=scores.__getitem__, reverse=True)
 
@@ -549,13 +552,14 @@ def read_object(path: str) -> Json:
 
 
 def get_any(value: Any, *keys: str) -> Any:
-    """Return value[key][key]…, or None. Those below want a type too, or give its empty value."""
+    """Return value[key][key]…, or None if any step is missing."""
     for key in keys:
         value = value.get(key) if isinstance(value, dict) else None
     return value
 
 
-# The next three repeat that loop to spare a call, as readers use them several times for each row.
+# The next three give their type's empty value for anything else. They repeat the loop of `get_any`
+# to spare a call, as readers use them several times for each row.
 
 
 def get_str(value: Any, *keys: str) -> str:
@@ -577,6 +581,7 @@ def get_list(value: Any, *keys: str) -> list[Any]:
 
 
 def get_int(value: Any, *keys: str) -> int | None:
+    """Return the number at some keys, less any fraction; None if there is none, or it is huge."""
     found = get_any(value, *keys)
     fits_sqlite = type(found) in (int, float) and abs(found) < 2**62
     return int(found) if fits_sqlite else None
@@ -626,7 +631,10 @@ def well_formed(text: str) -> str:
 
 
 def printable(text: str) -> str:
-    """Return a text without escape sequences and control characters, safe for a terminal."""
+    """Return a text that is safe for a terminal, with its escape sequences taken out.
+
+    Other control characters, except tabs and line breaks, become the replacement character.
+    """
     text = re.sub(r"\x1b\[[0-?]{0,40}[ -/]{0,2}[@-~]|\r(?=\n)", "", well_formed(text))
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text)
 
@@ -658,7 +666,7 @@ def clip(text: str, room: int) -> str:
 
 
 def both_ends(text: str, room: int) -> str:
-    """Return a text within `room` bytes. In `git commit -m "…" && git push`, both ends matter."""
+    """Return a text within `room` bytes, with "[…]" for its middle if it was cut."""
     if json_size(text[: room + 1]) <= room:
         return text
     start = prefix_within(text, room * 3 // 5)
@@ -667,7 +675,7 @@ def both_ends(text: str, room: int) -> str:
 
 
 def clip_words(text: str, room: int) -> str:
-    """Return what `clip` does, but without the start of a word at its end."""
+    """Return a text within `room` bytes, cut between words if possible, and then ending in "…"."""
     clipped = clip(text, room)
     if clipped == text or text[len(clipped) - 1].isspace():
         return clipped
@@ -721,7 +729,7 @@ def some_files(paths: Sequence[str], room: int) -> str:
 
 
 def drop_empty(**keys: Any) -> Json:
-    """Return an object without its empty values. The number 0 stays."""
+    """Return an object without its empty or false values. The integer 0 stays."""
     return {key: value for key, value in keys.items() if value or type(value) is int}
 
 
@@ -734,7 +742,10 @@ def only(result: Json, *keys: str) -> Json:
 
 
 def fit_result(result: Json, room: int) -> Json:
-    """Return a result within a budget: its largest list or text gives way, and `cut` says so."""
+    """Return a result without its empty values, and cut to `room` bytes if that can be done.
+
+    Its largest list or text gives way, and `cut` says so. An object within it is never cut.
+    """
     too_small_to_cut = 50
     result = dict(result)
     while (excess := json_size(result) - room) > 0:
@@ -897,7 +908,10 @@ class Secret:
 
 
 def redact(text: str, only_certain: bool = False) -> str:
-    """Return a text that is safe to store or pass on. Hashes, ids and ordinary code stay."""
+    """Return a text with "[redacted]" for each secret found. Hashes, ids and ordinary code stay.
+
+    With `only_certain`, so does whatever merely looks like a secret.
+    """
     text = well_formed(text)
     parts = []
     reached = 0
@@ -912,7 +926,7 @@ def redact(text: str, only_certain: bool = False) -> str:
 
 
 def redact_json(value: Any, name: str = "") -> Any:
-    """Return plain JSON redacted. A key is the clue to its value."""
+    """Return plain JSON redacted. `name` is the value's key, which may show it to be a secret."""
     if isinstance(value, dict):
         return {redact(key): redact_json(item, key) for key, item in value.items()}
     if isinstance(value, list):
@@ -1042,11 +1056,11 @@ class SecretFinder:
                     yield Secret(start, end, is_certain=has_key_prefix)
 
     def may_have_long_run(self) -> bool:
-        """Return False if the text has none. This is several times quicker than the pattern."""
+        """Return False if LONG_RUN cannot match the text. This is far quicker than trying it."""
         return b"x" * SHORTEST_RUN in self.text.encode().translate(RUNS_AS_X)
 
     def by_position(self) -> Iterator[Secret]:
-        """Yield whatever stands where only a password can, as in postgres://admin:HERE@host."""
+        """Yield each literal that stands where only a password can: postgres://admin:HERE@host."""
         for mark, form in self.POSITIONS.items():
             if mark not in self.text:
                 continue
@@ -1058,7 +1072,7 @@ class SecretFinder:
                     yield Secret(*found.span(group), is_certain)
 
     def assigned(self, start: int, clue: str, is_password: bool) -> Iterator[Secret]:
-        """Yield any literal that is given to a password's name, as in password = "hunter2"."""
+        """Yield what is assigned to the name at `start`, if a password: password = "hunter2"."""
         found = re.compile(self.ASSIGNED).match(self.text, start, start + 300)
         if not found:
             return
@@ -1102,7 +1116,10 @@ class SecretFinder:
         return is_sure and bool(re.fullmatch(unlike_code, value))
 
     def near(self, start: int, following: int, clue: str, is_password: bool) -> Iterator[Secret]:
-        """Yield the opaque values between a clue and the next: the key for CI is Vk7dQx2m…"""
+        """Yield the secrets that come soon after the clue at `start`: the key for CI is Vk7dQx2m…
+
+        It looks no further than `following`, where the same clue next stands; -1 if it does not.
+        """
         after = start + len(clue)
         if following < 0:
             reach = after + self.REACH
@@ -1127,7 +1144,7 @@ class SecretFinder:
                 yield Secret(begin, begin + len(value), is_certain)
 
     def candidates(self, start: int, reach: int) -> Iterator[tuple[int, str]]:
-        """Yield the values that begin between two places and may be opaque, after their starts.
+        """Yield (place, value) for each possible secret that begins between `start` and `reach`.
 
         What follows a last & may be a URL's next name or more of a password, so both are tried.
         """
@@ -1145,7 +1162,7 @@ class SecretFinder:
                 yield begin, re.split(r"&$|&&", value)[0]
 
     def named_afterwards(self, start: int, clue: str, is_password: bool) -> Iterator[Secret]:
-        """Yield an opaque value that comes before its clue: use Vk7dQx2m as the admin password."""
+        """Yield a secret that comes before its clue: use Vk7dQx2m as the admin password."""
         find_naming = re.compile(self.NAMING).search
         naming = find_naming(self.lowered, max(start - 30, 0), start)
         if not naming:
@@ -1264,7 +1281,7 @@ def unspaced_words(run: str) -> list[str]:
 
 
 def chunk_words(chunk: str) -> str:
-    """Return a chunk's words with spaces between: "getUser()" gives "get user getuser"."""
+    """Return the words in a piece of text, spaced out: "getUser()" gives "get user getuser"."""
     words = []
     for name, sign in re.findall(NAME_AND_SIGN, chunk):
         parts = re.sub(NAME_JOINT, " ", name).split()
@@ -1311,6 +1328,7 @@ def stems(text: str) -> set[str]:
 
 @lru_cache(maxsize=20_000)
 def chunk_stems(chunk: str) -> tuple[str, ...]:
+    """Return the roots of the words in a text without spaces, leaving out the stop words."""
     if chunk.isalpha() and chunk.islower():
         found = [chunk]
     else:
@@ -1322,6 +1340,7 @@ QUOTED_SHARE = 0.6  # of a text's words, which make another text a quotation of 
 
 
 def is_most_of(shared: Collection[str], whole: Collection[str]) -> bool:
+    """Return whether enough of a text's words are shared for it to count as quoted."""
     return bool(shared) and len(shared) >= QUOTED_SHARE * len(whole)
 
 
@@ -1371,7 +1390,7 @@ def plain_path(path: str) -> str:
 
 
 def composed(path: str) -> str:
-    """Return a path with each accent joined to its letter, on macOS: there both open one file."""
+    """Return a path with each accent joined to its letter on macOS, where that is the same file."""
     if sys.platform != "darwin" or path.isascii():
         return path
     import unicodedata
@@ -1402,7 +1421,7 @@ def as_on_disk(path: str) -> str:
 
 
 def is_inside(path: str, folder: str) -> bool:
-    """Return whether a path is a folder itself, or lies in it."""
+    """Return whether a path lies in a folder, or is that very folder. Only names are compared."""
     start = comparable(folder).rstrip(os.sep) + os.sep
     return (comparable(path) + os.sep).startswith(start)
 
@@ -1575,6 +1594,7 @@ def cached_until_changed(load: Callable[[str], T], path: str) -> T:
 
 @lru_cache(maxsize=8192)
 def cached_reading(load: Callable[[str], Any], path: str, *_state: int) -> Any:
+    """Return what `load` makes of a path, remembered for each `_state` of the file."""
     return load(path)
 
 
@@ -1591,7 +1611,7 @@ def files_and_folders(folder: str) -> tuple[list[str], list[str]]:
 
 
 def file_hash(path: str) -> str:
-    """Return the hash of a file's content, or "" if it is not a readable file."""
+    """Return a hash of a file's content, or of a huge one's size and time; "" if unreadable."""
     too_large_to_read = 20_000_000
     with suppress(OSError, ValueError):
         if os.path.isfile(path):
@@ -1613,7 +1633,7 @@ def content_hash(path: str) -> str:
 
 
 def private_folder(path: str) -> str:
-    """Make a folder, and any that it lies in, for the user alone."""
+    """Return a folder's path, having made any missing part of it for the user alone."""
     if not os.path.isdir(path):
         if parent := first_of(parents(os.path.abspath(path))):  # a missing drive has none
             private_folder(parent)
@@ -1649,6 +1669,7 @@ def remove_file(path: str) -> None:
 
 
 def remove_folder(path: str) -> None:
+    """Delete a folder and all that it holds. What cannot be deleted stays, without an error."""
     import shutil
 
     def try_again(action: object, refused: str, _error: object) -> None:
@@ -1688,7 +1709,7 @@ OWNER_MAY_RUN = 0o100  # the one bit of a file's mode that git records
 
 
 def is_executable(path: str) -> bool:
-    """Return whether a file has that bit. Windows has none: Python makes one up from the name."""
+    """Return whether a file's owner may run it. Never on Windows, where Python goes by its name."""
     return sys.platform != "win32" and bool(os.stat(path).st_mode & OWNER_MAY_RUN)
 
 
@@ -1748,7 +1769,7 @@ def take_lease(path: str, flags: int = 0) -> int:
 
 
 def is_leased(path: str) -> bool:
-    """Return whether a process that took this lease still lives."""
+    """Return whether a process that took this lease lives. If not, on Windows the file goes."""
     try:
         if sys.platform == "win32":
             os.remove(path)  # refused while its holder has it open
@@ -1802,7 +1823,7 @@ def connect_read_only(path: str, option: str = "mode=ro") -> sqlite3.Connection:
         connection.execute("PRAGMA schema_version")
     except sqlite3.OperationalError as error:
         connection.close()
-        if "locked" in str(error) or "immutable" in option or read_bytes(path + "-wal", 1):
+        if "locked" in str(error) or "immutable" in option or read_bytes(path + "-wal", limit=1):
             raise
         # WAL mode needs side files, which a read-only folder refuses. With no log, the main file
         # is all there is.
@@ -1849,7 +1870,10 @@ class Checkout:
 
     @classmethod
     def of_chat(cls, folder: str) -> Checkout:
-        """Return where a chat's folder stands. A path of another system is a place of its own."""
+        """Return where a chat's folder stands, as seen within the last two seconds.
+
+        A path of another system is a place of its own.
+        """
         if not is_local_path(folder):
             return cls(folder, folder, folder)
         return cls.recently(folder, int(time.time()) // 2)
@@ -1857,7 +1881,7 @@ class Checkout:
     @classmethod
     @lru_cache(maxsize=1024)
     def recently(cls, folder: str, _moment: int) -> Checkout:
-        """Return what `of` does, and the same again for as long as the moment is the same."""
+        """Return where a folder stands. The answer is remembered until `_moment` changes."""
         return cls.of(folder)
 
     @staticmethod
@@ -1896,7 +1920,7 @@ class Checkout:
         return without_port.rstrip("/").removesuffix(".git").lower()
 
     def branch_at(self, moment: float) -> str:
-        """Return the branch that its worktree was on at a time, or "" if git's log has none."""
+        """Return the last branch that its worktree had switched to by a time, or "" if none."""
         own_folder = git_folder(self.tree)
         log = read_text(os.path.join(own_folder, "logs", "HEAD"))
         # ... dev <dev@example.com> 1798217737 +0000	checkout: moving from main to fix/fares
@@ -1908,7 +1932,10 @@ class Checkout:
         return ""
 
     def files(self) -> list[str]:
-        """Return the files that git tracks or could; outside git, up to some thousands of them."""
+        """Return the files that git tracks or could; or else the first 20,000 or so on disk.
+
+        Those leave out the BULK_FOLDERS, such as node_modules.
+        """
         most = 20_000
         listing = ("ls-files", "--cached", "--others", "--exclude-standard")
         if self.git and (files := Git(self.tree).paths(*listing)):
@@ -1957,7 +1984,7 @@ class ChatScope:
         self.owns = lru_cache(maxsize=None)(self.includes)
 
     def with_parents(self, since: float) -> ChatScope:
-        """Return this scope and the folders above it, where a chat may have been started."""
+        """Return this scope with the folders above it too, and only for chats from `since` on."""
         above = unique(flattened(map(parents, self.trees)))
         return ChatScope(self.roots, self.trees, self.git, above, since)
 
@@ -1973,8 +2000,10 @@ class ChatScope:
 
     def includes(self, folder: str) -> bool:
         """Return whether a chat that ran in a folder is wanted. `owns` remembers the answers."""
-        if not self.roots or not folder or folder in self.roots:
-            return bool(folder)
+        if not folder:
+            return False
+        if not self.roots or folder in self.roots:
+            return True
         if comparable(folder) in map(comparable, self.above):
             return True
         if not is_local_path(folder) or self.is_another_repository(folder):
@@ -1988,7 +2017,7 @@ class ChatScope:
     def is_another_repository(self, folder: str) -> bool:
         """Return True if a folder is plainly the main worktree of another project.
 
-        Most are, and in `make bench` this tells so ten times sooner than `Checkout.of` does.
+        Most chats' folders are. In `make bench`, this is ten times quicker than `Checkout.of`.
         """
         if not os.path.exists(f"{folder}/.git/config"):
             return False
@@ -2085,7 +2114,7 @@ def run_program(
         return subprocess.run([program, *arguments], input=data, capture_output=True, **options)
     except (OSError, subprocess.TimeoutExpired) as error:
         reason = str(error).encode(errors="replace")
-        return subprocess.CompletedProcess(command, 127, b"", reason)
+        return subprocess.CompletedProcess(command, returncode=127, stdout=b"", stderr=reason)
 
 
 def shell_line(*commands: Sequence[str]) -> str:
@@ -2126,14 +2155,14 @@ def json_for_shell(value: Json) -> str:
 
 
 def exiting_1_on_failure(line: str) -> str:
-    """Return a line whose every failure exits 1. It stays one command, as to its input."""
+    """Return a shell's line that exits 1 on any failure. A redirection may be put after it."""
     if sys.platform == "win32":  # where PowerShell sees to that
         return line
     return f"{{ {line} || exit 1; }}"
 
 
 def in_shell(line: str, shell: str, prefers_git_bash: bool = False) -> list[str]:
-    """Return the command that has a shell run a line. On Windows, PowerShell takes its place."""
+    """Return the command that has `shell` run a line; on Windows, PowerShell or Git Bash."""
     if sys.platform != "win32":
         return [shell, "-c", line]
     if prefers_git_bash:  # the bash on PATH may be WSL's
@@ -2222,7 +2251,7 @@ class Launcher:
 
     @classmethod
     def cache_shortcut(cls) -> None:
-        """If this is the acm on PATH, have the hooks that start it from there use the launcher."""
+        """Write the shortcut and the launcher that it runs, if this file is the acm on PATH."""
         if not has_posix_shell() or on_path("acm") != own_file():
             return
         python, *options, launcher = map(quoted_for_sh, cls.command())
@@ -2262,11 +2291,12 @@ class AcmOnPath:
         self.path = on_path("acm")  # empty if there is none
 
     def is_ours(self) -> bool:
-        """Return whether it is some version of this file, or a script that starts one."""
-        return bool(re.search(rb"acm\.py|acm.launcher\.py", read_bytes(self.path, 4 * KILOBYTE)))
+        """Return whether the command is some version of this file, or a script that starts one."""
+        start = read_bytes(self.path, limit=4 * KILOBYTE)
+        return bool(re.search(rb"acm\.py|acm.launcher\.py", start))
 
     def namesake_notice(self) -> str:
-        """Return a line that says so if it is another program, or else ""."""
+        """Return a warning if the `acm` on PATH is another program, or else ""."""
         if not self.path or self.is_ours():
             return ""
         notice = f"The `acm` on PATH, {self.path}, is another program"
@@ -2274,7 +2304,7 @@ class AcmOnPath:
 
     @staticmethod
     def how_to_get() -> str:
-        """Return how the user gets a command of that name."""
+        """Return how the user can put a command `acm` on PATH."""
         if sys.platform == "win32":
             start = shell_line([sys.executable, own_file()])
             return f'save `@{start} %*` there as acm.cmd, and for Git Bash `{start} "$@"` as acm'
@@ -2285,7 +2315,10 @@ class AcmOnPath:
 
 
 def is_terminal(stream: IO[str]) -> bool:
-    """Return whether a person is at a stream. On Windows, `isatty` says that of NUL too."""
+    """Return whether a person is at a stream. On Windows, `isatty` says that of NUL too.
+
+    There this also turns on the console's colours.
+    """
     if sys.platform == "win32" and stream.isatty():
         import ctypes
         import msvcrt
@@ -2463,8 +2496,8 @@ class Git:
     ) -> subprocess.CompletedProcess[bytes]:
         """Run git, and return what came of it.
 
-        A repository may have come from anyone, so no command that its settings name is run. A job
-        works with the files' true content, and asks for `filters`.
+        A repository may have come from anyone, so no command that its settings name is run. With
+        `filters` its filters do run, and git may download: a job needs the files' true content.
         """
         command = ["git", "-C", self.folder]
         for setting in self.NO_COMMANDS:
@@ -2500,6 +2533,7 @@ class Git:
         return non_empty(*self.ask(command, "-z", *arguments).split(NUL))
 
     def checked_paths(self, command: str, *arguments: str) -> list[str]:
+        """Return the paths that a git command lists, and raise its complaint if it fails."""
         return non_empty(*self.checked(command, "-z", *arguments).split(NUL))
 
     def without_filters(self) -> dict[str, str]:
@@ -2541,7 +2575,7 @@ class Git:
         return [line[len("XY ") :] for line in lines]
 
     def committed_among(self, names: Collection[str]) -> set[str]:
-        """Return those of some files that git tracks, and that have not changed since a commit."""
+        """Return those of the first LIST_ITEMS names that git tracks, and that have not changed."""
         patterns = (f":(literal){name}" for name in islice(names, LIST_ITEMS))
         literally = ["--", *patterns]
         if not names or not (tracked := self.paths("ls-files", *literally)):
@@ -2568,7 +2602,7 @@ class Git:
         lines: Iterable[str],
         env: Mapping[str, str] | None = None,
     ) -> None:
-        """Run `git update-index` with these lines as its input."""
+        """Run `git update-index` on these lines, if there are any. The repository's filters run."""
         data = encoded(NUL.join([*lines, ""]))
         if data:
             self.checked("update-index", "-z", *options, data=data, env=env, filters=True)
@@ -2635,6 +2669,7 @@ def start_apart(command: Sequence[str], **options: Any) -> tuple[subprocess.Pope
 
 
 def end_job_object(job_object: int) -> None:
+    """On Windows, end with exit code 1 all the processes of a job object from `start_apart`."""
     if sys.platform == "win32":
         import ctypes
 
@@ -2643,7 +2678,7 @@ def end_job_object(job_object: int) -> None:
 
 
 def run_at_our_death(command: Sequence[str]) -> subprocess.Popen[bytes] | None:
-    """Return a shell that runs a command once its pipe to this process closes; none on Windows."""
+    """Start and return a shell that runs a command once our pipe to it closes; None on Windows."""
     import subprocess
 
     if sys.platform == "win32":
@@ -2736,7 +2771,7 @@ class Process:
 
     @classmethod
     def orphans_with(cls, variable: str) -> dict[int, str]:
-        """Return the orphans whose environment has a NAME=VALUE; none where we adopt them.
+        """Return {pid: birth} of the orphans whose environment has a NAME=VALUE; none with /proc.
 
         An app is left out. One that a worker has opened on macOS is the user's from then on.
         """
@@ -2767,7 +2802,10 @@ class Process:
 
     @classmethod
     def end_all(cls, known: Mapping[int, str]) -> None:
-        """End the known processes and all that they started, but not this one: at last by force."""
+        """End the known processes and all that they started, but not this one.
+
+        `known` gives each one's birth, by its pid. They are asked first, and after 2 s killed.
+        """
         if sys.platform == "win32":  # see `start_apart`
             return
         import signal
@@ -2791,7 +2829,7 @@ class Process:
 
     @staticmethod
     def adopt_orphans() -> None:
-        """On Linux, become the parent of any descendant whose own exits, so none slips away."""
+        """On Linux, become the parent of any descendant that is orphaned, so none slips away."""
         if sys.platform == "linux":
             with suppress(ImportError, OSError, AttributeError):
                 import ctypes
@@ -3380,7 +3418,7 @@ class ProjectRows:
         return latest
 
     def refile(self, tree: str, to: str, before: float) -> None:
-        """File under another worktree what was written in one before a time."""
+        """File a worktree's notes, jobs and sessions from before a time under another worktree."""
         for table in TABLES:
             if table.name in ("notes", "jobs", "members"):
                 moving = f"""
@@ -3401,7 +3439,7 @@ class ProjectRows:
         self.db.run("DELETE FROM projects WHERE id = ?", self.project)
 
     def move_written_in(self, trees: Sequence[str], to: str) -> None:
-        """Give another project all that was written in these worktrees."""
+        """Give another project all that was written in these worktrees, and copy the settings."""
         given = """
             WITH trees (tree) AS (SELECT value FROM json_each(:trees)),
             receiver (id) AS (VALUES (:to)),
@@ -3515,7 +3553,7 @@ class Database:
         return connect_for_writing(self.path, self.waiting_time())
 
     def let_go(self) -> None:
-        """Close the file, which Windows cannot rename while it is open. An empty one stands in."""
+        """Close the file, so that Windows can rename it. An empty database in memory stands in."""
         if "connection" in vars(self):
             self.connection.close()
         self.connection = connect_for_writing(":memory:")
@@ -3568,7 +3606,7 @@ class Database:
                 statement = ""
 
     def turn_on_log(self) -> bool:
-        """Ask for WAL mode. Return False if the file was locked: for this, SQLite does not wait."""
+        """Ask for WAL mode, for which SQLite does not wait. Return False if it cannot write now."""
         with self.optional():
             self.run("PRAGMA journal_mode = WAL")
             return True
@@ -3585,7 +3623,7 @@ class Database:
         return storage_error(error, self.path)
 
     def check(self, thoroughly: bool = False) -> None:
-        """Raise the usual error if SQLite finds the file damaged."""
+        """Have SQLite check the file, and raise an `AcmError` if it is damaged."""
         verdict = self.value("PRAGMA integrity_check" if thoroughly else "PRAGMA quick_check")
         if verdict != "ok":
             raise self.failure(sqlite3.DatabaseError(f"corrupt: {verdict}"))
@@ -3662,7 +3700,10 @@ class Database:
         patience: float = BRIEF_PATIENCE,
         if_dropped: Callable[[AcmError], object] | None = None,
     ) -> Iterator[None]:
-        """Skip the rest of the block if the file turns out to be read-only, full or busy."""
+        """Skip the rest of the block if the file turns out to be read-only, full or busy.
+
+        A write in it waits only `patience` seconds, and need not survive a power cut.
+        """
         usual_patience = self.patience
         was_optional = self.is_optional
         self.patience = patience
@@ -3789,7 +3830,7 @@ class Settings:
         self.imported = SettingValues(db, "imported")
 
     def chosen(self, key: str, project: str = "") -> str:
-        """Return the user's choice, for all projects or for one; or else the default."""
+        """Return the choice made for a project, or with "" the one for all; or else the default."""
         return SettingValues(self.db, key).get(project) or self.DEFAULTS.get(key, "")
 
     def choices(self, key: str) -> dict[str, str]:
@@ -3800,6 +3841,7 @@ class Settings:
         SettingValues(self.db, key).set(value, project)
 
     def excluded(self) -> list[str]:
+        """Return the folders whose chats no agent may see."""
         return self.chosen("exclude").splitlines()
 
     def set_excluded(self, folders: Sequence[str]) -> None:
@@ -3822,7 +3864,7 @@ class Tombstones:
         return bool(self.db.rows(query, *keys))
 
     def all(self) -> dict[str, float]:
-        """Return when each was forgotten."""
+        """Return when each id or chat was forgotten, by its key."""
         return self.db.pairs("SELECT key, at FROM tombstones")
 
     def add(self, times: Mapping[str, float]) -> None:
@@ -3865,6 +3907,7 @@ class Store:
         return self.path("leases", name)
 
     def exists(self) -> bool:
+        """Return whether its memory.sqlite3 has been made."""
         return os.path.exists(self.path("memory.sqlite3"))
 
     @cached_property
@@ -3891,12 +3934,12 @@ class Store:
                 opened.pop(name).connection.close()
 
     def close(self) -> None:
-        """Let go of both files. They are opened again when they are next needed."""
+        """Close both databases. They are opened again when they are next needed."""
         for name in vars(self).keys() & {"memory", "chats"}:
             vars(self).pop(name).connection.close()
 
     def command(self, *arguments: str) -> list[str]:
-        """Return the command that runs acm on this store. `of_command` reads it back."""
+        """Return the command that runs acm on this store, caching a launcher for it if need be."""
         command = [*Launcher.command(), *arguments, "--home", self.home]
         if self.profile:
             command.append(f"--profile={self.profile}")
@@ -3922,12 +3965,12 @@ class Store:
         return {"ACM_HOME": self.home, "ACM_PROFILE": self.profile}
 
     def old_databases(self) -> list[str]:
-        """Return those of agent-cowork-memory's that are here. It had the same state folder."""
+        """Return the paths of the databases that agent-cowork-memory left in the state folder."""
         paths = (os.path.join(self.home, name) for name in OLD_DATABASES)
         return list(filter(os.path.isfile, paths))
 
     def old_store_notice(self) -> str:
-        """Return a line on those that have yet to be imported, or ""."""
+        """Return a line on agent-cowork-memory's databases that have yet to be imported, or ""."""
         waiting = self.old_databases()
         if waiting and self.exists():
             waiting = [path for path in waiting if not self.settings.imported.get(path)]
@@ -4085,7 +4128,7 @@ class Event(NamedTuple):
         return "\n".join(non_empty(self.text, exit_line, self.detail))
 
     def entry(self) -> Json:
-        """Return it as a handoff has it, but for its place."""
+        """Return its JSON for a handoff, to which the caller adds its chat and its position."""
         if self.kind in (*SAID, "plan"):
             return {"role": self.role(), **self.marks(), "text": self.text}
         if self.kind == "attempt":
@@ -4103,7 +4146,10 @@ class Event(NamedTuple):
         output: str = "",
         folder: str = "",
     ) -> Event:
-        """Return a command with the end of its output, unless that is only a long listing."""
+        """Return a command with the end of its output, unless that is only a long listing.
+
+        If it failed, and said what failed only further up, that line is added.
+        """
         if not code and len(output) > SHORT_OUTPUT and only_looks(command):
             return cls("command", command, at, code, LEFT_OUT, folder=folder)
         end = output
@@ -4145,7 +4191,7 @@ class Event(NamedTuple):
         else:
             result = output[:REDACTED_SPAN].strip()
         line = " ".join([tool, *given])
-        return [cls("call", line, at, None, result)]
+        return [cls("call", line, at, detail=result)]
 
     @classmethod
     def attempt(cls, arguments: Any, outcome: str, at: float) -> Event:
@@ -4155,17 +4201,17 @@ class Event(NamedTuple):
             action = f"edit {', '.join(paths)}"
         else:
             action = get_str(arguments, "command")
-        return cls("attempt", action, at, None, outcome[:REDACTED_SPAN])
+        return cls("attempt", action, at, detail=outcome[:REDACTED_SPAN])
 
     @classmethod
     def dialog(cls, words: str, at: float) -> Event:
         """Return the event for what the user typed or chose in one of the agent's dialogs."""
-        return cls("user", words, at, None, ANSWER)
+        return cls("user", words, at, detail=ANSWER)
 
     @classmethod
     def proposal(cls, plan: str, verdict: str, at: float) -> Event:
         """Return the event for a plan. The verdict is APPROVED, REFUSED, or "" if unknown."""
-        return cls("proposal", plan.strip(), at, None, verdict)
+        return cls("proposal", plan.strip(), at, detail=verdict)
 
     @classmethod
     def errand(cls, arguments: Any, at: float) -> Event:
@@ -4176,11 +4222,11 @@ class Event(NamedTuple):
 
     @classmethod
     def report(cls, author: str, text: str, at: float) -> Event:
-        return cls("report", text.strip(), at, None, author)
+        return cls("report", text.strip(), at, detail=author)
 
     @classmethod
     def plan(cls, items: Iterable[Any], key: str, at: float) -> Event:
-        """Return the event for a to-do list. Each item has a status, and its text under `key`."""
+        """Return the event for a to-do list, less cancelled items. `key` names an item's text."""
         lines = []
         for item in items:
             status = get_str(item, "status")
@@ -4191,7 +4237,7 @@ class Event(NamedTuple):
 
     @classmethod
     def exchange(cls, question: str, answer: Any, at: float) -> list[Event]:
-        """Return an exchange through an agent's question tool. The answer is a text or several."""
+        """Return a dialog's question and its answer (a text or several); none if unanswered."""
         choices = non_empty(*map(get_str, get_list(answer)))
         words = get_str(answer) or ", ".join(choices)
         if not words:
@@ -4565,6 +4611,7 @@ class Transcript:
         return first_of(own) or first_of(prompts)
 
     def last_prompt(self) -> Event | None:
+        """Return the last prompt that the user typed: not a brief, nor an answer in a dialog."""
         typed = (event for event in reversed(self.events) if event.kind == "user")
         return first_of(event for event in typed if event.opens_turn)
 
@@ -4721,7 +4768,7 @@ class Memory:
 
     @classmethod
     def all_in(cls, folder: str, agent: str, project: str) -> Iterator[Memory]:
-        """Yield the memories in a folder of Markdown: one to a file, and several in its index."""
+        """Yield the memories in a folder's Markdown files, of which the newest MOST_FILES count."""
         files = []
         for entry in folder_entries(folder):
             with suppress(OSError):  # such as a link that loops
@@ -4804,7 +4851,7 @@ class Window:
         return self.lateness() > other.lateness() or adds_reset
 
     def lateness(self) -> tuple[float, float]:
-        """Return what orders figures in time. One from a clock that was ahead comes first."""
+        """Return a key that is greater for a newer figure. One dated well ahead is the oldest."""
         if self.at > time.time() + HOUR:
             return 0, self.used
         return self.at, self.used
@@ -4869,7 +4916,7 @@ def without_news(output: str) -> str:
 
 
 def message_text(content: Any) -> str:
-    """Return the text of a message whose content is a string or a list of blocks."""
+    """Return the text of a message's content, a string or a list of blocks, less any reasoning."""
     if isinstance(content, str):
         return content
     texts = []
@@ -4893,7 +4940,7 @@ WEB_TOOL = r"(?i:(?:google_)?web_?(?:fetch|search))$"
 
 
 def only_looks(command: str) -> bool:
-    """Return whether a command line does nothing but show files, as `cat a.py | head` does."""
+    """Return whether a command line, by its start, seems only to look, like `cat a.py | head`."""
     return has_only_looking_steps(command[:2000])
 
 
@@ -4905,7 +4952,7 @@ def has_only_looking_steps(command: str) -> bool:
 
 
 def between_tags(text: str, tag: str) -> str:
-    """Return what stands between a tag and its last closing tag, or "" if there is no such tag."""
+    """Return what follows a tag, up to its last closing tag if any; "" if there is no such tag."""
     inner = text.partition(f"<{tag}>")[2]
     if f"</{tag}>" in inner:
         inner = inner.rpartition(f"</{tag}>")[0]
@@ -5111,7 +5158,7 @@ class CallerHints:
 
     def pick_by_transcript(self, reader: Reader) -> str:
         """Return the caller, for an agent that writes a call down before it makes it."""
-        in_scope = reader.chats(self.scope, [])
+        in_scope = reader.chats(self.scope, problems=[])
         chats = sorted(in_scope, key=lambda chat: -chat.touched)
         calls = []
         for chat in chats[: self.LATEST]:
@@ -5308,7 +5355,10 @@ class Reader:
         return self.line_parser(chat).read(file_lines(path))
 
     def edits_by_helper(self, chat: Chat, since: float) -> dict[str, list[Event]]:
-        """Return what `helper_edits` does, by file. Those not written since a time are left out."""
+        """Return each sub-agent's edits, and the user's words to it, by its file.
+
+        A file that has not been written since the given time is left out.
+        """
         edits = {}
         for path in chat.helpers:
             with suppress(FileNotFoundError):
@@ -5317,7 +5367,10 @@ class Reader:
         return edits
 
     def helper_edits(self, chat: Chat, since: float = 0) -> list[Event]:
-        """Return its sub-agents' edits, and what the user said to them, oldest first."""
+        """Return the edits of a chat's sub-agents, and what the user said to them, oldest first.
+
+        A sub-agent whose file has not been written since the given time is left out.
+        """
         edits = flattened(self.edits_by_helper(chat, since).values())
         return sorted(edits, key=lambda edit: edit.at)
 
@@ -5338,6 +5391,7 @@ class Reader:
             raise UnreadableChat.unknown_form("its messages")
 
     def seems_answered(self, chat: Chat) -> bool:
+        """Return whether a JSON-lines file's first megabyte seems to hold a model's message."""
         answer = rb'"(?:role|type)": ?"(?:assistant|gemini)'
         if not self.reads_in_parts(chat):
             return False
@@ -5366,7 +5420,10 @@ class Reader:
         return self.tail(chat)
 
     def tail(self, chat: Chat, enough: Callable[[Transcript], object] | None = None) -> Transcript:
-        """Return the end of a chat, widened until it shows enough; failing that, all of it."""
+        """Return the end of a chat, widened until `enough` accepts it; failing that, all of it.
+
+        With no `enough`, that is all of it. Its sub-agents' files are not read.
+        """
         return Tail.of(self, chat._replace(helpers=()), enough)
 
     def summary(self, chat: Chat) -> ChatSummary:
@@ -5417,7 +5474,8 @@ class Reading:
         """Yield the chat in stretches of about `longest` bytes.
 
         Each is held back until the next has been read: that may refer to its lines, as a rewind
-        does, and then it is read again to a later end.
+        does, and then it is read again to a later end. Raise CannotReadOn if what lies before the
+        first bookmark has changed, or turns out to matter.
         """
         if not self.start.offset and not self.is_worth_bookmarks():
             yield Stretch(self.reader.read(self.chat))
@@ -5488,7 +5546,10 @@ class Reading:
         return {path: count for path, count in counts.items() if count}
 
     def stretch(self, start: Bookmark, stop: float) -> Stretch:
-        """Return what lies between a bookmark and the first place for another from `stop` on."""
+        """Return a stretch from a bookmark to the first place for another from `stop` on.
+
+        If there is no such place, it runs to the chat's end.
+        """
         parser = self.reader.line_parser(self.chat)
         if start.memo is not None:
             parser.is_reading_on = True
@@ -5517,10 +5578,14 @@ class Reading:
         return Stretch(transcript, start, self.dated(bookmark), is_last=False)
 
     def dated(self, bookmark: Bookmark) -> Bookmark:
+        """Return a bookmark with the size and the time that the file had when this read began."""
         return bookmark._replace(size=self.stat.st_size, written=self.stat.st_mtime_ns)
 
     def lines(self, parser: LineParser, offset: int, stop: float) -> Iterator[bytes]:
-        """Yield the lines from an offset on, until the parser is at rest at `stop` or past it."""
+        """Yield the lines from an offset on, until the parser is at rest at `stop` or past it.
+
+        `self.offset` then says how far it got, and `has_rested` whether the parser came to rest.
+        """
         self.offset = offset
         self.has_rested = False
         size = self.stat.st_size  # what is written meanwhile is left to the next read
@@ -5530,11 +5595,11 @@ class Reading:
             while self.offset < size and not self.has_rested and (line := file.readline()):
                 self.offset += len(line)
                 yield line
-                is_whole = self.offset >= stop and line.endswith(b"\n")
-                self.has_rested = is_whole and parser.is_at_rest()
+                may_stop = self.offset >= stop and line.endswith(b"\n")
+                self.has_rested = may_stop and parser.is_at_rest()
 
     def transcript(self, happenings: list[Happening], start: Bookmark, until: float) -> Transcript:
-        """Return what some lines add up to, with the sub-agents' edits from before a time."""
+        """Return what some lines add up to, with the sub-agents' edits from `start` to `until`."""
         edits = flattened(self.helpers_edits.values())
         due = (edit for edit in edits if start.updated <= edit.at < until)
         stream = interleaved(happenings, sorted(due, key=lambda edit: edit.at))
@@ -5564,7 +5629,10 @@ class Tail:
         chat: Chat,
         enough: Callable[[Transcript], object] | None,
     ) -> Transcript:
-        """Return the end of a chat, widened until it shows enough; failing that, all of it."""
+        """Return the end of a chat, widened until `enough` accepts it; failing that, all of it.
+
+        It goes on from any tail that is in `kept`, and keeps one that was costly to read.
+        """
         first_span = cls.FIRST_SPAN if enough else chat.size
         tails = cls.widening(reader, chat, first_span)
         if known := cls.kept.pop(chat.key, None):
@@ -5583,7 +5651,7 @@ class Tail:
             if start := cls.next_line(chat.path, chat.size - span):
                 yield cls.starting_at(reader, chat, start)
             span *= 4
-        yield cls.starting_at(reader, chat, 0)
+        yield cls.starting_at(reader, chat, offset=0)
 
     @staticmethod
     def next_line(path: str, offset: int) -> int:
@@ -5597,7 +5665,7 @@ class Tail:
     def starting_at(cls, reader: Reader, chat: Chat, offset: int) -> Tail:
         reading = Reading(reader, chat, Bookmark(offset))
         (stretch,) = reading.stretches(longest=NEVER)
-        outgrown_at = 2 * chat.size - offset + Reading.MARGIN
+        outgrown_at = 2 * chat.size - offset + Reading.MARGIN  # once this tail has about doubled
         return cls(chat, stretch, outgrown_at=outgrown_at)
 
     def read_on(self, reader: Reader, chat: Chat) -> Iterator[Tail]:
@@ -5651,6 +5719,7 @@ class RunOptions:
         self.readable = readable  # a folder of acm's with a file that it is to read, or ""
 
     def entry(self) -> Json:
+        """Return acm's MCP server for this run, as most agents' settings describe one."""
         return server_entry(self.server, self.env)
 
     def chat_options(self) -> list[str]:
@@ -5840,6 +5909,7 @@ class Install:
         self.has_hooks = has_hooks
 
     def server(self, agent: str) -> list[str]:
+        """Return the command that starts acm's MCP server. With "", it names no agent."""
         return self.command(["mcp", *option_if_given("--harness", agent), *self.flags])
 
     def command(self, arguments: Sequence[str]) -> list[str]:
@@ -5893,6 +5963,7 @@ class Setting(NamedTuple):
     former: Sequence[Any] = ()  # entries of the list that are ours, wanted or not; or our default
 
     def absent(self) -> Setting:
+        """Return the setting that takes this one out. A default's value moves to `former`."""
         defaults = [self.value] if self.how == "default" else []
         return self._replace(value=None, former=[*self.former, *defaults])
 
@@ -5995,7 +6066,10 @@ class Integration:
         return {"statusMessage": f"acm: {HOOK_PURPOSES[event]}"}
 
     def matcher(self, event: str) -> Json:
-        """Return what keeps the hook before a tool to edits, so a broken one stops nothing else."""
+        """Return the matcher that confines the edit hook to edit tools; {} for any other hook.
+
+        So a broken edit hook stops no other tool.
+        """
         if event == "edit":
             return {"matcher": self.agent.tools.edit}
         return {}
@@ -6012,7 +6086,7 @@ class Integration:
         return found
 
     def hook_commands(self, install: Install) -> list[tuple[str, list[str]]]:
-        """Return how the agent would run each of those, after its event."""
+        """Return (event, command) for each of acm's registered hooks, as the agent would run it."""
         shell = self.shell or os.environ.get("SHELL") or "sh"
         lines = self.registered_lines(install)
         return [(event, in_shell(line, shell, self.prefers_git_bash)) for event, line in lines]
@@ -6134,6 +6208,7 @@ function ask(event, session_id, cwd, details) {
         }
 
     def hook_settings(self, install: Install) -> list[Setting]:
+        """Return one setting: the whole file of the JavaScript module that runs acm's hooks."""
         lines = [
             "// Passes this agent's events to acm. `acm setup` writes and removes this file.",
             'import { execFile } from "node:child_process"\n',
@@ -6149,7 +6224,7 @@ function ask(event, session_id, cwd, details) {
         return set(self.hooks.values())
 
     def hook_commands(self, install: Install) -> list[tuple[str, list[str]]]:
-        """Return the module's one command, for one event."""
+        """Return the installed plugin's command for the event "start", which stands for all."""
         text = read_text(self.hook_file(install))
         constant = text.partition("const COMMAND = ")[2].partition("\n")[0]
         words = map(get_str, get_list(parse_value(constant)))
@@ -6240,9 +6315,9 @@ class CodexParser(LineParser):
         is_noise = re.compile(self.NOISE).search
         is_output = re.compile(self.OUTPUT).search
         for line in lines:
-            if is_noise(line, 0, 125) and b"<subagent_notification>" not in line[:300]:
+            if is_noise(line, endpos=125) and b"<subagent_notification>" not in line[:300]:
                 continue
-            if self.calls or not is_output(line, 0, 140):
+            if self.calls or not is_output(line, endpos=140):
                 yield from self.row(parse_object(line))
         yield from self.unanswered()
 
@@ -6264,7 +6339,7 @@ class CodexParser(LineParser):
             yield from self.response(payload or record, at)
 
     def bare_message(self, record: Json) -> Iterator[Happening]:
-        """Yield a message in the oldest form, which has no times."""
+        """Yield a message in the oldest form, which has no times, unless Codex itself put it in."""
         text = message_text(record.get("content"))
         injected = re.match(r"<(?:environment_context|user_instructions)>|# AGENTS", text)
         if record.get("role") == "assistant":
@@ -6274,7 +6349,10 @@ class CodexParser(LineParser):
             yield from self.prompt(text, at=0)
 
     def prompt(self, text: str, at: float) -> Iterator[Happening]:
-        """Yield what the user typed, apart from what an app or another chat wrote around it."""
+        """Yield what the user typed, and separately what an app or another chat wrote around it.
+
+        Calls that still await their output are forgotten.
+        """
         self.calls.clear()
         text = text.strip()
         heading = re.search(self.REQUEST_HEADING, text)
@@ -6362,7 +6440,7 @@ class CodexParser(LineParser):
         elif kind == "AgentMessage":
             yield Event("assistant", message_text(item.get("content")), at)
         elif kind == "Plan":
-            yield Event.proposal(get_str(item, "text"), "", at)
+            yield Event.proposal(get_str(item, "text"), verdict="", at=at)
             yield TurnEnded("done", at)
         elif kind == "EnteredReviewMode":
             yield Event("user", f"/review {get_str(item, 'user_facing_hint')}", at)
@@ -6384,7 +6462,7 @@ class CodexParser(LineParser):
             yield from self.mcp_call(item, item.get("result"), at)
 
     def changes(self, item: Json, at: float) -> Iterator[Happening]:
-        """Yield the edits of a patch that was applied."""
+        """Yield two edits for each file of an applied patch: its path, and any new one or ""."""
         for path, change in get_dict(item, "changes").items():
             yield Event("edit", path, at)
             yield Event("edit", get_str(change, "move_path"), at)
@@ -6419,7 +6497,7 @@ class CodexParser(LineParser):
             yield from self.outcome(call, message_text(row.get("output")), at)
         elif kind == "web_search_call":
             asked = {key: get_str(row, "action", key) for key in ("query", "url")}
-            yield from Event.calls("web_search", drop_empty(**asked), "", at)
+            yield from Event.calls("web_search", drop_empty(**asked), output="", at=at)
         elif name == "update_plan":
             arguments = parse_object(get_str(row, "arguments"))
             yield Event("assistant", get_str(arguments, "explanation"), at)
@@ -6441,6 +6519,7 @@ class CodexParser(LineParser):
         return Event.errand({"description": name, "prompt": message}, at)
 
     def report(self, text: str, at: float) -> Iterator[Happening]:
+        """Yield a sub-agent's report, unless the same text has come before."""
         if digest(text) not in self.reports:
             self.reports.add(digest(text))
             yield Event.report(SUB_AGENT, text, at)
@@ -6514,7 +6593,7 @@ class CodexParser(LineParser):
         return Event.command(command, at, code, printed if has_heading else output)
 
     def refusal(self, output: str) -> str:
-        """Return why a call did not go through, or "" if it ran."""
+        """Return the outcome of a call that was refused or interrupted; "" for any other."""
         result = parse_object(output) if output.startswith("{") else {}
         if get_any(result, "metadata", "exit_code") is not None:
             return ""
@@ -6526,7 +6605,7 @@ class CodexParser(LineParser):
         return REFUSED
 
     def unanswered(self) -> Iterator[Happening]:
-        """Yield the calls that have no result, unless the agent has spoken since."""
+        """Yield an attempt for each open call since the agent last spoke, and forget all calls."""
         for call, at in self.calls.values():
             if at >= self.last_spoke:
                 patch = ""
@@ -6637,6 +6716,7 @@ class CodexReader(Reader):
 
     @staticmethod
     def last_rows_time(path: str) -> float:
+        """Return the time of a file's last row; 0 if that is yet to come, or the file is .zst."""
         if path.endswith(".zst"):
             return 0
         at = epoch_seconds(last_value(path, "timestamp"))
@@ -6803,7 +6883,7 @@ class CodexReader(Reader):
         return CodexParser(self.heads[path].form).read(file_lines(path))
 
     def windows_in(self, path: str) -> list[Window]:
-        """Return the last figures, and the limit if the last turn to end was stopped by it."""
+        """Return a file's last usage windows, and one used up if a limit ended its last turn."""
         found = []
         for record in map(parse_object, last_lines_with(path, b'"rate_limits"')):
             if found := self.figures_in(record):
@@ -6844,7 +6924,7 @@ class CodexRunner(Runner):
     LONGEST_SPLIT = 20_000  # characters, past which shlex is too slow
 
     def arguments(self, run: RunOptions) -> list[str]:
-        entry = CodexIntegration.entry(run.server, run.tools, [])
+        entry = CodexIntegration.entry(run.server, allowed=run.tools, asked=[])
         entry |= {"env": run.env, "required": True}
         arguments = ["exec", "--json"]
         if run.read_only:
@@ -6901,7 +6981,7 @@ class CodexRunner(Runner):
             output.deny(item_id, tool, {"command": subject})
         elif kind == "command_execution":
             printed = get_str(item, "aggregated_output")
-            yield Event.command(command, 0, get_int(item, "exit_code"), printed)
+            yield Event.command(command, at=0, code=get_int(item, "exit_code"), output=printed)
         elif kind == "file_change" and item.get("status") == "completed":
             yield from (Event("edit", path) for path in paths)
         elif kind == "file_change":
@@ -6912,6 +6992,7 @@ class CodexRunner(Runner):
             output.deny(item_id, tool, {}, reason)
 
     def follow_stderr(self, line: str, output: RunOutput) -> Iterator[Happening]:
+        """Note in `output` the reason for a denial, if a line gives one. Return no events."""
         if "rejected due to unacceptable risk" in line or "patch rejected" in line:
             reason = re.split(r"Reason: |patch rejected: |error=", line)[-1]
             output.reasons.append(reason.partition("\\")[0])
@@ -6967,7 +7048,10 @@ class CodexIntegration(Integration):
         return install.path(self.agent.path(name), ".codex", name)
 
     def hook_file(self, install: Install) -> str:
-        """Return config.toml if the user's hooks are there: Codex warns if both files have some."""
+        """Return hooks.json, or config.toml if that has hooks in tables that can be added to.
+
+        Codex warns if both files have some. An existing hooks.json wins if all tables are acm's.
+        """
         path = self.file(install, "config.toml")
         config = read_text(path)
         json_path = self.file(install, "hooks.json")
@@ -6982,7 +7066,7 @@ class CodexIntegration(Integration):
         return path
 
     def hook_settings(self, install: Install) -> list[Setting]:
-        """Return the hooks in their file, and their absence from the other."""
+        """Return the hooks in one of config.toml and hooks.json, and their absence in the other."""
         wanted = super().hook_settings(install)
         files = {self.file(install, name) for name in ("config.toml", "hooks.json")}
         (other,) = files - {self.hook_file(install)}
@@ -7022,7 +7106,7 @@ class CodexIntegration(Integration):
         return True
 
     def runs_hooks(self) -> bool:
-        """Return whether they seem trusted too. Working out their hashes would slow the start."""
+        """Return whether acm's hooks are set up and seem trusted. Hashing would slow the start."""
         config = read_text(self.agent.path("config.toml"))
         keys = (self.trust_key(Install(), event) for event in self.hooks)
         seem_trusted = all(key in config for key in keys)
@@ -7200,6 +7284,7 @@ class ClaudeParser(LineParser):
 
     @property
     def events(self) -> list[Happening]:
+        """What has happened in the current turn, as a list that may be added to."""
         return self.turns[-1][1]
 
     def read(self, lines: Iterable[bytes]) -> Iterator[Happening]:
@@ -7218,6 +7303,7 @@ class ClaudeParser(LineParser):
         return self.with_plans(flattened(reversed(kept)))
 
     def is_at_rest(self) -> bool:
+        """Return whether a bookmark could be set here: nothing so far waits for a later line."""
         is_calling = any(call.events is self.events for call in self.calls.values())
         is_queuing = any(one.is_due(self.latest) or one.holds_secret for one in self.queued)
         if is_calling or is_queuing or self.command:
@@ -7276,7 +7362,7 @@ class ClaudeParser(LineParser):
         return parse_object(without_content) or parse_object(line)
 
     def needs_result(self, call: ToolUse) -> bool:
-        """Return whether any of a call's output would be kept."""
+        """Return whether any of a call's output might be kept."""
         if self.TOOLS.is_shell(call.tool):
             return not only_looks(get_str(call.arguments, "command"))
         only_reads = call.tool in ("Read", "Grep", "Glob")
@@ -7289,7 +7375,7 @@ class ClaudeParser(LineParser):
         at = epoch_seconds(record.get("timestamp"))
         self.latest = max(self.latest, at)
         if uuid and at <= self.bookmarked_at and not self.knows(record):
-            self.give_up_if_reading_on()  # it may repeat one of them
+            self.give_up_if_reading_on()  # it may repeat a row from before the bookmark
         if uuid in self.turn_of:
             pass  # a line that was written twice
         elif record.get("isSidechain"):
@@ -7321,7 +7407,7 @@ class ClaudeParser(LineParser):
 
     @staticmethod
     def reply(record: Json, at: float) -> Iterator[Happening]:
-        """Yield what the assistant said, or the error that stands in its place."""
+        """Yield what the assistant said and whether that ends the turn; or an error that did."""
         text = message_text(get_any(record, "message", "content"))
         if record.get("isApiErrorMessage") or record.get("error"):
             said = re.search(r"\|(\d{10})$", text)  # Claude AI usage limit reached|1760000000
@@ -7378,7 +7464,7 @@ class ClaudeParser(LineParser):
         return message_text(own).strip()
 
     def prompt(self, text: str, record: Json, at: float) -> None:
-        """Add a message that reached the model. It takes the place of its copy from the queue."""
+        """Add a message that reached the model, in place of its queued copy. It may open a turn."""
         self.unqueue(text)
         events = list(self.said(text, record, at))
         if any(isinstance(event, Event) and event.opens_turn for event in events):
@@ -7450,7 +7536,10 @@ class ClaudeParser(LineParser):
             yield Event("user", f"{name} {between_tags(text, 'command-args')}".strip(), at)
 
     def command_output(self, text: str, at: float) -> None:
-        """Deal with the output of a slash command, or of a shell command that the user typed."""
+        """Add a shell command that the user typed, once its output comes.
+
+        The output of a slash command takes that command back, unless it has set a goal.
+        """
         if text.startswith("<local-command-std") and self.command in self.events:
             if "Goal set" not in text[:40]:
                 self.events.remove(self.command)  # it never reached the model
@@ -7460,7 +7549,7 @@ class ClaudeParser(LineParser):
         elif text.startswith("<bash-stdout>"):
             output = f"{between_tags(text, 'bash-stdout')}\n{between_tags(text, 'bash-stderr')}"
             output = re.sub(self.NO_OUTPUT, "", output)
-            self.events.append(Event.command(self.shell_command, at, None, output))
+            self.events.append(Event.command(self.shell_command, at, code=None, output=output))
             self.shell_command = ""
 
     def task_notice(self, text: str, at: float) -> Iterator[Happening]:
@@ -7601,7 +7690,10 @@ class ClaudeParser(LineParser):
         return event
 
     def success(self, call: ToolUse, output: str, details: Any, at: float) -> Iterator[Happening]:
-        """Yield what a call of any other tool did. `details` is Claude's own record of it."""
+        """Yield what a successful call did, of any tool but the shell.
+
+        `details` is Claude's own record of it.
+        """
         tool = call.tool
         arguments = call.arguments
         if tool in ("TaskCreate", "TaskUpdate"):
@@ -7637,7 +7729,7 @@ class ClaudeParser(LineParser):
             yield Event.report(SUB_AGENT, get_str(task, "result") or output, at)
 
     def with_plans(self, events: Iterable[Happening]) -> Iterator[Happening]:
-        """Yield the events, with each run of changes to single tasks as the whole to-do list."""
+        """Yield the events, but apply each run of TaskChanged to `tasks`, and yield that list."""
         tasks = self.tasks
         changed = None
         for event in events:
@@ -7709,7 +7801,7 @@ class ClaudeReader(Reader):
         return re.sub(r"[^A-Za-z0-9]", "-", in_utf16)[: self.SLUG_CHARS]
 
     def first_row(self, path: str) -> tuple[str, bool]:
-        """Return the folder where a chat began, if it has, and whether a program began it."""
+        """Return the folder where a chat began ("" if none yet), and whether a program began it."""
         if path in self.first_rows:
             return self.first_rows[path]
         for line in file_lines(path):
@@ -7880,7 +7972,10 @@ class ClaudeRunner(Runner):
 
     @staticmethod
     def outcome(use: ToolUse, result: Json, details: Json) -> Iterator[Happening]:
-        """Yield what came of a call. Claude Code calls exit 1 no error for grep, diff and test."""
+        """Yield what came of a call in a job's live output.
+
+        Claude Code excuses the exit code 1 of grep, diff and test. Here it counts as a failure.
+        """
         if details.get("returnCodeInterpretation"):
             result = result | {"is_error": True}
         record = {"toolUseResult": only(details, "backgroundTaskId")}
@@ -7904,7 +7999,7 @@ class ClaudeRunner(Runner):
         if record.get("api_error") == "no_credential":
             said += " (not logged in)"
         is_limit = record.get("api_error_status") == TOO_MANY_REQUESTS
-        return TurnEnded.by_error(said, 0, is_limit, output.resets_at)
+        return TurnEnded.by_error(said, limit=is_limit, resets=output.resets_at)
 
 
 class ClaudeIntegration(Integration):
@@ -7972,7 +8067,7 @@ class ClaudeIntegration(Integration):
         return []
 
     def windows_in(self, payload: Json, transcript: str) -> Iterator[Window]:
-        """Yield a status line's figures. An idle chat repeats those of its last answer."""
+        """Yield a status line's usage windows, dated by the last answer: idle chats repeat them."""
         at = time.time()
         with suppress(OSError, ValueError):
             records = map(parse_object, last_lines_with(transcript, b'"assistant"'))
@@ -8207,7 +8302,7 @@ class OpenCodeReader(Reader):
         scope: ChatScope,
         path: str,
     ) -> Iterator[Chat]:
-        """Yield the chats in one table. A chat changes when its sub-agents' sessions do."""
+        """Yield a scope's non-empty chats in one table. Each changes when its sub-agents do."""
         listing = f"""
             SELECT id, directory, title, time_updated, revert FROM {table}
             WHERE parent_id IS NULL"""
@@ -8289,7 +8384,10 @@ class OpenCodeReader(Reader):
                 yield from self.parser.message(parse_object(data), parts)
 
     def helper_edits(self, chat: Chat, since: float = 0) -> list[Event]:
-        """Return the edits of the sessions below a chat's, however deep, and whenever made."""
+        """Return the edits of a chat's sub-agents, however deep, and what the user said to them.
+
+        `since` is ignored. A chat that is kept in files has none.
+        """
         if chat.form == "files":
             return []
         edits = []
@@ -8330,7 +8428,7 @@ class OpenCodeRunner(Runner):
         return arguments + option_if_given("-m", run.model)
 
     def variables(self, run: RunOptions) -> dict[str, str]:
-        """Return the settings for this run, on top of any that the user gives in the same way."""
+        """Return the variable that holds a run's settings, on top of the user's own in it."""
         variable = f"{self.agent.name.upper()}_CONFIG_CONTENT"
         config = parse_object(os.environ.get(variable))
         rules = get_dict(config, "permission")
@@ -8352,6 +8450,7 @@ class OpenCodeRunner(Runner):
         return {variable: to_json(config)}
 
     def major_version(self) -> int:
+        """Run the program to ask for its major version. Return that, or 1 if it does not say."""
         printed = run_program([*self.command(), "--version"], timeout=MINUTE).stdout
         said = re.match(rb"(?:opencode )?v?(\d+)\.", printed)
         return int(said[1]) if said else 1
@@ -8378,6 +8477,7 @@ class OpenCodeRunner(Runner):
             yield from self.parser.part(part, at=0)
 
     def follow_stderr(self, line: str, output: RunOutput) -> Iterator[Happening]:
+        """Yield the end of the turn, if a line of the log tells of a usage limit."""
         if "stream error" in line and "small=true" not in line:  # the small model only makes titles
             error = line.partition("error.error=")[2] or line.partition("error=")[2]
             if re.search(USAGE_LIMIT, error):
@@ -8475,7 +8575,7 @@ export default { id: "acm", server, setup }
         return os.path.join(folder, "plugins", "acm.js")
 
     def hook_call(self, payload: Json) -> HookCall | None:
-        """Return what a hook was told. A sub-agent has a session of its own, but is no chat."""
+        """Return what a hook was told. A sub-agent's call is put down to its chat."""
         given = super().hook_call(payload)
         if given:
             session = given.chat
@@ -8543,7 +8643,7 @@ class OpenCode(Agent):
         return os.path.join(data_home, self.name, *parts)
 
     def databases(self) -> list[str]:
-        """Return its databases: each of its release channels has one."""
+        """Return the database that its variable names, or else one for each release channel."""
         if chosen := os.environ.get(f"{self.name.upper()}_DB"):
             path = self.data_path(chosen)
             if os.path.isfile(path):
@@ -8567,7 +8667,7 @@ class OpenCode(Agent):
         return ""
 
     def chat_of(self, session: str) -> str:
-        """Return the chat for which a session works, in whichever database and table."""
+        """Return the chat that an OpenCode session is, or is a sub-agent of, in any database."""
         for path in self.databases():
             with suppress(sqlite3.Error), closing(connect_read_only(path)) as db:
                 for table in table_names(db) & OpenCodeReader.MESSAGE_TABLES.keys():
@@ -8575,7 +8675,10 @@ class OpenCode(Agent):
         return session
 
     def running(self, db: sqlite3.Connection, hints: CallerHints) -> Iterator[tuple[float, str]]:
-        """Yield when this very call began, and in which chat, for each of 1.x's that has it."""
+        """Yield the time and the chat of each running call like the one in `hints`.
+
+        It looks only at the ends of the latest chats, in the tables of 1.x.
+        """
         recent = "SELECT id, directory FROM session ORDER BY time_updated DESC LIMIT 40"
         parts = """
             SELECT time_created, data FROM part WHERE session_id = ? ORDER BY rowid DESC LIMIT 20"""
@@ -8613,7 +8716,7 @@ class KiloRunner(OpenCodeRunner):
     program = "kilo"
 
     def major_version(self) -> int:
-        """Return that of the OpenCode which it is made from, whatever its own."""
+        """Return the major version of the OpenCode that Kilo is made from, not Kilo's own."""
         return 1
 
 
@@ -8628,7 +8731,7 @@ class KiloIntegration(OpenCodeIntegration):
     MARK_TEXT = "From `acm setup`, so that Kilo asks before shell commands, as for any new user.\n"
 
     def other_settings(self, install: Install) -> list[Setting]:
-        """Return OpenCode's, and until Kilo has first run, the mark. From then on it is Kilo's."""
+        """Return OpenCode's settings; for a user whose Kilo has never run, the file `MARK` too."""
         settings = super().other_settings(install)
         path = os.path.join(self.agent.root(), self.MARK)
         has_own_mark = os.path.exists(path) and read_text(path) != self.MARK_TEXT
@@ -8723,9 +8826,9 @@ class CursorParser(LineParser):
                 self.todos[key] = earlier | get_dict(todo)
             yield Event.plan(self.todos.values(), "content", at=0)
         elif tool == "Task":
-            yield Event.errand(arguments, 0)
+            yield Event.errand(arguments, at=0)
         elif tool == "CreatePlan":
-            yield Event.proposal(get_str(arguments, "plan"), "", 0)
+            yield Event.proposal(get_str(arguments, "plan"), verdict="", at=0)
         else:
             yield from self.TOOLS.events(ToolCall(tool, arguments))
 
@@ -8815,7 +8918,7 @@ def workspace_folder(storage: str) -> str:
 class CursorReader(Reader):
     """Cursor's chats, in three stores that share their ids.
 
-    The transcripts come first, then the editor's database, then the terminal program's blobs.
+    A chat's transcript is preferred, then the editor's database, then the terminal program's blobs.
     """
 
     def chats(self, scope: ChatScope, problems: list[str]) -> Iterator[Chat]:
@@ -8837,7 +8940,7 @@ class CursorReader(Reader):
         return dashed.strip("-").removeprefix("private-")  # on macOS, /tmp is /private/tmp
 
     def transcripts(self, scope: ChatScope) -> Iterator[tuple[str, os.DirEntry[str]]]:
-        """Yield each transcript's file or folder that may be a scope's, after its slug."""
+        """Yield the `slug` and the file or folder of each transcript that may be a scope's."""
         within = tuple(map(self.slug, scope.trees)) or ("",)
         above = [self.slug(folder) for folder in scope.above]
         for project in folder_entries(self.agent.path("projects")):
@@ -8853,14 +8956,17 @@ class CursorReader(Reader):
         known: Mapping[str, Chat],
         scope: ChatScope,
     ) -> Chat | None:
-        """Return a transcript's chat, with what another store knows of it; None if it is empty."""
+        """Return a transcript's chat, with the folder and title that it has in `known`.
+
+        Return None if it has no prompt, or is a .txt copy of a known .jsonl.
+        """
         chat_id, suffix = os.path.splitext(entry.name)
         if entry.is_dir():
             path = os.path.join(entry.path, f"{chat_id}.jsonl")
         else:
             path = entry.path
         start = read_bytes(path, 64 * KILOBYTE).decode(errors="replace")
-        blank = Chat(self.agent.name, chat_id, "", 0, "")
+        blank = Chat(self.agent.name, chat_id, folder="", touched=0, stamp="")
         other = known.get(chat_id, blank)
         has_prompt = re.search(r'"role": ?"user"|^\ufeff?user:', start)
         is_poorer_copy = suffix == ".txt" and other.path.endswith(".jsonl")
@@ -8879,6 +8985,7 @@ class CursorReader(Reader):
         """Return the folder of a transcript, which records none, or "".
 
         Slugs collide, so it goes by the paths in the transcript, else by the folders that exist.
+        If those are in several projects, and one is the scope's, it raises an error.
         """
         a_path = r'(?:"(?:path|working_directory)": ?"| path: )([^"\n]{1,1000})'
         for path in re.findall(a_path, transcript):
@@ -9006,7 +9113,7 @@ class CursorReader(Reader):
         work = [event for event in own.events if event.kind == "edit"]
         if own.ended == "done" and own.events and own.events[-1].kind == "assistant":
             last_words = own.events[-1].text
-            work.append(Event.report(SUB_AGENT, last_words, 0))
+            work.append(Event.report(SUB_AGENT, last_words, at=0))
         opening = own.opening()
         return opening.text if opening else "", work
 
@@ -9081,7 +9188,7 @@ class CursorRunner(Runner):
             outcome = result.get("success") or result.get("failure")
             printed = get_str(outcome, "stdout") + get_str(outcome, "stderr")
             code = get_int(outcome, "exitCode")
-            yield Event.command(get_str(arguments, "command"), 0, code, printed)
+            yield Event.command(get_str(arguments, "command"), at=0, code=code, output=printed)
         elif tool in ("write", "edit", "delete") and "success" in result:
             yield Event("edit", get_str(arguments, "path"))
 
@@ -9106,6 +9213,7 @@ class CursorIntegration(Integration):
         return Setting(path, "key", ("mcpServers", "acm"), entry)
 
     def other_settings(self, install: Install) -> list[Setting]:
+        """Return leave to call acm's tools; for a project, a file of acm's instructions instead."""
         if install.project:  # where a list of permissions would replace the user's own
             rule = os.path.join(install.project, ".cursor", "rules", "acm.mdc")
             guide = f"The acm tools.\n{instructions(has_hooks=False)}"  # its hooks may not fire
@@ -9126,7 +9234,7 @@ class CursorIntegration(Integration):
         return [version, *super().hook_settings(install)]
 
     def hook_line(self, install: Install, event: str) -> str:
-        """Return a line that can have its input put after it, as Cursor's terminal program does.
+        """Return a hook's shell line, to which Cursor's terminal program can append the input.
 
         Cursor carries on after exit 1. After 2, or after 0 with no answer, it refuses the edit.
         """
@@ -9193,7 +9301,7 @@ class Cursor(Agent):
         return unique([folder_from("CURSOR_CONFIG_DIR", ".cursor"), usual, xdg])
 
     def workspace(self, meta: Json) -> str:
-        """Return the folder that a variable names, as the editor starts servers at home."""
+        """Return the editor's open folder, or "". It starts servers in the home folder instead."""
         given = os.environ.get("WORKSPACE_FOLDER_PATHS", "")  # one path, a JSON list, or a,b
         in_json = map(get_str, get_list(parse_value(given)))
         candidates = [given, *in_json, *given.split(",")]
@@ -9256,6 +9364,7 @@ class GeminiParser(LineParser):
         at = epoch_seconds(record.get("timestamp"))
         self.latest = max(self.latest, at)
         follows_summary = key and message_text(record.get("content")) == self.AFTER_SUMMARY
+        # Each of these may change a message from before the bookmark.
         if (
             (rewound and rewound not in self.messages)
             or isinstance(all_messages, list)
@@ -9271,8 +9380,8 @@ class GeminiParser(LineParser):
             for message in all_messages:
                 self.messages[get_str(message, "id")] = list(self.message(message))
         elif get_any(record, "$patch", "removeIds"):
-            # That means the originals, but the whole chat is wanted, so the copies go. Their ids
-            # stay, as a rewind may name one.
+            # After a compaction, this removes the original messages. The whole chat is wanted, so
+            # the copies go instead. Their ids stay, as a rewind may name one.
             for copy in self.copies:
                 if copy in self.messages:
                     self.messages[copy] = []
@@ -9384,7 +9493,7 @@ class GeminiReader(Reader):
             yield from Memory.all_in(os.path.join(own, "memory"), self.agent.name, folder)
 
     def projects(self, scope: ChatScope) -> Iterator[tuple[str, str]]:
-        """Yield Gemini CLI's own folder for each of a scope's, and then that one."""
+        """Yield a pair for each of a scope's folders: Gemini CLI's store for it, and the folder."""
         root = self.agent.root()
         home = os.path.dirname(root)
         under_macos_sandbox = os.path.join(home, ".cache", ".gemini")
@@ -9392,6 +9501,7 @@ class GeminiReader(Reader):
         yield from self.projects_in(under_macos_sandbox, scope)
 
     def projects_in(self, root: str, scope: ChatScope) -> Iterator[tuple[str, str]]:
+        """Yield each store under `root` that is for one of a scope's folders, with that folder."""
         register = read_object(os.path.join(root, "projects.json"))
         slugs = get_dict(register, "projects")  # by folder
         folders = {get_str(slug): folder for folder, slug in slugs.items()}
@@ -9438,6 +9548,7 @@ class GeminiReader(Reader):
         return GeminiParser()
 
     def open_calls(self, records: Iterable[Json]) -> Iterator[tuple[str, Any]]:
+        """Yield the tool and arguments of each call that waits. `records` has the latest first."""
         last = first_of(record for record in records if record.get("id"))
         for call in get_list(last, "toolCalls"):
             if get_any(call, "status") == "scheduled":
@@ -9563,6 +9674,7 @@ class GeminiIntegration(Integration):
 
     @staticmethod
     def may_have_summary(transcript: str) -> bool:
+        """Return whether a transcript shows signs of a compaction; True if it cannot be read."""
         marks = (GeminiParser.AFTER_SUMMARY, "<state_snapshot>")
         with suppress(OSError, ValueError):
             return any(find_last(transcript, mark.encode()) >= 0 for mark in marks)
@@ -9624,7 +9736,7 @@ class CopilotParser(LineParser):
         yield from self.unanswered_commands(NO_RESULT, at=0)
 
     def record(self, record: Json) -> Iterable[Happening]:
-        """Return what one record holds. A sub-agent's records stand among its chat's."""
+        """Return what one record holds; of a sub-agent's, only edits and the user's answers."""
         at = epoch_seconds(record.get("timestamp"))
         events = self.row(get_str(record, "type"), get_dict(record, "data"), at)
         if record.get("agentId"):
@@ -9752,7 +9864,7 @@ class CopilotReader(Reader):
         return CopilotParser(RunOutput())
 
     def after_lines(self, chat: Chat) -> Iterator[Happening]:
-        """Yield its to-dos, which are rows of SQL."""
+        """Yield a chat's to-do list, which is in a database beside its transcript."""
         path = os.path.join(os.path.dirname(chat.path), "session.db")
         if os.path.isfile(path):
             with suppress(sqlite3.Error), closing(connect_read_only(path)) as db:
@@ -10024,7 +10136,7 @@ class PiParser(LineParser):
         yield from flattened(reversed(branch))
         for tool, arguments in self.calls.values():
             if self.TOOLS.is_action(tool):
-                yield Event.attempt(arguments, NO_RESULT, 0)
+                yield Event.attempt(arguments, NO_RESULT, at=0)
 
     def entry(self, record: Json) -> Iterator[Happening]:
         at = epoch_seconds(record.get("timestamp"))
@@ -10106,7 +10218,7 @@ class PiReader(Reader):
                     yield Chat.in_file(self.agent.name, head["id"], head["cwd"], path)
 
     def chat_folders(self, scope: ChatScope) -> list[str]:
-        """Return the folders of its chats. A relative one is looked for in each worktree."""
+        """Return the folders that hold pi's transcripts. A relative one is in each worktree."""
         chosen = get_str(read_object(self.agent.path("settings.json")), "sessionDir")
         moved = os.environ.get("PI_CODING_AGENT_SESSION_DIR") or chosen
         store = os.path.expanduser(moved) or self.agent.path("sessions")
@@ -10133,6 +10245,7 @@ class PiReader(Reader):
         return last_value(chat.path, "name", marker="session_info")
 
     def open_calls(self, records: Iterable[Json]) -> Iterator[tuple[str, Any]]:
+        """Yield the tool and arguments of each unanswered call. `records` has the latest first."""
         answered = []
         for record in records:
             message = get_dict(record, "message")
@@ -10228,7 +10341,7 @@ export default function (pi) {
 """
 
     def constants(self, install: Install) -> Json:
-        """Return the usual ones, and acm's instructions: pi keeps a server's own from the model."""
+        """Return the plugin's constants, with acm's instructions: pi hides a server's own."""
         guide = f"The acm tools.\n{instructions(has_hooks=True)}"
         return super().constants(install) | {"GUIDE": guide}
 
@@ -10244,7 +10357,7 @@ export default function (pi) {
         return Setting(path, "key", ("mcpServers", "acm"), entry)
 
     def other_settings(self, install: Install) -> list[Setting]:
-        """Return the extension that asks. It is a file of its own, so that --no-hooks leaves it."""
+        """Return the extension that asks the user before a job. --no-hooks leaves this file."""
         folder = os.path.dirname(self.hook_file(install))
         path = os.path.join(folder, "acm-approval.js")
         script = self.APPROVAL % json.dumps(list(install.asked))
@@ -10335,7 +10448,7 @@ def folder_variables() -> list[str]:
 
 
 def environment_for_person(folder: str) -> dict[str, str]:
-    """Return our environment as it suits an agent that a person is to work in."""
+    """Return our environment for an agent started in a folder, without any agent's identity."""
     inherited = without(dict(os.environ), *identity_variables())
     return inherited | {"PWD": folder}
 
@@ -10385,9 +10498,10 @@ class Caller(NamedTuple):
         return self.agent == PERSON
 
     def is_among(self, allowed: str, agent: str = "") -> bool:
-        """Return whether a value of the setting `agents` lets chats go to it, or to an agent.
+        """Return whether the caller, or `agent` if given, is in a value of the setting `agents`.
 
-        A person may see them, but a shell that several agents have marked may be any of those.
+        An empty value allows all. A person is always allowed, but a shell that several agents have
+        marked may be any of those.
         """
         agent = agent or self.agent
         agents = self.may_be if agent == PERSON else [agent]
@@ -10407,7 +10521,7 @@ class Frontend:
         return drop_empty(**keys) if self.lays_out else {}
 
     def pause(self, seconds: float) -> None:
-        """Sleep. Once the call has been cancelled, raise an error."""
+        """Sleep. A front end whose calls can be cancelled raises an error once this one is."""
         time.sleep(seconds)
 
     def progress(self, message: str) -> None:
@@ -10464,7 +10578,7 @@ class Call:
         return Call(self.store, folder, self.caller, self.frontend, problems=self.problems)
 
     def made_by(self, caller: Caller) -> Call:
-        """Return the same request, from another caller."""
+        """Return the same request, from another caller. Its project is looked up afresh."""
         return Call(
             self.store,
             self.folder,
@@ -10534,9 +10648,9 @@ class Call:
 
     def tree_of(self, path: str) -> str:
         """Return the project's worktree that holds a path, or "" if none does."""
-        subfolder = {os.path.abspath(self.folder)} - {self.tree}  # the scope has it too
-        holding = [tree for tree in self.scope.trees if is_inside(path, tree)]
-        return max((tree for tree in holding if tree not in subfolder), key=len, default="")
+        folder = os.path.abspath(self.folder)  # the scope has it too, even if it is no worktree
+        trees = [tree for tree in self.scope.trees if tree != folder or tree == self.tree]
+        return max((tree for tree in trees if is_inside(path, tree)), key=len, default="")
 
     # What it may do
 
@@ -10647,15 +10761,15 @@ class Clone:
             description = os.path.join(checkout.git or os.devnull, "description")
             made = os.stat(description)
             return cls(checkout, origin, f"{made.st_ino}:{made.st_mtime_ns}", made.st_mtime)
-        return cls(checkout, origin, "", 0)
+        return cls(checkout, origin, birthmark="", born=0)
 
     @property
     def root(self) -> str:
         return self.checkout.root
 
     def first_logged(self) -> tuple[str, float]:
-        """Return the commit with which its log begins, and when; ("", NEVER) before the first."""
-        log = read_bytes(os.path.join(self.checkout.git, "logs", "HEAD"), 500)
+        """Return the first commit in its reflog, and when it was logged; or else ("", NEVER)."""
+        log = read_bytes(os.path.join(self.checkout.git, "logs", "HEAD"), limit=500)
         # 0000000… 9fceb02… dev <dev@example.com> 1798217737 +0000	commit (initial): Start
         entry = re.match(r"\w+ (\w+) .*?> (\d+) ", log.decode(errors="replace"))
         if not entry:
@@ -10699,7 +10813,11 @@ class Projects:
         self.db = db
 
     def at(self, checkout: Checkout) -> str:
-        """Return the id of a checkout's project, which is made if there is none."""
+        """Return the id of a checkout's project, which is made if there is none.
+
+        It records what has changed, which can part or join projects. If the store cannot be
+        written, a new project's id is "unsaved".
+        """
         clone = Clone.at(checkout)
         project = self.known(clone)
         if project and self.is_settled(project, clone):
@@ -10769,7 +10887,7 @@ class Projects:
         return found
 
     def missing_folders(self) -> list[str]:
-        """Return the folders of those of them in which anything was written."""
+        """Return the folders of the `adrift` projects in which anything was written."""
         adrift = self.adrift()
         return [folder for folder in adrift if ProjectRows(self.db, adrift[folder]).ids()]
 
@@ -10886,7 +11004,7 @@ class Projects:
     # Recording one
 
     def register(self, clone: Clone) -> str:
-        """Record a repository, bring its project in step with it, and return that."""
+        """Record a repository, part or join projects to suit, and return its project's id."""
         project = self.known(clone) or self.create(clone)
         for tree in clone.checkout.worktrees():
             # git also lists those that were deleted
@@ -10937,7 +11055,7 @@ class Projects:
     # Parting and joining
 
     def regroup(self, project: str, *present: Clone) -> None:
-        """Part a project's clones by their origins, and join each group to any with the same."""
+        """Part a project's clones by origin, and join each group to any project of its origin."""
         groups: dict[str, list[Clone]] = defaultdict(list)
         for clone in [*self.clones(project), *present]:
             if clone.checkout.git:
@@ -11068,11 +11186,11 @@ class Sessions:
         return self._select("1")
 
     def recent(self) -> list[Session]:
-        """Return those that have not gone quiet."""
+        """Return the project's sessions that were seen within `QUIET`, the latest first."""
         return self._select("seen > ?", time.time() - QUIET)
 
     def live(self) -> list[Session]:
-        """Return those of the recent ones whose MCP server still runs."""
+        """Return the recent sessions whose MCP server still runs."""
         served = (session for session in self.recent() if session.lease)
         return [session for session in served if self.is_served(session.lease)]
 
@@ -11100,7 +11218,10 @@ class Sessions:
         self.update(self.call.caller.chat, **changes)
 
     def replace_shown(self, before: Session, shown: str) -> bool:
-        """Store what the caller has been told. Return False if another call has done so first."""
+        """Store what the caller has been told, unless that has changed since `before`.
+
+        Return whether it was stored, which it is not if the store is busy or read-only.
+        """
         with self.db.optional(), self.db.write():
             if self.own().shown != before.shown:
                 return False
@@ -11270,7 +11391,7 @@ class Threads:
     # The timeline
 
     def log(self, thread_id: str, kind: str, ref: str = "", text: str = "", chat: str = "") -> None:
-        """Add to a thread's timeline, which reopens it.
+        """Add to a thread's timeline. The kind "done" closes the thread; any other reopens it.
 
         What a note, record or job says is not copied here, so that it stays erasable.
         """
@@ -11288,7 +11409,10 @@ class Threads:
         self.db.update("threads", thread_id, updated=time.time(), done=kind == "done")
 
     def timeline(self, limit: int, thread_id: str = "", after: int = 0) -> list[TimelineEntry]:
-        """Return the latest entries of a thread, or of the whole project, oldest first."""
+        """Return the latest entries of a thread, or of the whole project, oldest first.
+
+        `after` is a `last_entry_number`.
+        """
         column = "thread" if thread_id else "project"
         query = f"""
             SELECT at, chat, kind, ref, text FROM timeline
@@ -11367,7 +11491,7 @@ class Threads:
         return {chat: found[chat] for chat in oldest_first}
 
     def last_agent_after(self, source: ChatKey, since: float = 0) -> str:
-        """Return the agent of a chat's latest sequel from a time on, or ""."""
+        """Return the agent of a chat's latest sequel from a time on, or "". PERSON is skipped."""
         agents = [chat.agent for chat, at in self.sequels_of(source).items() if at >= since]
         return first_of(agent for agent in reversed(agents) if agent != PERSON) or ""
 
@@ -11441,7 +11565,10 @@ class Holds:
         return found
 
     def trees_holding(self, path: str) -> list[str]:
-        """Return the worktrees of any project that have a hold on a path, live or not."""
+        """Return the worktrees of any project that have a hold on a path, live or not.
+
+        Of those in git, only the innermost worktree around the path counts.
+        """
         found = []
         for tree, held, chat in self.db.rows("SELECT tree, path, chat FROM holds"):
             if is_inside(path, tree) and Hold(tree, held, chat).overlaps(path):
@@ -11452,7 +11579,10 @@ class Holds:
         return [tree for tree in unique(found) if tree == nearest or not Checkout.of(tree).git]
 
     def path_for(self, given: str) -> str:
-        """Return a path relative to the worktree. It is given so, or from the working folder."""
+        """Return a path relative to the worktree, or raise an error if it lies outside.
+
+        It is taken from the call's folder, unless it exists only from the worktree's top.
+        """
         tree = self.call.tree
         path = typed_path(given, self.call.checkout.folder)
         from_top = resolve(given, tree)
@@ -11491,6 +11621,7 @@ class Holds:
         )
 
     def delete(self, paths: Iterable[str]) -> None:
+        """Delete the holds on exactly these paths in the call's worktree, whoever has them."""
         rows = [(self.call.tree, path) for path in paths]
         self.db.run_many("DELETE FROM holds WHERE tree = ? AND path = ?", rows)
 
@@ -11501,7 +11632,7 @@ class Holds:
                 self.add(hold.tree, hold.path)
 
     def release(self, given: Sequence[str]) -> list[str]:
-        """Free these paths, whoever holds them. Return the held paths that went."""
+        """Free every hold that overlaps these paths, whoever has it. Return the paths freed."""
         paths = [self.path_for(path) for path in given]
         with self.db.write():
             holds = self.live(self.call.tree)
@@ -11545,7 +11676,7 @@ class Edits:
         self.db = call.db
 
     def add(self, edits: Iterable[Edit]) -> None:
-        """Record edits. One that repeats another within a minute is not worth a write."""
+        """Record edits, but for repeats within a minute, and delete all older than `QUIET`."""
         query = "SELECT 1 FROM edits WHERE chat = ? AND tree = ? AND path = ? AND at > ?"
         new = []
         for edit in edits:
@@ -11559,7 +11690,7 @@ class Edits:
                 self.db.insert("edits", "REPLACE", project=self.call.project, **vars(edit))
 
     def clashes(self) -> list[Edit]:
-        """Return other chats' edits of the files that the caller has edited too."""
+        """Return other chats' edits of the files that the caller has edited, all within `QUIET`."""
         query = """
             SELECT other.chat, tree, path, other.at
             FROM edits own JOIN edits other USING (tree, path)
@@ -11589,7 +11720,7 @@ class Edits:
 GLOBAL = "global"  # stands for the worktree, where the user's own CONTEXT.md is meant
 SCOPES = ("project", "private", "global")
 SHORT_LIFE = 7 * DAY  # of a note whose tier is "short"
-MOST_VOTES = 4  # that count in a note's rank, for it or against
+MOST_VOTES = 4  # that count for a note or against it; in `Notes.NEARNESS`, each counts twice
 
 
 class Note(NamedTuple):
@@ -11835,7 +11966,7 @@ class Notes:
         return set(self.db.column("SELECT id FROM notes WHERE project != ?", project))
 
     def missing_from_file(self, tree: str, project: str, everything: bool) -> list[Note]:
-        """Return the long notes that a worktree's CONTEXT.md should have, oldest first.
+        """Return the long notes that a worktree's CONTEXT.md should have but lacks, oldest first.
 
         Unless `everything` is wanted, those are the ones written there and never shared.
         """
@@ -11852,7 +11983,7 @@ class Notes:
     def to_replace(self, ids: Sequence[str], text: str, scope: str) -> list[Note]:
         """Return the notes that a correction names, and any live one that has its very text.
 
-        A correction is often saved first by itself, and again once `check` has shown what it ends.
+        A correction is often saved first by itself, and again with the ids of what it ends.
         """
         named = unique(map(self.find, ids))
         if not named:
@@ -11868,7 +11999,10 @@ class Notes:
         return self.live_among([note.id for note in twins])
 
     def twins_to_upgrade(self, text: str, tier: str, scope: str) -> list[Note]:
-        """Return the caller's own notes of some text, if it is now saved as long or as private."""
+        """Return the live notes of this text by the caller's agent that saving it would upgrade.
+
+        An upgrade is from short to long, or from the project's to private.
+        """
         if tier != "long" and scope != "private":
             return []
         scopes = [scope] if scope else ["project", "private"]
@@ -11930,7 +12064,10 @@ class Notes:
         )
 
     def add(self, draft: Note, olds: Sequence[Note], citations: Sequence[Citation]) -> Note:
-        """Store a draft in the caller's thread, in place of `olds`. Return the stored note."""
+        """Store a draft in the caller's thread, in place of `olds`. Return the stored note.
+
+        A retry stores nothing, and returns the note from the first try.
+        """
         call = self.call
         if draft.project:
             files = Mentions(call.checkout).files_in(draft.text)
@@ -11999,7 +12136,7 @@ class Notes:
     def confirm(self, note: Note) -> dict[str, str]:
         """Record that a note holds for this worktree's files as they are now.
 
-        Return their hashes, if any had changed.
+        A short note's week starts again. Return the files' hashes, if any had changed.
         """
         call = self.call
         self.require_not_ended(note)
@@ -12065,9 +12202,9 @@ class Notes:
         self.db.run_many(adopting, [(note_id, project) for note_id in ids])
 
     def lift_privacy(self, ids: Sequence[str]) -> int:
-        """Leave what these notes say in no private note. Return how many of those there were.
+        """Deal with each private note that has the text of one of these. Return their number.
 
-        One that is among them becomes the project's. Any other gives way to its twin among them.
+        One that is among `ids` becomes the project's. Any other is replaced by its twin among them.
         """
         live = self._select(f"{self.LIVE} AND {self.AMONG}", ids=to_json(ids))
         twins = {note.text: note for note in live}
@@ -12082,7 +12219,7 @@ class Notes:
         return len(private)
 
     def merge_duplicates(self) -> dict[str, str]:
-        """Of notes that say exactly the same, keep the one that reaches furthest.
+        """Of live notes with the same words and section, keep the one that reaches furthest.
 
         Return the ids of those that were ended, each with its keeper's.
         """
@@ -12161,7 +12298,7 @@ class Endings:
         return self._select("note", note_id)
 
     def leading_to(self, note_id: str) -> list[Ending]:
-        """Return the endings of the notes that one replaced."""
+        """Return the endings of the notes that a note has replaced."""
         return self._select("successor", note_id)
 
     def has_any(self, note_id: str) -> bool:
@@ -12186,7 +12323,7 @@ class Endings:
         return {}
 
     def versions(self, note_id: str) -> list[Note]:
-        """Return a note with those that it replaced and that replaced it, oldest first."""
+        """Return a note's versions that are visible here, oldest first; up to MOST_VERSIONS."""
         ids = [note_id]
         for known in ids:
             linked = [ending.successor for ending in self.of(known)]
@@ -12196,7 +12333,7 @@ class Endings:
         return self.call.notes.visible_among(ids)
 
     def competing_corrections(self) -> list[list[str]]:
-        """Return the groups of live notes that descend from one, as after a merge of branches."""
+        """Return groups of ids of live notes that descend from one note, as after a git merge."""
         query = f"""
             SELECT DISTINCT note, successor FROM endings
             WHERE {self.COUNTS_HERE} AND successor != ''"""
@@ -12228,7 +12365,7 @@ class Endings:
         return [(ended, successor) for ended, successor in self.db.rows(query, chat=chat)]
 
     def end(self, note: Note, successor: str = "", reason: str = "") -> None:
-        """End a note in the caller's name. Of two corrections at once, the second is refused."""
+        """End a note in the caller's name, or raise an error if it has already been ended."""
         if earlier := first_of(self.of(note.id)):
             how = "retracted. Add a new note."
             if earlier.successor:
@@ -12258,7 +12395,7 @@ class Endings:
         self.db.run("DELETE FROM endings WHERE tree = ?", tree)
 
     def shared_predecessors(self, note_id: str) -> list[str]:
-        """Return the ids of the notes that one replaced, as far as a file may have them."""
+        """Return the ids of the notes that a note replaced, if they have been in a CONTEXT.md."""
         query = """
             SELECT note FROM endings e JOIN notes n ON n.id = e.note
             WHERE successor = ? AND (shared OR foreign_born)"""
@@ -12311,7 +12448,7 @@ class ThreadView:
         return drop_empty(id=thread.id, name=self.title(thread), done=bool(thread.is_done))
 
     def without_unlisted(self, result: Json) -> Json:
-        """Return a result, for a view without a thread that has yet to join anything."""
+        """Return a result. In a view, an unlisted thread and its timeline are left out."""
         thread = self.call.threads.get(get_str(result, "thread", "id"))
         if self.call.frontend.lays_out and thread and not thread.is_listed:
             return without(result, "thread", "timeline", "earlier")
@@ -12329,12 +12466,12 @@ class NoteFiles:
         self.db = call.db
 
     def hashes(self, note_id: str) -> dict[str, str]:
-        """Return the latest hash of each of a note's files, by its path."""
+        """Return the hash last recorded for each of a note's files, in any worktree, by path."""
         query = "SELECT path, hash FROM note_files WHERE note = ? ORDER BY at"
         return self.db.pairs(query, note_id)
 
     def set_hashes(self, note_id: str, tree: str, files: Mapping[str, str], at: float) -> None:
-        """Record what a note's files held at a time, in a worktree; with "", in all."""
+        """Record a note's files' hashes in a worktree ("" for all), unless it has later ones."""
         storing = """
             INSERT INTO note_files VALUES (?, ?, ?, ?, ?) ON CONFLICT (note, path, tree)
             DO UPDATE SET hash = excluded.hash, at = excluded.at WHERE excluded.at > at"""
@@ -12372,7 +12509,7 @@ class Mentions:
         self.checkout = checkout
 
     def files_in(self, text: str) -> dict[str, str]:
-        """Return the files that a text names, by path or by a unique name, with their hashes."""
+        """Return the hashes of the files that a text names by path or unique name, bar .context."""
         tree = self.checkout.tree
         folders = unique([tree, self.checkout.folder])
         found = {}
@@ -12651,7 +12788,10 @@ class Records:
         return self._select("at >= ? AND ? IN ('', project)", start, project)
 
     def add(self, kind: str, summary: str, outcome: str, event_key: str, metadata: Json) -> str:
-        """Return the id of a new record, or of the same one if its `event_key` is known."""
+        """Store a record, redacted, and return its id.
+
+        If one has that `event_key` already, return its id, or raise an error if the two differ.
+        """
         call = self.call
         record = Record(
             id=new_id("r"),
@@ -12796,7 +12936,7 @@ class SameSubject:
         return float(total(ours & theirs) / (size or 1))
 
     def subjects(self, text: str) -> dict[str, list[str]]:
-        """Return a text's stems and roles, each with the words that show it in another text."""
+        """Return the stems and ROLES of a text's first keywords, each with words to find it by."""
         most = 40
         vague = vocabulary(VAGUE_WORDS)
         meaningful = [word for word in keywords(text) if word not in vague]
@@ -13052,7 +13192,10 @@ class Block:
         return Entry.unescape("\n".join(lines))
 
     def entries(self, at: float, texts_by_checksum: Mapping[str, str]) -> list[Entry]:
-        """Return its entry, and any notes that were typed after it."""
+        """Return its entry and any notes that were typed after it; none if it was cut off.
+
+        A note whose text a person has changed comes as a new version. `at` dates what has no time.
+        """
         count, _, checksum = self.fields.get("sum", "").partition("-")
         line_count = int(count) if re.fullmatch(r"\d{1,6}", count) else 0
         own = self.text(line_count)
@@ -13071,7 +13214,7 @@ class Block:
         return [entry]
 
     def entry(self, text: str, at: float) -> Entry:
-        """Return the entry with its comment's fields."""
+        """Return an entry made of a text and the comment's fields. `at` is the default time."""
         agent = Entry.claimed_author(self.fields.get("agent", ""))
         person = ""
         if agent == PERSON:
@@ -13318,18 +13461,20 @@ class SharedFile:
         return bool(self.db.rows(query, self.tree, note_id))
 
     def record_listed(self, entries: Iterable[Entry]) -> None:
+        """Record that the file has these entries' notes."""
         rows = [(self.tree, entry.id) for entry in entries if entry.id]
         self.db.run_many("INSERT OR IGNORE INTO listings VALUES (?, ?)", rows)
 
     # Reading
 
     def is_in_step(self) -> bool:
+        """Return whether the file is unchanged since the store last took it in."""
         return stamp_of(self.path) == self.settings.synced.get(self.tree)
 
     def sync(self) -> str:
         """Take in what a pull, a branch switch or a person's edit has brought.
 
-        Return why the file cannot be read, or "".
+        Return why the file cannot be read, or "". One that cannot be read counts as empty.
         """
         if self.is_in_step():
             return ""
@@ -13401,7 +13546,10 @@ class SharedFile:
         )
 
     def publish(self, extra: Sequence[Entry] = (), everything: bool = False) -> list[Entry]:
-        """Append what is pending, if the user shares the file. Return those entries."""
+        """Append what is pending and `extra`, if the user shares the file. Return those entries.
+
+        The file is taken in first. A missing one is an error, unless `everything` is wanted.
+        """
         if not self.settings.shared.get(self.clone):
             return []
         if not (extra or everything or self.pending(everything)):
@@ -13442,9 +13590,12 @@ class SharedFile:
                 call.problems.append(f"{problem} `acm share` tries again.")
 
     def append(self, entries: Sequence[Entry]) -> None:
-        """Add entries to the file. After a crash one may be written twice, which reads as once."""
+        """Add entries to the file, apply them to the store, and mark their notes as shared.
+
+        After a crash one may be written twice, which reads as once.
+        """
         was_in_step = self.is_in_step()
-        if read_bytes(self.checked(self.path), 1):
+        if read_bytes(self.checked(self.path), limit=1):
             title = ""
         else:
             title = f"# {CONTEXT_TITLE}\n"
@@ -13503,7 +13654,10 @@ class ContextLock:
                 remove_file(self.path)
 
     def take(self) -> int:
-        """Return a new lock file's descriptor. One that is old, or whose acm has died, goes."""
+        """Wait for the lock and return its new file's descriptor, or in the end raise an error.
+
+        Another's lock file is deleted if it is old, or if its acm has died.
+        """
         deadline = Deadline(self.STALE + 5)
         while not deadline.has_passed():
             with suppress(FileExistsError):
@@ -13512,7 +13666,7 @@ class ContextLock:
                 stamp = stamp_of(self.path)
                 age = time.time() - os.lstat(self.path).st_mtime
                 is_old = age > self.STALE
-                holder = parse_object(read_bytes(self.path, 500))
+                holder = parse_object(read_bytes(self.path, limit=500))
                 is_ours = holder.get("tool") == "acm"
                 is_abandoned = is_old or (is_ours and not is_leased(self.path))
                 if is_abandoned and stamp == stamp_of(self.path):
@@ -13534,7 +13688,7 @@ OVERWRITTEN = r"(?m)^.*\r(?=[^\r\n])"  # as by a progress bar
 
 
 def redact_event(event: Event) -> Event:
-    """Return an event redacted, and cut to what may be stored or passed on."""
+    """Return an event redacted. A command, an attempt or a call is also cut, as is its output."""
     text = redact(event.text)
     if event.kind not in ("command", "attempt", "call"):
         detail = event.detail and redact(event.detail)
@@ -13583,7 +13737,7 @@ class Copy(NamedTuple):
         return cls(base, ChatKey(key), *rest)
 
     def chat(self) -> Chat:
-        """Return the chat as it is once its agent no longer has it."""
+        """Return the `Chat` that the copy stands for, with no path to a transcript."""
         key = self.key
         return Chat(
             agent=key.agent,
@@ -13721,7 +13875,7 @@ class Archive:
         return self.copies_of([chat]).get(chat.key)
 
     def events(self, copy: Copy, first: int = 0, last: int = ABANDONED - 1) -> list[Event]:
-        """Return a chat's events, or those between two positions."""
+        """Return a chat's events but for the abandoned, or those between two positions."""
         query = """
             SELECT kind, text, at, code, detail, n FROM events
             WHERE id BETWEEN ? AND ? AND n BETWEEN ? AND ? ORDER BY n"""
@@ -13782,10 +13936,11 @@ class Archive:
     # Writing
 
     def keep_since(self) -> float:
+        """Return the time before which the setting `keep_days` lets chats go; 0 for none."""
         return self.start_of_keeping(self.store.settings.chosen("keep_days"))
 
     def behind_on(self, chats: Sequence[Chat]) -> list[Chat]:
-        """Return the chats whose transcripts say more than their copies, or are read better now."""
+        """Return the chats whose copies are missing or out of date, bar any too old to keep."""
         stamps = {key: copy.stamp for key, copy in self.copies_of(chats).items()}
         since = self.keep_since()
         wanted = [chat for chat in chats if chat.path and chat.touched >= since]
@@ -13871,7 +14026,10 @@ class Archive:
         return is_new and bool(own)
 
     def base_for(self, key: str, root: str) -> int:
-        """Return the id of a chat's first slot under a root. A copy under another is moved."""
+        """Return the id of a chat's first slot under a project's folder, choosing one if need be.
+
+        A copy under another folder has its events moved, and loses its row and its bookmark.
+        """
         self.db.insert("roots", "IGNORE", path=root)
         number = self.db.value("SELECT seq FROM roots WHERE path = ?", root)
         low, high = self.root_span(number)
@@ -13956,7 +14114,7 @@ class Archive:
         present: Sequence[Event],
         were_misread: bool = False,
     ) -> list[Event]:
-        """Return those of some stored events that a chat no longer has, in any form.
+        """Return the stored events that a chat no longer has, bar attempts, briefs and to-do lists.
 
         An event that has only moved or grown is still there. With `were_misread`, an older reader
         made the stored ones, and may have worded them otherwise or wrongly. Then only those from
@@ -14009,6 +14167,7 @@ class Archive:
             self.db.run("DELETE FROM chats WHERE base = ?", base)
 
     def drop_expired(self) -> None:
+        """Delete the copies that are older than the setting `keep_days` allows."""
         if since := self.keep_since():
             for base in self.db.column("SELECT base FROM chats WHERE updated < ?", since):
                 self.drop(base)
@@ -14041,13 +14200,13 @@ class Archive:
         return self.db.column("SELECT id FROM events WHERE detail != '' AND is_wanted(detail)")
 
     def messages_between(self, base: int, start: float, end: float) -> dict[int, float]:
-        """Return the ids of a chat's messages from a span of time, with their times."""
+        """Return the ids of up to 2,000 of a chat's messages from a span of time, with times."""
         query = """
             SELECT id, at FROM events WHERE id BETWEEN ? AND ? AND at BETWEEN ? AND ? LIMIT 2000"""
         return self.db.pairs(query, base, base + FIRST_ACTION_SLOT, start, end)
 
     def indexed(self, ids: Sequence[int]) -> dict[int, Indexed]:
-        """Return the events with these ids, by id."""
+        """Return the events with these ids, by id; but no brief, as the index has none."""
         query = """
             SELECT e.id, e.kind, e.text, e.at, e.code, e.detail, e.n, w.words, following.kind
             FROM events e JOIN event_words w ON w.rowid = e.id
@@ -14084,7 +14243,7 @@ class Archive:
 
     @staticmethod
     def start_of_keeping(keep_days: str) -> float:
-        """Return the time before which a value of that setting lets chats go; 0 for none."""
+        """Return the time before which a value of `keep_days` lets chats go; 0 for none."""
         if keep_days:
             return time.time() - int(keep_days) * DAY
         return 0
@@ -14138,7 +14297,7 @@ class LoosePages:
         return free
 
     def rows(self) -> Iterator[tuple[Any, ...]]:
-        """Yield every table's rows, each with its rowid in place of its first column."""
+        """Yield every table's rows, with the rowid as first column. This overwrites the file."""
         free = self.free_pages()
         page_count = os.path.getsize(self.file.name) // self.size
         for number in range(2, page_count + 1):
@@ -14150,7 +14309,7 @@ class LoosePages:
                 yield from self.rows_of_present_leaf()
 
     def rows_of_present_leaf(self) -> Iterator[tuple[Any, ...]]:
-        """Yield the readable rows of that one leaf. SQLite stores an integer key as the rowid."""
+        """Yield the readable rows of the leaf now on page 2. An integer key is the rowid there."""
         with closing(connect_unchecked(self.file.name, "immutable=1")) as db:
             for (rowid,) in self.readable_rows(db, "SELECT rowid FROM page"):
                 # One at a time, as a long row goes on in other pages, which may be the bad ones.
@@ -14178,6 +14337,7 @@ class Salvage:
 
     @classmethod
     def all_in(cls, store: Store) -> list[Salvage]:
+        """Return a salvage for each damaged archive that was set aside, whether done or not."""
         damaged = r"chats\.sqlite3\.corrupt-[\da-f-]+"
         entries = folder_entries(store.folder)
         paths = [entry.path for entry in entries if re.fullmatch(damaged, entry.name)]
@@ -14195,7 +14355,7 @@ class Salvage:
                     call.problems.append(f"{problem}: {error}")
 
     def run(self) -> str:
-        """Return what was saved and what was lost, in words."""
+        """Copy what can be read into the archive. Write a report of that, and return its text."""
         import tempfile
 
         with tempfile.TemporaryDirectory() as scratch:
@@ -14276,7 +14436,7 @@ class Salvage:
 class Chats:
     """The chats of one project, or of all, whether their agents have them or only the archive.
 
-    Each way of reading one tries its agent's transcript first, and then the archive's copy.
+    Most ways of reading one try its agent's transcript first, and then the archive's copy.
     """
 
     CATCH_UP_SECONDS = 2
@@ -14312,7 +14472,7 @@ class Chats:
 
     @staticmethod
     def at_source(scope: ChatScope, problems: list[str], source: str = "") -> dict[str, Chat]:
-        """Return, by key, the chats that the agents themselves still have; or only one agent's."""
+        """Return, by key, the chats that the agents, or one, still have: even excluded ones."""
         found: dict[str, Chat] = {}
         for agent in AGENTS.values():
             if source in ("", agent.name):
@@ -14354,7 +14514,8 @@ class Chats:
     ) -> list[Chat]:
         """Return the chats that pass a test, newest first. None from before `since` would pass it.
 
-        `source` is one agent, or "" for all.
+        `source` is one agent, or "" for all. Excluded and forgotten chats are left out, as are
+        those started above the project that edited nothing in it. Misfiled copies are mended.
         """
         wider = self.scope.with_parents(since)
         found = self.at_source(wider, self.problems, source)
@@ -14377,6 +14538,7 @@ class Chats:
 
     @cached_property
     def births(self) -> dict[str, float]:
+        """The folders where one project has taken another's place, with when that was."""
         if not self.scope.roots:
             return {}
         return Projects(self.store.memory).births()
@@ -14391,7 +14553,7 @@ class Chats:
         return is_older != (path in self.former)
 
     def mended(self, copies: Sequence[Copy]) -> Iterator[Copy]:
-        """Yield those of the copies that belong here, having filed the others where they do."""
+        """Yield the copies that belong here, renewing an older reader's. Refile the others."""
         if any(map(Copy.is_in_doubt, copies)):
             anywhere = self.at_source(ChatScope(), problems=[])
         else:
@@ -14468,7 +14630,10 @@ class Chats:
 
     @staticmethod
     def recent_events(chat: Chat, since: float = 0) -> list[Event]:
-        """Return at least all that came after a time; where none is known, a chat's last turn."""
+        """Return at least a chat's events since a time or, with no times to go by, its last turn.
+
+        They come from its transcript, not yet redacted. There are none if that cannot be read.
+        """
 
         def enough(part: Transcript) -> bool:
             first_time = first_of(event.at for event in part.events if event.at)
@@ -14518,6 +14683,7 @@ class Chats:
         return chat.reader.tail(chat, Transcript.last_prompt).last_request()
 
     def branch_of(self, chat: Chat, updated: float) -> str:
+        """Return the branch that a chat was last on, given its last message's time; or ""."""
         if chat.path:
             with suppress(OSError):
                 return well_formed(chat.reader.branch_of(chat, updated or chat.touched))
@@ -14560,11 +14726,11 @@ class Chats:
     def catch_up(self, call: Call, chats: Sequence[Chat]) -> Json:
         """Index the newest chats for a moment, and leave the rest to another process.
 
-        Return how far that is, or nothing when all are indexed.
+        Expired copies are deleted first. Return how many chats are done; nothing if all are.
         """
         deadline = Deadline(self.CATCH_UP_SECONDS)
         waiting = self.archive.behind_on(chats)
-        with self.archive.db.optional(1):
+        with self.archive.db.optional(patience=1):
             self.archive.drop_expired()
             for chat in list(waiting):
                 unread = chat.size - (self.archive.bookmark_of(chat) or BEGINNING).offset
@@ -14610,7 +14776,7 @@ class ChatEdits:
         return found
 
     def own_edits(self, chat: Chat) -> Iterator[str]:
-        """Yield the paths as a chat has them. Where it has no times, its last turn counts."""
+        """Yield the paths that a chat has edited since the time; if undated, in its last turn."""
         events = Chats.recent_events(chat, self.since)
         prompt_positions = (event.n for event in events if event.kind == "user")
         last_turn = max(prompt_positions, default=0)
@@ -14685,7 +14851,8 @@ class ChatList:
         """Return up to `limit` of the chats, and how many more there are.
 
         Those that hit a limit come first, then this worktree's, and jobs' last; otherwise the
-        newest. A chat that a program made gets a place only if no person's needs it.
+        newest. Beyond a few that hit a limit or are this worktree's, a chat that a program made
+        gets a place only if no person's needs it.
         """
         seen = self.far_enough(chats, limit, jobs)
         entries = self.latest_first(filter(None, seen))
@@ -14707,7 +14874,7 @@ class ChatList:
         return chosen, len(entries) - len(chosen) + not_looked_at
 
     def far_enough(self, chats: Sequence[Chat], limit: int, jobs: bool) -> list[Listed | None]:
-        """Summarise the chats in turn, until no older one could make the list. None is no entry."""
+        """Return each chat's entry, or None if it has none, until no older one could be listed."""
         seen: list[Listed | None] = []
         times: list[float] = []  # of people's chats, newest first
         for chat in chats:
@@ -14735,6 +14902,7 @@ class ChatList:
         return self.worktrees[chat.key]
 
     def is_here(self, chat: Chat) -> bool:
+        """Return whether a chat last worked in the caller's worktree, or above all of them."""
         return self.worktree_of(chat) in ("", self.call.tree)
 
     def view(self, entry: Listed) -> Json:
@@ -14794,13 +14962,13 @@ class Memories:
         self.call = call
 
     def here(self) -> list[Memory]:
-        """Return this project's that may go to the caller, the newest first."""
+        """Return this project's memories that may go to the caller, the newest first."""
         if self.call.may_see_chats():
             return self._within(self.call.scope)
         return []
 
     def everywhere(self) -> list[Memory]:
-        """Return those of every project that acm or an agent has been used in."""
+        """Return the memories that may go to the caller, from every project that can be found."""
         call = self.call
         owners = call.projects.owners("path")
         chats = Chats(call.store, ChatScope(), problems=[]).find()
@@ -14848,7 +15016,7 @@ class Memories:
         return sorted(allowed.values(), key=lambda memory: -memory.at)
 
     def find(self, memory_id: str) -> Memory:
-        """Return one of them, or raise an error that says there is none."""
+        """Return a memory of any project (for a worker, of this one), or raise an error."""
         if self.call.caller.job:
             places = [self.here]
         else:
@@ -14895,7 +15063,7 @@ class Usage:
     # Learning
 
     def note(self, windows: Iterable[Window]) -> None:
-        """Keep those of some figures that are news."""
+        """Store each of these windows, unless what is known of it is as recent."""
         for window in windows:
             former = self.known.get(self.key(window))
             if former and not window.outdates(former):
@@ -14935,7 +15103,7 @@ class Usage:
             self.follow_endings(agent, ChatList.latest_first(endings))
 
     def follow_endings(self, agent: Agent, entries: Sequence[Listed]) -> None:
-        """Note the last limit that stopped one of an agent's chats, unless it has worked since."""
+        """Note the last limit that stopped an agent's chats, or lift it if it has worked since."""
         finished = [one for one in entries if one.summary.ended == "done"]
         limited = (entry for entry in entries if entry.summary.ended == "limit")
         if stopped := first_of(limited):
@@ -14978,6 +15146,7 @@ class Usage:
         return max(windows, key=lambda window: (window.used, window.ends), default=None)
 
     def used_by(self, agent: str) -> float:
+        """Return the percentage used of an agent's fullest window; ASSUMED_USE if it has none."""
         fullest = self.fullest(agent)
         return fullest.used if fullest else self.ASSUMED_USE
 
@@ -15048,7 +15217,7 @@ class CitationFinder:
         return found
 
     def last_words(self) -> list[Citation]:
-        """Return what was said in the calling chat just before this call."""
+        """Return the calling chat's last prompt and last three messages, if it can be read."""
         call = self.call
         if not call.caller.chat.is_identified or call.caller.agent not in AGENTS:
             return []
@@ -15089,7 +15258,7 @@ class Cues:
         self.patterns: dict[bool, re.Pattern[str]] = {}  # for ASCII text, and for any other
 
     def count_in(self, text: str) -> int:
-        """Return how many different ones a text has."""
+        """Return how many different cue words a text has."""
         is_ascii = text.isascii()
         if is_ascii not in self.patterns:
             self.patterns[is_ascii] = self.compiled(is_ascii)
@@ -15219,11 +15388,11 @@ class Sentence:
             if is_fence:
                 is_in_block = not is_in_block
             if is_in_block or is_fence or cls.looks_pasted(line[0], shapes):
-                yield cls(line.start(), line.end(), True)
+                yield cls(line.start(), line.end(), is_pasted=True)
                 continue
             for found in re.finditer(SENTENCE, line[0]):
                 start, end = found.span()
-                yield cls(line.start() + start, line.start() + end, False)
+                yield cls(line.start() + start, line.start() + end, is_pasted=False)
 
     @staticmethod
     def line_shape(line: str) -> str:
@@ -15291,7 +15460,7 @@ class Judge:
         return len(capitals) < sample.count(" ") / 12
 
     def standings(self, said: Sequence[str], reply: str) -> list[float]:
-        """Return a score for each sentence of one message. Around 0 is an ordinary request."""
+        """Return how likely each sentence of a message is to still hold; near 0 for a chore."""
         shared = 0.0
         if any(map(Sentence.is_question, said)):
             shared = self.BESIDE_QUESTION if len(said) <= 3 else 0
@@ -15321,11 +15490,12 @@ class Judge:
         return score
 
     def has_cue(self, text: str) -> bool:
-        """Return whether any word in a text speaks for its still standing."""
+        """Return whether a text has a word that hints at a rule, a preference or a fact."""
         in_favour = (cues for cues, weight in self.CUE_WEIGHTS.items() if weight > 0)
         return any(cues.count_in(text) for cues in in_favour)
 
     def rare_words(self, text: str) -> list[str]:
+        """Return those of a text's stems that few of the chat's prompts hold."""
         return [word for word in stems(text) if self.spread[word] <= self.RARE]
 
 
@@ -15341,7 +15511,7 @@ class Item:
 
 
 class Piece(NamedTuple):
-    """A stretch of one message, or an action with a stretch of its output."""
+    """A part of one message, or an action with a part of its output."""
 
     item: int  # its index on the timeline
     start: int
@@ -15431,7 +15601,7 @@ class Selection:
         return True
 
     def take_within(self, groups: Iterable[Sequence[Piece]], share: int) -> None:
-        """Take groups of pieces in turn, until they have used up a share of the room."""
+        """Take each group of pieces that fits the room, until over `share` bytes are used."""
         floor = max(self.room - share, self.LEAST_ROOM)
         for pieces in groups:
             if self.room < floor:
@@ -15568,7 +15738,7 @@ class Scorer:
     # The user's words
 
     def users_words(self) -> list[Candidate]:
-        """Return the user's short messages and the sentences of their long ones, the best first."""
+        """Return the promising prompts, whole if short and else by the sentence; the best first."""
         prompts = [index for index, event in enumerate(self.events) if event.kind == "user"]
         latest = {self.events[index].text: index for index in self.promising(prompts)}
         found: list[Candidate] = []
@@ -15633,7 +15803,7 @@ class Scorer:
         # A paste that is shown alone reads as work that is still to do.
         dealt_with = []
         if replies and len(text) > self.PASTE:
-            dealt_with.append(selection.start(replies[-1], 250))
+            dealt_with.append(selection.start(replies[-1], room=250))
         for sentence in found:
             words = text[sentence.start : sentence.end]
             from_an_end = min(sentence.start, len(text) - sentence.end)
@@ -15699,7 +15869,10 @@ class Scorer:
     # The rest
 
     def agents_work(self) -> Iterator[Candidate]:
-        """Yield the passages of all but the user's messages, and commands that did something."""
+        """Yield the passages of all but the user's messages, and commands that did something.
+
+        It goes back from the end for MOST_TURNS, and takes a repeated event only once.
+        """
         seen = set()
         turns_ago = 0
         for index in reversed(range(len(self.events))):
@@ -15751,7 +15924,7 @@ class Scorer:
         return "patter"
 
     def passages(self, index: int, role: str, age: float) -> Iterator[Candidate]:
-        """Yield each passage of a message with its worth, or an action's end."""
+        """Yield each passage of a message, or an action's end, with its worth less `age`."""
         worth = self.ROLES[role] - age
         if self.events[index].kind in ACTIONS:
             ending = self.selection.end(index, Selection.LAST_LINES)
@@ -15796,7 +15969,7 @@ class Scorer:
 
     @staticmethod
     def is_milestone(event: Event) -> bool:
-        """Return whether an action reached beyond the files, as a commit or a new issue does."""
+        """Return whether an action is of a lasting kind, such as a commit, even if it failed."""
         if event.kind == "call":
             tool = event.text.partition(" ")[0]
             return bool(re.search(ACTING_TOOL, tool))
@@ -15885,7 +16058,7 @@ class Chooser:
         selection.take_within(self.moment(), budget)
 
     def turn_start(self) -> int:
-        """Return where the last stretch of work began. Words typed into it do not end it."""
+        """Return the index at which the last turn began. A prompt typed mid-turn begins none."""
         has_work = False
         for index in reversed(range(1, len(self.events))):
             event = self.events[index]
@@ -15896,7 +16069,10 @@ class Chooser:
         return 0
 
     def moment(self) -> Iterator[list[Piece]]:
-        """Yield the last turn's messages and actions, the latest first, and each action once."""
+        """Yield the last turn's messages and actions, the latest first, and each action once.
+
+        Prompts are left out. So are patter and mere looks at files, unless they are recent.
+        """
         selection = self.selection
         done_since = set()
         for index in reversed(range(self.turn_start(), len(self.events))):
@@ -15927,7 +16103,7 @@ class Chooser:
             selection.take(selection.start_and_end(answered, self.ANSWERED))
 
     def take_whole_task(self) -> None:
-        """Take all of a long last request, and of a plan that the last few turns carry out."""
+        """Take the last request and the present task whole, unless too long or mostly pasted."""
         for index in (self.last_request(), self.present_task()):
             if index is not None and not self.is_bulk(index):
                 self.selection.take([self.selection.whole(index)])
@@ -15981,6 +16157,7 @@ class Chooser:
             selection.take(selection.start_and_end(brief, self.BRIEF))
 
     def take_all_if_it_fits(self) -> None:
+        """Take every message whole, or none if they do not all fit. Actions are not taken."""
         selection = self.selection
         said = [index for index, item in enumerate(selection.timeline) if item.event.kind in SAID]
         size = sum(len(selection.timeline[index].event.text) for index in said)
@@ -16082,7 +16259,7 @@ class Commands:
 
     @classmethod
     def is_passing_check(cls, event: Event) -> bool:
-        """Return whether an event is a one-line command that built or tested the project."""
+        """Return whether an event is a one-line build, test or check that did not seem to fail."""
         is_one_line = len(event.text) <= 250 and "\n" not in event.text
         if event.kind != "command" or event.code or not is_one_line:
             return False
@@ -16153,7 +16330,7 @@ class GitState:
         return unique(well_formed(line.partition("\t")[2]) for line in lines)
 
     def unpushed(self) -> list[str]:
-        """Return a line for each commit that no remote has; none if there is no remote."""
+        """Return a line for each commit up to HEAD that no remote has; none without a remote."""
         if not self.git.ask("remote"):
             return []
         return self.git.ask("log", "--format=%h %s", "HEAD", "--not", "--remotes").splitlines()
@@ -16259,7 +16436,7 @@ class Story:
         self.others = self.find_others()
 
     def read(self, keys: Sequence[str]) -> Iterator[Part]:
-        """Yield those of some chats that can still be read."""
+        """Yield each known chat's shortlist. One that cannot be read joins the call's problems."""
         known = self.chats.with_keys(keys) if keys else {}
         for key in keys:
             if key in known:
@@ -16397,7 +16574,7 @@ class Handoff:
         )
 
     def thread(self) -> Json:
-        """Return the chat's thread. A name that quotes the caller would send its words back."""
+        """Return the chat's thread, with its name hidden if that quotes another, calling chat."""
         thread = self.call.threads.of(self.chat.key)
         view = ThreadView(self.call).of(thread)
         if thread and thread.named_after == self.call.caller.chat != self.chat.key:
@@ -16405,7 +16582,10 @@ class Handoff:
         return view
 
     def chooser(self, room: int, about: str) -> Chooser:
-        """Return a chooser over the whole story, with short paths and without to-do lists."""
+        """Return a chooser over the whole story, with short paths and without to-do lists.
+
+        If the last list has been left behind, its open items stay, as a message.
+        """
         later = self.story.later()
         to_dos = self.to_do_list()
         timeline = []
@@ -16473,7 +16653,7 @@ class Handoff:
         )
 
     def edited_paths(self) -> list[str]:
-        """Return the files that the work has changed, the latest first."""
+        """Return absolute paths for the last few hundred files edited, the latest first."""
         edits = []
         for part in self.story.work():
             folder = part.chat.folder
@@ -16660,7 +16840,7 @@ class Briefing:
         return f"- {box} {headline(step['text'], 300)}"
 
     def some(self, result: Json, key: str, more: str, label: str = "") -> list[str]:
-        """Return a list's items, and a line for those that it leaves out."""
+        """Return bullets for the list under `key`, and one for any count under `more`."""
         lines = self.bullets(result.get(key, ()), label)
         if more in result:
             lines.append(f"- {label}{result[more]:,} more")
@@ -16730,7 +16910,10 @@ class HandoffFile:
             raise AcmError("conflict", f"{path} exists, and is not a handoff. Choose another name.")
 
     def receive(self, call: Call) -> Chat:
-        """Keep the handoff as a chat of the call's project, which any agent can resume."""
+        """Keep the handoff as a chat of the call's project, and return that chat.
+
+        If the chat's own transcript is here, that chat is returned and nothing is kept.
+        """
         path = self.path
         if not os.path.exists(path):
             advice = ""
@@ -16779,7 +16962,10 @@ class HandoffFile:
 
     @staticmethod
     def without_sequel(call: Call, given: Json, chat: Chat) -> Json:
-        """Return a handoff less its later chat, if that is here. Then the two get one thread."""
+        """Return a handoff as it is, unless the chat in which its work went on is here.
+
+        In that case, put both chats in one thread, and return only the state of the work.
+        """
         later = ChatKey(get_str(given, "went_on_in"))
         if not call.chats.with_keys([later]):
             return given
@@ -16804,7 +16990,7 @@ class HandoffFile:
         """Return the event that says what a handoff's file has left behind, if anything."""
         if missing := self.left_behind(given, machine="on that machine"):
             words = " ".join(["This chat came from another machine.", *missing])
-            return [Event.report(OTHER_MACHINE, words, 0)]
+            return [Event.report(OTHER_MACHINE, words, at=0)]
         return []
 
     @staticmethod
@@ -16823,7 +17009,7 @@ class HandoffFile:
         # These have no place in time. Before the timeline, they are not taken for the latest work.
         edits = [Event("edit", get_str(file)) for file in get_list(given, "files")]
         lines = [get_str(line) for line in reversed(get_list(given, "commands"))]
-        commands = [Event.command(line, 0, 0) for line in lines]
+        commands = [Event.command(line, at=0, code=0) for line in lines]
         placed = {event.wording for event in timeline if not event.code}
         unplaced = [event for event in edits + commands if event.wording not in placed]
         failed = get_dict(given, "failed")
@@ -16831,7 +17017,7 @@ class HandoffFile:
         if failed and Commands(timeline).last_failure().get("exit") != code:
             output = get_str(failed, "output")
             command = get_str(failed, "command")
-            timeline.append(Event.command(command, 0, code, output))
+            timeline.append(Event.command(command, at=0, code=code, output=output))
         steps = []
         for step in get_list(given, "plan"):
             status = "done" if get_any(step, "done") else "pending"
@@ -16851,15 +17037,15 @@ class HandoffFile:
                 return Event("attempt", get_str(entry, "tried"), detail=get_str(entry, "outcome"))
             kind = next((kind for kind in ("edit", "call") if kind in entry), "command")
             code = get_int(entry, "exit")
-            return Event(kind, get_str(entry, kind), 0, code, output)
+            return Event(kind, get_str(entry, kind), code=code, detail=output)
         if "author" in entry:
-            return Event.report(get_str(entry, "author"), text, 0)
+            return Event.report(get_str(entry, "author"), text, at=0)
         if "proposal" in entry:
-            return Event.proposal(text, get_str(entry, "proposal"), 0)
+            return Event.proposal(text, get_str(entry, "proposal"), at=0)
         if "to" in entry:
             return Event("errand", text)
         if entry.get("role") == "user" and "in" in entry:
-            return Event.dialog(text, 0)
+            return Event.dialog(text, at=0)
         role = get_str(entry, "role")
         if role in ("user", "assistant"):
             return Event(role, text)
@@ -17137,7 +17323,7 @@ class Job(NamedTuple):
 
     @property
     def branch(self) -> str:
-        """The branch of its worktree, if it has one."""
+        """The name for its worktree's branch, whether or not there is such a branch."""
         return f"acm/{self.id}"
 
     def has_work_to_merge(self) -> bool:
@@ -17195,7 +17381,7 @@ class Job(NamedTuple):
         return resolve(store.path("jobs", f"{self.id}.reading"))
 
     def edited_files(self, store: Store, events: Iterable[Event]) -> list[str]:
-        """Return the files that a worker's edit tools say they wrote, relative to its worktree."""
+        """Return the files that edit events name: relative to its workplace, if inside that."""
         paths = unique(event.text for event in events if event.kind == "edit")
         folder = self.folder(store)
         workplace = self.workplace(store)
@@ -17292,7 +17478,7 @@ class Job(NamedTuple):
         return self.heading() | about | self.standing(store) | details
 
     def warnings(self) -> list[str]:
-        """Return those of its report, after any that its task calls for."""
+        """Return any warnings of an unverifiable task or an unheard reply, then its report's."""
         task = self.task
         warnings = non_empty(self.why_unverifiable())
         if task.unheard and self.state not in ACTIVE:
@@ -17326,7 +17512,7 @@ class Job(NamedTuple):
         )
 
     def log_details(self) -> Json:
-        """Return what that entry tells beyond a record."""
+        """Return what its entry in the activity log tells beyond an ordinary record."""
         report = self.report
         return drop_empty(task=self.own_task(), files=list(report.files), merged=report.merged)
 
@@ -17406,6 +17592,7 @@ class Jobs:
         return self._select(among, to_json(list(ids)))
 
     def active(self) -> list[Job]:
+        """Return the queued and running jobs of all projects."""
         return self._select(self.IS_ACTIVE)
 
     def unfinished_ids(self) -> list[str]:
@@ -17479,7 +17666,10 @@ class Jobs:
         return None
 
     def own(self, only_open: bool = True) -> list[Job]:
-        """Return the calling chat's jobs, and those of the chats that it has continued."""
+        """Return the latest jobs of the calling chat and of those it continued, oldest first.
+
+        `only_open` keeps those that are unfinished, or whose result the caller has not had.
+        """
         callers = self.call.threads.lineage(self.call.caller.chat)
         condition = f"caller IN ({placeholders(callers)})"
         if only_open:
@@ -17488,7 +17678,10 @@ class Jobs:
         return self._select_here(latest, *callers)[::-1]
 
     def orphaned(self) -> list[Job]:
-        """Return the open jobs whose caller's server has gone. The command line sees all."""
+        """Return those of the latest unfinished or uncollected jobs whose MCP server has gone.
+
+        A caller on the command line gets them whether or not it has.
+        """
         jobs = self._select_here(f"{self.IS_AWAITED} ORDER BY queued DESC LIMIT {MOST_TASKS}")[::-1]
         if not self.call.caller.uses_tools:
             return jobs
@@ -17545,7 +17738,7 @@ class Jobs:
         call.threads.log(thread, "job", job_id, f"delegated to {task.to}")
 
     def add_reply(self, job: Job, reply: str) -> None:
-        """Store a reply for a job's worker. It becomes the calling chat's job, unless a shell's."""
+        """Store a reply for a job's worker. A chat that replies by tool becomes its caller."""
         caller = self.call.caller
         task = job.task
         task = task._replace(replies=[*task.replies, reply], unheard=[*task.unheard, reply])
@@ -17587,11 +17780,11 @@ class Jobs:
         self.db.update("jobs", job.id, cancelled=True)
 
     def mark_collected(self, jobs: Iterable[Job]) -> None:
-        """Note that the caller has these results. A cancelled call raises: nobody has seen them.
+        """Note that the caller has had the results of those jobs that have ended.
 
-        A chat has yet to hear of its job, though the user has seen it in a shell.
+        If a person is the caller, a chat's jobs are left unmarked: it has yet to hear of them.
         """
-        self.call.frontend.pause(0)  # only for its check of that
+        self.call.frontend.pause(0)  # raises if the call was cancelled, as nobody then sees them
         ended = [job for job in jobs if job.state not in ACTIVE and not job.collected]
         if self.call.caller.agent == PERSON:
             ended = [job for job in ended if not job.caller.is_identified]
@@ -17625,9 +17818,9 @@ class Jobs:
         return None
 
     def is_next(self, job: Job) -> bool:
-        """Return whether a slot is free for a job, and any job that it reviews has ended.
+        """Return whether max_jobs lets a job start now, and any job that it reviews has ended.
 
-        Each depth has its own slots, or workers that wait for their own jobs could take them all.
+        Each depth is counted apart, or workers that wait for their own jobs could take every place.
         """
         active = f"SELECT id FROM jobs WHERE {self.IS_ACTIVE}"
         if job.task.reviewed_job and job.task.reviewed_job in self.db.column(active):
@@ -17640,7 +17833,7 @@ class Jobs:
         return ahead < int(self.store.settings.chosen("max_jobs"))
 
     def try_to_start(self, job: Job) -> bool:
-        """Mark a job as running if a slot is free for it. Return whether one was."""
+        """Mark a job as running if it may start now. Return whether it was marked."""
         if not self.is_next(job):
             return False
         with self.db.write():
@@ -17663,7 +17856,10 @@ class Jobs:
         self.call.holds.release_all_of(self.call.sessions.chats_of(job.id))
 
     def finish(self, job: Job, state: str, report: JobReport) -> None:
-        """End a job's turn, unless the job has been forgotten meanwhile."""
+        """End a job's turn: store its report, free its holds, log it and index its words.
+
+        Nothing is done if the job has been forgotten meanwhile, or has begun another turn.
+        """
         report = report._replace(doing="")
         with self.db.write():
             if not self._select("id = ? AND turn = ?", job.id, job.turn):
@@ -17744,7 +17940,7 @@ class Employment:
 def with_job(call: Call, job_id: str = "") -> Call:
     """Return a call as it counts if this process works for a job, or for the one that is given.
 
-    A worker stays within its job's project and thread.
+    A worker is refused another project. Its chat is recorded as the job's, in the job's thread.
     """
     job_id = job_id or Employment.current().job
     if not job_id:
@@ -17859,6 +18055,7 @@ def file_state(path: str) -> str:
 
 
 def is_regular(state: str) -> bool:
+    """Return whether a `file_state` is that of a plain file, executable or not."""
     return state.startswith(("file:", "program:"))
 
 
@@ -17965,7 +18162,7 @@ class Changes:
         flagged = []
         if self.head:
             flagged = self.git.paths("ls-files", "-v")
-        judged |= {line[2:] for line in flagged if line.startswith("H ")}
+        judged |= {line[2:] for line in flagged if line.startswith("H ")}  # no flag hides these
         ignored = self.ignored | self.find_ignored(stamps)
         unjudged = touched - judged - files
         tops = {name: covering_path(name, ignored) for name in unjudged}
@@ -17986,6 +18183,7 @@ class Changes:
         return os.path.getmtime(full) > earliest
 
     def shown(self, paths: Iterable[str]) -> list[str]:
+        """Return paths sorted and fit to show, without those in .context."""
         return sorted(well_formed(path) for path in paths if not path.startswith(".context/"))
 
 
@@ -18075,7 +18273,7 @@ class Evidence:
         return bool(ChatEdits(call, since).within(job.tree, chats))
 
     def added_to(self, report: JobReport, state: str) -> JobReport:
-        """Return a report with this turn's evidence after that of the turns before."""
+        """Return a report with this turn's evidence added, and its verdict and flags made anew."""
         shown = []
         for event in self.commands:
             command = clip(event.text, 200)
@@ -18180,7 +18378,7 @@ class Verification:
         return resolve(folder)
 
     def fault(self) -> str:
-        """Return what the evidence lacks, or "" if it shows a pass."""
+        """Return what the evidence lacks, or "" if it shows a pass or the last one stands."""
         run = self.run
         if not run:
             has_only_talked = not self.files and not self.words_for_change(self.events, since=0)
@@ -18223,6 +18421,7 @@ class Verification:
         return ""
 
     def is_newer(self, name: str, moment: float) -> bool:
+        """Return whether a file was written after a moment. A time in the future does not count."""
         with suppress(OSError):
             path = os.path.join(self.job.workplace(self.store), name)
             written = os.lstat(path).st_mtime
@@ -18253,7 +18452,7 @@ class GitFiles:
         self.git = Git(tree)
 
     def as_tree(self, new_files: Sequence[str], env: Mapping[str, str] = {}) -> str:
-        """Give git the tracked files and these, and return its name for them all."""
+        """Store the tracked files and `new_files` in git, and return the id of their git tree."""
         import shutil
         import tempfile
 
@@ -18268,7 +18467,10 @@ class GitFiles:
             return self.git.checked("write-tree", env=env)
 
     def as_commit(self, message: str, new_files: Sequence[str] = ()) -> str:
-        """Return a commit of the tracked files and of these."""
+        """Return a new commit of the tracked files and `new_files`; or HEAD's, if it is the same.
+
+        No branch moves.
+        """
         content = self.as_tree(new_files)
         parent = self.git.head()
         if parent and self.git.ask("rev-parse", f"{parent}^{{tree}}") == content:
@@ -18455,7 +18657,10 @@ class HistoryCleaner:
         self.replaced: dict[str, str] = {}  # each old commit's new one
 
     def clean(self) -> bool:
-        """Make the commits again, and return whether any branch, tag or HEAD was at one."""
+        """Make the commits again without the unwanted files, and note which replaces which.
+
+        Branches, lightweight tags and HEAD are moved to the new ones. Return whether any was.
+        """
         moves = self.history.moves
         made_here = {move.commit for move in moves if move.made_its_commit}
         visited = "".join(f"{move.commit}\n" for move in moves).encode()
@@ -18538,7 +18743,7 @@ class CommitGuard:
         return git_folder(self.tree)
 
     def cover(self, names: Collection[str]) -> None:
-        """Guard these files, beside any that are guarded already."""
+        """Keep git from adding these files too. The repository's config gets an includeIf."""
         if not names:
             return
         patterns = [self.pattern_for(name) for name in names]
@@ -18584,6 +18789,7 @@ class CommitGuard:
         write_atomic(path, encoded("\n".join([*lines, ""])))
 
     def set(self, key: str, value: str) -> None:
+        """Set one of git's settings, for this worktree alone."""
         settings = os.path.join(self.own_folder, "config.worktree")
         self.git.checked("config", "--file", settings, key, value)
 
@@ -18641,12 +18847,12 @@ class UntrackedCopies:
 
     @property
     def guarded(self) -> list[str]:
-        """Their names, and any under which one has turned up since."""
+        """The names of the user's untracked files, and any that a worker has moved one to."""
         turned_up = FileTree(self.edited).files()
         return unique([*self.names, *turned_up])
 
     def record(self, names: Iterable[str]) -> None:
-        """Keep copies of some as they are now, whether edited or under a new name."""
+        """Copy some of the worktree's files to the folder `edited`, over any earlier copies."""
         for name in names:
             # Since an earlier copy, a file may have become a folder, or the reverse.
             if former := FileTree(self.edited).file_in_the_way(name):
@@ -18664,7 +18870,7 @@ class UntrackedCopies:
         FileTree(self.originals).copy(self.names, folder)
 
     def is_there(self, name: str) -> bool:
-        """Return whether the worktree has one: not as a folder, nor only by way of a link."""
+        """Return whether the worktree has a file or link of this name, and not behind a link."""
         if not is_file_or_link(self.present(name)):
             return False
         return not FileTree(self.tree).file_in_the_way(name)
@@ -18680,7 +18886,7 @@ class UntrackedCopies:
     # git takes an ignored file for one that can be made again, as in `git clean -x`.
 
     def mark_turns_start(self) -> None:
-        """See to it that each can be put back as it is now."""
+        """Note which guarded files are there, and copy the changed ones, to put any back later."""
         for name in filter(self.is_there, self.guarded):
             self.sources[name] = self.originals
             if self.is_changed(name):
@@ -18688,7 +18894,7 @@ class UntrackedCopies:
                 self.sources[name] = self.edited
 
     def gone(self) -> list[str]:
-        """Return those that the turn began with, and that are no longer there."""
+        """Return the guarded files that the turn began with, and that are no longer there."""
         return [name for name in self.sources if not self.is_there(name)]
 
     def is_replaced(self, name: str) -> bool:
@@ -18698,7 +18904,7 @@ class UntrackedCopies:
         return bool(FileTree(self.tree).file_in_the_way(name))
 
     def put_back_swept(self, commands: Sequence[str], edited: Collection[str]) -> list[str]:
-        """Bring back those that a turn's commands removed without naming them, and return them."""
+        """Put back, and return, the guarded files that commands removed without naming them."""
         if all(map(only_looks, commands)):
             return []
         steps = re.split(STEP_BREAK, "\n".join(commands))
@@ -18814,7 +19020,10 @@ class PrivateFiles:
         self.copies = {name for name, blob in self.new.items() if blob and blob in self.blobs}
 
     def new_contents(self, names: Iterable[str]) -> dict[str, str]:
-        """Return those of the worktree's files whose content is not tracked, with their blobs."""
+        """Return the blob of each named file whose content is not tracked, and "" for each link.
+
+        A file without `telling_lines` is left out.
+        """
         paths = {name: self.untracked.present(name) for name in names}
         blobs = self.blobs_of(paths.values())
         found = {}
@@ -18843,7 +19052,7 @@ class PrivateFiles:
 
     @cached_property
     def blobs(self) -> set[str]:
-        """The ids of their contents: as the user had them, as the turn found them, and now."""
+        """The guarded files' blobs: as the user had them, as the turn found them, and now."""
         tops = (self.untracked.originals, self.untracked.edited, self.untracked.tree)
         paths = (os.path.join(top, name) for top, name in product(tops, self.guarded))
         return set(self.blobs_of(paths).values())
@@ -18855,6 +19064,7 @@ class PrivateFiles:
         return set(flattened(map(self.telling_lines, paths)))
 
     def has_moved(self, new_name: str) -> bool:
+        """Return whether a new file has the base name or mostly the lines of files now gone."""
         if os.path.basename(new_name) in self.gone_names:
             return True
         lines = self.telling_lines(self.untracked.present(new_name))
@@ -18862,7 +19072,7 @@ class PrivateFiles:
         return shared > sum(map(len, lines)) / 2
 
     def is_private(self, version: FileVersion) -> bool:
-        """Return whether something that git has been given is one of them."""
+        """Return whether a file that git has been given is one of the user's untracked files."""
         name, blob = version
         if name in self.tracked_names:
             return False
@@ -18896,7 +19106,8 @@ class Worktree:
     def open(self) -> None:
         """Make the checkout, unless it is ready. One that is only half made is made again.
 
-        No worker has been in that: a worker starts only once the marker is written.
+        That loses no work, as a worker starts only once `ready_marker` is written. A new checkout
+        gets copies of the user's untracked files, and of those that .worktreeinclude lists.
         """
         is_from_format_1 = not os.path.isdir(self.side_folder)  # which wrote no marker
         is_complete = os.path.exists(self.ready_marker) or is_from_format_1
@@ -18941,7 +19152,11 @@ class Worktree:
         return self.git.ask("symbolic-ref", "--quiet", "HEAD") == f"refs/heads/{self.branch}"
 
     def seal(self, warn: Callable[[str], None]) -> tuple[str, str]:
-        """Commit the job's work, on its branch if it is still there. Return that, and its diff."""
+        """Commit the job's work, and return the commit and the job's diff.
+
+        The job's branch moves only if it is checked out. First the user's untracked files are taken
+        out of the index and of the worker's commits, which may be made again.
+        """
         doubtful: set[str] = set()
         if self.untracked.names:
             doubtful = self.keep_private(warn)
@@ -19030,7 +19245,7 @@ class Worktree:
         FileTree(self.job.tree).copy(unchanged, folder)
 
     def remove(self) -> None:
-        """Delete the checkout and its branch, whatever they hold."""
+        """Delete the checkout, its branch, its guard and its side folder, whatever they hold."""
         place = Checkout.of(self.path)  # the repository may have moved since the job began
         if place.tree == self.path and place.git:
             repository = place.git
@@ -19044,7 +19259,7 @@ class Worktree:
 
     @classmethod
     def unmerged_work(cls, store: Store) -> dict[str, str]:
-        """Return the ids of the jobs whose worktrees are still there, by words that name both."""
+        """Return the id of each job that still has a worktree, keyed by a description of that."""
         found = {}
         for entry in folder_entries(store.path("worktrees")):
             if "." in entry.name:
@@ -19058,7 +19273,7 @@ class Worktree:
 
     @staticmethod
     def notice_of_staying(words: str) -> str:
-        """Return a sentence on one of those that is not removed."""
+        """Return a sentence saying that a worktree stays. `words` is a key of `unmerged_work`."""
         return f"The worktree of {words} stays, with any unmerged work."
 
 
@@ -19104,7 +19319,7 @@ class WorkingStates:
         self.scratch.cleanup()
 
     def take(self) -> str:
-        """Return git's name for the files as they are now."""
+        """Return a git tree of the files as they are, less untracked ones too large or too many."""
         untracked = set(self.git.paths("ls-files", "--others", "--exclude-standard"))
         new = untracked - self.taken - self.left_out
         small = filter(self.is_small_file, sorted(new))
@@ -19170,14 +19385,14 @@ class LaterChanges:
                 self.diff = redact_diff(f"{heading}\n{states.since(sealed['commit'], self.files)}")
 
     def is_gone_or_newer(self, name: str) -> bool:
-        """Return False for a file that was only left out of the job's commit."""
+        """Return whether a file is missing, or was written after the job's last turn ended."""
         with suppress(OSError):
             written = os.lstat(os.path.join(self.tree, name)).st_mtime
             return bool(written > self.job.report.sealed["at"])
         return True
 
     def unverify_if_any(self, jobs: Jobs) -> None:
-        """If there are any, record that the job's work is no longer what passed."""
+        """If files have changed since the job ended, store that it is no longer verified."""
         job = self.job
         if not self.files:
             return
@@ -19387,7 +19602,10 @@ class Brief:
         return "\n\n".join([f"{job_mark(self.job.id)} {opening}", *parts]) + "\n"
 
     def review(self) -> dict[str, str]:
-        """Return the sections that show a read-only job a change, unless it has seen that."""
+        """Return the sections that show a read-only job a change, unless it has seen that.
+
+        The diff is noted in `given`. A first turn with nothing to review raises an error.
+        """
         if not self.job.task.read_only:
             return {}
         review = Review(self.call, self.job.task)
@@ -19413,7 +19631,10 @@ class Brief:
         return "\n".join(take_within(lines, 4000))
 
     def notes(self) -> str:
-        """Return the notes that a worker is told: first those that share words with its task."""
+        """Return lines of trusted notes for a worker: first those that share words with its task.
+
+        This also puts the worker's session in the job's thread, and the notes' ids in `given`.
+        """
         job = self.job
         call = self.call
         call.sessions.update_own(thread=job.thread)
@@ -19427,7 +19648,7 @@ class Brief:
 
         notes, _ = call.notes.most_relevant(LIST_ITEMS, only_trusted=True)
         notes.sort(key=worth, reverse=True)
-        lines = take_within(call.notes.lines(notes, 500), 4000)
+        lines = take_within(call.notes.lines(notes, room=500), room=4000)
         told = notes[: len(lines)]
         self.given["notes"] = [note.id for note in told]
         return "\n".join(lines)
@@ -19518,17 +19739,19 @@ class Comparison:
         return {name: top for name in new if (top := covering_path(name, ignored))}
 
     def base(self, name: str) -> str:
+        """Return the `file_state` of a file as the job started with it, or ""."""
         if name in self.former:
             return file_state(os.path.join(self.start, name))
         return ""
 
     def theirs(self, name: str) -> str:
+        """Return the `file_state` of a file in the job's worktree, or ""."""
         if name in self.present:
             return file_state(os.path.join(self.worktree.path, name))
         return ""
 
     def ours(self, name: str) -> str:
-        """Return the state of the user's file. A link in a folder's place is not followed."""
+        """Return the `file_state` of the user's file; "blocked" if a file or link is in its way."""
         if name in self.respelled:
             return ""
         if folder := FileTree(self.tree).file_in_the_way(name):
@@ -19736,7 +19959,7 @@ class Merge:
             self.require(step, step.original, step.before)
         if step.after:
             os.makedirs(os.path.dirname(step.path), exist_ok=True)
-            self.require(step, step.path, "")
+            self.require(step, step.path, state="")
             os.rename(step.result, step.path)
 
     def require(self, step: Step, path: str, state: str) -> None:
@@ -19749,7 +19972,10 @@ class Merge:
         return [Step(*fields) for fields in get_list(read_object(journal), "steps")]
 
     def settle(self) -> list[str]:
-        """Leave the files as before the merge, or as after it. Return what the user must know."""
+        """Take back a merge that was not done; clear up after one that was, and mark its job.
+
+        Return what the user must know.
+        """
         notices = []
         if os.path.exists(self.swapping):
             notices = [self.swap_back(step) for step in reversed(self.steps_in(self.swapping))]
@@ -19813,7 +20039,7 @@ class Merges:
         self.call = call
 
     def merge(self, job_id: str) -> None:
-        """Bring a job's work in as uncommitted changes. Remove its worktree if that is all."""
+        """Bring a job's work in, uncommitted. Remove its worktree, unless more would be lost."""
         call = self.call
         with exclusive_lock(call.store.path("merge.lock"), PATIENCE) as is_ours:
             if not is_ours:
@@ -19825,7 +20051,7 @@ class Merges:
             worktree = self.worktree_of(job)
             kept = self.bring_in(worktree)
             merged = call.jobs.find(job_id)
-            if kept or merged.turn != job.turn:  # a reply came meanwhile
+            if kept or merged.turn != job.turn:  # it holds more, or a reply came meanwhile
                 named = take_within(kept, 4000)
                 report = merged.report._replace(kept=named, branch=worktree.branch)
             else:
@@ -19939,7 +20165,7 @@ class Panes:
     attach = ""  # the command with which a person sees the panes
 
     def unfitness(self) -> str:
-        """Return why the one that is installed will not do, or ""."""
+        """Return why the installed version of the multiplexer will not do, or ""."""
         return ""
 
     def open(self, label: str, project: str, command: Sequence[str]) -> None:
@@ -20031,7 +20257,7 @@ class Herdr(Panes):
         raise AcmError("panes", "its server did not start")
 
     def workspace_of(self, project: str) -> str:
-        """Return a project's workspace, which is known by the folder that its panes are in."""
+        """Return the id of the workspace with a pane in a project's folder, made if need be."""
         for pane in self.panes():
             if resolve(get_str(pane, "cwd") or os.sep) == project:
                 return get_str(pane, "workspace_id")
@@ -20040,6 +20266,7 @@ class Herdr(Panes):
         return get_str(created, "workspace", "workspace_id")
 
     def create(self, kind: str, label: str, folder: str, *options: str) -> Json:
+        """Make a "workspace" or a "tab", and return herdr's description of it."""
         label = label.lstrip("- ")  # or it would be taken for an option
         return self.ask(kind, "create", *options, "--cwd", folder, "--label", label, "--no-focus")
 
@@ -20092,7 +20319,7 @@ class EnvironmentPipe:
             remove_file(self.path)
 
     def receive(self) -> bool:
-        """Take on that environment, but for the pane's own part. Return False if none comes."""
+        """Swap our variables, but the pane's, for those in the pipe. Return False if none come."""
         received: Json = {}
         reader = in_background(lambda: received.update(read_object(self.path)))
         reader.join(timeout=20)
@@ -20133,6 +20360,7 @@ class Outcome:
         return cls("blocked", question=clip(question, 2000), next=JobAdvice(job).answer)
 
     def added_to(self, report: JobReport) -> JobReport:
+        """Return a report with this outcome's error, question and so on in place of its own."""
         return report._replace(**without(vars(self), "state"))
 
 
@@ -20159,7 +20387,7 @@ class Worker:
         self.lines: queue.Queue[tuple[bool, bytes]] = queue.Queue(1000)  # (is_stderr, line)
 
     def options(self) -> RunOptions:
-        """Return what this run is started with. A model's name holds only for the first agent."""
+        """Return what this run is started with. An agent that has taken over gets no model name."""
         import uuid
 
         store = self.store
@@ -20179,7 +20407,7 @@ class Worker:
         )
 
     def environment(self) -> dict[str, str]:
-        """Return our environment, without what would make a worker pass for its caller."""
+        """Return our variables and the job's, less those that make a worker pass for its caller."""
         dropped = {"AI_AGENT", "AGENT", *identity_variables()}
         outer_job = os.environ.get("ACM_JOB")
         env = {}
@@ -20229,7 +20457,7 @@ class Worker:
     # While it runs
 
     def news(self, seconds: float) -> Iterator[Event | CommandStarted]:
-        """Yield what it says and does in the next moments, redacted."""
+        """Yield what it says and does for some seconds, redacted. Keep its events and ending."""
         import queue
 
         deadline = Deadline(seconds)
@@ -20246,7 +20474,7 @@ class Worker:
                         yield self.events[-1]
 
     def understand(self, is_stderr: bool, line: bytes) -> Iterable[Happening]:
-        """Return what happened in a line. One on stdout that is not JSON counts as stderr's."""
+        """Return what happened in a line. All but stdout's JSON is stderr's, and kept as noise."""
         if not is_stderr and (record := parse_object(line)):
             return self.runner.follow(record, self.output)
         text = printable(line[:20_000].decode(errors="replace")).strip()
@@ -20268,6 +20496,7 @@ class Worker:
         return self.lines.empty()
 
     def answer(self) -> str:
+        """Return its final answer, or else its latest message: redacted, and cut if very long."""
         said = first_of(event.text for event in reversed(self.events) if event.kind == "assistant")
         text = redact(self.output.answer) or said or ""
         return text.strip()[:TASK_CHARS]
@@ -20340,7 +20569,7 @@ class ProcessGuard:
         return self.known
 
     def close(self) -> None:
-        """End all the worker's processes."""
+        """End all the worker's processes, and any others that this process has started."""
         import subprocess
 
         if self.worker.has_said_all():
@@ -20503,7 +20732,7 @@ class Supervisor:
         self.was_signalled = False
 
     def supervise(self) -> None:
-        """Wait for a slot, run the worker, establish what it changed, and store the result."""
+        """Wait in the queue, run the worker, again for any late reply, and store the result."""
         on_termination(self.note_signal)
         Process.adopt_orphans()
         state = self.conclude(lambda: self.wait_for_slot() or self.work())
@@ -20549,6 +20778,7 @@ class Supervisor:
         self.log.show(text)
 
     def minutes(self) -> float:
+        """Return a turn's time limit: the task's own, or else the setting's."""
         if self.job.task.minutes:
             return self.job.task.minutes
         return float(self.store.settings.chosen("minutes"))
@@ -20626,7 +20856,7 @@ class Supervisor:
         return question
 
     def prompt(self, is_late_reply: bool = False) -> str:
-        """Return what the worker is told now, and store what that gives it."""
+        """Return the worker's next prompt. Mark replies as heard, and store what it was given."""
         job = self.job
         brief = Brief(job._replace(report=self.report), self.store)
         unheard = self.jobs.take_replies(job.id)
@@ -20655,7 +20885,7 @@ class Supervisor:
             interruption = self.watch(worker, guard)
         deadline = Deadline(self.DRAINING_TIME)
         while not worker.is_drained() and not deadline.has_passed():
-            self.follow(worker, guard, 0.02)
+            self.follow(worker, guard, seconds=0.02)
         outcome = interruption or worker.outcome()
         self.take_stock(worker, outcome)
         return outcome
@@ -20666,7 +20896,7 @@ class Supervisor:
         while not worker.is_over():
             if interruption := self.interruption():
                 return None if worker.is_over() else interruption
-            self.follow(worker, guard, 0.1)
+            self.follow(worker, guard, seconds=0.1)
         return None
 
     def follow(self, worker: Worker, guard: ProcessGuard, seconds: float) -> None:
@@ -20686,6 +20916,7 @@ class Supervisor:
             self.save_progress(worker, guard)
 
     def enrol_chat(self) -> None:
+        """Record that the worker's chat, if it is known yet, belongs to the job and its thread."""
         job = self.job
         if job.chat:
             job.call(self.store).sessions.enrol(job.worker, job.id, job.thread)
@@ -20724,7 +20955,7 @@ class Supervisor:
     # At a usage limit
 
     def note_limits(self, worker: Worker, outcome: Outcome) -> None:
-        """Record what a turn has shown of its agent's usage: figures, a limit, or its end."""
+        """Record a run's figures of its agent's usage, and that a limit is reached or lifted."""
         usage = self.job.call(self.store).usage
         usage.note(worker.output.windows)
         if outcome.state == "limited":
@@ -20886,7 +21117,10 @@ class Supervisor:
         self.log.announce(self.job.agent, pane_state, "\n".join(lines))
 
     def save_outcome(self, state: str) -> bool:
-        """Do as `end_turn` does. Only this process has the result, so it waits for the store."""
+        """Store the result; or return False, if the worker is first to hear a reply that came.
+
+        Only this process has the result, so it keeps trying while the store cannot be written.
+        """
         marker = self.job.unsaved_marker(self.store)
         while True:
             try:
@@ -20975,7 +21209,7 @@ class Supervision:
             supervisor.let_user_go_on()
 
     def take_answer(self, supervisor: Supervisor) -> bool:
-        """While a job is blocked, wait for the user to type an answer. Return whether one came."""
+        """Reply to a blocked job with what the user types. Return whether an answer came."""
         person = Caller(ChatKey.of(PERSON, SHELL_CHAT))
         call = Call(self.store, supervisor.job.tree, person)
         while typed := self.typed_line(supervisor, "blocked", "Your answer: "):
@@ -21016,7 +21250,7 @@ class Delegation:
         self.jobs = call.jobs
 
     def without_secrets(self, text: str) -> str:
-        """Return a caller's words as written, but for unmistakable secrets, of which it is told."""
+        """Return a text with only its unmistakable secrets redacted. Warn the caller of any."""
         given = redact(text, only_certain=True)
         if given != well_formed(text):
             advice = "If it needs one, name the file or the variable that holds it."
@@ -21096,7 +21330,7 @@ class Delegation:
 
     @classmethod
     def titles(cls, tasks: Sequence[Task]) -> list[str]:
-        """Return a line for each task: its start, unless another task starts the same way."""
+        """Return a line for each task: its start, less any long part that another task shares."""
         wordings = [redact(task.task[:NOTE_CHARS]).split() for task in tasks]
         titles = []
         for words in wordings:
@@ -21109,7 +21343,7 @@ class Delegation:
         return titles
 
     def check(self, task: Task) -> None:
-        """Refuse a task that its agent, or this project, cannot carry out as asked."""
+        """Refuse a task that its agent or this project cannot carry out. Warn of lesser faults."""
         agent = AGENTS[task.to]
         if task.read_only and not RUNNERS[task.to].has_read_only_mode:
             problem = f"{agent.title} has no read-only mode."
@@ -21185,7 +21419,7 @@ class Delegation:
             problem = f"{job.id} was started in {job.tree}, which is not here."
         if problem:
             raise AcmError("conflict", problem, "Delegate anew.")
-        self.jobs.require_room(1)
+        self.jobs.require_room(more=1)
 
     def with_reviews(self, job: Job, reply: str) -> str:
         """Return a reply with the whole of each review that it names."""
@@ -21204,7 +21438,7 @@ class Delegation:
         return "\n\n".join(parts)
 
     def delivery(self, job: Job) -> Json:
-        """Return when the last reply to an active job will reach its worker, as a word and told."""
+        """Return when an active job's last reply will reach its worker: a code and a sentence."""
         unheard = self.jobs.unheard_replies(job.id)
         fits = len(take_within(unheard, STEERING_BYTES)) == len(unheard)
         if job.state == "queued":
@@ -21223,7 +21457,7 @@ class Delegation:
         return {"delivery": "next_turn", "next": f"It gets the reply as its next turn, as {why}."}
 
     def replies_to_worker(self) -> str:
-        """Return what has been replied to the calling chat's running job, and it has not heard."""
+        """Return the unheard replies to the caller's running job that fit, and mark them heard."""
         job_id = self.jobs.running_job_of(self.call.caller.chat)
         if not job_id or not self.jobs.unheard_replies(job_id):
             return ""
@@ -21260,7 +21494,7 @@ class Delegation:
             raise KeyboardInterrupt(f"{going_on} {advice}") from None
 
     def poll(self, ids: Sequence[str], seconds: float | None) -> list[Job]:
-        """Return what `wait` does, reporting the jobs' progress meanwhile."""
+        """Report progress until all jobs end, one needs attention or time is up. Return them."""
         frontend = self.call.frontend
         limits = [limit for limit in (seconds, frontend.wait_limit) if limit is not None]
         deadline = Deadline(min(limits, default=NEVER))
@@ -21330,7 +21564,7 @@ class Documents:
         return first_of(self._select(kind, "id = ?", document_id))
 
     def project_of(self, start: str) -> str:
-        """Return the project of the one that is meant by the start of its id, or ""."""
+        """Return the project of the document that is meant by the start of its id, or ""."""
         kind = KINDS.get(start[:2])
         if not kind:
             return ""
@@ -21438,10 +21672,10 @@ DATE_FORMS: dict[str, Callable[[Calendar, re.Match[str]], Span]] = {
     rf"(?:in|during|last|of|from|early|late) {MONTH}": lambda c, m: c.date(None, m[1], None),
     r"(?:in|during|of) (20\d\d)": lambda c, m: c.period("year", c.today.year - int(m[1])),
     # today; yesterday; last week; three days ago; on Monday
-    r"today|this (?:morning|afternoon|evening)": lambda c, m: c.period("day", 0),
-    r"yesterday|last night": lambda c, m: c.period("day", 1),
-    r"this (week|month|year)": lambda c, m: c.period(m[1], 0),
-    r"last (week|month|year)": lambda c, m: c.period(m[1], 1),
+    r"today|this (?:morning|afternoon|evening)": lambda c, m: c.period("day", back=0),
+    r"yesterday|last night": lambda c, m: c.period("day", back=1),
+    r"this (week|month|year)": lambda c, m: c.period(m[1], back=0),
+    r"last (week|month|year)": lambda c, m: c.period(m[1], back=1),
     r"(\d{1,3}|a|one|two|three|four|five|six) (day|week|month)s? ago": (
         lambda c, m: c.period(m[2], c.number_in(m[1]))
     ),
@@ -21617,7 +21851,7 @@ class Search:
         return frozenset(term for term in self.question.terms if stem(term) in own)
 
     def has_any_word(self) -> bool:
-        """Return whether any text has a word of the question. A date finds others too."""
+        """Return whether any text has a word of the question. If not, hits are by date alone."""
         return any([*self.events.values(), *self.documents.values(), *self.memories.values()])
 
     def hits(self, limit: int) -> list[Json]:
@@ -21699,7 +21933,7 @@ class Search:
         ceiling = max(covering, default=None)
         if ceiling is None or hit.score < ceiling:
             return hit
-        lowered = ceiling * (0.99 + hit.score / 1e4)
+        lowered = ceiling * (0.99 + hit.score / 1e4)  # so that lowered hits keep their order
         return Hit(lowered, hit.terms, hit.timely, hit.view)
 
     def summed_weights(
@@ -21722,7 +21956,7 @@ class Search:
     # Notes, jobs and records
 
     def document_matches(self, terms: Sequence[str]) -> dict[int, float]:
-        """Return the scores of those that have any of the words, or are of the time asked about."""
+        """Return, by number, the scores of documents that have a word or are of the time named."""
         scores = self.summed_weights(self.documents, terms)
         if self.question.span:
             for number in Documents(self.call.db).numbers_between(*self.question.span):
@@ -21732,7 +21966,7 @@ class Search:
     def document_hits(self, scores: Mapping[int, float], best: float, limit: int) -> list[Hit]:
         """Return the documents that score best and may be shown: enough to pick `limit` from.
 
-        `best` is the best score of any document or event.
+        `best` is the best score of any document, memory or event.
         """
         if self.question.span:
             usual = self.TIMELY_DOCUMENTS
@@ -21750,7 +21984,7 @@ class Search:
         return hits
 
     def document_hit(self, found: Found, match: float) -> Hit:
-        """Return the hit for a note, a job or a record, given its match from 0 to 1."""
+        """Return the hit for a note, a job, a record or a memory, given its match from 0 to 1."""
         view = found.view
         brevity = (1 + len(view["text"]) / 300) ** -0.1
         written_to_be_found = 2
@@ -21765,11 +21999,12 @@ class Search:
         return Hit(score, found.terms, timely, view)
 
     def terms_of(self, document: Document) -> frozenset[str]:
+        """Return the question's words that a document has."""
         number = self.call.word_index.number_of(document.id)
         return frozenset(term for term, holders in self.documents.items() if number in holders)
 
     def shown_among(self, ids: Sequence[str]) -> Iterator[Found]:
-        """Yield those that are of the kinds and the project asked for, and still hold."""
+        """Yield the documents with these ids that still hold, of the kinds and project wanted."""
         notes = self.call.notes
         if "notes" in self.kinds:
             if self.everywhere:
@@ -21840,7 +22075,7 @@ class Search:
     # The agents' own memories
 
     def memory_matches(self, terms: Sequence[str]) -> dict[Memory, float]:
-        """Return the scores of those that have any of the words, or are of the time asked about."""
+        """Return the scores of memories that have any of the words, or are of the time named."""
         scores = {}
         for memory, held in self.memories.items():
             score = sum(self.weights[term] for term in terms if term in held)
@@ -21905,6 +22140,7 @@ class Search:
         return {event: self.question.timely(at) for event, at in times.items()}
 
     def is_by_named_agent(self, base: int) -> bool:
+        """Return whether the question names the agent of the chat whose slots begin at `base`."""
         return self.copies[base].key.agent in self.question.agents
 
     def match(self, event: int, text: str, terms: Sequence[str]) -> float:
@@ -22002,14 +22238,14 @@ class Description:
         return fitting, are_all_indexed and not best
 
     def narrowed(self, entries: Sequence[Listed]) -> Sequence[Listed]:
-        """Return those of its agent and its time. Either is passed over if it fits none."""
+        """Return the chats of the agent and the time described. Ignore either if it fits none."""
         question = self.question
         entries = [entry for entry in entries if entry.chat.agent in question.agents] or entries
         of_time = [entry for entry in entries if question.timely(entry.summary.updated) == 1]
         return of_time or entries
 
     def scores(self, chats: Sequence[Chat]) -> dict[str, float]:
-        """Return how much of its subject each chat has, by key. Its opening counts twice."""
+        """Return how much of the subject each chat has, by key. A chat's opening counts twice."""
         archive = Archive(self.call.store)
         copies = {copy.base: copy for copy in archive.copies_of(chats).values()}
         openings = {base: stems(f"{copy.title} {copy.first}") for base, copy in copies.items()}
@@ -22079,7 +22315,7 @@ class TimelineView:
 
     @staticmethod
     def text_on_job(entry: TimelineEntry, job: Job) -> str:
-        """Return the words with the job's task, and at the end of its last turn with its result."""
+        """Return an entry's text with its job's title; for its last turn's end, the result too."""
         if entry.text in ("merged", "cancelled"):  # they stand in the name of the job's worker
             return f"had its job {entry.text}: {job.title}"
         is_last_ending = entry.text == job.state and entry.at >= (job.finished or NEVER)
@@ -22098,7 +22334,7 @@ class Activity:
 
     def __init__(self, call: Call) -> None:
         self.call = call
-        self.chats = Chats(call.store, call.scope, problems=[])  # `chats` names the unreadable ones
+        self.chats = Chats(call.store, call.scope, problems=[])  # the tool chats names any problems
 
     @cached_property
     def recent(self) -> dict[str, Chat]:
@@ -22217,7 +22453,7 @@ class Situation:
             "open_threads": self.open_threads(),
             "working": self.working(),
             "held": [self.activity.hold_view(hold) for hold in call.holds.live(call.tree)],
-            "recent": [record.view(160) for record in call.records.latest(5)],
+            "recent": [record.view(room=160) for record in call.records.latest(limit=5)],
             "editing": self.editing(),
             "stopped": [self.stopped_view(entry) for entry in self.activity.stopped()[:3]],
             "limited": self.limited(),
@@ -22440,7 +22676,10 @@ class Context:
         return take_within((job.list_view(call.store) for job in jobs), self.OTHER_JOBS_BYTES)
 
     def changed_lists(self, lists: Json, digests: Json, with_held: bool) -> Json:
-        """Return the lists that have changed, and under `cleared` those that have become empty."""
+        """Return the lists that have changed, and under `cleared` those that have become empty.
+
+        With `with_held`, the list of holds counts as changed.
+        """
         changed = {}
         for key, items in lists.items():
             has_changed = digests.get(key) != self.told.digests.get(key)
@@ -22542,7 +22781,7 @@ class Welcome:
         self.chat_list = ChatList(call, self.activity.chats)
 
     def text(self) -> str:
-        """Return the open work and the notes that matter most; "" if there is nothing to say."""
+        """Return the open work and the best notes, or "". Reset what the chat has been told."""
         call = self.call
         with Told.changed(call) as told:
             told.start_over()
@@ -22561,7 +22800,7 @@ class Welcome:
             memories = Memories(call).here()
             room -= json_size(lines) + json_size(self.memory_lines(memories, self.MEMORIES_ROOM))
             unpinned = notes[len(pinned) :]
-            shown = pinned + take_within(call.notes.lines(unpinned, 300), room)
+            shown = pinned + take_within(call.notes.lines(unpinned, room=300), room)
             told.welcomed = [note.id for note in notes[: len(shown)]]
         lines += self.note_lines(shown, total)
         lines += self.memory_lines(memories, self.ROOM - json_size(lines))
@@ -22588,7 +22827,7 @@ class Welcome:
 
     @cached_property
     def stopped(self) -> list[Listed]:
-        """The stopped chats to offer, this worktree's first. A chat at work is offered none."""
+        """The stopped chats to offer, this worktree's first; none to a worker or on compaction."""
         call = self.call
         if self.was_compacted or call.caller.job or not call.may_see_chats():
             return []
@@ -22596,6 +22835,7 @@ class Welcome:
         return sorted(entries, key=lambda entry: not self.chat_list.is_here(entry.chat))
 
     def stopped_chat(self, entry: Listed) -> str:
+        """Return a sentence on where and when a chat hit its limit, with its first request."""
         chat = entry.chat
         where = "here"
         if not self.chat_list.is_here(chat):
@@ -22647,8 +22887,8 @@ class Welcome:
         return ["What other agents have saved for themselves:", *shown]
 
     def long_notes(self, known: Collection[str]) -> tuple[list[Note], int]:
-        """Return those that matter most and are not known yet, and how many there are in all."""
-        notes, total = self.call.notes.most_relevant(30, only_trusted=True, for_start=True)
+        """Return the best trusted long notes that are not known yet, and how many there are."""
+        notes, total = self.call.notes.most_relevant(limit=30, only_trusted=True, for_start=True)
         new = [note for note in notes if note.id not in known]
         return new, total - (len(notes) - len(new))
 
@@ -22812,7 +23052,7 @@ class NoteNews:
         return True
 
     def known_versions(self, note: Note) -> list[Note]:
-        """Return the note if the chat may know it, or else the ones it replaced that it may."""
+        """Return the versions of a note that the chat may know: itself, or those it replaced."""
         ids = [note.id]
         for newer in ids:
             if newer in self.added:
@@ -22863,7 +23103,7 @@ class Sequels:
         self.told = told
 
     def report(self, bulletin: Bulletin, is_prompt: bool) -> None:
-        """Tell of new ones; and at a prompt, when the user has come back, of changed ones too."""
+        """Tell of new sequels; and at a prompt, when the user is back, of changed ones too."""
         sequels = self.call.threads.sequels_of(self.call.caller.chat)
         # `acm resume --in` counts as a sequel, until the chat that it has started is known.
         if any(key.agent != PERSON for key in sequels):
@@ -22934,6 +23174,7 @@ class Sequels:
 
     @staticmethod
     def way_to_rest(chat: Chat | None) -> str:
+        """Return advice on how to learn the rest of what has happened in a sequel."""
         if not chat:
             return "Ask the user what has changed."
         return f"Before you go on, call acm's resume with chat {chat.id}: it has the rest."
@@ -22962,7 +23203,7 @@ class Sequels:
     def reason_to_stay_stopped(self) -> str:
         """Return why a chat is not to go on by itself at its limit's reset, or "" if it may.
 
-        That is said once for each limit: the same words again must have been typed.
+        That is said once for each limit: if the agent's prompt comes again, the user has typed it.
         """
         call = self.call
         chats = call.chats
@@ -23005,7 +23246,7 @@ class LimitWarning:
     """Tells the user that the calling agent is nearly or wholly out, and where to go on."""
 
     def __init__(self, call: Call, own_figures: Sequence[Window] = ()) -> None:
-        """`own_figures` are from the calling chat's last request, unless that was just now."""
+        """Store the figures from the calling chat's last request. With none, that was just now."""
         self.call = call
         self.usage = call.usage
         self.usage.note(own_figures)
@@ -23092,7 +23333,7 @@ class Compaction:
         self.call = call
 
     def announce(self, is_certain: bool) -> None:
-        """Record that the calling chat is being compacted.
+        """Have `context` tell the calling chat everything again, if its compaction is certain.
 
         Some agents announce a compaction that may not happen, and say nothing after it. For those,
         `has_happened` finds out at the next prompt.
@@ -23106,7 +23347,7 @@ class Compaction:
             compacting.set(time.time(), call.caller.chat)
 
     def has_happened(self) -> bool:
-        """Return True, once, when a compaction that the calling chat announced has taken place."""
+        """Return whether an announced compaction took place. Either way, drop the announcement."""
         call = self.call
         compacting = call.store.settings.compacting
         announced = compacting.get(call.caller.chat)
@@ -23219,7 +23460,7 @@ class Tidier:
         )
 
     def undistilled(self) -> Iterator[tuple[Chat, list[Event], list[Event]]]:
-        """Yield the chats in which more has been said, each with all its events and those."""
+        """Yield the recent chats with undistilled messages: each, its events and those messages."""
         chats = self.call.chats
         newest = chats.find()[:LIST_ITEMS]
         for entry in ChatList(self.call).listed(newest, jobs=False):
@@ -23233,6 +23474,7 @@ class Tidier:
                 yield chat, events, said
 
     def quoted_messages(self, chat: Chat, events: Sequence[Event]) -> Iterator[str]:
+        """Yield the messages that matter most and fit in CHAT_BYTES, each under its id and role."""
         items = [Item("", event) for event in events]
         selection = Chooser(items, self.CHAT_BYTES).choose()
         for view in selection.views(SAID):
@@ -23270,7 +23512,7 @@ class Tidier:
         return list(pairs.values())
 
     def clear_old_files(self) -> int:
-        """Delete old jobs' briefs and logs, and dead leases. Return how many of the first went."""
+        """Delete old jobs' briefs, logs and diffs, and return how many. Delete dead leases too."""
         unfinished = tuple(self.call.jobs.unfinished_ids())
         count = 0
         for entry in folder_entries(self.store.path("jobs")):
@@ -23342,6 +23584,7 @@ class Quotations:
         return self.is_enough(set(self.terms).intersection(split_words(text)))
 
     def is_enough(self, found: set[str]) -> bool:
+        """Return whether these words of the text make a quotation: a code, or most or all."""
         if not found.isdisjoint(self.codes):
             return True
         if self.only_whole and len(found) < len(self.terms):
@@ -23349,7 +23592,7 @@ class Quotations:
         return is_most_of(found, self.terms)
 
     def unindexed_chats(self) -> list[str]:
-        """Return those of the project's chats that a search would yet bring in."""
+        """Return the keys of unindexed chats whose JSON files have the text's start or a code."""
         waiting = self.archive.behind_on(self.call.chats.find())
         with_own_file = (chat for chat in waiting if chat.path.endswith((".json", ".jsonl")))
         return [chat.key for chat in with_own_file if holds_any(chat.path, self.needles)]
@@ -23391,6 +23634,7 @@ class RowEraser:
         self.run(unnaming, NAMELESS)
 
     def run(self, statement: str, *values: Any) -> None:
+        """Run a statement in which `forgotten` stands for the tombstones' keys."""
         self.db.run(f"{self.FORGOTTEN} {statement}", *values)
 
     def forget_dependants(self) -> None:
@@ -23408,7 +23652,7 @@ class RowEraser:
         self.db.run_many("DELETE FROM holds WHERE project = ?", [[key] for key in projects])
 
     def erase_echoes(self, text: str, sources: Collection[str]) -> None:
-        """Erase the citations and the threads' names that repeat a text.
+        """Erase the citations, the proposals and the threads' names that repeat a text.
 
         In a chat that it came from, one word of it is enough, unless the citing note says that too.
         """
@@ -23586,7 +23830,10 @@ class Eraser:
         return f"the {KINDS[key[:2]].name} {key}"
 
     def erase(self, target: Target, sources: Collection[str], jobs: Sequence[Job]) -> None:
-        """Erase a target's rows, its echoes in the chats that it came from, and its files."""
+        """Give a target tombstones. Erase its rows, their echoes, its jobs' files and worktrees.
+
+        `sources` are the chats that it came from.
+        """
         with self.call.db.write():
             marks = dict.fromkeys(target.keys, time.time())
             self.store.tombstones.add(marks)
@@ -23606,10 +23853,11 @@ class Eraser:
     # The settings `exclude` and `keep_days`
 
     def limits(self) -> dict[str, str]:
-        """Return the values of both, by key."""
+        """Return the values of the settings exclude and keep_days, by key."""
         return {key: self.store.settings.chosen(key) for key in ("exclude", "keep_days")}
 
     def has_settings(self) -> bool:
+        """Return whether exclude or keep_days is set."""
         return any(self.limits().values())
 
     def enforce_everywhere(self, if_missing: str) -> list[str]:
@@ -23752,7 +24000,7 @@ class Snapshot(Database):
         self.erase_forgotten_in(memory)
 
     def expand_excluded(self) -> None:
-        """Have those of its excluded folders that were in the home folder be in this machine's."""
+        """Set the backup's excluded folders, with "~" taken as this machine's home folder."""
         if "backup_excluded" in table_names(self.connection):
             folders = self.column("SELECT folder FROM backup_excluded")
             here = [typed_path(folder) if folder.startswith("~") else folder for folder in folders]
@@ -23850,7 +24098,10 @@ class BackupWriter:
         self.has_archive = Archive(store).exists()
 
     def path_for(self, to: str) -> str:
-        """Return where a backup is to go: a file that is named, or a dated one in a folder."""
+        """Return where a backup is to go: the file `to`, or a dated one in that folder.
+
+        With no `to`, that is the state folder's backups. A file that is no backup is refused.
+        """
         place = os.path.expanduser(to)
         if not place:
             place = private_folder(self.store.path("backups"))
@@ -23956,7 +24207,7 @@ class Restored:
         self.notes = 0  # all that the backup has
         self.chats = 0  # that were missing here
         self.kept: list[str] = []  # each setting that stays other than it was in the backup
-        self.shared: list[str] = []  # each CONTEXT.md that does
+        self.shared: list[str] = []  # each CONTEXT.md that stays other than it was in the backup
         self.put_back: list[str] = []  # each CONTEXT.md that was missing
         self.sharing_again: list[str] = []  # each CONTEXT.md that new notes did not go to before
 
@@ -24021,7 +24272,7 @@ class Backups:
     def replace_rows(self, snapshot: Snapshot, unmerged: Iterable[str]) -> None:
         """Replace the memory's rows with a backup's.
 
-        Running and unmerged jobs stay, as do the tombstones and what is kept from agents.
+        Active and unmerged jobs stay, as do the tombstones and the settings that guard chats.
         """
         db = self.db
         snapshot.catch_up_with(db)
@@ -24050,7 +24301,10 @@ class Backups:
         return written
 
     def take_chats(self, snapshot: Snapshot, moved: Mapping[str, str]) -> int:
-        """Return how many of a backup's chats were new. What the settings forbid then goes."""
+        """Copy in a backup's chats, and return how many were new.
+
+        Then erase every copy in the archive that the settings exclude or keep_days forbid.
+        """
         count = snapshot.copy_chats(Archive(self.store), moved)
         eraser = Eraser(self.call)
         if eraser.has_settings():
@@ -24060,7 +24314,10 @@ class Backups:
         return count
 
     def add(self, path: str) -> int:
-        """Add what a backup holds, erasing nothing here. Return how many of its chats were new."""
+        """Add what a backup holds to the memory. Return how many of its chats were new.
+
+        The folders that it excludes are excluded here too, so the copies of their chats are erased.
+        """
         db = self.db
         snapshot = Snapshot(path)
         snapshot.catch_up_with(db)
@@ -24116,14 +24373,14 @@ class MemoryImport:
         return MemoryFile(path, read_markdown(path), os.path.getmtime(path))
 
     @staticmethod
-    def has_fields_of_one(file: MemoryFile) -> bool:
-        """Return whether its front matter is a memory's. A CONTEXT.md may have some too."""
+    def has_memory_fields(file: MemoryFile) -> bool:
+        """Return whether a file's front matter is a memory's. A CONTEXT.md's never counts."""
         is_described = file.field("name") and file.field("description", "originSessionId")
         is_context = os.path.basename(file.path) == "CONTEXT.md"
         return bool(file.field("abstract") or is_described) and not is_context
 
     def paths_in(self, folder: str) -> Iterator[str]:
-        """Yield the Markdown files in a folder, and in those below it."""
+        """Yield the Markdown files in and below a folder, but none hidden or in `NO_MEMORIES`."""
         for parent, folders, names in os.walk(folder):
             visible = (name for name in folders if not name.startswith("."))
             folders[:] = sorted(name for name in visible if name not in self.NO_MEMORIES)
@@ -24134,7 +24391,11 @@ class MemoryImport:
                     yield path
 
     def files_in(self, folder: str) -> list[MemoryFile]:
-        """Return a folder's memories. Its other Markdown files are named in the problems."""
+        """Return a folder's memories, or raise an error if it has none.
+
+        Files without a memory's front matter are named in the problems. They are left out, unless
+        the folder is Claude Code's.
+        """
         paths = list(islice(self.paths_in(folder), self.MOST_FILES + 1))
         if len(paths) > self.MOST_FILES:
             raise AcmError("too_large", f"{folder} is over the limit of {self.MOST_FILES:,} files.")
@@ -24147,14 +24408,14 @@ class MemoryImport:
         # Claude Code also loads files without front matter. Agent Memory's index is only an index.
         is_claudes = os.path.join(folder, MemoryFile.INDEX) in paths
         is_claudes = is_claudes and not any(file.field("abstract") for file in files)
-        memories = [file for file in files if is_claudes or self.has_fields_of_one(file)]
+        memories = [file for file in files if is_claudes or self.has_memory_fields(file)]
         if not memories:
             problem = f"{folder} holds no Markdown memory."
             raise AcmError("not_found", problem, self.NEEDS, *self.call.problems[:3])
-        plain = [file.path for file in files if not self.has_fields_of_one(file)]
+        plain = [file.path for file in files if not self.has_memory_fields(file)]
         plain = [relative_path(path, folder) for path in plain]
         besides_index = [name for name in plain if name != MemoryFile.INDEX]
-        if names := some_files(besides_index, 300):
+        if names := some_files(besides_index, room=300):
             outcome = f"Left out, as they are no memories: {names}. {self.NEEDS}"
             if is_claudes:
                 why = f"as Claude Code takes all Markdown beside a {MemoryFile.INDEX}"
@@ -24176,7 +24437,10 @@ class MemoryImport:
         return list(flattened(notes.values()))
 
     def notes_for(self, file: MemoryFile) -> list[str]:
-        """Return the ids of a file's notes. If it has changed since its last import, that ends."""
+        """Store a file's notes, and return their ids; none if any is too long.
+
+        If a file of one memory has changed since its last import, the new note replaces the old.
+        """
         texts = [redact(text) for text in file.texts()]
         if any(len(text) > NOTE_CHARS for text in texts):
             limit = f"a note's limit of {NOTE_CHARS:,} characters"
@@ -24199,7 +24463,10 @@ class MemoryImport:
         return [note_id]
 
     def add(self, file: MemoryFile, text: str, after: str = "") -> str:
-        """Store a note unless it is known or forgotten. Return its id, which never varies."""
+        """Store a note unless it is known or forgotten. Return its id, the same at every import.
+
+        `after` is the id of the note that it is to replace, if any.
+        """
         note_id = Entry.content_id(self.project, file.field("name"), text, after)
         note = Note(
             id=note_id,
@@ -24216,8 +24483,9 @@ class MemoryImport:
         return note.id
 
     def end(self, note_id: str, successor: str, at: float, author: ChatKey) -> None:
+        """Mark a note as replaced, or with no successor as retracted, unless it has ended."""
         if note_id != successor and not self.call.endings.has_any(note_id):
-            self.call.endings.add(Ending(note_id, successor, at, author, ""), tree="")
+            self.call.endings.add(Ending(note_id, successor, at, author, reason=""), tree="")
 
     @staticmethod
     def author(file: MemoryFile) -> ChatKey:
@@ -24253,7 +24521,7 @@ class OldStore:
 
     @staticmethod
     def try_to_import(call: Call, path: str) -> bool:
-        """Bring in a database of either version. Return False if it is not one of these."""
+        """Bring in a database of agent-cowork-memory's, 0.2 or later. Return False for another."""
         try:
             with closing(open_source(path)) as source:
                 kinds = (OldStore, OlderStore)
@@ -24284,7 +24552,7 @@ class OldStore:
         return [dict(row) for row in self.source.execute(f"SELECT * FROM {table} ORDER BY rowid")]
 
     def owned(self, table: str) -> Iterator[tuple[Json, str]]:
-        """Yield a table's rows with their projects, but none from before one was forgotten."""
+        """Yield each row of a table with its project, unless that has since been forgotten."""
         forgotten = self.call.store.tombstones.all()
         for row in self.rows(table):
             project = self.projects.get(row["project_id"])
@@ -24302,14 +24570,15 @@ class OldStore:
             return ""
         if ours := re.fullmatch(rf"(?:acm_)?({prefix}_[0-9a-f]{{6,32}})", str(old)):
             return ours[1]
-        return f"{prefix}_{digest(f'{first_of(self.projects.values())}:{old}')[:12]}"
+        project = first_of(self.projects.values())
+        return f"{prefix}_{digest(f'{project}:{old}')[:12]}"
 
     def is_new(self, table: str, key: str) -> bool:
         is_here = self.db.rows(f"SELECT 1 FROM {table} WHERE id = ?", key)
         return not is_here and not self.call.store.tombstones.has_any(key)
 
     def bring_threads(self) -> dict[object, str]:
-        """Return the project of each thread that was new, by its old id."""
+        """Add the threads that are new here. Return the project of each, by its old id."""
         projects = {}
         for row, project in self.owned("threads"):
             thread_id = self.new_id_for("t", row["id"])
@@ -24380,7 +24649,7 @@ class OldStore:
             if row["replaced_by"] is not None or row.get("ended_at"):
                 successor = self.new_id_for("n", row["replaced_by"])
                 at = epoch_seconds(row.get("ended_at")) or written.get(row["replaced_by"], note.at)
-                ending = Ending(note.id, successor, at, note.chat, "")
+                ending = Ending(note.id, successor, at, note.chat, reason="")
                 self.call.endings.add(ending, tree="")
 
     def bring_jobs(self) -> None:
@@ -24477,17 +24746,21 @@ class OlderStore(OldStore):
 
 
 class MarkdownImport:
-    """Makes notes for good of a CONTEXT.md, of any other Markdown, or of a folder of memories."""
+    """Makes lasting notes from a CONTEXT.md, any other Markdown, or a folder of memories."""
 
     def __init__(self, call: Call, path: str) -> None:
         self.call = call
         self.path = path
 
     def bring_in(self, scope: str) -> dict[str, int]:
-        """Return how many notes were taken as `private`, or else `were_private` until now."""
+        """Make notes of the file or folder, in a scope or else its usual one. Return one count.
+
+        That is `private`, of the notes taken; or in a wider scope `were_private`, of those that
+        are private no longer.
+        """
         self.require_markdown()
         is_folder = os.path.isdir(self.path)
-        if is_folder or MemoryImport.has_fields_of_one(MemoryImport.read(self.path)):
+        if is_folder or MemoryImport.has_memory_fields(MemoryImport.read(self.path)):
             scope = scope or "private"
             memories = MemoryImport(self.call, scope)
             if is_folder:
@@ -24598,7 +24871,7 @@ class FormerFolders:
 
     @staticmethod
     def refusal(folder: str, is_here: bool, waiting: Sequence[str]) -> AcmError:
-        """Return the error for a folder whose project is not one of those that are waiting."""
+        """Return the error for a folder that --was cannot take. `waiting` has those that it can."""
         if is_here:
             sentences = [
                 f"{folder} is on this machine, so its notes and chats stay with it.",
@@ -24607,7 +24880,7 @@ class FormerFolders:
         else:
             sentences = [f"No project of {folder} is waiting."]
         if waiting:
-            sentences.append(f"These are waiting: {some_files(waiting, 600)}.")
+            sentences.append(f"These are waiting: {some_files(waiting, room=600)}.")
         elif not is_here:
             sentences.append("Import its backup first. One with a git origin needs no --was.")
         return AcmError("not_found", *sentences)
@@ -24663,6 +24936,7 @@ class Source:
             raise CannotEdit("it is nested too deeply") from None
 
     def splice(self, start: int, end: int, new: str = "") -> None:
+        """Replace a span of the text. The new part gets the file's kind of line break."""
         new = new.replace("\n", self.newline)
         self.text = self.text[:start] + new + self.text[end:]
 
@@ -24701,7 +24975,7 @@ class Source:
         raise NotImplementedError
 
     def apply_key(self, setting: Setting) -> None:
-        """Set a key. The user's "deny" stays, and so does their one rule for all tools."""
+        """Set a key, unless it is "deny". A plain rule in its parent's place is kept, under "*"."""
         present = self.get(setting.keys)
         is_as_wanted = present is not None and present == setting.value
         if present == "deny" or is_as_wanted:
@@ -24747,7 +25021,7 @@ class Member:
     def __init__(self, key: Any, start: int, value: int, end: int, comma: int) -> None:
         self.key = key  # a name, or an index
         self.start = start
-        self.value = value
+        self.value = value  # where its value starts
         self.end = end
         self.comma = comma  # 0 when none follows
 
@@ -24773,6 +25047,7 @@ class JsonSource(Source):
         return self.after(self.BLANK, at)
 
     def root(self) -> int:
+        """Return where the outermost object starts; in a blank file, the end of the text."""
         return self.past_blank(0)
 
     def value_at(self, at: int) -> tuple[Any, int]:
@@ -24895,7 +25170,7 @@ class JsonSource(Source):
             self.splice(last_end, last_end, ",")
 
     def remove(self, keys: Sequence[Any]) -> None:
-        """Undo `add`. What this leaves empty goes too."""
+        """Remove the value at a path of keys, and any inner object or list left empty by that."""
         _, depth = self.find(keys)
         if depth < len(keys):
             return
@@ -24910,7 +25185,7 @@ class JsonSource(Source):
             self.remove(keys)  # a name may be there twice
 
     def cut_out(self, start: int, key: Any) -> None:
-        """Remove the last member of an object or a list that has a key, with one comma."""
+        """Remove from an object or a list its last member with this key or index, and one comma."""
         members, _ = self.members(start)
         member = [member for member in members if member.key == key][-1]
         if member.comma:
@@ -24939,7 +25214,7 @@ class Statement:
     def __init__(self, path: tuple[str, ...], start: int, value: int, end: int) -> None:
         self.path = path
         self.start = start
-        self.value = value  # 0 for a header
+        self.value = value  # where its value starts; 0 for a header
         self.end = end
 
 
@@ -25059,7 +25334,7 @@ class TomlSource(Source):
         return "\n".join(lines) + "\n"
 
     def put(self, keys: Sequence[Any], value: Any) -> None:
-        """Replace a table where it stands, or add it at the end."""
+        """Replace a table where it stands, or add it at the end. With no value, remove it."""
         block = ""
         if value:
             self.require_table(keys[0])
@@ -25208,6 +25483,7 @@ class SetupJournal:
         )
 
     def record(self, path: str, history: FileHistory | None) -> None:
+        """Save a file's history in setup.json. With None, drop it from there."""
         stored = history and vars(history)
         self.files = drop_empty(**self.files | {path: stored})
         private_folder(os.path.dirname(self.path))
@@ -25245,7 +25521,7 @@ class SetupJournal:
         """Return a file without the defaults that setup added, and with its empty places back.
 
         Taking our entries out also takes the lists and objects that this empties. A file that was
-        empty keeps a default, which what has been added to it since may need.
+        empty before setup keeps its defaults, since others' later entries may need them.
         """
         if not bare or not path.endswith((".json", ".jsonc")):
             return bare
@@ -25302,6 +25578,7 @@ class SetupJournal:
         write_atomic(path, content, 0o600 if is_in_home else 0o644)
 
     def remove(self, path: str, folders: Sequence[str]) -> None:
+        """Delete a file, or what it links to; then those folders of setup's that are now empty."""
         remove_file(os.path.realpath(path))
         self.emptied.update(folders)
         for folder in sorted(self.emptied, key=len, reverse=True):
@@ -25346,7 +25623,7 @@ class PresentSetup:
         self.tools = tools
         self.install = Install(project)
         self.command = self.server_command(agent, project)
-        self.is_acms = "mcp" in self.command[1:] and not self.is_old_tools()
+        self.is_acms = "mcp" in self.command[1:] and not self.starts_old_tool()
         if self.is_acms:
             middle = self.command.index("mcp", 1)
             flags = self.command[middle + 1 :]
@@ -25372,7 +25649,7 @@ class PresentSetup:
         return [get_str(part) for part in parts if part]
 
     def flags(self) -> list[str]:
-        """Return the flags with which setup would keep its store and its lack of hooks."""
+        """Return the flags that setup must have been given: those for the store, and --no-hooks."""
         if not self.is_acms:
             return []
         flags = list(self.install.flags)
@@ -25380,8 +25657,8 @@ class PresentSetup:
             flags.append("--no-hooks")
         return flags
 
-    def is_old_tools(self) -> bool:
-        """Return whether the command is agent-cowork-memory's, which would download that."""
+    def starts_old_tool(self) -> bool:
+        """Return whether the command is npx or uvx, and so is taken for agent-cowork-memory's."""
         program = os.path.basename(self.command[0])
         return bool(re.search("npx|uvx", program))
 
@@ -25396,12 +25673,13 @@ class PresentSetup:
         return [one for one in settings(trusting) if one not in opposite]
 
     def has_rules(self, trusting: bool) -> bool:
-        """Return whether its files say so."""
+        """Return whether the agent's files have all the rules that trust delegation, or ask."""
         rules = self.trust_rules(trusting)
         return bool(rules) and all(map(self.holds, rules))
 
     @staticmethod
     def holds(setting: Setting) -> bool:
+        """Return whether a setting is in its file already: applying it would change nothing."""
         file = SettingsFile(setting.path)
         with suppress(CannotEdit, OSError):
             content = file.content()
@@ -25493,7 +25771,7 @@ class Setup:
         return unique(folder for folder in folders if folder in used)
 
     def start_command(self) -> list[str]:
-        """Return the command that starts acm."""
+        """Return the command that starts acm. Add a problem if that is `acm`, and PATH lacks it."""
         if self.launcher and self.choices.is_portable:
             return [python_name(), *ISOLATED, REGISTERED_LAUNCHER]
         if self.launcher:
@@ -25513,7 +25791,7 @@ class Setup:
         start = self.install.start
         if self.launcher:
             start = [*python, script]
-        return Install(start=start, flags=self.install.flags).server("")
+        return Install(start=start, flags=self.install.flags).server(agent="")
 
     @staticmethod
     def lasting_python() -> str:
@@ -25601,7 +25879,7 @@ class Setup:
     # Changing the files
 
     def apply(self, agents: Sequence[Agent]) -> list[Json]:
-        """Bring these agents' files in line. Return what became of each."""
+        """Add acm's entries to these agents' files, or remove them. Return what became of each."""
         if self.choices.is_removing:
             spared = self.needed_by_others(agents)
         else:
@@ -25639,7 +25917,7 @@ class Setup:
         return needed
 
     def apply_to(self, path: str, settings: Sequence[Setting]) -> Json:
-        """Return what became of a file; nothing if it lacks acm's entries and is meant to."""
+        """Apply settings to a file. Return what became of it; {} if it rightly lacks acm."""
         is_absent = all(setting.value is None for setting in settings)
         try:
             before, after = self.change(path, settings, is_absent)
@@ -25700,7 +25978,7 @@ class Setup:
         return bool(os.stat(path).st_mode & 0o222)
 
     def remove_own_folders(self) -> None:
-        """Delete the cache, which any entry that stays makes anew; and the launcher's folder."""
+        """Delete the launcher's folder if it is empty, and the cache, which acm can make anew."""
         if not self.choices.is_dry_run:
             remove_folder(os.path.expanduser(CACHE_FOLDER))
             with suppress(OSError):
@@ -25712,7 +25990,7 @@ class Setup:
         return PresentSetup(agent, project, self.choices.tools)
 
     def notes_before_adding(self, agents: Sequence[Agent]) -> list[str]:
-        """Return lines on what these agents were set up with, and this run is about to end."""
+        """Return lines on the earlier choices for these agents that this run is about to undo."""
         given = list(self.install.flags)
         if not self.choices.with_hooks:
             given.append("--no-hooks")
@@ -25892,7 +26170,7 @@ class Registration:
         self.projects_command = []
         if project:
             self.projects_command = PresentSetup.server_command(agent, project)
-        self.present = PresentSetup(agent, "", tools)
+        self.present = PresentSetup(agent, project="", tools=tools)
         if self.projects_command and not self.present.command:
             self.present = PresentSetup(agent, project, tools)
         self.absence = self.finding("note", "installed, but acm is not registered")
@@ -25952,7 +26230,7 @@ class Registration:
         return ""
 
     def ask(self, command: Sequence[str], *messages: Json) -> tuple[list[Json], str]:
-        """Return what a command answers, and its last complaint. It is run in no project."""
+        """Run a command on some messages, in no project. Return its replies and last complaint."""
         lines = "".join(f"{to_json(message)}\n" for message in messages)
         done = run_program(command, lines.encode(), timeout=self.TIMEOUT, cwd=os.sep)
         replies = [parse_object(line) for line in done.stdout.splitlines()]
@@ -25962,7 +26240,7 @@ class Registration:
 
     @staticmethod
     def other_acm(answering: str) -> str:
-        """Return words for the file that has answered, or "" if it is this one or its like."""
+        """Return words for the file that has answered, or "" if it is this one or an exact copy."""
         if not answering:
             return "an older acm, or another program"
         is_same = file_hash(answering) == file_hash(own_file())
@@ -25970,7 +26248,7 @@ class Registration:
 
     def server(self) -> Finding:
         """Start the registered command, and see whether this acm answers with its tools."""
-        if self.present.is_old_tools():
+        if self.present.starts_old_tool():
             return self.finding("problem", "its acm entry is still agent-cowork-memory's")
         opening = {
             "protocolVersion": "2025-11-25",
@@ -26086,7 +26364,7 @@ class Doctor:
     # The state folder
 
     def stores(self) -> Iterator[Finding]:
-        """Check both databases, and name any damaged file or logged fault."""
+        """Check both databases and who can read them. Name damaged files, and the last faults."""
         store = self.store
         if store.exists():
             yield self.database(lambda: store.memory, fix="acm restore FILE")
@@ -26132,7 +26410,7 @@ class Doctor:
     # An agent's chats
 
     def chats(self, agent: Agent, exclusion: Exclusion | None) -> Iterator[Finding]:
-        """Read the ends of an agent's newest chats, and name the first few that cannot be."""
+        """Yield how many of an agent's newest chats can be read, and the first few that cannot."""
         problems: list[str] = []
         found = []
         with collect_read_errors(problems, agent.name, agent.root()):
@@ -26250,14 +26528,14 @@ def short_path(path: str) -> str:
 
 
 def with_tildes(text: str) -> str:
-    """Return a text of acm's own. If it goes to a terminal, ~ stands for the home folder in it."""
+    """Return acm's own text with ~ in place of the home folder, if stdout is a terminal."""
     if not is_terminal(sys.stdout):
         return text
     return re.sub(rf"(?<!\S){re.escape(user_home())}/", "~/", text)
 
 
 def author_of(item: Json) -> str:
-    """Return an agent's name, or a person's."""
+    """Return who wrote an item: an agent's name, a person's, "a person" or "you"."""
     if item["by"] != PERSON:
         return str(item["by"])
     if "person" in item:
@@ -26303,7 +26581,7 @@ class Table:
         return [self.line(row, widths).rstrip() for row in zip(*self.columns)]
 
     def wrapped(self) -> list[str]:
-        """Return the rows with all of their last cells, which go on below themselves."""
+        """Return the rows as lines. A row's last cell is not cut, but folded within its column."""
         widths = self.widths()[:-1]
         blank = self.line([""] * len(widths), widths)
         columns, _ = screen_size(sys.stdout)
@@ -26353,7 +26631,7 @@ class View:
         return non_empty(self.result.get("next", ""))
 
     def listed(self, key: str) -> list[Any]:
-        """Return one of the result's lists, which is left out if it is empty."""
+        """Return one of the result's lists, or [] if it is not there."""
         return get_list(self.result, key)
 
 
@@ -26540,6 +26818,7 @@ class TidyView(View):
         return lines
 
     def pairs(self) -> list[str]:
+        """Return the lines for each two notes on the same subject, and how to merge them."""
         blocks = []
         for pair in self.listed("check"):
             blocks.append(bullet(pair["text"], pair["id"]) + bullet(pair["says"], pair["other"]))
@@ -26621,7 +26900,7 @@ class ChatListView(View):
 
     @staticmethod
     def short_ids(ids: Sequence[str]) -> list[str]:
-        """Return chats' ids. A terminal gets only as much of them as tells them apart."""
+        """Return chats' ids. A terminal gets 13 characters of each, or more to tell them apart."""
         length = 13 if is_terminal(sys.stdout) else sys.maxsize
         while len({one[:length] for one in ids}) < len(set(ids)):
             length += 1
@@ -27008,7 +27287,7 @@ class LogView(View):
         """Return what an entry says, as labels and texts."""
         edited = []
         if "files" in entry:
-            edited = [["Edited", some_files(entry["files"], 200)]]
+            edited = [["Edited", some_files(entry["files"], room=200)]]
         if entry["type"] != "chat":
             done = ": ".join(only(entry, "summary", "task").values())
             outcome = headline(entry["outcome"], 400)
@@ -27048,7 +27327,7 @@ class LogView(View):
 
 
 def timeline_lines(entries: Sequence[Json]) -> list[str]:
-    """Return a line for each thing that happened, but for notes that no longer hold."""
+    """Return a line for each thing that happened, but for joinings and notes that have ended."""
     verbs = {"record": "logged", "done": "closed a thread", "job": "", "continued": ""}
     rows = []
     for entry in entries:
@@ -27555,7 +27834,10 @@ class Param:
 
     @staticmethod
     def check_all(params: Sequence[Param], given: Mapping[str, Any]) -> Json:
-        """Return the known arguments that were given. Null and empty text count as not given."""
+        """Return the known arguments, checked and named as the function takes them.
+
+        Null and empty text count as not given. Raise an error if a required one is missing.
+        """
         found = {}
         for param in params:
             value = given.get(param.name)
@@ -27737,7 +28019,7 @@ class Operation(Command):
         return shown
 
     def run(self, call: Call, arguments: Json) -> Json:
-        """Call its function: a second time, if that finds the archive damaged."""
+        """Do any salvage, then call its function. Do both again if the archive proves damaged."""
         try:
             Salvage.run_all(call)
             return self.function(call, **arguments)
@@ -27800,7 +28082,10 @@ class Reach:
         return everywhere
 
     def call_about(self, note_id: str) -> Call:
-        """Return a call that is ready to work on a note. A global one is reached from anywhere."""
+        """Return the call with which to work on a note or another id, after `prepare_project`.
+
+        A global note is reached even from a folder that is no project.
+        """
         call = self.call
         if note_id.startswith("n_") and call.has_no_project:
             here = call.in_folder(call.folder)
@@ -27818,7 +28103,10 @@ class Reach:
         return self.call.projects.folder_here(project)
 
     def chats(self, everywhere: bool) -> Chats:
-        """Return the chats of this project, or of all. Refuse a caller who may not see them."""
+        """Return the chats of this project, or of all. Refuse a caller who may not see them.
+
+        If the folder is excluded or seems to have moved, add that to the call's problems.
+        """
         call = self.call
         call.problems.extend(non_empty(self.why_chats_are_missing()))
         if not everywhere:
@@ -27906,7 +28194,10 @@ def context(
 
 
 def change_holds(call: Call, hold: list[str] | None, release: list[str] | None) -> Json:
-    """Free paths and claim others. Return what the caller is told of that."""
+    """Free paths and claim others. Return what the caller is told of that.
+
+    An empty list, as either argument, frees all of the caller's own holds.
+    """
     released = []
     if release:
         call.deny_workers("free others' holds")
@@ -28007,7 +28298,7 @@ def note_add(
         draft = call.notes.draft(text, olds, tier or "long", scope, section)
         citations = CitationFinder(call).cited(sources)
         if olds:
-            return propose(call, olds, text, "", citations)
+            return propose(call, olds, text, reason="", citations=citations)
         if not citations:
             needed = "the messages that it came from, as CHAT#N"
             raise bad_argument(f"A distilled note needs sources: {needed}.")
@@ -28047,7 +28338,7 @@ def propose(
     reason: str,
     citations: Sequence[Citation],
 ) -> Json:
-    """Return the result for a tidying job that would end notes, which is only a proposal."""
+    """Save a tidying job's proposal to replace or retract notes. Return the tool's result."""
     return {
         "id": olds[0].id,
         "proposal": call.proposals.add(olds, text, reason, citations),
@@ -28083,7 +28374,7 @@ def note_mark(call: Call, id: str, mark: str, reason: str = "") -> Json:
         call.deny_workers("retract or pin global notes")
     if mark == "retracted":
         if call.caller.is_tidying:
-            return propose(call, [note], "", reason, ())
+            return propose(call, [note], text="", reason=reason, citations=())
         call.notes.retract(note, reason)
     elif mark == "confirmed":
         if files := call.notes.confirm(note):
@@ -28257,7 +28548,10 @@ class Reference:
         return cls(name, *positions)
 
     def page(self, whole: Json, call: Call) -> Json:
-        """Return as much of a thing's text as fits. Its other keys come with the first page."""
+        """Return what fits of a result's text from the offset on, and under `next` where to go on.
+
+        The result's other keys come with the first page, cut to size.
+        """
         name = self.name
         offset = self.offset
         text = redact(whole.get("text", ""))
@@ -28372,7 +28666,7 @@ class Opener:
         )
 
     def job(self, job_id: str) -> Json:
-        """Return a job, with all that may be long in its text, which comes in pages."""
+        """Return a job, its task cut short. `text` has its answer, long file lists and its diff."""
         job = self.call.jobs.find(job_id)
         view = job.view(self.call)
         parts = [view.get("result", "")]
@@ -28394,6 +28688,7 @@ class Opener:
         return view | drop_empty(metadata=parse_object(record.metadata))
 
     def thread(self, thread_id: str) -> Json:
+        """Return a thread, with the latest entries of its timeline as its text, one to a line."""
         thread = self.call.threads.find(thread_id)
         entries = TimelineView(self.call).latest(self.MOST_ENTRIES, thread.id)
         lines = (" ".join(entry.values()) for entry in entries)
@@ -28469,7 +28764,7 @@ class MessagePage:
             self.high = reference.last or usual_end
 
     def events(self, most: int) -> tuple[list[Event], int]:
-        """Return the first of the wanted events, redacted, and the position of the chat's last."""
+        """Return the first `most` + 1 wanted events, redacted, and the chat's last position."""
         events, count = self.events_up_to(min(self.high, self.low + most))
         if self.first > count or not events:
             raise AcmError("not_found", f"That chat has messages 1 to {count}.")
@@ -28494,7 +28789,10 @@ class MessagePage:
         return list(map(redact_event, wanted)), len(events)
 
     def views(self, events: Sequence[Event]) -> list[Json]:
-        """Return the messages. If they are too long, a single one's neighbours give way."""
+        """Return a view of each event, with the first one's text starting at the offset.
+
+        If a single message was asked for, its neighbours are cut short or dropped to fit the page.
+        """
         views = [
             drop_empty(n=event.n, role=event.role(), **event.marks(), text=event.full_text())
             for event in events
@@ -28512,7 +28810,7 @@ class MessagePage:
         """Return all of the wanted messages and actions, as a handoff would have them."""
         chat = self.chat
         events, count = self.events(self.TO_THE_END)
-        summary = self.chats.summary(chat) or ChatSummary("", "", 0)
+        summary = self.chats.summary(chat) or ChatSummary(first="", ended="", updated=0)
         return drop_empty(
             agent=chat.agent,
             chat=chat.id,
@@ -28656,7 +28954,7 @@ class Resumption:
         self.mismatch = ""  # a warning, if no chat turns out to fit `about`
 
     def result(self, source: str, chat: str) -> Json:
-        """Return a handoff, or under `choose` the chats that may be meant."""
+        """Hand a chat over and return its handoff; or under `choose`, those that may be meant."""
         if caller_name(chat) in AGENTS:  # as in `acm resume codex`
             source = chat
             chat = ""
@@ -28702,7 +29000,10 @@ class Resumption:
         return AcmError("not_found", problem, advice, *self.call.problems[:3])
 
     def candidates(self, source: str) -> tuple[list[Listed], int]:
-        """Return the chats that may be meant, and how many more there are."""
+        """Return the chats that may be meant, and how many more there are.
+
+        The caller's own and jobs' are left out. If none fits `about`, this sets `mismatch`.
+        """
         caller = self.call.caller
         found = [chat for chat in self.chats.find(source) if chat.key != caller.chat]
         if self.about:
@@ -28713,7 +29014,7 @@ class Resumption:
             if is_missed:
                 about = in_quotes(self.about, 80)
                 self.mismatch = f"No chat was found about {about}."
-                if self.call.jobs.open_and_latest(1):
+                if self.call.jobs.open_and_latest(count=1):
                     self.mismatch += " Jobs' chats were left aside."
         entries, more = self.chat_list.best(found, self.MOST_CHOICES, jobs=False)
         if caller.uses_tools and not caller.chat.is_identified:
@@ -28723,7 +29024,7 @@ class Resumption:
         return entries, more
 
     def nearest(self, entries: list[Listed]) -> list[Listed]:
-        """Return those of this worktree; failing any, all."""
+        """Return the listed chats that are in this worktree, or all of them if none is."""
         return [entry for entry in entries if self.chat_list.is_here(entry.chat)] or entries
 
     def may_be_caller(self, entry: Listed) -> bool:
@@ -28755,6 +29056,7 @@ class Resumption:
         sys.exit(1)
 
     def warnings(self, passed_over: Sequence[Listed]) -> list[str]:
+        """Return a warning for each of the first two stopped chats among those not chosen."""
         stopped = [entry.chat for entry in passed_over if self.chat_list.is_stopped(entry)]
         return [
             f"The {chat.agent} chat {chat.id}, in {self.chat_list.worktree_of(chat)},"
@@ -28763,7 +29065,10 @@ class Resumption:
         ]
 
     def hand_over(self, chat: Chat, warnings: Sequence[str] = ()) -> Json:
-        """Return a chat's handoff, having joined its thread and kept a copy of it."""
+        """Return a chat's handoff. With `takes_over`, the caller also gets its thread and holds.
+
+        A short chat is copied into the archive now, and a long one in the background.
+        """
         shortlist = Shortlist(self.chats, chat)
         transcript = shortlist.stretch.transcript
         name = chat.shown_title() or ChatSummary.of(chat, transcript, transcript).first
@@ -28776,7 +29081,7 @@ class Resumption:
         return Handoff(self.call, chat, transcript, shortlist.left_out).result(self.about, warnings)
 
     def join_thread(self, chat: Chat, name: str) -> None:
-        """Give the chat a thread if it has none, and put the caller in it if it takes over."""
+        """Give the chat a thread if it has none. A caller who takes over gets it and the holds."""
         call = self.call
         with call.db.optional(SOME_PATIENCE, self.report_not_taken_over), call.db.write():
             if self.takes_over:
@@ -28794,7 +29099,7 @@ class Successor:
     """The agent that a person is to go on in."""
 
     def __init__(self, call: Call, name: str) -> None:
-        """Raise an error if it cannot be started, or may not be given the project's chats."""
+        """Raise an error if the agent cannot be started, or may not see the project's chats."""
         agent = agent_named(name, to_suggest=RUNNERS)
         runner = agent.runner
         program = runner.command() if runner else []
@@ -28807,7 +29112,7 @@ class Successor:
         self.command = [*program, *runner.prompt_flag]
 
     def start(self, handoff: Json) -> NoReturn:
-        """Replace this process with the agent, whose first prompt is a handoff."""
+        """Free the caller's holds, and replace this process with the agent, given a handoff."""
         self.call.holds.release_own()
         prompt = Briefing(handoff).text().replace("\0", "")
         folder = self.call.checkout.folder
@@ -28967,7 +29272,7 @@ class WorkLog:
         self.end = end
 
     def entries(self, kind: str, agent: str) -> list[Json]:
-        """Return those of a type and an agent, oldest first. "" stands for any."""
+        """Return the span's entries of a type and an agent, oldest first. "" stands for any."""
         wanted = []
         for entry in self.entries_from_start():
             is_of_kind = kind in ("", entry["type"])
@@ -28977,7 +29282,7 @@ class WorkLog:
         return wanted
 
     def entries_from_start(self) -> Iterator[Json]:
-        """Yield all from the span's start until now, oldest first."""
+        """Yield the records and finished jobs from the span's start until now, oldest first."""
         records = self.call.records.since(self.start, self.project)
         jobs = self.call.jobs.finished_since(self.start, self.project)
         records += [job.as_record() for job in jobs]
@@ -29017,7 +29322,10 @@ class Diary:
         self.end = end
 
     def entries(self, agent: str, limit: int) -> tuple[list[Json], bool]:
-        """Return the entries of the latest chats, oldest first, and whether there may be more."""
+        """Return the entries of the latest `limit` chats, oldest first, and whether there are more.
+
+        Jobs' chats are left out.
+        """
         found = self.chats.find(since=self.start)
         wanted = (chat for chat in found if agent in ("", chat.agent))
         listed = ChatList(self.call, self.chats).listed(wanted, jobs=False)
@@ -29051,7 +29359,7 @@ class Diary:
         return entries
 
     def entry(self, chat: Chat, events: Sequence[Event]) -> Json:
-        """Return what was asked in some events, the files that they edited, and the last answer."""
+        """Return a day's entry: its first few requests and its last, files edited, last answer."""
         root = Checkout.of_chat(chat.folder).root
         projects = self.call.projects
         requests = [event for event in events if event.kind == "user" and event.opens_turn]
@@ -29237,7 +29545,10 @@ class JobResults:
         is_delivery: bool = True,
         view_of: Callable[[Job, Call], Json] = Job.view,
     ) -> Json:
-        """Return as much of some jobs as fits. A delivery marks the ended ones as collected."""
+        """Return as much of some jobs as fits, and under `next` what to do.
+
+        With `is_delivery`, also record that the caller has had the results of the ended ones shown.
+        """
         views = [view_of(job, self.call) for job in jobs]
         if json_size(views) > PAGE_BYTES and not self.call.frontend.lays_out:
             share = max(PAGE_BYTES // len(views) - 2, self.LEAST_SHARE)
@@ -29259,7 +29570,10 @@ class JobResults:
         return self.of(self.delegation.wait(ids, seconds))
 
     def send_reply(self, job: Job, text: str, seconds: float | None) -> Json:
-        """Reply, and return the job after its turn; an active one at once, with when it hears."""
+        """Send a job a reply. If the job had ended, start its next turn, wait, and return it.
+
+        An active job is waited for only if `seconds` says so, and comes with when it gets the text.
+        """
         if not text.strip():
             raise bad_argument("A reply needs its text.")
         delegation = self.delegation
@@ -29267,7 +29581,8 @@ class JobResults:
         if job.state not in ACTIVE:
             delegation.start_supervisor(job.id)
             return self.of(delegation.wait([job.id], seconds))
-        JobLog(self.call.store, job, None).show(f"The caller adds: {clip(redact(text), 4000)}")
+        log = JobLog(self.call.store, job, panes=None)
+        log.show(f"The caller adds: {clip(redact(text), 4000)}")
         delivery = delegation.delivery(job)
         result = self.of(delegation.wait([job.id], seconds or 0))
         advice = Advice.joined(*non_empty(delivery["next"], result.get("next", "")))
@@ -29279,7 +29594,7 @@ class JobResults:
         advice = ""
         if not diff and job.report.files:
             advice = (
-                f"acm has no diff of it. It changed {some_files(job.report.files, 1000)}."
+                f"acm has no diff of it. It changed {some_files(job.report.files, room=1000)}."
                 " A backup lacks merged jobs' diffs, and `acm tidy` clears them after a month."
             )
         elif not diff:
@@ -29450,7 +29765,10 @@ class Watcher:
         self.call = call
 
     def overview(self) -> Json:
-        """Return the project's latest jobs, its holds, its latest chats and its timeline."""
+        """Return the usage, the holds, a count of notes, and the latest jobs, chats and timeline.
+
+        It runs `prepare_project` first.
+        """
         call = self.call
         call.store.refresh()
         prepare_project(call)
@@ -29729,6 +30047,7 @@ class ConfigKey:
 
     @classmethod
     def worker_list(cls, values: Sequence[str]) -> str:
+        """Return agents' names with commas between them. Refuse one that cannot run jobs."""
         names = cls.agent_list(values).split(",")
         return ",".join(runner_named(name).agent.name for name in names)
 
@@ -29741,7 +30060,7 @@ class ConfigKey:
 
     @staticmethod
     def command_line(values: Sequence[str]) -> str:
-        """Return a command that was typed as one argument, or as its words."""
+        """Return a command typed as one argument or several. Refuse a long one, or a secret."""
         if len(values) > 1:
             command = shell_line(values)
         else:
@@ -29835,7 +30154,10 @@ class Configuration:
         return self.call.store.settings
 
     def change(self, key: str, words: Sequence[str]) -> Json:
-        """Set a key to what was typed, or with no words to its default. Return any erasure."""
+        """Set a key to what was typed, or with no words to its default.
+
+        Some settings erase copies of chats at once. For those return what was erased, else {}.
+        """
         setting = CONFIG[key]
         value = ""
         if words and " ".join(words) not in setting.defaults:
@@ -29847,9 +30169,10 @@ class Configuration:
         return {}
 
     def choose_and_erase(self, key: str, value: str) -> Json:
-        """Change a setting that erases. Return how many copies of chats went, and what has them.
+        """Change a setting, and erase the copies of chats that it does not allow.
 
-        A person at a terminal is asked first if any of those is the only one.
+        Return how many went, and the files, such as backups, that still hold them. A person at a
+        terminal is asked first if a chat's only copy would go.
         """
         eraser = Eraser(self.call)
         if self.call.frontend.can_ask and (lost := eraser.only_copies_ended_by(key, value)):
@@ -30078,7 +30401,7 @@ def confirm_erasing(call: Call, target: Target, unmerged: Mapping[str, Job]) -> 
     for work, job in unmerged.items():
         lines.append(f"The worktree of {with_tildes(work)} goes too, with any unmerged work.")
         if job.report.files:
-            lines.append(f"  The job changed {some_files(job.report.files, 200)}.")
+            lines.append(f"  The job changed {some_files(job.report.files, room=200)}.")
         else:
             lines.append("  The job's report lists no changed file.")
     call.frontend.require_yes(lines, if_unanswered="--yes skips the question.")
@@ -30273,7 +30596,7 @@ class Options:
         return cls(**options), rest
 
     def store(self) -> Store:
-        """Return the store that the flags name, or else the environment."""
+        """Return the store that the flags name, or else the environment, which wins in a worker."""
         home = os.environ.get("ACM_HOME", "")
         profile = os.environ.get("ACM_PROFILE", "")
         if os.environ.get("ACM_JOB") and home:  # a worker's hooks and servers keep to its job's
@@ -30293,15 +30616,16 @@ class Options:
         return store
 
     def folder(self) -> str:
+        """Return the folder that --repo names, or else the working folder."""
         try:
             return os.path.abspath(os.path.expanduser(self.repo))
         except FileNotFoundError:  # the working folder has been deleted
             return os.environ.get("PWD") or os.path.abspath(os.sep)
 
     def shell_caller(self) -> Caller:
-        """Return the agent whose shell this is, or PERSON.
+        """Return the caller: the agent that --harness names, or whose shell this is, or PERSON.
 
-        An agent's marks reach the agents that it starts, so with several it cannot be told.
+        Agents inherit each other's variables, so if those of several are set, the caller is PERSON.
         """
         agents = [agent for agent in AGENTS.values() if agent.has_marked_shell()]
         originals = [agent.fork_of for agent in agents]
@@ -30429,6 +30753,7 @@ class Protocol:
         raise NotImplementedError
 
     def notified(self, method: str, params: Json) -> None:
+        """Act on a notification: mark a running request as cancelled, if it asks for that."""
         request_id = params.get("requestId")
         is_cancellation = method == "notifications/cancelled" and is_rpc_id(request_id)
         if is_cancellation and (request := self.running.get(request_id)):
@@ -30470,7 +30795,10 @@ class Protocol:
             self.answer(admitted, is_batch)
 
     def admit(self, message: Any) -> Request | Json | None:
-        """Return a request to answer, a refusal to send, or None if nothing is owed."""
+        """Return a request to answer, now listed as running, or a refusal to send.
+
+        A notification, or a reply to a request of ours, is dealt with here, and gives None.
+        """
         keys = get_dict(message).keys()
         if "method" not in keys and keys & {"result", "error"}:
             self.take_reply(message)
@@ -30531,6 +30859,7 @@ class Protocol:
             return get_dict(self.replies.pop(request_id), "result")
 
     def take_reply(self, message: Json) -> None:
+        """Pass the client's reply to the `ask` that waits for it, if one still does."""
         with self.wakeup:
             if get_str(message, "id") in self.replies:
                 self.replies[message["id"]] = message
@@ -30577,7 +30906,7 @@ class ToolFrontend(Frontend):
 
 
 class Server(Protocol):
-    """MCP, with a handshake or without. Until a tool is called, it touches nothing."""
+    """MCP, with a handshake or without. Until a tool is called, it writes nothing."""
 
     def __init__(self, options: Options) -> None:
         super().__init__()
@@ -30667,6 +30996,7 @@ class Server(Protocol):
         }
 
     def listen(self, request: Request) -> None:
+        """Acknowledge a client's subscription, granting it no notifications."""
         params = {"_meta": {f"{META}subscriptionId": request.id}, "notifications": {}}
         self.notify("notifications/subscriptions/acknowledged", params)
 
@@ -30722,7 +31052,10 @@ class Server(Protocol):
         return self.store
 
     def new_call(self, store: Store, request: Request, frontend: Frontend) -> Call:
-        """Return the call for a request: its folder, its chat, and any job that it works on."""
+        """Return the call for a request: its folder, its chat, and any job that it works on.
+
+        This also takes the server's lease, if its file is not there.
+        """
         store.refresh()
         agent = self.client_agent(request.client)
         arguments = get_dict(request.params, "arguments")
@@ -30775,9 +31108,9 @@ class Server(Protocol):
         return ChatKey.of(agent.name, chat_id)
 
     def needs_roots(self, request: Request, arguments: Json) -> bool:
-        """Return whether to ask a client without a handshake for its roots.
+        """Return whether to ask a client that made no handshake for its folders (MCP's roots).
 
-        It then repeats its call, which is worth it only for want of a project.
+        The client must then repeat its call, so it is asked only if no project is known otherwise.
         """
         can_ask = request.is_stateless and "roots" in request.capabilities
         if not can_ask or "inputResponses" in request.params:
@@ -30785,7 +31118,10 @@ class Server(Protocol):
         return not arguments.get("repo_path") and is_no_project(self.options.folder())
 
     def workspace(self, request: Request, agent: Agent | None) -> str:
-        """Return the folder that the client names, or the working folder if that lies in one."""
+        """Return the folder for a call: that of --repo, or else the first that the client names.
+
+        It is the working folder if the client names none, or names one that holds it.
+        """
         here = self.options.folder()
         if self.options.repo:
             return here
@@ -30798,7 +31134,7 @@ class Server(Protocol):
         return named[0]
 
     def roots_for(self, request: Request) -> list[str]:
-        """Return the client's roots, having asked for them if they are not known."""
+        """Return the client's folders (MCP's roots), asking for them if they are not known."""
 
         def folders_in(answer: Any) -> list[str]:
             return [from_uri(get_str(root, "uri")) for root in get_list(answer, "roots")]
@@ -30841,7 +31177,7 @@ class Hook:
         self.call = Call(store, folder, caller, is_chosen=False, is_hurried=self.is_quick)
 
     def output(self) -> list[str]:
-        """Return the lines to print; none if there is nothing to say."""
+        """Do the hook's work. Return the lines to print; none if there is nothing to say."""
         if self.event == "status":
             return non_empty(self.status_line())
         if self.event == "edit":
@@ -30869,7 +31205,7 @@ class Hook:
         return call
 
     def answer(self, call: Call) -> tuple[Json, str]:
-        """Return the reply for the agent, and any line for the user."""
+        """Do what the event calls for. Return the agent's reply, and any line for the user."""
         if self.event in ("tool", "failed"):
             return self.after_tool(call), ""
         if not self.given.reaches_chat:
@@ -30884,18 +31220,22 @@ class Hook:
         return {}, notice
 
     def telling(self, text: str) -> Json:
+        """Return the hook's reply that tells the chat a text; for no text, {}."""
         if text:
             return self.integration.hook_context(self.event, text)
         return {}
 
     def news(self, call: Call, is_prompt: bool) -> str:
-        """Return the news, if it can reach a chat that can be told from the others."""
+        """Return the news, and note it as told; "" if the chat is unknown or cannot be reached."""
         if not self.given.reaches_chat or not call.caller.chat.is_identified:
             return ""
         return News(call).text(is_prompt)
 
     def at_start(self, call: Call) -> tuple[Json, str]:
-        """Return the start text. A chat that is opened again still has that, and gets the news."""
+        """Return a reply with the start text, and any line for the user.
+
+        A chat that is opened again still has its start text, and gets the news instead.
+        """
         welcome = Welcome(call, was_compacted=self.given.source == "compact")
         has_had_it = Told(call.sessions.own().shown).welcomed is not None
         if self.given.source == "resume" and has_had_it:
@@ -30903,7 +31243,11 @@ class Hook:
         return self.telling(welcome.text()), welcome.notice()
 
     def at_prompt(self, call: Call) -> Json:
-        """Return the news, or keep a chat that was taken over from going on by itself."""
+        """Return a reply with the news, or after a compaction with the start text.
+
+        If the prompt holds a handoff, take that chat over first. Refuse the prompt with which an
+        agent wakes a chat that has been continued elsewhere.
+        """
         prompt = self.given.prompt
         if self.integration.is_wake_up(prompt):
             with Told.changed(call) as told:
@@ -30926,7 +31270,7 @@ class Hook:
         return self.telling(replies or self.news(call, is_prompt=False))
 
     def edits(self, call: Call) -> Iterator[Edit]:
-        """Yield the tool's edits in the project, whichever worktree they are in."""
+        """Yield up to `LIST_ITEMS` of the tool's edits: those in the project, unless excluded."""
         for given in self.given.paths[:LIST_ITEMS]:
             path = well_formed(resolve(given, call.folder))
             folder = os.path.dirname(path)
@@ -30938,7 +31282,10 @@ class Hook:
                 yield Edit(call.caller.chat, tree, name, time.time())
 
     def wind_down(self, call: Call) -> None:
-        """Do what is due when a turn stops, a chat is compacted, or it ends."""
+        """Start indexing in the background, and record a compaction or the chat's end.
+
+        At its end, also free the chat's holds, and start a tidying job if one is due.
+        """
         Chats.index_later(call)
         with call.db.optional(HOOK_PATIENCE):
             if self.event == "compact":
@@ -30977,7 +31324,7 @@ class Hook:
         return LimitWarning(call, windows).line()
 
     def status_line(self) -> str:
-        """Keep the figures that it is given. Return all agents', and near a limit where to go."""
+        """Save the hook's usage figures. Return every agent's, and near a limit how to go on."""
         call = self.call
         warning = LimitWarning(call, self.given.windows)
         usage = warning.usage
@@ -30991,7 +31338,7 @@ def run_hook(options: Options, arguments: Sequence[str]) -> NoReturn:
     """Answer a hook, and exit. Whatever goes wrong here, the agent carries on."""
     lines = []
     try:
-        if not sys.flags.isolated:  # as it would be under a launcher
+        if not sys.flags.isolated:  # so no launcher has started this
             Launcher.cache_shortcut()
         agent = agent_named(options.harness)
         integration = agent.integration
@@ -31263,7 +31610,10 @@ complete -c acm -F -n '_acm_choices | string match -q FILES'"""
         return values
 
     def slots_of(self, params: Sequence[Param]) -> Iterator[tuple[str, list[str]]]:
-        """Yield a command's slots, each with its choices. What follows a colon describes one."""
+        """Yield each place where Tab completes a command, with the choices there.
+
+        A place is "-" for the flags, each as FLAG:HINT; a flag, for its value; or a word's number.
+        """
         flags = [param for param in params if not param.positional]
         yield "-", [f"{one.flag}:{one.hint.partition('. ')[0].rstrip('.')}" for one in flags]
         for param in flags:
@@ -31328,6 +31678,7 @@ class Guess:
         self.rest = rest
 
     def advice(self, command: str) -> str:
+        """Return what to type instead, if the arguments are a known mistake; else ""."""
         by_command = {
             "note": self.after_note,
             "notes": self.after_notes,
@@ -31449,7 +31800,7 @@ class CommandParser:
         return parser
 
     def parse(self, arguments: Sequence[str]) -> Json:
-        """Return the arguments that were given, by name, as a tool would get them."""
+        """Return the arguments by name, as a tool would get them. A text of - comes from stdin."""
         if arguments and (advice := Guess(*arguments).advice(self.op.command)):
             raise AcmError("usage", advice)
         end = [*arguments, "--"].index("--")  # of the flags
@@ -31472,8 +31823,8 @@ class CommandParser:
     def swallowed(self, given: Json, lacking: Sequence[Param]) -> list[str]:
         """Take back from the flags, and return, the words that were meant for lacking arguments.
 
-        A flag for a list takes all that follows it, and --review whatever comes next. A word was
-        meant otherwise if the command needs it, or if it is a sentence.
+        A flag for a list takes all that follows it, and --review whatever comes next. A word is
+        taken back if a required argument is lacking, or any is and the word is a sentence or "-".
         """
         taken: list[str] = []
 
@@ -31546,6 +31897,7 @@ class Screen:
         return "\n".join(rows)
 
     def show(self, lines: Iterable[str], may_page: bool = False) -> None:
+        """Print lines; with `may_page`, through the user's pager if they fill the terminal."""
         text = self.text(lines)
         is_dumb = os.environ.get("TERM") == "dumb"
         can_page = may_page and is_terminal(sys.stdin) and not is_dumb
@@ -31676,6 +32028,7 @@ def run_supervisor(options: Options, arguments: Sequence[str]) -> None:
 
 
 def run_sweep(options: Options, _arguments: Sequence[str]) -> None:
+    """Run `acm sweep`, which ends the jobs whose supervisor has died or never started."""
     Jobs.of(Store(options.home, options.profile)).sweep()
 
 
@@ -31732,7 +32085,7 @@ PLUMBING = {
 
 
 def report_failure(error: Exception, arguments: Sequence[str]) -> int:
-    """Say what went wrong, and return the exit code."""
+    """Say what went wrong, also in the fault log if stderr goes nowhere. Return the exit code."""
     message = describe_error(error)
     if isinstance(error, AcmError):
         failure = error
