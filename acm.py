@@ -2574,6 +2574,10 @@ class Git:
         lines = self.paths("status", *listing, "--ignore-submodules=dirty", *pathspec)
         return [line[len("XY ") :] for line in lines]
 
+    def untracked_files(self, *options: str) -> list[str]:
+        """Return the files that git neither tracks nor ignores, and any that `options` add."""
+        return self.paths("ls-files", "--others", "--exclude-standard", *options)
+
     def committed_among(self, names: Collection[str]) -> set[str]:
         """Return those of the first LIST_ITEMS names that git tracks, and that have not changed."""
         patterns = (f":(literal){name}" for name in islice(names, LIST_ITEMS))
@@ -3905,6 +3909,10 @@ class Store:
 
     def lease_path(self, name: str) -> str:
         return self.path("leases", name)
+
+    def turn_lease_path(self, job_id: str, turn: int) -> str:
+        """Return the file on which the supervisor of one of a job's turns holds a lease."""
+        return self.lease_path(f"{job_id}-{turn}")
 
     def exists(self) -> bool:
         """Return whether its memory.sqlite3 has been made."""
@@ -9465,7 +9473,7 @@ class GeminiParser(LineParser):
             for number, question in enumerate(get_list(arguments, "questions")):
                 answer = answers.get(str(number))
                 yield from Event.exchange(get_str(question, "question"), answer, at)
-        elif tool == self.TOOLS.shell:
+        elif self.TOOLS.is_shell(tool):
             said = re.search(r"(?m)^Exit Code: (\d{1,9})", output[-300:])
             code = int(said[1]) if said else 0
             printed = output.removeprefix("Output: ")
@@ -11810,10 +11818,12 @@ class Notes:
     VISIBLE = """(
         (project IN (:project, '') AND foreign_born = 0)
         OR id IN (SELECT note FROM listings WHERE tree IN (:tree, 'global')))"""
-    # Those of them that hold now.
+    # The endings that count from here.
+    ENDED_HERE = "tree IN (:project, :tree, '', 'global')"
+    # The visible notes that hold now.
     LIVE = f"""{VISIBLE}
         AND (expires IS NULL OR expires > :now)
-        AND id NOT IN (SELECT note FROM endings WHERE tree IN (:project, :tree, '', 'global'))"""
+        AND id NOT IN (SELECT note FROM endings WHERE {ENDED_HERE})"""
     # What may go into a prompt unasked. Anyone can write a CONTEXT.md, until the user shares it.
     TRUSTED = """(
         NOT foreign_born OR pinned_by != ''
@@ -12275,7 +12285,6 @@ class Endings:
     """Which notes have been replaced or retracted, as seen from a call. Owns endings."""
 
     MOST_VERSIONS = 500  # that a note's history shows
-    COUNTS_HERE = "tree IN (:project, :tree, '', 'global')"
 
     def __init__(self, call: Call) -> None:
         self.call = call
@@ -12288,7 +12297,7 @@ class Endings:
         # A correction comes first: where it is not shared, the file shows it as a retraction.
         query = f"""
             SELECT note, successor, min(at) AS at, chat, reason FROM endings
-            WHERE {column} = :id AND {self.COUNTS_HERE}
+            WHERE {column} = :id AND {Notes.ENDED_HERE}
             GROUP BY note, successor ORDER BY successor = '', at"""
         rows = self.db.rows(query, id=note_id, **vars(Viewpoint(self.call)))
         return self._parse(rows)
@@ -12336,7 +12345,7 @@ class Endings:
         """Return groups of ids of live notes that descend from one note, as after a git merge."""
         query = f"""
             SELECT DISTINCT note, successor FROM endings
-            WHERE {self.COUNTS_HERE} AND successor != ''"""
+            WHERE {Notes.ENDED_HERE} AND successor != ''"""
         links = self.db.rows(query, **vars(Viewpoint(self.call)))
         successors = Counter(note for note, _ in links)
         forks = [note for note, count in successors.items() if count > 1]
@@ -13983,7 +13992,7 @@ class Archive:
                 branch=well_formed(branch),
                 length=stretch.start.length + len(transcript.events),
             )
-            self.db.run(f"REPLACE INTO chats VALUES ({placeholders(copy)})", *copy)
+            self.save(copy)
             self.set_bookmark(base, stretch.bookmark)
         return True
 
@@ -13994,6 +14003,10 @@ class Archive:
         else:
             self.db.run("DELETE FROM bookmarks WHERE base = ?", base)
 
+    def save(self, copy: Copy) -> None:
+        """Write a copy's own row, in place of any earlier one. Its events are written apart."""
+        self.db.run(f"REPLACE INTO chats VALUES ({placeholders(copy)})", *copy)
+
     def renew(self, copy: Copy, root: str = "") -> None:
         """Index an outdated copy again from its own events, and file it under a root if given."""
         with self.db.write():
@@ -14001,7 +14014,7 @@ class Archive:
             base = self.base_for(copy.key, root) if root else copy.base
             self.write_events(base, events, copy.updated)
             copy = copy._replace(base=base, stamp=with_readers_version(copy.stamp))
-            self.db.run(f"REPLACE INTO chats VALUES ({placeholders(copy)})", *copy)
+            self.save(copy)
 
     def take_in(self, copy: Copy, events: Sequence[Event], root: str) -> bool:
         """Add a copy from another archive, redacted. Return whether this one has gained a chat.
@@ -14488,6 +14501,10 @@ class Chats:
     def with_keys(self, keys: Collection[str]) -> dict[str, Chat]:
         found = self.matching("", lambda chat: chat.key in keys)
         return {chat.key: chat for chat in found}
+
+    def get(self, key: str) -> Chat | None:
+        """Return the chat that has a key, or None."""
+        return self.with_keys([key]).get(key)
 
     def named(self, name: str, source: str = "", otherwise: str = "") -> Chat:
         """Return a chat by its id or the start of it. If there is none, advise `otherwise` too."""
@@ -15789,7 +15806,7 @@ class Scorer:
         if offer := self.offer_before(index):
             offer_stems = stems(selection.text_of(offer))
             substance = min(len(offer_stems) / 8, 3) - 1
-            if self.events[index].detail == ANSWER and len(text) <= self.SHORT:
+            if self.events[index].is_dialog_answer and len(text) <= self.SHORT:
                 yield Candidate(base + self.ANSWERED, [selection.whole(index), offer])
                 return
             yield Candidate(base + substance, [offer, selection.whole(index)])
@@ -15837,7 +15854,7 @@ class Scorer:
         is_curt = json_size(event.text) < self.CURT and len(event.text.split()) <= self.CURT_WORDS
         is_offer = re.search(self.OFFERING, before.text[-self.OFFER_REACH :])
         takes_offer = is_curt and is_offer and not Sentence.is_question(event.text)
-        if event.detail == ANSWER or takes_offer:
+        if event.is_dialog_answer or takes_offer:
             return self.selection.end(index - 1, self.OFFER)
         return None
 
@@ -16927,7 +16944,7 @@ class HandoffFile:
         if not self.is_sound(key) or not get_list(given, "messages"):
             advice = "Make one with `acm resume --out FILE`. One in Markdown is only for pasting."
             raise AcmError("bad_file", f"{path} is not a handoff in JSON.", advice)
-        known = call.chats.with_keys([key]).get(key)
+        known = call.chats.get(key)
         if not known:
             self.require_not_elsewhere(call, key)
         if known and known.path:
@@ -16967,7 +16984,7 @@ class HandoffFile:
         In that case, put both chats in one thread, and return only the state of the work.
         """
         later = ChatKey(get_str(given, "went_on_in"))
-        if not call.chats.with_keys([later]):
+        if not call.chats.get(later):
             return given
         with call.db.write():
             summary = call.chats.summary(chat)
@@ -16997,7 +17014,7 @@ class HandoffFile:
     def require_not_elsewhere(call: Call, key: ChatKey) -> None:
         """Refuse the handoff of a chat that another project on this machine has."""
         everywhere = Chats(call.store, ChatScope(), problems=[])
-        own = everywhere.with_keys([key]).get(key)
+        own = everywhere.get(key)
         if own and own.path:
             problem = f"That chat is on this machine already, as part of {own.folder}."
             command = shell_line(["acm", "resume", key.id, "--repo", own.folder])
@@ -17354,7 +17371,7 @@ class Job(NamedTuple):
 
     def lease(self, store: Store) -> str:
         """Return the file on which its supervisor holds a lease."""
-        return store.lease_path(f"{self.id}-{self.turn}")
+        return store.turn_lease_path(self.id, self.turn)
 
     def unsaved_marker(self, store: Store) -> str:
         """Return the file that is there while its result cannot be stored."""
@@ -17885,7 +17902,7 @@ class Jobs:
         query = f"SELECT id, turn, claimed, queued FROM jobs WHERE {self.IS_ACTIVE}"
         for job_id, turn, claimed, queued in self.db.rows(query):
             is_due = claimed == turn or queued < time.time() - MINUTE
-            if is_due and not is_leased(self.store.lease_path(f"{job_id}-{turn}")):
+            if is_due and not is_leased(self.store.turn_lease_path(job_id, turn)):
                 self.end_abandoned(job_id, turn)
 
     def end_abandoned(self, job_id: str, turn: int) -> None:
@@ -18144,7 +18161,7 @@ class Changes:
         differing = ("--name-only", "--no-renames", "--ignore-submodules=dirty", self.head, "--")
         listing = self.git.ask("diff", "-z", *differing, filters=True)
         names = non_empty(*listing.split(NUL))
-        names += self.git.paths("ls-files", "--others", "--exclude-standard")
+        names += self.git.untracked_files()
         return names + UntrackedCopies(self.tree).guarded  # which git ignores in a job's worktree
 
     def look(self, edited: Collection[str]) -> Changed:
@@ -18833,7 +18850,7 @@ class UntrackedCopies:
     @classmethod
     def untracked_in(cls, tree: str, *also: str) -> Iterator[str]:
         """Yield the files that git neither tracks nor ignores, in nested repositories too."""
-        for name in Git(tree).paths("ls-files", "--others", "--exclude-standard", *also):
+        for name in Git(tree).untracked_files(*also):
             path = os.path.join(tree, name)
             if is_file_or_link(path):
                 yield name
@@ -19174,7 +19191,7 @@ class Worktree:
 
     def new_files(self) -> list[str]:
         """Return the files that the job made, and has not given to git."""
-        names = set(self.git.paths("ls-files", "--others", "--exclude-standard"))
+        names = set(self.git.untracked_files())
         names -= {*self.untracked.guarded, *self.included.states}
         return [name for name in sorted(names) if not name.endswith("/")]  # a nested repository
 
@@ -19320,7 +19337,7 @@ class WorkingStates:
 
     def take(self) -> str:
         """Return a git tree of the files as they are, less untracked ones too large or too many."""
-        untracked = set(self.git.paths("ls-files", "--others", "--exclude-standard"))
+        untracked = set(self.git.untracked_files())
         new = untracked - self.taken - self.left_out
         small = filter(self.is_small_file, sorted(new))
         self.taken |= set(islice(small, self.MOST_FILES))
@@ -23144,7 +23161,7 @@ class Sequels:
         call = self.call
         if not key.is_identified or not call.may_see_chats():
             return None
-        chat = Chats(call.store, call.scope, problems=[]).with_keys([key]).get(key)
+        chat = Chats(call.store, call.scope, problems=[]).get(key)
         return chat if chat and chat.path else None
 
     def untold(self, chat: Chat, since: float, joined: float) -> tuple[float, list[Event]]:
@@ -23207,7 +23224,7 @@ class Sequels:
         """
         call = self.call
         chats = call.chats
-        own = chats.with_keys([call.caller.chat]).get(call.caller.chat)
+        own = chats.get(call.caller.chat)
         summary = chats.summary(own) if own else None
         if not own or not summary or summary.ended != "limit":
             return ""
@@ -23235,7 +23252,7 @@ def join_pasted_handoff(call: Call, prompt: str) -> None:
         return
     key = pasted[1]
     chats = call.chats
-    source = chats.with_keys([key]).get(key)
+    source = chats.get(key)
     if source and (summary := chats.summary(source)):
         with call.db.optional():
             name = source.shown_title() or summary.first
@@ -25398,6 +25415,7 @@ class TomlSource(Source):
 
 # ---- Applying settings ---------------------------------------------------------------------------
 
+FTS5_PROBE = "CREATE VIRTUAL TABLE probe USING fts5 (text)"  # fails where SQLite lacks FTS5
 OUR_HOOK = r"acm.* hook \w+ --harness \w+"
 OUR_LAUNCHER = rb"acm[/\\]+launcher\.py"
 OUR_ENTRY = rb"""(?x)
@@ -25800,7 +25818,7 @@ class Setup:
         That has no version in it, and is neither in a virtual environment nor a slow shim.
         """
         check = "import sys, sqlite3; assert sys.version_info >= (3, 9)"
-        check += "; sqlite3.connect('').execute('CREATE VIRTUAL TABLE probe USING fts5 (text)')"
+        check += f"; sqlite3.connect('').execute({FTS5_PROBE!r})"
         for folder in filter(os.path.isabs, path_folders()):
             path = on_path(python_name(), [folder])
             marker = os.path.join(os.path.dirname(folder), "pyvenv.cfg")
@@ -26336,7 +26354,7 @@ class Doctor:
     def python(self) -> Finding:
         versions = f"Python {sys.version.split()[0]}, SQLite {sqlite3.sqlite_version}"
         with suppress(sqlite3.Error), closing(sqlite3.connect("")) as db:
-            db.execute("CREATE VIRTUAL TABLE probe USING fts5 (text)")
+            db.execute(FTS5_PROBE)
             return Finding("ok", "python", f"{versions} with FTS5")
         fix = "run acm with another Python"
         return Finding("problem", "python", f"{versions} without FTS5", fix)
@@ -30659,6 +30677,7 @@ def file_errors_explained() -> Iterator[None]:
 
 HANDSHAKE_REVISIONS = ("2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05")
 STATELESS_REVISION = "2026-07-28"
+REVISIONS = (STATELESS_REVISION, *HANDSHAKE_REVISIONS)
 META = "io.modelcontextprotocol/"
 SERVER_INFO = {"name": "acm", "version": VERSION}
 CONTINUE_PROMPT = {
@@ -30722,9 +30741,8 @@ class Request:
         if not self.is_stateless:
             return
         revision = self.meta.get(f"{META}protocolVersion")
-        supported = [STATELESS_REVISION, *HANDSHAKE_REVISIONS]
-        if isinstance(revision, str) and revision not in supported:
-            data = {"supported": supported, "requested": revision}
+        if isinstance(revision, str) and revision not in REVISIONS:
+            data = {"supported": REVISIONS, "requested": revision}
             raise RpcError(UNKNOWN_REVISION, "Unsupported protocol version.", data)
         capabilities = self.meta.get(f"{META}clientCapabilities")
         if not isinstance(revision, str) or not isinstance(capabilities, dict):
@@ -30991,7 +31009,7 @@ class Server(Protocol):
 
     def discover(self, request: Request) -> Json:
         return {
-            "supportedVersions": [STATELESS_REVISION, *HANDSHAKE_REVISIONS],
+            "supportedVersions": REVISIONS,
             **self.introduction(request.client),
         }
 
