@@ -3610,11 +3610,14 @@ class Database:
                 statement = ""
 
     def turn_on_log(self) -> bool:
-        """Ask for WAL mode, for which SQLite does not wait. Return False if it cannot write now."""
-        with self.optional():
+        """Ask for WAL mode, for which SQLite does not wait. Return False if the file is locked."""
+        try:
             self.run("PRAGMA journal_mode = WAL")
-            return True
-        return False
+        except AcmError as error:
+            if error.code != "busy":
+                raise
+            return False
+        return True
 
     def is_current(self) -> bool:
         """Return whether a connection that was kept open still leads to the file that it knew."""
@@ -6470,10 +6473,11 @@ class CodexParser(LineParser):
             yield from self.mcp_call(item, item.get("result"), at)
 
     def changes(self, item: Json, at: float) -> Iterator[Happening]:
-        """Yield two edits for each file of an applied patch: its path, and any new one or ""."""
+        """Yield an edit for each file of an applied patch; for a moved one, under both paths."""
         for path, change in get_dict(item, "changes").items():
             yield Event("edit", path, at)
-            yield Event("edit", get_str(change, "move_path"), at)
+            if new_path := get_str(change, "move_path"):
+                yield Event("edit", new_path, at)
 
     def mcp_call(self, call: Json, result: Any, at: float) -> list[Event]:
         tool = f"{get_str(call, 'server')}.{get_str(call, 'tool')}"
@@ -12258,8 +12262,9 @@ class Notes:
 
     def pass_on_rank(self, note: Note, keeper: Note) -> None:
         """Give a note's pin, and its standing as the user's word, to the twin that replaces it."""
-        if note.pinned_by and keeper.pinned_by != PERSON:
-            self.db.update("notes", keeper.id, pinned_by=note.pinned_by)
+        if note.pinned_by:
+            pinning = "UPDATE notes SET pinned_by = ? WHERE id = ? AND pinned_by != ?"
+            self.db.run(pinning, note.pinned_by, keeper.id, PERSON)  # the user's own pin stays
         if note.from_user:
             self.db.update("notes", keeper.id, from_user=True)
 
@@ -20429,7 +20434,8 @@ class Worker:
         outer_job = os.environ.get("ACM_JOB")
         env = {}
         for name, value in os.environ.items():
-            is_for_outer_job = outer_job and outer_job in value
+            # PATH may only lead into that job's worktree, as to a virtual environment.
+            is_for_outer_job = outer_job and outer_job in value and name != "PATH"
             if not (name in dropped or is_for_outer_job or re.fullmatch(PANE_VARIABLES, name)):
                 env[name] = value
         env["PWD"] = self.job.folder(self.store)  # OpenCode goes by it
@@ -27777,7 +27783,9 @@ class Param:
         self.suggests = suggests  # what Tab offers, if there are no `choices`
 
     def is_needed(self, given: Mapping[str, Any]) -> bool:
-        return self.required and not given.get(self.unless)
+        """Return whether it is required, and the argument `unless` has not been given for it."""
+        is_excused = self.unless and given.get(self.unless)
+        return self.required and not is_excused
 
     @property
     def placeholder(self) -> str:
@@ -27890,9 +27898,10 @@ class Param:
 
     def checked_json(self, value: Json) -> Any:
         with suppress(ValueError, RecursionError):
-            text = to_json(value)
-            if text.count("[") + text.count("{") <= LIST_ITEMS:
-                return json.loads(self.checked_text(text))
+            text = self.checked_text(to_json(value))
+            frame = re.sub(r'"(?:[^"\\]|\\.)*"', "", text)  # all but its strings
+            if frame.count("[") + frame.count("{") <= LIST_ITEMS:
+                return json.loads(text)
         advice = f"finite numbers, and at most {LIST_ITEMS} lists and objects"
         raise bad_argument(f"{self.name} must be plain JSON: {advice}.")
 
@@ -30091,6 +30100,9 @@ class ConfigKey:
 
     @staticmethod
     def folder_list(values: Sequence[str]) -> str:
+        """Return folders' absolute paths, one to a line. Refuse a blank one."""
+        if not all(map(str.strip, values)):  # an unset variable would stand for the working folder
+            raise bad_argument("A folder's name is blank. To exclude none, give --unset.")
         return "\n".join(map(typed_path, values))
 
     @staticmethod
@@ -31066,8 +31078,9 @@ class Server(Protocol):
         """Return a store that no other call is using."""
         with suppress(IndexError):
             return self.idle.pop()
-        self.store = self.options.effective_store()
-        return self.store
+        store = self.options.effective_store()
+        self.store = store  # which another call's thread may set too
+        return store
 
     def new_call(self, store: Store, request: Request, frontend: Frontend) -> Call:
         """Return the call for a request: its folder, its chat, and any job that it works on.

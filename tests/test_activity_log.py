@@ -92,6 +92,17 @@ def test_a_record_is_read_whole_and_without_secrets(connect, state):
     ] == []
 
 
+def test_brackets_in_the_text_of_metadata_are_no_lists_or_objects(connect):
+    codex = connect("codex")
+    metadata = {"log": '[ok] "{done}" ' * 150}
+    key = codex.call("record", **TASK, metadata=metadata)["id"]
+    assert codex.call("read", id=key)["metadata"] == metadata
+
+
+def test_an_argument_without_a_name_does_not_excuse_a_missing_one(connect):
+    assert connect("codex").error("record", **{"": 1})["error"] == "bad_argument"
+
+
 def test_half_an_emoji_in_metadata_is_stored(connect):
     codex = connect("codex")
     key = codex.call("record", **TASK, metadata={"cut \ud83d": "cut \ud83d"})["id"]

@@ -230,6 +230,15 @@ def test_a_folder_that_a_new_list_no_longer_excludes_is_named(acm, home, project
     assert warning.startswith(f"No longer excluded: {home}. To exclude several")
 
 
+@pytest.mark.parametrize("folders", [[""], [" "], ["/srv/clients", ""]])
+def test_a_blank_folder_to_exclude_is_refused_and_erases_nothing(acm, project, folders):
+    chat = ClaudeChat(project, [{"user": "The ferry is slow"}])
+    acm("index")
+    chat.path.unlink()
+    assert "blank" in acm.run("config", "exclude", *folders, code=2).stderr
+    assert marks(acm, "ferry") == [("The ferry is slow", None)]
+
+
 def test_an_import_adds_to_the_folders_that_are_excluded(acm):
     acm("config", "exclude", "/srv/theirs", "/srv/both")
     backup = acm.json("backup")["path"]

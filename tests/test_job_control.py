@@ -1,6 +1,7 @@
 """Waiting for jobs, replying, cancelling, the queue, and what a worker may not do."""
 
 import json
+import os
 import shlex
 
 import pytest
@@ -323,6 +324,15 @@ def test_max_depth_lets_workers_delegate_just_so_far(boss, acm, standin):
     outer, inner = worker.runs
     assert json.loads(outer.ran[0]["output"])["jobs"][0]["state"] == "done"
     assert "not_allowed" in inner.ran[0]["output"]
+
+
+def test_an_inner_worker_keeps_a_path_that_leads_into_the_outer_job(acm, standin):
+    acm("config", "max_depth", "2")
+    worker = standin("codex")
+    outer = acm.json("delegate", "codex", "Plan it")["jobs"][0]["id"]
+    path = f"/worktrees/{outer}/.venv/bin:{os.environ['PATH']}"
+    acm.using(env={"ACM_JOB": outer, "PATH": path})("delegate", "codex", "Again")
+    assert worker.runs[1].env.get("PATH") == path
 
 
 def test_a_worker_takes_over_its_callers_holds_but_nobody_elses(boss, acm, connect, standin):

@@ -1,5 +1,7 @@
 """A sub-agent's edits are its chat's, and what it was sent to do, and reported, can be found."""
 
+import time
+
 import pytest
 
 from support.reading import check_chat, events, hits, listing, typed
@@ -31,6 +33,14 @@ def test_a_sub_agents_edits_are_the_chats_but_its_errand_is_not_the_users(acm, p
     assert typed(handoff) == [ASK]
     assert handoff["ended"] == "done"
     assert list(listing(acm)) == [chat.id]
+
+
+@pytest.mark.parametrize("agent", ["codex", "codex-legacy"])
+def test_only_a_sub_agents_files_are_being_edited(acm, project, agent):
+    chat = scene(agent, project)
+    chat.clock.now = time.time() - 60
+    chat.send_off(ERRAND).edit("inns.md")
+    assert [edit["path"] for edit in acm.json("context")["editing"]] == ["inns.md"]
 
 
 @pytest.mark.parametrize("agent", AGENTS)

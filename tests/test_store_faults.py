@@ -238,6 +238,12 @@ def test_reading_works_on_a_full_disk(acm, chat):
     assert full.json("resume", chat.id)["messages"][0]["text"] == "Book the gondola"
 
 
+def test_a_store_that_cannot_be_made_on_a_full_disk_is_not_tried_again_and_again(acm):
+    once_at_most = killed_at_statement("PRAGMA journal_mode", count=2)
+    failure = under(acm, once_at_most + full_disk(0)).json("note", NOTE, code=1)
+    assert failure["error"] == "disk_full"
+
+
 def test_a_server_carries_on_once_there_is_room_again(acm, chat, connect, state):
     server = connect("claude")
     server.call("context")

@@ -68,6 +68,14 @@ def test_exact_duplicates_are_merged_and_nothing_is_erased(acm):
     assert "merged" not in acm.json("tidy")
 
 
+def test_a_merge_keeps_the_users_pin_over_an_agents(acm, state):
+    keeper = remember(acm, "Use tabs")
+    acm("mark", remember(acm, "Use  tabs"), "pinned")
+    acm("mark", remember(acm, "Use   tabs"), "pinned", "--harness", "claude")
+    acm("tidy")
+    assert sql(state, f"SELECT pinned_by FROM notes WHERE id = '{keeper}'") == [("cli",)]
+
+
 def test_a_merge_keeps_the_persons_note_over_an_agents_that_repeats_their_words(acm, state):
     remember(acm, "Use tabs", "--harness", "claude")
     sql(state, "UPDATE notes SET from_user = 1")
