@@ -21,7 +21,8 @@ The sections stand in this order, and each uses only those above it:
     Agents      the values that agents' files are read into: events, signals, chats, transcripts,
                 bookmarks, summaries, memories, usage windows. The marks by which acm knows its own
                 words in a transcript. Each agent's reader, runner, and integration, which says
-                what its settings and hooks are like. No other section knows their formats.
+                what its settings and hooks are like; and how to tell which of its chats is
+                calling. No other section knows their formats.
     Projects    the `Call`: who makes it, about which project; the tables of projects, sessions,
                 threads, holds and edits
     Notes       notes, their endings, files and citations; proposals; the log's records; the index
@@ -156,9 +157,9 @@ Basics, which only do as these ask, are left out.
 
 It gives a model these tools: context, note_add, note_mark, note_search, read, chats, resume,
 record, delegate, delegate_wait and job. With the tool job, a model replies to a job, cancels it
-(its work stays), sees its diff or merges it. Only the tools delegate and job can change the user's
-files, with two exceptions: notes and their retractions are added to a shared CONTEXT.md, and any
-call finishes or takes back a merge whose process was killed (`Merges.settle`).
+(its work stays), sees its diff or merges it. Of the tools, only delegate and job can change the
+user's files, with two exceptions: notes and their retractions are added to a shared CONTEXT.md, and
+any call finishes or takes back a merge whose process was killed (`Merges.settle`).
 The command `acm resume` can write a file or start an agent; the tool resume cannot. No tool erases
 a note, a chat or a job's work, or changes a setting. A note that a model corrects or retracts stays
 in that note's history.
@@ -269,7 +270,7 @@ It deletes:
     Only `acm forget` deletes one with unmerged work. It says so, and needs a yes on stdin or --yes.
   - for `acm setup --remove`, its entries, the files that setup made, its launcher, ~/.cache/acm:
     `SetupJournal.remove`, `Setup.remove_own_folders`. The state folder stays, and in it the
-    copies of the agents' settings, with any keys that those hold: acm never deletes them.
+    copies of the agents' settings, with any keys in them. acm never deletes those copies.
   - notes, records, jobs, threads and copies of chats, for `acm forget`; and for `acm restore`,
     which puts a backup in the memory's place.
     If the user sets exclude or keep_days, the copies of chats that ran in those folders, or are
@@ -5168,7 +5169,7 @@ class CallerHints:
         return self.last if self.last in chats else ""
 
     def pick_by_transcript(self, reader: Reader) -> str:
-        """Return the caller, for an agent that writes a call down before it makes it."""
+        """Return the calling chat's id or "", for an agent that writes a call down beforehand."""
         in_scope = reader.chats(self.scope, problems=[])
         chats = sorted(in_scope, key=lambda chat: -chat.touched)
         calls = []
@@ -14917,8 +14918,7 @@ class ChatList:
             first = Checkout.of_chat(chat.folder).folder
             tree = self.call.tree_of(last) or self.call.tree_of(first)
             projects = self.call.projects
-            is_main = projects.owner("path", tree)  # and so is still there, if it has moved
-            if is_main:
+            if projects.owner("path", tree):  # a main worktree, which may have moved since
                 tree = projects.present_folder(tree)
             self.worktrees[chat.key] = tree
         return self.worktrees[chat.key]
@@ -19586,7 +19586,8 @@ class Brief:
         self.job = job
         self.store = store
         self.call = job.call(store)
-        self.given = dict(job.report.briefing)  # with what this adds
+        # What its worker has been shown, by this brief too: `notes` (ids) and `diff` (a digest).
+        self.given = dict(job.report.briefing)
 
     def first_prompt(self, replies: Sequence[str]) -> str:
         """Return the prompt that opens a worker's chat."""
@@ -31345,7 +31346,10 @@ class Hook:
         return warning.line()
 
     def warning_at_prompt(self, call: Call) -> str:
-        """Return any warning that a transcript calls for: no hook runs at Codex's limit."""
+        """Return a line for the user if the transcript shows that a usage limit is near; or "".
+
+        It has to come beforehand, as Codex runs no hook once it has reached one.
+        """
         windows = []
         with suppress(OSError, ValueError):
             windows = self.agent.reader.windows_in(self.given.transcript)
