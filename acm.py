@@ -97,7 +97,7 @@ Glossary
     start text    what a hook tells a chat as it starts: the open work, and the notes that matter
     news          what a hook tells a chat that is under way, of what has happened elsewhere
     stopped       said of a chat that a usage limit has cut off
-    sequel        a chat that has continued another, and taken over its thread and its holds
+    sequel        a chat that has continued another (its source), and taken its thread and holds
     window        the span of one of an agent's usage limits, with how much of it is used
     memories      what agents have saved for themselves, in their own files; acm only reads those
     hold          a chat's claim on a file, which makes the edit hook refuse other chats. The tool
@@ -180,8 +180,8 @@ It looks for programs on PATH, then where setup found them, and on macOS in `MAC
 
 It runs:
   - git (`Git.run`), with git's own hooks and fsmonitor off. A repository's filters, which can be
-    any program, run only for a job, a read-only one too. `Worktree.diff_to` and
-    `Comparison.combined` have git compare plain files.
+    any program, run only for a job, a read-only one too. Only to compare plain files is git
+    run directly: `Worktree.diff_to`, `Comparison.combined`.
   - an agent, for `acm resume --in` (`Successor`), when the user opens a job's chat from its pane
     (`Supervisor.let_user_go_on`), or as a job's worker (`Worker.start`, after asking OpenCode for
     its version: `OpenCodeRunner.major_version`). acm itself runs no command to verify a job.
@@ -223,8 +223,8 @@ A job's worker is the greatest risk here, as it is an agent that nobody watches:
     Because of git's filters and those settings, start no job in a repository that you distrust.
 
 It writes:
-  - the agents' settings, for `acm setup` (`SetupJournal`): in their own folders, or only with
-    --scope project in the repository. They get its MCP server, its hooks or a plugin, rules that
+  - the agents' settings, for `acm setup` (`SetupJournal`): in their own folders; in the repository
+    only with --scope project. They get its MCP server, its hooks or a plugin, rules that
     allow all its tools but delegate and job, instructions for Copilot and Cursor, and with
     --statusline a status line if there is none. Setup also writes the launcher that these start,
     ~/.config/acm/launcher.py; a project's entries start acm from PATH instead. A Kilo that has
@@ -10187,9 +10187,11 @@ class PiParser(LineParser):
         return [block for block in blocks if get_any(block, "type") == "toolCall"]
 
     def prompt(self, text: str, at: float) -> Iterator[Happening]:
+        """Yield what the user typed, and apart from it the text of any skill that pi put in."""
         if skill := re.fullmatch(self.SKILL, text):
-            yield Event("user", f"/skill:{skill[1]} {skill[3]}", at)
-            yield Event.report("the skill", skill[2], at)
+            name, body, typed = skill.groups()
+            yield Event("user", f"/skill:{name} {typed}", at)
+            yield Event.report("the skill", body, at)
         else:
             yield Event("user", text, at)
 
@@ -12512,7 +12514,10 @@ class NoteFiles:
 
     @staticmethod
     def hash_in(tree: str, path: str) -> str:
-        """Return a file's hash, or "" if it is outside the worktree: a CONTEXT.md can name any."""
+        """Return a file's hash, or "" if it is unreadable or outside the worktree.
+
+        A CONTEXT.md can name any path.
+        """
         full = resolve(path, tree)
         return file_hash(full) if is_inside(full, tree) else ""
 
@@ -17379,7 +17384,7 @@ class Job(NamedTuple):
         return store.turn_lease_path(self.id, self.turn)
 
     def unsaved_marker(self, store: Store) -> str:
-        """Return the file that is there while its result cannot be stored."""
+        """Return the file by which a supervisor shows that it cannot yet store the result."""
         return f"{self.lease(store)}.unsaved"
 
     def workplace(self, store: Store) -> str:
@@ -19358,9 +19363,10 @@ class WorkingStates:
 
     def last_commit(self) -> str:
         """Return the commit that HEAD is at; before the first, a state with no files."""
-        return self.git.head() or self.no_files()
+        return self.git.head() or self.empty_tree()
 
-    def no_files(self) -> str:
+    def empty_tree(self) -> str:
+        """Return the id of the git tree that has no files."""
         return self.git.checked("hash-object", "-t", "tree", "--stdin")
 
     def diff(self, *arguments: str) -> str:
@@ -19490,7 +19496,7 @@ class Review:
                 return f"the work here that the branch {what} lacks", states.since(start)
             if git.succeeds("rev-parse", "--verify", "--quiet", f"{what}^{{commit}}"):
                 parent = git.ask("rev-parse", "--verify", "--quiet", f"{what}^")
-                return f"the commit {what}", states.diff(parent or states.no_files(), what, "--")
+                return f"the commit {what}", states.diff(parent or states.empty_tree(), what, "--")
             if not git.succeeds("rev-parse", what, "--"):
                 raise AcmError(
                     "git",
@@ -21183,7 +21189,7 @@ class Supervision:
         self.job_id = job_id
 
     def run(self) -> None:
-        """See a job's next turn through, or hand it to a pane if the user has those."""
+        """See a job's next turn through, or hand it to a pane. A tidying job gets none."""
         turn = Jobs.of(self.store).claim_turn(self.job_id)
         if not turn:
             return
@@ -25776,7 +25782,7 @@ class Setup:
         return store.flags(home)
 
     def launcher_setting(self) -> Setting | None:
-        """Return the launcher that the entries start, or None if they start acm from PATH."""
+        """Return the launcher for the agents to start, or None if they start acm from PATH."""
         if not self.choices.is_portable:
             text = Launcher.text_for(own_file(), self.program_folders())
         elif from_home(own_file()) and has_posix_shell() and not self.choices.in_project:
