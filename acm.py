@@ -101,7 +101,7 @@ Glossary
     window        the span of one of an agent's usage limits, with how much of it is used
     memories      what agents have saved for themselves, in their own files; acm only reads those
     hold          a chat's claim on a file, which makes the edit hook refuse other chats. The tool
-                  context takes or frees one. It lapses when the chat ends, or is quiet for 2 hours.
+                  `context` takes or frees one. It lapses when its chat ends or is 2 hours quiet.
     note          a saved fact. One whose tier is short is shown for a week, a long one until it is
                   ended: replaced or retracted. A global one holds in every project. One is stale
                   once a file that it mentions has changed. A pinned one comes first.
@@ -156,7 +156,7 @@ here, or if the file gains a way to send. A class stands for all its methods. Th
 Basics, which only do as these ask, are left out.
 
 It gives a model these tools: context, note_add, note_mark, note_search, read, chats, resume,
-record, delegate, delegate_wait and job. With the tool job, a model replies to a job, cancels it
+record, delegate, delegate_wait and job. With `job`, a model replies to a job, cancels it
 (its work stays), sees its diff or merges it. Of the tools, only delegate and job can change the
 user's files, with two exceptions: notes and their retractions are added to a shared CONTEXT.md, and
 any call finishes or takes back a merge whose process was killed (`Merges.settle`).
@@ -180,8 +180,8 @@ It looks for programs on PATH, then where setup found them, and on macOS in `MAC
 
 It runs:
   - git (`Git.run`), with git's own hooks and fsmonitor off. A repository's filters, which can be
-    any program, run only for a job, a read-only one too. Only to compare plain files is git
-    run directly: `Worktree.diff_to`, `Comparison.combined`.
+    any program, run only for a job, a read-only one too. `Worktree.diff_to` and
+    `Comparison.combined` also run git directly, to compare plain files; that involves no hook.
   - an agent, for `acm resume --in` (`Successor`), when the user opens a job's chat from its pane
     (`Supervisor.let_user_go_on`), or as a job's worker (`Worker.start`, after asking OpenCode for
     its version: `OpenCodeRunner.major_version`). acm itself runs no command to verify a job.
@@ -219,7 +219,7 @@ A job's worker is the greatest risk here, as it is an agent that nobody watches:
     holds even in a read-only job. Cursor cannot be kept to reading, and is refused read-only jobs.
   - Otherwise a read-only job's worker can only read: Codex has its sandbox, and the others are
     denied the edit tools and the shell (in Copilot, the commands that write). It is sent the
-    uncommitted work, redacted; if that is long, as a file that its agent is let read.
+    uncommitted work as a redacted diff. A long one goes in a file, which it may read.
     Because of git's filters and those settings, start no job in a repository that you distrust.
 
 It writes:
@@ -2156,7 +2156,10 @@ def json_for_shell(value: Json) -> str:
 
 
 def exiting_1_on_failure(line: str) -> str:
-    """Return a shell's line that exits 1 on any failure. A redirection may be put after it."""
+    """Return a shell's line that exits 1 on any failure. A redirection may be put after it.
+
+    Python exits 2 if its script is missing, and an agent may take that for a hook's refusal.
+    """
     if sys.platform == "win32":  # where PowerShell sees to that
         return line
     return f"{{ {line} || exit 1; }}"
@@ -4298,7 +4301,7 @@ class Rewind:
 
 
 class CommandStarted:
-    """The signal that a worker has begun a command."""
+    """The signal that a worker has begun a command; with an empty line, some other tool."""
 
     def __init__(self, line: str, at: float = 0) -> None:
         self.line = line
@@ -7809,7 +7812,7 @@ class ClaudeReader(Reader):
                 yield chat._replace(former=former, headless=headless)
 
     def slug(self, path: str) -> str:
-        """Return Claude's name for a path: /work/my_app is -work-my-app."""
+        """Return Claude's name for a path, up to SLUG_CHARS: /work/my_app is -work-my-app."""
         in_utf16 = re.sub("[\U00010000-\U0010ffff]", "--", path)  # where an emoji counts twice
         return re.sub(r"[^A-Za-z0-9]", "-", in_utf16)[: self.SLUG_CHARS]
 
@@ -14752,7 +14755,7 @@ class Chats:
                 return
 
     def catch_up(self, call: Call, chats: Sequence[Chat]) -> Json:
-        """Index the newest chats for a moment, and leave the rest to another process.
+        """Index chats in turn for a moment. Leave the rest, and huge ones, to another process.
 
         Expired copies are deleted first. Return how many chats are done; nothing if all are.
         """
@@ -19370,6 +19373,7 @@ class WorkingStates:
         return self.git.checked("hash-object", "-t", "tree", "--stdin")
 
     def diff(self, *arguments: str) -> str:
+        """Return git's diff, after its summary, of commits, a range, or states from `take`."""
         return self.git.checked(*PLAIN_DIFF, "--stat=90", "--patch", *arguments, env=self.env)
 
     def differing_from(self, state: str) -> list[str]:
