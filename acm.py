@@ -153,7 +153,7 @@ The trust map
 -------------
 In acm's repository, a test fails if a function that runs, writes or deletes something is missing
 here, or if the file gains a way to send. A class stands for all its methods. The functions in
-Basics, which only do as these ask, are left out.
+Basics only do as these ask, so the test leaves them out, and few are named.
 
 It gives a model these tools: context, note_add, note_mark, note_search, read, chats, resume,
 record, delegate, delegate_wait and job. With `job`, a model replies to a job, cancels it
@@ -290,7 +290,7 @@ It sends:
   - what it tells an agent, asked or through a hook, and the agent passes to its model's vendor.
     So one agent's chats and memories can reach another's vendor.
     Every tool works on the agent's own project, unless the model names another folder (repo_path).
-    The user gets no further question about that. The tools refuse a worker other projects.
+    The user gets no further question about that. A worker cannot use them on another project.
     `acm config agents` says which agents may see a project's chats; until then, all may.
     `acm config exclude` says which folders' chats none may see, and deletes acm's copies of them.
     Both cover the agents' memories too. Neither hides the notes.
@@ -402,6 +402,7 @@ class Advice(str):
 
     @classmethod
     def joined(cls, *sentences: str) -> Advice:
+        """Return sentences as one piece of advice, in both its forms. Empty ones are skipped."""
         persons = non_empty(*map(for_person, sentences))
         for_models = " ".join(non_empty(*sentences))
         return cls(for_models, " ".join(persons))
@@ -618,6 +619,7 @@ def decoded(data: bytes) -> str:
 
 
 def encoded(text: str) -> bytes:
+    """Return a text as UTF-8, with any bytes that `decoded` could not read as they were."""
     return text.encode(errors="surrogateescape")
 
 
@@ -1513,6 +1515,7 @@ def read_bytes(path: str, limit: int = -1, start: int = 0) -> bytes:
 
 
 def read_text(path: str) -> str:
+    """Return a file's text, without any byte order mark; "" when it is not there."""
     return read_bytes(path).decode(errors="replace").removeprefix("\ufeff")
 
 
@@ -1663,6 +1666,7 @@ def draft_path(path: str) -> str:
 
 
 def remove_file(path: str) -> None:
+    """Delete a file, if it is there."""
     with suppress(FileNotFoundError):
         if sys.platform == "win32":  # which deletes no read-only file, such as git's objects
             os.chmod(path, 0o600)
@@ -2054,7 +2058,7 @@ def path_folders() -> list[str]:
 
 
 def on_path(name: str, folders: Sequence[str] = ()) -> str:
-    """Return where a program is on PATH, or in the given folders; "" if it is not there.
+    """Return where a program is in the given folders, or with none on PATH; "" if it is not there.
 
     Windows itself, and `shutil.which` there, would prefer a repository's file of that name.
     """
@@ -3567,6 +3571,7 @@ class Database:
         self.connection = connect_for_writing(":memory:")
 
     def waiting_time(self) -> float:
+        """Return for how many seconds a lock may now be waited for."""
         return min(self.patience, self.deadline.left())
 
     def connect_for_reading(self) -> None:
@@ -3674,6 +3679,7 @@ class Database:
         self.run(statement, *row.values())
 
     def update(self, table: str, row_id: str, /, **changes: Any) -> None:
+        """Set some columns of the row that has an id."""
         assignments = ", ".join(f"{name} = ?" for name in changes)
         self.run(f"UPDATE {table} SET {assignments} WHERE id = ?", *changes.values(), row_id)
 
@@ -3849,6 +3855,7 @@ class Settings:
         return drop_empty(**SettingValues(self.db, key).by_place())
 
     def choose(self, key: str, value: str, project: str = "") -> None:
+        """Store the user's choice for a project, or with "" for all."""
         SettingValues(self.db, key).set(value, project)
 
     def excluded(self) -> list[str]:
@@ -3879,9 +3886,11 @@ class Tombstones:
         return self.db.pairs("SELECT key, at FROM tombstones")
 
     def add(self, times: Mapping[str, float]) -> None:
+        """Record when each id or chat was forgotten, in place of any earlier time."""
         self.db.run_many("INSERT OR REPLACE INTO tombstones VALUES (?, ?)", times.items())
 
     def add_missing(self, times: Mapping[str, float]) -> None:
+        """Record when each id or chat was forgotten, unless it has a tombstone already."""
         self.db.run_many("INSERT OR IGNORE INTO tombstones VALUES (?, ?)", times.items())
 
     def remove(self, keys: Iterable[str]) -> None:
@@ -4237,6 +4246,7 @@ class Event(NamedTuple):
 
     @classmethod
     def report(cls, author: str, text: str, at: float) -> Event:
+        """Return the event for words from neither the user nor the model, such as a sub-agent's."""
         return cls("report", text.strip(), at, detail=author)
 
     @classmethod
@@ -4387,6 +4397,7 @@ class ChatKey(str):
 
     @classmethod
     def unidentified(cls, agent: str, name: str) -> ChatKey:
+        """Return a stand-in key for a caller whose chat cannot be told."""
         return cls.of(agent, f"~{name}")
 
     @staticmethod
@@ -4663,6 +4674,7 @@ class Stretch:
         self.is_last = is_last  # it runs to the chat's end, which may be past that bookmark
 
     def is_whole(self) -> bool:
+        """Return whether it is all of its chat, from the beginning to the end."""
         return self.is_last and not self.start.offset
 
     def followed_by(self, later: Stretch) -> Stretch:
@@ -4745,6 +4757,7 @@ class MemoryFile:
 
     @property
     def written(self) -> float:
+        """When it was last written, by its front matter or else by its file."""
         return epoch_seconds(self.field("modified", "created")) or self.changed
 
     def texts(self) -> list[str]:
@@ -4961,6 +4974,7 @@ def only_looks(command: str) -> bool:
 
 @lru_cache(maxsize=2048)  # a reader asks twice of each command, and a handoff several times more
 def has_only_looking_steps(command: str) -> bool:
+    """Return whether a command line redirects to no file, and each step is one of LOOKING."""
     bare = re.sub(f"{QUOTED}|2>&1|2> ?/dev/null", "", command)
     steps = [step for step in re.split(STEP_BREAK, bare) if step.strip()]
     return ">" not in bare and all(re.match(LOOKING, step) for step in steps)
@@ -5284,6 +5298,7 @@ class LineParser:
 
     @staticmethod
     def commands_in_memo(memo: Json) -> dict[str, Event]:
+        """Return the commands that `commands_as_memo` has stored, under the same keys."""
         return {key: Event("command", line, folder=folder) for key, (line, folder) in memo.items()}
 
 
@@ -5678,6 +5693,7 @@ class Tail:
 
     @classmethod
     def starting_at(cls, reader: Reader, chat: Chat, offset: int) -> Tail:
+        """Return the tail that is read from a byte offset to the chat's end."""
         reading = Reading(reader, chat, Bookmark(offset))
         (stretch,) = reading.stretches(longest=NEVER)
         outgrown_at = 2 * chat.size - offset + Reading.MARGIN  # once this tail has about doubled
@@ -5943,6 +5959,7 @@ class Install:
         return shell_line([*self.start, *self.hook_arguments(agent, event)])
 
     def hook_line(self, agent: str, event: str) -> str:
+        """Return the shell's line that runs a hook, through the shortcut if there is to be one."""
         line = self.plain_hook_line(agent, event)
         if self.has_shortcut():
             return f"{WITH_SHORTCUT} {line}"
@@ -6121,6 +6138,7 @@ class Integration:
         return event in self.hooks.values() and event not in self.missing_hooks(install)
 
     def hooks_trusted(self, install: Install) -> bool:
+        """Return whether the user has trusted the hooks. Most agents do not ask for that."""
         return True
 
     def runs_hooks(self) -> bool:
@@ -6528,6 +6546,7 @@ class CodexParser(LineParser):
                 self.calls[call_id] = (row, at)
 
     def errand(self, arguments: Json, at: float) -> Event:
+        """Return the event for sending a sub-agent off, without its prompt if that is encrypted."""
         message = get_str(arguments, "message") or message_text(arguments.get("items"))
         if message.startswith("gAAAA"):  # OpenAI's own service encrypts it
             message = ""
@@ -6653,6 +6672,7 @@ class CodexParser(LineParser):
 
     @staticmethod
     def javascript_text(literal: str) -> str:
+        """Return the text that the inside of a JavaScript string stands for, more or less."""
         return json_text(literal) or literal.replace("\\", "")
 
     @staticmethod
@@ -6688,6 +6708,7 @@ class CodexReader(Reader):
     heads: ClassVar[dict[str, Rollout]] = {}  # by file, as a first line never changes
 
     def rollouts(self) -> list[str]:
+        """Return the paths of all Codex's transcripts, of every project, the archived too."""
         archived = transcripts_under(self.agent.path("archived_sessions"))
         return archived + transcripts_under(self.agent.path("sessions"))
 
@@ -7061,6 +7082,7 @@ class CodexIntegration(Integration):
         }
 
     def file(self, install: Install, name: str) -> str:
+        """Return the path of one of Codex's settings files: the user's, or the project's."""
         return install.path(self.agent.path(name), ".codex", name)
 
     def hook_file(self, install: Install) -> str:
@@ -7631,6 +7653,7 @@ class ClaudeParser(LineParser):
                     call.events.extend(events)
 
     def errand(self, call: ToolUse) -> Iterator[Happening]:
+        """Yield what a sub-agent is told, if the call starts one or sends one a message."""
         if call.tool in self.AGENT_TOOLS:
             yield Event.errand(call.arguments, call.at)
         elif call.tool == "SendMessage":
@@ -7662,6 +7685,7 @@ class ClaudeParser(LineParser):
         return "" if is_stock else words
 
     def reason(self, output: str) -> str:
+        """Return the outcome of a call that failed, with the first line of its error."""
         first_line = (between_tags(output, "tool_use_error") or output).partition("\n")[0]
         return f"did not go through: {first_line}"
 
@@ -7963,6 +7987,7 @@ class ClaudeRunner(Runner):
             output.windows += Window.measured(self.agent.name, minutes, used, resets, time.time())
 
     def retries_in_vain(self, retry: Json) -> bool:
+        """Return whether Claude Code is being throttled for so long that it counts as a limit."""
         has_tried_often = (get_int(retry, "attempt") or 0) >= self.MANY_RETRIES
         will_wait_long = (get_int(retry, "retry_delay_ms") or 0) >= self.LONG_RETRY_MS
         is_throttled = retry.get("error_status") == TOO_MANY_REQUESTS
@@ -8876,6 +8901,7 @@ class CursorEditorStore:
         self.db = db
 
     def fetch(self, key: str, table: str = "cursorDiskKV") -> Json:
+        """Return the JSON object that the editor has stored under a key, or an empty one."""
         row = self.db.execute(f"SELECT value FROM {table} WHERE key = ?", (key,)).fetchone()
         return parse_object(row and row[0])
 
@@ -9059,6 +9085,7 @@ class CursorReader(Reader):
         return hashlib.md5(encoded(path), usedforsecurity=False).hexdigest()
 
     def editor_chats(self, path: str) -> Iterator[Chat]:
+        """Yield the chats in one of the editor's databases, but for sub-agents and drafts."""
         with closing(connect_read_only(path)) as db:
             store = CursorEditorStore(db)
             for header in store.headers():
@@ -10155,6 +10182,7 @@ class PiParser(LineParser):
                 yield Event.attempt(arguments, NO_RESULT, at=0)
 
     def entry(self, record: Json) -> Iterator[Happening]:
+        """Yield what one line of a transcript holds: a message, or a compaction's summary."""
         at = epoch_seconds(record.get("timestamp"))
         if record.get("type") == "message":
             yield from self.message(get_dict(record, "message"), at)
@@ -10623,6 +10651,7 @@ class Call:
 
     @staticmethod
     def how_to_name(what: str) -> Advice:
+        """Return advice on how to name another folder. `what` says which one is wanted."""
         return Advice(
             f"Give {what} as repo_path (--repo).",
             f"Give {what} with --repo, or go there first.",
@@ -10688,6 +10717,7 @@ class Call:
         return self.caller.is_among(allowed, agent)
 
     def require_chat_access(self, agent: str = "") -> None:
+        """Refuse the caller, or `agent` if given, unless it may see the project's chats."""
         if not self.may_see_chats(agent):
             allowed = self.store.settings.agents.get(self.project)
             message = f"This project's chats may go only to {allowed} (`acm config agents`)."
@@ -10774,6 +10804,7 @@ class Clone:
 
     @classmethod
     def at(cls, checkout: Checkout) -> Clone:
+        """Return the clone that a checkout is in. Outside git, it has no birthmark."""
         origin = checkout.origin()
         with suppress(OSError):
             description = os.path.join(checkout.git or os.devnull, "description")
@@ -11447,6 +11478,7 @@ class Threads:
         return [TimelineEntry(at, ChatKey(chat), *rest) for at, chat, *rest in rows]
 
     def last_entry_number(self) -> int:
+        """Return a number that every later timeline entry's `seq` is above."""
         return self.db.last_number("timeline")
 
     # Continuations
@@ -11718,11 +11750,13 @@ class Edits:
         return [Edit(ChatKey(chat), *rest) for chat, *rest in rows]
 
     def own(self) -> list[Edit]:
+        """Return the recorded edits of the calling chat."""
         chat = self.call.caller.chat
         rows = self.db.rows("SELECT tree, path, at FROM edits WHERE chat = ?", chat)
         return [Edit(chat, *row) for row in rows]
 
     def drop(self, edits: Iterable[Edit]) -> None:
+        """Delete the records of some edits, if the store can be written. No file is touched."""
         rows = [(edit.chat, edit.tree, edit.path) for edit in edits]
         if rows:
             with self.db.optional(), self.db.write():
@@ -11899,6 +11933,7 @@ class Notes:
         return {row["id"] for row in self._rows(f"SELECT id FROM notes WHERE {self.LIVE}")}
 
     def by_section(self, with_ended: bool) -> list[Note]:
+        """Return the visible notes in the order of their sections, and in each oldest first."""
         condition = self.VISIBLE if with_ended else self.LIVE
         return self._select(f"{condition} ORDER BY section, at")
 
@@ -12212,6 +12247,7 @@ class Notes:
             self.db.update("notes", note.id, votes=votes)
 
     def mark_shared(self, note_id: str) -> None:
+        """Record that a note has been written to a CONTEXT.md."""
         self.db.update("notes", note_id, shared=True)
 
     def adopt(self, ids: Iterable[str], project: str) -> None:
@@ -12305,6 +12341,7 @@ class Endings:
         return [Ending(note, by, at, ChatKey(chat), why) for note, by, at, chat, why in rows]
 
     def _select(self, column: str, note_id: str) -> list[Ending]:
+        """Return the endings whose `column`, note or successor, is an id. Retractions come last."""
         # A correction comes first: where it is not shared, the file shows it as a retraction.
         query = f"""
             SELECT note, successor, min(at) AS at, chat, reason FROM endings
@@ -12873,9 +12910,11 @@ class WordIndex:
         return int(self.db.value("SELECT max(seq) FROM documents") or 0)
 
     def number_of(self, document_id: str) -> int:
+        """Return the number under which the index has a document."""
         return int(self.db.value("SELECT seq FROM documents WHERE id = ?", document_id))
 
     def ids_of(self, numbers: Sequence[int]) -> dict[int, str]:
+        """Return the ids of the documents with these numbers in the index, by number."""
         query = "SELECT seq, id FROM documents WHERE seq IN (SELECT value FROM json_each(?))"
         return self.db.pairs(query, to_json(numbers))
 
@@ -13077,6 +13116,7 @@ class Entry(NamedTuple):
 
     @classmethod
     def retraction(cls, ending: Ending) -> Entry:
+        """Return the entry that tells other clones of a note's retraction."""
         text = redact(f"Retracted {ending.note}. {ending.reason}".strip())
         return cls(
             id="",
@@ -13088,6 +13128,7 @@ class Entry(NamedTuple):
 
     @classmethod
     def confirmation(cls, note_id: str, agent: str, files: Mapping[str, str]) -> Entry:
+        """Return the entry that tells other clones that a note holds for these files' hashes."""
         return cls(
             id="",
             text=f"Confirmed {note_id}.",
@@ -13168,6 +13209,7 @@ class Entry(NamedTuple):
 
     @staticmethod
     def unescape(text: str) -> str:
+        """Return a comment's field with the characters that stand as "&#124;" put back."""
         plain = re.sub(r"&#(\d{1,5});", lambda match: chr(int(match[1])), text)
         return well_formed(plain)
 
@@ -13269,6 +13311,7 @@ class Block:
         )
 
     def ids(self, key: str) -> list[str]:
+        """Return the ids of the notes that one of the comment's fields names."""
         return re.findall(r"\bn_\w{1,40}\b", self.fields.get(key, ""), re.ASCII)
 
     def first_id(self, key: str) -> str:
@@ -13480,6 +13523,7 @@ class SharedFile:
         return path
 
     def has(self, note_id: str) -> bool:
+        """Return whether the file had a note when the store last took it in."""
         query = "SELECT 1 FROM listings WHERE tree = ? AND note = ?"
         return bool(self.db.rows(query, self.tree, note_id))
 
@@ -13526,6 +13570,7 @@ class SharedFile:
     # Writing
 
     def start_sharing(self) -> None:
+        """Make the file's folder, and record that this clone's user shares the file."""
         self.make_folder()
         self.settings.shared.set(iso_time(time.time()), self.clone)
 
@@ -13776,6 +13821,7 @@ class Copy(NamedTuple):
         return not self.stamp.startswith(with_readers_version(""))
 
     def is_partial(self) -> bool:
+        """Return whether only the start of its chat has been copied so far."""
         return self.stamp.endswith(PARTIAL)
 
     def is_up_to_date_with(self, chat: Chat) -> bool:
@@ -13941,6 +13987,7 @@ class Archive:
         return Transcript.of(starmap(Event, rows))
 
     def edited_paths(self, copy: Copy) -> list[str]:
+        """Return the paths that a chat has edited, each once, as its events give them."""
         query = "SELECT DISTINCT text FROM events WHERE id BETWEEN ? AND ? AND kind = 'edit'"
         first = copy.base + FIRST_ACTION_SLOT
         last = copy.base + FIRST_ABANDONED_SLOT - 1
@@ -14011,6 +14058,7 @@ class Archive:
         return True
 
     def set_bookmark(self, base: int, bookmark: Bookmark) -> None:
+        """Store where a chat is to be read on from. One at the very beginning clears that."""
         if bookmark.offset:
             stored = json.dumps(bookmark._asdict())
             self.db.insert("bookmarks", "REPLACE", base=base, bookmark=stored)
@@ -14303,6 +14351,7 @@ class LoosePages:
         self.first_page[self.PAGE_COUNT_AT : self.PAGE_COUNT_AT + 4] = bytes(4)
 
     def read(self, number: int) -> bytes:
+        """Return the bytes of one of the file's pages, which count from 1."""
         self.file.seek((number - 1) * self.size)
         return self.file.read(self.size)
 
@@ -14625,6 +14674,7 @@ class Chats:
     @staticmethod
     @lru_cache(maxsize=2048)
     def edits_at_source(chat: Chat) -> frozenset[str]:
+        """Return the paths that a chat and its sub-agents have edited, by their transcripts."""
         reader = chat.reader
         events = reader.tail(chat).events + reader.helper_edits(chat)
         return frozenset(event.text for event in events if event.kind == "edit")
@@ -14722,6 +14772,7 @@ class Chats:
         return copy.branch if copy else ""
 
     def last_folder(self, chat: Chat) -> str:
+        """Return the folder where a chat last worked, if its transcript says; else its own."""
         with suppress(OSError):
             if chat.path:
                 return chat.reader.last_folder(chat)
@@ -14818,6 +14869,7 @@ class ChatEdits:
                 yield event.text
 
     def helpers_edits(self, chat: Chat) -> Iterator[str]:
+        """Yield the paths that a chat's sub-agents have edited since the time, or undated."""
         with collect_read_errors([], chat.agent, chat.path):
             for event in chat.reader.helper_edits(chat, self.since):
                 is_recent = event.at >= self.since or not event.at
@@ -15676,6 +15728,7 @@ class Selection:
         return len(incomplete)
 
     def has_whole(self, index: int) -> bool:
+        """Return whether all of an item's text has been taken."""
         pieces = self.chosen.get(index)
         if pieces is None:
             return False
@@ -16718,6 +16771,7 @@ class Handoff:
         return next((event for event in reversed(self.events) if event.kind == "plan"), None)
 
     def since(self, event: Event) -> list[Event]:
+        """Return the events that come after one."""
         index = next(index for index, other in enumerate(self.events) if other is event)
         return self.events[index + 1 :]
 
@@ -16817,6 +16871,7 @@ class Briefing:
         return lines
 
     def opening(self) -> Iterator[str]:
+        """Yield the lines on how the chat ended, and any warnings for whoever goes on from it."""
         result = self.result
         yield ""
         yield f"It {HOW_CHATS_END[result['ended']]}. {CARRY_ON}"
@@ -16830,6 +16885,7 @@ class Briefing:
             yield f"**Note:** {headline(notice, 2000)}"
 
     def closing(self) -> Iterator[str]:
+        """Yield the lines on how to join the chat's thread, and to read what was left out."""
         if thread := get_str(self.result, "thread", "id"):
             yield f"\nWith acm's tools, join its thread: `context` with thread {thread}."
         if omitted := self.result.get("omitted"):
@@ -16866,6 +16922,7 @@ class Briefing:
         return [heading, block_quote(entry["text"])]
 
     def step(self, step: Json) -> str:
+        """Return the line for one item of a to-do list."""
         box = "[x]" if step["done"] else "[ ]"
         return f"- {box} {headline(step['text'], 300)}"
 
@@ -16969,6 +17026,7 @@ class HandoffFile:
 
     @staticmethod
     def is_sound(key: ChatKey) -> bool:
+        """Return whether a key from a file names a known agent, and has a plain id."""
         return key.agent in AGENTS and bool(re.fullmatch(r"[\w.-]{1,200}", key.id))
 
     def keep(self, call: Call, given: Json, key: ChatKey, known: Chat | None) -> None:
@@ -17160,6 +17218,7 @@ class Task(NamedTuple):
 
     @property
     def reviewed_job(self) -> str:
+        """The id of the job that it reviews; "" if it reviews something else, or nothing."""
         if self.review.startswith("j_"):
             return self.review
         return ""
@@ -17303,7 +17362,7 @@ class Job(NamedTuple):
     caller: ChatKey
     agent: str
     state: str
-    summary: str
+    summary: str  # its caller's line for all the jobs that were started together
     task: Task
     queued: float
     tree: str  # the caller's worktree
@@ -17335,6 +17394,7 @@ class Job(NamedTuple):
 
     @property
     def advice(self) -> str:
+        """What its caller should do next, in the forms for a model and for a person."""
         return JobAdvice(self).restored(self.report.next)
 
     @property
@@ -17557,6 +17617,7 @@ class Job(NamedTuple):
         return drop_empty(summary=headline(self.summary, 80), task=self.own_task())
 
     def description(self) -> str:
+        """Return one line: its summary, and then its title if that says more."""
         return ": ".join(self.names().values())
 
     def verdict(self) -> str:
@@ -17687,6 +17748,7 @@ class Jobs:
         return self._select_here(condition, job.id, job.caller, job.summary, earliest)
 
     def reviews(self) -> list[Job]:
+        """Return the project's jobs that are reviews."""
         return self._select_here("json_extract(task, '$.review') != ''")
 
     def worked_on(self) -> Job | None:
@@ -17939,6 +18001,7 @@ class Turn:
         self.lease = lease  # a descriptor
 
     def release(self, store: Store) -> None:
+        """Give up the turn's lease, and delete its file."""
         os.close(self.lease)
         remove_file(self.job.lease(store))
 
@@ -18073,7 +18136,10 @@ def folders_of(name: str) -> list[str]:
 
 
 def file_state(path: str) -> str:
-    """Return a text that stands for what is at a path and what it holds, or "" if nothing is."""
+    """Return a text that stands for what is at a path and what it holds, or "" if nothing is.
+
+    By it, a merge and a job's copies of the user's files tell whether a file has changed.
+    """
     if os.path.islink(path):
         return f"link:{os.readlink(path)}"
     if os.path.isfile(path):
@@ -18459,6 +18525,7 @@ class Verification:
         return False
 
     def added_to(self, report: JobReport) -> JobReport:
+        """Return a report that says it is verified, or else why it is not."""
         if not self.reason:
             return report._replace(verified=True)
         return report._replace(unverified=drop_empty(reason=self.reason, output=self.output))
@@ -18705,6 +18772,7 @@ class HistoryCleaner:
         return self.move_references()
 
     def unwanted_in(self, commit: str) -> list[str]:
+        """Return the names of the unwanted files that a commit has."""
         return [name for name, _ in self.unwanted & self.git.versions(commit)]
 
     def made_again(self, commit: str, parents: Sequence[str]) -> str:
@@ -18873,6 +18941,7 @@ class UntrackedCopies:
 
     @cached_property
     def names(self) -> list[str]:
+        """The names of the user's untracked files, as they were copied for the job."""
         return list(FileTree(self.originals).files())
 
     @property
@@ -18891,12 +18960,15 @@ class UntrackedCopies:
             FileTree(self.tree).copy([name], self.edited)
 
     def original(self, name: str) -> str:
+        """Return the path of the copy that shows a file as the user had it."""
         return os.path.join(self.originals, name)
 
     def present(self, name: str) -> str:
+        """Return the path of a file in the job's worktree."""
         return os.path.join(self.tree, name)
 
     def copy_to(self, folder: str) -> None:
+        """Copy the files into a folder, as the user had them."""
         FileTree(self.originals).copy(self.names, folder)
 
     def is_there(self, name: str) -> bool:
@@ -19089,6 +19161,7 @@ class PrivateFiles:
 
     @cached_property
     def gone_lines(self) -> set[bytes]:
+        """The telling lines of the guarded files that have gone in this turn."""
         sources = self.untracked.sources
         paths = (os.path.join(sources[name], name) for name in self.untracked.gone())
         return set(flattened(map(self.telling_lines, paths)))
@@ -19631,6 +19704,7 @@ class Brief:
         return self.prompt(opening, {"Its output ended": output, "Verify": self.verification()})
 
     def prompt(self, opening: str, sections: Mapping[str, str]) -> str:
+        """Return a prompt: the job's mark, an opening, and each section that has any text."""
         parts = (f"## {title}\n{text}" for title, text in sections.items() if text)
         return "\n\n".join([f"{job_mark(self.job.id)} {opening}", *parts]) + "\n"
 
@@ -19720,7 +19794,7 @@ class Brief:
 # ---- Working out a merge -------------------------------------------------------------------------
 
 
-class Step(NamedTuple):
+class MergeStep(NamedTuple):
     """What a merge does to one of the user's files."""
 
     path: str
@@ -19731,10 +19805,12 @@ class Step(NamedTuple):
 
     @property
     def result(self) -> str:
+        """Where the file's merged content waits, until it takes the file's place."""
         return f"{self.spare}.new"
 
     @property
     def original(self) -> str:
+        """Where the user's file is kept until the merge is done."""
         return f"{self.spare}.old"
 
 
@@ -19819,7 +19895,7 @@ class Comparison:
         """Return whether the job has removed a file."""
         return name in self.changed and name not in self.present
 
-    def steps(self) -> list[Step]:
+    def steps(self) -> list[MergeStep]:
         """Return the steps, removals first, and note the files that conflict."""
         steps = []
         for name in sorted(self.changed):
@@ -19834,7 +19910,7 @@ class Comparison:
             if after != ours:
                 path = os.path.join(self.tree, name)
                 spare = self.spare_for(name)
-                steps.append(Step(path, ours, after, source, spare))
+                steps.append(MergeStep(path, ours, after, source, spare))
         return sorted(steps, key=lambda step: bool(step.after))
 
     def source_of(self, name: str, ours: str) -> str | None:
@@ -19948,7 +20024,7 @@ class Merge:
         self.swapping = store.path("merges", f"{job_id}.swapping")
         self.done = store.path("merges", f"{job_id}.done")
 
-    def apply(self, steps: Sequence[Step]) -> None:
+    def apply(self, steps: Sequence[MergeStep]) -> None:
         """Carry out the steps. Whether or not this raises an error, `settle` must follow."""
         private_folder(os.path.dirname(self.preparing))
         journal = json.dumps({"steps": steps})
@@ -19963,7 +20039,7 @@ class Merge:
             self.require(step, step.original, step.before)
         os.replace(self.swapping, self.done)
 
-    def prepare(self, step: Step) -> None:
+    def prepare(self, step: MergeStep) -> None:
         """Write a result beside its file, with that file's mode and owner."""
         import shutil
 
@@ -19984,7 +20060,7 @@ class Merge:
             raise
         self.require(step, step.result, step.after)
 
-    def swap(self, step: Step) -> None:
+    def swap(self, step: MergeStep) -> None:
         """Move the user's file aside, and the result into its place."""
         if step.before:
             with suppress(FileNotFoundError):
@@ -19995,14 +20071,14 @@ class Merge:
             self.require(step, step.path, state="")
             os.rename(step.result, step.path)
 
-    def require(self, step: Step, path: str, state: str) -> None:
+    def require(self, step: MergeStep, path: str, state: str) -> None:
         """Stop the merge unless a path is in the state that was expected."""
         has_files = state == FOLDER and any(FileTree(path).files())
         if file_state(path) != state or has_files:
             raise AcmError("conflict", f"{well_formed(step.path)} changed during the merge.")
 
-    def steps_in(self, journal: str) -> list[Step]:
-        return [Step(*fields) for fields in get_list(read_object(journal), "steps")]
+    def steps_in(self, journal: str) -> list[MergeStep]:
+        return [MergeStep(*fields) for fields in get_list(read_object(journal), "steps")]
 
     def settle(self) -> list[str]:
         """Take back a merge that was not done; clear up after one that was, and mark its job.
@@ -20024,7 +20100,7 @@ class Merge:
         remove_folder(self.store.path("worktrees", f"{self.job_id}.merging"))
         return list(filter(None, notices))
 
-    def swap_back(self, step: Step) -> str:
+    def swap_back(self, step: MergeStep) -> str:
         """Undo as much of a step as was done. Return a notice if the file has changed since."""
         was_moved_in = step.after and not os.path.lexists(step.result)
         if was_moved_in and file_state(step.path) == step.after:
@@ -20040,7 +20116,7 @@ class Merge:
         os.rename(step.original, step.path)
         return ""
 
-    def clear_up(self, step: Step) -> None:
+    def clear_up(self, step: MergeStep) -> None:
         """Delete the original of a step that is done, and any folder that it left empty."""
         if step.before == FOLDER:
             remove_folder(step.original)
@@ -20224,6 +20300,7 @@ class Tmux(Panes):
     attach = "tmux -L acm attach"
 
     def ask(self, *arguments: str) -> subprocess.CompletedProcess[bytes]:
+        """Run a tmux command on acm's own server, without the user's settings."""
         command = ["tmux", "-u", "-L", "acm", "-f", os.devnull, *arguments]
         return run_program(command, env=self.environment(), timeout=self.TIMEOUT, cwd=os.sep)
 
@@ -20240,6 +20317,7 @@ class Tmux(Panes):
             raise AcmError("panes", decoded(done.stderr))
 
     def close_old_panes(self) -> None:
+        """Close the panes whose jobs have ended, but for the latest few."""
         panes = self.ask("list-panes", "-s", "-t", "=acm", "-F", "#{pane_dead} #{pane_id}")
         numbers = re.findall(r"(?m)^1 %(\d+)", panes.stdout.decode())
         finished = sorted(numbers, key=int)
@@ -20485,6 +20563,7 @@ class Worker:
             pipe.write(prompt.encode())
 
     def receive(self, pipe: IO[bytes], is_stderr: bool) -> None:
+        """Queue each line that the worker prints on a pipe, until that closes."""
         while line := pipe.readline(8 * LINE_BYTES):
             self.lines.put((is_stderr, line))
 
@@ -20806,6 +20885,7 @@ class Supervisor:
         self.was_signalled = True
 
     def warn(self, text: str) -> None:
+        """Add a warning to the job's report and to its log, redacted."""
         text = redact(text)
         warnings = unique([*self.report.warnings, text])
         self.report = self.report._replace(warnings=warnings)
@@ -21137,6 +21217,7 @@ class Supervisor:
                     self.store.settings.distilled.set(count, chat)
 
     def announce_end(self, state: str) -> None:
+        """Say in the log, and in any pane, how the turn has ended and what it changed."""
         report = self.report
         verdict = self.job._replace(state=state).verdict()
         lines = non_empty(f"{self.job.id}: {verdict}", report.error)
@@ -21442,6 +21523,7 @@ class Delegation:
         return job
 
     def require_able_to_go_on(self, job: Job) -> None:
+        """Raise an error if a job that has ended cannot be given another turn."""
         problem = job.why_out_of_reach(self.call.store)
         if not job.chat:
             problem = f"{job.id} has no chat to go on with."
@@ -22076,6 +22158,7 @@ class Search:
 
     @cached_property
     def stale(self) -> dict[str, list[str]]:
+        """The ids of the stale notes, each with its files that have changed."""
         if self.call.has_no_project:
             return {}
         return self.call.note_files.stale()
@@ -22376,6 +22459,7 @@ class Activity:
         return {chat.key: chat for chat in self.chats.find(since=time.time() - LATELY)}
 
     def others(self) -> list[Chat]:
+        """Return the project's recent chats, but for the caller's."""
         return [chat for chat in self.recent.values() if chat.key != self.call.caller.chat]
 
     def summary_of(self, key: ChatKey) -> ChatSummary | None:
@@ -22612,6 +22696,7 @@ class Told:
             self.given = get_list(job.report.briefing, "notes")
 
     def known_notes(self) -> list[str]:
+        """Return the ids of the notes that the chat has been given, in whichever way."""
         return unique([*self.given, *(self.welcomed or ())])
 
     def change_notes(self, ended: Collection[str], given: Sequence[str]) -> None:
@@ -23201,6 +23286,7 @@ class Sequels:
 
     @staticmethod
     def opening(key: ChatKey, joined: float, is_new: bool) -> str:
+        """Return the line which says that the chat has been continued, or that it still is."""
         where = "another agent" if key.agent == PERSON else key.agent
         if is_new:
             return f"- This chat was continued in {where}, {time_ago(joined)}."
@@ -24572,6 +24658,7 @@ class OldStore:
         return True
 
     def bring_in(self) -> None:
+        """Copy the old database's threads, sessions, notes and jobs, in one transaction."""
         with self.db.write():
             self.bring_timeline(self.bring_threads())
             self.bring_sessions()
@@ -24608,6 +24695,7 @@ class OldStore:
         return f"{prefix}_{digest(f'{project}:{old}')[:12]}"
 
     def is_new(self, table: str, key: str) -> bool:
+        """Return whether an id is neither in one of acm's tables nor forgotten."""
         is_here = self.db.rows(f"SELECT 1 FROM {table} WHERE id = ?", key)
         return not is_here and not self.call.store.tombstones.has_any(key)
 
@@ -24992,6 +25080,7 @@ class Source:
         return re.compile(pattern, re.DOTALL)
 
     def fault(self, at: int, expected: str) -> CannotEdit:
+        """Return the error for a place in the text that lacks what is expected there."""
         line = self.text.count("\n", 0, at) + 1
         return CannotEdit(f"it does not parse: line {line} should have {expected}")
 
@@ -25020,6 +25109,7 @@ class Source:
         self.put(setting.keys, setting.value)
 
     def apply_default(self, setting: Setting) -> None:
+        """Set a key, unless it has a value already."""
         if setting.value is not None and self.get(setting.keys) is None:
             self.put(setting.keys, setting.value)
 
@@ -25078,6 +25168,7 @@ class JsonSource(Source):
     # Reading
 
     def past_blank(self, at: int) -> int:
+        """Return the first place from `at` on that is neither white space nor a comment."""
         return self.after(self.BLANK, at)
 
     def root(self) -> int:
@@ -25179,6 +25270,7 @@ class JsonSource(Source):
         return self.text[start : self.after(r"[ \t]*", start)]
 
     def rendered(self, value: Any, margin: str) -> str:
+        """Return a value as JSON in the file's own indentation, for a line with a margin."""
         text = json.dumps(value, ensure_ascii=False, indent=self.indent)
         return text.replace("\n", "\n" + margin)
 
@@ -25603,6 +25695,7 @@ class SetupJournal:
         return copy
 
     def missing_folders(self, path: str) -> list[str]:
+        """Return the folders that would have to be made for a file."""
         folders = parents(os.path.realpath(path))
         return [folder for folder in folders if not os.path.isdir(folder)]
 
@@ -26022,6 +26115,7 @@ class Setup:
     # What the user is told
 
     def present(self, agent: Agent, project: str) -> PresentSetup:
+        """Return what an agent's settings now hold of acm: a project's, or with "" the user's."""
         return PresentSetup(agent, project, self.choices.tools)
 
     def notes_before_adding(self, agents: Sequence[Agent]) -> list[str]:
@@ -26533,6 +26627,7 @@ def titled(title: str, lines: Sequence[str]) -> list[str]:
 
 
 def hints(*sentences: str) -> list[str]:
+    """Return sentences as dim lines, leaving out the empty ones."""
     return [painted(sentence, DIM) for sentence in sentences if sentence]
 
 
@@ -26559,6 +26654,7 @@ def local_date(when: str) -> str:
 
 
 def short_path(path: str) -> str:
+    """Return a path with ~ for the home folder."""
     return from_home(path).removesuffix("/.") or path
 
 
@@ -26639,6 +26735,7 @@ def facts(values: Mapping[str, str], margin: int = 0) -> list[str]:
 
 
 def one_line_each(texts: Iterable[str], margin: int) -> list[str]:
+    """Return each text that is not empty as one line, cut to the screen's width."""
     return Table(([text] for text in texts if text), margin).cut()
 
 
@@ -26839,6 +26936,7 @@ class TidyView(View):
         return spaced(self.done(), stale, on_one_subject, reports) or ["Nothing to tidy."]
 
     def done(self) -> list[str]:
+        """Return a line for each note that was merged, and one for the files that were cleared."""
         done = [f"Merged {one['id']} into its twin {one['into']}." for one in self.listed("merged")]
         if cleared := self.result.get("cleared_files"):
             done.append(f"Cleared {with_count(cleared, 'old job file')}.")
@@ -27569,6 +27667,7 @@ class BackupView(View):
         return [saved, *uses, *self.lacking()]
 
     def lacking(self) -> Iterator[str]:
+        """Yield lines on what the backup lacks: chats not yet copied, and unmerged work."""
         if count := self.result.get("not_copied"):
             yield f"It lacks {with_count(count, 'chat')} that acm has not copied in full."
             yield "To have every chat in it, run `acm index --all` and back up again."
@@ -27677,6 +27776,7 @@ class SetupView(View):
         return lines
 
     def by_hand(self) -> list[str]:
+        """Return what `acm setup --print` shows, for an agent that setup does not know."""
         result = self.result
         settings = json.dumps(result["config"], indent=2)
         return spaced(
@@ -27825,6 +27925,7 @@ class Param:
 
     @property
     def may_be_long(self) -> bool:
+        """Whether it takes as much text as a note does, or more."""
         return self.limit >= NOTE_CHARS
 
     def schema(self) -> Json:
@@ -27908,6 +28009,7 @@ class Param:
         return well_formed(text)
 
     def checked_json(self, value: Json) -> Any:
+        """Return an object, having refused one that is too large or no plain JSON."""
         with suppress(ValueError, RecursionError):
             text = self.checked_text(to_json(value))
             frame = re.sub(r'"(?:[^"\\]|\\.)*"', "", text)  # all but its strings
@@ -28084,6 +28186,7 @@ def operation(*params: Param, **fields: Any) -> Callable[[Function], Function]:
 
 
 def tool_names(*effects: str) -> list[str]:
+    """Return the names of the tools that have one of these effects: reads, writes or acts."""
     return [op.tool for op in OPERATIONS if op.tool and op.effect in effects]
 
 
@@ -28576,6 +28679,7 @@ class Reference:
 
     @classmethod
     def of(cls, text: str) -> Reference:
+        """Return what is meant by a text that `read` was given, or raise an error."""
         form = r"([^#@]+)(?:#(\d{1,9})(?:-(\d{1,9}))?)?(?:@(\d{1,10}))?"  # 9fceb02#10-40@14200
         parts = re.fullmatch(form, text.strip())
         if not parts:
@@ -28653,6 +28757,7 @@ class Opener:
 
     @staticmethod
     def opens(name: str) -> bool:
+        """Return whether a name is a list's, or has the form of an id other than a chat's."""
         return bool(re.fullmatch(r"[njrtm]_.*|context|memories|notes", name, re.DOTALL))
 
     def whole(self, name: str) -> Json:
@@ -29072,6 +29177,7 @@ class Resumption:
         return is_open and entry.chat.agent == self.call.caller.agent
 
     def choice(self, entries: Sequence[Listed], more: int) -> Json:
+        """Return the result that has the user choose among several chats."""
         advice = "Ask the user which, then call resume with its chat."
         if more:
             advice += " `about` finds those that are not listed."
@@ -30857,6 +30963,7 @@ class Protocol:
         return request
 
     def answer(self, admitted: Sequence[Request | Json], is_batch: bool) -> None:
+        """Carry out the requests, and send their replies and any refusals."""
         replies = [self.reply(item) if isinstance(item, Request) else item for item in admitted]
         replies = [reply for reply in replies if reply]
         if replies:
@@ -31007,6 +31114,7 @@ class Server(Protocol):
         return {"resultType": "complete", **result, "_meta": {f"{META}serverInfo": SERVER_INFO}}
 
     def introduction(self, client: str) -> Json:
+        """Return the server's capabilities, and the instructions for a client's model."""
         agent = self.client_agent(client)
         has_hooks = False
         with suppress(OSError):
@@ -31042,6 +31150,7 @@ class Server(Protocol):
         self.notify("notifications/subscriptions/acknowledged", params)
 
     def prompt(self, request: Request) -> Json:
+        """Return the one MCP prompt, continue, which has the model call resume."""
         if request.params.get("name") != CONTINUE_PROMPT["name"]:
             raise RpcError(INVALID_PARAMS, "The only prompt is continue.")
         given = drop_empty(
@@ -31737,23 +31846,27 @@ class Guess:
         return by_command[command]()
 
     def after_note(self) -> str:
+        """Return advice for `acm note list` and the like, or ""."""
         if meant := meant_by(self.word, OTHER_WORDS_AFTER_NOTE):
             literally = f"To save that very word: `acm note -- {self.word}`"
             return f"Nothing was saved. Did you mean `acm {meant}`? {literally}"
         return ""
 
     def after_notes(self) -> str:
+        """Return advice for `acm notes add` and the like, or ""."""
         if meant := meant_by(self.word, OTHER_WORDS_AFTER_NOTE):
             return f"notes only lists them. Did you mean `acm {meant}`?"
         return ""
 
     def after_delegate(self) -> str:
+        """Return advice for a task that is given without its agent, or ""."""
         is_sentence = " " in self.word and caller_name(self.word) not in AGENTS  # not "Claude Code"
         if is_sentence and "--to" not in self.rest:
             return f"AGENT comes before the task: {', '.join(RUNNERS)} or {AUTO}."
         return ""
 
     def after_resume(self) -> str:
+        """Return advice for `acm resume from codex` or `acm resume codex claude`, or ""."""
         if self.word == "from" and self.rest:
             return f"Perhaps you meant `{shell_line(['acm', 'resume', *self.rest])}`."
         if len(self.rest) == 1 and {self.word, *self.rest} <= AGENTS.keys():
@@ -31761,11 +31874,13 @@ class Guess:
         return ""
 
     def after_job(self) -> str:
+        """Return advice for a job's id that lacks its prefix, or ""."""
         if not self.rest and re.fullmatch(r"[\da-f]+", self.word):
             return f"A job's id starts with j_, as in j_{self.word}."
         return ""
 
     def after_wait(self) -> str:
+        """Return advice for a job's id that is given to `acm wait`, or ""."""
         if re.fullmatch(r"j_\w+", self.word):
             advice = f"`acm watch {self.word}` follows that one until it ends."
             return f"wait takes no id, as it waits for all jobs. {advice}"
