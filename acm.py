@@ -22,7 +22,8 @@ The sections stand in this order, and each uses only those above it:
                 bookmarks, summaries, memories, usage windows. The marks by which acm knows its own
                 words in a transcript. Each agent's reader, runner, and integration, which says
                 what its settings and hooks are like; and how to tell which of its chats is
-                calling. No other section knows their formats.
+                calling. Reading a transcript in stretches, or only its tail, is here too.
+                No other section knows their formats.
     Projects    the `Call`: who makes it, about which project; the tables of projects, sessions,
                 threads, holds and edits
     Notes       notes, their endings, files and citations; proposals; the log's records; the index
@@ -50,8 +51,9 @@ and importing, goes across the tables. A chat that has grown is read on from a `
 again only if its past has changed.
 
 Agents start this file for every chat and before every edit, so slow modules are imported where
-they are used, and regular expressions are kept as strings until then. A NamedTuple is slow to
-define, so it serves for values that are stored, compared or copied; the rest are plain classes.
+they are used (sqlite3 by `LateSqlite`, which stands among the imports, above Basics), and regular
+expressions are kept as strings until then. A NamedTuple is slow to define, so it serves for values
+that are stored, compared or copied; the rest are plain classes.
 
 Glossary
 --------
@@ -239,7 +241,7 @@ It writes:
     changes nothing. A worker edits them by itself.
   - in the repository's .git, for a job with a worktree of its own: commits, the branch acm/JOB, and
     git's entry for the worktree: `GitFiles.as_commit`, `Worktree`. The user's index stays as it is,
-    and so do the user's commits and branches, but for the one case below.
+    and so do the user's commits and branches, but for what `HistoryCleaner` does.
     The user's untracked files are kept out of the job's commits. For that, .git/config gets an
     includeIf while the worktree lasts. What it includes makes git run nothing: `CommitGuard`.
     If the worker commits such a file anyway, acm makes that commit again without it at the end of
@@ -5710,7 +5712,7 @@ class Tail:
                 yield Tail(chat, self.stretch.followed_by(gained), self.outgrown_at)
 
     def keep(self) -> None:
-        """Keep it, and let go of those that were used longest ago if there are too many."""
+        """Keep this tail in memory, unless it is too long. The longest unused ones make room."""
         if len(self.stretch.transcript.events) > self.MOST_EVENTS:
             return
         self.kept[self.chat.key] = self
@@ -16293,7 +16295,7 @@ FAILING_OUTPUT = (
 MOST_OF_A_KIND = 3  # of commands that test, of those that lint, and so on
 
 
-class Commands:
+class ChatCommands:
     """What a chat's commands say about the state of its work."""
 
     def __init__(self, events: Sequence[Event]) -> None:
@@ -16483,7 +16485,7 @@ class Shortlist:
         backwards = sorted(latest, key=lambda event: -event.n)
         groups = [
             islice((event for event in backwards if event.kind == "edit"), self.EDITED_FILES),
-            islice(filter(Commands.is_passing_check, backwards), self.CHECKS),
+            islice(filter(ChatCommands.is_passing_check, backwards), self.CHECKS),
             islice(filter(Scorer.is_milestone, backwards), self.MILESTONES),
         ]
         for kind in SAID + ACTIONS:
@@ -16720,7 +16722,7 @@ class Handoff:
                 elsewhere.append(tree)
         here = GitState(self.call.tree).view()
         branch = self.story.chats.branch_of(self.chat, self.transcript.updated)
-        commands = Commands(self.events)
+        commands = ChatCommands(self.events)
         return drop_empty(
             files=shown[::-1],
             more_files=len(files) - len(shown) or None,
@@ -17102,7 +17104,7 @@ class HandoffFile:
         unplaced = [event for event in edits + commands if event.wording not in placed]
         failed = get_dict(given, "failed")
         code = get_int(failed, "exit")
-        if failed and Commands(timeline).last_failure().get("exit") != code:
+        if failed and ChatCommands(timeline).last_failure().get("exit") != code:
             output = get_str(failed, "output")
             command = get_str(failed, "command")
             timeline.append(Event.command(command, at=0, code=code, output=output))
@@ -31821,14 +31823,14 @@ complete -c acm -F -n '_acm_choices | string match -q FILES'"""
 # ---- The command line: forms that people guess at ------------------------------------------------
 
 
-class Guess:
+class ArgumentAdvice:
     """A command's arguments, which may have a form that other tools take and acm does not.
 
     Each method returns what to type instead, or "".
     """
 
     def __init__(self, word: str, *rest: str) -> None:
-        self.word = word  # the first after the command's name
+        self.word = word  # the first argument, as "list" in `acm note list`
         self.rest = rest
 
     def advice(self, command: str) -> str:
@@ -31961,7 +31963,7 @@ class CommandParser:
 
     def parse(self, arguments: Sequence[str]) -> Json:
         """Return the arguments by name, as a tool would get them. A text of - comes from stdin."""
-        if arguments and (advice := Guess(*arguments).advice(self.op.command)):
+        if arguments and (advice := ArgumentAdvice(*arguments).advice(self.op.command)):
             raise AcmError("usage", advice)
         end = [*arguments, "--"].index("--")  # of the flags
         parsed, unknown = self.parser().parse_known_intermixed_args(arguments[:end])
@@ -31970,7 +31972,7 @@ class CommandParser:
         given = vars(parsed)
         words = [*given.pop("words"), *arguments[end + 1 :]]
         unnamed = [param for param in self.positionals if param.name not in given]
-        words += self.swallowed(given, lacking=unnamed[len(words) :])
+        words += self.take_back_swallowed(given, lacking=unnamed[len(words) :])
         given |= self.by_position(unnamed, words)
         for param in self.op.params:
             self.check(param, given)
@@ -31980,7 +31982,7 @@ class CommandParser:
                 given[param.name] = raw.decode("utf-8-sig", "replace").removesuffix("\n")
         return given
 
-    def swallowed(self, given: Json, lacking: Sequence[Param]) -> list[str]:
+    def take_back_swallowed(self, given: Json, lacking: Sequence[Param]) -> list[str]:
         """Take back from the flags, and return, the words that were meant for lacking arguments.
 
         A flag for a list takes all that follows it, and --review whatever comes next. A word is
