@@ -41,7 +41,7 @@ The sections stand in this order, and each uses only those above it:
     Views       each result as text for a person: lists, tables, and the short forms of times and
                 paths. The method that gives a thing's JSON stays with the thing.
     Operations  each tool and command: its permissions, help and view, and what makes its result
-    Front ends  the MCP server, hooks, the command line
+    Front ends  the MCP server; hooks; the command line, with its help, its printing and its paging
 
 Every transcript, and every job's live output, becomes the same stream of `Event`s. Every request
 becomes a `Call`. Each table has one class that holds its SQL, and the call has a property for each
@@ -158,7 +158,7 @@ here, or if the file gains a way to send. A class stands for all its methods. Th
 Basics only do as these ask, so the test leaves them out, and few are named.
 
 It gives a model these tools: context, note_add, note_mark, note_search, read, chats, resume,
-record, delegate, delegate_wait and job. With `job`, a model replies to a job, cancels it
+record, delegate, delegate_wait and job. Through job, a model replies to a job, cancels it
 (its work stays), sees its diff or merges it. Of the tools, only delegate and job can change the
 user's files, with two exceptions: notes and their retractions are added to a shared CONTEXT.md, and
 any call finishes or takes back a merge whose process was killed (`Merges.settle`).
@@ -174,7 +174,7 @@ It looks at every chat on the machine as far as it must in order to tell whose p
 an agent's usage limits, it reads the last lines of that agent's newest few chats, in any project.
 It copies a project's chats once a command, a hook or a tool has been about that project: after
 setup, that is any project in which an agent is used. All projects' at once are copied only by
-commands: `acm index --all`, and a search of all projects.
+commands: `acm index --all`, and `acm search --all`.
 A CONTEXT.md that came with a repository is not trusted until the user runs `acm share` there. Until
 then, hooks and briefs quote only those of its notes that the user or a model has pinned; the file
 cannot pin one. A tool that a model calls quotes all its notes, labelled as the repository's.
@@ -11362,6 +11362,7 @@ class Threads:
         return [Thread(*row) for row in self.db.rows(query, *values)]
 
     def get(self, thread_id: str) -> Thread | None:
+        """Return a thread of any project, or None."""
         return first_of(self._select("id = ?", thread_id))
 
     def of(self, chat: ChatKey) -> Thread | None:
@@ -11816,7 +11817,10 @@ class Note(NamedTuple):
 
     @property
     def author(self) -> str:
-        """Who wrote it, as a prompt names them. A repository's person may not be this user."""
+        """Who wrote it, as a prompt names them. A repository's person may not be this user.
+
+        "A shell" is a command line that an agent may have been behind.
+        """
         if self.chat.agent != PERSON:
             return self.chat.agent
         if self.is_from_file:
@@ -14657,7 +14661,7 @@ class Chats:
                 yield copy
 
     def has_edited_here(self, chat: Chat) -> bool:
-        """Return whether a chat that was started above the project changed a file in it."""
+        """Return whether a chat that was started above the scope changed a file in it."""
         edits: Iterable[str] = ()
         copy = self.archive.copy_of(chat)
         if copy and copy.is_up_to_date_with(chat):
@@ -14678,7 +14682,7 @@ class Chats:
     def edits_at_source(chat: Chat) -> frozenset[str]:
         """Return the paths that a chat and its sub-agents have edited, by their transcripts."""
         reader = chat.reader
-        events = reader.tail(chat).events + reader.helper_edits(chat)
+        events = reader.tail(chat, enough=None).events + reader.helper_edits(chat)  # all of it
         return frozenset(event.text for event in events if event.kind == "edit")
 
     @staticmethod
@@ -17677,6 +17681,7 @@ class Jobs:
     # In any project
 
     def get(self, job_id: str) -> Job | None:
+        """Return a job of any project, or None."""
         return first_of(self._select("id = ?", job_id))
 
     def with_ids(self, ids: Iterable[str]) -> list[Job]:
@@ -17689,6 +17694,7 @@ class Jobs:
         return self._select(self.IS_ACTIVE)
 
     def unfinished_ids(self) -> list[str]:
+        """Return the ids of the unfinished jobs of all projects."""
         return self.db.column(f"SELECT id FROM jobs WHERE {self.IS_UNFINISHED}")
 
     def finished_since(self, start: float, project: str) -> list[Job]:
@@ -17725,6 +17731,7 @@ class Jobs:
         raise no_such_id("job", job_id, Advice("`context` lists them.", "`acm jobs` lists them."))
 
     def running(self) -> list[Job]:
+        """Return this project's running jobs."""
         return self._select_here("state = 'running'")
 
     def unfinished(self) -> list[Job]:
@@ -19452,7 +19459,7 @@ class WorkingStates:
         return self.git.checked(*PLAIN_DIFF, "--stat=90", "--patch", *arguments, env=self.env)
 
     def differing_from(self, state: str) -> list[str]:
-        """Return the files that are not as an earlier state has them."""
+        """Return the files that are not as a commit or an earlier state has them."""
         listing = ("diff-tree", "-r", "-z", "--name-only", state, self.take())
         return non_empty(*self.git.checked(*listing, env=self.env).split(NUL))
 
@@ -21676,6 +21683,7 @@ class Documents:
         return [kind.parse(row) for row in rows]
 
     def get(self, document_id: str) -> Document | None:
+        """Return a note, a record or a job of any project, or None."""
         kind = KINDS.get(document_id[:2])
         if not kind:
             return None
