@@ -30,14 +30,16 @@ The sections stand in this order, and each uses only those above it:
                 of their words; CONTEXT.md; threads as they are shown, as a name may repeat a note
     Chats       what is done with the values from Agents, for all agents at once: finding, listing
                 and citing chats; the archive, its salvage; gathering memories and usage windows
-    Handoff     choosing what the next agent needs; writing that as Markdown or as a file
+    Handoff     choosing what the next agent needs, with which of a chat's commands passed or
+                failed, and the state of git; writing that as Markdown or as a file
     Jobs        tasks, briefs, workers, the supervisor, evidence, diffs, worktrees, merges, panes
     Search      documents of every kind; a question, with the dates that it names, put to them, to
                 memories and to chats; picking out a chat from a description of it
     News        where a project stands: who is at work, and on what. What a chat has not yet been
                 told of that, for the context tool and the hooks; what the hooks warn of or refuse.
     Upkeep      tidying, erasing, backups; imports, as from the earlier tool agent-cowork-memory
-    Setup       editing JSON and TOML; applying the agents' settings; doctor
+    Setup       editing JSON and TOML; choosing what to install, and which tools run unasked;
+                applying the agents' settings; doctor
     Views       each result as text for a person: lists, tables, and the short forms of times and
                 paths. The method that gives a thing's JSON stays with the thing.
     Operations  each tool and command: its permissions, help and view, and what makes its result
@@ -6066,6 +6068,7 @@ class Integration:
         return self.settings(install) + self.hook_settings(install)
 
     def hook_file(self, install: Install) -> str:
+        """Return the path of the file that is to hold the hooks."""
         raise NotImplementedError
 
     def hook_settings(self, install: Install) -> list[Setting]:
@@ -14076,7 +14079,7 @@ class Archive:
         self.db.run(f"REPLACE INTO chats VALUES ({placeholders(copy)})", *copy)
 
     def renew(self, copy: Copy, root: str = "") -> None:
-        """Index an outdated copy again from its own events, and file it under a root if given."""
+        """Index an older reader's copy again from its own events; file it under any root given."""
         with self.db.write():
             events = self.events(copy)
             base = self.base_for(copy.key, root) if root else copy.base
@@ -25050,7 +25053,7 @@ class CannotEdit(Exception):
     """Why a settings file has to be left alone."""
 
 
-class Source:
+class SettingsText:
     """The text of a settings file. Edits splice it, so that every other byte stays."""
 
     def __init__(self, text: str) -> None:
@@ -25058,12 +25061,12 @@ class Source:
         self.newline = "\r\n" if "\r\n" in text else "\n"
 
     @staticmethod
-    def of_file(path: str, text: str) -> Source:
+    def of_file(path: str, text: str) -> SettingsText:
         """Return a file's text ready for editing, as TOML or as JSON by its name."""
         try:
             if path.endswith(".toml"):
-                return TomlSource(text)
-            return JsonSource(text)
+                return TomlText(text)
+            return JsonText(text)
         except RecursionError:
             raise CannotEdit("it is nested too deeply") from None
 
@@ -25160,7 +25163,7 @@ class Member:
         self.comma = comma  # 0 when none follows
 
 
-class JsonSource(Source):
+class JsonText(SettingsText):
     """JSON as editors keep it, with comments and trailing commas."""
 
     BLANK = r"(?:[\s\ufeff]+|//[^\n]*|/\*.*?\*/)*"
@@ -25354,7 +25357,7 @@ class Statement:
         self.end = end
 
 
-class TomlSource(Source):
+class TomlText(SettingsText):
     """Enough of TOML to check a file, to replace one table in it, and to add to a list of them."""
 
     ESCAPE = r'\\(?:[btnfre"\\]|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8})'
@@ -25564,7 +25567,7 @@ class SettingsFile:
                 return None
             return str(settings[0].value).encode()
         try:
-            source = Source.of_file(self.path, (before or b"").decode())
+            source = SettingsText.of_file(self.path, (before or b"").decode())
         except UnicodeDecodeError:
             raise CannotEdit("it is not UTF-8") from None
         ways = {
@@ -25576,7 +25579,7 @@ class SettingsFile:
             ways[setting.how](setting)
         if before is None and not source.text:
             return None
-        parsed_again = Source.of_file(self.path, source.text)  # which proves that it is sound
+        parsed_again = SettingsText.of_file(self.path, source.text)  # which proves that it is sound
         return parsed_again.text.encode()
 
     @staticmethod
@@ -25662,8 +25665,8 @@ class SetupJournal:
         """
         if not bare or not path.endswith((".json", ".jsonc")):
             return bare
-        was = JsonSource(original.decode())
-        now = JsonSource(bare.decode())
+        was = JsonText(original.decode())
+        now = JsonText(bare.decode())
         for setting in settings:
             is_added = setting.how == "default" and was.get(()) and was.get(setting.keys) is None
             if is_added and now.get(setting.keys) in setting.former:
@@ -25775,7 +25778,7 @@ class PresentSetup:
     def value_at(setting: Setting) -> Any:
         """Return what a settings file has in a setting's place, or None."""
         with suppress(CannotEdit, OSError):
-            return Source.of_file(setting.path, read_text(setting.path)).get(setting.keys)
+            return SettingsText.of_file(setting.path, read_text(setting.path)).get(setting.keys)
         return None
 
     @classmethod
@@ -26012,7 +26015,7 @@ class Setup:
         command = get_str(line, "command")
         command = command.removesuffix(HOOK_ENDING).removesuffix("|| exit 0")
         unquoted = re.sub(r"""'[^']*'|"[^"$`]*\"""", "", command)
-        return Source.is_our_hook(line) and not re.search(r"[|&;<>`\n]|\$\(", unquoted)
+        return SettingsText.is_our_hook(line) and not re.search(r"[|&;<>`\n]|\$\(", unquoted)
 
     # Changing the files
 
@@ -26363,7 +26366,7 @@ class Registration:
         for path in unique(setting.path for setting in settings):
             try:
                 if path.endswith((".json", ".jsonc", ".toml")):
-                    Source.of_file(path, read_text(path))
+                    SettingsText.of_file(path, read_text(path))
             except (CannotEdit, OSError) as error:
                 return f"{path} cannot be used: {error}"
         return ""
