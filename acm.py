@@ -19,31 +19,35 @@ The sections stand in this order, and each uses only those above it:
     Store       memory.sqlite3 and chats.sqlite3: their schema, connections, transactions,
                 settings, tombstones; all of a project's rows at once, as when projects merge
     Agents      the values that agents' files are read into: events, signals, chats, transcripts,
-                bookmarks, summaries, memories, usage windows. The marks by which acm knows its own
-                words in a transcript. Each agent's reader, runner, and integration, which says
-                what its settings and hooks are like; and how to tell which of its chats is
-                calling. Reading a transcript in stretches, or only its tail, is here too.
-                No other section knows their formats.
-    Projects    the `Call`: who makes it, about which project; the tables of projects, sessions,
-                threads, holds and edits
+                bookmarks, summaries, memories, usage windows. Reading a transcript, in stretches or
+                only its tail; the marks by which acm knows its own words in one. Each agent's
+                reader, its runner, and its integration, which says what its settings and hooks are
+                like; how to tell which of its chats is calling. No other knows their formats.
+    Projects    the `Call`: who makes it, through which `Frontend`, about which project; clones; the
+                tables of projects, sessions, threads, holds and edits
     Notes       notes, their endings, files and citations; proposals; the log's records; the index
-                of their words; CONTEXT.md; threads as they are shown, as a name may repeat a note
-    Chats       what is done with the values from Agents, for all agents at once: finding, listing
-                and citing chats; the archive, its salvage; gathering memories and usage windows
+                of their words; CONTEXT.md; a thread's name as it is shown, as it may repeat a note
+    Chats       what is done with the values from Agents, for all agents at once: finding, listing,
+                excluding and citing chats; the archive, its salvage; gathering memories and usage
     Handoff     choosing what the next agent needs, with which of a chat's commands passed or
                 failed, and the state of git; writing that as Markdown or as a file
-    Jobs        tasks, briefs, workers, the supervisor, evidence, diffs, worktrees, merges, panes
+    Jobs        tasks, briefs, workers, the supervisor, evidence, diffs, reviews, worktrees and the
+                user's untracked files in them, merges, panes; delegating, and waiting for jobs
     Search      documents of every kind; a question, with the dates that it names, put to them, to
                 memories and to chats; picking out a chat from a description of it
-    News        where a project stands: who is at work, and on what. What a chat has not yet been
-                told of that, for the context tool and the hooks; what the hooks warn of or refuse.
-    Upkeep      tidying, erasing, backups; imports, as from the earlier tool agent-cowork-memory
+    News        where a project stands: who is at work, and on what; timelines as they are shown.
+                What a chat has not yet been told of that, for the context tool and the hooks; what
+                the hooks warn of or refuse.
+    Upkeep      tidying, erasing, backups; imports, as from the earlier tool agent-cowork-memory;
+                taking over the project of a folder that has moved
     Setup       editing JSON and TOML; choosing what to install, and which tools run unasked;
                 applying the agents' settings; doctor
     Views       each result as text for a person: lists, tables, and the short forms of times and
                 paths. The method that gives a thing's JSON stays with the thing.
-    Operations  each tool and command: its permissions, help and view, and what makes its result
-    Front ends  the MCP server; hooks; the command line, with its help, its printing and its paging
+    Operations  each tool and `Command`: its arguments, usage, permissions, help text and view. What
+                makes its result: the pages of read, resuming, the log, watching, `acm config`.
+    Front ends  the MCP server; hooks; the command line: parsing, completion, laying out help,
+                printing and paging
 
 Every transcript, and every job's live output, becomes the same stream of `Event`s. Every request
 becomes a `Call`. Each table has one class that holds its SQL, and the call has a property for each
@@ -7321,7 +7325,7 @@ class ClaudeParser(LineParser):
         self.shell_command = ""  # the last one that the user ran
         self.command: Happening | None = None  # a slash command that the model has yet to answer
         self.tasks: dict[str, Json] = {}  # the to-do list, by number
-        self.latest = 0.0  # the time of any row
+        self.latest = 0.0  # the time of the newest row
         self.bookmarked_at = 0.0  # that time, as of the bookmark
         self.unpaired: list[str] = []  # ids of the calls and results that were unmatched there
 
@@ -9381,7 +9385,7 @@ class GeminiParser(LineParser):
         self.messages: dict[str, list[Happening]] = {}  # by id
         self.copies: list[str] = []  # ids of the messages that a compaction has written again
         self.plan_draft = Draft()
-        self.latest = 0.0  # the time of any message
+        self.latest = 0.0  # the time of the newest message
         self.bookmarked_at = 0.0  # that time, as of the bookmark
 
     def is_at_rest(self) -> bool:
@@ -12200,7 +12204,7 @@ class Notes:
     def confirm(self, note: Note) -> dict[str, str]:
         """Record that a note holds for this worktree's files as they are now.
 
-        A short note's week starts again. Return the files' hashes, if any had changed.
+        A short note's week starts again. Return all its files' hashes, if any had changed.
         """
         call = self.call
         self.require_not_ended(note)
@@ -22281,22 +22285,22 @@ class Search:
         for term in terms:
             if event in self.events[term]:
                 # The words that begin with its root. The index has found at least one.
-                count = max(text.count(f" {self.roots[term]}"), 1)
+                count = max(text.count(f" {self.prefixes[term]}"), 1)
                 damping = count + self.SATURATION * dilution
                 share = count * (1 + self.SATURATION) / damping
                 score += self.weights[term] * share
         return score
 
     @cached_property
-    def roots(self) -> dict[str, str]:
+    def prefixes(self) -> dict[str, str]:
         """How the forms of each word begin. A short word has to stand whole."""
-        roots = {}
+        prefixes = {}
         for term in self.question.terms:
             if len(term) > 3:
-                roots[term] = stem(term)
+                prefixes[term] = stem(term)
             else:
-                roots[term] = f"{term} "
-        return roots
+                prefixes[term] = f"{term} "
+        return prefixes
 
     def chat_scores(self, terms: Sequence[str]) -> dict[int, float]:
         """Return how well each chat matches as a whole, from 0 to 1."""
@@ -25660,8 +25664,9 @@ class SetupJournal:
     ) -> bytes | None:
         """Return a file without the defaults that setup added, and with its empty places back.
 
-        Taking our entries out also takes the lists and objects that this empties. A file that was
-        empty before setup keeps its defaults, since others' later entries may need them.
+        `bare` is its content with our entries taken out, and with them the lists and objects that
+        this emptied. A setting's `former` holds the values that acm has written for it. A file that
+        was empty before setup keeps its defaults, since others' later entries may need them.
         """
         if not bare or not path.endswith((".json", ".jsonc")):
             return bare
