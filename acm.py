@@ -15,7 +15,8 @@ The sections stand in this order, and each uses only those above it:
 
     Basics      errors, others' JSON, text, time, secrets, words, paths, files; which checkout a
                 folder is in, and which folders' chats are a project's (its scope); programs and
-                shells, the launcher, terminals, git, processes; all that differs between platforms
+                shells, the launcher, git, processes; terminals, with colour, and text's width and
+                folding in them; all that differs between platforms
     Store       memory.sqlite3 and chats.sqlite3: their schema, connections, transactions,
                 settings, tombstones; all of a project's rows at once, as when projects merge
     Agents      the values that agents' files are read into: events, signals, chats, transcripts,
@@ -44,8 +45,9 @@ The sections stand in this order, and each uses only those above it:
                 applying the agents' settings; doctor
     Views       each result as text for a person: lists, tables, and the short forms of times and
                 paths. The method that gives a thing's JSON stays with the thing.
-    Operations  each tool and `Command`: its arguments, usage, permissions, help text and view. What
-                makes its result: the pages of read, resuming, the log, watching, `acm config`.
+    Operations  each tool and `Command`: its arguments, usage, permissions, help text and view, and
+                which projects and chats it may reach. What makes its result: the pages of read,
+                resuming, the log, watching, `acm config`.
     Front ends  the MCP server; hooks; the command line: parsing, completion, laying out help,
                 printing and paging
 
@@ -127,7 +129,7 @@ Glossary
     job           a task delegated to another agent; its worker is the run of that agent, and its
                   supervisor the acm process that sees it through. A job is said to be:
                     active                if it is queued or running
-                    unfinished            if it is active, or waits for an answer
+                    unfinished            if it is active, or is blocked: it waits for an answer
                     in need of attention  if it has asked, been denied a step, hit a limit or failed
                     open business         if it is active, needs attention or waits to be merged
     workplace     the worktree in which a job works: one of its own, or else its caller's
@@ -6182,7 +6184,7 @@ class Integration:
         """Return whether a prompt is the one with which the agent goes on when its limit resets."""
         return False
 
-    def hook_lines(self, given: HookCall, reply: Json, notice: str) -> list[Json]:
+    def hook_replies(self, given: HookCall, reply: Json, notice: str) -> list[Json]:
         """Return what a hook prints, given its reply for the model and any line for the user."""
         return [reply | drop_empty(systemMessage=notice)]
 
@@ -7261,8 +7263,8 @@ class QueuedMessage:
         self.events = events  # its own, which stand in that turn; none if that is before a bookmark
         self.is_absorbed = is_absorbed  # whether the model has been given it mid-turn
 
-    def is_due(self, now: float) -> bool:
-        """Return whether it is likely to be sent yet, and so is worth a bookmark's waiting."""
+    def may_yet_be_sent(self, now: float) -> bool:
+        """Return whether it may still be sent, so that a bookmark should wait for it."""
         if self.is_absorbed:
             return False
         return any(event.at > now - HOUR for event in self.events)
@@ -7352,7 +7354,9 @@ class ClaudeParser(LineParser):
     def is_at_rest(self) -> bool:
         """Return whether a bookmark could be set here: nothing so far waits for a later line."""
         is_calling = any(call.events is self.events for call in self.calls.values())
-        is_queuing = any(one.is_due(self.latest) or one.holds_secret for one in self.queued)
+        is_queuing = any(
+            one.may_yet_be_sent(self.latest) or one.holds_secret for one in self.queued
+        )
         if is_calling or is_queuing or self.command:
             return False
         return not self.is_changing_tasks()
@@ -8136,10 +8140,10 @@ class ClaudeIntegration(Integration):
         settings = read_object(self.hook_file(Install()))
         return not settings.get("disableAllHooks") and super().runs_hooks()
 
-    def hook_lines(self, given: HookCall, reply: Json, notice: str) -> list[Json]:
+    def hook_replies(self, given: HookCall, reply: Json, notice: str) -> list[Json]:
         if notice and given.error:  # at a failed turn it shows nothing but a desktop notification
             return [{"terminalSequence": f"\x1b]9;{notice}\x07"}]
-        return super().hook_lines(given, reply, notice)
+        return super().hook_replies(given, reply, notice)
 
 
 class Claude(Agent):
@@ -9314,7 +9318,7 @@ class CursorIntegration(Integration):
     def runs_hooks(self) -> bool:
         return False  # its terminal program is reported to skip them
 
-    def hook_lines(self, given: HookCall, reply: Json, notice: str) -> list[Json]:
+    def hook_replies(self, given: HookCall, reply: Json, notice: str) -> list[Json]:
         return [reply]  # it has no way to show the user a line
 
     def hook_context(self, event: str, text: str) -> Json:
@@ -10039,7 +10043,7 @@ class CopilotIntegration(Integration):
             given.error = get_str(payload, "error", "message")
         return given
 
-    def hook_lines(self, given: HookCall, reply: Json, notice: str) -> list[Json]:
+    def hook_replies(self, given: HookCall, reply: Json, notice: str) -> list[Json]:
         if notice:
             return [{"type": "progress", "message": notice}, reply]
         return [reply]
@@ -19328,7 +19332,10 @@ class Worktree:
             warn(f"Your untracked {names} is still in {references}, which acm does not change.")
 
     def diff_to(self, work: str, uncommitted: Sequence[str]) -> str:
-        """Return what a commit and the untracked files have changed, redacted."""
+        """Return what the commit `work` and the untracked files have changed, redacted.
+
+        The new files that were left `uncommitted` are only named.
+        """
         comparing = (*PLAIN_DIFF, "--stat=90", "--patch", self.job.report.base, work, "--")
         diff = self.git.ask(*comparing, env=Git.settings_variable(PLAIN_NAMES))
         for name in uncommitted:
@@ -31360,7 +31367,7 @@ class Hook:
         reply, notice = self.answer(call)
         for problem in unique(call.problems):
             call.store.log_fault(f"hook {self.event}", AcmError("problem", problem))
-        lines = self.integration.hook_lines(self.given, reply, notice and printable(notice))
+        lines = self.integration.hook_replies(self.given, reply, notice and printable(notice))
         return [json_for_shell(line) for line in lines if line]
 
     def call_in_project(self) -> Call | None:
