@@ -240,8 +240,8 @@ It writes:
     ~/.config/acm/launcher.py; a project's entries start acm from PATH instead. A Kilo that has
     never run also gets the file .bash-permission-migrated. Without that, it would take the new
     settings for an earlier user's, and stop asking before shell commands.
-    Other bytes stay unchanged, each file is first backed up in the state folder, and --dry-run
-    lists every file and change.
+    In every agent's settings the other bytes stay unchanged. Each file is first backed up in the
+    state folder, and --dry-run lists every file and change.
   - after `acm share`, CONTEXT.md, .gitignore and .gitattributes in the project's .context folder;
     with --global, ~/.config/context/CONTEXT.md: `SharedFile`, `ContextLock`.
     A restore brings back a CONTEXT.md that is missing: `Backups.restore_context_files`.
@@ -320,6 +320,8 @@ It redacts:
     `redact_diff`: text before it is stored or put in a worker's brief, each result again
     (`redact_remembered`), and each backup (`BackupWriter.redact_all`). A diff is redacted, but
     no file is: neither its copy in a job's worktree, nor a copy of an agent's settings.
+    In a job's task and in replies to it, only unmistakable secrets are redacted, so that its worker
+    gets what was asked: `Delegation.without_secrets`.
     The rules miss some secrets, above all plain words: in prose, or as a passphrase with spaces.
 """
 
@@ -1007,15 +1009,15 @@ class SecretFinder:
         yield from self.by_position()
         find_candidate = re.compile(self.CANDIDATE).search
         only_names = not find_candidate(self.text)
-        for clue, is_password in self.clues(self.text.isascii(), only_names):
+        for clue, is_password_clue in self.clues(self.text.isascii(), only_names):
             start = self.lowered.find(clue)
             while start >= 0:
                 following = self.lowered.find(clue, start + len(clue))
                 if not self.lowered.startswith(self.NO_CLUES, start):
-                    yield from self.assigned(start, clue, is_password)
+                    yield from self.assigned(start, clue, is_password_clue)
                     if find_candidate(self.text, start - self.SIGHT, start + self.SIGHT):
-                        yield from self.near(start, following, clue, is_password)
-                        yield from self.named_afterwards(start, clue, is_password)
+                        yield from self.near(start, following, clue, is_password_clue)
+                        yield from self.named_afterwards(start, clue, is_password_clue)
                 start = following
 
     @staticmethod
@@ -1084,8 +1086,12 @@ class SecretFinder:
                     is_certain = self.is_random(value) or self.is_opaque(value)
                     yield Secret(*found.span(group), is_certain)
 
-    def assigned(self, start: int, clue: str, is_password: bool) -> Iterator[Secret]:
-        """Yield what is assigned to the name at `start`, if a password: password = "hunter2"."""
+    def assigned(self, start: int, clue: str, is_password_clue: bool) -> Iterator[Secret]:
+        """Yield what is assigned to the name at `start`, if a password: password = "hunter2".
+
+        `clue` is the word that stands there. The secret is certain only if it is long, of letters
+        and digits, and unlike what a person would choose.
+        """
         found = re.compile(self.ASSIGNED).match(self.text, start, start + 300)
         if not found:
             return
@@ -1096,23 +1102,23 @@ class SecretFinder:
         if group == "bare":
             value = value.rstrip(".)]}")
         is_named = re.fullmatch(self.PASSWORD_NAME, name)
-        is_foreign = is_password and name == clue and not clue.isascii()
-        if not is_named and not is_foreign:
+        is_foreign_name = is_password_clue and name == clue and not clue.isascii()
+        if not is_named and not is_foreign_name:
             return
         if re.match(self.NOT_A_LITERAL, value):
             return
-        is_sure = name not in ("pass", "secret")
-        if self.is_password(value, found, is_sure=is_sure):
+        is_unambiguous = name not in ("pass", "secret")
+        if self.is_password(value, found, is_unambiguous=is_unambiguous):
             end = found.start(group) + len(value)
             is_long_alphanumeric = len(value) >= 12 and value.isalnum()
             is_certain = is_long_alphanumeric and not self.is_human_chosen(value)
             yield Secret(found.start(group), end, is_certain)
 
-    def is_password(self, value: str, found: re.Match[str], is_sure: bool) -> bool:
+    def is_password(self, value: str, found: re.Match[str], is_unambiguous: bool) -> bool:
         """Return whether an assigned value is a password, rather than a word, a name or a label.
 
-        `found` is the assignment, as ASSIGNED has matched it. `is_sure` says that its name can only
-        mean a password, which "pass" and "secret" need not.
+        `found` is the assignment, as ASSIGNED has matched it. `is_unambiguous` says that its name
+        can only mean a password, which "pass" and "secret" need not.
         """
         is_as_in_shell = bool(re.match(r"\w+=", found[0]))
         is_variable = found["name"].isupper() and is_as_in_shell
@@ -1123,12 +1129,14 @@ class SecretFinder:
             return False
         if self.is_random(value[-40:]) or self.is_human_chosen(value):
             return True
-        if is_variable or (found["quote"] and is_sure):
+        if is_variable or (found["quote"] and is_unambiguous):
             return not re.fullmatch(r"(?i)true|false|none|null|\d{1,5}", value)
         unlike_code = r"[^.]*[A-Za-z][^.]*\d[^.]*|\d{6,}"  # hunter2 or 493817, but not args.pw2
-        return is_sure and bool(re.fullmatch(unlike_code, value))
+        return is_unambiguous and bool(re.fullmatch(unlike_code, value))
 
-    def near(self, start: int, following: int, clue: str, is_password: bool) -> Iterator[Secret]:
+    def near(
+        self, start: int, following: int, clue: str, is_password_clue: bool
+    ) -> Iterator[Secret]:
         """Yield the secrets that come soon after the clue at `start`: the key for CI is Vk7dQx2m…
 
         It looks no further than `following`, where the same clue next stands; -1 if it does not.
@@ -1147,11 +1155,11 @@ class SecretFinder:
             if (
                 self.is_opaque(value)
                 and not self.is_random(value)
-                and is_password
+                and is_password_clue
                 and not is_adjacent
             ):
                 continue  # fix the login bug: revert 802e9651…
-            if self.is_secret(value, clue, between, is_password):
+            if self.is_secret(value, clue, between, is_password_clue):
                 is_certain = self.is_random(value[-60:])
                 is_certain = is_certain or (bool(is_adjacent) and self.is_opaque(value))
                 yield Secret(begin, begin + len(value), is_certain)
@@ -1174,7 +1182,7 @@ class SecretFinder:
             if "&" in value and not self.text.startswith("=", found.end()):  # as in …&page=2
                 yield begin, re.split(r"&$|&&", value)[0]
 
-    def named_afterwards(self, start: int, clue: str, is_password: bool) -> Iterator[Secret]:
+    def named_afterwards(self, start: int, clue: str, is_password_clue: bool) -> Iterator[Secret]:
         """Yield a secret that comes before its clue: use Vk7dQx2m as the admin password."""
         find_naming = re.compile(self.NAMING).search
         naming = find_naming(self.lowered, max(start - 30, 0), start)
@@ -1183,11 +1191,11 @@ class SecretFinder:
         last_word = re.compile(rf"({self.VALUE})[\"'`]?$")
         earliest = max(naming.start() - self.REACH, 0)
         found = last_word.search(self.text, earliest, naming.start())
-        if found and self.is_secret(found[1], clue, "", is_password):
+        if found and self.is_secret(found[1], clue, "", is_password_clue):
             is_certain = self.is_random(found[1][-60:])
             yield Secret(*found.span(1), is_certain=is_certain)
 
-    def is_secret(self, value: str, clue: str, between: str, is_password: bool) -> bool:
+    def is_secret(self, value: str, clue: str, between: str, is_password_clue: bool) -> bool:
         """Return whether a value near a clue is secret. `between` is the text before it."""
         if clue == "hook":  # a webhook's address is its own secret
             last = value.rpartition("/")[2]
@@ -1197,13 +1205,13 @@ class SecretFinder:
         harmless = r"commit|sha\d*|h1|hash|digest|(?:\b|_)id|uuid|etag|sum|version"
         if re.search(rf"(?:{harmless})\W{{0,6}}(?:is )?$", between) and "cookie" not in between:
             return False
-        shortest = 8 if is_password else 12
+        shortest = 8 if is_password_clue else 12
         if len(value) >= shortest and self.is_random(value[-60:]):
             return True
         if self.is_opaque(value):
             public = r"(?:cache|idempotency|primary|foreign|public|pub|sort|partition|row)[ _-]?key"
             return not re.search(rf"{public}|commit|\b(?:in|at|from|on) \W?$", between)
-        return is_password and self.is_human_chosen(value)
+        return is_password_clue and self.is_human_chosen(value)
 
     @staticmethod
     def is_random(value: str) -> bool:
