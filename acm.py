@@ -23,7 +23,8 @@ The sections stand in this order, and each uses only those above it:
                 bookmarks, summaries, memories, usage windows. Reading a transcript, in stretches or
                 only its tail; the marks by which acm knows its own words in one. Each agent's
                 reader, its runner, and its integration, which says what its settings and hooks are
-                like; how to tell which of its chats is calling. No other knows their formats.
+                like; how to tell which of its chats is calling. What a tool's call does: which
+                files it edits, whether a command only looks. No other section knows their formats.
     Projects    the `Call`: who makes it, through which `Frontend`, about which project; clones; the
                 tables of projects, sessions, threads, holds and edits
     Notes       notes, their endings, files and citations; proposals; the log's records; the index
@@ -248,13 +249,13 @@ It writes:
   - the user's working files, only to merge a job: `Merge`. That commits nothing, and at a conflict
     changes nothing. A worker edits them by itself.
   - in the repository's .git, for a job with a worktree of its own: commits, the branch acm/JOB, and
-    git's entry for the worktree: `GitFiles.as_commit`, `Worktree`. The user's index stays as it is,
-    and so do the user's commits and branches, but for what `HistoryCleaner` does.
+    git's entry for the worktree: `GitFiles.as_commit`, `Worktree`. The user's index stays as it is.
     The user's untracked files are kept out of the job's commits. For that, .git/config gets an
     includeIf while the worktree lasts. What it includes makes git run nothing: `CommitGuard`.
-    If the worker commits such a file anyway, acm makes that commit again without it at the end of
-    the turn, and likewise those that follow it in the worktree's history. Any branch or lightweight
-    tag that points at one of these is moved to the new one, even the user's: `HistoryCleaner`.
+  - the user's own branches and lightweight tags, in one case only. If a worker commits one of those
+    untracked files anyway, then at the turn's end acm makes that commit again without it, and
+    likewise those that follow it in the worktree's history. Any branch or lightweight tag that
+    points at one of the old commits is moved to the new one: `HistoryCleaner`.
   - the file that the user names, for a backup or a handoff: `BackupWriter`, `resume_command`.
   - in ~/.cache/acm, this file's bytecode, a second launcher by which it starts itself
     (`Store.command`, `use_utf8`), and the shortcut to that (`run_hook`). Where Codex has no index
@@ -7404,7 +7405,7 @@ class ClaudeParser(LineParser):
         self.tasks = dict(memo["tasks"])
 
     def skim(self, line: bytes) -> Json:
-        """Parse a row. Most of a chat is files that were shown to the model: those are left out."""
+        """Parse a row. Long results that would not be kept, which are most of a chat, are left out."""
         if len(line) < self.LONG_LINE or not line.endswith((b"}", b"}\n")):
             return parse_object(line)
         head = re.match(self.RESULT, line)
@@ -12528,13 +12529,6 @@ class ThreadView:
         if not thread:
             return {}
         return drop_empty(id=thread.id, name=self.title(thread), done=bool(thread.is_done))
-
-    def without_unlisted(self, result: Json) -> Json:
-        """Return a result. In a view, an unlisted thread and its timeline are left out."""
-        thread = self.call.threads.get(get_str(result, "thread", "id"))
-        if self.call.frontend.lays_out and thread and not thread.is_listed:
-            return without(result, "thread", "timeline", "earlier")
-        return result
 
 
 # ---- The files that notes name -------------------------------------------------------------------
@@ -28311,6 +28305,14 @@ class Reach:
         return FormerFolders(call).notice_if_moved()
 
 
+def without_unlisted_thread(call: Call, result: Json) -> Json:
+    """Return an operation's result. For a person, it lacks an unlisted thread and its timeline."""
+    thread = call.threads.get(get_str(result, "thread", "id"))
+    if call.frontend.lays_out and thread and not thread.is_listed:
+        return without(result, "thread", "timeline", "earlier")
+    return result
+
+
 # ---- context -------------------------------------------------------------------------------------
 
 
@@ -28364,7 +28366,7 @@ def context(
     is_about_holds = hold is not None or release is not None
     if is_about_holds and call.frontend.lays_out and call.caller.is_person:
         return only(result, "held", *outcome) or {"next": "Nothing is held here."}
-    return ThreadView(call).without_unlisted(result)
+    return without_unlisted_thread(call, result)
 
 
 def change_holds(call: Call, hold: list[str] | None, release: list[str] | None) -> Json:
@@ -28852,7 +28854,7 @@ class Opener:
         parts.append(job.stored_diff(self.call.store))
         return without(view, "result", "diff", "next") | {
             "task": clip(job.task.task, 1500),
-            "advice": view.get("next", ""),  # here `next` is the next page
+            "advice": view.get("next", ""),  # renamed, as `read` has `next` for the next page
             "text": "\n\n".join(non_empty(*parts)),
         }
 
@@ -29385,7 +29387,7 @@ def resume_command(
         result["saved"] = os.path.abspath(out)
     if next_agent:
         next_agent.start(result)
-    return ThreadView(call).without_unlisted(result)
+    return without_unlisted_thread(call, result)
 
 
 # ---- The activity log ----------------------------------------------------------------------------
