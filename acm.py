@@ -124,6 +124,8 @@ Glossary
     record        a `Record` is a line of the user's activity log, in which agents note what they
                   have done. In the section Agents, a record is one JSON object of a transcript.
     document      a note, a record or a job, as a search sees it
+    wording       one of the ways in which a search's question is put; they have | between them
+    at source     in an agent's own files, as against in the archive
     handoff       what the next agent needs in order to go on from a chat; in Markdown, a briefing
     milestone     an action whose effect outlasts the chat, such as a commit or a pull request
     shortlist     those of a long chat's events from which its handoff is chosen
@@ -278,7 +280,7 @@ It deletes:
   - a job's worktree, branch and entry in .git/config (`Worktree`), after a merge that has carried
     all of its work. One stays if it holds more, such as new files that git ignores. Caches do not
     count: __pycache__, and any folder with a CACHEDIR.TAG.
-    Only `acm forget` deletes one with unmerged work. It says so, and needs a yes on stdin or --yes.
+    Only `acm forget` deletes unmerged work. It says so, and needs a yes on stdin or --yes.
   - for `acm setup --remove`, its entries, the files that setup made, its launcher, ~/.cache/acm:
     `SetupJournal.remove`, `Setup.remove_own_folders`. The state folder stays, and in it the
     copies of the agents' settings, with any keys in them. acm never deletes those copies.
@@ -7405,7 +7407,7 @@ class ClaudeParser(LineParser):
         self.tasks = dict(memo["tasks"])
 
     def skim(self, line: bytes) -> Json:
-        """Parse a row. Long results that would not be kept, which are most of a chat, are left out."""
+        """Parse a row. Most of a chat is long results that would not be kept: those are cut."""
         if len(line) < self.LONG_LINE or not line.endswith((b"}", b"}\n")):
             return parse_object(line)
         head = re.match(self.RESULT, line)
@@ -14683,7 +14685,7 @@ class Chats:
             names = frozenset(map(os.path.basename, self.scope.trees))
             with collect_read_errors(self.problems, chat.agent, chat.path):
                 if self.may_name(chat, names):
-                    edits = self.edits_at_source(chat)
+                    edits = self.edits_in_transcripts(chat)
         for given in set(edits):
             path = resolve(given, chat.folder)
             if any(is_inside(path, tree) for tree in self.scope.trees):
@@ -14692,7 +14694,7 @@ class Chats:
 
     @staticmethod
     @lru_cache(maxsize=2048)
-    def edits_at_source(chat: Chat) -> frozenset[str]:
+    def edits_in_transcripts(chat: Chat) -> frozenset[str]:
         """Return the paths that a chat and its sub-agents have edited, by their transcripts."""
         reader = chat.reader
         events = reader.tail(chat, enough=None).events + reader.helper_edits(chat)  # all of it
@@ -16714,7 +16716,7 @@ class Handoff:
         return Chooser(timeline, room, about, new_words)
 
     def shortened(self, path: str) -> str:
-        """Return a path as seen from the worktree that holds it."""
+        """Return a path as seen from the worktree that holds it; if none does, as it is."""
         if path not in self.short_paths:
             full = resolve(redact(path), self.chat.folder)
             tree = self.call.tree_of(full)
@@ -20899,7 +20901,7 @@ class Supervisor:
         except (AcmError, OSError) as error:
             self.warn(f"What changed could not be established: {error}")
         if self.job.task.is_tidying:
-            self.note_tidying(outcome.state)
+            self.report_tidying(outcome.state)
         advice = self.report.next or self.advice(outcome.state)
         self.report = self.report._replace(next=advice)
         self.job = self.job._replace(report=self.report)
@@ -21224,7 +21226,7 @@ class Supervisor:
             return advice.merge
         return ""
 
-    def note_tidying(self, state: str) -> None:
+    def report_tidying(self, state: str) -> None:
         """Report what a tidying job wrote, and note how far its chats have been distilled."""
         call = self.job.call(self.store)
         workers = call.sessions.chats_of(self.job.id)
@@ -22046,7 +22048,7 @@ class Search:
         for event, candidate in candidates.items():
             matches[event] = self.match(event, candidate.words, terms)
         for reply in replies:
-            matches[reply] += self.borrowed(reply, terms)
+            matches[reply] += self.borrowed_score(reply, terms)
         written = self.document_matches(terms)
         remembered = self.memory_matches(terms)
         best = max([*matches.values(), *written.values(), *remembered.values()], default=0) or 1
@@ -22060,10 +22062,10 @@ class Search:
             chat_score = whole.get(Archive.chat_base(event), 0)
             score = matches[event] / best + self.FROM_CHAT * chat_score
             chat_hit = self.chat_hit(event, found, score)
-            chatter.append(self.below(notes, chat_hit))
+            chatter.append(self.lowered_below(notes, chat_hit))
         return documents + chatter
 
-    def below(self, notes: Sequence[Hit], hit: Hit) -> Hit:
+    def lowered_below(self, notes: Sequence[Hit], hit: Hit) -> Hit:
         """Return a chat's hit, lowered to just under any note that has all of its words.
 
         A note does not count if it is clearly further from the time that is asked about.
@@ -22265,7 +22267,7 @@ class Search:
                 replies.append(event_id + 1)
         return self.archive.indexed(replies)
 
-    def borrowed(self, reply: int, terms: Sequence[str]) -> float:
+    def borrowed_score(self, reply: int, terms: Sequence[str]) -> float:
         """Return what a reply gains from the words of its question, which it seldom repeats."""
         asked = [term for term in terms if reply - 1 in self.events[term]]
         lent = [term for term in asked if reply not in self.events[term]]
@@ -25574,7 +25576,7 @@ class SettingsFile:
         return None
 
     def edited(self, before: bytes | None, settings: Sequence[Setting]) -> bytes | None:
-        """Return a content with the settings applied. Nothing is written."""
+        """Return a content with the settings applied; None is no file. Nothing is written."""
         if settings[0].how == "file":
             if settings[0].value is None:
                 return None
