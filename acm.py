@@ -31,8 +31,8 @@ The sections stand in this order, and each uses only those above it:
                 of their words; CONTEXT.md; a thread's name as it is shown, as it may repeat a note
     Chats       what is done with the values from Agents, for all agents at once: finding, listing,
                 excluding and citing chats; the archive, its salvage; gathering memories and usage
-    Handoff     choosing what the next agent needs, with which of a chat's commands passed or
-                failed, and the state of git; writing that as Markdown or as a file
+    Handoff     choosing what the next agent needs, down to a message's sentences; which commands
+                passed or failed, and the state of git; writing that as Markdown or as a file
     Jobs        tasks, briefs, workers, the supervisor, evidence, diffs, reviews, worktrees and the
                 user's untracked files in them, merges, panes; delegating, and waiting for jobs
     Search      documents of every kind; a question, with the dates that it names, put to them, to
@@ -253,7 +253,7 @@ It writes:
   - in the repository's .git, for a job with a worktree of its own: commits, the branch acm/JOB, and
     git's entry for the worktree: `GitFiles.as_commit`, `Worktree`. The user's index stays as it is.
     The user's untracked files are kept out of the job's commits. For that, .git/config gets an
-    includeIf while the worktree lasts. What it includes makes git run nothing: `CommitGuard`.
+    includeIf while the worktree lasts. What it includes names no program: `CommitGuard`.
   - the user's own branches and lightweight tags, in one case only. If a worker commits one of those
     untracked files anyway, then at the turn's end acm makes that commit again without it, and
     likewise those that follow it in the worktree's history. Any branch or lightweight tag that
@@ -14362,8 +14362,9 @@ class LoosePages:
     FREE_LIST_AT = 32
 
     def __init__(self, file: IO[bytes]) -> None:
+        """`file` is a working copy of the damaged database. Reading its rows overwrites it."""
         self.file = file
-        template = f"{file.name}.model"
+        template = f"{file.name}.template"
         with closing(sqlite3.connect(template)) as db:
             db.execute(f"CREATE TABLE page ({', '.join(f'c{n}' for n in range(self.COLUMNS))})")
             self.size: int = db.execute("PRAGMA page_size").fetchone()[0]
@@ -15499,7 +15500,7 @@ class Sentence:
 
     @staticmethod
     def line_shape(line: str) -> str:
-        """Return what the lines of a log have in common: their start, whatever its numbers."""
+        """Return what lines of pasted output have in common: their start, whatever its numbers."""
         return re.sub(r"\d+", "0", line[:24])
 
     @classmethod
@@ -18054,7 +18055,7 @@ class Employment:
         return Employment(os.environ.get("ACM_JOB", ""), None)
 
 
-def with_job(call: Call, job_id: str = "") -> Call:
+def as_worker_if_any(call: Call, job_id: str = "") -> Call:
     """Return a call as it counts if this process works for a job, or for the one that is given.
 
     A worker is refused another project. Its chat is recorded as the job's, in the job's thread.
@@ -23136,7 +23137,8 @@ class News:
             return
         still_open = Activity(self.call).still_open(list(new))
         self.call.edits.drop(edit for edit in new if edit not in still_open)
-        parent = with_job(self.call).caller.parent  # which gave a worker these files to work on
+        # A worker's parent gave it these files to work on.
+        parent = as_worker_if_any(self.call).caller.parent
         for chat in unique(edit.chat for edit in still_open):
             edits = [edit for edit in still_open if edit.chat == chat]
             files = some_files([edit.path for edit in edits], 200)
@@ -23379,7 +23381,7 @@ class Sequels:
 def join_pasted_handoff(call: Call, prompt: str) -> None:
     """Have a chat whose prompt holds a handoff take that chat over, as `resume` would."""
     pasted = find_handoff(prompt)
-    if not pasted or with_job(call).caller.job or not call.may_see_chats():
+    if not pasted or as_worker_if_any(call).caller.job or not call.may_see_chats():
         return
     key = pasted[1]
     chats = call.chats
@@ -23535,7 +23537,7 @@ class EditGuard:
         job_id = Employment.current().job
         if not job_id:
             job_id = call.jobs.running_job_of(call.caller.chat)
-        call = with_job(call, job_id)
+        call = as_worker_if_any(call, job_id)
         holds = call.holds.in_the_way([path], call.folder)
         return first_of(hold for hold in holds if hold.chat.is_identified)
 
@@ -31257,7 +31259,7 @@ class Server(Protocol):
             with suppress(OSError):
                 take_lease(store.lease_path(self.name))
         is_chosen = bool(given or self.options.repo)
-        return with_job(Call(store, folder, caller, frontend, is_chosen=is_chosen))
+        return as_worker_if_any(Call(store, folder, caller, frontend, is_chosen=is_chosen))
 
     def client_agent(self, client: str) -> Agent | None:
         """Return the agent that a client is, if acm knows it.
@@ -31384,7 +31386,7 @@ class Hook:
 
     def call_in_project(self) -> Call | None:
         """Return the call, or None in a folder that is no project, or is excluded."""
-        call = self.call if self.is_quick else with_job(self.call)
+        call = self.call if self.is_quick else as_worker_if_any(self.call)
         if call.has_no_project:
             return None
         _ = call.project  # asking for it records its worktrees, which `Exclusion` has to know
@@ -31445,7 +31447,7 @@ class Hook:
         join_pasted_handoff(call, prompt)
         if self.given.may_be_compacted and Compaction(call).has_happened():
             # The news then waits for the next hook.
-            return self.telling(Welcome(with_job(call), was_compacted=True).text())
+            return self.telling(Welcome(as_worker_if_any(call), was_compacted=True).text())
         return self.telling(self.news(call, is_prompt=True))
 
     def after_tool(self, call: Call) -> Json:
@@ -32184,7 +32186,7 @@ class CommandLine:
                 store = options.effective_store()
                 caller = options.shell_caller()
                 call = Call(store, options.folder(), caller, frontend, is_chosen=bool(options.repo))
-                result = op.perform(with_job(call), given)
+                result = op.perform(as_worker_if_any(call), given)
         finally:
             frontend.progress("")  # which wipes its line
         if wants_json:
