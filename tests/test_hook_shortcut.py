@@ -9,6 +9,7 @@ import pytest
 from support.cli import ACM
 from support.repos import write
 from support.settings import HOOKS, hooks, parsed
+from support.wrappers import spoil_unnoticed, wrapper
 
 RULE = "Never book a night bus"
 # As much of acm.py as the shortcut needs. It says whether the launcher has started it.
@@ -66,3 +67,22 @@ def test_a_team_with_windows_is_told_and_copilot_has_a_line_for_it(acm, project)
     (hook,) = parsed(project / HOOKS["copilot"][1])["hooks"]["postToolUse"]
     assert hook["powershell"] == "acm hook tool --harness copilot --project; exit 0"
     assert hook["bash"] == f'env PATH="$HOME/.cache/acm/bin:$PATH" {hook["powershell"]}'
+
+
+def test_the_readmes_wrapper_spares_a_line_from_windows_the_compiling(acm, project, sandbox):
+    script = write(sandbox.bin / "acm.py", ACM.read_bytes())
+    install(sandbox.bin / "acm", wrapper("bash").replace("exec python ", "exec python3 "))
+    assert "problems" not in acm.json("setup", "copilot", "--scope", "project")
+    acm("note", RULE, "--tier", "long")
+    (hook,) = parsed(project / HOOKS["copilot"][1])["hooks"]["sessionStart"]
+
+    def told(chat):
+        payload = json.dumps({"sessionId": chat, "cwd": str(project)})
+        command = ["sh", "-c", hook["powershell"]]
+        return subprocess.run(command, input=payload, capture_output=True, text=True).stdout
+
+    assert RULE in told("first")
+    spoil_unnoticed(script)
+    assert RULE in told("second")
+    write(script, STUB.format("updated"))
+    assert told("third") == "updated True hook\n"

@@ -11,12 +11,13 @@ from pathlib import PureWindowsPath
 
 import pytest
 
-from support.cli import Cli
+from support.cli import ACM, Cli
 from support.hooks import HookedChat
 from support.platforms import on
 from support.repos import write
 from support.settings import HOOKS, LAUNCHER, hooks
 from support.wine import DOTNET, POWERSHELL, PYTHON_FOLDER
+from support.wrappers import spoil_unnoticed, wrapper
 
 RULE = "Never book a night bus to 京都"
 SHELLS = [(agent, "powershell") for agent in HOOKS] + [("claude", "bash")]
@@ -111,3 +112,22 @@ def test_doctor_runs_the_lines_in_powershell(sandbox, run_sandbox):
     assert "powershell is not on PATH" in acm("doctor", code=1)
     (sandbox.bin / "pwsh.exe").symlink_to(POWERSHELL)
     assert "hooks are in place" in acm("doctor")
+
+
+def test_the_readmes_wrapper_compiles_acm_once(acm, machine, project):
+    script = write(machine.programs / "acm.py", ACM.read_bytes())
+    python = f'@"{machine.spelled(machine.python)}" '  # which is not on this machine's PATH
+    write(machine.programs / "acm.cmd", wrapper("bat").replace("@python ", python))
+    assert "problems" not in acm.json("setup", "codex", "--scope", "project")
+    acm("note", RULE, "--tier", "long")
+    ((_, line),) = hooks(project, "codex", True)["SessionStart"]
+
+    def told(chat):
+        payload = json.dumps({"session_id": chat, "cwd": machine.spelled(project)})
+        hook = machine.start("cmd", "/c", *line.removesuffix("; exit 0").split())
+        output, _ = hook.communicate(payload.encode(), timeout=60)
+        return json.loads(output)["hookSpecificOutput"]["additionalContext"]
+
+    assert RULE in told("first")
+    spoil_unnoticed(script)
+    assert RULE in told("second")
