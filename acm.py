@@ -16790,7 +16790,7 @@ class Handoff:
     # The to-do list
 
     def to_do_list(self) -> Event | None:
-        return next((event for event in reversed(self.events) if event.kind == "plan"), None)
+        return first_of(event for event in reversed(self.events) if event.kind == "plan")
 
     def since(self, event: Event) -> list[Event]:
         """Return the events that come after one."""
@@ -29768,7 +29768,7 @@ class JobResults:
         log.show(f"The caller adds: {clip(redact(text), 4000)}")
         delivery = delegation.delivery(job)
         result = self.of(delegation.wait([job.id], seconds or 0))
-        advice = Advice.joined(*non_empty(delivery["next"], result.get("next", "")))
+        advice = Advice.joined(delivery["next"], result.get("next", ""))
         return result | delivery | {"next": advice}
 
     def with_diff(self, job: Job) -> Json:
@@ -30011,7 +30011,7 @@ class Watcher:
             print(JobLog.fitted(printable(new.decode(errors="replace"))), end="", flush=True)
             if job.state not in ACTIVE:
                 state = f"{job.id}: {job.verdict()}. `acm read {job.id}` has its report."
-                return {"next": Advice.joined(*non_empty(state, job.advice))}
+                return {"next": Advice.joined(state, job.advice)}
             time.sleep(0.2)
 
     @staticmethod
