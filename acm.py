@@ -4403,7 +4403,7 @@ def count_turns(events: Iterable[Event]) -> int:
 def parents_events(happenings: Iterable[Happening]) -> list[Event]:
     """Return those of a sub-agent's events that are its chat's too: edits, and the user's words."""
     events = (event for event in happenings if isinstance(event, Event))
-    return [event for event in events if event.kind == "edit" or event.is_dialog_answer]
+    return [one for one in events if (one.kind == "edit" and one.text) or one.is_dialog_answer]
 
 
 class ChatKey(str):
@@ -6520,8 +6520,7 @@ class CodexParser(LineParser):
         """Yield an edit for each file of an applied patch; for a moved one, under both paths."""
         for path, change in get_dict(item, "changes").items():
             yield Event("edit", path, at)
-            if new_path := get_str(change, "move_path"):
-                yield Event("edit", new_path, at)
+            yield Event("edit", get_str(change, "move_path"), at)
 
     def mcp_call(self, call: Json, result: Any, at: float) -> list[Event]:
         tool = f"{get_str(call, 'server')}.{get_str(call, 'tool')}"

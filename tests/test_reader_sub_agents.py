@@ -43,6 +43,14 @@ def test_only_a_sub_agents_files_are_being_edited(acm, project, agent):
     assert [edit["path"] for edit in acm.json("context")["editing"]] == ["inns.md"]
 
 
+def test_a_sub_agents_patch_that_moves_nothing_edits_only_its_file(acm, project):
+    chat = scene("opencode", project)
+    chat.clock.now = time.time() - 60
+    patched = {"files": [{"filePath": str(project / "inns.md"), "type": "update"}]}
+    chat.send_off(ERRAND).use("apply_patch", {}, metadata=patched)
+    assert [edit["path"] for edit in acm.json("context")["editing"]] == ["inns.md"]
+
+
 @pytest.mark.parametrize("agent", AGENTS)
 def test_a_sub_agents_errand_and_edit_are_found_once(acm, project, agent):
     delegating(agent, project)
