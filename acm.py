@@ -201,7 +201,7 @@ It runs:
   - acm itself, in the background: `Delegation.start_supervisor`, `ProcessGuard.__init__`,
     `Chats.index_later`. After `acm config distil AGENT`, a chat's end in any project starts a
     tidying job, which spends that agent's tokens, at most once an hour: `Tidier.distil_if_due`.
-    If the locale is not UTF-8, `use_utf8` starts acm again in Python's UTF-8 mode.
+    If the locale is not UTF-8, `CommandLine.use_utf8` starts acm again in Python's UTF-8 mode.
   - a terminal multiplexer, to show a job in a pane: `Herdr` unasked, if it is installed; `Tmux`
     if it is chosen; neither after `acm config panes off`.
   - the user's pager, or less, for output that is longer than the terminal: `Screen.show`.
@@ -260,14 +260,15 @@ It writes:
     points at one of the old commits is moved to the new one: `HistoryCleaner`.
   - the file that the user names, for a backup or a handoff: `BackupWriter`, `resume_command`.
   - in ~/.cache/acm, this file's bytecode, a second launcher by which it starts itself
-    (`Store.command`, `use_utf8`), and the shortcut to that (`run_hook`). Where Codex has no index
-    of its chats, a list of their files and folders goes there too: `CodexReader.first_folders`.
+    (`Store.command`, `CommandLine.use_utf8`), and the shortcut to that (`Hook.run`). Where Codex
+    has no index of its chats, a list of their files and folders goes there too:
+    `CodexReader.first_folders`.
   - private, short-lived copies of git's index or a database, in the temporary folder: `GitFiles`,
     `HistoryCleaner.clean_tree`, `Salvage`, `LoosePages.__init__`, `Snapshot.connect`,
     `Doctor.python`.
     For a diff, git's copies of the changed and untracked files go there too: `WorkingStates`.
   - all else only in the state folder:
-      the databases     `Database`, `connect_for_writing`, `set_aside`, `Eraser.erase`
+      the databases     `Database`, `ChatDatabase.failure`, `Backups.restore`, `Eraser.erase`
       jobs' files       `JobLog.append`, `GeminiRunner.write_read_only_policy`, `FileTree.copy`,
                         `Comparison.combined`, `Merges.bring_in`, `Supervisor.save_outcome`,
                         `UntrackedCopies.taken`, `IncludedFiles`, `Review.change`
@@ -443,16 +444,16 @@ class AcmError(Exception):
         self.message = Advice.joined(*sentences)
         super().__init__(str(self.message))
 
+    @staticmethod
+    def describe(error: BaseException) -> str:
+        """Return what went wrong. A fault of acm's is called that. ACM_DEBUG=1 shows where."""
+        if os.environ.get("ACM_DEBUG"):
+            import traceback
 
-def describe_error(error: BaseException) -> str:
-    """Return what went wrong. A fault of acm's own is called that, and ACM_DEBUG=1 shows where."""
-    if os.environ.get("ACM_DEBUG"):
-        import traceback
-
-        traceback.print_exception(type(error), error, error.__traceback__)
-    if isinstance(error, (AcmError, OSError)):
-        return str(error)
-    return f"A fault in acm: {error!r}. ACM_DEBUG=1 shows where."
+            traceback.print_exception(type(error), error, error.__traceback__)
+        if isinstance(error, (AcmError, OSError)):
+            return str(error)
+        return f"A fault in acm: {error!r}. ACM_DEBUG=1 shows where."
 
 
 def new_id(prefix: str) -> str:
@@ -561,11 +562,6 @@ def parse_value(text: str) -> Any:
 def json_text(literal: str) -> str:
     """Return the text that the inside of a JSON string stands for, or "" if it is malformed."""
     return get_str(parse_value(f'"{literal}"'))
-
-
-def read_object(path: str) -> Json:
-    """Return the JSON object in a file, or an empty one if it is missing or holds anything else."""
-    return parse_object(read_bytes(path))
 
 
 def get_any(value: Any, *keys: str) -> Any:
@@ -862,18 +858,16 @@ class Deadline:
     def has_passed(self) -> bool:
         return self.left() == 0
 
+    def wait_for(self, check: Callable[[], bool], interval: float = 0.05) -> bool:
+        """Try a check again and again, and return whether it passed in time."""
+        while not check():
+            if self.has_passed():
+                return False
+            time.sleep(interval)
+        return True
+
 
 NO_DEADLINE = Deadline(NEVER)
-
-
-def wait_until(check: Callable[[], bool], seconds: float, interval: float = 0.05) -> bool:
-    """Try a check again and again, and return whether it passed in time."""
-    deadline = Deadline(seconds)
-    while not check():
-        if deadline.has_passed():
-            return False
-        time.sleep(interval)
-    return True
 
 
 def midnight() -> datetime:
@@ -1512,354 +1506,408 @@ def from_uri(uri: str) -> str:
 # ---- Files ---------------------------------------------------------------------------------------
 
 
-def folder_entries(folder: str) -> list[os.DirEntry[str]]:
-    """Return what a folder holds; nothing when it is not there."""
-    with suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder) as found:
-        return list(found)
-    return []
-
-
-def is_file_or_link(path: str) -> bool:
-    """Return whether something is there that git would store as one entry."""
-    return os.path.islink(path) or os.path.isfile(path)
-
-
-def read_bytes(path: str, limit: int = -1, start: int = 0) -> bytes:
-    """Return a file's content; nothing when it is not there."""
-    no_such_file = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
-    buffering = 0 if limit < 0 else -1  # a buffer only slows the reading of all that is left
-    with suppress(*no_such_file), open(path, "rb", buffering=buffering) as file:
-        if start:
-            file.seek(start)
-        return file.read(limit)
-    return b""
-
-
-def read_text(path: str) -> str:
-    """Return a file's text, without any byte order mark; "" when it is not there."""
-    return read_bytes(path).decode(errors="replace").removeprefix("\ufeff")
-
-
-def find_last(path: str, needle: bytes) -> int:
-    """Return the offset at which some bytes last stand in a file, or -1. It reads from the end."""
-    end = os.path.getsize(path)
-    span = 16 * KILOBYTE
-    while end > 0:
-        start = max(end - span, 0)
-        found = read_bytes(path, end - start + len(needle), start).rfind(needle)
-        if found >= 0:
-            return start + found
-        end = start
-        span = min(span * 4, MEGABYTE)
-    return -1
-
-
-def holds_any(path: str, needles: Sequence[str]) -> bool:
-    """Return whether a file's bytes hold any of some texts."""
-    import mmap
-
-    with suppress(OSError, ValueError), open(path, "rb") as file:
-        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        with mapped as data:
-            return any(data.find(needle.encode()) >= 0 for needle in needles)
-    return False
-
-
-def last_lines_with(path: str, needle: bytes) -> Iterator[bytes]:
-    """Yield the lines near a file's end that hold some bytes, the last first."""
-    reach = 256 * KILOBYTE
-    offset = max(os.path.getsize(path) - reach, 0)
-    data = read_bytes(path, start=offset)
-    start = len(data)
-    while (found := data.rfind(needle, 0, start)) >= 0:
-        start = data.rfind(b"\n", 0, found) + 1
-        yield data[start:].partition(b"\n")[0]
-
-
-def stamp_of(path: str) -> str:
-    """Return text that changes whenever the file does; empty when it is not there."""
-    with suppress(OSError, ValueError):
-        stat = os.stat(path)
-        return f"{stat.st_ino}:{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns}"
-    return ""
-
-
-def database_stamp(path: str) -> str:
-    """Return a stamp for a file that may be a database, whose latest changes are in its log.
-
-    Merely reading one can make an empty log, or change the log's ctime.
-    """
-    with suppress(OSError, ValueError):
-        log = os.stat(f"{path}-wal")
-        if path and log.st_size:
-            return f"{stamp_of(path)}+{log.st_size}:{log.st_mtime_ns}"
-    return stamp_of(path)
-
-
-def inode_of(path: str) -> int:
-    """Return a number that changes when a file is replaced; 0 when it is not there."""
-    with suppress(OSError, ValueError):
-        return os.stat(path).st_ino
-    return 0
-
-
-def cached_until_changed(load: Callable[[str], T], path: str) -> T:
-    """Return what `load` makes of a file or a folder, loading again only if that has changed."""
-    clock_tick = 2  # seconds, within which a file system may give two writes the same time
-    with suppress(FileNotFoundError):
-        stat = os.stat(path)
-        last_change = max(stat.st_ctime, stat.st_mtime)
-        if time.time() - last_change > clock_tick:
-            # On Windows, only its size changes while a file is being written.
-            state = (stat.st_ino, stat.st_size, stat.st_ctime_ns, stat.st_mtime_ns)
-            found: T = cached_reading(load, path, *state)
-            return found
-    return load(path)
-
-
-@lru_cache(maxsize=8192)
-def cached_reading(load: Callable[[str], Any], path: str, *_state: int) -> Any:
-    """Return what `load` makes of a path, remembered for each `_state` of the file."""
-    return load(path)
-
-
-def files_and_folders(folder: str) -> tuple[list[str], list[str]]:
-    """Return the paths of a folder's files, and those of its folders."""
-    files = []
-    folders = []
-    for entry in folder_entries(folder):
-        if entry.is_dir():
-            folders.append(entry.path)
-        else:
-            files.append(entry.path)
-    return files, folders
-
-
-def file_hash(path: str) -> str:
-    """Return a hash of a file's content, or of a huge one's size and time; "" if unreadable."""
-    too_large_to_read = 20_000_000
-    with suppress(OSError, ValueError):
-        if os.path.isfile(path):
-            stat = os.stat(path)
-            if stat.st_size > too_large_to_read:
-                return digest(f"{stat.st_size}:{stat.st_mtime_ns}")
-            return cached_until_changed(content_hash, path)
-    return ""
-
-
-def content_hash(path: str) -> str:
-    import hashlib
-
-    total = hashlib.sha256()
-    with open(path, "rb") as file:
-        while block := file.read(256 * KILOBYTE):
-            total.update(block)
-    return total.hexdigest()[:DIGEST_LENGTH]
-
-
-def private_folder(path: str) -> str:
-    """Return a folder's path, having made any missing part of it for the user alone."""
-    if not os.path.isdir(path):
-        if parent := first_of(parents(os.path.abspath(path))):  # a missing drive has none
-            private_folder(parent)
-        with suppress(FileExistsError):
-            os.mkdir(path, 0o700)
-    return path
-
-
-def private_opener(path: str, flags: int) -> int:
-    return os.open(path, flags, 0o600)
-
-
-def touch_privately(path: str) -> None:
-    """Make an empty file for the user alone, unless there is one.
-
-    One that is there is not even opened: closing it would end this process's locks on it.
-    """
-    private_folder(os.path.dirname(path))
-    with suppress(FileExistsError):
-        os.close(private_opener(path, os.O_CREAT | os.O_EXCL))
-
-
-def draft_path(path: str) -> str:
-    """Return a new name beside a file, under which its next content can be prepared."""
-    return f"{path}.{new_id('acm')}.tmp"
-
-
-def remove_file(path: str) -> None:
-    """Delete a file, if it is there."""
-    with suppress(FileNotFoundError):
-        if sys.platform == "win32":  # which deletes no read-only file, such as git's objects
-            os.chmod(path, 0o600)
-        os.remove(path)
-
-
-def remove_folder(path: str) -> None:
-    """Delete a folder and all that it holds. What cannot be deleted stays, without an error."""
-    import shutil
-
-    def try_again(action: object, refused: str, _error: object) -> None:
-        if action is os.unlink:
-            with suppress(OSError):
-                remove_file(refused)
-
-    shutil.rmtree(path, onerror=try_again)
-
-
-def remove_empty_folders(path: str, top: str) -> None:
-    """Remove the folders between a path and `top`, as far as they are empty."""
-    for folder in parents(path):
-        if folder == top or not is_inside(folder, top):
-            return
-        with suppress(OSError):
-            os.rmdir(folder)
-
-
-def copy_permissions(source: str, target: str) -> None:
-    """Give a file another's mode, and its owner if that is allowed."""
-    model = os.stat(source)
-    os.chmod(target, model.st_mode & 0o7777)
-    if sys.platform != "win32":
-        with suppress(PermissionError):
-            os.chown(target, model.st_uid, model.st_gid)
-
-
-def is_open_to_others(path: str) -> bool:
-    """Return whether a file's mode lets other users at it. Windows does not go by modes."""
-    if sys.platform == "win32" or not os.path.exists(path):
-        return False
-    return bool(os.stat(path).st_mode & 0o077)
-
-
 OWNER_MAY_RUN = 0o100  # the one bit of a file's mode that git records
-
-
-def is_executable(path: str) -> bool:
-    """Return whether a file's owner may run it. Never on Windows, where Python goes by its name."""
-    return sys.platform != "win32" and bool(os.stat(path).st_mode & OWNER_MAY_RUN)
-
-
-def set_executable(path: str, wanted: bool) -> None:
-    """Let those who may read a file run it, or let nobody."""
-    mode = os.stat(path).st_mode & 0o7777
-    if wanted == is_executable(path):
-        return
-    if wanted:
-        readers = mode & 0o444
-        os.chmod(path, mode | readers >> 2)
-    else:
-        os.chmod(path, mode & ~0o111)
-
-
-def write_atomic(path: str, data: bytes, mode: int = 0o600) -> None:
-    """Replace a file whole or not at all. It keeps its mode and owner, and a symlink stays one."""
-    path = os.path.realpath(path)
-    draft = draft_path(path)
-    try:
-        with open(draft, "xb", opener=private_opener) as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        if os.path.exists(path):
-            copy_permissions(path, draft)
-        else:
-            os.chmod(draft, mode)
-        os.replace(draft, path)
-    except OSError as error:
-        error.filename = path  # the draft means nothing to the user
-        raise
-    finally:
-        remove_file(draft)
-
-
-def write_cache(path: str, value: Json) -> None:
-    """Save what can be worked out again, if possible. Half a file reads as an empty object."""
-    with suppress(OSError):
-        private_folder(os.path.dirname(path))
-        with open(path, "wb", opener=private_opener) as file:
-            file.write(json.dumps(value).encode())
-
-
-def take_lease(path: str, flags: int = 0) -> int:
-    """Lock a file to show that this process lives. Return the descriptor, whose closing ends that.
-
-    Unlike a pid, a lock can be seen from another sandbox.
-    """
-    private_folder(os.path.dirname(path))
-    descriptor = private_opener(path, os.O_CREAT | os.O_RDWR | flags)
-    if sys.platform != "win32":
-        import fcntl
-
-        fcntl.flock(descriptor, fcntl.LOCK_SH)
-    return descriptor
-
-
-def is_leased(path: str) -> bool:
-    """Return whether a process that took this lease lives. If not, on Windows the file goes."""
-    try:
-        if sys.platform == "win32":
-            os.remove(path)  # refused while its holder has it open
-        else:
-            import fcntl
-
-            with open(path, "rb") as file:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        return not isinstance(error, FileNotFoundError)
-    return False
-
-
-@contextmanager
-def exclusive_lock(path: str, patience: float) -> Iterator[bool]:
-    """Hold a lock that ends with this process, and give whether it was had within some seconds.
-
-    It is SQLite's, which works between threads and on every platform.
-    """
-    touch_privately(path)
-    with closing(sqlite3.connect(path, timeout=patience, isolation_level=None)) as lock:
-        with suppress(sqlite3.OperationalError):
-            lock.execute("PRAGMA journal_mode = OFF")
-            lock.execute("BEGIN EXCLUSIVE")
-        yield lock.in_transaction
-
-
 SQLITE_HEADER = b"SQLite format 3"
 
 
-def connect_unchecked(path: str, option: str = "mode=ro") -> sqlite3.Connection:
-    """Return a connection for reading, which has not yet looked at the file."""
-    slashed = os.path.abspath(path).replace(os.sep, "/").removeprefix("/")
-    escaped = re.sub(r"[%?#]", lambda match: f"%{ord(match[0]):02x}", slashed)
-    connection = sqlite3.connect(
-        f"file:///{escaped}?{option}",
-        uri=True,
-        timeout=2,
-        isolation_level=None,
-        check_same_thread=False,
-    )
-    connection.row_factory = sqlite3.Row
-    connection.text_factory = lambda raw: raw.decode(errors="replace")
-    return connection
+class Folder:
+    """A folder, which need not be there."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+
+    def entries(self) -> list[os.DirEntry[str]]:
+        """Return what it holds; nothing when it is not there."""
+        with suppress(FileNotFoundError, NotADirectoryError), os.scandir(self.path) as found:
+            return list(found)
+        return []
+
+    def make_private(self) -> str:
+        """Make any part of its path that is missing, for the user alone. Return the path."""
+        if not os.path.isdir(self.path):
+            if parent := first_of(parents(os.path.abspath(self.path))):  # a missing drive has none
+                Folder(parent).make_private()
+            with suppress(FileExistsError):
+                os.mkdir(self.path, 0o700)
+        return self.path
+
+    def delete(self) -> None:
+        """Delete it and all that it holds. What cannot be deleted stays, without an error."""
+        import shutil
+
+        def try_again(action: object, refused: str, _error: object) -> None:
+            if action is os.unlink:
+                with suppress(OSError):
+                    File(refused).delete()
+
+        shutil.rmtree(self.path, onerror=try_again)
+
+    def delete_empty_down_to(self, path: str) -> None:
+        """Delete the folders between it and a path below it, as far as they are empty."""
+        for folder in parents(path):
+            if folder == self.path or not is_inside(folder, self.path):
+                return
+            with suppress(OSError):
+                os.rmdir(folder)
 
 
-def connect_read_only(path: str, option: str = "mode=ro") -> sqlite3.Connection:
-    """Return a connection for reading a database, even one in a folder that cannot be written."""
-    connection = connect_unchecked(path, option)
-    try:
-        connection.execute("PRAGMA schema_version")
-    except sqlite3.OperationalError as error:
-        connection.close()
-        if "locked" in str(error) or "immutable" in option or read_bytes(path + "-wal", limit=1):
+class File:
+    """A file, which need not be there."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+
+    # Its content
+
+    def read_bytes(self, limit: int = -1, start: int = 0) -> bytes:
+        """Return its content; nothing when it is not there."""
+        no_such_file = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
+        buffering = 0 if limit < 0 else -1  # a buffer only slows the reading of all that is left
+        with suppress(*no_such_file), open(self.path, "rb", buffering=buffering) as file:
+            if start:
+                file.seek(start)
+            return file.read(limit)
+        return b""
+
+    def read_text(self) -> str:
+        """Return its text, without any byte order mark; "" when it is not there."""
+        return self.read_bytes().decode(errors="replace").removeprefix("\ufeff")
+
+    def read_object(self) -> Json:
+        """Return its JSON object, or an empty one if it is missing or holds anything else."""
+        return parse_object(self.read_bytes())
+
+    def find_last(self, needle: bytes) -> int:
+        """Return the offset at which some bytes last stand in it, or -1. It reads from the end."""
+        end = os.path.getsize(self.path)
+        span = 16 * KILOBYTE
+        while end > 0:
+            start = max(end - span, 0)
+            found = self.read_bytes(end - start + len(needle), start).rfind(needle)
+            if found >= 0:
+                return start + found
+            end = start
+            span = min(span * 4, MEGABYTE)
+        return -1
+
+    def holds_any(self, needles: Sequence[str]) -> bool:
+        """Return whether its bytes hold any of some texts."""
+        import mmap
+
+        with suppress(OSError, ValueError), open(self.path, "rb") as file:
+            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            with mapped as data:
+                return any(data.find(needle.encode()) >= 0 for needle in needles)
+        return False
+
+    def last_lines_with(self, needle: bytes) -> Iterator[bytes]:
+        """Yield the lines near its end that hold some bytes, the last first."""
+        reach = 256 * KILOBYTE
+        offset = max(os.path.getsize(self.path) - reach, 0)
+        data = self.read_bytes(start=offset)
+        start = len(data)
+        while (found := data.rfind(needle, 0, start)) >= 0:
+            start = data.rfind(b"\n", 0, found) + 1
+            yield data[start:].partition(b"\n")[0]
+
+    # Whether it has changed
+
+    def stamp(self) -> str:
+        """Return text that changes whenever it does; empty when it is not there."""
+        with suppress(OSError, ValueError):
+            stat = os.stat(self.path)
+            return f"{stat.st_ino}:{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns}"
+        return ""
+
+    def inode(self) -> int:
+        """Return a number that changes when it is replaced; 0 when it is not there."""
+        with suppress(OSError, ValueError):
+            return os.stat(self.path).st_ino
+        return 0
+
+    def quick_hash(self) -> str:
+        """Return a hash of its content, or of its size and time if it is huge; "" if unreadable."""
+        too_large_to_read = 20_000_000
+        with suppress(OSError, ValueError):
+            if os.path.isfile(self.path):
+                stat = os.stat(self.path)
+                if stat.st_size > too_large_to_read:
+                    return digest(f"{stat.st_size}:{stat.st_mtime_ns}")
+                return FileCache.until_changed(self.content_hash, self.path)
+        return ""
+
+    @staticmethod
+    def content_hash(path: str) -> str:
+        import hashlib
+
+        total = hashlib.sha256()
+        with open(path, "rb") as file:
+            while block := file.read(256 * KILOBYTE):
+                total.update(block)
+        return total.hexdigest()[:DIGEST_LENGTH]
+
+    # Its kind and its mode
+
+    def is_file_or_link(self) -> bool:
+        """Return whether something is there that git would store as one entry."""
+        return os.path.islink(self.path) or os.path.isfile(self.path)
+
+    def is_open_to_others(self) -> bool:
+        """Return whether its mode lets other users at it. Windows does not go by modes."""
+        if sys.platform == "win32" or not os.path.exists(self.path):
+            return False
+        return bool(os.stat(self.path).st_mode & 0o077)
+
+    def is_executable(self) -> bool:
+        """Return whether its owner may run it. Never on Windows, where Python goes by its name."""
+        return sys.platform != "win32" and bool(os.stat(self.path).st_mode & OWNER_MAY_RUN)
+
+    def set_executable(self, wanted: bool) -> None:
+        """Let those who may read it run it, or let nobody."""
+        mode = os.stat(self.path).st_mode & 0o7777
+        if wanted == self.is_executable():
+            return
+        if wanted:
+            readers = mode & 0o444
+            os.chmod(self.path, mode | readers >> 2)
+        else:
+            os.chmod(self.path, mode & ~0o111)
+
+    def copy_permissions_to(self, target: str) -> None:
+        """Give another file its mode, and its owner if that is allowed."""
+        model = os.stat(self.path)
+        os.chmod(target, model.st_mode & 0o7777)
+        if sys.platform != "win32":
+            with suppress(PermissionError):
+                os.chown(target, model.st_uid, model.st_gid)
+
+    # Writing it
+
+    @staticmethod
+    def private_opener(path: str, flags: int) -> int:
+        """Return a descriptor as `os.open` does. A file that this makes is for the user alone."""
+        return os.open(path, flags, 0o600)
+
+    def make_folder(self) -> None:
+        """Make any of the folders above it that are missing, for the user alone."""
+        Folder(os.path.dirname(self.path)).make_private()
+
+    def touch_privately(self) -> None:
+        """Make it, empty and for the user alone, unless it is there.
+
+        If it is, it is not even opened: closing it would end this process's locks on it.
+        """
+        self.make_folder()
+        with suppress(FileExistsError):
+            os.close(self.private_opener(self.path, os.O_CREAT | os.O_EXCL))
+
+    def draft_path(self) -> str:
+        """Return a new name beside it, under which its next content can be prepared."""
+        return f"{self.path}.{new_id('acm')}.tmp"
+
+    def write_atomic(self, data: bytes, mode: int = 0o600) -> None:
+        """Replace it whole or not at all. It keeps its mode and owner, and a symlink stays one."""
+        real = File(os.path.realpath(self.path))
+        draft = real.draft_path()
+        try:
+            with open(draft, "xb", opener=self.private_opener) as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            if os.path.exists(real.path):
+                real.copy_permissions_to(draft)
+            else:
+                os.chmod(draft, mode)
+            os.replace(draft, real.path)
+        except OSError as error:
+            error.filename = real.path  # the draft means nothing to the user
             raise
-        # WAL mode needs side files, which a read-only folder refuses. With no log, the main file
-        # is all there is.
-        return connect_read_only(path, "mode=ro&immutable=1")
-    return connection
+        finally:
+            File(draft).delete()
+
+    def write_cache(self, value: Json) -> None:
+        """Save what can be worked out again, if possible. Half a file reads as an empty object."""
+        with suppress(OSError):
+            self.make_folder()
+            with open(self.path, "wb", opener=self.private_opener) as file:
+                file.write(json.dumps(value).encode())
+
+    def delete(self) -> None:
+        """Delete it, if it is there."""
+        with suppress(FileNotFoundError):
+            if sys.platform == "win32":  # which deletes no read-only file, such as git's objects
+                os.chmod(self.path, 0o600)
+            os.remove(self.path)
 
 
-def table_names(connection: sqlite3.Connection) -> set[str]:
-    rows = connection.execute("SELECT name FROM sqlite_master WHERE type = 'table'")
-    return {row[0] for row in rows}
+class Lease(File):
+    """A file whose lock shows that a process lives. Unlike a pid, it shows in another sandbox."""
+
+    def take_lease(self, flags: int = 0) -> int:
+        """Lock it for this process. Return the descriptor, whose closing ends that."""
+        self.make_folder()
+        descriptor = self.private_opener(self.path, os.O_CREAT | os.O_RDWR | flags)
+        if sys.platform != "win32":
+            import fcntl
+
+            fcntl.flock(descriptor, fcntl.LOCK_SH)
+        return descriptor
+
+    def is_held(self) -> bool:
+        """Return whether a process that took it lives. If not, on Windows the file goes."""
+        try:
+            if sys.platform == "win32":
+                os.remove(self.path)  # refused while its holder has it open
+            else:
+                import fcntl
+
+                with open(self.path, "rb") as file:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            return not isinstance(error, FileNotFoundError)
+        return False
+
+
+class NamedPipe(File):
+    """A file through which one process passes bytes to another, without the disk holding them."""
+
+    def make_pipe(self) -> None:
+        if sys.platform == "win32":
+            raise OSError("not on Windows")
+        else:
+            os.mkfifo(self.path, 0o600)
+
+    def send_to_reader(self, data: bytes) -> bool:
+        """Write to it. Return False while nobody reads it."""
+        if sys.platform != "win32":
+            without_waiting = os.O_WRONLY | os.O_NONBLOCK
+            with suppress(OSError), open(os.open(self.path, without_waiting), "wb") as pipe:
+                os.set_blocking(pipe.fileno(), True)
+                pipe.write(data)
+                return True
+        return False
+
+
+class SqliteFile(File):
+    """A file that is, or may be, a database: acm's own or another program's."""
+
+    def is_database(self) -> bool:
+        return self.read_bytes(len(SQLITE_HEADER)) == SQLITE_HEADER
+
+    def stamp(self) -> str:
+        """Return text that changes with it or with its log, which has the latest changes.
+
+        Merely reading a database can make an empty log, or change the log's ctime.
+        """
+        with suppress(OSError, ValueError):
+            log = os.stat(f"{self.path}-wal")
+            if self.path and log.st_size:
+                return f"{super().stamp()}+{log.st_size}:{log.st_mtime_ns}"
+        return super().stamp()
+
+    def connect_unchecked(self, option: str = "mode=ro") -> sqlite3.Connection:
+        """Return a connection for reading, which has not yet looked at the file."""
+        slashed = os.path.abspath(self.path).replace(os.sep, "/").removeprefix("/")
+        escaped = re.sub(r"[%?#]", lambda match: f"%{ord(match[0]):02x}", slashed)
+        connection = sqlite3.connect(
+            f"file:///{escaped}?{option}",
+            uri=True,
+            timeout=2,
+            isolation_level=None,
+            check_same_thread=False,
+        )
+        connection.row_factory = sqlite3.Row
+        connection.text_factory = lambda raw: raw.decode(errors="replace")
+        return connection
+
+    def connect_read_only(self, option: str = "mode=ro") -> sqlite3.Connection:
+        """Return a connection for reading it, even in a folder that cannot be written."""
+        connection = self.connect_unchecked(option)
+        try:
+            connection.execute("PRAGMA schema_version")
+        except sqlite3.OperationalError as error:
+            connection.close()
+            log = File(f"{self.path}-wal")
+            if "locked" in str(error) or "immutable" in option or log.read_bytes(limit=1):
+                raise
+            # WAL mode needs side files, which a read-only folder refuses. With no log, the main
+            # file is all there is.
+            return self.connect_read_only("mode=ro&immutable=1")
+        return connection
+
+    def connect_as_source(self) -> sqlite3.Connection:
+        """Return a connection for importing from it, which leaves not even a log file beside it."""
+        if not os.path.isfile(self.path):
+            raise AcmError("not_found", f"There is no file {self.path}.")
+        has_log = os.path.exists(f"{self.path}-wal")
+        return self.connect_read_only("mode=ro" if has_log else "mode=ro&immutable=1")
+
+    def connect_for_writing(self, timeout: float = 0) -> sqlite3.Connection:
+        """Return a connection that begins no transaction by itself, and gives rows with names."""
+        connection = sqlite3.connect(
+            self.path,
+            timeout=timeout,
+            isolation_level=None,
+            check_same_thread=False,
+        )
+        connection.row_factory = sqlite3.Row
+        return connection
+
+    @staticmethod
+    def table_names(connection: sqlite3.Connection) -> set[str]:
+        rows = connection.execute("SELECT name FROM sqlite_master WHERE type = 'table'")
+        return {row[0] for row in rows}
+
+    @contextmanager
+    def exclusive_lock(self, patience: float) -> Iterator[bool]:
+        """Hold its lock, which ends with this process, and give whether that was had in time.
+
+        An empty database serves as a lock, since SQLite's work between threads on every platform.
+        """
+        self.touch_privately()
+        with closing(self.connect_for_writing(patience)) as lock:
+            with suppress(sqlite3.OperationalError):
+                lock.execute("PRAGMA journal_mode = OFF")
+                lock.execute("BEGIN EXCLUSIVE")
+            yield lock.in_transaction
+
+    def set_aside(self) -> str:
+        """Move it out of the way with its log, as it is damaged. Return its new path."""
+        kept = f"{self.path}.corrupt-{int(time.time())}-{os.urandom(2).hex()}"
+        for suffix in ("-wal", "-shm", ""):
+            try:
+                os.replace(self.path + suffix, kept + suffix)
+            except FileNotFoundError:
+                continue
+            except OSError as error:
+                problem = f"{self.path} is damaged, and cannot be moved aside: {error.strerror}."
+                raise AcmError("corrupt", problem, "Close the agents, and try again.") from None
+        return kept
+
+
+class FileCache:
+    """Remembers what has been made of files and folders, for as long as they do not change."""
+
+    CLOCK_TICK = 2  # seconds, within which a file system may give two writes the same time
+
+    @classmethod
+    def until_changed(cls, load: Callable[[str], T], path: str) -> T:
+        """Return what `load` makes of a path, loading again only if that has changed."""
+        with suppress(FileNotFoundError):
+            stat = os.stat(path)
+            last_change = max(stat.st_ctime, stat.st_mtime)
+            if time.time() - last_change > cls.CLOCK_TICK:
+                # On Windows, only its size changes while a file is being written.
+                state = (stat.st_ino, stat.st_size, stat.st_ctime_ns, stat.st_mtime_ns)
+                found: T = cls.loaded(load, path, *state)
+                return found
+        return load(path)
+
+    @staticmethod
+    @lru_cache(maxsize=8192)
+    def loaded(load: Callable[[str], Any], path: str, *_state: int) -> Any:
+        """Return what `load` makes of a path, remembered for each `_state` of the file."""
+        return load(path)
 
 
 # ---- Finding the project -------------------------------------------------------------------------
@@ -1886,9 +1934,9 @@ class Checkout:
             if tree == home and folder != home:
                 break  # a repository of dotfiles does not take in every folder below it
             with suppress(OSError):
-                own = git_folder(tree)
-                if os.path.isdir(own) and (head := read_text(os.path.join(own, "HEAD"))):
-                    common = read_text(os.path.join(own, "commondir")).strip()
+                own = cls.git_folder(tree)
+                if os.path.isdir(own) and (head := File(os.path.join(own, "HEAD")).read_text()):
+                    common = File(os.path.join(own, "commondir")).read_text().strip()
                     shared = resolve(common, own) if common else own
                     root = shared.removesuffix(os.sep + ".git") if common else tree
                     return cls(root, tree, folder, shared, cls.branch_in(head, tree))
@@ -1923,8 +1971,8 @@ class Checkout:
         trees = [self.root, self.tree]
         if self.git:
             register = os.path.join(self.git, "worktrees")
-            for entry in folder_entries(register):
-                recorded = read_text(os.path.join(entry.path, "gitdir"))
+            for entry in Folder(register).entries():
+                recorded = File(os.path.join(entry.path, "gitdir")).read_text()
                 marker = resolve(recorded.strip(), entry.path)
                 if marker.endswith(".git"):
                     trees.append(os.path.dirname(marker))
@@ -1934,7 +1982,7 @@ class Checkout:
         """Return the origin as example.com/team/app, however it is spelled, and with no login."""
         if not self.git:
             return ""
-        config = read_text(os.path.join(self.git, "config"))
+        config = File(os.path.join(self.git, "config")).read_text()
         found = re.search(r'\[remote "origin"\][^\[]*?\burl[ \t]*=[ \t]*"?([^\n"]+)', config)
         if not found:
             return ""
@@ -1947,8 +1995,8 @@ class Checkout:
 
     def branch_at(self, moment: float) -> str:
         """Return the last branch that its worktree had switched to by a time, or "" if none."""
-        own_folder = git_folder(self.tree)
-        log = read_text(os.path.join(own_folder, "logs", "HEAD"))
+        own_folder = self.git_folder(self.tree)
+        log = File(os.path.join(own_folder, "logs", "HEAD")).read_text()
         # ... dev <dev@example.com> 1798217737 +0000	checkout: moving from main to fix/fares
         switch = r"> (\d+) \S+\tcheckout: moving from \S+ to (\S+)"
         for at, target in reversed(re.findall(switch, log)):
@@ -1975,20 +2023,20 @@ class Checkout:
                 break
         return files
 
+    @staticmethod
+    def git_folder(tree: str) -> str:
+        """Return where git keeps what is one worktree's own, such as HEAD."""
+        own = os.path.join(tree, ".git")
+        if os.path.isfile(own):
+            pointer = File(own).read_text().partition("gitdir:")[2].strip()
+            return resolve(pointer, tree)
+        return own
 
-def git_folder(tree: str) -> str:
-    """Return where git keeps what is one worktree's own, such as HEAD."""
-    own = os.path.join(tree, ".git")
-    if os.path.isfile(own):
-        pointer = read_text(own).partition("gitdir:")[2].strip()
-        return resolve(pointer, tree)
-    return own
-
-
-def is_no_project(folder: str) -> bool:
-    """Return whether a folder is one where programs start when they have no project."""
-    home = resolve(user_home())
-    return resolve(folder) in (home, os.path.abspath(os.sep))
+    @staticmethod
+    def is_no_project(folder: str) -> bool:
+        """Return whether a folder is one where programs start when they have no project."""
+        home = resolve(user_home())
+        return resolve(folder) in (home, os.path.abspath(os.sep))
 
 
 class ChatScope:
@@ -2047,8 +2095,8 @@ class ChatScope:
         """
         if not os.path.exists(f"{folder}/.git/config"):
             return False
-        ours = [inode_of(f"{root}/.git") for root in self.roots]
-        return inode_of(f"{folder}/.git") not in ours
+        ours = [File(f"{root}/.git").inode() for root in self.roots]
+        return File(f"{folder}/.git").inode() not in ours
 
 
 # ---- Programs and shells -------------------------------------------------------------------------
@@ -2063,142 +2111,246 @@ MACS_PROGRAM_FOLDERS = (
     "~/.bun/bin",
     "~/.opencode/bin",
 )
+BATCH_SUFFIXES = (".cmd", ".bat")
 
 
-def widen_path() -> None:
-    """On macOS, add the usual folders to the end of PATH: an app from the Dock has none of them."""
-    if sys.platform == "darwin":
-        expanded = map(os.path.expanduser, MACS_PROGRAM_FOLDERS)
-        usual = filter(os.path.isdir, expanded)
-        folders = unique([*path_folders(), *usual])
-        os.environ["PATH"] = os.pathsep.join(folders)
+class SearchPath:
+    """The folders in which programs are looked for: those given, or with none those on PATH."""
+
+    def __init__(self, *folders: str) -> None:
+        on_path = os.environ.get("PATH", os.defpath).split(os.pathsep)
+        self.folders = folders or non_empty(*on_path)
+
+    @classmethod
+    def widen(cls) -> None:
+        """On macOS, add the usual folders to PATH: an app from the Dock has none of them."""
+        if sys.platform == "darwin":
+            expanded = map(os.path.expanduser, MACS_PROGRAM_FOLDERS)
+            usual = filter(os.path.isdir, expanded)
+            folders = unique([*cls().folders, *usual])
+            os.environ["PATH"] = os.pathsep.join(folders)
+
+    def find(self, name: str) -> str:
+        """Return where a program is, or "" if it is in none of the folders.
+
+        Windows itself, and `shutil.which` there, would prefer a repository's file of that name.
+        """
+        suffixes = [""]
+        if sys.platform == "win32":
+            suffixes = [".exe", *BATCH_SUFFIXES]
+        for folder, suffix in product(self.folders, suffixes):
+            path = os.path.join(folder, name.removesuffix(suffix) + suffix)
+            if os.access(path, os.X_OK) and os.path.isfile(path):
+                return os.path.abspath(path)
+        return ""
+
+    def find_if_bare(self, name: str) -> str:
+        """Return a program's path as it is given, or for a bare name what `find` does."""
+        if os.path.dirname(name):
+            return name
+        return self.find(name)
+
+    def command_for(self, name: str) -> list[str]:
+        """Return the command that starts a program; empty when there is none."""
+        path = self.find(name)
+        if not path.endswith(BATCH_SUFFIXES):
+            return non_empty(path)
+        # cmd.exe would run parts of the arguments as commands, so start what npm's shim starts.
+        targets = re.findall(r'"%~?dp0%?\\([^"]+)"[ \t]+%\*', File(path).read_text())
+        if not targets or targets[-1].endswith((".ps1", *BATCH_SUFFIXES)):
+            problem = f"{path} is a batch file, which cannot take arguments safely."
+            raise AcmError("unsupported", problem, "Use WSL for it.")
+        folder = os.path.dirname(path)
+        names = targets[-1].split("\\")
+        target = os.path.join(folder, *names)
+        if target.endswith(".exe"):
+            return [target]
+        if node := SearchPath(folder, *self.folders).find("node"):
+            return [node, target]
+        raise AcmError("not_installed", f"{path} needs node, which is not on PATH.")
 
 
-def path_folders() -> list[str]:
-    return non_empty(*os.environ.get("PATH", os.defpath).split(os.pathsep))
+class Program:
+    """A program with its arguments, and the ways of starting it."""
+
+    # Windows's flags for a new process
+    SUSPENDED = 0x4
+    NEW_GROUP = 0x200
+    OUT_OF_JOB_OBJECT = 0x1000000
+    NO_WINDOW = 0x8000000
+
+    def __init__(self, command: Sequence[str]) -> None:
+        self.command = list(command)
+
+    def run_to_end(self, data: bytes = b"", **options: Any) -> subprocess.CompletedProcess[bytes]:
+        """Run it, and return what came of it. If it is missing or too slow, it has failed."""
+        import subprocess
+
+        name, *arguments = self.command
+        path = SearchPath().find_if_bare(name)
+        try:
+            if not path:
+                raise FileNotFoundError(f"{name} is not on PATH")
+            return subprocess.run([path, *arguments], input=data, capture_output=True, **options)
+        except (OSError, subprocess.TimeoutExpired) as error:
+            reason = str(error).encode(errors="replace")
+            return subprocess.CompletedProcess(self.command, 127, stdout=b"", stderr=reason)
+
+    def detach(self, env: Mapping[str, str] | None = None) -> None:
+        """Start it so that it outlives this process, even if our parent ends all its descendants.
+
+        A go-between starts it and exits at once, which leaves no line of descent to follow.
+        """
+        import subprocess
+
+        options: Json = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+        options |= {"cwd": os.sep, "env": env}
+        if sys.platform != "win32":
+            go_between = ["/bin/sh", "-c", '"$@" &', "sh", *self.command]
+            subprocess.call(go_between, start_new_session=True, **options)
+            return
+        start = "import subprocess, sys; subprocess.Popen(sys.argv[1:], stderr=sys.stderr)"
+        go_between = [sys.executable, *ISOLATED, "-c", start, *self.command]
+        flags = self.NEW_GROUP | self.NO_WINDOW
+        try:
+            subprocess.call(go_between, creationflags=flags | self.OUT_OF_JOB_OBJECT, **options)
+        except PermissionError:  # we are in a job object that lets nothing out
+            subprocess.call(go_between, creationflags=flags, **options)
+
+    def start_apart(self, **options: Any) -> tuple[subprocess.Popen[bytes], int]:
+        """Start it in a process group of its own. Return the process, and on Windows a job object.
+
+        That holds all that the program starts, and ends it at `end_job_object` or when this process
+        dies. So there no pid is ever used to find a process again.
+        """
+        import subprocess
+
+        if sys.platform != "win32":
+            return subprocess.Popen(self.command, start_new_session=True, **options), 0
+        import ctypes
+        import struct
+
+        kernel = ctypes.windll.kernel32
+        job_object = kernel.CreateJobObjectW(None, None)
+        extended_limits = 9
+        kill_on_close = 0x2000
+        # JOBOBJECT_EXTENDED_LIMIT_INFORMATION, of which only the flags are set
+        limits = struct.pack("2qI2NIN2I6Q4N", 0, 0, kill_on_close, *[0] * 16)
+        kernel.SetInformationJobObject(job_object, extended_limits, limits, len(limits))
+        flags = self.NEW_GROUP | self.NO_WINDOW | self.SUSPENDED
+        process = subprocess.Popen(self.command, creationflags=flags, **options)
+        all_access = 0x1F0FFF
+        handle = kernel.OpenProcess(all_access, False, process.pid)
+        kernel.AssignProcessToJobObject(job_object, handle)
+        ctypes.windll.ntdll.NtResumeProcess(handle)
+        kernel.CloseHandle(handle)
+        return process, job_object
+
+    @staticmethod
+    def end_job_object(job_object: int) -> None:
+        """On Windows, end with exit code 1 all the processes of a job object from `start_apart`."""
+        if sys.platform == "win32":
+            import ctypes
+
+            ctypes.windll.kernel32.TerminateJobObject(job_object, 1)
+            ctypes.windll.kernel32.CloseHandle(job_object)
+
+    def run_at_our_death(self) -> subprocess.Popen[bytes] | None:
+        """Start and return a shell that runs it once our pipe to that closes; None on Windows."""
+        import subprocess
+
+        if sys.platform == "win32":
+            return None
+        waiting = ["/bin/sh", "-c", 'read _; exec "$@"', "sh", *self.command]
+        return subprocess.Popen(waiting, stdin=subprocess.PIPE, start_new_session=True)
+
+    def run_in_terminal(self, env: Mapping[str, str], folder: str) -> None:
+        """Give it this process's terminal, until it ends."""
+        import subprocess
+
+        subprocess.call(self.command, env=env, cwd=folder)
+
+    def run_in_our_place(self, env: Mapping[str, str]) -> NoReturn:
+        """Replace this process with it. Windows cannot, so there this waits for it."""
+        import subprocess
+
+        if sys.platform == "win32":
+            sys.exit(subprocess.call(self.command, env=env))
+        else:
+            os.execve(self.command[0], self.command, env)
 
 
-def on_path(name: str, folders: Sequence[str] = ()) -> str:
-    """Return where a program is in the given folders, or with none on PATH; "" if it is not there.
+class Shell:
+    """Lines for this platform's shells."""
 
-    Windows itself, and `shutil.which` there, would prefer a repository's file of that name.
-    """
-    suffixes = [""]
-    if sys.platform == "win32":
-        suffixes = [".exe", ".cmd", ".bat"]
-    for folder, suffix in product(folders or path_folders(), suffixes):
-        path = os.path.join(folder, name.removesuffix(suffix) + suffix)
-        if os.access(path, os.X_OK) and os.path.isfile(path):
-            return os.path.abspath(path)
-    return ""
+    @classmethod
+    def line(cls, *commands: Sequence[str]) -> str:
+        """Return a line for this platform's shells that runs some commands in turn."""
+        if sys.platform == "win32":  # where the stock PowerShell has no &&
+            return "; ".join(" ".join(map(cls.quoted_for_windows, words)) for words in commands)
+        return " && ".join(" ".join(map(cls.quoted_for_sh, words)) for words in commands)
 
+    @staticmethod
+    def quoted_for_sh(word: str) -> str:
+        """Return a word as a POSIX shell takes it. A leading ~/ is left for the shell to expand."""
+        import shlex
 
-def program_path(name: str) -> str:
-    """Return a program's path as it is given, or for a bare name what `on_path` does."""
-    if os.path.dirname(name):
-        return name
-    return on_path(name)
+        if word.startswith("~/"):
+            return "~/" + shlex.quote(word[2:])
+        return shlex.quote(word)
 
+    @staticmethod
+    def quoted_for_windows(word: str) -> str:
+        """Return a word as both PowerShell and Git Bash take it: C:/"Program Files/python.exe".
 
-def is_batch_file(path: str) -> bool:
-    return path.endswith((".cmd", ".bat"))
+        Bash drops a backslash, and PowerShell runs no program whose name begins with a quote.
+        """
+        word = word.replace("\\", "/")
+        if re.fullmatch(r"[\w=:./-]+", word):
+            return word
+        drive = "".join(re.findall(r"^(?:\w:)?/+", word))
+        # These are special between double quotes, so they go between single ones.
+        rest = re.sub(r'[$`"“”„]+', "\"'\\g<0>'\"", word[len(drive) :])
+        return f'{drive}"{rest}"'
 
+    @staticmethod
+    def printable_json(value: Json) -> str:
+        """Return JSON to be printed. On Windows it is ASCII, which suits any code page."""
+        if sys.platform == "win32":
+            return json.dumps(value)
+        return to_json(value)
 
-def find_program(name: str) -> list[str]:
-    """Return the command for a program on PATH; empty when there is none."""
-    path = on_path(name)
-    if not is_batch_file(path):
-        return non_empty(path)
-    # cmd.exe would run parts of the arguments as commands, so start what npm's shim starts.
-    targets = re.findall(r'"%~?dp0%?\\([^"]+)"[ \t]+%\*', read_text(path))
-    if not targets or targets[-1].endswith((".ps1", ".cmd", ".bat")):
-        problem = f"{path} is a batch file, which cannot take arguments safely."
-        raise AcmError("unsupported", problem, "Use WSL for it.")
-    folder = os.path.dirname(path)
-    names = targets[-1].split("\\")
-    target = os.path.join(folder, *names)
-    if target.endswith(".exe"):
-        return [target]
-    if node := on_path("node", [folder, *path_folders()]):
-        return [node, target]
-    raise AcmError("not_installed", f"{path} needs node, which is not on PATH.")
+    @staticmethod
+    def exiting_1_on_failure(line: str) -> str:
+        """Return a shell's line that exits 1 on any failure. A redirection may be put after it.
 
+        Python exits 2 if its script is missing, and an agent may take that for a hook's refusal.
+        """
+        if sys.platform == "win32":  # where PowerShell sees to that
+            return line
+        return f"{{ {line} || exit 1; }}"
 
-def run_program(
-    command: Sequence[str],
-    data: bytes = b"",
-    **options: Any,
-) -> subprocess.CompletedProcess[bytes]:
-    """Run a program to its end. One that is missing or too slow fails like any other."""
-    import subprocess
+    @staticmethod
+    def command_for(line: str, shell: str, prefers_git_bash: bool = False) -> list[str]:
+        """Return the command that has `shell` run a line; on Windows, PowerShell or Git Bash."""
+        if sys.platform != "win32":
+            return [shell, "-c", line]
+        if prefers_git_bash:  # the bash on PATH may be WSL's
+            for folder in parents(SearchPath().find("git")):
+                if bash := SearchPath(os.path.join(folder, "bin")).find("bash"):
+                    return [bash, "-c", line]
+        return [
+            SearchPath().find("pwsh") or "powershell",
+            "-NoProfile",
+            "-NonInteractive",
+            "-Command",
+            line,
+        ]
 
-    name, *arguments = command
-    program = program_path(name)
-    try:
-        if not program:
-            raise FileNotFoundError(f"{name} is not on PATH")
-        return subprocess.run([program, *arguments], input=data, capture_output=True, **options)
-    except (OSError, subprocess.TimeoutExpired) as error:
-        reason = str(error).encode(errors="replace")
-        return subprocess.CompletedProcess(command, returncode=127, stdout=b"", stderr=reason)
-
-
-def shell_line(*commands: Sequence[str]) -> str:
-    """Return a line for this platform's shells that runs some commands in turn."""
-    if sys.platform == "win32":  # where the stock PowerShell has no &&
-        return "; ".join(" ".join(map(quoted_for_windows, words)) for words in commands)
-    return " && ".join(" ".join(map(quoted_for_sh, words)) for words in commands)
-
-
-def quoted_for_sh(word: str) -> str:
-    """Return a word as a POSIX shell takes it. A leading ~/ is left for the shell to expand."""
-    import shlex
-
-    if word.startswith("~/"):
-        return "~/" + shlex.quote(word[2:])
-    return shlex.quote(word)
-
-
-def quoted_for_windows(word: str) -> str:
-    """Return a word as both PowerShell and Git Bash take it: C:/"Program Files/python.exe".
-
-    Bash drops a backslash, and PowerShell runs no program whose name begins with a quote.
-    """
-    word = word.replace("\\", "/")
-    if re.fullmatch(r"[\w=:./-]+", word):
-        return word
-    drive = "".join(re.findall(r"^(?:\w:)?/+", word))
-    # These are special between double quotes, so they go between single ones.
-    rest = re.sub(r'[$`"“”„]+', "\"'\\g<0>'\"", word[len(drive) :])
-    return f'{drive}"{rest}"'
-
-
-def json_for_shell(value: Json) -> str:
-    """Return JSON to be printed. On Windows it is ASCII, which suits any code page."""
-    if sys.platform == "win32":
-        return json.dumps(value)
-    return to_json(value)
-
-
-def exiting_1_on_failure(line: str) -> str:
-    """Return a shell's line that exits 1 on any failure. A redirection may be put after it.
-
-    Python exits 2 if its script is missing, and an agent may take that for a hook's refusal.
-    """
-    if sys.platform == "win32":  # where PowerShell sees to that
-        return line
-    return f"{{ {line} || exit 1; }}"
-
-
-def in_shell(line: str, shell: str, prefers_git_bash: bool = False) -> list[str]:
-    """Return the command that has `shell` run a line; on Windows, PowerShell or Git Bash."""
-    if sys.platform != "win32":
-        return [shell, "-c", line]
-    if prefers_git_bash:  # the bash on PATH may be WSL's
-        for folder in parents(on_path("git")):
-            if bash := on_path("bash", [os.path.join(folder, "bin")]):
-                return [bash, "-c", line]
-    return [on_path("pwsh") or "powershell", "-NoProfile", "-NonInteractive", "-Command", line]
+    @staticmethod
+    def is_posix() -> bool:
+        """Return whether `sh` is there, to expand a ~ in a command."""
+        return sys.platform != "win32"
 
 
 # ---- Starting acm --------------------------------------------------------------------------------
@@ -2272,8 +2424,8 @@ class Launcher:
         launcher = os.path.join(os.path.expanduser(CACHE_FOLDER), name)
         try:
             if not os.path.exists(launcher):
-                private_folder(os.path.dirname(launcher))
-                write_atomic(launcher, text.encode())
+                File(launcher).make_folder()
+                File(launcher).write_atomic(text.encode())
         except OSError:
             return [sys.executable, *ISOLATED, own_file()]
         return [sys.executable, *ISOLATED, launcher]
@@ -2281,18 +2433,18 @@ class Launcher:
     @classmethod
     def cache_shortcut(cls) -> None:
         """Write the shortcut and the launcher that it runs, if this file is the acm on PATH."""
-        if not has_posix_shell() or on_path("acm") != own_file():
+        if not Shell.is_posix() or SearchPath().find("acm") != own_file():
             return
-        python, *options, launcher = map(quoted_for_sh, cls.command())
+        python, *options, launcher = map(Shell.quoted_for_sh, cls.command())
         script = SHORTCUT.format(
-            acm=quoted_for_sh(own_file()),
+            acm=Shell.quoted_for_sh(own_file()),
             python=python,
             options=" ".join(options),
             launcher=launcher,
         )
         with suppress(OSError):
-            folder = private_folder(os.path.expanduser(SHORTCUT_FOLDER))
-            write_atomic(os.path.join(folder, "acm"), encoded(script), 0o700)
+            folder = Folder(os.path.expanduser(SHORTCUT_FOLDER)).make_private()
+            File(os.path.join(folder, "acm")).write_atomic(encoded(script), 0o700)
 
     @staticmethod
     def arguments_in(line: str) -> str:
@@ -2301,27 +2453,22 @@ class Launcher:
         has_own_options = " -" in program  # as in `tmux -L acm … python -I -S launcher.py …`
         return "" if has_own_options else rest
 
-
-def python_name() -> str:
-    if sys.platform == "win32":
-        return "python"
-    return "python3"
-
-
-def has_posix_shell() -> bool:
-    """Return whether `sh` is there, to expand a ~ in a command."""
-    return sys.platform != "win32"
+    @staticmethod
+    def python_name() -> str:
+        if sys.platform == "win32":
+            return "python"
+        return "python3"
 
 
 class AcmOnPath:
     """The command `acm`, as PATH has it."""
 
     def __init__(self) -> None:
-        self.path = on_path("acm")  # empty if there is none
+        self.path = SearchPath().find("acm")  # empty if there is none
 
     def is_ours(self) -> bool:
         """Return whether the command is some version of this file, or a script that starts one."""
-        start = read_bytes(self.path, limit=4 * KILOBYTE)
+        start = File(self.path).read_bytes(limit=4 * KILOBYTE)
         return bool(re.search(rb"acm\.py|acm.launcher\.py", start))
 
     def namesake_notice(self) -> str:
@@ -2335,7 +2482,7 @@ class AcmOnPath:
     def how_to_get() -> str:
         """Return how the user can put a command `acm` on PATH."""
         if sys.platform == "win32":
-            start = shell_line([sys.executable, own_file()])
+            start = Shell.line([sys.executable, own_file()])
             return f'save `@{start} %*` there as acm.cmd, and for Git Bash `{start} "$@"` as acm'
         return "copy acm.py to a folder on PATH, under the name acm"
 
@@ -2343,33 +2490,73 @@ class AcmOnPath:
 # ---- Terminals -----------------------------------------------------------------------------------
 
 
-def is_terminal(stream: IO[str]) -> bool:
-    """Return whether a person is at a stream. On Windows, `isatty` says that of NUL too.
+class Console:
+    """One of this process's standard streams, which may lead to a terminal."""
 
-    There this also turns on the console's colours.
-    """
-    if sys.platform == "win32" and stream.isatty():
-        import ctypes
-        import msvcrt
+    def __init__(self, stream: IO[str]) -> None:
+        self.stream = stream
 
-        handle = msvcrt.get_osfhandle(stream.fileno())
-        mode = ctypes.c_ulong()
-        kernel = ctypes.windll.kernel32
-        if not kernel.GetConsoleMode(handle, ctypes.byref(mode)):
+    def is_terminal(self) -> bool:
+        """Return whether a person is at it. On Windows, `isatty` says that of NUL too.
+
+        There this also turns on the console's colours.
+        """
+        if sys.platform == "win32" and self.stream.isatty():
+            import ctypes
+            import msvcrt
+
+            handle = msvcrt.get_osfhandle(self.stream.fileno())
+            mode = ctypes.c_ulong()
+            kernel = ctypes.windll.kernel32
+            if not kernel.GetConsoleMode(handle, ctypes.byref(mode)):
+                return False
+            if self.stream.writable():
+                understands_colours = 0x4
+                kernel.SetConsoleMode(handle, mode.value | understands_colours)
+        return self.stream.isatty()
+
+    def is_discarded(self) -> bool:
+        """Return whether what is written to it goes nowhere, as in a detached process."""
+        with suppress(OSError, ValueError):
+            if sys.platform == "win32":
+                return self.stream.isatty() and not self.is_terminal()
+            return os.path.samestat(os.fstat(self.stream.fileno()), os.stat(os.devnull))
+        return False
+
+    def size(self) -> tuple[int, int]:
+        """Return a terminal's columns and rows. Anything else has room without end."""
+        if not self.is_terminal():
+            return sys.maxsize, sys.maxsize
+        columns, rows = os.get_terminal_size(self.stream.fileno())
+        return max(columns or 80, 20), rows or 24
+
+    def discard_typing(self) -> None:
+        """Drop what has been typed at it, and not yet read."""
+        if sys.platform != "win32" and self.stream.isatty():
+            import termios
+
+            termios.tcflush(self.stream, termios.TCIFLUSH)
+
+    @staticmethod
+    def show_in_pager(text: str) -> bool:
+        """Let the user page through a text. Return False if they have no pager, or want none."""
+        import shlex
+        import signal
+        import subprocess
+
+        usual = signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C is the pager's to handle
+        try:
+            pager = os.environ.get("PAGER", "less")
+            name, *arguments = shlex.split(pager.replace("\\", "/"))
+            command = [SearchPath().find_if_bare(name), *arguments]
+            if os.path.basename(name) == "less":
+                command.append("-R")  # for the colours
+            subprocess.run(command, input=text.encode(), env={"LESS": "FX", **os.environ})
+        except (OSError, ValueError):
             return False
-        if stream.writable():
-            understands_colours = 0x4
-            kernel.SetConsoleMode(handle, mode.value | understands_colours)
-    return stream.isatty()
-
-
-def is_discarded(stream: IO[str]) -> bool:
-    """Return whether what is written to a stream goes nowhere, as in a detached process."""
-    with suppress(OSError, ValueError):
-        if sys.platform == "win32":
-            return stream.isatty() and not is_terminal(stream)
-        return os.path.samestat(os.fstat(stream.fileno()), os.stat(os.devnull))
-    return False
+        finally:
+            signal.signal(signal.SIGINT, usual)
+        return True
 
 
 BOLD = "1"
@@ -2380,17 +2567,9 @@ COLOUR_CODE = r"\x1b\[[\d;]*m"
 def painted(text: str, colour: str) -> str:
     """Return a text in a colour, if it is for a terminal that wants those."""
     is_wanted = not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
-    if not text or not colour or not is_wanted or not is_terminal(sys.stdout):
+    if not text or not colour or not is_wanted or not Console(sys.stdout).is_terminal():
         return text
     return f"\x1b[{colour}m{text}\x1b[0m"
-
-
-def screen_size(stream: IO[str]) -> tuple[int, int]:
-    """Return a terminal's columns and rows. Anything else has room without end."""
-    if not is_terminal(stream):
-        return sys.maxsize, sys.maxsize
-    columns, rows = os.get_terminal_size(stream.fileno())
-    return max(columns or 80, 20), rows or 24
 
 
 def width_of(text: str) -> int:
@@ -2457,51 +2636,6 @@ def unbroken_pieces(text: str, room: int) -> list[str]:
     return pieces
 
 
-def show_in_pager(text: str) -> bool:
-    """Let the user page through a text. Return False if there is no pager, or they want none."""
-    import shlex
-    import signal
-    import subprocess
-
-    usual = signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C is the pager's to handle
-    try:
-        name, *arguments = shlex.split(os.environ.get("PAGER", "less").replace("\\", "/"))
-        command = [program_path(name), *arguments]
-        if os.path.basename(name) == "less":
-            command.append("-R")  # for the colours
-        subprocess.run(command, input=text.encode(), env={"LESS": "FX", **os.environ})
-    except (OSError, ValueError):
-        return False
-    finally:
-        signal.signal(signal.SIGINT, usual)
-    return True
-
-
-def discard_typing() -> None:
-    """Drop what has been typed at the terminal, and not yet read."""
-    if sys.platform != "win32" and os.isatty(0):
-        import termios
-
-        termios.tcflush(0, termios.TCIFLUSH)
-
-
-def make_named_pipe(path: str) -> None:
-    if sys.platform == "win32":
-        raise OSError("not on Windows")
-    else:
-        os.mkfifo(path, 0o600)
-
-
-def send_through_pipe(path: str, data: bytes) -> bool:
-    """Write to a named pipe. Return False while nobody reads it."""
-    if sys.platform != "win32":
-        with suppress(OSError), open(os.open(path, os.O_WRONLY | os.O_NONBLOCK), "wb") as pipe:
-            os.set_blocking(pipe.fileno(), True)
-            pipe.write(data)
-            return True
-    return False
-
-
 # ---- git -----------------------------------------------------------------------------------------
 
 NUL = "\0"  # parts the paths that git is given, or prints, under -z
@@ -2537,7 +2671,7 @@ class Git:
             variables["GIT_ALLOW_PROTOCOL"] = ""  # a partial clone would fetch what it lacks
             if arguments[0] in ("status", "diff", "reset"):  # these hash the files
                 variables |= self.without_filters()
-        return run_program([*command, *arguments], data, env=variables)
+        return Program([*command, *arguments]).run_to_end(data, env=variables)
 
     def ask(self, *arguments: str, **options: Any) -> str:
         """Return what git prints, or "" if it fails."""
@@ -2643,99 +2777,6 @@ class Git:
 
 # ---- Processes -----------------------------------------------------------------------------------
 
-# Windows's flags for a new process
-SUSPENDED = 0x4
-NEW_GROUP = 0x200
-OUT_OF_JOB_OBJECT = 0x1000000
-NO_WINDOW = 0x8000000
-
-
-def detach(command: Sequence[str], env: Mapping[str, str] | None = None) -> None:
-    """Start a program that outlives this one, even if our parent ends all its descendants.
-
-    A go-between starts it and exits at once, which leaves no line of descent to follow.
-    """
-    import subprocess
-
-    options: Json = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
-    options |= {"cwd": os.sep, "env": env}
-    if sys.platform != "win32":
-        go_between = ["/bin/sh", "-c", '"$@" &', "sh"]
-        subprocess.call([*go_between, *command], start_new_session=True, **options)
-        return
-    start = "import subprocess, sys; subprocess.Popen(sys.argv[1:], stderr=sys.stderr)"
-    command = [sys.executable, *ISOLATED, "-c", start, *command]
-    try:
-        subprocess.call(command, creationflags=NEW_GROUP | NO_WINDOW | OUT_OF_JOB_OBJECT, **options)
-    except PermissionError:  # we are in a job object that lets nothing out
-        subprocess.call(command, creationflags=NEW_GROUP | NO_WINDOW, **options)
-
-
-def start_apart(command: Sequence[str], **options: Any) -> tuple[subprocess.Popen[bytes], int]:
-    """Start a program in a process group of its own. Return it, and on Windows its job object.
-
-    That holds all that the program starts, and ends it at `end_job_object` or when this process
-    dies. So there no pid is ever used to find a process again.
-    """
-    import subprocess
-
-    if sys.platform != "win32":
-        return subprocess.Popen(command, start_new_session=True, **options), 0
-    import ctypes
-    import struct
-
-    kernel = ctypes.windll.kernel32
-    job_object = kernel.CreateJobObjectW(None, None)
-    extended_limits = 9
-    kill_on_close = 0x2000
-    # JOBOBJECT_EXTENDED_LIMIT_INFORMATION, of which only the flags are set
-    limits = struct.pack("2qI2NIN2I6Q4N", 0, 0, kill_on_close, *[0] * 16)
-    kernel.SetInformationJobObject(job_object, extended_limits, limits, len(limits))
-    flags = NEW_GROUP | NO_WINDOW | SUSPENDED
-    process = subprocess.Popen(command, creationflags=flags, **options)
-    all_access = 0x1F0FFF
-    handle = kernel.OpenProcess(all_access, False, process.pid)
-    kernel.AssignProcessToJobObject(job_object, handle)
-    ctypes.windll.ntdll.NtResumeProcess(handle)
-    kernel.CloseHandle(handle)
-    return process, job_object
-
-
-def end_job_object(job_object: int) -> None:
-    """On Windows, end with exit code 1 all the processes of a job object from `start_apart`."""
-    if sys.platform == "win32":
-        import ctypes
-
-        ctypes.windll.kernel32.TerminateJobObject(job_object, 1)
-        ctypes.windll.kernel32.CloseHandle(job_object)
-
-
-def run_at_our_death(command: Sequence[str]) -> subprocess.Popen[bytes] | None:
-    """Start and return a shell that runs a command once our pipe to it closes; None on Windows."""
-    import subprocess
-
-    if sys.platform == "win32":
-        return None
-    waiting = ["/bin/sh", "-c", 'read _; exec "$@"', "sh", *command]
-    return subprocess.Popen(waiting, stdin=subprocess.PIPE, start_new_session=True)
-
-
-def run_in_terminal(command: Sequence[str], env: Mapping[str, str], folder: str) -> None:
-    """Give this process's terminal to a program, until that ends."""
-    import subprocess
-
-    subprocess.call(command, env=env, cwd=folder)
-
-
-def become(command: Sequence[str], env: Mapping[str, str]) -> NoReturn:
-    """Replace this process with a program. Windows cannot, so there it waits for the program."""
-    import subprocess
-
-    if sys.platform == "win32":
-        sys.exit(subprocess.call(command, env=env))
-    else:
-        os.execve(command[0], list(command), env)
-
 
 class Process:
     """A living process."""
@@ -2779,7 +2820,7 @@ class Process:
             process = cls.in_proc(pid)
             line = ""
             with suppress(OSError):
-                line = read_text(f"/proc/{pid}/cmdline").replace("\0", " ")
+                line = File(f"/proc/{pid}/cmdline").read_text().replace("\0", " ")
             yield pid, line
             pid = process.parent if process else 0
 
@@ -2839,7 +2880,7 @@ class Process:
 
         `known` gives each one's birth, by its pid. They are asked first, and after 2 s killed.
         """
-        if sys.platform == "win32":  # see `start_apart`
+        if sys.platform == "win32":  # see `Program.start_apart`
             return
         import signal
 
@@ -2911,23 +2952,23 @@ class Process:
         table = decoded(ps.communicate()[0])
         return [row for row in re.findall(f"(?m)^ *{pattern}", table) if int(row[0]) != ps.pid]
 
+    @staticmethod
+    def on_termination(handler: Callable[[], object]) -> None:
+        """Call a handler, in place of dying, when this process is told to end."""
+        import signal
 
-def on_termination(handler: Callable[[], object]) -> None:
-    """Call a handler, in place of dying, when this process is told to end."""
-    import signal
+        for name in ("SIGTERM", "SIGINT", "SIGHUP"):
+            if hasattr(signal, name):
+                signal.signal(getattr(signal, name), lambda *_: handler())
 
-    for name in ("SIGTERM", "SIGINT", "SIGHUP"):
-        if hasattr(signal, name):
-            signal.signal(getattr(signal, name), lambda *_: handler())
+    @staticmethod
+    def in_background(work: Callable[..., object], *arguments: Any) -> threading.Thread:
+        """Start some work in a thread that does not keep this process alive."""
+        import threading
 
-
-def in_background(work: Callable[..., object], *arguments: Any) -> threading.Thread:
-    """Start some work in a thread that does not keep this process alive."""
-    import threading
-
-    thread = threading.Thread(target=work, args=arguments, daemon=True)
-    thread.start()
-    return thread
+        thread = threading.Thread(target=work, args=arguments, daemon=True)
+        thread.start()
+        return thread
 
 
 # ==================================================================================================
@@ -3538,15 +3579,6 @@ def placeholders(values: Iterable[Any]) -> str:
     return ", ".join("?" for _ in values)
 
 
-def connect_for_writing(path: str, timeout: float = 0) -> sqlite3.Connection:
-    """Return a connection that begins no transaction by itself, and gives rows with names."""
-    connection = sqlite3.connect(
-        path, timeout=timeout, isolation_level=None, check_same_thread=False
-    )
-    connection.row_factory = sqlite3.Row
-    return connection
-
-
 class Database:
     """One SQLite file. Where it cannot be written, it still reads.
 
@@ -3579,17 +3611,17 @@ class Database:
                 self.let_go()
                 raise self.refusal from None
             self.connect_for_reading()
-        self.inode = inode_of(path)
+        self.inode = File(path).inode()
 
     def connect(self) -> sqlite3.Connection:
-        touch_privately(self.path)
-        return connect_for_writing(self.path, self.waiting_time())
+        File(self.path).touch_privately()
+        return SqliteFile(self.path).connect_for_writing(self.waiting_time())
 
     def let_go(self) -> None:
         """Close the file, so that Windows can rename it. An empty database in memory stands in."""
         if "connection" in vars(self):
             self.connection.close()
-        self.connection = connect_for_writing(":memory:")
+        self.connection = SqliteFile(":memory:").connect_for_writing()
 
     def waiting_time(self) -> float:
         """Return for how many seconds a lock may now be waited for."""
@@ -3599,7 +3631,7 @@ class Database:
         """Open the file read-only. If it has no tables yet, an empty store stands in for it."""
         if os.path.isfile(self.path) and os.path.getsize(self.path):
             try:
-                self.connection = connect_read_only(self.path)
+                self.connection = SqliteFile(self.path).connect_read_only()
             except sqlite3.Error as error:
                 raise self.failure(error) from None
             if self.version() == len(self.migrations):
@@ -3607,7 +3639,7 @@ class Database:
             if self.version():
                 advice = "Run `acm status` where it can be written."
                 raise AcmError("read_only", f"{self.path} needs an upgrade.", advice)
-        self.connection = connect_for_writing(":memory:")
+        self.connection = SqliteFile(":memory:").connect_for_writing()
         self.connection.executescript("".join(self.migrations))
 
     def version(self) -> int:
@@ -3622,7 +3654,7 @@ class Database:
         """Apply the migrations that the file lacks, all in one transaction."""
         if self.version() == len(self.migrations):
             return
-        wait_until(self.turn_on_log, self.waiting_time(), interval=0.01)
+        Deadline(self.waiting_time()).wait_for(self.turn_on_log, interval=0.01)
         with self.write():
             for migration in self.migrations[self.version() :]:
                 for statement in self.statements_in(migration):
@@ -3651,7 +3683,7 @@ class Database:
 
     def is_current(self) -> bool:
         """Return whether a connection that was kept open still leads to the file that it knew."""
-        is_same_file = not self.refusal and inode_of(self.path) == self.inode
+        is_same_file = not self.refusal and File(self.path).inode() == self.inode
         with suppress(AcmError):  # opening it again says what is wrong
             return is_same_file and self.version() == len(self.migrations)
         return False
@@ -3783,20 +3815,6 @@ class Database:
             raise self.failure(error) from None
 
 
-def set_aside(path: str) -> str:
-    """Move a damaged database out of the way, with its log. Return its new path."""
-    kept = f"{path}.corrupt-{int(time.time())}-{os.urandom(2).hex()}"
-    for suffix in ("-wal", "-shm", ""):
-        try:
-            os.replace(path + suffix, kept + suffix)
-        except FileNotFoundError:
-            continue
-        except OSError as error:
-            problem = f"{path} is damaged, and cannot be moved aside: {error.strerror}."
-            raise AcmError("corrupt", problem, "Close the agents, and try again.") from None
-    return kept
-
-
 class ChatDatabase(Database):
     """The copy of the chats. What a power cut takes of it, the transcripts still have."""
 
@@ -3810,7 +3828,7 @@ class ChatDatabase(Database):
             return failure
         self.let_go()
         try:
-            set_aside(self.path)
+            SqliteFile(self.path).set_aside()
         except AcmError as obstacle:
             return AcmError("index_corrupt", obstacle.message)
         problem = f"{self.path} was damaged, and has been set aside."
@@ -4029,15 +4047,15 @@ class Store:
 
     def log_fault(self, where: str, error: BaseException) -> None:
         """Note a failure that nobody is there to see, for `doctor`. Only the latest are kept."""
-        description = printable(redact(describe_error(error)))
+        description = printable(redact(AcmError.describe(error)))
         what = headline(description, 400)
         path = self.path(FAULT_LOG)
         with suppress(OSError):
-            lines = read_text(path).splitlines()
+            lines = File(path).read_text().splitlines()
             lines.append(f"{iso_time(time.time())} {where}: {what}")
             latest = "".join(f"{line}\n" for line in lines[-self.LOGGED_FAULTS :])
-            private_folder(self.folder)
-            write_atomic(path, latest.encode())
+            Folder(self.folder).make_private()
+            File(path).write_atomic(latest.encode())
 
 
 # ==================================================================================================
@@ -4241,7 +4259,7 @@ class Event(NamedTuple):
     @classmethod
     def attempt(cls, arguments: Any, outcome: str, at: float) -> Event:
         """Return the event for a command or an edit that did not go through."""
-        paths = paths_in(arguments)
+        paths = Tools.paths_in(arguments)
         if paths:
             action = f"edit {', '.join(paths)}"
         else:
@@ -4819,7 +4837,7 @@ class Memory:
     def all_in(cls, folder: str, agent: str, project: str) -> Iterator[Memory]:
         """Yield the memories in a folder's Markdown files, of which the newest MOST_FILES count."""
         files = []
-        for entry in folder_entries(folder):
+        for entry in Folder(folder).entries():
             with suppress(OSError):  # such as a link that loops
                 is_markdown = entry.name.endswith(".md") and not entry.name.startswith(".")
                 if is_markdown and entry.is_file():
@@ -5009,21 +5027,6 @@ def between_tags(text: str, tag: str) -> str:
     return inner.strip()
 
 
-def files_in_patch(patch: str) -> list[str]:
-    """Return the files named in a patch of the "*** Begin Patch" kind, which several agents use."""
-    heading = r"(?m)^\*\*\* (?:(?:Add|Update|Delete) File|Move to): (.+)"
-    return [path.strip() for path in re.findall(heading, patch)]
-
-
-def paths_in(arguments: Any) -> list[str]:
-    """Return the files that a call of an edit tool names."""
-    for key in ("file_path", "filePath", "path", "notebook_path", "target_file"):
-        if path := get_str(arguments, key):
-            return [path]
-    patches = [get_str(arguments, key) for key in ("command", "input", "patch", "patchText")]
-    return files_in_patch("\n".join([get_str(arguments), *patches]))
-
-
 class ToolCall:
     """A call of one of an agent's own tools that went through, as its transcript has it."""
 
@@ -5068,7 +5071,7 @@ class Tools:
         """Return the files that a call would change."""
         if tool not in self.edit.split("|"):  # hooks ask this, and a pattern is slow to compile
             return []
-        return paths_in(arguments)
+        return self.paths_in(arguments)
 
     def is_shell(self, tool: str) -> bool:
         return tool in self.shell.split("|")
@@ -5096,33 +5099,23 @@ class Tools:
             return Event.calls(call.tool, arguments, call.output, call.at)
         return []
 
+    @classmethod
+    def paths_in(cls, arguments: Any) -> list[str]:
+        """Return the files that a call of an edit tool names."""
+        for key in ("file_path", "filePath", "path", "notebook_path", "target_file"):
+            if path := get_str(arguments, key):
+                return [path]
+        patches = [get_str(arguments, key) for key in ("command", "input", "patch", "patchText")]
+        return cls.files_in_patch("\n".join([get_str(arguments), *patches]))
+
+    @staticmethod
+    def files_in_patch(patch: str) -> list[str]:
+        """Return the files in a patch of the "*** Begin Patch" kind, which several agents use."""
+        heading = r"(?m)^\*\*\* (?:(?:Add|Update|Delete) File|Move to): (.+)"
+        return [path.strip() for path in re.findall(heading, patch)]
+
 
 # ---- Reading agents' files -----------------------------------------------------------------------
-
-
-def file_lines(path: str, end: int | None = None) -> Iterator[bytes]:
-    """Yield a transcript's lines, up to a byte offset. A raw U+2028 does not end one."""
-    offset = 0
-    with open_transcript(path) as file:
-        for line in file:
-            offset += len(line)
-            if end is not None and offset > end:
-                return
-            yield line
-
-
-def open_transcript(path: str) -> IO[bytes]:
-    """Open a transcript, which Codex may have compressed."""
-    if not path.endswith(".zst"):
-        return open(path, "rb", buffering=64 * KILOBYTE)
-    import importlib
-
-    try:
-        file: IO[bytes] = importlib.import_module("compression.zstd").open(path)
-    except ImportError:
-        problem = "it is compressed with zstd, which needs Python 3.14 or later"
-        raise UnreadableChat(problem) from None
-    return file
 
 
 class UnreadableChat(Exception):
@@ -5133,31 +5126,68 @@ class UnreadableChat(Exception):
         return cls(f"this acm does not know the form of {part}")
 
 
-def json_file(path: str) -> Json:
-    """Return the object in a file that has to hold one."""
-    if not (found := read_object(path)):
-        raise UnreadableChat("it is not a JSON object")
-    return found
+class TranscriptFile(File):
+    """A file in which an agent keeps a chat."""
 
+    @classmethod
+    def all_under(cls, folder: str) -> list[str]:
+        """Return the JSON-lines files in a folder and in those below it."""
+        files, folders = FileCache.until_changed(cls.files_and_folders, folder)
+        found = [path for path in files if path.endswith((".jsonl", ".jsonl.zst"))]
+        for inner in folders:
+            found += cls.all_under(inner)
+        return found
 
-def last_value(path: str, key: str, marker: str = "") -> str:
-    """Return a JSON key's last text in a file; with a marker, its first after the last marker."""
-    offset = find_last(path, f'"{marker or key}"'.encode())
-    if offset < 0:
-        return ""
-    following = read_bytes(path, 8 * KILOBYTE, offset)
-    text = following.decode(errors="replace").partition("\n")[0]
-    found = re.search(rf'"{key}": ?"((?:[^"\\]|\\.)*)"', text)
-    return json_text(found[1]) if found else ""
+    @staticmethod
+    def files_and_folders(folder: str) -> tuple[list[str], list[str]]:
+        """Return the paths of a folder's files, and those of its folders."""
+        files = []
+        folders = []
+        for entry in Folder(folder).entries():
+            if entry.is_dir():
+                folders.append(entry.path)
+            else:
+                files.append(entry.path)
+        return files, folders
 
+    def lines(self, end: int | None = None) -> Iterator[bytes]:
+        """Yield its lines, up to a byte offset. A raw U+2028 does not end one."""
+        offset = 0
+        with self.opened() as file:
+            for line in file:
+                offset += len(line)
+                if end is not None and offset > end:
+                    return
+                yield line
 
-def transcripts_under(folder: str) -> list[str]:
-    """Return the JSON-lines files in a folder and in those below it."""
-    files, folders = cached_until_changed(files_and_folders, folder)
-    found = [path for path in files if path.endswith((".jsonl", ".jsonl.zst"))]
-    for inner in folders:
-        found += transcripts_under(inner)
-    return found
+    def opened(self) -> IO[bytes]:
+        """Return it open for reading, though Codex may have compressed it."""
+        if not self.path.endswith(".zst"):
+            return open(self.path, "rb", buffering=64 * KILOBYTE)
+        import importlib
+
+        try:
+            file: IO[bytes] = importlib.import_module("compression.zstd").open(self.path)
+        except ImportError:
+            problem = "it is compressed with zstd, which needs Python 3.14 or later"
+            raise UnreadableChat(problem) from None
+        return file
+
+    def required_object(self) -> Json:
+        """Return the JSON object that it has to hold, or raise `UnreadableChat`."""
+        if not (found := self.read_object()):
+            raise UnreadableChat("it is not a JSON object")
+        return found
+
+    def last_value(self, key: str, marker: str = "") -> str:
+        """Return a JSON key's last text in it; with a marker, its first after the last marker."""
+        offset = self.find_last(f'"{marker or key}"'.encode())
+        if offset < 0:
+            return ""
+        following = self.read_bytes(8 * KILOBYTE, offset)
+        text = following.decode(errors="replace").partition("\n")[0]
+        found = re.search(rf'"{key}": ?"((?:[^"\\]|\\.)*)"', text)
+        return json_text(found[1]) if found else ""
 
 
 @contextmanager
@@ -5176,7 +5206,7 @@ def why_unread(path: str, error: Exception) -> str:
     is_the_files = isinstance(error, (OSError, EOFError, UnreadableChat, sqlite3.DatabaseError))
     if is_the_files or type(error).__name__ == "ZstdError":
         return f"cannot read {path}: {error}"
-    return f"{path} was left out. {describe_error(error)}"
+    return f"{path} was left out. {AcmError.describe(error)}"
 
 
 # ---- An agent, and its three parts ---------------------------------------------------------------
@@ -5212,7 +5242,7 @@ class CallerHints:
         chats = sorted(in_scope, key=lambda chat: -chat.touched)
         calls = []
         for chat in chats[: self.LATEST]:
-            end = read_bytes(chat.path, start=max(chat.size - MEGABYTE, 0))
+            end = File(chat.path).read_bytes(start=max(chat.size - MEGABYTE, 0))
             lines = end.split(b"\n")[-self.LATEST :]
             records = map(parse_object, reversed(lines))
             if (self.tool, self.arguments) in reader.open_calls(records):
@@ -5322,6 +5352,13 @@ class LineParser:
         """Return the commands that `commands_as_memo` has stored, under the same keys."""
         return {key: Event("command", line, folder=folder) for key, (line, folder) in memo.items()}
 
+    @staticmethod
+    def plan_verdict(output: str) -> str:
+        """Return what the user made of a plan, as Gemini CLI and Copilot tell it to the model."""
+        if output.startswith("Plan approved"):
+            return APPROVED
+        return REFUSED
+
 
 class Reader:
     """Finds and reads one agent's chats. The defaults suit a JSON-lines file for each chat."""
@@ -5349,7 +5386,7 @@ class Reader:
 
     def events(self, chat: Chat) -> Iterable[Happening]:
         """Return all that happened in a chat itself."""
-        own = self.line_parser(chat).read(file_lines(chat.path))
+        own = self.line_parser(chat).read(TranscriptFile(chat.path).lines())
         return chain(self.before_lines(chat), own, self.after_lines(chat))
 
     def can_read_on(self, chat: Chat) -> bool:
@@ -5396,14 +5433,14 @@ class Reader:
             return branch
         if not chat.path.endswith(".jsonl"):
             return ""
-        found = re.search(rb'"branch": ?"([^"\\]+)"', read_bytes(chat.path, 64_000))
+        found = re.search(rb'"branch": ?"([^"\\]+)"', File(chat.path).read_bytes(64_000))
         if found:
             return found[1].decode(errors="replace")
         return ""
 
     def helper_events(self, chat: Chat, path: str) -> Iterable[Happening]:
         """Return the events in the transcript of one of a chat's sub-agents."""
-        return self.line_parser(chat).read(file_lines(path))
+        return self.line_parser(chat).read(TranscriptFile(path).lines())
 
     def edits_by_helper(self, chat: Chat, since: float) -> dict[str, list[Event]]:
         """Return each sub-agent's edits, and the user's words to it, by its file.
@@ -5427,7 +5464,7 @@ class Reader:
 
     def with_helpers(self, chat: Chat) -> Iterable[Happening]:
         """Return a chat's events, with its sub-agents' edits where they fell in time."""
-        return interleaved(self.events(chat), self.helper_edits(chat))
+        return self.interleaved(self.events(chat), self.helper_edits(chat))
 
     def read(self, chat: Chat) -> Transcript:
         """Return a whole chat, with its sub-agents' edits and what the user said to them."""
@@ -5446,7 +5483,7 @@ class Reader:
         answer = rb'"(?:role|type)": ?"(?:assistant|gemini)'
         if not self.reads_in_parts(chat):
             return False
-        return bool(re.search(answer, read_bytes(chat.path, MEGABYTE)))
+        return bool(re.search(answer, File(chat.path).read_bytes(MEGABYTE)))
 
     def stretches(self, chat: Chat, start: Bookmark | None = BEGINNING) -> Iterator[Stretch]:
         """Yield a chat from a bookmark on, in stretches that are small enough to hold.
@@ -5464,7 +5501,7 @@ class Reader:
         """Return the start of a chat, as far as its first prompt; failing that, all of it."""
         if self.reads_in_parts(chat):
             for line_count in (12, 50, 400):
-                lines = islice(file_lines(chat.path), line_count)
+                lines = islice(TranscriptFile(chat.path).lines(), line_count)
                 part = Transcript.of(self.line_parser(chat).read(lines))
                 if part.opening():
                     return part
@@ -5486,14 +5523,14 @@ class Reader:
         tail = self.tail(chat, lambda part: part.ended)
         return ChatSummary.of(chat, head, tail)
 
+    @staticmethod
+    def interleaved(happenings: Iterable[Happening], edits: Sequence[Event]) -> Iterable[Happening]:
+        """Return what happened, with each edit before the first thing that is later."""
+        if not edits:
+            return happenings
+        import heapq
 
-def interleaved(happenings: Iterable[Happening], edits: Sequence[Event]) -> Iterable[Happening]:
-    """Return what happened, with each edit before the first thing that is later."""
-    if not edits:
-        return happenings
-    import heapq
-
-    return heapq.merge(happenings, edits, key=lambda event: event.at)
+        return heapq.merge(happenings, edits, key=lambda event: event.at)
 
 
 class Reading:
@@ -5584,8 +5621,8 @@ class Reading:
         chat = self.chat
         way = (READERS_VERSION, chat.path, chat.folder, chat.former, bool(chat.helpers))
         length = min(offset, self.SEALED_BYTES)
-        first_bytes = read_bytes(chat.path, length)
-        last_bytes = read_bytes(chat.path, length, offset - length)
+        first_bytes = File(chat.path).read_bytes(length)
+        last_bytes = File(chat.path).read_bytes(length, offset - length)
         ends = first_bytes + last_bytes
         return digest(repr((way, self.stat.st_ino, ends)))
 
@@ -5653,7 +5690,7 @@ class Reading:
         """Return what some lines add up to, with the sub-agents' edits from `start` to `until`."""
         edits = flattened(self.helpers_edits.values())
         due = (edit for edit in edits if start.updated <= edit.at < until)
-        stream = interleaved(happenings, sorted(due, key=lambda edit: edit.at))
+        stream = Reader.interleaved(happenings, sorted(due, key=lambda edit: edit.at))
         return Transcript.of(map(self.chat.with_present_paths, stream), start)
 
 
@@ -5818,7 +5855,7 @@ class RunOutput:
 
     def deny(self, call: str, tool: str, arguments: Any, reason: str = "") -> None:
         """Note that the agent's own checks denied a call."""
-        paths = ", ".join(paths_in(arguments))
+        paths = ", ".join(Tools.paths_in(arguments))
         what = get_str(arguments, "command") or paths or get_str(arguments, "url")
         action = f"{tool}: {what}" if what else tool
         self.denials.setdefault(call, (action, reason))
@@ -5860,7 +5897,7 @@ class Runner:
         self.agent = agent
 
     def is_on_path(self) -> bool:
-        return bool(on_path(self.program))
+        return bool(SearchPath().find(self.program))
 
     def why_it_takes_no_jobs(self) -> str:
         """Return words that follow its agent's name; "" if it does take them."""
@@ -5874,7 +5911,7 @@ class Runner:
 
     def command(self) -> list[str]:
         """Return the command that starts the agent; empty if it is not installed."""
-        return find_program(self.program)
+        return SearchPath().command_for(self.program)
 
     def arguments(self, run: RunOptions) -> list[str]:
         """Return the arguments of a headless run, which takes its prompt on stdin."""
@@ -5909,7 +5946,7 @@ class Runner:
         if self.takes_server:
             return ""
         for install in (Install(), Install(project=tree)):
-            if '"acm"' in read_text(self.agent.integration.server_setting(install).path):
+            if '"acm"' in File(self.agent.integration.server_setting(install).path).read_text():
                 return ""
         return f"{self.agent.title} has acm's tools only after `acm setup {self.agent.name}`."
 
@@ -5967,7 +6004,7 @@ class Install:
     def command(self, arguments: Sequence[str]) -> list[str]:
         """Return the command that runs acm. One with a ~ gets a shell, which expands that."""
         if self.start[-1].startswith("~/"):
-            return ["sh", "-c", f'exec {shell_line(self.start)} "$@"', "acm", *arguments]
+            return ["sh", "-c", f'exec {Shell.line(self.start)} "$@"', "acm", *arguments]
         return [*self.start, *arguments]
 
     def hook_arguments(self, agent: str, event: str) -> list[str]:
@@ -5977,7 +6014,7 @@ class Install:
         return arguments
 
     def plain_hook_line(self, agent: str, event: str) -> str:
-        return shell_line([*self.start, *self.hook_arguments(agent, event)])
+        return Shell.line([*self.start, *self.hook_arguments(agent, event)])
 
     def hook_line(self, agent: str, event: str) -> str:
         """Return the shell's line that runs a hook, through the shortcut if there is to be one."""
@@ -5995,7 +6032,7 @@ class Install:
 
     def has_shortcut(self) -> bool:
         """Return whether the hooks start acm from PATH, in a way that needs a POSIX shell."""
-        return list(self.start) == ["acm"] and has_posix_shell()
+        return list(self.start) == ["acm"] and Shell.is_posix()
 
     def path(self, users_own: str, *in_project: str) -> str:
         """Return the one of two settings files that this scope means."""
@@ -6130,7 +6167,7 @@ class Integration:
 
     def registered_lines(self, install: Install) -> list[tuple[str, str]]:
         """Return each of acm's hook lines in its settings, after acm's name for the event."""
-        text = read_text(self.hook_file(install))
+        text = File(self.hook_file(install)).read_text()
         literals = re.findall(r'(?:command|bash)"?\s*[:=]\s*"((?:[^"\\\n]|\\.)*)"', text)
         lines = unique(map(json_text, literals))
         found = []
@@ -6143,14 +6180,16 @@ class Integration:
         """Return (event, command) for each of acm's registered hooks, as the agent would run it."""
         shell = self.shell or os.environ.get("SHELL") or "sh"
         lines = self.registered_lines(install)
-        return [(event, in_shell(line, shell, self.prefers_git_bash)) for event, line in lines]
+        return [
+            (event, Shell.command_for(line, shell, self.prefers_git_bash)) for event, line in lines
+        ]
 
     def advice_on_hooks(self, install: Install) -> list[str]:
         return non_empty(self.hook_advice)
 
     def missing_hooks(self, install: Install) -> set[str]:
         """Return acm's names for the hooks that its settings lack, as an older setup's do."""
-        text = read_text(self.hook_file(install))
+        text = File(self.hook_file(install)).read_text()
         name = self.agent.name
         return {
             ours for ours in self.hooks.values() if f" hook {ours} --harness {name}" not in text
@@ -6173,7 +6212,7 @@ class Integration:
 
     def has_status_line(self) -> bool:
         setting = self.status_setting(Install())
-        return bool(setting and " hook status --harness " in read_text(setting.path))
+        return bool(setting and " hook status --harness " in File(setting.path).read_text())
 
     def hook_call(self, payload: Json) -> HookCall | None:
         """Return what a hook was told; None if by another agent, which has hooks of its own."""
@@ -6274,13 +6313,13 @@ function ask(event, session_id, cwd, details) {
         return [Setting(self.hook_file(install), "file", (), module)]
 
     def missing_hooks(self, install: Install) -> set[str]:
-        if '"hook", "EVENT"' in read_text(self.hook_file(install)):
+        if '"hook", "EVENT"' in File(self.hook_file(install)).read_text():
             return set()
         return set(self.hooks.values())
 
     def hook_commands(self, install: Install) -> list[tuple[str, list[str]]]:
         """Return the installed plugin's command for the event "start", which stands for all."""
-        text = read_text(self.hook_file(install))
+        text = File(self.hook_file(install)).read_text()
         constant = text.partition("const COMMAND = ")[2].partition("\n")[0]
         words = map(get_str, get_list(parse_value(constant)))
         command = ["start" if word == "EVENT" else word for word in words]
@@ -6432,7 +6471,7 @@ class CodexParser(LineParser):
         """Return the plan that a new chat was started on, which only a file of Codex's holds."""
         named = re.fullmatch(self.ATTACHED_PLAN, prompt)
         if named and os.path.isfile(named[1]):
-            return read_text(named[1])
+            return File(named[1]).read_text()
         return ""
 
     def event_row(self, payload: Json, at: float) -> Iterator[Happening]:
@@ -6595,7 +6634,7 @@ class CodexParser(LineParser):
                 yield from self.report(get_str(status, "completed"), at)
         elif name == "apply_patch" or command.startswith("apply_patch"):
             patch = get_str(call, "input") or get_str(arguments, "input")
-            for path in files_in_patch(patch or command.replace(" *** ", "\n*** ")):
+            for path in Tools.files_in_patch(patch or command.replace(" *** ", "\n*** ")):
                 if "Success." in output[: self.HEADING_CHARS]:
                     yield Event("edit", os.path.join(self.folder, path), at)
                 else:
@@ -6730,8 +6769,8 @@ class CodexReader(Reader):
 
     def rollouts(self) -> list[str]:
         """Return the paths of all Codex's transcripts, of every project, the archived too."""
-        archived = transcripts_under(self.agent.path("archived_sessions"))
-        return archived + transcripts_under(self.agent.path("sessions"))
+        archived = TranscriptFile.all_under(self.agent.path("archived_sessions"))
+        return archived + TranscriptFile.all_under(self.agent.path("sessions"))
 
     def chats(self, scope: ChatScope, problems: list[str]) -> Iterator[Chat]:
         """Yield each chat by the newest of its files, with those of its sub-agents."""
@@ -6770,14 +6809,14 @@ class CodexReader(Reader):
 
     def last_written(self, path: str) -> float:
         """Return when a file last grew. On Windows its own time stands still while it is open."""
-        return max(super().last_written(path), cached_until_changed(self.last_rows_time, path))
+        return max(super().last_written(path), FileCache.until_changed(self.last_rows_time, path))
 
     @staticmethod
     def last_rows_time(path: str) -> float:
         """Return the time of a file's last row; 0 if that is yet to come, or the file is .zst."""
         if path.endswith(".zst"):
             return 0
-        at = epoch_seconds(last_value(path, "timestamp"))
+        at = epoch_seconds(TranscriptFile(path).last_value("timestamp"))
         return at if at <= time.time() else 0
 
     def rollouts_in(self, scope: ChatScope, problems: list[str]) -> Iterator[tuple[str, str]]:
@@ -6795,7 +6834,7 @@ class CodexReader(Reader):
                 if scope.is_too_old(path):
                     continue
                 if not folder and path.endswith(".jsonl"):
-                    folder = last_value(path, "cwd", marker="turn_context")
+                    folder = TranscriptFile(path).last_value("cwd", marker="turn_context")
                 if not scope.owns(folder) and not os.path.isdir(folder):
                     folder = self.first_folder(path)
                 if scope.owns(folder) and self.first_line(path):
@@ -6818,17 +6857,19 @@ class CodexReader(Reader):
     def indexed_folders(self) -> dict[str, str]:
         """Return each chat's folder by Codex's own index, which saves opening the files."""
         found = {}
-        entries = folder_entries(self.agent.root())
+        entries = Folder(self.agent.root()).entries()
         for entry in sorted(entries, key=lambda entry: entry.name):
             if re.fullmatch(r"state_\d+\.sqlite", entry.name):
-                with suppress(sqlite3.Error), closing(connect_read_only(entry.path)) as index:
+                with suppress(sqlite3.Error), closing(
+                    SqliteFile(entry.path).connect_read_only()
+                ) as index:
                     for chat_id, folder in index.execute("SELECT id, cwd FROM threads"):
                         found[chat_id] = plain_path(get_str(folder))
         return found
 
     def titles(self) -> dict[str, str]:
         """Return the names that chats were given, by their ids."""
-        lines = read_bytes(self.agent.path("session_index.jsonl")).split(b"\n")
+        lines = File(self.agent.path("session_index.jsonl")).read_bytes().split(b"\n")
         records = map(parse_object, filter(None, lines))
         return {get_str(record, "id"): get_str(record, "thread_name") for record in records}
 
@@ -6841,7 +6882,7 @@ class CodexReader(Reader):
         cache = os.path.expanduser(self.FOLDERS_CACHE)
         cached = {}
         with suppress(OSError):
-            cached = read_object(cache)
+            cached = File(cache).read_object()
         folders = {}
         for path in paths:
             folder = get_str(cached, path)
@@ -6851,7 +6892,7 @@ class CodexReader(Reader):
             if folder:
                 folders[path] = folder
         if folders != cached:
-            write_cache(cache, folders)
+            File(cache).write_cache(folders)
         return folders
 
     def first_folder(self, path: str) -> str:
@@ -6866,7 +6907,7 @@ class CodexReader(Reader):
     def first_line(self, path: str) -> Rollout | None:
         """Return what a file's first line says, or None while that is not written."""
         if path not in self.heads:
-            line = next(file_lines(path), b"")
+            line = next(TranscriptFile(path).lines(), b"")
             if not line.endswith(b"\n"):
                 return None
             self.heads[path] = self.parse_head(path, parse_object(line))
@@ -6894,7 +6935,7 @@ class CodexReader(Reader):
             )
         # Without that line (0.25, and files that begin at a compaction) the folder is only named
         # further on.
-        start = read_bytes(path, MEGABYTE).decode(errors="replace")
+        start = File(path).read_bytes(MEGABYTE).decode(errors="replace")
         named = r'(?:"cwd": ?"|<cwd>|Current working directory: )((?:[^"<\\]|\\[^n])+)'
         folder = re.search(named, start)
         chat_id = get_str(record, "id") or self.id_in(path)
@@ -6932,21 +6973,21 @@ class CodexReader(Reader):
                 form = self.heads[path].form
             else:
                 form = chat.form
-            yield from CodexParser(form, chat.former).read(file_lines(path, end))
+            yield from CodexParser(form, chat.former).read(TranscriptFile(path).lines(end))
 
     def line_parser(self, chat: Chat) -> LineParser:
         return CodexParser(chat.form, chat.former)
 
     def helper_events(self, chat: Chat, path: str) -> Iterator[Happening]:
-        return CodexParser(self.heads[path].form).read(file_lines(path))
+        return CodexParser(self.heads[path].form).read(TranscriptFile(path).lines())
 
     def windows_in(self, path: str) -> list[Window]:
         """Return a file's last usage windows, and one used up if a limit ended its last turn."""
         found = []
-        for record in map(parse_object, last_lines_with(path, b'"rate_limits"')):
+        for record in map(parse_object, File(path).last_lines_with(b'"rate_limits"')):
             if found := self.figures_in(record):
                 break
-        ending = parse_object(first_of(last_lines_with(path, b'"task_complete"')))
+        ending = parse_object(first_of(File(path).last_lines_with(b'"task_complete"')))
         error = get_dict(ending, "payload", "error")
         if error.get("codex_error_info") == "usage_limit_exceeded":
             at = epoch_seconds(ending.get("timestamp"))
@@ -7096,7 +7137,11 @@ class CodexIntegration(Integration):
         """Return acm's server as Codex's settings describe it."""
         modes = dict.fromkeys(allowed, "approve") | dict.fromkeys(asked, "prompt")
         return server_entry(command) | {
-            "env_vars": ["ACM_HOME", "ACM_PROFILE", *folder_variables()],  # it passes on no others
+            "env_vars": [
+                "ACM_HOME",
+                "ACM_PROFILE",
+                *AllAgents.folder_variables(),
+            ],  # it passes on no others
             "tool_timeout_sec": 900,
             "omit_tools_from": ["deferred"],  # or the model would have to search for the tools
             "tools": {tool: {"approval_mode": mode} for tool, mode in modes.items()},
@@ -7112,7 +7157,7 @@ class CodexIntegration(Integration):
         Codex warns if both files have some. An existing hooks.json wins if all tables are acm's.
         """
         path = self.file(install, "config.toml")
-        config = read_text(path)
+        config = File(path).read_text()
         json_path = self.file(install, "hooks.json")
         tables = 0
         if "[[" in config:
@@ -7134,7 +7179,7 @@ class CodexIntegration(Integration):
 
     def advice_on_hooks(self, install: Install) -> list[str]:
         advice = super().advice_on_hooks(install)
-        settings = read_text(self.file(install, "config.toml"))
+        settings = File(self.file(install, "config.toml")).read_text()
         if re.search(self.HOOK_LIST, settings):
             advice.append(
                 "Codex will warn that it has hooks in both config.toml and hooks.json. Write yours"
@@ -7150,14 +7195,14 @@ class CodexIntegration(Integration):
             for ours, line in self.registered_lines(install):
                 yield theirs[ours], self.hook_entry(line, ours)
             return
-        for event, groups in get_dict(read_object(path), "hooks").items():
+        for event, groups in get_dict(File(path).read_object(), "hooks").items():
             for group in get_list(groups):
                 if f"--harness {self.agent.name}" in to_json(group):
                     yield event, group
 
     def hooks_trusted(self, install: Install) -> bool:
         """Return whether Codex's settings hold the hash of each of acm's hooks."""
-        config = read_text(self.agent.path("config.toml"))
+        config = File(self.agent.path("config.toml")).read_text()
         for event, group in self.registered_groups(install):
             key = re.escape(self.trust_key(install, event))
             if not re.search(rf"{key}[^\[]*sha256:{self.trust_hash(event, group)}", config):
@@ -7166,7 +7211,7 @@ class CodexIntegration(Integration):
 
     def runs_hooks(self) -> bool:
         """Return whether acm's hooks are set up and seem trusted. Hashing would slow the start."""
-        config = read_text(self.agent.path("config.toml"))
+        config = File(self.agent.path("config.toml")).read_text()
         keys = (self.trust_key(Install(), event) for event in self.hooks)
         seem_trusted = all(key in config for key in keys)
         return seem_trusted and super().runs_hooks()
@@ -7830,14 +7875,14 @@ class ClaudeReader(Reader):
         slugs = map(self.slug, scope.trees)
         within = tuple(map(comparable, slugs)) or ("",)
         above = [comparable(self.slug(folder)) for folder in scope.above]
-        for project in folder_entries(self.agent.path("projects")):
+        for project in Folder(self.agent.path("projects")).entries():
             name = comparable(project.name)
             if name.startswith(within) or name in above:
                 yield from self.chats_in(project.path, scope, problems)
 
     def chats_in(self, project: str, scope: ChatScope, problems: list[str]) -> Iterator[Chat]:
         """Yield a scope's chats from one of Claude's folders, which several paths can share."""
-        files, folders = files_and_folders(project)
+        files, folders = TranscriptFile.files_and_folders(project)
         for path in files:
             name = os.path.basename(path)
             if not name.endswith(".jsonl") or name.startswith("agent-"):
@@ -7852,7 +7897,7 @@ class ClaudeReader(Reader):
                 helpers = []
                 own_folder = path.removesuffix(".jsonl")
                 if own_folder in folders:
-                    helpers = transcripts_under(os.path.join(own_folder, "subagents"))
+                    helpers = TranscriptFile.all_under(os.path.join(own_folder, "subagents"))
                 chat_id = name.removesuffix(".jsonl")
                 chat = Chat.in_file(self.agent.name, chat_id, folder, path, helpers)
                 former = first if first != folder else ""
@@ -7867,13 +7912,13 @@ class ClaudeReader(Reader):
         """Return the folder where a chat began ("" if none yet), and whether a program began it."""
         if path in self.first_rows:
             return self.first_rows[path]
-        for line in file_lines(path):
+        for line in TranscriptFile(path).lines():
             record = parse_object(line) if b'"cwd"' in line else {}
             if folder := get_str(record, "cwd"):
                 is_headless = get_str(record, "entrypoint").startswith("sdk")
                 self.first_rows[path] = (folder, is_headless)
                 return self.first_rows[path]
-        start = read_bytes(path, 64 * KILOBYTE)
+        start = File(path).read_bytes(64 * KILOBYTE)
         is_starting = b'"sessionId"' in start and b'"uuid"' not in start
         if b"\n" in start.lstrip() and not is_starting and not re.search(self.BOOKKEEPING, start):
             raise UnreadableChat.unknown_form("its lines")
@@ -7888,8 +7933,8 @@ class ClaudeReader(Reader):
         filed_under = comparable(name[: self.SLUG_CHARS])
         if not first or comparable(self.slug(first)) == filed_under:
             return first
-        last = last_value(path, "cwd")
-        candidates = [last_value(path, "relocatedCwd"), last, *parents(last)]
+        last = TranscriptFile(path).last_value("cwd")
+        candidates = [TranscriptFile(path).last_value("relocatedCwd"), last, *parents(last)]
         if is_local_path(first) and not os.path.exists(first):
             candidates += scope.trees
         for folder in candidates:
@@ -7901,10 +7946,10 @@ class ClaudeReader(Reader):
         return ClaudeParser(has_helper_files=bool(chat.helpers))
 
     def last_folder(self, chat: Chat) -> str:
-        return last_value(chat.path, "cwd") or chat.folder
+        return TranscriptFile(chat.path).last_value("cwd") or chat.folder
 
     def branch_of(self, chat: Chat, updated: float) -> str:
-        branch = last_value(chat.path, "gitBranch")
+        branch = TranscriptFile(chat.path).last_value("gitBranch")
         return "" if branch == "HEAD" else branch
 
     def memories(self, scope: ChatScope) -> Iterator[Memory]:
@@ -7912,7 +7957,9 @@ class ClaudeReader(Reader):
 
         A repository's own settings are not asked: they could name any folder.
         """
-        chosen = get_str(read_object(self.agent.path("settings.json")), "autoMemoryDirectory")
+        chosen = get_str(
+            File(self.agent.path("settings.json")).read_object(), "autoMemoryDirectory"
+        )
         if os.path.isabs(os.path.expanduser(chosen)):
             chosen_folder = typed_path(chosen)
             yield from Memory.all_in(chosen_folder, self.agent.name, scope.roots[0])
@@ -7922,21 +7969,21 @@ class ClaudeReader(Reader):
         for root in roots:
             names = [self.slug(root)]
             if len(names[0]) == self.SLUG_CHARS:  # then a hash follows
-                entries = folder_entries(projects)
+                entries = Folder(projects).entries()
                 names = [entry.name for entry in entries if entry.name.startswith(names[0])]
             for name in names:
                 folder = os.path.join(projects, name, "memory")
                 yield from Memory.all_in(folder, self.agent.name, root)
 
     def minutes_of_limit(self, chat: Chat) -> int:
-        record = parse_object(first_of(last_lines_with(chat.path, b'"isApiErrorMessage"')))
+        record = parse_object(first_of(File(chat.path).last_lines_with(b'"isApiErrorMessage"')))
         return CLAUDES_WINDOWS.get(get_str(record, "quotaLimits", "rateLimitType"), 0)
 
     def title_of(self, chat: Chat) -> str:
         """Return the last title that the user gave, else the last that Claude made up."""
-        start = read_bytes(chat.path, 16_000)
+        start = File(chat.path).read_bytes(16_000)
         offset = max(chat.size - 64_000, 0)
-        end = read_bytes(chat.path, 64_000, offset)  # it repeats them there
+        end = File(chat.path).read_bytes(64_000, offset)  # it repeats them there
         ends = start + b"\n" + end
         for kind in ("custom", "ai"):
             found_at = ends.rfind(f'"{kind}-title"'.encode())
@@ -8134,7 +8181,7 @@ class ClaudeIntegration(Integration):
         """Yield a status line's usage windows, dated by the last answer: idle chats repeat them."""
         at = time.time()
         with suppress(OSError, ValueError):
-            records = map(parse_object, last_lines_with(transcript, b'"assistant"'))
+            records = map(parse_object, File(transcript).last_lines_with(b'"assistant"'))
             answer = first_of(record for record in records if record.get("type") == "assistant")
             at = epoch_seconds(get_any(answer, "timestamp")) or at
         for name, minutes in CLAUDES_WINDOWS.items():
@@ -8147,7 +8194,7 @@ class ClaudeIntegration(Integration):
         return prompt.strip() in CLAUDES_WAKE_UPS
 
     def runs_hooks(self) -> bool:
-        settings = read_object(self.hook_file(Install()))
+        settings = File(self.hook_file(Install())).read_object()
         return not settings.get("disableAllHooks") and super().runs_hooks()
 
     def hook_replies(self, given: HookCall, reply: Json, notice: str) -> list[Json]:
@@ -8192,7 +8239,7 @@ class Claude(Agent):
         Its variable comes second: that goes stale after /clear, and is wrong after --continue.
         """
         for pid, _ in islice(Process.ancestors(), 4):
-            session = read_object(self.path("sessions", f"{pid}.json"))
+            session = File(self.path("sessions", f"{pid}.json")).read_object()
             if chat := get_str(session, "sessionId"):
                 return chat
         return os.environ.get(self.chat_variable, "")
@@ -8351,8 +8398,8 @@ class OpenCodeReader(Reader):
         return iter({chat.id: chat for chat in chats}.values())
 
     def database_chats(self, path: str, scope: ChatScope) -> Iterator[Chat]:
-        with closing(connect_read_only(path)) as db:
-            tables = table_names(db)
+        with closing(SqliteFile(path).connect_read_only()) as db:
+            tables = SqliteFile.table_names(db)
             if tables and tables.isdisjoint(self.MESSAGE_TABLES):
                 raise UnreadableChat.unknown_form("its tables")
             for table in self.MESSAGE_TABLES:
@@ -8388,10 +8435,10 @@ class OpenCodeReader(Reader):
 
     def file_chats(self, scope: ChatScope, problems: list[str]) -> Iterator[Chat]:
         """Yield the chats from before OpenCode had a database."""
-        projects = folder_entries(self.agent.data_path("storage", "session"))
-        for entry in flattened(folder_entries(project.path) for project in projects):
+        projects = Folder(self.agent.data_path("storage", "session")).entries()
+        for entry in flattened(Folder(project.path).entries() for project in projects):
             with collect_read_errors(problems, self.agent.name, entry.path):
-                session = json_file(entry.path)
+                session = TranscriptFile(entry.path).required_object()
                 folder = get_str(session, "directory")
                 if scope.owns(folder) and not session.get("parentID"):
                     chat_id = entry.name.removesuffix(".json")
@@ -8403,12 +8450,12 @@ class OpenCodeReader(Reader):
         if chat.form == "files":
             yield from Draft().into_proposals(self.file_events(chat))
             return
-        with closing(connect_read_only(chat.path)) as db:
+        with closing(SqliteFile(chat.path).connect_read_only()) as db:
             yield from Draft().into_proposals(self.session_events(db, chat.form, chat.id))
 
     def file_events(self, chat: Chat) -> Iterator[Happening]:
         """Yield a chat from its files, up to the message that /undo took back."""
-        undone = get_str(read_object(chat.path), "revert", "messageID")
+        undone = get_str(File(chat.path).read_object(), "revert", "messageID")
         for message in self.stored("message", chat.id):
             message_id = get_str(message, "id")
             if undone and message_id == undone:
@@ -8417,9 +8464,9 @@ class OpenCodeReader(Reader):
 
     def stored(self, kind: str, owner: str) -> list[Json]:
         """Return a session's messages or a message's parts, from their files, in order."""
-        entries = folder_entries(self.agent.data_path("storage", kind, owner))
+        entries = Folder(self.agent.data_path("storage", kind, owner)).entries()
         paths = sorted(entry.path for entry in entries)
-        return [read_object(path) for path in paths]
+        return [File(path).read_object() for path in paths]
 
     def session_events(
         self,
@@ -8457,7 +8504,7 @@ class OpenCodeReader(Reader):
         edits = []
         sessions = [chat.id]
         children_query = f"SELECT id FROM {chat.form} WHERE parent_id = ?"
-        with closing(connect_read_only(chat.path)) as db:
+        with closing(SqliteFile(chat.path).connect_read_only()) as db:
             for session in sessions:  # which grows
                 children = [row[0] for row in db.execute(children_query, (session,))]
                 sessions += [child for child in children if child not in sessions]
@@ -8515,7 +8562,7 @@ class OpenCodeRunner(Runner):
 
     def major_version(self) -> int:
         """Run the program to ask for its major version. Return that, or 1 if it does not say."""
-        printed = run_program([*self.command(), "--version"], timeout=MINUTE).stdout
+        printed = Program([*self.command(), "--version"]).run_to_end(timeout=MINUTE).stdout
         said = re.match(rb"(?:opencode )?v?(\d+)\.", printed)
         return int(said[1]) if said else 1
 
@@ -8714,7 +8761,7 @@ class OpenCode(Agent):
                 return [path]
             return []
         paths = []
-        for entry in folder_entries(self.data_path()):
+        for entry in Folder(self.data_path()).entries():
             stem, suffix = os.path.splitext(entry.name)  # opencode.db, or opencode-beta.db
             if stem.partition("-")[0] == self.name and suffix == ".db":
                 paths.append(entry.path)
@@ -8725,7 +8772,7 @@ class OpenCode(Agent):
         if named := get_str(hints.meta, "ai.opencode/sessionID"):
             return self.chat_of(named)
         for path in self.databases():
-            with suppress(sqlite3.Error), closing(connect_read_only(path)) as db:
+            with suppress(sqlite3.Error), closing(SqliteFile(path).connect_read_only()) as db:
                 if found := hints.pick(self.running(db, hints)):
                     return found
         return ""
@@ -8733,8 +8780,8 @@ class OpenCode(Agent):
     def chat_of(self, session: str) -> str:
         """Return the chat that an OpenCode session is, or is a sub-agent of, in any database."""
         for path in self.databases():
-            with suppress(sqlite3.Error), closing(connect_read_only(path)) as db:
-                for table in table_names(db) & OpenCodeReader.MESSAGE_TABLES.keys():
+            with suppress(sqlite3.Error), closing(SqliteFile(path).connect_read_only()) as db:
+                for table in SqliteFile.table_names(db) & OpenCodeReader.MESSAGE_TABLES.keys():
                     session = self.root_session(db, table, session)
         return session
 
@@ -8798,7 +8845,7 @@ class KiloIntegration(OpenCodeIntegration):
         """Return OpenCode's settings; for a user whose Kilo has never run, the file `MARK` too."""
         settings = super().other_settings(install)
         path = os.path.join(self.agent.root(), self.MARK)
-        has_own_mark = os.path.exists(path) and read_text(path) != self.MARK_TEXT
+        has_own_mark = os.path.exists(path) and File(path).read_text() != self.MARK_TEXT
         if install.project or has_own_mark or self.agent.databases():
             return settings
         return [Setting(path, "file", (), self.MARK_TEXT), *settings]
@@ -8930,7 +8977,7 @@ class CursorEditorStore:
 
     def headers(self) -> list[Any]:
         """Return the editor's list of its chats, drafts and sub-agents."""
-        tables = table_names(self.db)
+        tables = SqliteFile.table_names(self.db)
         if "composerHeaders" in tables:
             rows = self.db.execute("SELECT * FROM composerHeaders").fetchall()
             return [parse_object(row["value"]) | drop_empty(**dict(row)) for row in rows]
@@ -8945,7 +8992,9 @@ class CursorEditorStore:
         if folder := get_str(header, "workspaceIdentifier", "uri", "fsPath"):
             return folder
         name = get_str(header, "workspaceId") or get_str(header, "workspaceIdentifier", "id")
-        return workspace_folder(os.path.join(app_data("Cursor"), "User", "workspaceStorage", name))
+        return VSCodeReader.workspace_folder(
+            os.path.join(app_data("Cursor"), "User", "workspaceStorage", name)
+        )
 
     def events(self, chat_id: str) -> Iterator[Happening]:
         """Yield a chat, which the editor calls a composer."""
@@ -8972,12 +9021,6 @@ class CursorEditorStore:
             yield Event.command(command, at, code, output)
         elif call.get("status") == "completed" and re.match("edit|write|search_rep|delete", tool):
             yield Event("edit", get_str(arguments, "relativeWorkspacePath"), at)
-
-
-def workspace_folder(storage: str) -> str:
-    """Return the folder for which VS Code or Cursor keeps one of its workspaceStorage folders."""
-    described = read_object(os.path.join(storage, "workspace.json"))
-    return from_uri(get_str(described, "folder"))
 
 
 class CursorReader(Reader):
@@ -9008,10 +9051,10 @@ class CursorReader(Reader):
         """Yield the `slug` and the file or folder of each transcript that may be a scope's."""
         within = tuple(map(self.slug, scope.trees)) or ("",)
         above = [self.slug(folder) for folder in scope.above]
-        for project in folder_entries(self.agent.path("projects")):
+        for project in Folder(self.agent.path("projects")).entries():
             slug = self.slug(project.name)
             if slug.startswith(within) or slug in above:
-                for entry in folder_entries(os.path.join(project.path, "agent-transcripts")):
+                for entry in Folder(os.path.join(project.path, "agent-transcripts")).entries():
                     yield slug, entry
 
     def transcript_chat(
@@ -9030,7 +9073,7 @@ class CursorReader(Reader):
             path = os.path.join(entry.path, f"{chat_id}.jsonl")
         else:
             path = entry.path
-        start = read_bytes(path, 64 * KILOBYTE).decode(errors="replace")
+        start = File(path).read_bytes(64 * KILOBYTE).decode(errors="replace")
         blank = Chat(self.agent.name, chat_id, folder="", touched=0, stamp="")
         other = known.get(chat_id, blank)
         has_prompt = re.search(r'"role": ?"user"|^\ufeff?user:', start)
@@ -9041,7 +9084,7 @@ class CursorReader(Reader):
             return None
         folder = other.folder or self.folder_for(slug, start, scope)
         if entry.is_dir():
-            helpers = transcripts_under(os.path.join(entry.path, "subagents"))
+            helpers = TranscriptFile.all_under(os.path.join(entry.path, "subagents"))
         else:
             helpers = []
         return Chat.in_file(self.agent.name, chat_id, folder, path, helpers, title=other.title)
@@ -9069,7 +9112,7 @@ class CursorReader(Reader):
         """Return the folders below one that have this slug."""
         found = []
         with suppress(OSError):
-            for entry in folder_entries(under):
+            for entry in Folder(under).entries():
                 own = self.slug(entry.path)
                 is_on_the_way = f"{slug}-".startswith(f"{own}-") and own != self.slug(under)
                 if is_on_the_way and entry.is_dir():
@@ -9085,20 +9128,20 @@ class CursorReader(Reader):
         The scope serves only to tell the folder of a chat that does not name it.
         """
         stores = (os.path.join(root, "chats") for root in Cursor.cli_roots())
-        for workspace in flattened(map(folder_entries, stores)):
+        for workspace in flattened(Folder(store).entries() for store in stores):
             trees = (tree for tree in scope.trees if self.md5(tree) == workspace.name)
             tree = first_of(trees) or ""
-            for entry in folder_entries(workspace.path):
+            for entry in Folder(workspace.path).entries():
                 path = os.path.join(entry.path, "store.db")
                 with collect_read_errors(problems, self.agent.name, path):
-                    meta = read_object(os.path.join(entry.path, "meta.json"))
+                    meta = File(os.path.join(entry.path, "meta.json")).read_object()
                     is_chat = meta.get("hasConversation", True) and not meta.get("isSubagent")
                     if entry.is_dir() and is_chat:
                         folder = get_str(meta, "cwd") or tree
                         chat = Chat.in_file(self.agent.name, entry.name, folder, path, form="blobs")
                         yield chat._replace(
                             touched=epoch_seconds(meta.get("updatedAtMs")) or chat.touched,
-                            stamp=database_stamp(path),
+                            stamp=SqliteFile(path).stamp(),
                             title=get_str(meta, "title"),
                         )
 
@@ -9109,7 +9152,7 @@ class CursorReader(Reader):
 
     def editor_chats(self, path: str) -> Iterator[Chat]:
         """Yield the chats in one of the editor's databases, but for sub-agents and drafts."""
-        with closing(connect_read_only(path)) as db:
+        with closing(SqliteFile(path).connect_read_only()) as db:
             store = CursorEditorStore(db)
             for header in store.headers():
                 chat_id = get_str(header, "composerId")
@@ -9123,13 +9166,15 @@ class CursorReader(Reader):
     def events(self, chat: Chat) -> Iterator[Happening]:
         """Yield what happened in a chat, read from whichever of Cursor's four forms it has."""
         if chat.form == "editor":
-            with closing(connect_read_only(chat.path)) as db:
+            with closing(SqliteFile(chat.path).connect_read_only()) as db:
                 yield from CursorEditorStore(db).events(chat.id)
         elif chat.form == "blobs":
-            with closing(connect_read_only(chat.path)) as db:
+            with closing(SqliteFile(chat.path).connect_read_only()) as db:
                 yield from self.blobs(db)
         elif chat.path.endswith(".txt"):
-            yield from CursorParser().messages(CursorParser.messages_in_text(read_text(chat.path)))
+            yield from CursorParser().messages(
+                CursorParser.messages_in_text(File(chat.path).read_text())
+            )
         else:
             yield from super().events(chat)
 
@@ -9195,10 +9240,10 @@ class CursorRunner(Runner):
 
     def command(self) -> list[str]:
         """Return its command. On Windows, that is what its own batch file would end up starting."""
-        path = on_path(self.program)
-        if is_batch_file(path):
+        path = SearchPath().find(self.program)
+        if path.endswith(BATCH_SUFFIXES):
             own = os.path.dirname(path)
-            entries = folder_entries(os.path.join(own, "versions"))
+            entries = Folder(os.path.join(own, "versions")).entries()
             versions = [entry.path for entry in entries]
             newest_first = sorted(versions, key=self.build_time, reverse=True)
             for folder in [own, *newest_first]:
@@ -9305,7 +9350,9 @@ class CursorIntegration(Integration):
         Cursor carries on after exit 1. After 2, or after 0 with no answer, it refuses the edit.
         """
         line = install.hook_line(self.agent.name, event)
-        return line if install.project else exiting_1_on_failure(line)  # acm itself never exits 2
+        return (
+            line if install.project else Shell.exiting_1_on_failure(line)
+        )  # acm itself never exits 2
 
     def hook_entry(self, line: str, event: str) -> Json:
         return {"command": line} | self.matcher(event)
@@ -9511,7 +9558,7 @@ class GeminiParser(LineParser):
             answer = output.split("\nResult:\n", 1)[-1]
             yield Event.report(SUB_AGENT, answer, at)
         elif tool == "exit_plan_mode":
-            yield Event.proposal("", plan_verdict(output) if output else "", at)
+            yield Event.proposal("", LineParser.plan_verdict(output) if output else "", at)
             feedback = output.partition("User feedback: ")[2]
             yield Event.dialog(feedback.partition("\n\nThe plan is stored")[0], at)
         elif call.get("status") == "success" and re.search(PLAN_DRAFT, written):
@@ -9540,13 +9587,6 @@ class GeminiParser(LineParser):
             yield from self.TOOLS.events(ToolCall(tool, arguments, at, output))
 
 
-def plan_verdict(output: str) -> str:
-    """Return what the user made of a plan, as Gemini CLI and Copilot tell it to the model."""
-    if output.startswith("Plan approved"):
-        return APPROVED
-    return REFUSED
-
-
 class GeminiReader(Reader):
     """Gemini CLI's chats: a file for each, in a folder for each project."""
 
@@ -9568,12 +9608,12 @@ class GeminiReader(Reader):
 
     def projects_in(self, root: str, scope: ChatScope) -> Iterator[tuple[str, str]]:
         """Yield each store under `root` that is for one of a scope's folders, with that folder."""
-        register = read_object(os.path.join(root, "projects.json"))
+        register = File(os.path.join(root, "projects.json")).read_object()
         slugs = get_dict(register, "projects")  # by folder
         folders = {get_str(slug): folder for folder, slug in slugs.items()}
-        for project in folder_entries(os.path.join(root, "tmp")):
+        for project in Folder(os.path.join(root, "tmp")).entries():
             marker = os.path.join(project.path, ".project_root")
-            marked = read_text(marker).strip()
+            marked = File(marker).read_text().strip()
             # Older releases name it by its path's hash.
             known = [*scope.trees, *slugs]
             hashed = (path for path in known if project.name.startswith(digest(path)))
@@ -9588,26 +9628,26 @@ class GeminiReader(Reader):
         Resuming a chat can leave such a file behind, while the chat goes on in its first.
         """
         chats: dict[str, Chat] = {}
-        for path in sorted(entry.path for entry in folder_entries(store)):
+        for path in sorted(entry.path for entry in Folder(store).entries()):
             if not path.endswith((".json", ".jsonl")):
                 continue
             with collect_read_errors(problems, self.agent.name, path):
-                start = read_bytes(path, 2 * KILOBYTE)
+                start = File(path).read_bytes(2 * KILOBYTE)
                 named = re.search(rb'"sessionId": ?"([\w-]+)"', start)
                 if not named and b"\n" in start:
                     raise UnreadableChat.unknown_form("its first line")
                 if named and not re.search(rb'"kind": ?"subagent"', start):
                     chat_id = named[1].decode()
-                    if chat_id in chats and find_last(path, b'"gemini"') < 0:
+                    if chat_id in chats and File(path).find_last(b'"gemini"') < 0:
                         continue
-                    helpers = transcripts_under(os.path.join(store, chat_id))
+                    helpers = TranscriptFile.all_under(os.path.join(store, chat_id))
                     chats[chat_id] = Chat.in_file(self.agent.name, chat_id, folder, path, helpers)
         return chats.values()
 
     def events(self, chat: Chat) -> Iterable[Happening]:
         if chat.path.endswith(".jsonl"):
             return super().events(chat)
-        messages = get_list(json_file(chat.path), "messages")
+        messages = get_list(TranscriptFile(chat.path).required_object(), "messages")
         return Draft().into_proposals(flattened(map(GeminiParser().message, messages)))
 
     def line_parser(self, chat: Chat) -> LineParser:
@@ -9649,7 +9689,7 @@ class GeminiRunner(Runner):
         path = f"{run.path_prefix}.toml"
         writers = to_toml(self.agent.tools.writers())
         rule = f'[[rule]]\ntoolName = {writers}\ndecision = "deny"\npriority = 999\n'
-        write_atomic(path, rule.encode())
+        File(path).write_atomic(rule.encode())
         return path
 
     def follow(self, record: Json, output: RunOutput) -> Iterator[Happening]:
@@ -9743,7 +9783,7 @@ class GeminiIntegration(Integration):
         """Return whether a transcript shows signs of a compaction; True if it cannot be read."""
         marks = (GeminiParser.AFTER_SUMMARY, "<state_snapshot>")
         with suppress(OSError, ValueError):
-            return any(find_last(transcript, mark.encode()) >= 0 for mark in marks)
+            return any(File(transcript).find_last(mark.encode()) >= 0 for mark in marks)
         return True
 
     def hook_refusal(self, reason: str) -> Json:
@@ -9867,7 +9907,7 @@ class CopilotParser(LineParser):
             yield from Event.exchange(get_str(arguments, "question"), answer, at)
         elif tool == "exit_plan_mode":
             plan = self.state.plans.pop(call, "") or get_str(arguments, "summary")
-            yield Event.proposal(plan, plan_verdict(output), at)
+            yield Event.proposal(plan, LineParser.plan_verdict(output), at)
             feedback = output.partition("User feedback:")[2]
             yield Event.dialog(feedback.partition("\n\nPlease update the plan")[0], at)
         elif tool in ("task", "read_agent"):
@@ -9887,7 +9927,7 @@ class CopilotReader(Reader):
 
     def chats(self, scope: ChatScope, problems: list[str]) -> Iterator[Chat]:
         """Yield the chats that now run in a scope's folders, wherever they began."""
-        for entry in folder_entries(self.agent.path("session-state")):
+        for entry in Folder(self.agent.path("session-state")).entries():
             path = os.path.join(entry.path, "events.jsonl")
             with collect_read_errors(problems, self.agent.name, path):
                 if not entry.is_dir() or scope.is_too_old(path):
@@ -9900,7 +9940,7 @@ class CopilotReader(Reader):
 
     def first_folder(self, path: str) -> str:
         """Return the folder where a chat began, or "" while its first line is not written."""
-        line = next(file_lines(path), b"")
+        line = next(TranscriptFile(path).lines(), b"")
         record = parse_object(line)
         folder = get_str(record, "data", "context", "cwd")
         if folder or not line.endswith(b"\n"):
@@ -9914,16 +9954,16 @@ class CopilotReader(Reader):
         """Return where /cwd last took a chat. Its workspace file saves searching the transcript."""
         if self.saved_folder(path) == first:
             return first
-        return last_value(path, "cwd", marker="session.context_changed") or first
+        return TranscriptFile(path).last_value("cwd", marker="session.context_changed") or first
 
     def saved_folder(self, path: str) -> str:
         """Return the folder in the workspace file beside a transcript, or ""."""
-        workspace = read_text(os.path.join(os.path.dirname(path), "workspace.yaml"))
+        workspace = File(os.path.join(os.path.dirname(path), "workspace.yaml")).read_text()
         said = re.search(r"(?m)^cwd: ['\"]?([^'\"\r\n]+)", workspace)
         return said[1] if said else ""
 
     def branch_of(self, chat: Chat, updated: float) -> str:
-        moved_to = last_value(chat.path, "branch", marker="session.context_changed")
+        moved_to = TranscriptFile(chat.path).last_value("branch", marker="session.context_changed")
         return moved_to or super().branch_of(chat, updated)
 
     def line_parser(self, chat: Chat) -> LineParser:
@@ -9933,7 +9973,7 @@ class CopilotReader(Reader):
         """Yield a chat's to-do list, which is in a database beside its transcript."""
         path = os.path.join(os.path.dirname(chat.path), "session.db")
         if os.path.isfile(path):
-            with suppress(sqlite3.Error), closing(connect_read_only(path)) as db:
+            with suppress(sqlite3.Error), closing(SqliteFile(path).connect_read_only()) as db:
                 todos = db.execute("SELECT title, status FROM todos ORDER BY rowid")
                 yield Event.plan(map(dict, todos), "title", at=0)
 
@@ -9978,7 +10018,7 @@ class CopilotRunner(Runner):
         """Add up a chat's tokens, which only its transcript has."""
         with suppress(OSError, ValueError):
             transcript = self.agent.path("session-state", output.chat, "events.jsonl")
-            for line in file_lines(transcript):
+            for line in TranscriptFile(transcript).lines():
                 if b'"session.usage_record"' in line[:80]:
                     usage = get_any(parse_object(line), "data", "usage")
                     output.count(usage, "inputTokens", "outputTokens")
@@ -10090,7 +10130,7 @@ class Copilot(Agent):
 
     def installed(self) -> bool:
         """Return whether it is installed. VS Code's instructions in its folder prove nothing."""
-        if [entry.name for entry in folder_entries(self.root())] == ["instructions"]:
+        if [entry.name for entry in Folder(self.root()).entries()] == ["instructions"]:
             return self.runner.is_on_path()
         return super().installed()
 
@@ -10105,12 +10145,18 @@ class VSCodeReader(Reader):
         """Return no chats, but add a problem that counts those which the scope has."""
         count = 0
         for root in VSCode.roots():
-            for entry in folder_entries(os.path.join(root, "workspaceStorage")):
-                if scope.owns(workspace_folder(entry.path)):
-                    count += len(folder_entries(os.path.join(entry.path, "chatSessions")))
+            for entry in Folder(os.path.join(root, "workspaceStorage")).entries():
+                if scope.owns(self.workspace_folder(entry.path)):
+                    count += len(Folder(os.path.join(entry.path, "chatSessions")).entries())
         if count:
             problems.append(f"vscode: acm does not read VS Code's Local chats, and found {count}.")
         return iter(())
+
+    @staticmethod
+    def workspace_folder(storage: str) -> str:
+        """Return the folder for which VS Code, or its fork Cursor, keeps a workspace's storage."""
+        described = File(os.path.join(storage, "workspace.json")).read_object()
+        return from_uri(get_str(described, "folder"))
 
 
 class VSCodeIntegration(Integration):
@@ -10278,17 +10324,17 @@ class PiReader(Reader):
     """pi's chats: a file for each, whose first line names its id and its folder."""
 
     def chats(self, scope: ChatScope, problems: list[str]) -> Iterator[Chat]:
-        for path in flattened(map(transcripts_under, self.chat_folders(scope))):
+        for path in flattened(map(TranscriptFile.all_under, self.chat_folders(scope))):
             with collect_read_errors(problems, self.agent.name, path):
                 if scope.is_too_old(path):
                     continue
-                head = cached_until_changed(self.first_line, path)
+                head = FileCache.until_changed(self.first_line, path)
                 if head and scope.owns(head["cwd"]):
                     yield Chat.in_file(self.agent.name, head["id"], head["cwd"], path)
 
     def chat_folders(self, scope: ChatScope) -> list[str]:
         """Return the folders that hold pi's transcripts. A relative one is in each worktree."""
-        chosen = get_str(read_object(self.agent.path("settings.json")), "sessionDir")
+        chosen = get_str(File(self.agent.path("settings.json")).read_object(), "sessionDir")
         moved = os.environ.get("PI_CODING_AGENT_SESSION_DIR") or chosen
         store = os.path.expanduser(moved) or self.agent.path("sessions")
         if os.path.isabs(store):
@@ -10298,7 +10344,7 @@ class PiReader(Reader):
     @staticmethod
     def first_line(path: str) -> Json:
         """Return a file's first record, or nothing while that is not written."""
-        line = next(file_lines(path), b"")
+        line = next(TranscriptFile(path).lines(), b"")
         if not line.endswith(b"\n"):
             return {}
         head = parse_object(line)
@@ -10311,7 +10357,7 @@ class PiReader(Reader):
         return PiParser(RunOutput())
 
     def title_of(self, chat: Chat) -> str:
-        return last_value(chat.path, "name", marker="session_info")
+        return TranscriptFile(chat.path).last_value("name", marker="session_info")
 
     def open_calls(self, records: Iterable[Json]) -> Iterator[tuple[str, Any]]:
         """Yield the tool and arguments of each unanswered call. `records` has the latest first."""
@@ -10479,55 +10525,59 @@ AGENTS: dict[str, Agent] = {
 RUNNERS = {name: agent.runner for name, agent in AGENTS.items() if agent.runner}
 
 
-def agent_named(name: str, to_suggest: Collection[str] = AGENTS) -> Agent:
-    """Return an agent by its name, its title or its program, in any case and punctuation."""
+class AllAgents:
+    """What is asked of all the AGENTS at once."""
 
-    def letters(text: str) -> str:
-        return "".join(filter(str.isalpha, text.lower()))
+    @staticmethod
+    def named(name: str, to_suggest: Collection[str] = AGENTS) -> Agent:
+        """Return an agent by its name, its title or its program, in any case and punctuation."""
 
-    for agent in AGENTS.values():
-        names = [agent.name, agent.title]
-        if agent.runner:
-            names.append(agent.runner.program)
-        if letters(name) in map(letters, names):
-            return agent
-    problem = f"There is no agent called {clip(name, 60)!r}."
-    raise AcmError("bad_argument", problem, f"Choose from: {', '.join(to_suggest)}.")
+        def letters(text: str) -> str:
+            return "".join(filter(str.isalpha, text.lower()))
 
+        for agent in AGENTS.values():
+            names = [agent.name, agent.title]
+            if agent.runner:
+                names.append(agent.runner.program)
+            if letters(name) in map(letters, names):
+                return agent
+        problem = f"There is no agent called {clip(name, 60)!r}."
+        raise AcmError("bad_argument", problem, f"Choose from: {', '.join(to_suggest)}.")
 
-def caller_name(given: str) -> str:
-    """Return the name under which an agent's calls are stored. Any agent may call."""
-    with suppress(AcmError):
-        return agent_named(given).name
-    return re.sub(r"[^\w.-]", "-", given)[:40]
+    @classmethod
+    def caller_name(cls, given: str) -> str:
+        """Return the name under which an agent's calls are stored. Any agent may call."""
+        with suppress(AcmError):
+            return cls.named(given).name
+        return re.sub(r"[^\w.-]", "-", given)[:40]
 
+    @classmethod
+    def runner_named(cls, name: str) -> Runner:
+        """Return an agent's runner, or raise an error if it cannot run jobs."""
+        agent = cls.named(name, to_suggest=RUNNERS)
+        if not agent.runner:
+            advice = f"Choose from: {', '.join(RUNNERS)}."
+            raise AcmError("unsupported", f"{agent.title} cannot run jobs.", advice)
+        return agent.runner
 
-def runner_named(name: str) -> Runner:
-    """Return an agent's runner, or raise an error if it cannot run jobs."""
-    agent = agent_named(name, to_suggest=RUNNERS)
-    if not agent.runner:
-        advice = f"Choose from: {', '.join(RUNNERS)}."
-        raise AcmError("unsupported", f"{agent.title} cannot run jobs.", advice)
-    return agent.runner
+    @staticmethod
+    def folder_variables() -> list[str]:
+        """Return the variables that move any agent's files."""
+        return unique(flattened(agent.folders for agent in AGENTS.values()))
 
+    @staticmethod
+    def identity_variables() -> list[str]:
+        """Return the variables by which a child process could pass for an agent's chat."""
+        variables = []
+        for agent in AGENTS.values():
+            variables += non_empty(agent.chat_variable, *agent.marks, *agent.other_traces)
+        return variables
 
-def folder_variables() -> list[str]:
-    """Return the variables that move any agent's files."""
-    return unique(flattened(agent.folders for agent in AGENTS.values()))
-
-
-def environment_for_person(folder: str) -> dict[str, str]:
-    """Return our environment for an agent started in a folder, without any agent's identity."""
-    inherited = without(dict(os.environ), *identity_variables())
-    return inherited | {"PWD": folder}
-
-
-def identity_variables() -> list[str]:
-    """Return the variables by which a child process could pass for an agent's chat."""
-    variables = []
-    for agent in AGENTS.values():
-        variables += non_empty(agent.chat_variable, *agent.marks, *agent.other_traces)
-    return variables
+    @classmethod
+    def environment_for_person(cls, folder: str) -> dict[str, str]:
+        """Return our environment for an agent started in a folder, without any agent's identity."""
+        inherited = without(dict(os.environ), *cls.identity_variables())
+        return inherited | {"PWD": folder}
 
 
 # ==================================================================================================
@@ -10637,7 +10687,7 @@ class Call:
         self.folder: Final = folder
         self.caller: Final = caller
         self.frontend: Final = frontend
-        self.has_no_project: Final = not is_chosen and is_no_project(folder)
+        self.has_no_project: Final = not is_chosen and Checkout.is_no_project(folder)
         self.known_project: Final = project
         self.is_hurried: Final = is_hurried
         self.problems: Final = [] if problems is None else problems  # the caller is told of these
@@ -10841,7 +10891,7 @@ class Clone:
 
     def first_logged(self) -> tuple[str, float]:
         """Return the first commit in its reflog, and when it was logged; or else ("", NEVER)."""
-        log = read_bytes(os.path.join(self.checkout.git, "logs", "HEAD"), limit=500)
+        log = File(os.path.join(self.checkout.git, "logs", "HEAD")).read_bytes(limit=500)
         # 0000000… 9fceb02… dev <dev@example.com> 1798217737 +0000	commit (initial): Start
         entry = re.match(r"\w+ (\w+) .*?> (\d+) ", log.decode(errors="replace"))
         if not entry:
@@ -11037,7 +11087,7 @@ class Projects:
             return False
         marks_and_commits = self.names(project, "commit")
         commits = [name.partition(" ")[2] for name in marks_and_commits]
-        if commits and on_path("git"):
+        if commits and SearchPath().find("git"):
             return any(map(clone.has_commit, commits))
         last_used = ProjectRows(self.db, project).last_used()
         if not last_used:  # it has nothing that could get to the wrong repository
@@ -11268,7 +11318,7 @@ class Sessions:
 
     def is_served(self, lease: str) -> bool:
         """Return whether the MCP server that took a lease still runs."""
-        return is_leased(self.call.store.lease_path(lease))
+        return Lease(self.call.store.lease_path(lease)).is_held()
 
     def in_thread_of(self, chat: ChatKey) -> list[ChatKey]:
         """Return the chats in a chat's thread that are not a job's, the latest first."""
@@ -11677,7 +11727,7 @@ class Holds:
             call.sessions.update_own(seen=time.time())
             stored = self.db.column("SELECT path FROM holds WHERE tree = ?", call.tree)
             live = {hold.path for hold in self.live(call.tree)}
-            self.delete(set(stored) - live)
+            self.drop(set(stored) - live)
             for path in paths:
                 self.add(call.tree, path)
         return []
@@ -11694,7 +11744,7 @@ class Holds:
             lease=self.call.caller.lease,
         )
 
-    def delete(self, paths: Iterable[str]) -> None:
+    def drop(self, paths: Iterable[str]) -> None:
         """Delete the holds on exactly these paths in the call's worktree, whoever has them."""
         rows = [(self.call.tree, path) for path in paths]
         self.db.run_many("DELETE FROM holds WHERE tree = ? AND path = ?", rows)
@@ -11711,7 +11761,7 @@ class Holds:
         with self.db.write():
             holds = self.live(self.call.tree)
             freed = [hold.path for hold in holds if any(map(hold.overlaps, paths))]
-            self.delete(freed)
+            self.drop(freed)
         return freed
 
     def release_own(self) -> None:
@@ -12531,6 +12581,13 @@ class ThreadView:
             return {}
         return drop_empty(id=thread.id, name=self.title(thread), done=bool(thread.is_done))
 
+    def without_unlisted(self, result: Json) -> Json:
+        """Return an operation's result; for a person, less an unlisted thread and its timeline."""
+        thread = self.call.threads.get(get_str(result, "thread", "id"))
+        if self.call.frontend.lays_out and thread and not thread.is_listed:
+            return without(result, "thread", "timeline", "earlier")
+        return result
+
 
 # ---- The files that notes name -------------------------------------------------------------------
 
@@ -12579,7 +12636,7 @@ class NoteFiles:
         A CONTEXT.md can name any path.
         """
         full = resolve(path, tree)
-        return file_hash(full) if is_inside(full, tree) else ""
+        return File(full).quick_hash() if is_inside(full, tree) else ""
 
 
 class Mentions:
@@ -12599,7 +12656,7 @@ class Mentions:
             inside = (path for path in paths if is_inside(path, tree))
             files = filter(os.path.isfile, inside)
             if path := first_of(files):
-                found[relative_path(path, tree)] = file_hash(path)
+                found[relative_path(path, tree)] = File(path).quick_hash()
             elif re.search(r"\w\.[A-Za-z]\w{0,9}$|^\.\w|file$", piece):  # a.py, .env or Makefile
                 names.append(piece)
         for path in self.files_named(names):
@@ -12734,8 +12791,8 @@ class Proposals:
         text: str,
         reason: str,
         citations: Sequence[Citation],
-    ) -> str:
-        """Return the id of a new proposal, or of the same one if that is waiting already."""
+    ) -> Json:
+        """Save a proposal, unless the same one is waiting already. Return the tool's result."""
         call = self.call
         content = {
             "project": call.project,
@@ -12759,7 +12816,11 @@ class Proposals:
                 decision="",
                 **content,
             )
-        return proposal_id
+        return {
+            "id": olds[0].id,
+            "proposal": proposal_id,
+            "next": "Nothing has changed yet: this waits in `acm review`.",
+        }
 
     def waiting(self) -> list[Proposal]:
         query = "SELECT * FROM proposals WHERE project = ? AND decision = '' ORDER BY at"
@@ -13108,16 +13169,19 @@ UNSAFE_IN_TEXT = rf"""{ALWAYS_UNSAFE}
 UNSAFE_IN_FIELD = rf"{ALWAYS_UNSAFE} | [|<>,=\n\t] | -(?=-)"
 
 
-def read_markdown(path: str) -> str:
-    """Return a file's text, or raise an error that says why it is not read."""
-    if os.path.getsize(path) > CONTEXT_FILE_BYTES:
-        raise AcmError("too_large", f"{path} is not read: it is over the limit of 16 MB.")
-    try:
-        with open(path, encoding="utf-8-sig") as file:
-            return file.read()
-    except UnicodeDecodeError as error:
-        problem = f"{path} is not read: it is not UTF-8 (at byte {error.start})."
-        raise AcmError("bad_file", problem, "Save it so.") from None
+class MarkdownFile(File):
+    """A file of notes that people may have edited: a CONTEXT.md, or one to import."""
+
+    def read_strictly(self) -> str:
+        """Return its text, or raise an error that says why it is not read."""
+        if os.path.getsize(self.path) > CONTEXT_FILE_BYTES:
+            raise AcmError("too_large", f"{self.path} is not read: it is over the limit of 16 MB.")
+        try:
+            with open(self.path, encoding="utf-8-sig") as file:
+                return file.read()
+        except UnicodeDecodeError as error:
+            problem = f"{self.path} is not read: it is not UTF-8 (at byte {error.start})."
+            raise AcmError("bad_file", problem, "Save it so.") from None
 
 
 class Entry(NamedTuple):
@@ -13351,7 +13415,7 @@ class ContextParser:
         """Return the entries of a CONTEXT.md; none if there is no such file."""
         if not os.path.isfile(path):
             return []
-        return cls(os.path.getmtime(path)).entries(read_markdown(path))
+        return cls(os.path.getmtime(path)).entries(MarkdownFile(path).read_strictly())
 
     def entries(self, text: str) -> list[Entry]:
         """Return a CONTEXT.md's entries."""
@@ -13556,7 +13620,7 @@ class SharedFile:
 
     def is_in_step(self) -> bool:
         """Return whether the file is unchanged since the store last took it in."""
-        return stamp_of(self.path) == self.settings.synced.get(self.tree)
+        return File(self.path).stamp() == self.settings.synced.get(self.tree)
 
     def sync(self) -> str:
         """Take in what a pull, a branch switch or a person's edit has brought.
@@ -13565,7 +13629,7 @@ class SharedFile:
         """
         if self.is_in_step():
             return ""
-        stamp = stamp_of(self.path)
+        stamp = File(self.path).stamp()
         entries = []
         trouble = ""
         try:
@@ -13601,7 +13665,7 @@ class SharedFile:
         if self.project:
             for name, rules in self.GIT_RULES.items():
                 path = self.checked(os.path.join(self.folder, name))
-                present = read_text(path).splitlines()
+                present = File(path).read_text().splitlines()
                 missing = (f"{rule}\n" for rule in rules if rule not in present)
                 self.append_to(path, "".join(missing))
 
@@ -13683,7 +13747,7 @@ class SharedFile:
         After a crash one may be written twice, which reads as once.
         """
         was_in_step = self.is_in_step()
-        if read_bytes(self.checked(self.path), limit=1):
+        if File(self.checked(self.path)).read_bytes(limit=1):
             title = ""
         else:
             title = f"# {CONTEXT_TITLE}\n"
@@ -13694,7 +13758,7 @@ class SharedFile:
                 self.call.notes.mark_shared(entry.id)
             self.record_listed(entries)
             self.intake.apply(entries)
-            stamp = stamp_of(self.path) if was_in_step else ""
+            stamp = File(self.path).stamp() if was_in_step else ""
             self.settings.synced.set(stamp, self.tree)
 
     @staticmethod
@@ -13704,7 +13768,7 @@ class SharedFile:
             return
         with open(path, "ab", buffering=0) as file:
             length = file.seek(0, os.SEEK_END)
-            end = read_bytes(path, start=max(length - 2, 0))
+            end = File(path).read_bytes(start=max(length - 2, 0))
             if end and not end.endswith(b"\n"):
                 text = "\n" + text
             if end == b"\r\n":
@@ -13735,11 +13799,11 @@ class ContextLock:
         finally:
             try:
                 # It goes before the lease ends, or somebody would take it for abandoned.
-                remove_file(self.path)
+                File(self.path).delete()
                 os.close(descriptor)
             except PermissionError:  # Windows removes no open file
                 os.close(descriptor)
-                remove_file(self.path)
+                File(self.path).delete()
 
     def take(self) -> int:
         """Wait for the lock and return its new file's descriptor, or in the end raise an error.
@@ -13749,15 +13813,15 @@ class ContextLock:
         deadline = Deadline(self.STALE + 5)
         while not deadline.has_passed():
             with suppress(FileExistsError):
-                return take_lease(self.path, os.O_EXCL)
+                return Lease(self.path).take_lease(os.O_EXCL)
             with suppress(FileNotFoundError):
-                stamp = stamp_of(self.path)
+                stamp = File(self.path).stamp()
                 age = time.time() - os.lstat(self.path).st_mtime
                 is_old = age > self.STALE
-                holder = parse_object(read_bytes(self.path, limit=500))
+                holder = parse_object(File(self.path).read_bytes(limit=500))
                 is_ours = holder.get("tool") == "acm"
-                is_abandoned = is_old or (is_ours and not is_leased(self.path))
-                if is_abandoned and stamp == stamp_of(self.path):
+                is_abandoned = is_old or (is_ours and not Lease(self.path).is_held())
+                if is_abandoned and stamp == File(self.path).stamp():
                     os.remove(self.path)
             time.sleep(0.01)
         raise AcmError("busy", f"{self.path} is held by another program.")
@@ -14367,7 +14431,7 @@ class LoosePages:
         with closing(sqlite3.connect(template)) as db:
             db.execute(f"CREATE TABLE page ({', '.join(f'c{n}' for n in range(self.COLUMNS))})")
             self.size: int = db.execute("PRAGMA page_size").fetchone()[0]
-        self.first_page = bytearray(read_bytes(template, self.size))
+        self.first_page = bytearray(File(template).read_bytes(self.size))
         # With a page count of 0, SQLite goes by the file's size.
         self.first_page[self.PAGE_COUNT_AT : self.PAGE_COUNT_AT + 4] = bytes(4)
 
@@ -14407,7 +14471,7 @@ class LoosePages:
 
     def rows_of_present_leaf(self) -> Iterator[tuple[Any, ...]]:
         """Yield the readable rows of the leaf now on page 2. An integer key is the rowid there."""
-        with closing(connect_unchecked(self.file.name, "immutable=1")) as db:
+        with closing(SqliteFile(self.file.name).connect_unchecked("immutable=1")) as db:
             for (rowid,) in self.readable_rows(db, "SELECT rowid FROM page"):
                 # One at a time, as a long row goes on in other pages, which may be the bad ones.
                 for row in self.readable_rows(db, "SELECT * FROM page WHERE rowid = ?", rowid):
@@ -14436,7 +14500,7 @@ class Salvage:
     def all_in(cls, store: Store) -> list[Salvage]:
         """Return a salvage for each damaged archive that was set aside, whether done or not."""
         damaged = r"chats\.sqlite3\.corrupt-[\da-f-]+"
-        entries = folder_entries(store.folder)
+        entries = Folder(store.folder).entries()
         paths = [entry.path for entry in entries if re.fullmatch(damaged, entry.name)]
         return [cls(store, path) for path in paths]
 
@@ -14463,7 +14527,7 @@ class Salvage:
                 outcome = self.take_in(Archive(rescued))
         said = f"The archive of chats was damaged. {outcome}"
         said += f" Transcripts that remain are read again. The damaged file is {self.path}."
-        write_atomic(self.report, f"{said}\n".encode())
+        File(self.report).write_atomic(f"{said}\n".encode())
         return said
 
     def rescue(self, empty: Database, working_copy: str) -> None:
@@ -14473,7 +14537,7 @@ class Salvage:
         for suffix in ("", "-wal"):
             with suppress(FileNotFoundError):
                 shutil.copyfile(self.path + suffix, working_copy + suffix)
-        with closing(connect_unchecked(working_copy, "mode=rwc")) as db:
+        with closing(SqliteFile(working_copy).connect_unchecked("mode=rwc")) as db:
             # Without this, a file that was cut short is refused.
             LoosePages.readable_rows(db, "PRAGMA writable_schema = ON")
             LoosePages.readable_rows(db, "PRAGMA wal_checkpoint")
@@ -14708,7 +14772,7 @@ class Chats:
             return True
         for path in (chat.path, *chat.helpers):
             for name, slash in product(names, {"/", os.sep}):
-                if find_last(path, f"{name}{slash}".encode()) >= 0:
+                if File(path).find_last(f"{name}{slash}".encode()) >= 0:
                     return True
         return False
 
@@ -14855,7 +14919,7 @@ class Chats:
         if everywhere:
             arguments.append("--all")
         if not call.db.refusal:
-            detach(call.store.command(*arguments))
+            Program(call.store.command(*arguments)).detach()
 
 
 class ChatEdits:
@@ -16422,10 +16486,10 @@ class GitState:
 
     def operation(self) -> tuple[str, str]:
         """Return the operation that is under way, and the branch if it is a rebase; or two ""."""
-        own = git_folder(self.tree)
+        own = Checkout.git_folder(self.tree)
         for marker, name in self.OPERATIONS.items():
             if os.path.exists(os.path.join(own, marker)):
-                rebased = read_text(os.path.join(own, marker, "head-name"))
+                rebased = File(os.path.join(own, marker, "head-name")).read_text()
                 return name, rebased.partition("refs/heads/")[2].strip()
         return "", ""
 
@@ -17014,7 +17078,9 @@ class HandoffFile:
         """Refuse to write a handoff over a file that holds something else."""
         path = self.path
         has_content = os.path.isfile(path) and os.path.getsize(path)
-        if has_content and "messages" not in parse_object(read_bytes(path, HANDOFF_FILE_BYTES)):
+        if has_content and "messages" not in parse_object(
+            File(path).read_bytes(HANDOFF_FILE_BYTES)
+        ):
             raise AcmError("conflict", f"{path} exists, and is not a handoff. Choose another name.")
 
     def receive(self, call: Call) -> Chat:
@@ -17028,7 +17094,7 @@ class HandoffFile:
             if path in AGENTS:
                 advice = f"`acm resume {path}` takes that agent's chat."
             raise AcmError("not_found", f"There is no file {path}.", advice)
-        given = parse_object(read_bytes(path, HANDOFF_FILE_BYTES))
+        given = parse_object(File(path).read_bytes(HANDOFF_FILE_BYTES))
         agent = get_str(given, "from")
         chat_id = get_str(given, "chat")
         key = ChatKey.of(agent, chat_id)
@@ -17109,7 +17175,7 @@ class HandoffFile:
         own = everywhere.get(key)
         if own and own.path:
             problem = f"That chat is on this machine already, as part of {own.folder}."
-            command = shell_line(["acm", "resume", key.id, "--repo", own.folder])
+            command = Shell.line(["acm", "resume", key.id, "--repo", own.folder])
             raise AcmError("conflict", problem, f"`{command}` gives its handoff.")
 
     def transcript_of(self, given: Json) -> Transcript:
@@ -17516,7 +17582,9 @@ class Job(NamedTuple):
 
     def stored_diff(self, store: Store) -> str:
         """Return what its turns have changed, redacted. The whole of that is kept for a month."""
-        return read_text(store.path("jobs", f"{self.id}.diff")).strip("\n") or self.report.diff
+        return (
+            File(store.path("jobs", f"{self.id}.diff")).read_text().strip("\n") or self.report.diff
+        )
 
     def view(self, call: Call) -> Json:
         """Return it as a tool shows it: while it is active, only with how far it has got."""
@@ -17659,8 +17727,8 @@ class Job(NamedTuple):
         if self.state == "needs_approval":
             command += runner.asking_flags
         if folder != call.checkout.folder:
-            return shell_line(["cd", folder], command)
-        return shell_line(command)
+            return Shell.line(["cd", folder], command)
+        return Shell.line(command)
 
 
 # ---- The table of jobs ---------------------------------------------------------------------------
@@ -17757,7 +17825,7 @@ class Jobs:
         """Return the latest jobs and all older ones that are open business, oldest first."""
         query = "SELECT id FROM jobs WHERE project = ? ORDER BY queued DESC LIMIT ?"
         latest = self.db.column(query, self.call.project, count)
-        with_worktrees = [entry.name for entry in folder_entries(self.store.path("worktrees"))]
+        with_worktrees = [entry.name for entry in Folder(self.store.path("worktrees")).entries()]
         condition = f"""
             (state IN {ACTIVE + NEEDS_ATTENTION} OR id IN (SELECT value FROM json_each(?)))
             ORDER BY queued"""
@@ -17925,7 +17993,7 @@ class Jobs:
         job = first_of(self._select(is_free, job_id))
         if not job:
             return None
-        lease = take_lease(job.lease(self.store))
+        lease = Lease(job.lease(self.store)).take_lease()
         with self.db.write():
             if self._select(is_free, job_id):
                 self.db.update("jobs", job_id, claimed=job.turn)
@@ -18001,7 +18069,7 @@ class Jobs:
         query = f"SELECT id, turn, claimed, queued FROM jobs WHERE {self.IS_ACTIVE}"
         for job_id, turn, claimed, queued in self.db.rows(query):
             is_due = claimed == turn or queued < time.time() - MINUTE
-            if is_due and not is_leased(self.store.turn_lease_path(job_id, turn)):
+            if is_due and not Lease(self.store.turn_lease_path(job_id, turn)).is_held():
                 self.end_abandoned(job_id, turn)
 
     def end_abandoned(self, job_id: str, turn: int) -> None:
@@ -18014,7 +18082,7 @@ class Jobs:
                 report = job.report._replace(error="Its supervisor was killed.", next=AFTER_FAILURE)
                 state = "cancelled" if job.cancelled else "failed"
                 self.finish(job, state, report)
-                remove_file(job.lease(self.store))
+                File(job.lease(self.store)).delete()
 
 
 class Turn:
@@ -18027,7 +18095,7 @@ class Turn:
     def release(self, store: Store) -> None:
         """Give up the turn's lease, and delete its file."""
         os.close(self.lease)
-        remove_file(self.job.lease(store))
+        File(self.job.lease(store)).delete()
 
 
 # ---- Calls from a job's worker -------------------------------------------------------------------
@@ -18053,37 +18121,35 @@ class Employment:
                 return Employment(found[1], Store.of_command(found[2]))
         return Employment(os.environ.get("ACM_JOB", ""), None)
 
+    @classmethod
+    def as_worker_if_any(cls, call: Call, job_id: str = "") -> Call:
+        """Return a call as it counts if this process works for a job, or for the one that is given.
 
-def as_worker_if_any(call: Call, job_id: str = "") -> Call:
-    """Return a call as it counts if this process works for a job, or for the one that is given.
-
-    A worker is refused another project. Its chat is recorded as the job's, in the job's thread.
-    """
-    job_id = job_id or Employment.current().job
-    if not job_id:
+        A worker is refused another project. Its chat is recorded as the job's, in the job's thread.
+        """
+        job_id = job_id or cls.current().job
+        if not job_id:
+            return call
+        caller = call.caller._replace(job=job_id)
+        job = None
+        if call.store.exists():
+            job = call.jobs.get(job_id)
+        if not job:
+            return call.made_by(caller)
+        chat = caller.chat if caller.chat.is_identified else job.worker
+        caller = caller._replace(chat=chat, parent=job.caller, is_tidying=job.task.is_tidying)
+        call = call.made_by(caller)
+        if call.has_no_project:
+            call = call.in_folder(job.folder(call.store))
+        if not job.call(call.store).scope.owns(call.folder):
+            call.deny_workers("reach another project")
+        if not Sessions.job_of(call.db, chat):
+            with call.db.optional(PATIENCE):
+                call.sessions.enrol(chat, job.id, job.thread)
         return call
-    caller = call.caller._replace(job=job_id)
-    job = None
-    if call.store.exists():
-        job = call.jobs.get(job_id)
-    if not job:
-        return call.made_by(caller)
-    chat = caller.chat if caller.chat.is_identified else job.worker
-    caller = caller._replace(chat=chat, parent=job.caller, is_tidying=job.task.is_tidying)
-    call = call.made_by(caller)
-    if call.has_no_project:
-        call = call.in_folder(job.folder(call.store))
-    if not job.call(call.store).scope.owns(call.folder):
-        call.deny_workers("reach another project")
-    if not Sessions.job_of(call.db, chat):
-        with call.db.optional(PATIENCE):
-            call.sessions.enrol(chat, job.id, job.thread)
-    return call
 
 
 # ---- The files of a worktree ---------------------------------------------------------------------
-
-FOLDER = "folder"  # what `file_state` gives for one
 
 
 class FileTree:
@@ -18094,7 +18160,7 @@ class FileTree:
 
     def files(self, folder: str = "") -> Iterator[str]:
         """Yield its files and links, or those in one of its folders. No .git is among them."""
-        for entry in folder_entries(os.path.join(self.top, folder)):
+        for entry in Folder(os.path.join(self.top, folder)).entries():
             if entry.name == ".git":
                 continue
             if entry.is_dir(follow_symlinks=False):
@@ -18105,7 +18171,7 @@ class FileTree:
     def file_in_the_way(self, name: str) -> str:
         """Return the file or link that has the place of one of a name's folders, or ""."""
         for folder in folders_of(name):
-            if is_file_or_link(os.path.join(self.top, folder)):
+            if File(os.path.join(self.top, folder)).is_file_or_link():
                 return folder
         return ""
 
@@ -18148,7 +18214,7 @@ class FileTree:
                 raise AcmError("conflict", well_formed(problem))
             copy = os.path.join(target, name)
             os.makedirs(os.path.dirname(copy), exist_ok=True)
-            remove_file(copy)
+            File(copy).delete()
             with suppress(FileNotFoundError):  # it was deleted a moment ago
                 original = os.path.join(self.top, name)
                 shutil.copy2(original, copy, follow_symlinks=False)
@@ -18159,24 +18225,30 @@ def folders_of(name: str) -> list[str]:
     return [name[:end] for end, letter in enumerate(name) if letter == "/"]
 
 
-def file_state(path: str) -> str:
-    """Return a text that stands for what is at a path and what it holds, or "" if nothing is.
+class FileState:
+    """Texts that stand for what is at a path, and what it holds.
 
-    By it, a merge and a job's copies of the user's files tell whether a file has changed.
+    By them, a merge and a job's copies of the user's files tell whether a file has changed.
     """
-    if os.path.islink(path):
-        return f"link:{os.readlink(path)}"
-    if os.path.isfile(path):
-        kind = "program" if is_executable(path) else "file"
-        return f"{kind}:{content_hash(path)}"
-    if os.path.isdir(path):
-        return FOLDER
-    return "other" if os.path.exists(path) else ""
 
+    FOLDER = "folder"
 
-def is_regular(state: str) -> bool:
-    """Return whether a `file_state` is that of a plain file, executable or not."""
-    return state.startswith(("file:", "program:"))
+    @classmethod
+    def at(cls, path: str) -> str:
+        """Return the state of what is at a path, or "" if nothing is."""
+        if os.path.islink(path):
+            return f"link:{os.readlink(path)}"
+        if os.path.isfile(path):
+            kind = "program" if File(path).is_executable() else "file"
+            return f"{kind}:{File.content_hash(path)}"
+        if os.path.isdir(path):
+            return cls.FOLDER
+        return "other" if os.path.exists(path) else ""
+
+    @staticmethod
+    def is_regular(state: str) -> bool:
+        """Return whether a state is that of a plain file, executable or not."""
+        return state.startswith(("file:", "program:"))
 
 
 def covering_path(name: str, paths: Collection[str]) -> str:
@@ -18255,7 +18327,7 @@ class Changes:
             return os.readlink(full)
         if not os.path.isfile(full):
             return ""
-        return f"{file_hash(full)}:{is_executable(full)}"
+        return f"{File(full).quick_hash()}:{File(full).is_executable()}"
 
     def candidates(self) -> list[str]:
         """Return the files that may differ from the commit at the start."""
@@ -18580,7 +18652,7 @@ class GitFiles:
         with tempfile.TemporaryDirectory() as scratch:
             env = {**env, "GIT_INDEX_FILE": os.path.join(scratch, "index")}
             with suppress(FileNotFoundError):
-                own_index = os.path.join(git_folder(self.tree), "index")
+                own_index = os.path.join(Checkout.git_folder(self.tree), "index")
                 shutil.copy2(own_index, env["GIT_INDEX_FILE"])
             self.git.checked("add", "--update", env=env, filters=True)
             options = ["--add", "--remove", "--replace", "--stdin"]
@@ -18714,7 +18786,7 @@ class GitHistory:
         branches = self.git_lines("for-each-ref", "--format=%(objectname)", "refs/heads")
         made = [move.commit for move in self.moves if move.is_commit]
         tips += [commit for commit in made if commit in branches]
-        replaced = read_object(self.replacements)
+        replaced = File(self.replacements).read_object()
         tips = [replaced.get(tip, tip) for tip in tips]
         known = ("--not", "HEAD", self.job.report.base)
         return [tip for tip in unique(tips) if self.git_lines("rev-list", "-1", tip, *known)]
@@ -18725,7 +18797,7 @@ class GitHistory:
         A submodule's commits outlast its checkout: they are kept with the worktree's own HEAD.
         """
         unpushed = ("rev-list", "-1", "--all", "--reflog", "--not", "--remotes", "--tags")
-        modules = os.path.join(git_folder(self.path), "modules")
+        modules = os.path.join(Checkout.git_folder(self.path), "modules")
         for top in (self.path, modules):
             for folder, folders, files in os.walk(top):
                 is_module = top == modules and "HEAD" in files and "objects" in folders
@@ -18792,7 +18864,7 @@ class HistoryCleaner:
             follows_one = any(parent in self.replaced for parent in parents)
             if follows_one or (commit in made_here and self.unwanted_in(commit)):
                 self.replaced[commit] = self.made_again(commit, parents)
-        write_atomic(self.history.replacements, json.dumps(self.replaced).encode())
+        File(self.history.replacements).write_atomic(json.dumps(self.replaced).encode())
         return self.move_references()
 
     def unwanted_in(self, commit: str) -> list[str]:
@@ -18862,7 +18934,7 @@ class CommitGuard:
     @cached_property
     def own_folder(self) -> str:
         """Where git keeps what is this worktree's own."""
-        return git_folder(self.tree)
+        return Checkout.git_folder(self.tree)
 
     def cover(self, names: Collection[str]) -> None:
         """Keep git from adding these files too. The repository's config gets an includeIf."""
@@ -18875,12 +18947,14 @@ class CommitGuard:
         # An includeIf leads git to the worktree's own settings. It would find them by itself under
         # extensions.worktreeConfig, but many tools refuse a repository that has this extension.
         settings = f"worktrees/{os.path.basename(self.own_folder)}/config.worktree"
-        with exclusive_lock(self.lock, PATIENCE):  # git fails at once if another job is writing
+        with SqliteFile(self.lock).exclusive_lock(
+            PATIENCE
+        ):  # git fails at once if another job is writing
             self.git.checked("config", "--local", f"{self.section}.path", settings)
 
     def take_down(self, repository: str) -> None:
         """Remove what the repository's own settings say of this worktree."""
-        with exclusive_lock(self.lock, PATIENCE):
+        with SqliteFile(self.lock).exclusive_lock(PATIENCE):
             Git(repository).ask("config", "--local", "--remove-section", self.section)
 
     def ignore(self, patterns: Sequence[str]) -> None:
@@ -18888,7 +18962,7 @@ class CommitGuard:
         usual = os.path.join(folder_from("XDG_CONFIG_HOME", ".config"), "git", "ignore")
         in_use = self.git.ask("config", "--path", "core.excludesFile") or usual
         copy = os.path.join(side_folder(self.tree), "ignore")
-        own_rules = read_bytes(resolve(in_use, self.job.tree))
+        own_rules = File(resolve(in_use, self.job.tree)).read_bytes()
         own_rules = own_rules.removeprefix("\ufeff".encode())  # git skips a BOM only at the start
         rules = [f"{pattern}\n!{pattern}/" for pattern in patterns]
         rules.append(decoded(own_rules))  # last, so that they decide on a folder
@@ -18900,7 +18974,7 @@ class CommitGuard:
         path = os.path.join(self.own_folder, "info", "sparse-checkout")
         included = b"/*"
         if self.git.ask("config", "--bool", "core.sparseCheckout") == "true":
-            included = read_bytes(path) or included
+            included = File(path).read_bytes() or included
         rules = [f"!{pattern}\n{pattern}/" for pattern in patterns]
         self.write_rules(path, [decoded(included), *rules])
         self.set("core.sparseCheckout", "true")
@@ -18908,7 +18982,7 @@ class CommitGuard:
 
     def write_rules(self, path: str, lines: Sequence[str]) -> None:
         os.makedirs(os.path.dirname(path), exist_ok=True)
-        write_atomic(path, encoded("\n".join([*lines, ""])))
+        File(path).write_atomic(encoded("\n".join([*lines, ""])))
 
     def set(self, key: str, value: str) -> None:
         """Set one of git's settings, for this worktree alone."""
@@ -18945,11 +19019,11 @@ class UntrackedCopies:
             names = [*cls.untracked_in(call.tree), *filter(own.is_there, own.guarded)]
         try:
             for tree in trees:
-                FileTree(call.tree).copy(names, private_folder(cls(tree).originals))
+                FileTree(call.tree).copy(names, Folder(cls(tree).originals).make_private())
             yield
         except BaseException:
             for tree in trees:
-                remove_folder(side_folder(tree))
+                Folder(side_folder(tree)).delete()
             raise
 
     @classmethod
@@ -18957,7 +19031,7 @@ class UntrackedCopies:
         """Yield the files that git neither tracks nor ignores, in nested repositories too."""
         for name in Git(tree).untracked_files(*also):
             path = os.path.join(tree, name)
-            if is_file_or_link(path):
+            if File(path).is_file_or_link():
                 yield name
             elif os.path.isdir(os.path.join(path, ".git")):  # another worktree's .git is a file
                 inner = cls.untracked_in(path, "--cached")
@@ -18979,8 +19053,8 @@ class UntrackedCopies:
         for name in names:
             # Since an earlier copy, a file may have become a folder, or the reverse.
             if former := FileTree(self.edited).file_in_the_way(name):
-                remove_file(os.path.join(self.edited, former))
-            remove_folder(os.path.join(self.edited, name))
+                File(os.path.join(self.edited, former)).delete()
+            Folder(os.path.join(self.edited, name)).delete()
             FileTree(self.tree).copy([name], self.edited)
 
     def original(self, name: str) -> str:
@@ -18997,7 +19071,7 @@ class UntrackedCopies:
 
     def is_there(self, name: str) -> bool:
         """Return whether the worktree has a file or link of this name, and not behind a link."""
-        if not is_file_or_link(self.present(name)):
+        if not File(self.present(name)).is_file_or_link():
             return False
         return not FileTree(self.tree).file_in_the_way(name)
 
@@ -19005,8 +19079,8 @@ class UntrackedCopies:
         return [name for name in self.names if not self.is_there(name)]
 
     def is_changed(self, name: str) -> bool:
-        before = file_state(self.original(name))
-        now = file_state(self.present(name))
+        before = FileState.at(self.original(name))
+        now = FileState.at(self.present(name))
         return before != now
 
     # git takes an ignored file for one that can be made again, as in `git clean -x`.
@@ -19075,15 +19149,15 @@ class IncludedFiles:
         names = []
         for name in Git(self.source).checked_paths(*listing):
             original = os.path.join(self.source, name)
-            if covering_path(name, ignored) and is_file_or_link(original):
+            if covering_path(name, ignored) and File(original).is_file_or_link():
                 names.append(name)
         FileTree(self.source).copy(names, self.tree)
         venvs = [name.removesuffix("pyvenv.cfg") for name in names if name.endswith("/pyvenv.cfg")]
         for name in names:
             if covering_path(name, venvs):
                 self.point_here(os.path.join(self.tree, name))
-        states = {name: file_state(os.path.join(self.tree, name)) for name in names}
-        write_atomic(self.states_file, json.dumps(states).encode())
+        states = {name: FileState.at(os.path.join(self.tree, name)) for name in names}
+        File(self.states_file).write_atomic(json.dumps(states).encode())
 
     def point_here(self, path: str) -> None:
         """Have a text in a virtual environment name this worktree's files in place of the user's.
@@ -19091,7 +19165,7 @@ class IncludedFiles:
         Its scripts and its editable packages would otherwise run, and test, the user's code.
         """
         is_plain_file = os.path.isfile(path) and not os.path.islink(path)
-        if not is_plain_file or b"\0" in read_bytes(path, KILOBYTE):
+        if not is_plain_file or b"\0" in File(path).read_bytes(KILOBYTE):
             return
 
         def moved(found: re.Match[str]) -> str:
@@ -19100,23 +19174,23 @@ class IncludedFiles:
                 return self.tree + inner
             return found[0]
 
-        text = decoded(read_bytes(path))
+        text = decoded(File(path).read_bytes())
         source_and_one_name = re.escape(self.source) + r"""(?:([/\\][^/\\\s'"]*)|(?![^\s'"]))"""
         if self.source in text:
             changed = re.sub(source_and_one_name, moved, text)
-            write_atomic(path, encoded(changed))
+            File(path).write_atomic(encoded(changed))
 
     @cached_property
     def states(self) -> Json:
         """What each was when it was copied, by its name."""
-        return read_object(self.states_file)
+        return File(self.states_file).read_object()
 
     def unchanged_in(self, tree: str, among: Iterable[str]) -> set[str]:
         """Return those of some names whose files in a worktree are still as they were copied."""
         names = self.states.keys() & among
         unchanged = set()
         for name in names:
-            state = file_state(os.path.join(tree, name))
+            state = FileState.at(os.path.join(tree, name))
             if state == self.states[name]:
                 unchanged.add(name)
         return unchanged
@@ -19173,7 +19247,7 @@ class PrivateFiles:
         """Return a plain file's first lines, but for those that any file has, such as "{}"."""
         if os.path.islink(path) or not os.path.isfile(path):
             return []
-        lines = read_bytes(path, self.COMPARED_BYTES).splitlines()
+        lines = File(path).read_bytes(self.COMPARED_BYTES).splitlines()
         return [line for line in lines if line.strip(b"{}[](),; \t")]
 
     @cached_property
@@ -19248,9 +19322,9 @@ class Worktree:
                     f"`acm forget {self.job.id}` then deletes it.",
                 )
             return
-        private_folder(self.side_folder)
-        remove_file(self.ready_marker)
-        remove_folder(self.path)
+        Folder(self.side_folder).make_private()
+        File(self.ready_marker).delete()
+        Folder(self.path).delete()
         start = ["-b", self.branch, self.path, self.job.report.base]
         if self.job.has_branch():
             start = [self.path, self.branch]
@@ -19260,7 +19334,7 @@ class Worktree:
         self.guard.cover(self.untracked.names)
         self.untracked.copy_to(self.path)
         self.included.copy()
-        write_atomic(self.ready_marker, b"")
+        File(self.ready_marker).write_atomic(b"")
 
     def relink(self, repository: Checkout) -> None:
         """If the checkout has lost its repository because that has moved, lead it to the new place.
@@ -19269,11 +19343,11 @@ class Worktree:
         """
         link = os.path.join(self.path, ".git")
         has_link = repository.git and os.path.isfile(link)
-        if has_link and not os.path.isdir(git_folder(self.path)):
+        if has_link and not os.path.isdir(Checkout.git_folder(self.path)):
             name = os.path.basename(self.path)
             entry = os.path.join(repository.git, "worktrees", name)
             if os.path.isdir(entry):
-                write_atomic(link, encoded(f"gitdir: {entry}\n"))
+                File(link).write_atomic(encoded(f"gitdir: {entry}\n"))
 
     def is_on_own_branch(self) -> bool:
         return self.git.ask("symbolic-ref", "--quiet", "HEAD") == f"refs/heads/{self.branch}"
@@ -19347,7 +19421,9 @@ class Worktree:
         for name in filter(self.untracked.is_changed, self.untracked.names):
             if len(diff) < LONGEST_DIFF:
                 versions = (self.untracked.original(name), self.untracked.present(name))
-                printed = run_program(["git", *PLAIN_DIFF, "--no-index", "--", *versions]).stdout
+                printed = (
+                    Program(["git", *PLAIN_DIFF, "--no-index", "--", *versions]).run_to_end().stdout
+                )
                 hunks = "".join(decoded(printed).partition("\n@@")[1:])
                 diff += f"\nIt changed this untracked file of yours: {name}{hunks}"
         return redact_diff(diff)
@@ -19384,14 +19460,14 @@ class Worktree:
         Git(repository).ask("worktree", "remove", "--force", "--force", self.path)
         Git(repository).ask("branch", "--delete", "--force", self.branch)
         self.guard.take_down(repository)
-        remove_folder(self.path)
-        remove_folder(self.side_folder)
+        Folder(self.path).delete()
+        Folder(self.side_folder).delete()
 
     @classmethod
     def unmerged_work(cls, store: Store) -> dict[str, str]:
         """Return the id of each job that still has a worktree, keyed by a description of that."""
         found = {}
-        for entry in folder_entries(store.path("worktrees")):
+        for entry in Folder(store.path("worktrees")).entries():
             if "." in entry.name:
                 continue
             words = f"{entry.name} (in {entry.path})"
@@ -19438,8 +19514,8 @@ class WorkingStates:
         self.git = Git(tree)
         objects = resolve(self.git.checked("rev-parse", "--git-path", "objects"), tree)
         self.scratch = tempfile.TemporaryDirectory()
-        info = private_folder(os.path.join(self.scratch.name, "info"))
-        write_atomic(os.path.join(info, "alternates"), encoded(objects))
+        info = Folder(os.path.join(self.scratch.name, "info")).make_private()
+        File(os.path.join(info, "alternates")).write_atomic(encoded(objects))
         self.env = {"GIT_OBJECT_DIRECTORY": self.scratch.name}
         self.env |= Git.settings_variable(PLAIN_NAMES)
         self.taken: set[str] = set()  # untracked files
@@ -19461,7 +19537,7 @@ class WorkingStates:
     def is_small_file(self, name: str) -> bool:
         path = os.path.join(self.tree, name)
         with suppress(OSError):
-            return is_file_or_link(path) and os.lstat(path).st_size <= self.LARGEST_FILE
+            return File(path).is_file_or_link() and os.lstat(path).st_size <= self.LARGEST_FILE
         return False
 
     def last_commit(self) -> str:
@@ -19535,21 +19611,43 @@ class LaterChanges:
                 jobs.set_report(job, report)
 
 
-def diff_so_far(job: Job, store: Store) -> str:
-    """Return what a job has changed, redacted. Of one at work in place, only edits are known."""
-    if job.state != "running":
-        return "\n".join(non_empty(job.stored_diff(store), LaterChanges(store, job).diff))
-    tree = job.workplace(store)
-    edited = inside_only(job.report.files)
-    if job.task.worktree and os.path.exists(Worktree(store, job).ready_marker):
+class JobDiff:
+    """What a job has changed so far, whether it is at work or has ended."""
+
+    def __init__(self, store: Store, job: Job) -> None:
+        self.store = store
+        self.job = job
+
+    @cached_property
+    def later(self) -> LaterChanges:
+        return LaterChanges(self.store, self.job)
+
+    def text(self) -> str:
+        """Return the diff, redacted."""
+        job = self.job
+        if job.state != "running":
+            return "\n".join(non_empty(job.stored_diff(self.store), self.later.diff))
+        if job.task.worktree:
+            return self.in_own_worktree()
+        return self.in_place()
+
+    def in_own_worktree(self) -> str:
+        """Return the diff of a job that is at work in a worktree; "" until that is ready."""
+        if not os.path.exists(Worktree(self.store, self.job).ready_marker):
+            return ""
+        with closing(WorkingStates(self.job.workplace(self.store))) as states:
+            return redact_diff(states.since(self.job.report.base))
+
+    def in_place(self) -> str:
+        """Return the diff of a job at work in its caller's folder, where only edits are known."""
+        tree = self.job.workplace(self.store)
+        edited = inside_only(self.job.report.files)
+        if not edited or not Checkout.of(tree).git:
+            return ""
         with closing(WorkingStates(tree)) as states:
-            return redact_diff(states.since(job.report.base))
-    if job.task.worktree or not edited or not Checkout.of(tree).git:
-        return ""
-    with closing(WorkingStates(tree)) as states:
-        diff = states.since(states.last_commit(), among=edited)
-    caveat = "Until it ends, this has all that is uncommitted in the files that it has edited."
-    return diff and redact_diff(f"{caveat}\n{diff}")
+            diff = states.since(states.last_commit(), among=edited)
+        caveat = "Until it ends, this has all that is uncommitted in the files that it has edited."
+        return diff and redact_diff(f"{caveat}\n{diff}")
 
 
 # ---- The brief -----------------------------------------------------------------------------------
@@ -19572,7 +19670,7 @@ class Review:
         self.diff = ""
         if self.job:
             self.subject = f"what {self.job.id} changed"
-            self.diff = diff_so_far(self.job, call.store)
+            self.diff = JobDiff(call.store, self.job).text()
         elif Checkout.of(call.tree).git and not task.is_tidying:
             try:
                 self.subject, diff = self.diff_of(task.review or UNCOMMITTED)
@@ -19663,8 +19761,8 @@ class Review:
             source += " The files here may be from another commit."
         if json_size(self.diff) <= self.INLINE_BYTES:
             return f"{source}\n\n{fenced(self.diff)}"
-        path = os.path.join(private_folder(folder), "change.diff")
-        write_atomic(path, f"{self.diff}\n".encode())
+        path = os.path.join(Folder(folder).make_private(), "change.diff")
+        File(path).write_atomic(f"{self.diff}\n".encode())
         opening = fenced(clip(self.diff, self.OPENING_BYTES))
         return f"{source} It is long, so read it in this file: {path}\nIt begins:\n\n{opening}"
 
@@ -19825,7 +19923,7 @@ class MergeStep(NamedTuple):
     """What a merge does to one of the user's files."""
 
     path: str
-    before: str  # as `file_state` gives it
+    before: str  # a `FileState`
     after: str
     source: str  # holds the result
     spare: str  # the start of the names under which the result waits, and the original is kept
@@ -19875,24 +19973,24 @@ class Comparison:
         return {name: top for name in new if (top := covering_path(name, ignored))}
 
     def base(self, name: str) -> str:
-        """Return the `file_state` of a file as the job started with it, or ""."""
+        """Return the `FileState` of a file as the job started with it, or ""."""
         if name in self.former:
-            return file_state(os.path.join(self.start, name))
+            return FileState.at(os.path.join(self.start, name))
         return ""
 
     def theirs(self, name: str) -> str:
-        """Return the `file_state` of a file in the job's worktree, or ""."""
+        """Return the `FileState` of a file in the job's worktree, or ""."""
         if name in self.present:
-            return file_state(os.path.join(self.worktree.path, name))
+            return FileState.at(os.path.join(self.worktree.path, name))
         return ""
 
     def ours(self, name: str) -> str:
-        """Return the `file_state` of the user's file; "blocked" if a file or link is in its way."""
+        """Return the `FileState` of the user's file; "blocked" if a file or link is in its way."""
         if name in self.respelled:
             return ""
         if folder := FileTree(self.tree).file_in_the_way(name):
             return "" if self.is_removed(folder) else "blocked"
-        return file_state(os.path.join(self.tree, name))
+        return FileState.at(os.path.join(self.tree, name))
 
     @cached_property
     def respelled(self) -> set[str]:
@@ -19933,7 +20031,7 @@ class Comparison:
             if source is None:
                 self.conflicts.append(well_formed(name))
                 continue
-            after = file_state(source) if source else ""  # with no source, it is removed
+            after = FileState.at(source) if source else ""  # with no source, it is removed
             if after != ours:
                 path = os.path.join(self.tree, name)
                 spare = self.spare_for(name)
@@ -19948,13 +20046,13 @@ class Comparison:
             theirs = os.path.join(self.worktree.path, name)
         if ours == base or (not ours and self.is_sparse_and_unchanged(name)):
             return theirs
-        if ours == FOLDER and not base:
+        if ours == FileState.FOLDER and not base:
             folder = os.path.join(self.tree, name)
             inner = FileTree(folder).files()
             if not all(self.is_removed(f"{name}/{file}") for file in inner):
                 return None
             return theirs
-        if all(map(is_regular, [ours, base, self.theirs(name) or base])):
+        if all(map(FileState.is_regular, [ours, base, self.theirs(name) or base])):
             return self.combined(name)
         return None
 
@@ -19962,20 +20060,20 @@ class Comparison:
         """Return a path that has both sides' changes; "" to remove it; None if they clash."""
         tops = (self.tree, self.start, self.worktree.path)  # the user's, the base and the job's
         paths = [os.path.join(top, name) for top in tops]
-        ours, base, theirs = self.with_same_line_ends([read_bytes(path) for path in paths])
+        ours, base, theirs = self.with_same_line_ends([File(path).read_bytes() for path in paths])
         if name not in self.present:
             return "" if ours == base else None
         result = os.path.join(self.scratch, new_id("merged"))
-        write_atomic(result, theirs if ours == base else ours)
+        File(result).write_atomic(theirs if ours == base else ours)
         all_three_differ = len({ours, base, theirs}) == 3
         if all_three_differ:
-            write_atomic(f"{result}.base", base)
-            write_atomic(f"{result}.theirs", theirs)
+            File(f"{result}.base").write_atomic(base)
+            File(f"{result}.theirs").write_atomic(theirs)
             merging = ["git", "merge-file", result, f"{result}.base", f"{result}.theirs"]
-            if run_program(merging, cwd=self.scratch).returncode:
+            if Program(merging).run_to_end(cwd=self.scratch).returncode:
                 return None
-        our_bit, base_bit, their_bit = map(is_executable, paths)
-        set_executable(result, our_bit if their_bit == base_bit else their_bit)
+        our_bit, base_bit, their_bit = (File(path).is_executable() for path in paths)
+        File(result).set_executable(our_bit if their_bit == base_bit else their_bit)
         return result
 
     @staticmethod
@@ -20053,9 +20151,9 @@ class Merge:
 
     def apply(self, steps: Sequence[MergeStep]) -> None:
         """Carry out the steps. Whether or not this raises an error, `settle` must follow."""
-        private_folder(os.path.dirname(self.preparing))
+        File(self.preparing).make_folder()
         journal = json.dumps({"steps": steps})
-        write_atomic(self.preparing, journal.encode())
+        File(self.preparing).write_atomic(journal.encode())
         for step in steps:
             if step.after:
                 self.prepare(step)
@@ -20074,14 +20172,14 @@ class Merge:
             if os.path.islink(step.source):
                 os.symlink(os.readlink(step.source), step.result)
                 return
-            with open(step.result, "xb", opener=private_opener) as result:
+            with open(step.result, "xb", opener=File.private_opener) as result:
                 with open(step.source, "rb") as source:
                     shutil.copyfileobj(source, result)
                 result.flush()
                 os.fsync(result.fileno())
-            model = step.path if is_regular(step.before) else step.source
-            copy_permissions(model, step.result)
-            set_executable(step.result, step.after.startswith("program:"))
+            model = step.path if FileState.is_regular(step.before) else step.source
+            File(model).copy_permissions_to(step.result)
+            File(step.result).set_executable(step.after.startswith("program:"))
         except OSError as error:
             error.filename = step.path  # the spare name means nothing to the user
             raise
@@ -20100,12 +20198,12 @@ class Merge:
 
     def require(self, step: MergeStep, path: str, state: str) -> None:
         """Stop the merge unless a path is in the state that was expected."""
-        has_files = state == FOLDER and any(FileTree(path).files())
-        if file_state(path) != state or has_files:
+        has_files = state == FileState.FOLDER and any(FileTree(path).files())
+        if FileState.at(path) != state or has_files:
             raise AcmError("conflict", f"{well_formed(step.path)} changed during the merge.")
 
     def steps_in(self, journal: str) -> list[MergeStep]:
-        return [MergeStep(*fields) for fields in get_list(read_object(journal), "steps")]
+        return [MergeStep(*fields) for fields in get_list(File(journal).read_object(), "steps")]
 
     def settle(self) -> list[str]:
         """Take back a merge that was not done; clear up after one that was, and mark its job.
@@ -20117,23 +20215,23 @@ class Merge:
             notices = [self.swap_back(step) for step in reversed(self.steps_in(self.swapping))]
             os.replace(self.swapping, self.preparing)
         for step in self.steps_in(self.preparing):
-            remove_file(step.result)
-        remove_file(self.preparing)
+            File(step.result).delete()
+        File(self.preparing).delete()
         if os.path.exists(self.done):
             for step in self.steps_in(self.done):
                 self.clear_up(step)
             self.mark_merged()
-            remove_file(self.done)
-        remove_folder(self.store.path("worktrees", f"{self.job_id}.merging"))
+            File(self.done).delete()
+        Folder(self.store.path("worktrees", f"{self.job_id}.merging")).delete()
         return list(filter(None, notices))
 
     def swap_back(self, step: MergeStep) -> str:
         """Undo as much of a step as was done. Return a notice if the file has changed since."""
         was_moved_in = step.after and not os.path.lexists(step.result)
-        if was_moved_in and file_state(step.path) == step.after:
+        if was_moved_in and FileState.at(step.path) == step.after:
             os.rename(step.path, step.result)
         if not os.path.lexists(step.original):
-            remove_empty_folders(step.path, os.path.dirname(step.spare))
+            Folder(os.path.dirname(step.spare)).delete_empty_down_to(step.path)
             return ""
         if os.path.lexists(step.path):
             visible = f"{step.path}.{new_id('before_merge')}"
@@ -20145,13 +20243,13 @@ class Merge:
 
     def clear_up(self, step: MergeStep) -> None:
         """Delete the original of a step that is done, and any folder that it left empty."""
-        if step.before == FOLDER:
-            remove_folder(step.original)
+        if step.before == FileState.FOLDER:
+            Folder(step.original).delete()
         else:
-            remove_file(step.original)
+            File(step.original).delete()
         if not step.after:
             tree = Checkout.of(os.path.dirname(step.spare)).tree
-            remove_empty_folders(step.path, tree)
+            Folder(tree).delete_empty_down_to(step.path)
 
     def mark_merged(self) -> None:
         """Record that a job's files are in, and that its worktree has yet to be removed."""
@@ -20177,7 +20275,7 @@ class Merges:
     def merge(self, job_id: str) -> None:
         """Bring a job's work in, uncommitted. Remove its worktree, unless more would be lost."""
         call = self.call
-        with exclusive_lock(call.store.path("merge.lock"), PATIENCE) as is_ours:
+        with SqliteFile(call.store.path("merge.lock")).exclusive_lock(PATIENCE) as is_ours:
             if not is_ours:
                 raise AcmError("busy", "Another merge is under way. Try again when it has ended.")
             self.settle_under_lock()
@@ -20234,8 +20332,8 @@ class Merges:
         scratch = f"{worktree.path}.merging"
         applying = Merge(self.call.store, job.id)
         try:
-            remove_folder(scratch)
-            comparison = Comparison(worktree, self.call.tree, private_folder(scratch))
+            Folder(scratch).delete()
+            comparison = Comparison(worktree, self.call.tree, Folder(scratch).make_private())
             steps = comparison.steps()
             if comparison.conflicts:
                 names = ", ".join(comparison.conflicts[:40])
@@ -20265,10 +20363,12 @@ class Merges:
 
     def settle(self) -> None:
         """Take back or finish any merge whose process was killed."""
-        if not folder_entries(self.call.store.path("merges")):
+        if not Folder(self.call.store.path("merges")).entries():
             return
         try:
-            with exclusive_lock(self.call.store.path("merge.lock"), patience=0) as is_ours:
+            with SqliteFile(self.call.store.path("merge.lock")).exclusive_lock(
+                patience=0
+            ) as is_ours:
                 if is_ours:
                     self.settle_under_lock()
         except (AcmError, OSError) as error:
@@ -20278,14 +20378,14 @@ class Merges:
     def settle_under_lock(self) -> None:
         """Settle each merge that has a journal, and tell the caller."""
         call = self.call
-        for journal in folder_entries(call.store.path("merges")):
+        for journal in Folder(call.store.path("merges")).entries():
             job_id = journal.name.partition(".")[0]
             if journal.name.endswith(".done"):
                 outcome = "finished"
             else:
                 outcome = "taken back"
             call.problems.extend(Merge(call.store, job_id).settle())
-            remove_file(journal.path)  # it may be only the draft of one
+            File(journal.path).delete()  # it may be only the draft of one
             call.problems.append(f"The merge of {job_id} was cut off, and is now {outcome}.")
 
 
@@ -20329,7 +20429,7 @@ class Tmux(Panes):
     def ask(self, *arguments: str) -> subprocess.CompletedProcess[bytes]:
         """Run a tmux command on acm's own server, without the user's settings."""
         command = ["tmux", "-u", "-L", "acm", "-f", os.devnull, *arguments]
-        return run_program(command, env=self.environment(), timeout=self.TIMEOUT, cwd=os.sep)
+        return Program(command).run_to_end(env=self.environment(), timeout=self.TIMEOUT, cwd=os.sep)
 
     def open(self, label: str, project: str, command: Sequence[str]) -> None:
         escaped = (re.sub(";$", r"\\;", part) for part in command)  # or it would end the command
@@ -20367,7 +20467,7 @@ class Herdr(Panes):
 
     def ask(self, *arguments: str) -> Json:
         """Return the result of one of its commands."""
-        done = run_program(["herdr", "--session", "acm", *arguments], timeout=self.TIMEOUT)
+        done = Program(["herdr", "--session", "acm", *arguments]).run_to_end(timeout=self.TIMEOUT)
         if done.returncode:
             error = get_dict(parse_object(done.stderr), "error")
             message = get_str(error, "message") or decoded(done.stderr)
@@ -20375,7 +20475,7 @@ class Herdr(Panes):
         return get_dict(parse_object(done.stdout), "result")
 
     def unfitness(self) -> str:
-        said = run_program(["herdr", "--version"], timeout=self.TIMEOUT).stdout
+        said = Program(["herdr", "--version"]).run_to_end(timeout=self.TIMEOUT).stdout
         version = tuple(int(part) for part in re.findall(rb"\d+", said)[:3])
         if version >= self.OLDEST:
             return ""
@@ -20390,7 +20490,7 @@ class Herdr(Panes):
                 if error.code != "server_not_running":
                     raise
             if attempt == 0:
-                detach(["herdr", "--session", "acm", "server"], self.environment())
+                Program(["herdr", "--session", "acm", "server"]).detach(self.environment())
             time.sleep(0.1)
         raise AcmError("panes", "its server did not start")
 
@@ -20416,7 +20516,7 @@ class Herdr(Panes):
         pane = get_str(created, "root_pane", "pane_id")
         if not pane:
             raise AcmError("panes", "its reply named no pane")
-        self.ask("pane", "run", pane, shell_line(command))
+        self.ask("pane", "run", pane, Shell.line(command))
 
     def report(self, state: str, label: str, message: str) -> None:
         options = ["--source", "custom:acm", "--agent", label, "--state", state]
@@ -20445,21 +20545,23 @@ class EnvironmentPipe:
             raise AcmError("panes", unfitness)
         job = self.job
         variables = json.dumps(dict(os.environ)).encode()
-        make_named_pipe(self.path)
+        NamedPipe(self.path).make_pipe()
         try:
             command = self.store.command("supervise", job.id, "--pane", panes.program)
-            with exclusive_lock(self.store.path("panes.lock"), PATIENCE):  # for one workspace
+            with SqliteFile(self.store.path("panes.lock")).exclusive_lock(
+                PATIENCE
+            ):  # for one workspace
                 project = Checkout.of(job.tree).root
                 panes.open(f"{job.agent}-{job.id}", project, command)
-            if not wait_until(lambda: send_through_pipe(self.path, variables), seconds=15):
+            if not Deadline(15).wait_for(lambda: NamedPipe(self.path).send_to_reader(variables)):
                 raise AcmError("panes", "the pane did not start")
         finally:
-            remove_file(self.path)
+            File(self.path).delete()
 
     def receive(self) -> bool:
         """Swap our variables, but the pane's, for those in the pipe. Return False if none come."""
         received: Json = {}
-        reader = in_background(lambda: received.update(read_object(self.path)))
+        reader = Process.in_background(lambda: received.update(File(self.path).read_object()))
         reader.join(timeout=20)
         if not received:
             return False
@@ -20546,7 +20648,7 @@ class Worker:
 
     def environment(self) -> dict[str, str]:
         """Return our variables and the job's, less those that make a worker pass for its caller."""
-        dropped = {"AI_AGENT", "AGENT", *identity_variables()}
+        dropped = {"AI_AGENT", "AGENT", *AllAgents.identity_variables()}
         outer_job = os.environ.get("ACM_JOB")
         env = {}
         for name, value in os.environ.items():
@@ -20567,8 +20669,7 @@ class Worker:
             raise AcmError("not_installed", problem)
         options = self.options()
         arguments = self.runner.arguments(options)
-        self.process, self.job_object = start_apart(
-            [*program, *arguments],
+        self.process, self.job_object = Program([*program, *arguments]).start_apart(
             cwd=options.folder,
             env=self.environment() | self.runner.variables(options),
             stdin=subprocess.PIPE,
@@ -20579,10 +20680,10 @@ class Worker:
             self.output.chat = options.new_chat_id
         else:
             self.output.chat = options.chat
-        in_background(self.send, self.process.stdin, prompt)
+        Process.in_background(self.send, self.process.stdin, prompt)
         self.readers = [
-            in_background(self.receive, self.process.stdout, False),
-            in_background(self.receive, self.process.stderr, True),
+            Process.in_background(self.receive, self.process.stdout, False),
+            Process.in_background(self.receive, self.process.stderr, True),
         ]
 
     def send(self, pipe: IO[bytes], prompt: str) -> None:
@@ -20697,7 +20798,7 @@ class ProcessGuard:
     def __init__(self, store: Store, worker: Worker) -> None:
         self.worker = worker
         self.known: dict[int, str] = {}  # the worker's processes as last seen, with their births
-        self.shell = run_at_our_death(store.command("sweep"))
+        self.shell = Program(store.command("sweep")).run_at_our_death()
         self.supervisor = Process.identify(os.getpid())
 
     def processes(self) -> dict[int, str]:
@@ -20717,7 +20818,7 @@ class ProcessGuard:
                 self.worker.process.wait(timeout=2)  # let it finish its transcript
         orphans = Process.orphans_with(f"ACM_RUN={self.worker.mark}")
         Process.end_all(self.processes() | orphans | self.supervisor)
-        end_job_object(self.worker.job_object)
+        Program.end_job_object(self.worker.job_object)
         self.worker.process.kill()  # in case no list of processes can be had
         self.worker.process.wait()
 
@@ -20748,13 +20849,13 @@ class JobLog:
     def append(self, suffix: str, text: str) -> None:
         """Add to the job's .md, which has its prompts, or to its .log or its .diff."""
         with suppress(OSError):
-            folder = private_folder(self.store.path("jobs"))
+            folder = Folder(self.store.path("jobs")).make_private()
             path = os.path.join(folder, self.job.id + suffix)
-            with open(path, "ab", opener=private_opener) as file:
+            with open(path, "ab", opener=File.private_opener) as file:
                 file.write(text.encode())
 
     def replace_diff(self, diff: str) -> None:
-        remove_file(self.store.path("jobs", f"{self.job.id}.diff"))
+        File(self.store.path("jobs", f"{self.job.id}.diff")).delete()
         self.append(".diff", f"{diff}\n")
 
     def describe(self, step: Event | CommandStarted) -> str:
@@ -20781,7 +20882,7 @@ class JobLog:
     @classmethod
     def fitted(cls, text: str) -> str:
         """Return some of a log with its lines broken to the terminal's width."""
-        columns, _ = screen_size(sys.stdout)
+        columns, _ = Console(sys.stdout).size()
         rows = (folded(line, columns, cls.MARGIN) for line in text.split("\n"))
         return "\n".join(flattened(rows))
 
@@ -20796,9 +20897,9 @@ class JobLog:
     def remove(entry: os.DirEntry[str]) -> None:
         """Delete one of a job's files, or the folder with the diff that it was given to read."""
         if entry.is_dir():
-            remove_folder(entry.path)
+            Folder(entry.path).delete()
         else:
-            remove_file(entry.path)
+            File(entry.path).delete()
 
 
 class Workplace:
@@ -20873,7 +20974,7 @@ class Supervisor:
 
     def supervise(self) -> None:
         """Wait in the queue, run the worker, again for any late reply, and store the result."""
-        on_termination(self.note_signal)
+        Process.on_termination(self.note_signal)
         Process.adopt_orphans()
         state = self.conclude(lambda: self.wait_for_slot() or self.work())
         while not self.save_outcome(state):
@@ -20891,7 +20992,7 @@ class Supervisor:
             outcome = work()
         except Exception as error:
             self.store.log_fault(f"job {self.job.id}", error)
-            said = redact(describe_error(error))
+            said = redact(AcmError.describe(error))
             outcome = Outcome("failed", error=said)
             if not isinstance(error, AcmError) or error.code != "not_found":  # no agent would do
                 outcome.next = self.advice_to_switch()
@@ -21168,7 +21269,7 @@ class Supervisor:
         before = len(earlier.events)
         workplace = self.begin()  # so that `conclude` sees what the user has the agent change
         command = [*runner.command(), runner.resume_flag, job.chat, *runner.asking_flags]
-        run_in_terminal(command, environment_for_person(folder), folder)
+        Program(command).run_in_terminal(AllAgents.environment_for_person(folder), folder)
         transcript = job.transcript(self.store, self.events)
         new_events = transcript.events[before:]
         self.events = [redact_event(event) for event in new_events]
@@ -21271,10 +21372,10 @@ class Supervisor:
                 if error.code not in UNWRITABLE or self.was_signalled:
                     raise
                 with suppress(OSError):  # an empty file may fit where nothing else does
-                    touch_privately(marker)
+                    File(marker).touch_privately()
                 time.sleep(0.5)
             else:
-                remove_file(marker)
+                File(marker).delete()
                 return has_ended
 
     def end_turn(self, state: str) -> bool:
@@ -21307,7 +21408,7 @@ class Supervision:
             return
         supervisor = Supervisor(self.store, turn.job)
         choice = self.store.settings.chosen("panes")
-        if choice == "auto" and on_path("herdr"):
+        if choice == "auto" and SearchPath().find("herdr"):
             choice = "herdr"
         panes = PANES.get(choice)
         if panes and not turn.job.task.is_tidying:
@@ -21327,7 +21428,7 @@ class Supervision:
         job = jobs.get(self.job_id)
         if not job:
             return
-        turn: Turn | None = Turn(job, take_lease(job.lease(self.store)))
+        turn: Turn | None = Turn(job, Lease(job.lease(self.store)).take_lease())
         if not EnvironmentPipe(self.store, job).receive():
             return
         print("\x1b[H\x1b[2J", end="", flush=True)  # clear away the command that started this
@@ -21366,7 +21467,7 @@ class Supervision:
         """Return the line that the user types while a job is in a state, or "" if none comes."""
         import select
 
-        discard_typing()  # what was typed before the question is no answer
+        Console(sys.stdin).discard_typing()  # what was typed before the question is no answer
         while supervisor.jobs.is_still(supervisor.job, state) and not supervisor.was_signalled:
             with suppress(OSError):
                 os.write(1, prompt.encode())
@@ -21419,7 +21520,7 @@ class Delegation:
             task=self.without_secrets(task.task),
             done_when=self.without_secrets(task.done_when),
             context=self.without_secrets(task.context),
-            fallback=[runner_named(name).agent.name for name in fallback],
+            fallback=[AllAgents.runner_named(name).agent.name for name in fallback],
             to=self.agent_for(task),
             tools=tools,
         )
@@ -21427,7 +21528,7 @@ class Delegation:
     def agent_for(self, task: Task) -> str:
         """Return the agent that a task names, or for "auto" the best that has room for it."""
         if task.to.strip().lower() != AUTO:
-            return runner_named(task.to).agent.name
+            return AllAgents.runner_named(task.to).agent.name
         if task.model:
             raise AcmError("bad_argument", f"A model is one agent's: name that, and not {AUTO}.")
         usage = self.call.usage.look_everywhere()
@@ -21494,7 +21595,7 @@ class Delegation:
             problem = "A worktree needs git, and a project that is a git repository."
             raise AcmError("unsupported", problem)
         include_list = os.path.join(self.call.tree, IncludedFiles.LIST)
-        if task.worktree and b"\0" in read_bytes(include_list):
+        if task.worktree and b"\0" in File(include_list).read_bytes():
             self.call.problems.append(f"{IncludedFiles.LIST} lists nothing, as it is not UTF-8.")
         for name in task.fallback:
             if not self.call.may_see_chats(name):
@@ -21536,7 +21637,7 @@ class Delegation:
         return any(job.task.is_tidying and job.state in ACTIVE for job in self.jobs.unfinished())
 
     def start_supervisor(self, job_id: str) -> None:
-        detach(self.call.store.command("supervise", job_id))
+        Program(self.call.store.command("supervise", job_id)).detach()
 
     def add_reply(self, job_id: str, text: str) -> Job:
         """Store a reply to a job, and queue a turn if it has ended. Return the job as it was."""
@@ -23137,7 +23238,7 @@ class News:
         still_open = Activity(self.call).still_open(list(new))
         self.call.edits.drop(edit for edit in new if edit not in still_open)
         # A worker's parent gave it these files to work on.
-        parent = as_worker_if_any(self.call).caller.parent
+        parent = Employment.as_worker_if_any(self.call).caller.parent
         for chat in unique(edit.chat for edit in still_open):
             edits = [edit for edit in still_open if edit.chat == chat]
             files = some_files([edit.path for edit in edits], 200)
@@ -23259,7 +23360,7 @@ class Sequels:
         for key, joined in sequels.items():
             mark = self.told.sequels.get(key, {})
             is_new = joined > mark.get("joined", 0)
-            if is_new or (is_prompt and mark["stamp"] != database_stamp(mark["path"])):
+            if is_new or (is_prompt and mark["stamp"] != SqliteFile(mark["path"]).stamp()):
                 self.tell(key, joined, bulletin)
 
     def tell(self, key: ChatKey, joined: float, bulletin: Bulletin) -> None:
@@ -23270,7 +23371,7 @@ class Sequels:
         since = max(mark.get("until", 0), handed_back)
         chat = self.readable(key)
         path = chat.path if chat else ""
-        stamp = database_stamp(path)
+        stamp = SqliteFile(path).stamp()
         events: list[Event] = []
         details = []
         if chat:
@@ -23377,20 +23478,6 @@ class Sequels:
 # ---- What else the hooks see to ------------------------------------------------------------------
 
 
-def join_pasted_handoff(call: Call, prompt: str) -> None:
-    """Have a chat whose prompt holds a handoff take that chat over, as `resume` would."""
-    pasted = find_handoff(prompt)
-    if not pasted or as_worker_if_any(call).caller.job or not call.may_see_chats():
-        return
-    key = pasted[1]
-    chats = call.chats
-    source = chats.get(key)
-    if source and (summary := chats.summary(source)):
-        with call.db.optional():
-            name = source.shown_title() or summary.first
-            call.threads.take_over(source.key, name)
-
-
 class LimitWarning:
     """Tells the user that the calling agent is nearly or wholly out, and where to go on."""
 
@@ -23454,7 +23541,7 @@ class LimitWarning:
             runner = RUNNERS.get(chat.agent)
             has_room = self.usage.used_by(chat.agent) < USED_UP
             if runner and has_room and chat.is_identified and at > self.last_request:
-                command = shell_line(runner.reopening_command(chat.id))
+                command = Shell.line(runner.reopening_command(chat.id))
                 return f"This chat was continued in {runner.agent.title}: {command}"
         return self.way_to_new_chat()
 
@@ -23468,10 +23555,10 @@ class LimitWarning:
         if AcmOnPath().is_ours():
             start = ["acm"]
         else:
-            start = [python_name(), own_file()]
+            start = [Launcher.python_name(), own_file()]
         arguments = ["resume", call.caller.chat.id, "--in", successor]
         flags = call.store.flags(call.store.home)
-        command = shell_line([*start, *arguments, *flags])
+        command = Shell.line([*start, *arguments, *flags])
         return f"To go on in {AGENTS[successor].title}: {command}"
 
 
@@ -23536,7 +23623,7 @@ class EditGuard:
         job_id = Employment.current().job
         if not job_id:
             job_id = call.jobs.running_job_of(call.caller.chat)
-        call = as_worker_if_any(call, job_id)
+        call = Employment.as_worker_if_any(call, job_id)
         holds = call.holds.in_the_way([path], call.folder)
         return first_of(hold for hold in holds if hold.chat.is_identified)
 
@@ -23547,7 +23634,7 @@ class EditGuard:
         purpose = activity.purpose_of(hold)
         reason = f' for "{headline(purpose, 100)}"' if purpose else ""
         advice = activity.advice_if_limited(hold) or "Leave it alone for now."
-        release = shell_line(["acm", "context", "--release", hold.path])
+        release = Shell.line(["acm", "context", "--release", hold.path])
         return (
             f"{HOLD_REFUSAL} {hold.path} is held by {hold.chat.agent} ({holder}){reason}. "
             f"{advice} The user can free it: {release}"
@@ -23650,7 +23737,7 @@ class Tidier:
                 return
             self.settings.distilled_at.set(time.time())
         arguments = ["tidy", "--with", agent, "--seconds", "0", "--repo", call.folder]
-        detach(self.store.command(*arguments))
+        Program(self.store.command(*arguments)).detach()
 
     def doubtful_pairs(self) -> list[tuple[Note, Note]]:
         """Return the pairs of notes on one subject, which may contradict each other."""
@@ -23664,15 +23751,15 @@ class Tidier:
         """Delete old jobs' briefs, logs and diffs, and return how many. Delete dead leases too."""
         unfinished = tuple(self.call.jobs.unfinished_ids())
         count = 0
-        for entry in folder_entries(self.store.path("jobs")):
+        for entry in Folder(self.store.path("jobs")).entries():
             is_old = entry.stat().st_mtime < time.time() - self.JOB_FILES_LIFE
             if is_old and not entry.name.startswith(unfinished):
                 JobLog.remove(entry)
                 count += 1
-        for entry in folder_entries(self.store.path("leases")):
+        for entry in Folder(self.store.path("leases")).entries():
             is_old = entry.is_file() and entry.stat().st_mtime < time.time() - DAY
-            if is_old and not is_leased(entry.path):
-                remove_file(entry.path)
+            if is_old and not Lease(entry.path).is_held():
+                File(entry.path).delete()
         return count
 
 
@@ -23744,7 +23831,7 @@ class Quotations:
         """Return the keys of unindexed chats whose JSON files have the text's start or a code."""
         waiting = self.archive.behind_on(self.call.chats.find())
         with_own_file = (chat for chat in waiting if chat.path.endswith((".json", ".jsonl")))
-        return [chat.key for chat in with_own_file if holds_any(chat.path, self.needles)]
+        return [chat.key for chat in with_own_file if File(chat.path).holds_any(self.needles)]
 
 
 class Target:
@@ -23991,7 +24078,7 @@ class Eraser:
             for text in target.texts:
                 self.rows.erase_echoes(text, sources)
         forgotten = self.store.tombstones.all()
-        write_atomic(self.store.path(FORGOTTEN_FILE), to_json(forgotten).encode())
+        File(self.store.path(FORGOTTEN_FILE)).write_atomic(to_json(forgotten).encode())
         for job in jobs:
             if job.task.worktree:
                 worktree = Worktree(self.store, job)
@@ -24075,15 +24162,15 @@ class Eraser:
         naming = [
             name
             for name in FileTree(folder).files()
-            if holds_any(os.path.join(folder, name), names)
+            if File(os.path.join(folder, name)).holds_any(names)
         ]
         told = {name.partition(".")[0] for name in naming}  # jobs that may have repeated them
-        for entry in folder_entries(folder):
+        for entry in Folder(folder).entries():
             job_id, _, suffix = entry.name.partition(".")
             may_repeat_them = job_id in told and suffix != "diff"
             if job_id in names or entry.name in naming or may_repeat_them:
                 JobLog.remove(entry)
-        remove_file(self.store.path(FAULT_LOG))
+        File(self.store.path(FAULT_LOG)).delete()
         self.call.db.scrub("document_words")
         if self.archive.exists():
             self.archive.prune()
@@ -24091,12 +24178,12 @@ class Eraser:
 
     def files_holding(self, needles: Sequence[str]) -> list[str]:
         """Return the backups, damaged stores and CONTEXT.md files that hold any of these."""
-        paths = [entry.path for entry in folder_entries(self.store.path("backups"))]
+        paths = [entry.path for entry in Folder(self.store.path("backups")).entries()]
         paths += self.store.settings.backups.by_place()
-        for entry in folder_entries(self.store.folder):
+        for entry in Folder(self.store.folder).entries():
             if ".corrupt-" in entry.name or entry.name in OLD_DATABASES:
                 paths.append(entry.path)
-        for entry in folder_entries(self.store.path("worktrees")):
+        for entry in Folder(self.store.path("worktrees")).entries():
             copies = UntrackedCopies(entry.path)
             paths += map(SharedFile.path_in, [entry.path, copies.originals, copies.edited])
         projects = self.call.projects
@@ -24104,18 +24191,10 @@ class Eraser:
             path = SharedFile.path_in(tree)
             if not SharedFile.leads_out(path, tree):
                 paths.append(path)
-        return [path for path in unique(paths) if holds_any(path, needles)]
+        return [path for path in unique(paths) if File(path).holds_any(needles)]
 
 
 # ---- Backups -------------------------------------------------------------------------------------
-
-
-def open_source(path: str) -> sqlite3.Connection:
-    """Open a database to import from, without even leaving a log file beside it."""
-    if not os.path.isfile(path):
-        raise AcmError("not_found", f"There is no file {path}.")
-    has_log = os.path.exists(f"{path}-wal")
-    return connect_read_only(path, "mode=ro" if has_log else "mode=ro&immutable=1")
 
 
 class Snapshot(Database):
@@ -24128,10 +24207,10 @@ class Snapshot(Database):
 
     def connect(self) -> sqlite3.Connection:
         """Return a temporary copy of the backup, or raise an error if it is none or is damaged."""
-        connection = connect_for_writing("")
-        with closing(open_source(self.path)) as source:
+        connection = SqliteFile("").connect_for_writing()
+        with closing(SqliteFile(self.path).connect_as_source()) as source:
             source.backup(connection)
-        if not {"notes", "tombstones"} <= table_names(connection):
+        if not {"notes", "tombstones"} <= SqliteFile.table_names(connection):
             problem = f"{self.path} is not a backup of acm's."
             raise AcmError("bad_file", problem, "Nothing was changed.")
         if connection.execute("PRAGMA integrity_check").fetchone()[0] != "ok":
@@ -24150,7 +24229,7 @@ class Snapshot(Database):
 
     def expand_excluded(self) -> None:
         """Set the backup's excluded folders, with "~" taken as this machine's home folder."""
-        if "backup_excluded" in table_names(self.connection):
+        if "backup_excluded" in SqliteFile.table_names(self.connection):
             folders = self.column("SELECT folder FROM backup_excluded")
             here = [typed_path(folder) if folder.startswith("~") else folder for folder in folders]
             Settings(self).set_excluded(here)
@@ -24207,7 +24286,7 @@ class Snapshot(Database):
 
     def context_files(self) -> dict[str, bytes]:
         """Return the content of each CONTEXT.md that it holds, by path."""
-        if "backup_files" not in table_names(self.connection):
+        if "backup_files" not in SqliteFile.table_names(self.connection):
             return {}
         return self.pairs("SELECT path, content FROM backup_files")
 
@@ -24216,7 +24295,7 @@ class Snapshot(Database):
 
         `moved` gives the folder here of each project that has another one there.
         """
-        if "backup_chats" not in table_names(self.connection):
+        if "backup_chats" not in SqliteFile.table_names(self.connection):
             return 0
         chats = f"""
             SELECT r.path, c.* FROM backup_chats c
@@ -24253,7 +24332,7 @@ class BackupWriter:
         """
         place = os.path.expanduser(to)
         if not place:
-            place = private_folder(self.store.path("backups"))
+            place = Folder(self.store.path("backups")).make_private()
         path = os.path.abspath(place)
         if os.path.isdir(path):
             date = iso_time(time.time()).replace(":", "-")
@@ -24269,7 +24348,7 @@ class BackupWriter:
         path = path or self.path_for("")
         if self.has_archive:
             self.store.chats.check()
-        draft = draft_path(path)
+        draft = File(path).draft_path()
         try:
             self.write(draft)
             self.redact_all(draft)
@@ -24277,18 +24356,20 @@ class BackupWriter:
         except sqlite3.Error as error:
             raise storage_error(error, path) from None
         finally:
-            remove_file(draft)
+            File(draft).delete()
         return path
 
     def is_backup(self, path: str) -> bool:
-        with suppress(sqlite3.Error, AcmError), closing(open_source(path)) as source:
-            return "backup_files" in table_names(source)
+        with suppress(sqlite3.Error, AcmError), closing(
+            SqliteFile(path).connect_as_source()
+        ) as source:
+            return "backup_files" in SqliteFile.table_names(source)
         return False
 
     def write(self, path: str) -> None:
         """Write everything to a new file, as yet unredacted."""
-        touch_privately(path)
-        with closing(connect_for_writing(path, SOME_PATIENCE)) as backup:
+        File(path).touch_privately()
+        with closing(SqliteFile(path).connect_for_writing(SOME_PATIENCE)) as backup:
             self.store.memory.copy_to(backup)
             backup.execute("PRAGMA journal_mode = DELETE")
             backup.execute("CREATE TABLE backup_files (path TEXT, content BLOB)")
@@ -24313,7 +24394,7 @@ class BackupWriter:
         for tree in self.store.settings.synced.by_place():
             path = SharedFile.path_in(tree)
             if os.path.isfile(path) and not SharedFile.leads_out(path, tree):
-                content = read_bytes(path)
+                content = File(path).read_bytes()
                 text = content.decode(errors="replace")
                 redacted = redact(text)
                 if redacted != text:
@@ -24379,7 +24460,7 @@ class Backups:
         if self.is_sound():
             previous = ""
         else:
-            previous = set_aside(store.path("memory.sqlite3"))
+            previous = SqliteFile(store.path("memory.sqlite3")).set_aside()
         store.refresh()
         shared_before = store.settings.shared.by_place()
         shared_after = Settings(snapshot).shared.by_place()
@@ -24387,7 +24468,7 @@ class Backups:
         with self.db.write():  # so that nothing is written between the saving and the replacing
             if not previous:
                 previous = BackupWriter(Store(store.home, store.profile)).save()
-            store.tombstones.add_missing(read_object(store.path(FORGOTTEN_FILE)))
+            store.tombstones.add_missing(File(store.path(FORGOTTEN_FILE)).read_object())
             unmerged = Worktree.unmerged_work(store)
             self.replace_rows(snapshot, unmerged.values())
         files = snapshot.context_files()
@@ -24445,7 +24526,7 @@ class Backups:
             is_missing = is_there and not os.path.lexists(path)
             if is_missing and path in files and not SharedFile.leads_out(path, tree):
                 SharedFile.of_tree(self.call, tree).make_folder()
-                write_atomic(path, files[path], 0o644)
+                File(path).write_atomic(files[path], 0o644)
                 written.append(path)
         return written
 
@@ -24519,7 +24600,7 @@ class MemoryImport:
 
     @staticmethod
     def read(path: str) -> MemoryFile:
-        return MemoryFile(path, read_markdown(path), os.path.getmtime(path))
+        return MemoryFile(path, MarkdownFile(path).read_strictly(), os.path.getmtime(path))
 
     @staticmethod
     def has_memory_fields(file: MemoryFile) -> bool:
@@ -24647,7 +24728,7 @@ class MemoryImport:
             usual = Claude.name
         name = Entry.claimed_author(file.field("author") or usual)
         with suppress(AcmError):
-            name = agent_named(name).name
+            name = AllAgents.named(name).name
         return ChatKey.of(name, file.field("originSessionId")[:200])
 
 
@@ -24672,9 +24753,11 @@ class OldStore:
     def try_to_import(call: Call, path: str) -> bool:
         """Bring in a database of agent-cowork-memory's, 0.2 or later. Return False for another."""
         try:
-            with closing(open_source(path)) as source:
+            with closing(SqliteFile(path).connect_as_source()) as source:
                 kinds = (OldStore, OlderStore)
-                kind = first_of(one for one in kinds if table_names(source) >= one.TABLES)
+                kind = first_of(
+                    one for one in kinds if SqliteFile.table_names(source) >= one.TABLES
+                )
                 if not kind:
                     return False
                 kind(call, source).bring_in()
@@ -24697,7 +24780,7 @@ class OldStore:
             RowEraser(self.db).erase_forgotten()
 
     def rows(self, table: str) -> list[Json]:
-        if table not in table_names(self.source):
+        if table not in SqliteFile.table_names(self.source):
             return []
         return [dict(row) for row in self.source.execute(f"SELECT * FROM {table} ORDER BY rowid")]
 
@@ -24891,7 +24974,7 @@ class OlderStore(OldStore):
 
     def rows(self, table: str) -> list[Json]:
         needed, query = self.QUERIES.get(table, ("", ""))
-        if needed not in table_names(self.source):
+        if needed not in SqliteFile.table_names(self.source):
             return []
         return [dict(row) for row in self.source.execute(query)]
 
@@ -24929,7 +25012,7 @@ class MarkdownImport:
 
     def require_markdown(self) -> None:
         """Refuse a file whose start shows it to be binary or JSON: that would make junk notes."""
-        start = read_bytes(self.path, 4 * KILOBYTE)
+        start = File(self.path).read_bytes(4 * KILOBYTE)
         if b"\0" in start:
             problem = f"{self.path} is neither UTF-8 Markdown nor a database that acm knows."
             raise AcmError("bad_file", problem)
@@ -24943,7 +25026,7 @@ class MarkdownImport:
     @cached_property
     def is_context_file(self) -> bool:
         """Whether it is a CONTEXT.md, by its name or by its entries."""
-        has_entries = re.search(ContextParser.ENTRY_MARK, read_markdown(self.path))
+        has_entries = re.search(ContextParser.ENTRY_MARK, MarkdownFile(self.path).read_strictly())
         return bool(has_entries) or os.path.basename(self.path) == "CONTEXT.md"
 
     def usual_scope(self) -> str:
@@ -24986,17 +25069,35 @@ class MarkdownImport:
         )
 
 
-def import_from(call: Call, path: str, scope: str) -> dict[str, int]:
-    """Bring in a file or a folder, of whichever kind. Return any counts, such as of new `chats`."""
-    if not os.path.isdir(path) and not os.path.isfile(path):
-        raise AcmError("not_found", f"There is no file or folder {path}.")
-    if not read_bytes(path, len(SQLITE_HEADER)).startswith(SQLITE_HEADER):
-        return MarkdownImport(call, path).bring_in(scope)
-    if scope:
-        raise AcmError("bad_argument", f"--scope is for Markdown, which {path} is not.")
-    if OldStore.try_to_import(call, path):
-        return {}
-    return {"chats": Backups(call).add(path)}
+class Importer:
+    """Brings in files and folders of whichever kind, and counts what they add."""
+
+    def __init__(self, call: Call, scope: str) -> None:
+        self.call = call
+        self.scope = scope  # of the notes that Markdown becomes
+        self.counts: Counter[str] = Counter()  # of what is not a row, such as new `chats`
+
+    def bring_in_all(self, paths: Iterable[str]) -> dict[str, int]:
+        """Import each path. Return how many rows each table has gained."""
+        backups = Backups(self.call)
+        before = backups.own_ids()
+        for path in paths:
+            self.counts.update(self.bring_in(path))
+        SharedFile.publish_both(self.call)
+        after = backups.own_ids()
+        return {table: len(ids) - len(before[table]) for table, ids in after.items()}
+
+    def bring_in(self, path: str) -> dict[str, int]:
+        """Import one file or folder. Return what is to be added to `counts`."""
+        if not os.path.isdir(path) and not os.path.isfile(path):
+            raise AcmError("not_found", f"There is no file or folder {path}.")
+        if not SqliteFile(path).is_database():
+            return MarkdownImport(self.call, path).bring_in(self.scope)
+        if self.scope:
+            raise AcmError("bad_argument", f"--scope is for Markdown, which {path} is not.")
+        if OldStore.try_to_import(self.call, path):
+            return {}
+        return {"chats": Backups(self.call).add(path)}
 
 
 class FormerFolders:
@@ -25050,7 +25151,7 @@ class FormerFolders:
         folder = first_of(path for path in self.projects.missing_folders() if path in namesakes)
         if not folder:
             return ""
-        command = shell_line(["acm", "import", "--was", folder])
+        command = Shell.line(["acm", "import", "--was", folder])
         return f"If this project was in {folder}, `{command}` brings its notes and chats."
 
     def has_notes(self) -> bool:
@@ -25573,7 +25674,7 @@ class SettingsFile:
         if os.path.isdir(self.path):
             raise CannotEdit("it is a folder")
         if os.path.exists(self.path):
-            return read_bytes(self.path)
+            return File(self.path).read_bytes()
         return None
 
     def edited(self, before: bytes | None, settings: Sequence[Setting]) -> bytes | None:
@@ -25627,7 +25728,7 @@ class SetupJournal:
     def __init__(self, home: str) -> None:
         self.path = os.path.join(home, "setup.json")
         self.backups = os.path.join(home, "backups", "settings")
-        self.files = read_object(self.path)
+        self.files = File(self.path).read_object()
         self.emptied: set[str] = set()  # folders that setup made, and that go once they are empty
 
     def history_of(self, path: str) -> FileHistory:
@@ -25642,9 +25743,9 @@ class SetupJournal:
         """Save a file's history in setup.json. With None, drop it from there."""
         stored = history and vars(history)
         self.files = drop_empty(**self.files | {path: stored})
-        private_folder(os.path.dirname(self.path))
+        File(self.path).make_folder()
         content = json.dumps(self.files, indent=1)
-        write_atomic(self.path, content.encode())
+        File(self.path).write_atomic(content.encode())
 
     def without_acm(
         self,
@@ -25661,7 +25762,7 @@ class SetupJournal:
             if not SettingsFile.has_our_entries(now):
                 return now
         bare = SettingsFile(path).edited(now, settings)
-        bare = self.as_before_setup(path, bare, read_bytes(original), settings)
+        bare = self.as_before_setup(path, bare, File(original).read_bytes(), settings)
         mere_form = rb'"version": 1|"\$schema": "[^"]*",?'  # OpenCode adds the second by itself
         is_blank = re.fullmatch(rb"\s*(?:\{\s*(?:%b)?\s*\}\s*)?" % mere_form, bare or b"")
         was_made_by_us = history.after and not original
@@ -25720,8 +25821,8 @@ class SetupJournal:
         if content is None:
             return ""
         name = f"{checksum_of(content)}-{os.path.basename(path).lstrip('.')}"
-        copy = os.path.join(private_folder(self.backups), name)
-        write_atomic(copy, content)
+        copy = os.path.join(Folder(self.backups).make_private(), name)
+        File(copy).write_atomic(content)
         return copy
 
     def missing_folders(self, path: str) -> list[str]:
@@ -25733,11 +25834,11 @@ class SetupJournal:
         folder = os.path.dirname(os.path.realpath(path))
         os.makedirs(folder, exist_ok=True)
         is_in_home = os.path.dirname(path) == user_home()  # as .claude.json is, with its login
-        write_atomic(path, content, 0o600 if is_in_home else 0o644)
+        File(path).write_atomic(content, 0o600 if is_in_home else 0o644)
 
     def remove(self, path: str, folders: Sequence[str]) -> None:
         """Delete a file, or what it links to; then those folders of setup's that are now empty."""
-        remove_file(os.path.realpath(path))
+        File(os.path.realpath(path)).delete()
         self.emptied.update(folders)
         for folder in sorted(self.emptied, key=len, reverse=True):
             with suppress(OSError):
@@ -25795,7 +25896,9 @@ class PresentSetup:
     def value_at(setting: Setting) -> Any:
         """Return what a settings file has in a setting's place, or None."""
         with suppress(CannotEdit, OSError):
-            return SettingsText.of_file(setting.path, read_text(setting.path)).get(setting.keys)
+            return SettingsText.of_file(setting.path, File(setting.path).read_text()).get(
+                setting.keys
+            )
         return None
 
     @classmethod
@@ -25893,7 +25996,7 @@ class Setup:
     @staticmethod
     def moving_variables() -> dict[str, str]:
         """Return the variables by which the user has moved an agent's folder, with their values."""
-        return drop_empty(**only(dict(os.environ), *folder_variables()))
+        return drop_empty(**only(dict(os.environ), *AllAgents.folder_variables()))
 
     def store_flags(self) -> list[str]:
         """Return the flags that lead acm to this store."""
@@ -25912,7 +26015,7 @@ class Setup:
         """Return the launcher for the agents to start, or None if they start acm from PATH."""
         if not self.choices.is_portable:
             text = Launcher.text_for(own_file(), self.program_folders())
-        elif from_home(own_file()) and has_posix_shell() and not self.choices.in_project:
+        elif from_home(own_file()) and Shell.is_posix() and not self.choices.in_project:
             text = Launcher.text_for(from_home(own_file()))
         else:
             return None
@@ -25924,14 +26027,14 @@ class Setup:
         """Return the folders of the programs that acm starts, in the order of PATH."""
         agent_programs = (runner.program for runner in RUNNERS.values())
         programs = ["git", "node", *PANES, *agent_programs]
-        used = {os.path.dirname(on_path(program)) for program in programs}
-        folders = map(os.path.normpath, path_folders())
+        used = {os.path.dirname(SearchPath().find(program)) for program in programs}
+        folders = map(os.path.normpath, SearchPath().folders)
         return unique(folder for folder in folders if folder in used)
 
     def start_command(self) -> list[str]:
         """Return the command that starts acm. Add a problem if that is `acm`, and PATH lacks it."""
         if self.launcher and self.choices.is_portable:
-            return [python_name(), *ISOLATED, REGISTERED_LAUNCHER]
+            return [Launcher.python_name(), *ISOLATED, REGISTERED_LAUNCHER]
         if self.launcher:
             return [self.lasting_python(), *ISOLATED, self.launcher.path]
         if not AcmOnPath().is_ours() and not self.choices.is_removing:
@@ -25959,13 +26062,13 @@ class Setup:
         """
         check = "import sys, sqlite3; assert sys.version_info >= (3, 9)"
         check += f"; sqlite3.connect('').execute({FTS5_PROBE!r})"
-        for folder in filter(os.path.isabs, path_folders()):
-            path = on_path(python_name(), [folder])
+        for folder in filter(os.path.isabs, SearchPath().folders):
+            path = SearchPath(folder).find(Launcher.python_name())
             marker = os.path.join(os.path.dirname(folder), "pyvenv.cfg")
             is_virtual = os.path.exists(marker)
             if not path or is_virtual or re.search(r"\d\.\d|(?i:python)\d{2}|shims", folder):
                 continue
-            tried = run_program([path, *ISOLATED, "-c", check])
+            tried = Program([path, *ISOLATED, "-c", check]).run_to_end()
             if tried.returncode == 0:
                 return path
         # The one that is running, but not its virtual environment, which `uv run` throws away.
@@ -26017,7 +26120,7 @@ class Setup:
     @staticmethod
     def was_portable() -> bool:
         """Return whether some agent's entry is one that --portable writes, on whichever machine."""
-        programs = ["sh", python_name()]
+        programs = ["sh", Launcher.python_name()]
         if not AcmOnPath().namesake_notice():
             programs.append("acm")
         for agent in AGENTS.values():
@@ -26065,12 +26168,12 @@ class Setup:
         going = set(flattened(map(self.settings_of, leaving)))
         needed = set()
         # The journal also knows the folders that this environment does not name.
-        staying = map(read_bytes, self.journal.files.keys() - going)
+        staying = (File(path).read_bytes() for path in self.journal.files.keys() - going)
         if self.launcher and any(re.search(OUR_LAUNCHER, content) for content in staying):
             needed.add(self.launcher.path)
         for agent in AGENTS.values():
             paths = set(self.settings_of(agent))
-            if any(SettingsFile.has_our_entries(read_bytes(path)) for path in paths - going):
+            if any(SettingsFile.has_our_entries(File(path).read_bytes()) for path in paths - going):
                 needed |= paths & going
         return needed
 
@@ -26080,7 +26183,7 @@ class Setup:
         try:
             before, after = self.change(path, settings, is_absent)
         except (CannotEdit, OSError) as error:
-            if is_absent and not holds_any(path, ["acm"]):
+            if is_absent and not File(path).holds_any(["acm"]):
                 return {}
             advice = "Take acm's entries out by hand."
             if not is_absent:
@@ -26138,7 +26241,7 @@ class Setup:
     def remove_own_folders(self) -> None:
         """Delete the launcher's folder if it is empty, and the cache, which acm can make anew."""
         if not self.choices.is_dry_run:
-            remove_folder(os.path.expanduser(CACHE_FOLDER))
+            Folder(os.path.expanduser(CACHE_FOLDER)).delete()
             with suppress(OSError):
                 os.rmdir(os.path.dirname(os.path.expanduser(REGISTERED_LAUNCHER)))
 
@@ -26160,7 +26263,7 @@ class Setup:
             if not self.choices.trusts_delegation and present.has_rules(trusting=True):
                 untrusted.append(agent.title)
             if not set(present.flags()) <= set(given):
-                earlier_flags = shell_line(present.flags())
+                earlier_flags = Shell.line(present.flags())
                 ended[earlier_flags].append(agent.title)
         notes = []
         if untrusted:
@@ -26276,7 +26379,7 @@ class Setup:
         own = set(flattened(map(self.settings_of, AGENTS.values())))
         every_file = {*self.journal.files, *self.projects_files(self.call)}
         others = sorted(every_file - own)
-        others = [path for path in others if SettingsFile.has_our_entries(read_bytes(path))]
+        others = [path for path in others if SettingsFile.has_our_entries(File(path).read_bytes())]
         if not others or self.choices.in_project:
             return []
         staying = f"acm's entries stay in other files, such as {others[0]}."
@@ -26296,7 +26399,7 @@ class Setup:
             return notes
         with suppress(AcmError):  # a damaged store must not keep acm from being removed
             for job in self.call.jobs.active():
-                command = shell_line(["acm", "job", job.id, "cancel", "--repo", job.tree])
+                command = Shell.line(["acm", "job", job.id, "cancel", "--repo", job.tree])
                 notes.append(f"The job {job.id} is still {job.state}. `{command}` stops it.")
         return notes
 
@@ -26342,7 +26445,7 @@ class Registration:
         flags += [flag for flag in self.present.flags() if flag != without]
         if self.present.has_rules(trusting=True):
             flags.append("--trust-delegate")
-        return shell_line(["acm", "setup", self.name, *flags])
+        return Shell.line(["acm", "setup", self.name, *flags])
 
     def finding(self, state: str, text: str) -> Finding:
         fix = "" if state == "ok" else self.fix()
@@ -26383,7 +26486,7 @@ class Registration:
         for path in unique(setting.path for setting in settings):
             try:
                 if path.endswith((".json", ".jsonc", ".toml")):
-                    SettingsText.of_file(path, read_text(path))
+                    SettingsText.of_file(path, File(path).read_text())
             except (CannotEdit, OSError) as error:
                 return f"{path} cannot be used: {error}"
         return ""
@@ -26391,7 +26494,7 @@ class Registration:
     def ask(self, command: Sequence[str], *messages: Json) -> tuple[list[Json], str]:
         """Run a command on some messages, in no project. Return its replies and last complaint."""
         lines = "".join(f"{to_json(message)}\n" for message in messages)
-        done = run_program(command, lines.encode(), timeout=self.TIMEOUT, cwd=os.sep)
+        done = Program(command).run_to_end(lines.encode(), timeout=self.TIMEOUT, cwd=os.sep)
         replies = [parse_object(line) for line in done.stdout.splitlines()]
         complaints = decoded(done.stderr).strip()
         last_complaint = complaints.rpartition("\n")[2]
@@ -26402,7 +26505,7 @@ class Registration:
         """Return words for the file that has answered, or "" if it is this one or an exact copy."""
         if not answering:
             return "an older acm, or another program"
-        is_same = file_hash(answering) == file_hash(own_file())
+        is_same = File(answering).quick_hash() == File(own_file()).quick_hash()
         return "" if is_same else f"another acm, {answering}"
 
     def server(self) -> Finding:
@@ -26446,7 +26549,7 @@ class Registration:
         if not integration.has_hook(install, "start"):
             text = "no hooks, so its chats hear of no notes or news unless they ask"
             return Finding("note", self.name, text, self.fix(without="--no-hooks"))
-        has_inline_code = "SourceFileLoader" in read_text(integration.hook_file(install))
+        has_inline_code = "SourceFileLoader" in File(integration.hook_file(install)).read_text()
         if has_inline_code or integration.missing_hooks(install):
             return self.finding("note", "its hooks are from an earlier acm: run setup again")
         if not integration.hooks_trusted(install):
@@ -26504,16 +26607,16 @@ class Doctor:
         """Check which `acm` is on PATH, and whether git and the programs for panes are there."""
         if notice := AcmOnPath().namesake_notice():
             yield Finding("note", "acm", notice)
-        if on_path("git"):
+        if SearchPath().find("git"):
             yield Finding("ok", "git", "installed")
         else:
             text = "not installed: no worktree jobs, and no git state in handoffs"
             yield Finding("note", "git", text)
         for name, panes in PANES.items():
-            if on_path(name) and (unfitness := panes.unfitness()):
+            if SearchPath().find(name) and (unfitness := panes.unfitness()):
                 text = f"{unfitness}, so jobs get no pane"
                 yield Finding("note", name, text, "update it, or run: acm config panes off")
-            elif on_path(name):
+            elif SearchPath().find(name):
                 yield Finding("ok", name, "installed")
             elif name == chosen_panes:
                 yield Finding("note", name, "not installed", "acm config panes off")
@@ -26535,12 +26638,12 @@ class Doctor:
         if notice := store.old_store_notice():
             yield Finding("note", "store", for_person(notice))
         for salvage in Salvage.all_in(store):
-            report = read_text(salvage.report).strip() or f"{salvage.path} is damaged."
+            report = File(salvage.report).read_text().strip() or f"{salvage.path} is damaged."
             yield Finding("note", "store", report, "delete it, once you have what you need of it")
         log = store.path(FAULT_LOG)
-        faults = read_text(log).splitlines()
+        faults = File(log).read_text().splitlines()
         for line in faults[-self.MOST_FAULTS :]:
-            yield Finding("note", "fault", line, shell_line(["rm", log]))
+            yield Finding("note", "fault", line, Shell.line(["rm", log]))
 
     def database(self, opened: Callable[[], Database], fix: str) -> Finding:
         """Check one of the two files. `fix` is the advice in case it is damaged."""
@@ -26562,8 +26665,8 @@ class Doctor:
             self.store.path("chats.sqlite3"): "600",
         }
         for path, mode in modes.items():
-            if is_open_to_others(path):
-                fix = shell_line(["chmod", mode, path])
+            if File(path).is_open_to_others():
+                fix = Shell.line(["chmod", mode, path])
                 yield Finding("problem", "store", f"others can read {path}", fix)
 
     # An agent's chats
@@ -26690,7 +26793,7 @@ def short_path(path: str) -> str:
 
 def with_tildes(text: str) -> str:
     """Return acm's own text with ~ in place of the home folder, if stdout is a terminal."""
-    if not is_terminal(sys.stdout):
+    if not Console(sys.stdout).is_terminal():
         return text
     return re.sub(rf"(?<!\S){re.escape(user_home())}/", "~/", text)
 
@@ -26717,7 +26820,7 @@ class Table:
 
     def widths(self) -> list[int]:
         """Return the columns' widths. The widest give way until all fit, or are NARROWEST."""
-        screen_columns, _ = screen_size(sys.stdout)
+        screen_columns, _ = Console(sys.stdout).size()
         gaps = len(self.GAP) * (len(self.columns) - 1)
         room = screen_columns - self.margin - gaps
         widest = [max(map(width_of, column)) for column in self.columns]
@@ -26745,7 +26848,7 @@ class Table:
         """Return the rows as lines. A row's last cell is not cut, but folded within its column."""
         widths = self.widths()[:-1]
         blank = self.line([""] * len(widths), widths)
-        columns, _ = screen_size(sys.stdout)
+        columns, _ = Console(sys.stdout).size()
         if columns == sys.maxsize:
             room = columns
         else:
@@ -26802,7 +26905,7 @@ class JsonView(View):
 
     def lines(self) -> list[str]:
         text = to_json(self.result)
-        if is_terminal(sys.stdout):
+        if Console(sys.stdout).is_terminal():
             text = json.dumps(self.result, ensure_ascii=False, indent=2)
         controls = r"[\x7f-\x9f]"  # those that JSON need not escape, though a terminal obeys them
         text = re.sub(controls, lambda match: f"\\u{ord(match[0]):04x}", well_formed(text))
@@ -27064,7 +27167,7 @@ class ChatListView(View):
     @staticmethod
     def short_ids(ids: Sequence[str]) -> list[str]:
         """Return chats' ids. A terminal gets 13 characters of each, or more to tell them apart."""
-        length = 13 if is_terminal(sys.stdout) else sys.maxsize
+        length = 13 if Console(sys.stdout).is_terminal() else sys.maxsize
         while len({one[:length] for one in ids}) < len(set(ids)):
             length += 1
         return [one[:length] for one in ids]
@@ -27085,7 +27188,7 @@ class ResumeView(View):
         chats = self.listed("choose")
         warning = non_empty(self.result.get("warning", ""))
         first, *_ = ChatListView.short_ids([chat["chat"] for chat in chats])
-        command = shell_line(["acm", "resume", first, *self.listed("flags")])
+        command = Shell.line(["acm", "resume", first, *self.listed("flags")])
         advice = f"Several chats could be meant. Name one, as in `{command}`."
         if warning:
             advice = f"To go on with one all the same, name it, as in `{command}`."
@@ -27095,7 +27198,7 @@ class ResumeView(View):
 
     def receipt(self) -> list[str]:
         path = short_path(self.result["saved"])
-        command = shell_line(["acm", "resume", "--from", path])
+        command = Shell.line(["acm", "resume", "--from", path])
         saved = f"Saved {path}. Copy it to the other machine, and in the project run `{command}`."
         missing = HandoffFile.left_behind(self.result, machine="here")
         return [saved, *(f"• {line}" for line in missing)]
@@ -27353,7 +27456,7 @@ class HitsView(View):
     def item(self, hit: Json) -> list[str]:
         command = f"acm read {hit['id']}"
         if "project" in hit:
-            command += f" {shell_line(['--repo', short_path(hit['project'])])}"
+            command += f" {Shell.line(['--repo', short_path(hit['project'])])}"
         text = hit["text"]
         if hit.get("role") == "edit":
             text = short_path(text)
@@ -27656,6 +27759,18 @@ class ErasureView(View):
                 " `acm read ID` shows it."
             )
         return titled("The text may still be in", lines)
+
+    @staticmethod
+    def question(target: Target, unmerged: Mapping[str, Job]) -> list[str]:
+        """Return the lines that ask beforehand whether to erase, and say what would be lost."""
+        lines = [f"Erase {target.description}?"]
+        for work, job in unmerged.items():
+            lines.append(f"The worktree of {with_tildes(work)} goes too, with any unmerged work.")
+            if job.report.files:
+                lines.append(f"  The job changed {some_files(job.report.files, room=200)}.")
+            else:
+                lines.append("  The job's report lists no changed file.")
+        return lines
 
 
 class ConfigView(View):
@@ -28200,6 +28315,15 @@ class Operation(Command):
         Salvage.run_all(call)
         return self.function(call, **arguments)
 
+    @staticmethod
+    def tool_names(*effects: str) -> list[str]:
+        """Return the names of the tools that have one of these effects: reads, writes or acts."""
+        return [op.tool for op in OPERATIONS if op.tool and op.effect in effects]
+
+    @classmethod
+    def tool_rules(cls) -> ToolRules:
+        return ToolRules(memory=cls.tool_names("reads", "writes"), acting=cls.tool_names("acts"))
+
 
 OPERATIONS: list[Operation] = []
 NO_COMMAND = "(none)"  # in place of a command's name, for `acm` alone
@@ -28213,11 +28337,6 @@ def operation(*params: Param, **fields: Any) -> Callable[[Function], Function]:
         return function
 
     return declare
-
-
-def tool_names(*effects: str) -> list[str]:
-    """Return the names of the tools that have one of these effects: reads, writes or acts."""
-    return [op.tool for op in OPERATIONS if op.tool and op.effect in effects]
 
 
 def required(name: str, help: str = "", **fields: Any) -> Param:
@@ -28308,14 +28427,6 @@ class Reach:
         return FormerFolders(call).notice_if_moved()
 
 
-def without_unlisted_thread(call: Call, result: Json) -> Json:
-    """Return an operation's result. For a person, it lacks an unlisted thread and its timeline."""
-    thread = call.threads.get(get_str(result, "thread", "id"))
-    if call.frontend.lays_out and thread and not thread.is_listed:
-        return without(result, "thread", "timeline", "earlier")
-    return result
-
-
 # ---- context -------------------------------------------------------------------------------------
 
 
@@ -28361,7 +28472,7 @@ def context(
     if thread and not is_workers_own:
         call.deny_workers("leave its caller's thread")
         call.threads.choose(thread)
-    outcome = change_holds(call, hold, release)
+    outcome = HoldRequest(call).carry_out(hold, release)
     if done:
         call.threads.close_own()
     with Told.changed(call) as told:
@@ -28369,36 +28480,50 @@ def context(
     is_about_holds = hold is not None or release is not None
     if is_about_holds and call.frontend.lays_out and call.caller.is_person:
         return only(result, "held", *outcome) or {"next": "Nothing is held here."}
-    return without_unlisted_thread(call, result)
+    return ThreadView(call).without_unlisted(result)
 
 
-def change_holds(call: Call, hold: list[str] | None, release: list[str] | None) -> Json:
-    """Free paths and claim others. Return what the caller is told of that.
+class HoldRequest:
+    """Frees and claims the paths that `context` is given."""
 
-    An empty list, as either argument, frees all of the caller's own holds.
-    """
-    released = []
-    if release:
-        call.deny_workers("free others' holds")
-        released = call.holds.release(release)
+    NOTHING_CLAIMED = Advice(
+        "Nothing was claimed. Leave these alone, or ask the user.",
+        "Nothing was claimed. `acm context --release PATH` frees a file.",
+    )
+
+    def __init__(self, call: Call) -> None:
+        self.call = call
+
+    def carry_out(self, hold: list[str] | None, release: list[str] | None) -> Json:
+        """Free paths and claim others. Return what the caller is told of that.
+
+        An empty list, as either argument, frees all of the caller's own holds.
+        """
+        released = self.release(release) if release else []
+        if hold == [] or release == []:
+            self.call.holds.release_own()
+        refusal = self.claim(hold) if hold else {}
+        return refusal | {"released": released}
+
+    def release(self, paths: list[str]) -> list[str]:
+        """Free paths, whoever holds them. Return those that were held."""
+        self.call.deny_workers("free others' holds")
+        released = self.call.holds.release(paths)
         if not released:
-            call.problems.append("Nothing was released, as nobody holds that.")
-    if hold == [] or release == []:
-        call.holds.release_own()
-    if hold and (busy := call.holds.claim(hold)):
-        activity = Activity(call)
-        return {
-            "busy": [
-                activity.hold_view(other) | drop_empty(purpose=activity.purpose_of(other))
-                for other in busy
-            ],
-            "next": Advice(
-                "Nothing was claimed. Leave these alone, or ask the user.",
-                "Nothing was claimed. `acm context --release PATH` frees a file.",
-            ),
-            "released": released,
-        }
-    return {"released": released}
+            self.call.problems.append("Nothing was released, as nobody holds that.")
+        return released
+
+    def claim(self, paths: list[str]) -> Json:
+        """Claim all the paths and return {}; or claim none, and return the holds in the way."""
+        busy = self.call.holds.claim(paths)
+        if not busy:
+            return {}
+        activity = Activity(self.call)
+        views = []
+        for hold in busy:
+            purpose = activity.purpose_of(hold)
+            views.append(activity.hold_view(hold) | drop_empty(purpose=purpose))
+        return {"busy": views, "next": self.NOTHING_CLAIMED}
 
 
 # ---- Notes ---------------------------------------------------------------------------------------
@@ -28477,7 +28602,7 @@ def note_add(
         draft = call.notes.draft(text, olds, tier or "long", scope, section)
         citations = CitationFinder(call).cited(sources)
         if olds:
-            return propose(call, olds, text, reason="", citations=citations)
+            return call.proposals.add(olds, text, reason="", citations=citations)
         if not citations:
             needed = "the messages that it came from, as CHAT#N"
             raise bad_argument(f"A distilled note needs sources: {needed}.")
@@ -28510,21 +28635,6 @@ def note_add(
     )
 
 
-def propose(
-    call: Call,
-    olds: Sequence[Note],
-    text: str,
-    reason: str,
-    citations: Sequence[Citation],
-) -> Json:
-    """Save a tidying job's proposal to replace or retract notes. Return the tool's result."""
-    return {
-        "id": olds[0].id,
-        "proposal": call.proposals.add(olds, text, reason, citations),
-        "next": "Nothing has changed yet: this waits in `acm review`.",
-    }
-
-
 @operation(
     required("id", hint="The note's id, or the start of it."),
     required(
@@ -28553,7 +28663,7 @@ def note_mark(call: Call, id: str, mark: str, reason: str = "") -> Json:
         call.deny_workers("retract or pin global notes")
     if mark == "retracted":
         if call.caller.is_tidying:
-            return propose(call, [note], text="", reason=reason, citations=())
+            return call.proposals.add([note], text="", reason=reason, citations=())
         call.notes.retract(note, reason)
     elif mark == "confirmed":
         if files := call.notes.confirm(note):
@@ -29041,9 +29151,9 @@ def index_chats(call: Call, everywhere: bool = False, background: bool = False) 
     scope = ChatScope() if everywhere else call.scope
     whose = "all" if everywhere else call.project
     lease = call.store.lease_path(f"index-{whose}")
-    if background and not wait_until(lambda: not is_leased(lease), seconds=5, interval=0.25):
+    if background and not Deadline(5).wait_for(lambda: not Lease(lease).is_held(), interval=0.25):
         return {}
-    with open(take_lease(lease), "rb"):
+    with open(Lease(lease).take_lease(), "rb"):
         chats = Chats(call.store, scope, call.problems)
         # This list gets no name: kept to the end, it would add 6 MB for 10,000 chats.
         Eraser(call).enforce_settings(list(Chats.at_source(scope, problems=[]).values()))
@@ -29102,7 +29212,7 @@ def list_chats(
     chats = Reach(call).chats(everywhere)
     kind_of_list = EveryProjectsChats if everywhere else ChatList
     chat_list = kind_of_list(call, chats)
-    found = chats.find(source and agent_named(source).name, start)
+    found = chats.find(source and AllAgents.named(source).name, start)
     if since:  # a file can be touched long after its last message
         listed = chat_list.listed(found)
         found = [entry.chat for entry in listed if entry.summary.updated >= start]
@@ -29136,10 +29246,10 @@ class Resumption:
 
     def result(self, source: str, chat: str) -> Json:
         """Hand a chat over and return its handoff; or under `choose`, those that may be meant."""
-        if caller_name(chat) in AGENTS:  # as in `acm resume codex`
+        if AllAgents.caller_name(chat) in AGENTS:  # as in `acm resume codex`
             source = chat
             chat = ""
-        source = source and agent_named(source).name
+        source = source and AllAgents.named(source).name
         if chat.startswith("j_"):
             chat = self.call.jobs.find(chat).worker
         if chat:
@@ -29282,7 +29392,7 @@ class Successor:
 
     def __init__(self, call: Call, name: str) -> None:
         """Raise an error if the agent cannot be started, or may not see the project's chats."""
-        agent = agent_named(name, to_suggest=RUNNERS)
+        agent = AllAgents.named(name, to_suggest=RUNNERS)
         runner = agent.runner
         program = runner.command() if runner else []
         call.deny_workers("start another agent")
@@ -29299,7 +29409,7 @@ class Successor:
         prompt = Briefing(handoff).text().replace("\0", "")
         folder = self.call.checkout.folder
         os.chdir(folder)
-        become([*self.command, prompt], environment_for_person(folder))
+        Program([*self.command, prompt]).run_in_our_place(AllAgents.environment_for_person(folder))
 
 
 RESUME_PARAMS = (
@@ -29357,7 +29467,7 @@ def resume_command(
 ) -> Json:
     """Start another agent on a chat's handoff: what was asked, what was done, and where the work
     stopped. Without --in, print that as Markdown, for pasting anywhere."""
-    if chat and caller_name(chat) not in AGENTS and call.has_no_project:
+    if chat and AllAgents.caller_name(chat) not in AGENTS and call.has_no_project:
         call.deny_workers("reach another project")
         named = Reach(call).chats(everywhere=True).named(chat)
         call = call.in_folder(named.folder)
@@ -29386,11 +29496,11 @@ def resume_command(
         return result | drop_empty(failed=has_failed) | call.frontend.extras(flags=flags)
     if out:
         content = json.dumps(result, ensure_ascii=False, indent=1)
-        write_atomic(out, content.encode())
+        File(out).write_atomic(content.encode())
         result["saved"] = os.path.abspath(out)
     if next_agent:
         next_agent.start(result)
-    return without_unlisted_thread(call, result)
+    return ThreadView(call).without_unlisted(result)
 
 
 # ---- The activity log ----------------------------------------------------------------------------
@@ -29618,7 +29728,7 @@ def activity_log(
     if today:
         start = max(start, midnight().timestamp())
     everywhere = Reach(call).spans_projects(everywhere)
-    agent = caller_name(agent).lower()
+    agent = AllAgents.caller_name(agent).lower()
     project = "" if everywhere else call.project
     entries = WorkLog(call, project, start, end).entries(kind, agent)
     shown = entries[-(limit or USUAL_LOG_ENTRIES) :]
@@ -29770,9 +29880,10 @@ class JobResults:
         advice = Advice.joined(delivery["next"], result.get("next", ""))
         return result | delivery | {"next": advice}
 
-    def with_diff(self, job: Job) -> Json:
+    def with_diff(self, change: JobDiff) -> Json:
         """Return a job's change: for a shell all of it, and for a model as much as fits."""
-        diff = diff_so_far(job, self.call.store)
+        job = change.job
+        diff = change.text()
         advice = ""
         if not diff and job.report.files:
             advice = (
@@ -29800,9 +29911,9 @@ def delegate(call: Call, summary: str, tasks: list[Json], seconds: float | None 
     summary = " ".join(redact(summary).split())
     delegation = Delegation(call)
     if delegation.may_be_passed_on():
-        tools = tool_names("reads", "writes", "acts")
+        tools = Operation.tool_names("reads", "writes", "acts")
     else:
-        tools = tool_names("reads", "writes")
+        tools = Operation.tool_names("reads", "writes")
     checked = [delegation.task_from(task, tools) for task in tasks]
     return JobResults(call).start_and_wait(summary, checked, seconds)
 
@@ -29903,13 +30014,14 @@ def control_job(
     job = call.jobs.find(id)
     if job.task.worktree:
         Worktree(call.store, job).relink(call.checkout)
+    change = JobDiff(call.store, job)
     if job.report.verified:
-        LaterChanges(call.store, job).unverify_if_any(call.jobs)
+        change.later.unverify_if_any(call.jobs)
     extras = call.frontend.extras(action=action, was_merged=job.report.merged)
     if action == "reply":
         return JobResults(call).send_reply(job, text, seconds) | extras
     if action == "diff":
-        return JobResults(call).with_diff(job) | extras
+        return JobResults(call).with_diff(change) | extras
     if action == "cancel":
         Delegation(call).cancel(job.id)
     elif action == "merge":
@@ -30005,7 +30117,7 @@ class Watcher:
         while True:
             self.call.jobs.sweep()
             job = self.call.jobs.find(job_id)
-            new = read_bytes(self.call.store.path("jobs", f"{job.id}.log"), start=position)
+            new = File(self.call.store.path("jobs", f"{job.id}.log")).read_bytes(start=position)
             position += len(new)
             print(JobLog.fitted(printable(new.decode(errors="replace"))), end="", flush=True)
             if job.state not in ACTIVE:
@@ -30016,9 +30128,9 @@ class Watcher:
     @staticmethod
     def screenful(result: Json) -> list[str]:
         """Return an overview in lines that fit the terminal. The timeline gives way first."""
-        columns, rows = screen_size(sys.stdout)
+        columns, rows = Console(sys.stdout).size()
         result = readable(result)
-        if is_terminal(sys.stdout):
+        if Console(sys.stdout).is_terminal():
             result["next"] = "Ctrl-C leaves."
 
         def lines() -> list[str]:
@@ -30034,7 +30146,7 @@ class Watcher:
     @staticmethod
     def redraw(lines: Sequence[str]) -> None:
         """Print lines over the last ones on a terminal, or else after them."""
-        if is_terminal(sys.stdout):
+        if Console(sys.stdout).is_terminal():
             to_top = "\x1b[H"
             clear_line = "\x1b[2K"
             clear_below = "\x1b[J"
@@ -30138,8 +30250,8 @@ def tidy(call: Call, agent: str = "", seconds: float | None = None) -> Json:
     same subject as another."""
     tidier = Tidier(call)
     if agent:
-        runner = runner_named(agent)
-        tools = tool_names("reads", "writes")
+        runner = AllAgents.runner_named(agent)
+        tools = Operation.tool_names("reads", "writes")
         task = tidier.task_for(runner.agent.name, tools)
         if not task:
             return {"next": "There is nothing to distil, and no stale note."}
@@ -30224,18 +30336,18 @@ class ConfigKey:
     def agent_list(values: Sequence[str]) -> str:
         """Return agents' names, however they were typed, with commas between them."""
         names = flattened(value.split(",") for value in values)
-        agents = (agent_named(name).name for name in names if name.strip())
+        agents = (AllAgents.named(name).name for name in names if name.strip())
         return ",".join(unique(agents))
 
     @classmethod
     def worker_list(cls, values: Sequence[str]) -> str:
         """Return agents' names with commas between them. Refuse one that cannot run jobs."""
         names = cls.agent_list(values).split(",")
-        return ",".join(runner_named(name).agent.name for name in names)
+        return ",".join(AllAgents.runner_named(name).agent.name for name in names)
 
     @staticmethod
     def distiller_name(values: Sequence[str]) -> str:
-        runner = runner_named(" ".join(values))
+        runner = AllAgents.runner_named(" ".join(values))
         if not runner.has_read_only_mode:
             raise bad_argument(f"{runner.agent.title} has no read-only mode, which tidying needs.")
         return runner.agent.name
@@ -30244,7 +30356,7 @@ class ConfigKey:
     def command_line(values: Sequence[str]) -> str:
         """Return a command typed as one argument or several. Refuse a long one, or a secret."""
         if len(values) > 1:
-            command = shell_line(values)
+            command = Shell.line(values)
         else:
             command = values[0].strip()
         if len(command) > VERIFY_CHARS:
@@ -30385,12 +30497,12 @@ class Configuration:
             words = ["acm", "config", key, *CONFIG[key].words(value)]
             words += store.flags(short_path(store.home))
             if not project:
-                yield shell_line(words)
+                yield Shell.line(words)
             elif folder := self.call.projects.folder_here(project):
-                yield shell_line([*words, "--repo", short_path(folder)])
+                yield Shell.line([*words, "--repo", short_path(folder)])
             else:
                 name = self.call.projects.titles().get(project, "a project")
-                line = f"# For {name}, which has no folder here: {shell_line(words)}"
+                line = f"# For {name}, which has no folder here: {Shell.line(words)}"
                 yield " ".join(line.splitlines())  # all of it has to stay a comment
 
     def view(self, key: str) -> Json:
@@ -30525,14 +30637,9 @@ def import_files(call: Call, file: str = "", scope: str = "", was: str = "") -> 
         problem = f"{call.store.home} has no database of agent-cowork-memory's."
         advice = "Give a backup, a CONTEXT.md or a folder of Markdown memories to import."
         raise AcmError("not_found", problem, advice)
-    backups = Backups(call)
-    before = backups.own_ids()
-    counts: Counter[str] = Counter()
-    for path in paths:
-        counts.update(import_from(call, path, scope))
-    SharedFile.publish_both(call)
-    after = backups.own_ids()
-    gained = {table: len(ids) - len(before[table]) for table, ids in after.items()}
+    importer = Importer(call, scope)
+    gained = importer.bring_in_all(paths)
+    counts = importer.counts
     try:
         if was:
             FormerFolders(call).take_over(was)
@@ -30569,7 +30676,8 @@ def forget(call: Call, target: str, yes: bool = False) -> Json:
     all_unmerged = Worktree.unmerged_work(call.store)
     unmerged = {work: jobs[job_id] for work, job_id in all_unmerged.items() if job_id in jobs}
     if not yes:
-        confirm_erasing(call, found, unmerged)
+        question = ErasureView.question(found, unmerged)
+        call.frontend.require_yes(question, if_unanswered="--yes skips the question.")
     forgotten = found.description
     if target[1:2] == "_":  # an id, whose words are not to be repeated
         forgotten = whole_id(target, found.keys) or target
@@ -30580,23 +30688,7 @@ def forget(call: Call, target: str, yes: bool = False) -> Json:
     )
 
 
-def confirm_erasing(call: Call, target: Target, unmerged: Mapping[str, Job]) -> None:
-    """Say what would be lost, and raise an error unless the user agrees."""
-    lines = [f"Erase {target.description}?"]
-    for work, job in unmerged.items():
-        lines.append(f"The worktree of {with_tildes(work)} goes too, with any unmerged work.")
-        if job.report.files:
-            lines.append(f"  The job changed {some_files(job.report.files, room=200)}.")
-        else:
-            lines.append("  The job's report lists no changed file.")
-    call.frontend.require_yes(lines, if_unanswered="--yes skips the question.")
-
-
 # ---- setup, doctor and watch ---------------------------------------------------------------------
-
-
-def tool_rules() -> ToolRules:
-    return ToolRules(memory=tool_names("reads", "writes"), acting=tool_names("acts"))
 
 
 @operation(
@@ -30658,7 +30750,7 @@ def set_up(
         is_removing=remove,
         is_dry_run=dry_run,
         trusts_delegation=trust_delegate,
-        tools=tool_rules(),
+        tools=Operation.tool_rules(),
     )
     setup = Setup(call, choices)
     if only_print:
@@ -30666,7 +30758,7 @@ def set_up(
         guide = instructions(has_hooks=False)
         return {"config": {"mcpServers": servers}, "instructions": guide, "shell": SHELL_GUIDE}
     call.deny_workers("change the agents' settings")
-    chosen = unique(map(agent_named, agents))
+    chosen = unique(map(AllAgents.named, agents))
     if not chosen:
         chosen = [agent for agent in AGENTS.values() if remove or agent.installed()]
     ending = [] if remove else setup.notes_before_adding(chosen)
@@ -30701,7 +30793,7 @@ def set_up(
 )
 def doctor(call: Call) -> Json:
     """Check Python, the stores and each agent, and say how to mend what is wrong."""
-    findings = Doctor(call, tool_rules()).findings()
+    findings = Doctor(call, Operation.tool_rules()).findings()
     return drop_empty(
         checks=[drop_empty(**vars(finding)) for finding in findings],
         failed=any(finding.state == "problem" for finding in findings),
@@ -30815,7 +30907,7 @@ class Options:
         agents = [agent for agent in AGENTS.values() if agent.has_marked_shell()]
         originals = [agent.fork_of for agent in agents]
         marked = [agent.name for agent in agents if agent.name not in originals]
-        name = caller_name(self.harness)
+        name = AllAgents.caller_name(self.harness)
         if not name:
             name = marked[0] if len(marked) == 1 else PERSON
         chat_id = AGENTS[name].shell_chat() if name in AGENTS else ""
@@ -30975,7 +31067,7 @@ class Protocol:
         requests = (item for item in admitted if isinstance(item, Request))
         if any(request.method == "tools/call" for request in requests):
             self.threads = [thread for thread in self.threads if thread.is_alive()]
-            self.threads.append(in_background(self.answer, admitted, is_batch))
+            self.threads.append(Process.in_background(self.answer, admitted, is_batch))
         else:
             self.answer(admitted, is_batch)
 
@@ -31021,7 +31113,7 @@ class Protocol:
             pass
         except Exception as error:
             sys.excepthook(type(error), error, error.__traceback__)
-            said = headline(redact(describe_error(error)), 400)
+            said = headline(redact(AcmError.describe(error)), 400)
             reply = RpcError(INTERNAL_ERROR, said).reply(request.id)
         self.running.pop(request.id, None)
         return None if request.is_cancelled else reply
@@ -31109,9 +31201,9 @@ class Server(Protocol):
         Only the main thread handles signals, and one that came just before a read would wait for
         that read. So another thread reads, and this one keeps waking.
         """
-        on_termination(self.stop)
+        Process.on_termination(self.stop)
         parent = os.getppid()
-        serving = in_background(self.serve)
+        serving = Process.in_background(self.serve)
         serving.join(timeout=0.4)
         while serving.is_alive() and os.getppid() == parent:
             import sqlite3  # noqa: F401  (now, to spare the first call that time)
@@ -31256,9 +31348,11 @@ class Server(Protocol):
         caller = Caller(self.calling_chat(request, agent, folder), lease=self.name)
         if not os.path.exists(store.lease_path(self.name)):
             with suppress(OSError):
-                take_lease(store.lease_path(self.name))
+                Lease(store.lease_path(self.name)).take_lease()
         is_chosen = bool(given or self.options.repo)
-        return as_worker_if_any(Call(store, folder, caller, frontend, is_chosen=is_chosen))
+        return Employment.as_worker_if_any(
+            Call(store, folder, caller, frontend, is_chosen=is_chosen)
+        )
 
     def client_agent(self, client: str) -> Agent | None:
         """Return the agent that a client is, if acm knows it.
@@ -31268,7 +31362,7 @@ class Server(Protocol):
         """
         if named := first_of(agent for agent in AGENTS.values() if agent.is_client(client)):
             return named
-        assumed = AGENTS.get(caller_name(self.options.harness))
+        assumed = AGENTS.get(AllAgents.caller_name(self.options.harness))
         if client and assumed and assumed.known_by_process:
             return None
         return assumed
@@ -31276,7 +31370,7 @@ class Server(Protocol):
     def calling_chat(self, request: Request, agent: Agent | None, folder: str) -> ChatKey:
         """Return the chat that makes a request. If it cannot be told, this server stands for it."""
         if not agent:
-            name = caller_name(self.options.harness or request.client) or "unknown"
+            name = AllAgents.caller_name(self.options.harness or request.client) or "unknown"
             return ChatKey.unidentified(name, self.name)
         folders = unique([folder, self.options.folder()])
         checkouts = [Checkout.of(path) for path in folders]
@@ -31304,7 +31398,7 @@ class Server(Protocol):
         can_ask = request.is_stateless and "roots" in request.capabilities
         if not can_ask or "inputResponses" in request.params:
             return False
-        return not arguments.get("repo_path") and is_no_project(self.options.folder())
+        return not arguments.get("repo_path") and Checkout.is_no_project(self.options.folder())
 
     def workspace(self, request: Request, agent: Agent | None) -> str:
         """Return the folder for a call: that of --repo, or else the first that the client names.
@@ -31331,7 +31425,7 @@ class Server(Protocol):
         if request.is_stateless:
             return folders_in(get_any(request.params, "inputResponses", "roots"))
         if self.roots is None and "roots" in request.capabilities:
-            seconds = 5 if is_no_project(self.options.folder()) else 1
+            seconds = 5 if Checkout.is_no_project(self.options.folder()) else 1
             self.roots = folders_in(self.ask("roots/list", seconds))
         return self.roots or []
 
@@ -31365,6 +31459,36 @@ class Hook:
         folder = given.folder or options.folder()
         self.call = Call(store, folder, caller, is_chosen=False, is_hurried=self.is_quick)
 
+    @classmethod
+    def run(cls, options: Options, arguments: Sequence[str]) -> NoReturn:
+        """Answer a hook, and exit. Whatever goes wrong here, the agent carries on."""
+        lines = []
+        try:
+            if not sys.flags.isolated:  # so no launcher has started this
+                Launcher.cache_shortcut()
+            agent = AllAgents.named(options.harness)
+            integration = agent.integration
+            event = integration.hooks.get(arguments[0], arguments[0])
+            payload = parse_object(sys.stdin.buffer.read(8 * LINE_BYTES))
+            lines = [
+                Shell.printable_json(reply) for reply in integration.default_replies(event, payload)
+            ]
+            given = integration.hook_call(payload)
+            # A project's hook gives way to the user's own, which would say the same.
+            is_doubled = "--project" in arguments and integration.has_hook(Install(), event)
+            if DOCTOR in payload:
+                lines = [Shell.printable_json({DOCTOR: own_file()})]
+            elif given and payload and not is_doubled:
+                lines = cls(options, agent, event, given).output() or lines
+        except Exception as error:
+            print(f"acm hook: {printable(redact(AcmError.describe(error)))}", file=sys.stderr)
+            with suppress(AcmError):
+                options.store().log_fault(f"hook {first_of(arguments) or ''}", error)
+        for line in lines:
+            print(line)
+        sys.stdout.flush()
+        os._exit(0)  # the agent is waiting, and Python's own tidying up takes a tenth of the time
+
     def output(self) -> list[str]:
         """Do the hook's work. Return the lines to print; none if there is nothing to say."""
         if self.event == "status":
@@ -31372,7 +31496,7 @@ class Hook:
         if self.event == "edit":
             reason = EditGuard(self.call).refusal(self.given.paths)
             if reason:
-                return [json_for_shell(self.integration.hook_refusal(reason))]
+                return [Shell.printable_json(self.integration.hook_refusal(reason))]
             return []
         call = self.call_in_project()
         if not call:
@@ -31381,11 +31505,11 @@ class Hook:
         for problem in unique(call.problems):
             call.store.log_fault(f"hook {self.event}", AcmError("problem", problem))
         lines = self.integration.hook_replies(self.given, reply, notice and printable(notice))
-        return [json_for_shell(line) for line in lines if line]
+        return [Shell.printable_json(line) for line in lines if line]
 
     def call_in_project(self) -> Call | None:
         """Return the call, or None in a folder that is no project, or is excluded."""
-        call = self.call if self.is_quick else as_worker_if_any(self.call)
+        call = self.call if self.is_quick else Employment.as_worker_if_any(self.call)
         if call.has_no_project:
             return None
         _ = call.project  # asking for it records its worktrees, which `Exclusion` has to know
@@ -31443,11 +31567,27 @@ class Hook:
                 reason = Sequels(call, told).reason_to_stay_stopped()
             if reason:
                 return self.integration.prompt_refusal(reason)
-        join_pasted_handoff(call, prompt)
+        self.join_pasted_handoff(call, prompt)
         if self.given.may_be_compacted and Compaction(call).has_happened():
             # The news then waits for the next hook.
-            return self.telling(Welcome(as_worker_if_any(call), was_compacted=True).text())
+            return self.telling(
+                Welcome(Employment.as_worker_if_any(call), was_compacted=True).text()
+            )
         return self.telling(self.news(call, is_prompt=True))
+
+    @staticmethod
+    def join_pasted_handoff(call: Call, prompt: str) -> None:
+        """Have a chat whose prompt holds a handoff take that chat over, as `resume` would."""
+        pasted = find_handoff(prompt)
+        if not pasted or Employment.as_worker_if_any(call).caller.job or not call.may_see_chats():
+            return
+        key = pasted[1]
+        chats = call.chats
+        source = chats.get(key)
+        if source and (summary := chats.summary(source)):
+            with call.db.optional():
+                name = source.shown_title() or summary.first
+                call.threads.take_over(source.key, name)
 
     def after_tool(self, call: Call) -> Json:
         """Record what a tool has edited. Return the news, or to a worker its caller's replies."""
@@ -31524,34 +31664,6 @@ class Hook:
         if usage.used_by(self.agent.name) >= NEARLY_USED_UP and not call.has_no_project:
             return f"{' · '.join(parts)}\n{printable(warning.way_on())}"
         return " · ".join(parts)
-
-
-def run_hook(options: Options, arguments: Sequence[str]) -> NoReturn:
-    """Answer a hook, and exit. Whatever goes wrong here, the agent carries on."""
-    lines = []
-    try:
-        if not sys.flags.isolated:  # so no launcher has started this
-            Launcher.cache_shortcut()
-        agent = agent_named(options.harness)
-        integration = agent.integration
-        event = integration.hooks.get(arguments[0], arguments[0])
-        payload = parse_object(sys.stdin.buffer.read(8 * LINE_BYTES))
-        lines = [json_for_shell(reply) for reply in integration.default_replies(event, payload)]
-        given = integration.hook_call(payload)
-        # A project's hook gives way to the user's own, which would say the same.
-        is_doubled = "--project" in arguments and integration.has_hook(Install(), event)
-        if DOCTOR in payload:
-            lines = [json_for_shell({DOCTOR: own_file()})]
-        elif given and payload and not is_doubled:
-            lines = Hook(options, agent, event, given).output() or lines
-    except Exception as error:
-        print(f"acm hook: {printable(redact(describe_error(error)))}", file=sys.stderr)
-        with suppress(AcmError):
-            options.store().log_fault(f"hook {first_of(arguments) or ''}", error)
-    for line in lines:
-        print(line)
-    sys.stdout.flush()
-    os._exit(0)  # the agent is waiting, and Python's own tidying up takes a tenth of the time
 
 
 # ---- The command line: help ----------------------------------------------------------------------
@@ -31842,7 +31954,7 @@ complete -c acm -F -n '_acm_choices | string match -q FILES'"""
         """Return the script for bash, zsh or fish."""
         cases = []
         for key, choices in self.table():
-            printing = " ".join(map(quoted_for_sh, ["printf", r"%s\n", *choices]))
+            printing = " ".join(map(Shell.quoted_for_sh, ["printf", r"%s\n", *choices]))
             if shell == "fish":
                 cases.append(f"        case '{key}'; {printing}")
             else:
@@ -31898,7 +32010,9 @@ class ArgumentAdvice:
 
     def after_delegate(self) -> str:
         """Return advice for a task that is given without its agent, or ""."""
-        is_sentence = " " in self.word and caller_name(self.word) not in AGENTS  # not "Claude Code"
+        is_sentence = (
+            " " in self.word and AllAgents.caller_name(self.word) not in AGENTS
+        )  # not "Claude Code"
         if is_sentence and "--to" not in self.rest:
             return f"AGENT comes before the task: {', '.join(RUNNERS)} or {AUTO}."
         return ""
@@ -31906,7 +32020,7 @@ class ArgumentAdvice:
     def after_resume(self) -> str:
         """Return advice for `acm resume from codex` or `acm resume codex claude`, or ""."""
         if self.word == "from" and self.rest:
-            return f"Perhaps you meant `{shell_line(['acm', 'resume', *self.rest])}`."
+            return f"Perhaps you meant `{Shell.line(['acm', 'resume', *self.rest])}`."
         if len(self.rest) == 1 and {self.word, *self.rest} <= AGENTS.keys():
             return f"Perhaps you meant `acm resume {self.word} --in {self.rest[0]}`."
         return ""
@@ -32082,7 +32196,7 @@ class Screen:
 
     def __init__(self, stream: IO[str]) -> None:
         self.stream = stream
-        self.columns, self.rows = screen_size(stream)
+        self.columns, self.rows = Console(stream).size()
 
     def text(self, lines: Iterable[str]) -> str:
         """Return lines as one text, in which none is wider than a terminal."""
@@ -32098,9 +32212,9 @@ class Screen:
         """Print lines; with `may_page`, through the user's pager if they fill the terminal."""
         text = self.text(lines)
         is_dumb = os.environ.get("TERM") == "dumb"
-        can_page = may_page and is_terminal(sys.stdin) and not is_dumb
+        can_page = may_page and Console(sys.stdin).is_terminal() and not is_dumb
         is_long = text.count("\n") + 1 >= self.rows
-        if not (can_page and is_long and show_in_pager(f"{text}\n")):
+        if not (can_page and is_long and Console.show_in_pager(f"{text}\n")):
             print(text, file=self.stream)
 
 
@@ -32108,16 +32222,16 @@ class ShellFrontend(Frontend):
     """A person at a terminal, or an agent that runs a command."""
 
     def __init__(self, wants_json: bool, has_seconds_flag: bool) -> None:
-        if has_seconds_flag or is_terminal(sys.stdin):
+        if has_seconds_flag or Console(sys.stdin).is_terminal():
             self.wait_limit = None
         else:
             self.wait_limit = Agent.wait
-        has_terminal = is_terminal(sys.stdin) and is_terminal(sys.stderr)
+        has_terminal = Console(sys.stdin).is_terminal() and Console(sys.stderr).is_terminal()
         self.can_ask = has_terminal and not wants_json
         self.lays_out = not wants_json
 
     def progress(self, message: str) -> None:
-        if is_terminal(sys.stderr):
+        if Console(sys.stderr).is_terminal():
             over_the_last = "\r\x1b[K"
             line = cut_to(printable(message), Screen(sys.stderr).columns - 1)
             print(over_the_last + line, end="", file=sys.stderr, flush=True)
@@ -32126,7 +32240,7 @@ class ShellFrontend(Frontend):
         shown = Screen(sys.stderr).text([question]).rstrip()
         print(shown, end=" ", file=sys.stderr, flush=True)
         answer = sys.stdin.readline().strip()
-        if not is_terminal(sys.stdin):  # so no Enter has ended the line
+        if not Console(sys.stdin).is_terminal():  # so no Enter has ended the line
             print(file=sys.stderr)
         return answer
 
@@ -32185,12 +32299,12 @@ class CommandLine:
                 store = options.effective_store()
                 caller = options.shell_caller()
                 call = Call(store, options.folder(), caller, frontend, is_chosen=bool(options.repo))
-                result = op.perform(as_worker_if_any(call), given)
+                result = op.perform(Employment.as_worker_if_any(call), given)
         finally:
             frontend.progress("")  # which wipes its line
         if wants_json:
             self.show(JsonView(result).lines(), may_page=False)
-            if not options.json and is_terminal(sys.stdout):
+            if not options.json and Console(sys.stdout).is_terminal():
                 Screen(sys.stderr).show(["That is for scripts. `acm` alone shows it for people."])
         else:
             self.lay_out(op, readable(result))
@@ -32206,33 +32320,40 @@ class CommandLine:
         if problems and op.is_for_pipes:
             Screen(sys.stderr).show(problems)
 
+    @staticmethod
+    def report_failure(error: Exception, arguments: Sequence[str]) -> int:
+        """Say what went wrong, in the fault log too if stderr goes nowhere. Return an exit code."""
+        message = AcmError.describe(error)
+        if isinstance(error, AcmError):
+            failure = error
+        else:
+            failure = AcmError("internal", message)
+        if arguments and Console(sys.stderr).is_discarded():
+            with suppress(AcmError):
+                options, _ = Options.split(arguments)
+                options.store().log_fault(arguments[0], error)
+        if "--json" in arguments:
+            result = {"error": failure.code, "message": redact(message)}
+            Screen(sys.stdout).show(JsonView(result).lines())
+        Screen(sys.stderr).show([f"acm: {printable(redact(failure.message.for_person))}"])
+        if first_of(arguments) == "hook":
+            return 0
+        if failure.code in ("usage", "bad_argument"):
+            return 2
+        return 1
 
-def run_server(options: Options, arguments: Sequence[str]) -> None:
-    if arguments:
-        raise AcmError("usage", f"acm mcp takes no {arguments[0][:80]!r}.")
-    Server(options).run()
-
-
-def run_supervisor(options: Options, arguments: Sequence[str]) -> None:
-    """Run `acm supervise JOB`, or `acm supervise JOB --pane PROGRAM`."""
-    if not arguments:
-        raise Help().not_a_command("supervise")
-    store = Store(options.home, options.profile)
-    job_id, *flags = arguments
-    if first_of(flags) == "--pane":
-        Supervision(store, job_id).go_on_in_pane(PANES[flags[1]])
-    else:
-        Supervision(store, job_id).run()
-
-
-def run_sweep(options: Options, _arguments: Sequence[str]) -> None:
-    """Run `acm sweep`, which ends the jobs whose supervisor has died or never started."""
-    Jobs.of(Store(options.home, options.profile)).sweep()
-
-
-def print_completion(_options: Options, arguments: Sequence[str]) -> None:
-    shell = CommandParser(PLUMBING["completion"]).parse(arguments)["shell"]
-    print(Completion().script(shell))
+    @staticmethod
+    def use_utf8(arguments: Sequence[str]) -> None:
+        """Read and write UTF-8 in any locale, as the agents do. That may mean starting again."""
+        if sys.getfilesystemencoding() != "utf-8":
+            launch = Launcher.command()[1:]
+            command = [sys.executable, "-X", "utf8", *launch, *arguments]
+            os.execv(sys.executable, command)
+        streams = (("stdin", "r"), ("stdout", "w"), ("stderr", "w"))
+        for name, mode in streams:
+            stream: Any = getattr(sys, name) or open(os.devnull, mode)  # noqa: SIM115
+            setattr(sys, name, stream)
+            stream.reconfigure(encoding="utf-8", errors="replace")
 
 
 class Plumbing(Command):
@@ -32247,6 +32368,34 @@ class Plumbing(Command):
         super().__init__(command, **help)
         self.run = run
 
+    @staticmethod
+    def serve(options: Options, arguments: Sequence[str]) -> None:
+        if arguments:
+            raise AcmError("usage", f"acm mcp takes no {arguments[0][:80]!r}.")
+        Server(options).run()
+
+    @staticmethod
+    def supervise(options: Options, arguments: Sequence[str]) -> None:
+        """Run `acm supervise JOB`, or `acm supervise JOB --pane PROGRAM`."""
+        if not arguments:
+            raise Help().not_a_command("supervise")
+        store = Store(options.home, options.profile)
+        job_id, *flags = arguments
+        if first_of(flags) == "--pane":
+            Supervision(store, job_id).go_on_in_pane(PANES[flags[1]])
+        else:
+            Supervision(store, job_id).run()
+
+    @staticmethod
+    def sweep(options: Options, _arguments: Sequence[str]) -> None:
+        """Run `acm sweep`, which ends the jobs whose supervisor has died or never started."""
+        Jobs.of(Store(options.home, options.profile)).sweep()
+
+    @staticmethod
+    def print_completion(_options: Options, arguments: Sequence[str]) -> None:
+        shell = CommandParser(PLUMBING["completion"]).parse(arguments)["shell"]
+        print(Completion().script(shell))
+
 
 HOOK_EVENTS = ("start", "prompt", "edit", "tool", "failed", "stop", "compact", "end", "status")
 PLUMBING = {
@@ -32254,14 +32403,14 @@ PLUMBING = {
     for plumbing in (
         Plumbing(
             "mcp",
-            run_server,
+            Plumbing.serve,
             summary="Serve the tools over stdio (the agents start this)",
             about="Serve the tools over stdio. `acm setup` has the agents start this.",
             examples=["mcp --harness codex"],
         ),
         Plumbing(
             "hook",
-            run_hook,
+            Hook.run,
             params=[required("event", choices=HOOK_EVENTS)],
             summary="Answer an agent's hook (the agents start this)",
             about="Answer the hook that comes on stdin. `acm setup` has the agents start this.",
@@ -32269,58 +32418,23 @@ PLUMBING = {
         ),
         Plumbing(
             "completion",
-            print_completion,
+            Plumbing.print_completion,
             params=[required("shell", choices=("bash", "zsh", "fish"))],
             summary="Print the script that has Tab complete acm's commands",
             about="Print the script that has Tab complete acm's commands and flags. Save it, and"
             " source it in ~/.bashrc, in ~/.zshrc after compinit, or in fish's config.fish.",
             examples=["completion bash > ~/.acm.bash", "completion zsh > ~/.acm.zsh"],
         ),
-        Plumbing("supervise", run_supervisor),
-        Plumbing("sweep", run_sweep),
+        Plumbing("supervise", Plumbing.supervise),
+        Plumbing("sweep", Plumbing.sweep),
     )
 }
 
 
-def report_failure(error: Exception, arguments: Sequence[str]) -> int:
-    """Say what went wrong, also in the fault log if stderr goes nowhere. Return the exit code."""
-    message = describe_error(error)
-    if isinstance(error, AcmError):
-        failure = error
-    else:
-        failure = AcmError("internal", message)
-    if arguments and is_discarded(sys.stderr):
-        with suppress(AcmError):
-            options, _ = Options.split(arguments)
-            options.store().log_fault(arguments[0], error)
-    if "--json" in arguments:
-        result = {"error": failure.code, "message": redact(message)}
-        Screen(sys.stdout).show(JsonView(result).lines())
-    Screen(sys.stderr).show([f"acm: {printable(redact(failure.message.for_person))}"])
-    if first_of(arguments) == "hook":
-        return 0
-    if failure.code in ("usage", "bad_argument"):
-        return 2
-    return 1
-
-
-def use_utf8(arguments: Sequence[str]) -> None:
-    """Read and write UTF-8, as the agents do, whatever the locale. That may mean starting again."""
-    if sys.getfilesystemencoding() != "utf-8":
-        launch = Launcher.command()[1:]
-        command = [sys.executable, "-X", "utf8", *launch, *arguments]
-        os.execv(sys.executable, command)
-    streams = (("stdin", "r"), ("stdout", "w"), ("stderr", "w"))
-    for name, mode in streams:
-        stream: Any = getattr(sys, name) or open(os.devnull, mode)  # noqa: SIM115
-        setattr(sys, name, stream)
-        stream.reconfigure(encoding="utf-8", errors="replace")
-
-
 def main(arguments: Sequence[str]) -> int:
     """Run acm, and return the exit code. Neither a closed pipe nor Ctrl-C gives a traceback."""
-    use_utf8(arguments)
-    widen_path()
+    CommandLine.use_utf8(arguments)
+    SearchPath.widen()
     try:
         try:
             options, rest = Options.split(arguments)
@@ -32328,7 +32442,7 @@ def main(arguments: Sequence[str]) -> int:
         except BrokenPipeError:
             raise
         except Exception as error:
-            return report_failure(error, arguments)
+            return CommandLine.report_failure(error, arguments)
         finally:
             sys.stdout.flush()
     except BrokenPipeError:

@@ -10,7 +10,7 @@ import sysconfig
 
 from support import inner
 from support.faults import query, under
-from support.outline import GUIDE, SOURCE, TREE, imported_modules, sections, strings_in
+from support.outline import GUIDE, SOURCE, TREE, imported_modules, names_in, sections, strings_in
 
 SECTIONS = [
     "Basics", "Store", "Agents", "Projects", "Notes", "Chats", "Handoff", "Jobs", "Search", "News",
@@ -39,7 +39,7 @@ OWNERS = {
 # These work on all the tables at once, or on other programs' databases.
 ACROSS_TABLES = """
 Database ProjectRows LoosePages Salvage Documents Quotations RowEraser Snapshot BackupWriter Backups
-OldStore OlderStore table_names MEMORY_MIGRATIONS CHATS_MIGRATIONS TABLES
+OldStore OlderStore SqliteFile MEMORY_MIGRATIONS CHATS_MIGRATIONS TABLES
 """
 SQL = r"\b(?:SELECT|INSERT|UPDATE|DELETE|REPLACE INTO) "
 ROW_CALL = r"\.(?:insert|update)\(\s*[\"'](\w+)[\"']"  # db.insert("notes", …)
@@ -120,6 +120,20 @@ def test_every_table_of_the_memory_has_a_policy(acm, state):
     tables = query(state / "memory.sqlite3", "SELECT name FROM sqlite_master WHERE type = 'table'")
     ours = {name for name in tables if not name.startswith(("sqlite_", "document_words_"))}
     assert ours == inner.tables_with_a_policy()
+
+
+def is_operation(function):
+    return any("operation" in names_in(decorator) for decorator in function.decorator_list)
+
+
+def test_a_function_outside_a_class_is_an_operation_or_a_helper_without_effects():
+    effects = r"Call|Store|Database|Options|\w*File|Folder|Lease|Program|Process|Git|open|print"
+    with_effects = set()
+    for node in TREE.body:
+        is_helper = isinstance(node, ast.FunctionDef) and not is_operation(node)
+        if is_helper and any(re.fullmatch(effects, name) for name in names_in(node)):
+            with_effects.add(node.name)
+    assert with_effects == {"prepare_project", "main"}
 
 
 def test_no_name_is_defined_twice():

@@ -26,15 +26,15 @@ PRIMITIVES = {
     r"|os\.(system|popen|fork|startfile)",
     "writes": r"os\.(makedirs|mkdir|mkfifo|symlink|link|rename|renames|replace|chmod|chown|utime)"
     r"|os\.truncate|shutil\.(copy\w*|move)|tempfile\.\w+|sqlite3\.connect"
-    r"|private_opener|connect_for_writing",
+    r"|\w+\.private_opener",
     "deletes": r"os\.(remove|removedirs|unlink|rmdir)|shutil\.rmtree",
 }
 # These use one for an end of their own, which the map gives once: git and ps are run, a database is
 # opened to be read, a file is made deletable, and a draft or a dead lease is removed.
 SELF_CONTAINED = {
     "runs": {"Git.run", "Process.ps_rows"},
-    "writes": {"connect_unchecked", "exclusive_lock", "remove_file"},
-    "deletes": {"write_atomic", "is_leased"},
+    "writes": {"SqliteFile.connect_unchecked", "SqliteFile.exclusive_lock", "File.delete"},
+    "deletes": {"File.write_atomic", "Lease.is_held"},
 }
 GIT_WRITES = """
 add am apply branch checkout checkout-index cherry-pick clean commit commit-tree gc merge mv prune
@@ -71,6 +71,15 @@ def git_words(function):
     return set()
 
 
+def is_among(tool, names):
+    """Return whether some names hold a function of Basics. A method may follow any object."""
+    parameters = [parameter.arg for parameter in BASICS[tool].args.args]
+    if parameters[:1] == ["self"]:
+        method = tool.partition(".")[2]
+        return any(name.endswith(f".{method}") for name in names)
+    return tool in names
+
+
 @functools.cache
 def doers(verb):
     """Return the functions below Basics that run, write or delete something."""
@@ -80,7 +89,9 @@ def doers(verb):
         names = names_in(function)
         if verb == "writes" and opens_for_writing(function):
             return True
-        return bool(names & tools) or any(re.fullmatch(PRIMITIVES[verb], name) for name in names)
+        if any(is_among(tool, names) for tool in tools):
+            return True
+        return any(re.fullmatch(PRIMITIVES[verb], name) for name in names)
 
     while more := {name for name in BASICS if does_it(BASICS[name])} - tools - SELF_CONTAINED[verb]:
         tools |= more
