@@ -668,7 +668,8 @@ def prefix_within(text: str, room: int) -> str:
 
 def suffix_within(text: str, room: int) -> str:
     """Return the end of `text` that takes at most `room` bytes in a result."""
-    return prefix_within(text[-room:][::-1], room)[::-1]
+    backwards = text[-room:][::-1]
+    return prefix_within(backwards, room)[::-1]
 
 
 def clip(text: str, room: int) -> str:
@@ -927,7 +928,8 @@ def redact(text: str, only_certain: bool = False) -> str:
     text = well_formed(text)
     parts = []
     reached = 0
-    for secret in sorted(SecretFinder(text).secrets(), key=lambda found: found.start):
+    secrets = SecretFinder(text).secrets()
+    for secret in sorted(secrets, key=lambda found: found.start):
         if secret.is_certain or not only_certain:
             if secret.start >= reached:
                 parts += [text[reached : secret.start], REDACTED]
@@ -1132,7 +1134,11 @@ class SecretFinder:
         return is_unambiguous and bool(re.fullmatch(unlike_code, value))
 
     def near(
-        self, start: int, following: int, clue: str, is_password_clue: bool
+        self,
+        start: int,
+        following: int,
+        clue: str,
+        is_password_clue: bool,
     ) -> Iterator[Secret]:
         """Yield the secrets that come soon after the clue at `start`: the key for CI is Vk7dQx2m…
 
@@ -1192,7 +1198,13 @@ class SecretFinder:
             is_certain = self.is_random(found[1][-60:])
             yield Secret(*found.span(1), is_certain=is_certain)
 
-    def is_secret(self, value: str, clue: str, between: str, is_password_clue: bool) -> bool:
+    def is_secret(
+        self,
+        value: str,
+        clue: str,
+        between: str,
+        is_password_clue: bool,
+    ) -> bool:
         """Return whether a value near a clue is secret. `between` is the text before it."""
         if clue == "hook":  # a webhook's address is its own secret
             last = value.rpartition("/")[2]
@@ -1216,7 +1228,8 @@ class SecretFinder:
         if value.islower() or value.isupper() or not value.isascii():
             return False
         camel_case = r"[a-z]*(?:[A-Z][a-z]+)*[A-Z]?|(?:[A-Z][a-z]{2,}\d?)+"  # GetKeySet, Web3Auth
-        if all(re.fullmatch(camel_case, part) for part in re.split("[./*]", value)):
+        parts = re.split("[./*]", value)
+        if all(re.fullmatch(camel_case, part) for part in parts):
             return False
         word = r"""(?x) [A-Z]? (?=[a-z]{0,3}[aeiouy]) [a-z]{3,}  # one that can be pronounced
             | (?<![A-Za-z\d]) (?: [A-Z]{2,} | [a-z]+ | \d+ ) (?![A-Za-z])  # one set apart"""
@@ -1482,7 +1495,8 @@ def resolve(path: str, folder: str = "") -> str:
     path = path.replace("\0", "")
     if not path.isascii():
         path = re.sub(r"[\ud800-\udc7f\udd00-\udfff]", "", path)  # DC80 to DCFF are raw bytes
-    return as_on_disk(os.path.realpath(os.path.join(plain_path(folder), plain_path(path))))
+    joined = os.path.join(plain_path(folder), plain_path(path))
+    return as_on_disk(os.path.realpath(joined))
 
 
 def typed_path(path: str, folder: str = "") -> str:
@@ -1513,8 +1527,8 @@ SQLITE_HEADER = b"SQLite format 3"
 class Folder:
     """A folder, which need not be there."""
 
-    def __init__(self, path: str) -> None:
-        self.path = path
+    def __init__(self, *parts: str) -> None:
+        self.path = os.path.join(*parts)
 
     def entries(self) -> list[os.DirEntry[str]]:
         """Return what it holds; nothing when it is not there."""
@@ -1554,8 +1568,8 @@ class Folder:
 class File:
     """A file, which need not be there."""
 
-    def __init__(self, path: str) -> None:
-        self.path = path
+    def __init__(self, *parts: str) -> None:
+        self.path = os.path.join(*parts)
 
     # Its content
 
@@ -1918,7 +1932,14 @@ BULK_FOLDERS = (".git", ".venv", "node_modules", "__pycache__")  # passed over o
 class Checkout:
     """Where a folder stands. Outside git, it is its own root and tree."""
 
-    def __init__(self, root: str, tree: str, folder: str, git: str = "", branch: str = "") -> None:
+    def __init__(
+        self,
+        root: str,
+        tree: str,
+        folder: str,
+        git: str = "",
+        branch: str = "",
+    ) -> None:
         self.root = root  # the repository's main worktree
         self.tree = tree  # the worktree that holds the folder
         self.folder = folder
@@ -1935,8 +1956,8 @@ class Checkout:
                 break  # a repository of dotfiles does not take in every folder below it
             with suppress(OSError):
                 own = cls.git_folder(tree)
-                if os.path.isdir(own) and (head := File(os.path.join(own, "HEAD")).read_text()):
-                    common = File(os.path.join(own, "commondir")).read_text().strip()
+                if os.path.isdir(own) and (head := File(own, "HEAD").read_text()):
+                    common = File(own, "commondir").read_text().strip()
                     shared = resolve(common, own) if common else own
                     root = shared.removesuffix(os.sep + ".git") if common else tree
                     return cls(root, tree, folder, shared, cls.branch_in(head, tree))
@@ -1972,7 +1993,7 @@ class Checkout:
         if self.git:
             register = os.path.join(self.git, "worktrees")
             for entry in Folder(register).entries():
-                recorded = File(os.path.join(entry.path, "gitdir")).read_text()
+                recorded = File(entry.path, "gitdir").read_text()
                 marker = resolve(recorded.strip(), entry.path)
                 if marker.endswith(".git"):
                     trees.append(os.path.dirname(marker))
@@ -1982,7 +2003,7 @@ class Checkout:
         """Return the origin as example.com/team/app, however it is spelled, and with no login."""
         if not self.git:
             return ""
-        config = File(os.path.join(self.git, "config")).read_text()
+        config = File(self.git, "config").read_text()
         found = re.search(r'\[remote "origin"\][^\[]*?\burl[ \t]*=[ \t]*"?([^\n"]+)', config)
         if not found:
             return ""
@@ -1996,7 +2017,7 @@ class Checkout:
     def branch_at(self, moment: float) -> str:
         """Return the last branch that its worktree had switched to by a time, or "" if none."""
         own_folder = self.git_folder(self.tree)
-        log = File(os.path.join(own_folder, "logs", "HEAD")).read_text()
+        log = File(own_folder, "logs", "HEAD").read_text()
         # ... dev <dev@example.com> 1798217737 +0000	checkout: moving from main to fix/fares
         switch = r"> (\d+) \S+\tcheckout: moving from \S+ to (\S+)"
         for at, target in reversed(re.findall(switch, log)):
@@ -2444,7 +2465,7 @@ class Launcher:
         )
         with suppress(OSError):
             folder = Folder(os.path.expanduser(SHORTCUT_FOLDER)).make_private()
-            File(os.path.join(folder, "acm")).write_atomic(encoded(script), 0o700)
+            File(folder, "acm").write_atomic(encoded(script), 0o700)
 
     @staticmethod
     def arguments_in(line: str) -> str:
@@ -2781,7 +2802,13 @@ class Git:
 class Process:
     """A living process."""
 
-    def __init__(self, pid: int, parent: int, group: int, birth: str) -> None:
+    def __init__(
+        self,
+        pid: int,
+        parent: int,
+        group: int,
+        birth: str,
+    ) -> None:
         self.pid = pid
         self.parent = parent
         self.group = group
@@ -2852,7 +2879,8 @@ class Process:
         if cls.has_proc():
             return {}
         orphan = rf"(\d+) +1 +(?!\S*/(?:Applications|System)/)\S.* ({variable})\b"
-        marked = {int(pid) for pid, _ in cls.ps_rows(orphan, "axeww", "-o", "pid=,ppid=,command=")}
+        rows = cls.ps_rows(orphan, "axeww", "-o", "pid=,ppid=,command=")
+        marked = {int(pid) for pid, _ in rows}
         return {process.pid: process.birth for process in cls.living() if process.pid in marked}
 
     @classmethod
@@ -2950,7 +2978,8 @@ class Process:
         except OSError:  # macOS's sandbox does not let it start
             return []
         table = decoded(ps.communicate()[0])
-        return [row for row in re.findall(f"(?m)^ *{pattern}", table) if int(row[0]) != ps.pid]
+        rows = re.findall(f"(?m)^ *{pattern}", table)
+        return [row for row in rows if int(row[0]) != ps.pid]
 
     @staticmethod
     def on_termination(handler: Callable[[], object]) -> None:
@@ -4241,7 +4270,13 @@ class Event(NamedTuple):
         return [cls("edit", path, at) for path in edited]
 
     @classmethod
-    def calls(cls, tool: str, arguments: Any, output: str, at: float) -> list[Event]:
+    def calls(
+        cls,
+        tool: str,
+        arguments: Any,
+        output: str,
+        at: float,
+    ) -> list[Event]:
         """Return the event for a call of an MCP or web tool, but none for acm's own.
 
         What a tool only looked up can be had again, and may be private, so it is not kept.
@@ -4396,7 +4431,13 @@ class Draft:
 class TaskChanged:
     """The signal that one item of a to-do list was added or changed."""
 
-    def __init__(self, id: str, subject: str, status: str, at: float) -> None:
+    def __init__(
+        self,
+        id: str,
+        subject: str,
+        status: str,
+        at: float,
+    ) -> None:
         self.id = id
         self.subject = subject
         self.status = status
@@ -4826,7 +4867,14 @@ class Memory:
 
     MOST_FILES = 500  # of one folder, the newest
 
-    def __init__(self, author: ChatKey, project: str, path: str, text: str, at: float) -> None:
+    def __init__(
+        self,
+        author: ChatKey,
+        project: str,
+        path: str,
+        text: str,
+        at: float,
+    ) -> None:
         self.author = author  # with no id, unless the file names the chat
         self.project = project  # its folder
         self.path = path
@@ -4848,7 +4896,13 @@ class Memory:
                 yield from cls.in_file(path, changed, agent, project)
 
     @classmethod
-    def in_file(cls, path: str, changed: float, agent: str, project: str) -> list[Memory]:
+    def in_file(
+        cls,
+        path: str,
+        changed: float,
+        agent: str,
+        project: str,
+    ) -> list[Memory]:
         """Return the memories in one of an agent's files, of which only the start is read."""
         with open(path, encoding="utf-8-sig", errors="replace") as file:
             found = MemoryFile(path, file.read(4 * NOTE_CHARS), changed)
@@ -4888,7 +4942,13 @@ class Window:
         self.is_measured = is_measured  # as against known from a message that it is reached
 
     @classmethod
-    def reached(cls, agent: str, at: float, resets: float | None, minutes: int = 0) -> Window:
+    def reached(
+        cls,
+        agent: str,
+        at: float,
+        resets: float | None,
+        minutes: int = 0,
+    ) -> Window:
         """Return the window for an agent's message that its limit is reached."""
         return cls(agent, minutes, USED_UP, resets, at, is_measured=False)
 
@@ -5217,7 +5277,14 @@ class CallerHints:
 
     LATEST = 8  # chats, and lines of each, in which a call is looked for
 
-    def __init__(self, tool: str, arguments: Json, meta: Json, scope: ChatScope, last: str) -> None:
+    def __init__(
+        self,
+        tool: str,
+        arguments: Json,
+        meta: Json,
+        scope: ChatScope,
+        last: str,
+    ) -> None:
         self.tool = tool
         self.arguments = arguments
         self.meta = meta
@@ -5853,7 +5920,13 @@ class RunOutput:
         self.tokens_in += get_int(usage, key_in) or 0
         self.tokens_out += get_int(usage, key_out) or 0
 
-    def deny(self, call: str, tool: str, arguments: Any, reason: str = "") -> None:
+    def deny(
+        self,
+        call: str,
+        tool: str,
+        arguments: Any,
+        reason: str = "",
+    ) -> None:
         """Note that the agent's own checks denied a call."""
         paths = ", ".join(Tools.paths_in(arguments))
         what = get_str(arguments, "command") or paths or get_str(arguments, "url")
@@ -5946,7 +6019,8 @@ class Runner:
         if self.takes_server:
             return ""
         for install in (Install(), Install(project=tree)):
-            if '"acm"' in File(self.agent.integration.server_setting(install).path).read_text():
+            settings_path = self.agent.integration.server_setting(install).path
+            if '"acm"' in File(settings_path).read_text():
                 return ""
         return f"{self.agent.title} has acm's tools only after `acm setup {self.agent.name}`."
 
@@ -6509,7 +6583,8 @@ class CodexParser(LineParser):
             self.calls.pop(get_str(payload, "call_id"), None)
             yield from self.changes(payload, at)
         elif kind == "mcp_tool_call_end" and get_any(payload, "result", "Ok"):
-            yield from self.mcp_call(get_dict(payload, "invocation"), payload["result"]["Ok"], at)
+            invocation = get_dict(payload, "invocation")
+            yield from self.mcp_call(invocation, payload["result"]["Ok"], at)
         elif kind == "entered_review_mode":
             yield Event("user", f"/review {get_str(payload, 'user_facing_hint')}", at)
         elif kind == "exited_review_mode":
@@ -6809,7 +6884,8 @@ class CodexReader(Reader):
 
     def last_written(self, path: str) -> float:
         """Return when a file last grew. On Windows its own time stands still while it is open."""
-        return max(super().last_written(path), FileCache.until_changed(self.last_rows_time, path))
+        by_rows = FileCache.until_changed(self.last_rows_time, path)
+        return max(super().last_written(path), by_rows)
 
     @staticmethod
     def last_rows_time(path: str) -> float:
@@ -6973,13 +7049,15 @@ class CodexReader(Reader):
                 form = self.heads[path].form
             else:
                 form = chat.form
-            yield from CodexParser(form, chat.former).read(TranscriptFile(path).lines(end))
+            parser = CodexParser(form, chat.former)
+            yield from parser.read(TranscriptFile(path).lines(end))
 
     def line_parser(self, chat: Chat) -> LineParser:
         return CodexParser(chat.form, chat.former)
 
     def helper_events(self, chat: Chat, path: str) -> Iterator[Happening]:
-        return CodexParser(self.heads[path].form).read(TranscriptFile(path).lines())
+        parser = CodexParser(self.heads[path].form)
+        return parser.read(TranscriptFile(path).lines())
 
     def windows_in(self, path: str) -> list[Window]:
         """Return a file's last usage windows, and one used up if a limit ended its last turn."""
@@ -7195,7 +7273,8 @@ class CodexIntegration(Integration):
             for ours, line in self.registered_lines(install):
                 yield theirs[ours], self.hook_entry(line, ours)
             return
-        for event, groups in get_dict(File(path).read_object(), "hooks").items():
+        registered = get_dict(File(path).read_object(), "hooks")
+        for event, groups in registered.items():
             for group in get_list(groups):
                 if f"--harness {self.agent.name}" in to_json(group):
                     yield event, group
@@ -7728,7 +7807,13 @@ class ClaudeParser(LineParser):
             message = get_str(call.arguments, "message") or get_str(call.arguments, "content")
             yield Event("errand", message, call.at)
 
-    def outcome(self, call: ToolUse, result: Json, record: Json, at: float) -> Iterator[Happening]:
+    def outcome(
+        self,
+        call: ToolUse,
+        result: Json,
+        record: Json,
+        at: float,
+    ) -> Iterator[Happening]:
         """Yield what came of a call, with anything that the user said about it."""
         output = message_text(result.get("content"))
         details = record.get("toolUseResult")
@@ -7797,7 +7882,13 @@ class ClaudeParser(LineParser):
             return event._replace(code=None)
         return event
 
-    def success(self, call: ToolUse, output: str, details: Any, at: float) -> Iterator[Happening]:
+    def success(
+        self,
+        call: ToolUse,
+        output: str,
+        details: Any,
+        at: float,
+    ) -> Iterator[Happening]:
         """Yield what a successful call did, of any tool but the shell.
 
         `details` is Claude's own record of it.
@@ -7920,7 +8011,8 @@ class ClaudeReader(Reader):
                 return self.first_rows[path]
         start = File(path).read_bytes(64 * KILOBYTE)
         is_starting = b'"sessionId"' in start and b'"uuid"' not in start
-        if b"\n" in start.lstrip() and not is_starting and not re.search(self.BOOKKEEPING, start):
+        has_whole_line = b"\n" in start.lstrip()
+        if has_whole_line and not is_starting and not re.search(self.BOOKKEEPING, start):
             raise UnreadableChat.unknown_form("its lines")
         return "", False
 
@@ -8451,7 +8543,8 @@ class OpenCodeReader(Reader):
             yield from Draft().into_proposals(self.file_events(chat))
             return
         with closing(SqliteFile(chat.path).connect_read_only()) as db:
-            yield from Draft().into_proposals(self.session_events(db, chat.form, chat.id))
+            events = self.session_events(db, chat.form, chat.id)
+            yield from Draft().into_proposals(events)
 
     def file_events(self, chat: Chat) -> Iterator[Happening]:
         """Yield a chat from its files, up to the message that /undo took back."""
@@ -8562,7 +8655,8 @@ class OpenCodeRunner(Runner):
 
     def major_version(self) -> int:
         """Run the program to ask for its major version. Return that, or 1 if it does not say."""
-        printed = Program([*self.command(), "--version"]).run_to_end(timeout=MINUTE).stdout
+        asking = Program([*self.command(), "--version"])
+        printed = asking.run_to_end(timeout=MINUTE).stdout
         said = re.match(rb"(?:opencode )?v?(\d+)\.", printed)
         return int(said[1]) if said else 1
 
@@ -8712,7 +8806,8 @@ export default { id: "acm", server, setup }
     def other_settings(self, install: Install) -> list[Setting]:
         """Return a rule for each tool, and settings that remove acm's other server entries."""
         path = self.server_setting(install).path
-        rules = dict.fromkeys(install.allowed, "allow") | dict.fromkeys(install.asked, "ask")
+        rules = dict.fromkeys(install.allowed, "allow")
+        rules |= dict.fromkeys(install.asked, "ask")
         settings = []
         for tool, rule in rules.items():
             settings.append(Setting(path, "key", ("permission", f"acm_{tool}"), rule))
@@ -9054,7 +9149,7 @@ class CursorReader(Reader):
         for project in Folder(self.agent.path("projects")).entries():
             slug = self.slug(project.name)
             if slug.startswith(within) or slug in above:
-                for entry in Folder(os.path.join(project.path, "agent-transcripts")).entries():
+                for entry in Folder(project.path, "agent-transcripts").entries():
                     yield slug, entry
 
     def transcript_chat(
@@ -9134,7 +9229,7 @@ class CursorReader(Reader):
             for entry in Folder(workspace.path).entries():
                 path = os.path.join(entry.path, "store.db")
                 with collect_read_errors(problems, self.agent.name, path):
-                    meta = File(os.path.join(entry.path, "meta.json")).read_object()
+                    meta = File(entry.path, "meta.json").read_object()
                     is_chat = meta.get("hasConversation", True) and not meta.get("isSubagent")
                     if entry.is_dir() and is_chat:
                         folder = get_str(meta, "cwd") or tree
@@ -9243,7 +9338,7 @@ class CursorRunner(Runner):
         path = SearchPath().find(self.program)
         if path.endswith(BATCH_SUFFIXES):
             own = os.path.dirname(path)
-            entries = Folder(os.path.join(own, "versions")).entries()
+            entries = Folder(own, "versions").entries()
             versions = [entry.path for entry in entries]
             newest_first = sorted(versions, key=self.build_time, reverse=True)
             for folder in [own, *newest_first]:
@@ -9570,7 +9665,13 @@ class GeminiParser(LineParser):
             failure = get_str(response, "error") or NO_RESULT
             yield Event.attempt(arguments, REFUSED if is_refused else failure, at)
 
-    def outcome(self, tool: str, arguments: Any, output: str, at: float) -> Iterator[Happening]:
+    def outcome(
+        self,
+        tool: str,
+        arguments: Any,
+        output: str,
+        at: float,
+    ) -> Iterator[Happening]:
         """Yield what a call did that went through."""
         output = re.sub(self.OUTPUT_NOISE, "", output).strip()
         if tool == "ask_user":
@@ -9608,10 +9709,10 @@ class GeminiReader(Reader):
 
     def projects_in(self, root: str, scope: ChatScope) -> Iterator[tuple[str, str]]:
         """Yield each store under `root` that is for one of a scope's folders, with that folder."""
-        register = File(os.path.join(root, "projects.json")).read_object()
+        register = File(root, "projects.json").read_object()
         slugs = get_dict(register, "projects")  # by folder
         folders = {get_str(slug): folder for folder, slug in slugs.items()}
-        for project in Folder(os.path.join(root, "tmp")).entries():
+        for project in Folder(root, "tmp").entries():
             marker = os.path.join(project.path, ".project_root")
             marked = File(marker).read_text().strip()
             # Older releases name it by its path's hash.
@@ -9958,7 +10059,7 @@ class CopilotReader(Reader):
 
     def saved_folder(self, path: str) -> str:
         """Return the folder in the workspace file beside a transcript, or ""."""
-        workspace = File(os.path.join(os.path.dirname(path), "workspace.yaml")).read_text()
+        workspace = File(os.path.dirname(path), "workspace.yaml").read_text()
         said = re.search(r"(?m)^cwd: ['\"]?([^'\"\r\n]+)", workspace)
         return said[1] if said else ""
 
@@ -10130,7 +10231,8 @@ class Copilot(Agent):
 
     def installed(self) -> bool:
         """Return whether it is installed. VS Code's instructions in its folder prove nothing."""
-        if [entry.name for entry in Folder(self.root()).entries()] == ["instructions"]:
+        names = [entry.name for entry in Folder(self.root()).entries()]
+        if names == ["instructions"]:
             return self.runner.is_on_path()
         return super().installed()
 
@@ -10145,9 +10247,9 @@ class VSCodeReader(Reader):
         """Return no chats, but add a problem that counts those which the scope has."""
         count = 0
         for root in VSCode.roots():
-            for entry in Folder(os.path.join(root, "workspaceStorage")).entries():
+            for entry in Folder(root, "workspaceStorage").entries():
                 if scope.owns(self.workspace_folder(entry.path)):
-                    count += len(Folder(os.path.join(entry.path, "chatSessions")).entries())
+                    count += len(Folder(entry.path, "chatSessions").entries())
         if count:
             problems.append(f"vscode: acm does not read VS Code's Local chats, and found {count}.")
         return iter(())
@@ -10155,7 +10257,7 @@ class VSCodeReader(Reader):
     @staticmethod
     def workspace_folder(storage: str) -> str:
         """Return the folder for which VS Code, or its fork Cursor, keeps a workspace's storage."""
-        described = File(os.path.join(storage, "workspace.json")).read_object()
+        described = File(storage, "workspace.json").read_object()
         return from_uri(get_str(described, "folder"))
 
 
@@ -10770,7 +10872,8 @@ class Call:
         """Return the project's worktree that holds a path, or "" if none does."""
         folder = os.path.abspath(self.folder)  # the scope has it too, even if it is no worktree
         trees = [tree for tree in self.scope.trees if tree != folder or tree == self.tree]
-        return max((tree for tree in trees if is_inside(path, tree)), key=len, default="")
+        holding = [tree for tree in trees if is_inside(path, tree)]
+        return max(holding, key=len, default="")
 
     # What it may do
 
@@ -10869,7 +10972,13 @@ class Call:
 class Clone:
     """A repository as it is now. A plain folder has only a checkout."""
 
-    def __init__(self, checkout: Checkout, origin: str, birthmark: str, born: float) -> None:
+    def __init__(
+        self,
+        checkout: Checkout,
+        origin: str,
+        birthmark: str,
+        born: float,
+    ) -> None:
         self.checkout = checkout
         self.origin = origin
         self.birthmark = birthmark  # stays with it when it is moved, but not when it is copied
@@ -10891,7 +11000,7 @@ class Clone:
 
     def first_logged(self) -> tuple[str, float]:
         """Return the first commit in its reflog, and when it was logged; or else ("", NEVER)."""
-        log = File(os.path.join(self.checkout.git, "logs", "HEAD")).read_bytes(limit=500)
+        log = File(self.checkout.git, "logs", "HEAD").read_bytes(limit=500)
         # 0000000… 9fceb02… dev <dev@example.com> 1798217737 +0000	commit (initial): Start
         entry = re.match(r"\w+ (\w+) .*?> (\d+) ", log.decode(errors="replace"))
         if not entry:
@@ -11407,7 +11516,14 @@ class Thread:
 class TimelineEntry:
     """One thing that happened in a thread."""
 
-    def __init__(self, at: float, chat: ChatKey, kind: str, ref: str, text: str) -> None:
+    def __init__(
+        self,
+        at: float,
+        chat: ChatKey,
+        kind: str,
+        ref: str,
+        text: str,
+    ) -> None:
         self.at = at
         self.chat = chat
         self.kind = kind
@@ -11513,7 +11629,14 @@ class Threads:
 
     # The timeline
 
-    def log(self, thread_id: str, kind: str, ref: str = "", text: str = "", chat: str = "") -> None:
+    def log(
+        self,
+        thread_id: str,
+        kind: str,
+        ref: str = "",
+        text: str = "",
+        chat: str = "",
+    ) -> None:
         """Add to a thread's timeline. The kind "done" closes the thread; any other reopens it.
 
         What a note, record or job says is not copied here, so that it stays erasable.
@@ -11616,7 +11739,8 @@ class Threads:
 
     def last_agent_after(self, source: ChatKey, since: float = 0) -> str:
         """Return the agent of a chat's latest sequel from a time on, or "". PERSON is skipped."""
-        agents = [chat.agent for chat, at in self.sequels_of(source).items() if at >= since]
+        sequels = self.sequels_of(source)
+        agents = [chat.agent for chat, at in sequels.items() if at >= since]
         return first_of(agent for agent in reversed(agents) if agent != PERSON) or ""
 
     def began_round_trip(self, chat: ChatKey) -> bool:
@@ -11632,7 +11756,13 @@ class Threads:
 class Hold:
     """A chat's claim on a file or folder, which keeps other chats from editing it."""
 
-    def __init__(self, tree: str, path: str, chat: ChatKey, job: str = "") -> None:
+    def __init__(
+        self,
+        tree: str,
+        path: str,
+        chat: ChatKey,
+        job: str = "",
+    ) -> None:
         self.tree = tree
         self.path = path  # relative to the tree
         self.chat = chat
@@ -11782,7 +11912,13 @@ class Holds:
 class Edit:
     """A chat's latest edit of a file."""
 
-    def __init__(self, chat: ChatKey, tree: str, path: str, at: float) -> None:
+    def __init__(
+        self,
+        chat: ChatKey,
+        tree: str,
+        path: str,
+        at: float,
+    ) -> None:
         self.chat = chat
         self.tree = tree
         self.path = path  # relative to the tree
@@ -12604,7 +12740,13 @@ class NoteFiles:
         query = "SELECT path, hash FROM note_files WHERE note = ? ORDER BY at"
         return self.db.pairs(query, note_id)
 
-    def set_hashes(self, note_id: str, tree: str, files: Mapping[str, str], at: float) -> None:
+    def set_hashes(
+        self,
+        note_id: str,
+        tree: str,
+        files: Mapping[str, str],
+        at: float,
+    ) -> None:
         """Record a note's files' hashes in a worktree ("" for all), unless it has later ones."""
         storing = """
             INSERT INTO note_files VALUES (?, ?, ?, ?, ?) ON CONFLICT (note, path, tree)
@@ -12928,7 +13070,14 @@ class Records:
         """Return a project's records from a time on; with "", those of all projects."""
         return self._select("at >= ? AND ? IN ('', project)", start, project)
 
-    def add(self, kind: str, summary: str, outcome: str, event_key: str, metadata: Json) -> str:
+    def add(
+        self,
+        kind: str,
+        summary: str,
+        outcome: str,
+        event_key: str,
+        metadata: Json,
+    ) -> str:
         """Store a record, redacted, and return its id.
 
         If one has that `event_key` already, return its id, or raise an error if the two differ.
@@ -12980,7 +13129,8 @@ class WordIndex:
         """Make a text the one by which a note, a job or a record is found."""
         self.db.insert("documents", "IGNORE", id=document_id)
         words = " ".join(unique(split_words(redact(text))))
-        self.db.insert("document_words", "REPLACE", rowid=self.number_of(document_id), words=words)
+        row_id = self.number_of(document_id)
+        self.db.insert("document_words", "REPLACE", rowid=row_id, words=words)
 
     def clear(self) -> None:
         self.db.run("DELETE FROM document_words")
@@ -13047,7 +13197,8 @@ class SameSubject:
                 scores[number] += weights[subject]
         ranked = []
         for other in self.best_scoring(scores, apart_from=note):
-            ranked.append((self.overlap(note.text, other.text, weights), other))
+            overlap = self.overlap(note.text, other.text, weights)
+            ranked.append((overlap, other))
         if not ranked:
             return []
         ranked.sort(reverse=True)
@@ -13415,7 +13566,8 @@ class ContextParser:
         """Return the entries of a CONTEXT.md; none if there is no such file."""
         if not os.path.isfile(path):
             return []
-        return cls(os.path.getmtime(path)).entries(MarkdownFile(path).read_strictly())
+        parser = cls(os.path.getmtime(path))
+        return parser.entries(MarkdownFile(path).read_strictly())
 
     def entries(self, text: str) -> list[Entry]:
         """Return a CONTEXT.md's entries."""
@@ -13477,7 +13629,13 @@ class EntryIntake:
     With a worktree, they hold for as long as its file has them. With none, they hold for good.
     """
 
-    def __init__(self, call: Call, project: str, tree: str = "", is_private: bool = False) -> None:
+    def __init__(
+        self,
+        call: Call,
+        project: str,
+        tree: str = "",
+        is_private: bool = False,
+    ) -> None:
         self.call = call
         self.project = project
         self.tree = tree
@@ -14095,12 +14253,19 @@ class Archive:
 
     def behind_on(self, chats: Sequence[Chat]) -> list[Chat]:
         """Return the chats whose copies are missing or out of date, bar any too old to keep."""
-        stamps = {key: copy.stamp for key, copy in self.copies_of(chats).items()}
+        copies = self.copies_of(chats)
+        stamps = {key: copy.stamp for key, copy in copies.items()}
         since = self.keep_since()
         wanted = [chat for chat in chats if chat.path and chat.touched >= since]
         return [chat for chat in wanted if stamps.get(chat.key) != chat.stamp]
 
-    def keep(self, chat: Chat, stretch: Stretch, root: str, branch: str) -> bool:
+    def keep(
+        self,
+        chat: Chat,
+        stretch: Stretch,
+        root: str,
+        branch: str,
+    ) -> bool:
         """Bring a chat's copy in step with a stretch of it, and file it under a project's folder.
 
         Return whether the next stretch is wanted: not if the chat is forgotten or too old, nor if
@@ -15614,7 +15779,8 @@ class Judge:
         files = unique(event.text for event in events if event.kind == "edit")
         self.spread = Counter(flattened(map(stems, prompts)))  # how many prompts hold each word
         self.common = max(self.RARE, len(prompts) / 12)
-        telling = overviews[-3:] + files[-200:] + prompts[:1] + prompts[-1:]
+        first_and_last = prompts[:1] + prompts[-1:]
+        telling = overviews[-3:] + files[-200:] + first_and_last
         self.subject = stems(" ".join(telling))
         self.specific = self.NAME_OR_NUMBER
         if self.capitals_mark_names(prompts):
@@ -16000,7 +16166,8 @@ class Scorer:
         before = self.events[index - 1]
         if before.kind not in ("assistant", "attempt"):
             return None
-        if re.match(r"1[.)]", event.text) and len(event.text) <= self.SHORT:  # point by point
+        is_point_by_point = re.match(r"1[.)]", event.text)
+        if is_point_by_point and len(event.text) <= self.SHORT:
             return self.selection.end(index - 1, 3 * self.OFFER)
         is_curt = json_size(event.text) < self.CURT and len(event.text.split()) <= self.CURT_WORDS
         is_offer = re.search(self.OFFERING, before.text[-self.OFFER_REACH :])
@@ -16208,7 +16375,8 @@ class Chooser:
         """Return the index of the last event that passes a test."""
         if before is None:
             before = len(self.events)
-        return first_of(index for index in reversed(range(before)) if test(self.events[index]))
+        last_first = reversed(range(before))
+        return first_of(index for index in last_first if test(self.events[index]))
 
     def take_moment(self) -> None:
         """Take the last words and the last command, then the open turn from its end backwards."""
@@ -16489,7 +16657,7 @@ class GitState:
         own = Checkout.git_folder(self.tree)
         for marker, name in self.OPERATIONS.items():
             if os.path.exists(os.path.join(own, marker)):
-                rebased = File(os.path.join(own, marker, "head-name")).read_text()
+                rebased = File(own, marker, "head-name").read_text()
                 return name, rebased.partition("refs/heads/")[2].strip()
         return "", ""
 
@@ -16711,13 +16879,20 @@ class Handoff:
     LEFT_BEHIND_TURNS = 3  # a to-do list that was not touched for so long is history
     LEFT_BEHIND_EDITS = 25
 
-    def __init__(self, call: Call, chat: Chat, transcript: Transcript, left_out: int = 0) -> None:
+    def __init__(
+        self,
+        call: Call,
+        chat: Chat,
+        transcript: Transcript,
+        left_out: int = 0,
+    ) -> None:
         """`left_out` counts the messages that the transcript lacks, if it is a shortlist."""
         self.call = call
         self.chat = chat
         self.transcript = transcript
         self.story = Story(call, Part(chat, transcript.events, left_out))
-        self.events = list(flattened(part.events for part in self.story.work()))
+        parts = self.story.work()
+        self.events = list(flattened(part.events for part in parts))
         self.short_paths: dict[str, str] = {}
 
     def result(self, about: str = "", warnings: Sequence[str] = ()) -> Json:
@@ -17011,7 +17186,13 @@ class Briefing:
         box = "[x]" if step["done"] else "[ ]"
         return f"- {box} {headline(step['text'], 300)}"
 
-    def some(self, result: Json, key: str, more: str, label: str = "") -> list[str]:
+    def some(
+        self,
+        result: Json,
+        key: str,
+        more: str,
+        label: str = "",
+    ) -> list[str]:
         """Return bullets for the list under `key`, and one for any count under `more`."""
         lines = self.bullets(result.get(key, ()), label)
         if more in result:
@@ -17116,7 +17297,13 @@ class HandoffFile:
         """Return whether a key from a file names a known agent, and has a plain id."""
         return key.agent in AGENTS and bool(re.fullmatch(r"[\w.-]{1,200}", key.id))
 
-    def keep(self, call: Call, given: Json, key: ChatKey, known: Chat | None) -> None:
+    def keep(
+        self,
+        call: Call,
+        given: Json,
+        key: ChatKey,
+        known: Chat | None,
+    ) -> None:
         """Archive a handoff. A copy of its chat, as from a backup, stays unless it is older."""
         stamp = with_readers_version("handoff")
         chat = Chat(key.agent, key.id, call.tree, time.time(), stamp)
@@ -17153,7 +17340,8 @@ class HandoffFile:
 
     def with_postscript(self, copy: Transcript, given: Json) -> Transcript:
         """Return a chat's copy, with what only the file tells: later words, and what was left."""
-        from_later_chats = takewhile(lambda entry: "chat" in entry, Briefing.in_order(given)[::-1])
+        last_first = Briefing.in_order(given)[::-1]
+        from_later_chats = takewhile(lambda entry: "chat" in entry, last_first)
         later_entries = list(from_later_chats)[::-1]
         postscript = [*map(self.event_of, later_entries), *self.notice(given)]
         present = {event.wording for event in copy.events}
@@ -17825,7 +18013,8 @@ class Jobs:
         """Return the latest jobs and all older ones that are open business, oldest first."""
         query = "SELECT id FROM jobs WHERE project = ? ORDER BY queued DESC LIMIT ?"
         latest = self.db.column(query, self.call.project, count)
-        with_worktrees = [entry.name for entry in Folder(self.store.path("worktrees")).entries()]
+        worktrees = Folder(self.store.path("worktrees"))
+        with_worktrees = [entry.name for entry in worktrees.entries()]
         condition = f"""
             (state IN {ACTIVE + NEEDS_ATTENTION} OR id IN (SELECT value FROM json_each(?)))
             ORDER BY queued"""
@@ -17985,7 +18174,8 @@ class Jobs:
 
     def log(self, job: Job, text: str) -> None:
         """Add to the timeline of a job's thread, in its worker's name."""
-        job.call(self.store).threads.log(job.thread, "job", job.id, text)
+        threads = job.call(self.store).threads
+        threads.log(job.thread, "job", job.id, text)
 
     def claim_turn(self, job_id: str) -> Turn | None:
         """Return a queued job with a lease on it, unless another supervisor has this turn."""
@@ -18160,7 +18350,7 @@ class FileTree:
 
     def files(self, folder: str = "") -> Iterator[str]:
         """Yield its files and links, or those in one of its folders. No .git is among them."""
-        for entry in Folder(os.path.join(self.top, folder)).entries():
+        for entry in Folder(self.top, folder).entries():
             if entry.name == ".git":
                 continue
             if entry.is_dir(follow_symlinks=False):
@@ -18171,7 +18361,7 @@ class FileTree:
     def file_in_the_way(self, name: str) -> str:
         """Return the file or link that has the place of one of a name's folders, or ""."""
         for folder in folders_of(name):
-            if File(os.path.join(self.top, folder)).is_file_or_link():
+            if File(self.top, folder).is_file_or_link():
                 return folder
         return ""
 
@@ -18407,7 +18597,8 @@ class Answer:
         start = len(lines) - 1
         while start and re.match(self.LISTED_CHOICE, lines[start]):
             start -= 1
-        asking = first_of(number for number in (start, len(lines) - 1) if self.asks(lines[number]))
+        candidates = (start, len(lines) - 1)
+        asking = first_of(number for number in candidates if self.asks(lines[number]))
         if asking is None:
             return ""
         return "\n".join(lines[asking:]).strip()
@@ -18423,7 +18614,13 @@ class Evidence:
 
     MOST_COMMANDS = 5
 
-    def __init__(self, store: Store, job: Job, changes: Changes, events: Sequence[Event]) -> None:
+    def __init__(
+        self,
+        store: Store,
+        job: Job,
+        changes: Changes,
+        events: Sequence[Event],
+    ) -> None:
         """Look at what has changed, and set apart the files that others may have written."""
         self.call = job.call(store)
         self.job = job
@@ -18449,7 +18646,8 @@ class Evidence:
             return False
         if self.changes.tree != job.tree:  # it is a guest in another job's worktree
             return True
-        if any(not other.task.worktree for other in call.jobs.alongside(job, since)):
+        alongside = call.jobs.alongside(job, since)
+        if any(not other.task.worktree for other in alongside):
             return True
         ours = set(call.sessions.chats_of(job.id))
         chats = [chat for chat in call.chats.find(since=since) if chat.key not in ours]
@@ -18772,7 +18970,8 @@ class GitHistory:
         commits = unique(move.commit for move in self.moves if move.is_commit)
         options = ("--stdin", "-z", "-r", "-c", "--root", "--no-commit-id", "--diff-filter=d")
         listed = "".join(f"{commit}\n" for commit in commits).encode()
-        parts = non_empty(*self.git.checked("diff-tree", *options, data=listed).split(NUL))
+        printed = self.git.checked("diff-tree", *options, data=listed)
+        parts = non_empty(*printed.split(NUL))
         changes = zip(parts[::2], parts[1::2])  # ":MODE MODE BLOB BLOB STATUS", and a path
         return {(name, details.split()[-2]) for details, name in changes}
 
@@ -18859,12 +19058,14 @@ class HistoryCleaner:
         visited = "".join(f"{move.commit}\n" for move in moves).encode()
         listing = ("rev-list", "--reverse", "--topo-order", "--parents", "--stdin")
         base = self.history.job.report.base
-        for line in self.git.checked(*listing, f"^{base}", data=visited).splitlines():
+        printed = self.git.checked(*listing, f"^{base}", data=visited)
+        for line in printed.splitlines():
             commit, *parents = line.split()
             follows_one = any(parent in self.replaced for parent in parents)
             if follows_one or (commit in made_here and self.unwanted_in(commit)):
                 self.replaced[commit] = self.made_again(commit, parents)
-        File(self.history.replacements).write_atomic(json.dumps(self.replaced).encode())
+        content = json.dumps(self.replaced).encode()
+        File(self.history.replacements).write_atomic(content)
         return self.move_references()
 
     def unwanted_in(self, commit: str) -> list[str]:
@@ -19019,7 +19220,8 @@ class UntrackedCopies:
             names = [*cls.untracked_in(call.tree), *filter(own.is_there, own.guarded)]
         try:
             for tree in trees:
-                FileTree(call.tree).copy(names, Folder(cls(tree).originals).make_private())
+                originals = Folder(cls(tree).originals).make_private()
+                FileTree(call.tree).copy(names, originals)
             yield
         except BaseException:
             for tree in trees:
@@ -19053,8 +19255,8 @@ class UntrackedCopies:
         for name in names:
             # Since an earlier copy, a file may have become a folder, or the reverse.
             if former := FileTree(self.edited).file_in_the_way(name):
-                File(os.path.join(self.edited, former)).delete()
-            Folder(os.path.join(self.edited, name)).delete()
+                File(self.edited, former).delete()
+            Folder(self.edited, name).delete()
             FileTree(self.tree).copy([name], self.edited)
 
     def original(self, name: str) -> str:
@@ -19125,7 +19327,8 @@ class UntrackedCopies:
         if Evidence.may_write(steps, name):
             return True
         words = flattened(re.findall(r"[\w./*-]+", step) for step in steps)
-        patterns = [word.removeprefix("./") for word in words if "*" in word and word.strip("./*")]
+        globs = [word for word in words if "*" in word and word.strip("./*")]
+        patterns = [word.removeprefix("./") for word in globs]
         return any(fnmatchcase(name, f"*{pattern}") for pattern in patterns)
 
 
@@ -19241,7 +19444,8 @@ class PrivateFiles:
             escaped = re.sub(r'["\\\r\n]', lambda match: f"\\{ord(match[0]):03o}", path)
             listed += f'"{escaped}"\n'
         hashing = ("hash-object", "--no-filters", "--stdin-paths")
-        return dict(zip(files, self.git.checked(*hashing, data=encoded(listed)).split()))
+        blobs = self.git.checked(*hashing, data=encoded(listed)).split()
+        return dict(zip(files, blobs))
 
     def telling_lines(self, path: str) -> list[bytes]:
         """Return a plain file's first lines, but for those that any file has, such as "{}"."""
@@ -19433,7 +19637,8 @@ class Worktree:
         options = ("--no-renames", "--untracked-files=no", "--ignore-submodules")
         lines = self.git.checked("status", "--porcelain=v2", "-z", *options, filters=True)
         # 1 STATUS SUBMODULE HEAD_MODE INDEX_MODE TREE_MODE HEAD_HASH INDEX_HASH PATH
-        entries = [line.split(" ", 8) for line in lines.split(NUL) if line.startswith("1 ")]
+        changed = [line for line in lines.split(NUL) if line.startswith("1 ")]
+        entries = [line.split(" ", 8) for line in changed]
         committed = {in_head for *_, in_head, _, _ in entries}  # `git mv` stages one of these
         return {
             name: f"{mode} {in_index}"
@@ -19514,8 +19719,8 @@ class WorkingStates:
         self.git = Git(tree)
         objects = resolve(self.git.checked("rev-parse", "--git-path", "objects"), tree)
         self.scratch = tempfile.TemporaryDirectory()
-        info = Folder(os.path.join(self.scratch.name, "info")).make_private()
-        File(os.path.join(info, "alternates")).write_atomic(encoded(objects))
+        info = Folder(self.scratch.name, "info").make_private()
+        File(info, "alternates").write_atomic(encoded(objects))
         self.env = {"GIT_OBJECT_DIRECTORY": self.scratch.name}
         self.env |= Git.settings_variable(PLAIN_NAMES)
         self.taken: set[str] = set()  # untracked files
@@ -19555,7 +19760,8 @@ class WorkingStates:
     def differing_from(self, state: str) -> list[str]:
         """Return the files that are not as a commit or an earlier state has them."""
         listing = ("diff-tree", "-r", "-z", "--name-only", state, self.take())
-        return non_empty(*self.git.checked(*listing, env=self.env).split(NUL))
+        printed = self.git.checked(*listing, env=self.env)
+        return non_empty(*printed.split(NUL))
 
     def since(self, state: str, among: Sequence[str] = ()) -> str:
         """Return the diff from an earlier state to now, of some files or else of all."""
@@ -19626,7 +19832,8 @@ class JobDiff:
         """Return the diff, redacted."""
         job = self.job
         if job.state != "running":
-            return "\n".join(non_empty(job.stored_diff(self.store), self.later.diff))
+            at_its_end = job.stored_diff(self.store)
+            return "\n".join(non_empty(at_its_end, self.later.diff))
         if job.task.worktree:
             return self.in_own_worktree()
         return self.in_place()
@@ -19819,7 +20026,8 @@ class Brief:
         parts = ["The caller replies:", *replies]
         if is_late:
             parts.append("It has not seen your last report. End with one on all of your work.")
-        return self.prompt("\n\n".join(parts), {**self.review(), "Verify": self.verification()})
+        sections = {**self.review(), "Verify": self.verification()}
+        return self.prompt("\n\n".join(parts), sections)
 
     def second_try(self, verification: Verification) -> str:
         """Return the prompt that sends a worker back, as its work is not verified."""
@@ -20060,7 +20268,8 @@ class Comparison:
         """Return a path that has both sides' changes; "" to remove it; None if they clash."""
         tops = (self.tree, self.start, self.worktree.path)  # the user's, the base and the job's
         paths = [os.path.join(top, name) for top in tops]
-        ours, base, theirs = self.with_same_line_ends([File(path).read_bytes() for path in paths])
+        contents = [File(path).read_bytes() for path in paths]
+        ours, base, theirs = self.with_same_line_ends(contents)
         if name not in self.present:
             return "" if ours == base else None
         result = os.path.join(self.scratch, new_id("merged"))
@@ -20203,7 +20412,8 @@ class Merge:
             raise AcmError("conflict", f"{well_formed(step.path)} changed during the merge.")
 
     def steps_in(self, journal: str) -> list[MergeStep]:
-        return [MergeStep(*fields) for fields in get_list(File(journal).read_object(), "steps")]
+        rows = get_list(File(journal).read_object(), "steps")
+        return [MergeStep(*fields) for fields in rows]
 
     def settle(self) -> list[str]:
         """Take back a merge that was not done; clear up after one that was, and mark its job.
@@ -20212,7 +20422,8 @@ class Merge:
         """
         notices = []
         if os.path.exists(self.swapping):
-            notices = [self.swap_back(step) for step in reversed(self.steps_in(self.swapping))]
+            steps = self.steps_in(self.swapping)
+            notices = [self.swap_back(step) for step in reversed(steps)]
             os.replace(self.swapping, self.preparing)
         for step in self.steps_in(self.preparing):
             File(step.result).delete()
@@ -20467,7 +20678,8 @@ class Herdr(Panes):
 
     def ask(self, *arguments: str) -> Json:
         """Return the result of one of its commands."""
-        done = Program(["herdr", "--session", "acm", *arguments]).run_to_end(timeout=self.TIMEOUT)
+        herdr = Program(["herdr", "--session", "acm", *arguments])
+        done = herdr.run_to_end(timeout=self.TIMEOUT)
         if done.returncode:
             error = get_dict(parse_object(done.stderr), "error")
             message = get_str(error, "message") or decoded(done.stderr)
@@ -20476,7 +20688,8 @@ class Herdr(Panes):
 
     def unfitness(self) -> str:
         said = Program(["herdr", "--version"]).run_to_end(timeout=self.TIMEOUT).stdout
-        version = tuple(int(part) for part in re.findall(rb"\d+", said)[:3])
+        numbers = re.findall(rb"\d+", said)
+        version = tuple(map(int, numbers[:3]))
         if version >= self.OLDEST:
             return ""
         return f"acm needs herdr {'.'.join(map(str, self.OLDEST))} or later"
@@ -20503,7 +20716,13 @@ class Herdr(Panes):
         created = self.create("workspace", label, project)
         return get_str(created, "workspace", "workspace_id")
 
-    def create(self, kind: str, label: str, folder: str, *options: str) -> Json:
+    def create(
+        self,
+        kind: str,
+        label: str,
+        folder: str,
+        *options: str,
+    ) -> Json:
         """Make a "workspace" or a "tab", and return herdr's description of it."""
         label = label.lstrip("- ")  # or it would be taken for an option
         return self.ask(kind, "create", *options, "--cwd", folder, "--label", label, "--no-focus")
@@ -20657,7 +20876,8 @@ class Worker:
             if not (name in dropped or is_for_outer_job or re.fullmatch(PANE_VARIABLES, name)):
                 env[name] = value
         env["PWD"] = self.job.folder(self.store)  # OpenCode goes by it
-        return env | self.store.variables() | {"ACM_JOB": self.job.id, "ACM_RUN": self.mark}
+        of_this_run = {"ACM_JOB": self.job.id, "ACM_RUN": self.mark}
+        return env | self.store.variables() | of_this_run
 
     def start(self, prompt: str) -> None:
         """Start the agent, send it the prompt, and begin to read what it prints."""
@@ -20738,7 +20958,8 @@ class Worker:
 
     def answer(self) -> str:
         """Return its final answer, or else its latest message: redacted, and cut if very long."""
-        said = first_of(event.text for event in reversed(self.events) if event.kind == "assistant")
+        answers = (event.text for event in reversed(self.events) if event.kind == "assistant")
+        said = first_of(answers)
         text = redact(self.output.answer) or said or ""
         return text.strip()[:TASK_CHARS]
 
@@ -21161,7 +21382,8 @@ class Supervisor:
         """Record that the worker's chat, if it is known yet, belongs to the job and its thread."""
         job = self.job
         if job.chat:
-            job.call(self.store).sessions.enrol(job.worker, job.id, job.thread)
+            sessions = job.call(self.store).sessions
+            sessions.enrol(job.worker, job.id, job.thread)
 
     def save_progress(self, worker: Worker, guard: ProcessGuard) -> None:
         """Keep enough in the store for watchers, and for whoever finds this process dead."""
@@ -21215,7 +21437,8 @@ class Supervisor:
         task = self.job.task
         call = self.job.call(self.store)
         free = self.free_agents()
-        for name in task.fallback or self.store.settings.chosen("fallback").split(","):
+        fallbacks = task.fallback or self.store.settings.chosen("fallback").split(",")
+        for name in fallbacks:
             is_untried = name in free and name not in tried
             if is_untried and task.may_go_to(name, call):
                 return name
@@ -21428,7 +21651,8 @@ class Supervision:
         job = jobs.get(self.job_id)
         if not job:
             return
-        turn: Turn | None = Turn(job, Lease(job.lease(self.store)).take_lease())
+        lease = Lease(job.lease(self.store)).take_lease()
+        turn: Turn | None = Turn(job, lease)
         if not EnvironmentPipe(self.store, job).receive():
             return
         print("\x1b[H\x1b[2J", end="", flush=True)  # clear away the command that started this
@@ -21634,7 +21858,8 @@ class Delegation:
         return ids
 
     def is_tidying_already(self) -> bool:
-        return any(job.task.is_tidying and job.state in ACTIVE for job in self.jobs.unfinished())
+        active = [job for job in self.jobs.unfinished() if job.state in ACTIVE]
+        return any(job.task.is_tidying for job in active)
 
     def start_supervisor(self, job_id: str) -> None:
         Program(self.call.store.command("supervise", job_id)).detach()
@@ -21858,7 +22083,8 @@ class Calendar:
             number = int(month)
         else:
             number = short_names.index(month[:3]) + 1
-        start = self.today.replace(int(year or self.today.year), number, int(day or 1))
+        whole_year = int(year or self.today.year)
+        start = self.today.replace(whole_year, number, int(day or 1))
         if not year and start > self.today:
             start = start.replace(year=start.year - 1)
         if day:
@@ -21870,7 +22096,8 @@ class Calendar:
         if unit == "day":
             return self.days_from(self.days_later(self.today, -back))
         if unit == "week":
-            monday = self.days_later(self.today, -self.today.weekday() - 7 * back)
+            days_back = self.today.weekday() + 7 * back
+            monday = self.days_later(self.today, -days_back)
             return self.days_from(monday, 7)
         if unit == "year":
             year = self.today.year - back
@@ -22030,7 +22257,13 @@ class Found:
 class Hit:
     """One match, with the words of the question that it has."""
 
-    def __init__(self, score: float, terms: frozenset[str], timely: float, view: Json) -> None:
+    def __init__(
+        self,
+        score: float,
+        terms: frozenset[str],
+        timely: float,
+        view: Json,
+    ) -> None:
         self.score = score
         self.terms = terms
         self.timely = timely  # from 0 to 1, as `Question.timely` has it
@@ -22097,11 +22330,14 @@ class Search:
 
     def has_any_word(self) -> bool:
         """Return whether any text has a word of the question. If not, hits are by date alone."""
-        return any([*self.events.values(), *self.documents.values(), *self.memories.values()])
+        by_kind = (self.events, self.documents, self.memories)
+        return any(any(holders.values()) for holders in by_kind)
 
     def hits(self, limit: int) -> list[Json]:
         """Return the best matches, each cut to the part of its text that has most of the words."""
-        ranked = list(flattened(self.hits_for(terms, limit) for terms in self.question.wordings))
+        ranked = []
+        for terms in self.question.wordings:
+            ranked += self.hits_for(terms, limit)
         ranked.sort(key=lambda hit: (hit.score, hit.view["at"]), reverse=True)
         views: dict[object, Json] = {}
         for hit in ranked:
@@ -22152,7 +22388,8 @@ class Search:
             matches[reply] += self.borrowed_score(reply, terms)
         written = self.document_matches(terms)
         remembered = self.memory_matches(terms)
-        best = max([*matches.values(), *written.values(), *remembered.values()], default=0) or 1
+        scores = chain(matches.values(), written.values(), remembered.values())
+        best = max(scores, default=0) or 1
         documents = self.document_hits(written, best, limit)
         for memory, match in remembered.items():
             documents.append(self.document_hit(self.found_memory(memory), match / best))
@@ -22585,7 +22822,8 @@ class Activity:
     @cached_property
     def recent(self) -> dict[str, Chat]:
         """The project's chats of the last days, by key; newest first."""
-        return {chat.key: chat for chat in self.chats.find(since=time.time() - LATELY)}
+        chats = self.chats.find(since=time.time() - LATELY)
+        return {chat.key: chat for chat in chats}
 
     def others(self) -> list[Chat]:
         """Return the project's recent chats, but for the caller's."""
@@ -22597,7 +22835,8 @@ class Activity:
 
     def stopped(self) -> list[Listed]:
         """Return the other chats that a usage limit has stopped, and nobody has continued."""
-        return ChatList(self.call, self.chats).stopped(self.others(), time.time() - LATELY)
+        since = time.time() - LATELY
+        return ChatList(self.call, self.chats).stopped(self.others(), since)
 
     def has_hit_limit(self, key: ChatKey) -> bool:
         summary = self.summary_of(key)
@@ -22651,7 +22890,8 @@ class Activity:
         call = self.call
         since = time.time() - self.EDITED_LATELY
         edits = []
-        for path, chat in ChatEdits(call, since).within(call.tree, self.others()):
+        in_transcripts = ChatEdits(call, since).within(call.tree, self.others())
+        for path, chat in in_transcripts:
             if summary := self.chats.summary(chat):
                 at = summary.updated - self.LAST_WRITES
                 edits.append(Edit(chat.key, call.tree, well_formed(path), at))
@@ -22716,7 +22956,8 @@ class Situation:
 
     def conflicts(self) -> list[Json]:
         advice = "These correct the same note: settle it with one that supersedes them."
-        return [{"ids": ids, "next": advice} for ids in self.call.endings.competing_corrections()]
+        conflicts = self.call.endings.competing_corrections()
+        return [{"ids": ids, "next": advice} for ids in conflicts]
 
     def open_threads(self) -> list[Json]:
         return [
@@ -22915,7 +23156,8 @@ class Context:
         """Return the project's other recent and open jobs; at a later call, those with news."""
         call = self.call
         known = {call.caller.job, *(job.id for job in own)}
-        jobs = [job for job in call.jobs.open_and_latest(self.RECENT_JOBS) if job.id not in known]
+        listed = call.jobs.open_and_latest(self.RECENT_JOBS)
+        jobs = [job for job in listed if job.id not in known]
         if self.told.notes is not None:
             entries = call.threads.timeline(LIST_ITEMS, after=self.told.timeline)
             moved = {entry.ref for entry in entries}
@@ -23442,7 +23684,8 @@ class Sequels:
             lines += [f"  The user said there{part}:", *shown]
         tree = ChatList(self.call).worktree_of(chat) or self.call.tree
         just_after = since + 0.001
-        if paths := [path for path, _ in ChatEdits(self.call, just_after).within(tree, [chat])]:
+        edits = ChatEdits(self.call, just_after).within(tree, [chat])
+        if paths := [path for path, _ in edits]:
             if tree == self.call.tree:
                 where = ""
             else:
@@ -23733,7 +23976,8 @@ class Tidier:
         if not agent or call.caller.job or Sessions.job_of(call.db, call.caller.chat):
             return
         with call.db.write():
-            if float(self.settings.distilled_at.get() or 0) > time.time() - HOUR:
+            last_time = float(self.settings.distilled_at.get() or 0)
+            if last_time > time.time() - HOUR:
                 return
             self.settings.distilled_at.set(time.time())
         arguments = ["tidy", "--with", agent, "--seconds", "0", "--repo", call.folder]
@@ -23800,7 +24044,8 @@ class Quotations:
         events = self.by_index(lambda term: self.archive.events_with(term, copies))
         if copies:
             events += self.archive.events_with_output(self.is_quoted_in)
-        yield from (copies[base].key for base in unique(map(Archive.chat_base, events)))
+        bases = unique(map(Archive.chat_base, events))
+        yield from (copies[base].key for base in bases)
         if not self.call.has_no_project:
             yield from self.unindexed_chats()
 
@@ -24009,7 +24254,8 @@ class Eraser:
         jobs_folder = self.store.path("worktrees")  # those go with their jobs, which are named
         named = [folder for folder in folders if not is_inside(folder, jobs_folder)]
         what = f"all notes, threads, jobs, records and chats of {', '.join(named)}"
-        if above := unique(chat.folder for chat in found if not chats.scope.owns(chat.folder)):
+        outside = [chat.folder for chat in found if not chats.scope.owns(chat.folder)]
+        if above := unique(outside):
             what += f", with the chats started in {', '.join(above)} that edited it"
         return Target(what, unique(keys), folders=folders)
 
@@ -24078,7 +24324,8 @@ class Eraser:
             for text in target.texts:
                 self.rows.erase_echoes(text, sources)
         forgotten = self.store.tombstones.all()
-        File(self.store.path(FORGOTTEN_FILE)).write_atomic(to_json(forgotten).encode())
+        content = to_json(forgotten).encode()
+        File(self.store.path(FORGOTTEN_FILE)).write_atomic(content)
         for job in jobs:
             if job.task.worktree:
                 worktree = Worktree(self.store, job)
@@ -24139,7 +24386,8 @@ class Eraser:
         """Return the chats that a new value of a setting would erase, and no agent still has."""
         only_copies = {copy.key for copy in self.archive.copies()}
         only_copies -= Chats.at_source(ChatScope(), problems=[]).keys()
-        return self.disallowed([], self.limits() | {key: value}).intersection(only_copies)
+        new_limits = self.limits() | {key: value}
+        return self.disallowed([], new_limits).intersection(only_copies)
 
     def disallowed(self, chats: Sequence[Chat], limits: Mapping[str, str]) -> set[str]:
         """Return the keys of the chats that are excluded or too old: these, archived or cited."""
@@ -24159,11 +24407,7 @@ class Eraser:
         """Remove the job files that name these, the log of faults, and every trace of old rows."""
         names = [ChatKey(key).id or key for key in keys]
         folder = self.store.path("jobs")
-        naming = [
-            name
-            for name in FileTree(folder).files()
-            if File(os.path.join(folder, name)).holds_any(names)
-        ]
+        naming = [name for name in FileTree(folder).files() if File(folder, name).holds_any(names)]
         told = {name.partition(".")[0] for name in naming}  # jobs that may have repeated them
         for entry in Folder(folder).entries():
             job_id, _, suffix = entry.name.partition(".")
@@ -24178,7 +24422,8 @@ class Eraser:
 
     def files_holding(self, needles: Sequence[str]) -> list[str]:
         """Return the backups, damaged stores and CONTEXT.md files that hold any of these."""
-        paths = [entry.path for entry in Folder(self.store.path("backups")).entries()]
+        backups = Folder(self.store.path("backups"))
+        paths = [entry.path for entry in backups.entries()]
         paths += self.store.settings.backups.by_place()
         for entry in Folder(self.store.folder).entries():
             if ".corrupt-" in entry.name or entry.name in OLD_DATABASES:
@@ -24479,7 +24724,8 @@ class Backups:
         done.put_back = self.restore_context_files(files, shared_before | shared_after)
         done.shared = [path for path, content in present.items() if content != files.get(path)]
         newly_shared = [tree for tree in shared_after if tree not in shared_before]
-        done.sharing_again = list(filter(os.path.exists, map(SharedFile.path_in, newly_shared)))
+        newly_shared_files = map(SharedFile.path_in, newly_shared)
+        done.sharing_again = list(filter(os.path.exists, newly_shared_files))
         return done
 
     def settings_unlike(self, snapshot: Snapshot) -> list[str]:
@@ -24600,7 +24846,8 @@ class MemoryImport:
 
     @staticmethod
     def read(path: str) -> MemoryFile:
-        return MemoryFile(path, MarkdownFile(path).read_strictly(), os.path.getmtime(path))
+        text = MarkdownFile(path).read_strictly()
+        return MemoryFile(path, text, os.path.getmtime(path))
 
     @staticmethod
     def has_memory_fields(file: MemoryFile) -> bool:
@@ -24712,10 +24959,17 @@ class MemoryImport:
             self.call.notes.store(note, files={})
         return note.id
 
-    def end(self, note_id: str, successor: str, at: float, author: ChatKey) -> None:
+    def end(
+        self,
+        note_id: str,
+        successor: str,
+        at: float,
+        author: ChatKey,
+    ) -> None:
         """Mark a note as replaced, or with no successor as retracted, unless it has ended."""
         if note_id != successor and not self.call.endings.has_any(note_id):
-            self.call.endings.add(Ending(note_id, successor, at, author, reason=""), tree="")
+            ending = Ending(note_id, successor, at, author, reason="")
+            self.call.endings.add(ending, tree="")
 
     @staticmethod
     def author(file: MemoryFile) -> ChatKey:
@@ -24864,7 +25118,8 @@ class OldStore:
         """Add its notes, with their files and their corrections."""
         files: dict[object, dict[str, str]] = defaultdict(dict)
         for row in self.rows("note_files"):
-            files[row["note_id"]][row["path"]] = (row["hash"] or "")[:DIGEST_LENGTH]
+            content_hash = (row["hash"] or "")[:DIGEST_LENGTH]
+            files[row["note_id"]][row["path"]] = content_hash
         written = {row["id"]: epoch_seconds(row["created_at"]) for row in self.rows("notes")}
         for row, project in self.owned("notes"):
             author = ChatKey.of(row["harness"] or "unknown", "")
@@ -25119,7 +25374,8 @@ class FormerFolders:
         # It may be ours already: by an earlier run, or by its origin.
         is_ours = project in (self.projects.that_had(folder), self.projects.that_had(path))
         if os.path.isdir(path) or not is_ours:
-            raise self.refusal(clip(folder, 200), os.path.isdir(path), list(adrift))
+            is_there = os.path.isdir(path)
+            raise self.refusal(clip(folder, 200), is_there, list(adrift))
 
     @staticmethod
     def refusal(folder: str, is_here: bool, waiting: Sequence[str]) -> AcmError:
@@ -25247,7 +25503,8 @@ class SettingsText:
         """Make our entries in a list the wanted ones. The user's hook in a group of ours stays."""
         keys = setting.keys
         wanted = setting.value or []
-        for position, item in reversed(list(enumerate(get_list(self.get(keys))))):
+        items = list(enumerate(get_list(self.get(keys))))
+        for position, item in reversed(items):
             if item in wanted:
                 continue
             hooks = get_list(item, "hooks")
@@ -25272,7 +25529,14 @@ class SettingsText:
 class Member:
     """Where one entry of a JSON object or list stands in the text."""
 
-    def __init__(self, key: Any, start: int, value: int, end: int, comma: int) -> None:
+    def __init__(
+        self,
+        key: Any,
+        start: int,
+        value: int,
+        end: int,
+        comma: int,
+    ) -> None:
         self.key = key  # a name, or an index
         self.start = start
         self.value = value  # where its value starts
@@ -25467,7 +25731,13 @@ class JsonText(SettingsText):
 class Statement:
     """Where a table's header, or a key with its value, stands in a TOML file."""
 
-    def __init__(self, path: tuple[str, ...], start: int, value: int, end: int) -> None:
+    def __init__(
+        self,
+        path: tuple[str, ...],
+        start: int,
+        value: int,
+        end: int,
+    ) -> None:
         self.path = path
         self.start = start
         self.value = value  # where its value starts; 0 for a header
@@ -25795,7 +26065,13 @@ class SetupJournal:
                     now.put(keys, was.get(keys))
         return now.text.encode()
 
-    def change(self, path: str, before: bytes | None, after: bytes | None, removing: bool) -> None:
+    def change(
+        self,
+        path: str,
+        before: bytes | None,
+        after: bytes | None,
+        removing: bool,
+    ) -> None:
         """Write or remove a settings file, having kept a copy of it and noted what is done."""
         copy = self.back_up(path, before)
         history = self.history_of(path)
@@ -26027,7 +26303,8 @@ class Setup:
         """Return the folders of the programs that acm starts, in the order of PATH."""
         agent_programs = (runner.program for runner in RUNNERS.values())
         programs = ["git", "node", *PANES, *agent_programs]
-        used = {os.path.dirname(SearchPath().find(program)) for program in programs}
+        found = map(SearchPath().find, programs)
+        used = set(map(os.path.dirname, found))
         folders = map(os.path.normpath, SearchPath().folders)
         return unique(folder for folder in folders if folder in used)
 
@@ -26173,7 +26450,8 @@ class Setup:
             needed.add(self.launcher.path)
         for agent in AGENTS.values():
             paths = set(self.settings_of(agent))
-            if any(SettingsFile.has_our_entries(File(path).read_bytes()) for path in paths - going):
+            contents = (File(path).read_bytes() for path in paths - going)
+            if any(map(SettingsFile.has_our_entries, contents)):
                 needed |= paths & going
         return needed
 
@@ -26410,7 +26688,13 @@ class Setup:
 class Finding:
     """The outcome of one check."""
 
-    def __init__(self, state: str, subject: str, text: str, fix: str = "") -> None:
+    def __init__(
+        self,
+        state: str,
+        subject: str,
+        text: str,
+        fix: str = "",
+    ) -> None:
         self.state = state  # ok; note, for what the user may have chosen; or problem
         self.subject = subject
         self.text = text
@@ -26864,7 +27148,8 @@ class Table:
 
 def facts(values: Mapping[str, str], margin: int = 0) -> list[str]:
     """Return each value that is not empty, beside its label."""
-    return Table(([label, text] for label, text in values.items() if text), margin).wrapped()
+    rows = ([label, text] for label, text in values.items() if text)
+    return Table(rows, margin).wrapped()
 
 
 def one_line_each(texts: Iterable[str], margin: int) -> list[str]:
@@ -26876,7 +27161,11 @@ def diff_lines(diff: str) -> list[str]:
     """Return a diff in git's colours."""
     colours = {"diff ": BOLD, "--- ": BOLD, "+++ ": BOLD, "@@": "36", "+": "32", "-": "31", "": ""}
     lines = diff.split("\n") if diff else []
-    return [painted(line, colours[next(filter(line.startswith, colours))]) for line in lines]
+    coloured = []
+    for line in lines:
+        start = next(filter(line.startswith, colours))
+        coloured.append(painted(line, colours[start]))
+    return coloured
 
 
 class View:
@@ -26985,7 +27274,8 @@ class SavedNoteView(View):
         others = titled("On the same subject", NoteView.items(self.listed("check")))
         if others:
             others += hints("If one no longer holds, save this again with `--supersedes ID`.")
-        return spaced([self.receipt(), *hints(self.result.get("reminder", ""))], others)
+        reminder = hints(self.result.get("reminder", ""))
+        return spaced([self.receipt(), *reminder], others)
 
     def receipt(self) -> str:
         result = self.result
@@ -27087,7 +27377,9 @@ class TidyView(View):
         """Return the lines for each two notes on the same subject, and how to merge them."""
         blocks = []
         for pair in self.listed("check"):
-            blocks.append(bullet(pair["text"], pair["id"]) + bullet(pair["says"], pair["other"]))
+            one = bullet(pair["text"], pair["id"])
+            other = bullet(pair["says"], pair["other"])
+            blocks.append(one + other)
         if blocks:
             blocks.append(hints("To merge two notes: `acm note TEXT --supersedes ID,ID`."))
         return spaced(*blocks)
@@ -27099,7 +27391,8 @@ class ProposalsView(View):
     def lines(self) -> list[str]:
         result = self.result
         if "decision" not in result:
-            return spaced(*map(self.proposal, self.listed("proposals")), self.advice())
+            blocks = map(self.proposal, self.listed("proposals"))
+            return spaced(*blocks, self.advice())
         decided = f"{result['decision'].capitalize()} {result['id']}."
         if "note" in result:
             decided += f" Saved {result['note']}."
@@ -27124,7 +27417,8 @@ class ChatListView(View):
         more = ""
         if count := self.result.get("more"):
             more = f"Not shown: {with_count(count, 'more chat')}. `--limit` lists more."
-        return spaced(self.items(self.result["chats"]), hints(more, *self.advice()))
+        items = self.items(self.result["chats"])
+        return spaced(items, hints(more, *self.advice()))
 
     @classmethod
     def items(cls, chats: Sequence[Json], names: Sequence[str] = ()) -> list[str]:
@@ -27260,7 +27554,8 @@ class JobView(View):
         """Return a line about each of some jobs, and under it any remarks."""
         views = [cls(job) for job in jobs]
         lines = []
-        for head, view in zip(Table(map(cls.heading, views), margin=0).cut(), views):
+        heads = Table(map(cls.heading, views), margin=0).cut()
+        for head, view in zip(heads, views):
             lines += [head, *one_line_each(view.remarks(), margin=2)]
         return lines
 
@@ -27408,7 +27703,8 @@ class ReportsView(View):
     """Each job's report."""
 
     def lines(self) -> list[str]:
-        return spaced(*(JobView(job).report() for job in self.listed("jobs")), self.advice())
+        reports = [JobView(job).report() for job in self.listed("jobs")]
+        return spaced(*reports, self.advice())
 
 
 class JobActionView(View):
@@ -27576,7 +27872,8 @@ class LogView(View):
     def counts(self) -> Iterator[str]:
         """Yield how many jobs and records each project has, unless all of them are listed."""
         counts = self.result.get("counts", ())
-        if sum(count["count"] for count in counts) == len(self.result.get("entries", ())):
+        total = sum(count["count"] for count in counts)
+        if total == len(self.result.get("entries", ())):
             return
         by_project = defaultdict(list)
         for count in counts:
@@ -27598,7 +27895,8 @@ def timeline_lines(entries: Sequence[Json]) -> list[str]:
     rows = []
     for entry in entries:
         kind: str = entry["kind"]
-        what = ": ".join(non_empty(verbs.get(kind, kind), entry.get("text", "")))
+        action = verbs.get(kind, kind)
+        what = ": ".join(non_empty(action, entry.get("text", "")))
         if kind == "retracted":
             what = f"retracted the note {entry['id']}"
         elif "note" in entry:
@@ -27669,7 +27967,9 @@ class SituationView(View):
     """The result of `context`, or an overview: each of its lists under a title."""
 
     def lines(self) -> list[str]:
-        lists = [titled(title, view(self.listed(key))) for key, (title, view) in LISTS.items()]
+        lists = []
+        for key, (title, view) in LISTS.items():
+            lists.append(titled(title, view(self.listed(key))))
         closing = only(self.result, "note_count", "waiting", "more_memories", "whole", "next")
         lines = spaced(self.opening(), *lists, list(closing.values()))
         return lines or ["No notes, jobs or held files here."]
@@ -28652,7 +28952,12 @@ def note_add(
     examples=["mark n_3fa8 pinned", 'mark n_3fa8 retracted --reason "We moved to Postgres"'],
     view=MarkView,
 )
-def note_mark(call: Call, id: str, mark: str, reason: str = "") -> Json:
+def note_mark(
+    call: Call,
+    id: str,
+    mark: str,
+    reason: str = "",
+) -> Json:
     """Mark a note: confirmed (still true, no longer stale), useful or unhelpful (moves its rank),
     retracted (wrong), pinned (always given to new chats)."""
     call = Reach(call).call_about(id)
@@ -28819,7 +29124,13 @@ def note_search(
 class Reference:
     """What `read` is to open, written NAME, NAME#FIRST or NAME#FIRST-LAST, and then any @OFFSET."""
 
-    def __init__(self, name: str, first: int, last: int, offset: int) -> None:
+    def __init__(
+        self,
+        name: str,
+        first: int,
+        last: int,
+        offset: int,
+    ) -> None:
         self.name = name
         self.first = first
         self.last = last
@@ -28937,7 +29248,9 @@ class Opener:
         call = self.call
         note = call.notes.find(note_id)
         versions = call.endings.versions(note.id)
-        history = [version.view(EXCERPT_BYTES) | call.endings.view(version) for version in versions]
+        history = []
+        for version in versions:
+            history.append(version.view(EXCERPT_BYTES) | call.endings.view(version))
         sources = []
         if call.may_see_chats() and (note.project or note.tree in call.scope.trees):
             citations = call.citations.of(note.id)
@@ -29156,7 +29469,8 @@ def index_chats(call: Call, everywhere: bool = False, background: bool = False) 
     with open(Lease(lease).take_lease(), "rb"):
         chats = Chats(call.store, scope, call.problems)
         # This list gets no name: kept to the end, it would add 6 MB for 10,000 chats.
-        Eraser(call).enforce_settings(list(Chats.at_source(scope, problems=[]).values()))
+        at_source = Chats.at_source(scope, problems=[])
+        Eraser(call).enforce_settings(list(at_source.values()))
         found = chats.find()
         waiting = chats.archive.behind_on(found)
         for number, chat in enumerate(waiting, 1):
@@ -29253,7 +29567,8 @@ class Resumption:
         if chat.startswith("j_"):
             chat = self.call.jobs.find(chat).worker
         if chat:
-            return self.hand_over(self.chats.named(chat, source, self.other_ways(chat)))
+            named = self.chats.named(chat, source, self.other_ways(chat))
+            return self.hand_over(named)
         entries, more = self.candidates(source)
         if not entries:
             raise self.lack_of_chats(source)
@@ -29261,7 +29576,9 @@ class Resumption:
         if others or (self.mismatch and self.call.frontend.lays_out):  # a model reads the warning
             return self.choice(entries, more)
         passed_over = [entry for entry in entries if entry is not chosen]
-        return self.hand_over(chosen.chat, [*non_empty(self.mismatch), *self.warnings(passed_over)])
+        warnings = non_empty(self.mismatch)
+        warnings += self.warnings(passed_over)
+        return self.hand_over(chosen.chat, warnings)
 
     @staticmethod
     def other_ways(word: str) -> str:
@@ -29282,7 +29599,8 @@ class Resumption:
         )
         if notice := Reach(self.call).why_chats_are_missing():
             return AcmError("not_found", problem, notice)
-        summaries = (entry.summary for entry in self.chat_list.listed(self.chats.find(source)))
+        entries = self.chat_list.listed(self.chats.find(source))
+        summaries = (entry.summary for entry in entries)
         if job := first_of(summary.job for summary in summaries if summary.job):
             advice = Advice(
                 f"A job's chat is taken only by name, as with chat {job}.",
@@ -29370,7 +29688,8 @@ class Resumption:
                 self.chats.keep(chat, shortlist.stretch)
         elif chat.path:
             Chats.index_later(self.call)
-        return Handoff(self.call, chat, transcript, shortlist.left_out).result(self.about, warnings)
+        handoff = Handoff(self.call, chat, transcript, shortlist.left_out)
+        return handoff.result(self.about, warnings)
 
     def join_thread(self, chat: Chat, name: str) -> None:
         """Give the chat a thread if it has none. A caller who takes over gets it and the holds."""
@@ -29431,7 +29750,12 @@ RESUME_PARAMS = (
 
 
 @operation(*RESUME_PARAMS, tool="resume", reads_chats=True)
-def resume(call: Call, source: str = "", chat: str = "", about: str = "") -> Json:
+def resume(
+    call: Call,
+    source: str = "",
+    chat: str = "",
+    about: str = "",
+) -> Json:
     """Continue a chat from any agent, as when the user says "continue from Codex": gives their
     words, the edits, the plan and where the work stopped. If it returns `choose`, ask the user."""
     # This writes too: the caller takes over that chat's thread and holds, and acm keeps a copy.
@@ -29537,14 +29861,16 @@ def add_record(
     """Log one finished or blocked task in the user's activity log."""
     if not call.has_no_project:
         prepare_project(call)
-    return {"id": call.records.add(action_type, summary, outcome, event_key, metadata or {})}
+    record_id = call.records.add(action_type, summary, outcome, event_key, metadata or {})
+    return {"id": record_id}
 
 
 def time_span(text: str) -> tuple[float, float]:
     """Return the start and the end of what 12h, yesterday, monday or 2026-03-01 stands for."""
     units = {"m": MINUTE, "h": HOUR, "d": DAY, "w": 7 * DAY}
     if length := re.fullmatch(r"(\d{1,5}) ?([mhdw])", text):
-        return time.time() - int(length[1]) * units[length[2]], NEVER
+        count, unit = length.groups()
+        return time.time() - int(count) * units[unit], NEVER
     if ":" in text and (at := epoch_seconds(text)):
         return at, NEVER
     if span := Question.of(text).span or Question.of(f"last {text}").span:
@@ -29557,7 +29883,13 @@ def time_span(text: str) -> tuple[float, float]:
 class WorkLog:
     """The records and the finished jobs of a span of time, as `acm log` lists them."""
 
-    def __init__(self, call: Call, project: str, start: float, end: float) -> None:
+    def __init__(
+        self,
+        call: Call,
+        project: str,
+        start: float,
+        end: float,
+    ) -> None:
         self.call = call
         self.project = project  # or "" for all
         self.start = start
@@ -29607,7 +29939,13 @@ class Diary:
 
     FIRST_REQUESTS = 3  # that a day's entry has, with the last
 
-    def __init__(self, call: Call, chats: Chats, start: float, end: float) -> None:
+    def __init__(
+        self,
+        call: Call,
+        chats: Chats,
+        start: float,
+        end: float,
+    ) -> None:
         self.call = call
         self.chats = chats
         self.start = start
@@ -29657,7 +29995,8 @@ class Diary:
         requests = [event for event in events if event.kind == "user" and event.opens_turn]
         requests = requests or [event for event in events if event.is_pasted_handoff]
         shown = unique(requests[: self.FIRST_REQUESTS] + requests[-1:])
-        answer = first_of(one for one in reversed(events) if one.kind in ("user", "assistant"))
+        said = [event for event in events if event.kind in ("user", "assistant")]
+        answer = first_of(reversed(said))
         edits = [event for event in events if event.kind == "edit"]
         paths = unique(resolve(redact(edit.text), chat.folder) for edit in edits)
         files = [
@@ -29905,7 +30244,12 @@ class JobResults:
     tool="delegate",
     effect="acts",
 )
-def delegate(call: Call, summary: str, tasks: list[Json], seconds: float | None = None) -> Json:
+def delegate(
+    call: Call,
+    summary: str,
+    tasks: list[Json],
+    seconds: float | None = None,
+) -> Json:
     """Have other agents do tasks, in parallel, when the user asks for that. Gives each job's true
     state, answer and changed files; follow its `next`."""
     summary = " ".join(redact(summary).split())
@@ -30026,7 +30370,8 @@ def control_job(
         Delegation(call).cancel(job.id)
     elif action == "merge":
         Merges(call).merge(job.id)
-    return JobResults(call).of(call.jobs.with_ids([job.id])) | extras
+    as_it_now_is = call.jobs.with_ids([job.id])
+    return JobResults(call).of(as_it_now_is) | extras
 
 
 USUAL_JOBS = 20
@@ -30100,7 +30445,8 @@ class Watcher:
         return views
 
     def usage(self) -> list[Json]:
-        return [window.view() for window in self.call.usage.look_everywhere().windows()]
+        windows = self.call.usage.look_everywhere().windows()
+        return [window.view() for window in windows]
 
     def note_count(self) -> str:
         """Return a line on how many notes hold, or "" if none do."""
@@ -30117,9 +30463,11 @@ class Watcher:
         while True:
             self.call.jobs.sweep()
             job = self.call.jobs.find(job_id)
-            new = File(self.call.store.path("jobs", f"{job.id}.log")).read_bytes(start=position)
+            log = File(self.call.store.path("jobs", f"{job.id}.log"))
+            new = log.read_bytes(start=position)
             position += len(new)
-            print(JobLog.fitted(printable(new.decode(errors="replace"))), end="", flush=True)
+            text = printable(new.decode(errors="replace"))
+            print(JobLog.fitted(text), end="", flush=True)
             if job.state not in ACTIVE:
                 state = f"{job.id}: {job.verdict()}. `acm read {job.id}` has its report."
                 return {"next": Advice.joined(state, job.advice)}
@@ -30593,7 +30941,8 @@ def restore(call: Call, file: str) -> Json:
     if you have never set them here."""
     restored = Backups(call).restore(os.path.abspath(file))
     missing = call.projects.missing_folders()
-    extras = call.frontend.extras(missing=missing, has_forgotten=bool(call.store.tombstones.all()))
+    has_forgotten = bool(call.store.tombstones.all())
+    extras = call.frontend.extras(missing=missing, has_forgotten=has_forgotten)
     return drop_empty(**vars(restored)) | extras
 
 
@@ -30626,7 +30975,12 @@ def restore(call: Call, file: str) -> Json:
     ],
     view=ImportView,
 )
-def import_files(call: Call, file: str = "", scope: str = "", was: str = "") -> Json:
+def import_files(
+    call: Call,
+    file: str = "",
+    scope: str = "",
+    was: str = "",
+) -> Json:
     """Bring in notes and history from elsewhere. The source is left as it is, and a second run adds
     nothing."""
     if file:
@@ -31289,7 +31643,8 @@ class Server(Protocol):
         )
         text = f"{CONTINUE_MARK} Call acm's resume tool with {to_json(given)}."
         text += " If it returns `choose`, ask me which chat. Then carry on with that work."
-        return {"messages": [{"role": "user", "content": {"type": "text", "text": text}}]}
+        content = {"type": "text", "text": text}
+        return {"messages": [{"role": "user", "content": content}]}
 
     # Tools
 
@@ -31442,7 +31797,13 @@ class Hook:
     # leave it to the others to find out whether a folder has become another project.
     QUICK = ("edit", "tool", "failed", "prompt", "status")
 
-    def __init__(self, options: Options, agent: Agent, event: str, given: HookCall) -> None:
+    def __init__(
+        self,
+        options: Options,
+        agent: Agent,
+        event: str,
+        given: HookCall,
+    ) -> None:
         """Make the hook's call. It waits only briefly for the store, as the agent waits for it."""
         self.agent = agent
         self.integration = agent.integration
@@ -31807,7 +32168,8 @@ class Help:
 
 def meant_by(word: str, other_words: Mapping[str, str]) -> str:
     """Return the command that a table gives for a word, or ""."""
-    return first_of(one for one, words in other_words.items() if word in words.split()) or ""
+    meant = (command for command, words in other_words.items() if word in words.split())
+    return first_of(meant) or ""
 
 
 # ---- The command line: completion ----------------------------------------------------------------
@@ -32076,7 +32438,8 @@ class CommandParser:
         import difflib
 
         message = f"unrecognized arguments: {clip(' '.join(words), 200)}"
-        options = [param for param in (*self.op.params, *COMMON_FLAGS) if not param.positional]
+        params = (*self.op.params, *COMMON_FLAGS)
+        options = [param for param in params if not param.positional]
         flags = [param.flag for param in options]
         value = words[0].removeprefix("--")  # as --long is typed for --tier long
         guesses = [f"{param.flag} {value}" for param in options if value in param.choices]
