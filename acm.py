@@ -7301,7 +7301,9 @@ class CodexIntegration(Integration):
 
     @staticmethod
     def snake_case(event: str) -> str:
-        return re.sub(r"\B(?=[A-Z])", "_", event).lower()
+        """Return "pre_tool_use" for "PreToolUse". Compiling a pattern would slow the start."""
+        letters = (f"_{letter}" if letter.isupper() else letter for letter in event)
+        return "".join(letters).removeprefix("_").lower()
 
     def trust_hash(self, event: str, group: Json) -> str:
         """Return the start of the hash that Codex keeps of a hook that the user has trusted.
