@@ -13,22 +13,25 @@ The map
 -------
 The sections stand in this order, and each uses only those above it:
 
-    Basics      errors, others' JSON, text, time, secrets, words, paths, files; which checkout a
-                folder is in, and which folders' chats are a project's (its scope); programs and
-                shells, the launcher, git, processes; terminals, with colour, and text's width and
-                folding in them; all that differs between platforms
-    Store       memory.sqlite3 and chats.sqlite3: their schema, connections, transactions,
-                settings, tombstones; all of a project's rows at once, as when projects merge
+    Basics      errors, others' JSON, text, time, secrets, words, paths; files, folders, leases, and
+                opening any SQLite file; which checkout a folder is in, and which folders' chats are
+                a project's (its scope); programs and shells, the launcher, git, processes;
+                terminals, with colour, and text's width and folding in them; all that differs
+                between platforms
+    Store       memory.sqlite3 and chats.sqlite3: their schema, migrations, transactions, settings,
+                tombstones; all of a project's rows at once, as when projects merge
     Agents      the values that agents' files are read into: events, signals, chats, transcripts,
                 bookmarks, summaries, memories, usage windows. Reading a transcript, in stretches or
-                only its tail; the marks by which acm knows its own words in one. Each agent's
-                reader, its runner, and its integration, which says what its settings and hooks are
-                like; how to tell which of its chats is calling. What a tool's call does: which
-                files it edits, whether a command only looks. No other section knows their formats.
+                only its tail, and saying why one cannot be read; the marks by which acm knows its
+                own words in one. Each agent's names; its reader; its runner, which runs it for a
+                job; and its integration, which says what its settings and hooks are like; how to
+                tell which of its chats is calling. What a tool's call does: which files it edits,
+                whether a command only looks. No other section knows their formats.
     Projects    the `Call`: who makes it, through which `Frontend`, about which project; clones; the
                 tables of projects, sessions, threads, holds and edits
     Notes       notes, their endings, files and citations; proposals; the log's records; the index
-                of their words; CONTEXT.md; a thread's name as it is shown, as it may repeat a note
+                of their words; which notes are on the same subject; CONTEXT.md; a thread's name as
+                it is shown, as it may repeat a note
     Chats       what is done with the values from Agents, for all agents at once: finding, listing,
                 excluding and citing chats; the archive, its salvage; gathering memories and usage
     Handoff     choosing what the next agent needs, down to a message's sentences; which commands
@@ -58,6 +61,9 @@ such class, as in call.holds.release(paths). Those properties are the one except
 sections, since some name a class further down. Only what is done to all `TABLES`, such as erasing
 and importing, goes across the tables. A chat that has grown is read on from a `Bookmark`, and read
 again only if its past has changed.
+
+A function outside a class is an operation, or a helper that changes nothing, as for text, times and
+paths. The two exceptions are `main` and `prepare_project`.
 
 Agents start this file for every chat and before every edit, so slow modules are imported where
 they are used (sqlite3 by `LateSqlite`, which stands among the imports, above Basics), and regular
@@ -172,10 +178,11 @@ It gives a model these tools: context, note_add, note_mark, note_search, read, c
 record, delegate, delegate_wait and job. Through job, a model replies to a job, cancels it
 (its work stays), sees its diff or merges it. Of the tools, only delegate and job can change the
 user's files, with two exceptions: notes and their retractions are added to a shared CONTEXT.md, and
-any call finishes or takes back a merge whose process was killed (`Merges.settle`).
-The command `acm resume` can write a file or start an agent; the tool resume cannot. No tool erases
-a note, a chat or a job's work, or changes a setting. A note that a model corrects or retracts stays
-in that note's history.
+any call finishes or undoes a merge whose process was killed (`Merges.settle`).
+The command `acm resume` can write a file or start an agent; the tool resume cannot. A model cannot
+ask to erase a note, a chat or a job's work, or to change a setting; but the user's own exclude and
+keep_days apply whenever a tool indexes. A note that a model corrects or retracts stays in that
+note's history.
 
 It reads the project's files, the table of processes, and the agents' settings, chats and memories;
 and whatever the user has it import or restore.
@@ -217,22 +224,24 @@ A job's worker is the greatest risk here, as it is an agent that nobody watches:
   - Models start and merge jobs with the tools delegate and job. Setup has the agent ask the user
     before either, unless it is given --trust-delegate. An agent that the user runs with its
     approvals turned off may not ask.
-  - A worker is refused those two tools and their commands, unless the user has raised the setting
-    max_depth. That is no sandbox: a worker with a free shell can start any program itself.
+  - A worker is refused those two tools, and `acm delegate` and `acm job`, unless the user has
+    raised the setting max_depth. That is no sandbox: a worker whose agent lets it run any command
+    can start another agent itself.
   - It gets the caller's environment. It works in the caller's folder, unless the job asks for a
     worktree. That is made in the state folder, and gets copies of the user's untracked files too,
     and of the ignored ones that .worktreeinclude lists.
   - Unless its job is read-only, it runs in the mode in which its agent edits files unasked.
     OpenCode, Kilo and pi have no sandbox, so theirs can do all that the user can, unless their own
     settings say no.
-  - The other agents' sandboxes and checks stay on, and acm approves nothing for the user, except
-    what a worker needs to open its folder. Gemini CLI and Cursor are told to trust the folder
-    (--skip-trust, --trust), and Cursor to start the MCP servers that it names (--approve-mcps).
+  - The other agents' sandboxes and checks stay on. Beyond that mode, acm approves only what a
+    worker will not start without: Gemini CLI and Cursor are told to trust the folder (--skip-trust,
+    --trust), and Cursor to start the MCP servers that the folder names (--approve-mcps).
     So a repository's own settings can have those two workers start programs. For Gemini CLI that
     holds even in a read-only job. Cursor cannot be kept to reading, and is refused read-only jobs.
-  - Otherwise a read-only job's worker can only read: Codex has its sandbox, and the others are
-    denied the edit tools and the shell (in Copilot, the commands that write). It is sent the
-    uncommitted work as a redacted diff. A long one goes in a file, which it may read.
+  - A read-only job's worker has no way of its own to write: Codex has its sandbox, and the rest of
+    those that take such jobs are denied the edit tools and the shell (in Copilot, the commands that
+    Copilot judges to write). It is sent the uncommitted work as a redacted diff. A long one goes in
+    a file, which it may read.
     Because of git's filters and those settings, start no job in a repository that you distrust.
 
 It writes:
@@ -251,7 +260,7 @@ It writes:
   - the user's working files, only to merge a job: `Merge`. That commits nothing, and at a conflict
     changes nothing. A worker edits them by itself.
   - in the repository's .git, for a job with a worktree of its own: commits, the branch acm/JOB, and
-    git's entry for the worktree: `GitFiles.as_commit`, `Worktree`. The user's index stays as it is.
+    git's entry for the worktree: `GitFiles.as_commit`, `Worktree`. What the user has staged stays.
     The user's untracked files are kept out of the job's commits. For that, .git/config gets an
     includeIf while the worktree lasts. What it includes names no program: `CommitGuard`.
   - the user's own branches and lightweight tags, in one case only. If a worker commits one of those
@@ -290,7 +299,7 @@ It deletes:
     If the user sets exclude or keep_days, the copies of chats that ran in those folders, or are
     over that age, go at once and at each later indexing, with the notes' quotations of them.
     Any job's log that names something erased goes with it: `Eraser.wipe`.
-    Otherwise the databases keep everything for ever, and a restore first saves what it replaces.
+    Otherwise the databases keep everything for ever, and a restore first makes a backup.
     Nothing is erased from backups, CONTEXT.md files, or damaged databases that were moved aside:
     `acm forget` names those that still hold what it has erased.
   - jobs' logs and diffs that are a month old, in `acm tidy` when it is not given --with:
@@ -304,10 +313,10 @@ It sends:
   - what it tells an agent, asked or through a hook, and the agent passes to its model's vendor.
     So one agent's chats and memories can reach another's vendor.
     Every tool works on the agent's own project, unless the model names another folder (repo_path).
-    The user gets no further question about that. A worker cannot use them on another project.
+    The user gets no further question about that. A worker cannot reach another project.
     `acm config agents` says which agents may see a project's chats; until then, all may.
     `acm config exclude` says which folders' chats none may see, and deletes acm's copies of them.
-    Both cover the agents' memories too. Neither hides the notes.
+    Both cover the agents' memories too. Neither hides a note, even one that came from such a chat.
   - what a job's worker reads, which goes to that agent's vendor unredacted, as in any other chat.
     Its brief goes there too: for a tidying job, that quotes the project's chats.
   - nothing by itself: it imports no module for networks, and runs neither git fetch nor git push.
@@ -322,8 +331,8 @@ the edit has not been tested.
 It redacts:
   - by the rules of `SecretFinder`, through `redact`, `redact_json`, `redact_event` and
     `redact_diff`: text before it is stored or put in a worker's brief, each result again
-    (`redact_remembered`), and each backup (`BackupWriter.redact_all`). A diff is redacted, but
-    no file is: neither its copy in a job's worktree, nor a copy of an agent's settings.
+    (`redact_remembered`), and each backup (`BackupWriter.redact_all`). A diff is redacted, but no
+    copy of one of the user's files is: neither in a job's worktree, nor of an agent's settings.
     In a job's task and in replies to it, only unmistakable secrets are redacted, so that its worker
     gets what was asked: `Delegation.without_secrets`.
     The rules miss some secrets, above all plain words: in prose, or as a passphrase with spaces.
@@ -1536,6 +1545,18 @@ class Folder:
             return list(found)
         return []
 
+    @staticmethod
+    def files_and_folders(folder: str) -> tuple[list[str], list[str]]:
+        """Return the paths of a folder's files, and those of its folders."""
+        files = []
+        folders = []
+        for entry in Folder(folder).entries():
+            if entry.is_dir():
+                folders.append(entry.path)
+            else:
+                files.append(entry.path)
+        return files, folders
+
     def make_private(self) -> str:
         """Make any part of its path that is missing, for the user alone. Return the path."""
         if not os.path.isdir(self.path):
@@ -1566,7 +1587,7 @@ class Folder:
 
 
 class File:
-    """A file, which need not be there."""
+    """A file, which need not be there. What is asked of its inode or mode suits a folder too."""
 
     def __init__(self, *parts: str) -> None:
         self.path = os.path.join(*parts)
@@ -1702,7 +1723,7 @@ class File:
         """Return a descriptor as `os.open` does. A file that this makes is for the user alone."""
         return os.open(path, flags, 0o600)
 
-    def make_folder(self) -> None:
+    def make_parent_folders(self) -> None:
         """Make any of the folders above it that are missing, for the user alone."""
         Folder(os.path.dirname(self.path)).make_private()
 
@@ -1711,7 +1732,7 @@ class File:
 
         If it is, it is not even opened: closing it would end this process's locks on it.
         """
-        self.make_folder()
+        self.make_parent_folders()
         with suppress(FileExistsError):
             os.close(self.private_opener(self.path, os.O_CREAT | os.O_EXCL))
 
@@ -1742,7 +1763,7 @@ class File:
     def write_cache(self, value: Json) -> None:
         """Save what can be worked out again, if possible. Half a file reads as an empty object."""
         with suppress(OSError):
-            self.make_folder()
+            self.make_parent_folders()
             with open(self.path, "wb", opener=self.private_opener) as file:
                 file.write(json.dumps(value).encode())
 
@@ -1755,11 +1776,14 @@ class File:
 
 
 class Lease(File):
-    """A file whose lock shows that a process lives. Unlike a pid, it shows in another sandbox."""
+    """A file whose lock shows that a process lives.
+
+    Unlike a pid, a lock can be seen from another sandbox.
+    """
 
     def take_lease(self, flags: int = 0) -> int:
         """Lock it for this process. Return the descriptor, whose closing ends that."""
-        self.make_folder()
+        self.make_parent_folders()
         descriptor = self.private_opener(self.path, os.O_CREAT | os.O_RDWR | flags)
         if sys.platform != "win32":
             import fcntl
@@ -1874,9 +1898,10 @@ class SqliteFile(File):
 
     @contextmanager
     def exclusive_lock(self, patience: float) -> Iterator[bool]:
-        """Hold its lock, which ends with this process, and give whether that was had in time.
+        """Hold its lock, and give whether that was had within `patience` seconds.
 
-        An empty database serves as a lock, since SQLite's work between threads on every platform.
+        An empty database serves as a lock, since SQLite's locks end with their process, and work
+        between threads and on every platform.
         """
         self.touch_privately()
         with closing(self.connect_for_writing(patience)) as lock:
@@ -2144,7 +2169,7 @@ class SearchPath:
 
     @classmethod
     def widen(cls) -> None:
-        """On macOS, add the usual folders to PATH: an app from the Dock has none of them."""
+        """On macOS, add the usual folders to the end of PATH: an app from the Dock lacks them."""
         if sys.platform == "darwin":
             expanded = map(os.path.expanduser, MACS_PROGRAM_FOLDERS)
             usual = filter(os.path.isdir, expanded)
@@ -2302,7 +2327,7 @@ class Program:
 
 
 class Shell:
-    """Lines for this platform's shells."""
+    """This platform's shells: which there are, and how a line is written for them."""
 
     @classmethod
     def line(cls, *commands: Sequence[str]) -> str:
@@ -2335,13 +2360,6 @@ class Shell:
         return f'{drive}"{rest}"'
 
     @staticmethod
-    def printable_json(value: Json) -> str:
-        """Return JSON to be printed. On Windows it is ASCII, which suits any code page."""
-        if sys.platform == "win32":
-            return json.dumps(value)
-        return to_json(value)
-
-    @staticmethod
     def exiting_1_on_failure(line: str) -> str:
         """Return a shell's line that exits 1 on any failure. A redirection may be put after it.
 
@@ -2352,7 +2370,7 @@ class Shell:
         return f"{{ {line} || exit 1; }}"
 
     @staticmethod
-    def command_for(line: str, shell: str, prefers_git_bash: bool = False) -> list[str]:
+    def running(line: str, shell: str, prefers_git_bash: bool = False) -> list[str]:
         """Return the command that has `shell` run a line; on Windows, PowerShell or Git Bash."""
         if sys.platform != "win32":
             return [shell, "-c", line]
@@ -2360,16 +2378,11 @@ class Shell:
             for folder in parents(SearchPath().find("git")):
                 if bash := SearchPath(os.path.join(folder, "bin")).find("bash"):
                     return [bash, "-c", line]
-        return [
-            SearchPath().find("pwsh") or "powershell",
-            "-NoProfile",
-            "-NonInteractive",
-            "-Command",
-            line,
-        ]
+        powershell = SearchPath().find("pwsh") or "powershell"
+        return [powershell, "-NoProfile", "-NonInteractive", "-Command", line]
 
     @staticmethod
-    def is_posix() -> bool:
+    def has_sh() -> bool:
         """Return whether `sh` is there, to expand a ~ in a command."""
         return sys.platform != "win32"
 
@@ -2445,8 +2458,9 @@ class Launcher:
         launcher = os.path.join(os.path.expanduser(CACHE_FOLDER), name)
         try:
             if not os.path.exists(launcher):
-                File(launcher).make_folder()
-                File(launcher).write_atomic(text.encode())
+                file = File(launcher)
+                file.make_parent_folders()
+                file.write_atomic(text.encode())
         except OSError:
             return [sys.executable, *ISOLATED, own_file()]
         return [sys.executable, *ISOLATED, launcher]
@@ -2454,7 +2468,7 @@ class Launcher:
     @classmethod
     def cache_shortcut(cls) -> None:
         """Write the shortcut and the launcher that it runs, if this file is the acm on PATH."""
-        if not Shell.is_posix() or SearchPath().find("acm") != own_file():
+        if not Shell.has_sh() or SearchPath().find("acm") != own_file():
             return
         python, *options, launcher = map(Shell.quoted_for_sh, cls.command())
         script = SHORTCUT.format(
@@ -2512,7 +2526,7 @@ class AcmOnPath:
 
 
 class Console:
-    """One of this process's standard streams, which may lead to a terminal."""
+    """One of this process's standard streams, and how text is best given to what is behind it."""
 
     def __init__(self, stream: IO[str]) -> None:
         self.stream = stream
@@ -2578,6 +2592,13 @@ class Console:
         finally:
             signal.signal(signal.SIGINT, usual)
         return True
+
+    @staticmethod
+    def printable_json(value: Json) -> str:
+        """Return JSON to be printed. On Windows it is ASCII, which suits any code page."""
+        if sys.platform == "win32":
+            return json.dumps(value)
+        return to_json(value)
 
 
 BOLD = "1"
@@ -2981,6 +3002,10 @@ class Process:
         rows = re.findall(f"(?m)^ *{pattern}", table)
         return [row for row in rows if int(row[0]) != ps.pid]
 
+
+class ThisProcess:
+    """The process that acm runs in: its signals and its threads."""
+
     @staticmethod
     def on_termination(handler: Callable[[], object]) -> None:
         """Call a handler, in place of dying, when this process is told to end."""
@@ -2991,7 +3016,7 @@ class Process:
                 signal.signal(getattr(signal, name), lambda *_: handler())
 
     @staticmethod
-    def in_background(work: Callable[..., object], *arguments: Any) -> threading.Thread:
+    def start_thread(work: Callable[..., object], *arguments: Any) -> threading.Thread:
         """Start some work in a thread that does not keep this process alive."""
         import threading
 
@@ -3643,8 +3668,9 @@ class Database:
         self.inode = File(path).inode()
 
     def connect(self) -> sqlite3.Connection:
-        File(self.path).touch_privately()
-        return SqliteFile(self.path).connect_for_writing(self.waiting_time())
+        file = SqliteFile(self.path)
+        file.touch_privately()
+        return file.connect_for_writing(self.waiting_time())
 
     def let_go(self) -> None:
         """Close the file, so that Windows can rename it. An empty database in memory stands in."""
@@ -5192,23 +5218,11 @@ class TranscriptFile(File):
     @classmethod
     def all_under(cls, folder: str) -> list[str]:
         """Return the JSON-lines files in a folder and in those below it."""
-        files, folders = FileCache.until_changed(cls.files_and_folders, folder)
+        files, folders = FileCache.until_changed(Folder.files_and_folders, folder)
         found = [path for path in files if path.endswith((".jsonl", ".jsonl.zst"))]
         for inner in folders:
             found += cls.all_under(inner)
         return found
-
-    @staticmethod
-    def files_and_folders(folder: str) -> tuple[list[str], list[str]]:
-        """Return the paths of a folder's files, and those of its folders."""
-        files = []
-        folders = []
-        for entry in Folder(folder).entries():
-            if entry.is_dir():
-                folders.append(entry.path)
-            else:
-                files.append(entry.path)
-        return files, folders
 
     def lines(self, end: int | None = None) -> Iterator[bytes]:
         """Yield its lines, up to a byte offset. A raw U+2028 does not end one."""
@@ -5262,9 +5276,10 @@ def collect_read_errors(problems: list[str], agent: str, path: str) -> Iterator[
 
 
 def why_unread(path: str, error: Exception) -> str:
-    """Return why a file was not read, and whether that is acm's own fault."""
-    is_the_files = isinstance(error, (OSError, EOFError, UnreadableChat, sqlite3.DatabaseError))
-    if is_the_files or type(error).__name__ == "ZstdError":
+    """Return a line on why a file was not read, which blames either the file or acm."""
+    usual_errors = (OSError, EOFError, UnreadableChat, sqlite3.DatabaseError)
+    is_badly_compressed = type(error).__name__ == "ZstdError"  # only Python 3.14 has that class
+    if isinstance(error, usual_errors) or is_badly_compressed:
         return f"cannot read {path}: {error}"
     return f"{path} was left out. {AcmError.describe(error)}"
 
@@ -5688,8 +5703,9 @@ class Reading:
         chat = self.chat
         way = (READERS_VERSION, chat.path, chat.folder, chat.former, bool(chat.helpers))
         length = min(offset, self.SEALED_BYTES)
-        first_bytes = File(chat.path).read_bytes(length)
-        last_bytes = File(chat.path).read_bytes(length, offset - length)
+        file = File(chat.path)
+        first_bytes = file.read_bytes(length)
+        last_bytes = file.read_bytes(length, offset - length)
         ends = first_bytes + last_bytes
         return digest(repr((way, self.stat.st_ino, ends)))
 
@@ -6106,7 +6122,7 @@ class Install:
 
     def has_shortcut(self) -> bool:
         """Return whether the hooks start acm from PATH, in a way that needs a POSIX shell."""
-        return list(self.start) == ["acm"] and Shell.is_posix()
+        return list(self.start) == ["acm"] and Shell.has_sh()
 
     def path(self, users_own: str, *in_project: str) -> str:
         """Return the one of two settings files that this scope means."""
@@ -6254,9 +6270,7 @@ class Integration:
         """Return (event, command) for each of acm's registered hooks, as the agent would run it."""
         shell = self.shell or os.environ.get("SHELL") or "sh"
         lines = self.registered_lines(install)
-        return [
-            (event, Shell.command_for(line, shell, self.prefers_git_bash)) for event, line in lines
-        ]
+        return [(event, Shell.running(line, shell, self.prefers_git_bash)) for event, line in lines]
 
     def advice_on_hooks(self, install: Install) -> list[str]:
         return non_empty(self.hook_advice)
@@ -6936,9 +6950,8 @@ class CodexReader(Reader):
         entries = Folder(self.agent.root()).entries()
         for entry in sorted(entries, key=lambda entry: entry.name):
             if re.fullmatch(r"state_\d+\.sqlite", entry.name):
-                with suppress(sqlite3.Error), closing(
-                    SqliteFile(entry.path).connect_read_only()
-                ) as index:
+                file = SqliteFile(entry.path)
+                with suppress(sqlite3.Error), closing(file.connect_read_only()) as index:
                     for chat_id, folder in index.execute("SELECT id, cwd FROM threads"):
                         found[chat_id] = plain_path(get_str(folder))
         return found
@@ -7215,11 +7228,8 @@ class CodexIntegration(Integration):
         """Return acm's server as Codex's settings describe it."""
         modes = dict.fromkeys(allowed, "approve") | dict.fromkeys(asked, "prompt")
         return server_entry(command) | {
-            "env_vars": [
-                "ACM_HOME",
-                "ACM_PROFILE",
-                *AllAgents.folder_variables(),
-            ],  # it passes on no others
+            # It passes on no other variables.
+            "env_vars": ["ACM_HOME", "ACM_PROFILE", *AllAgents.folder_variables()],
             "tool_timeout_sec": 900,
             "omit_tools_from": ["deferred"],  # or the model would have to search for the tools
             "tools": {tool: {"approval_mode": mode} for tool, mode in modes.items()},
@@ -7975,7 +7985,7 @@ class ClaudeReader(Reader):
 
     def chats_in(self, project: str, scope: ChatScope, problems: list[str]) -> Iterator[Chat]:
         """Yield a scope's chats from one of Claude's folders, which several paths can share."""
-        files, folders = TranscriptFile.files_and_folders(project)
+        files, folders = Folder.files_and_folders(project)
         for path in files:
             name = os.path.basename(path)
             if not name.endswith(".jsonl") or name.startswith("agent-"):
@@ -8027,8 +8037,9 @@ class ClaudeReader(Reader):
         filed_under = comparable(name[: self.SLUG_CHARS])
         if not first or comparable(self.slug(first)) == filed_under:
             return first
-        last = TranscriptFile(path).last_value("cwd")
-        candidates = [TranscriptFile(path).last_value("relocatedCwd"), last, *parents(last)]
+        file = TranscriptFile(path)
+        last = file.last_value("cwd")
+        candidates = [file.last_value("relocatedCwd"), last, *parents(last)]
         if is_local_path(first) and not os.path.exists(first):
             candidates += scope.trees
         for folder in candidates:
@@ -8051,9 +8062,8 @@ class ClaudeReader(Reader):
 
         A repository's own settings are not asked: they could name any folder.
         """
-        chosen = get_str(
-            File(self.agent.path("settings.json")).read_object(), "autoMemoryDirectory"
-        )
+        settings = File(self.agent.path("settings.json")).read_object()
+        chosen = get_str(settings, "autoMemoryDirectory")
         if os.path.isabs(os.path.expanduser(chosen)):
             chosen_folder = typed_path(chosen)
             yield from Memory.all_in(chosen_folder, self.agent.name, scope.roots[0])
@@ -8395,6 +8405,7 @@ class OpenCodeParser:
                 yield TurnEnded(state, at)
 
     def is_shown(self, part: Any) -> bool:
+        """Return whether OpenCode shows its user this part of a message."""
         return not get_any(part, "synthetic") and not get_any(part, "ignored")
 
     def prompt(self, text: str, at: float) -> Iterator[Happening]:
@@ -8657,8 +8668,8 @@ class OpenCodeRunner(Runner):
 
     def major_version(self) -> int:
         """Run the program to ask for its major version. Return that, or 1 if it does not say."""
-        asking = Program([*self.command(), "--version"])
-        printed = asking.run_to_end(timeout=MINUTE).stdout
+        version_command = Program([*self.command(), "--version"])
+        printed = version_command.run_to_end(timeout=MINUTE).stdout
         said = re.match(rb"(?:opencode )?v?(\d+)\.", printed)
         return int(said[1]) if said else 1
 
@@ -9089,9 +9100,8 @@ class CursorEditorStore:
         if folder := get_str(header, "workspaceIdentifier", "uri", "fsPath"):
             return folder
         name = get_str(header, "workspaceId") or get_str(header, "workspaceIdentifier", "id")
-        return VSCodeReader.workspace_folder(
-            os.path.join(app_data("Cursor"), "User", "workspaceStorage", name)
-        )
+        storage = os.path.join(app_data("Cursor"), "User", "workspaceStorage", name)
+        return VSCodeReader.workspace_folder(storage)
 
     def events(self, chat_id: str) -> Iterator[Happening]:
         """Yield a chat, which the editor calls a composer."""
@@ -9269,9 +9279,8 @@ class CursorReader(Reader):
             with closing(SqliteFile(chat.path).connect_read_only()) as db:
                 yield from self.blobs(db)
         elif chat.path.endswith(".txt"):
-            yield from CursorParser().messages(
-                CursorParser.messages_in_text(File(chat.path).read_text())
-            )
+            text = File(chat.path).read_text()
+            yield from CursorParser().messages(CursorParser.messages_in_text(text))
         else:
             yield from super().events(chat)
 
@@ -9447,9 +9456,9 @@ class CursorIntegration(Integration):
         Cursor carries on after exit 1. After 2, or after 0 with no answer, it refuses the edit.
         """
         line = install.hook_line(self.agent.name, event)
-        return (
-            line if install.project else Shell.exiting_1_on_failure(line)
-        )  # acm itself never exits 2
+        if install.project:
+            return line
+        return Shell.exiting_1_on_failure(line)  # acm itself never exits 2
 
     def hook_entry(self, line: str, event: str) -> Json:
         return {"command": line} | self.matcher(event)
@@ -9655,7 +9664,7 @@ class GeminiParser(LineParser):
             answer = output.split("\nResult:\n", 1)[-1]
             yield Event.report(SUB_AGENT, answer, at)
         elif tool == "exit_plan_mode":
-            yield Event.proposal("", LineParser.plan_verdict(output) if output else "", at)
+            yield Event.proposal("", self.plan_verdict(output) if output else "", at)
             feedback = output.partition("User feedback: ")[2]
             yield Event.dialog(feedback.partition("\n\nThe plan is stored")[0], at)
         elif call.get("status") == "success" and re.search(PLAN_DRAFT, written):
@@ -10010,7 +10019,7 @@ class CopilotParser(LineParser):
             yield from Event.exchange(get_str(arguments, "question"), answer, at)
         elif tool == "exit_plan_mode":
             plan = self.state.plans.pop(call, "") or get_str(arguments, "summary")
-            yield Event.proposal(plan, LineParser.plan_verdict(output), at)
+            yield Event.proposal(plan, self.plan_verdict(output), at)
             feedback = output.partition("User feedback:")[2]
             yield Event.dialog(feedback.partition("\n\nPlease update the plan")[0], at)
         elif tool in ("task", "read_agent"):
@@ -10630,7 +10639,7 @@ RUNNERS = {name: agent.runner for name, agent in AGENTS.items() if agent.runner}
 
 
 class AllAgents:
-    """What is asked of all the AGENTS at once."""
+    """Finds one of the AGENTS by its name, and gathers the environment variables of them all."""
 
     @staticmethod
     def named(name: str, to_suggest: Collection[str] = AGENTS) -> Agent:
@@ -11288,14 +11297,18 @@ class Projects:
     # Parting and joining
 
     def regroup(self, project: str, *present: Clone) -> None:
-        """Part a project's clones by origin, and join each group to any project of its origin."""
+        """Part a project's clones by origin, and join each group to any project of its origin.
+
+        `present` adds clones that are not recorded yet. A path that two clones have had in turn,
+        a `SharedPath`, keeps each one's history apart.
+        """
         groups: dict[str, list[Clone]] = defaultdict(list)
         for clone in [*self.clones(project), *present]:
             if clone.checkout.git:
                 groups[clone.origin or clone.root].append(clone)
         if not groups:
             return
-        # What was written in folders that are gone stays with the group that has changed least.
+        # What was written in folders that are gone stays with the group of the first origin.
         first_origin = first_of(self.names(project, "remote"))
         staying, *leaving = sorted(groups.values(), key=lambda one: one[0].origin != first_origin)
         self.db.run("DELETE FROM aliases WHERE project = ? AND kind = 'remote'", project)
@@ -12935,8 +12948,8 @@ class Proposals:
         text: str,
         reason: str,
         citations: Sequence[Citation],
-    ) -> Json:
-        """Save a proposal, unless the same one is waiting already. Return the tool's result."""
+    ) -> str:
+        """Return the id of a new proposal, or of the same one if that is waiting already."""
         call = self.call
         content = {
             "project": call.project,
@@ -12960,8 +12973,13 @@ class Proposals:
                 decision="",
                 **content,
             )
+        return proposal_id
+
+    @staticmethod
+    def receipt(note: Note, proposal_id: str) -> Json:
+        """Return what a tidying job is told when it has proposed to replace or retract a note."""
         return {
-            "id": olds[0].id,
+            "id": note.id,
             "proposal": proposal_id,
             "next": "Nothing has changed yet: this waits in `acm review`.",
         }
@@ -13815,10 +13833,10 @@ class SharedFile:
 
     def start_sharing(self) -> None:
         """Make the file's folder, and record that this clone's user shares the file."""
-        self.make_folder()
+        self.make_parent_folders()
         self.settings.shared.set(iso_time(time.time()), self.clone)
 
-    def make_folder(self) -> None:
+    def make_parent_folders(self) -> None:
         """Make its folder, with the rules that git needs."""
         self.checked(self.path)
         os.makedirs(self.checked(self.folder), exist_ok=True)
@@ -13946,7 +13964,7 @@ class ContextLock:
     STALE = 30  # seconds
 
     def __init__(self, path: str) -> None:
-        self.path = path
+        self.file = Lease(path)
 
     @contextmanager
     def held(self) -> Iterator[None]:
@@ -13959,11 +13977,11 @@ class ContextLock:
         finally:
             try:
                 # It goes before the lease ends, or somebody would take it for abandoned.
-                File(self.path).delete()
+                self.file.delete()
                 os.close(descriptor)
             except PermissionError:  # Windows removes no open file
                 os.close(descriptor)
-                File(self.path).delete()
+                self.file.delete()
 
     def take(self) -> int:
         """Wait for the lock and return its new file's descriptor, or in the end raise an error.
@@ -13973,18 +13991,18 @@ class ContextLock:
         deadline = Deadline(self.STALE + 5)
         while not deadline.has_passed():
             with suppress(FileExistsError):
-                return Lease(self.path).take_lease(os.O_EXCL)
+                return self.file.take_lease(os.O_EXCL)
             with suppress(FileNotFoundError):
-                stamp = File(self.path).stamp()
-                age = time.time() - os.lstat(self.path).st_mtime
+                stamp = self.file.stamp()
+                age = time.time() - os.lstat(self.file.path).st_mtime
                 is_old = age > self.STALE
-                holder = parse_object(File(self.path).read_bytes(limit=500))
+                holder = parse_object(self.file.read_bytes(limit=500))
                 is_ours = holder.get("tool") == "acm"
-                is_abandoned = is_old or (is_ours and not Lease(self.path).is_held())
-                if is_abandoned and stamp == File(self.path).stamp():
-                    os.remove(self.path)
+                is_abandoned = is_old or (is_ours and not self.file.is_held())
+                if is_abandoned and stamp == self.file.stamp():
+                    os.remove(self.file.path)
             time.sleep(0.01)
-        raise AcmError("busy", f"{self.path} is held by another program.")
+        raise AcmError("busy", f"{self.file.path} is held by another program.")
 
 
 # ==================================================================================================
@@ -14526,7 +14544,10 @@ class Archive:
         return self.db.column("SELECT id FROM events WHERE detail != '' AND is_wanted(detail)")
 
     def messages_between(self, base: int, start: float, end: float) -> dict[int, float]:
-        """Return the ids of up to 2,000 of a chat's messages from a span of time, with times."""
+        """Return the times of up to 2,000 of a chat's messages in a span of time, by their slots.
+
+        The chat's slots begin at `base`. No event has the slot between its messages and actions.
+        """
         query = """
             SELECT id, at FROM events WHERE id BETWEEN ? AND ? AND at BETWEEN ? AND ? LIMIT 2000"""
         return self.db.pairs(query, base, base + FIRST_ACTION_SLOT, start, end)
@@ -15571,7 +15592,8 @@ class CitationFinder:
 
     def citation(self, chat: Chat, event: Event) -> Citation:
         """Return the start of a message, redacted, as a note keeps it."""
-        start = event._replace(text=event.text[: 3 * CITATION_BYTES])
+        with_margin = 3 * CITATION_BYTES  # so that no secret in the excerpt is cut before redaction
+        start = event._replace(text=event.text[:with_margin])
         text = redact_event(start).full_text()
         excerpt = clip(text, CITATION_BYTES)
         return Citation(chat.key, event.n, event.role(), excerpt)
@@ -17260,10 +17282,10 @@ class HandoffFile:
     def require_writable(self) -> None:
         """Refuse to write a handoff over a file that holds something else."""
         path = self.path
-        has_content = os.path.isfile(path) and os.path.getsize(path)
-        if has_content and "messages" not in parse_object(
-            File(path).read_bytes(HANDOFF_FILE_BYTES)
-        ):
+        if not os.path.isfile(path) or not os.path.getsize(path):
+            return
+        content = File(path).read_bytes(HANDOFF_FILE_BYTES)
+        if "messages" not in parse_object(content):
             raise AcmError("conflict", f"{path} exists, and is not a handoff. Choose another name.")
 
     def receive(self, call: Call) -> Chat:
@@ -17719,13 +17741,13 @@ class Job(NamedTuple):
         is_settled = self.report.merged or self.state not in (*ACTIVE, *NEEDS_ATTENTION)
         return not is_settled or self.waits_for_merge(store)
 
-    def lease(self, store: Store) -> str:
+    def lease_path(self, store: Store) -> str:
         """Return the file on which its supervisor holds a lease."""
         return store.turn_lease_path(self.id, self.turn)
 
     def unsaved_marker(self, store: Store) -> str:
         """Return the file by which a supervisor shows that it cannot yet store the result."""
-        return f"{self.lease(store)}.unsaved"
+        return f"{self.lease_path(store)}.unsaved"
 
     def workplace(self, store: Store) -> str:
         """Return the worktree in which it works: its own, a reviewed job's, or its caller's."""
@@ -17772,9 +17794,8 @@ class Job(NamedTuple):
 
     def stored_diff(self, store: Store) -> str:
         """Return what its turns have changed, redacted. The whole of that is kept for a month."""
-        return (
-            File(store.path("jobs", f"{self.id}.diff")).read_text().strip("\n") or self.report.diff
-        )
+        whole = File(store.path("jobs", f"{self.id}.diff")).read_text()
+        return whole.strip("\n") or self.report.diff
 
     def view(self, call: Call) -> Json:
         """Return it as a tool shows it: while it is active, only with how far it has got."""
@@ -18185,7 +18206,7 @@ class Jobs:
         job = first_of(self._select(is_free, job_id))
         if not job:
             return None
-        lease = Lease(job.lease(self.store)).take_lease()
+        lease = Lease(job.lease_path(self.store)).take_lease()
         with self.db.write():
             if self._select(is_free, job_id):
                 self.db.update("jobs", job_id, claimed=job.turn)
@@ -18274,7 +18295,7 @@ class Jobs:
                 report = job.report._replace(error="Its supervisor was killed.", next=AFTER_FAILURE)
                 state = "cancelled" if job.cancelled else "failed"
                 self.finish(job, state, report)
-                File(job.lease(self.store)).delete()
+                File(job.lease_path(self.store)).delete()
 
 
 class Turn:
@@ -18287,14 +18308,14 @@ class Turn:
     def release(self, store: Store) -> None:
         """Give up the turn's lease, and delete its file."""
         os.close(self.lease)
-        File(self.job.lease(store)).delete()
+        File(self.job.lease_path(store)).delete()
 
 
 # ---- Calls from a job's worker -------------------------------------------------------------------
 
 
 class Employment:
-    """The job that a process works for, if any."""
+    """The job that a process works for, if any, and what that means for the calls that it makes."""
 
     def __init__(self, job: str, store: Store | None) -> None:
         self.job = job
@@ -18519,7 +18540,8 @@ class Changes:
             return os.readlink(full)
         if not os.path.isfile(full):
             return ""
-        return f"{File(full).quick_hash()}:{File(full).is_executable()}"
+        file = File(full)
+        return f"{file.quick_hash()}:{file.is_executable()}"
 
     def candidates(self) -> list[str]:
         """Return the files that may differ from the commit at the start."""
@@ -19150,9 +19172,8 @@ class CommitGuard:
         # An includeIf leads git to the worktree's own settings. It would find them by itself under
         # extensions.worktreeConfig, but many tools refuse a repository that has this extension.
         settings = f"worktrees/{os.path.basename(self.own_folder)}/config.worktree"
-        with SqliteFile(self.lock).exclusive_lock(
-            PATIENCE
-        ):  # git fails at once if another job is writing
+        # git fails at once if another job is writing.
+        with SqliteFile(self.lock).exclusive_lock(PATIENCE):
             self.git.checked("config", "--local", f"{self.section}.path", settings)
 
     def take_down(self, repository: str) -> None:
@@ -19627,9 +19648,8 @@ class Worktree:
         for name in filter(self.untracked.is_changed, self.untracked.names):
             if len(diff) < LONGEST_DIFF:
                 versions = (self.untracked.original(name), self.untracked.present(name))
-                printed = (
-                    Program(["git", *PLAIN_DIFF, "--no-index", "--", *versions]).run_to_end().stdout
-                )
+                git_diff = Program(["git", *PLAIN_DIFF, "--no-index", "--", *versions])
+                printed = git_diff.run_to_end().stdout
                 hunks = "".join(decoded(printed).partition("\n@@")[1:])
                 diff += f"\nIt changed this untracked file of yours: {name}{hunks}"
         return redact_diff(diff)
@@ -20362,9 +20382,9 @@ class Merge:
 
     def apply(self, steps: Sequence[MergeStep]) -> None:
         """Carry out the steps. Whether or not this raises an error, `settle` must follow."""
-        File(self.preparing).make_folder()
-        journal = json.dumps({"steps": steps})
-        File(self.preparing).write_atomic(journal.encode())
+        journal = File(self.preparing)
+        journal.make_parent_folders()
+        journal.write_atomic(json.dumps({"steps": steps}).encode())
         for step in steps:
             if step.after:
                 self.prepare(step)
@@ -20484,11 +20504,12 @@ class Merges:
 
     def __init__(self, call: Call) -> None:
         self.call = call
+        self.lock = SqliteFile(call.store.path("merge.lock"))
 
     def merge(self, job_id: str) -> None:
         """Bring a job's work in, uncommitted. Remove its worktree, unless more would be lost."""
         call = self.call
-        with SqliteFile(call.store.path("merge.lock")).exclusive_lock(PATIENCE) as is_ours:
+        with self.lock.exclusive_lock(PATIENCE) as is_ours:
             if not is_ours:
                 raise AcmError("busy", "Another merge is under way. Try again when it has ended.")
             self.settle_under_lock()
@@ -20579,9 +20600,7 @@ class Merges:
         if not Folder(self.call.store.path("merges")).entries():
             return
         try:
-            with SqliteFile(self.call.store.path("merge.lock")).exclusive_lock(
-                patience=0
-            ) as is_ours:
+            with self.lock.exclusive_lock(patience=0) as is_ours:
                 if is_ours:
                     self.settle_under_lock()
         except (AcmError, OSError) as error:
@@ -20758,7 +20777,7 @@ class EnvironmentPipe:
     def __init__(self, store: Store, job: Job) -> None:
         self.store = store
         self.job = job
-        self.path = f"{job.lease(store)}.env"
+        self.pipe = NamedPipe(f"{job.lease_path(store)}.env")
 
     def start_pane(self, panes: Panes) -> None:
         """Start the job's supervisor in a pane, and send it this process's environment."""
@@ -20766,23 +20785,22 @@ class EnvironmentPipe:
             raise AcmError("panes", unfitness)
         job = self.job
         variables = json.dumps(dict(os.environ)).encode()
-        NamedPipe(self.path).make_pipe()
+        self.pipe.make_pipe()
         try:
             command = self.store.command("supervise", job.id, "--pane", panes.program)
-            with SqliteFile(self.store.path("panes.lock")).exclusive_lock(
-                PATIENCE
-            ):  # for one workspace
+            lock = SqliteFile(self.store.path("panes.lock"))
+            with lock.exclusive_lock(PATIENCE):  # so that a project gets only one workspace
                 project = Checkout.of(job.tree).root
                 panes.open(f"{job.agent}-{job.id}", project, command)
-            if not Deadline(15).wait_for(lambda: NamedPipe(self.path).send_to_reader(variables)):
+            if not Deadline(15).wait_for(lambda: self.pipe.send_to_reader(variables)):
                 raise AcmError("panes", "the pane did not start")
         finally:
-            File(self.path).delete()
+            self.pipe.delete()
 
     def receive(self) -> bool:
         """Swap our variables, but the pane's, for those in the pipe. Return False if none come."""
         received: Json = {}
-        reader = Process.in_background(lambda: received.update(File(self.path).read_object()))
+        reader = ThisProcess.start_thread(lambda: received.update(self.pipe.read_object()))
         reader.join(timeout=20)
         if not received:
             return False
@@ -20902,10 +20920,10 @@ class Worker:
             self.output.chat = options.new_chat_id
         else:
             self.output.chat = options.chat
-        Process.in_background(self.send, self.process.stdin, prompt)
+        ThisProcess.start_thread(self.send, self.process.stdin, prompt)
         self.readers = [
-            Process.in_background(self.receive, self.process.stdout, False),
-            Process.in_background(self.receive, self.process.stderr, True),
+            ThisProcess.start_thread(self.receive, self.process.stdout, False),
+            ThisProcess.start_thread(self.receive, self.process.stderr, True),
         ]
 
     def send(self, pipe: IO[bytes], prompt: str) -> None:
@@ -21197,7 +21215,7 @@ class Supervisor:
 
     def supervise(self) -> None:
         """Wait in the queue, run the worker, again for any late reply, and store the result."""
-        Process.on_termination(self.note_signal)
+        ThisProcess.on_termination(self.note_signal)
         Process.adopt_orphans()
         state = self.conclude(lambda: self.wait_for_slot() or self.work())
         while not self.save_outcome(state):
@@ -21653,7 +21671,7 @@ class Supervision:
         job = jobs.get(self.job_id)
         if not job:
             return
-        lease = Lease(job.lease(self.store)).take_lease()
+        lease = Lease(job.lease_path(self.store)).take_lease()
         turn: Turn | None = Turn(job, lease)
         if not EnvironmentPipe(self.store, job).receive():
             return
@@ -22085,8 +22103,8 @@ class Calendar:
             number = int(month)
         else:
             number = short_names.index(month[:3]) + 1
-        whole_year = int(year or self.today.year)
-        start = self.today.replace(whole_year, number, int(day or 1))
+        year_number = int(year or self.today.year)
+        start = self.today.replace(year_number, number, int(day or 1))
         if not year and start > self.today:
             start = start.replace(year=start.year - 1)
         if day:
@@ -23286,7 +23304,7 @@ class Welcome:
             room = self.ROOM - self.COUNTS_ROOM - json_size(pinned)
             lines = []
             if self.was_compacted:
-                lines = self.own_rules(min(room, self.RULES_ROOM))
+                lines = self.users_rules(min(room, self.RULES_ROOM))
             work_room = min(room - json_size(lines), self.WORK_ROOM)
             lines += take_within(self.open_work(), work_room)
             memories = Memories(call).here()
@@ -23306,7 +23324,7 @@ class Welcome:
         stopped = self.stopped_chat(entry)
         return f'acm: {stopped} Say "continue from {AGENTS[entry.chat.agent].title}".'
 
-    def own_rules(self, room: int) -> list[str]:
+    def users_rules(self, room: int) -> list[str]:
         """Return lines with what the user has said in the calling chat that may still stand."""
         own = self.activity.recent.get(self.call.caller.chat)
         if not own or not self.call.may_see_chats():
@@ -24607,16 +24625,16 @@ class BackupWriter:
         return path
 
     def is_backup(self, path: str) -> bool:
-        with suppress(sqlite3.Error, AcmError), closing(
-            SqliteFile(path).connect_as_source()
-        ) as source:
+        file = SqliteFile(path)
+        with suppress(sqlite3.Error, AcmError), closing(file.connect_as_source()) as source:
             return "backup_files" in SqliteFile.table_names(source)
         return False
 
     def write(self, path: str) -> None:
         """Write everything to a new file, as yet unredacted."""
-        File(path).touch_privately()
-        with closing(SqliteFile(path).connect_for_writing(SOME_PATIENCE)) as backup:
+        file = SqliteFile(path)
+        file.touch_privately()
+        with closing(file.connect_for_writing(SOME_PATIENCE)) as backup:
             self.store.memory.copy_to(backup)
             backup.execute("PRAGMA journal_mode = DELETE")
             backup.execute("CREATE TABLE backup_files (path TEXT, content BLOB)")
@@ -24773,7 +24791,7 @@ class Backups:
             is_there = tree == GLOBAL or os.path.isdir(tree)
             is_missing = is_there and not os.path.lexists(path)
             if is_missing and path in files and not SharedFile.leads_out(path, tree):
-                SharedFile.of_tree(self.call, tree).make_folder()
+                SharedFile.of_tree(self.call, tree).make_parent_folders()
                 File(path).write_atomic(files[path], 0o644)
                 written.append(path)
         return written
@@ -25011,9 +25029,8 @@ class OldStore:
         try:
             with closing(SqliteFile(path).connect_as_source()) as source:
                 kinds = (OldStore, OlderStore)
-                kind = first_of(
-                    one for one in kinds if SqliteFile.table_names(source) >= one.TABLES
-                )
+                tables = SqliteFile.table_names(source)
+                kind = first_of(one for one in kinds if tables >= one.TABLES)
                 if not kind:
                     return False
                 kind(call, source).bring_in()
@@ -25332,20 +25349,24 @@ class Importer:
     def __init__(self, call: Call, scope: str) -> None:
         self.call = call
         self.scope = scope  # of the notes that Markdown becomes
-        self.counts: Counter[str] = Counter()  # of what is not a row, such as new `chats`
 
-    def bring_in_all(self, paths: Iterable[str]) -> dict[str, int]:
-        """Import each path. Return how many rows each table has gained."""
+    def bring_in_all(self, paths: Iterable[str]) -> tuple[dict[str, int], Counter[str]]:
+        """Import each path, and bring any shared CONTEXT.md up to date.
+
+        Return how many rows each table has gained, and the sum of what `bring_in` has counted.
+        """
         backups = Backups(self.call)
         before = backups.own_ids()
+        counts: Counter[str] = Counter()
         for path in paths:
-            self.counts.update(self.bring_in(path))
+            counts.update(self.bring_in(path))
         SharedFile.publish_both(self.call)
         after = backups.own_ids()
-        return {table: len(ids) - len(before[table]) for table, ids in after.items()}
+        gained = {table: len(ids) - len(before[table]) for table, ids in after.items()}
+        return gained, counts
 
     def bring_in(self, path: str) -> dict[str, int]:
-        """Import one file or folder. Return what is to be added to `counts`."""
+        """Import one file or folder. Return any counts, such as of new `chats`."""
         if not os.path.isdir(path) and not os.path.isfile(path):
             raise AcmError("not_found", f"There is no file or folder {path}.")
         if not SqliteFile(path).is_database():
@@ -25376,8 +25397,8 @@ class FormerFolders:
         # It may be ours already: by an earlier run, or by its origin.
         is_ours = project in (self.projects.that_had(folder), self.projects.that_had(path))
         if os.path.isdir(path) or not is_ours:
-            is_there = os.path.isdir(path)
-            raise self.refusal(clip(folder, 200), is_there, list(adrift))
+            is_here = os.path.isdir(path)
+            raise self.refusal(clip(folder, 200), is_here, list(adrift))
 
     @staticmethod
     def refusal(folder: str, is_here: bool, waiting: Sequence[str]) -> AcmError:
@@ -26015,9 +26036,9 @@ class SetupJournal:
         """Save a file's history in setup.json. With None, drop it from there."""
         stored = history and vars(history)
         self.files = drop_empty(**self.files | {path: stored})
-        File(self.path).make_folder()
-        content = json.dumps(self.files, indent=1)
-        File(self.path).write_atomic(content.encode())
+        file = File(self.path)
+        file.make_parent_folders()
+        file.write_atomic(json.dumps(self.files, indent=1).encode())
 
     def without_acm(
         self,
@@ -26174,9 +26195,8 @@ class PresentSetup:
     def value_at(setting: Setting) -> Any:
         """Return what a settings file has in a setting's place, or None."""
         with suppress(CannotEdit, OSError):
-            return SettingsText.of_file(setting.path, File(setting.path).read_text()).get(
-                setting.keys
-            )
+            text = File(setting.path).read_text()
+            return SettingsText.of_file(setting.path, text).get(setting.keys)
         return None
 
     @classmethod
@@ -26293,7 +26313,7 @@ class Setup:
         """Return the launcher for the agents to start, or None if they start acm from PATH."""
         if not self.choices.is_portable:
             text = Launcher.text_for(own_file(), self.program_folders())
-        elif from_home(own_file()) and Shell.is_posix() and not self.choices.in_project:
+        elif from_home(own_file()) and Shell.has_sh() and not self.choices.in_project:
             text = Launcher.text_for(from_home(own_file()))
         else:
             return None
@@ -26899,10 +26919,11 @@ class Doctor:
             text = "not installed: no worktree jobs, and no git state in handoffs"
             yield Finding("note", "git", text)
         for name, panes in PANES.items():
-            if SearchPath().find(name) and (unfitness := panes.unfitness()):
+            is_installed = SearchPath().find(name)
+            if is_installed and (unfitness := panes.unfitness()):
                 text = f"{unfitness}, so jobs get no pane"
                 yield Finding("note", name, text, "update it, or run: acm config panes off")
-            elif SearchPath().find(name):
+            elif is_installed:
                 yield Finding("ok", name, "installed")
             elif name == chosen_panes:
                 yield Finding("note", name, "not installed", "acm config panes off")
@@ -28037,7 +28058,7 @@ class DocumentView(View):
 
 
 class ErasureView(View):
-    """What `forget` has erased, and what it could not."""
+    """What `forget` has erased and what it could not; and the question that it asks first."""
 
     def lines(self) -> list[str]:
         erased = [f"Erased {self.result['forgotten']}."]
@@ -28141,11 +28162,13 @@ class ImportView(View):
     def gains(self) -> list[str]:
         """Return a line that counts what is new; none if nothing is."""
         counts = only(self.result, "notes", "jobs", "records", "chats")
-        if not any(counts.values()):  # most threads are out of sight, so their number would puzzle
+        if not any(counts.values()):  # most threads are not listed, so their number would puzzle
             counts = only(self.result, "threads")
-        if gained := [with_count(count, kind[:-1]) for kind, count in counts.items() if count > 0]:
-            return [f"Imported {in_series(gained)}."]
-        return []
+        gained = []
+        for kind, count in counts.items():
+            if count > 0:
+                gained.append(with_count(count, kind.removesuffix("s")))
+        return [f"Imported {in_series(gained)}."] if gained else []
 
     def missing_folders(self) -> list[str]:
         lines = [f"• {short_path(folder)}" for folder in self.listed("missing")]
@@ -28904,7 +28927,8 @@ def note_add(
         draft = call.notes.draft(text, olds, tier or "long", scope, section)
         citations = CitationFinder(call).cited(sources)
         if olds:
-            return call.proposals.add(olds, text, reason="", citations=citations)
+            proposal_id = call.proposals.add(olds, text, reason="", citations=citations)
+            return Proposals.receipt(olds[0], proposal_id)
         if not citations:
             needed = "the messages that it came from, as CHAT#N"
             raise bad_argument(f"A distilled note needs sources: {needed}.")
@@ -28970,7 +28994,8 @@ def note_mark(
         call.deny_workers("retract or pin global notes")
     if mark == "retracted":
         if call.caller.is_tidying:
-            return call.proposals.add([note], text="", reason=reason, citations=())
+            proposal_id = call.proposals.add([note], text="", reason=reason, citations=())
+            return Proposals.receipt(note, proposal_id)
         call.notes.retract(note, reason)
     elif mark == "confirmed":
         if files := call.notes.confirm(note):
@@ -29465,14 +29490,13 @@ def index_chats(call: Call, everywhere: bool = False, background: bool = False) 
     """Bring the search index up to date. Searching does this by itself, a little at a time."""
     scope = ChatScope() if everywhere else call.scope
     whose = "all" if everywhere else call.project
-    lease = call.store.lease_path(f"index-{whose}")
-    if background and not Deadline(5).wait_for(lambda: not Lease(lease).is_held(), interval=0.25):
+    lease = Lease(call.store.lease_path(f"index-{whose}"))
+    if background and not Deadline(5).wait_for(lambda: not lease.is_held(), interval=0.25):
         return {}
-    with open(Lease(lease).take_lease(), "rb"):
+    with open(lease.take_lease(), "rb"):
         chats = Chats(call.store, scope, call.problems)
         # This list gets no name: kept to the end, it would add 6 MB for 10,000 chats.
-        at_source = Chats.at_source(scope, problems=[])
-        Eraser(call).enforce_settings(list(at_source.values()))
+        Eraser(call).enforce_settings(list(Chats.at_source(scope, problems=[]).values()))
         found = chats.find()
         waiting = chats.archive.behind_on(found)
         for number, chat in enumerate(waiting, 1):
@@ -30372,8 +30396,8 @@ def control_job(
         Delegation(call).cancel(job.id)
     elif action == "merge":
         Merges(call).merge(job.id)
-    as_it_now_is = call.jobs.with_ids([job.id])
-    return JobResults(call).of(as_it_now_is) | extras
+    refreshed = call.jobs.with_ids([job.id])
+    return JobResults(call).of(refreshed) | extras
 
 
 USUAL_JOBS = 20
@@ -30478,9 +30502,10 @@ class Watcher:
     @staticmethod
     def screenful(result: Json) -> list[str]:
         """Return an overview in lines that fit the terminal. The timeline gives way first."""
-        columns, rows = Console(sys.stdout).size()
+        console = Console(sys.stdout)
+        columns, rows = console.size()
         result = readable(result)
-        if Console(sys.stdout).is_terminal():
+        if console.is_terminal():
             result["next"] = "Ctrl-C leaves."
 
         def lines() -> list[str]:
@@ -30993,9 +31018,7 @@ def import_files(
         problem = f"{call.store.home} has no database of agent-cowork-memory's."
         advice = "Give a backup, a CONTEXT.md or a folder of Markdown memories to import."
         raise AcmError("not_found", problem, advice)
-    importer = Importer(call, scope)
-    gained = importer.bring_in_all(paths)
-    counts = importer.counts
+    gained, counts = Importer(call, scope).bring_in_all(paths)
     try:
         if was:
             FormerFolders(call).take_over(was)
@@ -31423,7 +31446,7 @@ class Protocol:
         requests = (item for item in admitted if isinstance(item, Request))
         if any(request.method == "tools/call" for request in requests):
             self.threads = [thread for thread in self.threads if thread.is_alive()]
-            self.threads.append(Process.in_background(self.answer, admitted, is_batch))
+            self.threads.append(ThisProcess.start_thread(self.answer, admitted, is_batch))
         else:
             self.answer(admitted, is_batch)
 
@@ -31557,9 +31580,9 @@ class Server(Protocol):
         Only the main thread handles signals, and one that came just before a read would wait for
         that read. So another thread reads, and this one keeps waking.
         """
-        Process.on_termination(self.stop)
+        ThisProcess.on_termination(self.stop)
         parent = os.getppid()
-        serving = Process.in_background(self.serve)
+        serving = ThisProcess.start_thread(self.serve)
         serving.join(timeout=0.4)
         while serving.is_alive() and os.getppid() == parent:
             import sqlite3  # noqa: F401  (now, to spare the first call that time)
@@ -31707,9 +31730,8 @@ class Server(Protocol):
             with suppress(OSError):
                 Lease(store.lease_path(self.name)).take_lease()
         is_chosen = bool(given or self.options.repo)
-        return Employment.as_worker_if_any(
-            Call(store, folder, caller, frontend, is_chosen=is_chosen)
-        )
+        call = Call(store, folder, caller, frontend, is_chosen=is_chosen)
+        return Employment.as_worker_if_any(call)
 
     def client_agent(self, client: str) -> Agent | None:
         """Return the agent that a client is, if acm knows it.
@@ -31834,13 +31856,14 @@ class Hook:
             event = integration.hooks.get(arguments[0], arguments[0])
             payload = parse_object(sys.stdin.buffer.read(8 * LINE_BYTES))
             lines = [
-                Shell.printable_json(reply) for reply in integration.default_replies(event, payload)
+                Console.printable_json(reply)
+                for reply in integration.default_replies(event, payload)
             ]
             given = integration.hook_call(payload)
             # A project's hook gives way to the user's own, which would say the same.
             is_doubled = "--project" in arguments and integration.has_hook(Install(), event)
             if DOCTOR in payload:
-                lines = [Shell.printable_json({DOCTOR: own_file()})]
+                lines = [Console.printable_json({DOCTOR: own_file()})]
             elif given and payload and not is_doubled:
                 lines = cls(options, agent, event, given).output() or lines
         except Exception as error:
@@ -31859,7 +31882,7 @@ class Hook:
         if self.event == "edit":
             reason = EditGuard(self.call).refusal(self.given.paths)
             if reason:
-                return [Shell.printable_json(self.integration.hook_refusal(reason))]
+                return [Console.printable_json(self.integration.hook_refusal(reason))]
             return []
         call = self.call_in_project()
         if not call:
@@ -31868,7 +31891,7 @@ class Hook:
         for problem in unique(call.problems):
             call.store.log_fault(f"hook {self.event}", AcmError("problem", problem))
         lines = self.integration.hook_replies(self.given, reply, notice and printable(notice))
-        return [Shell.printable_json(line) for line in lines if line]
+        return [Console.printable_json(line) for line in lines if line]
 
     def call_in_project(self) -> Call | None:
         """Return the call, or None in a folder that is no project, or is excluded."""
@@ -31933,9 +31956,8 @@ class Hook:
         self.join_pasted_handoff(call, prompt)
         if self.given.may_be_compacted and Compaction(call).has_happened():
             # The news then waits for the next hook.
-            return self.telling(
-                Welcome(Employment.as_worker_if_any(call), was_compacted=True).text()
-            )
+            welcome = Welcome(Employment.as_worker_if_any(call), was_compacted=True)
+            return self.telling(welcome.text())
         return self.telling(self.news(call, is_prompt=True))
 
     @staticmethod
@@ -32374,9 +32396,8 @@ class ArgumentAdvice:
 
     def after_delegate(self) -> str:
         """Return advice for a task that is given without its agent, or ""."""
-        is_sentence = (
-            " " in self.word and AllAgents.caller_name(self.word) not in AGENTS
-        )  # not "Claude Code"
+        is_agent = AllAgents.caller_name(self.word) in AGENTS  # as "Claude Code" is
+        is_sentence = " " in self.word and not is_agent
         if is_sentence and "--to" not in self.rest:
             return f"AGENT comes before the task: {', '.join(RUNNERS)} or {AUTO}."
         return ""
