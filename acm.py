@@ -62,8 +62,8 @@ sections, since some name a class further down. Only what is done to all `TABLES
 and importing, goes across the tables. A chat that has grown is read on from a `Bookmark`, and read
 again only if its past has changed.
 
-A function outside a class is an operation, or a helper that changes nothing, as for text, times and
-paths. The two exceptions are `main` and `prepare_project`.
+A function outside a class either declares an operation, or only works something out, as of a text,
+a time or a path. The two exceptions are `main` and `prepare_project`.
 
 Agents start this file for every chat and before every edit, so slow modules are imported where
 they are used (sqlite3 by `LateSqlite`, which stands among the imports, above Basics), and regular
@@ -77,6 +77,7 @@ Glossary
                   Its id is the agent's; its key, a `ChatKey`, is AGENT:ID.
     event         one thing said or done in a chat. Its position counts from 1; its slot is its id
                   in the archive, which also tells its project and its chat.
+                  Its kind is one of `SAID`, such as user, or of `ACTIONS`, such as edit.
     signal        what else a transcript tells, such as that a turn has ended; it is not stored
     happening     an event or a signal
     call          a `Call` is one request to acm. In a transcript, it is a model's use of any tool.
@@ -99,6 +100,7 @@ Glossary
                     tree, commit    a birthmark with one of that clone's worktrees or commits
                     former          a folder that it once had, and that now holds something else
     checkout      where a folder stands: in which worktree, of which repository, on which branch
+    scope         of a project, the folders whose chats are its own; of a note, who is to have it
     tree          the path of one of a project's worktrees; the project's root is its main worktree
     session       what acm knows of a chat that has called it; its table is members
     thread        one piece of work, which may pass through several chats.
@@ -124,6 +126,9 @@ Glossary
                   once a file that it mentions has changed. A pinned one comes first.
                   It may quote the messages that it came from: those are its citations.
                   Each replacement or retraction is an `Ending`.
+    proposal      a change to notes that a tidying job wants, and that waits for the user's word.
+                  As a kind of event, it is a plan that an agent has put to the user.
+    shared        said of a worktree whose long notes go to its CONTEXT.md, after `acm share`
     entry         an `Entry` is a note as it stands in a CONTEXT.md, the file through which git
                   carries notes. A block is the lines of that file from which one is parsed.
                   Timelines, logs and lists have entries too, in the ordinary sense.
@@ -218,7 +223,8 @@ It runs:
   - a shell only to start acm in a pane or for a hook, and to detach acm or herdr from the caller.
     acm passes no text of a model's to a shell. On Windows a second Python does the detaching, and
     acm starts an agent's program directly, never through its .cmd file.
-  It ends only its own jobs' processes: `ProcessGuard.close`, `Jobs.end_abandoned`.
+  It ends only its own jobs' processes (`ProcessGuard.close`, `Jobs.end_abandoned`), and a program
+  that it has started itself, if that takes too long.
 
 A job's worker is the greatest risk here, as it is an agent that nobody watches:
   - Models start and merge jobs with the tools delegate and job. Setup has the agent ask the user
@@ -238,10 +244,10 @@ A job's worker is the greatest risk here, as it is an agent that nobody watches:
     --trust), and Cursor to start the MCP servers that the folder names (--approve-mcps).
     So a repository's own settings can have those two workers start programs. For Gemini CLI that
     holds even in a read-only job. Cursor cannot be kept to reading, and is refused read-only jobs.
-  - A read-only job's worker has no way of its own to write: Codex has its sandbox, and the rest of
-    those that take such jobs are denied the edit tools and the shell (in Copilot, the commands that
-    Copilot judges to write). It is sent the uncommitted work as a redacted diff. A long one goes in
-    a file, which it may read.
+  - In a read-only job, Codex has its sandbox. Copilot is denied the edit tools, and the commands
+    that it judges to write. The rest of those that take such jobs are denied the edit tools and the
+    shell. The worker is sent the uncommitted work as a redacted diff. A long one goes in a file,
+    which it may read.
     Because of git's filters and those settings, start no job in a repository that you distrust.
 
 It writes:
@@ -290,7 +296,8 @@ It deletes:
   - a job's worktree, branch and entry in .git/config (`Worktree`), after a merge that has carried
     all of its work. One stays if it holds more, such as new files that git ignores. Caches do not
     count: __pycache__, and any folder with a CACHEDIR.TAG.
-    Only `acm forget` deletes unmerged work. It says so, and needs a yes on stdin or --yes.
+    Only `acm forget` deletes a worktree with unmerged work; a restore keeps it, and its job.
+    Forget says so first, and needs a yes on stdin or --yes.
   - for `acm setup --remove`, its entries, the files that setup made, its launcher, ~/.cache/acm:
     `SetupJournal.remove`, `Setup.remove_own_folders`. The state folder stays, and in it the
     copies of the agents' settings, with any keys in them. acm never deletes those copies.
@@ -313,7 +320,7 @@ It sends:
   - what it tells an agent, asked or through a hook, and the agent passes to its model's vendor.
     So one agent's chats and memories can reach another's vendor.
     Every tool works on the agent's own project, unless the model names another folder (repo_path).
-    The user gets no further question about that. A worker cannot reach another project.
+    The user gets no further question about that. To a worker, the tools refuse other projects.
     `acm config agents` says which agents may see a project's chats; until then, all may.
     `acm config exclude` says which folders' chats none may see, and deletes acm's copies of them.
     Both cover the agents' memories too. Neither hides a note, even one that came from such a chat.
@@ -3709,7 +3716,7 @@ class Database:
         """Apply the migrations that the file lacks, all in one transaction."""
         if self.version() == len(self.migrations):
             return
-        Deadline(self.waiting_time()).wait_for(self.turn_on_log, interval=0.01)
+        Deadline(self.waiting_time()).wait_for(self.turn_on_wal, interval=0.01)
         with self.write():
             for migration in self.migrations[self.version() :]:
                 for statement in self.statements_in(migration):
@@ -3726,7 +3733,7 @@ class Database:
                 yield statement
                 statement = ""
 
-    def turn_on_log(self) -> bool:
+    def turn_on_wal(self) -> bool:
         """Ask for WAL mode, for which SQLite does not wait. Return False if the file is locked."""
         try:
             self.run("PRAGMA journal_mode = WAL")
@@ -11139,7 +11146,8 @@ class Projects:
         trees = roots + checkout.worktrees()
         for tree in self.names(project, "worktree"):
             now = Checkout.of(tree)
-            if now.root in roots or not now.git:  # or another repository has it by now
+            is_another_repositorys = now.git and now.root not in roots
+            if not is_another_repositorys:
                 trees.append(tree)
         query = "SELECT 1 FROM aliases WHERE project = ? AND kind != 'path'"
         is_in_git = bool(checkout.git or self.db.rows(query, project))
@@ -13723,7 +13731,8 @@ class EntryIntake:
             return False
         if note.project == self.project and (note.is_shared or note.is_from_file):
             return True
-        return note_id in ids_in_file and (note.is_from_file or not self.tree)
+        is_global_file = not self.tree  # which is the user's own, and so may end any that it lists
+        return note_id in ids_in_file and (note.is_from_file or is_global_file)
 
 
 class SharedFile:
@@ -16264,9 +16273,9 @@ class Scorer:
         if event.kind in (*ACTIONS, "user") or json_size(event.text[: self.CRUMB]) < self.CRUMB:
             return ""
         if event.kind == "proposal" and event.detail == REFUSED:
-            return "report"
-        if event.kind == "report" and not index:  # a teammate's chat opens with its task
-            return "proposal"
+            return "report"  # a refused plan is worth no more than one
+        if event.kind == "report" and not index:
+            return "proposal"  # a teammate's chat opens with its task, which is worth a plan
         if event.kind != "assistant":
             return event.kind
         is_last = index == len(self.events) - 1
@@ -16536,14 +16545,17 @@ class Chooser:
         selection.take_within(ends, self.MILESTONES)
 
     def take_short_messages(self, users_words: Sequence[Candidate]) -> None:
-        """Take all of the user's short messages if they are few, and otherwise the best."""
+        """Take all of the user's short messages if they are few, and otherwise the best.
+
+        `users_words` has the best first.
+        """
         short = [one.pieces for one in users_words if self.is_short_prompt(one.pieces[0])]
         needed = 0
         for first, *_ in short:
             needed += json_size(self.selection.view(first.item, [first]))
         are_few = needed <= self.ALL_SHORT_MESSAGES
-        share = self.ALL_SHORT_MESSAGES if are_few else self.SHORT_MESSAGES
-        self.selection.take_within(short, share)
+        room = self.ALL_SHORT_MESSAGES if are_few else self.SHORT_MESSAGES
+        self.selection.take_within(short, room)
 
     def is_short_prompt(self, piece: Piece) -> bool:
         event = self.selection.timeline[piece.item].event
@@ -17382,12 +17394,12 @@ class HandoffFile:
 
     @staticmethod
     def require_not_elsewhere(call: Call, key: ChatKey) -> None:
-        """Refuse the handoff of a chat that another project on this machine has."""
+        """Refuse the handoff of a chat that this project lacks, if another has its transcript."""
         everywhere = Chats(call.store, ChatScope(), problems=[])
-        own = everywhere.get(key)
-        if own and own.path:
-            problem = f"That chat is on this machine already, as part of {own.folder}."
-            command = Shell.line(["acm", "resume", key.id, "--repo", own.folder])
+        original = everywhere.get(key)
+        if original and original.path:
+            problem = f"That chat is on this machine already, as part of {original.folder}."
+            command = Shell.line(["acm", "resume", key.id, "--repo", original.folder])
             raise AcmError("conflict", problem, f"`{command}` gives its handoff.")
 
     def transcript_of(self, given: Json) -> Transcript:
@@ -18728,12 +18740,12 @@ class Evidence:
     def may_write(commands: Sequence[str], path: str) -> bool:
         """Return whether any command names a file or its folder, other than to look at it.
 
-        The match is loose: any folder on the way counts, as the word test does for src/test/a.py.
+        The match is loose: any folder on the way counts, so `npm test` does for src/test/a.py.
         """
         for command in commands:
             for step in re.split(STEP_BREAK, command):
                 if re.match(LOOKING, step.strip()):
-                    step = step.partition(">")[2]
+                    step = step.partition(">")[2]  # it writes only where it is redirected
                 for word in re.findall(r"[^\s\"'<>=()]+", step):
                     with_slashes = word.replace(os.sep, "/")
                     name = "/" + with_slashes.rstrip("/").removeprefix("./")
@@ -20376,6 +20388,7 @@ class Merge:
     def __init__(self, store: Store, job_id: str) -> None:
         self.store = store
         self.job_id = job_id
+        # The paths of its journal, whose name says how far it has got.
         self.preparing = store.path("merges", f"{job_id}.preparing")
         self.swapping = store.path("merges", f"{job_id}.swapping")
         self.done = store.path("merges", f"{job_id}.done")
@@ -25972,7 +25985,7 @@ class SettingsFile:
 
     def edited(self, before: bytes | None, settings: Sequence[Setting]) -> bytes | None:
         """Return a content with the settings applied; None is no file. Nothing is written."""
-        if settings[0].how == "file":
+        if settings[0].how == "file":  # which is then the file's only setting
             if settings[0].value is None:
                 return None
             return str(settings[0].value).encode()
@@ -29158,8 +29171,8 @@ class Reference:
         last: int,
         offset: int,
     ) -> None:
-        self.name = name
-        self.first = first
+        self.name = name  # an id, or a word such as "notes"
+        self.first = first  # the positions of the first and the last item wanted; 0 if not given
         self.last = last
         self.offset = offset  # into a text that comes in pages
 
