@@ -128,7 +128,7 @@ Glossary
                   Each replacement or retraction is an `Ending`.
     proposal      a change to notes that a tidying job wants, and that waits for the user's word.
                   As a kind of event, it is a plan that an agent has put to the user.
-    shared        said of a worktree whose long notes go to its CONTEXT.md, after `acm share`
+    shared        said of a clone whose long notes go to its CONTEXT.md, after `acm share`
     entry         an `Entry` is a note as it stands in a CONTEXT.md, the file through which git
                   carries notes. A block is the lines of that file from which one is parsed.
                   Timelines, logs and lists have entries too, in the ordinary sense.
@@ -2958,16 +2958,6 @@ class Process:
             time.sleep(0.03)
 
     @staticmethod
-    def adopt_orphans() -> None:
-        """On Linux, become the parent of any descendant that is orphaned, so none slips away."""
-        if sys.platform == "linux":
-            with suppress(ImportError, OSError, AttributeError):
-                import ctypes
-
-                set_child_subreaper = 36
-                ctypes.CDLL(None).prctl(set_child_subreaper, 1, 0, 0, 0)
-
-    @staticmethod
     def has_proc() -> bool:
         return os.path.exists("/proc/self/stat")
 
@@ -3011,7 +3001,7 @@ class Process:
 
 
 class ThisProcess:
-    """The process that acm runs in: its signals and its threads."""
+    """The process that acm runs in: its signals, its threads and its orphaned descendants."""
 
     @staticmethod
     def on_termination(handler: Callable[[], object]) -> None:
@@ -3030,6 +3020,16 @@ class ThisProcess:
         thread = threading.Thread(target=work, args=arguments, daemon=True)
         thread.start()
         return thread
+
+    @staticmethod
+    def adopt_orphans() -> None:
+        """On Linux, become the parent of any descendant that is orphaned, so none slips away."""
+        if sys.platform == "linux":
+            with suppress(ImportError, OSError, AttributeError):
+                import ctypes
+
+                set_child_subreaper = 36
+                ctypes.CDLL(None).prctl(set_child_subreaper, 1, 0, 0, 0)
 
 
 # ==================================================================================================
@@ -8092,9 +8092,10 @@ class ClaudeReader(Reader):
 
     def title_of(self, chat: Chat) -> str:
         """Return the last title that the user gave, else the last that Claude made up."""
-        start = File(chat.path).read_bytes(16_000)
+        file = File(chat.path)
+        start = file.read_bytes(16_000)
         offset = max(chat.size - 64_000, 0)
-        end = File(chat.path).read_bytes(64_000, offset)  # it repeats them there
+        end = file.read_bytes(64_000, offset)  # it repeats them there
         ends = start + b"\n" + end
         for kind in ("custom", "ai"):
             found_at = ends.rfind(f'"{kind}-title"'.encode())
@@ -9339,7 +9340,8 @@ class CursorReader(Reader):
             last_words = own.events[-1].text
             work.append(Event.report(SUB_AGENT, last_words, at=0))
         opening = own.opening()
-        return opening.text if opening else "", work
+        task = opening.text if opening else ""
+        return task, work
 
 
 class CursorRunner(Runner):
@@ -13731,8 +13733,8 @@ class EntryIntake:
             return False
         if note.project == self.project and (note.is_shared or note.is_from_file):
             return True
-        is_global_file = not self.tree  # which is the user's own, and so may end any that it lists
-        return note_id in ids_in_file and (note.is_from_file or is_global_file)
+        is_import = not self.tree  # which the user has asked for, so it may end any that it lists
+        return note_id in ids_in_file and (note.is_from_file or is_import)
 
 
 class SharedFile:
@@ -13842,10 +13844,10 @@ class SharedFile:
 
     def start_sharing(self) -> None:
         """Make the file's folder, and record that this clone's user shares the file."""
-        self.make_parent_folders()
+        self.make_folder()
         self.settings.shared.set(iso_time(time.time()), self.clone)
 
-    def make_parent_folders(self) -> None:
+    def make_folder(self) -> None:
         """Make its folder, with the rules that git needs."""
         self.checked(self.path)
         os.makedirs(self.checked(self.folder), exist_ok=True)
@@ -16273,9 +16275,9 @@ class Scorer:
         if event.kind in (*ACTIONS, "user") or json_size(event.text[: self.CRUMB]) < self.CRUMB:
             return ""
         if event.kind == "proposal" and event.detail == REFUSED:
-            return "report"  # a refused plan is worth no more than one
+            return "report"  # a refused plan is worth no more than a report
         if event.kind == "report" and not index:
-            return "proposal"  # a teammate's chat opens with its task, which is worth a plan
+            return "proposal"  # a teammate's chat opens with its task, which counts as a plan
         if event.kind != "assistant":
             return event.kind
         is_last = index == len(self.events) - 1
@@ -21229,7 +21231,7 @@ class Supervisor:
     def supervise(self) -> None:
         """Wait in the queue, run the worker, again for any late reply, and store the result."""
         ThisProcess.on_termination(self.note_signal)
-        Process.adopt_orphans()
+        ThisProcess.adopt_orphans()
         state = self.conclude(lambda: self.wait_for_slot() or self.work())
         while not self.save_outcome(state):
             self.report = self.report_so_far()
@@ -24804,7 +24806,7 @@ class Backups:
             is_there = tree == GLOBAL or os.path.isdir(tree)
             is_missing = is_there and not os.path.lexists(path)
             if is_missing and path in files and not SharedFile.leads_out(path, tree):
-                SharedFile.of_tree(self.call, tree).make_parent_folders()
+                SharedFile.of_tree(self.call, tree).make_folder()
                 File(path).write_atomic(files[path], 0o644)
                 written.append(path)
         return written
@@ -25409,8 +25411,8 @@ class FormerFolders:
             return
         # It may be ours already: by an earlier run, or by its origin.
         is_ours = project in (self.projects.that_had(folder), self.projects.that_had(path))
-        if os.path.isdir(path) or not is_ours:
-            is_here = os.path.isdir(path)
+        is_here = os.path.isdir(path)
+        if is_here or not is_ours:
             raise self.refusal(clip(folder, 200), is_here, list(adrift))
 
     @staticmethod

@@ -28,7 +28,7 @@ def source_without_proc():
     source = ACM.read_text(encoding="utf-8")
     for linuxs, others in (
         ('"/proc/self/stat"', '"/no/proc"'),
-        ("  Process.adopt_orphans()", "  pass"),
+        ("  ThisProcess.adopt_orphans()", "  pass"),
     ):
         assert linuxs in source, linuxs
         source = source.replace(linuxs, others)
