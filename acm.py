@@ -157,6 +157,8 @@ Glossary
     tombstone     the mark of something forgotten, which keeps it from coming back
     state folder  ~/.agent-cowork-memory, unless --home or $ACM_HOME names another. No other
                   account can read it. A profile is a separate memory within it.
+    advice        a text that says what to do next. An `Advice`, in Basics, has two forms: one
+                  names tools, for a model, and the other commands, for a person.
     room          a budget: in bytes of JSON, or on a terminal in columns
     view          a thing as a result shows it; of an operation, its result as text for a person.
                   A front end lays out a result when it shows that view, and not the JSON.
@@ -176,7 +178,7 @@ A command takes the same path from `CommandLine.perform`, and ends in its view f
 The trust map
 -------------
 In acm's repository, a test fails if a function that runs, writes or deletes something is missing
-here, or if the file gains a way to send. A class stands for all its methods. The functions in
+here, or if the file gains a way to send. A class stands for all its methods. The classes in
 Basics only do as these ask, so the test leaves them out, and few are named.
 
 It gives a model these tools: context, note_add, note_mark, note_search, read, chats, resume,
@@ -304,9 +306,10 @@ It deletes:
   - notes, records, jobs, threads and copies of chats, for `acm forget`; and for `acm restore`,
     which puts a backup in the memory's place.
     If the user sets exclude or keep_days, the copies of chats that ran in those folders, or are
-    over that age, go at once and at each later indexing, with the notes' quotations of them.
+    over that age, go at once and at each later indexing. Notes stay, but lose their quotations.
     Any job's log that names something erased goes with it: `Eraser.wipe`.
-    Otherwise the databases keep everything for ever, and a restore first makes a backup.
+    Otherwise the databases keep everything for ever. A restore first makes a backup, which stays
+    in the state folder.
     Nothing is erased from backups, CONTEXT.md files, or damaged databases that were moved aside:
     `acm forget` names those that still hold what it has erased.
   - jobs' logs and diffs that are a month old, in `acm tidy` when it is not given --with:
@@ -325,7 +328,8 @@ It sends:
     `acm config exclude` says which folders' chats none may see, and deletes acm's copies of them.
     Both cover the agents' memories too. Neither hides a note, even one that came from such a chat.
   - what a job's worker reads, which goes to that agent's vendor unredacted, as in any other chat.
-    Its brief goes there too: for a tidying job, that quotes the project's chats.
+    Its brief goes there too. That of a tidying job quotes the project's chats, so only an agent
+    that may see them is given one.
   - nothing by itself: it imports no module for networks, and runs neither git fetch nor git push.
     Only for a job may git download what a checkout needs, as in a partial clone or with Git LFS.
 
@@ -1368,7 +1372,7 @@ def stem(word: str) -> str:
 
 def stems(text: str) -> set[str]:
     """Return the roots of a text's keywords."""
-    if text.isascii() and len(text) < SHORT_TEXT:
+    if text.isascii() and len(text) < SHORT_TEXT:  # the same, but from a cache
         return set().union(*map(chunk_stems, text.split()))
     return set(map(stem, keywords(text)))
 
@@ -4303,7 +4307,7 @@ class Event(NamedTuple):
         return [cls("edit", path, at) for path in edited]
 
     @classmethod
-    def calls(
+    def tool_calls(
         cls,
         tool: str,
         arguments: Any,
@@ -5189,7 +5193,7 @@ class Tools:
         if paths := self.edited_by(call.tool, arguments):
             return Event.edits(paths, call.at)
         if re.match(self.outside, call.tool):
-            return Event.calls(call.tool, arguments, call.output, call.at)
+            return Event.tool_calls(call.tool, arguments, call.output, call.at)
         return []
 
     @classmethod
@@ -6662,7 +6666,7 @@ class CodexParser(LineParser):
         output = message_text(get_any(result, "content"))
         if details := get_dict(result, "structuredContent"):
             output = json.dumps(details, ensure_ascii=False)
-        return Event.calls(tool, call.get("arguments"), output, at)
+        return Event.tool_calls(tool, call.get("arguments"), output, at)
 
     def response(self, row: Json, at: float) -> Iterator[Happening]:
         """Yield what a model's own row says of to-dos, questions, web searches and sub-agents.
@@ -6687,7 +6691,7 @@ class CodexParser(LineParser):
             yield from self.outcome(call, message_text(row.get("output")), at)
         elif kind == "web_search_call":
             asked = {key: get_str(row, "action", key) for key in ("query", "url")}
-            yield from Event.calls("web_search", drop_empty(**asked), output="", at=at)
+            yield from Event.tool_calls("web_search", drop_empty(**asked), output="", at=at)
         elif name == "update_plan":
             arguments = parse_object(get_str(row, "arguments"))
             yield Event("assistant", get_str(arguments, "explanation"), at)
@@ -8996,7 +9000,7 @@ class CursorParser(LineParser):
     )
 
     def __init__(self) -> None:
-        self.todos: dict[str, Json] = {}
+        self.todos: dict[str, Json] = {}  # by id, as a call may change only some of them
 
     def memo(self) -> Json:
         return {"todos": redact_json(self.todos)}
@@ -24558,9 +24562,12 @@ class Snapshot(Database):
                 owners.append(owner)
         return first_of(non_empty(*owners)) or project
 
-    def copy_rows(self, table: TablePolicy, target: Database, only_imported: bool = False) -> None:
-        """Add its rows of a table to another database, but for those that are there already."""
-        condition = table.imported if only_imported else ALL_ROWS
+    def copy_rows(self, table: TablePolicy, target: Database, is_import: bool = False) -> None:
+        """Add its rows of a table to another database, but for those that are there already.
+
+        An import takes only the rows that the table's policy lets in.
+        """
+        condition = table.imported if is_import else ALL_ROWS
         for row in self.rows(f"SELECT * FROM {table.name} WHERE {condition} ORDER BY rowid"):
             target.insert(table.name, "IGNORE", **without(dict(row), "seq"))
 
@@ -24840,7 +24847,7 @@ class Backups:
             db.run_many(brought_by_git, written_there)
             for table in TABLES:
                 if table.imported:
-                    snapshot.copy_rows(table, db, only_imported=True)
+                    snapshot.copy_rows(table, db, is_import=True)
             settings = self.store.settings
             theirs = Settings(snapshot).excluded()
             settings.set_excluded(settings.excluded() + theirs)
