@@ -204,7 +204,7 @@ def test_a_plan_approved_in_codex_is_handed_on(acm, rig, project, key):
     script("Implement the plan", f"@say {DONE}")
     script("Read the approved plan", f"@say {DONE}")
     with terminal("codex", project) as user:
-        user.submit(f"/plan {ASK}")
+        user.slash_command(f"/plan {ASK}")
         user.answer("Implement this plan?", key)
         user.wait_for(DONE)
 
@@ -214,7 +214,7 @@ def test_a_plan_approved_in_codex_is_handed_on(acm, rig, project, key):
 def test_a_codex_goal_is_the_users(acm, rig, project):
     script(GOAL, call("update_goal", status="complete"), f"@say {DONE}")
     with terminal("codex", project) as user:
-        user.submit(f"/goal {GOAL}")
+        user.slash_command(f"/goal {GOAL}")
         user.wait_for(DONE)
 
     (text,) = typed(handoff_from(acm, rig, "codex"))

@@ -88,6 +88,11 @@ class Terminal:
         self.type(line)
         self.tmux("send-keys", "Enter")
 
+    def slash_command(self, line):
+        """Submit a command until it leaves the prompt: Codex refuses some as its servers start."""
+        self.type(line)
+        self.answer(line, "Enter")
+
     def leave(self, agent):
         """Tell an agent to exit. Copilot may never run a command that is typed as its turn ends."""
         if agent == "copilot":
