@@ -407,23 +407,44 @@ VERSION = "1.1.0"
 MINUTE = 60
 HOUR = 3600
 DAY = 86400
+WEEK = 7 * DAY
+INSTANT = 0.001  # enough to make one time later than another
+MILLISECONDS = 1000  # in a second
 NEVER = float("inf")
 KILOBYTE = 1024
 MEGABYTE = 1024 * KILOBYTE
+PERCENT = 100  # in a whole
 
 NOTE_CHARS = 16_000
 TASK_CHARS = 200_000
+SUMMARY_CHARS = 1_000  # of the line that sums up some jobs
+SECTION_CHARS = 200  # of a note's heading
+NAME_CHARS = 200  # of a chat's id, a model, a record's key, or what is to be reviewed
 FIELD_CHARS = 4_096  # any other argument
 LIST_ITEMS = 200
+HUGE_NUMBER = 2**62  # near the most that SQLite can store
 LINE_BYTES = 8 * MEGABYTE  # one JSON-RPC message
+AGENTS_LINE_BYTES = 8 * LINE_BYTES  # one line of a worker's output, or what a hook is given
 RESULT_BYTES = 16_000  # Copilot drops a result past 20,480
 PAGE_BYTES = RESULT_BYTES - 1_800  # for a list of items, leaving room for `problems` and `next`
 CONTEXT_BYTES = 8_000
 EXCERPT_BYTES = 400  # of a note or a memory that a result only mentions
 HOOK_BYTES = 2_000
 PROBLEMS_BYTES = 1_500
+
+# The bytes that a text gets where it is only mentioned. A longer one is cut.
+NAME_ROOM = 60  # an id or a name, as an error repeats it
+ARGUMENT_ROOM = 80  # any other argument, likewise
+LONG_ARGUMENT_ROOM = 200  # a path, or several arguments
+FAULT_ROOM = 400  # what has gone wrong, as one line
+TITLE_ROOM = 80  # the line by which a job, a thread or a section is listed
+SUBJECT_ROOM = 70  # the start of a text, where that stands for it within another line
+
+ID_BYTES = 6
+ID_DIGITS = 2 * ID_BYTES  # in hexadecimal
 SHORTEST_ID = len("n_3fa8")  # if shorter, a made-up id such as n_1 could match a real one
 DIGEST_LENGTH = 16
+CHECKSUM_LENGTH = 8
 
 
 class Advice(str):
@@ -478,7 +499,7 @@ class AcmError(Exception):
 
 def new_id(prefix: str) -> str:
     """Return a random id, such as n_3fa85f6457b2."""
-    return f"{prefix}_{os.urandom(6).hex()}"
+    return f"{prefix}_{os.urandom(ID_BYTES).hex()}"
 
 
 def digest(data: str | bytes) -> str:
@@ -492,7 +513,7 @@ def digest(data: str | bytes) -> str:
 
 def checksum_of(data: str | bytes) -> str:
     """Return a digest that is short enough for a person to read past."""
-    return digest(data)[:8]
+    return digest(data)[:CHECKSUM_LENGTH]
 
 
 def crc_of(text: str) -> int:
@@ -524,13 +545,14 @@ def whole_id(start: str, ids: Iterable[str]) -> str:
 
     An exact match always wins. Otherwise it is an error if several begin so.
     """
+    most_named = 8
     found = unique(one for one in ids if one.startswith(start))
     if start in found:
         return start
     if len(start) < SHORTEST_ID:
         return ""
     if len(found) > 1:
-        problem = f"{len(found)} ids start with {start}: {', '.join(sorted(found)[:8])}."
+        problem = f"{len(found)} ids start with {start}: {', '.join(sorted(found)[:most_named])}."
         raise AcmError("ambiguous", problem, "Give more of it.")
     return first_of(found) or ""
 
@@ -538,7 +560,7 @@ def whole_id(start: str, ids: Iterable[str]) -> str:
 def no_such_id(kind: str, given: str, advice: str) -> AcmError:
     """Return the error for an id that names nothing. If its form is wrong, that is said too."""
     prefix = f"{kind[0]}_"
-    sentences = [f"This project has no {kind} {clip(given, 60)}."]
+    sentences = [f"This project has no {kind} {clip(given, NAME_ROOM)}."]
     if len(given) < SHORTEST_ID or not given.startswith(prefix):
         sentences.append(f"Give {prefix} and at least four digits, as in {prefix}3fa8.")
     return AcmError("not_found", *sentences, advice)
@@ -616,7 +638,7 @@ def get_list(value: Any, *keys: str) -> list[Any]:
 def get_int(value: Any, *keys: str) -> int | None:
     """Return the number at some keys, less any fraction; None if there is none, or it is huge."""
     found = get_any(value, *keys)
-    fits_sqlite = type(found) in (int, float) and abs(found) < 2**62
+    fits_sqlite = type(found) in (int, float) and abs(found) < HUGE_NUMBER
     return int(found) if fits_sqlite else None
 
 
@@ -704,8 +726,10 @@ def both_ends(text: str, room: int) -> str:
     """Return a text within `room` bytes, with "[…]" for its middle if it was cut."""
     if json_size(text[: room + 1]) <= room:
         return text
-    start = prefix_within(text, room * 3 // 5)
-    end = suffix_within(text, room // 3)
+    for_start = room * 3 // 5
+    for_end = room // 3
+    start = prefix_within(text, for_start)
+    end = suffix_within(text, for_end)
     return start + GAP + end
 
 
@@ -728,7 +752,8 @@ def whole_words(start: str) -> str:
 
 def headline(text: str, room: int = 120) -> str:
     """Return the start of a text, on one line."""
-    one_line = " ".join(text[: room * 8].split())
+    most_per_byte = 8  # characters: runs of blanks shrink, so more is taken than will fit
+    one_line = " ".join(text[: room * most_per_byte].split())
     return clip_words(one_line, room)
 
 
@@ -781,6 +806,7 @@ def fit_result(result: Json, room: int) -> Json:
 
     Its largest list or text gives way, and `cut` says so. An object within it is never cut.
     """
+    margin = 20  # so that one cut is likely to be enough
     too_small_to_cut = 50
     result = dict(result)
     while (excess := json_size(result) - room) > 0:
@@ -791,7 +817,7 @@ def fit_result(result: Json, room: int) -> Json:
         if json_size(value) < too_small_to_cut:
             break
         size = json_size(value)
-        keep = max(size - excess - 20, size // 2) - len("[]")
+        keep = max(size - excess - margin, size // 2) - len("[]")
         if isinstance(value, str):
             result[key] = clip(value, keep)
         else:
@@ -818,6 +844,8 @@ def with_count(count: int, noun: str) -> str:
 
 LAST_TIME = 3e10  # seconds, in the year 2920. A later time is a mistake.
 FIRST_MILLISECONDS = 1e11  # in 1973. A smaller number is seconds.
+DAYS_IN_WEEK = 7
+MONTHS_IN_YEAR = 12
 
 
 def iso_time(at: float | None) -> str:
@@ -837,8 +865,8 @@ def epoch_seconds(value: Any) -> float:
             seconds = moment.timestamp()
         except (ValueError, OverflowError, OSError):
             return 0.0
-    elif type(value) in (int, float) and 0 < value < LAST_TIME * 1000:
-        seconds = value / 1000 if value > FIRST_MILLISECONDS else value
+    elif type(value) in (int, float) and 0 < value < LAST_TIME * MILLISECONDS:
+        seconds = value / MILLISECONDS if value > FIRST_MILLISECONDS else value
     return seconds if 0 < seconds < LAST_TIME else 0.0
 
 
@@ -855,12 +883,13 @@ def time_ago(at: float) -> str:
 
 def clock_time(at: float) -> str:
     """Return a moment to come, in local time: "17:00", "Thu 17:00", "Jan 08 17:00" or a date."""
+    days_without_year = 90
     days_on = (at - midnight().timestamp()) // DAY
     if days_on == 0:
         form = "%H:%M"
-    elif days_on < 7:
+    elif days_on < DAYS_IN_WEEK:
         form = "%a %H:%M"
-    elif days_on < 90:
+    elif days_on < days_without_year:
         form = "%b %d %H:%M"
     else:
         form = "%Y-%m-%d"
@@ -977,9 +1006,22 @@ class SecretFinder:
 
     REACH = 90  # characters from a clue to the start of its value
     SIGHT = 420  # and to the furthest end of one
+    SHORTEST_RUN = 24  # a random run that is this long is a secret even without a clue
+    JUDGED_START = 200  # how much of such a run shows whether it is random
+    RUN_CONTEXT = 200  # how far before such a run a word can show that it is public
+    LONGEST_VALUE = 300
+    SHORTEST_KEY = 12
+    SHORTEST_RANDOM_PASSWORD = 8
+    SHORTEST_ASSIGNED = 4
+    SHORTEST_WEBHOOK_KEY = 16
+    JUDGED_END = 60  # how much of a value near a clue shows whether it is random
+    JUDGED_PASSWORD_END = 40  # and of one that is assigned
+    BEFORE_CLUE = 12  # what stands this near a clue is read with it, as "commit" in "commit key"
+    NAMING_REACH = 30  # how far before a clue words such as "as the" may stand
     ADJACENT = r"\w{0,12}\W{0,8}(?:(?:is|basic|bearer|token) )?"  # between a clue and its own value
     NAMING = r" (?:as|is) (?:the|my|our|your) (?:\w+ ){0,2}$"  # between a value and its later clue
     NO_CLUES = ("passed", "passes", "passing", "author ", "author:", "authored", "keyword")
+    # What stands before a random run that is public: //example.com/, base64, sha256: or "id":
     NO_SECRET_FOLLOWS = r"""(?x)
         (?: //[^\s?"']* | base64, | h1: | (?i:sha)\d*[:=] | (?:\b|_)id["']?[:=]\ ?["']? ) $"""
     IN_VALUE = r"[^\s\"'`,;<>()\[\]{}=:|\\：，。、]"
@@ -987,12 +1029,13 @@ class SecretFinder:
     # What every opaque value has, and most text lacks: a digit or a capital among other characters.
     # It matches in Vk7dQx2m, but not in "Please" or in "line 12".
     CANDIDATE = rf"[A-Z\d](?:(?<={IN_VALUE}{{4}})|(?![a-z]+\s){IN_VALUE}{{3}})"
-    # The rest of a name, and then what joins it to its value.
+    # The rest of a name, what joins it to its value, and the value: word: str = "hunter2"
     ASSIGNED = r"""(?x) (?P<name> [\w.-]{0,30} ) [\]"'`*>]{0,3}
         (?: :\ ?(?:str|string|String) )?
         [ \t]{0,30} (?P<sign> := | => | [:=：] ) \*{0,2} [ \t]{0,30}
         (?: (?P<quote> ["'`] ) (?P<quoted> [^"'`\n]{4,200} ) (?P=quote)
           | (?P<bare> [^\s"'`,;=][^\s"'`,;]{3,200} ) )"""
+    # password, pwd, secret_key; and the word in some other languages
     PASSWORD_NAME = r"pass(?:word|wd|wort|phrase|e)?|pwd?|psk|secret(?:_?key)?|senha|kennwort"
     NOT_A_LITERAL = r"""(?x)
         \$[{(A-Za-z_][\w{}()]*$ | \$\{ | %\w+%$  # $PASSWORD
@@ -1001,16 +1044,17 @@ class SecretFinder:
         | [A-Za-z_][\w.]* [(\[<] (?![A-Za-z\d!@\#$%^&*+=_-]{16})  # getpass(), or Vec<u8>"""
     # Where only a password can stand, each after a mark that is quicker to look for.
     POSITIONS: ClassVar = {
-        "://": (
+        "://": (  # postgres://app:SECRET@host, or https://SECRET@host
             r"://[^\s/:@]{0,200}:(?!\d+/)([^\s\"']{1,200}?)@(?![^\s/]*@)"
             r"|://([A-Za-z\d_-]{24,200})@"
         ),
-        "@tcp(": r"\w:([^\s/:]{1,200})@tcp\(",
+        "@tcp(": r"\w:([^\s/:]{1,200})@tcp\(",  # app:SECRET@tcp(host)
+        # curl -u app:SECRET
         " -u": r" (?:-u|--user) ?[\"']?[\w.@-]{1,80}:(?!\d+\s)([^\s\"']{6,200})",
-        "mysql": r"mysql[^\n|;&]{0,120}? -p['\"]?([^\s'\"]{4,200})",
+        "mysql": r"mysql[^\n|;&]{0,120}? -p['\"]?([^\s'\"]{4,200})",  # mysql -u app -pSECRET
         "PASSWORD '": r"PASSWORD '([^'\n]{4,200})'",
         "IDENTIFIED BY '": r"IDENTIFIED BY '([^'\n]{4,200})'",
-        "/bot": r"/bot\d{6,12}:([\w-]{30,60})",
+        "/bot": r"/bot\d{6,12}:([\w-]{30,60})",  # in the address of a Telegram bot
     }
 
     def __init__(self, text: str) -> None:
@@ -1082,8 +1126,12 @@ class SecretFinder:
                     yield Secret(start, end, is_certain=False)
             elif token := re.search(rf"(?<![^/])(?:{VENDOR_PREFIX})", run):  # or in a path
                 yield Secret(start + token.start(), end)
-            elif len(run) >= 24 and self.is_random(run[:200]) and not re.match(IDENTIFIER, run):
-                before = self.text[max(start - 200, 0) : start]
+            elif (
+                len(run) >= self.SHORTEST_RUN
+                and self.is_random(run[: self.JUDGED_START])
+                and not re.match(IDENTIFIER, run)
+            ):
+                before = self.text[max(start - self.RUN_CONTEXT, 0) : start]
                 is_public = re.search(self.NO_SECRET_FOLLOWS, before)
                 if not is_public and not run.startswith(("/", "./")):
                     has_key_prefix = bool(re.match(r"AIza|[a-z]{2,6}[-_]", run))
@@ -1111,7 +1159,7 @@ class SecretFinder:
         `clue` is the word that stands there. The secret is certain only if it is long, of letters
         and digits, and unlike what a person would choose.
         """
-        found = re.compile(self.ASSIGNED).match(self.text, start, start + 300)
+        found = re.compile(self.ASSIGNED).match(self.text, start, start + self.LONGEST_VALUE)
         if not found:
             return
         stage = r"_(?:prod\w*|dev|test|stag\w+|local|\d+)$"
@@ -1129,7 +1177,7 @@ class SecretFinder:
         is_unambiguous = name not in ("pass", "secret")
         if self.is_password(value, found, is_unambiguous=is_unambiguous):
             end = found.start(group) + len(value)
-            is_long_alphanumeric = len(value) >= 12 and value.isalnum()
+            is_long_alphanumeric = len(value) >= self.SHORTEST_KEY and value.isalnum()
             is_certain = is_long_alphanumeric and not self.is_human_chosen(value)
             yield Secret(found.start(group), end, is_certain)
 
@@ -1144,9 +1192,9 @@ class SecretFinder:
         has_label_word = re.search("(?i)passw|secret|example|your", value)
         is_label = has_label_word and not re.search(r"\d", value)
         is_phrase = " " in value and not is_variable
-        if len(value) < 4 or is_label or is_phrase:
+        if len(value) < self.SHORTEST_ASSIGNED or is_label or is_phrase:
             return False
-        if self.is_random(value[-40:]) or self.is_human_chosen(value):
+        if self.is_random(value[-self.JUDGED_PASSWORD_END :]) or self.is_human_chosen(value):
             return True
         if is_variable or (found["quote"] and is_unambiguous):
             return not re.fullmatch(r"(?i)true|false|none|null|\d{1,5}", value)
@@ -1170,7 +1218,7 @@ class SecretFinder:
         else:
             reach = min(after + self.REACH, following)
         for begin, value in self.candidates(after, reach):
-            between = self.lowered[max(start - 12, 0) : begin]
+            between = self.lowered[max(start - self.BEFORE_CLUE, 0) : begin]
             gap = self.lowered[after:begin]
             is_adjacent = re.fullmatch(self.ADJACENT, gap) or clue == "cookie"
             if re.match(IDENTIFIER, value) and not is_adjacent:
@@ -1183,7 +1231,7 @@ class SecretFinder:
             ):
                 continue  # fix the login bug: revert 802e9651…
             if self.is_secret(value, clue, between, is_password_clue):
-                is_certain = self.is_random(value[-60:])
+                is_certain = self.is_random(value[-self.JUDGED_END :])
                 is_certain = is_certain or (bool(is_adjacent) and self.is_opaque(value))
                 yield Secret(begin, begin + len(value), is_certain)
 
@@ -1193,7 +1241,7 @@ class SecretFinder:
         What follows a last & may be a URL's next name or more of a password, so both are tried.
         """
         find_values = re.compile(self.VALUE).finditer
-        for found in find_values(self.text, start, reach + 300):
+        for found in find_values(self.text, start, reach + self.LONGEST_VALUE):
             if found.start() > reach:
                 return
             value = found[0].rstrip(".")
@@ -1208,14 +1256,14 @@ class SecretFinder:
     def named_afterwards(self, start: int, clue: str, is_password_clue: bool) -> Iterator[Secret]:
         """Yield a secret that comes before its clue: use Vk7dQx2m as the admin password."""
         find_naming = re.compile(self.NAMING).search
-        naming = find_naming(self.lowered, max(start - 30, 0), start)
+        naming = find_naming(self.lowered, max(start - self.NAMING_REACH, 0), start)
         if not naming:
             return
         last_word = re.compile(rf"({self.VALUE})[\"'`]?$")
         earliest = max(naming.start() - self.REACH, 0)
         found = last_word.search(self.text, earliest, naming.start())
         if found and self.is_secret(found[1], clue, "", is_password_clue):
-            is_certain = self.is_random(found[1][-60:])
+            is_certain = self.is_random(found[1][-self.JUDGED_END :])
             yield Secret(*found.span(1), is_certain=is_certain)
 
     def is_secret(
@@ -1228,14 +1276,15 @@ class SecretFinder:
         """Return whether a value near a clue is secret. `between` is the text before it."""
         if clue == "hook":  # a webhook's address is its own secret
             last = value.rpartition("/")[2]
-            return "/" in value and len(last) >= 16 and self.is_random(last)
+            return "/" in value and len(last) >= self.SHORTEST_WEBHOOK_KEY and self.is_random(last)
         if value.startswith(("//", "$")):
             return False
+        # As in "commit 802e9651…", or "the id is 5f0c…".
         harmless = r"commit|sha\d*|h1|hash|digest|(?:\b|_)id|uuid|etag|sum|version"
         if re.search(rf"(?:{harmless})\W{{0,6}}(?:is )?$", between) and "cookie" not in between:
             return False
-        shortest = 8 if is_password_clue else 12
-        if len(value) >= shortest and self.is_random(value[-60:]):
+        shortest = self.SHORTEST_RANDOM_PASSWORD if is_password_clue else self.SHORTEST_KEY
+        if len(value) >= shortest and self.is_random(value[-self.JUDGED_END :]):
             return True
         if self.is_opaque(value):
             public = r"(?:cache|idempotency|primary|foreign|public|pub|sort|partition|row)[ _-]?key"
@@ -1256,7 +1305,9 @@ class SecretFinder:
         letters = sum(map(str.isalnum, value))
         in_words = sum(map(len, re.findall(word, value)))
         changes = len(re.findall(r"[A-Z]?[a-z]+|[A-Z]+|\d+", value))
-        return in_words < letters * 0.55 and changes > letters * 0.3
+        most_in_words = 0.55  # as shares of the letters
+        fewest_changes = 0.3
+        return in_words < letters * most_in_words and changes > letters * fewest_changes
 
     @staticmethod
     def is_opaque(value: str) -> bool:
@@ -1270,18 +1321,21 @@ class SecretFinder:
     @staticmethod
     def is_human_chosen(value: str) -> bool:
         """Return whether a value is like a password that people think up, such as Summer2024!."""
+        # sha256, utf-8, http404 or deadbeef
         technical = (
             r"(?i)(?:sha|md|aes|rsa|utf|int|base|tls|ssl|rfc|iso|error|http|v|x)-?\d|^[a-f\d]+$"
         )
         is_technical = re.search(technical, value)
-        word = r"[A-Za-z][A-Za-z@$013]{2,20}[A-Za-z]"
-        ending = r"[_.!@#$%&*-]?\d{2,8}[!@#$%&*?]{0,3}|\d[!@#$%&*]{1,3}"
+        word = r"[A-Za-z][A-Za-z@$013]{2,20}[A-Za-z]"  # Summer, P@ssw0rd
+        ending = r"[_.!@#$%&*-]?\d{2,8}[!@#$%&*?]{0,3}|\d[!@#$%&*]{1,3}"  # 2024!, _99 or 1!
         shape = rf"{word}(?:{ending})|[A-Z][a-z013]{{5,20}}\d"
+        # A capital, a small letter, a digit and a sign, as in Blue7!Horse9
         one_of_each = (
             r"(?=.*[A-Z])(?=.*[a-z])(?=.*\d)(?=.*[!#$&^])[A-Za-z\d][A-Za-z\d!#$&^%*@]{7,40}"
         )
-        has_shape = re.fullmatch(f"{shape}|{one_of_each}", value)  # the second, as in Blue7!Horse9
-        return len(value) >= 7 and bool(has_shape) and not is_technical
+        has_shape = re.fullmatch(f"{shape}|{one_of_each}", value)
+        shortest = 7
+        return len(value) >= shortest and bool(has_shape) and not is_technical
 
 
 # ---- Words ---------------------------------------------------------------------------------------
@@ -1363,10 +1417,13 @@ def keywords(text: str) -> list[str]:
     return [word for word in words if word not in stop_words and word not in halves]
 
 
+STEM_CHARS = 6
+
+
 def stem(word: str) -> str:
     """Return a rough root. Cutting long words short serves languages that inflect at the end."""
     if word.isalpha():
-        return re.sub(r"(?<=\w{3})(?:ing|ed|es|e|s|y)$", "", word)[:6]
+        return re.sub(r"(?<=\w{3})(?:ing|ed|es|e|s|y)$", "", word)[:STEM_CHARS]
     return word
 
 
@@ -1400,7 +1457,8 @@ def rarity(holders: int, total: int) -> float:
     from math import log
 
     others = max(total - holders, 0)
-    return log(1 + (others + 0.5) / (holders + 0.5))
+    smoothing = 0.5
+    return log(1 + (others + smoothing) / (holders + smoothing))
 
 
 # ---- Paths ---------------------------------------------------------------------------------------
@@ -1433,8 +1491,9 @@ def plain_path(path: str) -> str:
 
     Codex has \\?\C:\work, Cursor /c:/work and Git Bash /c/work.
     """
-    if path.startswith("\\\\?\\"):
-        return re.sub(r"^UNC\\", r"\\\\", path[4:])
+    verbatim_prefix = "\\\\?\\"
+    if path.startswith(verbatim_prefix):
+        return re.sub(r"^UNC\\", r"\\\\", path.removeprefix(verbatim_prefix))
     if sys.platform == "win32":
         return re.sub(r"^/([A-Za-z]):?(?:/|$)", r"\1:/", path)
     return path
@@ -1539,7 +1598,14 @@ def from_uri(uri: str) -> str:
 
 # ---- Files ---------------------------------------------------------------------------------------
 
-
+PRIVATE_MODE = 0o600
+PRIVATE_RUNNABLE_MODE = 0o700  # of a folder or a script
+PUBLIC_MODE = 0o644
+MODE_BITS = 0o7777  # all of a mode but the kind of file
+READ_BITS = 0o444
+WRITE_BITS = 0o222
+RUN_BITS = 0o111
+OTHERS_BITS = 0o077  # what anyone but the owner may do
 OWNER_MAY_RUN = 0o100  # the one bit of a file's mode that git records
 SQLITE_HEADER = b"SQLite format 3"
 
@@ -1574,7 +1640,7 @@ class Folder:
             if parent := first_of(parents(os.path.abspath(self.path))):  # a missing drive has none
                 Folder(parent).make_private()
             with suppress(FileExistsError):
-                os.mkdir(self.path, 0o700)
+                os.mkdir(self.path, PRIVATE_RUNNABLE_MODE)
         return self.path
 
     def delete(self) -> None:
@@ -1625,6 +1691,7 @@ class File:
 
     def find_last(self, needle: bytes) -> int:
         """Return the offset at which some bytes last stand in it, or -1. It reads from the end."""
+        growth = 4
         end = os.path.getsize(self.path)
         span = 16 * KILOBYTE
         while end > 0:
@@ -1633,7 +1700,7 @@ class File:
             if found >= 0:
                 return start + found
             end = start
-            span = min(span * 4, MEGABYTE)
+            span = min(span * growth, MEGABYTE)
         return -1
 
     def holds_any(self, needles: Sequence[str]) -> bool:
@@ -1686,9 +1753,10 @@ class File:
     def content_hash(path: str) -> str:
         import hashlib
 
+        block_size = 256 * KILOBYTE
         total = hashlib.sha256()
         with open(path, "rb") as file:
-            while block := file.read(256 * KILOBYTE):
+            while block := file.read(block_size):
                 total.update(block)
         return total.hexdigest()[:DIGEST_LENGTH]
 
@@ -1702,7 +1770,7 @@ class File:
         """Return whether its mode lets other users at it. Windows does not go by modes."""
         if sys.platform == "win32" or not os.path.exists(self.path):
             return False
-        return bool(os.stat(self.path).st_mode & 0o077)
+        return bool(os.stat(self.path).st_mode & OTHERS_BITS)
 
     def is_executable(self) -> bool:
         """Return whether its owner may run it. Never on Windows, where Python goes by its name."""
@@ -1710,19 +1778,19 @@ class File:
 
     def set_executable(self, wanted: bool) -> None:
         """Let those who may read it run it, or let nobody."""
-        mode = os.stat(self.path).st_mode & 0o7777
+        mode = os.stat(self.path).st_mode & MODE_BITS
         if wanted == self.is_executable():
             return
         if wanted:
-            readers = mode & 0o444
+            readers = mode & READ_BITS
             os.chmod(self.path, mode | readers >> 2)
         else:
-            os.chmod(self.path, mode & ~0o111)
+            os.chmod(self.path, mode & ~RUN_BITS)
 
     def copy_permissions_to(self, target: str) -> None:
         """Give another file its mode, and its owner if that is allowed."""
         model = os.stat(self.path)
-        os.chmod(target, model.st_mode & 0o7777)
+        os.chmod(target, model.st_mode & MODE_BITS)
         if sys.platform != "win32":
             with suppress(PermissionError):
                 os.chown(target, model.st_uid, model.st_gid)
@@ -1732,7 +1800,7 @@ class File:
     @staticmethod
     def private_opener(path: str, flags: int) -> int:
         """Return a descriptor as `os.open` does. A file that this makes is for the user alone."""
-        return os.open(path, flags, 0o600)
+        return os.open(path, flags, PRIVATE_MODE)
 
     def make_parent_folders(self) -> None:
         """Make any of the folders above it that are missing, for the user alone."""
@@ -1751,7 +1819,7 @@ class File:
         """Return a new name beside it, under which its next content can be prepared."""
         return f"{self.path}.{new_id('acm')}.tmp"
 
-    def write_atomic(self, data: bytes, mode: int = 0o600) -> None:
+    def write_atomic(self, data: bytes, mode: int = PRIVATE_MODE) -> None:
         """Replace it whole or not at all. It keeps its mode and owner, and a symlink stays one."""
         real = File(os.path.realpath(self.path))
         draft = real.draft_path()
@@ -1782,7 +1850,7 @@ class File:
         """Delete it, if it is there."""
         with suppress(FileNotFoundError):
             if sys.platform == "win32":  # which deletes no read-only file, such as git's objects
-                os.chmod(self.path, 0o600)
+                os.chmod(self.path, PRIVATE_MODE)
             os.remove(self.path)
 
 
@@ -1824,7 +1892,7 @@ class NamedPipe(File):
         if sys.platform == "win32":
             raise OSError("not on Windows")
         else:
-            os.mkfifo(self.path, 0o600)
+            os.mkfifo(self.path, PRIVATE_MODE)
 
     def send_to_reader(self, data: bytes) -> bool:
         """Write to it. Return False while nobody reads it."""
@@ -2040,6 +2108,7 @@ class Checkout:
         if not self.git:
             return ""
         config = File(self.git, "config").read_text()
+        # [remote "origin"], and in that section: url = git@example.com:team/app.git
         found = re.search(r'\[remote "origin"\][^\[]*?\burl[ \t]*=[ \t]*"?([^\n"]+)', config)
         if not found:
             return ""
@@ -2127,7 +2196,7 @@ class ChatScope:
         """
         if not self.since or sys.platform == "win32":
             return False
-        return os.stat(path).st_mtime < self.since - 7 * DAY
+        return os.stat(path).st_mtime < self.since - WEEK
 
     def includes(self, folder: str) -> bool:
         """Return whether a chat that ran in a folder is wanted. `owns` remembers the answers."""
@@ -2175,8 +2244,10 @@ class SearchPath:
     """The folders in which programs are looked for: those given, or with none those on PATH."""
 
     def __init__(self, *folders: str) -> None:
-        on_path = os.environ.get("PATH", os.defpath).split(os.pathsep)
-        self.folders = folders or non_empty(*on_path)
+        self.folders: Sequence[str] = folders
+        if not folders:
+            on_path = os.environ.get("PATH", os.defpath).split(os.pathsep)
+            self.folders = non_empty(*on_path)
 
     @classmethod
     def widen(cls) -> None:
@@ -2251,7 +2322,8 @@ class Program:
             return subprocess.run([path, *arguments], input=data, capture_output=True, **options)
         except (OSError, subprocess.TimeoutExpired) as error:
             reason = str(error).encode(errors="replace")
-            return subprocess.CompletedProcess(self.command, 127, stdout=b"", stderr=reason)
+            not_found = 127  # as a shell would exit
+            return subprocess.CompletedProcess(self.command, not_found, stdout=b"", stderr=reason)
 
     def detach(self, env: Mapping[str, str] | None = None) -> None:
         """Start it so that it outlives this process, even if our parent ends all its descendants.
@@ -2292,7 +2364,8 @@ class Program:
         extended_limits = 9
         kill_on_close = 0x2000
         # JOBOBJECT_EXTENDED_LIMIT_INFORMATION, of which only the flags are set
-        limits = struct.pack("2qI2NIN2I6Q4N", 0, 0, kill_on_close, *[0] * 16)
+        later_fields = 16
+        limits = struct.pack("2qI2NIN2I6Q4N", 0, 0, kill_on_close, *[0] * later_fields)
         kernel.SetInformationJobObject(job_object, extended_limits, limits, len(limits))
         flags = self.NEW_GROUP | self.NO_WINDOW | self.SUSPENDED
         process = subprocess.Popen(self.command, creationflags=flags, **options)
@@ -2490,7 +2563,7 @@ class Launcher:
         )
         with suppress(OSError):
             folder = Folder(os.path.expanduser(SHORTCUT_FOLDER)).make_private()
-            File(folder, "acm").write_atomic(encoded(script), 0o700)
+            File(folder, "acm").write_atomic(encoded(script), PRIVATE_RUNNABLE_MODE)
 
     @staticmethod
     def arguments_in(line: str) -> str:
@@ -2574,7 +2647,10 @@ class Console:
         if not self.is_terminal():
             return sys.maxsize, sys.maxsize
         columns, rows = os.get_terminal_size(self.stream.fileno())
-        return max(columns or 80, 20), rows or 24
+        usual_columns = 80  # for a terminal that does not know its own size
+        usual_rows = 24
+        fewest_columns = 20
+        return max(columns or usual_columns, fewest_columns), rows or usual_rows
 
     def discard_typing(self) -> None:
         """Drop what has been typed at it, and not yet read."""
@@ -2652,7 +2728,7 @@ def cut_to(text: str, columns: int) -> str:
 
 def folded(line: str, columns: int, lead: str = "") -> list[str]:
     """Return a line as rows of some width. The later ones keep its margin, or begin with `lead`."""
-    if columns == sys.maxsize or width_of(line := line.expandtabs(4)) <= columns:
+    if columns == sys.maxsize or width_of(line := line.expandtabs(tabsize=4)) <= columns:
         return [line]
     first_half = line[: columns // 2]
     row = re.findall(r"^[ >]*(?:[•*-] )?", first_half)[0]
@@ -2737,7 +2813,7 @@ class Git:
         """Return what git prints, and raise its complaint if it fails."""
         done = self.run(arguments, **options)
         if done.returncode:
-            complaint = headline(decoded(done.stderr or done.stdout), 400)
+            complaint = headline(decoded(done.stderr or done.stdout), FAULT_ROOM)
             raise AcmError("git", f"git {arguments[0]} failed: {complaint}")
         return decoded(done.stdout).removesuffix("\n")
 
@@ -2910,6 +2986,7 @@ class Process:
         """
         if cls.has_proc():
             return {}
+        # 4711 1 node server.js HOME=/Users/me NAME=VALUE; but not an app, or a part of macOS
         orphan = rf"(\d+) +1 +(?!\S*/(?:Applications|System)/)\S.* ({variable})\b"
         rows = cls.ps_rows(orphan, "axeww", "-o", "pid=,ppid=,command=")
         marked = {int(pid) for pid, _ in rows}
@@ -2940,12 +3017,13 @@ class Process:
 
         `known` gives each one's birth, by its pid. They are asked first, and after 2 s killed.
         """
+        interval = 0.03
         if sys.platform == "win32":  # see `Program.start_apart`
             return
         import signal
 
         end_of_asking = Deadline(2)
-        end_of_trying = Deadline(6)
+        end_of_trying = Deadline(seconds=6)
         asked: set[int] = set()
         while not end_of_trying.has_passed():
             known = cls.family_of(known)
@@ -2959,7 +3037,7 @@ class Process:
                     elif pid not in asked:
                         os.kill(pid, signal.SIGTERM)
             asked |= living
-            time.sleep(0.03)
+            time.sleep(interval)
 
     @staticmethod
     def has_proc() -> bool:
@@ -2977,7 +3055,13 @@ class Process:
         fields = status.rpartition(b")")[2].split(maxsplit=20)
         if not fields or fields[0] == b"Z":
             return None
-        return cls(pid, parent=int(fields[1]), group=int(fields[2]), birth=fields[19].decode())
+        start_time_field = 19
+        return cls(
+            pid,
+            parent=int(fields[1]),
+            group=int(fields[2]),
+            birth=fields[start_time_field].decode(),
+        )
 
     @staticmethod
     def ps_rows(pattern: str, *options: str) -> list[Any]:
@@ -3816,7 +3900,7 @@ class Database:
         if self.connection.in_transaction:
             yield
             return
-        self.run(f"PRAGMA busy_timeout = {self.waiting_time() * 1000:.0f}")
+        self.run(f"PRAGMA busy_timeout = {self.waiting_time() * MILLISECONDS:.0f}")
         durability = "FULL" if self.is_precious() else "NORMAL"
         self.run(f"PRAGMA synchronous = {durability}")
         self.run("BEGIN IMMEDIATE")
@@ -4114,7 +4198,7 @@ class Store:
     def log_fault(self, where: str, error: BaseException) -> None:
         """Note a failure that nobody is there to see, for `doctor`. Only the latest are kept."""
         description = printable(redact(AcmError.describe(error)))
-        what = headline(description, 400)
+        what = headline(description, FAULT_ROOM)
         path = self.path(FAULT_LOG)
         with suppress(OSError):
             lines = File(path).read_text().splitlines()
@@ -4178,6 +4262,7 @@ SEARCHED_CHARS = 50_000  # of a script, or of an output
 ERROR_CHARS = 2000
 # So much of a long text is redacted before it is cut. That holds a private key with its heading.
 REDACTED_SPAN = 4000
+# A word in the name of a tool that changes nothing: list_issues, WebFetch.
 LOOKING_TOOL = r"(?i)(?<![a-z])(?:get|list|read|find|view|query|snapshot|screenshot)|search|fetch"
 # A line in which a test runner or a compiler says what failed: "FAIL: test_a", "2 errors".
 VERDICT = r"(?m)^(?:[- ]{0,8}FAIL|.{0,80}?\b[1-9]\d{0,5} (?:fail|errors?\b)).{0,120}$"
@@ -4222,7 +4307,8 @@ class Event(NamedTuple):
 
     def handoff_line(self) -> str:
         """Return the line that stands for a pasted handoff, where a request would be shown."""
-        return f"Continues {self.detail[:120]}"
+        longest_key = 120
+        return f"Continues {self.detail[:longest_key]}"
 
     def role(self) -> str:
         """Return the role that tools show: for an action its kind, and else who speaks.
@@ -4569,9 +4655,10 @@ class Chat(NamedTuple):
 
     def shown_title(self) -> str:
         """Return the title that it has in its agent, redacted; or ""."""
+        room = 100
         with suppress(OSError):
             title = self.reader.title_of(self) if self.path else self.title
-            return headline(redact(title), 100)
+            return headline(redact(title), room)
         return ""
 
     def with_present_paths(self, event: Happening) -> Happening:
@@ -4660,6 +4747,8 @@ class CannotReadOn(Exception):
 
 class Transcript:
     """A chat's events, numbered, and what they say about the chat as a whole."""
+
+    REQUEST_ROOM = 160
 
     def __init__(
         self,
@@ -4772,7 +4861,7 @@ class Transcript:
             following = first_of(event for event in self.events if event.n == request.n + 1)
             if following and following.kind == "proposal":
                 text += " " + following.text[:REDACTED_SPAN]
-        return headline(redact(text), 160)
+        return headline(redact(text), self.REQUEST_ROOM)
 
 
 class Stretch:
@@ -4903,6 +4992,7 @@ class Memory:
     """Something that an agent has saved for itself, in a file of its own."""
 
     MOST_FILES = 500  # of one folder, the newest
+    READ_CHARS = 4 * NOTE_CHARS  # of each file
 
     def __init__(
         self,
@@ -4942,14 +5032,14 @@ class Memory:
     ) -> list[Memory]:
         """Return the memories in one of an agent's files, of which only the start is read."""
         with open(path, encoding="utf-8-sig", errors="replace") as file:
-            found = MemoryFile(path, file.read(4 * NOTE_CHARS), changed)
+            found = MemoryFile(path, file.read(cls.READ_CHARS), changed)
         author = ChatKey.of(agent, found.field("originSessionId"))
         return [cls(author, project, path, text, found.written) for text in found.texts()]
 
     @cached_property
     def id(self) -> str:
         """A name for it, which changes when it does."""
-        return f"m_{digest(f'{self.path} {self.text}')[:12]}"
+        return f"m_{digest(f'{self.path} {self.text}')[:ID_DIGITS]}"
 
     def view(self, room: int) -> Json:
         text = clip_words(redact(self.text[: room + REDACTED_SPAN]), room)
@@ -5032,10 +5122,11 @@ class Window:
     @staticmethod
     def name_of_length(minutes: int) -> str:
         """Return "5h" or "7d"; "" for a window of unknown length."""
-        hours = round(minutes / 60)
+        hours = round(minutes * MINUTE / HOUR)
         if not hours:
             return f"{minutes}m" if minutes else ""
-        return f"{hours}h" if hours % 24 else f"{hours // 24}d"
+        days, odd_hours = divmod(hours, DAY // HOUR)
+        return f"{hours}h" if odd_hours else f"{days}d"
 
     @classmethod
     def in_brief(cls, views: Iterable[Json]) -> list[str]:
@@ -5105,7 +5196,8 @@ WEB_TOOL = r"(?i:(?:google_)?web_?(?:fetch|search))$"
 
 def only_looks(command: str) -> bool:
     """Return whether a command line, by its start, seems only to look, like `cat a.py | head`."""
-    return has_only_looking_steps(command[:2000])
+    judged_chars = 2000
+    return has_only_looking_steps(command[:judged_chars])
 
 
 @lru_cache(maxsize=2048)  # a reader asks twice of each command, and a handoff several times more
@@ -5208,6 +5300,7 @@ class Tools:
     @staticmethod
     def files_in_patch(patch: str) -> list[str]:
         """Return the files in a patch of the "*** Begin Patch" kind, which several agents use."""
+        # *** Update File: src/app.py
         heading = r"(?m)^\*\*\* (?:(?:Add|Update|Delete) File|Move to): (.+)"
         return [path.strip() for path in re.findall(heading, patch)]
 
@@ -5269,7 +5362,8 @@ class TranscriptFile(File):
         offset = self.find_last(f'"{marker or key}"'.encode())
         if offset < 0:
             return ""
-        following = self.read_bytes(8 * KILOBYTE, offset)
+        reach = 8 * KILOBYTE
+        following = self.read_bytes(reach, offset)
         text = following.decode(errors="replace").partition("\n")[0]
         found = re.search(rf'"{key}": ?"((?:[^"\\]|\\.)*)"', text)
         return json_text(found[1]) if found else ""
@@ -5283,7 +5377,7 @@ def collect_read_errors(problems: list[str], agent: str, path: str) -> Iterator[
     except FileNotFoundError:
         pass  # its agent deleted it a moment ago
     except Exception as error:
-        problems.append(headline(f"{agent}: {why_unread(path, error)}", 400))
+        problems.append(headline(f"{agent}: {why_unread(path, error)}", FAULT_ROOM))
 
 
 def why_unread(path: str, error: Exception) -> str:
@@ -5457,6 +5551,8 @@ class Reader:
     """Finds and reads one agent's chats. The defaults suit a JSON-lines file for each chat."""
 
     SMALL_CHAT = 32_000  # bytes; reading such a chat whole is quicker than reading its ends
+    START_BYTES = 64_000  # how much of a transcript is searched for its branch
+    HEAD_LINES = (12, 50, 400)  # how many lines are tried, in turn, for a first prompt
 
     def __init__(self, agent: Agent) -> None:
         self.agent = agent
@@ -5526,7 +5622,7 @@ class Reader:
             return branch
         if not chat.path.endswith(".jsonl"):
             return ""
-        found = re.search(rb'"branch": ?"([^"\\]+)"', File(chat.path).read_bytes(64_000))
+        found = re.search(rb'"branch": ?"([^"\\]+)"', File(chat.path).read_bytes(self.START_BYTES))
         if found:
             return found[1].decode(errors="replace")
         return ""
@@ -5593,7 +5689,7 @@ class Reader:
     def head(self, chat: Chat) -> Transcript:
         """Return the start of a chat, as far as its first prompt; failing that, all of it."""
         if self.reads_in_parts(chat):
-            for line_count in (12, 50, 400):
+            for line_count in self.HEAD_LINES:
                 lines = islice(TranscriptFile(chat.path).lines(), line_count)
                 part = Transcript.of(self.line_parser(chat).read(lines))
                 if part.opening():
@@ -5797,6 +5893,7 @@ class Tail:
     FIRST_SPAN = 2 * KILOBYTE
     MOST_KEPT = 8
     MOST_EVENTS = 20_000  # in all that are kept
+    GROWTH = 4  # from one span to the next
     kept: ClassVar[dict[ChatKey, Tail]] = {}  # the one that was used last comes last
 
     def __init__(self, chat: Chat, stretch: Stretch, outgrown_at: int) -> None:
@@ -5832,7 +5929,7 @@ class Tail:
         while reader.reads_in_parts(chat) and span * 2 < chat.size:
             if start := cls.next_line(chat.path, chat.size - span):
                 yield cls.starting_at(reader, chat, start)
-            span *= 4
+            span *= cls.GROWTH
         yield cls.starting_at(reader, chat, offset=0)
 
     @staticmethod
@@ -6269,6 +6366,7 @@ class Integration:
     def registered_lines(self, install: Install) -> list[tuple[str, str]]:
         """Return each of acm's hook lines in its settings, after acm's name for the event."""
         text = File(self.hook_file(install)).read_text()
+        # "command": "…" in JSON, or command = "…" in TOML
         literals = re.findall(r'(?:command|bash)"?\s*[:=]\s*"((?:[^"\\\n]|\\.)*)"', text)
         lines = unique(map(json_text, literals))
         found = []
@@ -6505,12 +6603,18 @@ class CodexParser(LineParser):
 
     def read(self, lines: Iterable[bytes]) -> Iterator[Happening]:
         """Yield what happened. A line's first bytes tell whether it is worth parsing."""
+        noise_reach = 125  # how far into a line each of these is sought
+        output_reach = 140
+        notification_reach = 300
         is_noise = re.compile(self.NOISE).search
         is_output = re.compile(self.OUTPUT).search
         for line in lines:
-            if is_noise(line, endpos=125) and b"<subagent_notification>" not in line[:300]:
+            if (
+                is_noise(line, endpos=noise_reach)
+                and b"<subagent_notification>" not in line[:notification_reach]
+            ):
                 continue
-            if self.calls or not is_output(line, endpos=140):
+            if self.calls or not is_output(line, endpos=output_reach):
                 yield from self.row(parse_object(line))
         yield from self.unanswered()
 
@@ -6794,7 +6898,8 @@ class CodexParser(LineParser):
             return ""
         if output.startswith("aborted"):
             return "interrupted by the user"
-        first_lines = output[:400].partition("Output:\n")[0]
+        longest_heading = 400
+        first_lines = output[:longest_heading].partition("Output:\n")[0]
         if not re.search("rejected by user|rejected due to", first_lines):
             return ""
         return REFUSED
@@ -6824,6 +6929,7 @@ class CodexParser(LineParser):
 
     def steps(self, script: str) -> list[Json]:
         """Return the to-dos in a piece of JavaScript, whose strings may be quoted in any way."""
+        # step: "Write the tests", or "status": 'pending'
         pair = r"""\b(step|status)["']?\s*:\s*(["'`])((?:\\.|(?!\2)[^\\])*)\2"""
         found = re.findall(pair, script[:SEARCHED_CHARS])
         steps = [self.javascript_text(text) for key, _, text in found if key == "step"]
@@ -6953,7 +7059,9 @@ class CodexReader(Reader):
 
     def id_in(self, path: str) -> str:
         """Return the chat's id in a name such as rollout-2026-01-05T09-00-00-ID.jsonl."""
-        return path.rpartition("rollout-")[2][20:56]
+        time_chars = len("2026-01-05T09-00-00-")
+        uuid_chars = 36
+        return path.rpartition("rollout-")[2][time_chars:][:uuid_chars]
 
     def indexed_folders(self) -> dict[str, str]:
         """Return each chat's folder by Codex's own index, which saves opening the files."""
@@ -7036,6 +7144,7 @@ class CodexReader(Reader):
         # Without that line (0.25, and files that begin at a compaction) the folder is only named
         # further on.
         start = File(path).read_bytes(MEGABYTE).decode(errors="replace")
+        # "cwd": "/work/app", or <cwd>/work/app</cwd>
         named = r'(?:"cwd": ?"|<cwd>|Current working directory: )((?:[^"<\\]|\\[^n])+)'
         folder = re.search(named, start)
         chat_id = get_str(record, "id") or self.id_in(path)
@@ -7221,8 +7330,9 @@ class CodexIntegration(Integration):
         'Codex runs a hook only once you trust it: accept "Hooks need review" when it starts,'
         " or type /hooks."
     )
-    # In config.toml, [[hooks.Stop]] can be added to, and Stop = [{ … }] cannot.
+    # In config.toml, this form can be added to: [[hooks.Stop]]
     HOOK_TABLE = r"""(?m)^[ \t]*\[\[[ \t]*["']?hooks\b"""
+    # These cannot: hooks = { … }, or Stop = [{ … }]
     HOOK_LIST = r"""(?mx) ^[ \t]* (?:
         hooks \s*=\s* \{
         | (?:hooks\.)? ["']? (?:Session|Pre|Post|User|Stop|Subagent|Permission)\w* ["']?
@@ -7237,11 +7347,12 @@ class CodexIntegration(Integration):
     @staticmethod
     def entry(command: Sequence[str], allowed: Sequence[str], asked: Sequence[str]) -> Json:
         """Return acm's server as Codex's settings describe it."""
+        patience = 900  # seconds for which Codex waits for a tool
         modes = dict.fromkeys(allowed, "approve") | dict.fromkeys(asked, "prompt")
         return server_entry(command) | {
             # It passes on no other variables.
             "env_vars": ["ACM_HOME", "ACM_PROFILE", *AllAgents.folder_variables()],
-            "tool_timeout_sec": 900,
+            "tool_timeout_sec": patience,
             "omit_tools_from": ["deferred"],  # or the model would have to search for the tools
             "tools": {tool: {"approval_mode": mode} for tool, mode in modes.items()},
         }
@@ -7457,14 +7568,18 @@ class ClaudeParser(LineParser):
         rb'\{"parentUuid":.{0,300}?"content":\[\{"tool_use_id":"(\w+)","type":"tool_result",'
         rb'"content":"'
     )
+    # What follows its text: }]},"uuid":"5f0c…","timestamp":"2026-01-05T09:00:00.000Z"
     AFTER_RESULT = rb'\}\]\},"uuid":"[\w-]+","timestamp":"[\w:.-]+"'
+    # The start of what an editor or Claude adds to a prompt, such as <ide_selection>
     EDITOR_BLOCK = r"\s*<(?:ide_opened_file|ide_selection|system-reminder)>"
     # Notices that are written as if the user had typed them.
     NOTICE = (
         r"<(?:command-|local-command-|bash-)\w+>|Unknown (?:skill|command|slash command): \S+$"
         r'|\{"task_id":'
     )
+    # <teammate-message teammate_id="tester">…</teammate-message>
     ENVELOPE = r"(?s)<((?:teammate|agent|cross-session)-message|channel)\b([^>]*)>(.*?)</\1>"
+    # Where a summary ends, and Claude's own advice on it begins: Please continue the conversation
     AFTER_SUMMARY = r"\n(?:If you need specific details|(?:Please c|C)ontinue the conversation)"
     NO_OUTPUT = r"^\((?:Bash|PowerShell) completed with no output\)"
     PASTE_TAG = r"</?pasted_content\b[^>\n]*>\n?"
@@ -7561,7 +7676,8 @@ class ClaudeParser(LineParser):
         if not head or not call or self.needs_result(call):
             return parse_object(line)
         end = line.find(b'}]},"uuid":"', head.end())  # or -1, after which nothing matches
-        ids = re.match(self.AFTER_RESULT, line[end : end + 200])
+        ids_reach = 200
+        ids = re.match(self.AFTER_RESULT, line[end : end + ids_reach])
         has_failed = line.endswith(b'"is_error":true', 0, end)
         was_denied = b"DenialKind" in line[-self.LAST_FIELDS :]
         if not ids or has_failed or was_denied:
@@ -7748,8 +7864,9 @@ class ClaudeParser(LineParser):
 
         The output of a slash command takes that command back, unless it has set a goal.
         """
+        tag_reach = 40  # the words come just after the opening tag
         if text.startswith("<local-command-std") and self.command in self.events:
-            if "Goal set" not in text[:40]:
+            if "Goal set" not in text[:tag_reach]:
                 self.events.remove(self.command)  # it never reached the model
             self.command = None
         elif text.startswith("<bash-input>"):
@@ -7778,8 +7895,10 @@ class ClaudeParser(LineParser):
         """Yield the messages of teammates, sub-agents and other chats."""
         if not origin and not re.match(r"(?:Another Claude .*\n+)?<", text):
             return
-        for tag, attributes, body in re.findall(self.ENVELOPE, text[:200_000]):
-            sender = re.search(r'(?:teammate_id|from-name|source)="([^"]{1,80})"', attributes)
+        searched_chars = 200_000
+        for tag, attributes, body in re.findall(self.ENVELOPE, text[:searched_chars]):
+            naming = r'(?:teammate_id|from-name|source)="([^"]{1,80})"'  # teammate_id="tester"
+            sender = re.search(naming, attributes)
             author = {"teammate-message": "teammate", "agent-message": SUB_AGENT}.get(tag, "chat")
             if sender and author != SUB_AGENT:
                 author += f" {sender[1]}"
@@ -8032,7 +8151,8 @@ class ClaudeReader(Reader):
                 is_headless = get_str(record, "entrypoint").startswith("sdk")
                 self.first_rows[path] = (folder, is_headless)
                 return self.first_rows[path]
-        start = File(path).read_bytes(64 * KILOBYTE)
+        searched_bytes = 64 * KILOBYTE
+        start = File(path).read_bytes(searched_bytes)
         is_starting = b'"sessionId"' in start and b'"uuid"' not in start
         has_whole_line = b"\n" in start.lstrip()
         if has_whole_line and not is_starting and not re.search(self.BOOKKEEPING, start):
@@ -8096,10 +8216,12 @@ class ClaudeReader(Reader):
 
     def title_of(self, chat: Chat) -> str:
         """Return the last title that the user gave, else the last that Claude made up."""
+        start_bytes = 16_000
+        end_bytes = 64_000
         file = File(chat.path)
-        start = file.read_bytes(16_000)
-        offset = max(chat.size - 64_000, 0)
-        end = file.read_bytes(64_000, offset)  # it repeats them there
+        start = file.read_bytes(start_bytes)
+        offset = max(chat.size - end_bytes, 0)
+        end = file.read_bytes(end_bytes, offset)  # it repeats them there
         ends = start + b"\n" + end
         for kind in ("custom", "ai"):
             found_at = ends.rfind(f'"{kind}-title"'.encode())
@@ -8168,7 +8290,7 @@ class ClaudeRunner(Runner):
         for name, minutes in CLAUDES_WINDOWS.items():
             figures = get_dict(limits, "unifiedWindows", name)
             share = get_float(figures, "utilization")
-            used = share and share * 100
+            used = share and share * PERCENT
             resets = figures.get("resetsAt")
             output.windows += Window.measured(self.agent.name, minutes, used, resets, time.time())
 
@@ -8354,7 +8476,8 @@ class Claude(Agent):
 
         Its variable comes second: that goes stale after /clear, and is wrong after --continue.
         """
-        for pid, _ in islice(Process.ancestors(), 4):
+        generations = 4  # a shell or a wrapper may stand between the two
+        for pid, _ in islice(Process.ancestors(), generations):
             session = File(self.path("sessions", f"{pid}.json")).read_object()
             if chat := get_str(session, "sessionId"):
                 return chat
@@ -9192,7 +9315,8 @@ class CursorReader(Reader):
             path = os.path.join(entry.path, f"{chat_id}.jsonl")
         else:
             path = entry.path
-        start = File(path).read_bytes(64 * KILOBYTE).decode(errors="replace")
+        searched_bytes = 64 * KILOBYTE
+        start = File(path).read_bytes(searched_bytes).decode(errors="replace")
         blank = Chat(self.agent.name, chat_id, folder="", touched=0, stamp="")
         other = known.get(chat_id, blank)
         has_prompt = re.search(r'"role": ?"user"|^\ufeff?user:', start)
@@ -9214,6 +9338,7 @@ class CursorReader(Reader):
         Slugs collide, so it goes by the paths in the transcript, else by the folders that exist.
         If those are in several projects, and one is the scope's, it raises an error.
         """
+        # "path": "/work/app/a.py" in JSON; in a plain transcript, path: /work/app/a.py
         a_path = r'(?:"(?:path|working_directory)": ?"| path: )([^"\n]{1,1000})'
         for path in re.findall(a_path, transcript):
             while len(self.slug(path)) > len(slug) and os.path.dirname(path) != path:
@@ -9559,6 +9684,7 @@ class GeminiParser(LineParser):
         r"<session_context>|I ran the following shell command:|(?:System: )?Please continue\.$"
     )
     AFTER_SUMMARY = "Got it. Thanks for the additional context!"
+    # What Gemini puts around a command's output: <untrusted_context>, Process Group PGID: 4711
     OUTPUT_NOISE = r"</?untrusted_context>|(?m:^Process Group PGID: \d+)"
 
     def __init__(self) -> None:
@@ -9704,7 +9830,8 @@ class GeminiParser(LineParser):
                 answer = answers.get(str(number))
                 yield from Event.exchange(get_str(question, "question"), answer, at)
         elif self.TOOLS.is_shell(tool):
-            said = re.search(r"(?m)^Exit Code: (\d{1,9})", output[-300:])
+            footer_chars = 300
+            said = re.search(r"(?m)^Exit Code: (\d{1,9})", output[-footer_chars:])
             code = int(said[1]) if said else 0
             printed = output.removeprefix("Output: ")
             yield from self.TOOLS.events(ToolCall(tool, arguments, at, printed, code))
@@ -10141,10 +10268,11 @@ class CopilotRunner(Runner):
 
     def count_tokens(self, output: RunOutput) -> None:
         """Add up a chat's tokens, which only its transcript has."""
+        type_reach = 80  # a record's type comes first
         with suppress(OSError, ValueError):
             transcript = self.agent.path("session-state", output.chat, "events.jsonl")
             for line in TranscriptFile(transcript).lines():
-                if b'"session.usage_record"' in line[:80]:
+                if b'"session.usage_record"' in line[:type_reach]:
                     usage = get_any(parse_object(line), "data", "usage")
                     output.count(usage, "inputTokens", "outputTokens")
 
@@ -10667,7 +10795,7 @@ class AllAgents:
                 names.append(agent.runner.program)
             if letters(name) in map(letters, names):
                 return agent
-        problem = f"There is no agent called {clip(name, 60)!r}."
+        problem = f"There is no agent called {clip(name, NAME_ROOM)!r}."
         raise AcmError("bad_argument", problem, f"Choose from: {', '.join(to_suggest)}.")
 
     @classmethod
@@ -10675,7 +10803,8 @@ class AllAgents:
         """Return the name under which an agent's calls are stored. Any agent may call."""
         with suppress(AcmError):
             return cls.named(given).name
-        return re.sub(r"[^\w.-]", "-", given)[:40]
+        longest = 40
+        return re.sub(r"[^\w.-]", "-", given)[:longest]
 
     @classmethod
     def runner_named(cls, name: str) -> Runner:
@@ -11872,7 +12001,7 @@ class Holds:
         if not os.path.lexists(path) and os.path.lexists(from_top):
             path = from_top
         if not given.strip() or not is_inside(path, tree):
-            problem = f"{clip(given, 200)!r} is not a path in this worktree, {tree}."
+            problem = f"{clip(given, LONG_ARGUMENT_ROOM)!r} is not a path in this worktree, {tree}."
             raise AcmError("outside_project", problem)
         return relative_path(path, tree)
 
@@ -12010,7 +12139,7 @@ class Edits:
 
 GLOBAL = "global"  # stands for the worktree, where the user's own CONTEXT.md is meant
 SCOPES = ("project", "private", "global")
-SHORT_LIFE = 7 * DAY  # of a note whose tier is "short"
+SHORT_LIFE = WEEK  # of a note whose tier is "short"
 MOST_VOTES = 4  # that count for a note or against it; in `Notes.NEARNESS`, each counts twice
 
 
@@ -12076,7 +12205,7 @@ class Note(NamedTuple):
         return usual | drop_empty(
             person=self.person,
             pinned=bool(self.pinned_by),
-            section=clip(self.section, 80),
+            section=clip(self.section, TITLE_ROOM),
             tier="short" if self.tier == "short" else "",
             scope="" if self.scope == "project" else self.scope,
             source="repository" if self.is_from_file else "",
@@ -12085,7 +12214,8 @@ class Note(NamedTuple):
     @staticmethod
     def plain_name(name: str) -> str:
         """Return a person's name as it may be stored and shown: short, and on one line."""
-        return headline(printable(redact(name)), 80)
+        room = 80
+        return headline(printable(redact(name)), room)
 
 
 class Viewpoint:
@@ -12729,6 +12859,7 @@ class ThreadView:
         One that quotes a chat is kept from agents that may not see chats, and from all once it
         repeats a note that no longer holds.
         """
+        shown_chars = 8  # of a chat's id
         if not ChatKey.is_one(thread.named_after):
             return thread.name
         if not self.call.may_see_chats():
@@ -12737,7 +12868,7 @@ class ThreadView:
         for ended, successor in self.call.endings.texts_from(chat):
             shared = stems(thread.name) & stems(ended)
             if shared - stems(successor) or is_most_of(shared, stems(ended)):
-                return f"({chat.agent} chat {chat.id[:8]})"
+                return f"({chat.agent} chat {chat.id[:shown_chars]})"
         return thread.name
 
     def of(self, thread: Thread | None) -> Json:
@@ -12938,6 +13069,7 @@ class Proposal:
         )
 
     def view(self, call: Call) -> Json:
+        """Return it as `acm review` lists it, with the notes that it would end."""
         content = drop_empty(
             id=self.id,
             by=self.chat.agent,
@@ -12962,8 +13094,11 @@ class Proposals:
         text: str,
         reason: str,
         citations: Sequence[Citation],
-    ) -> str:
-        """Return the id of a new proposal, or of the same one if that is waiting already."""
+    ) -> Json:
+        """Store a proposal, unless the same one is waiting. Return what the tidying job is told.
+
+        It is to replace the old notes with a text; or, with no text, to retract one.
+        """
         call = self.call
         content = {
             "project": call.project,
@@ -12987,13 +13122,8 @@ class Proposals:
                 decision="",
                 **content,
             )
-        return proposal_id
-
-    @staticmethod
-    def receipt(note: Note, proposal_id: str) -> Json:
-        """Return what a tidying job is told when it has proposed to replace or retract a note."""
         return {
-            "id": note.id,
+            "id": olds[0].id,
             "proposal": proposal_id,
             "next": "Nothing has changed yet: this waits in `acm review`.",
         }
@@ -13214,6 +13344,8 @@ class SameSubject:
     LEAST_OVERLAP = 0.08
     NEAR_THE_BEST = 0.65  # the share of the best one's overlap that another must have
     COMPARED_CHARS = 2000  # of an older note
+    IMAGINED_NOTES = 20  # added to their count, as a few say little about which words are rare
+    MOST_HOLDERS = 100  # of the notes that hold one word, how many are weighed
 
     def __init__(self, call: Call) -> None:
         self.call = call
@@ -13221,13 +13353,13 @@ class SameSubject:
     def of(self, note: Note) -> list[Note]:
         """Return up to three live notes on a note's subject, the nearest first."""
         index = self.call.word_index
-        total = index.count() + 20  # a small store says little about which words are rare
+        total = index.count() + self.IMAGINED_NOTES
         scores: dict[int, float] = defaultdict(float)
         weights = {}
         for subject, words in self.subjects(note.text).items():
             holders = index.holding(*words)
             weights[subject] = rarity(len(holders), total)
-            for number in holders[-100:]:  # the newest
+            for number in holders[-self.MOST_HOLDERS :]:  # the newest
                 scores[number] += weights[subject]
         ranked = []
         for other in self.best_scoring(scores, apart_from=note):
@@ -13260,7 +13392,8 @@ class SameSubject:
 
         ours = set(self.subjects(new))
         theirs = set(self.subjects(old[: self.COMPARED_CHARS]))
-        size = (total(ours) * total(theirs)) ** 0.5
+        square_root = 0.5
+        size = (total(ours) * total(theirs)) ** square_root
         return float(total(ours & theirs) / (size or 1))
 
     def subjects(self, text: str) -> dict[str, list[str]]:
@@ -13412,7 +13545,8 @@ class Entry(NamedTuple):
         if not self.retracts:
             return ""
         reason = self.text.removeprefix(f"Retracted {self.retracts}.")
-        return redact(reason.strip()[:400])
+        longest = 400
+        return redact(reason.strip()[:longest])
 
     @property
     def author(self) -> ChatKey:
@@ -13424,7 +13558,7 @@ class Entry(NamedTuple):
             id=self.content_id(self.id, self.text),
             agent=BY_HAND,
             person="",
-            at=self.at + 0.001,
+            at=self.at + INSTANT,
             supersedes=[*self.supersedes, self.id],
         )
 
@@ -13465,10 +13599,11 @@ class Entry(NamedTuple):
 
         Where two branches add the same run of lines, git's union merge would keep it once.
         """
+        tag_digits = 6
         lines = self.escape(self.text, UNSAFE_IN_TEXT).split("\n")
         if len(lines) > 1:
             for number in range(len(lines) - 1, -1, -2):
-                lines[number] += f"<!--{digest(self.id + str(self.at))[:6]}-->"
+                lines[number] += f"<!--{digest(self.id + str(self.at))[:tag_digits]}-->"
         return lines
 
     @staticmethod
@@ -13485,7 +13620,7 @@ class Entry(NamedTuple):
     @staticmethod
     def content_id(*parts: object) -> str:
         """Return a note's id that is the same wherever it is worked out from these parts."""
-        return "n_" + digest(repr(parts))[:12]
+        return "n_" + digest(repr(parts))[:ID_DIGITS]
 
     @staticmethod
     def claimed_author(name: str) -> str:
@@ -13606,7 +13741,9 @@ class ContextParser:
     def entries(self, text: str) -> list[Entry]:
         """Return a CONTEXT.md's entries."""
         conflict_marker = r"(?m)^(?:[<>|]{7}(?: .*)?|={7})\n"
-        front_matter = r"\A---[ \t]*\n(?:.*\n){0,200}?(?:---|\.\.\.)[ \t]*\n"
+        front_matter = (
+            r"\A---[ \t]*\n(?:.*\n){0,200}?(?:---|\.\.\.)[ \t]*\n"  # YAML, between two ---
+        )
         text = re.sub(r"\r\n?", "\n", text)
         text = re.sub(conflict_marker, "", text)
         text = re.sub(front_matter, "", text)
@@ -13622,6 +13759,7 @@ class ContextParser:
 
     def handwritten(self, text: str) -> Iterator[Entry]:
         """Yield a note for each section of plain Markdown, or several for one that is too long."""
+        # As many whole lines as a note can hold; or that much of a longer line.
         within_limit = rf"(?s).{{1,{NOTE_CHARS}}}(?:\n|\Z)|.{{{NOTE_CHARS}}}"
         for section, lines in self.sections(text):
             body = "\n".join(lines).strip()
@@ -13696,6 +13834,7 @@ class EntryIntake:
         return admitted
 
     def note_from(self, entry: Entry, text: str) -> Note:
+        """Return the note that an entry stands for, with a text that is already redacted."""
         return Note(
             id=entry.id,
             text=text,
@@ -13703,7 +13842,7 @@ class EntryIntake:
             at=entry.at,
             project=self.project,
             scope=self.scope,
-            section=redact(entry.section[:200]),
+            section=redact(entry.section[:SECTION_CHARS]),
             is_from_file=bool(self.tree),
             person=entry.person,
             from_user=entry.agent == PERSON,
@@ -13879,6 +14018,7 @@ class SharedFile:
         return entries
 
     def entry_for(self, note: Note) -> Entry:
+        """Return a note as it is to stand in the file."""
         return Entry(
             id=note.id,
             text=redact(note.text),
@@ -13977,6 +14117,8 @@ class ContextLock:
     """The lock on a CONTEXT.md that the program openmem also takes: a file made for it."""
 
     STALE = 30  # seconds
+    GRACE = 5  # seconds for which it waits beyond that
+    INTERVAL = 0.01  # seconds between tries
 
     def __init__(self, path: str) -> None:
         self.file = Lease(path)
@@ -14003,7 +14145,7 @@ class ContextLock:
 
         Another's lock file is deleted if it is old, or if its acm has died.
         """
-        deadline = Deadline(self.STALE + 5)
+        deadline = Deadline(self.STALE + self.GRACE)
         while not deadline.has_passed():
             with suppress(FileExistsError):
                 return self.file.take_lease(os.O_EXCL)
@@ -14016,7 +14158,7 @@ class ContextLock:
                 is_abandoned = is_old or (is_ours and not self.file.is_held())
                 if is_abandoned and stamp == self.file.stamp():
                     os.remove(self.file.path)
-            time.sleep(0.01)
+            time.sleep(self.INTERVAL)
         raise AcmError("busy", f"{self.file.path} is held by another program.")
 
 
@@ -14119,7 +14261,7 @@ class Copy(NamedTuple):
         An older acm misfiled some. And a recent chat is too young to have been cleaned away, so
         it has more likely moved to another folder.
         """
-        recently = time.time() - 14 * DAY
+        recently = time.time() - 2 * WEEK
         return self.is_from_older_reader() or self.updated > recently
 
 
@@ -14626,6 +14768,8 @@ class LoosePages:
     TABLE_LEAF = 13
     PAGE_COUNT_AT = 28
     FREE_LIST_AT = 32
+    NUMBER_BYTES = 4
+    LEAVES_AT = 8  # in a trunk page of the free list
 
     def __init__(self, file: IO[bytes]) -> None:
         """`file` is a working copy of the damaged database. Reading its rows overwrites it."""
@@ -14636,7 +14780,9 @@ class LoosePages:
             self.size: int = db.execute("PRAGMA page_size").fetchone()[0]
         self.first_page = bytearray(File(template).read_bytes(self.size))
         # With a page count of 0, SQLite goes by the file's size.
-        self.first_page[self.PAGE_COUNT_AT : self.PAGE_COUNT_AT + 4] = bytes(4)
+        self.first_page[self.PAGE_COUNT_AT : self.PAGE_COUNT_AT + self.NUMBER_BYTES] = bytes(
+            self.NUMBER_BYTES
+        )
 
     def read(self, number: int) -> bytes:
         """Return the bytes of one of the file's pages, which count from 1."""
@@ -14657,7 +14803,7 @@ class LoosePages:
                 free.add(trunk)
                 page = self.read(trunk)
                 trunk, count = struct.unpack_from(">II", page)
-                free.update(struct.unpack_from(f">{count}I", page, 8))
+                free.update(struct.unpack_from(f">{count}I", page, self.LEAVES_AT))
         return free
 
     def rows(self) -> Iterator[tuple[Any, ...]]:
@@ -14805,6 +14951,7 @@ class Chats:
 
     CATCH_UP_SECONDS = 2
     TOO_LARGE_TO_WAIT_FOR = 200_000_000  # bytes, that have yet to be read
+    CACHED_CHATS = 2048
 
     def __init__(
         self,
@@ -14859,17 +15006,18 @@ class Chats:
 
     def named(self, name: str, source: str = "", otherwise: str = "") -> Chat:
         """Return a chat by its id or the start of it. If there is none, advise `otherwise` too."""
+        most_named = 5
         agent, _, start = name.strip().rpartition(":")
         found = self.matching(agent or source, lambda chat: chat.id.startswith(start))
         found = [chat for chat in found if chat.id == start] or found
         if not start:
             found = []
         if len(found) > 1:
-            keys = ", ".join(chat.key for chat in found[:5])
+            keys = ", ".join(chat.key for chat in found[:most_named])
             raise AcmError("ambiguous", f"Several chats start so: {keys}. Give more of the id.")
         if not found:
             holder = "This project has" if self.scope.roots else "There is"
-            problem = f"{holder} no chat {clip(name, 80)}."
+            problem = f"{holder} no chat {clip(name, ARGUMENT_ROOM)}."
             advice = Advice("`chats` lists them.", "`acm chats` lists them.")
             raise AcmError("not_found", problem, advice, otherwise, *self.problems[:3])
         return found[0]
@@ -14960,7 +15108,7 @@ class Chats:
         return False
 
     @staticmethod
-    @lru_cache(maxsize=2048)
+    @lru_cache(maxsize=CACHED_CHATS)
     def edits_in_transcripts(chat: Chat) -> frozenset[str]:
         """Return the paths that a chat and its sub-agents have edited, by their transcripts."""
         reader = chat.reader
@@ -14968,7 +15116,7 @@ class Chats:
         return frozenset(event.text for event in events if event.kind == "edit")
 
     @staticmethod
-    @lru_cache(maxsize=2048)
+    @lru_cache(maxsize=CACHED_CHATS)
     def may_name(chat: Chat, names: frozenset[str]) -> bool:
         """Return False if a chat's bytes lack these folders' names. Reading it is far slower."""
         if not chat.path.endswith(".jsonl") or not all(map(str.isascii, names)):
@@ -15028,7 +15176,7 @@ class Chats:
         return summary._replace(job=job, headless=summary.headless or bool(job))
 
     @staticmethod
-    @lru_cache(maxsize=2048)
+    @lru_cache(maxsize=CACHED_CHATS)
     def summary_at_source(chat: Chat) -> ChatSummary:
         return chat.reader.summary(chat)
 
@@ -15047,7 +15195,7 @@ class Chats:
         return self.archive.last_turn(copy).last_request()
 
     @staticmethod
-    @lru_cache(maxsize=2048)
+    @lru_cache(maxsize=CACHED_CHATS)
     def last_request_at_source(chat: Chat) -> str:
         return chat.reader.tail(chat, Transcript.last_prompt).last_request()
 
@@ -15395,7 +15543,7 @@ class Memories:
             memories = {memory.id: memory for memory in place()}
             if memory := memories.get(whole_id(memory_id, memories)):
                 return memory
-        problem = f"There is no memory {clip(memory_id, 60)}: its agent may have changed it."
+        problem = f"There is no memory {clip(memory_id, NAME_ROOM)}: its agent may have changed it."
         raise AcmError("not_found", problem, advise_reading("memories lists them."))
 
 
@@ -15571,7 +15719,8 @@ class CitationFinder:
             self.call.require_chat_access()
             named = re.fullmatch(r"(.*)#(\d{1,9})(?:-(\d{1,9}))?", reference.strip())
             if not named:
-                message = f"A source is a message, written CHAT#N; {clip(reference, 80)!r} is not."
+                given = clip(reference, ARGUMENT_ROOM)
+                message = f"A source is a message, written CHAT#N; {given!r} is not."
                 raise AcmError("bad_argument", message)
             chat = chats.named(named[1] or self.call.caller.chat)
             first = int(named[2])
@@ -15768,7 +15917,8 @@ class Sentence:
     @staticmethod
     def line_shape(line: str) -> str:
         """Return what lines of pasted output have in common: their start, whatever its numbers."""
-        return re.sub(r"\d+", "0", line[:24])
+        compared_chars = 24
+        return re.sub(r"\d+", "0", line[:compared_chars])
 
     @classmethod
     def looks_pasted(cls, line: str, shapes: Mapping[str, int]) -> bool:
@@ -15777,9 +15927,11 @@ class Sentence:
         is_list_item = re.match(r"\s*(?:[-*•]|\d+[.)]) \S", line)
         if is_list_item and repeats <= MOST_LIKE_ITEMS:
             return False
-        start = line[:300]
+        judged_chars = 300
+        start = line[:judged_chars]
         spaces = start.count(" ")
-        letters = sum(map(str.isalpha, start)) + spaces * 0.8
+        space_as_letter = 0.8
+        letters = sum(map(str.isalpha, start)) + spaces * space_as_letter
         ends_as_code = start.rstrip().endswith(("{", ";", "}"))
         is_code = letters < len(start) * LETTERS_IN_PROSE or ends_as_code
         if is_code or repeats > MOST_LIKE_LINES:
@@ -15789,7 +15941,8 @@ class Sentence:
     @staticmethod
     def is_question(sentence: str) -> bool:
         asking = r"(?:[?？]\W?|[吗呢]|[すのん]か|かな|うか)\W?$"
-        return sentence.startswith("¿") or bool(re.search(asking, sentence[-4:]))
+        ending_chars = 4
+        return sentence.startswith("¿") or bool(re.search(asking, sentence[-ending_chars:]))
 
 
 class Judge:
@@ -15809,6 +15962,9 @@ class Judge:
     ACKNOWLEDGED = 0.5
     RARE = 4  # the number of messages that may hold a rare word
     OPENING = 1500  # the characters of a message that say what it is about
+    COMMON_ONE_IN = 12  # a word is common if more than one in so many prompts hold it
+    MOST_FILES = 200  # of those that were edited, how many tell the chat's subject
+    TERSE_WORDS = 4  # a sentence with fewer stems than this is terse
     # API, camelCase, 443, or a Latin word within Chinese or Japanese
     NAME_OR_NUMBER = r"[A-Z]{2,}|[a-z][A-Z]|\d+|(?<=[^\x00-\u2fff])[A-Za-z]"
 
@@ -15817,9 +15973,9 @@ class Judge:
         overviews = [one.text[: self.OPENING] for one in events if one.kind in ("summary", "brief")]
         files = unique(event.text for event in events if event.kind == "edit")
         self.spread = Counter(flattened(map(stems, prompts)))  # how many prompts hold each word
-        self.common = max(self.RARE, len(prompts) / 12)
+        self.common = max(self.RARE, len(prompts) / self.COMMON_ONE_IN)
         first_and_last = prompts[:1] + prompts[-1:]
-        telling = overviews[-3:] + files[-200:] + first_and_last
+        telling = overviews[-3:] + files[-self.MOST_FILES :] + first_and_last
         self.subject = stems(" ".join(telling))
         self.specific = self.NAME_OR_NUMBER
         if self.capitals_mark_names(prompts):
@@ -15827,16 +15983,22 @@ class Judge:
 
     def capitals_mark_names(self, prompts: Sequence[str]) -> bool:
         """Return whether capitals within a sentence are rare here, as they are not in German."""
-        sample = " ".join(prompt[:300] for prompt in prompts[:200])
+        sampled_chars = 300
+        sampled_prompts = 200
+        rare_one_in = 12  # words
+        sample = " ".join(prompt[:sampled_chars] for prompt in prompts[:sampled_prompts])
         capitals = re.findall(r"(?<=[a-z] )[A-Z][a-z]", sample)
-        return len(capitals) < sample.count(" ") / 12
+        return len(capitals) < sample.count(" ") / rare_one_in
 
     def standings(self, said: Sequence[str], reply: str) -> list[float]:
         """Return how likely each sentence of a message is to still hold; near 0 for a chore."""
+        opening_chars = 24
         shared = 0.0
         if any(map(Sentence.is_question, said)):
             shared = self.BESIDE_QUESTION if len(said) <= 3 else 0
-        elif re.match(r"\W*\w+(?: \w+)?[.,!。，] ?\w", reply[:24]):  # "Understood. I will …"
+        elif re.match(
+            r"\W*\w+(?: \w+)?[.,!。，] ?\w", reply[:opening_chars]
+        ):  # "Understood. I will …"
             shared = self.ACKNOWLEDGED
         echo = stems(reply)
         return [self.standing(sentence, echo) + shared for sentence in said]
@@ -15857,7 +16019,7 @@ class Judge:
             score += weight * min(cues.count_in(sentence), 2)
         if Sentence.is_question(sentence):
             score += self.QUESTION
-        if len(own) < 4:
+        if len(own) < self.TERSE_WORDS:
             score += self.TERSE
         return score
 
@@ -15949,9 +16111,9 @@ class Selection:
         """Return an item whole if it takes `room` bytes, and otherwise its start and its end."""
         if self.start(index, room) == self.whole(index):
             return [self.whole(index)]
-        start = self.start(index, room * 3 // 5)
-        end = self.end(index, room * 2 // 5)
-        return [start, end]
+        for_start = room * 3 // 5
+        for_end = room * 2 // 5
+        return [self.start(index, for_start), self.end(index, for_end)]
 
     def take(self, pieces: Iterable[Piece]) -> bool:
         """Take all of these, or none if they do not fit. Return whether they were taken."""
@@ -16032,6 +16194,7 @@ MILESTONE = (
     r"\bgit (?:commit|push|merge|rebase|tag|checkout -b|switch -c)\b"
     r"|\b(?:gh|glab) (?:pr|mr|issue|release) (?:create|merge|close)\b"
 )
+# A word in the name of a tool whose effect lasts: create_issue, slack.post_message.
 ACTING_TOOL = (
     r"(?i)(?<![a-z])(?:create|update|merge|add|delete|remove|close|push|post|send|write|deploy"
     r"|apply|publish|submit)"
@@ -16092,6 +16255,10 @@ class Scorer:
     FIRST_PROMPTS = 100  # which are always weighed, as are the last
     LAST_PROMPTS = 200
     MOST_PROMPTS = 1500  # from the end, that are looked at
+    REPLY_OPENING = 600  # how much of a reply is compared with the message that it answers
+    REPLY_ROOM = 250  # for the start of the reply that is kept with a message
+    STEMS_PER_POINT = 8  # of an offer's worth
+    EVENTS_PER_STEP = 20  # so many events count as one step of age
 
     # A question mark, the end of a Japanese question, or a list's second choice: "2. " or "B) ".
     OFFERING = r"[?？]|か。|(?m:^\W*[2B][.)] )"
@@ -16153,7 +16320,7 @@ class Scorer:
         replies = self.replies(index)
         found = list(islice(Sentence.all_in(text), self.MOST_SENTENCES))
         said = [sentence for sentence in found if not sentence.is_pasted]
-        openings = (self.events[at].text[:600] for at in replies[-2:])
+        openings = (self.events[at].text[: self.REPLY_OPENING] for at in replies[-2:])
         reply = " ".join(openings)
         prose = [text[one.start : one.end] for one in said]
         scores = self.judge.standings(prose, reply)
@@ -16161,7 +16328,7 @@ class Scorer:
         base = self.ROLES["user"]
         if offer := self.offer_before(index):
             offer_stems = stems(selection.text_of(offer))
-            substance = min(len(offer_stems) / 8, 3) - 1
+            substance = min(len(offer_stems) / self.STEMS_PER_POINT, 3) - 1
             if self.events[index].is_dialog_answer and len(text) <= self.SHORT:
                 yield Candidate(base + self.ANSWERED, [selection.whole(index), offer])
                 return
@@ -16176,7 +16343,7 @@ class Scorer:
         # A paste that is shown alone reads as work that is still to do.
         dealt_with = []
         if replies and len(text) > self.PASTE:
-            dealt_with.append(selection.start(replies[-1], room=250))
+            dealt_with.append(selection.start(replies[-1], self.REPLY_ROOM))
         for sentence in found:
             words = text[sentence.start : sentence.end]
             from_an_end = min(sentence.start, len(text) - sentence.end)
@@ -16256,7 +16423,7 @@ class Scorer:
             if role:
                 age = self.TURNS_AGO * self.slowly(turns_ago)
                 distance = len(self.events) - index
-                age += self.EVENTS_AGO * self.slowly(distance / 20)
+                age += self.EVENTS_AGO * self.slowly(distance / self.EVENTS_PER_STEP)
                 yield from self.passages(index, role, age)
             if event.opens_turn:
                 turns_ago += 1
@@ -16287,7 +16454,8 @@ class Scorer:
         is_last = index == len(self.events) - 1
         if is_last or self.events[index + 1].kind in ("user", "brief", "report"):
             return "answer"
-        just_before = self.events[max(index - 5, 0) : index]
+        looked_back = 5
+        just_before = self.events[max(index - looked_back, 0) : index]
         for before in reversed(just_before):
             if before.kind in SAID:
                 break
@@ -16471,7 +16639,8 @@ class Chooser:
         request = self.last_request()
         if request is None:
             return
-        room = min(self.REQUEST, selection.room - 100)
+        keys_room = 100  # for the message's number and role
+        room = min(self.REQUEST, selection.room - keys_room)
         selection.take(selection.start_and_end(request, room))
         answered = self.last(lambda event: event.kind in ("assistant", "proposal"), before=request)
         if answered is not None:
@@ -16591,6 +16760,11 @@ MOST_OF_A_KIND = 3  # of commands that test, of those that lint, and so on
 class ChatCommands:
     """What a chat's commands say about the state of its work."""
 
+    OUTPUT_ROOM = 600  # of a failed command's last lines
+    COMMAND_ROOM = 300  # and of the command itself
+    LONGEST_CHECK = 250
+    LAST_OUTPUT = 300  # how much of the end of a piped check's output may show that it failed
+
     def __init__(self, events: Sequence[Event]) -> None:
         self.events = events
 
@@ -16608,11 +16782,11 @@ class ChatCommands:
     @staticmethod
     def failure_view(event: Event, edited_since: bool) -> Json:
         """Return a failed command with the last whole lines of its output."""
-        output = suffix_within(event.detail, 600)
+        output = suffix_within(event.detail, ChatCommands.OUTPUT_ROOM)
         if output != event.detail:
             whole_lines = output.partition("\n")[2] or output
             output = GAP.lstrip() + whole_lines
-        command = both_ends(event.text, 300)
+        command = both_ends(event.text, ChatCommands.COMMAND_ROOM)
         return drop_empty(
             command=command, exit=event.code, output=output, edited_since=edited_since
         )
@@ -16638,10 +16812,10 @@ class ChatCommands:
     @classmethod
     def is_passing_check(cls, event: Event) -> bool:
         """Return whether an event is a one-line build, test or check that did not seem to fail."""
-        is_one_line = len(event.text) <= 250 and "\n" not in event.text
+        is_one_line = len(event.text) <= cls.LONGEST_CHECK and "\n" not in event.text
         if event.kind != "command" or event.code or not is_one_line:
             return False
-        if "|" in event.text and re.search(FAILING_OUTPUT, event.detail[-300:]):
+        if "|" in event.text and re.search(FAILING_OUTPUT, event.detail[-cls.LAST_OUTPUT :]):
             return False
         command = cls.without_filter(event.text)
         if re.search(HOUSEKEEPING, command) or only_looks(command):
@@ -16668,6 +16842,10 @@ class GitState:
         "REVERT_HEAD": "revert",
         "BISECT_LOG": "bisect",
     }
+    FILES_ROOM = 700  # for the uncommitted ones
+    CONFLICTS_ROOM = 400
+    COMMITS_ROOM = 400  # for the unpushed ones
+    COMMIT_ROOM = 90  # for each of those
 
     def __init__(self, tree: str) -> None:
         self.tree = tree
@@ -16681,13 +16859,13 @@ class GitState:
         operation, rebased_branch = self.operation()
         dirty = [well_formed(path) for path in self.git.uncommitted_files()]
         unpushed = self.unpushed()
-        shown_dirty = take_within(dirty, 700)
-        headlines = (headline(redact(line), 90) for line in unpushed)
-        shown_commits = take_within(headlines, 400)
+        shown_dirty = take_within(dirty, self.FILES_ROOM)
+        headlines = (headline(redact(line), self.COMMIT_ROOM) for line in unpushed)
+        shown_commits = take_within(headlines, self.COMMITS_ROOM)
         return drop_empty(
             branch=self.checkout.branch or rebased_branch,
             in_progress=operation,
-            conflicts=take_within(self.conflicts(), 400),
+            conflicts=take_within(self.conflicts(), self.CONFLICTS_ROOM),
             uncommitted=shown_dirty,
             more=len(dirty) - len(shown_dirty) or None,
             unpushed=shown_commits,
@@ -16920,6 +17098,9 @@ class Handoff:
     TO_DO_ROOM = 1500
     LEFT_BEHIND_TURNS = 3  # a to-do list that was not touched for so long is history
     LEFT_BEHIND_EDITS = 25
+    PROBLEMS_ROOM = 600
+    NOTICE_ROOM = 1200  # for word that a chat was continued from another machine
+    STEP_ROOM = 200  # for each item of a to-do list
 
     def __init__(
         self,
@@ -17034,7 +17215,7 @@ class Handoff:
             worktree=elsewhere and {"path": elsewhere[0], **GitState(elsewhere[0]).view()},
             went_on_in=first_of(part.chat.key for part in reversed(self.story.later())),
             warning=" ".join([*self.warnings(elsewhere), *warnings]),
-            problems=take_within(unique(self.call.problems), 600),
+            problems=take_within(unique(self.call.problems), self.PROBLEMS_ROOM),
         )
 
     def edited_paths(self) -> list[str]:
@@ -17062,7 +17243,7 @@ class Handoff:
             yield "resume that chat for what was done in it."
         for event in filter(self.is_from_other_machine, self.events):
             if self.chat.id not in event.text:  # an earlier chat's notice may send for this one
-                yield clip(event.text, 1200)
+                yield clip(event.text, self.NOTICE_ROOM)
 
     def is_from_other_machine(self, event: Event) -> bool:
         return event.kind == "report" and event.detail == OTHER_MACHINE
@@ -17101,7 +17282,7 @@ class Handoff:
         if not to_dos or self.is_left_behind(to_dos):
             return []
         items = re.findall(r"(?m)^\[(.)\] (.+)", redact(to_dos.text))
-        steps = [{"text": clip(text, 200), "done": mark == "x"} for mark, text in items]
+        steps = [{"text": clip(text, self.STEP_ROOM), "done": mark == "x"} for mark, text in items]
         open_first = sorted(steps, key=lambda step: bool(step["done"]))
         kept = take_within(open_first, self.TO_DO_ROOM)
         return [step for step in steps if step in kept][: len(kept)]
@@ -17122,6 +17303,10 @@ class Briefing:
 
     All remembered text is quoted or on one line, so none can pass for the briefing's own structure.
     """
+
+    NOTICE_ROOM = 2000
+    STEP_ROOM = 300
+    BULLET_ROOM = 400
 
     def __init__(self, result: Json) -> None:
         self.result = result
@@ -17184,7 +17369,7 @@ class Briefing:
             notices.append(f"A {operation} is under way here: see Git, below.")
         for notice in filter(None, notices):
             yield ""
-            yield f"**Note:** {headline(notice, 2000)}"
+            yield f"**Note:** {headline(notice, self.NOTICE_ROOM)}"
 
     def closing(self) -> Iterator[str]:
         """Yield the lines on how to join the chat's thread, and to read what was left out."""
@@ -17226,7 +17411,7 @@ class Briefing:
     def step(self, step: Json) -> str:
         """Return the line for one item of a to-do list."""
         box = "[x]" if step["done"] else "[ ]"
-        return f"- {box} {headline(step['text'], 300)}"
+        return f"- {box} {headline(step['text'], self.STEP_ROOM)}"
 
     def some(
         self,
@@ -17282,7 +17467,7 @@ class Briefing:
 
     @staticmethod
     def bullets(items: Iterable[str], label: str = "") -> list[str]:
-        return [f"- {label}{headline(item, 400)}" for item in items]
+        return [f"- {label}{headline(item, Briefing.BULLET_ROOM)}" for item in items]
 
 
 # ---- A handoff as a file, for another machine ----------------------------------------------------
@@ -17496,6 +17681,14 @@ VERIFY_CHARS = 500  # so that the evidence keeps such a command whole
 STEERING_BYTES = HOOK_BYTES - 200  # of replies, that one hook passes on to a worker
 UNCOMMITTED = "uncommitted"  # what a review is of, unless it names commits or a job
 AFTER_FAILURE = "Check its partial work; then reply, or delegate again."
+
+# The bytes that each part of a job gets, where it is shown only in part.
+COMMAND_ROOM = 200
+QUESTION_ROOM = 200  # what its worker asks, as one line
+REASON_ROOM = 300  # a command or a list of files, in saying why it is unverified; or a denial
+FILE_LIST_ROOM = 2000  # in a diff or a brief
+ANSWER_ROOM = 4000  # while it runs, and in a reviewer's brief
+LOG_ENTRY_ROOM = 4000
 
 
 class Task(NamedTuple):
@@ -17722,7 +17915,7 @@ class Job(NamedTuple):
         """
         if self.task.title:
             return self.task.title
-        return headline(redact(self.task.task[:REDACTED_SPAN]), 80)
+        return headline(redact(self.task.task[:REDACTED_SPAN]), TITLE_ROOM)
 
     @property
     def latest_time(self) -> float:
@@ -17932,7 +18125,7 @@ class Job(NamedTuple):
 
     def names(self) -> Json:
         """Return its `summary`, and its `task` if that says more."""
-        return drop_empty(summary=headline(self.summary, 80), task=self.own_task())
+        return drop_empty(summary=headline(self.summary, TITLE_ROOM), task=self.own_task())
 
     def description(self) -> str:
         """Return one line: its summary, and then its title if that says more."""
@@ -18346,6 +18539,7 @@ class Employment:
 
         Failing that, it is the job that the environment names.
         """
+        # supervise j_3fa85f6457b2 --pane tmux --home /home/me/.agent-cowork-memory
         supervising = r".* supervise (j_\w+) (?:--pane \w+ )?--home (.*)"
         for _, line in Process.ancestors():
             if found := re.match(supervising, Launcher.arguments_in(line)):
@@ -18708,7 +18902,7 @@ class Evidence:
         """Return a report with this turn's evidence added, and its verdict and flags made anew."""
         shown = []
         for event in self.commands:
-            command = clip(event.text, 200)
+            command = clip(event.text, COMMAND_ROOM)
             shown.append(drop_empty(command=command, exit=event.code))
         report = report._replace(
             files=unique([*report.files, *self.files]),
@@ -18732,7 +18926,7 @@ class Evidence:
         if self.commands and self.commands[-1].code:
             yield "Its last command failed."
         if state == "done" and (question := Answer(report.result).closing_question()):
-            yield f"Its answer ends in a question: {headline(question, 200)}"
+            yield f"Its answer ends in a question: {headline(question, QUESTION_ROOM)}"
         if job.task.read_only:
             if self.files:
                 yield "It changed files, though it was read-only."
@@ -18817,9 +19011,9 @@ class Verification:
             was_verified = self.job.report.verified  # at the end of the turn before
             if was_verified and has_only_talked:
                 return ""
-            return f"The command was not run: {headline(self.command, 300)}"
+            return f"The command was not run: {headline(self.command, REASON_ROOM)}"
         if not self.is_exact(run.text):
-            return f"The command was piped or altered: {headline(run.text, 300)}"
+            return f"The command was piped or altered: {headline(run.text, REASON_ROOM)}"
         if run.code is None:
             return "The command's exit code is not known."
         if run.code:
@@ -18844,7 +19038,7 @@ class Verification:
         inside = inside_only(self.files)
         changed += [name for name in inside if self.is_newer(name, since)]
         if changed:
-            return f"After the command passed, {some_files(changed, 300)} changed."
+            return f"After the command passed, {some_files(changed, REASON_ROOM)} changed."
         commands = [event.text for event in later if event.kind == "command"]
         for line in commands:
             looks = only_looks(re.sub(self.HARMLESS_GIT, "true", line))
@@ -18950,6 +19144,7 @@ class HeadMove:
     @property
     def made_its_commit(self) -> bool:
         """Whether the commit was made in this worktree, and not only visited."""
+        # As the reflog says: "commit: …", "cherry-pick: …" or "rebase (pick): …"
         making = r"commit|cherry-pick: (?!fast-forward$)|[^:]*\((?:pick|continue|squash|fixup)\)"
         return bool(re.match(making, self.how))
 
@@ -19608,7 +19803,7 @@ class Worktree:
             doubtful = self.keep_private(warn)
         new = set(self.new_files())
         safe = new - doubtful
-        message = headline(self.job.summary, 70)
+        message = headline(self.job.summary, SUBJECT_ROOM)
         work = GitFiles(self.path).as_commit(message, sorted(safe))
         if self.is_on_own_branch():
             drafts = [f"{entry}\t{name}" for name, entry in self.staged_drafts().items()]
@@ -19678,7 +19873,7 @@ class Worktree:
         lines = self.git.checked("status", "--porcelain=v2", "-z", *options, filters=True)
         # 1 STATUS SUBMODULE HEAD_MODE INDEX_MODE TREE_MODE HEAD_HASH INDEX_HASH PATH
         changed = [line for line in lines.split(NUL) if line.startswith("1 ")]
-        entries = [line.split(" ", 8) for line in changed]
+        entries = [line.split(" ", maxsplit=8) for line in changed]
         committed = {in_head for *_, in_head, _, _ in entries}  # `git mv` stages one of these
         return {
             name: f"{mode} {in_index}"
@@ -19812,7 +20007,7 @@ class WorkingStates:
             batch = pathspec[start : start + LIST_ITEMS]
             parts.append(self.diff(state, now, "--", *batch))
         if lacking := sorted(self.left_out.intersection(among or self.left_out)):
-            names = some_files(lacking, 2000)
+            names = some_files(lacking, FILE_LIST_ROOM)
             parts.append(f"Untracked, and too large or too many to show: {names}")
         return "\n".join(non_empty(*parts))
 
@@ -19835,7 +20030,8 @@ class LaterChanges:
             candidates += filter(untracked.is_there, untracked.guarded)
             self.files = [name for name in unique(candidates) if self.is_gone_or_newer(name)]
             if self.files:
-                heading = f"Changed in its worktree since it ended: {some_files(self.files, 2000)}"
+                names = some_files(self.files, FILE_LIST_ROOM)
+                heading = f"Changed in its worktree since it ended: {names}"
                 self.diff = redact_diff(f"{heading}\n{states.since(sealed['commit'], self.files)}")
 
     def is_gone_or_newer(self, name: str) -> bool:
@@ -19850,7 +20046,7 @@ class LaterChanges:
         job = self.job
         if not self.files:
             return
-        reason = f"After it ended, {some_files(self.files, 300)} changed in its worktree."
+        reason = f"After it ended, {some_files(self.files, REASON_ROOM)} changed in its worktree."
         report = job.report._replace(verified=False, unverified={"reason": well_formed(reason)})
         with jobs.db.write():
             if jobs.get(job.id) == job:
@@ -19949,7 +20145,7 @@ class Review:
             if not git.succeeds("rev-parse", what, "--"):
                 raise AcmError(
                     "git",
-                    f"This repository has no commit, range or branch {clip(what, 80)}.",
+                    f"This repository has no commit, range or branch {clip(what, ARGUMENT_ROOM)}.",
                     "Name one of those, or a job. To have one file reviewed, say so in the task.",
                 )
             return f"`git diff {what}`", states.diff(what, "--")
@@ -19994,8 +20190,8 @@ class Review:
             f"{job.id}, by {job.agent}, is {job.verdict()}. You are in its folder. It was asked:",
             block_quote(clip("\n\n".join(asked), NOTE_CHARS)),
             "It answered:",
-            block_quote(clip(job.report.result, 4000) or "(nothing)"),
-            f"It changed: {some_files(job.report.files, 2000)}",
+            block_quote(clip(job.report.result, ANSWER_ROOM) or "(nothing)"),
+            f"It changed: {some_files(job.report.files, FILE_LIST_ROOM)}",
         ]
         return "\n\n".join(parts)
 
@@ -20036,6 +20232,12 @@ HOW_TO_WORK = (
 
 class Brief:
     """What a job's worker is told: at its start, and at each later turn."""
+
+    SIBLINGS_ROOM = 4000
+    NOTES_ROOM = 4000
+    NOTE_ROOM = 500  # for each of them
+    COMPARED_TASK = 4000  # how much of the task is searched for words that a note shares
+    COMPARED_NOTE = 600  # and how much of the note
 
     def __init__(self, job: Job, store: Store) -> None:
         self.job = job
@@ -20108,7 +20310,7 @@ class Brief:
             for job in others
             if job.id != self.job.task.reviewed_job
         )
-        return "\n".join(take_within(lines, 4000))
+        return "\n".join(take_within(lines, self.SIBLINGS_ROOM))
 
     def notes(self) -> str:
         """Return lines of trusted notes for a worker: first those that share words with its task.
@@ -20118,17 +20320,17 @@ class Brief:
         job = self.job
         call = self.call
         call.sessions.update_own(thread=job.thread)
-        wanted = stems(f"{job.summary} {job.task.task[:4000]}")
+        wanted = stems(f"{job.summary} {job.task.task[: self.COMPARED_TASK]}")
 
         def worth(note: Note) -> int:
-            shared_words = min(len(wanted & stems(note.text[:600])), 3)
+            shared_words = min(len(wanted & stems(note.text[: self.COMPARED_NOTE])), 3)
             if note.thread == job.thread:
                 return shared_words + 2
             return shared_words
 
         notes, _ = call.notes.most_relevant(LIST_ITEMS, only_trusted=True)
         notes.sort(key=worth, reverse=True)
-        lines = take_within(call.notes.lines(notes, room=500), room=4000)
+        lines = take_within(call.notes.lines(notes, self.NOTE_ROOM), self.NOTES_ROOM)
         told = notes[: len(lines)]
         self.given["notes"] = [note.id for note in told]
         return "\n".join(lines)
@@ -20352,6 +20554,7 @@ class Comparison:
 
     def left_over(self) -> list[str]:
         """Return what would be lost with the worktree, even after the merge."""
+        shown_digits = 12
         worktree = self.worktree
         history = worktree.history
         file_tree = FileTree(worktree.path)
@@ -20364,7 +20567,7 @@ class Comparison:
         found += [f"the version of {name} that it staged" for name in worktree.staged_drafts()]
         found += [f"what it stashed, in {stash}" for stash in history.stashes()]
         for commit in history.stray_commits():
-            found.append(f"the commit {commit[:12]}, on a branch that it left")
+            found.append(f"the commit {commit[:shown_digits]}, on a branch that it left")
         for name in history.lacking_users_changes():
             found.append(f"its own {name}, which lacks changes of yours that were kept here")
         untracked = worktree.untracked
@@ -20520,6 +20723,8 @@ class Merges:
     """Brings jobs' work into the caller's worktree, one merge at a time."""
 
     HOW_TO_SETTLE = "Combine each such file by hand, save it both here and there, and merge again."
+    KEPT_ROOM = 4000  # for the list of what a worktree alone still has
+    MOST_CONFLICTS = 40  # that are named
 
     def __init__(self, call: Call) -> None:
         self.call = call
@@ -20539,7 +20744,7 @@ class Merges:
             kept = self.bring_in(worktree)
             merged = call.jobs.find(job_id)
             if kept or merged.turn != job.turn:  # it holds more, or a reply came meanwhile
-                named = take_within(kept, 4000)
+                named = take_within(kept, self.KEPT_ROOM)
                 report = merged.report._replace(kept=named, branch=worktree.branch)
             else:
                 worktree.remove()
@@ -20589,7 +20794,7 @@ class Merges:
             comparison = Comparison(worktree, self.call.tree, Folder(scratch).make_private())
             steps = comparison.steps()
             if comparison.conflicts:
-                names = ", ".join(comparison.conflicts[:40])
+                names = ", ".join(comparison.conflicts[: self.MOST_CONFLICTS])
                 outlook.append(self.HOW_TO_SETTLE)
                 raise AcmError("conflict", f"{job.id} conflicts with this worktree in: {names}.")
             kept = comparison.left_over()
@@ -20712,6 +20917,7 @@ class Herdr(Panes):
 
     TRIES_TO_START = 50
     OLDEST = (0, 8, 2)
+    INTERVAL = 0.1  # seconds between those tries
 
     program = "herdr"
     attach = "herdr session attach acm"
@@ -20744,7 +20950,7 @@ class Herdr(Panes):
                     raise
             if attempt == 0:
                 Program(["herdr", "--session", "acm", "server"]).detach(self.environment())
-            time.sleep(0.1)
+            time.sleep(self.INTERVAL)
         raise AcmError("panes", "its server did not start")
 
     def workspace_of(self, project: str) -> str:
@@ -20793,6 +20999,8 @@ PANE_VARIABLES = r"HERDR_\w+|TMUX|TMUX_PANE"
 class EnvironmentPipe:
     """A named pipe that takes the caller's environment, with any keys, to a supervisor's pane."""
 
+    STARTING_TIME = 15  # seconds for which a pane may take to ask for the environment
+
     def __init__(self, store: Store, job: Job) -> None:
         self.store = store
         self.job = job
@@ -20811,7 +21019,9 @@ class EnvironmentPipe:
             with lock.exclusive_lock(PATIENCE):  # so that a project gets only one workspace
                 project = Checkout.of(job.tree).root
                 panes.open(f"{job.agent}-{job.id}", project, command)
-            if not Deadline(15).wait_for(lambda: self.pipe.send_to_reader(variables)):
+            if not Deadline(self.STARTING_TIME).wait_for(
+                lambda: self.pipe.send_to_reader(variables)
+            ):
                 raise AcmError("panes", "the pane did not start")
         finally:
             self.pipe.delete()
@@ -20855,7 +21065,8 @@ class Outcome:
 
     @classmethod
     def asking(cls, job: Job, question: str) -> Outcome:
-        return cls("blocked", question=clip(question, 2000), next=JobAdvice(job).answer)
+        room = 2000
+        return cls("blocked", question=clip(question, room), next=JobAdvice(job).answer)
 
     def added_to(self, report: JobReport) -> JobReport:
         """Return a report with this outcome's error, question and so on in place of its own."""
@@ -20865,10 +21076,16 @@ class Outcome:
 class Worker:
     """One run of an agent's program, seen through its output."""
 
+    # As in "Not logged in · Please run /login", but not in "Loaded cached credentials".
     NOT_LOGGED_IN = r"""(?xi)
         not\ logged\ in | /login | log\ ?in\ (?:first|again) | authenticat | auth\ method
         | unauthorized | \b401\b | api.?key | (?<!cached\ )credential"""
     LINES_OF_NOISE = 41
+    MOST_QUEUED = 1000  # lines, after which the worker has to wait
+    NOISE_BYTES = 20_000  # of each line of noise
+    LAST_WORDS = 600  # how much of the end of its complaint may tell of a usage limit
+    COMPLAINT_CHARS = 800  # how much of it a failure shows
+    MOST_DENIALS = 8
 
     def __init__(self, store: Store, job: Job) -> None:
         import queue
@@ -20882,7 +21099,9 @@ class Worker:
         self.ending = TurnEnded(state="")  # the last that it has signalled; none so far
         self.events: list[Event] = []
         self.noise: list[str] = []  # the last lines of stderr
-        self.lines: queue.Queue[tuple[bool, bytes]] = queue.Queue(1000)  # (is_stderr, line)
+        self.lines: queue.Queue[tuple[bool, bytes]] = queue.Queue(
+            self.MOST_QUEUED
+        )  # (is_stderr, line)
 
     def options(self) -> RunOptions:
         """Return what this run is started with. An agent that has taken over gets no model name."""
@@ -20951,7 +21170,7 @@ class Worker:
 
     def receive(self, pipe: IO[bytes], is_stderr: bool) -> None:
         """Queue each line that the worker prints on a pipe, until that closes."""
-        while line := pipe.readline(8 * LINE_BYTES):
+        while line := pipe.readline(AGENTS_LINE_BYTES):
             self.lines.put((is_stderr, line))
 
     # While it runs
@@ -20977,7 +21196,7 @@ class Worker:
         """Return what happened in a line. All but stdout's JSON is stderr's, and kept as noise."""
         if not is_stderr and (record := parse_object(line)):
             return self.runner.follow(record, self.output)
-        text = printable(line[:20_000].decode(errors="replace")).strip()
+        text = printable(line[: self.NOISE_BYTES].decode(errors="replace")).strip()
         if text:
             self.noise = [*self.noise, text][-self.LINES_OF_NOISE :]
         return self.runner.follow_stderr(text, self.output)
@@ -21010,24 +21229,27 @@ class Worker:
         ended_cleanly = self.process.returncode == 0 or ending.is_final
         has_finished = ending.state == "done" and ended_cleanly
         complaint = redact(ending.message or "\n".join(self.noise))
-        last_words = complaint[-600:]
+        last_words = complaint[-self.LAST_WORDS :]
         seems_limited = not has_finished and re.search(USAGE_LIMIT, last_words)
         if ending.state == "limit" or seems_limited:
             resets = iso_time(ending.resets_at or self.output.resets_at)
-            return Outcome("limited", error=clip(last_words, 600), resets=resets)
+            return Outcome("limited", error=clip(last_words, self.LAST_WORDS), resets=resets)
         if denied := self.denied():
             return Outcome("needs_approval", denied=denied, next=JobAdvice(self.job).approve)
         if not has_finished:
-            return self.failure(complaint[-800:])
+            return self.failure(complaint[-self.COMPLAINT_CHARS :])
         if question := Answer(self.answer()).marked_question():
             return Outcome.asking(self.job, question)
         return Outcome("done")
 
     def denied(self) -> list[Json]:
         """Return the first few actions that the agent's own checks denied."""
-        first_few = unique(self.output.refusals())[:8]
+        first_few = unique(self.output.refusals())[: self.MOST_DENIALS]
         return [
-            {"action": clip(redact(action), 300), "reason": clip(redact(reason), 300)}
+            {
+                "action": clip(redact(action), REASON_ROOM),
+                "reason": clip(redact(reason), REASON_ROOM),
+            }
             for action, reason in first_few
         ]
 
@@ -21128,7 +21350,7 @@ class JobLog:
         if event.kind == "edit":
             text = relative_path(text, self.job.workplace(self.store))
         status = f"  (exit {event.code})" if event.code else ""
-        return self.LABELS.get(event.kind, "") + clip(text, 4000) + status
+        return self.LABELS.get(event.kind, "") + clip(text, LOG_ENTRY_ROOM) + status
 
     def show(self, text: str) -> None:
         """Add a text to the log, with the time, and print it in the job's pane."""
@@ -21150,7 +21372,7 @@ class JobLog:
         """Show a text, and tell the pane's program that the job is working, blocked or idle."""
         self.show(text)
         if self.panes:
-            message = headline(printable(text), 80)
+            message = headline(printable(text), TITLE_ROOM)
             self.panes.report(state, f"acm-{agent}", message)
 
     @staticmethod
@@ -21217,6 +21439,11 @@ class Supervisor:
     SAVING_INTERVAL = 1  # seconds, while the worker is silent
     DRAINING_TIME = 10  # seconds in which its last output must come
     DIFF_BYTES = 50_000  # that a report holds
+    QUEUE_INTERVAL = 0.25  # seconds between a queued job's tries to start
+    RETRY_INTERVAL = 0.5  # seconds between tries to store the result
+    SUMMARY_ROOM = 200  # in the log's first line
+    DOING_ROOM = 100  # for the step that its worker is at
+    MOST_NAMED = 20  # changed files, in the log's last lines
 
     def __init__(self, store: Store, job: Job, panes: Panes | None = None) -> None:
         self.store = store
@@ -21302,7 +21529,7 @@ class Supervisor:
         while not (interruption := self.interruption()):
             if self.jobs.try_to_start(self.job):
                 return None
-            time.sleep(0.25)
+            time.sleep(self.QUEUE_INTERVAL)
             self.jobs.sweep()
         return interruption
 
@@ -21376,7 +21603,7 @@ class Supervisor:
         """Run the job's present agent once."""
         worker = Worker(self.store, self.job)
         self.log.append(".md", redact(prompt))
-        opening = f"{worker.agent.title} works on: {headline(self.job.summary, 200)}"
+        opening = f"{worker.agent.title} works on: {headline(self.job.summary, self.SUMMARY_ROOM)}"
         self.log.announce(self.job.agent, "working", opening)
         if task := self.job.own_task():
             self.log.show(f"Its task: {task}")
@@ -21406,7 +21633,7 @@ class Supervisor:
         steps = list(worker.news(seconds))
         for step in steps:
             line = self.log.describe(step)
-            self.report = self.report._replace(doing=headline(line, 100))
+            self.report = self.report._replace(doing=headline(line, self.DOING_ROOM))
             if isinstance(step, Event):
                 self.log.show(line)
         chat = worker.output.chat
@@ -21430,7 +21657,7 @@ class Supervisor:
         processes = guard.processes()
         edited = self.job.edited_files(self.store, self.events + worker.events)
         so_far = self.report._replace(
-            result=clip(worker.answer(), 4000),
+            result=clip(worker.answer(), ANSWER_ROOM),
             files=unique([*self.report.files, *edited]),
         )
         with self.db.optional(patience=2), self.db.write():
@@ -21614,7 +21841,7 @@ class Supervisor:
         lines += non_empty(report.unverified.get("reason", ""))
         lines += [f"{denial['action']}: {denial['reason']}" for denial in report.denied]
         lines += report.flags
-        lines += [f"changed {path}" for path in report.files[:20]]
+        lines += [f"changed {path}" for path in report.files[: self.MOST_NAMED]]
         if state in ("blocked", "needs_approval"):
             pane_state = "blocked"
         else:
@@ -21635,7 +21862,7 @@ class Supervisor:
                     raise
                 with suppress(OSError):  # an empty file may fit where nothing else does
                     File(marker).touch_privately()
-                time.sleep(0.5)
+                time.sleep(self.RETRY_INTERVAL)
             else:
                 File(marker).delete()
                 return has_ended
@@ -21659,6 +21886,8 @@ class Supervisor:
 class Supervision:
     """What `acm supervise` does: gives a job's turn a supervisor, here or in a pane."""
 
+    REFUSAL_ROOM = 200  # for why a job got no pane
+
     def __init__(self, store: Store, job_id: str) -> None:
         self.store = store
         self.job_id = job_id
@@ -21678,7 +21907,7 @@ class Supervision:
                 EnvironmentPipe(self.store, turn.job).start_pane(panes)
                 return  # the pane's process now holds the lease too, and releases it
             except (AcmError, OSError) as error:
-                why = headline(str(error), 200)
+                why = headline(str(error), self.REFUSAL_ROOM)
                 refusal = f"{panes.program} gave it no pane: {why}"
                 supervisor.warn(f"It runs in the background, as {refusal}")
         supervisor.supervise()
@@ -21730,14 +21959,16 @@ class Supervision:
         """Return the line that the user types while a job is in a state, or "" if none comes."""
         import select
 
+        interval = 0.3
+        longest_line = 65536
         Console(sys.stdin).discard_typing()  # what was typed before the question is no answer
         while supervisor.jobs.is_still(supervisor.job, state) and not supervisor.was_signalled:
             with suppress(OSError):
                 os.write(1, prompt.encode())
             prompt = ""
-            has_input, _, _ = select.select([0], [], [], 0.3)
+            has_input, _, _ = select.select([0], [], [], interval)
             if has_input:
-                return os.read(0, 65536).decode(errors="replace")
+                return os.read(0, longest_line).decode(errors="replace")
         return ""
 
 
@@ -21750,6 +21981,9 @@ class Delegation:
     CANCELLING_TIME = 20  # seconds
     PROGRESS_INTERVAL = 2
     ALIKE_CHARS = 30  # tasks that share a longer start cannot be told apart in a list
+    CANCELLING_INTERVAL = 0.05
+    POLLING_INTERVAL = 0.1
+    PROGRESS_ROOM = 300
 
     def __init__(self, call: Call) -> None:
         self.call = call
@@ -21845,7 +22079,7 @@ class Delegation:
             common_start = " ".join(words[:shared])
             if len(common_start) > cls.ALIKE_CHARS:
                 words = ["…", *words[shared - 1 :]]
-            titles.append(headline(" ".join(words), 80))
+            titles.append(headline(" ".join(words), TITLE_ROOM))
         return titles
 
     def check(self, task: Task) -> None:
@@ -21986,7 +22220,7 @@ class Delegation:
                 self.jobs.finish(job, "cancelled", job.report._replace(next=""))
         deadline = Deadline(self.CANCELLING_TIME)
         while self.jobs.find(job_id).state in ACTIVE and not deadline.has_passed():
-            self.call.frontend.pause(0.05)
+            self.call.frontend.pause(self.CANCELLING_INTERVAL)
             self.jobs.sweep()
 
     def wait(self, ids: Sequence[str], seconds: float | None) -> list[Job]:
@@ -22018,8 +22252,8 @@ class Delegation:
             if next_progress.has_passed():
                 next_progress = Deadline(self.PROGRESS_INTERVAL)
                 doing = (f"{job.agent}: {job.report.doing or job.state}" for job in jobs)
-                frontend.progress(clip("; ".join(doing), 300))
-            frontend.pause(0.1)
+                frontend.progress(clip("; ".join(doing), self.PROGRESS_ROOM))
+            frontend.pause(self.POLLING_INTERVAL)
         return self.jobs.with_ids(ids)
 
 
@@ -22102,6 +22336,7 @@ class Documents:
 
 MONTHS = "january february march april may june july august september october november december"
 WEEKDAYS = "monday tuesday wednesday thursday friday saturday sunday"
+# jan or january, sep, sept or september
 MONTH = (
     r"(jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?"
     r"|sept?(?:ember)?|oct(?:ober)?|nov(?:ember)?|dec(?:ember)?)"
@@ -22128,30 +22363,31 @@ class Calendar:
             start = start.replace(year=start.year - 1)
         if day:
             return self.days_from(start)
-        return start, self.days_later(start, 32).replace(day=1)
+        into_next_month = 32
+        return start, self.days_later(start, into_next_month).replace(day=1)
 
     def period(self, unit: str, back: int) -> Span:
         """Return this day, week, month or year, or one so many before it."""
         if unit == "day":
             return self.days_from(self.days_later(self.today, -back))
         if unit == "week":
-            days_back = self.today.weekday() + 7 * back
+            days_back = self.today.weekday() + DAYS_IN_WEEK * back
             monday = self.days_later(self.today, -days_back)
-            return self.days_from(monday, 7)
+            return self.days_from(monday, DAYS_IN_WEEK)
         if unit == "year":
             year = self.today.year - back
             start = self.today.replace(year=year, month=1, day=1)
             return start, start.replace(year=year + 1)
-        months = self.today.year * 12 + self.today.month - 1
-        year, month = divmod(months - back, 12)
+        months = self.today.year * MONTHS_IN_YEAR + self.today.month - 1
+        year, month = divmod(months - back, MONTHS_IN_YEAR)
         return self.date(str(year), str(month + 1), None)
 
     def weekday(self, name: str, is_last: bool) -> Span:
         """Return the latest day of that name. "Last Monday" is never today."""
         wanted = WEEKDAYS.split().index(name)
-        back = (self.today.weekday() - wanted) % 7
+        back = (self.today.weekday() - wanted) % DAYS_IN_WEEK
         if is_last and back == 0:
-            back = 7
+            back = DAYS_IN_WEEK
         return self.period("day", back)
 
     @staticmethod
@@ -22210,6 +22446,10 @@ AGENT_AS_SPEAKER = r"""(?x)
 class Question:
     """What a query asks for."""
 
+    LONGEST_SMALL_NUMBER = 5  # in digits; a longer one may be a date
+    HALF_LIFE = 4 * DAY  # of a text's fit to a date, once that has passed
+    JUST_AFTER = 0.6  # how well it fits at first
+
     def __init__(
         self,
         wordings: list[list[str]],
@@ -22235,7 +22475,7 @@ class Question:
         if span:  # the date may also stand in a text: 2031-03-14 gives the word 20310314
             digits = []
             for word in keywords(text):
-                if word.isdigit() and len(word) > 5:
+                if word.isdigit() and len(word) > cls.LONGEST_SMALL_NUMBER:
                     digits.append(word)
             wordings = [unique(terms + digits[:MOST_TERMS]) for terms in wordings]
         pattern = AGENT_AS_SPEAKER.format("|".join(AGENTS))
@@ -22268,8 +22508,8 @@ class Question:
             return 0
         if at < self.span[1]:
             return 1
-        half_lives = (at - self.span[1]) / (4 * DAY)
-        return float(0.6 * 0.5**half_lives)
+        half_lives = (at - self.span[1]) / self.HALF_LIFE
+        return float(self.JUST_AFTER * (1 / 2) ** half_lives)
 
 
 # ---- Ranking -------------------------------------------------------------------------------------
@@ -22333,6 +22573,11 @@ class Search:
     PER_VOTE = 1.3  # for each chat that has marked a note useful; unhelpful divides by it
     WRITTEN_HERE = 1.05  # for a note from this worktree and branch
     SAME_TIME = 0.1  # the difference in `timely` within which two hits are equally so
+    BRIEF_LENGTH = 300  # a document's score falls slowly as it grows past this
+    BREVITY = -0.1  # how slowly, as an exponent
+    ASKING_END = 300  # how much of the end of a message is searched for a question mark
+    TOLD_LATER = 10 * DAY  # for how long after a date messages may tell of it
+    JUST_NOW = 5 * MINUTE  # how old a message may be that counts as just said
 
     def __init__(
         self,
@@ -22369,8 +22614,8 @@ class Search:
 
     def has_any_word(self) -> bool:
         """Return whether any text has a word of the question. If not, hits are by date alone."""
-        by_kind = (self.events, self.documents, self.memories)
-        return any(any(holders.values()) for holders in by_kind)
+        holders = [*self.events.values(), *self.documents.values(), *self.memories.values()]
+        return any(holders)
 
     def hits(self, limit: int) -> list[Json]:
         """Return the best matches, each cut to the part of its text that has most of the words."""
@@ -22407,7 +22652,8 @@ class Search:
 
         first = max((at for at, _ in found), key=weight_from, default=0)
         start = 0
-        if first >= lead_in + 20:  # less is not worth leaving out
+        least_left_out = 20  # less is not worth leaving out
+        if first >= lead_in + least_left_out:
             space = text.find(" ", first - lead_in, first)
             start = space + 1 if space >= 0 else first - lead_in // 2
         before = "…" if start else ""
@@ -22454,7 +22700,11 @@ class Search:
         ceiling = max(covering, default=None)
         if ceiling is None or hit.score < ceiling:
             return hit
-        lowered = ceiling * (0.99 + hit.score / 1e4)  # so that lowered hits keep their order
+        just_under = 0.99
+        huge_score = 1e4
+        lowered = ceiling * (
+            just_under + hit.score / huge_score
+        )  # so that lowered hits keep their order
         return Hit(lowered, hit.terms, hit.timely, hit.view)
 
     def summed_weights(
@@ -22507,7 +22757,7 @@ class Search:
     def document_hit(self, found: Found, match: float) -> Hit:
         """Return the hit for a note, a job, a record or a memory, given its match from 0 to 1."""
         view = found.view
-        brevity = (1 + len(view["text"]) / 300) ** -0.1
+        brevity = (1 + len(view["text"]) / self.BRIEF_LENGTH) ** self.BREVITY
         written_to_be_found = 2
         timely = self.question.timely(found.at)
         score = (written_to_be_found * match * brevity + timely) * found.standing
@@ -22579,6 +22829,7 @@ class Search:
         )
 
     def found_job(self, job: Job) -> Found:
+        """Return a job as a search shows and weighs it."""
         view = {
             "id": job.id,
             "kind": "job",
@@ -22606,6 +22857,7 @@ class Search:
         return scores
 
     def found_memory(self, memory: Memory) -> Found:
+        """Return one of the agents' own memories as a search shows and weighs it."""
         view = memory.view(LINE_BYTES) | {"kind": "memory"}
         project = self.call.projects.that_had(Checkout.of_chat(memory.project).root)
         return Found(
@@ -22640,7 +22892,9 @@ class Search:
         """Return the messages that follow those of the candidates that ask something."""
         replies = []
         for event_id, found in candidates.items():
-            if found.event.kind in SAID and re.search("[?？]", found.event.text[-300:]):
+            if found.event.kind in SAID and re.search(
+                "[?？]", found.event.text[-self.ASKING_END :]
+            ):
                 replies.append(event_id + 1)
         return self.archive.indexed(replies)
 
@@ -22658,7 +22912,7 @@ class Search:
             start, end = self.question.span
             for base, copy in self.copies.items():
                 if copy.updated >= start:
-                    times |= self.archive.messages_between(base, start, end + 10 * DAY)
+                    times |= self.archive.messages_between(base, start, end + self.TOLD_LATER)
         return {event: self.question.timely(at) for event, at in times.items()}
 
     def is_by_named_agent(self, base: int) -> bool:
@@ -22715,7 +22969,7 @@ class Search:
             score *= self.TAKEN_BACK
         if self.is_by_named_agent(copy.base):
             score *= self.BY_NAMED_AGENT
-        is_recent = event.at > time.time() - 5 * MINUTE
+        is_recent = event.at > time.time() - self.JUST_NOW
         if copy.key == self.call.caller.chat and is_recent:
             score *= self.JUST_SAID
         view = drop_empty(
@@ -22828,12 +23082,12 @@ class TimelineView:
         """Return the start of an entry's record, or of its note if that still holds; else ""."""
         document = Documents(self.call.db).get(entry.ref)
         if isinstance(document, Record):
-            return headline(document.summary, 70)
+            return headline(document.summary, SUBJECT_ROOM)
         if not isinstance(document, Note) or document.has_expired():
             return ""
         if self.call.endings.has_any(document.id):
             return ""
-        return headline(document.text, 70)
+        return headline(document.text, SUBJECT_ROOM)
 
     @staticmethod
     def text_on_job(entry: TimelineEntry, job: Job) -> str:
@@ -22844,7 +23098,8 @@ class TimelineView:
         if not is_last_ending:
             return f"{entry.text}: {job.title}"
         report = job.report
-        result = headline(report.question or report.error or report.result, 100)
+        result_room = 100
+        result = headline(report.question or report.error or report.result, result_room)
         return " → ".join(non_empty(f"{job.verdict()}: {job.title}", result))
 
 
@@ -22970,16 +23225,18 @@ class Situation:
 
     def lists(self) -> dict[str, list[Json]]:
         """Return each list as it is now, by its key in the result."""
+        most_files = 8  # for each stale note
+        record_room = 160
         call = self.call
         stale = call.note_files.stale()
         return {
             "continued": self.continued(),
-            "stale": [{"id": note, "files": files[:8]} for note, files in stale.items()],
+            "stale": [{"id": note, "files": files[:most_files]} for note, files in stale.items()],
             "conflicts": self.conflicts(),
             "open_threads": self.open_threads(),
             "working": self.working(),
             "held": [self.activity.hold_view(hold) for hold in call.holds.live(call.tree)],
-            "recent": [record.view(room=160) for record in call.records.latest(limit=5)],
+            "recent": [record.view(record_room) for record in call.records.latest(limit=5)],
             "editing": self.editing(),
             "stopped": [self.stopped_view(entry) for entry in self.activity.stopped()[:3]],
             "limited": self.limited(),
@@ -23129,6 +23386,7 @@ class Context:
     MEMORIES_BYTES = 1600
     MOST_ENTRIES = 12
     MOST_NOTES = 60
+    LEAST_NOTE_BYTES = 500
 
     def __init__(self, call: Call, told: Told, is_full: bool) -> None:
         self.call = call
@@ -23254,7 +23512,7 @@ class Context:
         room = CONTEXT_BYTES - taken - overhead
         views = []
         if notes:
-            share = max(500, room // total - overhead)
+            share = max(self.LEAST_NOTE_BYTES, room // total - overhead)
             views = take_within((note.view(share) for note in notes), room)
         if len(views) < total:
             advice = Advice(
@@ -23301,6 +23559,11 @@ class Welcome:
     WORK_ROOM = 700
     MEMORIES_ROOM = 450  # that they have however many notes there are
     COUNTS_ROOM = 180  # for the lines that count the notes which are not shown
+    NOTE_ROOM = 300
+    REQUEST_ROOM = 90  # for a stopped chat's first request
+    DETAIL_ROOM = 110  # for a working chat's files, or a job's task
+    MEMORY_ROOM = 250
+    PINNED_LENGTHS = (400, 200, 120, 70)  # to which each is cut, the first at which all fit
 
     def __init__(self, call: Call, was_compacted: bool) -> None:
         prepare_project(call)
@@ -23329,7 +23592,7 @@ class Welcome:
             memories = Memories(call).here()
             room -= json_size(lines) + json_size(self.memory_lines(memories, self.MEMORIES_ROOM))
             unpinned = notes[len(pinned) :]
-            shown = pinned + take_within(call.notes.lines(unpinned, room=300), room)
+            shown = pinned + take_within(call.notes.lines(unpinned, self.NOTE_ROOM), room)
             told.welcomed = [note.id for note in notes[: len(shown)]]
         lines += self.note_lines(shown, total)
         lines += self.memory_lines(memories, self.ROOM - json_size(lines))
@@ -23370,7 +23633,7 @@ class Welcome:
         if not self.chat_list.is_here(chat):
             where = f"in the worktree {self.chat_list.worktree_of(chat)}"
         when = time_ago(entry.summary.updated)
-        request = in_quotes(entry.summary.first, 90)
+        request = in_quotes(entry.summary.first, self.REQUEST_ROOM)
         return f"{a_chat_of(chat.agent)} {where} hit its usage limit {when}: {request}"
 
     def open_work(self) -> Iterator[str]:
@@ -23384,13 +23647,15 @@ class Welcome:
                 who = "Somebody at the command line"
             else:
                 who = a_chat_of(chat.agent)
-            yield f"{who} is working here, on {some_files(paths, 110)}."
+            yield f"{who} is working here, on {some_files(paths, self.DETAIL_ROOM)}."
         jobs = [] if call.caller.job else call.jobs.unfinished()  # a worker's brief names them
         for job in jobs[:3]:
-            yield f"Job {job.id} ({job.agent}) is {job.state}: {in_quotes(job.description(), 110)}"
+            task = in_quotes(job.description(), self.DETAIL_ROOM)
+            yield f"Job {job.id} ({job.agent}) is {job.state}: {task}"
         for thread in call.threads.others_open()[:2]:
             if thread.updated > time.time() - SHORT_LIFE:
-                yield f"Open thread {thread.id}: {in_quotes(ThreadView(call).title(thread), 80)}"
+                title = ThreadView(call).title(thread)
+                yield f"Open thread {thread.id}: {in_quotes(title, TITLE_ROOM)}"
 
     def files_in_use(self) -> dict[ChatKey, list[str]]:
         """Return the other chats that are at work in this worktree, with what they edit or hold."""
@@ -23409,7 +23674,10 @@ class Welcome:
         if not memories:
             return []
         heading_and_count = 90
-        lines = (f"- {in_quotes(one.text, 250)} ({one.id}, {one.author.agent})" for one in memories)
+        lines = (
+            f"- {in_quotes(one.text, Welcome.MEMORY_ROOM)} ({one.id}, {one.author.agent})"
+            for one in memories
+        )
         shown = take_within(lines, room - heading_and_count)
         if len(shown) < len(memories):
             shown.append(f"{len(memories) - len(shown)} more: read memories.")
@@ -23426,7 +23694,7 @@ class Welcome:
         pinned = [note for note in notes if note.pinned_by]
         if not pinned:
             return []
-        for length in (400, 200, 120, 70):
+        for length in self.PINNED_LENGTHS:
             lines = take_within(self.call.notes.lines(pinned, length), self.PINNED_ROOM)
             if len(lines) == len(pinned):
                 break
@@ -23449,9 +23717,11 @@ class Welcome:
 class Bulletin:
     """The lines of one piece of news, as they are gathered."""
 
+    FRAME_BYTES = 300  # the heading, a closing count, and the JSON around them
+
     def __init__(self) -> None:
         self.lines: list[str] = []
-        self.room = HOOK_BYTES - 300  # less the heading, a closing count, and the JSON around them
+        self.room = HOOK_BYTES - self.FRAME_BYTES
 
     def add(self, *lines: str) -> bool:
         """Add all of these, or none if they do not fit. Return whether they were added."""
@@ -23469,6 +23739,9 @@ class News:
     This runs after every tool. So it asks only the store, until that shows something to say.
     What does not fit waits for the next hook, but for notes, which are counted.
     """
+
+    TASK_ROOM = 170
+    FILES_ROOM = 200
 
     def __init__(self, call: Call) -> None:
         self.call = call
@@ -23498,10 +23771,10 @@ class News:
 
     @staticmethod
     def job_line(job: Job) -> str:
-        task = in_quotes(job.description(), 170)
+        task = in_quotes(job.description(), News.TASK_ROOM)
         line = f"- Your job {job.id} ({job.agent}), {task}, is {job.verdict()}."
         if job.report.question:
-            question = in_quotes(job.report.question, 200)
+            question = in_quotes(job.report.question, QUESTION_ROOM)
             return f"{line} It asks: {question} Answer with acm's job tool (reply)."
         return f"{line} acm's delegate_wait has its report."
 
@@ -23522,7 +23795,7 @@ class News:
         parent = Employment.as_worker_if_any(self.call).caller.parent
         for chat in unique(edit.chat for edit in still_open):
             edits = [edit for edit in still_open if edit.chat == chat]
-            files = some_files([edit.path for edit in edits], 200)
+            files = some_files([edit.path for edit in edits], self.FILES_ROOM)
             line = f"- Another chat ({chat.agent}, {chat.id}) has edited {files}, as this one has."
             advice = "Read a file again before you change it."
             if chat == parent or self.bulletin.add(f"{line} {advice}"):
@@ -23533,6 +23806,8 @@ class NoteNews:
     """Tells a chat of the long notes that other chats have added, corrected or retracted."""
 
     NOTE_ROOM = 400
+    RETRACTED_ROOM = 100  # for what a retracted note said
+    WHY_ROOM = 150  # and for why it was retracted
 
     def __init__(self, call: Call, told: Told) -> None:
         self.call = call
@@ -23604,10 +23879,11 @@ class NoteNews:
         if entry.kind == "retracted":
             if not olds:
                 return ""
-            line = f"- {author} retracted {old_ids}, which said: {in_quotes(olds[0].text, 100)}"
+            said = in_quotes(olds[0].text, self.RETRACTED_ROOM)
+            line = f"- {author} retracted {old_ids}, which said: {said}"
             reason = get_str(call.endings.view(note), "reason")
             if reason:
-                return f"{line} Its reason: {in_quotes(reason, 150)}"
+                return f"{line} Its reason: {in_quotes(reason, self.WHY_ROOM)}"
             return line
         if note.id not in self.added or call.endings.state_of(note):
             return ""
@@ -23627,6 +23903,8 @@ class Sequels:
     WORDS_ROOM = 800
     MESSAGE_ROOM = 400
     LONG_PAUSE = HOUR  # what a chat did before such a pause was other work
+    HOOK_LEAD = 5  # seconds: a prompt's hook can run a moment before the prompt is dated
+    FILES_ROOM = 300
 
     def __init__(self, call: Call, told: Told) -> None:
         self.call = call
@@ -23688,7 +23966,7 @@ class Sequels:
 
     def start_of_sitting(self, events: Sequence[Event], joined: float) -> float:
         """Return a time just before the run of prompts in which a chat took another over."""
-        latest = joined + 5  # a prompt's hook can run a moment before the prompt is dated
+        latest = joined + self.HOOK_LEAD
         prompts = [event.at for event in events if event.opens_turn and 0 < event.at <= latest]
         start = prompts.pop() if prompts else joined
         while prompts and start - prompts[-1] < self.LONG_PAUSE:
@@ -23722,14 +24000,14 @@ class Sequels:
                 part = f" (the last {len(shown)} of {len(said)})"
             lines += [f"  The user said there{part}:", *shown]
         tree = ChatList(self.call).worktree_of(chat) or self.call.tree
-        just_after = since + 0.001
+        just_after = since + INSTANT
         edits = ChatEdits(self.call, just_after).within(tree, [chat])
         if paths := [path for path, _ in edits]:
             if tree == self.call.tree:
                 where = ""
             else:
                 where = f", in the worktree {tree}"
-            lines.append(f"  That chat edited {some_files(paths, 300)}{where}.")
+            lines.append(f"  That chat edited {some_files(paths, self.FILES_ROOM)}{where}.")
         return lines
 
     def reason_to_stay_stopped(self) -> str:
@@ -23872,13 +24150,16 @@ class Compaction:
         if not announced:
             return False
         compacting.set("", call.caller.chat)
-        since = float(announced) - 5  # the hook runs a moment after the agent has begun
+        hook_lag = 5  # the hook runs a moment after the agent has begun
+        since = float(announced) - hook_lag
         events = Chats.recent_events(call.chats.named(call.caller.chat), since)
         return any(event.kind == "summary" and event.at > since for event in events)
 
 
 class EditGuard:
     """Refuses an edit of a file that another chat holds."""
+
+    PURPOSE_ROOM = 100
 
     def __init__(self, call: Call) -> None:
         self.call = call
@@ -23914,7 +24195,7 @@ class EditGuard:
         holder = f"job {hold.job}" if hold.job else f"chat {hold.chat.id}"
         activity = Activity(self.call)
         purpose = activity.purpose_of(hold)
-        reason = f' for "{headline(purpose, 100)}"' if purpose else ""
+        reason = f' for "{headline(purpose, self.PURPOSE_ROOM)}"' if purpose else ""
         advice = activity.advice_if_limited(hold) or "Leave it alone for now."
         release = Shell.line(["acm", "context", "--release", hold.path])
         return (
@@ -23948,6 +24229,7 @@ class Tidier:
     MOST_STALE_NOTES = 30
     MOST_COMPARED = 500  # notes
     JOB_FILES_LIFE = 30 * DAY
+    STALE_NOTE_ROOM = 800
 
     def __init__(self, call: Call) -> None:
         self.call = call
@@ -24003,7 +24285,9 @@ class Tidier:
         stale = self.call.note_files.stale()
         first_few = list(stale)[: self.MOST_STALE_NOTES]
         for note in self.call.notes.live_among(first_few):
-            yield f"Stale note {note.id} ({', '.join(stale[note.id])}): {headline(note.text, 800)}"
+            files = ", ".join(stale[note.id])
+            text = headline(note.text, self.STALE_NOTE_ROOM)
+            yield f"Stale note {note.id} ({files}): {text}"
 
     def distil_if_due(self) -> None:
         """Start a tidying job, if the user has asked for that at a chat's end.
@@ -24059,6 +24343,8 @@ class Quotations:
         SELECT id, task || report FROM jobs
         UNION ALL SELECT note, reason FROM marks WHERE reason != ''
         UNION ALL SELECT note, reason FROM endings WHERE reason != ''"""
+    LONGEST_PLAIN = 5  # a longer word with a digit in it is a code, which is sought by itself
+    SOUGHT_CHARS = 200  # how much of the text is sought in files
 
     def __init__(self, call: Call, text: str, only_whole: bool = False) -> None:
         """With `only_whole`, most of the words are not enough."""
@@ -24066,8 +24352,13 @@ class Quotations:
         self.only_whole = only_whole
         self.archive = Archive(call.store)
         self.terms = keywords(text)[:MOST_TERMS]
-        self.codes = [term for term in self.terms if len(term) > 5 and re.search(r"\d", term)]
-        self.needles = [text[:200], *self.codes]  # for files, in which words cannot be counted
+        self.codes = [
+            term for term in self.terms if len(term) > self.LONGEST_PLAIN and re.search(r"\d", term)
+        ]
+        self.needles = [
+            text[: self.SOUGHT_CHARS],
+            *self.codes,
+        ]  # for files, in which words cannot be counted
 
     def holders(self) -> Iterator[str]:
         """Yield the ids of the notes, jobs and records that quote it, and the keys of the chats."""
@@ -24256,7 +24547,7 @@ class Eraser:
         if name.startswith("n_"):
             text = call.notes.find(name).text
             twins = [twin.id for twin in call.notes.with_text(text)]
-            return Target(f"the note {headline(text, 70)!r}", twins, [text])
+            return Target(f"the note {headline(text, SUBJECT_ROOM)!r}", twins, [text])
         if name.startswith("j_"):
             job = call.jobs.find(name)
             task = job.task.task[:NOTE_CHARS]
@@ -24277,7 +24568,7 @@ class Eraser:
     @staticmethod
     def target_for(key: str, *texts: str) -> Target:
         """Return the target for one id and its texts. The first of those describes it."""
-        return Target(f"{key}, {headline(texts[0], 70)!r}", [key], texts)
+        return Target(f"{key}, {headline(texts[0], SUBJECT_ROOM)!r}", [key], texts)
 
     def project(self, call: Call) -> Target:
         """Return a call's whole project, described by every folder in it."""
@@ -24814,7 +25105,7 @@ class Backups:
             is_missing = is_there and not os.path.lexists(path)
             if is_missing and path in files and not SharedFile.leads_out(path, tree):
                 SharedFile.of_tree(self.call, tree).make_folder()
-                File(path).write_atomic(files[path], 0o644)
+                File(path).write_atomic(files[path], PUBLIC_MODE)
                 written.append(path)
         return written
 
@@ -24915,6 +25206,7 @@ class MemoryImport:
         Files without a memory's front matter are named in the problems. They are left out, unless
         the folder is Claude Code's.
         """
+        names_room = 300
         paths = list(islice(self.paths_in(folder), self.MOST_FILES + 1))
         if len(paths) > self.MOST_FILES:
             raise AcmError("too_large", f"{folder} is over the limit of {self.MOST_FILES:,} files.")
@@ -24934,7 +25226,7 @@ class MemoryImport:
         plain = [file.path for file in files if not self.has_memory_fields(file)]
         plain = [relative_path(path, folder) for path in plain]
         besides_index = [name for name in plain if name != MemoryFile.INDEX]
-        if names := some_files(besides_index, room=300):
+        if names := some_files(besides_index, names_room):
             outcome = f"Left out, as they are no memories: {names}. {self.NEEDS}"
             if is_claudes:
                 why = f"as Claude Code takes all Markdown beside a {MemoryFile.INDEX}"
@@ -24994,7 +25286,7 @@ class MemoryImport:
             at=file.changed if after else file.written,
             project=self.project,
             scope=self.scope,
-            section=headline(redact(file.field("type")), 200),
+            section=headline(redact(file.field("type")), SECTION_CHARS),
         )
         is_known = self.call.notes.get(note.id)
         if not is_known and not self.call.store.tombstones.has_any(note.id):
@@ -25025,7 +25317,7 @@ class MemoryImport:
         name = Entry.claimed_author(file.field("author") or usual)
         with suppress(AcmError):
             name = AllAgents.named(name).name
-        return ChatKey.of(name, file.field("originSessionId")[:200])
+        return ChatKey.of(name, file.field("originSessionId")[:NAME_CHARS])
 
 
 class OldStore:
@@ -25099,7 +25391,7 @@ class OldStore:
         if ours := re.fullmatch(rf"(?:acm_)?({prefix}_[0-9a-f]{{6,32}})", str(old)):
             return ours[1]
         project = first_of(self.projects.values())
-        return f"{prefix}_{digest(f'{project}:{old}')[:12]}"
+        return f"{prefix}_{digest(f'{project}:{old}')[:ID_DIGITS]}"
 
     def is_new(self, table: str, key: str) -> bool:
         """Return whether an id is neither in one of acm's tables nor forgotten."""
@@ -25125,6 +25417,7 @@ class OldStore:
 
     def bring_timeline(self, projects: Mapping[object, str]) -> None:
         """Add the entries of the threads that were new."""
+        entry_room = 1500
         for row in self.rows("events"):
             if row["thread_id"] not in projects:
                 continue
@@ -25138,7 +25431,7 @@ class OldStore:
                 chat=self.chats.get(row.get("session_id"), NOBODY),
                 kind=row["kind"],
                 ref="",
-                text=headline(redact(text or ""), 1500),
+                text=headline(redact(text or ""), entry_room),
             )
 
     def bring_sessions(self) -> None:
@@ -25308,7 +25601,8 @@ class MarkdownImport:
 
     def require_markdown(self) -> None:
         """Refuse a file whose start shows it to be binary or JSON: that would make junk notes."""
-        start = File(self.path).read_bytes(4 * KILOBYTE)
+        judged_bytes = 4 * KILOBYTE
+        start = File(self.path).read_bytes(judged_bytes)
         if b"\0" in start:
             problem = f"{self.path} is neither UTF-8 Markdown nor a database that acm knows."
             raise AcmError("bad_file", problem)
@@ -25420,11 +25714,12 @@ class FormerFolders:
         is_ours = project in (self.projects.that_had(folder), self.projects.that_had(path))
         is_here = os.path.isdir(path)
         if is_here or not is_ours:
-            raise self.refusal(clip(folder, 200), is_here, list(adrift))
+            raise self.refusal(clip(folder, LONG_ARGUMENT_ROOM), is_here, list(adrift))
 
     @staticmethod
     def refusal(folder: str, is_here: bool, waiting: Sequence[str]) -> AcmError:
         """Return the error for a folder that --was cannot take. `waiting` has those that it can."""
+        folders_room = 600
         if is_here:
             sentences = [
                 f"{folder} is on this machine, so its notes and chats stay with it.",
@@ -25433,7 +25728,7 @@ class FormerFolders:
         else:
             sentences = [f"No project of {folder} is waiting."]
         if waiting:
-            sentences.append(f"These are waiting: {some_files(waiting, room=600)}.")
+            sentences.append(f"These are waiting: {some_files(waiting, folders_room)}.")
         elif not is_here:
             sentences.append("Import its backup first. One with a git origin needs no --was.")
         return AcmError("not_found", *sentences)
@@ -25792,12 +26087,14 @@ class Statement:
 class TomlText(SettingsText):
     """Enough of TOML to check a file, to replace one table in it, and to add to a list of them."""
 
-    ESCAPE = r'\\(?:[btnfre"\\]|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8})'
+    ESCAPE = r'\\(?:[btnfre"\\]|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8})'  # \n or \u00e9
     LINE_STRING = rf""""(?:[^"\\\n]|{ESCAPE})*"|'[^'\n]*'"""
+    # A text in either kind of quotes, tripled or not.
     STRING = rf'"""(?:[^\\]|{ESCAPE}|\\[ \t\r]*\n)*?"{{3,5}}|' + r"'''.*?'{3,5}|" + LINE_STRING
+    # true, -1.5e3, 0xff or 2026-01-05 09:00:00
     SCALAR = r"true|false|[+-]?(?:inf|nan)|[+-]?\d(?:[\w:+-]|\.\d)*(?: \d\d:[\w:.+-]*)?"
     NAME = rf"(?:[A-Za-z0-9_-]+|{LINE_STRING})"
-    KEY = rf"[ \t]*{NAME}(?:[ \t]*\.[ \t]*{NAME})*[ \t]*"
+    KEY = rf"[ \t]*{NAME}(?:[ \t]*\.[ \t]*{NAME})*[ \t]*"  # mcp_servers."acm".env
     BLANK = r"(?:[\s\ufeff]+|#[^\n]*)*"
 
     def __init__(self, text: str) -> None:
@@ -26155,7 +26452,7 @@ class SetupJournal:
         folder = os.path.dirname(os.path.realpath(path))
         os.makedirs(folder, exist_ok=True)
         is_in_home = os.path.dirname(path) == user_home()  # as .claude.json is, with its login
-        File(path).write_atomic(content, 0o600 if is_in_home else 0o644)
+        File(path).write_atomic(content, PRIVATE_MODE if is_in_home else PUBLIC_MODE)
 
     def remove(self, path: str, folders: Sequence[str]) -> None:
         """Delete a file, or what it links to; then those folders of setup's that are now empty."""
@@ -26558,7 +26855,7 @@ class Setup:
         """Return whether a file may be written. Its mode counts even for root."""
         if not os.access(path, os.W_OK):
             return False
-        return bool(os.stat(path).st_mode & 0o222)
+        return bool(os.stat(path).st_mode & WRITE_BITS)
 
     def remove_own_folders(self) -> None:
         """Delete the launcher's folder if it is empty, and the cache, which acm can make anew."""
@@ -27045,6 +27342,7 @@ COLOURS = {  # by the text of a table's cell
     **dict.fromkeys(("failed", "problem", LEFT_ALONE), "31"),
 }
 MATCH_COLOUR = "1;33"
+SHOWN_FILES_ROOM = 200  # for a list of files within one line
 
 
 def readable(value: Any) -> Any:
@@ -27105,7 +27403,8 @@ def ago(when: str) -> str:
     at = epoch_seconds(when)
     if not at:
         return ""
-    if at > time.time() - 31 * DAY:
+    month = 31 * DAY
+    if at > time.time() - month:
         return time_ago(at)
     return local_date(when)
 
@@ -27323,6 +27622,7 @@ class SavedNoteView(View):
         return spaced([self.receipt(), *reminder], others)
 
     def receipt(self) -> str:
+        """Return a sentence or two on how the note was saved."""
         result = self.result
         saved = f"Saved {result['id']}"
         if "is_repeat" in result:
@@ -27506,7 +27806,8 @@ class ChatListView(View):
     @staticmethod
     def short_ids(ids: Sequence[str]) -> list[str]:
         """Return chats' ids. A terminal gets 13 characters of each, or more to tell them apart."""
-        length = 13 if Console(sys.stdout).is_terminal() else sys.maxsize
+        on_terminal = 13
+        length = on_terminal if Console(sys.stdout).is_terminal() else sys.maxsize
         while len({one[:length] for one in ids}) < len(set(ids)):
             length += 1
         return [one[:length] for one in ids]
@@ -27568,6 +27869,7 @@ class UsageView(View):
         return spaced(Table(rows, margin=0).cut(), self.listed("notes"))
 
     def row(self, window: Json) -> list[str]:
+        """Return the cells for a window, with a bar of how much is used."""
         filled = int(window["used"] * self.CELLS / USED_UP)
         resets = "reset unknown"
         if "resets" in window:
@@ -27659,7 +27961,7 @@ class JobView(View):
         commands = []
         for one in job.get("commands", ()):
             failure = f" (exit {one['exit']})" if one.get("exit") else ""
-            commands.append(headline(one["command"], 200) + failure)
+            commands.append(headline(one["command"], COMMAND_ROOM) + failure)
         unverified = job.get("unverified", {})
         if job.get("verified"):
             verdict = "yes"
@@ -27795,6 +28097,7 @@ class HitsView(View):
         return spaced(self.advice(), *blocks, hints(unfinished))
 
     def item(self, hit: Json) -> list[str]:
+        """Return a hit's text with its words marked, then its origin and how to read it."""
         command = f"acm read {hit['id']}"
         if "project" in hit:
             command += f" {Shell.line(['--repo', short_path(hit['project'])])}"
@@ -27848,6 +28151,8 @@ class LoggedView(View):
 class LogView(View):
     """The chats, jobs and records of `acm log`, under their days, the newest first."""
 
+    TEXT_ROOM = 400
+
     def __init__(self, result: Json) -> None:
         super().__init__(result)
         ids = unique(entry["id"] for entry in result.get("chats", ()))
@@ -27894,13 +28199,13 @@ class LogView(View):
         """Return what an entry says, as labels and texts."""
         edited = []
         if "files" in entry:
-            edited = [["Edited", some_files(entry["files"], room=200)]]
+            edited = [["Edited", some_files(entry["files"], SHOWN_FILES_ROOM)]]
         if entry["type"] != "chat":
             done = ": ".join(only(entry, "summary", "task").values())
-            outcome = headline(entry["outcome"], 400)
+            outcome = headline(entry["outcome"], LogView.TEXT_ROOM)
             if "merged" in entry:
                 outcome += "; merged"
-            return [["Did", headline(done, 400)], *edited, ["Result", outcome]]
+            return [["Did", headline(done, LogView.TEXT_ROOM)], *edited, ["Result", outcome]]
         asked = list(entry.get("asked", ()))
         if "more_asked" in entry:
             asked.insert(-1, f"({with_count(entry['more_asked'], 'more request')})")
@@ -28112,7 +28417,7 @@ class ErasureView(View):
         for work, job in unmerged.items():
             lines.append(f"The worktree of {with_tildes(work)} goes too, with any unmerged work.")
             if job.report.files:
-                lines.append(f"  The job changed {some_files(job.report.files, room=200)}.")
+                lines.append(f"  The job changed {some_files(job.report.files, SHOWN_FILES_ROOM)}.")
             else:
                 lines.append("  The job's report lists no changed file.")
         return lines
@@ -28344,6 +28649,8 @@ def joined_if_list(value: Any) -> Any:
 class Param:
     """One argument of an operation: its part of the MCP schema, its checks and its flag."""
 
+    TOO_LARGE = 1e9  # for any number
+
     def __init__(
         self,
         name: str,
@@ -28458,7 +28765,7 @@ class Param:
             return self.checked_json(value)
         if isinstance(value, str):
             return self.checked_text(value)
-        if self.kind != "boolean" and not 0 <= value < 1e9:
+        if self.kind != "boolean" and not 0 <= value < self.TOO_LARGE:
             raise bad_argument(f"{self.name} must be from 0 to 999,999,999.")
         return value
 
@@ -28892,7 +29199,7 @@ class HoldRequest:
         hint="The notes that it replaces, with commas between them.",
         metavar="IDS",
     ),
-    Param("section", limit=200, hint="A heading, such as Decisions."),
+    Param("section", limit=SECTION_CHARS, hint="A heading, such as Decisions."),
     Param(
         "scope",
         "private: never in CONTEXT.md. global: for every project.",
@@ -28949,8 +29256,7 @@ def note_add(
         draft = call.notes.draft(text, olds, tier or "long", scope, section)
         citations = CitationFinder(call).cited(sources)
         if olds:
-            proposal_id = call.proposals.add(olds, text, reason="", citations=citations)
-            return Proposals.receipt(olds[0], proposal_id)
+            return call.proposals.add(olds, text, reason="", citations=citations)
         if not citations:
             needed = "the messages that it came from, as CHAT#N"
             raise bad_argument(f"A distilled note needs sources: {needed}.")
@@ -29016,8 +29322,7 @@ def note_mark(
         call.deny_workers("retract or pin global notes")
     if mark == "retracted":
         if call.caller.is_tidying:
-            proposal_id = call.proposals.add([note], text="", reason=reason, citations=())
-            return Proposals.receipt(note, proposal_id)
+            return call.proposals.add([note], text="", reason=reason, citations=())
         call.notes.retract(note, reason)
     elif mark == "confirmed":
         if files := call.notes.confirm(note):
@@ -29157,7 +29462,8 @@ def note_search(
     hits = search.hits(min(limit or USUAL_HITS, MOST_HITS))
     if json_size(hits) > PAGE_BYTES and not call.frontend.lays_out:
         other_keys = 180
-        room = max(PAGE_BYTES // len(hits) - other_keys, 60)
+        least_room = 60
+        room = max(PAGE_BYTES // len(hits) - other_keys, least_room)
         hits = [hit | {"text": clip(hit["text"], room)} for hit in hits]
     advice = ""
     times = (epoch_seconds(hit["at"]) for hit in hits)
@@ -29210,7 +29516,8 @@ class Reference:
             room = RESULT_BYTES // 2 if text else PAGE_BYTES
             details = fit_result(without(whole, "text"), room)
         taken = json_size([details, call.problems, call.frontend.remarks])
-        page = prefix_within(text[offset:], RESULT_BYTES - taken - 100)
+        keys_room = 100  # for `text` and `next`
+        page = prefix_within(text[offset:], RESULT_BYTES - taken - keys_room)
         end = offset + len(page)
         following = f"{name}@{end}" if end < len(text) else ""
         return details | drop_empty(text=page, next=following)
@@ -29259,6 +29566,9 @@ class Opener:
     """Opens what `read` is given, other than a chat."""
 
     MOST_ENTRIES = 5000  # of a thread's timeline
+    MOST_ON_PAGE = 150  # more notes than a page can hold
+    LONGEST_FILE_LIST = 2500  # in bytes; a longer one goes into the text, which has pages
+    TASK_ROOM = 1500
 
     def __init__(self, call: Call) -> None:
         self.call = call
@@ -29285,7 +29595,7 @@ class Opener:
 
     def notes(self, first: int) -> Json:
         """Return a page of the notes, in the order in which `context` gives them."""
-        notes, total = self.call.notes.most_relevant(first + 150)
+        notes, total = self.call.notes.most_relevant(first + self.MOST_ON_PAGE)
         wanted = notes[first - 1 :]
         views = take_within((note.view() for note in wanted), PAGE_BYTES)
         following = first + len(views)
@@ -29324,11 +29634,11 @@ class Opener:
         view = job.view(self.call)
         parts = [view.get("result", "")]
         for key in ("files", "unattributed"):
-            if json_size(view.get(key)) > 2500:
+            if json_size(view.get(key)) > self.LONGEST_FILE_LIST:
                 parts.append("\n".join([f"{key}:", *view[key]]))
         parts.append(job.stored_diff(self.call.store))
         return without(view, "result", "diff", "next") | {
-            "task": clip(job.task.task, 1500),
+            "task": clip(job.task.task, self.TASK_ROOM),
             "advice": view.get("next", ""),  # renamed, as `read` has `next` for the next page
             "text": "\n\n".join(non_empty(*parts)),
         }
@@ -29401,6 +29711,8 @@ class MessagePage:
     NEIGHBOURS = 2  # on each side
     MOST_MESSAGES = 600  # that are looked at for one page
     TO_THE_END = 1 << 30  # past any position
+    NEIGHBOUR_ROOM = 500  # for each, beside a long message
+    KEYS_ROOM = 200  # for all of a message but its text
 
     def __init__(self, chats: Chats, chat: Chat, reference: Reference) -> None:
         self.chats = chats
@@ -29453,7 +29765,7 @@ class MessagePage:
         if self.is_single and json_size(views) > PAGE_BYTES:
             for view in views:
                 if view["n"] != self.first:
-                    view["text"] = clip(view["text"], 500)
+                    view["text"] = clip(view["text"], self.NEIGHBOUR_ROOM)
             if json_size(views) >= PAGE_BYTES:
                 views = [view for view in views if view["n"] == self.first]
         views[0]["text"] = views[0]["text"][self.offset :]
@@ -29467,7 +29779,7 @@ class MessagePage:
         return drop_empty(
             agent=chat.agent,
             chat=chat.id,
-            title=chat.shown_title() or headline(summary.first, 70),
+            title=chat.shown_title() or headline(summary.first, SUBJECT_ROOM),
             ended=summary.ended,
             length=count,
             updated=iso_time(summary.updated),
@@ -29490,7 +29802,7 @@ class MessagePage:
         following = ""
         if not page:  # one message is longer than a page
             position = views[0]["n"]
-            text = prefix_within(views[0]["text"], PAGE_BYTES - 200)
+            text = prefix_within(views[0]["text"], PAGE_BYTES - self.KEYS_ROOM)
             page = [views[0] | {"text": text}]
             last = position if self.is_single else end
             following = f"{chat.id}#{position}-{last}@{self.offset + len(text)}"
@@ -29510,10 +29822,11 @@ class MessagePage:
 )
 def index_chats(call: Call, everywhere: bool = False, background: bool = False) -> Json:
     """Bring the search index up to date. Searching does this by itself, a little at a time."""
+    bar_width = 30
     scope = ChatScope() if everywhere else call.scope
     whose = "all" if everywhere else call.project
     lease = Lease(call.store.lease_path(f"index-{whose}"))
-    if background and not Deadline(5).wait_for(lambda: not lease.is_held(), interval=0.25):
+    if background and not Deadline(seconds=5).wait_for(lambda: not lease.is_held(), interval=0.25):
         return {}
     with open(lease.take_lease(), "rb"):
         chats = Chats(call.store, scope, call.problems)
@@ -29523,8 +29836,8 @@ def index_chats(call: Call, everywhere: bool = False, background: bool = False) 
         waiting = chats.archive.behind_on(found)
         for number, chat in enumerate(waiting, 1):
             chats.index(chat)
-            bar = "#" * (30 * number // len(waiting))
-            call.frontend.progress(f"[{bar:.<30}] {number}/{len(waiting)} chats")
+            bar = "#" * (bar_width * number // len(waiting))
+            call.frontend.progress(f"[{bar:.<{bar_width}}] {number}/{len(waiting)} chats")
     copied = {chat.key for chat in found if chats.archive.copy_of(chat)}
     indexed = sum(chat.key in copied for chat in waiting)
     return {"chats": len(copied), "indexed": indexed}
@@ -29669,7 +29982,7 @@ class Resumption:
             description = Description(self.call, self.about)
             found, is_missed = description.best_among(list(described))
             if is_missed:
-                about = in_quotes(self.about, 80)
+                about = in_quotes(self.about, ARGUMENT_ROOM)
                 self.mismatch = f"No chat was found about {about}."
                 if self.call.jobs.open_and_latest(count=1):
                     self.mismatch += " Jobs' chats were left aside."
@@ -29885,7 +30198,7 @@ def resume_command(
     Param(
         "event_key",
         "Makes a retry harmless.",
-        limit=200,
+        limit=NAME_CHARS,
         hint="A name for it, so that a retry logs it only once.",
         metavar="KEY",
     ),
@@ -29915,7 +30228,7 @@ def add_record(
 
 def time_span(text: str) -> tuple[float, float]:
     """Return the start and the end of what 12h, yesterday, monday or 2026-03-01 stands for."""
-    units = {"m": MINUTE, "h": HOUR, "d": DAY, "w": 7 * DAY}
+    units = {"m": MINUTE, "h": HOUR, "d": DAY, "w": WEEK}
     if length := re.fullmatch(r"(\d{1,5}) ?([mhdw])", text):
         count, unit = length.groups()
         return time.time() - int(count) * units[unit], NEVER
@@ -29925,7 +30238,9 @@ def time_span(text: str) -> tuple[float, float]:
         return span
     if at := epoch_seconds(text):
         return at, NEVER
-    raise bad_argument(f"{clip(text, 80)!r} is not a time. Try yesterday, 12h, 3d or 2026-03-01.")
+    raise bad_argument(
+        f"{clip(text, ARGUMENT_ROOM)!r} is not a time. Try yesterday, 12h, 3d or 2026-03-01."
+    )
 
 
 class WorkLog:
@@ -30067,7 +30382,8 @@ class Diary:
     def line(message: Event) -> str:
         if message.is_pasted_handoff:
             return message.handoff_line()
-        return headline(redact(message.text[:REDACTED_SPAN]), 120)
+        room = 120
+        return headline(redact(message.text[:REDACTED_SPAN]), room)
 
 
 USUAL_LOG_ENTRIES = 100
@@ -30173,7 +30489,7 @@ TASK_PARAMS = (
         hint="What else it needs to know.",
         metavar="TEXT",
     ),
-    Param("model", limit=200, hint="The model, as that agent names it."),
+    Param("model", limit=NAME_CHARS, hint="The model, as that agent names it."),
     Param(
         "fallback",
         "Agents that take over at a usage limit.",
@@ -30202,7 +30518,7 @@ TASK_PARAMS = (
         "review",
         f"Review this, read-only: {UNCOMMITTED}, a commit, a git range, a base branch,"
         " or a job's id (even while it runs).",
-        limit=200,
+        limit=NAME_CHARS,
         metavar="WHAT",
         alone=UNCOMMITTED,
     ),
@@ -30213,6 +30529,7 @@ class JobResults:
     """Makes the results that are about jobs."""
 
     LEAST_SHARE = 330  # bytes for each job, however many there are
+    FILES_ROOM = 1000
 
     def __init__(self, call: Call) -> None:
         self.call = call
@@ -30261,7 +30578,7 @@ class JobResults:
             delegation.start_supervisor(job.id)
             return self.of(delegation.wait([job.id], seconds))
         log = JobLog(self.call.store, job, panes=None)
-        log.show(f"The caller adds: {clip(redact(text), 4000)}")
+        log.show(f"The caller adds: {clip(redact(text), LOG_ENTRY_ROOM)}")
         delivery = delegation.delivery(job)
         result = self.of(delegation.wait([job.id], seconds or 0))
         advice = Advice.joined(delivery["next"], result.get("next", ""))
@@ -30273,8 +30590,9 @@ class JobResults:
         diff = change.text()
         advice = ""
         if not diff and job.report.files:
+            files = some_files(job.report.files, self.FILES_ROOM)
             advice = (
-                f"acm has no diff of it. It changed {some_files(job.report.files, room=1000)}."
+                f"acm has no diff of it. It changed {files}."
                 " A backup lacks merged jobs' diffs, and `acm tidy` clears them after a month."
             )
         elif not diff:
@@ -30286,7 +30604,7 @@ class JobResults:
 
 
 @operation(
-    Param("summary", "One line on the whole.", required=True, limit=1000),
+    Param("summary", "One line on the whole.", required=True, limit=SUMMARY_CHARS),
     Param("tasks", kind="array", required=True, fields=TASK_PARAMS),
     SECONDS,
     tool="delegate",
@@ -30312,7 +30630,7 @@ def delegate(
 
 @operation(
     *TASK_PARAMS,
-    Param("summary", "A line by which to list it.", limit=1000, metavar="TEXT"),
+    Param("summary", "A line by which to list it.", limit=SUMMARY_CHARS, metavar="TEXT"),
     SECONDS,
     command="delegate",
     effect="acts",
@@ -30337,7 +30655,8 @@ def delegate_command(
     if given.get("review", "").startswith("j_"):  # a job's id, or the start of it
         given["review"] = call.jobs.find(given["review"]).id
     wording = wording or Review.usual_task(given["review"])  # only a review needs no task
-    summary = summary or headline(redact(wording[:2000]), 80)
+    redacted_chars = 2000
+    summary = summary or headline(redact(wording[:redacted_chars]), TITLE_ROOM)
     return delegate(call, summary, [given], seconds)
 
 
@@ -30353,6 +30672,7 @@ def delegate_command(
 )
 def delegate_wait(call: Call, seconds: float | None = None) -> Json:
     """Wait for this chat's jobs, until all have ended or one needs attention."""
+    most_ended = 5
     own = call.jobs.own()
     if own or call.caller.job:
         adopted = []
@@ -30361,7 +30681,7 @@ def delegate_wait(call: Call, seconds: float | None = None) -> Json:
     jobs = own or adopted
     is_for_person = call.frontend.lays_out and call.caller.is_person
     if not jobs and not is_for_person:
-        jobs = call.jobs.own(only_open=False)[-5:]
+        jobs = call.jobs.own(only_open=False)[-most_ended:]
     if not jobs:
         advice = Advice("This chat has no jobs.", "No job is at work. `acm jobs` lists them.")
         return {"next": advice}
@@ -30448,6 +30768,8 @@ def list_jobs(call: Call, limit: int = 0) -> Json:
 class Watcher:
     """Shows where the project stands, or follows one job."""
 
+    LOG_INTERVAL = 0.2  # seconds between looks at a job's log
+
     def __init__(self, call: Call) -> None:
         self.call = call
 
@@ -30519,7 +30841,7 @@ class Watcher:
             if job.state not in ACTIVE:
                 state = f"{job.id}: {job.verdict()}. `acm read {job.id}` has its report."
                 return {"next": Advice.joined(state, job.advice)}
-            time.sleep(0.2)
+            time.sleep(self.LOG_INTERVAL)
 
     @staticmethod
     def screenful(result: Json) -> list[str]:
@@ -30694,7 +31016,7 @@ def review(call: Call, id: str = "", decision: str = "") -> Json:
         wanted = whole_id(id, (proposal.id for proposal in proposals))
         proposals = [proposal for proposal in proposals if proposal.id == wanted]
     if id and not proposals:
-        problem = f"No proposal {clip(id, 60)} is waiting."
+        problem = f"No proposal {clip(id, NAME_ROOM)} is waiting."
         raise AcmError("not_found", problem, "`acm review` lists them.", for_code)
     if id and decision:
         added = call.proposals.decide(proposals[0], decision)
@@ -31414,6 +31736,7 @@ class Protocol:
     """JSON-RPC over stdio: framing, errors, cancellation, and our own requests."""
 
     LAST_MOMENTS = 1.5  # seconds in which short calls may still finish, once the input has ended
+    SKIPPED_BYTES = 64 * KILOBYTE  # at a time, of a line that is too long
 
     def __init__(self) -> None:
         import threading
@@ -31444,7 +31767,7 @@ class Protocol:
             if len(line.rstrip(b"\r\n")) > LINE_BYTES:
                 self.send(RpcError(INVALID_REQUEST, "A message is limited to 8 MB.").reply())
                 while line and not line.endswith(b"\n"):
-                    line = source.readline(64 * KILOBYTE)
+                    line = source.readline(self.SKIPPED_BYTES)
             elif line.strip():
                 self.receive(line)
         with self.wakeup:
@@ -31514,7 +31837,7 @@ class Protocol:
             pass
         except Exception as error:
             sys.excepthook(type(error), error, error.__traceback__)
-            said = headline(redact(AcmError.describe(error)), 400)
+            said = headline(redact(AcmError.describe(error)), FAULT_ROOM)
             reply = RpcError(INTERNAL_ERROR, said).reply(request.id)
         self.running.pop(request.id, None)
         return None if request.is_cancelled else reply
@@ -31568,7 +31891,7 @@ class ToolFrontend(Frontend):
         arguments = get_dict(request.params, "arguments")
         given = without(arguments, *(agent or Agent).own_arguments)
         ignored = unique(Param.unknown_among([*op.params, REPO_PATH], given))
-        names = (headline(redact(name[:REDACTED_SPAN]), 60) for name in ignored)
+        names = (headline(redact(name[:REDACTED_SPAN]), NAME_ROOM) for name in ignored)
         self.remarks = drop_empty(ignored=take_within(names, self.IGNORED_BYTES))
 
     def pause(self, seconds: float) -> None:
@@ -31587,12 +31910,16 @@ class ToolFrontend(Frontend):
 class Server(Protocol):
     """MCP, with a handshake or without. Until a tool is called, it writes nothing."""
 
+    ERROR_ROOM = 4000
+    LONG_WAIT = 5  # seconds for the client's folders, if there is no other way to the project
+    SHORT_WAIT = 1  # and if there is
+
     def __init__(self, options: Options) -> None:
         super().__init__()
         self.options = options
         self.store = options.store()
         self.idle: list[Store] = []  # each call has connections of its own
-        self.name = os.urandom(6).hex()  # of its lease, and of a chat that cannot be told
+        self.name = os.urandom(ID_BYTES).hex()  # of its lease, and of a chat that cannot be told
         self.roots: list[str] | None = None  # the client's folders, once it has been asked
         self.last_chat = ""  # the id of the one that made the last call
 
@@ -31636,12 +31963,14 @@ class Server(Protocol):
         else:
             methods |= {"initialize": self.initialize, "ping": lambda _: {}}
         if request.method not in methods:
-            raise RpcError(UNKNOWN_METHOD, f"There is no method {clip(request.method, 80)}.")
+            raise RpcError(
+                UNKNOWN_METHOD, f"There is no method {clip(request.method, ARGUMENT_ROOM)}."
+            )
         result = methods[request.method](request)
         if result is None or not request.is_stateless:
             return result
         if request.method.endswith(("list", "discover")):
-            result |= {"ttlMs": HOUR * 1000, "cacheScope": "private"}
+            result |= {"ttlMs": HOUR * MILLISECONDS, "cacheScope": "private"}
         return {"resultType": "complete", **result, "_meta": {f"{META}serverInfo": SERVER_INFO}}
 
     def introduction(self, client: str) -> Json:
@@ -31656,6 +31985,7 @@ class Server(Protocol):
         }
 
     def initialize(self, request: Request) -> Json:
+        """Answer the handshake, in the revision that was asked for or else the newest."""
         self.opening = request.params
         asked = request.params.get("protocolVersion")
         if asked in HANDSHAKE_REVISIONS:
@@ -31700,7 +32030,7 @@ class Server(Protocol):
         name = get_str(request.params, "name")
         op = first_of(op for op in OPERATIONS if name and op.tool == name)
         if not op:
-            raise RpcError(INVALID_PARAMS, f"There is no tool {clip(name, 80)!r}.")
+            raise RpcError(INVALID_PARAMS, f"There is no tool {clip(name, ARGUMENT_ROOM)!r}.")
         if not isinstance(request.params.get("arguments"), (dict, type(None))):
             raise RpcError(INVALID_PARAMS, "arguments must be an object.")
         arguments = get_dict(request.params, "arguments")
@@ -31716,7 +32046,7 @@ class Server(Protocol):
             fitted = fit_result({**result, **frontend.remarks}, RESULT_BYTES)
             return self.text_result(fitted)
         except AcmError as error:
-            message = clip(redact(str(error)), 4000)
+            message = clip(redact(str(error)), self.ERROR_ROOM)
             failure = {"error": error.code, "message": message}
             reply = self.text_result({**failure, **frontend.remarks})
             return reply | {"isError": True}
@@ -31785,7 +32115,7 @@ class Server(Protocol):
         )
         chat_id = ""
         with collect_read_errors([], agent.name, ""):
-            chat_id = well_formed(agent.caller(hints))[:200]
+            chat_id = well_formed(agent.caller(hints))[:NAME_CHARS]
             self.last_chat = chat_id
         if not chat_id:
             return ChatKey.unidentified(agent.name, self.name)
@@ -31826,7 +32156,9 @@ class Server(Protocol):
         if request.is_stateless:
             return folders_in(get_any(request.params, "inputResponses", "roots"))
         if self.roots is None and "roots" in request.capabilities:
-            seconds = 5 if Checkout.is_no_project(self.options.folder()) else 1
+            seconds = (
+                self.LONG_WAIT if Checkout.is_no_project(self.options.folder()) else self.SHORT_WAIT
+            )
             self.roots = folders_in(self.ask("roots/list", seconds))
         return self.roots or []
 
@@ -31876,7 +32208,7 @@ class Hook:
             agent = AllAgents.named(options.harness)
             integration = agent.integration
             event = integration.hooks.get(arguments[0], arguments[0])
-            payload = parse_object(sys.stdin.buffer.read(8 * LINE_BYTES))
+            payload = parse_object(sys.stdin.buffer.read(AGENTS_LINE_BYTES))
             lines = [
                 Console.printable_json(reply)
                 for reply in integration.default_replies(event, payload)
@@ -32191,7 +32523,7 @@ class Help:
         guess = f"Did you mean `acm {meant}`? " if meant else ""
         if name in ("update", "upgrade"):
             guess = f"To update, replace {own_file()} and run `acm setup`. "
-        problem = f"{name[:80]!r} is not a command."
+        problem = f"{name[:ARGUMENT_ROOM]!r} is not a command."
         return AcmError("usage", problem, f"{guess}`acm --help` lists the commands.")
 
     @staticmethod
@@ -32482,7 +32814,7 @@ class CommandParser:
         """Refuse arguments that the command does not take, with a guess at what was meant."""
         import difflib
 
-        message = f"unrecognized arguments: {clip(' '.join(words), 200)}"
+        message = f"unrecognized arguments: {clip(' '.join(words), LONG_ARGUMENT_ROOM)}"
         params = (*self.op.params, *COMMON_FLAGS)
         options = [param for param in params if not param.positional]
         flags = [param.flag for param in options]
@@ -32535,7 +32867,10 @@ class CommandParser:
         for param in self.op.params:
             self.check(param, given)
             if param.may_be_long and given.get(param.name) == "-":
-                just_over_the_limit = 4 * (param.limit + 2)  # a character takes up to four bytes
+                longest_character = 4  # in bytes of UTF-8
+                just_over_the_limit = longest_character * (
+                    param.limit + 2
+                )  # a character takes up to four bytes
                 raw = sys.stdin.buffer.read(just_over_the_limit)
                 given[param.name] = raw.decode("utf-8-sig", "replace").removesuffix("\n")
         return given
@@ -32593,7 +32928,7 @@ class CommandParser:
             which = f", one of: {choices}" if choices else ""
             self.refuse(f"{param.placeholder} is required{which}")
         if choices and given.get(param.name, "") not in ("", *param.choices):
-            self.refuse(f"{clip(given[param.name], 60)!r} is not one of: {choices}")
+            self.refuse(f"{clip(given[param.name], NAME_ROOM)!r} is not one of: {choices}")
 
 
 # ---- The command line: running -------------------------------------------------------------------
@@ -32630,11 +32965,12 @@ class ShellFrontend(Frontend):
     """A person at a terminal, or an agent that runs a command."""
 
     def __init__(self, wants_json: bool, has_seconds_flag: bool) -> None:
-        if has_seconds_flag or Console(sys.stdin).is_terminal():
+        has_keyboard = Console(sys.stdin).is_terminal()
+        if has_seconds_flag or has_keyboard:
             self.wait_limit = None
         else:
             self.wait_limit = Agent.wait
-        has_terminal = Console(sys.stdin).is_terminal() and Console(sys.stderr).is_terminal()
+        has_terminal = has_keyboard and Console(sys.stderr).is_terminal()
         self.can_ask = has_terminal and not wants_json
         self.lays_out = not wants_json
 
@@ -32779,7 +33115,7 @@ class Plumbing(Command):
     @staticmethod
     def serve(options: Options, arguments: Sequence[str]) -> None:
         if arguments:
-            raise AcmError("usage", f"acm mcp takes no {arguments[0][:80]!r}.")
+            raise AcmError("usage", f"acm mcp takes no {arguments[0][:ARGUMENT_ROOM]!r}.")
         Server(options).run()
 
     @staticmethod
@@ -32860,7 +33196,8 @@ def main(arguments: Sequence[str]) -> int:
     except KeyboardInterrupt as interruption:
         if interruption.args:  # such as that a job goes on, though nobody waits for it
             Screen(sys.stderr).show([f"acm: {interruption}"])
-        return 130
+        interrupted = 130  # as a shell has it for Ctrl-C
+        return interrupted
 
 
 gc.freeze()

@@ -149,6 +149,28 @@ def test_nothing_is_defined_in_vain():
     assert names - used("\n".join(sections().values())) - operations == set()
 
 
+def unnamed_numbers(node, is_named=False):
+    """Yield the line of each number over 3 that no assignment, keyword or default gives a name."""
+    if isinstance(node, ast.Constant):
+        is_number = type(node.value) in (int, float)
+        if is_number and node.value not in (0, 1, 2, 3) and not is_named:
+            yield node.lineno
+    if isinstance(node, (ast.Assign, ast.AnnAssign, ast.keyword, ast.arguments)):
+        is_named = True
+    elif not isinstance(node, (ast.BinOp, ast.UnaryOp, ast.Tuple, ast.Dict)):
+        is_named = False
+    for child in ast.iter_child_nodes(node):
+        yield from unnamed_numbers(child, is_named)
+
+
+def test_numbers_have_names():
+    sample = "ROOM = 4 * KILOBYTE\nwait(seconds=5)\nshown = clip(text, 80)\nstart = text[:200]"
+    assert list(unnamed_numbers(ast.parse(sample))) == [3, 4]
+    for source in sections().values():
+        lines = source.split("\n")
+        assert [lines[number - 1] for number in unnamed_numbers(ast.parse(source))] == []
+
+
 def is_standard(name):
     if hasattr(sys, "stdlib_module_names"):
         return name in sys.stdlib_module_names
