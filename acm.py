@@ -763,7 +763,8 @@ def block_quote(text: str) -> str:
 
 def fenced(text: str) -> str:
     """Return a text as a block of code in Markdown, which nothing in it can close."""
-    longest_run = max(map(len, re.findall("`+", text)), default=0)
+    runs = re.findall("`+", text)
+    longest_run = max(map(len, runs), default=0)
     fence = "`" * max(longest_run + 1, 3)
     return f"{fence}\n{text}\n{fence}"
 
@@ -782,7 +783,8 @@ def take_within(items: Iterable[T], room: int) -> list[T]:
 def some_files(paths: Sequence[str], room: int) -> str:
     """Return the first few of some paths, and how many more there are."""
     paths = unique(paths)
-    shown = take_within((headline(path, room - 3) for path in paths), room)
+    names = (headline(path, room - 3) for path in paths)
+    shown = take_within(names, room)
     if len(shown) < len(paths):
         return f"{', '.join(shown)} and {len(paths) - len(shown)} more"
     return ", ".join(shown)
@@ -1580,7 +1582,8 @@ def resolve(path: str, folder: str = "") -> str:
 
 def typed_path(path: str, folder: str = "") -> str:
     """Return the real path for one that a person or a model gave, which may begin with "~"."""
-    return resolve(os.path.expanduser(path.replace("\0", "")), folder)
+    expanded = os.path.expanduser(path.replace("\0", ""))
+    return resolve(expanded, folder)
 
 
 def from_uri(uri: str) -> str:
@@ -1696,7 +1699,8 @@ class File:
         span = 16 * KILOBYTE
         while end > 0:
             start = max(end - span, 0)
-            found = self.read_bytes(end - start + len(needle), start).rfind(needle)
+            part = self.read_bytes(end - start + len(needle), start)
+            found = part.rfind(needle)
             if found >= 0:
                 return start + found
             end = start
@@ -2144,7 +2148,8 @@ class Checkout:
         for folder, folders, names in os.walk(self.tree):
             folders[:] = [name for name in folders if name not in BULK_FOLDERS]
             for name in names:
-                files.append(relative_path(os.path.join(folder, name), self.tree))
+                path = os.path.join(folder, name)
+                files.append(relative_path(path, self.tree))
             if len(files) > most:
                 break
         return files
@@ -2460,7 +2465,8 @@ class Shell:
             return [shell, "-c", line]
         if prefers_git_bash:  # the bash on PATH may be WSL's
             for folder in parents(SearchPath().find("git")):
-                if bash := SearchPath(os.path.join(folder, "bin")).find("bash"):
+                programs = SearchPath(os.path.join(folder, "bin"))
+                if bash := programs.find("bash"):
                     return [bash, "-c", line]
         powershell = SearchPath().find("pwsh") or "powershell"
         return [powershell, "-NoProfile", "-NonInteractive", "-Command", line]
@@ -2673,7 +2679,8 @@ class Console:
             command = [SearchPath().find_if_bare(name), *arguments]
             if os.path.basename(name) == "less":
                 command.append("-R")  # for the colours
-            subprocess.run(command, input=text.encode(), env={"LESS": "FX", **os.environ})
+            env = {"LESS": "FX", **os.environ}
+            subprocess.run(command, input=text.encode(), env=env)
         except (OSError, ValueError):
             return False
         finally:
@@ -4970,7 +4977,8 @@ class MemoryFile:
         """Return its memory: the front matter's words, then the body. An index has several."""
         if os.path.basename(self.path) == self.INDEX:
             return list(self.passages())
-        parts = unique(non_empty(self.field("abstract", "description"), self.body))
+        abstract = self.field("abstract", "description")
+        parts = unique(non_empty(abstract, self.body))
         is_sentence = parts and parts[0].endswith((".", "!", "?"))
         joint = " " if is_sentence else ": "
         return non_empty(joint.join(parts))
@@ -5133,7 +5141,8 @@ class Window:
         """Return a few words for each agent's windows, such as "codex 5h 92%, 7d 31%"."""
         by_agent = defaultdict(list)
         for view in views:
-            words = non_empty(cls.name_of_length(view.get("minutes", 0)), f"{int(view['used'])}%")
+            length = cls.name_of_length(view.get("minutes", 0))
+            words = non_empty(length, f"{int(view['used'])}%")
             if view["used"] >= USED_UP and "resets" in view:
                 words.append(f"until {clock_time(epoch_seconds(view['resets']))}")
             by_agent[view["agent"]].append(" ".join(words))
@@ -5575,7 +5584,8 @@ class Reader:
 
     def events(self, chat: Chat) -> Iterable[Happening]:
         """Return all that happened in a chat itself."""
-        own = self.line_parser(chat).read(TranscriptFile(chat.path).lines())
+        lines = TranscriptFile(chat.path).lines()
+        own = self.line_parser(chat).read(lines)
         return chain(self.before_lines(chat), own, self.after_lines(chat))
 
     def can_read_on(self, chat: Chat) -> bool:
@@ -5622,7 +5632,8 @@ class Reader:
             return branch
         if not chat.path.endswith(".jsonl"):
             return ""
-        found = re.search(rb'"branch": ?"([^"\\]+)"', File(chat.path).read_bytes(self.START_BYTES))
+        start = File(chat.path).read_bytes(self.START_BYTES)
+        found = re.search(rb'"branch": ?"([^"\\]+)"', start)
         if found:
             return found[1].decode(errors="replace")
         return ""
@@ -5672,7 +5683,8 @@ class Reader:
         answer = rb'"(?:role|type)": ?"(?:assistant|gemini)'
         if not self.reads_in_parts(chat):
             return False
-        return bool(re.search(answer, File(chat.path).read_bytes(MEGABYTE)))
+        start = File(chat.path).read_bytes(MEGABYTE)
+        return bool(re.search(answer, start))
 
     def stretches(self, chat: Chat, start: Bookmark | None = BEGINNING) -> Iterator[Stretch]:
         """Yield a chat from a bookmark on, in stretches that are small enough to hold.
@@ -5763,7 +5775,8 @@ class Reading:
         held = self.stretch(self.start, first_stop)
         while not held.is_last:
             try:
-                following = self.stretch(held.bookmark, self.next_stop(held.bookmark, longest))
+                next_stop = self.next_stop(held.bookmark, longest)
+                following = self.stretch(held.bookmark, next_stop)
             except CannotReadOn:
                 read_so_far = self.offset - held.start.offset
                 later_end = self.offset + read_so_far  # doubling keeps the retries few
@@ -5880,7 +5893,8 @@ class Reading:
         """Return what some lines add up to, with the sub-agents' edits from `start` to `until`."""
         edits = flattened(self.helpers_edits.values())
         due = (edit for edit in edits if start.updated <= edit.at < until)
-        stream = Reader.interleaved(happenings, sorted(due, key=lambda edit: edit.at))
+        in_order = sorted(due, key=lambda edit: edit.at)
+        stream = Reader.interleaved(happenings, in_order)
         return Transcript.of(map(self.chat.with_present_paths, stream), start)
 
 
@@ -7077,7 +7091,8 @@ class CodexReader(Reader):
 
     def titles(self) -> dict[str, str]:
         """Return the names that chats were given, by their ids."""
-        lines = File(self.agent.path("session_index.jsonl")).read_bytes().split(b"\n")
+        index = File(self.agent.path("session_index.jsonl"))
+        lines = index.read_bytes().split(b"\n")
         records = map(parse_object, filter(None, lines))
         return {get_str(record, "id"): get_str(record, "thread_name") for record in records}
 
@@ -8705,7 +8720,8 @@ class OpenCodeReader(Reader):
 
     def stored(self, kind: str, owner: str) -> list[Json]:
         """Return a session's messages or a message's parts, from their files, in order."""
-        entries = Folder(self.agent.data_path("storage", kind, owner)).entries()
+        folder = self.agent.data_path("storage", kind, owner)
+        entries = Folder(folder).entries()
         paths = sorted(entry.path for entry in entries)
         return [File(path).read_object() for path in paths]
 
@@ -9161,7 +9177,8 @@ class CursorParser(LineParser):
 
     def reply(self, content: Any) -> Iterator[Happening]:
         """Yield what the assistant said, and the calls that it made."""
-        yield Event("assistant", message_text(content).replace("[REDACTED]", "").strip())
+        text = message_text(content).replace("[REDACTED]", "")
+        yield Event("assistant", text.strip())
         calls = [block for block in get_list(content) if "tool" in get_str(block, "type")]
         for call in calls:
             tool = get_str(call, "name") or get_str(call, "toolName")
@@ -9900,7 +9917,8 @@ class GeminiReader(Reader):
         if chat.path.endswith(".jsonl"):
             return super().events(chat)
         messages = get_list(TranscriptFile(chat.path).required_object(), "messages")
-        return Draft().into_proposals(flattened(map(GeminiParser().message, messages)))
+        happenings = flattened(map(GeminiParser().message, messages))
+        return Draft().into_proposals(happenings)
 
     def line_parser(self, chat: Chat) -> LineParser:
         return GeminiParser()
@@ -10578,7 +10596,8 @@ class PiReader(Reader):
     """pi's chats: a file for each, whose first line names its id and its folder."""
 
     def chats(self, scope: ChatScope, problems: list[str]) -> Iterator[Chat]:
-        for path in flattened(map(TranscriptFile.all_under, self.chat_folders(scope))):
+        folders = self.chat_folders(scope)
+        for path in flattened(map(TranscriptFile.all_under, folders)):
             with collect_read_errors(problems, self.agent.name, path):
                 if scope.is_too_old(path):
                     continue
@@ -10588,7 +10607,8 @@ class PiReader(Reader):
 
     def chat_folders(self, scope: ChatScope) -> list[str]:
         """Return the folders that hold pi's transcripts. A relative one is in each worktree."""
-        chosen = get_str(File(self.agent.path("settings.json")).read_object(), "sessionDir")
+        settings = File(self.agent.path("settings.json")).read_object()
+        chosen = get_str(settings, "sessionDir")
         moved = os.environ.get("PI_CODING_AGENT_SESSION_DIR") or chosen
         store = os.path.expanduser(moved) or self.agent.path("sessions")
         if os.path.isabs(store):
@@ -10907,7 +10927,8 @@ class Frontend:
 
     def require_yes(self, question: Sequence[str], if_unanswered: str = "") -> None:
         """Ask whether to erase something, and raise an error unless the user agrees."""
-        answer = self.ask(printable("\n".join([*question, "This cannot be undone. [y/N]"])))
+        asking = "\n".join([*question, "This cannot be undone. [y/N]"])
+        answer = self.ask(printable(asking))
         if answer.lower() not in ("y", "yes"):
             raise AcmError("cancelled", "Nothing was erased.", "" if answer else if_unanswered)
 
@@ -11717,7 +11738,8 @@ class Threads:
     def find(self, thread_id: str) -> Thread:
         """Return one of this project's threads, or raise an error that says there is none."""
         ids = self.db.column("SELECT id FROM threads WHERE project = ?", self.call.project)
-        if thread := first_of(self._select("id = ?", whole_id(thread_id, ids))):
+        wanted = whole_id(thread_id, ids)
+        if thread := first_of(self._select("id = ?", wanted)):
             return thread
         raise no_such_id("thread", thread_id, self.HOW_TO_LIST)
 
@@ -13223,7 +13245,8 @@ class Records:
         """Return a record of this project, or of none; or raise an error."""
         project = Viewpoint(self.call).project
         ids = self.db.column("SELECT id FROM records WHERE project IN (?, '')", project)
-        if record := first_of(self._select("id = ?", whole_id(record_id, ids))):
+        wanted = whole_id(record_id, ids)
+        if record := first_of(self._select("id = ?", wanted)):
             return record
         raise no_such_id("record", record_id, "`acm log` lists them.")
 
@@ -13247,6 +13270,7 @@ class Records:
         If one has that `event_key` already, return its id, or raise an error if the two differ.
         """
         call = self.call
+        redacted = redact_json(metadata)
         record = Record(
             id=new_id("r"),
             project=Viewpoint(call).project,
@@ -13256,7 +13280,7 @@ class Records:
             summary=redact(summary),
             outcome=redact(outcome),
             event_key=redact(event_key) or None,
-            metadata=json.dumps(redact_json(metadata), ensure_ascii=False, sort_keys=True),
+            metadata=json.dumps(redacted, ensure_ascii=False, sort_keys=True),
         )
         with self.db.write():
             same_key = self._select(
@@ -15251,7 +15275,8 @@ class Chats:
         with self.archive.db.optional(patience=1):
             self.archive.drop_expired()
             for chat in list(waiting):
-                unread = chat.size - (self.archive.bookmark_of(chat) or BEGINNING).offset
+                bookmark = self.archive.bookmark_of(chat) or BEGINNING
+                unread = chat.size - bookmark.offset
                 if unread < self.TOO_LARGE_TO_WAIT_FOR and not deadline.has_passed():
                     self.index(chat)
                     waiting.remove(chat)
@@ -15380,7 +15405,8 @@ class ChatList:
             since = entries[0].summary.updated - self.LIMIT_MATTERS
         stopped = self.stopped_since(entries, since)
         first = [entry for entry in stopped if not entry.summary.headless]
-        first += [entry for entry in stopped if entry.summary.headless][: self.HEADLESS_AT_THE_TOP]
+        headless = [entry for entry in stopped if entry.summary.headless]
+        first += headless[: self.HEADLESS_AT_THE_TOP]
         ranked = sorted(entries, key=lambda one: (bool(one.summary.job), one.summary.headless))
         here = (entry for entry in ranked if not entry.summary.job and self.is_here(entry.chat))
         in_turn = [*first, *islice(here, self.HERE_AT_LEAST), *ranked]
@@ -16273,7 +16299,8 @@ class Scorer:
         """Return what a text gains by holding words that the caller asked about."""
         if not self.about:
             return 0
-        return self.ABOUT * min(len(stems(text) & self.about), 2)
+        in_common = stems(text) & self.about
+        return self.ABOUT * min(len(in_common), 2)
 
     # The user's words
 
@@ -16618,7 +16645,8 @@ class Chooser:
         """
         selection = self.selection
         done_since = set()
-        for index in reversed(range(self.turn_start(), len(self.events))):
+        this_turn = range(self.turn_start(), len(self.events))
+        for index in reversed(this_turn):
             kind, text = self.events[index].wording
             age = len(self.events) - index
             if kind in ("assistant", "report", "errand"):
@@ -17274,7 +17302,8 @@ class Handoff:
         if not open_items:
             return []
         text = "\n".join([f"Its to-do list, not updated for {turns}, still had:", *open_items])
-        return [to_dos._replace(kind="brief", text=clip(text, self.TO_DO_ROOM // 2))]
+        shown = clip(text, self.TO_DO_ROOM // 2)
+        return [to_dos._replace(kind="brief", text=shown)]
 
     def steps(self) -> list[Json]:
         """Return the present to-do list. If it is too long, finished steps give way."""
@@ -18461,7 +18490,8 @@ class Jobs:
         self.db.update("jobs", job.id, chat=job.chat, **changes)
 
     def release_holds(self, job: Job) -> None:
-        self.call.holds.release_all_of(self.call.sessions.chats_of(job.id))
+        workers = self.call.sessions.chats_of(job.id)
+        self.call.holds.release_all_of(workers)
 
     def finish(self, job: Job, state: str, report: JobReport) -> None:
         """End a job's turn: store its report, free its holds, log it and index its words.
@@ -19419,7 +19449,8 @@ class CommitGuard:
 
     def write_rules(self, path: str, lines: Sequence[str]) -> None:
         os.makedirs(os.path.dirname(path), exist_ok=True)
-        File(path).write_atomic(encoded("\n".join([*lines, ""])))
+        text = "\n".join([*lines, ""])
+        File(path).write_atomic(encoded(text))
 
     def set(self, key: str, value: str) -> None:
         """Set one of git's settings, for this worktree alone."""
@@ -20003,7 +20034,8 @@ class WorkingStates:
         now = self.take()
         pathspec = [f":(literal){name}" for name in among]
         parts = []
-        for start in range(0, max(len(pathspec), 1), LIST_ITEMS):  # a command line has its limit
+        end = max(len(pathspec), 1)  # no names make one batch, which stands for all files
+        for start in range(0, end, LIST_ITEMS):  # a command line has its limit
             batch = pathspec[start : start + LIST_ITEMS]
             parts.append(self.diff(state, now, "--", *batch))
         if lacking := sorted(self.left_out.intersection(among or self.left_out)):
@@ -20076,9 +20108,11 @@ class JobDiff:
 
     def in_own_worktree(self) -> str:
         """Return the diff of a job that is at work in a worktree; "" until that is ready."""
-        if not os.path.exists(Worktree(self.store, self.job).ready_marker):
+        worktree = Worktree(self.store, self.job)
+        if not os.path.exists(worktree.ready_marker):
             return ""
-        with closing(WorkingStates(self.job.workplace(self.store))) as states:
+        workplace = self.job.workplace(self.store)
+        with closing(WorkingStates(workplace)) as states:
             return redact_diff(states.since(self.job.report.base))
 
     def in_place(self) -> str:
@@ -20323,14 +20357,16 @@ class Brief:
         wanted = stems(f"{job.summary} {job.task.task[: self.COMPARED_TASK]}")
 
         def worth(note: Note) -> int:
-            shared_words = min(len(wanted & stems(note.text[: self.COMPARED_NOTE])), 3)
+            its_stems = stems(note.text[: self.COMPARED_NOTE])
+            shared_words = min(len(wanted & its_stems), 3)
             if note.thread == job.thread:
                 return shared_words + 2
             return shared_words
 
         notes, _ = call.notes.most_relevant(LIST_ITEMS, only_trusted=True)
         notes.sort(key=worth, reverse=True)
-        lines = take_within(call.notes.lines(notes, self.NOTE_ROOM), self.NOTES_ROOM)
+        all_lines = call.notes.lines(notes, self.NOTE_ROOM)
+        lines = take_within(all_lines, self.NOTES_ROOM)
         told = notes[: len(lines)]
         self.given["notes"] = [note.id for note in told]
         return "\n".join(lines)
@@ -20791,7 +20827,8 @@ class Merges:
         applying = Merge(self.call.store, job.id)
         try:
             Folder(scratch).delete()
-            comparison = Comparison(worktree, self.call.tree, Folder(scratch).make_private())
+            private = Folder(scratch).make_private()
+            comparison = Comparison(worktree, self.call.tree, private)
             steps = comparison.steps()
             if comparison.conflicts:
                 names = ", ".join(comparison.conflicts[: self.MOST_CONFLICTS])
@@ -20933,7 +20970,8 @@ class Herdr(Panes):
         return get_dict(parse_object(done.stdout), "result")
 
     def unfitness(self) -> str:
-        said = Program(["herdr", "--version"]).run_to_end(timeout=self.TIMEOUT).stdout
+        asking = Program(["herdr", "--version"])
+        said = asking.run_to_end(timeout=self.TIMEOUT).stdout
         numbers = re.findall(rb"\d+", said)
         version = tuple(map(int, numbers[:3]))
         if version >= self.OLDEST:
@@ -20949,7 +20987,8 @@ class Herdr(Panes):
                 if error.code != "server_not_running":
                     raise
             if attempt == 0:
-                Program(["herdr", "--session", "acm", "server"]).detach(self.environment())
+                server = Program(["herdr", "--session", "acm", "server"])
+                server.detach(self.environment())
             time.sleep(self.INTERVAL)
         raise AcmError("panes", "its server did not start")
 
@@ -21099,9 +21138,8 @@ class Worker:
         self.ending = TurnEnded(state="")  # the last that it has signalled; none so far
         self.events: list[Event] = []
         self.noise: list[str] = []  # the last lines of stderr
-        self.lines: queue.Queue[tuple[bool, bytes]] = queue.Queue(
-            self.MOST_QUEUED
-        )  # (is_stderr, line)
+        # Each line that it prints, after whether that came on stderr.
+        self.lines: queue.Queue[tuple[bool, bytes]] = queue.Queue(self.MOST_QUEUED)
 
     def options(self) -> RunOptions:
         """Return what this run is started with. An agent that has taken over gets no model name."""
@@ -21189,14 +21227,16 @@ class Worker:
                     elif isinstance(item, CommandStarted) and item.line.strip():
                         yield CommandStarted(redact(item.line))
                     elif isinstance(item, Event) and item.text.strip():
-                        self.events.append(redact_event(item)._replace(at=time.time()))
+                        redacted = redact_event(item)
+                        self.events.append(redacted._replace(at=time.time()))
                         yield self.events[-1]
 
     def understand(self, is_stderr: bool, line: bytes) -> Iterable[Happening]:
         """Return what happened in a line. All but stdout's JSON is stderr's, and kept as noise."""
         if not is_stderr and (record := parse_object(line)):
             return self.runner.follow(record, self.output)
-        text = printable(line[: self.NOISE_BYTES].decode(errors="replace")).strip()
+        start = line[: self.NOISE_BYTES].decode(errors="replace")
+        text = printable(start).strip()
         if text:
             self.noise = [*self.noise, text][-self.LINES_OF_NOISE :]
         return self.runner.follow_stderr(text, self.output)
@@ -21696,7 +21736,8 @@ class Supervisor:
             usage.lift_limit(self.job.agent)
 
     def free_agents(self) -> list[str]:
-        return self.job.call(self.store).usage.look_everywhere().free_agents()
+        call = self.job.call(self.store)
+        return call.usage.look_everywhere().free_agents()
 
     def successor(self, tried: Sequence[str]) -> str:
         """Return the first of the fallback agents that can take the job over, or ""."""
@@ -22412,21 +22453,33 @@ ORDINAL = r"(\d\d?)(?:st|nd|rd|th)?"
 OF_YEAR = r"(?:,? ?(\d{4}))?"
 DATE_FORMS: dict[str, Callable[[Calendar, re.Match[str]], Span]] = {
     # 2026-03-14; the 14th of March; March 14, 2026; March 2026; in March; in 2026
-    r"(\d{4})-(\d\d)-(\d\d)": lambda c, m: c.date(m[1], m[2], m[3]),
-    rf"{ORDINAL} (?:of )?{MONTH}{OF_YEAR}": lambda c, m: c.date(m[3], m[2], m[1]),
-    rf"{MONTH} {ORDINAL}{OF_YEAR}": lambda c, m: c.date(m[3], m[1], m[2]),
-    rf"{MONTH},? (\d{{4}})": lambda c, m: c.date(m[2], m[1], None),
-    rf"(?:in|during|last|of|from|early|late) {MONTH}": lambda c, m: c.date(None, m[1], None),
-    r"(?:in|during|of) (20\d\d)": lambda c, m: c.period("year", c.today.year - int(m[1])),
-    # today; yesterday; last week; three days ago; on Monday
-    r"today|this (?:morning|afternoon|evening)": lambda c, m: c.period("day", back=0),
-    r"yesterday|last night": lambda c, m: c.period("day", back=1),
-    r"this (week|month|year)": lambda c, m: c.period(m[1], back=0),
-    r"last (week|month|year)": lambda c, m: c.period(m[1], back=1),
-    r"(\d{1,3}|a|one|two|three|four|five|six) (day|week|month)s? ago": (
-        lambda c, m: c.period(m[2], c.number_in(m[1]))
+    r"(\d{4})-(\d\d)-(\d\d)": lambda calendar, said: calendar.date(said[1], said[2], said[3]),
+    rf"{ORDINAL} (?:of )?{MONTH}{OF_YEAR}": (
+        lambda calendar, said: calendar.date(said[3], said[2], said[1])
     ),
-    rf"(last|on|this) ({WEEKDAYS.replace(' ', '|')})": lambda c, m: c.weekday(m[2], m[1] == "last"),
+    rf"{MONTH} {ORDINAL}{OF_YEAR}": (
+        lambda calendar, said: calendar.date(said[3], said[1], said[2])
+    ),
+    rf"{MONTH},? (\d{{4}})": lambda calendar, said: calendar.date(said[2], said[1], None),
+    rf"(?:in|during|last|of|from|early|late) {MONTH}": (
+        lambda calendar, said: calendar.date(None, said[1], None)
+    ),
+    r"(?:in|during|of) (20\d\d)": (
+        lambda calendar, said: calendar.period("year", calendar.today.year - int(said[1]))
+    ),
+    # today; yesterday; last week; three days ago; on Monday
+    r"today|this (?:morning|afternoon|evening)": (
+        lambda calendar, said: calendar.period("day", back=0)
+    ),
+    r"yesterday|last night": lambda calendar, said: calendar.period("day", back=1),
+    r"this (week|month|year)": lambda calendar, said: calendar.period(said[1], back=0),
+    r"last (week|month|year)": lambda calendar, said: calendar.period(said[1], back=1),
+    r"(\d{1,3}|a|one|two|three|four|five|six) (day|week|month)s? ago": (
+        lambda calendar, said: calendar.period(said[2], calendar.number_in(said[1]))
+    ),
+    rf"(last|on|this) ({WEEKDAYS.replace(' ', '|')})": (
+        lambda calendar, said: calendar.weekday(said[2], said[1] == "last")
+    ),
 }
 
 
@@ -22730,7 +22783,8 @@ class Search:
         """Return, by number, the scores of documents that have a word or are of the time named."""
         scores = self.summed_weights(self.documents, terms)
         if self.question.span:
-            for number in Documents(self.call.db).numbers_between(*self.question.span):
+            of_the_time = Documents(self.call.db).numbers_between(*self.question.span)
+            for number in of_the_time:
                 scores.setdefault(number, 0)
         return scores
 
@@ -22798,7 +22852,8 @@ class Search:
     def found_note(self, note: Note) -> Found:
         """Return a note with its standing, from its votes and from where it was written."""
         call = self.call
-        standing = self.PER_VOTE ** max(-MOST_VOTES, min(MOST_VOTES, note.votes))
+        votes = max(-MOST_VOTES, min(MOST_VOTES, note.votes))
+        standing = self.PER_VOTE**votes
         if not self.everywhere and (note.tree, note.branch) == (call.tree, call.checkout.branch):
             standing *= self.WRITTEN_HERE
         details = drop_empty(kind="note", text=note.text, stale=self.stale.get(note.id))
@@ -22859,7 +22914,8 @@ class Search:
     def found_memory(self, memory: Memory) -> Found:
         """Return one of the agents' own memories as a search shows and weighs it."""
         view = memory.view(LINE_BYTES) | {"kind": "memory"}
-        project = self.call.projects.that_had(Checkout.of_chat(memory.project).root)
+        root = Checkout.of_chat(memory.project).root
+        project = self.call.projects.that_had(root)
         return Found(
             view=view,
             terms=self.memories[memory],
@@ -23460,7 +23516,8 @@ class Context:
             moved = {entry.ref for entry in entries}
             jobs = [job for job in jobs if job.id in moved and job.caller != call.caller.chat]
         jobs.sort(key=lambda job: (job.is_open_business(call.store), job.queued), reverse=True)
-        return take_within((job.list_view(call.store) for job in jobs), self.OTHER_JOBS_BYTES)
+        views = (job.list_view(call.store) for job in jobs)
+        return take_within(views, self.OTHER_JOBS_BYTES)
 
     def changed_lists(self, lists: Json, digests: Json, with_held: bool) -> Json:
         """Return the lists that have changed, and under `cleared` those that have become empty.
@@ -23495,7 +23552,8 @@ class Context:
     def new_memories(self, memories: Sequence[Memory]) -> Json:
         """Return the part of the result with the untold memories. A changed one has a new id."""
         new = [memory for memory in memories if memory.id not in self.told.memories]
-        views = take_within((memory.view(EXCERPT_BYTES) for memory in new), self.MEMORIES_BYTES)
+        excerpts = (memory.view(EXCERPT_BYTES) for memory in new)
+        views = take_within(excerpts, self.MEMORIES_BYTES)
         more = ""
         if len(views) < len(new):
             more = advise_reading(f"memories has all {len(memories)}.")
@@ -23590,13 +23648,16 @@ class Welcome:
             work_room = min(room - json_size(lines), self.WORK_ROOM)
             lines += take_within(self.open_work(), work_room)
             memories = Memories(call).here()
-            room -= json_size(lines) + json_size(self.memory_lines(memories, self.MEMORIES_ROOM))
+            for_memories = json_size(self.memory_lines(memories, self.MEMORIES_ROOM))
+            room -= json_size(lines) + for_memories
             unpinned = notes[len(pinned) :]
-            shown = pinned + take_within(call.notes.lines(unpinned, self.NOTE_ROOM), room)
+            unpinned_lines = call.notes.lines(unpinned, self.NOTE_ROOM)
+            shown = pinned + take_within(unpinned_lines, room)
             told.welcomed = [note.id for note in notes[: len(shown)]]
         lines += self.note_lines(shown, total)
         lines += self.memory_lines(memories, self.ROOM - json_size(lines))
-        return unasked_text(self.HEADING, take_within(map(redact, lines), self.ROOM))
+        fitting = take_within(map(redact, lines), self.ROOM)
+        return unasked_text(self.HEADING, fitting)
 
     def notice(self) -> str:
         """Return a line for the user on a chat that a usage limit has stopped, or ""."""
@@ -23611,7 +23672,8 @@ class Welcome:
         own = self.activity.recent.get(self.call.caller.chat)
         if not own or not self.call.may_see_chats():
             return []
-        story = Story(self.call, Shortlist(self.call.chats, own).part)
+        shortlist = Shortlist(self.call.chats, own)
+        story = Story(self.call, shortlist.part)
         rules = story.standing_rules(room)
         if not rules:
             return []
@@ -23695,7 +23757,8 @@ class Welcome:
         if not pinned:
             return []
         for length in self.PINNED_LENGTHS:
-            lines = take_within(self.call.notes.lines(pinned, length), self.PINNED_ROOM)
+            all_lines = self.call.notes.lines(pinned, length)
+            lines = take_within(all_lines, self.PINNED_ROOM)
             if len(lines) == len(pinned):
                 break
         return lines
@@ -24152,7 +24215,8 @@ class Compaction:
         compacting.set("", call.caller.chat)
         hook_lag = 5  # the hook runs a moment after the agent has begun
         since = float(announced) - hook_lag
-        events = Chats.recent_events(call.chats.named(call.caller.chat), since)
+        chat = call.chats.named(call.caller.chat)
+        events = Chats.recent_events(chat, since)
         return any(event.kind == "summary" and event.at > since for event in events)
 
 
@@ -24392,7 +24456,8 @@ class Quotations:
         may_be = self.is_enough({term for term in self.terms if term in lowered})  # far quicker
         if not may_be:
             return False
-        return self.is_enough(set(self.terms).intersection(split_words(text)))
+        held = set(self.terms).intersection(split_words(text))
+        return self.is_enough(held)
 
     def is_enough(self, found: set[str]) -> bool:
         """Return whether these words of the text make a quotation: a code, or most or all."""
@@ -25046,7 +25111,8 @@ class Backups:
         with self.db.write():  # so that nothing is written between the saving and the replacing
             if not previous:
                 previous = BackupWriter(Store(store.home, store.profile)).save()
-            store.tombstones.add_missing(File(store.path(FORGOTTEN_FILE)).read_object())
+            forgotten = File(store.path(FORGOTTEN_FILE)).read_object()
+            store.tombstones.add_missing(forgotten)
             unmerged = Worktree.unmerged_work(store)
             self.replace_rows(snapshot, unmerged.values())
         files = snapshot.context_files()
@@ -25131,7 +25197,8 @@ class Backups:
         snapshot = Snapshot(path)
         snapshot.catch_up_with(db)
         snapshot.run("UPDATE jobs SET collected = 1, processes = '{}'")
-        Tombstones(snapshot).remove(flattened(self.own_ids().values()))
+        ids = flattened(self.own_ids().values())
+        Tombstones(snapshot).remove(ids)
         with db.write():
             written_there = snapshot.rows("SELECT id FROM notes WHERE NOT foreign_born")
             brought_by_git = "DELETE FROM notes WHERE id = ? AND foreign_born"
@@ -25616,7 +25683,8 @@ class MarkdownImport:
     @cached_property
     def is_context_file(self) -> bool:
         """Whether it is a CONTEXT.md, by its name or by its entries."""
-        has_entries = re.search(ContextParser.ENTRY_MARK, MarkdownFile(self.path).read_strictly())
+        whole_text = MarkdownFile(self.path).read_strictly()
+        has_entries = re.search(ContextParser.ENTRY_MARK, whole_text)
         return bool(has_entries) or os.path.basename(self.path) == "CONTEXT.md"
 
     def usual_scope(self) -> str:
@@ -26439,7 +26507,8 @@ class SetupJournal:
         if content is None:
             return ""
         name = f"{checksum_of(content)}-{os.path.basename(path).lstrip('.')}"
-        copy = os.path.join(Folder(self.backups).make_private(), name)
+        folder = Folder(self.backups).make_private()
+        copy = os.path.join(folder, name)
         File(copy).write_atomic(content)
         return copy
 
@@ -26613,7 +26682,8 @@ class Setup:
     @staticmethod
     def moving_variables() -> dict[str, str]:
         """Return the variables by which the user has moved an agent's folder, with their values."""
-        return drop_empty(**only(dict(os.environ), *AllAgents.folder_variables()))
+        names = AllAgents.folder_variables()
+        return drop_empty(**only(dict(os.environ), *names))
 
     def store_flags(self) -> list[str]:
         """Return the flags that lead acm to this store."""
@@ -26861,8 +26931,9 @@ class Setup:
         """Delete the launcher's folder if it is empty, and the cache, which acm can make anew."""
         if not self.choices.is_dry_run:
             Folder(os.path.expanduser(CACHE_FOLDER)).delete()
+            launcher = os.path.expanduser(REGISTERED_LAUNCHER)
             with suppress(OSError):
-                os.rmdir(os.path.dirname(os.path.expanduser(REGISTERED_LAUNCHER)))
+                os.rmdir(os.path.dirname(launcher))
 
     # What the user is told
 
@@ -28509,7 +28580,8 @@ class RestoreView(View):
 
     def lines(self) -> list[str]:
         missing = ImportView(self.result).missing_folders()
-        return spaced([*self.on_the_store(), *self.on_context_files()], missing)
+        done = [*self.on_the_store(), *self.on_context_files()]
+        return spaced(done, missing)
 
     def on_the_store(self) -> Iterator[str]:
         """Yield what has become of the notes, the settings, the chats and the jobs' worktrees."""
@@ -30089,7 +30161,8 @@ class Successor:
         prompt = Briefing(handoff).text().replace("\0", "")
         folder = self.call.checkout.folder
         os.chdir(folder)
-        Program([*self.command, prompt]).run_in_our_place(AllAgents.environment_for_person(folder))
+        environment = AllAgents.environment_for_person(folder)
+        Program([*self.command, prompt]).run_in_our_place(environment)
 
 
 RESUME_PARAMS = (
@@ -31890,7 +31963,8 @@ class ToolFrontend(Frontend):
         self.reports = 0  # of progress, so far
         arguments = get_dict(request.params, "arguments")
         given = without(arguments, *(agent or Agent).own_arguments)
-        ignored = unique(Param.unknown_among([*op.params, REPO_PATH], given))
+        params = [*op.params, REPO_PATH]
+        ignored = unique(Param.unknown_among(params, given))
         names = (headline(redact(name[:REDACTED_SPAN]), NAME_ROOM) for name in ignored)
         self.remarks = drop_empty(ignored=take_within(names, self.IGNORED_BYTES))
 
@@ -32077,7 +32151,8 @@ class Server(Protocol):
             folder = typed_path(given, self.options.folder())
         else:
             folder = self.workspace(request, agent)
-        caller = Caller(self.calling_chat(request, agent, folder), lease=self.name)
+        chat = self.calling_chat(request, agent, folder)
+        caller = Caller(chat, lease=self.name)
         if not os.path.exists(store.lease_path(self.name)):
             with suppress(OSError):
                 Lease(store.lease_path(self.name)).take_lease()
@@ -32156,9 +32231,8 @@ class Server(Protocol):
         if request.is_stateless:
             return folders_in(get_any(request.params, "inputResponses", "roots"))
         if self.roots is None and "roots" in request.capabilities:
-            seconds = (
-                self.LONG_WAIT if Checkout.is_no_project(self.options.folder()) else self.SHORT_WAIT
-            )
+            is_needed = Checkout.is_no_project(self.options.folder())
+            seconds = self.LONG_WAIT if is_needed else self.SHORT_WAIT
             self.roots = folders_in(self.ask("roots/list", seconds))
         return self.roots or []
 
@@ -32694,7 +32768,8 @@ complete -c acm -F -n '_acm_choices | string match -q FILES'"""
         """Return the script for bash, zsh or fish."""
         cases = []
         for key, choices in self.table():
-            printing = " ".join(map(Shell.quoted_for_sh, ["printf", r"%s\n", *choices]))
+            words = ["printf", r"%s\n", *choices]
+            printing = " ".join(map(Shell.quoted_for_sh, words))
             if shell == "fish":
                 cases.append(f"        case '{key}'; {printing}")
             else:
@@ -32977,7 +33052,8 @@ class ShellFrontend(Frontend):
     def progress(self, message: str) -> None:
         if Console(sys.stderr).is_terminal():
             over_the_last = "\r\x1b[K"
-            line = cut_to(printable(message), Screen(sys.stderr).columns - 1)
+            width = Screen(sys.stderr).columns - 1
+            line = cut_to(printable(message), width)
             print(over_the_last + line, end="", file=sys.stderr, flush=True)
 
     def ask(self, question: str) -> str:
