@@ -9,6 +9,9 @@ Continue any chat in another agent, have every agent know what one learned, and 
 the others to work. It knows Codex, Claude Code, Cursor, OpenCode, Gemini CLI, Copilot, Kilo and pi,
 and needs only Python 3.9 or later. Start with `python3 acm.py setup`. MIT licence.
 
+This guide has a map of the file, a glossary, the path of one tool call, and last the trust map. Go
+straight to that for what the file can run, write, delete and send.
+
 The map
 -------
 The sections stand in this order, and each uses only those above it:
@@ -53,7 +56,7 @@ The sections stand in this order, and each uses only those above it:
                 which projects and chats it may reach. What makes its result: the pages of read,
                 resuming, the log, watching, `acm config`.
     Front ends  the MCP server; hooks; the command line: parsing, completion, laying out help,
-                printing and paging
+                printing and paging; the `Plumbing`: commands that give no result, such as mcp
 
 Every transcript, and every job's live output, becomes the same stream of `Event`s. Every request
 becomes a `Call`. Each table has one class that holds its SQL, and the call has a property for each
@@ -144,7 +147,8 @@ Glossary
                   supervisor the acm process that sees it through. A job is said to be:
                     active                if it is queued or running
                     unfinished            if it is active, or is blocked: it waits for an answer
-                    in need of attention  if it has asked, been denied a step, hit a limit or failed
+                    in need of attention  if it is blocked, needs_approval (a step was denied it),
+                                          limited (by a usage limit) or failed
                     open business         if it is active, needs attention or waits to be merged
     workplace     the worktree in which a job works: one of its own, or else its caller's
     brief         what a worker is told; the evidence is what it really changed and ran
@@ -185,11 +189,15 @@ It gives a model these tools: context, note_add, note_mark, note_search, read, c
 record, delegate, delegate_wait and job. Through job, a model replies to a job, cancels it
 (its work stays), sees its diff or merges it. Of the tools, only delegate and job can change the
 user's files, with two exceptions: notes and their retractions are added to a shared CONTEXT.md, and
-any call finishes or undoes a merge whose process was killed (`Merges.settle`).
-The command `acm resume` can write a file or start an agent; the tool resume cannot. A model cannot
-ask to erase a note, a chat or a job's work, or to change a setting; but the user's own exclude and
-keep_days apply whenever a tool indexes. A note that a model corrects or retracts stays in that
-note's history.
+any call, or the hook at a chat's start, sees to a merge whose process was killed (`Merges.settle`).
+That merge stands if all its files were in place, and is otherwise undone; a file that has been
+edited since stays as it is.
+The command `acm resume` can write a file or start an agent; the tool resume cannot. No tool can
+erase a note, a chat or a job's work, or change a setting; but the user's own exclude and keep_days
+apply whenever a tool indexes. A note that a model corrects or retracts stays in its history.
+A model with a shell can run any acm command that its agent lets it. Only to a job's worker does acm
+itself refuse those that erase, import, restore or change settings.
+By default, then, any chat can read every project's notes and chats unasked: see "It sends".
 
 It reads the project's files, the table of processes, and the agents' settings, chats and memories;
 and whatever the user has it import or restore.
@@ -217,7 +225,7 @@ It runs:
     tidying job, which spends that agent's tokens, at most once an hour: `Tidier.distil_if_due`.
     If the locale is not UTF-8, `CommandLine.use_utf8` starts acm again in Python's UTF-8 mode.
   - a terminal multiplexer, to show a job in a pane: `Herdr` unasked, if it is installed; `Tmux`
-    if it is chosen; neither after `acm config panes off`.
+    after `acm config panes tmux`; neither after `acm config panes off`.
   - the user's pager, or less, for output that is longer than the terminal: `Screen.show`.
   - the Pythons on PATH, to choose one for setup (`Setup.lasting_python`); and, for doctor, the
     server and the hooks that the user's own settings have for acm (`Registration.ask`).
@@ -251,6 +259,7 @@ A job's worker is the greatest risk here, as it is an agent that nobody watches:
     shell. The worker is sent the uncommitted work as a redacted diff. A long one goes in a file,
     which it may read.
     Because of git's filters and those settings, start no job in a repository that you distrust.
+    If you chat in such repositories, leave `acm config distil` off, as it starts jobs there too.
 
 It writes:
   - the agents' settings, for `acm setup` (`SetupJournal`): in their own folders; in the repository
@@ -274,7 +283,8 @@ It writes:
   - the user's own branches and lightweight tags, in one case only. If a worker commits one of those
     untracked files anyway, then at the turn's end acm makes that commit again without it, and
     likewise those that follow it in the worktree's history. Any branch or lightweight tag that
-    points at one of the old commits is moved to the new one: `HistoryCleaner`.
+    points at one of the old commits is moved to the new one: `HistoryCleaner`. The job's report
+    says so. The old commits stay in git's reflog, and nothing that was pushed is changed.
   - the file that the user names, for a backup or a handoff: `BackupWriter`, `resume_command`.
   - in ~/.cache/acm, this file's bytecode, a second launcher by which it starts itself
     (`Store.command`, `CommandLine.use_utf8`), and the shortcut to that (`Hook.run`). Where Codex
@@ -307,7 +317,7 @@ It deletes:
     which puts a backup in the memory's place.
     If the user sets exclude or keep_days, the copies of chats that ran in those folders, or are
     over that age, go at once and at each later indexing. Notes stay, but lose their quotations.
-    Any job's log that names something erased goes with it: `Eraser.wipe`.
+    Any job's log that names something erased is deleted too: `Eraser.wipe`.
     Otherwise the databases keep everything for ever. A restore first makes a backup, which stays
     in the state folder.
     Nothing is erased from backups, CONTEXT.md files, or damaged databases that were moved aside:
@@ -337,7 +347,7 @@ It refuses, through hooks: an edit of a file that another chat holds (`EditGuard
 that Claude Code gives itself when its usage limit resets, if that chat has since been continued
 elsewhere (`Sequels`). To any other edit it says nothing, except to Cursor. That is told "allow",
 because it would take silence for a refusal. Whether Cursor then skips a question of its own about
-the edit has not been tested.
+the edit has not been tested; `acm setup cursor --no-hooks` leaves all its hooks out.
 
 It redacts:
   - by the rules of `SecretFinder`, through `redact`, `redact_json`, `redact_event` and
@@ -1994,7 +2004,7 @@ class SqliteFile(File):
             yield lock.in_transaction
 
     def set_aside(self) -> str:
-        """Move it out of the way with its log, as it is damaged. Return its new path."""
+        """Move it out of the way with its WAL files, as it is damaged. Return its new path."""
         kept = f"{self.path}.corrupt-{int(time.time())}-{os.urandom(2).hex()}"
         for suffix in ("-wal", "-shm", ""):
             try:
@@ -25732,7 +25742,7 @@ class Importer:
 
     def __init__(self, call: Call, scope: str) -> None:
         self.call = call
-        self.scope = scope  # of the notes that Markdown becomes
+        self.scope = scope  # one of `SCOPES`, for notes that are made from a Markdown file
 
     def bring_in_all(self, paths: Iterable[str]) -> tuple[dict[str, int], Counter[str]]:
         """Import each path, and bring any shared CONTEXT.md up to date.
@@ -26151,6 +26161,10 @@ class Statement:
         self.value = value  # where its value starts; 0 for a header
         self.end = end
 
+    @property
+    def is_header(self) -> bool:
+        return not self.value
+
 
 class TomlText(SettingsText):
     """Enough of TOML to check a file, to replace one table in it, and to add to a list of them."""
@@ -26182,7 +26196,7 @@ class TomlText(SettingsText):
         while at < len(self.text):
             statement = self.statement_at(at, table)
             path = statement.path
-            if not statement.value:
+            if statement.is_header:
                 table = path
             earlier = defined.get(path, statement)
             if self.opens_list_item(statement) and self.opens_list_item(earlier):
@@ -26279,7 +26293,7 @@ class TomlText(SettingsText):
         present = [self.text[one.start : one.end].strip() for one in ours]
         if present == block.splitlines():
             return
-        header = first_of(statement for statement in ours if not statement.value)
+        header = first_of(statement for statement in ours if statement.is_header)
         for statement in reversed(ours):
             if block and statement == header:
                 self.splice(statement.start, statement.end, block)
@@ -26320,14 +26334,15 @@ class TomlText(SettingsText):
     def require_table(self, name: str) -> None:
         """Refuse to go on if a top-level name stands for something that no header can add to."""
         for statement in self.statements():
-            if statement.path == (name,) and (statement.value or self.opens_list_item(statement)):
+            is_table = statement.is_header and not self.opens_list_item(statement)
+            if statement.path == (name,) and not is_table:
                 problem = "is written inline or as a list, and so cannot be added to"
                 raise CannotEdit(f"its {name} {problem}")
 
     def cut_out(self, statement: Statement) -> None:
         """Remove a statement. A header takes the blank line above it along."""
         start = statement.start
-        if not statement.value and self.text.endswith(self.newline * 2, 0, start):
+        if statement.is_header and self.text.endswith(self.newline * 2, 0, start):
             start -= len(self.newline)
         self.splice(start, statement.end)
 
@@ -29052,7 +29067,7 @@ class Operation(Command):
 
 
 OPERATIONS: list[Operation] = []
-NO_COMMAND = "(none)"  # in place of a command's name, for `acm` alone
+BARE_COMMAND = "(none)"  # the name of the command that `acm` alone runs
 
 
 def operation(*params: Param, **fields: Any) -> Callable[[Function], Function]:
@@ -30998,7 +31013,7 @@ def usage(call: Call) -> Json:
 
 
 @operation(
-    command=NO_COMMAND, effect="reads", needs_project=False, view=SituationView, is_paged=False
+    command=BARE_COMMAND, effect="reads", needs_project=False, view=SituationView, is_paged=False
 )
 def where_it_stands(call: Call) -> Json:
     """Alone, acm shows where the project stands."""
@@ -31110,17 +31125,17 @@ class ConfigKey:
         self,
         meaning: str,
         parse: Callable[[Sequence[str]], str],
-        defaults: Collection[str] = (),
+        unset_by: Collection[str] = (),
         erases: bool = False,
-        is_projects: bool = False,
+        is_per_project: bool = False,
         words: Callable[[str], list[str]] = lambda value: [value],
         suggests: Collection[str] = (),
     ) -> None:
         self.meaning = meaning
         self.parse = parse  # gives what is stored for the words that were typed
-        self.defaults = defaults  # words for its default, which unset it
+        self.unset_by = unset_by  # words that stand for its default, such as "off"
         self.erases = erases  # what it does not allow goes at once
-        self.is_projects = is_projects  # each project has its own
+        self.is_per_project = is_per_project
         self.words = words  # undoes `parse`
         self.suggests = suggests  # what Tab offers
 
@@ -31180,7 +31195,7 @@ CONFIG = {
     "fallback": ConfigKey(
         "agents that take over a job at a usage limit",
         ConfigKey.worker_list,
-        defaults=("off", "none"),
+        unset_by=("off", "none"),
         suggests=RUNNERS,
     ),
     "max_jobs": ConfigKey(
@@ -31196,8 +31211,8 @@ CONFIG = {
     "verify": ConfigKey(
         "the command that this project's jobs must pass",
         ConfigKey.command_line,
-        defaults=("off", "none"),
-        is_projects=True,
+        unset_by=("off", "none"),
+        is_per_project=True,
     ),
     "panes": ConfigKey(
         "auto (herdr if installed), herdr, tmux or off",
@@ -31207,7 +31222,7 @@ CONFIG = {
     "distil": ConfigKey(
         "the agent that distils a chat when it ends",
         ConfigKey.distiller_name,
-        defaults=("off", "none"),
+        unset_by=("off", "none"),
         suggests=RUNNERS,
     ),
     "exclude": ConfigKey(
@@ -31219,15 +31234,15 @@ CONFIG = {
     "keep_days": ConfigKey(
         "how long copies of chats are kept; older ones are erased",
         ConfigKey.one_matching(r"[1-9]\d{0,4}", "a number of days, from 1"),
-        defaults=("off", "forever", "for ever"),
+        unset_by=("off", "forever", "for ever"),
         erases=True,
     ),
     "agents": ConfigKey(
         "the only agents that this project's chats may go to",
         ConfigKey.agent_list,
-        defaults=("all",),
+        unset_by=("all",),
         suggests=AGENTS,
-        is_projects=True,
+        is_per_project=True,
     ),
 }
 
@@ -31248,12 +31263,12 @@ class Configuration:
         Some settings erase copies of chats at once. For those return what was erased, else {}.
         """
         setting = CONFIG[key]
-        value = ""
-        if words and " ".join(words) not in setting.defaults:
+        value = ""  # which unsets it
+        if words and " ".join(words) not in setting.unset_by:
             value = setting.parse(words)
         if setting.erases:
             return self.choose_and_erase(key, value)
-        project = self.call.project if setting.is_projects else ""
+        project = self.call.project if setting.is_per_project else ""  # for all projects
         self.settings.choose(key, value, project)
         return {}
 
@@ -31299,8 +31314,8 @@ class Configuration:
 
     def view(self, key: str) -> Json:
         """Return a setting with its meaning, and its value: this project's, if it has its own."""
-        is_projects = CONFIG[key].is_projects and not self.call.has_no_project
-        value = self.settings.chosen(key, self.call.project if is_projects else "")
+        is_per_project = CONFIG[key].is_per_project and not self.call.has_no_project
+        value = self.settings.chosen(key, self.call.project if is_per_project else "")
         return {"key": key, "value": value.replace("\n", ", "), "meaning": CONFIG[key].meaning}
 
 
@@ -33073,7 +33088,7 @@ class CommandLine:
 
     def dispatch(self, arguments: Sequence[str]) -> int:
         """Run the command that the arguments name, and return the exit code."""
-        name = first_of(arguments) or NO_COMMAND
+        name = first_of(arguments) or BARE_COMMAND
         rest = arguments[1:]
         if name == "job" and len(rest) == 1 and rest[0].startswith("j_"):  # with no action
             name = "read"
@@ -33110,7 +33125,7 @@ class CommandLine:
         if options.json and op.refuses_json:
             raise AcmError("usage", op.refuses_json)
         given = {}
-        if op.command != NO_COMMAND:
+        if op.command != BARE_COMMAND:
             given = CommandParser(op).parse(arguments)
         wants_json = options.json or op.view is JsonView
         frontend = ShellFrontend(wants_json, has_seconds_flag=SECONDS.name in given)
