@@ -185,19 +185,23 @@ In acm's repository, a test fails if a function that runs, writes or deletes som
 here, or if the file gains a way to send. A class stands for all its methods. The classes in
 Basics only do as these ask, so the test leaves them out, and few are named.
 
+The three things that matter most:
+  - By default a model in any agent can read the notes and chats of every project, unasked.
+  - A job's worker is an agent that edits files and runs commands while nobody watches.
+  - Start no job in a repository that you distrust.
+
 It gives a model these tools: context, note_add, note_mark, note_search, read, chats, resume,
 record, delegate, delegate_wait and job. Through job, a model replies to a job, cancels it
 (its work stays), sees its diff or merges it. Of the tools, only delegate and job can change the
 user's files, with two exceptions: notes and their retractions are added to a shared CONTEXT.md, and
-any call, or the hook at a chat's start, sees to a merge whose process was killed (`Merges.settle`).
-That merge stands if all its files were in place, and is otherwise undone; a file that has been
-edited since stays as it is.
+a merge whose process was killed is put in order by the next call, or the hook at a chat's start
+(`Merges.settle`). If all its files were in place, it stands. Otherwise the user's files are put
+back, but for any that has been edited since; and the job keeps its work, to be merged again.
 The command `acm resume` can write a file or start an agent; the tool resume cannot. No tool can
 erase a note, a chat or a job's work, or change a setting; but the user's own exclude and keep_days
 apply whenever a tool indexes. A note that a model corrects or retracts stays in its history.
 A model with a shell can run any acm command that its agent lets it. Only to a job's worker does acm
 itself refuse those that erase, import, restore or change settings.
-By default, then, any chat can read every project's notes and chats unasked: see "It sends".
 
 It reads the project's files, the table of processes, and the agents' settings, chats and memories;
 and whatever the user has it import or restore.
@@ -255,11 +259,12 @@ A job's worker is the greatest risk here, as it is an agent that nobody watches:
     So a repository's own settings can have those two workers start programs. For Gemini CLI that
     holds even in a read-only job. Cursor cannot be kept to reading, and is refused read-only jobs.
   - In a read-only job, Codex has its sandbox. Copilot is denied the edit tools, and the commands
-    that it judges to write. The rest of those that take such jobs are denied the edit tools and the
-    shell. The worker is sent the uncommitted work as a redacted diff. A long one goes in a file,
-    which it may read.
-    Because of git's filters and those settings, start no job in a repository that you distrust.
-    If you chat in such repositories, leave `acm config distil` off, as it starts jobs there too.
+    that it judges to write. Claude Code, Gemini CLI, OpenCode, Kilo and pi are denied the edit
+    tools and the shell. The worker is sent the uncommitted work as a redacted diff. A long one goes
+    in a file, which it may read.
+  - So even a read-only job can start a repository's programs, through git's filters or an agent's
+    settings. If you chat in repositories that you distrust, leave `acm config distil` off, as it
+    starts jobs there too.
 
 It writes:
   - the agents' settings, for `acm setup` (`SetupJournal`): in their own folders; in the repository
@@ -318,8 +323,8 @@ It deletes:
     If the user sets exclude or keep_days, the copies of chats that ran in those folders, or are
     over that age, go at once and at each later indexing. Notes stay, but lose their quotations.
     Any job's log that names something erased is deleted too: `Eraser.wipe`.
-    Otherwise the databases keep everything for ever. A restore first makes a backup, which stays
-    in the state folder.
+    Otherwise the databases keep everything for ever: a short note after its week too, and the copy
+    of a chat that its agent has deleted. A restore first makes a backup, in the state folder.
     Nothing is erased from backups, CONTEXT.md files, or damaged databases that were moved aside:
     `acm forget` names those that still hold what it has erased.
   - jobs' logs and diffs that are a month old, in `acm tidy` when it is not given --with:
@@ -476,6 +481,7 @@ class Advice(str):
 
 
 def for_person(value: object) -> str:
+    """Return the form of a text that is for a person, which differs only for an `Advice`."""
     if isinstance(value, Advice):
         return value.for_person
     return str(value)
@@ -628,18 +634,21 @@ def get_any(value: Any, *keys: str) -> Any:
 
 
 def get_str(value: Any, *keys: str) -> str:
+    """Return the text at some keys in nested objects, or "" if none is there."""
     for key in keys:
         value = value.get(key) if isinstance(value, dict) else None
     return value if isinstance(value, str) else ""
 
 
 def get_dict(value: Any, *keys: str) -> Json:
+    """Return the object at some keys in nested objects, or {} if none is there."""
     for key in keys:
         value = value.get(key) if isinstance(value, dict) else None
     return value if isinstance(value, dict) else {}
 
 
 def get_list(value: Any, *keys: str) -> list[Any]:
+    """Return the list at some keys in nested objects, or [] if none is there."""
     for key in keys:
         value = value.get(key) if isinstance(value, dict) else None
     return value if isinstance(value, list) else []
@@ -653,6 +662,7 @@ def get_int(value: Any, *keys: str) -> int | None:
 
 
 def get_float(value: Any, *keys: str) -> float | None:
+    """Return the number at some keys; None if there is none, or it is huge."""
     if get_int(value, *keys) is None:
         return None
     return float(get_any(value, *keys))
@@ -806,10 +816,12 @@ def drop_empty(**keys: Any) -> Json:
 
 
 def without(result: Json, *keys: str) -> Json:
+    """Return a result less some of its keys."""
     return {key: value for key, value in result.items() if key not in keys}
 
 
 def only(result: Json, *keys: str) -> Json:
+    """Return the part of a result that has some keys, in their order."""
     return {key: result[key] for key in keys if key in result}
 
 
@@ -861,6 +873,7 @@ MONTHS_IN_YEAR = 12
 
 
 def iso_time(at: float | None) -> str:
+    """Return a time as 2026-01-05T09:00:00Z, or "" for none."""
     if not at:
         return ""
     return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(at))
@@ -3856,6 +3869,7 @@ class Database:
         return False
 
     def failure(self, error: Exception) -> AcmError:
+        """Return the error to raise for one that came from SQLite or the disk."""
         return storage_error(error, self.path)
 
     def check(self, thoroughly: bool = False) -> None:
@@ -3894,6 +3908,7 @@ class Database:
         return first_of(self.column(sql, *values, **named))
 
     def insert(self, table: str, on_conflict: str = "ABORT", /, **row: Any) -> None:
+        """Add a row. `on_conflict` is SQLite's word, such as IGNORE or REPLACE."""
         columns = ", ".join(row)
         statement = f"INSERT OR {on_conflict} INTO {table} ({columns}) VALUES ({placeholders(row)})"
         self.run(statement, *row.values())
@@ -3918,7 +3933,7 @@ class Database:
             yield
             return
         self.run(f"PRAGMA busy_timeout = {self.waiting_time() * MILLISECONDS:.0f}")
-        durability = "FULL" if self.is_precious() else "NORMAL"
+        durability = "FULL" if self.must_survive_power_cut() else "NORMAL"
         self.run(f"PRAGMA synchronous = {durability}")
         self.run("BEGIN IMMEDIATE")
         try:
@@ -3927,8 +3942,8 @@ class Database:
         finally:
             self.connection.rollback()
 
-    def is_precious(self) -> bool:
-        """Return whether what is being written has to survive a power cut."""
+    def must_survive_power_cut(self) -> bool:
+        """Return whether what is being written has to reach the disk before its commit ends."""
         return not self.is_optional
 
     @contextmanager
@@ -3985,7 +4000,8 @@ class Database:
 class ChatDatabase(Database):
     """The copy of the chats. What a power cut takes of it, the transcripts still have."""
 
-    def is_precious(self) -> bool:
+    def must_survive_power_cut(self) -> bool:
+        """Return False: the last writes can be made again from the transcripts."""
         return False
 
     def failure(self, error: Exception) -> AcmError:
@@ -4074,6 +4090,7 @@ class Settings:
             self.choose("exclude", "\n".join(unique(folders)))
 
     def clear_place(self, place: str) -> None:
+        """Remove all that is stored for one place, such as a project, a folder or a chat."""
         self.db.run("DELETE FROM settings WHERE place = ?", place)
 
 
@@ -4307,6 +4324,7 @@ class Event(NamedTuple):
 
     @property
     def opens_turn(self) -> bool:
+        """Whether it is a prompt, as against an answer in a dialog or anything else."""
         return self.kind in ("user", "brief") and self.detail != ANSWER
 
     @property
@@ -4635,6 +4653,7 @@ class ChatKey(str):
 
     @property
     def is_identified(self) -> bool:
+        """Whether its id is the agent's own, and not a stand-in for a chat that cannot be told."""
         return self.id[:1] not in ("", "~")
 
     @property
@@ -5491,6 +5510,7 @@ class Agent:
         return os.path.join(self.root(), *parts)
 
     def installed(self) -> bool:
+        """Return whether its folder is there, or its program is on PATH."""
         has_program = bool(self.runner and self.runner.is_on_path())
         return os.path.isdir(self.root()) or has_program
 
@@ -5607,6 +5627,7 @@ class Reader:
         return chat.path.endswith(".jsonl")
 
     def title_of(self, chat: Chat) -> str:
+        """Return the title that a chat has in its agent, or ""."""
         return chat.title
 
     def last_written(self, path: str) -> float:
@@ -5803,6 +5824,7 @@ class Reading:
         yield held
 
     def is_worth_bookmarks(self) -> bool:
+        """Whether the chat is long, and of a kind that can be read on."""
         is_long = self.chat.size > self.MARGIN
         return self.reader.can_read_on(self.chat) and is_long
 
@@ -6034,6 +6056,7 @@ class RunOptions:
 
 
 def option_if_given(name: str, value: str) -> list[str]:
+    """Return an option with its value, as words of a command; none if the value is empty."""
     return [name, value] if value else []
 
 
@@ -6236,6 +6259,7 @@ class Install:
         return arguments
 
     def plain_hook_line(self, agent: str, event: str) -> str:
+        """Return the shell line that runs a hook, with nothing around it."""
         return Shell.line([*self.start, *self.hook_arguments(agent, event)])
 
     def hook_line(self, agent: str, event: str) -> str:
@@ -7274,6 +7298,7 @@ class CodexRunner(Runner):
         return [*arguments, "-"]
 
     def runs_commands(self, read_only: bool) -> bool:
+        """Return True: even in a read-only job it does, within its sandbox."""
         return True  # in a read-only sandbox, if need be
 
     def follow(self, record: Json, output: RunOutput) -> Iterator[Happening]:
@@ -8663,6 +8688,7 @@ class OpenCodeReader(Reader):
         return iter({chat.id: chat for chat in chats}.values())
 
     def database_chats(self, path: str, scope: ChatScope) -> Iterator[Chat]:
+        """Yield the scope's chats in a database. Raise an error if its tables are unknown."""
         with closing(SqliteFile(path).connect_read_only()) as db:
             tables = SqliteFile.table_names(db)
             if tables and tables.isdisjoint(self.MESSAGE_TABLES):
@@ -8713,13 +8739,13 @@ class OpenCodeReader(Reader):
 
     def events(self, chat: Chat) -> Iterator[Happening]:
         if chat.form == "files":
-            yield from Draft().into_proposals(self.file_events(chat))
+            yield from Draft().into_proposals(self.events_from_files(chat))
             return
         with closing(SqliteFile(chat.path).connect_read_only()) as db:
             events = self.session_events(db, chat.form, chat.id)
             yield from Draft().into_proposals(events)
 
-    def file_events(self, chat: Chat) -> Iterator[Happening]:
+    def events_from_files(self, chat: Chat) -> Iterator[Happening]:
         """Yield a chat from its files, up to the message that /undo took back."""
         undone = get_str(File(chat.path).read_object(), "revert", "messageID")
         for message in self.stored("message", chat.id):
@@ -9070,6 +9096,7 @@ class OpenCode(Agent):
                     yield epoch_seconds(at), self.root_session(db, "session", session)
 
     def is_this_call(self, part: Json, hints: CallerHints) -> bool:
+        """Return whether a part of a message is the very call that acm is answering."""
         return (
             part.get("tool") == f"acm_{hints.tool}"
             and get_any(part, "state", "status") == "running"
@@ -9171,6 +9198,7 @@ class CursorParser(LineParser):
                 yield from self.reply(message.get("content"))
 
     def ending(self, message: Json) -> TurnEnded:
+        """Return how a turn has ended, from the line that closes it."""
         error = get_str(message, "error")
         if message.get("status") == "success":
             return TurnEnded("done")
@@ -9962,6 +9990,7 @@ class GeminiRunner(Runner):
         return arguments + option_if_given("-m", run.model)
 
     def runs_commands(self, read_only: bool) -> bool:
+        """Return False: its shell needs an approval, which nobody is there to give."""
         return False
 
     def write_read_only_policy(self, run: RunOptions) -> str:
@@ -11068,6 +11097,7 @@ class Call:
 
     @staticmethod
     def refusal_of_workers(what: str) -> AcmError:
+        """Return the error that tells a job's worker what it cannot do."""
         advice = "Say in your answer what is needed."
         return AcmError("not_allowed", f"A job's worker cannot {what}.", advice)
 
@@ -12610,6 +12640,7 @@ class Notes:
         return files
 
     def require_not_ended(self, note: Note) -> None:
+        """Raise an error if a note has been replaced or retracted."""
         if ending := first_of(self.call.endings.of(note.id)):
             if ending.successor:
                 how = f"replaced by {ending.successor}"
@@ -14014,6 +14045,7 @@ class SharedFile:
         return trouble
 
     def report_out_of_date(self, error: AcmError) -> None:
+        """Tell the caller that the file's changes could not be taken in."""
         problem = f"{self.path} has changed, and its notes here are out of date"
         self.call.problems.append(f"{problem}: {error}")
 
@@ -14971,6 +15003,7 @@ class Salvage:
         return f"{outcome}, and {lost:,} could not be read."
 
     def is_sound(self, event: Event) -> bool:
+        """Return whether what was read from a damaged page looks like an event."""
         return isinstance(event.text, str) and event.kind in SAID + ACTIONS
 
 
@@ -15212,6 +15245,7 @@ class Chats:
     @staticmethod
     @lru_cache(maxsize=CACHED_CHATS)
     def summary_at_source(chat: Chat) -> ChatSummary:
+        """Return a chat's summary from its transcript. It is remembered until the chat changes."""
         return chat.reader.summary(chat)
 
     def last_request(self, chat: Chat) -> str:
@@ -15231,6 +15265,7 @@ class Chats:
     @staticmethod
     @lru_cache(maxsize=CACHED_CHATS)
     def last_request_at_source(chat: Chat) -> str:
+        """Return a chat's last request from its transcript, remembered likewise."""
         return chat.reader.tail(chat, Transcript.last_prompt).last_request()
 
     def branch_of(self, chat: Chat, updated: float) -> str:
@@ -15393,6 +15428,7 @@ class ChatList:
         return self.latest_first(self.stopped_since(self.listed(recent), since))
 
     def stopped_since(self, entries: Iterable[Listed], since: float) -> list[Listed]:
+        """Return the entries of chats that a usage limit has cut off after some time."""
         recent = (entry for entry in entries if entry.summary.updated > since)
         return list(filter(self.is_stopped, recent))
 
@@ -15496,6 +15532,7 @@ class EveryProjectsChats(ChatList):
     """A list of the chats of all projects, in which none is nearer than another."""
 
     def is_here(self, chat: Chat) -> bool:
+        """Return True: in a list of all projects' chats, no worktree comes first."""
         return True
 
     def place_of(self, chat: Chat) -> Json:
@@ -16206,6 +16243,7 @@ class Selection:
         return place | event._replace(text=action, detail=text).entry()
 
     def views(self, kinds: Sequence[str]) -> list[Json]:
+        """Return what was chosen of some kinds of event, as a handoff shows it, in order."""
         chosen = sorted(index for index in self.chosen if self.event(index).kind in kinds)
         return [self.view(index, self.chosen[index]) for index in chosen]
 
@@ -17012,6 +17050,7 @@ class Part:
         self.left_out = left_out  # the messages that are not on its shortlist
 
     def last_time(self) -> float:
+        """Return the time of its last event, or failing that of its transcript."""
         latest = max((event.at for event in self.events), default=0)
         return latest or self.chat.touched
 
@@ -17420,6 +17459,7 @@ class Briefing:
 
     @classmethod
     def dialogue(cls, entries: Sequence[Json]) -> list[str]:
+        """Return the lines for a handoff's messages and actions, with a blank one between two."""
         lines: list[str] = []
         for entry in entries:
             lines += ["", *cls.entry(entry, f"{entry.get('chat', '')}#{entry['n']}")]
@@ -18013,6 +18053,7 @@ class Job(NamedTuple):
         return self.workplace(store)
 
     def verifying_folder(self, store: Store) -> str:
+        """Return the folder in which the command that verifies it has to be run."""
         return resolve(self.task.verify_in, self.workplace(store))
 
     def reading_folder(self, store: Store) -> str:
@@ -18083,6 +18124,7 @@ class Job(NamedTuple):
         return self.view(call)
 
     def heading(self) -> Json:
+        """Return the keys with which every view of it begins."""
         return {"id": self.id, "agent": self.agent, "state": self.state}
 
     def standing(self, store: Store) -> Json:
@@ -18323,12 +18365,14 @@ class Jobs:
         latest = f"{condition} ORDER BY queued DESC LIMIT {MOST_WAITING}"
         return self._select_here(latest, *callers)[::-1]
 
-    def orphaned(self) -> list[Job]:
-        """Return those of the latest unfinished or uncollected jobs whose MCP server has gone.
+    def adoptable(self) -> list[Job]:
+        """Return the latest jobs that the caller may wait for in others' stead, oldest first.
 
-        A caller on the command line gets them whether or not it has.
+        They are those whose end nobody has heard yet. A command may wait for any of them, but a
+        tool only for those whose own caller's MCP server has gone.
         """
-        jobs = self._select_here(f"{self.IS_AWAITED} ORDER BY queued DESC LIMIT {MOST_TASKS}")[::-1]
+        one_calls_worth = f"ORDER BY queued DESC LIMIT {MOST_TASKS}"
+        jobs = self._select_here(f"{self.IS_AWAITED} {one_calls_worth}")[::-1]
         if not self.call.caller.uses_tools:
             return jobs
         sessions = self.call.sessions
@@ -18406,6 +18450,7 @@ class Jobs:
         )
 
     def unheard_replies(self, job_id: str) -> Sequence[str]:
+        """Return the replies that have not yet reached a job's worker."""
         job = self.get(job_id)
         return job.task.unheard if job else ()
 
@@ -19026,6 +19071,7 @@ class Verification:
         self.reason = job.why_unverifiable() or self.fault()  # why it is not verified, if not
 
     def runs_among(self, events: Iterable[Event]) -> list[Event]:
+        """Return the commands that hold the verifying one, altered or not."""
         return [event for event in events if event.kind == "command" and self.command in event.text]
 
     def is_exact(self, line: str) -> bool:
@@ -19555,6 +19601,7 @@ class UntrackedCopies:
         return not FileTree(self.tree).file_in_the_way(name)
 
     def missing(self) -> list[str]:
+        """Return the names of those that are no longer in the worktree."""
         return [name for name in self.names if not self.is_there(name)]
 
     def is_changed(self, name: str) -> bool:
@@ -20524,13 +20571,13 @@ class Comparison:
             if ours == self.theirs(name):
                 continue
             source = self.source_of(name, ours)
-            if source is None:
+            if source is None:  # the two sides' changes cannot be combined
                 self.conflicts.append(well_formed(name))
                 continue
             after = FileState.at(source) if source else ""  # with no source, it is removed
             if after != ours:
                 path = os.path.join(self.tree, name)
-                spare = self.spare_for(name)
+                spare = self.spare_for(name)  # where the new file waits, and the old one is kept
                 steps.append(MergeStep(path, ours, after, source, spare))
         return sorted(steps, key=lambda step: bool(step.after))
 
@@ -21114,6 +21161,7 @@ class Outcome:
 
     @classmethod
     def asking(cls, job: Job, question: str) -> Outcome:
+        """Return the outcome of a turn that ends in a question to the caller."""
         room = 2000
         return cls("blocked", question=clip(question, room), next=JobAdvice(job).answer)
 
@@ -21213,6 +21261,7 @@ class Worker:
         ]
 
     def send(self, pipe: IO[bytes], prompt: str) -> None:
+        """Write the prompt to its stdin, and close that. It may have exited already."""
         with suppress(OSError), pipe:
             pipe.write(prompt.encode())
 
@@ -21547,6 +21596,7 @@ class Supervisor:
         return outcome.state
 
     def note_signal(self) -> None:
+        """Remember that this process has been asked to end."""
         self.was_signalled = True
 
     def warn(self, text: str) -> None:
@@ -21746,6 +21796,7 @@ class Supervisor:
             usage.lift_limit(self.job.agent)
 
     def free_agents(self) -> list[str]:
+        """Return the agents that could take the job over, as they are not at a usage limit."""
         call = self.job.call(self.store)
         return call.usage.look_everywhere().free_agents()
 
@@ -22448,6 +22499,7 @@ class Calendar:
         return start + timedelta(days=count)
 
     def days_from(self, start: datetime, count: int = 1) -> Span:
+        """Return the span of some days that begins at `start`."""
         return start, self.days_later(start, count)
 
     @staticmethod
@@ -22662,10 +22714,10 @@ class Search:
         self.events = {term: self.archive.events_with(term, self.copies) for term in question.terms}
         index = call.word_index
         self.documents = {term: set(index.holding(term)) for term in question.terms}
-        self.memories = {memory: self.terms_in(memory) for memory in memories}
+        self.memory_terms = {memory: self.terms_in(memory) for memory in memories}
         event_count = sum(copy.length for copy in self.copies.values())
         total = event_count + index.count() + len(memories)
-        holders = Counter(flattened(self.memories.values()))
+        holders = Counter(flattened(self.memory_terms.values()))
         for term in question.terms:
             holders[term] += len(self.events[term]) + len(self.documents[term])
         self.weights = {term: rarity(holders[term], total) for term in question.terms}
@@ -22677,7 +22729,7 @@ class Search:
 
     def has_any_word(self) -> bool:
         """Return whether any text has a word of the question. If not, hits are by date alone."""
-        holders = [*self.events.values(), *self.documents.values(), *self.memories.values()]
+        holders = [*self.events.values(), *self.documents.values(), *self.memory_terms.values()]
         return any(holders)
 
     def hits(self, limit: int) -> list[Json]:
@@ -22884,6 +22936,7 @@ class Search:
         return self.call.note_files.stale()
 
     def found_record(self, record: Record) -> Found:
+        """Return a record of the log as a search shows and weighs it."""
         view = record.view(2 * NOTE_CHARS) | {"kind": "record"}
         return Found(
             view=view,
@@ -22915,7 +22968,7 @@ class Search:
     def memory_matches(self, terms: Sequence[str]) -> dict[Memory, float]:
         """Return the scores of memories that have any of the words, or are of the time named."""
         scores = {}
-        for memory, held in self.memories.items():
+        for memory, held in self.memory_terms.items():
             score = sum(self.weights[term] for term in terms if term in held)
             if score or self.question.timely(memory.at) == 1:
                 scores[memory] = score
@@ -22928,10 +22981,10 @@ class Search:
         project = self.call.projects.that_had(root)
         return Found(
             view=view,
-            terms=self.memories[memory],
+            terms=self.memory_terms[memory],
             project=project,
             at=memory.at,
-            standing=1,
+            standing=1,  # its score is neither raised nor lowered
         )
 
     # Chats
@@ -23317,6 +23370,7 @@ class Situation:
         ]
 
     def conflicts(self) -> list[Json]:
+        """Return each set of notes that correct the same one, with advice."""
         advice = "These correct the same note: settle it with one that supersedes them."
         conflicts = self.call.endings.competing_corrections()
         return [{"ids": ids, "next": advice} for ids in conflicts]
@@ -23352,6 +23406,7 @@ class Situation:
         return views
 
     def editing(self) -> list[Json]:
+        """Return the files that other chats have just edited, each with its chat."""
         edits = self.activity.editing()
         return [{"path": one.path, "agent": one.chat.agent, "chat": one.chat.id} for one in edits]
 
@@ -23509,6 +23564,7 @@ class Context:
         return result
 
     def job_views(self, jobs: Sequence[Job]) -> list[Json]:
+        """Return a view of each job, cut to an equal share of the room."""
         least = 200
         return [
             fit_result(job.view(self.call), max(self.JOBS_BYTES // len(jobs), least))
@@ -23844,6 +23900,7 @@ class News:
 
     @staticmethod
     def job_line(job: Job) -> str:
+        """Return the line that tells a chat how one of its jobs stands."""
         task = in_quotes(job.description(), News.TASK_ROOM)
         line = f"- Your job {job.id} ({job.agent}), {task}, is {job.verdict()}."
         if job.report.question:
@@ -24356,6 +24413,7 @@ class Tidier:
             yield f"{chat.id}#{view['n']} ({view['role']}):\n    {indented_text}"
 
     def stale_lines(self) -> Iterator[str]:
+        """Yield a line for each of the first stale notes, for a tidying job's brief."""
         stale = self.call.note_files.stale()
         first_few = list(stale)[: self.MOST_STALE_NOTES]
         for note in self.call.notes.live_among(first_few):
@@ -24462,6 +24520,7 @@ class Quotations:
         return sorted(row for row, found in terms.items() if self.is_enough(found))
 
     def is_quoted_in(self, text: str) -> bool:
+        """Return whether a text has enough of the words to count as a quotation."""
         lowered = text.lower()
         may_be = self.is_enough({term for term in self.terms if term in lowered})  # far quicker
         if not may_be:
@@ -25076,6 +25135,7 @@ class BackupWriter:
 
     @staticmethod
     def redact_json_text(text: str) -> str:
+        """Return JSON without its secrets. If it had none, its text is unchanged."""
         value = json.loads(text)
         redacted = redact_json(value)
         return text if redacted == value else to_json(redacted)
@@ -26226,6 +26286,7 @@ class TomlText(SettingsText):
         return Statement(path, start, value, end)
 
     def opens_list_item(self, statement: Statement) -> bool:
+        """Return whether a statement is a header of the form [[hooks.Stop]]."""
         return self.text.startswith("[[", statement.start)
 
     def unquoted(self, text: str) -> str:
@@ -26275,6 +26336,7 @@ class TomlText(SettingsText):
     # Writing
 
     def rendered(self, header: str, table: Json) -> str:
+        """Return a table as TOML under a header. An inner table's keys are dotted."""
         lines = [header]
         for key, item in table.items():
             if isinstance(item, dict):
@@ -26366,6 +26428,7 @@ class SettingsFile:
         self.path = path
 
     def content(self) -> bytes | None:
+        """Return its bytes, or None if it does not exist."""
         if os.path.isdir(self.path):
             raise CannotEdit("it is a folder")
         if os.path.exists(self.path):
@@ -26427,6 +26490,7 @@ class SetupJournal:
         self.emptied: set[str] = set()  # folders that setup made, and that go once they are empty
 
     def history_of(self, path: str) -> FileHistory:
+        """Return what the journal has on a file; a blank history if it has nothing."""
         return FileHistory(
             original=get_str(self.files, path, "original"),
             untouched=bool(get_any(self.files, path, "untouched")),
@@ -26533,6 +26597,7 @@ class SetupJournal:
         return [folder for folder in folders if not os.path.isdir(folder)]
 
     def write(self, path: str, content: bytes) -> None:
+        """Write a settings file, and any folder that it needs."""
         folder = os.path.dirname(os.path.realpath(path))
         os.makedirs(folder, exist_ok=True)
         is_in_home = os.path.dirname(path) == user_home()  # as .claude.json is, with its login
@@ -26929,6 +26994,7 @@ class Setup:
         return before, after
 
     def diff(self, path: str, before: bytes | None, after: bytes | None) -> str:
+        """Return a unified diff between two contents of a file, redacted."""
         import difflib
 
         old = (before or b"").decode(errors="replace").splitlines()
@@ -27447,6 +27513,7 @@ class Verbatim(str):
 
 
 def verbatim(text: str) -> list[str]:
+    """Return a text as lines that are never folded."""
     return [Verbatim(line) for line in text.split("\n")]
 
 
@@ -27612,6 +27679,7 @@ class View:
         return self.advice()
 
     def advice(self) -> list[str]:
+        """Return what the result says to do next, as one line or none."""
         return non_empty(self.result.get("next", ""))
 
     def listed(self, key: str) -> list[Any]:
@@ -28815,6 +28883,7 @@ class Param:
         return self.limit >= NOTE_CHARS
 
     def schema(self) -> Json:
+        """Return its JSON Schema, for the list of tools."""
         schema = drop_empty(type=self.kind, description=self.help)
         if self.kind != "array":
             return schema | drop_empty(enum=list(self.choices))
@@ -28887,6 +28956,7 @@ class Param:
                     yield from (f"{name}.{one}" for one in unknown)
 
     def checked_text(self, text: str) -> str:
+        """Return a text, or raise an error if it is too long or not one of the choices."""
         if len(text) > self.limit:
             problem = f"{self.name} is over the limit of {self.limit:,} characters."
             raise AcmError("too_large", problem)
@@ -28958,6 +29028,7 @@ class Command:
         return self.about
 
     def usage(self) -> str:
+        """Return the line that shows how it is typed."""
         words = ["acm", self.command]
         for param in self.params:
             if param.positional:
@@ -29086,10 +29157,12 @@ def required(name: str, help: str = "", **fields: Any) -> Param:
 
 
 def switch(name: str, help: str = "", **fields: Any) -> Param:
+    """Return a parameter that is on or off."""
     return Param(name, help, "boolean", **fields)
 
 
 def all_projects(help: str) -> Param:
+    """Return the parameter --all, which only the command line has."""
     return switch("all", help, cli_only=True, dest="everywhere")
 
 
@@ -29731,6 +29804,7 @@ class Opener:
         }
 
     def record(self, record_id: str) -> Json:
+        """Return a record of the log. Long metadata goes into its text."""
         record = self.call.records.find(record_id)
         view = record.view(LINE_BYTES) | drop_empty(event_key=record.event_key)
         if json_size(record.metadata) > RESULT_BYTES // 3:  # only text comes in pages
@@ -30149,6 +30223,7 @@ class Resumption:
                 call.threads.ensure(chat.key, name, named_after=chat.key)
 
     def report_not_taken_over(self, _error: AcmError) -> None:
+        """Tell the caller that the store could not be written, if that matters to it."""
         if self.takes_over:
             why = "acm's store cannot be written just now"
             self.call.problems.append(f"Its thread and holds were not taken over, as {why}.")
@@ -30468,6 +30543,7 @@ class Diary:
 
     @staticmethod
     def line(message: Event) -> str:
+        """Return a message as one short, redacted line."""
         if message.is_pasted_handoff:
             return message.handoff_line()
         room = 120
@@ -30765,7 +30841,7 @@ def delegate_wait(call: Call, seconds: float | None = None) -> Json:
     if own or call.caller.job:
         adopted = []
     else:
-        adopted = call.jobs.orphaned()
+        adopted = call.jobs.adoptable()
     jobs = own or adopted
     is_for_person = call.frontend.lays_out and call.caller.is_person
     if not jobs and not is_for_person:
@@ -31154,6 +31230,7 @@ class ConfigKey:
 
     @staticmethod
     def distiller_name(values: Sequence[str]) -> str:
+        """Return the name of the agent that was typed. Refuse one with no read-only mode."""
         runner = AllAgents.runner_named(" ".join(values))
         if not runner.has_read_only_mode:
             raise bad_argument(f"{runner.agent.title} has no read-only mode, which tidying needs.")
@@ -31268,7 +31345,9 @@ class Configuration:
             value = setting.parse(words)
         if setting.erases:
             return self.choose_and_erase(key, value)
-        project = self.call.project if setting.is_per_project else ""  # for all projects
+        project = ""  # which stands for all
+        if setting.is_per_project:
+            project = self.call.project
         self.settings.choose(key, value, project)
         return {}
 
@@ -32089,6 +32168,7 @@ class Server(Protocol):
         return {"protocolVersion": revision, "serverInfo": about, **self.introduction(client)}
 
     def discover(self, request: Request) -> Json:
+        """Answer the request with which a client of the stateless revision begins."""
         return {
             "supportedVersions": REVISIONS,
             **self.introduction(request.client),
@@ -32898,6 +32978,7 @@ class CommandParser:
         self.positionals = [param for param in op.params if param.positional]
 
     def refuse(self, message: str) -> NoReturn:
+        """Raise the error for a wrong use of the command, with its usage."""
         raise AcmError("usage", f"{message}. Usage: `{self.op.usage()}`")
 
     def refuse_extra(self, words: Sequence[str]) -> NoReturn:
