@@ -188,7 +188,7 @@ Basics only do as these ask, so the test leaves them out, and few are named.
 The three things that matter most:
   - By default a model in any agent can read the notes and chats of every project, unasked.
   - A job's worker is an agent that edits files and runs commands while nobody watches.
-  - Start no job in a repository that you distrust.
+  - Neither start a job, nor approve a model's starting one, in a repository that you distrust.
 
 It gives a model these tools: context, note_add, note_mark, note_search, read, chats, resume,
 record, delegate, delegate_wait and job. Through job, a model replies to a job, cancels it
@@ -234,9 +234,9 @@ It runs:
   - the Pythons on PATH, to choose one for setup (`Setup.lasting_python`); and, for doctor, the
     server and the hooks that the user's own settings have for acm (`Registration.ask`).
   - ps, where there is no /proc.
-  - a shell only to start acm in a pane or for a hook, and to detach acm or herdr from the caller.
-    acm passes no text of a model's to a shell. On Windows a second Python does the detaching, and
-    acm starts an agent's program directly, never through its .cmd file.
+  - a shell only to start acm in a pane, to try a hook for doctor, and to detach acm or herdr from
+    the caller. acm passes no text of a model's to a shell. On Windows a second Python does the
+    detaching, and acm starts an agent's program directly, never through its .cmd file.
   It ends only its own jobs' processes (`ProcessGuard.close`, `Jobs.end_abandoned`), and a program
   that it has started itself, if that takes too long.
 
@@ -283,8 +283,9 @@ It writes:
     changes nothing. A worker edits them by itself.
   - in the repository's .git, for a job with a worktree of its own: commits, the branch acm/JOB, and
     git's entry for the worktree: `GitFiles.as_commit`, `Worktree`. What the user has staged stays.
-    The user's untracked files are kept out of the job's commits. For that, .git/config gets an
-    includeIf while the worktree lasts. What it includes names no program: `CommitGuard`.
+    The user's untracked files are kept out of the job's commits, though a merge brings back its
+    edits of them. For that, .git/config gets an includeIf while the worktree lasts. What that
+    includes names no program: `CommitGuard`.
   - the user's own branches and lightweight tags, in one case only. If a worker commits one of those
     untracked files anyway, then at the turn's end acm makes that commit again without it, and
     likewise those that follow it in the worktree's history. Any branch or lightweight tag that
@@ -313,7 +314,7 @@ It deletes:
   - a job's worktree, branch and entry in .git/config (`Worktree`), after a merge that has carried
     all of its work. One stays if it holds more, such as new files that git ignores. Caches do not
     count: __pycache__, and any folder with a CACHEDIR.TAG.
-    Only `acm forget` deletes a worktree with unmerged work; a restore keeps it, and its job.
+    Only `acm forget` deletes a worktree with unmerged work. A restore spares such a job.
     Forget says so first, and needs a yes on stdin or --yes.
   - for `acm setup --remove`, its entries, the files that setup made, its launcher, ~/.cache/acm:
     `SetupJournal.remove`, `Setup.remove_own_folders`. The state folder stays, and in it the
@@ -338,7 +339,7 @@ It sends:
   - what it tells an agent, asked or through a hook, and the agent passes to its model's vendor.
     So one agent's chats and memories can reach another's vendor.
     Every tool works on the agent's own project, unless the model names another folder (repo_path).
-    The user gets no further question about that. To a worker, the tools refuse other projects.
+    The user gets no further question about that. To a worker, acm refuses other projects.
     `acm config agents` says which agents may see a project's chats; until then, all may.
     `acm config exclude` says which folders' chats none may see, and deletes acm's copies of them.
     Both cover the agents' memories too. Neither hides a note, even one that came from such a chat.
@@ -10062,13 +10063,13 @@ class GeminiIntegration(Integration):
         return Setting(self.hook_file(install), "key", ("mcpServers", "acm"), entry)
 
     def other_settings(self, install: Install) -> list[Setting]:
-        """Return a policy file that allows single tools. A server's entry can only allow all."""
+        """Return a policy file that allows single tools, as `mcpServers` can only allow all."""
         folder = os.path.dirname(self.hook_file(install))
         path = os.path.join(folder, "policies", "acm.toml")
         rule = '[[rule]]\nmcpName = "acm"\ntoolName = {}\ndecision = "allow"\npriority = 100\n'
         rules = (rule.format(to_toml(tool)) for tool in install.allowed)
         policy = "\n".join(rules)
-        return [Setting(path, "file", (), policy)]
+        return [Setting(path, "file", keys=(), value=policy)]
 
     def hook_file(self, install: Install) -> str:
         return install.path(self.agent.path("settings.json"), ".gemini", "settings.json")
@@ -12302,6 +12303,10 @@ class Notes:
     LIVE = f"""{VISIBLE}
         AND (expires IS NULL OR expires > :now)
         AND id NOT IN (SELECT note FROM endings WHERE {ENDED_HERE})"""
+    # The same tests, for notes that are found by id or by hash. "+ 0" keeps SQLite from using an
+    # index for them, by which it would go through all of the project's notes.
+    ALSO_VISIBLE = f"{VISIBLE} + 0"
+    ALSO_LIVE = f"({LIVE}) + 0"
     # What may go into a prompt unasked. Anyone can write a CONTEXT.md, until the user shares it.
     TRUSTED = """(
         NOT foreign_born OR pinned_by != ''
@@ -12347,12 +12352,11 @@ class Notes:
 
     def visible_among(self, ids: Sequence[str]) -> list[Note]:
         """Return those of some notes that are visible here, ended or not; oldest first."""
-        # "+ 0" makes SQLite go by the ids, rather than through all of the project's notes.
-        condition = f"{self.AMONG} AND {self.VISIBLE} + 0 ORDER BY at, seq"
+        condition = f"{self.AMONG} AND {self.ALSO_VISIBLE} ORDER BY at, seq"
         return self._select(condition, ids=to_json(ids))
 
     def live_among(self, ids: Sequence[str]) -> list[Note]:
-        return self._select(f"{self.AMONG} AND ({self.LIVE}) + 0", ids=to_json(ids))
+        return self._select(f"{self.AMONG} AND {self.ALSO_LIVE}", ids=to_json(ids))
 
     def live_anywhere_among(self, ids: Sequence[str]) -> list[Note]:
         """Return those of some notes that hold now, in whichever project."""
@@ -12375,8 +12379,8 @@ class Notes:
         return self._select(f"{self.LIVE} ORDER BY at DESC LIMIT :limit", limit=limit)
 
     def with_text(self, text: str) -> list[Note]:
-        """Return the visible notes that say exactly this, ended or not."""
-        return self._select(f"hash = :hash AND {self.VISIBLE} + 0", hash=digest(text))
+        """Return this project's and the global notes that say exactly this, ended or not."""
+        return self._select(f"hash = :hash AND {self.ALSO_VISIBLE}", hash=digest(text))
 
     def most_relevant(
         self,
@@ -12629,7 +12633,7 @@ class Notes:
         """
         call = self.call
         self.require_not_ended(note)
-        files = {}
+        files = {}  # only those that get a new hash
         if note.id in call.note_files.stale():
             paths = call.note_files.hashes(note.id)
             files = {path: NoteFiles.hash_in(call.tree, path) for path in paths}
@@ -12982,7 +12986,7 @@ class NoteFiles:
         query = f"""
             SELECT note, path, hash, max(at) FROM note_files
             WHERE tree IN ('', :tree)
-            AND EXISTS (SELECT 1 FROM notes WHERE id = note_files.note AND ({Notes.LIVE}) + 0)
+            AND EXISTS (SELECT 1 FROM notes WHERE id = note_files.note AND {Notes.ALSO_LIVE})
             GROUP BY note, path"""
         tree = self.call.tree
         rows = self.db.rows(query, project=self.call.project, tree=tree, now=time.time())
@@ -18831,7 +18835,7 @@ class Changes:
         return set()
 
     def state(self, path: str) -> str:
-        """Return a text that stands for a file as git would see it, or "" if there is none."""
+        """Return a text that changes with what git records of a file; "" if there is none."""
         full = os.path.join(self.tree, path)
         if os.path.islink(full):
             return os.readlink(full)
@@ -19392,7 +19396,7 @@ class HistoryCleaner:
         return self.move_references()
 
     def unwanted_in(self, commit: str) -> list[str]:
-        """Return the names of the unwanted files that a commit has."""
+        """Return the names of the files that a commit has in one of the unwanted versions."""
         return [name for name, _ in self.unwanted & self.git.versions(commit)]
 
     def made_again(self, commit: str, parents: Sequence[str]) -> str:
