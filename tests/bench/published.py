@@ -11,9 +11,11 @@ from support.sandbox import throwaway_home
 
 
 def find_blob(clones, repo, blob):
-    """Read a git object's bytes from the repository's clone, one or two levels below a folder."""
+    """Return a git object's bytes from the repository's clone, one or two levels below a folder."""
     name = repo.partition("/")[2]
-    for clone in [*Path(clones).glob(f"*{name}*"), *Path(clones).glob(f"*{name}/*")]:
+    folder = Path(clones)
+    candidates = [*folder.glob(f"*{name}*"), *folder.glob(f"*{name}/*")]
+    for clone in candidates:
         shown = subprocess.run(["git", "-C", clone, "cat-file", "blob", blob], capture_output=True)
         if shown.returncode == 0:
             return shown.stdout
@@ -23,42 +25,63 @@ def find_blob(clones, repo, blob):
 
 
 class PublishedChat:
-    """A labelled chat, cut where its labels say and moved into a project.
+    """Writes a labelled chat into the home, cut where its labels say and moved into a project.
 
-    It has an `id` and a `branch`.
+    It has an `id`, and the `branch` on which it stopped.
     """
 
     def __init__(self, labels, clones, project):
+        """Write the transcript. One that is cut mid-turn ends at a usage limit."""
         self.labels = labels
+        self.is_codex = labels["agent"] == "codex"
         whole = find_blob(clones, labels["repo"], labels["blob"]).decode(errors="replace")
         lines = [line for line in whole.split("\n") if line.strip()]
         self.text = "\n".join(lines[: labels["lines"]]) + "\n"
-        self.text = self.text.replace(self.values("cwd")[0], str(project))
-        self.branch = ["main", *filter(None, self.values("gitBranch"))][-1]
-        if labels["agent"] == "codex":
+
+        original_folder = self.values("cwd")[0]
+        self.text = self.text.replace(original_folder, str(project))
+        self.branch = self.last_branch()
+        if self.is_codex:
             self.id = json.loads(lines[0])["payload"]["id"]
-            path = (
-                throwaway_home()
-                / f".codex/sessions/2026/01/01/rollout-2026-01-01T00-00-00-{self.id}.jsonl"
-            )
         else:
             self.id = self.values("sessionId")[-1]
-            path = throwaway_home() / ".claude/projects" / claude_slug(project) / f"{self.id}.jsonl"
         if labels["cut"] == "mid":
             self.text += json.dumps(self.usage_limit()) + "\n"
+
+        path = self.locate(project)
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(self.text, encoding="utf-8")
 
     def values(self, key):
-        return re.findall(rf'"{key}": ?"([^"]*)"', self.text)
+        """Return every string that the transcript has under a key, in order."""
+        return re.findall(rf'"{key}": ?"([^"]*)"', self.text)  # "cwd": "/work/app"
+
+    def last_branch(self):
+        """Return the last branch that the transcript names, or "main" if it names none."""
+        branches = [branch for branch in self.values("gitBranch") if branch]
+        if branches:
+            return branches[-1]
+        return "main"
+
+    def locate(self, project):
+        """Return the path at which its agent would keep the transcript."""
+        home = throwaway_home()
+        if self.is_codex:
+            return home / f".codex/sessions/2026/01/01/rollout-2026-01-01T00-00-00-{self.id}.jsonl"
+        return home / ".claude/projects" / claude_slug(project) / f"{self.id}.jsonl"
 
     def usage_limit(self):
-        """The row with which its agent would stop at the limit."""
-        row = {"timestamp": self.values("timestamp")[-1]}
-        if self.labels["agent"] == "codex":
-            return row | {
+        """Return the record with which its agent would stop at the limit."""
+        timestamp = self.values("timestamp")[-1]
+        if self.is_codex:
+            return {
+                "timestamp": timestamp,
                 "type": "event_msg",
                 "payload": {"type": "error", "message": CodexChat.LIMIT},
             }
-        message = {"model": "<synthetic>", "content": "You've hit your 5-hour limit"}
-        return row | {"type": "assistant", "message": message, "error": "rate_limit"}
+        return {
+            "timestamp": timestamp,
+            "type": "assistant",
+            "message": {"model": "<synthetic>", "content": "You've hit your 5-hour limit"},
+            "error": "rate_limit",
+        }

@@ -4,7 +4,6 @@ Each conversation is loaded into a store of its own, as Claude chats with each m
 "Speaker: text".
 """
 
-import json
 from collections import defaultdict
 from datetime import datetime
 from pathlib import Path
@@ -12,51 +11,66 @@ from statistics import mean
 
 from support.chats import ClaudeChat
 
-from .place import server, workplace
+from .place import read_json, server, workplace
+
+HITS = 5
 
 
 class Dialogue(ClaudeChat):
-    """One line for each message, the two speakers taking the user's and the assistant's parts."""
+    """Writes a line for each message. The two speakers take the user's and assistant's parts."""
 
     def turn(self, turn, ending):
-        if turn["first_speaker"]:
+        if turn["is_user"]:
             yield self.user(turn["text"])
         else:
             yield self.assistant({"type": "text", "text": turn["text"]}, "end_turn")
 
 
-def load(conversation, project):
-    """Gives each message's label by its position."""
-    labels, first = {}, conversation["chats"][0]["messages"][0]["speaker"]
+def as_turn(message, user):
+    """Return a message as a Dialogue takes it. `user` is the speaker who has the user's part."""
+    speaker = message["speaker"]
+    return {"text": f"{speaker}: {message['text']}", "is_user": speaker == user}
+
+
+def write_chats(conversation, project):
+    """Write a conversation's chats. Return LoCoMo's id for each message, by acm's id for it."""
+    first_speaker = conversation["chats"][0]["messages"][0]["speaker"]
+    locomo_ids = {}
     for chat in conversation["chats"]:
-        messages = chat["messages"]
-        turns = [
-            {"text": f"{m['speaker']}: {m['text']}", "first_speaker": m["speaker"] == first}
-            for m in messages
-        ]
-        written = Dialogue(project, turns, at=datetime.fromisoformat(chat["date"]).timestamp())
-        labels |= {f"{written.id}#{n}": message["id"] for n, message in enumerate(messages, 1)}
-    return labels
+        turns = [as_turn(message, first_speaker) for message in chat["messages"]]
+        start = datetime.fromisoformat(chat["date"]).timestamp()
+        written = Dialogue(project, turns, at=start)
+        for position, message in enumerate(chat["messages"], 1):
+            locomo_ids[f"{written.id}#{position}"] = message["id"]
+    return locomo_ids
+
+
+def recall_of(client, question, locomo_ids):
+    """Return the share of a question's evidence that is among the first hits."""
+    result = client.call("note_search", query=question["question"], limit=HITS)
+    found = {locomo_ids[hit["id"]] for hit in result.get("hits", [])}
+    evidence = set(question["evidence"])
+    return len(evidence & found) / len(evidence)
+
+
+def recalls_by_kind(conversations):
+    """Return the recall of each question, in a list under its kind and in another under "all"."""
+    recalls = defaultdict(list)
+    for conversation in conversations:
+        with workplace() as acm, server(acm) as client:
+            locomo_ids = write_chats(conversation, acm.cwd)
+            acm("index")
+            for question in conversation["questions"]:
+                recall = recall_of(client, question, locomo_ids)
+                recalls["all"].append(recall)
+                recalls[question["kind"]].append(recall)
+    return recalls
 
 
 def main(options):
     if not Path(options.locomo).exists():
         print(f"Skipped: there is no {options.locomo}. tests/README.md says what it holds.")
         return
-    recalls = defaultdict(list)
-    for conversation in json.loads(Path(options.locomo).read_text(encoding="utf-8"))[
-        "conversations"
-    ]:
-        with workplace() as acm, server(acm) as client:
-            labels = load(conversation, acm.cwd)
-            acm("index")
-            for question in conversation["questions"]:
-                hits = client.call("note_search", query=question["question"], limit=5).get(
-                    "hits", []
-                )
-                evidence = set(question["evidence"])
-                recall = len(evidence & {labels[hit["id"]] for hit in hits}) / len(evidence)
-                for kind in ("all", question["kind"]):
-                    recalls[kind].append(recall)
-    for kind, values in recalls.items():
-        print(f"{kind:12} {mean(values):6.1%} of {len(values)} questions")
+    conversations = read_json(options.locomo)["conversations"]
+    for kind, recalls in recalls_by_kind(conversations).items():
+        print(f"{kind:12} {mean(recalls):6.1%} of {len(recalls)} questions")
