@@ -75,11 +75,12 @@ def model_project(run_sandbox):
     That is each file's content, or None for a folder, by its relative path. Parents come first.
     """
     folder = make_repo(run_sandbox.root / "trip")
-    return {
-        str(path.relative_to(folder)): path.read_bytes() if path.is_file() else None
-        for path in sorted(folder.rglob("*"))
-        if path.suffix != ".sample"
-    }
+    contents = {}
+    for path in sorted(folder.rglob("*")):
+        if path.suffix != ".sample":
+            name = str(path.relative_to(folder))
+            contents[name] = path.read_bytes() if path.is_file() else None
+    return contents
 
 
 @pytest.fixture
@@ -167,6 +168,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    """Restore the usual signals, and make a run with several workers quicker."""
     # A run in a shell's background, or under nohup, ignores one of these, as would every child.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGHUP, signal.SIG_DFL)

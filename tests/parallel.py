@@ -88,6 +88,7 @@ def work(session, taken, sender):
     """Run tests until none is left."""
 
     def take():
+        """Return the next test that no worker has taken, or None."""
         with taken.get_lock():
             number = taken.value
             taken.value += 1

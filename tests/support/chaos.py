@@ -17,6 +17,8 @@ KILL_WITHIN_SECONDS = 0.1
 COMMAND_KILL_CHANCE = 0.3
 COMMAND_KILL_WITHIN_SECONDS = 0.5
 TURNS_PER_JOB = 10
+FREQUENT_WEIGHT = 3  # how many times as often a frequent move comes as a rare one
+RECENT_NOTES = 3  # of which one is corrected
 
 
 def overlap(one, other):
@@ -59,9 +61,10 @@ class Chaos:
         server = None
         frequent = [self.note, self.correct, self.hold]
         rare = [self.mark, self.record, self.look, self.resume, self.upkeep]
-        moves = frequent * 3 + rare
+        moves = frequent * FREQUENT_WEIGHT + rare
         for turn in range(count):
-            server = server or self.connect(rng.choice(["claude", "codex", "copilot"]))
+            if not server:
+                server = self.connect(rng.choice(["claude", "codex", "copilot"]))
             delegates = number == 0 and turn % TURNS_PER_JOB == 0
             move = self.delegate if delegates else rng.choice(moves)
             doomed = not delegates and rng.random() < KILL_CHANCE
@@ -78,9 +81,10 @@ class Chaos:
                 server = None
         if server:
             self.let_go(server)
-            assert (server.close(60), server.stderr) == (0, "")
+            assert (server.close(timeout=60), server.stderr) == (0, "")
 
     def kill(self, server):
+        """Strike a server's holds from the account, and then kill it."""
         with self.lock:
             self.holders[server] = None  # an answer still on its way is then void
             self.kills += 1
@@ -90,8 +94,11 @@ class Chaos:
     def let_go(self, server):
         """Strike a server's holds from the account. A killed server stays marked as killed."""
         with self.lock:
-            if self.holders.get(server, ()) is not None:
+            if not self.is_killed(server):
                 self.holders[server] = ()
+
+    def is_killed(self, server):
+        return self.holders.get(server, ()) is None
 
     def note(self, server, rng, word):
         note = server.call("note_add", text=f"Berth {word}", tier=rng.choice(["short", "long"]))
@@ -99,7 +106,7 @@ class Chaos:
 
     def correct(self, server, rng, word):
         """Supersede one of the latest notes, which another player may have superseded first."""
-        old = rng.choice(list(self.notes)[-3:] or [""])
+        old = rng.choice(list(self.notes)[-RECENT_NOTES:] or [""])
         answer = server.attempt("note_add", text=f"Berth {word}", supersedes=old)
         assert answer.get("error") in (None, "conflict"), answer
         if "id" in answer:
@@ -108,7 +115,9 @@ class Chaos:
                 self.corrections.append((old, answer["id"]))
 
     def mark(self, server, rng, word):
-        for note in list(self.notes)[-1:]:
+        """Mark the latest note, if there is one."""
+        if self.notes:
+            note = list(self.notes)[-1]
             server.call("note_mark", id=note, as_=rng.choice(["useful", "unhelpful"]))
 
     def record(self, server, rng, word):
@@ -129,7 +138,7 @@ class Chaos:
         with self.lock:
             if "busy" in answer:
                 self.refused += 1
-            elif self.holders.get(server, ()) is not None:
+            elif not self.is_killed(server):
                 others = []
                 for paths in self.holders.values():
                     others += paths or ()
@@ -146,7 +155,8 @@ class Chaos:
             rng.choice(self.chats).add([{"user": f"Cabin {word}"}])
         assert server.call("chats")["chats"]
         server.call("note_search", query=f"cabin {word}")
-        for note, its_word in list(self.notes.items())[-1:]:
+        if self.notes:
+            note, its_word = list(self.notes.items())[-1]
             assert server.call("read", id=note)["text"] == f"Berth {its_word}"
 
     def resume(self, server, rng, word):
@@ -164,7 +174,7 @@ class Chaos:
         if rng.random() < COMMAND_KILL_CHANCE:
             time.sleep(rng.random() * COMMAND_KILL_WITHIN_SECONDS)
             process.kill()
-        errors = process.communicate(timeout=120)[1]
+        _, errors = process.communicate(timeout=120)
         assert process.returncode in (0, -signal.SIGKILL), errors
 
     def check(self):
@@ -185,4 +195,7 @@ class Chaos:
         assert query(memory, f"{successors} EXCEPT SELECT id FROM notes") == []
         assert query(memory, "SELECT count(*) FROM projects") == [1]
         assert "held" not in self.acm.json("status")
-        until(lambda: {self.acm.json("read", job)["state"] for job in self.jobs} == {"done"}, 60)
+        until(lambda: self.job_states() == {"done"}, timeout=60)
+
+    def job_states(self):
+        return {self.acm.json("read", job)["state"] for job in self.jobs}

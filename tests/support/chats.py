@@ -27,11 +27,20 @@ from .sandbox import throwaway_home
 
 ENDINGS = ("done", "limit", "interrupted", "unfinished")
 FILLER = "You are a coding agent. Follow the instructions below. "
+FILLER_REPEATS = 360  # for a first line of 20 KB
+MINUTE = 60
 HOUR = 3600
+MILLISECONDS = 1000  # in a second
+TICK_SECONDS = 0.01  # from one record to the next
 
 
 def new_id():
     return str(uuid.uuid4())
+
+
+def random_hex(digits):
+    """Return up to 32 hexadecimal digits, for an id or a name."""
+    return uuid.uuid4().hex[:digits]
 
 
 def iso(seconds):
@@ -79,7 +88,7 @@ class Chat:
 
     def tick(self):
         """Move the clock on a little, and return its time as text."""
-        self.clock += 0.01
+        self.clock += TICK_SECONDS
         return iso(self.clock)
 
     def actions(self, turn):
@@ -92,10 +101,14 @@ class Chat:
 class ClaudeChat(Chat):
     """What Claude Code writes when a person uses it."""
 
+    LAST_PROMPT_LENGTH = 200
+    LIMIT_SECONDS = 5 * HOUR
+
     def locate(self, home):
         return home / ".claude/projects" / claude_slug(self.folder) / f"{self.id}.jsonl"
 
     def opening(self):
+        """Start the account of ids and tasks, and yield the first record."""
         self.leaf = None  # the id of the latest record
         self.prompt = None  # the id of the latest prompt
         self.tasks = {}  # text: (number, status)
@@ -122,12 +135,14 @@ class ClaudeChat(Chat):
         }
 
     def user(self, content, **tail):
+        """Return the record of a message in the user's place: a prompt or a tool's result."""
         message = {"role": "user", "content": content}
         return self.record({"promptId": self.prompt, "type": "user", "message": message}, **tail)
 
     def assistant(self, block, stop):
+        """Return the record of one block of a reply. `stop` is why the model stopped."""
         message = {
-            "id": f"msg_{uuid.uuid4().hex[:24]}",
+            "id": f"msg_{random_hex(digits=24)}",
             "type": "message",
             "role": "assistant",
             "model": "claude-sonnet-5-6",
@@ -136,12 +151,12 @@ class ClaudeChat(Chat):
             "stop_reason": stop,
             "stop_details": None,
         }
-        request = f"req_{uuid.uuid4().hex[:24]}"
+        request = f"req_{random_hex(digits=24)}"
         return self.record({"message": message, "requestId": request, "type": "assistant"})
 
     def tool(self, name, arguments, content, details, failed=False):
         """Yield the two records of a tool's use: the call and its result."""
-        use = f"toolu_{uuid.uuid4().hex[:20]}"
+        use = f"toolu_{random_hex(digits=20)}"
         call = {"type": "tool_use", "id": use, "name": name, "input": arguments}
         yield self.assistant(call, "tool_use")
         block = {"tool_use_id": use, "type": "tool_result", "content": content}
@@ -156,6 +171,7 @@ class ClaudeChat(Chat):
         yield self.user([block], toolUseResult=details, sourceToolAssistantUUID=self.leaf)
 
     def run(self, action):
+        """Return the records of a shell command."""
         output = action.get("output", "")
         code = action.get("exit", 0)
         details = {"stdout": output, "stderr": "", "interrupted": False, "isImage": False}
@@ -163,6 +179,7 @@ class ClaudeChat(Chat):
         return self.tool("Bash", {"command": action["run"]}, content, details, failed=bool(code))
 
     def edit(self, action):
+        """Return the records of an edit, which may have failed."""
         path = str(self.folder / action["edit"])
         failed = action.get("failed", False)
         arguments = {
@@ -201,6 +218,7 @@ class ClaudeChat(Chat):
         self.tasks = {text: (self.tasks[text][0], status) for text, status in wanted.items()}
 
     def call(self, action):
+        """Return the records of a call to one of acm's tools."""
         content = [{"type": "text", "text": action.get("output", "{}")}]
         arguments = action.get("arguments", {})
         return self.tool(f"mcp__acm__{action['call']}", arguments, content, content)
@@ -214,6 +232,7 @@ class ClaudeChat(Chat):
         return self.tool("ExitPlanMode", plan, content, plan)
 
     def turn(self, turn, ending):
+        """Yield the records of a turn that ends in one of the ENDINGS."""
         self.prompt = new_id()
         yield self.user(
             turn["user"], permissionMode="auto", origin={"kind": "human"}, promptSource="typed"
@@ -229,14 +248,14 @@ class ClaudeChat(Chat):
             yield self.user([notice], interruptedMessageId="msg_0")
         yield {
             "type": "last-prompt",
-            "lastPrompt": turn["user"][:200],
+            "lastPrompt": turn["user"][: self.LAST_PROMPT_LENGTH],
             "leafUuid": self.leaf,
             "sessionId": self.id,
         }
 
     def limit(self):
         """Return the record that says the usage limit is reached, until `resets`."""
-        self.resets = int(self.clock) + 5 * HOUR
+        self.resets = int(self.clock) + self.LIMIT_SECONDS
         text = {"type": "text", "text": "You've hit your 5-hour limit · resets 1pm (UTC)"}
         message = {
             "id": new_id(),
@@ -286,6 +305,7 @@ class CodexChat(Chat):
         return home / f".codex/sessions/{name}-{self.id}.jsonl"
 
     def record(self, kind, payload):
+        """Return a record with the next time and the next number."""
         self.ordinal += 1
         return {"timestamp": self.tick(), "ordinal": self.ordinal, "type": kind, "payload": payload}
 
@@ -296,6 +316,7 @@ class CodexChat(Chat):
         return self.record("response_item", {"type": kind, **fields})
 
     def item(self, kind, **fields):
+        """Return the event that says an item of this turn is complete."""
         item = {"type": kind, "id": new_id(), **fields}
         return self.event("item_completed", thread_id=self.id, turn_id=self.turn_id, item=item)
 
@@ -312,12 +333,13 @@ class CodexChat(Chat):
             "source": "exec",
             "thread_source": "user",
             "model_provider": "rig",
-            "base_instructions": {"text": FILLER * 360},
+            "base_instructions": {"text": FILLER * FILLER_REPEATS},
             "history_mode": "paginated",
             "git": {"commit_hash": commit, "branch": self.branch},
         }
 
     def opening(self):
+        """Yield the first line, and what Codex says of the environment in the user's place."""
         yield self.record("session_meta", self.meta())
         injected = (
             "<environment_context>\n"
@@ -337,7 +359,7 @@ class CodexChat(Chat):
 
     def tool(self, name, arguments, output, kind=None, /, **fields):
         """Yield a tool's call, an item with `fields` if it has a `kind`, and its output."""
-        call = f"call_{uuid.uuid4().hex[:12]}"
+        call = f"call_{random_hex(digits=12)}"
         given = json.dumps(arguments, ensure_ascii=False)
         code = f"const r = await tools.{name}({given});\ntext(r?.output ?? r);"
         yield self.response("custom_tool_call", call_id=call, name="exec", input=code)
@@ -348,6 +370,7 @@ class CodexChat(Chat):
         yield self.response("custom_tool_call_output", call_id=call, output=parts)
 
     def run(self, action):
+        """Return the records of a shell command."""
         output = action.get("output", "")
         code = action.get("exit", 0)
         item = {
@@ -364,11 +387,14 @@ class CodexChat(Chat):
     def patch(action):
         """Return the patch for an edit, and what applying it prints."""
         path = action["edit"]
-        good = f"Success. Updated the following files:\nM {path}\n"
-        output = f"apply_patch verification failed: {path}" if action.get("failed") else good
+        if action.get("failed"):
+            output = f"apply_patch verification failed: {path}"
+        else:
+            output = f"Success. Updated the following files:\nM {path}\n"
         return f"*** Begin Patch\n*** Update File: {path}\n@@\n-old\n+new\n*** End Patch\n", output
 
     def edit(self, action):
+        """Return the records of an edit, which may have failed."""
         change = {"type": "update", "unified_diff": "@@\n-old\n+new\n"}
         changes = {str(self.folder / action["edit"]): change}
         status = "failed" if action.get("failed") else "completed"
@@ -380,6 +406,7 @@ class CodexChat(Chat):
         return self.tool("update_plan", {"plan": steps}, "Plan updated")
 
     def call(self, action):
+        """Return the records of a call to one of acm's tools."""
         arguments = action.get("arguments", {})
         output = action.get("output", "{}")
         item = {
@@ -398,6 +425,7 @@ class CodexChat(Chat):
         yield self.item("Plan", text=action["propose"])
 
     def turn(self, turn, ending):
+        """Yield the records of a turn that ends in one of the ENDINGS."""
         self.turn_id = new_id()
         text = turn.get("assistant", "Done.")
         yield self.event("task_started", turn_id=self.turn_id, started_at=int(self.clock))
@@ -445,7 +473,8 @@ class LegacyCodexChat(CodexChat):
         return self.event("agent_message", message=text, phase=phase, memory_citation=None)
 
     def tool(self, name, arguments, output, kind=None, /, **fields):
-        call = f"call_{uuid.uuid4().hex[:12]}"
+        """Yield a tool's call and its output, into which go the `fields` that tell how it went."""
+        call = f"call_{random_hex(digits=12)}"
         if name == "apply_patch":
             yield self.response("custom_tool_call", call_id=call, name=name, input=arguments)
             if fields["status"] == "completed":

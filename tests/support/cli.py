@@ -106,7 +106,7 @@ class Cli:
         return self.start(*args, stdin=terminal, stdout=terminal, stderr=terminal)
 
     def is_warm(self):
-        """Return False where the way in which acm starts is part of the test."""
+        """Return whether a fork may run it: not if the way acm starts is part of the test."""
         is_usual = type(self) is Cli and self.cache and self.launcher
         return is_usual and self.launcher.suits(self.script, self.environment())
 

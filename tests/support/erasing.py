@@ -10,6 +10,9 @@ from .chats import CodexChat
 from .faults import holding
 from .repos import make_repo
 
+PROJECTS = 4
+FACTS = 5
+
 
 def told_at_start(acm):
     """Return what the start hook tells a new Claude Code chat."""
@@ -41,6 +44,7 @@ class Fact:
         return places
 
     def correct(self):
+        """Supersede the note with one that lacks the word."""
         self.server.call("note_add", text="That gate is open", supersedes=self.note)
 
     def forget(self):
@@ -81,10 +85,10 @@ class Fact:
 
 
 def play(acm, connect, state, folder, seed):
-    """Make five facts in four projects, undo each in a random way, and restore a backup."""
+    """Make some facts in a few projects, undo each in a random way, and restore a backup."""
     rng = random.Random(seed)
-    projects = [acm.using(cwd=make_repo(folder / f"project{number}")) for number in range(4)]
-    facts = [Fact(rng.choice(projects), connect, number) for number in range(5)]
+    projects = [acm.using(cwd=make_repo(folder / f"project{number}")) for number in range(PROJECTS)]
+    facts = [Fact(rng.choice(projects), connect, number) for number in range(FACTS)]
     excluded = set()
     for fact in facts:
         acm(*rng.choice([["index", "--all"], ["backup"], ["status"]]))

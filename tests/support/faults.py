@@ -13,7 +13,9 @@ from .store import sql
 # Root may write anything. Without its capabilities it is held to a file's mode, like any owner.
 UNPRIVILEGED = """\
 import ctypes
-libc, no_new_privileges, version_3 = ctypes.CDLL(None), 38, 0x20080522
+libc = ctypes.CDLL(None)
+no_new_privileges = 38
+version_3 = 0x20080522
 assert libc.prctl(no_new_privileges, 1, 0, 0, 0) == 0
 assert libc.capset((ctypes.c_uint32 * 2)(version_3, 0), (ctypes.c_uint32 * 6)()) == 0
 """
@@ -45,11 +47,14 @@ def killed_at_statement(pattern, count=1):
     """Return a fault that kills acm as SQLite starts the `count`th statement that matches."""
     return f"""\
 import os, re, sqlite3
-seen, connect = [], sqlite3.connect
+seen = []
+connect = sqlite3.connect
+sigkill = 9
 def trace(statement):
-    seen.extend(re.findall({pattern!r}, statement)[:1])
+    if re.search({pattern!r}, statement):
+        seen.append(statement)
     if len(seen) == {count}:
-        os.kill(os.getpid(), 9)
+        os.kill(os.getpid(), sigkill)
 def traced(*arguments, **options):
     connection = connect(*arguments, **options)
     connection.set_trace_callback(trace)
@@ -67,10 +72,10 @@ def at_file_change(count, action, under="", lasting=False):
     return f"""\
 import errno, os, signal, sys
 seen = []
+changing = ("os.rename", "os.remove", "os.mkdir", "os.rmdir", "os.symlink", "os.chmod")
 def audit(event, arguments):
     writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
-    changes = writes or event in ("os.rename", "os.remove", "os.mkdir", "os.rmdir", \
-"os.symlink", "os.chmod")
+    changes = writes or event in changing
     if changes and {str(under)!r} in str(arguments[:2]):
         seen.append(event)
         if len(seen) == {count} or ({lasting} and writes and len(seen) > {count}):

@@ -13,6 +13,21 @@ from .scenes import SCENES, scene
 AGENTS = [*SCENES, "pi"]
 STEPS = 45
 LEAST_READ_ON = 10  # reads from a bookmark, with fewer of which a play has shown little
+STEPS_BETWEEN_READS = (1, 1, 1, 6)
+TURNS_REWOUND = (1, 1, 1, 2, 3, 8)
+APPROVAL_CHANCE = 0.5
+SEND_OFF_CHANCE = 0.3
+REWIND_CHANCE = 0.6
+EARLY_READ_CHANCE = 0.3  # that a read comes while a step is half written
+REPLACEMENT_CHANCE = 0.06
+UNWRITTEN_BYTES = (0, 1, 9)  # of a step's first line, at an early read
+RECENT_WORDS = 8
+RECENT_MESSAGES = 5
+# There are few of these ids, so that steps often meet on the same one.
+TASK_IDS = 4
+SERVER_IDS = 2
+TO_DO_IDS = 3
+PAUSE_SECONDS = 4000  # after an hour, a message is no longer waited for
 
 
 class PiScene(PiChat):
@@ -45,12 +60,14 @@ class Player:
         self.words = []  # of the steps so far
 
     def step(self):
+        """Take one of the STEPS, at random."""
         word = f"word{len(self.words)}."
-        getattr(self, self.dice.choice(self.STEPS.split()))(word)
+        name = self.dice.choice(self.STEPS.split())
+        getattr(self, name)(word)
         self.words.append(word)
 
     def earlier_word(self):
-        return self.dice.choice(self.words[-8:] or ["none"])
+        return self.dice.choice(self.words[-RECENT_WORDS:] or ["none"])
 
     def ask(self, word):
         if hasattr(self.chat, "mark"):
@@ -73,13 +90,14 @@ class Player:
 
     def propose(self, word):
         if hasattr(self.chat, "propose"):
-            self.chat.propose(f"1. Pack {word}", approved=self.dice.random() < 0.5)
+            self.chat.propose(f"1. Pack {word}", approved=self.dice.random() < APPROVAL_CHANCE)
 
     def send_off(self, word):
-        if hasattr(self.chat, "send_off") and self.dice.random() < 0.3:
+        if hasattr(self.chat, "send_off") and self.dice.random() < SEND_OFF_CHANCE:
             self.helpers.append(self.chat.send_off(f"Look into {word}"))
 
     def help(self, word):
+        """Have a sub-agent edit a file, if one is at work."""
         if self.helpers:
             self.dice.choice(self.helpers).edit(f"helped-{word}md")
 
@@ -88,14 +106,17 @@ class Player:
             self.chat.hear_back(self.helpers.pop(0), f"Found {word}")
 
     def rewind(self, word):
-        if self.marks and self.dice.random() < 0.6:
-            place = max(len(self.marks) - self.dice.choice([1, 1, 1, 2, 3, 8]), 0)
+        """Take the chat back a few turns, now and then, and ask something new."""
+        if self.marks and self.dice.random() < REWIND_CHANCE:
+            place = max(len(self.marks) - self.dice.choice(TURNS_REWOUND), 0)
             self.chat.rewind(self.marks[place])
             del self.marks[place:]
             self.ask(word)
 
 
 class ClaudePlayer(Player):
+    """Adds the steps that only Claude Code records, such as tasks and queued messages."""
+
     STEPS = f"""{Player.STEPS} add_task add_task finish_task start_server end_server queue absorb
         send_queued deliver_late pause repeat_line slash_command command_output shell_input
         shell_output call answer_call"""
@@ -106,19 +127,22 @@ class ClaudePlayer(Player):
         self.queued = []
 
     def add_task(self, word):
-        details = {"task": {"id": str(self.dice.randrange(4))}}
+        details = {"task": {"id": str(self.dice.randrange(TASK_IDS))}}
         self.chat.use("TaskCreate", {"subject": word}, "Created", details)
 
     def finish_task(self, word):
-        for number in self.dice.sample("0123", 3):
+        """Complete all the tasks but one."""
+        numbers = [str(number) for number in range(TASK_IDS)]
+        for number in self.dice.sample(numbers, TASK_IDS - 1):
             self.chat.use("TaskUpdate", {"taskId": number, "status": "completed"}, "Updated")
 
     def start_server(self, word):
-        details = {"backgroundTaskId": f"b{self.dice.randrange(2)}"}
+        details = {"backgroundTaskId": f"b{self.dice.randrange(SERVER_IDS)}"}
         self.chat.use("Bash", {"command": f"serve {word}"}, "Started", details)
 
     def end_server(self, word):
-        task = f"<task-id>b{self.dice.randrange(2)}</task-id><summary>exit code 3</summary>"
+        server = self.dice.randrange(SERVER_IDS)
+        task = f"<task-id>b{server}</task-id><summary>exit code 3</summary>"
         self.chat.inject(f"<task-notification>{task}</task-notification>")
 
     def queue(self, word):
@@ -126,6 +150,7 @@ class ClaudePlayer(Player):
         self.chat.queue("enqueue", self.queued[-1])
 
     def absorb(self, word):
+        """Empty the queue without a prompt, as when a running turn takes its messages in."""
         self.chat.queue("remove")
         self.queued.clear()
 
@@ -133,7 +158,7 @@ class ClaudePlayer(Player):
         self.chat.deliver(f"And {self.earlier_word()}")
 
     def pause(self, word):
-        self.chat.clock.now += 4000  # after an hour, a message is no longer waited for
+        self.chat.clock.now += PAUSE_SECONDS
 
     def send_queued(self, word):
         if self.queued:
@@ -141,6 +166,7 @@ class ClaudePlayer(Player):
             self.queued.clear()
 
     def repeat_line(self, word):
+        """Append one of the file's lines again."""
         path = self.chat.chat.path
         lines = path.read_bytes().splitlines(keepends=True)
         write(path, b"".join([*lines, self.dice.choice(lines)]))
@@ -159,6 +185,7 @@ class ClaudePlayer(Player):
         self.chat.inject(f"<bash-stdout>{word}</bash-stdout>")
 
     def call(self, word):
+        """Record a tool's call, and keep its result for `answer_call`."""
         call, result = self.chat.chat.tool("Bash", {"command": f"slow {word}"}, word, {})
         self.chat.chat.leaf = call["uuid"]
         self.chat.add(call)
@@ -170,6 +197,8 @@ class ClaudePlayer(Player):
 
 
 class CodexPlayer(Player):
+    """Adds the steps that only Codex records: goals, repeated reports and polled commands."""
+
     STEPS = f"{Player.STEPS} set_goal repeat_report start_server poll_server"
 
     def set_goal(self, word):
@@ -179,16 +208,19 @@ class CodexPlayer(Player):
         self.chat.notify(self.chat, self.dice.choice(["Found a hotel", "Found a train"]))
 
     def start_server(self, word):
-        output = f"Process running with session ID {self.dice.randrange(2)}\nOutput:\nListening"
+        server = self.dice.randrange(SERVER_IDS)
+        output = f"Process running with session ID {server}\nOutput:\nListening"
         self.chat.use("exec_command", {"cmd": f"serve {word}"}, output)
 
     def poll_server(self, word):
         heading = self.dice.choice(["Process exited with code 1", "Process running"])
-        given = {"session_id": self.dice.randrange(2)}
+        given = {"session_id": self.dice.randrange(SERVER_IDS)}
         self.chat.use("write_stdin", given, f"{heading}\nOutput:\n{word}")
 
 
 class CursorPlayer(Player):
+    """Adds Cursor's merging of to-dos, and holds back sub-agents until late in the chat."""
+
     STEPS = f"{Player.STEPS} merge_to_do merge_to_do"
 
     def send_off(self, word):
@@ -196,11 +228,13 @@ class CursorPlayer(Player):
             super().send_off(word)
 
     def merge_to_do(self, word):
-        to_do = {"id": str(self.dice.randrange(3)), "content": word, "status": "pending"}
+        to_do = {"id": str(self.dice.randrange(TO_DO_IDS)), "content": word, "status": "pending"}
         self.chat.add(cursor_reply("", ("TodoWrite", {"merge": True, "todos": [to_do]})))
 
 
 class GeminiPlayer(Player):
+    """Adds the steps that only Gemini CLI records, such as writing a message again."""
+
     STEPS = f"{Player.STEPS} ask ask draft decide write_again rewind_by_line compress"
 
     def messages(self):
@@ -217,14 +251,18 @@ class GeminiPlayer(Player):
         self.chat.decide(approved=True)
 
     def write_again(self, word):
+        """Append an earlier answer again, under the same id but with new words."""
         if answers := [one for one in self.messages() if one["type"] == "gemini"]:
             self.append(self.dice.choice(answers) | {"content": f"Now {word}"})
 
     def rewind_by_line(self, word):
-        if len(self.messages()) > 1:
-            self.append({"$rewindTo": self.dice.choice(self.messages()[1:][-5:])["id"]})
+        """Rewind to a recent message of any kind, but never to the first."""
+        if later := self.messages()[1:]:
+            message = self.dice.choice(later[-RECENT_MESSAGES:])
+            self.append({"$rewindTo": message["id"]})
 
     def compress(self, word):
+        """Record a compaction."""
         self.chat.ask(f"The chat so far: {word}")
         self.chat.say("Got it. Thanks for the additional context!")
         self.append({"$patch": {"removeIds": [new_id()], "at": iso(self.chat.clock.tick())}})
@@ -248,6 +286,7 @@ class Trial:
         self.path = follower.path()
 
     def check(self):
+        """Assert that reading on gives what reading afresh does."""
         for name, (read_on, afresh) in self.follower.readings().items():
             assert read_on == afresh, name
 
@@ -257,9 +296,9 @@ class Trial:
         self.player.step()
         after = self.path.read_bytes()
         has_grown = self.path.suffix == ".jsonl" and after.startswith(before) and after != before
-        if has_grown and self.dice.random() < 0.3:
+        if has_grown and self.dice.random() < EARLY_READ_CHANCE:
             line_end = after.index(b"\n", len(before)) + 1
-            cut = self.dice.choice([line_end, line_end - 1, line_end - 9])
+            cut = line_end - self.dice.choice(UNWRITTEN_BYTES)
             write(self.path, after[:cut])
             self.check()
             write(self.path, after)
@@ -281,14 +320,15 @@ def play(agent, seed, project, state, monkeypatch):
     """Check one chat all along. Return how many of the reads went on from a bookmark."""
     dice = random.Random(f"{agent} {seed}")
     chat = PiScene(project) if agent == "pi" else scene(agent, project)
-    player = PLAYERS.get(agent.partition("-")[0], Player)(chat, dice)
+    family = agent.partition("-")[0]  # codex-legacy is played as codex is
+    player = PLAYERS.get(family, Player)(chat, dice)
     with closing(inner.Follower(state, monkeypatch)) as follower:
         trial = Trial(follower, player)
         for _ in range(STEPS):
-            for _ in range(dice.choice([1, 1, 1, 6])):
+            for _ in range(dice.choice(STEPS_BETWEEN_READS)):
                 trial.append()
             trial.check()
-            if dice.random() < 0.06:
+            if dice.random() < REPLACEMENT_CHANCE:
                 trial.replace()
                 trial.check()
         trial.overwrite()

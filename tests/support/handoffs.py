@@ -34,13 +34,19 @@ PARTS = [
     "manifest",
 ]
 DEEDS = ["reads", "checks", "stores", "sorts", "prints", "counts", "loads", "merges"]
+# A long chat's chores: before the planted turns, after each of them, and then at the end.
+FIRST_CHORES = 200
+CHORES_BETWEEN = 60
+LAST_CHORES = 100
 
 
 def chores(count, seed=0):
     """Yield turns whose requests are carried out on the spot."""
     rng = random.Random(seed)
     for _ in range(count):
-        thing, neighbour, module = (rng.choice(THINGS) for _ in range(3))
+        thing = rng.choice(THINGS)
+        neighbour = rng.choice(THINGS)
+        module = rng.choice(THINGS)
         what = f"the {thing} next to the {neighbour} in the {module} module"
         verb = rng.choice(VERBS)
         asked = f"{verb} {what}, it is a little hard to follow as it is written at the moment."
@@ -49,16 +55,16 @@ def chores(count, seed=0):
 
 def long_chat(*planted, folder):
     """Return a chat far too long to fit, with the planted turns spread through its middle."""
-    turns = [{"user": GOAL}, *chores(200)]
+    turns = [{"user": GOAL}, *chores(FIRST_CHORES)]
     for seed, turn in enumerate(planted, 1):
-        turns += [turn, *chores(60, seed)]
-    turns += [*chores(100, seed=99), {"user": LAST}]
+        turns += [turn, *chores(CHORES_BETWEEN, seed)]
+    turns += [*chores(LAST_CHORES, seed=99), {"user": LAST}]
     return ClaudeChat(folder, turns, "limit")
 
 
 def sentence(rng):
     """Return an ordinary statement about the work, which is seldom the same twice."""
-    owner, first, second, third = rng.sample(PARTS, 4)
+    owner, first, second, third = rng.sample(PARTS, k=4)
     thing = rng.choice(THINGS)
     deed = rng.choice(DEEDS)
     return f"The {owner} {thing} {deed} the {first} before the {second} and the {third}."
@@ -76,13 +82,13 @@ def prose(length, seed=0):
 def reported_chores(count, seed=0):
     """Yield chores that each end in a report of their own. Thirty of them fill a handoff."""
     for number, turn in enumerate(chores(count, seed)):
-        yield turn | {"assistant": prose(500, f"report {seed} {number}")}
+        yield turn | {"assistant": prose(length=500, seed=f"report {seed} {number}")}
 
 
 def busy_work(steps, seed=0):
     """Yield the actions of a long turn: a remark, a look at a file and an edit, over and over."""
     for number in range(steps):
-        yield {"say": prose(150, f"remark {seed} {number}")}
+        yield {"say": prose(length=150, seed=f"remark {seed} {number}")}
         yield {"run": f"cat src/part{number}.py", "output": "pass"}
         yield {"edit": f"src/part{number}.py"}
 

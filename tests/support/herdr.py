@@ -19,11 +19,14 @@ import termios
 import time
 from pathlib import Path
 
+# Such as ESC[1;32m for a colour, ESC]0;title BEL for a title, or a carriage return
 ESCAPES = re.compile(r"\x1b(?:\[[0-9;?]*[A-Za-z]|\][^\x07]*\x07)|\r")
 HANG_SECONDS = 600
 PANE_ROWS = 40
 PANE_COLUMNS = 120
 MAX_LINES_READ = 1000
+WAITING_CONNECTIONS = 64
+READ_BYTES = 65536
 
 
 class Herdr:
@@ -46,7 +49,10 @@ class Herdr:
 
         `how` is an error code, "garbage" or "hang". None mends them.
         """
-        self.faults = {key: value for key, value in {**self.faults, command: how}.items() if value}
+        if how:
+            self.faults[command] = how
+        else:
+            self.faults.pop(command, None)
         (self.folder / "faults.new").write_text(json.dumps(self.faults))
         (self.folder / "faults.new").replace(self.folder / "faults")
 
@@ -80,6 +86,7 @@ class Herdr:
 
 
 def screen(folder, pane):
+    """Return all that a pane has shown, less escape sequences."""
     return ESCAPES.sub("", (folder / f"{pane}.screen").read_bytes().decode(errors="replace"))
 
 
@@ -98,6 +105,16 @@ def ask(folder, session, args):
             return error("server_not_running")
 
 
+def fault_for(folder, args):
+    """Return how the test has told a command to fail, or None."""
+    faults = json.loads((folder / "faults").read_text())
+    line = " ".join(args)
+    for command, how in faults.items():
+        if line.startswith(command):
+            return how
+    return None
+
+
 def main(folder):
     """Act as the `herdr` program: log the call, then fail as told, serve, or ask the server."""
     folder = Path(folder)
@@ -107,9 +124,7 @@ def main(folder):
         _, session, *args = args
     with (folder / "calls").open("a") as log:
         log.write(json.dumps(args) + "\n")
-    faults = json.loads((folder / "faults").read_text())
-    line = " ".join(args)
-    fault = next((how for command, how in faults.items() if line.startswith(command)), None)
+    fault = fault_for(folder, args)
     if fault == "hang":
         time.sleep(HANG_SECONDS)
     if fault:
@@ -122,11 +137,15 @@ def main(folder):
         Server(folder, session).serve()
     else:
         parse(args)
-        reply = ask(folder, args[2] if args[0] == "session" else session, args)
+        if args[0] == "session":  # session stop NAME
+            session = args[2]
+        reply = ask(folder, session, args)
     if "error" in reply:
         sys.exit(json.dumps({"id": "cli", **reply}))
-    if reply:
-        print(reply["text"] if "text" in reply else json.dumps({"id": "cli", **reply}))
+    if "text" in reply:
+        print(reply["text"])
+    elif reply:
+        print(json.dumps({"id": "cli", **reply}))
 
 
 def parse(args):
@@ -159,7 +178,8 @@ def parse(args):
         parser.error(f"unknown command: {command}")
     for name in usage[command]:
         parser.add_argument(name, **special.get(name, {}))
-    return parser.parse_args(args[2:], argparse.Namespace(method=re.sub("[ -]", "_", command)))
+    method = re.sub("[ -]", "_", command)
+    return parser.parse_args(args[2:], argparse.Namespace(method=method))
 
 
 class Server:
@@ -178,15 +198,17 @@ class Server:
         self.address.unlink(missing_ok=True)
         listener = socket.socket(socket.AF_UNIX)
         listener.bind(str(self.address))
-        listener.listen(64)
+        listener.listen(WAITING_CONNECTIONS)
         while self.address.exists():
-            ready = select.select([listener, *self.terminals.values()], [], [])[0]
+            ready, _, _ = select.select([listener, *self.terminals.values()], [], [])
             for pane, terminal in list(self.terminals.items()):
                 if terminal in ready:
                     self.drain(pane)
             if listener in ready:
-                with listener.accept()[0] as line, contextlib.suppress(OSError, ValueError):
-                    reply = self.answer(parse(json.loads(line.makefile().readline())))
+                line, _ = listener.accept()
+                with line, contextlib.suppress(OSError, ValueError):
+                    args = json.loads(line.makefile().readline())
+                    reply = self.answer(parse(args))
                     line.sendall(json.dumps(reply).encode() + b"\n")
         sys.exit()
 
@@ -201,7 +223,7 @@ class Server:
     def drain(self, pane):
         """Add a pane's new output to its screen file, and close the pane if its shell has ended."""
         try:
-            shown = os.read(self.terminals[pane], 65536)
+            shown = os.read(self.terminals[pane], READ_BYTES)
         except OSError:
             shown = b""
         with (self.folder / f"{pane}.screen").open("ab") as file:

@@ -9,6 +9,7 @@ import time
 
 from . import settings
 from .chats import new_id
+from .reading import milliseconds
 from .sandbox import throwaway_home
 
 MOMENTS = ("start", "prompt", "edit", "tool", "stop", "compact", "end")
@@ -22,9 +23,16 @@ EVENTS = {  # each agent's names for the moments. Cursor's prompt hook can tell 
         "sessionStart userPromptSubmitted preToolUse postToolUse agentStop preCompact sessionEnd"
     ),
 }
+USUAL_FIELDS = {"start": {"source": "startup"}, "prompt": {"prompt": "go on"}}  # by moment
+SHOWN_KEYS = ("systemMessage", "message", "terminalSequence")  # of a reply, for the user's eyes
+# What stands around the command in a hook's line: "{ COMMAND || exit 1; }" or "COMMAND; exit 0"
+AROUND_COMMAND = r"^\{ | \|\| exit 1; \}$|; exit 0$"
+LAUNCHING_WORDS = 4  # Python, two options and the launcher
+NO_SUCH_COMMAND = 127  # a shell's exit code
 
 
 def patch(*lines):
+    """Return lines as a patch for Codex's apply_patch."""
     return "\n".join(["*** Begin Patch", *lines, "*** End Patch\n"])
 
 
@@ -43,10 +51,11 @@ class HookedChat:
         self.loads = [(throwaway_home(), agent, False)]  # whose settings it reads
 
     def payload(self, event, fields):
+        """Return what this agent gives a hook on stdin, with further fields."""
         if self.agent == "copilot":
             return {
                 "sessionId": self.id,
-                "timestamp": int(time.time() * 1000),
+                "timestamp": milliseconds(time.time()),
                 "cwd": str(self.folder),
                 **fields,
             }
@@ -57,17 +66,25 @@ class HookedChat:
         return {"session_id": self.id, "cwd": str(self.folder), **common, **stamp}
 
     def event(self, moment):
+        """Return this agent's name for a moment."""
         return dict(zip(MOMENTS, EVENTS[self.agent].split())).get(moment, moment)
 
     def run(self, line, data):
         """Run a hook's shell line. If it is the usual one and acm is warm, a fork stands in."""
         cwd = os.environ["HOME"] if self.agent == "cursor" else self.folder
         acm = self.acm.using(cwd=cwd)
-        words = shlex.split(re.sub(r"^\{ | \|\| exit 1; \}$|; exit 0$", "", line))
+        words = shlex.split(re.sub(AROUND_COMMAND, "", line))
         if acm.is_warm() and settings.script_of(words) == acm.script:
-            return acm.execute(words[4:], data)
+            return acm.execute(words[LAUNCHING_WORDS:], data)
         options = {"cwd": cwd, "env": acm.environment(), "capture_output": True, "timeout": 60}
         return subprocess.run(["sh", "-c", line], input=data, **options)
+
+    def hooks_for(self, event):
+        """Yield (matcher, shell line) for each hook of an event, in all the settings it loads."""
+        for source in self.loads:
+            for name, hooks in settings.hooks(*source).items():
+                if name.lower() == event.lower():
+                    yield from hooks
 
     def fire(self, moment, aliases=(), stdin=None, **fields):
         """Return the replies of the hooks that match.
@@ -75,28 +92,28 @@ class HookedChat:
         None may exit with a code that the agent would read as a refusal.
         """
         event = self.event(moment)
-        lines = [
-            line
-            for source in self.loads
-            for name, found in settings.hooks(*source).items()
-            for matcher, line in found
-            if name.lower() == event.lower()
-            and (not matcher or any(re.fullmatch(matcher, one) for one in aliases))
-        ]
+        lines = []
+        for matcher, line in self.hooks_for(event):
+            if not matcher or any(re.fullmatch(matcher, alias) for alias in aliases):
+                lines.append(line)
         data = json.dumps(self.payload(event, fields)).encode() if stdin is None else stdin
         self.runs = [self.run(line, data) for line in lines]
-        harmless = (0, 1, 127) if self.agent == "cursor" else (0,)
+        harmless = (0, 1, NO_SUCH_COMMAND) if self.agent == "cursor" else (0,)
         assert [run for run in self.runs if run.returncode not in harmless] == []
-        return [json.loads(line) for run in self.runs for line in run.stdout.splitlines()]
+        replies = []
+        for run in self.runs:
+            replies += [json.loads(line) for line in run.stdout.splitlines()]
+        return replies
 
     def told(self, moment="start", **fields):
         """Return what is added to the model's context. `shown` is then what the user sees."""
-        usual = {"start": {"source": "startup"}, "prompt": {"prompt": "go on"}}.get(moment, {})
+        usual = USUAL_FIELDS.get(moment, {})
         replies = self.fire(moment, **usual | fields)
         assert self.runs
         assert [run.stderr for run in self.runs if run.stderr] == []
-        keys = ("systemMessage", "message", "terminalSequence")
-        self.shown = "".join(reply.get(key, "") for reply in replies for key in keys)
+        self.shown = ""
+        for reply in replies:
+            self.shown += "".join(reply.get(key, "") for key in SHOWN_KEYS)
         if self.agent in ("cursor", "copilot"):
             key = "additional_context" if self.agent == "cursor" else "additionalContext"
             return "".join(reply.get(key, "") for reply in replies)
@@ -107,20 +124,20 @@ class HookedChat:
         return "".join(output["additionalContext"] for output in outputs)
 
     def tool_fields(self, tool, arguments):
-        names = ("toolName", "toolArgs") if self.agent == "copilot" else ("tool_name", "tool_input")
-        return dict(zip(names, (tool, arguments)))
+        """Return the fields of a payload that tell of a tool's call."""
+        if self.agent == "copilot":
+            return {"toolName": tool, "toolArgs": arguments}
+        return {"tool_name": tool, "tool_input": arguments}
 
     def refusal(self, tool, arguments):
-        """Why a tool call is refused; empty when it may go on."""
+        """Return why a tool's call is refused, or "" if it may go ahead."""
         replies = self.fire("edit", [tool], **self.tool_fields(tool, arguments))
         verdict, reason = {
             "cursor": ("permission", "agent_message"),
             "gemini": ("decision", "reason"),
         }.get(self.agent, ("permissionDecision", "permissionDecisionReason"))
-        replies = [
-            one["hookSpecificOutput"] if self.agent in ("codex", "claude") else one
-            for one in replies
-        ]
+        if self.agent in ("codex", "claude"):
+            replies = [one["hookSpecificOutput"] for one in replies]
         if self.agent == "cursor":  # it takes no answer for a refusal
             assert all(run.stdout or run.returncode for run in self.runs)
             replies = [one for one in replies if one != {"permission": "allow"}]
@@ -136,6 +153,7 @@ class HookedChat:
         return self.told("tool", **self.tool_fields(*self.edit_call(name)), **fields)
 
     def edit_call(self, name):
+        """Return the tool with which this agent edits a file, and its arguments."""
         path = str(self.folder / name)
         return {
             "codex": (

@@ -26,19 +26,21 @@ class Refused(Exception):
 def source_without_proc():
     """Return acm.py as it acts on macOS: it finds no /proc, and adopts no orphans."""
     source = ACM.read_text(encoding="utf-8")
-    for linuxs, others in (
-        ('"/proc/self/stat"', '"/no/proc"'),
-        ("  ThisProcess.adopt_orphans()", "  pass"),
-    ):
-        assert linuxs in source, linuxs
-        source = source.replace(linuxs, others)
+    replacements = {
+        '"/proc/self/stat"': '"/no/proc"',
+        "  ThisProcess.adopt_orphans()": "  pass",
+    }
+    for old, new in replacements.items():
+        assert old in source, old
+        source = source.replace(old, new)
     return source
 
 
 @functools.cache
 def acm():
     """Return acm.py as a module. No bytecode is written beside it."""
-    module = importlib.util.module_from_spec(importlib.util.spec_from_file_location("acm", ACM))
+    spec = importlib.util.spec_from_file_location("acm", ACM)
+    module = importlib.util.module_from_spec(spec)
     exec(compiled(ACM), vars(module))
     return module
 
@@ -51,9 +53,8 @@ def launcher_for(script):
 def with_migration(script):
     """Return the source of a later release, whose memory has one more migration."""
     mark = "\nclass Database:"
-    return ACM.read_text(encoding="utf-8").replace(
-        mark, f"\nMEMORY_MIGRATIONS += ({script!r},){mark}"
-    )
+    source = ACM.read_text(encoding="utf-8")
+    return source.replace(mark, f"\nMEMORY_MIGRATIONS += ({script!r},){mark}")
 
 
 def tables_with_a_policy():
@@ -113,7 +114,8 @@ def stored(event):
 def read_transcript(agent, lines, form):
     """Return what a reader makes of some lines: an object with `events` and `ended`."""
     chat = acm().Chat(agent, "id", "/trip", 0, "", form=form)
-    return acm().Transcript.of(acm().AGENTS[agent].reader.line_parser(chat).read(lines))
+    parser = acm().AGENTS[agent].reader.line_parser(chat)
+    return acm().Transcript.of(parser.read(lines))
 
 
 def follow_worker(agent, lines):
@@ -133,17 +135,22 @@ def follow_worker(agent, lines):
 class Follower:
     """Keeps up with the home's one chat, in an archive and as a running server does."""
 
+    # Bookmarks come every few lines, where acm would have them megabytes apart.
+    MARGIN = 700
+    LONGEST_STRETCH = 2500
+    SEALED_BYTES = 300
+
     def __init__(self, state, monkeypatch):
-        """Bookmarks come every few lines, where acm would have them megabytes apart."""
         self.chats = acm().Chats(acm().Store(str(state)), acm().ChatScope(), [])
         self.read_on = 0  # how often a read began at a bookmark, and did not have to start again
-        monkeypatch.setattr(acm().Reading, "MARGIN", 700)
-        monkeypatch.setattr(acm().Reading, "LONGEST_STRETCH", 2500)
-        monkeypatch.setattr(acm().Reading, "SEALED_BYTES", 300)
+        monkeypatch.setattr(acm().Reading, "MARGIN", self.MARGIN)
+        monkeypatch.setattr(acm().Reading, "LONGEST_STRETCH", self.LONGEST_STRETCH)
+        monkeypatch.setattr(acm().Reading, "SEALED_BYTES", self.SEALED_BYTES)
         monkeypatch.setattr(acm().Tail, "kept", {})
 
     @staticmethod
     def gist(transcript):
+        """Return a transcript's events, redacted and without their times, and how it ended."""
         events = map(acm().redact_event, transcript.events)
         return [event._replace(at=0) for event in events], transcript.ended or "unfinished"
 
@@ -160,7 +167,8 @@ class Follower:
         start = self.chats.archive.bookmark_of(chat)
         if start and start.offset:
             *_, last = reader.stretches(chat, start)
-            self.read_on += bool(last.start.offset)
+            if last.start.offset:
+                self.read_on += 1
         self.chats.index(chat)
         assert self.chats.problems == []
         copy = self.chats.archive.copy_of(chat)

@@ -43,7 +43,7 @@ class Boss(Client):
             jobs = self.call("delegate_wait", seconds=1)["jobs"]
             return [one for one in jobs if one["id"] == job["id"] and one["state"] not in ACTIVE]
 
-        return until(outcome, 60)[0]
+        return until(outcome, timeout=60)[0]
 
     def status(self, job):
         """Return the job as `acm status` has it, which collects nothing."""

@@ -29,6 +29,7 @@ CHAT_KEYS = ("thread_id", "session_id", "sessionID", "sessionId")
 # The other agents take --resume.
 RESUME_WORDS = {"codex": "resume", "opencode": "-s", "kilo": "-s", "pi": "--session-id"}
 SHOWN_CHARACTERS = 3000  # of each output, when a run fails
+SPARE_SECONDS = 60  # that a command may take beyond its wait for a job
 
 
 def call(tool, /, **arguments):
@@ -42,7 +43,8 @@ def job_from(acm, *args, seconds=400):
 
     Real agents can outlast the default wait.
     """
-    (job,) = acm.using(timeout=seconds + 60).json(*args, "--seconds", seconds, code=None)["jobs"]
+    patient = acm.using(timeout=seconds + SPARE_SECONDS)
+    (job,) = patient.json(*args, "--seconds", seconds, code=None)["jobs"]
     return job
 
 
@@ -60,6 +62,23 @@ def strings(value):
     elif isinstance(value, list):
         for part in value:
             yield from strings(part)
+
+
+def said_in(agent, event):
+    """Return what the model says in one event of an agent's output, or None."""
+    if agent == "codex" and event.get("item", {}).get("type") == "agent_message":
+        return event["item"]["text"]
+    if agent == "claude" and event["type"] == "result":
+        return event.get("result")
+    if agent in ("opencode", "kilo") and event["type"] == "text":
+        return event["part"]["text"]
+    if agent == "gemini" and event.get("role") == "assistant":
+        return event["content"]
+    if agent == "copilot" and event["type"] == "assistant.message":
+        return event["data"]["content"]
+    if agent == "pi" and event["type"] == "turn_end":
+        return event["message"]["content"][0].get("text")
+    return None
 
 
 class Run(NamedTuple):
@@ -89,23 +108,17 @@ class Run(NamedTuple):
     @property
     def answer(self):
         """Return the last thing said. With no @say in the script, that is the last tool result."""
-        said = {
-            "codex": lambda e: (
-                e.get("item", {}).get("type") == "agent_message" and e["item"]["text"]
-            ),
-            "claude": lambda e: e["type"] == "result" and e.get("result"),
-            "opencode": lambda e: e["type"] == "text" and e["part"]["text"],
-            "gemini": lambda e: e.get("role") == "assistant" and e["content"],
-            "copilot": lambda e: e["type"] == "assistant.message" and e["data"]["content"],
-            "pi": lambda e: e["type"] == "turn_end" and e["message"]["content"][0].get("text"),
-        }[self.agent.replace("kilo", "opencode")]
-        return next(filter(None, map(said, reversed(self.events))), "")
+        for event in reversed(self.events):
+            if said := said_in(self.agent, event):
+                return said
+        return ""
 
     @property
     def result(self):
         """Return the JSON object in `answer`: what acm gave a script that ends on a call."""
         assert "{" in self.answer, f"no tool result in: {self.answer!r}\n{self.stderr}"
-        return json.JSONDecoder().raw_decode(self.answer, self.answer.index("{"))[0]
+        result, _ = json.JSONDecoder().raw_decode(self.answer, self.answer.index("{"))
+        return result
 
 
 class Rig:

@@ -9,6 +9,8 @@ import uuid
 from pathlib import Path
 from typing import NamedTuple
 
+from .chats import new_id, random_hex
+
 STATELESS = "2026-07-28"
 META = "io.modelcontextprotocol/"
 ASKS = {"elicitation": {"form": {}, "url": {}}}
@@ -63,7 +65,7 @@ class Client:
         self.cwd = Path(cli.cwd)
         self.spelled = str  # how the server is told of a folder
         self.timeout = cli.timeout
-        fresh = f"ses_{uuid.uuid4().hex[:26]}" if agent == "opencode2" else str(uuid.uuid4())
+        fresh = f"ses_{random_hex(digits=26)}" if agent == "opencode2" else new_id()
         self.chat = chat or fresh
         self.protocol = protocol or self.caller.protocol
         self.capabilities = self.caller.capabilities | ({} if roots is None else ROOTS)
@@ -95,9 +97,12 @@ class Client:
 
     def send(self, message):
         """Write one line: bytes or text as they are, anything else as JSON."""
-        text = message if isinstance(message, (bytes, str)) else json.dumps(message)
+        if not isinstance(message, (bytes, str)):
+            message = json.dumps(message)
+        if isinstance(message, str):
+            message = message.encode()
         with self._writing:
-            self.process.stdin.write((text.encode() if isinstance(text, str) else text) + b"\n")
+            self.process.stdin.write(message + b"\n")
             self.process.stdin.flush()
 
     def reply(self, id=..., timeout=None):
@@ -168,7 +173,7 @@ class Client:
         """Kill the server, if it still runs, and return what it wrote to stderr."""
         self.process.kill()
         self.process.wait()
-        self._reader.join(1)
+        self._reader.join(timeout=1)
         return self.stderr
 
     # Requests
@@ -221,27 +226,28 @@ class Client:
         """Return the parameters of a tool call, with the _meta that this agent sends."""
         meta = {"progressToken": uuid.uuid4().hex}
         if self.agent == "codex":
-            folders = (self.cwd, *self.cwd.parents)
-            repositories = [
-                self.spelled(folder) for folder in folders if (folder / ".git").exists()
-            ]
-            turn = {
-                "session_id": self.chat,
-                "thread_id": self.chat,
-                "workspaces": {folder: {} for folder in repositories[:1]},
-            }
+            workspaces = self._workspaces()
+            turn = {"session_id": self.chat, "thread_id": self.chat, "workspaces": workspaces}
             meta |= {"threadId": self.chat, "sessionId": self.chat, "x-codex-turn-metadata": turn}
-        meta |= {
-            "claude": {"claudecode/toolUseId": f"toolu_{uuid.uuid4().hex[:20]}"},
-            "opencode2": {"ai.opencode/sessionID": self.chat},
-            "vscode": {"vscode.conversationId": self.chat},
-        }.get(self.agent, {})
+        elif self.agent == "claude":
+            meta["claudecode/toolUseId"] = f"toolu_{random_hex(digits=20)}"
+        elif self.agent == "opencode2":
+            meta["ai.opencode/sessionID"] = self.chat
+        elif self.agent == "vscode":
+            meta["vscode.conversationId"] = self.chat
         named = {name.removesuffix("_"): value for name, value in arguments.items()}
         return {
             "name": tool,
             "arguments": json.loads(json.dumps(named, default=str)),
             "_meta": meta | self.meta,
         }
+
+    def _workspaces(self):
+        """Return the workspaces that Codex names: the nearest repository, if there is one."""
+        for folder in (self.cwd, *self.cwd.parents):
+            if (folder / ".git").exists():
+                return {self.spelled(folder): {}}
+        return {}
 
     def begin(self, tool, /, **arguments):
         """Start a call and return its id, for `finish` or `cancel`."""
@@ -263,9 +269,8 @@ class Client:
         found = tool_object(reply["result"])
         self.text = reply["result"]["content"][0]["text"]
         is_error = bool(reply["result"].get("isError"))
-        assert failed in (None, is_error), (
-            f"the call {'failed' if is_error else 'succeeded'}: {self.text}"
-        )
+        outcome = "failed" if is_error else "succeeded"
+        assert failed in (None, is_error), f"the call {outcome}: {self.text}"
         assert not is_error or (found["error"] and found["message"]), found
         return found
 

@@ -27,6 +27,17 @@ CONFLICT_CHANCE = 0.15
 STAGING_CHANCE = 0.3
 RECOVERY_KILL_CHANCE = 0.3
 STOPPED_TRIES = 3  # before the one try that is left alone
+LATEST_STOP = 40  # a merge is stopped within this many changes to files
+LATEST_RECOVERY_KILL = 8  # and a recovery within this many
+FEWEST_FILES = 2
+MOST_FILES = 9
+FILE_LINES = 12
+FILE_MODES = (0o644, 0o600)
+REWRITTEN_SIZES = (0, 50, 70_000)  # bytes
+BOTH_EDIT_WEIGHT = 3  # how many times as often it comes as each of the job's own edits
+PERMISSION_BITS = 0o777
+READ_BITS = 0o444
+READ_TO_RUN_SHIFT = 2  # from r to x, in rwx
 
 
 def stopped(acm, how, count, where=""):
@@ -51,7 +62,7 @@ def files_of(folder):
             if path.is_symlink():
                 found[name] = (os.readlink(path), None)
             elif path.is_file():
-                found[name] = (path.read_bytes(), path.stat().st_mode & 0o777)
+                found[name] = (path.read_bytes(), path.stat().st_mode & PERMISSION_BITS)
             elif not os.listdir(path):
                 found[name] = EMPTY_FOLDER
     return found
@@ -82,7 +93,7 @@ class Trial:
         self.rng = random.Random(seed)
         self.ours = make_repo(folder, {".gitignore": "*.log\n"})
         self.acm = acm.using(cwd=folder)
-        count = self.rng.randint(2, 9)
+        count = self.rng.randint(FEWEST_FILES, MOST_FILES)
         names = [f"{self.rng.choice(FOLDERS)}file{number}" for number in range(count)]
         self.populate(names)
         self.job, self.theirs = delegated(self.acm)
@@ -90,7 +101,7 @@ class Trial:
         self.model = shutil.copytree(folder, f"{folder}-model", ignore=without_git)
         self.has_conflict = False
         for name in names:
-            edit = self.rng.choice([self.both_edit] * 3 + self.job_edits())
+            edit = self.rng.choice([self.both_edit] * BOTH_EDIT_WEIGHT + self.job_edits())
             edit(name)
         if self.rng.random() < CONFLICT_CHANCE:
             self.conflict()
@@ -103,11 +114,12 @@ class Trial:
         """Write the user's files, each of them committed, changed since, staged or untracked."""
         texts = {}
         for name in names:
-            texts[name] = "".join(f"{name} line {line}\n" for line in range(12))
+            texts[name] = "".join(f"{name} line {line}\n" for line in range(FILE_LINES))
         commit(self.ours, {name: texts[name] for name in names[::2]})
         for name in names:
             ending = self.rng.choice(["", "uncommitted\n"])
-            write(self.ours / name, texts[name] + ending).chmod(self.rng.choice([0o644, 0o600]))
+            path = write(self.ours / name, texts[name] + ending)
+            path.chmod(self.rng.choice(FILE_MODES))
             if self.rng.random() < STAGING_CHANCE:
                 git(self.ours, "add", name)
 
@@ -124,6 +136,7 @@ class Trial:
         ]
 
     def job_and_model(self, name):
+        """Return a file's path in the job's worktree, and its path in the model."""
         return Path(self.theirs, name), Path(self.model, name)
 
     def both_edit(self, name):
@@ -134,7 +147,7 @@ class Trial:
             write(path, path.read_bytes() + b"the user's\n")
 
     def rewrite(self, name):
-        content = self.rng.randbytes(self.rng.choice([0, 50, 70_000]))
+        content = self.rng.randbytes(self.rng.choice(REWRITTEN_SIZES))
         for path in self.job_and_model(name):
             write(path, content)
 
@@ -153,7 +166,8 @@ class Trial:
         """Let whoever may read a file run it."""
         for path in self.job_and_model(name):
             mode = path.stat().st_mode
-            path.chmod(mode | (mode & 0o444) >> 2)
+            run_bits = (mode & READ_BITS) >> READ_TO_RUN_SHIFT
+            path.chmod(mode | run_bits)
 
     def link(self, name):
         for path in self.job_and_model(name):
@@ -167,6 +181,7 @@ class Trial:
             write(path / "inner", "a folder now\n")
 
     def conflict(self):
+        """Let the user and the job each make a different file of the same name."""
         write(self.ours / "clash", "the user's\n")
         write(self.theirs / "clash", "the job's\n")
         self.has_conflict = True
@@ -179,12 +194,13 @@ class Trial:
         found = []
         for attempt in range(STOPPED_TRIES + 1):
             how = self.rng.choice(list(STOPS))
-            count = self.rng.randint(1, 40)
+            count = self.rng.randint(1, LATEST_STOP)
             where = self.rng.choice([self.ours, self.ours, ""])
             acm = stopped(self.acm, how, count, where) if attempt < STOPPED_TRIES else self.acm
             failed_calls = acm.run("job", self.job, "merge", code=None).stderr
             if self.rng.random() < RECOVERY_KILL_CHANCE:
-                stopped(self.acm, "SIGKILL", self.rng.randint(1, 8)).run("status", code=None)
+                kill_at = self.rng.randint(1, LATEST_RECOVERY_KILL)
+                stopped(self.acm, "SIGKILL", kill_at).run("status", code=None)
             (job,) = json.loads(self.acm("status"))["jobs"]
             assert git(self.ours, "ls-files", "--stage") == staged
             if job.get("merged"):

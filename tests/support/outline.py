@@ -14,7 +14,9 @@ GUIDE = ast.get_docstring(TREE)
 def sections():
     """Return the source of each section, by its name."""
     parts = re.split(r"(?m)^# =+\n# (.+)\n# =+\n", SOURCE)
-    return dict(zip(parts[1::2], parts[2::2]))
+    names = parts[1::2]
+    sources = parts[2::2]
+    return dict(zip(names, sources))
 
 
 def functions(tree):
@@ -52,9 +54,11 @@ def strings_in(node):
 
 @functools.cache
 def imported_modules():
-    nodes = list(ast.walk(TREE))
-    names = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
-    for node in nodes:
-        if isinstance(node, ast.Import):
+    """Return the names of the modules that acm.py imports, wherever it does so."""
+    names = set()
+    for node in ast.walk(TREE):
+        if isinstance(node, ast.ImportFrom):
+            names.add(node.module)
+        elif isinstance(node, ast.Import):
             names |= {alias.name for alias in node.names}
     return names

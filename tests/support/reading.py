@@ -6,13 +6,15 @@ import json
 import sqlite3
 import time
 
-from .chats import FORMS, iso, new_id
+from .chats import FORMS, MILLISECONDS, iso, new_id, random_hex
 from .repos import write
 from .samples import SAMPLES, cursor_slug
 from .sandbox import throwaway_home
 
 CURSOR_DONE = {"type": "turn_ended", "status": "success"}
 ROW_NUMBERS = itertools.count(1)
+GEMINI_NAME_DIGITS = 8  # of a chat's id, in the name of its file
+ROW_PREFIX_LENGTH = 3  # of a table's name, in the ids of OpenCode's rows
 
 
 def listing(acm, *args):
@@ -85,10 +87,12 @@ def check_chat(acm, chat, ended, expected, old_plan=None):
     said = [event for event, kind in zip(expected, kinds) if kind in speech]
     handoff = acm.json("resume", chat)
     given = [as_line(acm, message) for message in handoff["messages"]]
+    steps = []
     if old_plan:
         assert old_plan in given, given
         given.remove(old_plan)
-    steps = plans[-1].removeprefix("plan: ").split("\n") if plans and not old_plan else []
+    elif plans:
+        steps = plans[-1].removeprefix("plan: ").split("\n")
     assert given == said, given
     assert sorted(handoff.get("files", ())) == sorted(edits), handoff
     plan = [{"text": step[len("[x] ") :], "done": step[1] == "x"} for step in steps]
@@ -127,12 +131,14 @@ def gemini_chat(folder, *records, chat=None, slug="trip", started=None):
     chat = chat or new_id()
     top = throwaway_home() / ".gemini/tmp" / slug
     write(top / ".project_root", str(folder))
-    lines = [
-        {"id": new_id(), "timestamp": iso(time.time()), **one} if "type" in one else one
-        for one in records
-    ]
+    lines = []
+    for record in records:
+        if "type" in record:
+            record = {"id": new_id(), "timestamp": iso(time.time()), **record}
+        lines.append(record)
     head = {"sessionId": chat, "startTime": iso(started or time.time()), "kind": "main"}
-    write(top / f"chats/session-2026-01-05T09-00-{chat[:8]}.jsonl", jsonl([head, *lines]))
+    name = f"session-2026-01-05T09-00-{chat[:GEMINI_NAME_DIGITS]}.jsonl"
+    write(top / "chats" / name, jsonl([head, *lines]))
     return chat
 
 
@@ -180,7 +186,8 @@ def opencode_tables(version):
 
 def milliseconds(at):
     """Return epoch seconds, or else the present, in whole milliseconds."""
-    return int((at or time.time()) * 1000)
+    seconds = at or time.time()
+    return int(seconds * MILLISECONDS)
 
 
 class OpenCodeStore:
@@ -198,7 +205,7 @@ class OpenCodeStore:
         """Add a row that is dated `at`, and return its id. A dict is stored as JSON."""
         stamp = milliseconds(at)
         row = {
-            "id": f"{table[:3]}_{next(ROW_NUMBERS):06}",
+            "id": f"{table[:ROW_PREFIX_LENGTH]}_{next(ROW_NUMBERS):06}",
             "time_created": stamp,
             "time_updated": stamp,
             **row,
@@ -226,7 +233,8 @@ class OpenCodeStore:
         data = {"role": role, "time": {"created": milliseconds(at)}, **data}
         message = self.insert("message", at, session_id=session, data=data)
         for part in parts:
-            part = {"type": "text", "text": part} if isinstance(part, str) else part
+            if isinstance(part, str):
+                part = {"type": "text", "text": part}
             self.insert("part", at, session_id=session, message_id=message, data=part)
         return message
 
@@ -252,11 +260,13 @@ def simple_chat(agent, folder, asked, answer="Done."):
     if agent in FORMS:
         return FORMS[agent](folder, [{"user": asked, "assistant": answer}]).id
     if agent == "gemini":
-        said = {"type": "user", "content": [{"text": asked}]}, {"type": "gemini", "content": answer}
-        return gemini_chat(folder, *said, slug=new_id()[:8])
+        prompt = {"type": "user", "content": [{"text": asked}]}
+        reply = {"type": "gemini", "content": answer}
+        return gemini_chat(folder, prompt, reply, slug=random_hex(digits=8))
     if agent == "copilot":
-        said = ("user.message", {"content": asked}), ("assistant.message", {"content": answer})
-        return copilot_chat(folder, *said)
+        prompt = ("user.message", {"content": asked})
+        reply = ("assistant.message", {"content": answer})
+        return copilot_chat(folder, prompt, reply)
     if agent == "cursor":
         reply = cursor_reply(answer, ("Read", {"path": f"{folder}/a.md"}))
         return cursor_chat(folder, cursor_user(asked), reply, CURSOR_DONE)

@@ -31,6 +31,9 @@ PLACES = {  # name: {path under samples/: path under the home}
 }
 PLACES["cursor"] = PLACES["cursor-transcripts"] | PLACES["cursor-cli"] | PLACES["cursor-ide"]
 EVERY = ("codex", "claude", "cursor", "opencode", "gemini", "copilot")
+# A varint of protobuf has seven bits of the number in each byte, lowest first. The eighth bit says
+# that another byte follows.
+VARINT_BASE = 128
 
 
 def claude_slug(folder):
@@ -71,8 +74,11 @@ def relocate(text, project):
     assert not re.search(r"""['"\\]""", str(project)), (
         "such a path would need escaping in JSON and SQL"
     )
-    moves = dict(zip(spellings(ORIGIN, ORIGIN.parent), spellings(Path(project), throwaway_home())))
-    return re.sub("|".join(map(re.escape, moves)), lambda found: moves[found[0]], text)
+    old = spellings(ORIGIN, ORIGIN.parent)
+    new = spellings(Path(project), throwaway_home())
+    moves = dict(zip(old, new))
+    pattern = "|".join(map(re.escape, moves))
+    return re.sub(pattern, lambda found: moves[found[0]], text)
 
 
 def install(project, *names):
@@ -111,10 +117,12 @@ def copy(source, target, project):
                 readdress_blobs(db, project)
     else:
         write(target, move_history_base(text, source, project))
-    times = re.findall(r'"timestamp":"([\d:T.-]+)Z"', text)
-    date = datetime.fromisoformat(max(times) + "+00:00").timestamp() if times else UNDATED
-    if times or "cursor" in source.parts:
+    # "timestamp":"2026-01-05T09:00:00.000Z"
+    if times := re.findall(r'"timestamp":"([\d:T.-]+)Z"', text):
+        date = datetime.fromisoformat(max(times) + "+00:00").timestamp()
         os.utime(target, (date, date))
+    elif "cursor" in source.parts:
+        os.utime(target, (UNDATED, UNDATED))
     return target
 
 
@@ -125,18 +133,22 @@ def move_history_base(text, source, project):
     """
 
     def moved(found):
-        (earlier,) = source.parent.glob(f"*{found[2]}.jsonl")
-        kept = earlier.read_bytes()[: int(found[3])].decode()
-        return found[1] + str(len(relocate(kept, project).encode()))
+        start, thread, offset = found.groups()
+        (earlier,) = source.parent.glob(f"*{thread}.jsonl")
+        kept = earlier.read_bytes()[: int(offset)].decode()
+        return start + str(len(relocate(kept, project).encode()))
 
+    # "history_base":{"thread_id":"ID",…,"end_byte_offset":20480
     pattern = r'("history_base":\{"thread_id":"([^"]+)"[^}]*"end_byte_offset":)(\d+)'
     return re.sub(pattern, moved, text)
 
 
 def index_threads(db, rows):
     """Make Codex's table of threads from these rows."""
-    db.execute(f"CREATE TABLE threads ({', '.join(rows[0])})")
-    db.executemany(f"INSERT INTO threads VALUES ({', '.join(':' + key for key in rows[0])})", rows)
+    columns = ", ".join(rows[0])
+    marks = ", ".join(f":{column}" for column in rows[0])
+    db.execute(f"CREATE TABLE threads ({columns})")
+    db.executemany(f"INSERT INTO threads VALUES ({marks})", rows)
 
 
 def readdress_blobs(db, project):
@@ -148,8 +160,8 @@ def readdress_blobs(db, project):
     def folder_field(folder):
         """Return the folder as protobuf's field 9: a tag, the length as a varint, and the URI."""
         uri = folder.as_uri().encode()
-        size = len(uri)
-        varint = [size] if size < 128 else [size & 127 | 128, size >> 7]
+        high, low = divmod(len(uri), VARINT_BASE)
+        varint = [VARINT_BASE + low, high] if high else [low]
         return b"\x4a" + bytes(varint) + uri
 
     renamed = {}

@@ -22,6 +22,8 @@ TOOLS = (
 )  # fmt: skip
 POLL_SECONDS = 0.02
 KERNEL_THREAD = 0x200000  # a flag in /proc/PID/stat
+EXEC_POLL_SECONDS = 0.001
+PROGRAM_MODE = 0o755
 
 
 def throwaway_home(env=os.environ):
@@ -58,14 +60,17 @@ def process(pid):
     folder = Path("/proc", str(pid))
     with contextlib.suppress(OSError, ValueError):
         while True:
+            # 4242 (any name) STATE PARENT GROUP SESSION TERMINAL FOREGROUND FLAGS …
             status = (folder / "stat").read_bytes().rpartition(b")")[2].split()
-            state, parent, _, _, _, _, flags = status[:7]
+            state, parent, _, _, _, _, flags, *_ = status
             if state == b"Z" or int(flags) & KERNEL_THREAD:
                 break
             if line := (folder / "cmdline").read_bytes():
                 command = os.fsdecode(line).replace("\0", " ").strip()
                 return Process(pid, int(parent), command, os.readlink(folder / "cwd"))
-            time.sleep(0.001)  # it has no command line in the middle of an exec or an exit
+            time.sleep(
+                EXEC_POLL_SECONDS
+            )  # it has no command line in the middle of an exec or an exit
     return None
 
 
@@ -101,6 +106,7 @@ class Sandbox:
             os.symlink(path, f"{self.bin}/{tool}")
 
     def environment(self):
+        """Return every variable that a program in here gets."""
         return {
             "HOME": str(self.home),
             "PATH": str(self.bin),
@@ -112,8 +118,10 @@ class Sandbox:
             "TZ": "UTC",
             "GIT_CONFIG_NOSYSTEM": "1",
             "GIT_CEILING_DIRECTORIES": str(self.root),
-            **{f"GIT_{who}_NAME": "acm tests" for who in ("AUTHOR", "COMMITTER")},
-            **{f"GIT_{who}_EMAIL": "tests@example.invalid" for who in ("AUTHOR", "COMMITTER")},
+            "GIT_AUTHOR_NAME": "acm tests",
+            "GIT_COMMITTER_NAME": "acm tests",
+            "GIT_AUTHOR_EMAIL": "tests@example.invalid",
+            "GIT_COMMITTER_EMAIL": "tests@example.invalid",
         }
 
     def __enter__(self):
@@ -178,5 +186,5 @@ class Sandbox:
             f"from support.{module} import main\n"
             f"main(*{words!r})\n"
         )
-        program.chmod(0o755)
+        program.chmod(PROGRAM_MODE)
         return program

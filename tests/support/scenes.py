@@ -17,7 +17,16 @@ Each step is on disk when it returns. An agent lacks the steps that it does not 
 import json
 import time
 
-from .chats import HOUR, ClaudeChat, CodexChat, LegacyCodexChat, iso, new_id
+from .chats import (
+    HOUR,
+    MILLISECONDS,
+    ClaudeChat,
+    CodexChat,
+    LegacyCodexChat,
+    iso,
+    new_id,
+    random_hex,
+)
 from .reading import (
     OpenCodeStore,
     copilot_chat,
@@ -140,6 +149,7 @@ class ClaudeScene(FileScene):
         self.refuse("Read", {"file_path": f"{self.folder}/{path}"}, words)
 
     def propose(self, plan, approved, words=""):
+        """Write a plan's file, and record the user's verdict on it."""
         path = f"{throwaway_home()}/.claude/plans/calm-sea.md"
         self.use("Write", {"file_path": path, "content": plan}, "Created")
         if approved:
@@ -151,6 +161,7 @@ class ClaudeScene(FileScene):
         self.use("mcp__tracker__create_issue", {"title": title}, [{"type": "text", "text": output}])
 
     def send_off(self, errand):
+        """Start a sub-agent on an errand, and return its scene."""
         helper = ClaudeHelper(self)
         details = {"status": "completed", "agentId": helper.id}
         call, helper.result = self.chat.tool("Agent", {"prompt": errand}, "", details)
@@ -160,6 +171,7 @@ class ClaudeScene(FileScene):
         return helper
 
     def hear_back(self, helper, report):
+        """End a sub-agent's turn, and record its report as the result of the call."""
         helper.say(report)
         texts = (report, f"agentId: {helper.id} (for resuming)")
         blocks = [{"type": "text", "text": text} for text in texts]
@@ -245,6 +257,7 @@ class CodexScene(FileScene):
         return self.chat.item("McpToolCall", **call, status="completed", result=result)
 
     def send_off(self, errand):
+        """Start a sub-agent on an errand, and return its scene."""
         helper = type(self)(self.folder, self.clock)
         helper.root = self.root
         source = {"subagent": {"thread_spawn": {"parent_thread_id": self.id, "depth": 1}}}
@@ -265,6 +278,7 @@ class CodexScene(FileScene):
         self.notify(helper, report)
 
     def notify(self, helper, report):
+        """Record the notice of a sub-agent's report, which stands in the user's place."""
         news = json.dumps({"agent_path": helper.id, "status": {"completed": report}})
         text = f"<subagent_notification>\n{news}\n</subagent_notification>"
         content = [{"type": "input_text", "text": text}]
@@ -290,6 +304,7 @@ class LegacyCodexScene(CodexScene):
         return {}
 
     def mark(self):
+        """Return how many prompts have been written."""
         return self.chat.path.read_bytes().count(b'"user_message"')
 
     def rewind(self, mark):
@@ -307,6 +322,7 @@ class CopilotScene:
         self.keys = {}  # added to every record
 
     def add(self, kind, **data):
+        """Add a record, and write the whole file anew."""
         keys = {"id": new_id(), "timestamp": iso(self.clock.tick()), **self.keys}
         self.records.append((kind, data, keys))
         copilot_chat(self.folder, *self.records, chat=self.id)
@@ -360,6 +376,7 @@ class CopilotScene:
         self.refuse("view", {"path": f"{self.folder}/{path}"}, words)
 
     def propose(self, plan, approved, words=""):
+        """Write a plan's file, and record the user's verdict on it."""
         self.edit(throwaway_home() / f".copilot/session-state/{self.id}/plan.md")
         call = self.start("exit_plan_mode", {"summary": "A short trip"})
         self.add("human_response.recorded", toolCallId=call, response={"planContent": plan})
@@ -372,6 +389,7 @@ class CopilotScene:
         self.use("tracker-create_issue", {"title": title}, output)
 
     def send_off(self, errand):
+        """Start a sub-agent on an errand, and return its scene."""
         helper = CopilotScene(self.folder, self.clock)
         helper.id = self.id
         helper.records = self.records
@@ -399,10 +417,11 @@ class GeminiScene:
         self.clock = clock
         self.id = new_id()
         self.records = []
-        self.top = throwaway_home() / ".gemini/tmp" / new_id()[:8]
+        self.top = throwaway_home() / ".gemini/tmp" / random_hex(digits=8)
         self.started = clock.now  # the file is written anew at each step, but must only grow
 
     def add(self, kind, content, **keys):
+        """Record a message, and return it."""
         message = {
             "id": new_id(),
             "timestamp": iso(self.clock.tick()),
@@ -432,6 +451,7 @@ class GeminiScene:
         return [{"name": tool, "args": arguments, "status": status, "result": result, **keys}]
 
     def use(self, *call, **keys):
+        """Record a message that makes one call, given as for `calls`, and return it."""
         return self.add("gemini", "", toolCalls=self.calls(*call, **keys))
 
     def edit(self, path):
@@ -484,6 +504,7 @@ class GeminiScene:
         self.use("mcp_tracker_create_issue", {"title": title}, output)
 
     def send_off(self, errand):
+        """Start a sub-agent on an errand, and return its scene."""
         helper = GeminiHelper(self)
         helper.arguments = {"agent_name": "generalist", "prompt": errand}
         helper.message = self.use("invoke_agent", helper.arguments, "", "executing")
@@ -581,6 +602,7 @@ class OpenCodeScene:
         self.use("tracker_create_issue", {"title": title}, output=output)
 
     def send_off(self, errand):
+        """Start a sub-agent on an errand, and return its scene."""
         self.use("task", {"prompt": errand}, "running")
         helper = OpenCodeScene(self.folder, self.clock, parent_id=self.id)
         helper.errand = errand
@@ -601,7 +623,7 @@ class OpenCodeScene:
             db.execute("UPDATE part SET data = ? WHERE message_id = ?", [part, helper.message])
             db.execute(
                 "UPDATE message SET time_updated = ? WHERE id = ?",
-                [self.clock.tick() * 1000, helper.message],
+                [self.clock.tick() * MILLISECONDS, helper.message],
             )
 
     def mark(self):
@@ -646,6 +668,7 @@ class CursorScene:
         self.add(cursor_reply("", ("CreatePlan", {"name": "Trip", "plan": plan})))
 
     def send_off(self, errand):
+        """Start a sub-agent on an errand, and return its scene."""
         self.add(cursor_reply("", ("Task", {"prompt": errand})))
         helper = CursorHelper(self)
         helper.ask(errand)

@@ -9,6 +9,8 @@ import struct
 import termios
 import unicodedata
 
+READ_BYTES = 4096
+
 
 def on_terminal(acm, *args, columns=80, rows=1000, code=0, typed=""):
     """Return all that a command prints when its three streams are one terminal."""
@@ -20,7 +22,7 @@ def on_terminal(acm, *args, columns=80, rows=1000, code=0, typed=""):
     shown = b""
     # Reading fails with EIO once the command has ended.
     with open(screen, "rb", buffering=0) as source, contextlib.suppress(OSError):
-        while block := source.read(4096):
+        while block := source.read(READ_BYTES):
             shown += block
     text = shown.decode().replace("\r\n", "\n")
     assert code in (None, command.wait(acm.timeout)), text

@@ -42,7 +42,7 @@ HOOKS = {
     "gemini": (".gemini/settings.json", ".gemini/settings.json"),
     "copilot": (".copilot/hooks/acm.json", ".github/hooks/acm.json"),
 }
-STRING = r'("(?:[^"\\]|\\.)*")'
+STRING = r'("(?:[^"\\]|\\.)*")'  # such as "a \"quoted\" word"
 LAUNCHER = ".config/acm/launcher.py"
 
 
@@ -53,8 +53,8 @@ def parse(name, content):
         return tomllib.loads(text)
     # Each pattern matches strings first, to keep them. A comma straight after an opening bracket
     # is kept too, so that it stays an error.
-    comments = rf"{STRING}|//[^\n]*|/\*.*?\*/"
-    trailing_commas = rf"{STRING}|([\[{{]\s*,)|,(?=\s*[\]}}])"
+    comments = rf"{STRING}|//[^\n]*|/\*.*?\*/"  # // this, or /* this */
+    trailing_commas = rf"{STRING}|([\[{{]\s*,)|,(?=\s*[\]}}])"  # as in [1, 2,]
     text = re.sub(comments, lambda found: found[1] or " ", text, flags=re.DOTALL)
     text = re.sub(trailing_commas, lambda found: found[1] or found[2] or "", text)
     return json.loads(text) if text.strip() else {}
@@ -92,6 +92,7 @@ def script_of(command):
     python, _, _, launcher, *_ = command
     if not (launcher.endswith(LAUNCHER) and os.path.exists(launcher) and os.path.exists(python)):
         return None
+    # ACM = os.path.expanduser(os.fsdecode(b'/opt/acm.py'))
     named = re.search(r"(?m)^ACM = .*?fsdecode\((.*)\)\)$", Path(launcher).read_text())
     return Path(os.fsdecode(ast.literal_eval(named[1])))
 
@@ -113,11 +114,12 @@ def hooks(folder, agent, in_project=False):
 
 def traces(folder):
     """Return {relative path: bytes, or None for a folder}, less acm's state, .cache and .git."""
-    return {
-        str(path.relative_to(folder)): path.read_bytes() if path.is_file() else None
-        for path in folder.rglob("*")
-        if path.relative_to(folder).parts[0] not in (".agent-cowork-memory", ".cache", ".git")
-    }
+    found = {}
+    for path in folder.rglob("*"):
+        relative = path.relative_to(folder)
+        if relative.parts[0] not in (".agent-cowork-memory", ".cache", ".git"):
+            found[str(relative)] = path.read_bytes() if path.is_file() else None
+    return found
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,7 @@ def append(path, text):
 
 
 def replace(path, old, new):
+    """Replace a text in a file, which must hold it."""
     assert old.encode() in path.read_bytes()
     write(path, path.read_bytes().replace(old.encode(), new.encode()))
 

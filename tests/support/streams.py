@@ -4,18 +4,26 @@ import os
 import shlex
 import time
 
+ID_BYTES = 10
+UUID_GROUP_BYTES = (4, 2, 2, 2, 6)
+MILLISECONDS = 1000  # in a second
+
 
 def new_id(prefix):
-    return f"{prefix}_{os.urandom(10).hex()}"
+    return f"{prefix}_{os.urandom(ID_BYTES).hex()}"
 
 
 def new_uuid():
     """Return text in the form of a UUID, without the module that is slow to import."""
-    return "-".join(os.urandom(size).hex() for size in (4, 2, 2, 2, 6))
+    return "-".join(os.urandom(size).hex() for size in UUID_GROUP_BYTES)
 
 
 def now():
     return time.strftime("%Y-%m-%dT%H:%M:%S.000Z", time.gmtime())
+
+
+def now_in_milliseconds():
+    return int(time.time() * MILLISECONDS)
 
 
 class Stream:
@@ -85,6 +93,7 @@ class Claude(Stream):
         }
 
     def tool(self, name, arguments, content, failed=False):
+        """Return the events of a tool's use: the call and its result."""
         use = new_id("toolu")
         call = {"type": "tool_use", "id": use, "name": name, "input": arguments}
         result = {"tool_use_id": use, "type": "tool_result", "content": content, "is_error": failed}
@@ -102,6 +111,7 @@ class Claude(Stream):
         return self.tool("Write", {"file_path": path, "content": text}, content)
 
     def closing(self, said):
+        """Return the closing event, whose result is the last thing said."""
         end = {
             "session_id": self.chat,
             "usage": {"input_tokens": 1200, "output_tokens": 40},
@@ -128,6 +138,7 @@ class Cursor(Claude):
         return [init | {"model": "Auto", "permissionMode": "default"}]
 
     def call(self, name, arguments, result):
+        """Return the events of a tool's use: its start and its end."""
         call = {"call_id": new_id("tool"), "session_id": self.chat}
         started = {name: {"args": arguments}}
         completed = {name: {"args": arguments} | result}
@@ -146,6 +157,7 @@ class Cursor(Claude):
         return self.call("writeToolCall", {"path": path, "fileText": text}, {"result": outcome})
 
     def closing(self, said):
+        """Return the closing event, whose result is all that was said."""
         end = {"type": "result", "subtype": "success", "is_error": False}
         return [end | {"result": "".join(said), "session_id": self.chat}]
 
@@ -160,7 +172,7 @@ class OpenCode(Stream):
         part |= {"id": new_id("prt"), "sessionID": self.chat}
         return {
             "type": kind,
-            "timestamp": int(time.time() * 1000),
+            "timestamp": now_in_milliseconds(),
             "sessionID": self.chat,
             "part": part,
         }
@@ -169,6 +181,7 @@ class OpenCode(Stream):
         return [self.event("step_start", type="step-start")]
 
     def tool(self, name, arguments, output, metadata):
+        """Return the events of a tool's use, of which there is only one."""
         state = {"status": "completed", "input": arguments, "output": output, "metadata": metadata}
         return [self.event("tool_use", type="tool", tool=name, callID=new_id("call"), state=state)]
 
@@ -212,6 +225,7 @@ class Gemini(Stream):
         return [self.event("init", session_id=self.chat, model="gemini-2.5-pro")]
 
     def tool(self, name, arguments, **result):
+        """Return the events of a tool's use: the call and its result."""
         call = new_id(name)
         return [
             self.event("tool_use", tool_name=name, tool_id=call, parameters=arguments),
@@ -243,6 +257,7 @@ class Copilot(Stream):
         return {"type": kind, "data": data, "id": new_uuid(), "timestamp": now()}
 
     def tool(self, name, arguments, content, **facts):
+        """Return the events of a tool's use: the request, its start and its end."""
         call = new_id("call")
         request = {"toolCallId": call, "name": name, "arguments": arguments}
         return [
@@ -285,7 +300,8 @@ class Pi(Stream):
         return [session | {"cwd": self.cwd}, {"type": "agent_start"}]
 
     def message(self, role, block, **fields):
-        message = {"role": role, "content": [block], **fields, "timestamp": int(time.time() * 1000)}
+        """Return the events of a message: its start and its end."""
+        message = {"role": role, "content": [block], **fields, "timestamp": now_in_milliseconds()}
         return [{"type": kind, "message": message} for kind in ("message_start", "message_end")]
 
     def reply(self, block, reason):
@@ -293,6 +309,7 @@ class Pi(Stream):
         return self.message("assistant", block, usage=usage, stopReason=reason)
 
     def tool(self, name, arguments, text, failed=False):
+        """Return the events of a tool's use: the call, its start, its end and its result."""
         call = {"toolCallId": new_id("call"), "toolName": name}
         use = {"type": "toolCall", "id": call["toolCallId"], "name": name, "arguments": arguments}
         block = {"type": "text", "text": text}

@@ -3,10 +3,10 @@
 import contextlib
 import shlex
 import time
-import uuid
 
 from rig.agents.claude import merge
 
+from .chats import random_hex
 from .sandbox import throwaway_home, until
 from .tmux import Tmux
 
@@ -33,6 +33,10 @@ EXITED = "The agent has exited"
 SCREEN_SECONDS = 90
 KEY_SECONDS = 5
 KEY_TRIES = 6
+ECHO_SECONDS = 0.5  # for a key to show
+PAUSE_SECONDS = 1  # between keys that must not be read together
+ROWS = 50
+HOOKS_PAGE_COLUMNS = 200
 
 
 class Terminal:
@@ -40,7 +44,7 @@ class Terminal:
 
     def __init__(self, socket=None):
         # A socket of its own, since a server that has just been killed may still hold the last one.
-        self.tmux = Tmux(socket or f"user-{uuid.uuid4().hex[:6]}")
+        self.tmux = Tmux(socket or f"user-{random_hex(digits=6)}")
 
     def screen(self):
         return self.tmux("capture-pane", "-p")
@@ -56,7 +60,7 @@ class Terminal:
 
         def is_heard():
             self.tmux("send-keys", "-l", "§")
-            time.sleep(0.5)
+            time.sleep(ECHO_SECONDS)
             return "§" in self.screen()
 
         until(is_heard, SCREEN_SECONDS)
@@ -76,7 +80,7 @@ class Terminal:
     def escape(self):
         """Press Escape, and pause: with the next key straight after it, it is read as Alt."""
         self.tmux("send-keys", "Escape")
-        time.sleep(1)
+        time.sleep(PAUSE_SECONDS)
 
     def type(self, line):
         """Type a line that is not on the screen yet."""
@@ -114,7 +118,7 @@ def terminal(agent, folder, *flags, env=None, columns=160, is_trusted=False):
     command = shlex.join(["env", *variables, *COMMANDS[agent].split(), *flags])
     line = f"{command}; echo {EXITED}; cat"  # cat keeps the last screen
     user = Terminal()
-    user.tmux("new-session", "-d", "-x", columns, "-y", 50, "-c", folder, line)
+    user.tmux("new-session", "-d", "-x", columns, "-y", ROWS, "-c", folder, line)
     try:
         if agent in TRUST_QUESTION and not is_trusted:
             user.answer(TRUST_QUESTION[agent], "Enter")
@@ -128,7 +132,7 @@ def terminal(agent, folder, *flags, env=None, columns=160, is_trusted=False):
 
 
 def trust_codex_hooks(project):
-    """Play the user, in Codex's own interface, through /hooks. Gives the page that it shows."""
+    """Play the user, in Codex's own interface, through /hooks. Return the page that it shows."""
     tmux = Terminal().tmux
     config = throwaway_home() / ".codex/config.toml"
     page = ""
@@ -140,18 +144,29 @@ def trust_codex_hooks(project):
         "Ask Codex to do anything": "/hooks",
     }
 
+    def key_for(screen):
+        for words, key in keys.items():
+            if words in screen:
+                return key
+        return "BSpace"
+
     def respond():
-        """Keys are dropped while a page opens, so go by what is on the screen each time."""
+        """Press one key, and return whether the hooks are trusted.
+
+        Keys are dropped while a page opens, so go by what is on the screen each time.
+        """
         nonlocal page
         screen = tmux("capture-pane", "-p")
-        page = screen if "t trust all" in screen else page
-        tmux("send-keys", next((keys[words] for words in keys if words in screen), "BSpace"))
-        time.sleep(1)  # keys that come faster count as pasted text
+        if "t trust all" in screen:
+            page = screen
+        tmux("send-keys", key_for(screen))
+        time.sleep(PAUSE_SECONDS)  # keys that come faster count as pasted text
         return "trusted_hash" in config.read_text()
 
-    tmux("new-session", "-d", "-x", 200, "-y", 50, "-c", project, "codex", "--no-daemon")
+    size = ["-x", HOOKS_PAGE_COLUMNS, "-y", ROWS]
+    tmux("new-session", "-d", *size, "-c", project, "codex", "--no-daemon")
     try:
-        until(respond, 180)
+        until(respond, timeout=180)
     finally:
         print(tmux("capture-pane", "-p"))
         tmux("kill-server")

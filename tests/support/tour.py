@@ -32,6 +32,10 @@ def key_paths(value, above=""):
             yield from key_paths(item, f"{above}{key}.")
 
 
+def ago(seconds):
+    return time.time() - seconds
+
+
 class Tour:
     """`keys` gains the key paths of each tool by its name, and of each command as "acm NAME"."""
 
@@ -45,7 +49,8 @@ class Tour:
     def tool(self, name, client=None, /, **arguments):
         """Call a tool, by default as Claude Code, and return its result with the keys noted."""
         result = (client or self.claude).attempt(name, **arguments)
-        self.keys["error" if "message" in result else name].update(key_paths(result))
+        heading = "error" if "message" in result else name
+        self.keys[heading].update(key_paths(result))
         return result
 
     def command(self, name, *arguments):
@@ -64,10 +69,11 @@ class Tour:
         return self.keys
 
     def chats(self):
+        """Write some chats, two of them stopped by a limit, and read, resume and index them."""
         project = self.acm.cwd
-        self.stopped = CodexChat(project, [TURN], "limit", at=time.time() - 120)
+        self.stopped = CodexChat(project, [TURN], "limit", at=ago(seconds=120))
         turn = {"user": "Price the hotel", "actions": [{"edit": "hotel.md"}]}
-        ClaudeChat(project, [turn], at=time.time() - 60)
+        ClaudeChat(project, [turn], at=ago(seconds=60))
         write(project / "plan.md", "Day 1\n")
         self.tool("context")
         self.tool("resume")
@@ -76,10 +82,11 @@ class Tour:
         self.tool("read", id=f"{self.stopped.id}#1")
         self.command("resume", self.stopped.id, "--out", project.parent / "handoff.json")
         self.command("index")
-        ClaudeChat(project.parent, [TURN], "limit", at=time.time() - 30)
+        ClaudeChat(project.parent, [TURN], "limit", at=ago(seconds=30))
         self.command("usage")
 
     def notes(self):
+        """Add, correct, mark, read and share notes, and add a record."""
         text = "The budget is 800, as README.md says"
         old = self.tool("note_add", text=text, tier="long", section="Money")
         source = f"{self.stopped.id}#1"
@@ -97,6 +104,7 @@ class Tour:
         self.command("share")
 
     def jobs(self):
+        """Take a job from its question to its merge, start two that go wrong, and search."""
         self.standin(
             "codex",
             do.edit("ferry.md"),
@@ -119,6 +127,7 @@ class Tour:
         self.command("log")
 
     def context(self):
+        """Ask where the project stands while a job runs and another chat holds a file."""
         gate = Gate()
         worker = self.standin("claude", gate.step)
         tasks = [{"to": "claude", "task": "Pack", "worktree": True}]
@@ -135,6 +144,7 @@ class Tour:
         self.tool("delegate_wait")
 
     def upkeep(self):
+        """Run the commands that look after the memory and the agents' settings."""
         backup = self.command("backup")["path"]
         note = self.command("note", "The budget is 950")["id"]
         self.command("tidy")

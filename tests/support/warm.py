@@ -47,9 +47,19 @@ CALL_COLDLY = subprocess.call
 RUN_COLDLY = subprocess.run
 WAITING = b"+"  # marks the exit code of a fork that waits for another command
 LINE_ROOM = " " * 4000  # an argument that a fork can overwrite with another command line
+STANDARD_STREAMS = 3
+MESSAGE_BYTES = 20  # room for a pid or an exit code
+# A request comes with the channel, its own file and the streams; for a new fork, also its `news`.
+REQUEST_DESCRIPTORS = 2 + STANDARD_STREAMS
+FORK_DESCRIPTORS = 1 + REQUEST_DESCRIPTORS
+LAUNCHING_WORDS = 4  # Python, -I, -S and acm's launcher
+# In /proc/PID/stat, after the name: the addresses at which the command line starts and ends.
+LINE_START_FIELD = 45
+LINE_END_FIELD = 46
 
 
 def configures_python(env):
+    """Return whether an environment has a variable that Python reads as it starts."""
     return any(name.startswith("PYTHON") for name in env)
 
 
@@ -80,6 +90,7 @@ class Launcher:
             marshal.dump(compiled(script), self.process.stdin)
 
     def close(self):
+        """End the waiting forks and the warm process."""
         for fork in self.waiting:
             fork.news.close()
         self.channel.shutdown(socket.SHUT_RDWR)  # a fork may still have it open
@@ -97,18 +108,20 @@ class Launcher:
         It runs the Python in `prelude` first, and then needs a fork of its own.
         """
         with contextlib.ExitStack() as stack:
-            streams = [stack.enter_context(tempfile.TemporaryFile()) for _ in range(3)]
-            streams[0].write(data)
-            streams[0].seek(0)
+            stdin = stack.enter_context(tempfile.TemporaryFile())
+            stdout = stack.enter_context(tempfile.TemporaryFile())
+            stderr = stack.enter_context(tempfile.TemporaryFile())
+            stdin.write(data)
+            stdin.seek(0)
+            streams = [stdin, stdout, stderr]
             request = Request(arguments, cwd, env, streams, prelude, may_wait=not prelude)
             fork = self.take_waiting(request) or request.fork(self.channel)
             code = fork.wait(timeout)
             if fork.is_waiting:
                 self.waiting.append(fork)
-            for file in streams:
-                file.seek(0)
-            _, output, errors = (file.read() for file in streams)
-        return subprocess.CompletedProcess(arguments, code, output, errors)
+            stdout.seek(0)
+            stderr.seek(0)
+            return subprocess.CompletedProcess(arguments, code, stdout.read(), stderr.read())
 
     def take_waiting(self, request):
         """Return a fork that was waiting and has been given a request, or None."""
@@ -145,8 +158,9 @@ class Fork:
         self.is_waiting = False
 
     def poll(self, timeout=0):
+        """Return the exit code, or None if it has not come within `timeout` seconds."""
         if self.returncode is None and readable([self.news], timeout):
-            message = self.news.recv(20)
+            message = self.news.recv(MESSAGE_BYTES)
             self.returncode = int(message)
             self.is_waiting = message.startswith(WAITING)
             if not self.is_waiting:
@@ -181,6 +195,7 @@ class Request:
         self.wishes = [arguments, str(cwd), env, current_umask(), prelude, detached_as, may_wait]
 
     def send(self, receiver, *sockets):
+        """Send the descriptors of these sockets, a file that describes it, and its streams."""
         with tempfile.TemporaryFile() as request:
             request.write(json.dumps(self.wishes).encode())
             request.seek(0)
@@ -192,7 +207,7 @@ class Request:
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
             self.send(channel, theirs, channel)
-        return Fork(self.arguments, ours, pid=int(ours.recv(20)))
+        return Fork(self.arguments, ours, pid=int(ours.recv(MESSAGE_BYTES)))
 
 
 def readable(files, timeout=None):
@@ -204,13 +219,16 @@ def readable(files, timeout=None):
 
 
 def pipe():
+    """Return a new pipe's ends as binary files: the one to read, and the one to write."""
     reading, writing = os.pipe()
     return open(reading, "rb"), open(writing, "wb")
 
 
 def current_umask():
+    """Return the umask. `os.umask` would have to change it in order to tell."""
     with open("/proc/self/status") as status:
-        return int(status.read().partition("Umask:")[2].split()[0], 8)
+        digits = status.read().partition("Umask:")[2].split()[0]
+    return int(digits, base=8)
 
 
 # The warm process itself
@@ -235,6 +253,12 @@ def warm_up(code, script):
     tempfile.tempdir = None
 
 
+def receive_descriptors(sender, count):
+    """Wait for a request and return its descriptors, or none once the socket is closed."""
+    _, descriptors, _, _ = socket.recv_fds(sender, MESSAGE_BYTES, count)
+    return descriptors
+
+
 def serve(channel):
     """Fork for each request. Return, in a fork, its socket and its descriptors; else None."""
     forks = {}  # the pid and the socket of each, by a descriptor that shows its end
@@ -244,7 +268,7 @@ def serve(channel):
             report_end(*forks.pop(ready))
             os.close(ready)
             continue
-        descriptors = socket.recv_fds(channel, 20, 6)[1]
+        descriptors = receive_descriptors(channel, FORK_DESCRIPTORS)
         if not descriptors:
             return None
         news = socket.socket(fileno=descriptors.pop(0))
@@ -270,7 +294,9 @@ def descriptor_of(pid):
 
 
 def report_end(pid, news):
-    code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    """Reap a fork that has ended, and send its exit code to the test."""
+    _, status = os.waitpid(pid, 0)
+    code = os.waitstatus_to_exitcode(status)
     with news, contextlib.suppress(BrokenPipeError):
         news.send(b"%d" % code)
 
@@ -278,7 +304,9 @@ def report_end(pid, news):
 def show_as(line):
     """Replace this process's command line in /proc, from which a worker learns whose it is."""
     with open("/proc/self/stat", "rb") as file:
-        start, end = map(int, file.read().rpartition(b")")[2].split()[45:47])
+        fields = file.read().rpartition(b")")[2].split()
+    start = int(fields[LINE_START_FIELD])
+    end = int(fields[LINE_END_FIELD])
     text = os.fsencode(line) + b"\0"
     assert len(text) < end - start, line
     with open("/proc/self/mem", "wb") as memory:
@@ -299,10 +327,10 @@ def call_warmly(channel, command, **options):
     program = command[len(IN_BACKGROUND) :]
     if command != IN_BACKGROUND + program or program[1:3] != ["-I", "-S"]:
         return CALL_COLDLY(command, **options)
-    arguments = program[4:]  # after its launcher
+    arguments = program[LAUNCHING_WORDS:]
     env = options["env"] or dict(os.environ)
     with open(os.devnull, "r+b", buffering=0) as nowhere:
-        streams = [nowhere] * 3
+        streams = [nowhere] * STANDARD_STREAMS
         line = " ".join(program)
         fork = Request(arguments, options["cwd"], env, streams, detached_as=line).fork(channel)
     return fork.wait()
@@ -370,11 +398,12 @@ def run_commands(main, clearers, news, descriptors):
         tempfile.tempdir = None
         os.chdir(os.sep)  # or it would be ended with the test's own processes
         news.send(WAITING + b"%d" % status)
-        descriptors = socket.recv_fds(news, 20, 5)[1]
+        descriptors = receive_descriptors(news, REQUEST_DESCRIPTORS)
     os._exit(0)
 
 
 def launch(script, descriptor, _room):
+    """Act as the warm process: load the code on stdin, and serve the socket `descriptor`."""
     code = marshal.loads(sys.stdin.buffer.read())
     warm_up(code, script)
     names = loaded(code, script)

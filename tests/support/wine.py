@@ -50,6 +50,7 @@ class Machine:
         assert self.wine, "Wine is not installed"
 
     def variables(self):
+        """Return the variables that Wine needs in order to run in this prefix."""
         return {
             "PATH": SYSTEM_PATH,  # for Wine's own scripts; Windows's is WINEPATH
             "USER": USER,
@@ -63,6 +64,7 @@ class Machine:
         return self.python.parent / "Library/bin"
 
     def spelled(self, path):
+        """Return a path on the drive as Windows writes it."""
         return str(PureWindowsPath("C:/", Path(path).relative_to(self.drive)))
 
     def host(self, *command):
@@ -79,6 +81,7 @@ class Machine:
         shutil.copytree(PREFIX / "windows-python", self.python.parent)
 
     def switch_on(self):
+        """Start Wine's server, which stays until `switch_off`."""
         self.host("wineserver", "--persistent")
         self.host("wineboot")
 

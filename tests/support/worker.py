@@ -17,6 +17,8 @@ from .streams import STREAMS, new_uuid
 EXITS = {"limit": 1, "denied-thrice": 1, "gemini limit": 173, "pi limit": 0}
 OPENCODES = ("opencode", "kilo")
 POLL_SECONDS = 0.02
+OPENCODE_ID_BYTES = 13
+GRANDCHILD_SECONDS = 600
 
 
 def main(agent, folder):
@@ -86,7 +88,10 @@ class Worker:
                 words += word.split("=", 1)
             else:
                 words.append(word)
-        return next((value for name, value in zip(words, words[1:]) if name in names), None)
+        for name, value in zip(words, words[1:]):
+            if name in names:
+                return value
+        return None
 
     def choose(self, scripts):
         """Return the script whose `when` is in the brief, or else the next one in order."""
@@ -97,7 +102,8 @@ class Worker:
         ordered = [script for script in scripts if not script["when"]]
         if not ordered:
             sys.exit("no script matches this brief")
-        return ordered[min(self.claim("turn"), len(ordered) - 1)]
+        turn = self.claim("turn")
+        return ordered[turn] if turn < len(ordered) else ordered[-1]
 
     def save(self):
         """Write what this run has recorded, so that a reader never sees half of it."""
@@ -110,11 +116,12 @@ class Worker:
         script = self.choose(scripts)
         if self.agent in OPENCODES:
             flags = ("-s", "--session")
-            fresh = f"ses_{os.urandom(13).hex()}"
+            fresh = f"ses_{os.urandom(OPENCODE_ID_BYTES).hex()}"
         else:
             flags = ("--session-id", "--resume", "resume")
             fresh = new_uuid()
-        self.chat = self.record["chat"] = self.option(*flags) or script["chat"] or fresh
+        self.chat = self.option(*flags) or script["chat"] or fresh
+        self.record["chat"] = self.chat
         self.stream = STREAMS[self.agent](self.chat, os.getcwd())
         self.save()
         for name, *arguments in script["steps"]:
@@ -146,6 +153,7 @@ class Worker:
         self.report(self.stream.command(line, output, code))
 
     def run(self, line, bare):
+        """Run a shell line, record how it went, and report it."""
         import subprocess
 
         env = {name: os.environ[name] for name in ("HOME", "PATH")} if bare else None
@@ -168,6 +176,7 @@ class Worker:
         self.report(self.stream.edit(os.path.abspath(path), text or ""))
 
     def replay(self, name):
+        """Print a sample as if it were of this chat and folder, and exit as its agent did."""
         from .samples import SAMPLES, relocate
 
         assert "{}" in self.stream.SAMPLE or name == "done", f"{self.agent} has no {name} sample"
@@ -175,7 +184,8 @@ class Worker:
         sample = SAMPLES / self.agent / subfolder / self.stream.SAMPLE.format(name)
         text = relocate(sample.read_bytes().decode(), os.getcwd())
         chat = re.search(f'"{self.stream.CHAT_KEY}":"([^"]+)"', text)[1]
-        if (errors := sample.with_suffix(".stderr")).exists():
+        errors = sample.with_suffix(".stderr")
+        if errors.exists():
             self.stderr(relocate(errors.read_bytes().decode(), os.getcwd()))
         self.emit(text.replace(chat, self.chat).rstrip("\n"))
         sys.exit(EXITS.get(f"{self.agent} {name}", EXITS.get(name, 0)))
@@ -198,7 +208,7 @@ class Worker:
     def grandchild(self, detached):
         import subprocess
 
-        sleeper = subprocess.Popen(["sleep", "600"], start_new_session=detached)
+        sleeper = subprocess.Popen(["sleep", str(GRANDCHILD_SECONDS)], start_new_session=detached)
         self.record["grandchildren"].append(sleeper.pid)
         self.save()
 
