@@ -6,8 +6,9 @@
 """acm: one shared memory for coding agents.
 
 Continue any chat in another agent, have every agent know what one learned, and let one agent put
-the others to work. It knows Codex, Claude Code, Cursor, OpenCode, Gemini CLI, Copilot, Kilo and pi,
-and needs only Python 3.9 or later. Start with `python3 acm.py setup`. MIT licence.
+the others to work. It knows Codex, Claude Code, Cursor, OpenCode, Gemini CLI, Kilo, pi, and Copilot
+both in its CLI and in VS Code. It needs only Python 3.9 or later. Start with
+`python3 acm.py setup`. MIT licence.
 
 This guide has a map of the file, a glossary, the path of one tool call, and last the trust map. Go
 straight to that for what the file can run, write, delete and send.
@@ -65,7 +66,7 @@ sections, since some name a class further down. Only what is done to all `TABLES
 and importing, goes across the tables. A chat that has grown is read on from a `Bookmark`, and read
 again only if its past has changed.
 
-A function outside a class either declares an operation, or only works something out, as of a text,
+A function outside a class either is an operation, or only works something out, as of a text,
 a time or a path. The two exceptions are `main` and `prepare_project`.
 
 Agents start this file for every chat and before every edit, so slow modules are imported where
@@ -192,11 +193,12 @@ The three things that matter most:
 
 It gives a model these tools: context, note_add, note_mark, note_search, read, chats, resume,
 record, delegate, delegate_wait and job. Through job, a model replies to a job, cancels it
-(its work stays), sees its diff or merges it. Of the tools, only delegate and job can change the
-user's files, with two exceptions: notes and their retractions are added to a shared CONTEXT.md, and
-a merge whose process was killed is put in order by the next call, or the hook at a chat's start
-(`Merges.settle`). If all its files were in place, it stands. Otherwise the user's files are put
-back, but for any that has been edited since; and the job keeps its work, to be merged again.
+(its work stays), sees its diff or merges it.
+Of the tools, only delegate and job can change the user's files. There are two exceptions:
+  - Notes and their retractions are added to a shared CONTEXT.md.
+  - The next call, or the hook at a chat's start, puts in order a merge whose process was killed
+    (`Merges.settle`). A merge that had all its files in place is finished. Any other is undone, but
+    for a file that has been edited since; the job keeps its work, to be merged again.
 The command `acm resume` can write a file or start an agent; the tool resume cannot. No tool can
 erase a note, a chat or a job's work, or change a setting; but the user's own exclude and keep_days
 apply whenever a tool indexes. A note that a model corrects or retracts stays in its history.
@@ -215,6 +217,7 @@ commands: `acm index --all`, and `acm search --all`.
 A CONTEXT.md that came with a repository is not trusted until the user runs `acm share` there. Until
 then, hooks and briefs quote only those of its notes that the user or a model has pinned; the file
 cannot pin one. A tool that a model calls quotes all its notes, labelled as the repository's.
+A model that obeys such a note may pin it: acm cannot tell why a model does that.
 It looks for programs on PATH, then where setup found them, and on macOS in `MACS_PROGRAM_FOLDERS`.
 
 It runs:
@@ -224,9 +227,10 @@ It runs:
   - an agent, for `acm resume --in` (`Successor`), when the user opens a job's chat from its pane
     (`Supervisor.let_user_go_on`), or as a job's worker (`Worker.start`, after asking OpenCode for
     its version: `OpenCodeRunner.major_version`). acm itself runs no command to verify a job.
-  - acm itself, in the background: `Delegation.start_supervisor`, `ProcessGuard.__init__`,
-    `Chats.index_later`. After `acm config distil AGENT`, a chat's end in any project starts a
-    tidying job, which spends that agent's tokens, at most once an hour: `Tidier.distil_if_due`.
+  - acm itself, in the background: to see a job through (`Delegation.start_supervisor`), to end it
+    if its supervisor dies (`ProcessGuard.__init__`), and to index chats (`Chats.index_later`).
+    After `acm config distil AGENT`, a chat's end in any project starts a tidying job, which spends
+    that agent's tokens, at most once an hour: `Tidier.distil_if_due`.
     If the locale is not UTF-8, `CommandLine.use_utf8` starts acm again in Python's UTF-8 mode.
   - a terminal multiplexer, to show a job in a pane: `Herdr` unasked, if it is installed; `Tmux`
     after `acm config panes tmux`; neither after `acm config panes off`.
@@ -346,7 +350,7 @@ It sends:
   - what a job's worker reads, which goes to that agent's vendor unredacted, as in any other chat.
     Its brief goes there too. That of a tidying job quotes the project's chats, so only an agent
     that may see them is given one.
-  - nothing by itself: it imports no module for networks, and runs neither git fetch nor git push.
+  - nothing over a network: it imports no module for that, and runs neither git fetch nor git push.
     Only for a job may git download what a checkout needs, as in a partial clone or with Git LFS.
 
 It refuses, through hooks: an edit of a file that another chat holds (`EditGuard`); and the prompt
@@ -1848,7 +1852,10 @@ class File:
         return f"{self.path}.{new_id('acm')}.tmp"
 
     def write_atomic(self, data: bytes, mode: int = PRIVATE_MODE) -> None:
-        """Replace it whole or not at all. It keeps its mode and owner, and a symlink stays one."""
+        """Replace it whole or not at all. It keeps its mode and owner, and a symlink stays one.
+
+        `mode` is for a file that is new.
+        """
         real = File(os.path.realpath(self.path))
         draft = real.draft_path()
         try:
@@ -6434,7 +6441,7 @@ class Integration:
         return non_empty(self.hook_advice)
 
     def missing_hooks(self, install: Install) -> set[str]:
-        """Return acm's names for the hooks that its settings lack, as an older setup's do."""
+        """Return acm's names for the hooks that the agent lacks, as after an older setup."""
         text = File(self.hook_file(install)).read_text()
         name = self.agent.name
         return {
@@ -10506,6 +10513,7 @@ class VSCode(Agent):
         return [os.path.join(app_data(name), "User") for name in editions]
 
     def caller(self, hints: CallerHints) -> str:
+        """Return the chat that VS Code names in the request's metadata."""
         return get_str(hints.meta, "vscode.conversationId")
 
 
@@ -11990,7 +11998,7 @@ class Hold:
         self.job = job  # that the chat works on
 
     def overlaps(self, path: str) -> bool:
-        """Return whether a path is the held one, lies in it, or holds it."""
+        """Return whether a path is the held one, lies in it, or is a folder that contains it."""
         ours = os.path.normpath(os.path.join(self.tree, self.path))
         other = os.path.normpath(os.path.join(self.tree, path))
         return is_inside(ours, other) or is_inside(other, ours)
@@ -13725,7 +13733,7 @@ class Block:
 
     def text(self, line_count: int | None = None) -> str:
         """Return what its lines say, or the first few of them."""
-        tag = r"<!--[0-9a-f]{6}-->"
+        tag = r"<!--[0-9a-f]{6}-->"  # which `Entry.tagged_lines` adds
         lines = (re.sub(tag, "", line.rstrip()) for line in self.lines[:line_count])
         return Entry.unescape("\n".join(lines))
 
@@ -17259,7 +17267,10 @@ class Handoff:
         return Chooser(timeline, room, about, new_words)
 
     def shortened(self, path: str) -> str:
-        """Return a path as seen from the worktree that holds it; if none does, as it is."""
+        """Return a path as seen from the worktree that holds it; if none does, as it is.
+
+        Either way it is redacted again with the rest of the handoff.
+        """
         if path not in self.short_paths:
             full = resolve(redact(path), self.chat.folder)
             tree = self.call.tree_of(full)
@@ -22663,9 +22674,9 @@ class Hit:
         view: Json,
     ) -> None:
         self.score = score
-        self.terms = terms
-        self.timely = timely  # from 0 to 1, as `Question.timely` has it
-        self.view = view  # with its whole text
+        self.terms = terms  # the question's words that it has
+        self.timely = timely  # how well it fits any date in the question, from 0 to 1
+        self.view = view  # its JSON, with its whole text
 
 
 class Search:
@@ -26023,7 +26034,7 @@ class Member:
         self.start = start
         self.value = value  # where its value starts
         self.end = end
-        self.comma = comma  # 0 when none follows
+        self.comma = comma  # where the comma after it stands; 0 when none follows
 
 
 class JsonText(SettingsText):
@@ -26187,20 +26198,25 @@ class JsonText(SettingsText):
             self.remove(keys)  # a name may be there twice
 
     def cut_out(self, start: int, key: Any) -> None:
-        """Remove from an object or a list its last member with this key or index, and one comma."""
+        """Remove the last member with a key or an index, and one comma.
+
+        `start` is where the object or the list begins in the text.
+        """
         members, _ = self.members(start)
         member = [member for member in members if member.key == key][-1]
         if member.comma:
             self.splice(member.comma, member.comma + 1)
-        lead = len(self.text[: member.start].rstrip())
+        blanks_start = len(self.text[: member.start].rstrip())
         earlier_ends = [other.end for other in members if other.start < member.start]
-        before = max([start, *earlier_ends])
-        line_before = self.text[before:lead].rpartition("\n")[2]
-        is_after_comment = "//" in line_before
-        line_end = re.compile(r"[ \t\r]{0,199}\n")
+        gap_start = max([start, *earlier_ends])
+        line_above = self.text[gap_start:blanks_start].rpartition("\n")[2]
+        is_after_comment = "//" in line_above
+        longest_blank = 199
+        line_end = re.compile(rf"[ \t\r]{{0,{longest_blank}}}\n")
         ends_its_line = line_end.match(self.text, member.end)
+        # The blanks before it go too, unless a // comment would then swallow what follows it.
         needs_line_break = is_after_comment and not ends_its_line
-        cut_from = member.start if needs_line_break else lead
+        cut_from = member.start if needs_line_break else blanks_start
         self.splice(cut_from, member.end)
         if not member.comma and len(members) > 1:
             comma = members[-2].comma
