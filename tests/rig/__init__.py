@@ -6,9 +6,11 @@ Each agents/NAME.py supplies one agent:
 
     PACKAGE                                    its npm package, pinned
     configure(home, url) -> dict               write its config files; return its variables
-    respond(path, body) -> (status, content type, bytes)    its vendor's wire format
+    respond(path, body) -> Reply               its vendor's wire format
     PROGRAM                                    optional: its path in node_modules
     quota_headers(status) -> dict              optional: how its vendor reports `script.QUOTA`
+
+What several of them need is in agents/common.py.
 """
 
 import os

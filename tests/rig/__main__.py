@@ -17,6 +17,7 @@ from .stage import Unavailable, new_root, stage
 
 
 def run(command):
+    """Run a command on a stage of its own. Return its exit code."""
     root = new_root()
     try:
         with Sandbox(root) as sandbox, stage(sandbox):
@@ -26,10 +27,13 @@ def run(command):
 
 
 def main(args):
+    """Do what the arguments ask. Return what to exit with: a code, a message, or None."""
     try:
         if args == ["install"]:
             return install()
-        return run(args[1:]) if args[:1] == ["run"] and args[1:] else __doc__
+        if len(args) > 1 and args[0] == "run":
+            return run(args[1:])
+        return __doc__
     except (Unavailable, subprocess.CalledProcessError) as problem:
         return f"The live tests cannot run here: {problem}"
 

@@ -1,3 +1,5 @@
+"""The agents that the rig runs, by the names of their commands."""
+
 from . import claude, codex, copilot, gemini, kilo, opencode, pi
 
 AGENTS = {
@@ -9,4 +11,4 @@ AGENTS = {
     "opencode": opencode,
     "pi": pi,
 }
-PACKAGES = [*(agent.PACKAGE for agent in AGENTS.values()), opencode.PACKAGE_2]
+PACKAGES = [agent.PACKAGE for agent in AGENTS.values()] + [opencode.PACKAGE_2]

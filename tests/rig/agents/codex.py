@@ -14,16 +14,36 @@ from __future__ import annotations
 
 import json
 import re
-import uuid
 from collections.abc import Iterator
+from http import HTTPStatus
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from ..script import QUOTA, Step, next_step, steps
+from .common import (
+    SUMMARY,
+    TITLE,
+    WEEK_RESETS_LATER_BY,
+    Json,
+    Reply,
+    event_stream,
+    json_reply,
+    named_event,
+    parse_call,
+    parse_plan,
+    parse_write,
+    random_id,
+)
 
 PACKAGE = "@openai/codex@0.177.3"
-Json = dict[str, Any]
-BUILT_IN = ("exec_command", "apply_patch", "update_plan")
+BUILT_IN_TOOLS = ("exec_command", "apply_patch", "update_plan")
+ID_DIGITS = 12
+COMMAND_WAIT_MS = 30_000
+SCRIPT_WAIT_MS = 3_600_000
+MOST_TOOLS_FOUND = 50
+ALL_USED_PERCENT = 100
+FIVE_HOURS_IN_MINUTES = 5 * 60
+WEEK_IN_MINUTES = 7 * 24 * 60
 LIMIT = {
     "type": "usage_limit_reached",
     "message": "Limit reached",
@@ -36,6 +56,14 @@ USAGE = {
     "output_tokens": 34,
     "total_tokens": 1234,
 }
+THOUGHT = {
+    "type": "reasoning",
+    "summary": [{"type": "summary_text", "text": "Next step."}],
+    "encrypted_content": "cmln",
+}
+
+
+# ---- Settings ------------------------------------------------------------------------------------
 
 
 def configure(home: Path, url: str) -> dict[str, str]:
@@ -51,87 +79,111 @@ def configure(home: Path, url: str) -> dict[str, str]:
     }
     config = home / ".codex" / "config.toml"
     config.parent.mkdir(exist_ok=True)
-    old = config.read_text().splitlines(keepends=True) if config.exists() else []
-    kept = [line for line in old if line.partition("=")[0].strip() not in ours]
-    config.write_text("".join([f"{key} = {value}\n" for key, value in ours.items()] + kept))
+    old_text = config.read_text() if config.exists() else ""
+    lines = [f"{key} = {value}\n" for key, value in ours.items()]
+    for line in old_text.splitlines(keepends=True):
+        key = line.partition("=")[0].strip()
+        if key not in ours:
+            lines.append(line)
+    config.write_text("".join(lines))
     return {}
 
 
+# ---- Reading a request ---------------------------------------------------------------------------
+
+
+class Prompt(NamedTuple):
+    """Words for the model from the user, a parent agent or Codex, and their place in the input."""
+
+    position: int
+    text: str
+
+
 def text_of(content: str | list[Json]) -> str:
-    return (
-        content
-        if isinstance(content, str)
-        else "\n".join(p.get("text") or p.get("encrypted_content", "") for p in content)
-    )
+    """Return the text of an item's content or output, which is a string or a list of parts."""
+    if isinstance(content, str):
+        return content
+    return "\n".join(part.get("text") or part.get("encrypted_content", "") for part in content)
 
 
 def is_task(item: Json) -> bool:
-    """Whether `item` is the prompt that a parent hands to its sub-agent."""
+    """Return whether an item is the prompt that a parent hands to its sub-agent."""
     return item["type"] == "agent_message" and "Message Type: NEW_TASK" in text_of(item["content"])
 
 
-def offered(tools: list[Json], namespace: str | None = None) -> Iterator[Json]:
+def prompts_in(items: list[Json]) -> list[Prompt]:
+    prompts = []
+    for position, item in enumerate(items):
+        if item.get("role") == "user" or is_task(item):
+            prompts.append(Prompt(position, text_of(item["content"])))
+    return prompts
+
+
+def latest_prompt(prompts: list[Prompt]) -> Prompt:
+    """Return the one to follow, or an empty one. Codex's own, in tags, count if they hold steps."""
+    for prompt in reversed(prompts):
+        if not prompt.text.startswith("<") or steps(prompt.text):
+            return prompt
+    return Prompt(0, "")
+
+
+def tool_results(items: list[Json]) -> list[str]:
+    """Return what each tool gave back, without the heading that Codex puts before it."""
+    results = []
+    for item in items:
+        # A goal's objective comes as an output that answers no call.
+        if item["type"].endswith("call_output") and item.get("call_id"):
+            output = text_of(item["output"])
+            results.append(output.split("Output:\n", 1)[-1].strip())
+    return results
+
+
+def offered_tools(body: Json) -> list[Json]:
+    """Return the tools of a request and those that its items add, each with its namespace."""
+    tools = []
+    for source in (body, *body["input"]):
+        tools.extend(flatten_tools(source.get("tools") or []))
+    return tools
+
+
+def flatten_tools(tools: list[Json], namespace: str | None = None) -> Iterator[Json]:
+    """Yield each tool that has a name, with its namespace. "functions" counts as none."""
     for tool in tools:
         if tool["type"] == "namespace":
-            yield from offered(tool["tools"], None if tool["name"] == "functions" else tool["name"])
+            inner_namespace = None if tool["name"] == "functions" else tool["name"]
+            yield from flatten_tools(tool["tools"], inner_namespace)
         elif "name" in tool:
             yield {**tool, "namespace": namespace}
 
 
-def wanted(step: Step) -> tuple[str, Json | str]:
-    """The tool name and input that a step stands for."""
-    head, _, tail = step.rest.partition(" ")
-    if step.verb == "shell":
-        return "exec_command", {"cmd": step.rest, "yield_time_ms": 30000}
-    if step.verb == "write":
-        return "apply_patch", f"*** Begin Patch\n*** Add File: {head}\n+{tail}\n*** End Patch\n"
-    if step.verb == "plan":
-        items = [item.strip() for item in step.rest.split("|")]
-        status = {True: "completed", False: "pending"}
-        return "update_plan", {
-            "plan": [
-                {"step": i.removeprefix("x "), "status": status[i.startswith("x ")]} for i in items
-            ]
-        }
-    return head, json.loads(tail or "{}")
+# ---- Taking a step -------------------------------------------------------------------------------
 
 
-def call(name: str, value: Json | str, body: Json) -> Json:
-    """Call the tool directly if it is offered, else from JavaScript, else search for it first."""
+def next_item(body: Json) -> Json | None:
+    """Return the model's next output item, or None when the usage limit is spent."""
     items = body["input"]
-    tools = list(offered([tool for source in (body, *items) for tool in source.get("tools") or []]))
-    argument = json.dumps(value, ensure_ascii=False)
-    ids = {"call_id": f"call_{uuid.uuid4().hex[:12]}"}
-    for tool in tools:
-        if tool["name"].endswith(name):
-            ids |= {"name": tool["name"], "namespace": tool["namespace"]}
-            if tool["type"] == "custom":
-                return {"type": "custom_tool_call", "input": value, **ids}
-            return {"type": "function_call", "arguments": argument, **ids}
-    if any(tool["name"] == "exec" for tool in tools):
-        member = (
-            f".{name}"
-            if name in BUILT_IN
-            else f'[ALL_TOOLS.find(t => t.name.endsWith("{name}")).name]'
-        )
-        code = (
-            '// @exec: {"yield_time_ms": 3600000}\n'
-            f"const r = await tools{member}({argument});\n"
-            'text(r?.content?.map(part => part.text).join("\\n") ?? r?.output ?? r);'
-        )
-        return {"type": "custom_tool_call", "name": "exec", "input": code, **ids}
-    if items[-1]["type"] == "tool_search_output":
-        return say(f"no tool ends in {name}")
-    query = " ".join([name, *sorted(set(re.findall(r"mcp__(\w+)", json.dumps(items))))])
-    return {
-        "type": "tool_search_call",
-        "execution": "client",
-        "arguments": {"query": query, "limit": 50},
-        **ids,
-    }
+    prompts = prompts_in(items)
+    client_metadata = body.get("client_metadata", {})
+    turn = json.loads(client_metadata.get("x-codex-turn-metadata", "{}"))
+    if turn.get("request_kind") == "compaction":
+        return say(SUMMARY)
+    if turn.get("thread_source") == "thread_title":
+        return say(json.dumps({"title": TITLE}))
+    if turn.get("thread_source") == "guardian_review":
+        return say(json.dumps(review(prompts[-1].text)))
+
+    prompt = latest_prompt(prompts)
+    step = next_step(prompt.text, tool_results(items[prompt.position :]))
+    if step.verb == "limit":
+        return None
+    if step.verb == "say":
+        return say(step.rest)
+    name, tool_input = tool_call(step)
+    return reach_tool(name, tool_input, body)
 
 
 def say(text: str) -> Json:
+    """Return an item that ends the turn with some text."""
     text = re.sub(r"</?proposed_plan>", r"\n\g<0>\n", text)  # each tag needs a line of its own
     return {
         "type": "message",
@@ -141,74 +193,117 @@ def say(text: str) -> Json:
     }
 
 
-def answer(body: Json) -> Json | None:
-    """The model's next output item, or None when the usage limit is spent."""
+def review(request: str) -> Json:
+    """Return the reviewer's verdict on the last action in a request for approval."""
+    action = request.rpartition("APPROVAL REQUEST START")[2]
+    if "forbidden" in action:
+        verdict = {"risk_level": "high", "outcome": "deny"}
+    else:
+        verdict = {"risk_level": "low", "outcome": "allow"}
+    return {**verdict, "user_authorization": "unknown", "rationale": "Scripted review."}
+
+
+def tool_call(step: Step) -> tuple[str, Json | str]:
+    """Return the name, or its ending, and the input of the tool that a step stands for."""
+    if step.verb == "shell":
+        return "exec_command", {"cmd": step.rest, "yield_time_ms": COMMAND_WAIT_MS}
+    if step.verb == "write":
+        path, content = parse_write(step)
+        return "apply_patch", f"*** Begin Patch\n*** Add File: {path}\n+{content}*** End Patch\n"
+    if step.verb == "plan":
+        plan = [{"step": item.title, "status": item.status} for item in parse_plan(step)]
+        return "update_plan", {"plan": plan}
+    return parse_call(step)
+
+
+def reach_tool(name: str, tool_input: Json | str, body: Json) -> Json:
+    """Return an item that calls a tool: directly if it is offered, else from JavaScript.
+
+    Where neither can be done, the item searches for the tool, or says that a search has failed.
+    """
+    tools = offered_tools(body)
+    for tool in tools:
+        if tool["name"].endswith(name):
+            return direct_call(tool, tool_input)
+    if any(tool["name"] == "exec" for tool in tools):
+        return javascript_call(name, tool_input)
     items = body["input"]
-    asks = [
-        (at, text_of(i["content"]))
-        for at, i in enumerate(items)
-        if i.get("role") == "user" or is_task(i)
-    ]
-    turn = json.loads(body.get("client_metadata", {}).get("x-codex-turn-metadata", "{}"))
-    if turn.get("request_kind") == "compaction":
-        return say("Summary of the chat so far.")
-    if turn.get("thread_source") == "thread_title":
-        return say('{"title": "Scripted chat"}')
-    if turn.get("thread_source") == "guardian_review":
-        denied = "forbidden" in asks[-1][1].rpartition("APPROVAL REQUEST START")[2]
-        verdict = (
-            {"risk_level": "high", "outcome": "deny"}
-            if denied
-            else {"risk_level": "low", "outcome": "allow"}
-        )
-        return say(
-            json.dumps(
-                {**verdict, "user_authorization": "unknown", "rationale": "Scripted review."}
-            )
-        )
-    at, prompt = next(
-        (ask for ask in reversed(asks) if not ask[1].startswith("<") or steps(ask[1])), (0, "")
+    if items[-1]["type"] == "tool_search_output":
+        return say(f"no tool ends in {name}")
+    return search_call(name, items)
+
+
+def direct_call(tool: Json, tool_input: Json | str) -> Json:
+    """Return an item that calls an offered tool. A custom tool takes its input as it is."""
+    address = {
+        "call_id": random_id("call_", ID_DIGITS),
+        "name": tool["name"],
+        "namespace": tool["namespace"],
+    }
+    if tool["type"] == "custom":
+        return {"type": "custom_tool_call", "input": tool_input, **address}
+    arguments = json.dumps(tool_input, ensure_ascii=False)
+    return {"type": "function_call", "arguments": arguments, **address}
+
+
+def javascript_call(name: str, tool_input: Json | str) -> Json:
+    """Return an item that has `exec` call a tool and print its result."""
+    if name in BUILT_IN_TOOLS:
+        function = f"tools.{name}"
+    else:
+        function = f'tools[ALL_TOOLS.find(t => t.name.endsWith("{name}")).name]'
+    options = json.dumps({"yield_time_ms": SCRIPT_WAIT_MS})
+    argument = json.dumps(tool_input, ensure_ascii=False)
+    code = (
+        f"// @exec: {options}\n"
+        f"const r = await {function}({argument});\n"
+        'text(r?.content?.map(part => part.text).join("\\n") ?? r?.output ?? r);'
     )
-    # A goal's objective comes as an output that answers no call.
-    answers = [i for i in items[at:] if i["type"].endswith("call_output") and i.get("call_id")]
-    outputs = [text_of(i["output"]) for i in answers]
-    step = next_step(prompt, [output.split("Output:\n", 1)[-1].strip() for output in outputs])
-    if step.verb == "limit":
-        return None
-    return say(step.rest) if step.verb == "say" else call(*wanted(step), body)
+    call_id = random_id("call_", ID_DIGITS)
+    return {"type": "custom_tool_call", "name": "exec", "input": code, "call_id": call_id}
 
 
-def quota_headers(status: int) -> dict[str, str]:
-    values = {
-        "primary-used-percent": 100 if status == 429 else QUOTA["used"],
-        "primary-window-minutes": 300,
-        "primary-reset-at": QUOTA["resets"],
-        "secondary-used-percent": 31,
-        "secondary-window-minutes": 10080,
-        "secondary-reset-at": QUOTA["resets"] + 300_000,
+def search_call(name: str, items: list[Json]) -> Json:
+    """Return an item that searches for a tool, and for all of MCP's that the chat has named."""
+    mentioned = set(re.findall(r"mcp__(\w+)", json.dumps(items)))
+    query = " ".join([name, *sorted(mentioned)])
+    return {
+        "type": "tool_search_call",
+        "execution": "client",
+        "arguments": {"query": query, "limit": MOST_TOOLS_FOUND},
+        "call_id": random_id("call_", ID_DIGITS),
     }
-    return {f"x-codex-{key}": str(value) for key, value in values.items()}
 
 
-def respond(path: str, body: Json) -> tuple[int, str, bytes]:
+# ---- Replying ------------------------------------------------------------------------------------
+
+
+def respond(path: str, body: Json) -> Reply:
+    """Return a stream of one thought and the model's next item, or an error."""
     if not path.endswith("/responses"):
-        return 404, "application/json", b"{}"
-    item = answer(body)
+        return json_reply({}, HTTPStatus.NOT_FOUND)
+    item = next_item(body)
     if item is None:
-        return 429, "application/json", json.dumps({"error": LIMIT}).encode()
-    thought = {
-        "type": "reasoning",
-        "summary": [{"type": "summary_text", "text": "Next step."}],
-        "encrypted_content": "cmln",
-    }
-    response = {"id": f"resp_{uuid.uuid4().hex[:12]}"}
+        return json_reply({"error": LIMIT}, HTTPStatus.TOO_MANY_REQUESTS)
+    response = {"id": random_id("resp_", ID_DIGITS)}
     events = [
         {"type": "response.created", "response": response},
-        *({"type": "response.output_item.done", "item": one} for one in (thought, item)),
+        {"type": "response.output_item.done", "item": THOUGHT},
+        {"type": "response.output_item.done", "item": item},
         {"type": "response.completed", "response": {**response, "usage": USAGE}},
     ]
-    return (
-        200,
-        "text/event-stream",
-        "".join(f"event: {e['type']}\ndata: {json.dumps(e)}\n\n" for e in events).encode(),
-    )
+    return event_stream(*map(named_event, events))
+
+
+def quota_headers(status: HTTPStatus) -> dict[str, str]:
+    """Return the headers that report QUOTA; on a refusal, they say that all of it is used."""
+    is_refused = status == HTTPStatus.TOO_MANY_REQUESTS
+    values = {
+        "primary-used-percent": ALL_USED_PERCENT if is_refused else QUOTA["used"],
+        "primary-window-minutes": FIVE_HOURS_IN_MINUTES,
+        "primary-reset-at": QUOTA["resets"],
+        "secondary-used-percent": 31,
+        "secondary-window-minutes": WEEK_IN_MINUTES,
+        "secondary-reset-at": QUOTA["resets"] + WEEK_RESETS_LATER_BY,
+    }
+    return {f"x-codex-{key}": str(value) for key, value in values.items()}

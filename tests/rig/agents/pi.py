@@ -3,13 +3,14 @@
 from pathlib import Path
 
 from . import opencode
-from .claude import merge
+from .common import merge
 
 PACKAGE = "@earendil-works/pi-coding-agent@1.10.0"
 respond = opencode.respond
 
 
 def configure(home: Path, url: str) -> dict[str, str]:
+    """Add the scripted model to its own, and make that the default. Return its variables."""
     provider = {
         "baseUrl": f"{url}/v1",
         "api": "openai-completions",
