@@ -66,8 +66,8 @@ sections, since some name a class further down. Only what is done to all `TABLES
 and importing, goes across the tables. A chat that has grown is read on from a `Bookmark`, and read
 again only if its past has changed.
 
-A function outside a class either is an operation, or only works something out, as of a text,
-a time or a path. The two exceptions are `main` and `prepare_project`.
+A function outside a class either is an operation, or only works something out, as of a text, a time
+or a path. The two exceptions are `main` and `prepare_project`.
 
 Agents start this file for every chat and before every edit, so slow modules are imported where
 they are used (sqlite3 by `LateSqlite`, which stands among the imports, above Basics), and regular
@@ -123,8 +123,9 @@ Glossary
     sequel        a chat that has continued another (its source), and taken its thread and holds
     window        the span of one of an agent's usage limits, with how much of it is used
     memories      what agents have saved for themselves, in their own files; acm only reads those
-    hold          a chat's claim on a file, which makes the edit hook refuse other chats. The tool
-                  `context` takes or frees one. It lapses when its chat ends or is 2 hours quiet.
+    hold          a chat's claim on a file or a folder, which makes the edit hook refuse other
+                  chats. The tool `context` takes or frees one. It lapses when its chat ends or is
+                  2 hours quiet.
     note          a saved fact. One whose tier is short is shown for a week, a long one until it is
                   ended: replaced or retracted. A global one holds in every project. One is stale
                   once a file that it mentions has changed. A pinned one comes first.
@@ -238,9 +239,10 @@ It runs:
   - the Pythons on PATH, to choose one for setup (`Setup.lasting_python`); and, for doctor, the
     server and the hooks that the user's own settings have for acm (`Registration.ask`).
   - ps, where there is no /proc.
-  - a shell only to start acm in a pane, to try a hook for doctor, and to detach acm or herdr from
-    the caller. acm passes no text of a model's to a shell. On Windows a second Python does the
-    detaching, and acm starts an agent's program directly, never through its .cmd file.
+  - a shell only to start acm (in a pane, at a supervisor's death, or as a hook that doctor tries),
+    and to detach acm or herdr from the caller. acm passes no text of a model's to a shell.
+    On Windows a second Python does the detaching, and acm starts an agent's program directly, never
+    through its .cmd file.
   It ends only its own jobs' processes (`ProcessGuard.close`, `Jobs.end_abandoned`), and a program
   that it has started itself, if that takes too long.
 
@@ -287,9 +289,9 @@ It writes:
     changes nothing. A worker edits them by itself.
   - in the repository's .git, for a job with a worktree of its own: commits, the branch acm/JOB, and
     git's entry for the worktree: `GitFiles.as_commit`, `Worktree`. What the user has staged stays.
-    The user's untracked files are kept out of the job's commits, though a merge brings back its
-    edits of them. For that, .git/config gets an includeIf while the worktree lasts. What that
-    includes names no program: `CommitGuard`.
+    The user's untracked files are kept out of the job's commits. For that, .git/config gets an
+    includeIf while the worktree lasts. What it includes names no program: `CommitGuard`.
+    A merge still brings back the job's edits of those files.
   - the user's own branches and lightweight tags, in one case only. If a worker commits one of those
     untracked files anyway, then at the turn's end acm makes that commit again without it, and
     likewise those that follow it in the worktree's history. Any branch or lightweight tag that
@@ -318,8 +320,8 @@ It deletes:
   - a job's worktree, branch and entry in .git/config (`Worktree`), after a merge that has carried
     all of its work. One stays if it holds more, such as new files that git ignores. Caches do not
     count: __pycache__, and any folder with a CACHEDIR.TAG.
-    Only `acm forget` deletes a worktree with unmerged work. A restore spares such a job.
-    Forget says so first, and needs a yes on stdin or --yes.
+    Only `acm forget` deletes a worktree with unmerged work. It says so first, and needs a yes on
+    stdin or --yes. A restore spares such a job.
   - for `acm setup --remove`, its entries, the files that setup made, its launcher, ~/.cache/acm:
     `SetupJournal.remove`, `Setup.remove_own_folders`. The state folder stays, and in it the
     copies of the agents' settings, with any keys in them. acm never deletes those copies.
@@ -634,8 +636,8 @@ def get_any(value: Any, *keys: str) -> Any:
     return value
 
 
-# The next three give their type's empty value for anything else. They repeat the loop of `get_any`
-# to spare a call, as readers use them several times for each row.
+# The next three repeat the loop of `get_any` to spare a call, as readers use them several times for
+# each row.
 
 
 def get_str(value: Any, *keys: str) -> str:
@@ -1036,7 +1038,7 @@ class SecretFinder:
 
     REACH = 90  # characters from a clue to the start of its value
     SIGHT = 420  # and to the furthest end of one
-    SHORTEST_RUN = 24  # a random run that is this long is a secret even without a clue
+    SHORTEST_RANDOM_RUN = 24  # one that is this long is a secret even without a clue
     JUDGED_START = 200  # how much of such a run shows whether it is random
     RUN_CONTEXT = 200  # how far before such a run a word can show that it is public
     LONGEST_VALUE = 300
@@ -1157,7 +1159,7 @@ class SecretFinder:
             elif token := re.search(rf"(?<![^/])(?:{VENDOR_PREFIX})", run):  # or in a path
                 yield Secret(start + token.start(), end)
             elif (
-                len(run) >= self.SHORTEST_RUN
+                len(run) >= self.SHORTEST_RANDOM_RUN
                 and self.is_random(run[: self.JUDGED_START])
                 and not re.match(IDENTIFIER, run)
             ):
@@ -1447,7 +1449,7 @@ def keywords(text: str) -> list[str]:
     return [word for word in words if word not in stop_words and word not in halves]
 
 
-STEM_CHARS = 6
+STEM_CHARS = 6  # to which a root is cut
 
 
 def stem(word: str) -> str:
@@ -2728,6 +2730,10 @@ class Console:
 
 BOLD = "1"
 DIM = "2"
+RED = "31"
+GREEN = "32"
+YELLOW = "33"
+CYAN = "36"
 COLOUR_CODE = r"\x1b\[[\d;]*m"
 
 
@@ -3055,12 +3061,12 @@ class Process:
 
         `known` gives each one's birth, by its pid. They are asked first, and after 2 s killed.
         """
-        interval = 0.03
         if sys.platform == "win32":  # see `Program.start_apart`
             return
         import signal
 
-        end_of_asking = Deadline(2)
+        interval = 0.03
+        end_of_asking = Deadline(seconds=2)
         end_of_trying = Deadline(seconds=6)
         asked: set[int] = set()
         while not end_of_trying.has_passed():
@@ -3094,12 +3100,8 @@ class Process:
         if not fields or fields[0] == b"Z":
             return None
         start_time_field = 19
-        return cls(
-            pid,
-            parent=int(fields[1]),
-            group=int(fields[2]),
-            birth=fields[start_time_field].decode(),
-        )
+        birth = fields[start_time_field].decode()
+        return cls(pid, parent=int(fields[1]), group=int(fields[2]), birth=birth)
 
     @staticmethod
     def ps_rows(pattern: str, *options: str) -> list[Any]:
@@ -5832,7 +5834,7 @@ class Reading:
         yield held
 
     def is_worth_bookmarks(self) -> bool:
-        """Whether the chat is long, and of a kind that can be read on."""
+        """Return whether the chat is long, and of a kind that can be read on."""
         is_long = self.chat.size > self.MARGIN
         return self.reader.can_read_on(self.chat) and is_long
 
@@ -6563,7 +6565,7 @@ function ask(event, session_id, cwd, details) {
         for name, value in self.constants(install).items():
             lines.append(f"const {name} = {json.dumps(value)}")
         module = "\n".join([*lines, self.ASKING + self.script])
-        return [Setting(self.hook_file(install), "file", (), module)]
+        return [Setting(self.hook_file(install), "file", keys=(), value=module)]
 
     def missing_hooks(self, install: Install) -> set[str]:
         if '"hook", "EVENT"' in File(self.hook_file(install)).read_text():
@@ -6941,7 +6943,8 @@ class CodexParser(LineParser):
             return Event.command(command, at, code, get_str(result, "output"))
         heading, _, printed = output.partition("Output:\n")
         said = re.search(
-            r"(?:exited with code|Exit code:) (-?\d{1,9})", heading[: self.HEADING_CHARS]
+            r"(?:exited with code|Exit code:) (-?\d{1,9})",
+            heading[: self.HEADING_CHARS],
         )
         code = int(said[1]) if said else None
         has_heading = "Output:" in output[: self.HEADING_CHARS]
@@ -7058,7 +7061,12 @@ class CodexReader(Reader):
                 helper_files += [own for own in its_own if own not in helper_files]
             with collect_read_errors(problems, self.agent.name, path):
                 chat = Chat.in_file(
-                    self.agent.name, chat_id, folder, path, helper_files, form=head.form
+                    self.agent.name,
+                    chat_id,
+                    folder,
+                    path,
+                    helper_files,
+                    form=head.form,
                 )
                 touched = max(map(self.last_written, [path, *helper_files]))
                 former_folder = head.folder if head.folder != folder else ""
@@ -7307,7 +7315,7 @@ class CodexRunner(Runner):
 
     def runs_commands(self, read_only: bool) -> bool:
         """Return True: even in a read-only job it does, within its sandbox."""
-        return True  # in a read-only sandbox, if need be
+        return True
 
     def follow(self, record: Json, output: RunOutput) -> Iterator[Happening]:
         kind = record.get("type")
@@ -7619,14 +7627,13 @@ class ClaudeParser(LineParser):
     LONG_LINE = 8000  # bytes, from which a row is worth skimming
     RECALLED_ROWS = 40  # that a row after a bookmark may name as its parent
     LAST_FIELDS = 3000  # bytes at a row's end, which say whether a permission was denied
-    # The row of a long result that worked, up to its CONTENT and after that:
-    # {"parentUuid":…"content":[{"tool_use_id":"toolu_1","type":"tool_result","content":"CONTENT"
-    # }]},"uuid":"…","timestamp":"…"
+    # The row of a long result that worked, up to its content:
+    # {"parentUuid":…"content":[{"tool_use_id":"toolu_1","type":"tool_result","content":"
     RESULT = (
         rb'\{"parentUuid":.{0,300}?"content":\[\{"tool_use_id":"(\w+)","type":"tool_result",'
         rb'"content":"'
     )
-    # What follows its text: }]},"uuid":"5f0c…","timestamp":"2026-01-05T09:00:00.000Z"
+    # And after its content: }]},"uuid":"5f0c…","timestamp":"2026-01-05T09:00:00.000Z"
     AFTER_RESULT = rb'\}\]\},"uuid":"[\w-]+","timestamp":"[\w:.-]+"'
     # The start of what an editor or Claude adds to a prompt, such as <ide_selection>
     EDITOR_BLOCK = r"\s*<(?:ide_opened_file|ide_selection|system-reminder)>"
@@ -9152,7 +9159,7 @@ class KiloIntegration(OpenCodeIntegration):
         has_own_mark = os.path.exists(path) and File(path).read_text() != self.MARK_TEXT
         if install.project or has_own_mark or self.agent.databases():
             return settings
-        return [Setting(path, "file", (), self.MARK_TEXT), *settings]
+        return [Setting(path, "file", keys=(), value=self.MARK_TEXT), *settings]
 
 
 class Kilo(OpenCode):
@@ -9635,7 +9642,7 @@ class CursorIntegration(Integration):
         if install.project:  # where a list of permissions would replace the user's own
             rule = os.path.join(install.project, ".cursor", "rules", "acm.mdc")
             guide = f"The acm tools.\n{instructions(has_hooks=False)}"  # its hooks may not fire
-            return [Setting(rule, "file", (), f"---\nalwaysApply: true\n---\n{guide}\n")]
+            return [Setting(rule, "file", keys=(), value=f"---\nalwaysApply: true\n---\n{guide}\n")]
         configs = [os.path.join(root, "cli-config.json") for root in Cursor.cli_roots()]
         config = first_of(filter(os.path.exists, configs)) or configs[0]
         allowed = [f"Mcp(acm:{tool})" for tool in install.allowed]
@@ -10380,7 +10387,7 @@ class CopilotIntegration(Integration):
         guide = f"The acm tools.\n{instructions(install.has_hooks)}"
         if install.has_hooks:  # VS Code reads this file too
             guide += "\n- In VS Code nothing comes unasked: call context when you start a task."
-        return Setting(path, "file", (), f'---\napplyTo: "**"\n---\n{guide}\n')
+        return Setting(path, "file", keys=(), value=f'---\napplyTo: "**"\n---\n{guide}\n')
 
     def hook_file(self, install: Install) -> str:
         folder = install.path(self.agent.root(), ".github")
@@ -10396,7 +10403,7 @@ class CopilotIntegration(Integration):
             }
             hooks[theirs] = [hook | self.matcher(ours)]
         content = json.dumps({"version": 1, "hooks": hooks}, indent=2) + "\n"
-        return [Setting(self.hook_file(install), "file", (), content)]
+        return [Setting(self.hook_file(install), "file", keys=(), value=content)]
 
     def hook_call(self, payload: Json) -> HookCall | None:
         arguments = payload.get("toolArgs")
@@ -10798,7 +10805,7 @@ export default function (pi) {
         folder = os.path.dirname(self.hook_file(install))
         path = os.path.join(folder, "acm-approval.js")
         script = self.APPROVAL % json.dumps(list(install.asked))
-        return [Setting(path, "file", (), script)]
+        return [Setting(path, "file", keys=(), value=script)]
 
 
 class Pi(Agent):
@@ -11642,7 +11649,7 @@ class Sessions:
 
     def all(self) -> list[Session]:
         """Return the project's sessions, the one that was seen last first."""
-        return self._select("1")
+        return self._select(ALL_ROWS)
 
     def recent(self) -> list[Session]:
         """Return the project's sessions that were seen within `QUIET`, the latest first."""
@@ -13337,7 +13344,9 @@ class Records:
         )
         with self.db.write():
             same_key = self._select(
-                "project = ? AND event_key = ?", record.project, record.event_key
+                "project = ? AND event_key = ?",
+                record.project,
+                record.event_key,
             )
             if earlier := first_of(same_key):
                 if earlier.content() != record.content():
@@ -13818,9 +13827,8 @@ class ContextParser:
     def entries(self, text: str) -> list[Entry]:
         """Return a CONTEXT.md's entries."""
         conflict_marker = r"(?m)^(?:[<>|]{7}(?: .*)?|={7})\n"
-        front_matter = (
-            r"\A---[ \t]*\n(?:.*\n){0,200}?(?:---|\.\.\.)[ \t]*\n"  # YAML, between two ---
-        )
+        # YAML at the top, between two lines of ---
+        front_matter = r"\A---[ \t]*\n(?:.*\n){0,200}?(?:---|\.\.\.)[ \t]*\n"
         text = re.sub(r"\r\n?", "\n", text)
         text = re.sub(conflict_marker, "", text)
         text = re.sub(front_matter, "", text)
@@ -14858,9 +14866,8 @@ class LoosePages:
             self.size: int = db.execute("PRAGMA page_size").fetchone()[0]
         self.first_page = bytearray(File(template).read_bytes(self.size))
         # With a page count of 0, SQLite goes by the file's size.
-        self.first_page[self.PAGE_COUNT_AT : self.PAGE_COUNT_AT + self.NUMBER_BYTES] = bytes(
-            self.NUMBER_BYTES
-        )
+        page_count = slice(self.PAGE_COUNT_AT, self.PAGE_COUNT_AT + self.NUMBER_BYTES)
+        self.first_page[page_count] = bytes(self.NUMBER_BYTES)
 
     def read(self, number: int) -> bytes:
         """Return the bytes of one of the file's pages, which count from 1."""
@@ -16078,12 +16085,11 @@ class Judge:
     def standings(self, said: Sequence[str], reply: str) -> list[float]:
         """Return how likely each sentence of a message is to still hold; near 0 for a chore."""
         opening_chars = 24
+        acknowledgement = r"\W*\w+(?: \w+)?[.,!。，] ?\w"  # "Understood. I will …"
         shared = 0.0
         if any(map(Sentence.is_question, said)):
             shared = self.BESIDE_QUESTION if len(said) <= 3 else 0
-        elif re.match(
-            r"\W*\w+(?: \w+)?[.,!。，] ?\w", reply[:opening_chars]
-        ):  # "Understood. I will …"
+        elif re.match(acknowledgement, reply[:opening_chars]):
             shared = self.ACKNOWLEDGED
         echo = stems(reply)
         return [self.standing(sentence, echo) + shared for sentence in said]
@@ -16876,7 +16882,10 @@ class ChatCommands:
             output = GAP.lstrip() + whole_lines
         command = both_ends(event.text, ChatCommands.COMMAND_ROOM)
         return drop_empty(
-            command=command, exit=event.code, output=output, edited_since=edited_since
+            command=command,
+            exit=event.code,
+            output=output,
+            edited_since=edited_since,
         )
 
     def passing(self, room: int) -> list[str]:
@@ -17913,7 +17922,8 @@ class JobAdvice:
         reply = f'`acm job {job.id} reply "TEXT"`'
         reviewed = job.task.reviewed_job
         self.answer = Advice(
-            "Answer with `job` reply; ask the user if you must.", f"Answer with {reply}."
+            "Answer with `job` reply; ask the user if you must.",
+            f"Answer with {reply}.",
         )
         self.go_on = Advice(
             "Ask the user whether it should go on; `job` reply continues it from its partial work.",
@@ -17925,7 +17935,8 @@ class JobAdvice:
             f" {reply} has the job go on.",
         )
         self.check = Advice(
-            AFTER_FAILURE, f"Check its partial work; then go on with {reply}, or delegate again."
+            AFTER_FAILURE,
+            f"Check its partial work; then go on with {reply}, or delegate again.",
         )
         self.log_in = self.log_in_without_key = ""
         if runner := RUNNERS.get(job.agent):
@@ -18145,7 +18156,8 @@ class Job(NamedTuple):
     def standing(self, store: Store) -> Json:
         """Return whether it is verified, if that was asked; waits to be merged; was continued."""
         standing = drop_empty(
-            unmerged=self.waits_for_merge(store), continued_in=self.continued_in(store)
+            unmerged=self.waits_for_merge(store),
+            continued_in=self.continued_in(store),
         )
         if self.task.verify and self.state not in ACTIVE:
             return {"verified": self.report.verified} | standing
@@ -21024,8 +21036,8 @@ class Tmux(Panes):
 class Herdr(Panes):
     """herdr, which shows each pane's state in its sidebar."""
 
-    TRIES_TO_START = 50
     OLDEST = (0, 8, 2)
+    TRIES_TO_START = 50
     INTERVAL = 0.1  # seconds between those tries
 
     program = "herdr"
@@ -21130,9 +21142,8 @@ class EnvironmentPipe:
             with lock.exclusive_lock(PATIENCE):  # so that a project gets only one workspace
                 project = Checkout.of(job.tree).root
                 panes.open(f"{job.agent}-{job.id}", project, command)
-            if not Deadline(self.STARTING_TIME).wait_for(
-                lambda: self.pipe.send_to_reader(variables)
-            ):
+            deadline = Deadline(self.STARTING_TIME)
+            if not deadline.wait_for(lambda: self.pipe.send_to_reader(variables)):
                 raise AcmError("panes", "the pane did not start")
         finally:
             self.pipe.delete()
@@ -22096,11 +22107,11 @@ class Delegation:
     """What a caller does with jobs: starts them, replies, cancels, and waits."""
 
     CANCELLING_TIME = 20  # seconds
-    PROGRESS_INTERVAL = 2
+    CANCELLING_INTERVAL = 0.05  # seconds between looks at a job that is being cancelled
+    POLLING_INTERVAL = 0.1  # and at jobs that are waited for
+    PROGRESS_INTERVAL = 2  # seconds between reports of what those are doing
+    PROGRESS_ROOM = 300  # for one such report
     ALIKE_CHARS = 30  # tasks that share a longer start cannot be told apart in a list
-    CANCELLING_INTERVAL = 0.05
-    POLLING_INTERVAL = 0.1
-    PROGRESS_ROOM = 300
 
     def __init__(self, call: Call) -> None:
         self.call = call
@@ -22832,9 +22843,8 @@ class Search:
             return hit
         just_under = 0.99
         huge_score = 1e4
-        lowered = ceiling * (
-            just_under + hit.score / huge_score
-        )  # so that lowered hits keep their order
+        tie_breaker = hit.score / huge_score  # so that lowered hits keep their order
+        lowered = ceiling * (just_under + tie_breaker)
         return Hit(lowered, hit.terms, hit.timely, hit.view)
 
     def summed_weights(
@@ -23026,9 +23036,8 @@ class Search:
         """Return the messages that follow those of the candidates that ask something."""
         replies = []
         for event_id, found in candidates.items():
-            if found.event.kind in SAID and re.search(
-                "[?？]", found.event.text[-self.ASKING_END :]
-            ):
+            ending = found.event.text[-self.ASKING_END :]
+            if found.event.kind in SAID and re.search("[?？]", ending):
                 replies.append(event_id + 1)
         return self.archive.indexed(replies)
 
@@ -24499,13 +24508,10 @@ class Quotations:
         self.only_whole = only_whole
         self.archive = Archive(call.store)
         self.terms = keywords(text)[:MOST_TERMS]
-        self.codes = [
-            term for term in self.terms if len(term) > self.LONGEST_PLAIN and re.search(r"\d", term)
-        ]
-        self.needles = [
-            text[: self.SOUGHT_CHARS],
-            *self.codes,
-        ]  # for files, in which words cannot be counted
+        long_terms = [term for term in self.terms if len(term) > self.LONGEST_PLAIN]
+        self.codes = [term for term in long_terms if re.search(r"\d", term)]
+        # What is sought in files, where words cannot be counted
+        self.needles = [text[: self.SOUGHT_CHARS], *self.codes]
 
     def holders(self) -> Iterator[str]:
         """Yield the ids of the notes, jobs and records that quote it, and the keys of the chats."""
@@ -26211,7 +26217,7 @@ class JsonText(SettingsText):
         gap_start = max([start, *earlier_ends])
         line_above = self.text[gap_start:blanks_start].rpartition("\n")[2]
         is_after_comment = "//" in line_above
-        longest_blank = 199
+        longest_blank = 199  # that is looked past for the line's end
         line_end = re.compile(rf"[ \t\r]{{0,{longest_blank}}}\n")
         ends_its_line = line_end.match(self.text, member.end)
         # The blanks before it go too, unless a // comment would then swallow what follows it.
@@ -26807,7 +26813,7 @@ class Setup:
         else:
             return None
         path = os.path.normpath(os.path.expanduser(REGISTERED_LAUNCHER))
-        return Setting(path, "file", (), text)
+        return Setting(path, "file", keys=(), value=text)
 
     @staticmethod
     def program_folders() -> list[str]:
@@ -27508,12 +27514,13 @@ class Doctor:
 # ---- What views are made of ----------------------------------------------------------------------
 
 COLOURS = {  # by the text of a table's cell
-    **dict.fromkeys(("done", "ok", "created", "changed", "removed"), "32"),
-    **dict.fromkeys(("running", "queued"), "36"),
-    **dict.fromkeys(("blocked", "needs_approval", "limited", "limit", "note", "interrupted"), "33"),
-    **dict.fromkeys(("failed", "problem", LEFT_ALONE), "31"),
+    **dict.fromkeys(("done", "ok", "created", "changed", "removed"), GREEN),
+    **dict.fromkeys(("running", "queued"), CYAN),
+    **dict.fromkeys(("blocked", "needs_approval", "limited"), YELLOW),
+    **dict.fromkeys(("limit", "interrupted", "note"), YELLOW),
+    **dict.fromkeys(("failed", "problem", LEFT_ALONE), RED),
 }
-MATCH_COLOUR = "1;33"
+MATCH_COLOUR = f"{BOLD};{YELLOW}"
 SHOWN_FILES_ROOM = 200  # for a list of files within one line
 
 
@@ -27676,7 +27683,7 @@ def one_line_each(texts: Iterable[str], margin: int) -> list[str]:
 
 def diff_lines(diff: str) -> list[str]:
     """Return a diff in git's colours."""
-    colours = {"diff ": BOLD, "--- ": BOLD, "+++ ": BOLD, "@@": "36", "+": "32", "-": "31", "": ""}
+    colours = {"diff ": BOLD, "--- ": BOLD, "+++ ": BOLD, "@@": CYAN, "+": GREEN, "-": RED, "": ""}
     lines = diff.split("\n") if diff else []
     coloured = []
     for line in lines:
@@ -29273,7 +29280,9 @@ class Reach:
         metavar="PATH",
     ),
     Param(
-        "thread", "Id to join, or a new name.", hint="Join this thread, or start one of this name."
+        "thread",
+        "Id to join, or a new name.",
+        hint="Join this thread, or start one of this name.",
     ),
     switch("done", "Close this chat's thread.", hint="Close that thread."),
     switch(
@@ -29282,7 +29291,11 @@ class Reach:
         hint="Give everything, as a command always does.",
     ),
     Param(
-        "release", "Free these paths, whoever holds them.", "array", cli_only=True, metavar="PATH"
+        "release",
+        "Free these paths, whoever holds them.",
+        "array",
+        cli_only=True,
+        metavar="PATH",
     ),
     command="context",
     tool="context",
@@ -29424,7 +29437,8 @@ def note_add(
         call = call.in_folder(call.folder)
     elif call.has_no_project and not named:
         anywhere = Advice(
-            "A global note needs none.", "`--scope global` saves a note for every project."
+            "A global note needs none.",
+            "`--scope global` saves a note for every project.",
         )
         problem = f"{call.folder} is no project."
         raise AcmError("no_project", problem, call.how_to_name("the project's folder"), anywhere)
@@ -29641,7 +29655,7 @@ def note_search(
     search = Search(call, question, kinds, found, memories, everywhere)
     hits = search.hits(min(limit or USUAL_HITS, MOST_HITS))
     if json_size(hits) > PAGE_BYTES and not call.frontend.lays_out:
-        other_keys = 180
+        other_keys = 180  # bytes that a hit takes beside its text
         least_room = 60
         room = max(PAGE_BYTES // len(hits) - other_keys, least_room)
         hits = [hit | {"text": clip(hit["text"], room)} for hit in hits]
@@ -30027,7 +30041,10 @@ def index_chats(call: Call, everywhere: bool = False, background: bool = False) 
 # ---- Chats ---------------------------------------------------------------------------------------
 
 SOURCE = Param(
-    "source", "An agent, such as codex.", hint="Only this agent's chats.", metavar="AGENT"
+    "source",
+    "An agent, such as codex.",
+    hint="Only this agent's chats.",
+    metavar="AGENT",
 )
 SINCE = Param(
     "since",
@@ -30137,7 +30154,8 @@ class Resumption:
             f"There is no {' '.join(non_empty(source, 'chat'))} to continue in {root}.",
         )
         advice = Advice(
-            "`chats` lists all that it has.", "`acm chats --all` lists every project's."
+            "`chats` lists all that it has.",
+            "`acm chats --all` lists every project's.",
         )
         if notice := Reach(self.call).why_chats_are_missing():
             return AcmError("not_found", problem, notice)
@@ -30421,9 +30439,8 @@ def time_span(text: str) -> tuple[float, float]:
         return span
     if at := epoch_seconds(text):
         return at, NEVER
-    raise bad_argument(
-        f"{clip(text, ARGUMENT_ROOM)!r} is not a time. Try yesterday, 12h, 3d or 2026-03-01."
-    )
+    shown = clip(text, ARGUMENT_ROOM)
+    raise bad_argument(f"{shown!r} is not a time. Try yesterday, 12h, 3d or 2026-03-01.")
 
 
 class WorkLog:
@@ -30545,9 +30562,10 @@ class Diary:
         answer = first_of(reversed(said))
         edits = [event for event in events if event.kind == "edit"]
         paths = unique(resolve(redact(edit.text), chat.folder) for edit in edits)
-        files = [
-            relative_path(path, Checkout.of_chat(os.path.dirname(path)).tree) for path in paths
-        ]
+        files = []
+        for path in paths:
+            tree = Checkout.of_chat(os.path.dirname(path)).tree
+            files.append(relative_path(path, tree))
         title = projects.titles().get(projects.that_had(root))
         return drop_empty(
             id=chat.id,
@@ -30664,7 +30682,10 @@ TASK_PARAMS = (
         hint="What it is to do. A review needs none.",
     ),
     Param(
-        "done_when", limit=NOTE_CHARS, hint="How it can tell that it has finished.", metavar="TEXT"
+        "done_when",
+        limit=NOTE_CHARS,
+        hint="How it can tell that it has finished.",
+        metavar="TEXT",
     ),
     Param(
         "context",
@@ -30689,7 +30710,10 @@ TASK_PARAMS = (
     ),
     switch("read_only", hint="It may look, but not change files."),
     Param(
-        "minutes", "Time limit; 15 unless given.", "number", hint="Its time limit: 15 unless given."
+        "minutes",
+        "Time limit; 15 unless given.",
+        "number",
+        hint="Its time limit: 15 unless given.",
     ),
     Param(
         "verify",
@@ -31109,7 +31133,11 @@ def usage(call: Call) -> Json:
 
 
 @operation(
-    command=BARE_COMMAND, effect="reads", needs_project=False, view=SituationView, is_paged=False
+    command=BARE_COMMAND,
+    effect="reads",
+    needs_project=False,
+    view=SituationView,
+    is_paged=False,
 )
 def where_it_stands(call: Call) -> Json:
     """Alone, acm shows where the project stands."""
@@ -31296,10 +31324,12 @@ CONFIG = {
         suggests=RUNNERS,
     ),
     "max_jobs": ConfigKey(
-        "jobs that run at once", ConfigKey.one_matching(r"[1-9]\d?", "a number from 1 to 99")
+        "jobs that run at once",
+        ConfigKey.one_matching(r"[1-9]\d?", "a number from 1 to 99"),
     ),
     "max_depth": ConfigKey(
-        "above 1, workers may delegate too", ConfigKey.one_matching("[1-4]", "a number from 1 to 4")
+        "above 1, workers may delegate too",
+        ConfigKey.one_matching("[1-4]", "a number from 1 to 4"),
     ),
     "minutes": ConfigKey(
         "a job's time limit",
@@ -31609,7 +31639,9 @@ def forget(call: Call, target: str, yes: bool = False) -> Json:
         positional=True,
     ),
     Param(
-        "scope", "Your own settings (the default), or this project's.", choices=("user", "project")
+        "scope",
+        "Your own settings (the default), or this project's.",
+        choices=("user", "project"),
     ),
     switch("portable", "Write no path of this machine, as for dotfiles. Later runs keep to that."),
     switch("no_portable", "Go back from --portable."),
@@ -32151,9 +32183,8 @@ class Server(Protocol):
         else:
             methods |= {"initialize": self.initialize, "ping": lambda _: {}}
         if request.method not in methods:
-            raise RpcError(
-                UNKNOWN_METHOD, f"There is no method {clip(request.method, ARGUMENT_ROOM)}."
-            )
+            method = clip(request.method, ARGUMENT_ROOM)
+            raise RpcError(UNKNOWN_METHOD, f"There is no method {method}.")
         result = methods[request.method](request)
         if result is None or not request.is_stateless:
             return result
@@ -33032,7 +33063,10 @@ class CommandParser:
                 refuse(message)
 
         parser = Parser(
-            usage="", argument_default=argparse.SUPPRESS, add_help=False, allow_abbrev=False
+            usage="",
+            argument_default=argparse.SUPPRESS,
+            add_help=False,
+            allow_abbrev=False,
         )
         for param in self.op.params:
             how = self.BY_KIND.get(param.kind, {})
@@ -33059,9 +33093,7 @@ class CommandParser:
             self.check(param, given)
             if param.may_be_long and given.get(param.name) == "-":
                 longest_character = 4  # in bytes of UTF-8
-                just_over_the_limit = longest_character * (
-                    param.limit + 2
-                )  # a character takes up to four bytes
+                just_over_the_limit = longest_character * (param.limit + 2)
                 raw = sys.stdin.buffer.read(just_over_the_limit)
                 given[param.name] = raw.decode("utf-8-sig", "replace").removesuffix("\n")
         return given
