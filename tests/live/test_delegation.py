@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from rig.agents.claude import merge
+from rig.agents.common import merge
 from support.live import EVERY_AGENT, HEADLESS, NEED_SETUP, call, job_from, let_kilo_run
 from support.repos import write
 from support.sandbox import until

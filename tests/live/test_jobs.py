@@ -6,7 +6,7 @@ import re
 import pytest
 
 from rig import script
-from rig.agents.claude import merge
+from rig.agents.common import merge
 from support.live import EVERY_AGENT, call, job_from, let_kilo_run
 from support.repos import commit, write
 from support.sandbox import until

@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from rig.agents.claude import merge
+from rig.agents.common import merge
 
 from .sandbox import throwaway_home
 

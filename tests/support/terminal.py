@@ -4,7 +4,7 @@ import contextlib
 import shlex
 import time
 
-from rig.agents.claude import merge
+from rig.agents.common import merge
 
 from .chats import random_hex
 from .sandbox import throwaway_home, until
