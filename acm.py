@@ -34,16 +34,16 @@ The sections stand in this order, and each uses only those above it:
     Projects    the `Call`: who makes it, through which `Frontend`, about which project; clones; the
                 tables of projects, sessions, threads, holds and edits
     Notes       notes, their endings, files and citations; proposals; the log's records; the index
-                of their words; which notes are on the same subject; CONTEXT.md; a thread's name as
-                it is shown, as it may repeat a note
+                of the words in notes, records and jobs; which notes are on the same subject;
+                CONTEXT.md; showing a thread, whose name may have been taken from a note
     Chats       what is done with the values from Agents, for all agents at once: finding, listing,
                 excluding and citing chats; the archive, its salvage; gathering memories and usage
     Handoff     choosing what the next agent needs, down to a message's sentences; which commands
                 passed or failed, and the state of git; writing that as Markdown or as a file
     Jobs        tasks, briefs, workers, the supervisor, evidence, diffs, reviews, worktrees and the
                 user's untracked files in them, merges, panes; delegating, and waiting for jobs
-    Search      documents of every kind; a question, with the dates that it names, put to them, to
-                memories and to chats; picking out a chat from a description of it
+    Search      a question, with the dates that it names; ranking the documents, memories and chats
+                that answer it; picking out a chat from a description of it
     News        where a project stands: who is at work, and on what; timelines as they are shown.
                 What a chat has not yet been told of that, for the context tool and the hooks; what
                 the hooks warn of or refuse.
@@ -129,7 +129,8 @@ Glossary
     note          a saved fact. One whose tier is short is shown for a week, a long one until it is
                   ended: replaced or retracted. A global one holds in every project. One is stale
                   once a file that it mentions has changed. A pinned one comes first.
-                  It may quote the messages that it came from: those are its citations.
+                  It may quote the messages that it came from: its citations, or in a result its
+                  sources. Its section is a heading under which it is listed.
                   Each replacement or retraction is an `Ending`.
     proposal      a change to notes that a tidying job wants, and that waits for the user's word.
                   As a kind of event, it is a plan that an agent has put to the user.
@@ -198,11 +199,12 @@ record, delegate, delegate_wait and job. Through job, a model replies to a job, 
 Of the tools, only delegate and job can change the user's files. There are two exceptions:
   - Notes and their retractions are added to a shared CONTEXT.md.
   - The next call, or the hook at a chat's start, puts in order a merge whose process was killed
-    (`Merges.settle`). A merge that had all its files in place is finished. Any other is undone, but
-    for a file that has been edited since; the job keeps its work, to be merged again.
+    (`Merges.settle`). A merge that had all its files in place is finished. Any other is undone,
+    except in a file that has been edited since. The job keeps its work, to be merged again.
 The command `acm resume` can write a file or start an agent; the tool resume cannot. No tool can
-erase a note, a chat or a job's work, or change a setting; but the user's own exclude and keep_days
-apply whenever a tool indexes. A note that a model corrects or retracts stays in its history.
+erase a note, a chat or a job's work, or change a setting. But if the user has set exclude or
+keep_days, a tool that indexes chats also erases the copies that those settings forbid.
+A note that a model corrects or retracts stays in its history.
 A model with a shell can run any acm command that its agent lets it. Only to a job's worker does acm
 itself refuse those that erase, import, restore or change settings.
 
@@ -259,9 +261,12 @@ A job's worker is the greatest risk here, as it is an agent that nobody watches:
   - Unless its job is read-only, it runs in the mode in which its agent edits files unasked.
     OpenCode, Kilo and pi have no sandbox, so theirs can do all that the user can, unless their own
     settings say no.
-  - The other agents' sandboxes and checks stay on. Beyond that mode, acm approves only what a
-    worker will not start without: Gemini CLI and Cursor are told to trust the folder (--skip-trust,
-    --trust), and Cursor to start the MCP servers that the folder names (--approve-mcps).
+  - The other agents' sandboxes and checks stay on. Codex runs commands in its sandbox, and beyond
+    it if its own automatic reviewer allows. Claude Code, Cursor and Copilot run the commands that
+    their reviewers allow. Gemini CLI gets no shell.
+  - Beyond that, acm approves only what a worker will not start without: Gemini CLI and Cursor are
+    told to trust the folder (--skip-trust, --trust), and Cursor to start the MCP servers that the
+    folder names (--approve-mcps).
     So a repository's own settings can have those two workers start programs. For Gemini CLI that
     holds even in a read-only job. Cursor cannot be kept to reading, and is refused read-only jobs.
   - In a read-only job, Codex has its sandbox. Copilot is denied the edit tools, and the commands
@@ -292,11 +297,11 @@ It writes:
     The user's untracked files are kept out of the job's commits. For that, .git/config gets an
     includeIf while the worktree lasts. What it includes names no program: `CommitGuard`.
     A merge still brings back the job's edits of those files.
-  - the user's own branches and lightweight tags, in one case only. If a worker commits one of those
-    untracked files anyway, then at the turn's end acm makes that commit again without it, and
-    likewise those that follow it in the worktree's history. Any branch or lightweight tag that
-    points at one of the old commits is moved to the new one: `HistoryCleaner`. The job's report
-    says so. The old commits stay in git's reflog, and nothing that was pushed is changed.
+  - other branches and lightweight tags, in one case only. If the worker in such a worktree commits
+    one of those untracked files anyway, then at the turn's end acm makes that commit again without
+    it, and likewise those that follow it there. A branch or a lightweight tag that the worker or
+    the user has meanwhile pointed at an old commit is moved to the new one: `HistoryCleaner`. The
+    job's report says so. The old commits stay in git's reflog, and on any remote that has them.
   - the file that the user names, for a backup or a handoff: `BackupWriter`, `resume_command`.
   - in ~/.cache/acm, this file's bytecode, a second launcher by which it starts itself
     (`Store.command`, `CommandLine.use_utf8`), and the shortcut to that (`Hook.run`). Where Codex
@@ -316,7 +321,8 @@ It writes:
       a named pipe      `EnvironmentPipe`, through which variables reach a pane but not the disk
 
 It deletes:
-  - the user's working files, only to merge a job that deleted them: `Merge`.
+  - the user's working files, only to merge a job that deleted them, or to undo an unfinished merge
+    that added them: `Merge`.
   - a job's worktree, branch and entry in .git/config (`Worktree`), after a merge that has carried
     all of its work. One stays if it holds more, such as new files that git ignores. Caches do not
     count: __pycache__, and any folder with a CACHEDIR.TAG.
@@ -11228,7 +11234,7 @@ class Clone:
     def root(self) -> str:
         return self.checkout.root
 
-    def first_logged(self) -> tuple[str, float]:
+    def first_in_reflog(self) -> tuple[str, float]:
         """Return the first commit in its reflog, and when it was logged; or else ("", NEVER)."""
         log = File(self.checkout.git, "logs", "HEAD").read_bytes(limit=500)
         # 0000000… 9fceb02… dev <dev@example.com> 1798217737 +0000	commit (initial): Start
@@ -11248,7 +11254,7 @@ class Clone:
         if self.birthmark:
             found.append(("inode", self.birthmark))
             found += [("tree", f"{self.birthmark} {tree}") for tree in trees]
-            commit, _ = self.first_logged()
+            commit, _ = self.first_in_reflog()
             if commit:
                 found.append(("commit", f"{self.birthmark} {commit}"))
         return [(kind, well_formed(name)) for kind, name in found]
@@ -11417,7 +11423,7 @@ class Projects:
         return ""
 
     def is_same_as_before(self, clone: Clone, project: str) -> bool:
-        """Return whether what is new at a project's path is a copy of what was there."""
+        """Return whether a clone that has appeared at a project's path is still that project."""
         origins = self.names(project, "remote")
         if clone.origin and origins:
             return clone.origin in origins
@@ -11430,10 +11436,10 @@ class Projects:
         if commits and SearchPath().find("git"):
             return any(map(clone.has_commit, commits))
         last_used = ProjectRows(self.db, project).last_used()
-        if not last_used:  # it has nothing that could get to the wrong repository
+        if not last_used:  # so it has no notes or timeline that another repository could inherit
             return True
         # A repository that was begun after the project's last use must be another.
-        _, first_used = clone.first_logged()
+        _, first_used = clone.first_in_reflog()
         return min(clone.born, first_used) <= last_used
 
     def at_paths(self, project: str) -> list[Clone]:
@@ -13399,10 +13405,10 @@ class WordIndex:
         query = "SELECT seq, id FROM documents WHERE seq IN (SELECT value FROM json_each(?))"
         return self.db.pairs(query, to_json(numbers))
 
-    def holding(self, *words: str) -> list[int]:
-        """Return the numbers of the texts with any of these words, which `split_words` gave."""
+    def with_any_word(self, *words: str) -> list[int]:
+        """Return the number of each document that has any of these words from `split_words`."""
         query = "SELECT json_group_array(rowid) FROM document_words WHERE document_words MATCH ?"
-        any_word = " OR ".join(map(to_json, words))
+        any_word = " OR ".join(map(to_json, words))  # which quotes each, as FTS5 needs
         numbers: list[int] = json.loads(self.db.value(query, any_word))
         return numbers
 
@@ -13443,7 +13449,7 @@ class SameSubject:
         scores: dict[int, float] = defaultdict(float)
         weights = {}
         for subject, words in self.subjects(note.text).items():
-            holders = index.holding(*words)
+            holders = index.with_any_word(*words)
             weights[subject] = rarity(len(holders), total)
             for number in holders[-self.MOST_HOLDERS :]:  # the newest
                 scores[number] += weights[subject]
@@ -13813,8 +13819,8 @@ class ContextParser:
 
     ENTRY_MARK = r"(?m)^[ \t]{0,3}<!--[ \t]?ctx:(.*)\n?"
 
-    def __init__(self, at: float) -> None:
-        self.at = at  # dates the entries that do not say when they were written
+    def __init__(self, default_time: float) -> None:
+        self.default_time = default_time  # for entries that do not say when they were written
 
     @classmethod
     def read(cls, path: str) -> list[Entry]:
@@ -13839,7 +13845,7 @@ class ContextParser:
         texts_by_checksum = {checksum_of(own): own for own in own_texts}
         entries = list(self.handwritten(start))
         for block in blocks:
-            entries += block.entries(self.at, texts_by_checksum)
+            entries += block.entries(self.default_time, texts_by_checksum)
         return entries
 
     def handwritten(self, text: str) -> Iterator[Entry]:
@@ -13852,7 +13858,7 @@ class ContextParser:
                 if re.search(r"[^\s*+-]", part):  # more than a rule or an empty bullet
                     words = part.strip()
                     note_id = Entry.content_id(section, words)
-                    yield Entry(note_id, words, BY_HAND, self.at, section)
+                    yield Entry(note_id, words, BY_HAND, self.default_time, section)
 
     @staticmethod
     def sections(text: str) -> list[tuple[str, list[str]]]:
@@ -16144,7 +16150,7 @@ class Piece(NamedTuple):
 
 
 class Selection:
-    """The pieces that go into a handoff, as they are chosen, and the room that is left."""
+    """The `Piece`s of `Item`s that go into a handoff, as they are chosen, and the room left."""
 
     COMMAND_ROOM = 260
     LAST_LINES = 200  # bytes, of the output of a command that is not recent
@@ -18660,9 +18666,10 @@ class Employment:
 
     @classmethod
     def as_worker_if_any(cls, call: Call, job_id: str = "") -> Call:
-        """Return a call as it counts if this process works for a job, or for the one that is given.
+        """Return the call as made by a job's worker, if it is one's; otherwise return it unchanged.
 
-        A worker is refused another project. Its chat is recorded as the job's, in the job's thread.
+        The job is `job_id`, or else any that this process works for. If the store has that job, a
+        call about another project is refused, and the chat is saved as the job's, in its thread.
         """
         job_id = job_id or cls.current().job
         if not job_id:
@@ -18765,6 +18772,7 @@ def folders_of(name: str) -> list[str]:
 class FileState:
     """Texts that stand for what is at a path, and what it holds.
 
+    They are "file:HASH", "program:HASH" for an executable, "link:TARGET", "folder" and "other".
     By them, a merge and a job's copies of the user's files tell whether a file has changed.
     """
 
@@ -18829,9 +18837,9 @@ class Changes:
         self.file_tree = FileTree(tree)
         self.git = Git(tree)
         self.since = time.time()
-        self.head = ""  # the commit that was checked out at the start, if any
+        self.base = ""  # the commit that was checked out at the start, if any
         if Checkout.of(tree).git:
-            self.head = self.git.head()
+            self.base = self.git.head()
         self.stamps = self.take_stamps()
         self.before = {path: self.state(path) for path in self.candidates()}
         self.ignored = self.find_ignored(self.stamps or ())
@@ -18869,9 +18877,9 @@ class Changes:
 
     def candidates(self) -> list[str]:
         """Return the files that may differ from the commit at the start."""
-        if not self.head:
+        if not self.base:
             return Checkout.of(self.tree).files()
-        differing = ("--name-only", "--no-renames", "--ignore-submodules=dirty", self.head, "--")
+        differing = ("--name-only", "--no-renames", "--ignore-submodules=dirty", self.base, "--")
         listing = self.git.ask("diff", "-z", *differing, filters=True)
         names = non_empty(*listing.split(NUL))
         names += self.git.untracked_files()
@@ -18887,10 +18895,10 @@ class Changes:
             return Changed(self.shown(files), [], is_complete=False)
         differing = stamps.items() ^ self.stamps.items()
         touched = {name for name, _ in differing}
-        if not self.head:  # its list of files stops at a limit, and so may have gained others
+        if not self.base:  # its list of files stops at a limit, and so may have gained others
             files -= judged - touched
         flagged = []
-        if self.head:
+        if self.base:
             flagged = self.git.paths("ls-files", "-v")
         judged |= {line[2:] for line in flagged if line.startswith("H ")}  # no flag hides these
         ignored = self.ignored | self.find_ignored(stamps)
@@ -22739,7 +22747,7 @@ class Search:
         self.copies = {copy.base: copy for copy in copies}
         self.events = {term: self.archive.events_with(term, self.copies) for term in question.terms}
         index = call.word_index
-        self.documents = {term: set(index.holding(term)) for term in question.terms}
+        self.documents = {term: set(index.with_any_word(term)) for term in question.terms}
         self.memory_terms = {memory: self.terms_in(memory) for memory in memories}
         event_count = sum(copy.length for copy in self.copies.values())
         total = event_count + index.count() + len(memories)
@@ -24517,7 +24525,7 @@ class Quotations:
         """Yield the ids of the notes, jobs and records that quote it, and the keys of the chats."""
         db = self.call.db
         index = self.call.word_index
-        numbers = self.by_index(index.holding)
+        numbers = self.by_index(index.with_any_word)
         ids = index.ids_of(numbers)
         yield from (ids[number] for number in sorted(ids))
         for key, text in db.rows(self.UNSEARCHED):
@@ -29052,6 +29060,7 @@ class Command:
         self.refuses_json = refuses_json  # why --json is refused, if it is
 
     def introduction(self) -> str:
+        """Return the text with which its --help opens."""
         return self.about
 
     def usage(self) -> str:
