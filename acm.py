@@ -185,8 +185,8 @@ A command takes the same path from `CommandLine.perform`, and ends in its view f
 The trust map
 -------------
 In acm's repository, a test fails if a function that runs, writes or deletes something is missing
-here, or if the file gains a way to send. A class stands for all its methods. The classes in
-Basics only do as these ask, so the test leaves them out, and few are named.
+here, or if the file gains a way to send. A class stands for all its methods. The test leaves out
+Basics, whose classes, such as `File`, decide nothing: they act only for the code named here.
 
 The three things that matter most:
   - By default a model in any agent can read the notes and chats of every project, unasked.
@@ -217,9 +217,10 @@ an agent's usage limits, it reads the last lines of that agent's newest few chat
 It copies a project's chats once a command, a hook or a tool has been about that project: after
 setup, that is any project in which an agent is used. All projects' at once are copied only by
 commands: `acm index --all`, and `acm search --all`.
-A CONTEXT.md that came with a repository is not trusted until the user runs `acm share` there. Until
-then, hooks and briefs quote only those of its notes that the user or a model has pinned; the file
-cannot pin one. A tool that a model calls quotes all its notes, labelled as the repository's.
+A CONTEXT.md that came with a repository is not quoted unasked until the user runs `acm share`
+there. Until then, hooks and briefs quote only those of its notes that the user or a model has
+pinned; the file cannot pin one.
+A tool that a model calls quotes all its notes, labelled as the repository's.
 A model that obeys such a note may pin it: acm cannot tell why a model does that.
 It looks for programs on PATH, then where setup found them, and on macOS in `MACS_PROGRAM_FOLDERS`.
 
@@ -251,7 +252,8 @@ It runs:
 A job's worker is the greatest risk here, as it is an agent that nobody watches:
   - Models start and merge jobs with the tools delegate and job. Setup has the agent ask the user
     before either, unless it is given --trust-delegate. An agent that the user runs with its
-    approvals turned off may not ask.
+    approvals turned off may not ask. A model with a shell can also run `acm delegate`, `acm job`,
+    `acm forget --yes` or `acm config`: only its agent's approval of commands stands in the way.
   - A worker is refused those two tools, and `acm delegate` and `acm job`, unless the user has
     raised the setting max_depth. That is no sandbox: a worker whose agent lets it run any command
     can start another agent itself.
@@ -262,8 +264,8 @@ A job's worker is the greatest risk here, as it is an agent that nobody watches:
     OpenCode, Kilo and pi have no sandbox, so theirs can do all that the user can, unless their own
     settings say no.
   - The other agents' sandboxes and checks stay on. Codex runs commands in its sandbox, and beyond
-    it if its own automatic reviewer allows. Claude Code, Cursor and Copilot run the commands that
-    their reviewers allow. Gemini CLI gets no shell.
+    it if its own automatic check approves. Claude Code, Cursor and Copilot run the commands that
+    their automatic checks approve; acm turns on no sandbox for those. Gemini CLI gets no shell.
   - Beyond that, acm approves only what a worker will not start without: Gemini CLI and Cursor are
     told to trust the folder (--skip-trust, --trust), and Cursor to start the MCP servers that the
     folder names (--approve-mcps).
@@ -4849,11 +4851,12 @@ class Transcript:
 
     @staticmethod
     def drop_last_turns(events: list[Event], count: int) -> None:
-        """Remove the last `count` turns, as a rewind does."""
+        """Remove the last `count` turns, as a rewind does. If no event opens a turn, all go."""
         if not count:
             return
         starts = [index for index, event in enumerate(events) if event.opens_turn]
-        first_dropped = starts[-count:][0] if starts else 0
+        dropped_starts = starts[-count:]
+        first_dropped = min(dropped_starts, default=0)
         del events[first_dropped:]
 
     @classmethod
@@ -5539,7 +5542,7 @@ class Agent:
         return ""
 
     def workspace(self, meta: Json) -> str:
-        """Return the project's folder if the agent names it, or ""."""
+        """Return the project's folder if the agent names it, or "". `meta` is a request's _meta."""
         return ""
 
     def has_marked_shell(self) -> bool:
@@ -5765,10 +5768,10 @@ class Reader:
     def summary(self, chat: Chat) -> ChatSummary:
         """Return how a chat began and ended, reading as little of it as that takes."""
         if not self.reads_in_parts(chat) or chat.size < self.SMALL_CHAT:
-            whole = self.tail(chat)
+            whole = self.tail(chat, enough=None)  # which reads back to the start
             return ChatSummary.of(chat, whole, whole)
         head = self.head(chat._replace(helpers=()))
-        tail = self.tail(chat, lambda part: part.ended)
+        tail = self.tail(chat, enough=lambda part: part.ended)
         return ChatSummary.of(chat, head, tail)
 
     @staticmethod
@@ -7016,7 +7019,7 @@ class CodexParser(LineParser):
 
     @staticmethod
     def failure(error: Json, at: float) -> TurnEnded:
-        """Return the ending for an error, with the time at which a usage limit resets."""
+        """Return the signal that an error has ended a turn, with when any usage limit resets."""
         message = get_str(error, "message")
         resets = None
         # "try again at Jan 1st, 2030 12:00 AM", or on the same day "try again at 3:00 PM"
@@ -12008,7 +12011,7 @@ class Hold:
         self.tree = tree
         self.path = path  # relative to the tree
         self.chat = chat
-        self.job = job  # that the chat works on
+        self.job = job  # the job's id, if that chat is a job's worker
 
     def overlaps(self, path: str) -> bool:
         """Return whether a path is the held one, lies in it, or is a folder that contains it."""
@@ -13333,13 +13336,14 @@ class Records:
     ) -> str:
         """Store a record, redacted, and return its id.
 
-        If one has that `event_key` already, return its id, or raise an error if the two differ.
+        `event_key` is the caller's own name for it, if any, so that a retry adds nothing. If a
+        record has that already, return its id, or raise an error if the two differ.
         """
         call = self.call
         redacted = redact_json(metadata)
         record = Record(
             id=new_id("r"),
-            project=Viewpoint(call).project,
+            project=Viewpoint(call).project,  # "" outside any
             chat=call.caller.chat,
             at=time.time(),
             type=kind,
@@ -27401,7 +27405,8 @@ class Doctor:
             else:
                 found.append(Finding("ok", agent.name, "not installed"))
         found += self.programs(chosen_panes)
-        if not any(one.present.command for one in registrations):  # then acm is of no use yet
+        is_registered = any(one.present.command for one in registrations)
+        if not is_registered:  # then acm is of no use yet, so those notes in `found` are problems
             for registration in registrations:
                 registration.absence.state = "problem"
         return found
@@ -29759,7 +29764,7 @@ def read(call: Call, id: str) -> Json:
     if not (call.has_no_project and name.startswith("r_")):  # work outside any is recorded too
         call = Reach(call).call_about(name)
     if call.frontend.lays_out:
-        return ViewsOpener(call).whole(name)
+        return OpenerForPeople(call).whole(name)
     if name == "notes":
         return Opener(call).notes(max(reference.first, 1))
     return reference.page(Opener(call).whole(name), call)
@@ -29880,7 +29885,7 @@ class Opener:
         return {"text": "\n".join(lines)}
 
 
-class ViewsOpener(Opener):
+class OpenerForPeople(Opener):
     """Opens what `read` is given, for a person. That needs no pages, so lists replace long text."""
 
     def whole(self, name: str) -> Json:
