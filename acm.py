@@ -55,7 +55,7 @@ The sections stand in this order, and each uses only those above it:
                 paths. The method that gives a thing's JSON stays with the thing.
     Operations  each tool and `Command`: its arguments, usage, permissions, help text and view, and
                 which projects and chats it may reach. What makes its result: the pages of read,
-                resuming, the log, watching, `acm config`.
+                resuming, `acm log` with its diary of chats, watching, `acm config`.
     Front ends  the MCP server; hooks; the command line: parsing, completion, laying out help,
                 printing and paging; the `Plumbing`: commands that give no result, such as mcp
 
@@ -217,11 +217,10 @@ an agent's usage limits, it reads the last lines of that agent's newest few chat
 It copies a project's chats once a command, a hook or a tool has been about that project: after
 setup, that is any project in which an agent is used. All projects' at once are copied only by
 commands: `acm index --all`, and `acm search --all`.
-A CONTEXT.md that came with a repository is not quoted unasked until the user runs `acm share`
-there. Until then, hooks and briefs quote only those of its notes that the user or a model has
-pinned; the file cannot pin one.
-A tool that a model calls quotes all its notes, labelled as the repository's.
-A model that obeys such a note may pin it: acm cannot tell why a model does that.
+A CONTEXT.md that came with a repository may be a stranger's. A tool that a model calls quotes its
+notes, labelled as the repository's. Hooks and briefs leave them out until the user runs `acm share`
+there, except those that the user or a model has pinned. The file cannot pin one, but a model that
+obeys such a note may: acm cannot tell why a model does that.
 It looks for programs on PATH, then where setup found them, and on macOS in `MACS_PROGRAM_FOLDERS`.
 
 It runs:
@@ -263,9 +262,9 @@ A job's worker is the greatest risk here, as it is an agent that nobody watches:
   - Unless its job is read-only, it runs in the mode in which its agent edits files unasked.
     OpenCode, Kilo and pi have no sandbox, so theirs can do all that the user can, unless their own
     settings say no.
-  - The other agents' sandboxes and checks stay on. Codex runs commands in its sandbox, and beyond
-    it if its own automatic check approves. Claude Code, Cursor and Copilot run the commands that
-    their automatic checks approve; acm turns on no sandbox for those. Gemini CLI gets no shell.
+  - Codex runs commands in its sandbox, and beyond it if its own automatic check approves. Claude
+    Code, Cursor and Copilot run the commands that their automatic checks approve; acm turns no
+    sandbox on or off for them. Gemini CLI gets no shell.
   - Beyond that, acm approves only what a worker will not start without: Gemini CLI and Cursor are
     told to trust the folder (--skip-trust, --trust), and Cursor to start the MCP servers that the
     folder names (--approve-mcps).
@@ -273,8 +272,8 @@ A job's worker is the greatest risk here, as it is an agent that nobody watches:
     holds even in a read-only job. Cursor cannot be kept to reading, and is refused read-only jobs.
   - In a read-only job, Codex has its sandbox. Copilot is denied the edit tools, and the commands
     that it judges to write. Claude Code, Gemini CLI, OpenCode, Kilo and pi are denied the edit
-    tools and the shell. The worker is sent the uncommitted work as a redacted diff. A long one goes
-    in a file, which it may read.
+    tools and the shell. The worker is sent a redacted diff: of what it is to review, or else of the
+    uncommitted work. A long one goes in a file, which it may read. A tidying job is sent no diff.
   - So even a read-only job can start a repository's programs, through git's filters or an agent's
     settings. If you chat in repositories that you distrust, leave `acm config distil` off, as it
     starts jobs there too.
@@ -314,7 +313,8 @@ It writes:
     `Doctor.python`.
     For a diff, git's copies of the changed and untracked files go there too: `WorkingStates`.
   - all else only in the state folder:
-      the databases     `Database`, `ChatDatabase.failure`, `Backups.restore`, `Eraser.erase`
+      the databases     `Database`, `ChatDatabase.failure`, `Backups.restore`
+      what is forgotten `Eraser.erase`, which lists the tombstones in forgotten.json too
       jobs' files       `JobLog.append`, `GeminiRunner.write_read_only_policy`, `FileTree.copy`,
                         `Comparison.combined`, `Merges.bring_in`, `Supervisor.save_outcome`,
                         `UntrackedCopies.taken`, `IncludedFiles`, `Review.change`
@@ -358,16 +358,18 @@ It sends:
     `acm config exclude` says which folders' chats none may see, and deletes acm's copies of them.
     Both cover the agents' memories too. Neither hides a note, even one that came from such a chat.
   - what a job's worker reads, which goes to that agent's vendor unredacted, as in any other chat.
-    Its brief goes there too. That of a tidying job quotes the project's chats, so only an agent
-    that may see them is given one.
+    Its brief goes there too, with a read-only job's diff. The brief of a tidying job quotes the
+    project's chats, so only an agent that may see them is given one.
   - nothing over a network: it imports no module for that, and runs neither git fetch nor git push.
     Only for a job may git download what a checkout needs, as in a partial clone or with Git LFS.
 
 It refuses, through hooks: an edit of a file that another chat holds (`EditGuard`); and the prompt
 that Claude Code gives itself when its usage limit resets, if that chat has since been continued
-elsewhere (`Sequels`). To any other edit it says nothing, except to Cursor. That is told "allow",
-because it would take silence for a refusal. Whether Cursor then skips a question of its own about
-the edit has not been tested; `acm setup cursor --no-hooks` leaves all its hooks out.
+elsewhere (`Sequels`).
+
+It approves, through a hook: each of Cursor's other edits. Cursor is told "allow", because it would
+take silence for a refusal. Whether it then skips a question of its own about the edit has not been
+tested; `acm setup cursor --no-hooks` leaves all its hooks out. To other agents acm says nothing.
 
 It redacts:
   - by the rules of `SecretFinder`, through `redact`, `redact_json`, `redact_event` and
@@ -2197,7 +2199,7 @@ class Checkout:
 
     @staticmethod
     def git_folder(tree: str) -> str:
-        """Return where git keeps what is one worktree's own, such as HEAD."""
+        """Return the folder in which git keeps a worktree's own HEAD and index."""
         own = os.path.join(tree, ".git")
         if os.path.isfile(own):
             pointer = File(own).read_text().partition("gitdir:")[2].strip()
@@ -7267,7 +7269,10 @@ class CodexReader(Reader):
         return parser.read(TranscriptFile(path).lines())
 
     def windows_in(self, path: str) -> list[Window]:
-        """Return a file's last usage windows, and one used up if a limit ended its last turn."""
+        """Return the last usage windows that a transcript reports.
+
+        If a limit has ended its last turn, add a window that is used up.
+        """
         found = []
         for record in map(parse_object, File(path).last_lines_with(b'"rate_limits"')):
             if found := self.figures_in(record):
@@ -13989,7 +13994,7 @@ class SharedFile:
         self.settings = call.store.settings
         self.tree = GLOBAL if is_global else call.tree
         self.clone = GLOBAL if is_global else call.checkout.root
-        self.project = "" if is_global else call.project
+        self.project = "" if is_global else call.project  # a global note has none
         self.path = self.path_in(self.tree)
         self.folder = os.path.dirname(self.path)
         self.intake = EntryIntake(call, self.project, self.tree)
@@ -22364,7 +22369,7 @@ class Delegation:
             self.jobs.sweep()
 
     def wait(self, ids: Sequence[str], seconds: float | None) -> list[Job]:
-        """Return some jobs once all have ended, one needs attention, or the time is up."""
+        """Return these jobs once all have ended, one needs attention, or the time is up."""
         try:
             return self.poll(ids, seconds)
         except KeyboardInterrupt:
@@ -22719,7 +22724,7 @@ class Search:
     FROM_QUESTION = 0.5  # of a word's weight, when only the question before a reply has it
     FROM_CHAT = 0.5  # added for the chat that matches best as a whole
     LAST_ANSWER = 1.1
-    SECOND_HAND = 0.8  # for all but the user's and the agent's own words
+    SECOND_HAND_WEIGHT = 0.8  # for all but the user's and the agent's own words
     TAKEN_BACK = 0.4  # for what its chat no longer has, as after a rewind
     BY_NAMED_AGENT = 1.5
     JUST_SAID = 0.02  # the caller's own question matches best, but is no answer to it
@@ -22974,13 +22979,13 @@ class Search:
 
     def found_record(self, record: Record) -> Found:
         """Return a record of the log as a search shows and weighs it."""
-        view = record.view(2 * NOTE_CHARS) | {"kind": "record"}
+        view = record.view(2 * NOTE_CHARS) | {"kind": "record"}  # room for summary and outcome
         return Found(
             view=view,
             terms=self.terms_of(record),
             project=record.project,
             at=record.at,
-            standing=self.SECOND_HAND,
+            standing=self.SECOND_HAND_WEIGHT,
         )
 
     def found_job(self, job: Job) -> Found:
@@ -22997,7 +23002,7 @@ class Search:
             terms=self.terms_of(job),
             project=job.project,
             at=job.queued,
-            standing=self.SECOND_HAND,
+            standing=self.SECOND_HAND_WEIGHT,
         )
 
     # The agents' own memories
@@ -23119,7 +23124,7 @@ class Search:
         if found.ends_turn:
             score *= self.LAST_ANSWER
         elif event.kind not in ("user", "assistant", "proposal"):
-            score *= self.SECOND_HAND
+            score *= self.SECOND_HAND_WEIGHT
         if event.n >= ABANDONED:
             score *= self.TAKEN_BACK
         if self.is_by_named_agent(copy.base):
@@ -24811,7 +24816,7 @@ class Eraser:
     def erase(self, target: Target, sources: Collection[str], jobs: Sequence[Job]) -> None:
         """Give a target tombstones. Erase its rows, their echoes, its jobs' files and worktrees.
 
-        `sources` are the chats that it came from.
+        Echoes are other rows that repeat its text. `sources` are the chats that it came from.
         """
         with self.call.db.write():
             marks = dict.fromkeys(target.keys, time.time())
@@ -24826,7 +24831,8 @@ class Eraser:
         for job in jobs:
             if job.task.worktree:
                 worktree = Worktree(self.store, job)
-                worktree.relink(Checkout.of(self.call.folder))  # which may be no project
+                here = Checkout.of(self.call.folder)  # `call.checkout` would need a project
+                worktree.relink(here)  # in case the repository has moved here
                 worktree.remove()
         self.wipe(forgotten)
 
@@ -30537,7 +30543,7 @@ class Diary:
         wanted = (chat for chat in found if agent in ("", chat.agent))
         listed = ChatList(self.call, self.chats).listed(wanted, jobs=False)
         latest_first = ChatList.latest_first(listed)
-        in_span = (entry for entry in latest_first if entry.summary.started < self.end)
+        in_span = (one for one in latest_first if one.summary.started < self.end)
         days = filter(None, map(self.days_of, in_span))
         by_chat = list(islice(days, limit + 1))
         shown = flattened(by_chat[:limit])
@@ -31493,7 +31499,7 @@ def config(
     if key and (value or unset):
         call.deny_workers("change settings")
         words = () if unset else value
-        erasure = configuration.change(key, words)
+        erasure = configuration.change(key, words)  # exclude and keep_days erase copies of chats
     return {"settings": list(map(configuration.view, keys))} | erasure
 
 
