@@ -66,8 +66,9 @@ sections, since some name a class further down. Only what is done to all `TABLES
 and importing, goes across the tables. A chat that has grown is read on from a `Bookmark`, and read
 again only if its past has changed.
 
-A function outside a class either is an operation, or only works something out, as of a text, a time
-or a path. The two exceptions are `main` and `prepare_project`.
+A function outside a class either is a tool or a command, and is then marked @operation, or only
+works something out, as of a text, a time or a path. The exceptions are `main` and
+`prepare_project`.
 
 Agents start this file for every chat and before every edit, so slow modules are imported where
 they are used (sqlite3 by `LateSqlite`, which stands among the imports, above Basics), and regular
@@ -203,10 +204,11 @@ Of the tools, only delegate and job can change the user's files. There are two e
     except in a file that has been edited since. The job keeps its work, to be merged again.
 The command `acm resume` can write a file or start an agent; the tool resume cannot. No tool can
 erase a note, a chat or a job's work, or change a setting. But if the user has set exclude or
-keep_days, a tool that indexes chats also erases the copies that those settings forbid.
+keep_days, a tool that indexes chats also erases the copies that those settings forbid, and it may
+delete a job's log that names such a chat.
 A note that a model corrects or retracts stays in its history.
 A model with a shell can run any acm command that its agent lets it. Only to a job's worker does acm
-itself refuse those that erase, import, restore or change settings.
+itself refuse those that erase, import, restore or change settings, whatever max_depth says.
 
 It reads the project's files, the table of processes, and the agents' settings, chats and memories;
 and whatever the user has it import or restore.
@@ -290,6 +292,7 @@ It writes:
     state folder, and --dry-run lists every file and change.
   - after `acm share`, CONTEXT.md, .gitignore and .gitattributes in the project's .context folder;
     with --global, ~/.config/context/CONTEXT.md: `SharedFile`, `ContextLock`.
+    Each note there names its author: the agent, or for a note that the user typed, their git name.
     A restore brings back a CONTEXT.md that is missing: `Backups.restore_context_files`.
   - the user's working files, only to merge a job: `Merge`. That commits nothing, and at a conflict
     changes nothing. A worker edits them by itself.
@@ -312,7 +315,8 @@ It writes:
     `HistoryCleaner.clean_tree`, `Salvage`, `LoosePages.__init__`, `Snapshot.connect`,
     `Doctor.python`.
     For a diff, git's copies of the changed and untracked files go there too: `WorkingStates`.
-  - all else only in the state folder:
+  - all else only in the state folder. Beside the worktrees, backups and copies of settings that
+    are named elsewhere here, that is:
       the databases     `Database`, `ChatDatabase.failure`, `Backups.restore`
       what is forgotten `Eraser.erase`, which lists the tombstones in forgotten.json too
       jobs' files       `JobLog.append`, `GeminiRunner.write_read_only_policy`, `FileTree.copy`,
@@ -369,7 +373,7 @@ elsewhere (`Sequels`).
 
 It approves, through a hook: each of Cursor's other edits. Cursor is told "allow", because it would
 take silence for a refusal. Whether it then skips a question of its own about the edit has not been
-tested; `acm setup cursor --no-hooks` leaves all its hooks out. To other agents acm says nothing.
+tested; `acm setup cursor --no-hooks` leaves all its hooks out. No other agent's edit is approved.
 
 It redacts:
   - by the rules of `SecretFinder`, through `redact`, `redact_json`, `redact_event` and
@@ -6026,10 +6030,10 @@ class Tail:
                 yield Tail(chat, self.stretch.followed_by(gained), self.outgrown_at)
 
     def keep(self) -> None:
-        """Keep this tail in memory, unless it is too long. The longest unused ones make room."""
+        """Keep this tail in memory, unless it is too long. The least recently used make room."""
         if len(self.stretch.transcript.events) > self.MOST_EVENTS:
             return
-        self.kept[self.chat.key] = self
+        self.kept[self.chat.key] = self  # at the end, since `of` has taken out the last one
         events = 0
         latest_first = reversed(list(self.kept.values()))
         for place, tail in enumerate(latest_first, 1):
@@ -11230,12 +11234,12 @@ class Clone:
 
     @classmethod
     def at(cls, checkout: Checkout) -> Clone:
-        """Return the clone that a checkout is in. Outside git, it has no birthmark."""
+        """Return the clone of a checkout. With no .git/description, it has no birthmark."""
         origin = checkout.origin()
-        with suppress(OSError):
-            description = os.path.join(checkout.git or os.devnull, "description")
-            made = os.stat(description)
-            return cls(checkout, origin, f"{made.st_ino}:{made.st_mtime_ns}", made.st_mtime)
+        if checkout.git:
+            with suppress(OSError):
+                made = os.stat(os.path.join(checkout.git, "description"))
+                return cls(checkout, origin, f"{made.st_ino}:{made.st_mtime_ns}", made.st_mtime)
         return cls(checkout, origin, birthmark="", born=0)
 
     @property
@@ -18615,12 +18619,13 @@ class Jobs:
 
     def sweep(self) -> None:
         """End the jobs whose supervisor has died, or never started."""
-        if self.db.refusal:
+        if self.db.refusal:  # so it cannot be written
             return
         query = f"SELECT id, turn, claimed, queued FROM jobs WHERE {self.IS_ACTIVE}"
-        for job_id, turn, claimed, queued in self.db.rows(query):
-            is_due = claimed == turn or queued < time.time() - MINUTE
-            if is_due and not Lease(self.store.turn_lease_path(job_id, turn)).is_held():
+        for job_id, turn, claimed_turn, queued_at in self.db.rows(query):
+            should_have_supervisor = claimed_turn == turn or queued_at < time.time() - MINUTE
+            lease = Lease(self.store.turn_lease_path(job_id, turn))
+            if should_have_supervisor and not lease.is_held():
                 self.end_abandoned(job_id, turn)
 
     def end_abandoned(self, job_id: str, turn: int) -> None:
@@ -20000,9 +20005,10 @@ class Worktree:
         return redact_diff(diff)
 
     def staged_drafts(self) -> dict[str, str]:
-        """Return "MODE HASH" for each file of which the index alone holds a version."""
+        """Return "MODE HASH" for each file of which git's index alone holds a version."""
         options = ("--no-renames", "--untracked-files=no", "--ignore-submodules")
         lines = self.git.checked("status", "--porcelain=v2", "-z", *options, filters=True)
+        staged_then_changed = "[AMT][MTD]"  # added, modified or retyped; then changed or deleted
         # 1 STATUS SUBMODULE HEAD_MODE INDEX_MODE TREE_MODE HEAD_HASH INDEX_HASH PATH
         changed = [line for line in lines.split(NUL) if line.startswith("1 ")]
         entries = [line.split(" ", maxsplit=8) for line in changed]
@@ -20010,7 +20016,7 @@ class Worktree:
         return {
             name: f"{mode} {in_index}"
             for _, status, _, _, mode, _, _, in_index, name in entries
-            if re.fullmatch("[AMT][MTD]", status) and in_index not in committed
+            if re.fullmatch(staged_then_changed, status) and in_index not in committed
         }
 
     def rebuild_start(self, folder: str) -> None:
@@ -27066,7 +27072,7 @@ class Setup:
         """Return what an agent's settings now hold of acm: a project's, or with "" the user's."""
         return PresentSetup(agent, project, self.choices.tools)
 
-    def notes_before_adding(self, agents: Sequence[Agent]) -> list[str]:
+    def remarks_before_adding(self, agents: Sequence[Agent]) -> list[str]:
         """Return lines on the earlier choices for these agents that this run is about to undo."""
         given = list(self.install.flags)
         if not self.choices.with_hooks:
@@ -27089,7 +27095,7 @@ class Setup:
             notes.append(f"This ends your earlier `{flags}` for {in_series(titles)}. {advice}")
         return notes
 
-    def trust_notes(self, agents: Sequence[Agent]) -> list[str]:
+    def remarks_on_trust(self, agents: Sequence[Agent]) -> list[str]:
         """Return lines on who may now delegate unasked, and on the other scope's say in that."""
         agents = [agent for agent in agents if self.present(agent, "").trust_rules(trusting=True)]
         if not agents:
@@ -27112,7 +27118,7 @@ class Setup:
             f" Give `--trust-delegate` to your setup with `--scope {scope}` too.",
         ]
 
-    def notes_after_adding(self, agents: Sequence[Agent], has_changed: bool) -> list[str]:
+    def remarks_after_adding(self, agents: Sequence[Agent], has_changed: bool) -> list[str]:
         """Return what the user has yet to do, or should know, once these agents are set up."""
         if not agents:
             advice = "Install one and run this again, or name it: acm setup codex."
@@ -27127,9 +27133,9 @@ class Setup:
             if self.choices.with_hooks:
                 notes += agent.integration.advice_on_hooks(self.install)
         if self.choices.in_project:
-            notes += self.project_notes(agents)
+            notes += self.remarks_on_project(agents)
         if self.choices.trusts_delegation:
-            notes += self.trust_notes(agents)
+            notes += self.remarks_on_trust(agents)
         if self.choices.with_status_line:
             notes += self.status_advice(agents)
         kept = f"acm keeps notes and a redacted copy of your chats in {self.store.folder}."
@@ -27137,7 +27143,7 @@ class Setup:
         notes += non_empty(self.store.old_store_notice(), AcmOnPath().namesake_notice())
         return [*notes, self.next_step(has_changed)]
 
-    def project_notes(self, agents: Sequence[Agent]) -> list[str]:
+    def remarks_on_project(self, agents: Sequence[Agent]) -> list[str]:
         """Return lines on what a project's entries need, here and on a teammate's machine."""
         notes = []
         wary = [agent.title for agent in agents if agent.integration.needs_trusted_project]
@@ -27200,7 +27206,7 @@ class Setup:
         staying = f"acm's entries stay in other files, such as {others[0]}."
         return [f"{staying} To clear a project, run `acm setup --remove --scope project` in it."]
 
-    def notes_after_removing(self, has_removed: bool) -> list[str]:
+    def remarks_after_removing(self, has_removed: bool) -> list[str]:
         """Return lines on what stays: the memory, unmerged work, and jobs that are at work."""
         if not has_removed:
             notes = ["There was nothing to remove."]
@@ -31723,12 +31729,12 @@ def set_up(
     chosen = unique(map(AllAgents.named, agents))
     if not chosen:
         chosen = [agent for agent in AGENTS.values() if remove or agent.installed()]
-    ending = [] if remove else setup.notes_before_adding(chosen)
+    ending = [] if remove else setup.remarks_before_adding(chosen)
     files = setup.apply(chosen)
     has_failed = any(file["state"] == LEFT_ALONE for file in files)
     result = drop_empty(files=files, failed=has_failed)
     if remove:
-        notes = setup.notes_after_removing(has_removed=bool(files))
+        notes = setup.remarks_after_removing(has_removed=bool(files))
         if not agents:
             setup.remove_own_folders()
             notes += setup.notice_of_entries_left()
@@ -31737,7 +31743,7 @@ def set_up(
     if not agents:
         skipped = [name for name, agent in AGENTS.items() if agent not in chosen]
     has_changed = any(file["state"] != "unchanged" for file in files)
-    notes = ending + setup.notes_after_adding(chosen, has_changed)
+    notes = ending + setup.remarks_after_adding(chosen, has_changed)
     if stays_portable:
         notes.insert(0, "The entries stay portable, as they were. `--no-portable` changes that.")
     elif portable and scope == "user":
