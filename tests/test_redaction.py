@@ -414,3 +414,8 @@ def test_what_weaker_rules_let_into_the_store_is_not_shown_shared_or_backed_up(
 )
 def test_a_password_that_does_not_look_like_one_goes_where_only_a_password_can_stand(form, secret):
     assert inner.redact(form.format(secret)) == form.format("[redacted]")
+
+
+@pytest.mark.parametrize("sign", ["=", " := ", " => ", ": ", "："])
+def test_a_plain_word_goes_whichever_sign_assigns_it_to_a_password(sign):
+    assert inner.redact(f'password{sign}"hunter"') == f'password{sign}"[redacted]"'
