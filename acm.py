@@ -308,9 +308,8 @@ It writes:
     job's report says so. The old commits stay in git's reflog, and on any remote that has them.
   - the file that the user names, for a backup or a handoff: `BackupWriter`, `resume_command`.
   - in ~/.cache/acm, this file's bytecode, a second launcher by which it starts itself
-    (`Store.command`, `CommandLine.use_utf8`), and the shortcut to that (`Hook.run`). Where Codex
-    has no index of its chats, a list of their files and folders goes there too:
-    `CodexReader.first_folders`.
+    (`Store.command`, `CommandLine.use_utf8`), and the shortcut to that (`Hook.run`). A list of
+    Codex's transcripts, with the folders of their projects, goes there too: `CodexCache`.
   - private, short-lived copies of git's index or a database, in the temporary folder: `GitFiles`,
     `HistoryCleaner.clean_tree`, `Salvage`, `LoosePages.__init__`, `Snapshot.connect`,
     `Doctor.python`.
@@ -2072,21 +2071,41 @@ class FileCache:
     CLOCK_TICK = 2  # seconds, within which a file system may give two writes the same time
 
     @classmethod
+    def state_of(cls, path: str) -> str:
+        """Return a text that changes whenever a file or a folder does, or comes, or goes.
+
+        It is "" if the last change is so recent that another might not show.
+        """
+        try:
+            stat = os.stat(path)
+        except (OSError, ValueError) as error:
+            return type(error).__name__
+        last_change = max(stat.st_ctime, stat.st_mtime)
+        if time.time() - last_change <= cls.CLOCK_TICK:
+            return ""
+        # On Windows, only its size changes while a file is being written.
+        return f"{stat.st_ino}:{stat.st_size}:{stat.st_ctime_ns}:{stat.st_mtime_ns}"
+
+    @classmethod
+    def states_under(cls, folders: Iterable[str]) -> dict[str, str]:
+        """Return the states of some folders and of all those below them, by path."""
+        states = {}
+        for folder in folders:
+            states[folder] = cls.state_of(folder)
+            _, inner = cls.until_changed(Folder.files_and_folders, folder)
+            states |= cls.states_under(inner)
+        return states
+
+    @classmethod
     def until_changed(cls, load: Callable[[str], T], path: str) -> T:
         """Return what `load` makes of a path, loading again only if that has changed."""
-        with suppress(FileNotFoundError):
-            stat = os.stat(path)
-            last_change = max(stat.st_ctime, stat.st_mtime)
-            if time.time() - last_change > cls.CLOCK_TICK:
-                # On Windows, only its size changes while a file is being written.
-                state = (stat.st_ino, stat.st_size, stat.st_ctime_ns, stat.st_mtime_ns)
-                found: T = cls.loaded(load, path, *state)
-                return found
-        return load(path)
+        state = cls.state_of(path)
+        found: T = cls.loaded(load, path, state) if state else load(path)
+        return found
 
     @staticmethod
     @lru_cache(maxsize=8192)
-    def loaded(load: Callable[[str], Any], path: str, *_state: int) -> Any:
+    def loaded(load: Callable[[str], Any], path: str, _state: str) -> Any:
         """Return what `load` makes of a path, remembered for each `_state` of the file."""
         return load(path)
 
@@ -7052,100 +7071,123 @@ class CodexParser(LineParser):
         return TurnEnded.by_error(message, at, is_limit, resets)
 
 
-class CodexReader(Reader):
-    """Codex's chats: a file for each, and another for each rewind, fork and sub-agent."""
+class CodexCache:
+    """A file of acm's own that lists Codex's transcripts by the folders where their chats ran.
+
+    Codex keeps them by date, whatever their project. In `make bench` at ten times the size, going
+    through every project's was a quarter of the time of `context`.
+    """
+
+    PATH = f"{CACHE_FOLDER}/codex-folders.json"
+
+    def __init__(self, top_folders: list[str], indexes: Sequence[str]) -> None:
+        """Read the cache. The arguments are what `CodexFiles` now gives under those names."""
+        self.file = File(os.path.expanduser(self.PATH))
+        self.sources = {"top_folders": top_folders, "indexes": crc_of("".join(indexes))}
+        self.saved: Json = {}
+        with suppress(OSError):
+            self.saved = self.file.read_object()
+
+    def is_current(self) -> bool:
+        """Return whether no file has come or gone since it was saved, and no chat has moved."""
+        states = get_dict(self.saved, "states")
+        if not states or self.saved.get("sources") != self.sources:
+            return False
+        return all(state and state == FileCache.state_of(path) for path, state in states.items())
+
+    def files(self) -> dict[str, list[str]]:
+        """Return the saved paths, by folder."""
+        files = get_dict(self.saved, "files")
+        return {folder: get_list(files, folder) for folder in files}
+
+    def folder_of_each(self) -> dict[str, str]:
+        """Return the saved folders, by path."""
+        folders = {}
+        for folder, paths in self.files().items():
+            folders.update(dict.fromkeys(map(str, paths), folder))
+        return folders
+
+    def save(self, files: Mapping[str, list[str]], states: Mapping[str, str]) -> None:
+        """Save the paths by folder. `states` are those of Codex's own folders, taken beforehand."""
+        content = {"sources": self.sources, "states": states, "files": files}
+        if content != self.saved:
+            self.file.write_cache(content)
+
+
+class CodexFiles:
+    """Finds Codex's transcripts, and tells what each is and which folder it belongs to."""
 
     INDEX_LAG = 50  # more files than this outside the index means a Codex that has none
-    FOLDERS_CACHE = f"{CACHE_FOLDER}/codex-folders.json"
-    heads: ClassVar[dict[str, Rollout]] = {}  # by file, as a first line never changes
+    FEW_FILES = 50  # so many are not worth a cache
 
-    def rollouts(self) -> list[str]:
-        """Return the paths of all Codex's transcripts, of every project, the archived too."""
-        archived = TranscriptFile.all_under(self.agent.path("archived_sessions"))
-        return archived + TranscriptFile.all_under(self.agent.path("sessions"))
+    def __init__(self, agent: Agent) -> None:
+        self.agent = agent
+        self.heads: dict[str, Rollout] = {}  # by file, as a first line never changes
 
-    def chats(self, scope: ChatScope, problems: list[str]) -> Iterator[Chat]:
-        """Yield each chat by the newest of its files, with those of its sub-agents."""
-        folders = dict(self.rollouts_in(scope, problems))
-        newest: dict[str, str] = {}  # each chat's live file
-        helpers: dict[str, list[str]] = defaultdict(list)
-        for path in folders:
-            head = self.heads[path]
-            if head.parent:
-                helpers[head.parent].append(path)
-            newest_so_far = newest.get(head.id, path)
-            if head.is_chat and head.started >= self.heads[newest_so_far].started:
-                newest[head.id] = path
-        titles = self.titles() if newest else {}
-        for chat_id, path in newest.items():
-            head = self.heads[path]
-            folder = folders[path]
-            helper_files = list(helpers[chat_id])
-            # In the legacy form, a sub-agent's own sub-agents name it as their parent, and not the
-            # chat. So this list of their files grows as the loop goes through it.
-            for helper in helper_files:
-                its_own = helpers.get(self.heads[helper].id, ())
-                helper_files += [own for own in its_own if own not in helper_files]
-            with collect_read_errors(problems, self.agent.name, path):
-                chat = Chat.in_file(
-                    self.agent.name,
-                    chat_id,
-                    folder,
-                    path,
-                    helper_files,
-                    form=head.form,
-                )
-                touched = max(map(self.last_written, [path, *helper_files]))
-                former_folder = head.folder if head.folder != folder else ""
-                yield chat._replace(
-                    touched=touched,
-                    title=titles.get(chat_id, ""),
-                    former=former_folder,
-                    headless=head.headless,
-                )
+    def top_folders(self) -> list[str]:
+        """Return the two folders that the transcripts are under."""
+        return [self.agent.path("archived_sessions"), self.agent.path("sessions")]
 
-    def last_written(self, path: str) -> float:
-        """Return when a file last grew. On Windows its own time stands still while it is open."""
-        by_rows = FileCache.until_changed(self.last_rows_time, path)
-        return max(super().last_written(path), by_rows)
+    def all(self) -> list[str]:
+        """Return the paths of all the transcripts, of every project."""
+        return list(flattened(map(TranscriptFile.all_under, self.top_folders())))
 
-    @staticmethod
-    def last_rows_time(path: str) -> float:
-        """Return the time of a file's last row; 0 if that is yet to come, or the file is .zst."""
-        if path.endswith(".zst"):
-            return 0
-        at = epoch_seconds(TranscriptFile(path).last_value("timestamp"))
-        return at if at <= time.time() else 0
-
-    def rollouts_in(self, scope: ChatScope, problems: list[str]) -> Iterator[tuple[str, str]]:
-        """Yield a scope's files, each with the folder where it was last used.
-
-        If that folder is gone, a chat belongs where it began.
-        """
-        folders = self.known_folders()
-        present = filter(os.path.isdir, set(folders.values()))
-        elsewhere = {folder for folder in present if not scope.owns(folder)}
-        for path, folder in folders.items():
-            if folder in elsewhere:
+    def in_scope(self, scope: ChatScope, problems: list[str]) -> Iterator[tuple[str, str]]:
+        """Yield a scope's files, each with the folder where it was last used."""
+        for known, paths in self.by_folder().items():
+            if os.path.isdir(known) and not scope.owns(known):
                 continue
-            with collect_read_errors(problems, self.agent.name, path):
-                if scope.is_too_old(path):
-                    continue
-                if not folder and path.endswith(".jsonl"):
-                    folder = TranscriptFile(path).last_value("cwd", marker="turn_context")
-                if not scope.owns(folder) and not os.path.isdir(folder):
-                    folder = self.first_folder(path)
-                if scope.owns(folder) and self.first_line(path):
-                    yield path, folder
+            for path in paths:
+                with collect_read_errors(problems, self.agent.name, path):
+                    if scope.is_too_old(path):
+                        continue
+                    folder = self.folder_now(path, known, scope)
+                    if scope.owns(folder) and self.first_line(path):
+                        yield path, folder
 
-    def known_folders(self) -> dict[str, str]:
-        """Return every file with its folder, or with "" if that has to be looked for in it."""
-        folders = dict.fromkeys(self.rollouts(), "")
-        if indexed := self.indexed_folders():
-            folders = {path: indexed.get(self.id_in(path), "") for path in folders}
+    def folder_now(self, path: str, known: str, scope: ChatScope) -> str:
+        """Return the folder where a file was last used. If that is gone, it is where it began.
+
+        `known` is the folder that `by_folder` has it under.
+        """
+        folder = known
+        if not folder and path.endswith(".jsonl"):
+            folder = TranscriptFile(path).last_value("cwd", marker="turn_context")
+        if scope.owns(folder) or os.path.isdir(folder):
+            return folder
+        return self.first_folder(path)
+
+    def by_folder(self) -> dict[str, list[str]]:
+        """Return every file under its folder, or under "" if that has to be looked for in it."""
+        indexes = self.indexes()
+        cache = CodexCache(self.top_folders(), indexes)
+        if cache.is_current():
+            return cache.files()
+        states = FileCache.states_under(self.top_folders())
+        folders = self.folder_of_each(indexes, cache.folder_of_each())
+        files: dict[str, list[str]] = defaultdict(list)
+        for path, folder in folders.items():
+            files[folder].append(path)
+        if len(folders) > self.FEW_FILES:
+            cache.save(files, states)
+        return files
+
+    def folder_of_each(self, indexes: Sequence[str], cached: Mapping[str, str]) -> dict[str, str]:
+        """Return each file's folder by Codex's index, or "".
+
+        Where Codex has no index, it is the one that is cached, or else where the file was begun.
+        """
+        indexed: Json = {}
+        for index in indexes:
+            indexed |= parse_object(index)
+        folders = dict.fromkeys(self.all(), "")
+        if indexed:
+            folders = {path: plain_path(get_str(indexed, self.id_in(path))) for path in folders}
         unindexed = [path for path, folder in folders.items() if not folder]
         if len(unindexed) > self.INDEX_LAG:
-            folders |= self.first_folders(unindexed)
+            for path in unindexed:
+                with suppress(Exception):  # `in_scope` meets it again, and reports it
+                    folders[path] = cached.get(path) or self.first_folder(path)
         return folders
 
     def id_in(self, path: str) -> str:
@@ -7154,46 +7196,18 @@ class CodexReader(Reader):
         uuid_chars = 36
         return path.rpartition("rollout-")[2][time_chars:][:uuid_chars]
 
-    def indexed_folders(self) -> dict[str, str]:
-        """Return each chat's folder by Codex's own index, which saves opening the files."""
-        found = {}
+    def indexes(self) -> list[str]:
+        """Return what each of Codex's own indexes says: its chats' folders by id, as JSON text."""
+        query = "SELECT json_group_object(id, cwd) FROM threads"
+        found = []
         entries = Folder(self.agent.root()).entries()
         for entry in sorted(entries, key=lambda entry: entry.name):
             if re.fullmatch(r"state_\d+\.sqlite", entry.name):
                 file = SqliteFile(entry.path)
                 with suppress(sqlite3.Error), closing(file.connect_read_only()) as index:
-                    for chat_id, folder in index.execute("SELECT id, cwd FROM threads"):
-                        found[chat_id] = plain_path(get_str(folder))
+                    (folders,) = index.execute(query).fetchone()
+                    found.append(folders)
         return found
-
-    def titles(self) -> dict[str, str]:
-        """Return the names that chats were given, by their ids."""
-        index = File(self.agent.path("session_index.jsonl"))
-        lines = index.read_bytes().split(b"\n")
-        records = map(parse_object, filter(None, lines))
-        return {get_str(record, "id"): get_str(record, "thread_name") for record in records}
-
-    def first_folders(self, paths: Sequence[str]) -> dict[str, str]:
-        """Return where some files were begun, leaving out any that do not say.
-
-        The answers are cached in a file. In `make bench`, opening every project's chats was most
-        of the time of a hook that looks at chats.
-        """
-        cache = os.path.expanduser(self.FOLDERS_CACHE)
-        cached = {}
-        with suppress(OSError):
-            cached = File(cache).read_object()
-        folders = {}
-        for path in paths:
-            folder = get_str(cached, path)
-            if not folder:
-                with suppress(Exception):  # `rollouts_in` meets it again, and reports it
-                    folder = self.first_folder(path)
-            if folder:
-                folders[path] = folder
-        if folders != cached:
-            File(cache).write_cache(folders)
-        return folders
 
     def first_folder(self, path: str) -> str:
         """Return the folder where a file was begun, or "" while it is empty."""
@@ -7250,28 +7264,96 @@ class CodexReader(Reader):
             form = "legacy"
         return Rollout(chat_id, json_text(folder[1]), form, started)
 
+
+class CodexReader(Reader):
+    """Codex's chats: a file for each, and another for each rewind, fork and sub-agent."""
+
+    def __init__(self, agent: Agent) -> None:
+        super().__init__(agent)
+        self.files = CodexFiles(agent)
+
+    def chats(self, scope: ChatScope, problems: list[str]) -> Iterator[Chat]:
+        """Yield each chat by the newest of its files, with those of its sub-agents."""
+        folders = dict(self.files.in_scope(scope, problems))
+        newest: dict[str, str] = {}  # each chat's live file
+        helpers: dict[str, list[str]] = defaultdict(list)
+        for path in folders:
+            head = self.files.heads[path]
+            if head.parent:
+                helpers[head.parent].append(path)
+            newest_so_far = newest.get(head.id, path)
+            if head.is_chat and head.started >= self.files.heads[newest_so_far].started:
+                newest[head.id] = path
+        titles = self.titles() if newest else {}
+        for chat_id, path in newest.items():
+            head = self.files.heads[path]
+            folder = folders[path]
+            helper_files = list(helpers[chat_id])
+            # In the legacy form, a sub-agent's own sub-agents name it as their parent, and not the
+            # chat. So this list of their files grows as the loop goes through it.
+            for helper in helper_files:
+                its_own = helpers.get(self.files.heads[helper].id, ())
+                helper_files += [own for own in its_own if own not in helper_files]
+            with collect_read_errors(problems, self.agent.name, path):
+                chat = Chat.in_file(
+                    self.agent.name,
+                    chat_id,
+                    folder,
+                    path,
+                    helper_files,
+                    form=head.form,
+                )
+                touched = max(map(self.last_written, [path, *helper_files]))
+                former_folder = head.folder if head.folder != folder else ""
+                yield chat._replace(
+                    touched=touched,
+                    title=titles.get(chat_id, ""),
+                    former=former_folder,
+                    headless=head.headless,
+                )
+
+    def last_written(self, path: str) -> float:
+        """Return when a file last grew. On Windows its own time stands still while it is open."""
+        by_rows = FileCache.until_changed(self.last_rows_time, path)
+        return max(super().last_written(path), by_rows)
+
+    @staticmethod
+    def last_rows_time(path: str) -> float:
+        """Return the time of a file's last row; 0 if that is yet to come, or the file is .zst."""
+        if path.endswith(".zst"):
+            return 0
+        at = epoch_seconds(TranscriptFile(path).last_value("timestamp"))
+        return at if at <= time.time() else 0
+
+    def titles(self) -> dict[str, str]:
+        """Return the names that chats were given, by their ids."""
+        index = File(self.agent.path("session_index.jsonl"))
+        lines = index.read_bytes().split(b"\n")
+        records = map(parse_object, filter(None, lines))
+        return {get_str(record, "id"): get_str(record, "thread_name") for record in records}
+
     def reads_in_parts(self, chat: Chat) -> bool:
-        head = self.heads.get(chat.path)
+        head = self.files.heads.get(chat.path)
         goes_on_from_another = bool(head and head.base)
         return super().reads_in_parts(chat) and not goes_on_from_another
 
     def before_lines(self, chat: Chat) -> Iterator[Happening]:
         """Yield the start of a chat, which after a rewind or a fork is in earlier files."""
         ends: dict[str, int | None] = {}  # how much of each counts, latest first
-        head = self.first_line(chat.path)
+        head = self.files.first_line(chat.path)
         while head and head.base:
             names = (f"{head.base}.jsonl", f"{head.base}.jsonl.zst")
-            others = (path for path in self.rollouts() if path != chat.path and path not in ends)
+            others = (path for path in self.files.all() if path != chat.path and path not in ends)
             base = first_of(path for path in others if path.endswith(names))
             if not base:
                 lost = "(The start of this chat was in a file that Codex no longer has.)"
                 yield Event("summary", lost)
                 break
             ends[base] = head.offset
-            head = self.first_line(base)
+            head = self.files.first_line(base)
         for path, end in reversed(ends.items()):
-            if path in self.heads:
-                form = self.heads[path].form
+            if path in self.files.heads:
+                form = self.files.heads[path].form
             else:
                 form = chat.form
             parser = CodexParser(form, chat.former)
@@ -7281,7 +7363,7 @@ class CodexReader(Reader):
         return CodexParser(chat.form, chat.former)
 
     def helper_events(self, chat: Chat, path: str) -> Iterator[Happening]:
-        parser = CodexParser(self.heads[path].form)
+        parser = CodexParser(self.files.heads[path].form)
         return parser.read(TranscriptFile(path).lines())
 
     def windows_in(self, path: str) -> list[Window]:
@@ -14452,17 +14534,17 @@ class Archive:
     def exists(self) -> bool:
         return os.path.exists(self.store.path("chats.sqlite3"))
 
-    def copies(self, roots: Sequence[str] | None = None) -> list[Copy]:
-        """Return the copies that are filed under these projects' folders, or all of them."""
+    def copies(self, roots: Sequence[str] | None = None, since: float = -NEVER) -> list[Copy]:
+        """Return the copies from a time on that are filed under these projects' folders, or any."""
         if not self.exists():
             return []
+        query = "SELECT * FROM chats WHERE updated >= ?"
         if roots is None:
-            return [Copy.of(row) for row in self.db.rows("SELECT * FROM chats")]
+            return [Copy.of(row) for row in self.db.rows(query, since)]
         known = f"SELECT seq FROM roots WHERE path IN ({placeholders(roots)})"
-        query = "SELECT * FROM chats WHERE base BETWEEN ? AND ?"
         rows = []
         for root in self.db.column(known, *map(well_formed, roots)):
-            rows += self.db.rows(query, *self.root_span(root))
+            rows += self.db.rows(f"{query} AND base BETWEEN ? AND ?", since, *self.root_span(root))
         return [Copy.of(row) for row in rows]
 
     def copies_of(self, chats: Sequence[Chat]) -> dict[str, Copy]:
@@ -15153,10 +15235,10 @@ class Chats:
         wider = self.scope.with_parents(since)
         found = self.at_source(wider, self.problems, source)
         roots = self.scope.trees if self.scope.roots else None
-        copies = self.archive.copies(roots)
-        filed_above = self.archive.copies(wider.above)
+        copies = self.archive.copies(roots, since)
+        filed_above = self.archive.copies(wider.above, since)
         copies += [copy for copy in filed_above if copy.folder in wider.above]
-        copies = [one for one in copies if source in ("", one.key.agent) and one.updated >= since]
+        copies = [copy for copy in copies if source in ("", copy.key.agent)]
         only_copied = [copy for copy in copies if copy.key not in found]
         for copy in self.mended(only_copied):
             found[copy.key] = copy.chat()

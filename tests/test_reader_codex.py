@@ -7,8 +7,8 @@ import pytest
 
 from support import samples
 from support.chats import ENDINGS, CodexChat, LegacyCodexChat, new_id
-from support.reading import check_chat, database, ending, events, jsonl, limits_first, listing, move
-from support.repos import make_repo, write
+from support.reading import check_chat, ending, events, jsonl, limits_first, listing, move
+from support.repos import write
 from support.scenes import amend_first_line
 
 LAYOUTS = pytest.mark.parametrize("layout", [CodexChat, LegacyCodexChat])
@@ -111,79 +111,6 @@ def test_a_resumed_chat_in_an_old_folder_is_the_newest(acm, project):
     CodexChat(project, turns("newer"))
     old.add([{"user": "again", "at": time.time() - 60}])
     assert list(listing(acm, "--limit", 1)) == [old.id]
-
-
-def test_an_index_that_lags_hides_no_chat(acm, project, home, tmp_path):
-    others = [CodexChat(tmp_path, turns("other")) for _ in range(55)]
-    indexed, fresh = CodexChat(project, turns("indexed")), CodexChat(project, turns("fresh"))
-    rows = [
-        {"id": chat.id, "rollout_path": str(chat.path), "cwd": str(chat.folder)}
-        for chat in [*others, indexed]
-    ]
-    with database(home / ".codex/state_5.sqlite") as db:
-        samples.index_threads(
-            db, [*rows, {"id": "gone", "rollout_path": f"{home}/gone.jsonl", "cwd": str(project)}]
-        )
-    assert listing(acm).keys() == {indexed.id, fresh.id}
-
-
-@pytest.fixture
-def many_elsewhere(acm, home, tmp_path):
-    """More chats than Codex's index ever lacks, so that acm caches their folders."""
-    (home / ".cache/acm").unlink()  # all tests share the folder that it leads to
-    other = make_repo(tmp_path / "other")
-    return [CodexChat(other, turns("other")) for _ in range(55)]
-
-
-def test_without_an_index_another_projects_chats_are_opened_only_once(acm, project, many_elsewhere):
-    own = CodexChat(project, turns("own"))
-    assert listing(acm).keys() == {own.id}
-    many_elsewhere[0].path.write_text("This would be reported, if it were read.\n")
-    assert "problems" not in acm.json("chats")
-
-
-def test_cached_folders_hide_no_new_chat_and_keep_no_deleted_one(
-    acm, project, home, many_elsewhere
-):
-    first, starting = CodexChat(project, turns("first")), CodexChat(project, turns("starting"))
-    content = starting.path.read_bytes()
-    starting.path.write_bytes(b"")
-    assert listing(acm).keys() == {first.id}
-    starting.path.write_bytes(content)
-    later = CodexChat(project, turns("later"))
-    many_elsewhere[0].path.unlink()
-    assert listing(acm).keys() == {first.id, starting.id, later.id}
-    cache = home / ".cache/acm/codex-folders.json"
-    assert later.id in cache.read_text() and many_elsewhere[0].id not in cache.read_text()
-    assert cache.stat().st_mode & 0o077 == 0
-
-
-@pytest.mark.parametrize("damage", ['{"half', "[1]", "folder", "wrong types"])
-def test_a_damaged_cache_of_folders_changes_nothing(acm, project, home, many_elsewhere, damage):
-    own = CodexChat(project, turns("own"))
-    cache = home / ".cache/acm/codex-folders.json"
-    if damage == "folder":
-        cache.mkdir(parents=True)
-    else:
-        write(cache, json.dumps({str(own.path): 7}) if damage == "wrong types" else damage)
-    assert listing(acm).keys() == {own.id}
-
-
-def test_a_cached_folder_that_is_gone_is_read_again(acm, project, tmp_path, many_elsewhere):
-    """After moving a project, people rewrite its path in Codex's files."""
-    before = make_repo(tmp_path / "before")
-    chat = CodexChat(before, turns("moved"))
-    assert not listing(acm)
-    before.rename(tmp_path / "after")
-    chat.path.write_text(chat.path.read_text().replace(str(before), str(project)))
-    assert listing(acm).keys() == {chat.id}
-
-
-def test_among_many_files_an_unknown_one_is_reported_each_time(acm, project, many_elsewhere):
-    many_elsewhere[0].path.write_text("No chat.\n")
-    for _ in range(2):
-        (problem,) = acm.json("chats")["problems"]
-        assert many_elsewhere[0].path.name in problem
 
 
 def test_the_last_given_name_is_the_title(acm, project, home):

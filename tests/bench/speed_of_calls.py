@@ -25,6 +25,7 @@ TRIES = 21
 LONG_TURN_TRIES = (20, 200)  # a row for each, from the same server
 LAST_NOTES = 50  # the time of note_add is the median of so many
 MEMORY_POLL_SECONDS = 0.05
+IDLE_SECONDS = 0.5  # less than a model takes to make its first call
 MEGABYTE = 1_000_000
 QUERIES = {"a rare word": corpus.RARE_WORD, "common words": "invoice ledger"}
 
@@ -39,8 +40,8 @@ def time_call(table, client, tool, **arguments):
     return table.paired(partial(timed, client.call, tool, **arguments), TRIES)
 
 
-def time_first_call(table, acm, tool, is_cold=False):
-    """Return the typical seconds of a new server's first call.
+def time_first_call(table, acm, tool, is_cold=False, wait=0):
+    """Return the typical seconds of a new server's first call, made after `wait` seconds.
 
     With `is_cold`, acm has not yet cached the folders of Codex's chats.
     """
@@ -50,6 +51,7 @@ def time_first_call(table, acm, tool, is_cold=False):
         if is_cold:
             folders_cache.unlink(missing_ok=True)
         with server(acm) as client:
+            time.sleep(wait)
             return timed(client.call, tool)
 
     return table.paired(measure, TRIES)
@@ -99,7 +101,9 @@ def report_notes(table, acm, count):
 
         in_full = time_call(table, client, "context", full=True)
         first = time_first_call(table, acm, "context")
-        table.row("context, a server's first call", first, target=FIRST_CONTEXT_TARGET)
+        table.row("context, a server's first call, made at once", first)
+        first = time_first_call(table, acm, "context", wait=IDLE_SECONDS)
+        table.row("the same, after the server has been idle", first, target=FIRST_CONTEXT_TARGET)
         megabytes = peak_megabytes(client.process)
         table.row("context in full, a later call", in_full, megabytes=megabytes)
 
