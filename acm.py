@@ -197,7 +197,8 @@ The three things that matter most:
 It gives a model these tools: context, note_add, note_mark, note_search, read, chats, resume,
 record, delegate, delegate_wait and job. Through job, a model replies to a job, cancels it
 (its work stays), sees its diff or merges it.
-Of the tools, only delegate and job can change the user's files. There are two exceptions:
+The tools can change the user's files in three ways:
+  - The tools delegate and job set a worker to edit them, and merge its work.
   - Notes and their retractions are added to a shared CONTEXT.md.
   - The next call, or the hook at a chat's start, puts in order a merge whose process was killed
     (`Merges.settle`). A merge that had all its files in place is finished. Any other is undone,
@@ -207,8 +208,8 @@ erase a note, a chat or a job's work, or change a setting. But if the user has s
 keep_days, a tool that indexes chats also erases the copies that those settings forbid, and it may
 delete a job's log that names such a chat.
 A note that a model corrects or retracts stays in its history.
-A model with a shell can run any acm command that its agent lets it. Only to a job's worker does acm
-itself refuse those that erase, import, restore or change settings, whatever max_depth says.
+A model with a shell can run any acm command that its agent lets it. acm refuses those that erase,
+import, restore or change settings to a job's worker, always, and to no other model.
 
 It reads the project's files, the table of processes, and the agents' settings, chats and memories;
 and whatever the user has it import or restore.
@@ -222,7 +223,8 @@ commands: `acm index --all`, and `acm search --all`.
 A CONTEXT.md that came with a repository may be a stranger's. A tool that a model calls quotes its
 notes, labelled as the repository's. Hooks and briefs leave them out until the user runs `acm share`
 there, except those that the user or a model has pinned. The file cannot pin one, but a model that
-obeys such a note may: acm cannot tell why a model does that.
+obeys such a note may: acm cannot tell why a model does that. After `acm share`, all the file's
+notes are trusted, those that are pulled later too.
 It looks for programs on PATH, then where setup found them, and on macOS in `MACS_PROGRAM_FOLDERS`.
 
 It runs:
@@ -309,7 +311,8 @@ It writes:
   - the file that the user names, for a backup or a handoff: `BackupWriter`, `resume_command`.
   - in ~/.cache/acm, this file's bytecode, a second launcher by which it starts itself
     (`Store.command`, `CommandLine.use_utf8`), and the shortcut to that (`Hook.run`). A list of
-    Codex's transcripts, with the folders of their projects, goes there too: `CodexCache`.
+    Codex's transcripts, with the folders of their projects, goes there too: `CodexCache`. It has
+    only paths, but those of excluded and forgotten chats too.
   - private, short-lived copies of git's index or a database, in the temporary folder: `GitFiles`,
     `HistoryCleaner.clean_tree`, `Salvage`, `LoosePages.__init__`, `Snapshot.connect`,
     `Doctor.python`.
@@ -1493,7 +1496,7 @@ def stems(text: str) -> set[str]:
 
 @lru_cache(maxsize=20_000)
 def chunk_stems(chunk: str) -> tuple[str, ...]:
-    """Return the roots of the words in a text without spaces, leaving out the stop words."""
+    """Return the roots of the words in a chunk such as "getUsers()", bar the stop words."""
     if chunk.isalpha() and chunk.islower():
         found = [chunk]
     else:
@@ -2071,7 +2074,7 @@ class FileCache:
     CLOCK_TICK = 2  # seconds, within which a file system may give two writes the same time
 
     @classmethod
-    def state_of(cls, path: str) -> str:
+    def settled_stamp(cls, path: str) -> str:
         """Return a text that changes whenever a file or a folder does, or comes, or goes.
 
         It is "" if the last change is so recent that another might not show.
@@ -2087,26 +2090,26 @@ class FileCache:
         return f"{stat.st_ino}:{stat.st_size}:{stat.st_ctime_ns}:{stat.st_mtime_ns}"
 
     @classmethod
-    def states_under(cls, folders: Iterable[str]) -> dict[str, str]:
-        """Return the states of some folders and of all those below them, by path."""
-        states = {}
+    def stamps_under(cls, folders: Iterable[str]) -> dict[str, str]:
+        """Return the stamps of some folders and of all those below them, by path."""
+        stamps = {}
         for folder in folders:
-            states[folder] = cls.state_of(folder)
+            stamps[folder] = cls.settled_stamp(folder)
             _, inner = cls.until_changed(Folder.files_and_folders, folder)
-            states |= cls.states_under(inner)
-        return states
+            stamps |= cls.stamps_under(inner)
+        return stamps
 
     @classmethod
     def until_changed(cls, load: Callable[[str], T], path: str) -> T:
         """Return what `load` makes of a path, loading again only if that has changed."""
-        state = cls.state_of(path)
-        found: T = cls.loaded(load, path, state) if state else load(path)
+        stamp = cls.settled_stamp(path)
+        found: T = cls.loaded(load, path, stamp) if stamp else load(path)
         return found
 
     @staticmethod
     @lru_cache(maxsize=8192)
-    def loaded(load: Callable[[str], Any], path: str, _state: str) -> Any:
-        """Return what `load` makes of a path, remembered for each `_state` of the file."""
+    def loaded(load: Callable[[str], Any], path: str, _stamp: str) -> Any:
+        """Return what `load` makes of a path, remembered for each `_stamp` of the file."""
         return load(path)
 
 
@@ -7090,26 +7093,27 @@ class CodexCache:
 
     def is_current(self) -> bool:
         """Return whether no file has come or gone since it was saved, and no chat has moved."""
-        states = get_dict(self.saved, "states")
-        if not states or self.saved.get("sources") != self.sources:
+        stamps = get_dict(self.saved, "stamps")
+        if not stamps or not self.files() or self.saved.get("sources") != self.sources:
             return False
-        return all(state and state == FileCache.state_of(path) for path, state in states.items())
+        now = {path: FileCache.settled_stamp(path) for path in stamps}
+        return now == stamps and all(now.values())
 
     def files(self) -> dict[str, list[str]]:
         """Return the saved paths, by folder."""
         files = get_dict(self.saved, "files")
         return {folder: get_list(files, folder) for folder in files}
 
-    def folder_of_each(self) -> dict[str, str]:
-        """Return the saved folders, by path."""
+    def folders(self) -> dict[str, str]:
+        """Return the saved folders, by path. They may be out of date."""
         folders = {}
         for folder, paths in self.files().items():
             folders.update(dict.fromkeys(map(str, paths), folder))
         return folders
 
-    def save(self, files: Mapping[str, list[str]], states: Mapping[str, str]) -> None:
-        """Save the paths by folder. `states` are those of Codex's own folders, taken beforehand."""
-        content = {"sources": self.sources, "states": states, "files": files}
+    def save(self, files: Mapping[str, list[str]], stamps: Mapping[str, str]) -> None:
+        """Save the paths. `stamps` are of the folders that hold them, from before the listing."""
+        content = {"sources": self.sources, "stamps": stamps, "files": files}
         if content != self.saved:
             self.file.write_cache(content)
 
@@ -7133,7 +7137,7 @@ class CodexFiles:
         return list(flattened(map(TranscriptFile.all_under, self.top_folders())))
 
     def in_scope(self, scope: ChatScope, problems: list[str]) -> Iterator[tuple[str, str]]:
-        """Yield a scope's files, each with the folder where it was last used."""
+        """Yield a scope's files, each with the folder that it belongs to."""
         for known, paths in self.by_folder().items():
             if os.path.isdir(known) and not scope.owns(known):
                 continue
@@ -7146,9 +7150,9 @@ class CodexFiles:
                         yield path, folder
 
     def folder_now(self, path: str, known: str, scope: ChatScope) -> str:
-        """Return the folder where a file was last used. If that is gone, it is where it began.
+        """Return a file's folder: the `known` one, from `by_folder`, or else its last turn's.
 
-        `known` is the folder that `by_folder` has it under.
+        If that folder is gone, a chat belongs where it began.
         """
         folder = known
         if not folder and path.endswith(".jsonl"):
@@ -7163,13 +7167,13 @@ class CodexFiles:
         cache = CodexCache(self.top_folders(), indexes)
         if cache.is_current():
             return cache.files()
-        states = FileCache.states_under(self.top_folders())
-        folders = self.folder_of_each(indexes, cache.folder_of_each())
+        stamps = FileCache.stamps_under(self.top_folders())
+        folders = self.folder_of_each(indexes, cache.folders())
         files: dict[str, list[str]] = defaultdict(list)
         for path, folder in folders.items():
             files[folder].append(path)
         if len(folders) > self.FEW_FILES:
-            cache.save(files, states)
+            cache.save(files, stamps)
         return files
 
     def folder_of_each(self, indexes: Sequence[str], cached: Mapping[str, str]) -> dict[str, str]:
@@ -7201,7 +7205,8 @@ class CodexFiles:
         query = "SELECT json_group_object(id, cwd) FROM threads"
         found = []
         entries = Folder(self.agent.root()).entries()
-        for entry in sorted(entries, key=lambda entry: entry.name):
+        oldest_first = sorted(entries, key=lambda entry: (len(entry.name), entry.name))  # 9, 10
+        for entry in oldest_first:
             if re.fullmatch(r"state_\d+\.sqlite", entry.name):
                 file = SqliteFile(entry.path)
                 with suppress(sqlite3.Error), closing(file.connect_read_only()) as index:
@@ -13158,9 +13163,9 @@ class Mentions:
         for path in self.files_named(names):
             found[path] = NoteFiles.hash_in(tree, path)
         return {
-            path: content
-            for path, content in found.items()
-            if content and path == well_formed(path) and not path.startswith(".context/")
+            path: its_hash
+            for path, its_hash in found.items()
+            if its_hash and path == well_formed(path) and not path.startswith(".context/")
         }
 
     def files_named(self, names: Sequence[str]) -> Iterator[str]:
@@ -16695,7 +16700,7 @@ class Scorer:
             yield Candidate(worth + own, [piece])
 
     def cut_up(self, index: int) -> list[Piece]:
-        """Return a message as runs of whole sentences, each long enough to say something."""
+        """Return a message's first MOST_SENTENCES, in runs long enough to say something."""
         text = self.selection.text(index)
         if len(text) <= self.SHORT:
             return [self.selection.whole(index)]
@@ -24187,36 +24192,36 @@ class Sequels:
         # `acm resume --in` counts as a sequel, until the chat that it has started is known.
         if any(key.agent != PERSON for key in sequels):
             sequels = {key: at for key, at in sequels.items() if key.agent != PERSON}
-        for key, joined in sequels.items():
+        for key, joined_at in sequels.items():
             mark = self.told.sequels.get(key, {})
-            is_new = joined > mark.get("joined", 0)
+            is_new = joined_at > mark.get("joined", 0)
             if is_new or (is_prompt and mark["stamp"] != SqliteFile(mark["path"]).stamp()):
-                self.tell(key, joined, bulletin)
+                self.tell(key, joined_at, bulletin)
 
-    def tell(self, key: ChatKey, joined: float, bulletin: Bulletin) -> None:
+    def tell(self, key: ChatKey, joined_at: float, bulletin: Bulletin) -> None:
         """Add what is new of one sequel, and mark that as told if it fits."""
         call = self.call
         mark = self.told.sequels.get(key, {})
-        handed_back = call.threads.continuations_of(key).get(call.caller.chat, 0)
-        since = max(mark.get("until", 0), handed_back)
+        handed_back_at = call.threads.continuations_of(key).get(call.caller.chat, 0)
+        since = max(mark.get("until", 0), handed_back_at)
         chat = self.readable(key)
         path = chat.path if chat else ""
         stamp = SqliteFile(path).stamp()
         events: list[Event] = []
         details = []
         if chat:
-            since, events = self.untold(chat, since, joined)
+            since, events = self.untold(chat, since, joined_at)
             details = self.details(chat, events, since)
-        is_new = joined > max(mark.get("joined", 0), handed_back)
+        is_new = joined_at > max(mark.get("joined", 0), handed_back_at)
         if is_new or details:
-            opening = self.opening(key, joined, is_new)
+            opening = self.opening(key, joined_at, is_new)
             # With nothing new to fetch, the advice would have two chats resume each other for ever.
-            if details or not handed_back:
+            if details or not handed_back_at:
                 opening += f" {self.way_to_rest(chat)}"
             if not bulletin.add(opening, *details):
                 return
         until = max([since, *(event.at for event in events)])
-        self.told.sequels[key] = {"joined": joined, "until": until, "path": path, "stamp": stamp}
+        self.told.sequels[key] = {"joined": joined_at, "until": until, "path": path, "stamp": stamp}
 
     def readable(self, key: ChatKey) -> Chat | None:
         """Return a chat, if its agent still has it and the caller may see it."""
@@ -24226,30 +24231,30 @@ class Sequels:
         chat = Chats(call.store, call.scope, problems=[]).get(key)
         return chat if chat and chat.path else None
 
-    def untold(self, chat: Chat, since: float, joined: float) -> tuple[float, list[Event]]:
+    def untold(self, chat: Chat, since: float, joined_at: float) -> tuple[float, list[Event]]:
         """Return the time up to which a chat needs no telling, and its events after that.
 
         `since` is 0 the first time. Events that have no times are told only then.
         """
-        events = Chats.recent_events(chat, since or joined - DAY)
-        start = since or self.start_of_sitting(events, joined)
+        events = Chats.recent_events(chat, since or joined_at - DAY)
+        start = since or self.start_of_sitting(events, joined_at)
         return start, [event for event in events if event.at > start or not (event.at or since)]
 
-    def start_of_sitting(self, events: Sequence[Event], joined: float) -> float:
+    def start_of_sitting(self, events: Sequence[Event], joined_at: float) -> float:
         """Return a time just before the run of prompts in which a chat took another over."""
-        latest = joined + self.HOOK_LEAD
+        latest = joined_at + self.HOOK_LEAD
         prompts = [event.at for event in events if event.opens_turn and 0 < event.at <= latest]
-        start = prompts.pop() if prompts else joined
+        start = prompts.pop() if prompts else joined_at
         while prompts and start - prompts[-1] < self.LONG_PAUSE:
             start = prompts.pop()
         return start - 1
 
     @staticmethod
-    def opening(key: ChatKey, joined: float, is_new: bool) -> str:
+    def opening(key: ChatKey, joined_at: float, is_new: bool) -> str:
         """Return the line which says that the chat has been continued, or that it still is."""
         where = "another agent" if key.agent == PERSON else key.agent
         if is_new:
-            return f"- This chat was continued in {where}, {time_ago(joined)}."
+            return f"- This chat was continued in {where}, {time_ago(joined_at)}."
         return f"- The work has gone on in {where}."
 
     @staticmethod

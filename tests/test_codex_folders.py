@@ -31,6 +31,15 @@ def test_an_index_that_lags_hides_no_chat(acm, project, home, tmp_path):
     assert listing(acm).keys() == {indexed.id, fresh.id}
 
 
+def test_of_two_indexes_the_one_with_the_higher_version_counts(acm, project, home, tmp_path):
+    before = make_repo(tmp_path / "before")
+    chat = CodexChat(before, turns("moved"))
+    for version, folder in [(9, before), (10, project)]:
+        with database(home / f".codex/state_{version}.sqlite") as db:
+            samples.index_threads(db, [{"id": chat.id, "cwd": str(folder)}])
+    assert listing(acm).keys() == {chat.id}
+
+
 @pytest.fixture
 def many_elsewhere(acm, home, tmp_path):
     """More chats than Codex's index ever lacks, so that acm caches their folders."""
@@ -114,6 +123,9 @@ def test_while_nothing_changes_the_cache_alone_says_which_files_there_are(acm, h
     del saved["files"][str(settled.folder)]
     cache.write_text(json.dumps(saved))
     assert not listing(acm)
+    del saved["files"]  # which is plainly damage
+    cache.write_text(json.dumps(saved))
+    assert listing(acm).keys() == {settled.id}
 
 
 @pytest.mark.parametrize("days_ago", [0, 3, 400])
