@@ -83,6 +83,7 @@ Glossary
     event         one thing said or done in a chat. Its position counts from 1; its slot is its id
                   in the archive, which also tells its project and its chat.
                   Its kind is one of `SAID`, such as user, or of `ACTIONS`, such as edit.
+                  An attempt is an action that was refused, came to nothing, or has no result.
     signal        what else a transcript tells, such as that a turn has ended; it is not stored
     happening     an event or a signal
     call          a `Call` is one request to acm. In a transcript, it is a model's use of any tool.
@@ -109,8 +110,8 @@ Glossary
     tree          the path of one of a project's worktrees; the project's root is its main worktree
     session       what acm knows of a chat that has called it; its table is members
     thread        one piece of work, which may pass through several chats.
-                  Its timeline has what happened in it. It is listed, for others to hear of, once
-                  it joins two chats or a caller chooses or names it.
+                  Its timeline has what happened in it. A thread is listed, for others to hear of,
+                  once it joins two chats or a caller chooses or names it.
     hook          a command that an agent runs by itself, as when a chat starts or before an edit.
                   A plugin is JavaScript that runs them, for an agent that has no hooks of its own.
     launcher      a few lines of Python that start this file from cached bytecode. Setup writes one
@@ -146,7 +147,8 @@ Glossary
     at source     in an agent's own files, as against in the archive
     handoff       what the next agent needs in order to go on from a chat; in Markdown, a briefing
     milestone     an action whose effect outlasts the chat, such as a commit or a pull request
-    shortlist     those of a long chat's events from which its handoff is chosen
+    shortlist     those of a long chat's events from which its handoff is chosen. In a search, it
+                  is the texts that are worth ranking.
     job           a task delegated to another agent; its worker is the run of that agent, and its
                   supervisor the acm process that sees it through. A job is said to be:
                     active                if it is queued or running
@@ -208,8 +210,8 @@ erase a note, a chat or a job's work, or change a setting. But if the user has s
 keep_days, a tool that indexes chats also erases the copies that those settings forbid, and it may
 delete a job's log that names such a chat.
 A note that a model corrects or retracts stays in its history.
-A model with a shell can run any acm command that its agent lets it. acm refuses those that erase,
-import, restore or change settings to a job's worker, always, and to no other model.
+A model with a shell can run any acm command that its agent lets it. A job's worker is always
+refused the commands that erase, import, restore or change settings. Other models are not.
 
 It reads the project's files, the table of processes, and the agents' settings, chats and memories;
 and whatever the user has it import or restore.
@@ -640,7 +642,7 @@ def parse_value(text: str) -> Any:
         return None
 
 
-def json_text(literal: str) -> str:
+def unescape_json(literal: str) -> str:
     """Return the text that the inside of a JSON string stands for, or "" if it is malformed."""
     return get_str(parse_value(f'"{literal}"'))
 
@@ -4414,10 +4416,10 @@ class Event(NamedTuple):
             return "assistant"
         return self.kind
 
-    def marks(self) -> Json:
+    def qualifiers(self) -> Json:
         """Return the keys that say what a message is, where its role does not."""
         if self.n >= ABANDONED:
-            return {"abandoned": True, **self._replace(n=0).marks()}
+            return {"abandoned": True, **self._replace(n=0).qualifiers()}
         if self.kind == "report":
             return {"author": self.detail}
         if self.kind == "proposal":
@@ -4438,7 +4440,7 @@ class Event(NamedTuple):
     def entry(self) -> Json:
         """Return its JSON for a handoff, to which the caller adds its chat and its position."""
         if self.kind in (*SAID, "plan"):
-            return {"role": self.role(), **self.marks(), "text": self.text}
+            return {"role": self.role(), **self.qualifiers(), "text": self.text}
         if self.kind == "attempt":
             return drop_empty(tried=self.text, outcome=self.detail)
         return drop_empty(**{self.kind: self.text}, exit=self.code, output=self.detail)
@@ -5047,7 +5049,7 @@ class MemoryFile:
         text = " ".join(unmarked.split())
         if re.fullmatch(r'".*"', text):
             quoted = text[1:-1]
-            return json_text(quoted) or quoted.replace('\\"', '"')
+            return unescape_json(quoted) or quoted.replace('\\"', '"')
         if re.fullmatch("'.*'", text):
             return text[1:-1].replace("''", "'")
         return "" if text in ("null", "~") else text
@@ -5463,7 +5465,7 @@ class TranscriptFile(File):
         following = self.read_bytes(reach, offset)
         text = following.decode(errors="replace").partition("\n")[0]
         found = re.search(rf'"{key}": ?"((?:[^"\\]|\\.)*)"', text)
-        return json_text(found[1]) if found else ""
+        return unescape_json(found[1]) if found else ""
 
 
 @contextmanager
@@ -6475,7 +6477,7 @@ class Integration:
         text = File(self.hook_file(install)).read_text()
         # "command": "…" in JSON, or command = "…" in TOML
         literals = re.findall(r'(?:command|bash)"?\s*[:=]\s*"((?:[^"\\\n]|\\.)*)"', text)
-        lines = unique(map(json_text, literals))
+        lines = unique(map(unescape_json, literals))
         found = []
         for line, event in product(lines, unique(self.hooks.values())):
             if f" hook {event} --harness {self.agent.name}" in line:
@@ -7047,7 +7049,7 @@ class CodexParser(LineParser):
     @staticmethod
     def javascript_text(literal: str) -> str:
         """Return the text that the inside of a JavaScript string stands for, more or less."""
-        return json_text(literal) or literal.replace("\\", "")
+        return unescape_json(literal) or literal.replace("\\", "")
 
     @staticmethod
     def script(command: Any) -> str:
@@ -7267,7 +7269,7 @@ class CodexFiles:
             form = "paginated"
         else:
             form = "legacy"
-        return Rollout(chat_id, json_text(folder[1]), form, started)
+        return Rollout(chat_id, unescape_json(folder[1]), form, started)
 
 
 class CodexReader(Reader):
@@ -11121,12 +11123,12 @@ class Call:
         caller: Caller,
         frontend: Frontend = NO_FRONTEND,
         *,
-        is_chosen: bool = True,
+        chose_folder: bool = True,
         is_hurried: bool = False,
         project: str = "",
         problems: list[str] | None = None,
     ) -> None:
-        """`is_chosen` is False if the folder is only where the caller's program happened to start.
+        """`chose_folder` is False if the caller's program only happened to start in the folder.
 
         `project` is given where it is known already, as for a job. A call that `is_hurried` takes
         the one that its worktree was last seen in.
@@ -11135,7 +11137,7 @@ class Call:
         self.folder: Final = folder
         self.caller: Final = caller
         self.frontend: Final = frontend
-        self.has_no_project: Final = not is_chosen and Checkout.is_no_project(folder)
+        self.has_no_project: Final = not chose_folder and Checkout.is_no_project(folder)
         self.known_project: Final = project
         self.is_hurried: Final = is_hurried
         self.problems: Final = [] if problems is None else problems  # the caller is told of these
@@ -11151,7 +11153,7 @@ class Call:
             self.folder,
             caller,
             self.frontend,
-            is_chosen=not self.has_no_project,
+            chose_folder=not self.has_no_project,
             problems=self.problems,
         )
 
@@ -18396,7 +18398,7 @@ class Jobs:
     @classmethod
     def of(cls, store: Store) -> Jobs:
         """Return the jobs as a process sees them that has no caller and no project."""
-        return cls(Call(store, os.sep, Caller(NOBODY), is_chosen=False))
+        return cls(Call(store, os.sep, Caller(NOBODY), chose_folder=False))
 
     @property
     def db(self) -> Database:
@@ -22163,7 +22165,7 @@ class Supervision:
         supervisor.supervise()
         turn.release(self.store)
 
-    def go_on_in_pane(self, panes: Panes) -> None:
+    def run_in_pane(self, panes: Panes) -> None:
         """See a job through in view of the user, who can answer its questions here."""
         jobs = Jobs.of(self.store)
         job = jobs.get(self.job_id)
@@ -23242,7 +23244,7 @@ class Search:
             kind="chat",
             by=copy.key.agent,
             role=event.role(),
-            **event.marks(),
+            **event.qualifiers(),
             at=iso_time(event.at),
             text=event.full_text(),
             project=self.call.projects.present_folder(copy.folder) if self.everywhere else "",
@@ -26439,8 +26441,9 @@ class TomlText(SettingsText):
         return self.text.startswith("[[", statement.start)
 
     def unquoted(self, text: str) -> str:
+        """Return the text of a key or a string. Only double quotes allow escapes."""
         if text.startswith('"'):
-            return json_text(text[1:-1])
+            return unescape_json(text[1:-1])
         return text.strip("'")
 
     def end_of(self, at: int) -> int:
@@ -30079,7 +30082,7 @@ class MessagePage:
         If a single message was asked for, its neighbours are cut short or dropped to fit the page.
         """
         views = [
-            drop_empty(n=event.n, role=event.role(), **event.marks(), text=event.full_text())
+            drop_empty(n=event.n, role=event.role(), **event.qualifiers(), text=event.full_text())
             for event in events
         ]
         if self.is_single and json_size(views) > PAGE_BYTES:
@@ -31881,8 +31884,13 @@ def watch(call: Call, job: str = "") -> Json:
         return Watcher(call).follow_job(call.jobs.find(job).id)
     shown: list[str] = []
     while True:
-        is_chosen = not call.has_no_project
-        afresh = Call(call.store, call.folder, call.caller, call.frontend, is_chosen=is_chosen)
+        afresh = Call(
+            call.store,
+            call.folder,
+            call.caller,
+            call.frontend,
+            chose_folder=not call.has_no_project,
+        )
         lines = Watcher.screenful(redact_remembered(Watcher(afresh).overview()))
         if lines != shown:
             Watcher.redraw(lines)
@@ -32427,8 +32435,8 @@ class Server(Protocol):
         if not os.path.exists(store.lease_path(self.name)):
             with suppress(OSError):
                 Lease(store.lease_path(self.name)).take_lease()
-        is_chosen = bool(given or self.options.repo)
-        call = Call(store, folder, caller, frontend, is_chosen=is_chosen)
+        chose_folder = bool(given or self.options.repo)
+        call = Call(store, folder, caller, frontend, chose_folder=chose_folder)
         return Employment.as_worker_if_any(call)
 
     def client_agent(self, client: str) -> Agent | None:
@@ -32541,7 +32549,7 @@ class Hook:
         key = ChatKey.of(agent.name, well_formed(given.chat) or SHELL_CHAT)
         caller = Caller(key)
         folder = given.folder or options.folder()
-        self.call = Call(store, folder, caller, is_chosen=False, is_hurried=self.is_quick)
+        self.call = Call(store, folder, caller, chose_folder=False, is_hurried=self.is_quick)
 
     @classmethod
     def run(cls, options: Options, arguments: Sequence[str]) -> NoReturn:
@@ -33391,7 +33399,8 @@ class CommandLine:
             with file_errors_explained():
                 store = options.effective_store()
                 caller = options.shell_caller()
-                call = Call(store, options.folder(), caller, frontend, is_chosen=bool(options.repo))
+                folder = options.folder()
+                call = Call(store, folder, caller, frontend, chose_folder=bool(options.repo))
                 result = op.perform(Employment.as_worker_if_any(call), given)
         finally:
             frontend.progress("")  # which wipes its line
@@ -33475,7 +33484,7 @@ class Plumbing(Command):
         store = Store(options.home, options.profile)
         job_id, *flags = arguments
         if first_of(flags) == "--pane":
-            Supervision(store, job_id).go_on_in_pane(PANES[flags[1]])
+            Supervision(store, job_id).run_in_pane(PANES[flags[1]])
         else:
             Supervision(store, job_id).run()
 
