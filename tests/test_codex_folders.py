@@ -73,7 +73,7 @@ def test_cached_folders_hide_no_new_chat_and_keep_no_deleted_one(
 
 @pytest.mark.parametrize(
     "damage",
-    ['{"half', "[1]", '{"files": {"/work": [7, []], "/x": 7}, "states": 7}', "folder", "flat"],
+    ['{"half', "[1]", '{"files": {"/work": [7, []], "/x": 7}, "stamps": 7}', "folder", "flat"],
 )
 def test_a_damaged_cache_of_folders_changes_nothing(acm, project, home, many_elsewhere, damage):
     own = CodexChat(project, turns("own"))
