@@ -68,9 +68,8 @@ def process(pid):
             if line := (folder / "cmdline").read_bytes():
                 command = os.fsdecode(line).replace("\0", " ").strip()
                 return Process(pid, int(parent), command, os.readlink(folder / "cwd"))
-            time.sleep(
-                EXEC_POLL_SECONDS
-            )  # it has no command line in the middle of an exec or an exit
+            # It has no command line in the middle of an exec or an exit.
+            time.sleep(EXEC_POLL_SECONDS)
     return None
 
 

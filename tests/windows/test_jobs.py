@@ -140,9 +140,8 @@ def test_after_a_power_cut_no_process_is_killed_for_its_pid(acm, machine, home, 
     machine.switch_on()
     bystander = machine.start(machine.python, "-uc", "import os; print(os.getpid()); input()")
     pid = int(bystander.stdout.readline())
-    sql(
-        state, "UPDATE jobs SET processes = ?", json.dumps({pid: ""})
-    )  # as the first release has it
+    recorded = json.dumps({pid: ""})  # as the first release has it
+    sql(state, "UPDATE jobs SET processes = ?", recorded)
     assert acm.json("read", job)["state"] == "failed"
     assert bystander.poll() is None
 
