@@ -38,8 +38,9 @@ The sections stand in this order, and each uses only those above it:
                 CONTEXT.md; showing a thread, whose name may have been taken from a note
     Chats       what is done with the values from Agents, for all agents at once: finding, listing,
                 excluding and citing chats; the archive, its salvage; gathering memories and usage
-    Handoff     choosing what the next agent needs, down to a message's sentences; which commands
-                passed or failed, and the state of git; writing that as Markdown or as a file
+    Handoff     scoring and selecting what the next agent needs, down to a message's sentences;
+                which commands passed or failed, and the state of git; writing that as Markdown or
+                as a file
     Jobs        tasks, briefs, workers, the supervisor, evidence, diffs, reviews, worktrees and the
                 user's untracked files in them, merges, panes; delegating, and waiting for jobs
     Search      a question, with the dates that it names; ranking the documents, memories and chats
@@ -62,9 +63,9 @@ The sections stand in this order, and each uses only those above it:
 Every transcript, and every job's live output, becomes the same stream of `Event`s. Every request
 becomes a `Call`. Each table has one class that holds its SQL, and the call has a property for each
 such class, as in call.holds.release(paths). Those properties are the one exception to the order of
-sections, since some name a class further down. Only what is done to all `TABLES`, such as erasing
-and importing, goes across the tables. A chat that has grown is read on from a `Bookmark`, and read
-again only if its past has changed.
+sections, since some name a class further down. Only work that spans the `TABLES`, such as erasing,
+importing and moving a project's rows, has SQL elsewhere. A chat that has grown is read on from a
+`Bookmark`, and read again only if its past has changed.
 
 A function outside a class either is a tool or a command, and is then marked @operation, or only
 works something out, as of a text, a time or a path. The exceptions are `main` and
@@ -147,6 +148,7 @@ Glossary
     at source     in an agent's own files, as against in the archive
     handoff       what the next agent needs in order to go on from a chat; in Markdown, a briefing
     milestone     an action whose effect outlasts the chat, such as a commit or a pull request
+    story         a chat with those that it continued and the others in its thread, each as a `Part`
     shortlist     those of a long chat's events from which its handoff is chosen. In a search, it
                   is the texts that are worth ranking.
     job           a task delegated to another agent; its worker is the run of that agent, and its
@@ -208,7 +210,7 @@ The tools can change the user's files in three ways:
 The command `acm resume` can write a file or start an agent; the tool resume cannot. No tool can
 erase a note, a chat or a job's work, or change a setting. But if the user has set exclude or
 keep_days, a tool that indexes chats also erases the copies that those settings forbid, and it may
-delete a job's log that names such a chat.
+delete a job's brief, log and saved diff if they name such a chat.
 A note that a model corrects or retracts stays in its history.
 A model with a shell can run any acm command that its agent lets it. A job's worker is always
 refused the commands that erase, import, restore or change settings. Other models are not.
@@ -249,16 +251,17 @@ It runs:
   - ps, where there is no /proc.
   - a shell only to start acm (in a pane, at a supervisor's death, or as a hook that doctor tries),
     and to detach acm or herdr from the caller. acm passes no text of a model's to a shell.
-    On Windows a second Python does the detaching, and acm starts an agent's program directly, never
-    through its .cmd file.
+    On Windows a second Python does the detaching. There acm never starts an agent through its .cmd
+    file, but runs what that would run, which may be node.
   It ends only its own jobs' processes (`ProcessGuard.close`, `Jobs.end_abandoned`), and a program
   that it has started itself, if that takes too long.
 
 A job's worker is the greatest risk here, as it is an agent that nobody watches:
   - Models start and merge jobs with the tools delegate and job. Setup has the agent ask the user
     before either, unless it is given --trust-delegate. An agent that the user runs with its
-    approvals turned off may not ask. A model with a shell can also run `acm delegate`, `acm job`,
-    `acm forget --yes` or `acm config`: only its agent's approval of commands stands in the way.
+    approvals turned off may not ask. A model with a shell, if it is no worker, can also run
+    `acm delegate`, `acm job`, `acm forget --yes` or `acm config`: only its agent's approval of
+    commands stands in the way.
   - A worker is refused those two tools, and `acm delegate` and `acm job`, unless the user has
     raised the setting max_depth. That is no sandbox: a worker whose agent lets it run any command
     can start another agent itself.
@@ -290,8 +293,8 @@ It writes:
     allow all its tools but delegate and job, instructions for Copilot and Cursor, and with
     --statusline a status line if there is none. Setup also writes the launcher that these start,
     ~/.config/acm/launcher.py; a project's entries start acm from PATH instead. A Kilo that has
-    never run also gets the file .bash-permission-migrated. Without that, it would take the new
-    settings for an earlier user's, and stop asking before shell commands.
+    never run also gets the file .bash-permission-migrated. If Kilo first finds settings without
+    that file, it treats the user as a long-time one, and stops asking before shell commands.
     In every agent's settings the other bytes stay unchanged. Each file is first backed up in the
     state folder, and --dry-run lists every file and change.
   - after `acm share`, CONTEXT.md, .gitignore and .gitattributes in the project's .context folder;
@@ -345,7 +348,9 @@ It deletes:
     which puts a backup in the memory's place.
     If the user sets exclude or keep_days, the copies of chats that ran in those folders, or are
     over that age, go at once and at each later indexing. Notes stay, but lose their quotations.
-    Any job's log that names something erased is deleted too: `Eraser.wipe`.
+    Forget and those two settings also delete the log of faults; the brief and log of any job whose
+    files hold the id of something erased; and that job's saved diff, if the id is there:
+    `Eraser.wipe`. The job's work stays, in its worktree or the user's files.
     Otherwise the databases keep everything for ever: a short note after its week too, and the copy
     of a chat that its agent has deleted. A restore first makes a backup, in the state folder.
     Nothing is erased from backups, CONTEXT.md files, or damaged databases that were moved aside:
@@ -364,7 +369,8 @@ It sends:
     The user gets no further question about that. To a worker, acm refuses other projects.
     `acm config agents` says which agents may see a project's chats; until then, all may.
     `acm config exclude` says which folders' chats none may see, and deletes acm's copies of them.
-    Both cover the agents' memories too. Neither hides a note, even one that came from such a chat.
+    Both cover the agents' memories too. Neither hides a note, even one that came from such a chat,
+    but both hide the messages that it cites.
   - what a job's worker reads, which goes to that agent's vendor unredacted, as in any other chat.
     Its brief goes there too, with a read-only job's diff. The brief of a tidying job quotes the
     project's chats, so only an agent that may see them is given one.
@@ -3740,7 +3746,11 @@ class ProjectRows:
                 self.db.run(moving, to, self.project, tree, before)
 
     def move_all(self, to: str) -> None:
-        """Give everything to another project, and end this one."""
+        """Give its rows in each table that names a project to another, and end this project.
+
+        Where the other has such a row already, a session is dropped, and a record loses the key
+        that keeps it from being written twice.
+        """
         for table in TABLES:
             if table.written_in:
                 moving = f"UPDATE OR IGNORE {table.name} SET project = ? WHERE project = ?"
@@ -3748,7 +3758,7 @@ class ProjectRows:
         clashing = "UPDATE records SET project = ?, event_key = NULL WHERE project = ?"
         self.db.run(clashing, to, self.project)
         self.db.run("DELETE FROM members WHERE project = ?", self.project)
-        self.copy_choices(to)
+        self.copy_settings_and_endings(to)
         self.db.run("DELETE FROM projects WHERE id = ?", self.project)
 
     def move_written_in(self, trees: Sequence[str], to: str) -> None:
@@ -3768,9 +3778,9 @@ class ProjectRows:
         for name in ("timeline", "members"):  # a thread is in one project only
             foreign = f"project != (SELECT project FROM threads WHERE id = {name}.thread)"
             self.db.run(f"UPDATE OR REPLACE {name} SET thread = '' WHERE {foreign}")
-        self.copy_choices(to)
+        self.copy_settings_and_endings(to)
 
-    def copy_choices(self, to: str) -> None:
+    def copy_settings_and_endings(self, to: str) -> None:
         """Give another project this one's settings, and its endings of a CONTEXT.md's notes."""
         settings = "SELECT ?, key, value FROM settings WHERE place = ? AND value != ''"
         self.db.run(f"INSERT OR IGNORE INTO settings {settings}", to, self.project)
@@ -7207,7 +7217,8 @@ class CodexFiles:
         query = "SELECT json_group_object(id, cwd) FROM threads"
         found = []
         entries = Folder(self.agent.root()).entries()
-        oldest_first = sorted(entries, key=lambda entry: (len(entry.name), entry.name))  # 9, 10
+        # By length first, so that state_9 comes before state_10.
+        oldest_first = sorted(entries, key=lambda entry: (len(entry.name), entry.name))
         for entry in oldest_first:
             if re.fullmatch(r"state_\d+\.sqlite", entry.name):
                 file = SqliteFile(entry.path)
@@ -8782,8 +8793,8 @@ class OpenCodeParser:
                 yield from Event.exchange(get_str(question, "question"), answer, call.at)
         elif call.tool == "apply_patch" and get_list(details, "files"):
             for file in details["files"]:
-                paths = [get_str(file, "filePath"), get_str(file, "movePath")]
-                yield from Event.edits(paths, call.at)
+                before_and_after = [get_str(file, "filePath"), get_str(file, "movePath")]
+                yield from Event.edits(before_and_after, call.at)
         elif paths and re.search(self.PLAN_FILE, paths[0]):
             yield PlanDrafted.by_call(call.arguments, call.at)
         else:
@@ -12731,7 +12742,9 @@ class Notes:
             kinds = {(note.tier, note.scope, note.section) for note in (twin, draft)}
             endings = self.call.endings.leading_to(twin.id)
             replaced = {ending.note for ending in endings}
-            if len(olds) > 1:  # `to_replace` has found the twin as well
+            # On a correction's retry, `olds` has the twin beside the notes that it names, since
+            # `to_replace` adds any note of the same text. A twin that is alone there is to go.
+            if len(olds) > 1:
                 replaced.add(twin.id)
             replaces_the_same = all(old.id in replaced for old in olds)
             if is_same_author and len(kinds) == 1 and replaces_the_same:
@@ -13945,7 +13958,11 @@ class ContextParser:
         return parser.entries(MarkdownFile(path).read_strictly())
 
     def entries(self, text: str) -> list[Entry]:
-        """Return a CONTEXT.md's entries."""
+        """Return a CONTEXT.md's entries.
+
+        Where two have the same words, git's merge may keep those only once. The entry that has lost
+        them finds them again by the checksum in its comment.
+        """
         conflict_marker = r"(?m)^(?:[<>|]{7}(?: .*)?|={7})\n"
         # YAML at the top, between two lines of ---
         front_matter = r"\A---[ \t]*\n(?:.*\n){0,200}?(?:---|\.\.\.)[ \t]*\n"
@@ -17333,7 +17350,7 @@ class Handoff:
         self.transcript = transcript
         self.story = Story(call, Part(chat, transcript.events, left_out))
         parts = self.story.work()
-        self.events = list(flattened(part.events for part in parts))
+        self.events = list(flattened(part.events for part in parts))  # its sources' too
         self.short_paths: dict[str, str] = {}
 
     def result(self, about: str = "", warnings: Sequence[str] = ()) -> Json:
@@ -18500,14 +18517,14 @@ class Jobs:
             return self.get(self.call.caller.job)
         return None
 
-    def own(self, only_open: bool = True) -> list[Job]:
+    def own(self, only_awaited: bool = True) -> list[Job]:
         """Return the latest jobs of the calling chat and of those it continued, oldest first.
 
-        `only_open` keeps those that are unfinished, or whose result the caller has not had.
+        `only_awaited` keeps those that are unfinished, or whose result the caller has not had.
         """
         callers = self.call.threads.lineage(self.call.caller.chat)
         condition = f"caller IN ({placeholders(callers)})"
-        if only_open:
+        if only_awaited:
             condition += f" AND {self.IS_AWAITED}"
         latest = f"{condition} ORDER BY queued DESC LIMIT {MOST_WAITING}"
         return self._select_here(latest, *callers)[::-1]
@@ -25018,10 +25035,10 @@ class Eraser:
         names = [ChatKey(key).id or key for key in keys]
         folder = self.store.path("jobs")
         naming = [name for name in FileTree(folder).files() if File(folder, name).holds_any(names)]
-        told = {name.partition(".")[0] for name in naming}  # jobs that may have repeated them
+        jobs_naming = {name.partition(".")[0] for name in naming}
         for entry in Folder(folder).entries():
             job_id, _, suffix = entry.name.partition(".")
-            may_repeat_them = job_id in told and suffix != "diff"
+            may_repeat_them = job_id in jobs_naming and suffix != "diff"
             if job_id in names or entry.name in naming or may_repeat_them:
                 JobLog.remove(entry)
         File(self.store.path(FAULT_LOG)).delete()
@@ -26943,7 +26960,10 @@ class Setup:
 
     @staticmethod
     def program_folders() -> list[str]:
-        """Return the folders of the programs that acm starts, in the order of PATH."""
+        """Return the folders of the programs that acm starts, and of node, which agents need.
+
+        They are in the order of PATH.
+        """
         agent_programs = (runner.program for runner in RUNNERS.values())
         programs = ["git", "node", *PANES, *agent_programs]
         found = map(SearchPath().find, programs)
@@ -30151,7 +30171,7 @@ def index_chats(call: Call, everywhere: bool = False, background: bool = False) 
     lease = Lease(call.store.lease_path(f"index-{whose}"))
     if background and not Deadline(seconds=5).wait_for(lambda: not lease.is_held(), interval=0.25):
         return {}
-    with open(lease.take_lease(), "rb"):
+    with open(lease.take_lease(), "rb"):  # closing it ends the lease
         chats = Chats(call.store, scope, call.problems)
         # This list gets no name: kept to the end, it would add 6 MB for 10,000 chats.
         Eraser(call).enforce_settings(list(Chats.at_source(scope, problems=[]).values()))
@@ -31017,7 +31037,7 @@ def delegate_wait(call: Call, seconds: float | None = None) -> Json:
     jobs = own or adopted
     is_for_person = call.frontend.lays_out and call.caller.is_person
     if not jobs and not is_for_person:
-        jobs = call.jobs.own(only_open=False)[-most_ended:]
+        jobs = call.jobs.own(only_awaited=False)[-most_ended:]
     if not jobs:
         advice = Advice("This chat has no jobs.", "No job is at work. `acm jobs` lists them.")
         return {"next": advice}
