@@ -6,8 +6,8 @@ LINTERS := ruff==0.17.8 mypy==1.19.1
 VENV := .venv/$(shell $(PYTHON) -c 'import platform; print(platform.python_version())')
 LINT := .venv/lint
 PYTEST := $(VENV)/bin/python -m pytest
-# Twice the cores, as many tests spend their time waiting.
-WORKERS ?= $(shell $(PYTHON) -c 'import os; print(2 * os.cpu_count())')
+# Three times the cores, as many tests spend their time waiting.
+WORKERS ?= $(shell $(PYTHON) -c 'import os; print(3 * os.cpu_count())')
 QUICK := structure compatibility notes context holds search chats resume reader_codex reader_claude
 JOBS := tests/test_job*.py tests/test_failover.py tests/test_panes.py tests/test_calling_chat.py
 
