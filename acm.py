@@ -32,7 +32,7 @@ The sections stand in this order, and each uses only those above it:
                 tell which of its chats is calling. What a tool's call does: which files it edits,
                 whether a command only looks. No other section knows their formats.
     Projects    the `Call`: who makes it, through which `Frontend`, about which project; clones; the
-                tables of projects, sessions, threads, holds and edits
+                tables of projects, sessions, threads and their timelines, holds and edits
     Notes       notes, their endings, files and citations; proposals; the log's records; the index
                 of the words in notes, records and jobs; which notes are on the same subject;
                 CONTEXT.md; showing a thread, whose name may have been taken from a note
@@ -127,8 +127,9 @@ Glossary
     window        the span of one of an agent's usage limits, with how much of it is used
     memories      what agents have saved for themselves, in their own files; acm only reads those
     hold          a chat's claim on a file or a folder, which makes the edit hook refuse other
-                  chats. The tool `context` takes or frees one. It lapses when its chat ends or is
-                  2 hours quiet.
+                  chats. The tool `context` takes or frees the caller's own, and the command
+                  `acm context --release` frees anyone's. It lapses when its chat ends or is 2 hours
+                  quiet.
     note          a saved fact. One whose tier is short is shown for a week, a long one until it is
                   ended: replaced or retracted. A global one holds in every project. One is stale
                   once a file that it mentions has changed. A pinned one comes first.
@@ -24745,7 +24746,10 @@ class RowEraser:
         self.db.run(f"{self.FORGOTTEN} {statement}", *values)
 
     def forget_dependants(self) -> None:
-        """Give tombstones to the jobs and workers' chats that go with what has one."""
+        """Give tombstones to the jobs and workers' chats that go with what has one.
+
+        Their time is 0, for none. Each step counts what the steps before it have forgotten.
+        """
         # A tidying job was given notes and chats word for word.
         quoting = """
             SELECT id, 0 FROM jobs, forgotten
@@ -29695,7 +29699,7 @@ def list_notes(call: Call, stale: bool = False, history: bool = False) -> Json:
     """List the project's notes and the global ones, by section."""
     advice = ""
     if call.has_no_project:
-        call = call.in_folder(call.folder)
+        call = call.in_folder(call.folder)  # so it counts as chosen, even the home folder
         advice = "This folder is no project, so only global notes are listed, if there are any."
     prepare_project(call)
     changed = call.note_files.stale()
@@ -31175,7 +31179,7 @@ class Watcher:
         return [window.view() for window in windows]
 
     def note_count(self) -> str:
-        """Return a line on how many notes hold, or "" if none do."""
+        """Return a line on how many live notes there are, or "" if there are none."""
         count = len(self.call.notes.live_ids())
         stale = len(self.call.note_files.stale())
         if not count:
