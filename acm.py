@@ -104,7 +104,8 @@ Glossary
     alias         what a project is known by. The kinds are:
                     path, worktree  a clone's main worktree, and each of its others
                     remote, inode   its origin, and its birthmark
-                    tree, commit    a birthmark with one of that clone's worktrees or commits
+                    tree, commit    a birthmark, paired with a worktree that its clone has had or
+                                    with its first commit. They tell clones apart.
                     former          a folder that it once had, and that now holds something else
     checkout      where a folder stands: in which worktree, of which repository, on which branch
     scope         of a project, the folders whose chats are its own; of a note, who is to have it
@@ -227,9 +228,9 @@ setup, that is any project in which an agent is used. All projects' at once are 
 commands: `acm index --all`, and `acm search --all`.
 A CONTEXT.md that came with a repository may be a stranger's. A tool that a model calls quotes its
 notes, labelled as the repository's. Hooks and briefs leave them out until the user runs `acm share`
-there, except those that the user or a model has pinned. The file cannot pin one, but a model that
-obeys such a note may: acm cannot tell why a model does that. After `acm share`, all the file's
-notes are trusted, those that are pulled later too.
+there, except those that the user or a model has pinned. A CONTEXT.md cannot pin one, but a model
+that obeys such a note may: acm cannot tell why a model does that. After `acm share`, all its notes
+are trusted, those that are pulled later too.
 It looks for programs on PATH, then where setup found them, and on macOS in `MACS_PROGRAM_FOLDERS`.
 
 It runs:
@@ -268,7 +269,8 @@ A job's worker is the greatest risk here, as it is an agent that nobody watches:
     can start another agent itself.
   - It gets the caller's environment. It works in the caller's folder, unless the job asks for a
     worktree. That is made in the state folder, and gets copies of the user's untracked files too,
-    and of the ignored ones that .worktreeinclude lists.
+    and of the ignored ones that .worktreeinclude lists. Paths in a copied virtual environment are
+    changed to lead into the worktree.
   - Unless its job is read-only, it runs in the mode in which its agent edits files unasked.
     OpenCode, Kilo and pi have no sandbox, so theirs can do all that the user can, unless their own
     settings say no.
@@ -294,8 +296,8 @@ It writes:
     allow all its tools but delegate and job, instructions for Copilot and Cursor, and with
     --statusline a status line if there is none. Setup also writes the launcher that these start,
     ~/.config/acm/launcher.py; a project's entries start acm from PATH instead. A Kilo that has
-    never run also gets the file .bash-permission-migrated. If Kilo first finds settings without
-    that file, it treats the user as a long-time one, and stops asking before shell commands.
+    never run also gets the file .bash-permission-migrated, which keeps it asking before shell
+    commands. Without that, finding settings at its first start would make it allow them all.
     In every agent's settings the other bytes stay unchanged. Each file is first backed up in the
     state folder, and --dry-run lists every file and change.
   - after `acm share`, CONTEXT.md, .gitignore and .gitattributes in the project's .context folder;
@@ -4523,7 +4525,7 @@ class Event(NamedTuple):
     @classmethod
     def attempt(cls, arguments: Any, outcome: str, at: float) -> Event:
         """Return the event for a command or an edit that did not go through."""
-        paths = Tools.paths_in(arguments)
+        paths = AgentTools.paths_in(arguments)
         if paths:
             action = f"edit {', '.join(paths)}"
         else:
@@ -5344,7 +5346,7 @@ class ToolCall:
         self.code = code  # a command's exit code
 
 
-class Tools:
+class AgentTools:
     """One agent's names for the usual tools, as patterns.
 
     In `edit` and `shell`, only "|" is special.
@@ -5558,7 +5560,7 @@ class Agent:
     title: str
     client: str  # is part of the name that its MCP client gives
     fork_of = ""  # an agent whose marks it sets too
-    tools = Tools()
+    tools = AgentTools()
     wait = 45  # seconds that a tool call can safely take
     own_arguments: tuple[str, ...] = ()  # that it adds to every tool, for its own use
     strips_secrets = False  # whether its MCP servers are started without API keys
@@ -6171,7 +6173,7 @@ class RunOutput:
         reason: str = "",
     ) -> None:
         """Note that the agent's own checks denied a call."""
-        paths = ", ".join(Tools.paths_in(arguments))
+        paths = ", ".join(AgentTools.paths_in(arguments))
         what = get_str(arguments, "command") or paths or get_str(arguments, "url")
         action = f"{tool}: {what}" if what else tool
         self.denials.setdefault(call, (action, reason))
@@ -6958,7 +6960,7 @@ class CodexParser(LineParser):
                 yield from self.report(get_str(status, "completed"), at)
         elif name == "apply_patch" or command.startswith("apply_patch"):
             patch = get_str(call, "input") or get_str(arguments, "input")
-            for path in Tools.files_in_patch(patch or command.replace(" *** ", "\n*** ")):
+            for path in AgentTools.files_in_patch(patch or command.replace(" *** ", "\n*** ")):
                 if "Success." in output[: self.HEADING_CHARS]:
                     yield Event("edit", os.path.join(self.folder, path), at)
                 else:
@@ -7651,7 +7653,7 @@ class Codex(Agent):
     name = "codex"
     title = "Codex"
     client = "codex"
-    tools = Tools(edit="Edit|Write|apply_patch")  # as hooks see them
+    tools = AgentTools(edit="Edit|Write|apply_patch")  # as hooks see them
     wait = 240
     strips_secrets = True
     folders = ("CODEX_HOME",)
@@ -7748,7 +7750,7 @@ class ClaudeParser(LineParser):
     every row belongs to the turn in which it was written, and only a prompt's parent is followed.
     """
 
-    TOOLS = Tools(
+    TOOLS = AgentTools(
         edit="Edit|Write|MultiEdit|NotebookEdit",
         shell="Bash|PowerShell",
         todos="TodoWrite",
@@ -8686,7 +8688,7 @@ class Claude(Agent):
 class OpenCodeParser:
     """Turns OpenCode's messages into events. They are alike in its files, tables and output."""
 
-    TOOLS = Tools(
+    TOOLS = AgentTools(
         edit="write|edit|multiedit|apply_patch|patch",
         shell="bash|shell",
         todos="todowrite",
@@ -9315,7 +9317,7 @@ class Kilo(OpenCode):
 class CursorParser(LineParser):
     """One pass over a Cursor chat's messages, which record neither times nor tools' results."""
 
-    TOOLS = Tools(
+    TOOLS = AgentTools(
         edit="Write|StrReplace|Delete|ApplyPatch|Edit",
         shell="Shell",
         folder_key="working_directory",
@@ -9873,7 +9875,7 @@ class Cursor(Agent):
 class GeminiParser(LineParser):
     """One pass over one of Gemini CLI's files, where a message is written again when it changes."""
 
-    TOOLS = Tools(
+    TOOLS = AgentTools(
         edit="write_file|replace",
         shell="run_shell_command",
         todos="write_todos",
@@ -10278,7 +10280,7 @@ class Gemini(Agent):
 class CopilotParser(LineParser):
     """One pass over Copilot's records, which are alike in a transcript and in a run's output."""
 
-    TOOLS = Tools(
+    TOOLS = AgentTools(
         edit="create|edit|apply_patch",
         shell="bash|powershell",
         outside=f".*-|{WEB_TOOL}",  # an MCP tool is SERVER-TOOL
@@ -10661,7 +10663,7 @@ class VSCode(Agent):
 class PiParser(LineParser):
     """One pass over pi's messages, which are alike in a transcript and in a run's output."""
 
-    TOOLS = Tools(edit="write|edit", shell="bash|powershell", outside="mcp__")
+    TOOLS = AgentTools(edit="write|edit", shell="bash|powershell", outside="mcp__")
     # What /skill:NAME is turned into, with anything that the user typed after it.
     SKILL = r'(?s)<skill name="([^"]+)" location="[^"]+">\n(.*?)\n</skill>\s*(.*)'
     EXIT_LINE = "Command exited with code "
@@ -17277,7 +17279,10 @@ class Story:
         return [Part(chat, events[:cut]), *self.sources, Part(chat, events[cut:])]
 
     def so_far(self) -> list[Part]:
-        """Return the work, with each other chat that is not a later one where it falls in time."""
+        """Return the chat and its sources, with the thread's other chats fitted in by their times.
+
+        Those in which the user has spoken since this one stopped are left out.
+        """
         parts = [part for part in self.work() if part.events]
         later = self.later()
         for other in self.others:
@@ -19870,6 +19875,7 @@ class IncludedFiles:
             return found[0]
 
         text = decoded(File(path).read_bytes())
+        # Of /work/trip/src/app.py, it matches /work/trip/src. It does not match in /work/trips.
         source_and_one_name = re.escape(self.source) + r"""(?:([/\\][^/\\\s'"]*)|(?![^\s'"]))"""
         if self.source in text:
             changed = re.sub(source_and_one_name, moved, text)
@@ -26689,12 +26695,14 @@ class SetupJournal:
         history = self.history_of(path)
         original = history.original
         is_as_we_left_it = history.untouched and history.after == digest(now or b"")
+        content = now
         if is_as_we_left_it and (not original or os.path.exists(original)):
-            now = SettingsFile(original).content() if original else None
-            if not SettingsFile.has_our_entries(now):
-                return now
-        bare = SettingsFile(path).edited(now, settings)
-        bare = self.as_before_setup(path, bare, File(original).read_bytes(), settings)
+            content = SettingsFile(original).content() if original else None
+            if not SettingsFile.has_our_entries(content):
+                return content
+        bare = SettingsFile(path).edited(content, settings)
+        before_setup = File(original).read_bytes()  # empty if there was no file, or no copy is left
+        bare = self.as_before_setup(path, bare, before_setup, settings)
         mere_form = rb'"version": 1|"\$schema": "[^"]*",?'  # OpenCode adds the second by itself
         is_blank = re.fullmatch(rb"\s*(?:\{\s*(?:%b)?\s*\}\s*)?" % mere_form, bare or b"")
         was_made_by_us = history.after and not original
