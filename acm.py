@@ -43,8 +43,9 @@ The sections stand in this order, and each uses only those above it:
                 as a file
     Jobs        tasks, briefs, workers, the supervisor, evidence, diffs, reviews, worktrees and the
                 user's untracked files in them, merges, panes; delegating, and waiting for jobs
-    Search      a question, with the dates that it names; ranking the documents, memories and chats
-                that answer it; picking out a chat from a description of it
+    Search      notes, records and jobs as documents, whatever their kind; a question, with the
+                dates that it names; ranking the documents, memories and chats that answer it;
+                picking out a chat from a description of it
     News        where a project stands: who is at work, and on what; timelines as they are shown.
                 What a chat has not yet been told of that, for the context tool and the hooks; what
                 the hooks warn of or refuse.
@@ -85,7 +86,8 @@ Glossary
                   in the archive, which also tells its project and its chat.
                   Its kind is one of `SAID`, such as user, or of `ACTIONS`, such as edit.
                   An attempt is an action that was refused, came to nothing, or has no result.
-    signal        what else a transcript tells, such as that a turn has ended; it is not stored
+    signal        what else a transcript tells; it is not stored. One is `TurnEnded`, which says how
+                  the turn has ended, should nothing follow it.
     happening     an event or a signal
     call          a `Call` is one request to acm. In a transcript, it is a model's use of any tool.
     code mode     a way for a model to use tools, by writing JavaScript that calls them
@@ -104,8 +106,9 @@ Glossary
     alias         what a project is known by. The kinds are:
                     path, worktree  a clone's main worktree, and each of its others
                     remote, inode   its origin, and its birthmark
-                    tree, commit    a birthmark, paired with a worktree that its clone has had or
-                                    with its first commit. They tell clones apart.
+                    tree            a birthmark and a worktree: which clone that one belonged to
+                    commit          a birthmark and its clone's first commit, by which a copy of
+                                    that clone is known if it takes the clone's place
                     former          a folder that it once had, and that now holds something else
     checkout      where a folder stands: in which worktree, of which repository, on which branch
     scope         of a project, the folders whose chats are its own; of a note, who is to have it
@@ -315,7 +318,8 @@ It writes:
     one of those untracked files anyway, then at the turn's end acm makes that commit again without
     it, and likewise those that follow it there. A branch or a lightweight tag that the worker or
     the user has meanwhile pointed at an old commit is moved to the new one: `HistoryCleaner`. The
-    job's report says so. The old commits stay in git's reflog, and on any remote that has them.
+    job's report says so. The old commits stay in git's reflog, on any remote that has them, and
+    under any other reference, such as an annotated tag. The report names those references.
   - the file that the user names, for a backup or a handoff: `BackupWriter`, `resume_command`.
   - in ~/.cache/acm, this file's bytecode, a second launcher by which it starts itself
     (`Store.command`, `CommandLine.use_utf8`), and the shortcut to that (`Hook.run`). A list of
@@ -7101,6 +7105,7 @@ class CodexCache:
     def __init__(self, top_folders: list[str], indexes: Sequence[str]) -> None:
         """Read the cache. The arguments are what `CodexFiles` now gives under those names."""
         self.file = File(os.path.expanduser(self.PATH))
+        # When a chat moves to another folder, Codex changes one of its indexes.
         self.sources = {"top_folders": top_folders, "indexes": crc_of("".join(indexes))}
         self.saved: Json = {}
         with suppress(OSError):
@@ -22542,7 +22547,7 @@ class Delegation:
 Document = Union[Note, Record, Job]
 
 
-class Kind:
+class SearchableKind:
     """One kind of thing that has an id and can be searched."""
 
     def __init__(
@@ -22558,10 +22563,10 @@ class Kind:
         self.parse = parse
 
 
-KINDS = {  # by the start of an id
-    "n_": Kind("note", "notes", "at", Note.of),
-    "r_": Kind("record", "records", "at", Record.of),
-    "j_": Kind("job", "jobs", "queued", Job.of),
+SEARCHABLE_KINDS = {  # by the start of an id
+    "n_": SearchableKind("note", "notes", "at", Note.of),
+    "r_": SearchableKind("record", "records", "at", Record.of),
+    "j_": SearchableKind("job", "jobs", "queued", Job.of),
 }
 
 
@@ -22571,20 +22576,20 @@ class Documents:
     def __init__(self, db: Database) -> None:
         self.db = db
 
-    def _select(self, kind: Kind, condition: str, *values: Any) -> list[Document]:
+    def _select(self, kind: SearchableKind, condition: str, *values: Any) -> list[Document]:
         rows = self.db.rows(f"SELECT * FROM {kind.table} WHERE {condition}", *values)
         return [kind.parse(row) for row in rows]
 
     def get(self, document_id: str) -> Document | None:
         """Return a note, a record or a job of any project, or None."""
-        kind = KINDS.get(document_id[:2])
+        kind = SEARCHABLE_KINDS.get(document_id[:2])
         if not kind:
             return None
         return first_of(self._select(kind, "id = ?", document_id))
 
     def project_of(self, start: str) -> str:
         """Return the project of the document that is meant by the start of its id, or ""."""
-        kind = KINDS.get(start[:2])
+        kind = SEARCHABLE_KINDS.get(start[:2])
         if not kind:
             return ""
         query = f"SELECT id, project FROM {kind.table} WHERE instr(id, ?) = 1"
@@ -22594,7 +22599,7 @@ class Documents:
     def numbers_between(self, start: float, end: float) -> list[int]:
         """Return the word index's numbers for all that was written in a span of time."""
         numbers = []
-        for kind in KINDS.values():
+        for kind in SEARCHABLE_KINDS.values():
             query = f"""
                 SELECT d.seq FROM {kind.table} x JOIN documents d ON d.id = x.id
                 WHERE x.{kind.dated_by} BETWEEN ? AND ?"""
@@ -22603,7 +22608,7 @@ class Documents:
 
     def index_new(self) -> None:
         """Put in the word index all that is not there, as after an import."""
-        for kind in KINDS.values():
+        for kind in SEARCHABLE_KINDS.values():
             for document in self._select(kind, "id NOT IN (SELECT id FROM documents)"):
                 WordIndex(self.db).add(document.id, document.search_text())
 
@@ -23073,7 +23078,7 @@ class Search:
                 live = notes.live_among(ids)
             yield from map(self.found_note, live)
         for document_id in sorted(ids):
-            kind = KINDS[document_id[:2]]
+            kind = SEARCHABLE_KINDS[document_id[:2]]
             if kind.name == "note" or kind.table not in self.kinds:
                 continue
             work = Documents(self.call.db).get(document_id)
@@ -24945,7 +24950,7 @@ class Eraser:
         """Return an id or a chat's key as a person reads it."""
         if ChatKey.is_one(key):
             return f"the chat {ChatKey(key).id}"
-        return f"the {KINDS[key[:2]].name} {key}"
+        return f"the {SEARCHABLE_KINDS[key[:2]].name} {key}"
 
     def erase(self, target: Target, sources: Collection[str], jobs: Sequence[Job]) -> None:
         """Give a target tombstones. Erase its rows, their echoes, its jobs' files and worktrees.
@@ -29739,7 +29744,7 @@ def list_notes(call: Call, stale: bool = False, history: bool = False) -> Json:
     view=ShareView,
 )
 def share(call: Call, is_global: bool = False, off: bool = False) -> Json:
-    """Keep the project's long notes in .context/CONTEXT.md, for git to carry. acm never commits."""
+    """Keep the project's long notes in .context/CONTEXT.md, for you to commit."""
     file = SharedFile(call, is_global)
     if off:
         file.stop_sharing()
