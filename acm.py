@@ -164,7 +164,8 @@ Glossary
                                           limited (by a usage limit) or failed
                     open business         if it is active, needs attention or waits to be merged
     workplace     the worktree in which a job works: one of its own, or else its caller's
-    brief         what a worker is told; the evidence is what it really changed and ran
+    brief         what a worker is told; the evidence is what it really changed and ran.
+                  In a job's report, the key briefing lists what went into the brief.
     verified      said of a job whose evidence shows a given command passing after the last change
     review        a read-only job whose brief holds a diff to be judged
     pane          a window of tmux or herdr (terminal multiplexers) in which a job can be watched
