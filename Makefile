@@ -14,13 +14,13 @@ JOBS := tests/test_job*.py tests/test_failover.py tests/test_panes.py tests/test
 .PHONY: test quick no-proc lint install live windows bench soak
 
 test: $(VENV)/ready
-	$(PYTEST) tests --workers $(WORKERS) $(ARGS)
+	$(PYTEST) tests --workers $(WORKERS) --pin $(ARGS)
 
 quick: $(VENV)/ready
-	$(PYTEST) $(QUICK:%=tests/test_%.py) --workers $(WORKERS) $(ARGS)
+	$(PYTEST) $(QUICK:%=tests/test_%.py) --workers $(WORKERS) --pin $(ARGS)
 
 no-proc: $(VENV)/ready
-	$(PYTEST) $(JOBS) --no-proc --workers $(WORKERS) $(ARGS)
+	$(PYTEST) $(JOBS) --no-proc --workers $(WORKERS) --pin $(ARGS)
 
 lint: $(LINT)/ready
 	$(LINT)/bin/ruff format --config .ci/ruff.toml --check .

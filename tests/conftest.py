@@ -172,6 +172,8 @@ def pytest_configure(config):
     # A run in a shell's background, or under nohup, ignores one of these, as would every child.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    if config.option.cold:
+        config.option.pin = False  # so that processes which race do run at the same moment
     is_hurried = config.option.workers > 1 and not config.option.cold
     if is_hurried:
         compiled(ACM)  # once for all workers

@@ -2,10 +2,14 @@
 
 After collection the run forks. Each worker takes the next test that is free, and sends its reports
 back, so the summary, the exit code and options such as -x and --durations are pytest's own.
+
+With `--pin`, each worker and all that it starts keep to one core. The tests' processes mostly wait
+for each other, and waking one on another core took a tenth of the run's time in a virtual machine.
 """
 
 import gc
 import multiprocessing
+import os
 from multiprocessing.connection import wait
 
 import pytest
@@ -13,6 +17,7 @@ import pytest
 
 def pytest_addoption(parser):
     parser.addoption("--workers", type=int, default=1, help="how many processes run the tests")
+    parser.addoption("--pin", action="store_true", help="keep each worker to one core (Linux)")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -37,9 +42,9 @@ def pytest_runtestloop(session):
     forking = multiprocessing.get_context("fork")
     taken = forking.Value("i", 0)
     workers = {}
-    for _ in range(count):
+    for number in range(count):
         receiver, sender = forking.Pipe(duplex=False)
-        workers[receiver] = forking.Process(target=work, args=(session, taken, sender))
+        workers[receiver] = forking.Process(target=work, args=(session, taken, sender, number))
         workers[receiver].start()
         sender.close()
     try:
@@ -84,7 +89,14 @@ class Forwarder:
         self.sender.send(hook.pytest_report_to_serializable(config=self.config, report=report))
 
 
-def work(session, taken, sender):
+def keep_to_one_core(worker_number):
+    """Keep this process and those that it starts to one core. Workers get the cores in turn."""
+    cores = sorted(os.sched_getaffinity(0))
+    core = cores[worker_number % len(cores)]
+    os.sched_setaffinity(0, [core])
+
+
+def work(session, taken, sender, worker_number):
     """Run tests until none is left."""
 
     def take():
@@ -94,6 +106,8 @@ def work(session, taken, sender):
             taken.value += 1
         return session.items[number] if number < len(session.items) else None
 
+    if session.config.option.pin:
+        keep_to_one_core(worker_number)
     plugins = session.config.pluginmanager
     plugins.unregister(name="terminalreporter")
     plugins.register(Forwarder(session.config, sender))

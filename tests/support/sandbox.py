@@ -31,7 +31,7 @@ def throwaway_home(env=os.environ):
 
     Refuses the real one, and a missing one, since programs then look the real one up.
     """
-    if not env.get("HOME") or Path(env["HOME"]).resolve() == REAL_HOME:
+    if not env.get("HOME") or os.path.realpath(env["HOME"]) == str(REAL_HOME):
         raise RuntimeError("HOME must be a throwaway folder: work inside a Sandbox")
     return Path(env["HOME"])
 
