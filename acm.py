@@ -10210,6 +10210,7 @@ class GeminiIntegration(Integration):
     advice = "Gemini CLI starts servers and hooks only in folders that you have trusted."
 
     def server_setting(self, install: Install) -> Setting:
+        """Return acm's server, trusted as a whole only if no tool is to need the user's yes."""
         entry = server_entry(install.server(self.agent.name))
         if not install.asked:
             entry["trust"] = True
