@@ -2,9 +2,9 @@
 
 Starting Python and acm is two thirds of a short command's time. A fork is a process like any
 other, with its own environment, working folder and streams. Where a fork would start acm in the
-background, as for a job's supervisor, that is a fork too. A fork whose command has returned empties
-acm's caches and waits for another, since forking is half of what is left. `--cold` does without all
-this.
+background, as for a job's supervisor, that is a fork too. A fork whose command or hook has ended
+empties acm's caches and waits for another, since forking is half of what is left. A server's fork
+never does: its test has the pid, and may have set limits on it. `--cold` does without all this.
 """
 
 import contextlib
@@ -45,6 +45,7 @@ READ_AT_START = ("LANG", "LC_ALL", "LC_CTYPE")  # a fork cannot change what Pyth
 IN_BACKGROUND = ["/bin/sh", "-c", '"$@" &', "sh"]  # what acm puts before a command to detach it
 CALL_COLDLY = subprocess.call
 RUN_COLDLY = subprocess.run
+EXIT_COLDLY = os._exit
 WAITING = b"+"  # marks the exit code of a fork that waits for another command
 LINE_ROOM = " " * 4000  # an argument that a fork can overwrite with another command line
 STANDARD_STREAMS = 3
@@ -345,6 +346,17 @@ def run_warmly(command, **options):
     return subprocess.CompletedProcess(command, 0, b"", b"")
 
 
+class HookExited(BaseException):
+    """A hook has called `os._exit`, in a fork that is to wait for another command."""
+
+    def __init__(self, status):
+        self.status = status
+
+
+def exit_warmly(status):
+    raise HookExited(status)
+
+
 def become(channel, request, *streams):
     """Take on the surroundings that a request names. Return its arguments, and if it may wait."""
     with open(request, "rb") as file:
@@ -370,6 +382,7 @@ def become(channel, request, *streams):
         channel = socket.socket(fileno=channel)
         subprocess.call = functools.partial(call_warmly, channel)
         subprocess.run = run_warmly
+        os._exit = exit_warmly if may_wait and "hook" in arguments else EXIT_COLDLY
     return arguments, may_wait
 
 
@@ -388,18 +401,21 @@ def run_commands(main, clearers, news, descriptors):
     """Run a command, and any that follow while this fork may wait for them. Then exit."""
     while descriptors:
         arguments, may_wait = become(*descriptors)
-        status = main(arguments)
+        try:
+            status = main(arguments)
+        except HookExited as exited:
+            status = exited.status
         sys.stderr.flush()
         gc.collect()  # closes its databases, which is all of Python's slow exit that shows
         if not may_wait:
-            os._exit(status)
+            EXIT_COLDLY(status)
         for clear in clearers:
             clear()
         tempfile.tempdir = None
         os.chdir(os.sep)  # or it would be ended with the test's own processes
         news.send(WAITING + b"%d" % status)
         descriptors = receive_descriptors(news, REQUEST_DESCRIPTORS)
-    os._exit(0)
+    EXIT_COLDLY(0)
 
 
 def launch(script, descriptor, _room):
