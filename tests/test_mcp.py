@@ -172,7 +172,7 @@ def test_starting_has_no_side_effects(connect, sandbox, project, era):
     client = connect("claude", protocol=era)
     client.tools()
     client.request("prompts/get", {"name": "continue"})
-    assert {one.pid for one in sandbox.processes()} - {client.process.pid} == set()
+    assert [one.pid for one in sandbox.processes()] == [client.process.pid]
     assert client.close() == 0
     assert (list(sandbox.home.iterdir()), list(sandbox.tmp.iterdir()), snapshot(project)) == (
         [],
