@@ -249,6 +249,7 @@ It runs:
     After `acm config distil AGENT`, a chat's end in any project starts a tidying job, which spends
     that agent's tokens, at most once an hour: `Tidier.distil_if_due`.
     If the locale is not UTF-8, `CommandLine.use_utf8` starts acm again in Python's UTF-8 mode.
+    A server that began as a plain script starts again, to save memory: `Plumbing.serve`.
   - a terminal multiplexer, to show a job in a pane: `Herdr` unasked, if it is installed; `Tmux`
     after `acm config panes tmux`; neither after `acm config panes off`.
   - the user's pager, or less, for output that is longer than the terminal: `Screen.show`.
@@ -328,7 +329,7 @@ It writes:
     only paths, but those of excluded and forgotten chats too.
   - private, short-lived copies of git's index or a database, in the temporary folder: `GitFiles`,
     `HistoryCleaner.clean_tree`, `Salvage`, `LoosePages.__init__`, `Snapshot.connect`,
-    `Doctor.python`.
+    `Doctor.python`. Likewise this file's bytecode, in a file with no name: `Plumbing.serve`.
     For a diff, git's copies of the changed and untracked files go there too: `WorkingStates`.
   - all else only in the state folder. Beside the worktrees, backups and copies of settings that
     are named elsewhere here, that is:
@@ -2620,6 +2621,15 @@ fi
 exec acm "$@"
 """
 ISOLATED = ("-I", "-S")  # Python's options that keep out the project's modules and PYTHONPATH
+# Runs the code that a process has left for itself in an open file: see `Launcher.shed_syntax_tree`.
+RUN_LEFT_CODE = (
+    "import marshal, sys; "
+    "left = open(int(sys.argv[1]), 'rb'); "
+    "sys.path, code = marshal.loads(left.read()); "
+    "left.close(); "
+    "del sys.argv[:2]; "
+    "exec(code, {'__name__': '__main__', '__file__': sys.argv[0]})"
+)
 
 
 def own_file() -> str:
@@ -2667,6 +2677,29 @@ class Launcher:
         with suppress(OSError):
             folder = Folder(os.path.expanduser(SHORTCUT_FOLDER)).make_private()
             File(folder, "acm").write_atomic(encoded(script), PRIVATE_RUNNABLE_MODE)
+
+    @staticmethod
+    def shed_syntax_tree() -> None:
+        """If Python has just compiled this file as its script, start again from that code.
+
+        Python holds a script's syntax tree until it ends, and a server lasts as long as its chat.
+        In `make bench`, that tree is four fifths of a server's memory. Windows has no true exec.
+        """
+        outermost = sys._getframe()
+        while outermost.f_back:
+            outermost = outermost.f_back
+        if outermost.f_globals is not globals() or sys.platform == "win32":
+            return
+        import marshal
+        import tempfile
+
+        with suppress(OSError), tempfile.TemporaryFile() as left:
+            marshal.dump((sys.path, outermost.f_code), left)
+            left.seek(0)
+            os.set_inheritable(left.fileno(), True)
+            options = ISOLATED if sys.flags.isolated else ()
+            python = [sys.executable, *options, "-c", RUN_LEFT_CODE]
+            os.execv(sys.executable, [*python, str(left.fileno()), own_file(), *sys.argv[1:]])
 
     @staticmethod
     def arguments_in(line: str) -> str:
@@ -33513,6 +33546,7 @@ class Plumbing(Command):
     def serve(options: Options, arguments: Sequence[str]) -> None:
         if arguments:
             raise AcmError("usage", f"acm mcp takes no {arguments[0][:ARGUMENT_ROOM]!r}.")
+        Launcher.shed_syntax_tree()
         Server(options).run()
 
     @staticmethod

@@ -43,9 +43,9 @@ read-tree rebase reset restore revert rm switch tag update-index update-ref work
 GIT_CONNECTS = "clone fetch ls-remote pull push submodule"
 HARMLESS_MODULES = """
 __future__ argparse collections collections.abc contextlib ctypes datetime difflib fcntl fnmatch
-functools gc hashlib heapq importlib itertools json math mmap msvcrt os queue re select shlex shutil
-signal sqlite3 struct subprocess sys tempfile termios textwrap threading time traceback typing
-unicodedata urllib.parse uuid zlib
+functools gc hashlib heapq importlib itertools json marshal math mmap msvcrt os queue re select
+shlex shutil signal sqlite3 struct subprocess sys tempfile termios textwrap threading time traceback
+typing unicodedata urllib.parse uuid zlib
 """
 
 

@@ -55,7 +55,7 @@ def report_registered_server(table, acm):
 
 
 def report_plain_server(table, acm):
-    """Print the time and memory to start the server as a plain script, with no cached bytecode."""
+    """Print the time to start the server as a plain script, and the memory that it then holds."""
     command = [table.python, acm.script, "mcp"]
     seconds = table.paired(partial(time_to_tools, command, acm.cwd), COMPILING_TRIES)
     with server(acm.using(cache=None)) as client:
