@@ -762,6 +762,9 @@ def json_size(value: Any) -> int:
 
 def prefix_within(text: str, room: int) -> str:
     """Return the start of `text` that takes at most `room` bytes in a result."""
+    longest_character = len("\\u0000")
+    if len(text) * longest_character <= room:
+        return text
     text = text[: max(room, 0)]
     while text and (taken := json_size(text) - 2) > room:
         text = text[: len(text) * room // taken]
@@ -1767,20 +1770,22 @@ class File:
         """Return its JSON object, or an empty one if it is missing or holds anything else."""
         return parse_object(self.read_bytes())
 
-    def find_last(self, needle: bytes) -> int:
-        """Return the offset at which some bytes last stand in it, or -1. It reads from the end."""
+    def from_last(self, needle: bytes) -> bytes:
+        """Return up to 8 KB from where some bytes last stand in it; nothing if they never do."""
+        reach = 8 * KILOBYTE
         growth = 4
-        end = os.path.getsize(self.path)
-        span = 16 * KILOBYTE
-        while end > 0:
-            start = max(end - span, 0)
-            part = self.read_bytes(end - start + len(needle), start)
-            found = part.rfind(needle)
-            if found >= 0:
-                return start + found
-            end = start
-            span = min(span * growth, MEGABYTE)
-        return -1
+        span = reach
+        with open(self.path, "rb", buffering=0) as file:
+            end = file.seek(0, os.SEEK_END)
+            while end > 0:
+                start = file.seek(max(end - span, 0))
+                part = file.read(end - start + reach)
+                found = part.rfind(needle)
+                if found >= 0:
+                    return part[found : found + reach]
+                end = start
+                span = min(span * growth, MEGABYTE)
+        return b""
 
     def holds_any(self, needles: Sequence[str]) -> bool:
         """Return whether its bytes hold any of some texts."""
@@ -2688,7 +2693,8 @@ class Launcher:
         outermost = sys._getframe()
         while outermost.f_back:
             outermost = outermost.f_back
-        if outermost.f_globals is not globals() or sys.platform == "win32":
+        is_the_script = outermost.f_code.co_filename == __file__
+        if not is_the_script or sys.platform == "win32":
             return
         import marshal
         import tempfile
@@ -3930,8 +3936,14 @@ class Database:
             if self.version():
                 advice = "Run `acm status` where it can be written."
                 raise AcmError("read_only", f"{self.path} needs an upgrade.", advice)
-        self.connection = SqliteFile(":memory:").connect_for_writing()
-        self.connection.executescript("".join(self.migrations))
+        self.connection = self.empty(self.migrations)
+
+    @staticmethod
+    def empty(migrations: Sequence[str]) -> sqlite3.Connection:
+        """Return a database that has all its tables and no rows, and is only in memory."""
+        connection = SqliteFile(":memory:").connect_for_writing()
+        connection.executescript("".join(migrations))
+        return connection
 
     def version(self) -> int:
         """Return how many migrations the file has had. One from a newer acm is refused."""
@@ -5488,6 +5500,14 @@ class TranscriptFile(File):
                     return
                 yield line
 
+    def lines_after(self, offset: int) -> Iterator[bytes]:
+        """Yield the lines that begin after a byte offset; for 0, all of them."""
+        with self.opened() as file:
+            if offset:
+                file.seek(offset)
+                file.readline()
+            yield from file
+
     def opened(self) -> IO[bytes]:
         """Return it open for reading, though Codex may have compressed it."""
         if not self.path.endswith(".zst"):
@@ -5509,11 +5529,7 @@ class TranscriptFile(File):
 
     def last_value(self, key: str, marker: str = "") -> str:
         """Return a JSON key's last text in it; with a marker, its first after the last marker."""
-        offset = self.find_last(f'"{marker or key}"'.encode())
-        if offset < 0:
-            return ""
-        reach = 8 * KILOBYTE
-        following = self.read_bytes(reach, offset)
+        following = self.from_last(f'"{marker or key}"'.encode())
         text = following.decode(errors="replace").partition("\n")[0]
         found = re.search(rf'"{key}": ?"((?:[^"\\]|\\.)*)"', text)
         return unescape_json(found[1]) if found else ""
@@ -5658,11 +5674,30 @@ class LineParser:
     else raises CannotReadOn.
     """
 
+    # What the start of a line has if it holds only the model's work, and so cannot be a prompt.
+    WORK = b""
+    WORK_REACH = 600  # bytes, within which that is sought
+
     is_reading_on = False
 
     def read(self, lines: Iterable[bytes]) -> Iterable[Happening]:
         """Return what happened in the lines."""
         raise NotImplementedError
+
+    def read_prompts(self, lines: Iterable[bytes]) -> Transcript:
+        """Return the prompts in the lines, with few of the other events.
+
+        A real turn has hundreds of lines of work. Parsing those was most of the time of `chats`.
+        """
+        is_work = re.compile(self.WORK or b"(?!)").search
+        wanted = (
+            line for line in lines if not is_work(line, 0, self.WORK_REACH) or self.must_see(line)
+        )
+        return Transcript.of(self.read(wanted))
+
+    def must_see(self, line: bytes) -> bool:
+        """Return whether a line of WORK may bear on the prompts all the same."""
+        return False
 
     def is_at_rest(self) -> bool:
         """Return whether it could stop here: nothing so far waits for a later line."""
@@ -5703,6 +5738,7 @@ class Reader:
 
     SMALL_CHAT = 32_000  # bytes; reading such a chat whole is quicker than reading its ends
     START_BYTES = 64_000  # how much of a transcript is searched for its branch
+    SHORT_TURN = 8 * KILOBYTE  # how much of its end is searched first for its last prompt
     HEAD_LINES = (12, 50, 400)  # how many lines are tried, in turn, for a first prompt
 
     def __init__(self, agent: Agent) -> None:
@@ -5842,11 +5878,11 @@ class Reader:
         yield from Reading(self, chat, BEGINNING).stretches(longest=NEVER)
 
     def head(self, chat: Chat) -> Transcript:
-        """Return the start of a chat, as far as its first prompt; failing that, all of it."""
+        """Return a chat's first prompts; if none is near its start, all of it."""
         if self.reads_in_parts(chat):
             for line_count in self.HEAD_LINES:
                 lines = islice(TranscriptFile(chat.path).lines(), line_count)
-                part = Transcript.of(self.line_parser(chat).read(lines))
+                part = self.line_parser(chat).read_prompts(lines)
                 if part.opening():
                     return part
         return self.tail(chat)
@@ -5857,6 +5893,17 @@ class Reader:
         With no `enough`, that is all of it. Its sub-agents' files are not read.
         """
         return Tail.of(self, chat._replace(helpers=()), enough)
+
+    def last_request(self, chat: Chat) -> str:
+        """Return the last prompt that the user typed, as one redacted line; or ""."""
+        if not self.reads_in_parts(chat) or not self.line_parser(chat).WORK:
+            return self.tail(chat, Transcript.last_prompt).last_request()
+        for offset in Tail.offsets(chat, self.SHORT_TURN):
+            lines = TranscriptFile(chat.path).lines_after(offset)
+            prompts = self.line_parser(chat).read_prompts(lines)
+            if prompts.last_prompt():
+                break
+        return prompts.last_request()
 
     def summary(self, chat: Chat) -> ChatSummary:
         """Return how a chat began and ended, reading as little of it as that takes."""
@@ -6084,11 +6131,19 @@ class Tail:
     @classmethod
     def widening(cls, reader: Reader, chat: Chat, span: int) -> Iterator[Tail]:
         """Yield ever longer tails, from one of `span` bytes. The last is the whole chat."""
-        while reader.reads_in_parts(chat) and span * 2 < chat.size:
-            if start := cls.next_line(chat.path, chat.size - span):
-                yield cls.starting_at(reader, chat, start)
-            span *= cls.GROWTH
+        if reader.reads_in_parts(chat):
+            for offset in filter(None, cls.offsets(chat, span)):
+                if start := cls.next_line(chat.path, offset):
+                    yield cls.starting_at(reader, chat, start)
         yield cls.starting_at(reader, chat, offset=0)
+
+    @classmethod
+    def offsets(cls, chat: Chat, span: int) -> Iterator[int]:
+        """Yield ever earlier offsets in a chat, from `span` bytes before its end. The last is 0."""
+        while span * 2 < chat.size:
+            yield chat.size - span
+            span *= cls.GROWTH
+        yield 0
 
     @staticmethod
     def next_line(path: str, offset: int) -> int:
@@ -6724,6 +6779,10 @@ class CodexParser(LineParser):
         rb'|thread_settings|exec_command_end|response_item","payload":\{"type":"message)'
     )
     OUTPUT = rb'"type": ?"\w+_call_output"'
+    WORK = (
+        rb'"type":"(?:response_item|agent_message|patch_apply_end|mcp_tool_call_end|task_|token_'
+        rb"|AgentMessage|CommandExecution|FileChange|McpToolCall|Plan|Reasoning)"
+    )
     HEADING_CHARS = 300  # of a tool's output, which say how the call went
     # The editor and the desktop app put their own context before this heading.
     REQUEST_HEADING = r"(?m)^## My request(?: for Codex)?:[ \t]*\r?$"
@@ -7796,6 +7855,10 @@ class ClaudeParser(LineParser):
         outside=f"mcp__|{WEB_TOOL}",
     )
     AGENT_TOOLS = ("Agent", "Task")
+    WORK = (
+        rb'"(?:role":"assistant"|type":"(?:tool_result|(?:agent|bash|mcp)_progress)"'
+        rb'|hookEvent":"(?:Pre|Post)ToolUse)'
+    )
     LONG_LINE = 8000  # bytes, from which a row is worth skimming
     RECALLED_ROWS = 40  # that a row after a bookmark may name as its parent
     LAST_FIELDS = 3000  # bytes at a row's end, which say whether a permission was denied
@@ -7859,6 +7922,10 @@ class ClaudeParser(LineParser):
             turn, events = self.turns[turn]
             kept.append(events)
         return self.with_plans(flattened(reversed(kept)))
+
+    def must_see(self, line: bytes) -> bool:
+        """Return whether a row may answer a slash command, or has words after a tool's result."""
+        return bool(self.command) or b'},{"type":"text"' in line
 
     def is_at_rest(self) -> bool:
         """Return whether a bookmark could be set here: nothing so far waits for a later line."""
@@ -10132,7 +10199,7 @@ class GeminiReader(Reader):
                     raise UnreadableChat.unknown_form("its first line")
                 if named and not re.search(rb'"kind": ?"subagent"', start):
                     chat_id = named[1].decode()
-                    if chat_id in chats and File(path).find_last(b'"gemini"') < 0:
+                    if chat_id in chats and not File(path).from_last(b'"gemini"'):
                         continue
                     helpers = TranscriptFile.all_under(os.path.join(store, chat_id))
                     chats[chat_id] = Chat.in_file(self.agent.name, chat_id, folder, path, helpers)
@@ -10280,7 +10347,7 @@ class GeminiIntegration(Integration):
         """Return whether a transcript shows signs of a compaction; True if it cannot be read."""
         marks = (GeminiParser.AFTER_SUMMARY, "<state_snapshot>")
         with suppress(OSError, ValueError):
-            return any(File(transcript).find_last(mark.encode()) >= 0 for mark in marks)
+            return any(File(transcript).from_last(mark.encode()) for mark in marks)
         return True
 
     def hook_refusal(self, reason: str) -> Json:
@@ -12420,10 +12487,10 @@ class Note(NamedTuple):
     @classmethod
     def of(cls, row: sqlite3.Row) -> Note:
         """Return the note in one of the table's rows."""
-        values = dict(row)
-        values["chat"] = ChatKey(row["chat"])
-        values["is_from_file"] = bool(row["foreign_born"])
-        values["is_shared"] = bool(row["shared"])
+        values = dict(zip(row.keys(), row))  # `dict(row)` searches for each name
+        values["chat"] = ChatKey(values["chat"])
+        values["is_from_file"] = bool(values["foreign_born"])
+        values["is_shared"] = bool(values["shared"])
         return cls(**only(values, *cls._fields))
 
     def columns(self) -> Json:
@@ -15389,7 +15456,7 @@ class Chats:
             return True
         for path in (chat.path, *chat.helpers):
             for name, slash in product(names, {"/", os.sep}):
-                if File(path).find_last(f"{name}{slash}".encode()) >= 0:
+                if File(path).from_last(f"{name}{slash}".encode()):
                     return True
         return False
 
@@ -15465,7 +15532,7 @@ class Chats:
     @lru_cache(maxsize=CACHED_CHATS)
     def last_request_at_source(chat: Chat) -> str:
         """Return a chat's last request from its transcript, remembered likewise."""
-        return chat.reader.tail(chat, Transcript.last_prompt).last_request()
+        return chat.reader.last_request(chat)
 
     def branch_of(self, chat: Chat, updated: float) -> str:
         """Return the branch that a chat was last on, given its last message's time; or ""."""
@@ -15664,14 +15731,20 @@ class ChatList:
         return chosen, len(entries) - len(chosen) + not_looked_at
 
     def far_enough(self, chats: Sequence[Chat], limit: int, jobs: bool) -> list[Listed | None]:
-        """Return each chat's entry, or None if it has none, until no older one could be listed."""
+        """Return the entry, or None if it has none, of each chat that is new enough to be listed.
+
+        Once people's chats fill the list, a program's matters only while its usage limit may.
+        """
         seen: list[Listed | None] = []
         times: list[float] = []  # of people's chats, newest first
-        for chat in chats:
-            # A file can be touched long after its last message, so that time is only a bound.
-            is_full = len(times) >= limit
-            if is_full and chat.touched < min(times[-1], times[0] - self.LIMIT_MATTERS):
-                break
+        for chat in sorted(chats, key=lambda chat: chat.headless):
+            if len(times) >= limit:
+                earliest = times[0] - self.LIMIT_MATTERS
+                if not chat.headless:
+                    earliest = min(earliest, times[-1])
+                # A file can be touched long after its last message, so that time is only a bound.
+                if chat.touched < earliest:
+                    continue
             entry = next(self.listed([chat], jobs), None)
             seen.append(entry)
             if entry and not entry.summary.headless:
@@ -32358,11 +32431,23 @@ class Server(Protocol):
         parent = os.getppid()
         serving = ThisProcess.start_thread(self.serve)
         serving.join(timeout=0.4)
+        if serving.is_alive():
+            ThisProcess.start_thread(self.warm_up)
         while serving.is_alive() and os.getppid() == parent:
-            import sqlite3  # noqa: F401  (now, to spare the first call that time)
-
             serving.join(timeout=0.4)
         self.stop()
+
+    @staticmethod
+    def warm_up() -> None:
+        """Load the modules, patterns and parts of SQLite that every call needs, before the first.
+
+        In `make bench`, that takes a quarter off the first call of `context`.
+        """
+        with suppress(Exception):  # the first call meets it again, and reports it
+            Employment.current()
+            redact("")
+            crc_of("")
+            Database.empty(MEMORY_MIGRATIONS).close()
 
     def stop(self) -> None:
         """Exit at once: SQLite loses nothing by it, and jobs have their own processes."""

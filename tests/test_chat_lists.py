@@ -11,6 +11,7 @@ from support.chats import ClaudeChat, CodexChat, HeadlessClaudeChat
 from support.reading import listing, simple_chat
 from support.repos import git, write
 from support.samples import EVERY
+from support.scenes import scene
 
 HOUR = 3600
 
@@ -86,6 +87,42 @@ def test_the_last_request_is_found_behind_a_long_turn(acm, project, form):
         "limit",
     )
     assert listing(acm)[chat.id]["last"] == "Book the hotel"
+
+
+@pytest.mark.parametrize("form", [ClaudeChat, CodexChat])
+@pytest.mark.parametrize("words", ["assistant", '{"role":"assistant","type":"response_item"}'])
+def test_a_request_that_looks_like_the_models_work_is_not_passed_over(acm, project, form, words):
+    chat = form(project, [{"user": "Plan the trip"}, {"user": words}])
+    assert listing(acm)[chat.id]["last"] == words
+
+
+def test_words_typed_while_allowing_a_tool_are_the_last_request(acm, project):
+    claude = scene("claude", project)
+    call, result = claude.chat.run({"run": "./book ferry"})
+    result["message"]["content"].append({"type": "text", "text": "Only one way"})
+    claude.add(call, result)
+    assert listing(acm)[claude.id]["last"] == "Only one way"
+
+
+def test_a_slash_command_that_was_answered_stays_the_last_request(acm, project):
+    claude = scene("claude", project)
+    claude.inject("<command-name>/pack</command-name><command-message>pack</command-message>")
+    claude.say("Packed.")
+    claude.inject("<command-name>/model</command-name><command-message>model</command-message>")
+    claude.inject("<local-command-stdout>Set model</local-command-stdout>")
+    assert listing(acm)[claude.id]["last"] == "/pack"
+
+
+def test_a_first_prompt_that_was_typed_again_is_listed_as_it_then_was(acm, project):
+    chat = ClaudeChat(project, [])
+    hook = {"type": "hook_progress", "hookEvent": "SessionStart"}
+    chat.append([chat.record({"type": "progress", "data": hook})])
+    start = chat.leaf
+    chat.add([{"user": "Plan the trap"}])
+    chat.leaf = start
+    long_answer = "Planned. " * 5000  # so that only the chat's ends are read
+    chat.add([{"user": "Plan the trip", "assistant": long_answer}])
+    assert listing(acm)[chat.id]["first"] == "Plan the trip"
 
 
 def test_the_last_request_outlives_the_transcript_and_holds_no_secret(acm, project):
@@ -180,6 +217,14 @@ def test_chats_that_programs_made_do_not_crowd_out_peoples(project, listed, form
         chat_in(project, hours, ending, form)
     entries, _ = listed()
     assert {stopped.id, finished.id} <= set(ids(entries))
+
+
+def test_a_programs_old_chat_is_listed_if_there_is_room_and_else_counted(acm, project):
+    programs = chat_in(project, 24 * 30, form=HeadlessClaudeChat)
+    peoples = [chat_in(project, 1).id, chat_in(project, 24 * 60).id]
+    assert ids(acm.json("chats")["chats"]) == [peoples[0], programs.id, peoples[1]]
+    short = acm.json("chats", "--limit", 2)
+    assert (ids(short["chats"]), short["more"]) == (peoples, 1)
 
 
 def test_jobs_chats_come_after_peoples_also_after_those_of_another_worktree(acm, project, side):

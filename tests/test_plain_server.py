@@ -52,6 +52,13 @@ def test_it_serves_as_it_is_if_its_code_cannot_be_written(acm):
         assert "-c" not in words_of(server)
 
 
+def test_it_starts_again_through_a_relative_link_too(connect, acm, project):
+    (project / "memory").symlink_to(acm.script)
+    client = connect("codex", cache=None, script="./memory")
+    assert words_of(client.process)[1] == "-c"
+    assert client.call("note_add", text=RULE)["id"]
+
+
 def test_an_isolated_python_stays_so(acm, tmp_path):
     write(tmp_path / "sitecustomize.py", "print('PYTHONPATH was heeded')\n")
     env = acm.environment() | {"PYTHONPATH": str(tmp_path)}

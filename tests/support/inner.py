@@ -147,6 +147,7 @@ class Follower:
         monkeypatch.setattr(acm().Reading, "LONGEST_STRETCH", self.LONGEST_STRETCH)
         monkeypatch.setattr(acm().Reading, "SEALED_BYTES", self.SEALED_BYTES)
         monkeypatch.setattr(acm().Tail, "kept", {})
+        monkeypatch.setattr(acm().Reader, "SHORT_TURN", acm().NEVER)  # so no line goes unseen
 
     @staticmethod
     def gist(transcript):
@@ -181,6 +182,7 @@ class Follower:
             ),
             "stretches": (self.gist(self.chats.read(chat)), self.gist(whole)),
             "server": (self.gist(reader.tail(chat)), self.gist(alone)),
+            "last request": (reader.last_request(chat), alone.last_request()),
         }
 
     def overtaken(self):
