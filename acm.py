@@ -7979,7 +7979,7 @@ class ClaudeParser(LineParser):
         call = self.calls.get(head[1].decode()) if head else None
         if not head or not call or self.needs_result(call):
             return parse_object(line)
-        end = line.find(b'}]},"uuid":"', head.end())  # or -1, after which nothing matches
+        end = line.rfind(b'}]},"uuid":"', head.end())  # or -1, after which nothing matches
         ids_reach = 200
         ids = re.match(self.AFTER_RESULT, line[end : end + ids_reach])
         has_failed = line.endswith(b'"is_error":true', 0, end)
@@ -30516,13 +30516,15 @@ class Resumption:
         transcript = shortlist.stretch.transcript
         name = chat.shown_title() or ChatSummary.of(chat, transcript, transcript).first
         self.join_thread(chat, name)
-        if chat.path and len(transcript.events) < self.QUICK_TO_INDEX:
+        is_short = len(transcript.events) < self.QUICK_TO_INDEX
+        if chat.path and is_short:
             with self.chats.archive.db.optional():  # for when its agent has cleaned it away
                 self.chats.keep(chat, shortlist.stretch)
-        elif chat.path:
-            Chats.index_later(self.call)
         handoff = Handoff(self.call, chat, transcript, shortlist.left_out)
-        return handoff.result(self.about, warnings)
+        result = handoff.result(self.about, warnings)
+        if chat.path and not is_short:  # only now, or the indexing would slow the handoff
+            Chats.index_later(self.call)
+        return result
 
     def join_thread(self, chat: Chat, name: str) -> None:
         """Give the chat a thread if it has none. A caller who takes over gets it and the holds."""
