@@ -46,9 +46,9 @@ The sections stand in this order, and each uses only those above it:
     Search      notes, records and jobs as documents, whatever their kind; a question, with the
                 dates that it names; ranking the documents, memories and chats that answer it;
                 picking out a chat from a description of it
-    News        where a project stands: who is at work, and on what; timelines as they are shown.
-                What a chat has not yet been told of that, for the context tool and the hooks; what
-                the hooks warn of or refuse.
+    News        where a project stands: who is at work, and on what (its `Activity`); timelines as
+                they are shown. What a chat has not yet been told of that, for the context tool and
+                the hooks; what the hooks warn of or refuse.
     Upkeep      tidying, erasing, backups; imports, as from the earlier tool agent-cowork-memory;
                 taking over the project of a folder that has moved
     Setup       editing JSON and TOML; choosing what to install, and which tools run unasked;
@@ -93,6 +93,8 @@ Glossary
     code mode     a way for a model to use tools, by writing JavaScript that calls them
     turn          a prompt and all that answers it; of a job, its task or one reply to it
     helper        an agent's own sub-agent; an errand is what it was sent to do
+    report        as a kind of event, words from neither the user nor the model, such as a helper's.
+                  A job's report is what came of it: a `JobReport`.
     archive       acm's redacted, searchable copy of the chats; a copy is one chat's part of it.
                   It keeps as abandoned the events that a transcript has lost, as to a rewind.
     salvage       copying into a new archive what can still be read of a damaged one
@@ -2329,8 +2331,12 @@ class ChatScope:
         """
         if not os.path.exists(f"{folder}/.git/config"):
             return False
-        ours = [File(f"{root}/.git").inode() for root in self.roots]
-        return File(f"{folder}/.git").inode() not in ours
+        return File(f"{folder}/.git").inode() not in self.git_inodes
+
+    @cached_property
+    def git_inodes(self) -> list[int]:
+        """The inode of each root's .git."""
+        return [File(f"{root}/.git").inode() for root in self.roots]
 
 
 # ---- Programs and shells -------------------------------------------------------------------------
@@ -4580,7 +4586,8 @@ class Event(NamedTuple):
             action = f"edit {', '.join(paths)}"
         else:
             action = get_str(arguments, "command")
-        return cls("attempt", action, at, detail=outcome[:REDACTED_SPAN])
+        kept = outcome[:REDACTED_SPAN]  # `redact_event` redacts this much, and then cuts it shorter
+        return cls("attempt", action, at, detail=kept)
 
     @classmethod
     def dialog(cls, words: str, at: float) -> Event:
@@ -12611,6 +12618,8 @@ class Notes:
         return self._select(condition, ids=to_json(ids))
 
     def live_among(self, ids: Sequence[str]) -> list[Note]:
+        if not ids:
+            return []
         return self._select(f"{self.AMONG} AND {self.ALSO_LIVE}", ids=to_json(ids))
 
     def live_anywhere_among(self, ids: Sequence[str]) -> list[Note]:
@@ -29285,10 +29294,29 @@ class Param:
 # Every tool takes it. Errors say when it is needed, which spares a description in each.
 REPO_PATH = Param("repo_path")
 
-REMEMBERED_KEYS = """
-text says name title first last summary outcome reason purpose result question task error diff
-command doing metadata section output flags note
-"""
+REMEMBERED_KEYS = {
+    "command",
+    "diff",
+    "doing",
+    "error",
+    "first",
+    "flags",
+    "last",
+    "name",
+    "note",
+    "outcome",
+    "output",
+    "purpose",
+    "question",
+    "reason",
+    "result",
+    "says",
+    "section",
+    "summary",
+    "task",
+    "text",
+    "title",
+}
 
 
 def redact_remembered(value: Any, key: str = "") -> Any:
@@ -29299,7 +29327,7 @@ def redact_remembered(value: Any, key: str = "") -> Any:
         return {name: redact_remembered(item, name) for name, item in value.items()}
     if isinstance(value, list):
         return [redact_remembered(item, key) for item in value]
-    if isinstance(value, str) and key in REMEMBERED_KEYS.split():
+    if isinstance(value, str) and key in REMEMBERED_KEYS:
         return redact(value)
     return value
 
@@ -30306,7 +30334,7 @@ def index_chats(call: Call, everywhere: bool = False, background: bool = False) 
             chats.index(chat)
             bar = "#" * (bar_width * number // len(waiting))
             call.frontend.progress(f"[{bar:.<{bar_width}}] {number}/{len(waiting)} chats")
-    copied = {chat.key for chat in found if chats.archive.copy_of(chat)}
+    copied = chats.archive.copies_of(found)
     indexed = sum(chat.key in copied for chat in waiting)
     return {"chats": len(copied), "indexed": indexed}
 
@@ -32413,6 +32441,7 @@ class Server(Protocol):
     ERROR_ROOM = 4000
     LONG_WAIT = 5  # seconds for the client's folders, if there is no other way to the project
     SHORT_WAIT = 1  # and if there is
+    HANDSHAKE_SECONDS = 0.2  # for which nothing else is done, as the client waits for its tools
 
     def __init__(self, options: Options) -> None:
         super().__init__()
@@ -32432,21 +32461,20 @@ class Server(Protocol):
         ThisProcess.on_termination(self.stop)
         parent = os.getppid()
         serving = ThisProcess.start_thread(self.serve)
-        serving.join(timeout=0.4)
-        if serving.is_alive():
-            ThisProcess.start_thread(self.warm_up)
+        serving.join(self.HANDSHAKE_SECONDS)
+        ThisProcess.start_thread(self.warm_up)
         while serving.is_alive() and os.getppid() == parent:
             serving.join(timeout=0.4)
         self.stop()
 
-    @staticmethod
-    def warm_up() -> None:
+    def warm_up(self) -> None:
         """Load the modules, patterns and parts of SQLite that every call needs, before the first.
 
         In `make bench`, that takes a quarter off the first call of `context`.
         """
         with suppress(Exception):  # the first call meets it again, and reports it
             Employment.current()
+            Clone.at(Checkout.of(self.options.folder())).aliases()
             redact("")
             crc_of("")
             Database.empty(MEMORY_MIGRATIONS).close()
