@@ -765,7 +765,7 @@ def json_size(value: Any) -> int:
 def prefix_within(text: str, room: int) -> str:
     """Return the start of `text` that takes at most `room` bytes in a result."""
     longest_character = len("\\u0000")
-    if len(text) * longest_character <= room:
+    if len(text) * longest_character <= room:  # then it is sure to fit, and need not be encoded
         return text
     text = text[: max(room, 0)]
     while text and (taken := json_size(text) - 2) > room:
@@ -5694,7 +5694,8 @@ class LineParser:
     def read_prompts(self, lines: Iterable[bytes]) -> Transcript:
         """Return the prompts in the lines, with few of the other events.
 
-        A real turn has hundreds of lines of work. Parsing those was most of the time of `chats`.
+        A turn can have thousands of lines of work. On real chats, passing over them halves the time
+        of `chats`.
         """
         is_work = re.compile(self.WORK or b"(?!)").search
         wanted = (
@@ -7986,6 +7987,7 @@ class ClaudeParser(LineParser):
         call = self.calls.get(head[1].decode()) if head else None
         if not head or not call or self.needs_result(call):
             return parse_object(line)
+        # Searching past the content instead was a tenth of `resume` in `make bench`.
         end = line.rfind(b'}]},"uuid":"', head.end())  # or -1, after which nothing matches
         ids_reach = 200
         ids = re.match(self.AFTER_RESULT, line[end : end + ids_reach])
@@ -12494,10 +12496,10 @@ class Note(NamedTuple):
     @classmethod
     def of(cls, row: sqlite3.Row) -> Note:
         """Return the note in one of the table's rows."""
-        values = dict(zip(row.keys(), row))  # `dict(row)` searches for each name
-        values["chat"] = ChatKey(values["chat"])
-        values["is_from_file"] = bool(values["foreign_born"])
-        values["is_shared"] = bool(values["shared"])
+        values = dict(row)
+        values["chat"] = ChatKey(row["chat"])
+        values["is_from_file"] = bool(row["foreign_born"])
+        values["is_shared"] = bool(row["shared"])
         return cls(**only(values, *cls._fields))
 
     def columns(self) -> Json:
@@ -17543,7 +17545,8 @@ class Handoff:
     def shortened(self, path: str) -> str:
         """Return a path as seen from the worktree that holds it; if none does, as it is.
 
-        Either way it is redacted again with the rest of the handoff.
+        It is redacted first, as a secret that it names may be known only by a part that is then
+        cut off. Either way it is redacted again with the rest of the handoff.
         """
         if path not in self.short_paths:
             full = resolve(redact(path), self.chat.folder)
@@ -32470,7 +32473,7 @@ class Server(Protocol):
     def warm_up(self) -> None:
         """Load the modules, patterns and parts of SQLite that every call needs, before the first.
 
-        In `make bench`, that takes a quarter off the first call of `context`.
+        In `make bench`, that takes a fifth off the first call of `context`.
         """
         with suppress(Exception):  # the first call meets it again, and reports it
             Employment.current()

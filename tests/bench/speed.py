@@ -30,6 +30,7 @@ def main(options):
         speed_of_starts.report_compiling(table, in_usual_project)
 
         speed_of_calls.report_first_chats(table, in_usual_project)
+        speed_of_calls.report_floor_of_chats(table, in_usual_project)
         speed_of_calls.report_notes(table, in_usual_project, NOTES * options.scale)
 
         speed_of_starts.report_user_hooks(table, in_usual_project)

@@ -1,11 +1,12 @@
 """The speed benchmark's rows for acm's work on the corpus: tool calls, and `acm index`."""
 
+import json
 import resource
 import time
 from functools import partial
 from statistics import median
 
-from support.sandbox import throwaway_home
+from support.sandbox import TESTS, throwaway_home
 
 from . import corpus
 from .meters import peak_megabytes, time_to_parse, timed
@@ -22,6 +23,7 @@ INDEX_TARGET = 6
 ONE_MORE_LINE_TARGET = 0.3
 
 TRIES = 21
+FEW_TRIES = 9  # where each takes long
 LONG_TURN_TRIES = (20, 200)  # a row for each, from the same server
 LAST_NOTES = 50  # the time of note_add is the median of so many
 MEMORY_POLL_SECONDS = 0.05
@@ -40,7 +42,7 @@ def time_call(table, client, tool, **arguments):
     return table.paired(partial(timed, client.call, tool, **arguments), TRIES)
 
 
-def time_first_call(table, acm, tool, is_cold=False, wait=0):
+def time_first_call(table, acm, tool, is_cold=False, wait=0, tries=TRIES):
     """Return the typical seconds of a new server's first call, made after `wait` seconds.
 
     With `is_cold`, acm has not yet cached the folders of Codex's chats.
@@ -54,7 +56,7 @@ def time_first_call(table, acm, tool, is_cold=False, wait=0):
             time.sleep(wait)
             return timed(client.call, tool)
 
-    return table.paired(measure, TRIES)
+    return table.paired(measure, tries)
 
 
 # Listing chats
@@ -68,6 +70,21 @@ def report_first_chats(table, acm):
 
     seconds = time_first_call(table, acm, "chats")
     table.row("the same, with Codex's folders cached", seconds)
+
+
+def report_floor_of_chats(table, acm):
+    """Print the time in which a prototype that does nothing else gives the same list."""
+    with server(acm) as client:
+        expected = client.call("chats")
+    prototype = acm.using(script=TESTS / "bench/only_chats.py", env={"PYTHONPATH": TESTS})
+
+    def measure():
+        with server(prototype) as client:
+            seconds = timed(client.call, "chats")
+            assert json.loads(client.text) == expected
+            return seconds
+
+    table.row("that list, uncached, and nothing else", table.paired(measure, FEW_TRIES))
 
 
 def report_with_codex_index(table, acm, chats):
@@ -112,8 +129,11 @@ def report_notes(table, acm, count):
 
 
 def report_beside_long_turn(table, acm):
-    """Print the time of `context` while another chat's long turn gains a step before each call."""
+    """Print the time of `chats` beside a long turn, and of `context` while that turn grows."""
     chat = corpus.write_long_turn(acm.cwd)
+    seconds = time_first_call(table, acm, "chats", tries=FEW_TRIES)
+    table.row(f"chats, a first call, beside a turn of {corpus.LONG_TURN_MEGABYTES} MB", seconds)
+
     work = f"context beside a growing turn of {corpus.LONG_TURN_MEGABYTES} MB"
 
     def time_after_a_step(client):

@@ -66,6 +66,16 @@ def redact(text):
     return acm().redact(text)
 
 
+def request_line(text):
+    """Return a prompt as a list of chats shows it."""
+    return acm().headline(redact(text), acm().Transcript.REQUEST_ROOM)
+
+
+def memory_schema():
+    """Return the script that makes the tables of memory.sqlite3."""
+    return "".join(acm().MEMORY_MIGRATIONS)
+
+
 def text_functions():
     """Return, by name, the functions that may be given any text at all."""
     return {
@@ -147,7 +157,8 @@ class Follower:
         monkeypatch.setattr(acm().Reading, "LONGEST_STRETCH", self.LONGEST_STRETCH)
         monkeypatch.setattr(acm().Reading, "SEALED_BYTES", self.SEALED_BYTES)
         monkeypatch.setattr(acm().Tail, "kept", {})
-        monkeypatch.setattr(acm().Reader, "SHORT_TURN", acm().NEVER)  # so no line goes unseen
+        # The last request is then looked for in all lines, and only `WORK` can make it differ.
+        monkeypatch.setattr(acm().Reader, "SHORT_TURN", acm().NEVER)
 
     @staticmethod
     def gist(transcript):
