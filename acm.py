@@ -30337,7 +30337,8 @@ def index_chats(call: Call, everywhere: bool = False, background: bool = False) 
             chats.index(chat)
             bar = "#" * (bar_width * number // len(waiting))
             call.frontend.progress(f"[{bar:.<{bar_width}}] {number}/{len(waiting)} chats")
-    copied = chats.archive.copies_of(found)
+    # One at a time: all the copies at once would add 10 MB for 10,000 chats.
+    copied = {chat.key for chat in found if chats.archive.copy_of(chat)}
     indexed = sum(chat.key in copied for chat in waiting)
     return {"chats": len(copied), "indexed": indexed}
 
