@@ -2632,6 +2632,7 @@ fi
 exec acm "$@"
 """
 ISOLATED = ("-I", "-S")  # Python's options that keep out the project's modules and PYTHONPATH
+UTF8_MODE = ("-X", "utf8")  # and those that have it use UTF-8 in any locale
 # Runs the code that a process has left for itself in an open file: see `Launcher.shed_syntax_tree`.
 RUN_LEFT_CODE = (
     "import marshal, sys; "
@@ -2709,7 +2710,9 @@ class Launcher:
             marshal.dump((sys.path, outermost.f_code), left)
             left.seek(0)
             os.set_inheritable(left.fileno(), True)
-            options = ISOLATED if sys.flags.isolated else ()
+            options = list(ISOLATED) if sys.flags.isolated else []
+            if sys.flags.utf8_mode:  # or `CommandLine.use_utf8` would start the script again
+                options += UTF8_MODE
             python = [sys.executable, *options, "-c", RUN_LEFT_CODE]
             os.execv(sys.executable, [*python, str(left.fileno()), own_file(), *sys.argv[1:]])
 
@@ -33640,7 +33643,7 @@ class CommandLine:
         """Read and write UTF-8 in any locale, as the agents do. That may mean starting again."""
         if sys.getfilesystemencoding() != "utf-8":
             launch = Launcher.command()[1:]
-            command = [sys.executable, "-X", "utf8", *launch, *arguments]
+            command = [sys.executable, *UTF8_MODE, *launch, *arguments]
             os.execv(sys.executable, command)
         streams = (("stdin", "r"), ("stdout", "w"), ("stderr", "w"))
         for name, mode in streams:

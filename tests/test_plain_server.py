@@ -65,3 +65,17 @@ def test_an_isolated_python_stays_so(acm, tmp_path):
     command = ["python3", "-I", acm.script, "mcp"]
     said = subprocess.run(command, input=PING, capture_output=True, env=env).stdout
     assert said == b'{"jsonrpc":"2.0","id":1,"result":{}}\n'
+
+
+@pytest.mark.empty_home
+def test_it_keeps_pythons_utf8_mode_and_so_starts_again_only_once(acm, sandbox):
+    """Without that, it would start again for the locale; with no cache to write, for ever."""
+    env = acm.environment() | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    command = ["python3", "-X", "utf8", acm.script, "mcp"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, env=env, **pipes) as server:
+        server.stdin.write(PING)
+        server.stdin.flush()
+        assert b'"result"' in server.stdout.readline()
+        assert words_of(server)[1:4] == ["-X", "utf8", "-c"]
+    assert list(sandbox.home.iterdir()) == []
