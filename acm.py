@@ -4441,6 +4441,11 @@ ABANDONED = 900_000_001  # the first position of the events that a chat has lost
 ANSWER = "answer"  # marks what the user said in an agent's dialog: a question, or a refusal
 
 
+def redacted_line(text: str, room: int) -> str:
+    """Return the start of a text, however long, as one redacted line."""
+    return headline(redact(text[: room + REDACTED_SPAN]), room)
+
+
 class Event(NamedTuple):
     """One thing that was said or done in a chat. Its kind is from SAID or ACTIONS."""
 
@@ -18291,7 +18296,7 @@ class Job(NamedTuple):
         """
         if self.task.title:
             return self.task.title
-        return headline(redact(self.task.task[:REDACTED_SPAN]), TITLE_ROOM)
+        return redacted_line(self.task.task, TITLE_ROOM)
 
     @property
     def latest_time(self) -> float:
@@ -23960,7 +23965,7 @@ def unasked_text(heading: str, lines: Sequence[str]) -> str:
 
 def in_quotes(text: str, room: int) -> str:
     """Return the start of somebody's words: redacted, on one line, and safely within quotes."""
-    return to_json(headline(redact(text[: room + REDACTED_SPAN]), room))
+    return to_json(redacted_line(text, room))
 
 
 def a_chat_of(agent: str) -> str:
@@ -30895,7 +30900,7 @@ class Diary:
         if message.is_pasted_handoff:
             return message.handoff_line()
         room = 120
-        return headline(redact(message.text[:REDACTED_SPAN]), room)
+        return redacted_line(message.text, room)
 
 
 USUAL_LOG_ENTRIES = 100
@@ -31173,8 +31178,7 @@ def delegate_command(
     if given.get("review", "").startswith("j_"):  # a job's id, or the start of it
         given["review"] = call.jobs.find(given["review"]).id
     wording = wording or Review.usual_task(given["review"])  # only a review needs no task
-    redacted_chars = 2000
-    summary = summary or headline(redact(wording[:redacted_chars]), TITLE_ROOM)
+    summary = summary or redacted_line(wording, TITLE_ROOM)
     return delegate(call, summary, [given], seconds)
 
 
@@ -32426,7 +32430,7 @@ class ToolFrontend(Frontend):
         given = without(arguments, *(agent or Agent).own_arguments)
         params = [*op.params, REPO_PATH]
         ignored = unique(Param.unknown_among(params, given))
-        names = (headline(redact(name[:REDACTED_SPAN]), NAME_ROOM) for name in ignored)
+        names = (redacted_line(name, NAME_ROOM) for name in ignored)
         self.remarks = drop_empty(ignored=take_within(names, self.IGNORED_BYTES))
 
     def pause(self, seconds: float) -> None:
