@@ -5694,6 +5694,9 @@ class LineParser:
     WORK_REACH = 600  # bytes, within which that is sought
 
     is_reading_on = False
+    # Whether it begins in mid-file with no memo. A rewind may then lead to a line that it has not
+    # seen, and so takes back all that it has. Its caller then tries a longer tail.
+    is_tail = False
 
     def read(self, lines: Iterable[bytes]) -> Iterable[Happening]:
         """Return what happened in the lines."""
@@ -5702,18 +5705,26 @@ class LineParser:
     def read_prompts(self, lines: Iterable[bytes]) -> Transcript:
         """Return the prompts in the lines, with few of the other events.
 
-        A turn can have thousands of lines of work. On real chats, passing over them halves the time
-        of `chats`.
+        A turn can have thousands of lines of work. On real chats, passing over them nearly halves
+        the time of `chats`.
         """
+        return Transcript.of(self.read(self.without_work(lines)))
+
+    def without_work(self, lines: Iterable[bytes]) -> Iterator[bytes]:
+        """Yield the lines that may bear on the prompts, and pass over the others."""
         is_work = re.compile(self.WORK or b"(?!)").search
-        wanted = (
-            line for line in lines if not is_work(line, 0, self.WORK_REACH) or self.must_see(line)
-        )
-        return Transcript.of(self.read(wanted))
+        for line in lines:
+            if not is_work(line, 0, self.WORK_REACH) or self.must_see(line):
+                yield line
+            else:
+                self.pass_over(line)
 
     def must_see(self, line: bytes) -> bool:
         """Return whether a line of WORK may bear on the prompts all the same."""
         return False
+
+    def pass_over(self, line: bytes) -> None:
+        """Note what a later line may need to know of one that is not parsed."""
 
     def is_at_rest(self) -> bool:
         """Return whether it could stop here: nothing so far waits for a later line."""
@@ -5915,8 +5926,9 @@ class Reader:
         if not self.reads_in_parts(chat) or not self.line_parser(chat).WORK:
             return self.tail(chat, Transcript.last_prompt).last_request()
         for offset in Tail.offsets(chat, self.SHORT_TURN):
-            lines = TranscriptFile(chat.path).lines_after(offset)
-            prompts = self.line_parser(chat).read_prompts(lines)
+            parser = self.line_parser(chat)
+            parser.is_tail = offset > 0
+            prompts = parser.read_prompts(TranscriptFile(chat.path).lines_after(offset))
             if prompts.last_prompt():
                 break
         return prompts.last_request()
@@ -6049,7 +6061,9 @@ class Reading:
         If there is no such place, it runs to the chat's end.
         """
         parser = self.reader.line_parser(self.chat)
-        if start.memo is not None:
+        if start.memo is None:
+            parser.is_tail = start.offset > 0
+        else:
             parser.is_reading_on = True
             parser.recall(start.memo)
         if start.offset:
@@ -7943,6 +7957,15 @@ class ClaudeParser(LineParser):
         """Return whether a row may answer a slash command, or has words after a tool's result."""
         return bool(self.command) or b'},{"type":"text"' in line
 
+    def pass_over(self, line: bytes) -> None:
+        """Note which turn a row is in, as a rewind may name it. Its own id comes after its text."""
+        key = b'"uuid":"'
+        start = line.rfind(key)
+        if start >= 0:
+            start += len(key)
+            uuid = line[start : line.find(b'"', start)].decode(errors="replace")
+            self.turn_of.setdefault(uuid, len(self.turns) - 1)
+
     def is_at_rest(self) -> bool:
         """Return whether a bookmark could be set here: nothing so far waits for a later line."""
         is_calling = any(call.events is self.events for call in self.calls.values())
@@ -8095,7 +8118,9 @@ class ClaudeParser(LineParser):
         parent = self.turn_of.get(get_str(record, "parentUuid"), current)
         if "parentUuid" in record and not self.knows(record):
             self.give_up_if_reading_on()
-            if not record["parentUuid"]:
+            if self.is_tail:
+                parent = -1  # so that no turn leads to this one
+            elif not record["parentUuid"]:
                 parent = 0
         if parent != current:
             self.turns.append((parent, []))
@@ -10056,7 +10081,9 @@ class GeminiParser(LineParser):
             or (key and key not in self.messages and at <= self.bookmarked_at)
         ):
             self.give_up_if_reading_on()
-        if rewound in self.messages:
+        if rewound and self.is_tail:  # even a message that it has seen may be an old one's update
+            self.messages.clear()
+        elif rewound in self.messages:
             while rewound in self.messages:
                 self.messages.popitem()
         elif isinstance(all_messages, list):
@@ -10808,7 +10835,7 @@ class PiParser(LineParser):
     def read(self, lines: Iterable[bytes]) -> Iterator[Happening]:
         """Yield what happened on the way to the last entry. The others are branches, left behind.
 
-        An entry whose parent is not among these lines goes on from the one before it.
+        In a whole file, an entry whose parent is missing goes on from the one before it.
         """
         entries: list[tuple[int, list[Happening]]] = [(-1, [])]  # each with its parent's index
         indexes = {self.last_id: 0} if self.last_id else {}  # by id
@@ -10816,7 +10843,7 @@ class PiParser(LineParser):
             parent = indexes.get(get_str(record, "parentId"), len(entries) - 1)
             if "parentId" in record and get_str(record, "parentId") not in indexes:
                 self.give_up_if_reading_on()
-                if not record["parentId"]:
+                if self.is_tail or not record["parentId"]:
                     parent = 0
             if parent != len(entries) - 1:
                 self.calls.clear()  # they were made on the branch that is left

@@ -185,3 +185,49 @@ def test_a_chat_that_is_taken_up_again_after_a_month_is_seen_at_work(connect, pr
     assert "editing" not in claude.call("context")
     chat.add([{"at": time.time() - 9, "user": "Go on.", "actions": [{"edit": "a.py"}]}])
     assert [edit["path"] for edit in claude.call("context")["editing"]] == ["a.py"]
+
+
+def last_request(acm):
+    (listed,) = acm.json("chats")["chats"]
+    return listed["last"]
+
+
+def test_geminis_rewind_takes_back_prompts_though_it_reaches_beyond_the_tail(acm, project):
+    chat = scene("gemini", project)
+    chat.ask("Book the ferry.")
+    chat.say("Booked.")
+    before = chat.mark()
+    chat.ask("Show the timetable.")
+    chat.say(LISTING)
+    chat.ask("Cancel the ferry.")
+    chat.rewind(before)
+    chat.save()
+    assert last_request(acm) == "Book the ferry."
+
+
+def test_pis_change_of_branch_leaves_prompts_though_it_reaches_beyond_the_tail(acm, project):
+    chat = PiChat(project)
+    chat.ask("Book the ferry.")
+    before = chat.say("Booked.")
+    chat.ask("Show the timetable.")
+    chat.say(LISTING)
+    chat.ask("Cancel the ferry.")
+    chat.say("Cancelled.")
+    chat.leaf = before
+    chat.add("branch_summary", summary="It was cancelled on another branch.")
+    assert last_request(acm) == "Book the ferry."
+
+
+@pytest.mark.parametrize("answer", ["At nine.", LISTING], ids=["within the tail", "beyond it"])
+def test_claudes_rewind_takes_back_prompts_though_none_follows_it(acm, project, answer):
+    chat = scene("claude", project)
+    chat.ask("Book the ferry.")
+    chat.say("Booked.")
+    before = chat.mark()
+    chat.ask("Show the timetable.")
+    chat.say(answer)
+    chat.ask("Cancel the ferry.")
+    chat.say("Cancelled.")
+    chat.rewind(before)
+    chat.inject("<command-name>/exit</command-name><command-message>exit</command-message>")
+    assert last_request(acm) == "Book the ferry."

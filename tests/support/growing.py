@@ -51,6 +51,7 @@ class Player:
     """Takes random steps in a chat. Each method is one, given a word that is new to the chat."""
 
     STEPS = "ask ask say say edit run refuse propose send_off help hear_back rewind"
+    AFTER_REWIND = ("ask",)
 
     def __init__(self, chat, dice):
         self.chat = chat
@@ -106,12 +107,12 @@ class Player:
             self.chat.hear_back(self.helpers.pop(0), f"Found {word}")
 
     def rewind(self, word):
-        """Take the chat back a few turns, now and then, and ask something new."""
+        """Take the chat back a few turns, now and then, and go on from there."""
         if self.marks and self.dice.random() < REWIND_CHANCE:
             place = max(len(self.marks) - self.dice.choice(TURNS_REWOUND), 0)
             self.chat.rewind(self.marks[place])
             del self.marks[place:]
-            self.ask(word)
+            getattr(self, self.dice.choice(self.AFTER_REWIND))(word)
 
 
 class ClaudePlayer(Player):
@@ -120,6 +121,7 @@ class ClaudePlayer(Player):
     STEPS = f"""{Player.STEPS} add_task add_task finish_task start_server end_server queue absorb
         send_queued deliver_late pause repeat_line slash_command command_output shell_input
         shell_output call answer_call"""
+    AFTER_REWIND = ("ask", "ask", "shell_input")
 
     def __init__(self, chat, dice):
         super().__init__(chat, dice)
@@ -268,11 +270,21 @@ class GeminiPlayer(Player):
         self.append({"$patch": {"removeIds": [new_id()], "at": iso(self.chat.clock.tick())}})
 
 
+class PiPlayer(Player):
+    """Also changes to another branch without a new prompt there."""
+
+    AFTER_REWIND = ("ask", "ask", "sum_up_branch")
+
+    def sum_up_branch(self, word):
+        self.chat.add("branch_summary", summary=f"Saw to {word}")
+
+
 PLAYERS = {
     "claude": ClaudePlayer,
     "codex": CodexPlayer,
     "cursor": CursorPlayer,
     "gemini": GeminiPlayer,
+    "pi": PiPlayer,
 }
 
 
