@@ -7946,12 +7946,15 @@ class ClaudeParser(LineParser):
         for call in self.calls.values():
             if call.events is self.events and not call.by_helper:
                 call.events.extend(self.unfinished(call, NO_RESULT, call.at))
-        kept = []
+        kept = list(self.turns_backwards())
+        return self.with_plans(flattened(reversed(kept)))
+
+    def turns_backwards(self) -> Iterator[list[Happening]]:
+        """Yield what has happened in the current turn, then in each turn that leads to it."""
         turn = len(self.turns) - 1
         while turn >= 0:
             turn, events = self.turns[turn]
-            kept.append(events)
-        return self.with_plans(flattened(reversed(kept)))
+            yield events
 
     def must_see(self, line: bytes) -> bool:
         """Return whether a row may answer a slash command, or has words after a tool's result."""
@@ -7964,7 +7967,7 @@ class ClaudeParser(LineParser):
         if start >= 0:
             start += len(key)
             uuid = line[start : line.find(b'"', start)].decode(errors="replace")
-            self.turn_of.setdefault(uuid, len(self.turns) - 1)
+            self.turn_of[uuid] = len(self.turns) - 1
 
     def is_at_rest(self) -> bool:
         """Return whether a bookmark could be set here: nothing so far waits for a later line."""
@@ -7978,7 +7981,7 @@ class ClaudeParser(LineParser):
 
     def is_changing_tasks(self) -> bool:
         """Return whether the last thing done was a change to a task, which more may join."""
-        for happening in reversed(self.events):
+        for happening in flattened(map(reversed, self.turns_backwards())):
             if isinstance(happening, TaskChanged):
                 return True
             if isinstance(happening, Event) and happening.text:

@@ -39,6 +39,20 @@ def test_reading_on_gives_what_reading_afresh_gives(agent, project, state, monke
     assert read_on >= LEAST_READ_ON or agent == "opencode"  # whose chats are rows of a database
 
 
+def test_no_bookmark_parts_changes_of_tasks_that_a_rewind_has_joined(project, state, monkeypatch):
+    chat = scene("claude", project)
+    chat.use("TaskCreate", {"subject": "Pack"}, "Created", {"task": {"id": "1"}})
+    before = chat.mark()
+    chat.ask("Cancel the trip.")
+    chat.rewind(before)
+    chat.inject(f"<bash-input>echo {LISTING}</bash-input>")  # long enough to get a bookmark
+    with closing(Follower(state, monkeypatch)) as follower:
+        follower.readings()
+        chat.use("TaskCreate", {"subject": "Book"}, "Created", {"task": {"id": "2"}})
+        read_on, afresh = follower.readings()["archive"]
+    assert read_on == afresh
+
+
 @pytest.fixture(params=[ClaudeChat, CodexChat])
 def archived(request, acm, project):
     """A chat of a megabyte, with a word near its start, as the archive has read it."""
