@@ -397,8 +397,8 @@ take silence for a refusal. Whether it then skips a question of its own about th
 tested; `acm setup cursor --no-hooks` leaves all its hooks out. No other agent's edit is approved.
 
 It redacts:
-  - by the rules of `SecretFinder`, through `redact`, `redact_json`, `redact_event` and
-    `redact_diff`: text before it is stored or put in a worker's brief, each result again
+  - by the rules of `SecretFinder`, through `redact`, `redact_json`, `redact_event`, `redact_diff`
+    and `redacted_line`: text before it is stored or put in a worker's brief, each result again
     (`redact_remembered`), and each backup (`BackupWriter.redact_all`). A diff is redacted, but no
     copy of one of the user's files is: neither in a job's worktree, nor of an agent's settings.
     In a job's task and in replies to it, only unmistakable secrets are redacted, so that its worker
