@@ -83,6 +83,7 @@ class Forwarder:
     def __init__(self, config, sender):
         self.config = config
         self.sender = sender
+        self._tw = config.get_terminal_writer()  # where pytest seeks it, to explain a comparison
 
     def pytest_runtest_logreport(self, report):
         hook = self.config.hook
@@ -109,8 +110,9 @@ def work(session, taken, sender, worker_number):
     if session.config.option.pin:
         keep_to_one_core(worker_number)
     plugins = session.config.pluginmanager
+    forwarder = Forwarder(session.config, sender)
     plugins.unregister(name="terminalreporter")
-    plugins.register(Forwarder(session.config, sender))
+    plugins.register(forwarder, name="terminalreporter")
     capture = plugins.get_plugin("capturemanager")
     capture._global_capturing = None  # its files are the parent's
     capture.start_global_capturing()
